@@ -1,0 +1,192 @@
+//! Opens a plan's events on every thread of a tree.
+//!
+//! An event is inherited by threads that are born later, but not by those that exist. A thread born
+//! while we work may or may not have inherited, and nothing tells which. So we list, open and list
+//! again, and start over if anyone is new.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use perftap_common::event::Code;
+use perftap_common::process::{Pid, ProcessId, Stat, Tid};
+use perftap_common::recording::frame::{Missing, MissingStatus};
+
+use super::plan::Plan;
+use super::shelf::{Key, Shelf};
+use super::streams::{Kind, Stream, Streams};
+use super::tree::{Listing, Tree, read_thread_stat};
+use crate::guest::THREAD_NAME;
+use crate::kernel::explain::{self, Attempt};
+use crate::kernel::{Attr, Kernel, attr};
+
+/// For how long we start over before we go on and say what may be missing.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// Each costs the kernel over a kilobyte, and every new thread a copy of its creator's.
+const MOST_STREAM_EVENTS: usize = 65_536;
+
+/// A thread that was there at the start.
+#[derive(Clone, Debug)]
+pub struct Founder {
+    pub pid: Pid,
+    pub tid: Tid,
+    pub stat: Stat,
+}
+
+pub struct Attached {
+    pub listing: Listing,
+    pub founders: Vec<Founder>,
+    pub shelf: Shelf,
+    /// Threads that came while the events were being opened.
+    latecomers: usize,
+    /// Founders that have counters but no sampler or tracker.
+    unwatched: usize,
+    refused: BTreeSet<Pid>,
+    failures: HashMap<Part, Errno>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Part {
+    Counter(usize),
+    Streams,
+}
+
+pub struct Attacher<'a> {
+    pub kernel: &'static dyn Kernel,
+    pub tree: &'a Tree,
+    pub roots: &'a [ProcessId],
+    pub plan: &'a Plan,
+    pub streams: &'a mut Streams,
+}
+
+impl Attacher<'_> {
+    pub fn attach(mut self, mut listing: Listing) -> Attached {
+        let began = Instant::now();
+        // Kept between attempts, to make each as short as can be.
+        let mut stats = HashMap::new();
+        loop {
+            let mut attached = self.attempt(listing, &mut stats);
+            self.streams.discard(Kind::Tracker);
+            listing = self.tree.list(self.kernel, self.roots);
+            let known: HashSet<_> = attached.listing.threads().collect();
+            let new = listing.threads().filter(|thread| !known.contains(thread));
+            attached.latecomers = new.filter(|thread| self.founder(*thread, &mut stats).is_some()).count();
+            if attached.latecomers == 0 || began.elapsed() > PATIENCE {
+                return attached;
+            }
+            drop(attached);
+            listing = self.tree.list(self.kernel, self.roots);
+        }
+    }
+
+    /// `None` for a thread that has ended, or is an agent's.
+    fn founder(&self, (pid, tid): (Pid, Tid), stats: &mut HashMap<Tid, Option<Stat>>) -> Option<Founder> {
+        let stat = stats.entry(tid).or_insert_with(|| read_thread_stat(self.kernel, pid, tid)).clone()?;
+        (stat.name != THREAD_NAME && !matches!(stat.state, 'Z' | 'X')).then_some(Founder { pid, tid, stat })
+    }
+
+    fn attempt(&mut self, listing: Listing, stats: &mut HashMap<Tid, Option<Stat>>) -> Attached {
+        let mut founders: Vec<Founder> =
+            listing.threads().filter_map(|thread| self.founder(thread, stats)).collect();
+        // If not all can be sampled, those that have worked the most come first.
+        founders
+            .sort_by_key(|founder| std::cmp::Reverse(founder.stat.user_ticks + founder.stat.system_ticks));
+        let streams = self.streams.iter().len();
+        let shelf = Shelf::new(self.kernel, streams + self.plan.trials.len());
+        let counters = self.plan.counters.iter().filter(|planned| planned.attr.is_some()).count();
+        let room_for_streams =
+            shelf.capacity().saturating_sub(counters * founders.len()).min(MOST_STREAM_EVENTS);
+        let watched = room_for_streams.checked_div(streams).unwrap_or(usize::MAX).min(founders.len());
+        let mut attached = Attached {
+            listing,
+            unwatched: founders.len() - watched,
+            founders,
+            shelf,
+            latecomers: 0,
+            refused: BTreeSet::new(),
+            failures: HashMap::new(),
+        };
+        for thread in 0..attached.founders.len() {
+            self.open_thread(&mut attached, thread, thread < watched);
+            // Nobody drains yet, and a ring that filled now would report losses from before the window.
+            self.streams.discard(Kind::Samples);
+            self.streams.discard(Kind::Tracker);
+        }
+        attached
+    }
+
+    fn open_thread(&self, attached: &mut Attached, thread: usize, with_streams: bool) {
+        let Founder { pid, tid, .. } = attached.founders[thread];
+        let mut open = |part: Part, attr: &Attr, stream: Option<&Stream>, key: Option<Key>| {
+            let outcome =
+                self.kernel.open_event(attr, tid, stream.map(|stream| stream.cpu)).and_then(|event| {
+                    stream.map_or(Ok(()), |stream| self.kernel.redirect(event.as_fd(), stream.fd()))?;
+                    attached.shelf.put(key, event)
+                });
+            match outcome {
+                // A thread that has ended does nothing in the window.
+                Ok(()) | Err(Errno::ESRCH) => {}
+                Err(Errno::EACCES | Errno::EPERM) if pid != self.tree.root.pid => {
+                    _ = attached.refused.insert(pid)
+                }
+                Err(errno) => drop(attached.failures.entry(part).or_insert(errno)),
+            }
+        };
+        for (counter, planned) in self.plan.counters.iter().enumerate() {
+            if let Some(attr) = &planned.attr {
+                open(Part::Counter(counter), attr, None, Some((thread, counter)));
+            }
+        }
+        let tracker = attr::tracker(self.plan.sampler.is_some(), self.plan.needs_switch_records());
+        for stream in self.streams.iter().filter(|_| with_streams) {
+            match (stream.kind, &self.plan.sampler) {
+                (Kind::Samples, Some((_, sampler))) => open(Part::Streams, sampler, Some(stream), None),
+                _ => open(Part::Streams, &tracker, Some(stream), None),
+            }
+        }
+    }
+}
+
+impl Attached {
+    /// Writes what could not be opened into the plan. A sum that lacks some threads would be a
+    /// wrong number, so such a counter is withdrawn whole.
+    pub fn report_to(&self, kernel: &dyn Kernel, plan: &mut Plan) {
+        let explain = |part, code| {
+            self.failures.get(&part).map(|e| explain::refusal(kernel, *e, code, Attempt::JobThread))
+        };
+        for (counter, planned) in plan.counters.iter_mut().enumerate() {
+            if let Some(missing) = explain(Part::Counter(counter), planned.code) {
+                planned.counter.source = Err(missing);
+            }
+        }
+        if let Some(missing) = explain(Part::Streams, plan.sampler.map_or(Code::DUMMY, |(code, _)| code)) {
+            plan.lose_streams(&missing);
+        } else if self.unwatched > 0 {
+            let why = format!(
+                "{} of {} threads, the least busy so far, were not watched, since each needs descriptors on every \
+                 CPU; raise `ulimit -n` before launching, or bind the job to fewer CPUs",
+                self.unwatched,
+                self.founders.len()
+            );
+            plan.lose_switch_records(&Missing { status: MissingStatus::NotCounted, why: why.clone() });
+            plan.caveats.extend(plan.sampler.map(|_| format!("samples are missing: {why}")));
+        }
+        if self.latecomers > 0 {
+            plan.caveats.push(format!(
+                "the job kept starting threads while the window opened; up to {} of them may not be measured",
+                self.latecomers
+            ));
+        }
+        if !self.refused.is_empty() {
+            let pids: Vec<String> = self.refused.iter().take(8).map(Pid::to_string).collect();
+            let why = explain::refusal(kernel, Errno::EACCES, Code::DUMMY, Attempt::JobThread).why;
+            plan.caveats.push(format!(
+                "{} processes were not measured (pid {}): {why}",
+                self.refused.len(),
+                pids.join(", ")
+            ));
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! The executable mappings of one process. Pure.
+//!
+//! The kernel reports no `munmap`. That is harmless: code cannot run at an address again until a
+//! new executable mapping, which is reported, has replaced the old one here.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use perftap_common::process::Pid;
+use perftap_common::recording::frame::FileOffset;
+
+use super::Address;
+
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    pub start: Address,
+    pub end: Address,
+    pub offset: FileOffset,
+    pub backing: Backing,
+}
+
+#[derive(Clone, Debug)]
+pub enum Backing {
+    File(Arc<MappedFile>),
+    /// Code that was made at run time.
+    Anonymous,
+}
+
+#[derive(Debug)]
+pub struct MappedFile {
+    pub path: Vec<u8>,
+    pub inode: u64,
+    /// A time when the file was known to hold what was mapped, on the monotonic clock.
+    pub seen_ns: u64,
+    /// Its module's number, once a sample has needed it; `None` if it is no ELF file.
+    pub module: OnceLock<Option<u32>>,
+}
+
+pub const VDSO: &[u8] = b"[vdso]";
+
+impl Mapping {
+    pub fn new(
+        start: Address,
+        length: u64,
+        offset: FileOffset,
+        inode: u64,
+        path: &[u8],
+        seen_ns: u64,
+    ) -> Self {
+        let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
+        let backing = if path == VDSO || (inode != 0 && path.starts_with(b"/")) {
+            Backing::File(Arc::new(MappedFile { path: path.into(), inode, seen_ns, module: OnceLock::new() }))
+        } else {
+            Backing::Anonymous
+        };
+        Self { start, end: Address(start.0.saturating_add(length)), offset, backing }
+    }
+
+    pub fn offset_of(&self, address: Address) -> FileOffset {
+        FileOffset(self.offset.0.wrapping_add(address.0 - self.start.0))
+    }
+}
+
+/// A line of `/proc/PID/maps`.
+#[derive(Debug, PartialEq, Eq)]
+pub struct MapsLine<'a> {
+    pub start: Address,
+    pub end: Address,
+    pub is_executable: bool,
+    pub offset: FileOffset,
+    pub inode: u64,
+    pub path: &'a [u8],
+}
+
+pub fn parse_maps(maps: &[u8]) -> impl Iterator<Item = MapsLine<'_>> {
+    maps.split(|byte| *byte == b'\n').filter_map(|line| {
+        let mut fields = line.splitn(6, |byte| *byte == b' ');
+        let mut text = || str::from_utf8(fields.next()?).ok();
+        let hex = |digits| u64::from_str_radix(digits, 16).ok();
+        let (start, end) = text()?.split_once('-')?;
+        let (access, offset, _device, inode) = (text()?, text()?, text()?, text()?);
+        let (start, end) = (Address(hex(start)?), Address(hex(end)?));
+        (start < end).then_some(MapsLine {
+            start,
+            end,
+            is_executable: access.contains('x'),
+            offset: FileOffset(hex(offset)?),
+            inode: inode.parse().ok()?,
+            path: fields.next().unwrap_or_default().trim_ascii_start(),
+        })
+    })
+}
+
+pub struct Space {
+    /// By start, and never overlapping. Shared with forked children until one of them maps code.
+    mappings: Arc<BTreeMap<Address, Mapping>>,
+    /// Earlier samples may have run other code at the same addresses.
+    pub known_since_ns: u64,
+    pub threads: u64,
+    /// The process that it may have inherited run-time code from.
+    pub parent: Option<Pid>,
+}
+
+impl Space {
+    pub fn empty(known_since_ns: u64) -> Self {
+        Self { mappings: Arc::default(), known_since_ns, threads: 1, parent: None }
+    }
+
+    pub fn from_maps(maps: &[u8], read_at_ns: u64, threads: u64, parent: Pid) -> Self {
+        let mut space = Self { threads, parent: Some(parent), ..Self::empty(read_at_ns) };
+        for line in parse_maps(maps).filter(|line| line.is_executable) {
+            space.map(Mapping::new(
+                line.start,
+                line.end.0 - line.start.0,
+                line.offset,
+                line.inode,
+                line.path,
+                read_at_ns,
+            ));
+        }
+        space
+    }
+
+    pub fn forked(&self, parent: Pid) -> Self {
+        Self {
+            mappings: Arc::clone(&self.mappings),
+            parent: Some(parent),
+            ..Self::empty(self.known_since_ns)
+        }
+    }
+
+    /// Replaces whatever was in the mapping's range, and keeps what sticks out on either side.
+    pub fn map(&mut self, new: Mapping) {
+        if new.start >= new.end {
+            return;
+        }
+        let mappings = Arc::make_mut(&mut self.mappings);
+        let overlapped: Vec<Mapping> = mappings
+            .range(..new.end)
+            .rev()
+            .map(|(_, old)| old)
+            .take_while(|old| old.end > new.start)
+            .cloned()
+            .collect();
+        for old in overlapped {
+            mappings.remove(&old.start);
+            if old.end > new.end {
+                mappings.insert(
+                    new.end,
+                    Mapping { start: new.end, offset: old.offset_of(new.end), ..old.clone() },
+                );
+            }
+            if old.start < new.start {
+                mappings.insert(old.start, Mapping { end: new.start, ..old });
+            }
+        }
+        mappings.insert(new.start, new);
+    }
+
+    pub fn find(&self, address: Address) -> Option<&Mapping> {
+        self.mappings
+            .range(..=address)
+            .next_back()
+            .map(|(_, mapping)| mapping)
+            .filter(|mapping| address < mapping.end)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn what_is_at(space: &Space, address: u64) -> Option<(String, u64)> {
+        let mapping = space.find(Address(address))?;
+        let Backing::File(file) = &mapping.backing else { return None };
+        Some((String::from_utf8(file.path.clone()).unwrap(), mapping.offset_of(Address(address)).0))
+    }
+
+    #[test]
+    fn new_code_replaces_only_what_it_covers() {
+        let maps = b"1000-5000 r-xp 00010000 fe:00 7    /lib/old name.so (deleted)\n5000-6000 rw-p 0 fe:00 7 /data\n";
+        let mut space = Space::from_maps(maps, 0, 1, Pid(1));
+        let child = space.forked(Pid(2));
+        space.map(Mapping::new(Address(0x2000), 0x1000, FileOffset(0), 8, b"/lib/new.so", 0));
+        assert_eq!(what_is_at(&space, 0x1fff), Some(("/lib/old name.so".into(), 0x10fff)));
+        assert_eq!(what_is_at(&space, 0x2001), Some(("/lib/new.so".into(), 1)));
+        assert_eq!(what_is_at(&space, 0x3000), Some(("/lib/old name.so".into(), 0x12000)));
+        assert_eq!(what_is_at(&space, 0x5000), None);
+        assert_eq!(what_is_at(&child, 0x2001), Some(("/lib/old name.so".into(), 0x11001)));
+    }
+}

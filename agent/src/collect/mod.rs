@@ -1,0 +1,339 @@
+//! Measures a process tree for one window, from inside it or from outside, and turns what it finds
+//! into frames. It knows nothing of sessions, commands or files.
+
+mod attach;
+pub mod code;
+pub mod cpus;
+mod interner;
+mod ledger;
+pub mod plan;
+mod profiler;
+pub mod record;
+mod shelf;
+pub mod streams;
+mod switches;
+pub mod tree;
+pub mod unwind;
+mod usage;
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, RawFd};
+
+use nix::time::ClockId;
+use perftap_common::clock;
+use perftap_common::process::Tid;
+use perftap_common::recording::frame::{
+    Counter, Counts, Frame, Missing, MissingStatus, Profile, Reading, Row, Sampling, Scope, Source, Thread,
+};
+use perftap_common::spec::Spec;
+
+use self::attach::{Attached, Attacher};
+use self::cpus::Watched;
+use self::plan::Plan;
+use self::profiler::Profiler;
+use self::record::Record;
+use self::shelf::Key;
+use self::streams::{Item, Kind, Streams};
+use self::switches::Switches;
+use self::tree::Tree;
+use self::usage::Meter;
+use crate::kernel::{Count, Kernel, current_tid};
+
+/// A window whose events are all open, and which has not begun.
+pub struct Prepared {
+    kernel: &'static dyn Kernel,
+    tree: Tree,
+    plan: Plan,
+    watched: Watched,
+    attached: Attached,
+    streams: Streams,
+}
+
+impl Prepared {
+    /// Never fails: what cannot be measured is said in the window.
+    pub fn new(kernel: &'static dyn Kernel, tree: Tree, spec: &Spec) -> Self {
+        let mut plan = Plan::new(kernel, spec);
+        let roots = tree.roots(kernel);
+        let listing = tree.list(kernel, &roots);
+        let mut watched = Watched { cpus: Vec::new(), is_narrowed: false };
+        if plan.sampler.is_some() || plan.needs_switch_records() {
+            watched = cpus::choose(kernel, listing.threads());
+        }
+        let streams = Streams::open(kernel, &watched.cpus, plan.sampler.as_ref().map(|(_, attr)| attr));
+        let mut streams = streams.inspect_err(|missing| plan.lose_streams(missing)).unwrap_or_default();
+        let attached = Attacher { kernel, tree: &tree, roots: &roots, plan: &plan, streams: &mut streams }
+            .attach(listing);
+        attached.report_to(kernel, &mut plan);
+        plan.trials.clear();
+        Self { kernel, tree, plan, watched, attached, streams }
+    }
+
+    /// Begins the window. A count is the difference from the baseline read here, and samples are
+    /// cut by their time, because enabling or resetting inherited events races with new threads.
+    pub fn go(self) -> Collector {
+        let Self { kernel, tree, plan, watched, attached, mut streams } = self;
+        let helpers: Vec<Tid> = attached.shelf.keeper_threads().collect();
+        let profiler = plan.sampler.map(|_| Profiler::new(kernel, &attached.listing, &attached.founders));
+        let meter = Meter::start(kernel, tree, &attached.listing, &helpers);
+        streams.discard(Kind::Samples);
+        let (start_unix_ns, start_ns) = (clock::unix_ns(), clock::monotonic_ns());
+        let baseline =
+            attached.shelf.read().into_iter().filter_map(|(key, count)| Some((key, count.ok()?))).collect();
+        Collector {
+            kernel,
+            start_ns,
+            start_unix_ns,
+            switches: plan.needs_switch_records().then(|| Switches::new(&attached.founders)),
+            agent_cpu_before_ns: cpu_ns(&helpers),
+            plan,
+            watched,
+            attached,
+            streams,
+            profiler,
+            meter,
+            helpers,
+            baseline,
+            written: HashMap::new(),
+            lost_samples: 0,
+            was_throttled: false,
+            has_named_founders: false,
+        }
+    }
+}
+
+pub struct Collector {
+    kernel: &'static dyn Kernel,
+    pub start_ns: u64,
+    pub start_unix_ns: u64,
+    plan: Plan,
+    watched: Watched,
+    attached: Attached,
+    streams: Streams,
+    profiler: Option<Profiler>,
+    switches: Option<Switches>,
+    meter: Meter,
+    /// The agent's threads, besides the one that calls [`Collector::checkpoint`].
+    helpers: Vec<Tid>,
+    baseline: HashMap<Key, Count>,
+    written: HashMap<(Scope, usize), Reading>,
+    lost_samples: u64,
+    agent_cpu_before_ns: u64,
+    was_throttled: bool,
+    has_named_founders: bool,
+}
+
+impl Collector {
+    pub fn counters(&self) -> Vec<Counter> {
+        self.plan
+            .counters
+            .iter()
+            .map(|planned| planned.counter.clone())
+            .chain(self.meter.counters())
+            .collect()
+    }
+
+    pub fn sampling(&self) -> Option<Sampling> {
+        self.plan.sampling.clone()
+    }
+
+    /// Each becomes readable when its ring wants draining. They live as long as the collector.
+    pub fn ring_descriptors(&self) -> Vec<RawFd> {
+        self.streams.iter().map(|stream| stream.fd().as_raw_fd()).collect()
+    }
+
+    /// Keeps the calling thread's use of time and I/O out of the job's figures.
+    pub fn enlist_this_thread(&mut self) {
+        self.helpers.push(current_tid());
+    }
+
+    pub fn drain(&mut self) {
+        self.drain_until(clock::monotonic_ns());
+    }
+
+    fn drain_until(&mut self, horizon_ns: u64) {
+        let Self { streams, profiler, switches, start_ns, lost_samples, was_throttled, .. } = self;
+        streams.drain(horizon_ns, |origin, item| match (origin.kind, item) {
+            (Kind::Samples, Item::Record(Record::Sample(sample))) if origin.time_ns >= *start_ns => {
+                profiler.iter_mut().for_each(|profiler| profiler.sample(&sample, &origin, *start_ns));
+            }
+            (Kind::Samples, Item::Record(Record::Lost(count))) => *lost_samples += count,
+            (Kind::Samples, Item::Record(Record::Throttled)) => *was_throttled = true,
+            (Kind::Samples, _) => {}
+            (Kind::Tracker, Item::Record(record)) => {
+                switches.iter_mut().for_each(|s| s.note(&record, origin.cpu, origin.time_ns >= *start_ns));
+                profiler.iter_mut().for_each(|profiler| profiler.note(&record, origin.time_ns));
+            }
+            (Kind::Tracker, Item::Gap) => {
+                switches.iter_mut().for_each(|switches| switches.has_lost_records = true);
+                profiler.iter_mut().for_each(Profiler::forget_code);
+            }
+        });
+        profiler.iter_mut().for_each(Profiler::end_pass);
+    }
+
+    /// The frames that bring a recording up to now. If `is_last`, they say all that is left to say.
+    pub fn checkpoint(&mut self, is_last: bool) -> Vec<Frame> {
+        let now_ns = clock::monotonic_ns();
+        let counts = self.attached.shelf.read();
+        let mut figures = self.meter.read(&self.helpers, is_last);
+        if is_last {
+            figures.extend(self.attached.founders.iter().flat_map(|founder| self.meter.read_thread(founder)));
+        }
+        self.drain_until(now_ns);
+
+        let mut withdrawn = Vec::new();
+        let mut readings = self.perf_readings(counts, &mut withdrawn);
+        readings.extend(self.switch_readings(is_last, &mut withdrawn));
+        let first_figure = self.plan.counters.len();
+        readings.extend(
+            figures.into_iter().map(|(scope, at, value)| (scope, first_figure + at, Reading::exact(value))),
+        );
+        readings.retain(|(scope, counter, reading)| {
+            self.written.insert((*scope, *counter), *reading) != Some(*reading)
+        });
+        let counts = Counts {
+            elapsed_ns: now_ns - self.start_ns,
+            lost_samples: self.lost_samples,
+            agent_cpu_ns: cpu_ns(&self.helpers).saturating_sub(self.agent_cpu_before_ns),
+            rows: readings
+                .into_iter()
+                .map(|(scope, at, reading)| Row { scope, counter: at as u32, reading })
+                .collect(),
+            withdrawn,
+        };
+
+        let mut frames = self.take_news();
+        frames.push(Frame::Counts(counts));
+        if is_last {
+            frames.extend(self.last_caveats().map(|text| Frame::Caveat(text.into())));
+        }
+        frames
+    }
+
+    /// The threads, samples and caveats that the recording does not have yet.
+    pub fn take_news(&mut self) -> Vec<Frame> {
+        let profile = self.take_profile().map(Frame::Profile);
+        profile.into_iter().chain(self.plan.caveats.drain(..).map(Frame::Caveat)).collect()
+    }
+
+    fn take_profile(&mut self) -> Option<Profile> {
+        let is_first = !std::mem::replace(&mut self.has_named_founders, true);
+        let profile = match &mut self.profiler {
+            Some(profiler) => profiler.take(),
+            None if is_first => {
+                let thread =
+                    |f: &attach::Founder| Thread { pid: f.pid, tid: f.tid, name: f.stat.name.clone() };
+                Profile { threads: self.attached.founders.iter().map(thread).collect(), ..Profile::default() }
+            }
+            None => return None,
+        };
+        (profile != Profile::default()).then_some(profile)
+    }
+
+    fn scope(&self, founder: usize) -> Scope {
+        let founder = &self.attached.founders[founder];
+        Scope::Thread(founder.pid, founder.tid)
+    }
+
+    fn withdraw(&mut self, counter: usize, why: String, withdrawn: &mut Vec<(u32, Missing)>) {
+        let source = &mut self.plan.counters[counter].counter.source;
+        if source.is_ok() {
+            let missing = Missing { status: MissingStatus::NotCounted, why };
+            *source = Err(missing.clone());
+            withdrawn.push((counter as u32, missing));
+        }
+    }
+
+    fn perf_readings(
+        &mut self,
+        counts: shelf::Readings,
+        withdrawn: &mut Vec<(u32, Missing)>,
+    ) -> Vec<(Scope, usize, Reading)> {
+        let mut readings = Vec::new();
+        for (key @ (founder, counter), count) in counts {
+            let (Ok(now), Some(then)) = (count, self.baseline.get(&key)) else {
+                self.withdraw(counter, "the kernel failed a read of the counter".into(), withdrawn);
+                continue;
+            };
+            let enabled = now.enabled_ns.saturating_sub(then.enabled_ns);
+            let running = now.running_ns.saturating_sub(then.running_ns);
+            // Only the PMU has too few slots; any other difference is noise between two clock reads.
+            let is_shared = running < enabled && self.plan.counters[counter].code.needs_pmu();
+            let reading = Reading {
+                value: now.value.saturating_sub(then.value),
+                shared: is_shared.then_some((enabled, running)),
+            };
+            readings.push((self.scope(founder), counter, reading));
+        }
+        readings
+    }
+
+    fn switch_readings(
+        &mut self,
+        is_last: bool,
+        withdrawn: &mut Vec<(u32, Missing)>,
+    ) -> Vec<(Scope, usize, Reading)> {
+        let Some(switches) = &self.switches else { return Vec::new() };
+        let mut readings = Vec::new();
+        let mut derived = Vec::new();
+        for (counter, planned) in self.plan.counters.iter().enumerate() {
+            if planned.counter.source == Ok(Source::SwitchRecords) {
+                let counts = switches.counts(planned.code).enumerate();
+                readings.extend(
+                    counts.map(|(founder, count)| (self.scope(founder), counter, Reading::exact(count))),
+                );
+                derived.push(counter);
+            }
+        }
+        let why = if switches.has_lost_records {
+            "the job switched faster than its records could be read; raise `ulimit -l`, or measure as root"
+        } else if is_last && self.has_left_watched_cpus() {
+            "the job moved to CPUs that were not watched; open the window after it has bound itself"
+        } else {
+            return readings;
+        };
+        derived.into_iter().for_each(|counter| self.withdraw(counter, why.into(), withdrawn));
+        Vec::new()
+    }
+
+    fn has_left_watched_cpus(&self) -> bool {
+        self.watched.is_narrowed && {
+            let online = cpus::choose(self.kernel, self.attached.listing.threads());
+            online.cpus.iter().any(|cpu| !self.watched.cpus.contains(cpu))
+        }
+    }
+
+    fn last_caveats(&self) -> impl Iterator<Item = &'static str> {
+        let caveats = [
+            (self.was_throttled, "the kernel throttled sampling for a while; lower the rate with -F or -c"),
+            (
+                self.streams.owes_lost_samples(),
+                "a sample buffer was full at the end, so more samples may be lost than are counted",
+            ),
+            (
+                self.profiler.as_ref().is_some_and(Profiler::has_forgotten_code),
+                "news of loaded code came faster than it could be read, so some samples have no names",
+            ),
+            (
+                self.profiler.is_some() && self.has_left_watched_cpus(),
+                "the job moved to CPUs that were not watched, and has no samples from there",
+            ),
+            (
+                self.meter.has_lost_root(),
+                "the process was gone before /proc could be read a last time, so user and system time, \
+                 I/O and memory lack up to one flush interval",
+            ),
+        ];
+        caveats.into_iter().filter_map(|(holds, text)| holds.then_some(text))
+    }
+}
+
+/// The CPU time of the calling thread and of `helpers`.
+fn cpu_ns(helpers: &[Tid]) -> u64 {
+    // The kernel's encoding of a thread's CPU clock, which pthread_getcpuclockid(3) also returns.
+    let clock_of = |tid: &Tid| ClockId::from_raw((!tid.0.cast_signed() << 3) | 6);
+    helpers.iter().map(clock_of).chain([ClockId::CLOCK_THREAD_CPUTIME_ID]).filter_map(clock::read).sum()
+}

@@ -1,0 +1,121 @@
+//! Turns the kernel's samples into the recording's: unwound, interned, and free of the job's data.
+
+use std::collections::HashMap;
+
+use perftap_common::process::Tid;
+use perftap_common::recording::frame::{self, Location, Profile, Thread};
+
+use super::attach::Founder;
+use super::code::{Address, Atlas};
+use super::interner::Interner;
+use super::record::{Record, Sample, Task};
+use super::streams::Origin;
+use super::tree::{Listing, read_thread_stat};
+use super::unwind;
+use crate::kernel::Kernel;
+
+struct Known {
+    name: String,
+    /// Its number in the recording, which it gets with its first sample.
+    number: Option<u32>,
+}
+
+pub struct Profiler {
+    kernel: &'static dyn Kernel,
+    atlas: Atlas,
+    interner: Interner,
+    threads: HashMap<Tid, Known>,
+    last_sample_us: u64,
+    stack: Vec<u32>,
+}
+
+impl Profiler {
+    pub fn new(kernel: &'static dyn Kernel, listing: &Listing, founders: &[Founder]) -> Self {
+        let mut profiler = Self {
+            kernel,
+            atlas: Atlas::new(kernel, listing.processes.iter().map(|process| process.stat.id.pid)),
+            interner: Interner::default(),
+            threads: HashMap::new(),
+            last_sample_us: 0,
+            stack: Vec::new(),
+        };
+        // Founders have counters, so they need names even if they are never sampled.
+        for founder in founders {
+            let task = Task { pid: founder.pid, tid: founder.tid };
+            profiler.name(task, founder.stat.name.clone());
+            profiler.thread_number(task);
+        }
+        profiler
+    }
+
+    fn name(&mut self, task: Task, name: String) {
+        self.threads.insert(task.tid, Known { name, number: None });
+    }
+
+    fn thread_number(&mut self, Task { pid, tid }: Task) -> u32 {
+        let known = self.threads.entry(tid).or_insert_with(|| Known {
+            name: read_thread_stat(self.kernel, pid, tid).map(|stat| stat.name).unwrap_or_default(),
+            number: None,
+        });
+        *known
+            .number
+            .get_or_insert_with(|| self.interner.thread(Thread { pid, tid, name: known.name.clone() }))
+    }
+
+    /// Follows what the job does to its threads and its code.
+    pub fn note(&mut self, record: &Record<'_>, time_ns: u64) {
+        self.atlas.note(record, time_ns);
+        match *record {
+            Record::Named { task, name, .. } => self.name(task, String::from_utf8_lossy(name).into()),
+            Record::Born { task, creator } => match self.threads.get(&creator.tid) {
+                Some(creator) => self.name(task, creator.name.clone()),
+                None => drop(self.threads.remove(&task.tid)),
+            },
+            Record::Died(task) => drop(self.threads.remove(&task.tid)),
+            _ => {}
+        }
+    }
+
+    /// Records are missing, so what we know of the job's code may be out of date.
+    pub fn forget_code(&mut self) {
+        self.atlas.forget();
+    }
+
+    pub fn has_forgotten_code(&self) -> bool {
+        self.atlas.has_forgotten
+    }
+
+    pub fn end_pass(&mut self) {
+        self.atlas.end_pass();
+    }
+
+    pub fn sample(&mut self, sample: &Sample<'_>, origin: &Origin, start_ns: u64) {
+        self.stack.clear();
+        for (depth, address) in sample.kernel_chain.iter().enumerate() {
+            let call = Address(address.wrapping_sub(u64::from(depth > 0)));
+            self.stack.push(self.atlas.kernel_location(call, &mut self.interner));
+        }
+        let (pid, time_ns) = (sample.task.pid, origin.time_ns);
+        let whole =
+            unwind::unwind(sample, &mut self.atlas.of(pid, time_ns, &mut self.interner), &mut self.stack);
+        if self.stack.is_empty() {
+            self.stack.push(self.interner.location(Location::Unknown));
+        }
+        let Some(node) = self.interner.stack(&self.stack) else { return };
+        let at_us = ((origin.time_ns - start_ns) / 1000).max(self.last_sample_us);
+        let after_us = at_us - std::mem::replace(&mut self.last_sample_us, at_us);
+        let thread = self.thread_number(sample.task);
+        self.interner.sample(frame::Sample {
+            after_us,
+            thread,
+            cpu: origin.cpu,
+            node,
+            whole,
+            weight: sample.period,
+        });
+    }
+
+    pub fn take(&mut self) -> Profile {
+        self.interner.take()
+    }
+}

@@ -1,0 +1,210 @@
+//! The figures that come from `/proc`: user and system time, I/O, and resident memory.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::time::Instant;
+
+use perftap_common::clock;
+use perftap_common::process::{self, Pid, ProcessId, Stat, Tid};
+use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Scope, Source, Unit};
+
+use super::attach::Founder;
+use super::ledger::{Ledger, Look, Usage};
+use super::tree::{Listing, Tree, read_stat, read_thread_stat};
+use crate::kernel::{Kernel, current_tid, page_bytes};
+
+/// The figures of a [`Usage`], then the most memory that was seen resident.
+const FIGURES: [(&str, Unit); 7] = [
+    ("user-time", Unit::Nanoseconds),
+    ("system-time", Unit::Nanoseconds),
+    ("read-bytes", Unit::Bytes),
+    ("write-bytes", Unit::Bytes),
+    ("disk-read-bytes", Unit::Bytes),
+    ("disk-write-bytes", Unit::Bytes),
+    ("resident-bytes", Unit::BytesHeld),
+];
+const IO_FIELDS: [&str; 4] = ["rchar", "wchar", "read_bytes", "write_bytes"];
+const FIRST_IO: usize = 2;
+const RESIDENT: usize = 6;
+
+/// Looking for new processes costs a read for every thread, so it gets a hundredth of the time.
+const SEARCH_SHARE: u32 = 100;
+
+pub struct Meter {
+    kernel: &'static dyn Kernel,
+    tree: Tree,
+    ledger: Ledger,
+    /// Held open, because a process that has ended or changed user no longer lets it be opened.
+    root_io: io::Result<File>,
+    /// Processes whose I/O we could not read at the start, and so cannot tell the growth of.
+    without_io: HashSet<ProcessId>,
+    /// What each row held when the tree as a whole held the most.
+    peak: BTreeMap<Pid, u64>,
+    next_search: Instant,
+    tick_ns: u64,
+}
+
+impl Meter {
+    /// `own` is the agent's other threads, whose use is taken off the process that they are in.
+    pub fn start(kernel: &'static dyn Kernel, tree: Tree, listing: &Listing, own: &[Tid]) -> Self {
+        let mut meter = Self {
+            kernel,
+            ledger: Ledger::new(tree.root.pid, &[], &[]),
+            root_io: kernel.open(&format!("/proc/{}/io", tree.root.pid)),
+            tree,
+            without_io: HashSet::new(),
+            peak: BTreeMap::new(),
+            next_search: Instant::now(),
+            tick_ns: clock::tick_ns(),
+        };
+        let ours: Vec<ProcessId> = listing.processes.iter().map(|process| process.stat.id).collect();
+        let foreign: Vec<ProcessId> = listing.foreign.iter().map(|stat| stat.id).collect();
+        meter.without_io =
+            ours.iter().chain(&foreign).copied().filter(|id| meter.io(*id).is_none()).collect();
+        meter.ledger = Ledger::new(meter.tree.root.pid, &meter.look(&ours, own), &meter.look(&foreign, own));
+        meter.note_peak();
+        meter
+    }
+
+    pub fn counters(&self) -> impl Iterator<Item = Counter> {
+        let missing_io = self.without_io.contains(&self.tree.root).then(|| match &self.root_io {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Missing {
+                status: MissingStatus::Unsupported,
+                why: "this kernel keeps no I/O accounts; it needs CONFIG_TASK_IO_ACCOUNTING".into(),
+            },
+            _ => Missing {
+                status: MissingStatus::Denied,
+                why: "this user may not read the process's /proc/PID/io; use `perftap attach` as root".into(),
+            },
+        });
+        FIGURES.iter().enumerate().map(move |(index, (name, unit))| Counter {
+            name: (*name).into(),
+            unit: *unit,
+            source: missing_io
+                .clone()
+                .filter(|_| (FIRST_IO..RESIDENT).contains(&index))
+                .map_or(Ok(Source::Procfs), Err),
+        })
+    }
+
+    /// Whether the root ended between two looks, taking its last figures with it.
+    pub fn has_lost_root(&self) -> bool {
+        self.ledger.last_looks().all(|look| look.id != self.tree.root)
+    }
+
+    /// Each process's figures, by their place in [`Meter::counters`].
+    pub fn read(&mut self, own: &[Tid], is_last: bool) -> Vec<(Scope, usize, u64)> {
+        let mut ids: Vec<ProcessId> = self.ledger.last_looks().map(|look| look.id).collect();
+        if is_last || Instant::now() >= self.next_search {
+            let began = Instant::now();
+            ids.extend(if is_last { self.tree.roots(self.kernel) } else { vec![] });
+            let listing = self.tree.list(self.kernel, &ids);
+            ids.extend(listing.processes.iter().map(|process| process.stat.id));
+            self.next_search = began + began.elapsed() * SEARCH_SHARE;
+        }
+        ids.sort_by_key(|id| (id.started, id.pid));
+        ids.dedup();
+        let mut looks = self.look(&ids, own);
+        // A child that ended after we looked at its parent has not arrived in what we saw there.
+        while looks.len() < ids.len() {
+            ids = looks.iter().map(|look| look.id).collect();
+            looks = self.look(&ids, own);
+        }
+        self.ledger.update(&looks);
+        self.note_peak();
+        let mut figures = Vec::new();
+        for (pid, (usage, _)) in self.ledger.rows() {
+            let values = usage.0.into_iter().chain([self.peak.get(&pid).copied().unwrap_or(0)]);
+            figures.extend(values.enumerate().map(|(index, value)| (Scope::Process(pid), index, value)));
+        }
+        figures
+    }
+
+    /// The time that a thread itself has used since `founder` was read, if it is still there.
+    pub fn read_thread(&self, founder: &Founder) -> Vec<(Scope, usize, u64)> {
+        let now =
+            read_thread_stat(self.kernel, founder.pid, founder.tid).filter(|now| now.id == founder.stat.id);
+        let used = now.map(|now| self.own_time(&now) - self.own_time(&founder.stat));
+        let scope = Scope::Thread(founder.pid, founder.tid);
+        used.into_iter()
+            .flat_map(|used| (0..FIRST_IO).map(move |index| (scope, index, used.0[index])))
+            .collect()
+    }
+
+    fn note_peak(&mut self) {
+        let now: BTreeMap<Pid, u64> =
+            self.ledger.rows().into_iter().map(|(pid, (_, held))| (pid, held)).collect();
+        if now.values().sum::<u64>() >= self.peak.values().sum() {
+            self.peak = now;
+        }
+    }
+
+    fn look(&self, ids: &[ProcessId], own: &[Tid]) -> Vec<Look> {
+        let last: HashMap<ProcessId, Usage> =
+            self.ledger.last_looks().map(|look| (look.id, look.usage)).collect();
+        let look = |id: &ProcessId| {
+            // An ended process that is not yet waited for shows its time, but no longer its I/O.
+            let last_io = || last.get(id).map(|usage| io_usage(|index| usage.0[FIRST_IO + index]));
+            let agent = if id.pid == Pid::current() { self.agent_usage(own) } else { Usage::default() };
+            let io = self.io(*id).or_else(last_io).unwrap_or_default();
+            let stat = read_stat(self.kernel, id.pid).filter(|stat| stat.id == *id)?;
+            let reaped = self.time(stat.reaped_user_ticks, stat.reaped_system_ticks);
+            Some(Look {
+                id: *id,
+                parent: stat.parent,
+                usage: self.own_time(&stat) + reaped + io - agent,
+                faults: stat.faults + stat.reaped_faults,
+                reaped_faults: stat.reaped_faults,
+                resident_bytes: stat.resident_pages * page_bytes() as u64,
+            })
+        };
+        ids.iter().filter_map(look).collect()
+    }
+
+    /// To be followed at once by reading the process's I/O, which then holds exactly this much of ours.
+    fn agent_usage(&self, others: &[Tid]) -> Usage {
+        let pid = Pid::current();
+        let mut total = Usage::default();
+        let mut last_read = 0;
+        for tid in others.iter().copied().chain([current_tid()]) {
+            total = total
+                + read_thread_stat(self.kernel, pid, tid).map(|s| self.own_time(&s)).unwrap_or_default();
+            let text = self.kernel.read_text(&format!("/proc/{pid}/task/{tid}/io")).unwrap_or_default();
+            total = total + parse_io(&text).unwrap_or_default();
+            last_read = text.len() as u64;
+        }
+        total + io_usage(|index| if index == 0 { last_read } else { 0 })
+    }
+
+    fn io(&self, id: ProcessId) -> Option<Usage> {
+        if self.without_io.contains(&id) {
+            return None;
+        }
+        if id != self.tree.root {
+            return parse_io(&self.kernel.read_text(&format!("/proc/{}/io", id.pid)).ok()?);
+        }
+        let mut text = [0; 512];
+        let length = self.root_io.as_ref().ok()?.read_at(&mut text, 0).ok()?;
+        parse_io(str::from_utf8(&text[..length]).ok()?)
+    }
+
+    fn own_time(&self, stat: &Stat) -> Usage {
+        self.time(stat.user_ticks, stat.system_ticks)
+    }
+
+    fn time(&self, user_ticks: u64, system_ticks: u64) -> Usage {
+        Usage([user_ticks * self.tick_ns, system_ticks * self.tick_ns, 0, 0, 0, 0])
+    }
+}
+
+fn io_usage(figure: impl Fn(usize) -> u64) -> Usage {
+    Usage(std::array::from_fn(|index| index.checked_sub(FIRST_IO).map_or(0, &figure)))
+}
+
+fn parse_io(text: &str) -> Option<Usage> {
+    let figures: Vec<u64> =
+        IO_FIELDS.iter().map(|key| process::field(text, key)?.parse().ok()).collect::<Option<_>>()?;
+    Some(io_usage(|index| figures[index]))
+}

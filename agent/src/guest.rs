@@ -1,0 +1,62 @@
+//! How the agent's threads keep out of the job's way.
+
+use std::io;
+use std::os::fd::{IntoRawFd, RawFd};
+use std::thread::JoinHandle;
+
+use nix::fcntl::OFlag;
+use nix::sched::CloneFlags;
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::stat::Mode;
+
+use crate::kernel::{Kernel, current_tid};
+
+/// Every thread of an agent has this name, from birth if another of them spawned it. That is how
+/// they are told from the job's.
+pub const THREAD_NAME: &str = "perftap-agent";
+
+/// Small, because a job that has called `mlockall` pays for all of it.
+const STACK_BYTES: usize = 512 * 1024;
+
+/// Starts a thread that has every signal blocked, so that it never takes one meant for the job.
+pub fn spawn(body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    let original = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let thread = std::thread::Builder::new().name(THREAD_NAME.into()).stack_size(STACK_BYTES).spawn(body);
+    original.thread_set_mask()?;
+    thread
+}
+
+/// Gives the calling thread an empty descriptor table of its own, with `/dev/null` on 0 to 2.
+///
+/// The job can then neither close our descriptors nor run short because of them. In return this
+/// thread must never run the job's code, nor call `exit`: the job's numbers mean other files here.
+pub fn withdraw(kernel: &dyn Kernel) -> io::Result<()> {
+    if kernel.unshare_descriptors_below(0).is_err() {
+        kernel.unshare(CloneFlags::CLONE_FILES)?;
+        // A copy of the job's pipe that stayed open here would keep its reader from ever seeing the end.
+        for fd in kernel.list(&format!("/proc/self/task/{}/fd", current_tid()))? {
+            close_copy(fd.cast_signed());
+        }
+    }
+    for _ in 0..=2 {
+        let _ = nix::fcntl::open("/dev/null", OFlag::O_RDWR, Mode::empty()).map(IntoRawFd::into_raw_fd);
+    }
+    // Where this is refused we share the job's directory, root and umask, which harms neither.
+    if kernel.unshare(CloneFlags::CLONE_FS).is_ok() {
+        nix::sys::stat::umask(Mode::S_IRWXG | Mode::S_IRWXO);
+        // The job may later want to unmount the directory that it was started in.
+        let _ = nix::unistd::chdir("/");
+    }
+    Ok(())
+}
+
+/// Gives the calling thread a copy of the table that it shares.
+pub fn copy_table(kernel: &dyn Kernel) -> nix::Result<()> {
+    kernel.unshare_descriptors_below(u32::MAX).or_else(|_| kernel.unshare(CloneFlags::CLONE_FILES))
+}
+
+/// Closes this table's copy of a descriptor whose owner lives on a thread with another table.
+pub fn close_copy(fd: RawFd) {
+    // SAFETY: nothing that runs on this table uses the number, as the name of this function says.
+    unsafe { libc::close(fd) };
+}

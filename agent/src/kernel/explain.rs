@@ -1,0 +1,101 @@
+//! Turns the kernel's refusals into their cause and their remedy.
+
+use nix::errno::Errno;
+use nix::sys::resource::Resource;
+use perftap_common::event::Code;
+use perftap_common::recording::frame::{Missing, MissingStatus};
+
+use super::Kernel;
+
+/// What an event was being opened for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Attempt {
+    OwnUserCode,
+    OwnKernelCode,
+    /// The same event has already been opened on the agent's own thread.
+    JobThread,
+}
+
+pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) -> Missing {
+    use MissingStatus::{Denied, NotCounted, Unsupported};
+    let paranoid = kernel.sysctl("perf_event_paranoid").unwrap_or(0);
+    let (status, why) = match errno {
+        Errno::EACCES | Errno::EPERM if attempt == Attempt::JobThread => (
+            Denied,
+            "this user may not observe the process, which is another user's, set-uid or not dumpable; \
+             use `perftap attach` as root"
+                .into(),
+        ),
+        Errno::EACCES if paranoid > 2 => (
+            Denied,
+            format!(
+                "kernel.perf_event_paranoid is {paranoid}, which keeps perf events from ordinary users; \
+                 root can allow them with `sysctl kernel.perf_event_paranoid=2`"
+            ),
+        ),
+        Errno::EACCES if paranoid == 2 && attempt == Attempt::OwnKernelCode => (
+            Denied,
+            "kernel.perf_event_paranoid is 2, which hides the kernel from ordinary users; \
+             root can allow it with `sysctl kernel.perf_event_paranoid=1`"
+                .into(),
+        ),
+        Errno::EACCES => (
+            Denied,
+            "a security policy such as SELinux denies perf_event_open (EACCES); allow perf_event in it"
+                .into(),
+        ),
+        Errno::EPERM => (
+            Denied,
+            "a seccomp filter, as containers have, blocks perf_event_open (EPERM); \
+             allow that call, as with `docker run --cap-add PERFMON`"
+                .into(),
+        ),
+        Errno::ENOSYS => (
+            Unsupported,
+            "this kernel or sandbox has no perf_event_open (ENOSYS); it needs CONFIG_PERF_EVENTS".into(),
+        ),
+        Errno::ENOENT | Errno::ENODEV | Errno::EOPNOTSUPP if code.needs_pmu() && !kernel.has_pmu() => (
+            Unsupported,
+            "this machine has no hardware PMU; a virtual machine needs one passed through by its host".into(),
+        ),
+        Errno::ENOENT | Errno::ENODEV | Errno::EOPNOTSUPP => {
+            (Unsupported, format!("this CPU or kernel does not offer the event ({errno:?}); choose another"))
+        }
+        Errno::EMFILE => (
+            NotCounted,
+            format!(
+                "the limit of {} open files is too low for the job's threads; raise `ulimit -n` before launching",
+                kernel.soft_limit(Resource::RLIMIT_NOFILE)
+            ),
+        ),
+        Errno::ENFILE => {
+            (NotCounted, "the machine is out of file handles; root can raise fs.file-max".into())
+        }
+        Errno::ENOSPC if code.is_breakpoint() => {
+            (NotCounted, "the CPU's breakpoint registers are all taken; watch fewer addresses".into())
+        }
+        Errno::EINVAL if code.is_breakpoint() => (
+            Unsupported,
+            "the CPU cannot watch that; align the address to its length, and on x86 use w, rw or x".into(),
+        ),
+        Errno::EINVAL => {
+            (Unsupported, "the kernel rejects the event as given (EINVAL); choose another".into())
+        }
+        Errno::EBUSY => (NotCounted, "another tool has the PMU to itself (EBUSY); stop that tool".into()),
+        other => (NotCounted, format!("perf_event_open failed: {other}")),
+    };
+    Missing { status, why }
+}
+
+/// Why not even the smallest ring could be mapped.
+pub fn ring_refusal(kernel: &dyn Kernel, errno: Errno) -> Missing {
+    let why = match errno {
+        Errno::EPERM => format!(
+            "this user may lock no more memory for perf's buffers (ulimit -l is {} KiB); \
+             raise `ulimit -l` before launching, or kernel.perf_event_mlock_kb",
+            kernel.soft_limit(Resource::RLIMIT_MEMLOCK) / 1024
+        ),
+        other => format!("perf's buffers could not be mapped: {other}"),
+    };
+    Missing { status: MissingStatus::NotCounted, why }
+}

@@ -1,0 +1,65 @@
+//! The two clocks that agents, controllers and the kernel's records share.
+
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+use nix::unistd::{SysconfVar, sysconf};
+
+/// Nanoseconds on `CLOCK_MONOTONIC`: comparable between the processes of one machine.
+pub fn monotonic_ns() -> u64 {
+    read(ClockId::CLOCK_MONOTONIC).unwrap_or(0)
+}
+
+/// Nanoseconds since 1970.
+pub fn unix_ns() -> u64 {
+    read(ClockId::CLOCK_REALTIME).unwrap_or(0)
+}
+
+pub fn read(clock: ClockId) -> Option<u64> {
+    clock_gettime(clock).ok().map(|time| nanos(time.into()))
+}
+
+/// The unit of the times in `/proc`.
+pub fn tick_ns() -> u64 {
+    1_000_000_000 / sysconf(SysconfVar::CLK_TCK).ok().flatten().map_or(100, |ticks| ticks as u64)
+}
+
+/// A duration in nanoseconds, capped so that adding a clock reading cannot overflow.
+pub fn nanos(duration: Duration) -> u64 {
+    duration.as_nanos().min(u128::from(u64::MAX / 4)) as u64
+}
+
+/// Reads a time as people type it: `10s`, `0.5s`, `1m 30s`, or a bare number of seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim();
+    let duration = match text.parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        // To humantime "M" is months, which nobody means here.
+        Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
+    };
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| format!("{text:?} is not a time above zero; write it like 250ms, 10s or 1m30s"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_times_as_people_type_them() {
+        for (text, ms) in [
+            ("10s", 10_000),
+            ("0.5s", 500),
+            ("2", 2000),
+            (" 250 MS ", 250),
+            ("1m30s", 90_000),
+            ("5M", 300_000),
+        ] {
+            assert_eq!(parse_duration(text), Ok(Duration::from_millis(ms)), "{text}");
+        }
+        for text in ["", "0", "-1", "soon", "nan", "1e99"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+}

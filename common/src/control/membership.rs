@@ -1,0 +1,188 @@
+//! How agents come to a board, answer on it and leave it.
+
+use super::board::Locked;
+use super::{Activity, Bell, Board, Error, MAX_AGENTS, Medium, Result, Slot, Wanted, Word};
+
+/// For how long an agent that has announced its absence is waited for. Loading a large program
+/// from a network file system takes seconds.
+const ABSENCE_NS: u64 = 10_000_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    Here,
+    /// Its process is between two agents, as during `exec`.
+    Expected,
+    /// Its process runs on without an agent.
+    Lost,
+    Dead,
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub index: usize,
+    pub slot: Slot,
+    pub presence: Presence,
+}
+
+impl Member {
+    /// Whether it keeps the session alive.
+    pub fn is_live(&self) -> bool {
+        matches!(self.presence, Presence::Here | Presence::Expected)
+    }
+
+    /// Whether it can be expected to carry out commands.
+    pub fn is_serving(&self) -> bool {
+        self.is_live() && self.slot.activity != Activity::Leaving
+    }
+}
+
+/// What a board that was removed or damaged under a live job passes on to the one put in its place.
+#[derive(Clone, Debug)]
+pub struct Remains {
+    pub wanted: Wanted,
+    pub members: Vec<Slot>,
+}
+
+impl<M: Medium> Board<M> {
+    pub fn members(&self) -> Result<Vec<Member>> {
+        self.members_where(|_| true)
+    }
+
+    /// Looks up the presence of those slots only that pass `filter`.
+    pub fn members_where(&self, filter: impl Fn(&Slot) -> bool) -> Result<Vec<Member>> {
+        let mut members = Vec::new();
+        for index in 0..self.header()?.slots_used {
+            let Some(slot) = self.slot(index)?.filter(&filter) else { continue };
+            // Read again if unclaimed: an agent announces its absence just before its claim lapses.
+            if self.medium.is_claimed(index) {
+                members.push(Member { index, slot, presence: Presence::Here });
+            } else if let Some(slot) = self.slot(index)?.filter(&filter) {
+                members.push(Member { index, presence: self.presence_of_unclaimed(index, &slot), slot });
+            }
+        }
+        Ok(members)
+    }
+
+    fn presence_of_unclaimed(&self, index: usize, slot: &Slot) -> Presence {
+        if !self.medium.is_running(slot.process) {
+            Presence::Dead
+        } else if self.medium.now_ns() < slot.expected_until_ns {
+            Presence::Expected
+        } else if self.medium.is_claimed(index) {
+            // It came back between our two looks.
+            Presence::Here
+        } else {
+            Presence::Lost
+        }
+    }
+
+    /// Claims a slot for `slot.process`, and begins the session from `first` if it has no live
+    /// agent. Returns `None` if that process has an agent already.
+    ///
+    /// Until it answers, the newcomer counts as not having carried out the current state.
+    pub fn join(&self, first: &Remains, slot: &mut Slot) -> Result<Option<usize>> {
+        let locked = self.lock()?;
+        let members = match self.wanted().and_then(|_| self.members()) {
+            Ok(members) if members.iter().any(Member::is_live) => members,
+            Err(Error::Version(other)) if self.has_claims() => return Err(Error::Version(other)),
+            Ok(_) | Err(Error::Version(_) | Error::Damaged) => self.begin(&locked, first, true)?,
+            Err(Error::Gone) => self.begin(&locked, first, false)?,
+            Err(error) => return Err(error),
+        };
+        let wanted = self.wanted()?;
+        let own = members.iter().find(|member| member.slot.process == slot.process);
+        let index = match own {
+            Some(member) if member.presence == Presence::Here => return Ok(None),
+            Some(member) => member.index,
+            None if wanted.exit => return Err(Error::Exiting),
+            None => {
+                let mut taken = members.iter().filter(|m| m.presence != Presence::Dead).map(|m| m.index);
+                (0..MAX_AGENTS).find(|index| taken.next() != Some(*index)).ok_or(Error::Full)?
+            }
+        };
+        slot.joined_ns = own.map_or_else(|| self.medium.now_ns(), |member| member.slot.joined_ns);
+        slot.acknowledged = wanted.sequence.wrapping_sub(1);
+        self.medium.claim(index)?;
+        self.write_slot(index, Some(slot)).inspect_err(|_| self.medium.release())?;
+        self.set_slots_used(&locked, self.header()?.slots_used.max(index + 1))?;
+        Ok(Some(index))
+    }
+
+    fn has_claims(&self) -> bool {
+        (0..MAX_AGENTS).any(|index| self.medium.is_claimed(index))
+    }
+
+    /// A word left beside a dead board was meant for the dead; one with no board is meant for us.
+    fn begin(&self, locked: &Locked<'_, M>, first: &Remains, after_death: bool) -> Result<Vec<Member>> {
+        let mut word = self.medium.read_word(Word::default())?;
+        if after_death {
+            word = self.medium.write_word(first.wanted.word)?;
+        }
+        self.format(locked, || {
+            self.commit(locked, &first.wanted)?;
+            self.remember(locked, first.wanted.sequence, Word { value: first.wanted.word, ..word })?;
+            for (index, slot) in first.members.iter().enumerate() {
+                self.write_slot(index, Some(&self.expected(slot)))?;
+            }
+            self.set_slots_used(locked, first.members.len())
+        })?;
+        self.members()
+    }
+
+    fn expected(&self, slot: &Slot) -> Slot {
+        Slot { expected_until_ns: self.medium.now_ns() + ABSENCE_NS, ..slot.clone() }
+    }
+
+    pub fn answer(&self, index: usize, slot: &Slot) -> Result<()> {
+        self.write_slot(index, Some(slot))?;
+        self.medium.ring(Bell::Answer);
+        Ok(())
+    }
+
+    /// Keeps the slot live for a while after its claim lapses, for the same process's next agent.
+    pub fn announce_absence(&self, index: usize, slot: &Slot) -> Result<()> {
+        self.answer(index, &self.expected(slot))
+    }
+
+    /// Frees the slot. The last one out removes both segments.
+    pub fn leave(&self, index: usize) -> Result<()> {
+        let outcome = self.lock().and_then(|locked| {
+            self.write_slot(index, None)?;
+            self.medium.release();
+            if !self.members()?.iter().any(Member::is_live) {
+                self.remove(&locked);
+            }
+            Ok(())
+        });
+        self.medium.ring(Bell::Answer);
+        outcome
+    }
+
+    /// Removes both segments if every process that had a slot has ended. Returns whether it did.
+    pub fn remove_if_dead(&self) -> Result<bool> {
+        let locked = self.lock()?;
+        let is_dead = match self.members() {
+            Ok(members) => members.iter().all(|member| member.presence == Presence::Dead),
+            Err(Error::Gone | Error::Damaged | Error::Version(_)) => !self.has_claims(),
+            Err(error) => return Err(error),
+        };
+        if is_dead {
+            self.remove(&locked);
+        }
+        Ok(is_dead)
+    }
+
+    /// Takes a board that cannot be read out of the way, so that another can be put in its place.
+    pub fn discard(&self) {
+        if let Ok(_locked) = self.lock() {
+            self.medium.unlink_board();
+        }
+        self.medium.ring(Bell::Command);
+    }
+
+    /// The word goes first: without its board, a leftover word would be taken for a command.
+    fn remove(&self, _: &Locked<'_, M>) {
+        self.medium.unlink_word();
+        self.medium.unlink_board();
+    }
+}

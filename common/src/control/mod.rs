@@ -1,0 +1,70 @@
+//! The control protocol; `docs/protocol.md` describes it.
+//!
+//! [`Board`] is the protocol, written against a [`Medium`] so that the very same steps can be
+//! model-checked. [`Shm`] is the real medium.
+
+mod board;
+mod commands;
+pub mod exited;
+pub mod futex;
+mod medium;
+mod membership;
+mod shm;
+mod state;
+mod word;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use board::{Board, Header, MAX_AGENTS, VERSION};
+pub use commands::{Issued, Request};
+pub use medium::{Bell, Medium, Word};
+pub use membership::{Member, Presence, Remains};
+pub use shm::Shm;
+pub use state::{Activity, MAX_LABEL_BYTES, Order, Session, Slot, Wanted};
+pub use word::{EXIT, START, STOP};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the session does not exist, or its job has ended")]
+    Gone,
+    #[error("the session is ending after `perftap exit`; try again in a moment")]
+    Exiting,
+    #[error("refusing {}: {why}; remove it, or choose another session name", path.display())]
+    Refused { path: PathBuf, why: io::Error },
+    #[error(
+        "the session speaks control protocol {0} and this perftap speaks {VERSION}; \
+         use the perftap that launched the job, or store 4, 5 or 6 in the session's segment"
+    )]
+    Version(u32),
+    #[error("the session's board in /dev/shm is damaged; a live agent replaces it at its next poll")]
+    Damaged,
+    #[error(
+        "another process holds the session's lock and may be stopped; continue it (kill -CONT) and try again"
+    )]
+    Busy,
+    #[error("the session already has {MAX_AGENTS} agents on this machine; use a second session for more")]
+    Full,
+    #[error("the session's settings are too large for its board; shorten the events or the output path")]
+    TooLarge,
+    #[error("/dev/shm is full; free some space there (`perftap clean` removes what dead jobs left)")]
+    NoSpace,
+    #[error("{0}")]
+    Declined(String),
+    #[error("cannot use the session's shared memory in /dev/shm: {0}")]
+    Io(io::Error),
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::StorageFull { Self::NoSpace } else { Self::Io(error) }
+    }
+}
+
+impl From<nix::Error> for Error {
+    fn from(errno: nix::Error) -> Self {
+        io::Error::from(errno).into()
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

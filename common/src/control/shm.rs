@@ -1,0 +1,202 @@
+//! The real medium: two files in `/dev/shm`.
+//!
+//! The board is mapped so that processes can sleep on its bells, but only the kernel ever touches
+//! the mapping. All else is `pread` and `pwrite`, so neither a truncated board nor a full tmpfs
+//! can raise SIGBUS in a job. Locks belong to a descriptor that is never mapped, because a mapping
+//! would keep them alive in forked children.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl, posix_fallocate};
+use shared_memory::{Shmem, ShmemConf};
+
+use super::word::WordFile;
+use super::{Bell, Error, Medium, Result, Word, futex};
+use crate::name::Segment;
+use crate::process::ProcessId;
+use crate::recording::{WindowNumber, directory};
+use crate::{clock, private};
+
+/// The lock is held for microseconds, so only a stopped holder makes anyone wait this long.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The byte whose lock is the board's. The bytes after it stand for the slots' claims.
+const LOCK_BYTE: usize = 0;
+
+pub struct Shm {
+    segment: Segment,
+    board: File,
+    /// Made on first use, so that a process which only looks at the board maps nothing.
+    mapping: OnceCell<Shmem>,
+    word: RefCell<WordFile>,
+    claimed: Cell<Option<usize>>,
+}
+
+pub(super) fn open_segment(path: &Path, create: bool) -> Result<File> {
+    private::open(path, create).map_err(|why| match why.kind() {
+        io::ErrorKind::NotFound if !create => Error::Gone,
+        _ if why.raw_os_error().is_none() => Error::Refused { path: path.into(), why },
+        _ => why.into(),
+    })
+}
+
+impl Shm {
+    /// Opens the board of a session that exists.
+    pub fn open(segment: &Segment) -> Result<Self> {
+        Self::new(segment, false)
+    }
+
+    /// Opens the board, or creates it empty for the first agent to fill.
+    pub fn open_or_create(segment: &Segment) -> Result<Self> {
+        Self::new(segment, true)
+    }
+
+    fn new(segment: &Segment, create: bool) -> Result<Self> {
+        Ok(Self {
+            board: open_segment(&segment.board_path(), create)?,
+            segment: segment.clone(),
+            mapping: OnceCell::new(),
+            word: RefCell::new(WordFile::new(segment.word_path())),
+            claimed: Cell::new(None),
+        })
+    }
+
+    /// Where the bell is in this process, for [`futex::wake`].
+    pub fn bell_address(&self, bell: Bell) -> Option<usize> {
+        if self.mapping.get().is_none() {
+            let mut mapping = ShmemConf::new().os_id(self.segment.board_name()).open().ok()?;
+            mapping.set_owner(false);
+            // While our file is still linked, it is what the name led to.
+            if !self.is_unlinked() {
+                let _ = self.mapping.set(mapping);
+            }
+        }
+        Some(self.mapping.get()?.as_ptr().addr() + bell.offset())
+    }
+
+    fn set_lock(&self, byte: usize, kind: libc::c_int) -> nix::Result<()> {
+        fcntl(&self.board, FcntlArg::F_OFD_SETLK(&byte_lock(byte, kind))).map(drop)
+    }
+
+    fn clear_lock(&self, byte: usize) {
+        // Unlocking a whole range of an open file has no way to fail.
+        let _ = self.set_lock(byte, libc::F_UNLCK);
+    }
+}
+
+fn byte_lock(byte: usize, kind: libc::c_int) -> libc::flock {
+    libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: byte as _, l_len: 1, l_pid: 0 }
+}
+
+/// Bytes apart, so that the kernel never merges a claim with the board's lock.
+fn claim_byte(slot: usize) -> usize {
+    LOCK_BYTE + 2 + slot
+}
+
+impl Medium for Shm {
+    fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        let length = self.board.read_at(into, offset as u64)?;
+        into[length..].fill(0);
+        Ok(())
+    }
+
+    fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        Ok(self.board.write_all_at(bytes, offset as u64)?)
+    }
+
+    fn reset(&self, length: usize) -> Result<()> {
+        self.board.set_len(0)?;
+        Ok(posix_fallocate(&self.board, 0, length as libc::off_t)?)
+    }
+
+    fn lock(&self) -> Result<()> {
+        let began = Instant::now();
+        let mut pause = Duration::from_micros(20);
+        loop {
+            match self.set_lock(LOCK_BYTE, libc::F_WRLCK) {
+                Err(Errno::EAGAIN | Errno::EACCES) if began.elapsed() > LOCK_TIMEOUT => {
+                    return Err(Error::Busy);
+                }
+                Err(Errno::EAGAIN | Errno::EACCES) => std::thread::sleep(pause),
+                outcome => return Ok(outcome?),
+            }
+            pause = (pause * 2).min(Duration::from_millis(5));
+        }
+    }
+
+    fn unlock(&self) {
+        self.clear_lock(LOCK_BYTE);
+    }
+
+    fn claim(&self, slot: usize) -> Result<()> {
+        self.set_lock(claim_byte(slot), libc::F_WRLCK)?;
+        self.claimed.set(Some(slot));
+        Ok(())
+    }
+
+    fn release(&self) {
+        if let Some(slot) = self.claimed.take() {
+            self.clear_lock(claim_byte(slot));
+        }
+    }
+
+    fn is_claimed(&self, slot: usize) -> bool {
+        let mut lock = byte_lock(claim_byte(slot), libc::F_WRLCK);
+        self.claimed.get() == Some(slot)
+            || (fcntl(&self.board, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok()
+                && lock.l_type != libc::F_UNLCK as _)
+    }
+
+    fn read_word(&self, known: Word) -> Result<Word> {
+        self.word.borrow_mut().read(known)
+    }
+
+    fn write_word(&self, value: u32) -> Result<Word> {
+        self.word.borrow_mut().write(value)
+    }
+
+    fn ring(&self, bell: Bell) {
+        if let Some(address) = self.bell_address(bell) {
+            // SAFETY: the address is in our mapping of the board, which no code reads or writes.
+            unsafe { futex::bump_and_wake(address) };
+        }
+    }
+
+    fn wait(&self, bell: Bell, seen: u32, timeout: Duration) {
+        match self.bell_address(bell) {
+            Some(address) => futex::wait(address, seen, timeout),
+            None => std::thread::sleep(timeout.min(Duration::from_millis(10))),
+        }
+    }
+
+    fn is_unlinked(&self) -> bool {
+        self.board.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
+    }
+
+    fn unlink_word(&self) {
+        self.word.borrow().unlink();
+    }
+
+    fn unlink_board(&self) {
+        // Whoever else removed it has done the job.
+        let _ = std::fs::remove_file(self.segment.board_path());
+    }
+
+    fn now_ns(&self) -> u64 {
+        clock::monotonic_ns()
+    }
+
+    fn is_running(&self, process: ProcessId) -> bool {
+        process.is_running()
+    }
+
+    fn reserve_window(&self, output: &Path, last: Option<WindowNumber>) -> io::Result<WindowNumber> {
+        directory::reserve(output, last)
+    }
+}

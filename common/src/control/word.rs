@@ -1,0 +1,107 @@
+//! The command word: the segment that anything may write, laid out as AMDSYS has it.
+//!
+//! It is read with `pread` and never mapped. Writers truncate it, and a load from a truncated
+//! mapping would be a SIGBUS in the job.
+
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
+
+use super::shm::open_segment;
+use super::{Result, Word};
+use crate::private;
+
+pub const START: u32 = 4;
+pub const STOP: u32 = 5;
+pub const EXIT: u32 = 6;
+
+const SEGMENT_BYTES: u64 = 1024;
+
+pub struct WordFile {
+    path: PathBuf,
+    open: Option<File>,
+}
+
+impl WordFile {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, open: None }
+    }
+
+    pub fn read(&mut self, known: Word) -> Result<Word> {
+        if let Some(file) = &self.open {
+            // Looked at before the read, so that a store just before the unlink is not missed.
+            let metadata = file.metadata()?;
+            let word = Word { value: read_value(file)?, file: metadata.ino() };
+            let holds_a_last_command =
+                word.file == known.file && word.value != 0 && word.value != known.value;
+            if private::check(&metadata).is_ok() && (metadata.nlink() > 0 || holds_a_last_command) {
+                return Ok(word);
+            }
+        }
+        let (file, inode) = self.reopen()?;
+        Ok(Word { value: read_value(file)?, file: inode })
+    }
+
+    pub fn write(&mut self, value: u32) -> Result<Word> {
+        let (file, inode) = self.reopen()?;
+        file.write_all_at(&value.to_ne_bytes(), 0)?;
+        Ok(Word { value, file: inode })
+    }
+
+    /// Opens the file that has the name now, and creates it if there is none.
+    fn reopen(&mut self) -> Result<(&File, u64)> {
+        self.open = None;
+        let file = open_segment(&self.path, true)?;
+        let metadata = file.metadata()?;
+        if metadata.len() < SEGMENT_BYTES {
+            // Allocated now, so that a command cannot fail later for want of space.
+            nix::fcntl::posix_fallocate(&file, 0, SEGMENT_BYTES as libc::off_t)?;
+        }
+        Ok((self.open.insert(file), metadata.ino()))
+    }
+
+    pub fn unlink(&self) {
+        if self.path.symlink_metadata().is_ok_and(|found| private::check(&found).is_ok()) {
+            // A writer may have unlinked it first.
+            let _ = std::fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn read_value(file: &File) -> Result<u32> {
+    let mut bytes = [0; 4];
+    file.read_at(&mut bytes, 0)?;
+    Ok(decode(bytes))
+}
+
+/// `echo 4 > SEGMENT` writes a digit where the protocol has a number; it means the same.
+fn decode(bytes: [u8; 4]) -> u32 {
+    let is_filler = |c: char| c == '\0' || c.is_ascii_whitespace();
+    let typed = str::from_utf8(&bytes).ok().and_then(|text| text.trim_matches(is_filler).parse().ok());
+    typed.unwrap_or(u32::from_ne_bytes(bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn takes_a_number_or_its_digit() {
+        assert_eq!([4_u32.to_ne_bytes(), *b"4\n\0\0", *b"5\r\n\0", *b"6\0\0\0"].map(decode), [4, 4, 5, 6]);
+        assert_eq!(decode(10_u32.to_ne_bytes()), 10);
+    }
+
+    #[test]
+    fn a_command_stored_just_before_an_unlink_is_read_once() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("word");
+        let mut file = WordFile::new(path.clone());
+        let known = file.write(STOP).unwrap();
+        std::fs::write(&path, START.to_ne_bytes()).unwrap();
+        std::fs::remove_file(&path).unwrap();
+        let last = file.read(known).unwrap();
+        assert_eq!(last, Word { value: START, ..known });
+        assert_eq!(file.read(last).unwrap().value, 0);
+        assert!(path.exists());
+    }
+}

@@ -1,0 +1,175 @@
+//! Who a process is, by its entry in `/proc`.
+
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+
+use nix::time::ClockId;
+use serde::{Deserialize, Serialize};
+
+use crate::clock;
+
+macro_rules! task_number {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub u32);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+task_number! {
+    /// A process's number, which the kernel reuses once the process has ended.
+    Pid
+}
+task_number! {
+    /// A thread's number.
+    Tid
+}
+
+impl Pid {
+    pub fn current() -> Self {
+        Self(std::process::id())
+    }
+
+    pub fn main_thread(self) -> Tid {
+        Tid(self.0)
+    }
+}
+
+/// One process for good: unlike a bare pid, it never comes to mean another. It survives `exec`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub pid: Pid,
+    /// In clock ticks since boot.
+    pub started: u64,
+}
+
+impl ProcessId {
+    /// `None` when `/proc` is missing, or belongs to another pid namespace.
+    pub fn current() -> Option<Self> {
+        Stat::read_path("/proc/self/stat").map(|stat| stat.id).filter(|id| id.pid == Pid::current())
+    }
+
+    /// How long ago it started, rounded up to a clock tick.
+    pub fn age_ns(self) -> u64 {
+        clock::read(ClockId::CLOCK_BOOTTIME)
+            .unwrap_or(0)
+            .saturating_sub(self.started.saturating_mul(clock::tick_ns()))
+    }
+
+    pub fn is_running(self) -> bool {
+        Stat::read(self.pid).is_some_and(|stat| stat.id == self && !stat.has_ended())
+    }
+}
+
+/// The name of this machine.
+pub fn host() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The parent of `pid`, then its parent, up to init.
+pub fn ancestors(pid: Pid) -> impl Iterator<Item = ProcessId> {
+    let mut next = Stat::read(pid).map(|stat| stat.parent);
+    std::iter::from_fn(move || {
+        let stat = Stat::read(next?)?;
+        next = Some(stat.parent);
+        Some(stat.id)
+    })
+}
+
+/// The fields of a `stat` file that perftap uses. Times are in clock ticks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stat {
+    pub id: ProcessId,
+    pub name: String,
+    pub state: char,
+    pub parent: Pid,
+    pub faults: u64,
+    pub user_ticks: u64,
+    pub system_ticks: u64,
+    /// The same three, of children that were waited for.
+    pub reaped_faults: u64,
+    pub reaped_user_ticks: u64,
+    pub reaped_system_ticks: u64,
+    pub threads: u64,
+    pub resident_pages: u64,
+    pub last_cpu: u32,
+}
+
+impl Stat {
+    pub fn read(pid: Pid) -> Option<Self> {
+        Self::read_path(&format!("/proc/{pid}/stat"))
+    }
+
+    fn read_path(path: &str) -> Option<Self> {
+        // One read with no allocation: every short command of a preloaded script comes here.
+        let mut buffer = [0; 1280];
+        let length = File::open(path).ok()?.read(&mut buffer).ok()?;
+        Self::parse(&buffer[..length])
+    }
+
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let text = String::from_utf8_lossy(bytes);
+        // The name may itself hold spaces and parentheses.
+        let (pid, rest) = text.split_once(" (")?;
+        let (name, rest) = rest.rsplit_once(") ")?;
+        let fields: Vec<&str> = rest.split(' ').collect();
+        // Numbered as in proc_pid_stat(5).
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        Some(Self {
+            id: ProcessId { pid: Pid(pid.parse().ok()?), started: field(22)? },
+            name: name.into(),
+            state: fields[0].chars().next()?,
+            parent: Pid(field(4)?.try_into().ok()?),
+            faults: field(10)?.checked_add(field(12)?)?,
+            reaped_faults: field(11)?.checked_add(field(13)?)?,
+            user_ticks: field(14)?,
+            system_ticks: field(15)?,
+            reaped_user_ticks: field(16)?,
+            reaped_system_ticks: field(17)?,
+            threads: field(20)?,
+            resident_pages: field(24)?,
+            last_cpu: field(39)?.try_into().ok()?,
+        })
+    }
+
+    /// A process whose main thread has left while others run shows as a zombie too.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, 'Z' | 'X') && self.threads <= 1
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        matches!(self.state, 'T' | 't')
+    }
+}
+
+/// The value of `key` in a `key: value` file, such as `status`, `io` or `sched`.
+pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| Some(line.strip_prefix(key)?.trim_start().strip_prefix(':')?.trim()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pose_as_other_fields() {
+        let numbers: Vec<String> = (4..=52).map(|n| n.to_string()).collect();
+        let stat = Stat::parse(format!("7 (a) Z (b) S {}\n", numbers.join(" ")).as_bytes()).unwrap();
+        assert_eq!((stat.name.as_str(), stat.state, stat.parent), ("a) Z (b", 'S', Pid(4)));
+        assert_eq!((stat.id.started, stat.faults, stat.last_cpu), (22, 10 + 12, 39));
+    }
+
+    #[test]
+    fn a_reused_pid_is_another_process() {
+        let me = ProcessId::current().unwrap();
+        assert!(me.is_running());
+        assert!(!ProcessId { started: me.started + 1, ..me }.is_running());
+    }
+}

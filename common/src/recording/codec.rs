@@ -1,0 +1,99 @@
+//! The container: a header, then frames that each carry a kind, a length and a checksum.
+
+use serde::Serialize;
+
+pub const MAGIC: &[u8; 8] = b"PERFTAP\0";
+pub const VERSION: u32 = 1;
+
+const FRAME_HEAD_BYTES: usize = 9;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum HeaderError {
+    #[error("it ends within its header")]
+    Short,
+    #[error("it does not begin as a perftap recording does")]
+    Foreign,
+    #[error("it has format version {0}, and this perftap reads up to {VERSION}; upgrade perftap")]
+    Version(u32),
+}
+
+pub fn header() -> Vec<u8> {
+    [MAGIC.as_slice(), &VERSION.to_le_bytes()].concat()
+}
+
+/// Appends one frame: checksum, length, kind, payload. The checksum covers the other three.
+pub fn append(file: &mut Vec<u8>, kind: u8, payload: &impl Serialize) {
+    let start = file.len();
+    file.extend([0; FRAME_HEAD_BYTES]);
+    postcard::to_io(payload, &mut *file).expect("a vector takes any payload");
+    let frame = &mut file[start..];
+    let length = (frame.len() - FRAME_HEAD_BYTES) as u32;
+    frame[4..8].copy_from_slice(&length.to_le_bytes());
+    frame[8] = kind;
+    let checksum = crc32fast::hash(&frame[4..]);
+    frame[..4].copy_from_slice(&checksum.to_le_bytes());
+}
+
+/// Why the frames stopped before the file did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flaw {
+    /// The last frame is not all there, as when its writer died or is still writing.
+    Torn {
+        offset: usize,
+    },
+    Damaged {
+        offset: usize,
+    },
+}
+
+/// The frames of a file, up to the first flaw.
+pub struct Frames<'a> {
+    file: &'a [u8],
+    offset: usize,
+}
+
+pub struct RawFrame<'a> {
+    pub offset: usize,
+    pub kind: u8,
+    pub payload: &'a [u8],
+}
+
+impl<'a> Frames<'a> {
+    pub fn of(file: &'a [u8]) -> Result<Self, HeaderError> {
+        if !MAGIC.starts_with(&file[..file.len().min(MAGIC.len())]) {
+            return Err(HeaderError::Foreign);
+        }
+        match le_u32(file, MAGIC.len()).ok_or(HeaderError::Short)? {
+            VERSION => Ok(Self { file, offset: MAGIC.len() + 4 }),
+            other => Err(HeaderError::Version(other)),
+        }
+    }
+}
+
+impl<'a> Iterator for Frames<'a> {
+    type Item = Result<RawFrame<'a>, Flaw>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let offset = std::mem::replace(&mut self.offset, self.file.len());
+        let rest = self.file.get(offset..).filter(|rest| !rest.is_empty())?;
+        let whole =
+            le_u32(rest, 4).and_then(|length| rest.get(..FRAME_HEAD_BYTES.checked_add(length as usize)?));
+        let Some(frame) = whole else { return Some(Err(Flaw::Torn { offset })) };
+        if le_u32(frame, 0) != Some(crc32fast::hash(&frame[4..])) {
+            return Some(Err(Flaw::Damaged { offset }));
+        }
+        self.offset = offset + frame.len();
+        Some(Ok(RawFrame { offset, kind: frame[8], payload: &frame[FRAME_HEAD_BYTES..] }))
+    }
+}
+
+impl<'a> RawFrame<'a> {
+    /// Bytes after the fields that this version knows are left for the version that wrote them.
+    pub fn decode<T: serde::Deserialize<'a>>(&self) -> Result<T, Flaw> {
+        postcard::from_bytes(self.payload).map_err(|_| Flaw::Damaged { offset: self.offset })
+    }
+}
+
+fn le_u32(bytes: &[u8], at: usize) -> Option<u32> {
+    bytes.get(at..)?.first_chunk().copied().map(u32::from_le_bytes)
+}

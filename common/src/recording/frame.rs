@@ -1,0 +1,253 @@
+//! What the frames of an agent's file hold.
+//!
+//! Payloads are postcard, which goes by position. Released recordings must keep opening, so never
+//! reorder or remove a field or a variant here: new facts get a new kind of frame.
+
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+
+use serde::{Deserialize, Serialize};
+
+use super::WindowNumber;
+use super::codec::{self, Flaw, RawFrame};
+use crate::process::{Pid, ProcessId, Tid};
+use crate::spec::Rate;
+
+macro_rules! frames {
+    ($($kind:literal => $name:ident($payload:ty),)*) => {
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum Frame {
+            $($name($payload),)*
+        }
+
+        impl Frame {
+            pub fn append_to(&self, file: &mut Vec<u8>) {
+                match self {
+                    $(Self::$name(payload) => codec::append(file, $kind, payload),)*
+                }
+            }
+
+            /// `None` for a kind that a later version added.
+            pub fn decode(raw: &RawFrame<'_>) -> Result<Option<Self>, Flaw> {
+                match raw.kind {
+                    $($kind => raw.decode().map(Self::$name).map(Some),)*
+                    _ => Ok(None),
+                }
+            }
+        }
+    };
+}
+
+frames! {
+    1 => Begin(Box<Begin>),
+    2 => Profile(Profile),
+    3 => Counts(Counts),
+    4 => Caveat(String),
+    5 => End(Ending),
+}
+
+/// The first frame: who measured what, from when.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Begin {
+    pub session: String,
+    pub window: WindowNumber,
+    pub label: Option<String>,
+    pub host: String,
+    /// The root of the measured tree.
+    pub process: ProcessId,
+    /// The process that writes this file: the same one, unless the agent is outside.
+    pub writer: ProcessId,
+    pub rank: Option<u32>,
+    pub start_unix_ns: u64,
+    /// Whether the window was already open when this agent came.
+    pub joined_late: bool,
+    pub counters: Vec<Counter>,
+    pub sampling: Option<Sampling>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Counter {
+    pub name: String,
+    pub unit: Unit,
+    pub source: Result<Source, Missing>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Unit {
+    Events,
+    Nanoseconds,
+    Bytes,
+    /// Bytes held at one time, where the others are amounts that grow through a window.
+    BytesHeld,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Source {
+    Perf,
+    /// A perf counter that leaves out the kernel's share, because this user may not see it.
+    PerfUserOnly,
+    SwitchRecords,
+    Procfs,
+}
+
+/// Why something was not measured.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Missing {
+    pub status: MissingStatus,
+    pub why: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MissingStatus {
+    NotCounted,
+    Unsupported,
+    Denied,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    pub event: String,
+    pub rate: Rate,
+    pub source: Result<Source, Missing>,
+}
+
+/// Additions to the file's tables, and samples that refer to them. A table's entries are numbered
+/// from 0 in the order in which the file brings them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Profile {
+    pub threads: Vec<Thread>,
+    pub modules: Vec<Module>,
+    pub locations: Vec<Location>,
+    pub nodes: Vec<Node>,
+    pub samples: Vec<Sample>,
+}
+
+/// A thread under one name. A thread that is renamed gets another entry.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Thread {
+    pub pid: Pid,
+    pub tid: Tid,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Module {
+    /// As the kernel showed it; `[vdso]` and `[kernel]` have no file.
+    pub path: Vec<u8>,
+    pub identity: Identity,
+    /// A process that had it mapped, through which a deleted file may still be reached.
+    pub seen_in: Pid,
+}
+
+/// How to tell that a file is the one that the job ran.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Identity {
+    BuildId(Vec<u8>),
+    File {
+        inode: u64,
+        size: u64,
+        changed_unix_ns: u64,
+    },
+    /// The running kernel, by its boot id.
+    Boot(String),
+    /// The file was gone or had changed before it could be identified.
+    Unknown,
+}
+
+impl Identity {
+    /// For a file that has no build id.
+    pub fn of_file(metadata: &Metadata) -> Self {
+        Self::File { inode: metadata.ino(), size: metadata.len(), changed_unix_ns: changed_unix_ns(metadata) }
+    }
+}
+
+/// When a file last changed in any way. Unlike the time of modification, nobody can set it back.
+pub fn changed_unix_ns(metadata: &Metadata) -> u64 {
+    (metadata.ctime().max(0) as u64)
+        .saturating_mul(1_000_000_000)
+        .saturating_add(metadata.ctime_nsec() as u64)
+}
+
+/// Where in a module's file an instruction is; for the kernel, its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct FileOffset(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Location {
+    /// For a caller, the offset is that of the call, one byte before the return address.
+    Native {
+        module: u32,
+        offset: FileOffset,
+    },
+    Jit(String),
+    Unknown,
+}
+
+/// A stack: a location on top of its caller's stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    /// How many nodes back the caller's is, or 0 for the outermost frame that was found.
+    pub caller_distance: u32,
+    pub location: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sample {
+    /// Microseconds after the file's previous sample, or after its start.
+    pub after_us: u64,
+    pub thread: u32,
+    pub cpu: u32,
+    pub node: u32,
+    /// Whether the stack reaches the thread's root.
+    pub whole: bool,
+    /// How many events the sample stands for, or 0 where all samples weigh the same.
+    pub weight: u64,
+}
+
+/// Totals since the start. Only the rows that have changed are written again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counts {
+    pub elapsed_ns: u64,
+    pub lost_samples: u64,
+    pub agent_cpu_ns: u64,
+    pub rows: Vec<Row>,
+    /// Counters that have turned out to be unreliable, by their place in [`Begin::counters`].
+    pub withdrawn: Vec<(u32, Missing)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Row {
+    pub scope: Scope,
+    pub counter: u32,
+    pub reading: Reading,
+}
+
+/// A task that was there at the start, with all that it spawned since. A process's total is its
+/// own row where it has one, and otherwise the sum of its threads' rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Scope {
+    Process(Pid),
+    Thread(Pid, Tid),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reading {
+    pub value: u64,
+    /// For how long the event was wanted and for how long it ran, where the two differ.
+    pub shared: Option<(u64, u64)>,
+}
+
+impl Reading {
+    pub fn exact(value: u64) -> Self {
+        Self { value, shared: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    Stopped,
+    JobEnded,
+    /// The agent expects to go on in another file, as after an `exec`. If that does not come to
+    /// pass it may go on in this one, so more frames can follow.
+    Suspended,
+}

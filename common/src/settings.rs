@@ -1,0 +1,252 @@
+//! An agent's settings, and every environment variable that carries them.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use nix::unistd::geteuid;
+
+use crate::clock::parse_duration;
+use crate::event;
+use crate::name::{BadName, Segment, SessionName};
+use crate::process::{Pid, ProcessId};
+use crate::spec::{self, Changes, Rate, Spec};
+
+pub const PREFIX: &str = "PERFTAP_";
+pub const SESSION: &str = "PERFTAP_SESSION";
+pub const SHM: &str = "PERFTAP_SHM";
+pub const OUTPUT: &str = "PERFTAP_OUTPUT";
+pub const POLL: &str = "PERFTAP_POLL";
+pub const FLUSH: &str = "PERFTAP_FLUSH";
+pub const EVENTS: &str = "PERFTAP_EVENTS";
+pub const FREQUENCY: &str = "PERFTAP_FREQUENCY";
+pub const PERIOD: &str = "PERFTAP_PERIOD";
+pub const SAMPLE_EVENT: &str = "PERFTAP_SAMPLE_EVENT";
+pub const STACK_SIZE: &str = "PERFTAP_STACK_SIZE";
+pub const LOG: &str = "PERFTAP_LOG";
+pub const LIBRARY_DIR: &str = "PERFTAP_LIBRARY_DIR";
+pub const DEBUG_DIRS: &str = "PERFTAP_DEBUG_DIRS";
+/// Set by `perftap run` alone; see [`Launch`].
+pub const LAUNCH: &str = "PERFTAP_LAUNCH";
+
+pub const DEFAULT_POLL: Duration = Duration::from_millis(100);
+
+/// Short enough that a killed job loses at most 250 ms, though a flush itself takes time.
+pub const DEFAULT_FLUSH: Duration = Duration::from_millis(200);
+
+/// A copy of perftap's variables. Agents read this, since the job may change its environment at any time.
+#[derive(Clone, Debug, Default)]
+pub struct Variables(pub Vec<(OsString, OsString)>);
+
+impl Variables {
+    pub fn of_this_process() -> Self {
+        let is_ours = |name: &OsStr| name.as_encoded_bytes().starts_with(PREFIX.as_bytes());
+        Self(std::env::vars_os().filter(|(name, _)| is_ours(name)).collect())
+    }
+
+    /// An empty variable counts as unset.
+    pub fn get(&self, name: &str) -> Option<&OsStr> {
+        self.0
+            .iter()
+            .find(|(key, _)| key == name)
+            .map(|(_, value)| &**value)
+            .filter(|value| !value.is_empty())
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
+        self.remove(name);
+        self.0.push((name.into(), value.into()));
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.0.retain(|(key, _)| key != name);
+    }
+
+    pub fn session(&self) -> Result<Option<SessionName>, BadName> {
+        self.get(SESSION).map(|name| name.to_string_lossy().parse()).transpose()
+    }
+
+    /// Chooses a session, and forgets what `perftap run` handed down for a different one.
+    pub fn set_session(&mut self, name: &str) {
+        if self.launch().is_some() && self.get(SESSION).is_some_and(|inherited| inherited != name) {
+            [SHM, OUTPUT, LAUNCH].into_iter().for_each(|variable| self.remove(variable));
+        }
+        self.set(SESSION, name);
+    }
+
+    pub fn launch(&self) -> Option<Launch> {
+        self.get(LAUNCH)?.to_str()?.parse().ok()
+    }
+
+    pub fn segment(&self, session: &SessionName) -> Result<Segment, BadName> {
+        match self.get(SHM) {
+            Some(name) => name.to_string_lossy().parse(),
+            None => Ok(Segment::of(self.launch().map_or_else(|| geteuid().as_raw(), |l| l.uid), session)),
+        }
+    }
+
+    /// Sets the variables that give `changes` back when they are read.
+    pub fn set_changes(&mut self, changes: &Changes) {
+        if let Some(counters) = &changes.counters {
+            self.set(EVENTS, counters.iter().map(|event| &*event.name).collect::<Vec<_>>().join(","));
+        }
+        if let Some(event) = &changes.sample_event {
+            self.set(SAMPLE_EVENT, &event.name);
+        }
+        match changes.period.map(Rate::Period).or(changes.hertz.map(Rate::Hertz)) {
+            Some(Rate::Period(period)) => self.set(PERIOD, period.to_string()),
+            Some(Rate::Hertz(hertz)) => {
+                self.remove(PERIOD);
+                self.set(FREQUENCY, hertz.to_string());
+            }
+            None => {}
+        }
+        if let Some(bytes) = changes.stack_bytes {
+            self.set(STACK_SIZE, bytes.to_string());
+        }
+    }
+
+    fn parsed<T, E: fmt::Display>(
+        &self,
+        name: &str,
+        parse: fn(&str) -> Result<T, E>,
+        faults: &mut Vec<String>,
+    ) -> Option<T> {
+        parse(&self.get(name)?.to_string_lossy())
+            .map_err(|error| faults.push(format!("{name}: {error}")))
+            .ok()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub session: SessionName,
+    pub segment: Segment,
+    /// Absolute, since the job may change its directory.
+    pub output: PathBuf,
+    pub poll: Duration,
+    pub flush: Duration,
+    pub defaults: Spec,
+    pub launch: Option<Launch>,
+    pub log: Option<PathBuf>,
+    /// What was wrong with the variables. Each such setting keeps its default.
+    pub faults: Vec<String>,
+}
+
+impl Settings {
+    pub fn new(session: SessionName, variables: &Variables) -> Result<Self, BadName> {
+        let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
+        let mut faults = Vec::new();
+        let changes = Changes {
+            counters: variables.parsed(EVENTS, event::parse_list, &mut faults),
+            sample_event: variables.parsed(SAMPLE_EVENT, event::parse_event, &mut faults),
+            hertz: variables.parsed(FREQUENCY, spec::parse_hertz, &mut faults),
+            period: variables.parsed(PERIOD, spec::parse_period, &mut faults),
+            stack_bytes: variables.parsed(STACK_SIZE, spec::parse_stack_bytes, &mut faults),
+        };
+        Ok(Self {
+            segment: variables.segment(&session)?,
+            output: absolute(variables.get(OUTPUT).map_or_else(|| session.default_output(), PathBuf::from)),
+            poll: variables.parsed(POLL, parse_interval, &mut faults).unwrap_or(DEFAULT_POLL),
+            flush: variables.parsed(FLUSH, parse_interval, &mut faults).unwrap_or(DEFAULT_FLUSH),
+            defaults: Spec::default().with(&changes),
+            launch: variables.launch(),
+            log: variables.get(LOG).map(|path| absolute(path.into())),
+            session,
+            faults,
+        })
+    }
+}
+
+/// Reads how often the agent does something. Below a millisecond it would compete with the job.
+pub fn parse_interval(text: &str) -> Result<Duration, String> {
+    match parse_duration(text)? {
+        interval if interval < Duration::from_millis(1) => {
+            Err(format!("{text:?} is too short; give 1ms or more"))
+        }
+        interval => Ok(interval),
+    }
+}
+
+/// The process that `perftap run` became. Its descendants inherit this, so they still find their
+/// session after changing user, and can be recognised after they are orphaned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Launch {
+    pub process: ProcessId,
+    pub uid: u32,
+    pub pid_namespace: u64,
+}
+
+impl Launch {
+    pub fn of(process: ProcessId) -> Self {
+        Self { process, uid: geteuid().as_raw(), pid_namespace: pid_namespace() }
+    }
+
+    /// Whether pids mean the same to this process as they did to the launched one.
+    pub fn is_in_reach(&self) -> bool {
+        self.pid_namespace == pid_namespace()
+    }
+
+    /// Whether `environ`, as `/proc` shows it, carries this launch.
+    pub fn marks(&self, environ: &[u8]) -> bool {
+        let entry = format!("{LAUNCH}={self}");
+        environ.split(|byte| *byte == 0).any(|found| found == entry.as_bytes())
+    }
+}
+
+fn pid_namespace() -> u64 {
+    std::fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
+}
+
+impl fmt::Display for Launch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}.{}", self.process.pid, self.process.started, self.uid, self.pid_namespace)
+    }
+}
+
+impl FromStr for Launch {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut fields = text.split('.');
+        let mut next = || fields.next().unwrap_or_default();
+        let process = ProcessId { pid: Pid(next().parse()?), started: next().parse()? };
+        Ok(Self { process, uid: next().parse()?, pid_namespace: next().parse()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settings(variables: &Variables) -> Settings {
+        Settings::new("demo".parse().unwrap(), variables).unwrap()
+    }
+
+    #[test]
+    fn changes_survive_the_environment() {
+        let changes = Changes {
+            counters: event::parse_list("faults:u,mem:0x10/8:w").ok(),
+            sample_event: event::parse_event("faults").ok(),
+            hertz: Some(49),
+            period: None,
+            stack_bytes: Some(4096),
+        };
+        let mut variables = Variables::default();
+        variables.set(PERIOD, "7");
+        variables.set_changes(&changes);
+        assert_eq!(settings(&variables).defaults, Spec::default().with(&changes));
+    }
+
+    #[test]
+    fn a_bad_variable_is_named_and_keeps_its_default() {
+        let mut variables = Variables::default();
+        variables.set(POLL, "often");
+        let settings = settings(&variables);
+        assert_eq!(settings.poll, DEFAULT_POLL);
+        assert!(settings.faults[0].starts_with("PERFTAP_POLL: \"often\""));
+    }
+}

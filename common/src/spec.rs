@@ -1,0 +1,126 @@
+//! What a window measures.
+
+use serde::{Deserialize, Serialize};
+
+use crate::event::{self, Event};
+
+const DEFAULT_COUNTERS: &str =
+    "task-clock,page-faults,context-switches,cpu-migrations,cycles,instructions,branch-misses,cache-misses";
+
+/// Just off 1000, so that samples do not fall in step with a job's own timers.
+const DEFAULT_RATE: Rate = Rate::Hertz(999);
+
+const MAX_HERTZ: u64 = 100_000;
+
+/// The most that the kernel copies: a record's length has 16 bits.
+const MAX_STACK_BYTES: u64 = 65_528;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spec {
+    pub counters: Vec<Event>,
+    pub sample_event: Event,
+    /// `None` for counters only.
+    pub rate: Option<Rate>,
+    pub stack_bytes: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rate {
+    /// Samples for each second that a thread runs.
+    Hertz(u64),
+    /// Events between two samples.
+    Period(u64),
+}
+
+impl Default for Spec {
+    fn default() -> Self {
+        Self {
+            counters: event::parse_list(DEFAULT_COUNTERS).expect("the default counters are known"),
+            sample_event: event::parse_event("cpu-clock").expect("cpu-clock is known"),
+            rate: Some(DEFAULT_RATE),
+            stack_bytes: 32 * 1024,
+        }
+    }
+}
+
+/// What a user asked to be different from a spec.
+#[derive(Clone, Debug, Default)]
+pub struct Changes {
+    pub counters: Option<Vec<Event>>,
+    pub sample_event: Option<Event>,
+    pub hertz: Option<u64>,
+    pub period: Option<u64>,
+    pub stack_bytes: Option<u32>,
+}
+
+impl Spec {
+    pub fn with(&self, changes: &Changes) -> Self {
+        let rate = match (changes.period, changes.hertz) {
+            (Some(period), _) => Some(Rate::Period(period)),
+            (None, Some(0)) => None,
+            (None, Some(hertz)) => Some(Rate::Hertz(hertz)),
+            // A period belongs to the event that it was given for.
+            (None, None) if changes.sample_event.is_some() => {
+                self.rate.filter(|rate| matches!(rate, Rate::Hertz(_))).or(Some(DEFAULT_RATE))
+            }
+            (None, None) => self.rate,
+        };
+        Self {
+            counters: changes.counters.clone().unwrap_or_else(|| self.counters.clone()),
+            sample_event: changes.sample_event.clone().unwrap_or_else(|| self.sample_event.clone()),
+            rate,
+            stack_bytes: changes.stack_bytes.unwrap_or(self.stack_bytes),
+        }
+    }
+}
+
+/// A whole number with an optional `unit` after it and an optional k, worth `kilo`, between them.
+fn quantity(text: &str, kilo: u64, units: &[&str]) -> Option<u64> {
+    let text = text.trim().to_ascii_lowercase().replace('_', "");
+    let text = units.iter().find_map(|unit| text.strip_suffix(unit)).unwrap_or(&text);
+    let (digits, scale) = text.strip_suffix('k').map_or((text, 1), |digits| (digits, kilo));
+    digits.trim().parse::<u64>().ok()?.checked_mul(scale)
+}
+
+pub fn parse_hertz(text: &str) -> Result<u64, String> {
+    quantity(text, 1000, &["hz"]).filter(|hertz| *hertz <= MAX_HERTZ).ok_or_else(|| {
+        format!("{text:?} is not a frequency; give 1 to {MAX_HERTZ} samples a second, or 0 for counters only")
+    })
+}
+
+pub fn parse_period(text: &str) -> Result<u64, String> {
+    quantity(text, 1000, &[]).filter(|period| (1..1 << 63).contains(period)).ok_or_else(|| {
+        format!("{text:?} is not a period; give the number of events between samples, 1 or more")
+    })
+}
+
+pub fn parse_stack_bytes(text: &str) -> Result<u32, String> {
+    quantity(text, 1024, &["ib", "b"])
+        .filter(|bytes| *bytes <= 64 * 1024)
+        .map(|bytes| bytes.next_multiple_of(8).min(MAX_STACK_BYTES) as u32)
+        .ok_or_else(|| format!("{text:?} is not a stack size; give up to 64K, as in 8192 or 32K"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_quantities_as_people_type_them() {
+        assert_eq!(["999", "4k", "99 Hz", "2kHz"].map(|t| parse_hertz(t).unwrap()), [999, 4000, 99, 2000]);
+        assert_eq!(
+            ["32K", "8 KiB", "64k", "13"].map(|t| parse_stack_bytes(t).unwrap()),
+            [32768, 8192, 65528, 16]
+        );
+        assert!(parse_hertz("-1").is_err() && parse_hertz("1000000").is_err());
+        assert!(parse_period("0").is_err() && parse_stack_bytes("1M").is_err());
+    }
+
+    #[test]
+    fn naming_a_sample_event_turns_sampling_on() {
+        let counters_only = Spec::default().with(&Changes { hertz: Some(0), ..Changes::default() });
+        assert_eq!(counters_only.rate, None);
+        let changes = Changes { sample_event: event::parse_event("faults").ok(), ..Changes::default() };
+        assert_eq!(counters_only.with(&changes).rate, Some(DEFAULT_RATE));
+    }
+}

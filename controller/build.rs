@@ -1,0 +1,99 @@
+//! Builds the library that `perftap run` preloads, for the binary to embed.
+//!
+//! `cargo install` installs no shared library, and a crate cannot depend on another's. So this
+//! writes a one-line `cdylib` crate around the agent and has Cargo build it, offline, from the
+//! sources that it has already fetched for us.
+
+use std::env;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+const LINK_ARGUMENTS: [&str; 3] = [
+    "-Wl,-soname,libperftap.so",
+    // The agent's thread and its exit handlers must outlive any `dlclose`.
+    "-Wl,-z,nodelete",
+    "-Wl,--as-needed",
+];
+
+fn variable(name: &str) -> PathBuf {
+    env::var_os(name).unwrap_or_else(|| panic!("Cargo sets {name}")).into()
+}
+
+fn main() {
+    let (agent, common) = (variable("DEP_PERFTAP_AGENT_DIR"), variable("DEP_PERFTAP_COMMON_DIR"));
+    let (out, target) = (variable("OUT_DIR"), variable("TARGET"));
+    let root = env::var_os("PERFTAP_LIBRARY_BUILD_DIR").map_or_else(|| out.join("preload"), PathBuf::from);
+    for source in [&agent, &common] {
+        println!("cargo::rerun-if-changed={}", source.display());
+    }
+
+    fs::create_dir_all(&root).expect("the build directory is writable");
+    write_if_changed(&root.join("Cargo.toml"), &manifest(&agent, &common));
+    // Loading libgcc_s would make every `exec` in a preloaded job a sixth slower.
+    write_if_changed(
+        &root.join("lib.rs"),
+        "use perftap_agent as _;\n#[link(name = \"gcc_eh\", kind = \"static\", modifiers = \"-bundle\")]\nunsafe extern \"C\" {}\n",
+    );
+    // A package has the lock file beside its manifest, and a checkout has it one level up.
+    let package = variable("CARGO_MANIFEST_DIR");
+    if let Some(lock) = package.ancestors().take(2).map(|at| at.join("Cargo.lock")).find(|lock| lock.exists())
+    {
+        println!("cargo::rerun-if-changed={}", lock.display());
+        fs::write(root.join("Cargo.lock"), fs::read(lock).expect("the lock file is readable"))
+            .expect("the build directory is writable");
+    }
+
+    let status = Command::new(variable("CARGO"))
+        .args(["rustc", "--release", "--offline", "--quiet", "--target"])
+        .arg(&target)
+        .arg("--manifest-path")
+        .arg(root.join("Cargo.toml"))
+        .arg("--target-dir")
+        .arg(root.join("target"))
+        .arg("--")
+        .args(LINK_ARGUMENTS.map(|argument| format!("-Clink-arg={argument}")))
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        // With `abort`, a panic in the agent would take the job with it.
+        .env("CARGO_PROFILE_RELEASE_PANIC", "unwind")
+        .status()
+        .expect("Cargo can be run");
+    assert!(status.success(), "the preloaded library did not build");
+    let built = root.join("target").join(target).join("release/libperftap.so");
+    fs::copy(built, out.join("libperftap.so")).expect("the library was built");
+}
+
+fn manifest(agent: &Path, common: &Path) -> String {
+    format!(
+        r#"[package]
+name = "perftap-preload"
+version = "0.0.0"
+edition = "2024"
+
+[lib]
+name = "perftap"
+path = "lib.rs"
+crate-type = ["cdylib"]
+
+[dependencies]
+perftap-agent = {{ path = {agent:?}, features = ["preload"] }}
+
+[patch.crates-io]
+perftap-common = {{ path = {common:?} }}
+
+[profile.release]
+lto = true
+codegen-units = 1
+strip = "debuginfo"
+
+[workspace]
+"#
+    )
+}
+
+/// An untouched file spares a rebuild.
+fn write_if_changed(path: &Path, text: &str) {
+    if fs::read_to_string(path).ok().as_deref() != Some(text) {
+        fs::write(path, text).expect("the build directory is writable");
+    }
+}

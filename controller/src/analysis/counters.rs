@@ -1,0 +1,152 @@
+//! Adds readings up, for a thread, a process or a window.
+
+use std::collections::BTreeMap;
+
+use perftap_common::process::{Pid, Tid};
+use perftap_common::recording::frame::{Reading, Scope};
+use perftap_common::recording::part::Part;
+
+use super::model::{Count, Counter, Missing, MissingStatus, Scaling, Source, Unit};
+
+/// One file's readings of each counter, by the counter's place.
+type Readings = BTreeMap<u32, Vec<Reading>>;
+
+fn readings(part: &Part, first: Scope, last: Scope) -> Readings {
+    let mut found = Readings::new();
+    for ((_, counter), reading) in part.readings.range((first, 0)..=(last, u32::MAX)) {
+        found.entry(*counter).or_default().push(*reading);
+    }
+    found
+}
+
+/// A process's own row of a counter, where it has one, stands for its threads' rows.
+fn of_processes(part: &Part, first: Pid, last: Pid) -> Readings {
+    let mut found = readings(part, Scope::Thread(first, Tid(0)), Scope::Thread(last, Tid(u32::MAX)));
+    found.extend(readings(part, Scope::Process(first), Scope::Process(last)));
+    found
+}
+
+pub fn of_window(parts: &[&Part]) -> Vec<Counter> {
+    sum(parts.iter().map(|part| (*part, of_processes(part, Pid(0), Pid(u32::MAX)))), true)
+}
+
+pub fn of_process(parts: &[&Part], pid: Pid) -> Vec<Counter> {
+    sum(
+        parts.iter().map(|part| (*part, of_processes(part, pid, pid))).filter(|(_, found)| !found.is_empty()),
+        true,
+    )
+}
+
+/// Only the counters that the thread has readings of.
+pub fn of_thread(parts: &[&Part], pid: Pid, tid: Tid) -> Vec<Counter> {
+    let scope = Scope::Thread(pid, tid);
+    sum(parts.iter().map(|part| (*part, readings(part, scope, scope))), false)
+}
+
+struct Sum {
+    unit: Unit,
+    /// The first reason why a share is missing. A sum without that share would be a wrong number.
+    source: Result<Source, Missing>,
+    readings: Vec<Reading>,
+    /// For what is held and not used up: the most that each agent's tree held in any of its files.
+    held: BTreeMap<(String, Pid), u64>,
+}
+
+fn sum<'a>(parts: impl Iterator<Item = (&'a Part, Readings)>, with_unread: bool) -> Vec<Counter> {
+    let mut sums: Vec<(&str, Sum)> = Vec::new();
+    for (part, mut found) in parts {
+        for (place, counter) in (0..).zip(&part.begin.counters) {
+            let Some(readings) = found.remove(&place).or_else(|| with_unread.then(Vec::new)) else {
+                continue;
+            };
+            let at = sums.iter().position(|(name, _)| *name == counter.name).unwrap_or_else(|| {
+                let sum = Sum {
+                    unit: counter.unit,
+                    source: counter.source.clone(),
+                    readings: vec![],
+                    held: BTreeMap::new(),
+                };
+                sums.push((&counter.name, sum));
+                sums.len() - 1
+            });
+            let sum = &mut sums[at].1;
+            if sum.source.is_ok() && matches!(counter.source, Err(_) | Ok(Source::PerfUserOnly)) {
+                sum.source = counter.source.clone();
+            }
+            let held = sum.held.entry((part.begin.host.clone(), part.begin.process.pid)).or_default();
+            *held = total(readings.iter().map(|reading| reading.value)).max(*held);
+            sum.readings.extend(readings);
+        }
+    }
+    sums.into_iter()
+        .map(|(name, sum)| Counter { name: name.into(), unit: sum.unit, outcome: sum.count() })
+        .collect()
+}
+
+impl Sum {
+    fn count(self) -> Result<Count, Missing> {
+        let source = self.source?;
+        if self.readings.is_empty() {
+            return Err(not_counted("it was not read before the recording ended"));
+        }
+        match self.unit {
+            Unit::BytesHeld => Ok(Count { value: total(self.held.into_values()), source, scaling: None }),
+            _ => scale(&self.readings, source),
+        }
+    }
+}
+
+/// Each reading is scaled by its own share of time, since threads differ in both.
+fn scale(readings: &[Reading], source: Source) -> Result<Count, Missing> {
+    let raw = total(readings.iter().map(|reading| reading.value));
+    let shares = || readings.iter().filter_map(|reading| reading.shared);
+    if shares().next().is_none() {
+        return Ok(Count { value: raw, source, scaling: None });
+    }
+    let (enabled_ns, running_ns) =
+        (total(shares().map(|share| share.0)), total(shares().map(|share| share.1)));
+    if running_ns == 0 && raw == 0 {
+        return Err(not_counted(
+            "it never got a slot of the PMU; count fewer events at once, or stop other profilers",
+        ));
+    }
+    let estimate = |reading: &Reading| match reading.shared {
+        Some((enabled, running @ 1..)) => {
+            (reading.value as f64 * enabled as f64 / running as f64).round() as u64
+        }
+        _ => reading.value,
+    };
+    Ok(Count {
+        value: total(readings.iter().map(estimate)),
+        source,
+        scaling: Some(Scaling { raw, enabled_ns, running_ns }),
+    })
+}
+
+fn not_counted(why: &str) -> Missing {
+    Missing { status: MissingStatus::NotCounted, why: why.into() }
+}
+
+fn total(values: impl Iterator<Item = u64>) -> u64 {
+    values.fold(0, u64::saturating_add)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_thread_is_scaled_by_its_own_share() {
+        let readings =
+            [Reading { value: 100, shared: Some((40, 10)) }, Reading { value: 100, shared: Some((40, 20)) }];
+        let count = scale(&readings, Source::Perf).unwrap();
+        assert_eq!(count.value, 400 + 200);
+        assert_eq!(count.scaling, Some(Scaling { raw: 200, enabled_ns: 80, running_ns: 30 }));
+    }
+
+    #[test]
+    fn an_event_that_never_ran_is_not_zero() {
+        let readings = [Reading { value: 0, shared: Some((40, 0)) }, Reading::exact(0)];
+        assert_eq!(scale(&readings, Source::Perf).unwrap_err().status, MissingStatus::NotCounted);
+    }
+}

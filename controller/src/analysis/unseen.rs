@@ -1,0 +1,125 @@
+//! Says what a window could not see.
+
+use perftap_common::recording::codec::Flaw;
+use perftap_common::recording::frame::Ending;
+
+use super::model::{self, Source, Window};
+use crate::reading::{Recorded, RecordedPart};
+use crate::render::units::{count, percent, time};
+
+/// Returns whether every agent measured until the window closed, and where they did not.
+pub fn interruptions(recorded: &Recorded) -> (bool, Vec<String>) {
+    let mut warnings = Vec::new();
+    let mut is_whole = recorded.stillborn == 0 && !recorded.parts.is_empty();
+    if !is_whole && recorded.damage.is_empty() {
+        warnings.push("an agent ended, or ran out of disk, before it had written anything".into());
+    }
+    let start_unix_ns = recorded.parts.first().map_or(0, |first| first.part.begin.start_unix_ns);
+    let mut gaps: Vec<u64> = Vec::new();
+    for (index, RecordedPart { part, is_being_written }) in recorded.parts.iter().enumerate() {
+        let begin = &part.begin;
+        let is_same_process = |other: &&RecordedPart| {
+            (&other.part.begin.host, other.part.begin.process) == (&begin.host, begin.process)
+        };
+        let next = recorded.parts[index + 1..].iter().find(is_same_process);
+        let end_unix_ns = begin.start_unix_ns.saturating_add(part.elapsed_ns.unwrap_or(0));
+        let (pid, until) = (begin.process.pid, time(end_unix_ns - start_unix_ns));
+        if index > 0
+            && begin.joined_late
+            && !recorded.parts[..index].iter().any(|other| is_same_process(&other))
+        {
+            warnings.push(format!(
+                "pid {pid} joined {} after the window opened",
+                time(begin.start_unix_ns - start_unix_ns)
+            ));
+        }
+        let warning = match (part.ending, next) {
+            (Some(Ending::Stopped | Ending::JobEnded), _) => continue,
+            (Some(Ending::Suspended), Some(next)) => {
+                gaps.push(next.part.begin.start_unix_ns.saturating_sub(end_unix_ns));
+                continue;
+            }
+            _ if matches!(part.flaw, Some(Flaw::Damaged { .. })) => None,
+            (Some(Ending::Suspended), None) => Some(format!(
+                "pid {pid} was measured for {until} only: it then changed user or namespace, or became a program \
+                 that loads no preloaded library; launch it with --outside"
+            )),
+            (None, None) if *is_being_written => {
+                Some(format!("the window has not been closed for pid {pid}; this is its first {until}"))
+            }
+            (None, _) => Some(format!(
+                "the recording of pid {pid} breaks off after {until}: the job or its agent was killed, or the file was cut short"
+            )),
+        };
+        is_whole = false;
+        warnings.extend(warning);
+    }
+    if !gaps.is_empty() {
+        let gap = time(gaps.iter().copied().fold(0, u64::saturating_add));
+        warnings.push(format!(
+            "{gap} in all, while the agent started anew after exec or a change of rights ({}×)",
+            gaps.len()
+        ));
+    }
+    (is_whole, warnings)
+}
+
+pub fn blind_spots(window: &Window) -> Vec<String> {
+    let mut warnings = Vec::new();
+    let (samples, cut) =
+        (window.profile.samples(), window.profile.samples() - window.profile.whole_samples());
+    if window.lost_samples > 0 {
+        let share = percent(window.lost_samples, samples.saturating_add(window.lost_samples));
+        warnings.push(format!(
+            "{} samples ({share}) were lost to full buffers; lower -F or --stack-size, or raise `ulimit -l`",
+            count(window.lost_samples)
+        ));
+    }
+    if cut > 0 {
+        warnings.push(format!(
+            "{} of {} stacks ({}) are cut short of their root, by --stack-size or by code with no unwind rules",
+            count(cut),
+            count(samples),
+            percent(cut, samples)
+        ));
+    }
+    warnings.extend(unseen_kernel(window));
+
+    let sampling =
+        window.sampling.iter().filter_map(|sampling| Some(("samples", sampling.source.as_ref().err()?)));
+    let counters =
+        window.counters.iter().filter_map(|counter| Some((&*counter.name, counter.outcome.as_ref().err()?)));
+    let mut by_reason: Vec<(&str, Vec<&str>)> = Vec::new();
+    for (name, missing) in sampling.chain(counters) {
+        match by_reason.iter_mut().find(|(why, _)| *why == missing.why) {
+            Some((_, names)) => names.push(name),
+            None => by_reason.push((&missing.why, vec![name])),
+        }
+    }
+    warnings.extend(by_reason.into_iter().map(|(why, names)| format!("{}: {why}", names.join(", "))));
+    warnings
+}
+
+fn unseen_kernel(window: &Window) -> Option<String> {
+    let is_user_only =
+        |counter: &&model::Counter| counter.outcome.as_ref().is_ok_and(|c| c.source == Source::PerfUserOnly);
+    let counters: Vec<&str> =
+        window.counters.iter().filter(is_user_only).map(|counter| &*counter.name).collect();
+    let is_unsampled =
+        window.sampling.as_ref().is_some_and(|sampling| sampling.source == Ok(Source::PerfUserOnly));
+    let what = match (is_unsampled, counters.join(", ")) {
+        (false, counters) if counters.is_empty() => return None,
+        (true, counters) if counters.is_empty() => "not sampled".into(),
+        (true, counters) => format!("not sampled, and left out of {counters}"),
+        (false, counters) => format!("left out of {counters}"),
+    };
+    let times =
+        model::value(&window.counters, "user-time").zip(model::value(&window.counters, "system-time"));
+    let share = times
+        .filter(|(_, system)| *system > 0)
+        .map(|(user, system)| format!(" ({} of the CPU time)", percent(system, user.saturating_add(system))));
+    Some(format!(
+        "kernel time{} is {what}; that needs root or kernel.perf_event_paranoid=1",
+        share.unwrap_or_default()
+    ))
+}

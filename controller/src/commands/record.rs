@@ -1,0 +1,135 @@
+//! `record`: one window, for a time or over a whole command.
+
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::{self, ForkResult, fork};
+use perftap_agent::outside::Outside;
+use perftap_common::name::SessionName;
+use perftap_common::process::{Pid, Stat};
+use perftap_common::settings;
+use perftap_common::spec::Changes;
+
+use super::attach::raise_limits;
+use super::control::{LAUNCH_GRACE, connect, summarize};
+use crate::cli::{Record, Start};
+use crate::client::{Client, Started};
+use crate::failure::{self, Failure, Outcome};
+use crate::launch::{self, Plan};
+use crate::sessions::{self, Session};
+use crate::{console, program};
+
+pub fn record(record: &Record) -> Outcome {
+    let setup = &record.setup;
+    let usage = match (record.command.is_empty(), record.start.naming.duration) {
+        (false, _) => return over_command(record),
+        (true, None) => "say what to record: --for TIME on a session's job, or -- CMD",
+        (true, Some(_)) if setup.output.is_some() || setup.poll.is_some() || setup.flush.is_some() => {
+            "-o, --poll and --flush are fixed when a session begins; give them to `perftap run` or `perftap attach`"
+        }
+        (true, Some(duration)) => return for_a_time(&record.start, duration),
+    };
+    Err(Failure::Usage(usage.into()).into())
+}
+
+fn for_a_time(start: &Start, duration: Duration) -> Outcome {
+    let request = start.naming.request(start.what.changes()?);
+    let mut client = connect(&start.control, LAUNCH_GRACE)?;
+    let interrupted = Arc::new(AtomicBool::new(false));
+    // The first Ctrl-C closes the window early and prints it; a second ends us.
+    signal_hook::flag::register_conditional_default(libc::SIGINT, Arc::clone(&interrupted))?;
+    signal_hook::flag::register(libc::SIGINT, Arc::clone(&interrupted))?;
+
+    let Started { order, is_new } = client.start(&request)?;
+    if !is_new {
+        bail!("window {} is open already; close it with `perftap stop` first", order.window);
+    }
+    let began = Instant::now();
+    let is_overdue = || began.elapsed().saturating_sub(duration) > Duration::from_secs(1);
+    client.wait_while_open(&order, || interrupted.load(Ordering::Relaxed) || is_overdue())?;
+    if let Err(error) = client.stop(Some(order.id))
+        && !matches!(error.downcast_ref(), Some(Failure::NoSession(_)))
+    {
+        return Err(error);
+    }
+    summarize(&client, Some(order.window), start.control.format)
+}
+
+/// Collects from this process, so it works for any program, and sees the command to its very end.
+fn over_command(record: &Record) -> Outcome {
+    let Record { setup, command, start } = record;
+    let name = SessionName::after_program(Path::new(&command[0]));
+    let mut plan = Plan::new(&start.control.which, setup, &start.what.changes()?, name.clone())?;
+    if sessions::named(&start.control.which)?.is_none() {
+        // Two recordings of the same program must not become one session.
+        plan.settings.segment = plan.variables.segment(&format!("{name}-{}", Pid::current()).parse()?)?;
+        plan.variables.set(settings::SHM, plan.settings.segment.to_string());
+    }
+    program::locate(&command[0])?;
+    plan.check_output()?;
+
+    let (mut gate, mut opener) = io::pipe()?;
+    // SAFETY: this process has one thread.
+    let ForkResult::Parent { child } = unsafe { fork() }? else {
+        drop(opener);
+        // With nothing to read, our parent has failed and said why.
+        gate.read_exact(&mut [0]).unwrap_or_else(|_| std::process::exit(1));
+        return Ok(failure::report(&launch::exec(command, std::env::vars_os()).into()));
+    };
+    let signals = take_signals()?;
+    raise_limits();
+    let target = Stat::read(Pid(child.as_raw().cast_unsigned())).context("/proc is not mounted; mount it")?;
+    let agent = Outside::start(plan.settings.clone(), target.id).map_err(|failure| anyhow!(failure))?;
+    let mut client = Client::new(Session::read(&plan.settings.segment)?, start.control.timeout);
+    let Started { order, is_new } = client.start(&start.naming.request(Changes::default()))?;
+    io::Write::write_all(&mut opener, &[1])?;
+
+    let status = wait_for_end(child, &signals)?;
+    let stopped = if is_new { client.stop(Some(order.id)).map(drop) } else { Ok(()) };
+    drop(agent);
+    signals.thread_unblock()?;
+    // The command's status is what a script asks about, so our own troubles are only said.
+    let summary = summarize(&client, Some(order.window), start.control.format).map(drop);
+    summary.and(stopped).unwrap_or_else(|error| console::tell(&format!("{error:#}")));
+    Ok(status)
+}
+
+/// Holds back the signals that would end us before the command.
+fn take_signals() -> Result<SigSet> {
+    // SAFETY: the default disposition installs no code. An ignored SIGCHLD would lose the status.
+    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+    let signals = SigSet::from_iter([
+        Signal::SIGCHLD,
+        Signal::SIGINT,
+        Signal::SIGQUIT,
+        Signal::SIGTERM,
+        Signal::SIGHUP,
+    ]);
+    signals.thread_block()?;
+    Ok(signals)
+}
+
+/// Leaves the child unreaped, so that the agent can still read its last figures in `/proc`.
+fn wait_for_end(child: unistd::Pid, signals: &SigSet) -> Result<u8> {
+    loop {
+        match waitid(Id::Pid(child), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | WaitPidFlag::WNOHANG)? {
+            WaitStatus::Exited(_, code) => return Ok(code as u8),
+            WaitStatus::Signaled(_, signal, _) => return Ok(128 + signal as u8),
+            _ => {}
+        }
+        // SAFETY: `siginfo_t` is plain data, for which all zeros is a value.
+        let mut info: libc::siginfo_t = unsafe { std::mem::zeroed() };
+        // SAFETY: both pointers are to live values.
+        let number = unsafe { libc::sigwaitinfo(signals.as_ref(), &raw mut info) };
+        // What the terminal sends goes to the whole group, so the command has it already.
+        if let (Ok(signal), libc::SI_USER) = (Signal::try_from(number), info.si_code) {
+            kill(child, signal)?;
+        }
+    }
+}

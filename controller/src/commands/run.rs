@@ -1,0 +1,96 @@
+//! `run`: become the job, with an agent.
+//!
+//! Wrong usage is refused before anything starts. After that the job comes first: whatever goes
+//! wrong with its session is said, and the job runs all the same.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use perftap_agent::outside::Reservation;
+use perftap_agent::probe;
+use perftap_common::name::SessionName;
+use perftap_common::process::ProcessId;
+use perftap_common::settings::{self, Launch};
+use perftap_common::spec::Changes;
+
+use crate::cli::Run;
+use crate::client::Client;
+use crate::failure::{Failure, Outcome};
+use crate::launch::{self, Plan};
+use crate::sessions::Session;
+use crate::{console, library, program};
+
+const START_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub fn run(run: &Run) -> Outcome {
+    if !run.start && (run.naming.label.is_some() || run.naming.duration.is_some()) {
+        return Err(Failure::Usage(
+            "--label and --for are for a window; add --start, or give them to `perftap start`".into(),
+        )
+        .into());
+    }
+    let name = SessionName::after_program(Path::new(&run.command[0]));
+    let mut plan = Plan::new(&run.which, &run.setup, &run.what.changes()?, name)?;
+    let program = program::locate(&run.command[0])?;
+
+    let (reservation, failure) = match begin_session(run, &mut plan, &program) {
+        Ok((reservation, library)) => {
+            (reservation, launch::exec(&run.command, plan.environment(library.as_deref())))
+        }
+        Err(error) => {
+            console::tell(&format!("{error:#}"));
+            console::tell("running the job with no agent; `perftap attach PID` can give it one later");
+            (None, launch::exec(&run.command, std::env::vars_os()))
+        }
+    };
+    reservation.into_iter().for_each(Reservation::cancel);
+    Err(failure.into())
+}
+
+/// Returns the library to preload, unless the agent is outside.
+fn begin_session(
+    run: &Run,
+    plan: &mut Plan,
+    program: &Path,
+) -> Result<(Option<Reservation>, Option<PathBuf>)> {
+    if let Err(error) = plan.check_output() {
+        console::tell(&error.to_string());
+        let prefix = format!("{}-", plan.settings.session.default_output().display());
+        plan.set_output(tempfile::Builder::new().prefix(&prefix).tempdir()?.keep());
+        console::tell(&format!("recording in {} instead", plan.settings.output.display()));
+    }
+    let me = ProcessId::current().context("/proc is not mounted for this pid namespace; mount it")?;
+    plan.variables.set(settings::LAUNCH, Launch::of(me).to_string());
+
+    let library = (!run.outside).then(|| library_for(program)).flatten();
+    let reservation = match library {
+        Some(_) => Reservation::new(&plan.settings, me)?,
+        None => plan.start_outside_agent(me.pid).map(|()| None)?,
+    };
+    if run.start {
+        let request = run.naming.request(Changes::default());
+        let started =
+            Session::read(&plan.settings.segment).map_err(Into::into).and_then(|session| match library {
+                // The agent comes with the `exec`, and opens the window before the job's `main`.
+                Some(_) => Ok(session.board.start(&request).map(drop)?),
+                None => Client::new(session, START_TIMEOUT).start(&request).map(drop),
+            });
+        started.unwrap_or_else(|error: anyhow::Error| console::tell(&format!("{error:#}")));
+    }
+    Ok((reservation, library))
+}
+
+/// `None`, and says why, if the job has to be measured from outside.
+fn library_for(program: &Path) -> Option<PathBuf> {
+    let outcome = if let Some(obstacle) = program::obstacle_to_preloading(program) {
+        Err(format!("{} {obstacle}", program.display()))
+    } else if !probe::can_run_inside() {
+        Err("both close_range and unshare are refused here".into())
+    } else {
+        library::path().map_err(|error| error.to_string())
+    };
+    outcome
+        .inspect_err(|why| console::tell(&format!("measuring from outside, as with --outside: {why}")))
+        .ok()
+}

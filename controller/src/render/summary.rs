@@ -1,0 +1,208 @@
+//! One window on one screen.
+
+use std::cmp::Reverse;
+
+use super::text::{self, Style, WIDTH, fit};
+use super::units::{bytes, count, percent, rate, time};
+use crate::analysis::hotness::{self, Amount, Hotness};
+use crate::analysis::{self, Counter, Rate, Source, Unit, Window};
+
+const FUNCTIONS: usize = 10;
+const JIT_FUNCTIONS: usize = 5;
+const TASKS: usize = 4;
+const MODULE_WIDTH: usize = 20;
+
+pub fn render(window: &Window, style: Style) -> String {
+    let hotness = hotness::of(&window.profile);
+    let sections = [
+        heading(window, style),
+        counters(window),
+        functions(window, &hotness, style),
+        jit_functions(window, &hotness, style),
+        tasks(window, style),
+        unseen(window, style),
+    ];
+    let sections: Vec<String> =
+        sections.into_iter().filter(|lines| !lines.is_empty()).map(text::joined).collect();
+    sections.join("\n")
+}
+
+fn plural(number: usize, one: &str, many: &str) -> String {
+    format!("{} {}", count(number as u64), if number == 1 { one } else { many })
+}
+
+fn heading(window: &Window, style: Style) -> Vec<String> {
+    let label = window.label.as_ref().map(|label| format!(" \"{}\"", fit(label, 32))).unwrap_or_default();
+    let session =
+        Some(&window.session).filter(|name| !name.is_empty()).map(|name| format!(" of {}", fit(name, 20)));
+    let title = style.bold(&format!("Window {}{label}{}", window.number, session.unwrap_or_default()));
+    let mut lines =
+        vec![if window.is_complete { title } else { format!("{title} {}", style.warning("(incomplete)")) }];
+    if let Some(duration) = window.duration_ns {
+        let threads = window.processes.iter().map(|process| process.threads.len()).sum();
+        let mut facts = vec![time(duration)];
+        facts.extend(window.cpus().map(|cpus| format!("{cpus:.2} CPUs busy")));
+        facts.extend([
+            plural(window.processes.len(), "process", "processes"),
+            plural(threads, "thread", "threads"),
+        ]);
+        lines.push(format!("  {}; perftap used {}", facts.join(", "), time(window.agent_cpu_ns)));
+    }
+    lines
+}
+
+/// The events on the left, and the figures from `/proc` on the right.
+fn counters(window: &Window) -> Vec<String> {
+    let (mut events, mut figures) = (Vec::new(), Vec::new());
+    for counter in &window.counters {
+        let Ok(measured) = counter.outcome else { continue };
+        let name = fit(&counter.name, 26);
+        if measured.source == Source::Procfs {
+            figures.push([name, value(counter, measured.value, measured.source)]);
+            continue;
+        }
+        let per_second = window.duration_ns.filter(|_| counter.unit == Unit::Events && measured.value > 0);
+        let note = match measured.scaling {
+            Some(scaling) => format!("from {}", percent(scaling.running_ns, scaling.enabled_ns)),
+            None => {
+                per_second.map(|ns| rate(measured.value as f64 * 1e9 / ns.max(1) as f64)).unwrap_or_default()
+            }
+        };
+        let estimate = if measured.scaling.is_some() { "~" } else { "" };
+        events.push([name, format!("{estimate}{}", value(counter, measured.value, measured.source)), note]);
+    }
+    if events.is_empty() {
+        return text::columns("<>", figures.into_iter().map(Vec::from).collect());
+    }
+    let row = |index: usize| {
+        let (event, figure) = (events.get(index).cloned(), figures.get(index).cloned());
+        event
+            .unwrap_or_default()
+            .into_iter()
+            .chain([String::new()])
+            .chain(figure.unwrap_or_default())
+            .collect()
+    };
+    text::columns("<>><<>", (0..events.len().max(figures.len())).map(row).collect())
+}
+
+fn value(counter: &Counter, value: u64, source: Source) -> String {
+    match counter.unit {
+        Unit::Events => count(value),
+        // `/proc` counts time in ticks.
+        Unit::Nanoseconds if source == Source::Procfs && value == 0 => "<10 ms".into(),
+        Unit::Nanoseconds => time(value),
+        Unit::Bytes | Unit::BytesHeld => bytes(value),
+    }
+}
+
+fn functions(window: &Window, hotness: &[Hotness<'_>], style: Style) -> Vec<String> {
+    let Some(sampling) =
+        window.sampling.as_ref().filter(|sampling| sampling.source.is_ok() || !hotness.is_empty())
+    else {
+        return Vec::new();
+    };
+    let how = match sampling.rate {
+        Rate::Hertz(hertz) => format!("of {} at {hertz} Hz", fit(&sampling.event, 26)),
+        Rate::Period(period) => format!("of {}, one in {}", fit(&sampling.event, 26), count(period)),
+    };
+    if hotness.is_empty() {
+        return vec![format!("{} {how}", style.bold("No samples"))];
+    }
+    let samples = plural(window.profile.samples() as usize, "sample", "samples");
+    let mut lines = vec![format!("{} ({samples} {how})", style.bold("Hottest functions"))];
+    lines.extend(ranking(window, hotness, |hotness| hotness.own_code, FUNCTIONS, style));
+    lines
+}
+
+/// The time of an interpreted function is in its interpreter's code, so the table above hides it.
+fn jit_functions(window: &Window, hotness: &[Hotness<'_>], style: Style) -> Vec<String> {
+    let called: u64 =
+        hotness.iter().map(|h| h.innermost_jit.samples.saturating_sub(h.own_code.samples)).sum();
+    if called <= window.profile.samples() / 10 {
+        return Vec::new();
+    }
+    let mut lines =
+        vec![format!("{} (with the native code that each calls)", style.bold("Hottest script functions"))];
+    lines.extend(ranking(window, hotness, |hotness| hotness.innermost_jit, JIT_FUNCTIONS, style));
+    lines
+}
+
+fn ranking(
+    window: &Window,
+    hotness: &[Hotness<'_>],
+    by: fn(&Hotness<'_>) -> Amount,
+    most: usize,
+    style: Style,
+) -> Vec<String> {
+    let mut ranked: Vec<&Hotness<'_>> = hotness.iter().filter(|hotness| by(hotness).samples > 0).collect();
+    ranked.sort_by_key(|hotness| Reverse(by(hotness).weight));
+    ranked.truncate(most);
+    let module_width =
+        ranked.iter().map(|h| h.function.module.len()).max().unwrap_or(0).clamp("module".len(), MODULE_WIDTH);
+    let name_width = WIDTH - module_width - "  100.0%  100.0%    ".len();
+    let whole = window.profile.weight();
+    let row = |hotness: &&Hotness<'_>| {
+        let name = &hotness.function.name;
+        let with_inlined = hotness
+            .mostly_in
+            .map(|inner| format!("{name} > {}", inner.name))
+            .filter(|both| both.len() <= name_width);
+        vec![
+            percent(by(hotness).weight, whole),
+            percent(hotness.total.weight, whole),
+            fit(with_inlined.as_ref().unwrap_or(name), name_width),
+            fit(&hotness.function.module, module_width),
+        ]
+    };
+    let heading = ["self", "total", "function", "module"].map(String::from).into();
+    text::table(">><<", [heading].into_iter().chain(ranked.iter().map(row)).collect(), style)
+}
+
+/// The busiest processes, or the busiest threads of the only process.
+fn tasks(window: &Window, style: Style) -> Vec<String> {
+    let (title, id, mut tasks): (_, _, Vec<_>) = match window.processes.as_slice() {
+        [only] => (
+            "threads",
+            "tid",
+            only.threads.iter().map(|t| (t.tid.0, &t.name, t.samples, &t.counters)).collect(),
+        ),
+        several => (
+            "processes",
+            "pid",
+            several.iter().map(|p| (p.pid.0, &p.command, p.samples(), &p.counters)).collect(),
+        ),
+    };
+    if tasks.len() < 2 {
+        return Vec::new();
+    }
+    tasks.sort_by_key(|(_, _, samples, counters)| Reverse((*samples, analysis::cpu_ns(counters))));
+    let (total, samples) = (tasks.len(), window.profile.samples());
+    tasks.truncate(TASKS);
+    let mut rows = vec![[id, "name", "samples", "CPU time", "page-faults"].map(String::from).to_vec()];
+    rows.extend(tasks.iter().map(|(id, name, own_samples, counters)| {
+        let cell = |value: Option<String>| value.unwrap_or_else(|| "-".into());
+        vec![
+            id.to_string(),
+            fit(name, 24),
+            cell((samples > 0).then(|| percent(*own_samples, samples))),
+            cell(analysis::cpu_ns(counters).map(time)),
+            cell(analysis::value(counters, "page-faults").map(count)),
+        ]
+    }));
+    let shown = if total > TASKS { format!("{TASKS} of {}; ", count(total as u64)) } else { String::new() };
+    let mut lines = vec![format!(
+        "{} ({shown}counts include what each spawned)",
+        style.bold(&format!("Busiest {title}"))
+    )];
+    lines.extend(text::table("><>>>", rows, style));
+    lines
+}
+
+fn unseen(window: &Window, style: Style) -> Vec<String> {
+    if window.warnings.is_empty() {
+        return vec![format!("{}: nothing that perftap knows of", style.bold("Not seen"))];
+    }
+    let items = window.warnings.iter().flat_map(|warning| text::wrapped("  - ", warning));
+    [style.warning("Not seen")].into_iter().chain(items).collect()
+}

@@ -1,0 +1,65 @@
+//! Numbers as people read them.
+
+/// Exact, with separators.
+pub fn count(value: u64) -> String {
+    let digits = value.to_string();
+    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+    groups.join(",")
+}
+
+pub fn time(nanoseconds: u64) -> String {
+    match nanoseconds / 1_000_000_000 {
+        seconds @ 3600.. => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
+        seconds @ 600.. => format!("{}m {:02}s", seconds / 60, seconds % 60),
+        _ => scaled(nanoseconds as f64, 1000.0, &[" ns", " µs", " ms", " s"]),
+    }
+}
+
+pub fn bytes(value: u64) -> String {
+    scaled(value as f64, 1024.0, &[" B", " KiB", " MiB", " GiB", " TiB"])
+}
+
+pub fn rate(per_second: f64) -> String {
+    scaled(per_second, 1000.0, &["/s", "k/s", "M/s", "G/s"])
+}
+
+/// Neither something nor nearly all is rounded to nothing or all.
+pub fn percent(part: u64, whole: u64) -> String {
+    match 100.0 * part as f64 / whole.max(1) as f64 {
+        share if part > 0 && share < 0.05 => "<0.1%".into(),
+        share if part < whole && share > 99.9 => "99.9%".into(),
+        share => format!("{share:.1}%"),
+    }
+}
+
+/// Three significant digits, in the largest unit that leaves some before the point.
+fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
+    let mut unit = 0;
+    while value.round() >= step && unit + 1 < units.len() {
+        value /= step;
+        unit += 1;
+    }
+    let decimals = match value {
+        _ if unit == 0 && value.fract() == 0.0 => 0,
+        99.95.. => 0,
+        9.995.. => 1,
+        _ => 2,
+    };
+    format!("{value:.decimals$}{}", units[unit])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_read_well() {
+        assert_eq!([0, 999, 1_234_567].map(count), ["0", "999", "1,234,567"]);
+        assert_eq!(
+            [12, 999_700, 5_004_000_000, 3_725_000_000_000].map(time),
+            ["12 ns", "1.00 ms", "5.00 s", "1h 02m"]
+        );
+        assert_eq!([0, 1536, 300 << 20].map(bytes), ["0 B", "1.50 KiB", "300 MiB"]);
+        assert_eq!([percent(1, 10_000), percent(9_999, 10_000), percent(0, 5)], ["<0.1%", "99.9%", "0.0%"]);
+    }
+}

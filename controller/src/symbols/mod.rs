@@ -1,0 +1,128 @@
+//! Gives names to the places in a recording. A name is right or absent: a file is used only if it
+//! is the one that the job ran, and a symbol only for addresses that it covers.
+
+mod dwarf;
+mod elf;
+pub mod kernel;
+mod locate;
+mod store;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use perftap_common::process::Pid;
+use perftap_common::recording::frame::{FileOffset, Identity, Location, Module};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::reading::Recorded;
+
+/// A function at some place. Stored in recordings, so its fields stay as they are.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Symbol {
+    pub name: String,
+    pub source: Option<(String, u32)>,
+}
+
+/// The functions at each place of a module: inlined ones first, and last the one that holds them.
+/// None where the module says nothing of the place.
+pub type Places = BTreeMap<FileOffset, Vec<Symbol>>;
+
+type Key = (Vec<u8>, Identity);
+
+fn key(module: &Module) -> Key {
+    (module.path.clone(), module.identity.clone())
+}
+
+/// The names of one window.
+#[derive(Default)]
+pub struct Names {
+    modules: HashMap<Key, Places>,
+    /// Why a module has no names.
+    failures: HashMap<Key, String>,
+}
+
+impl Names {
+    pub fn of(&self, module: &Module) -> Option<&Places> {
+        self.modules.get(&key(module))
+    }
+
+    pub fn failure(&self, module: &Module) -> Option<&str> {
+        self.failures.get(&key(module)).map(String::as_str)
+    }
+}
+
+#[derive(Default)]
+struct Need {
+    offsets: BTreeSet<FileOffset>,
+    seen_in: BTreeSet<Pid>,
+}
+
+/// Looks up what each window does not have stored, opening each module once, and stores it.
+pub fn name_all(windows: &[Recorded]) -> Vec<Names> {
+    let mut names: Vec<Names> = windows.iter().map(|window| store::read(&window.directory)).collect();
+    let needs: Vec<_> = windows.iter().zip(&names).map(|(window, names)| unnamed(window, names)).collect();
+    let mut all: HashMap<&Key, Need> = HashMap::new();
+    for (key, need) in needs.iter().flatten() {
+        let merged = all.entry(key).or_default();
+        merged.offsets.extend(&need.offsets);
+        merged.seen_in.extend(&need.seen_in);
+    }
+    let found: HashMap<&Key, _> = all.into_par_iter().map(|(key, need)| (key, look_up(key, &need))).collect();
+    for ((window, names), needs) in windows.iter().zip(&mut names).zip(&needs) {
+        for (key, need) in needs {
+            match &found[key] {
+                Ok(places) => {
+                    let own =
+                        need.offsets.iter().filter_map(|offset| Some((*offset, places.get(offset)?.clone())));
+                    names.modules.entry(key.clone()).or_default().extend(own);
+                }
+                Err(why) => drop(names.failures.insert(key.clone(), why.clone())),
+            }
+        }
+        if needs.keys().any(|key| found[key].is_ok())
+            && let Err(error) = store::write(&window.directory, names)
+        {
+            log::info!("cannot store names in {}: {error}", window.directory.display());
+        }
+    }
+    names
+}
+
+fn unnamed(window: &Recorded, names: &Names) -> HashMap<Key, Need> {
+    let mut needs: HashMap<Key, Need> = HashMap::new();
+    for profile in window.parts.iter().map(|recorded| &recorded.part.profile) {
+        let mut by_module = vec![BTreeSet::new(); profile.modules.len()];
+        for location in &profile.locations {
+            if let Location::Native { module, offset } = location {
+                by_module[*module as usize].insert(*offset);
+            }
+        }
+        for (module, mut offsets) in profile.modules.iter().zip(by_module) {
+            names
+                .of(module)
+                .into_iter()
+                .for_each(|stored| offsets.retain(|offset| !stored.contains_key(offset)));
+            if !offsets.is_empty() {
+                let need = needs.entry(key(module)).or_default();
+                need.offsets.append(&mut offsets);
+                need.seen_in.insert(module.seen_in);
+            }
+        }
+    }
+    needs
+}
+
+fn look_up((path, identity): &Key, need: &Need) -> Result<Places, String> {
+    let began = std::time::Instant::now();
+    let places = match identity {
+        Identity::Boot(boot) => kernel::name(boot, &need.offsets),
+        _ => locate::module(path, identity, &need.seen_in).and_then(|file| elf::name(&file, &need.offsets)),
+    };
+    log::debug!(
+        "named {} places of {} in {:?}",
+        need.offsets.len(),
+        String::from_utf8_lossy(path),
+        began.elapsed()
+    );
+    places
+}
