@@ -1,1 +1,67 @@
-//! x
+//! Feeds arbitrary bytes to each of the agent's parsers, for `fuzz/` and for the property tests.
+//! Each function panics only if it has found a fault.
+
+use perftap_common::process::{Pid, Tid};
+use perftap_common::recording::frame::FileOffset;
+
+use crate::collect::code::Address;
+use crate::collect::code::image::{Image, Source};
+use crate::collect::code::jit::Functions;
+use crate::collect::code::space::Space;
+use crate::collect::cpus;
+use crate::collect::record::{Backlog, Layout, Record, Sample, Task, Words};
+use crate::collect::unwind::{self, Code, Place, Step};
+
+/// The first two bytes choose the layout and where the ring wraps.
+pub fn ring(bytes: &[u8]) {
+    let [layout, wrap, bytes @ ..] = bytes else { return };
+    let layout = Layout { period: layout & 1 != 0, registers: usize::from(layout >> 1) % 32 };
+    let (mut wrap, mut rest, mut scratch) = (usize::from(*wrap) * 8, bytes, Vec::new());
+    loop {
+        let backlog = Backlog(rest.split_at(wrap.min(rest.len())).into());
+        let Some(front) = backlog.front() else { break };
+        let record = backlog.bytes(front, &mut scratch);
+        assert_eq!(record, &rest[..front.length]);
+        Record::decode(record, layout);
+        (wrap, rest) = (wrap.saturating_sub(front.length), &rest[front.length..]);
+    }
+}
+
+/// `/proc/PID/maps`, a perf map and a list of CPUs.
+pub fn text(bytes: &[u8]) {
+    let addresses = || Words(bytes.as_chunks().0).iter().map(|word| Address(word % 0x10000));
+    let space = Space::from_maps(bytes, 0, 1, Pid(1));
+    for (address, mapping) in addresses().filter_map(|address| Some((address, space.find(address)?))) {
+        assert!((mapping.start..mapping.end).contains(&address));
+    }
+    let mut functions = Functions::default();
+    assert!(functions.add_lines(bytes, 0, 0, 100) <= bytes.len());
+    for address in addresses() {
+        assert!(functions.find(address, 0).is_none_or(|(function, within)| within < function.length.into()));
+    }
+    cpus::parse_list(&String::from_utf8_lossy(bytes));
+}
+
+/// The bytes are an ELF file, and also the registers and the stack of a sample in it.
+pub fn module(bytes: &[u8]) {
+    struct Everywhere(Image, u64);
+
+    impl Code for Everywhere {
+        fn place(&mut self, address: Address) -> Option<Place> {
+            Some(Place { location: 0, step: Step::at(&self.0, FileOffset(address.0 % self.1)) })
+        }
+
+        fn unknown(&mut self) -> u32 {
+            0
+        }
+    }
+
+    let Some(image) = Image::new(Source::Bytes(bytes.into())) else { return };
+    image.build_id();
+    let words = bytes.as_chunks().0;
+    let last = Words(&words[words.len().saturating_sub(17)..]);
+    let task = Task { pid: Pid(1), tid: Tid(1) };
+    let sample =
+        Sample { task, period: 0, kernel_chain: last, user_chain: last, registers: last, stack: bytes };
+    unwind::unwind(&sample, &mut Everywhere(image, bytes.len() as u64), &mut Vec::new());
+}

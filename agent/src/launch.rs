@@ -10,7 +10,7 @@ use perftap_common::process::ProcessId;
 use perftap_common::settings::Settings;
 
 use crate::diagnostics::{self, note};
-use crate::kernel::{Kernel, Linux};
+use crate::kernel::Linux;
 use crate::mailbox::{MAILBOX, Request};
 use crate::seat::Seat;
 use crate::watch::Watch;
@@ -64,7 +64,7 @@ pub fn start(settings: Settings, target: ProcessId, role: Role) -> Result<Starte
     let (report, outcome) = mpsc::channel();
     let thread = guest::spawn(move || {
         MAILBOX.open();
-        if catch_unwind(AssertUnwindSafe(|| serve(&Linux, &settings, target, role, &report))).is_err() {
+        if catch_unwind(AssertUnwindSafe(|| serve(&settings, target, role, &report))).is_err() {
             note!(Error, "the agent has panicked, and is gone");
         }
         // Before the job is told, so that it can start another at once.
@@ -82,12 +82,12 @@ pub fn start(settings: Settings, target: ProcessId, role: Role) -> Result<Starte
     outcome
 }
 
-fn serve(kernel: &'static dyn Kernel, settings: &Settings, target: ProcessId, role: Role, report: &Report) {
+fn serve(settings: &Settings, target: ProcessId, role: Role, report: &Report) {
     // Whoever started us may have given up waiting.
     let tell = |outcome| drop(report.send(outcome));
     // A process of its own has no job's table to keep out of.
     if role != Role::Outside
-        && let Err(error) = guest::withdraw(kernel)
+        && let Err(error) = guest::withdraw(&Linux)
     {
         return tell(Err(Failure::NoPrivateTable(error)));
     }
@@ -99,7 +99,7 @@ fn serve(kernel: &'static dyn Kernel, settings: &Settings, target: ProcessId, ro
         }
     }
     match Seat::take(settings, target, role == Role::Outside) {
-        Ok(Some(seat)) => Watch::new(kernel, settings, seat).run(|| tell(Ok(Started::Serving))),
+        Ok(Some(seat)) => Watch::new(settings, seat).run(|| tell(Ok(Started::Serving))),
         Ok(None) => tell(Ok(Started::Redundant)),
         Err(error) => {
             note!(Error, "cannot join {}: {error}", settings.segment);

@@ -33,7 +33,10 @@ mod seat;
 mod watch;
 mod window;
 
-#[cfg(fuzzing)]
+#[cfg(test)]
+mod properties;
+
+#[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
 #[doc(hidden)]

@@ -37,8 +37,7 @@ impl Outside {
     /// after `is_cancelled`.
     pub fn wait(self, is_cancelled: impl Fn() -> bool) {
         let is_wanted = || MAILBOX.has_agent() && !is_cancelled();
-        let running = || self.tree.roots(&Linux).into_iter().find(|process| process.is_running());
-        while let Some(process) = running().filter(|_| is_wanted()) {
+        while let Some(process) = self.tree.survivor(&Linux).filter(|_| is_wanted()) {
             wait_for_end(&Linux, process, is_wanted);
         }
     }

@@ -1,5 +1,8 @@
 //! Tries out what an agent would need. For the `perftap` command, and no API for others.
 
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, fork};
+use perftap_common::process::Pid;
 use perftap_common::recording::frame::{Counter, Missing, Sampling};
 use perftap_common::spec::Spec;
 
@@ -7,7 +10,7 @@ use crate::collect::cpus;
 use crate::collect::plan::Plan;
 use crate::collect::streams::Streams;
 use crate::guest;
-use crate::kernel::{Linux, current_tid};
+use crate::kernel::{Kernel, Linux, attr, current_tid, seccomp};
 
 pub struct Abilities {
     pub counters: Vec<Counter>,
@@ -18,11 +21,11 @@ pub struct Abilities {
 
 /// What this user could measure of `spec` on this machine.
 pub fn abilities(spec: &Spec) -> Abilities {
-    let plan = Plan::new(&Linux, spec);
+    let kernel = seccomp::kernel(Some(&harmless_filters()));
+    let plan = Plan::new(kernel, spec);
     let buffers = plan.sampler.map(|(_, attr)| {
-        let me = (perftap_common::process::Pid::current(), current_tid());
-        let cpus = cpus::choose(&Linux, [me].into_iter()).cpus;
-        Streams::open(&Linux, &cpus, Some(&attr)).map(|streams| (cpus.len(), streams.largest_ring_bytes()))
+        let cpus = cpus::choose(kernel, [(Pid::current(), current_tid())].into_iter()).cpus;
+        Streams::open(kernel, &cpus, Some(&attr)).map(|streams| (cpus.len(), streams.largest_ring_bytes()))
     });
     Abilities {
         counters: plan.counters.into_iter().map(|p| p.counter).collect(),
@@ -31,7 +34,34 @@ pub fn abilities(spec: &Spec) -> Abilities {
     }
 }
 
+/// The value for `PERFTAP_SECCOMP`. The process must have one thread.
+pub fn harmless_filters() -> String {
+    let open = || {
+        drop(Linux.open_event(&attr::placeholder(), current_tid(), None));
+        true
+    };
+    seccomp::filters().filter(|_| in_throwaway_process(open)).unwrap_or_else(|| "none".into())
+}
+
 /// Whether a thread can keep its descriptors apart from its process's, as an agent inside a job must.
+/// The process must have one thread.
 pub fn can_run_inside() -> bool {
-    std::thread::spawn(|| guest::copy_table(&Linux).is_ok()).join().unwrap_or(false)
+    // Only a filter ever refuses.
+    seccomp::filters().is_none() || in_throwaway_process(|| guest::withdraw(&Linux).is_ok())
+}
+
+/// False if the trial fails, or kills the process that makes it.
+fn in_throwaway_process(trial: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the callers' process has one thread.
+    match unsafe { fork() } {
+        Ok(ForkResult::Child) => {
+            // Being killed must leave no core file.
+            let _ = nix::sys::prctl::set_dumpable(false);
+            // SAFETY: ends the child without running the parent's exit handlers.
+            unsafe { libc::_exit((!trial()).into()) }
+        }
+        // If SIGCHLD is ignored there is no status, and we take the worst for true.
+        Ok(ForkResult::Parent { child }) => matches!(waitpid(child, None), Ok(WaitStatus::Exited(_, 0))),
+        Err(_) => false,
+    }
 }

@@ -13,7 +13,7 @@ use perftap_common::settings::Settings;
 use crate::collect::tree::Tree;
 use crate::coverage;
 use crate::diagnostics::note;
-use crate::kernel::{Kernel, attr, current_tid};
+use crate::kernel::{Kernel, Linux, attr, current_tid, seccomp};
 use crate::mailbox::{MAILBOX, Request};
 use crate::seat::Seat;
 use crate::window::{Opening, Window};
@@ -31,8 +31,8 @@ const HANDOVER: Duration = Duration::from_millis(100);
 const SITTING_OUT_POLL_NS: u64 = 5_000_000;
 
 pub struct Watch<'a> {
-    kernel: &'static dyn Kernel,
     settings: &'a Settings,
+    harmless_filters: Option<String>,
     seat: Seat,
     tree: Tree,
     window: Option<Window>,
@@ -48,10 +48,11 @@ pub struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(kernel: &'static dyn Kernel, settings: &'a Settings, seat: Seat) -> Self {
+    pub fn new(settings: &'a Settings, seat: Seat) -> Self {
         Self {
-            kernel,
             settings,
+            // With no launcher to try it, a filter that the program was started under is trusted.
+            harmless_filters: settings.harmless_filters.clone().or_else(seccomp::filters),
             tree: Tree::new(seat.slot.process, settings.launch),
             seat,
             window: None,
@@ -62,6 +63,10 @@ impl<'a> Watch<'a> {
             is_sitting_out: false,
             placeholder: None,
         }
+    }
+
+    fn kernel(&self) -> &'static dyn Kernel {
+        seccomp::kernel(self.harmless_filters.as_deref())
     }
 
     /// Calls `ready` once the session's present state has been carried out.
@@ -161,7 +166,7 @@ impl<'a> Watch<'a> {
         let were_there = others.iter().filter(|member| member.slot.joined_ns <= order.id);
         tree.foreign = were_there.map(|member| member.slot.process).collect();
         let opening = Opening {
-            kernel: self.kernel,
+            kernel: self.kernel(),
             tree,
             order,
             session: &self.seat.wanted.session.name,
@@ -220,7 +225,7 @@ impl<'a> Watch<'a> {
             }
         }
         if self.placeholder.is_none() && now_ns >= self.joined_ns + WARM_UP_AFTER_NS {
-            self.placeholder = Some(self.kernel.open_event(&attr::placeholder(), current_tid(), None).ok());
+            self.placeholder = Some(self.kernel().open_event(&attr::placeholder(), current_tid(), None).ok());
         }
         Ok(())
     }
@@ -282,7 +287,7 @@ impl<'a> Watch<'a> {
 
     /// Keeps the session and its open window alive until a daemon that we have just forked has joined.
     fn hand_over(&mut self) {
-        let listing = self.tree.list(self.kernel, &self.tree.roots(self.kernel));
+        let listing = self.tree.list(&Linux, &self.tree.roots(&Linux));
         let is_newborn = |stat: &Stat| {
             stat.id != self.tree.root && !stat.has_ended() && stat.id.age_ns() < clock::nanos(HANDOVER)
         };

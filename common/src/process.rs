@@ -100,6 +100,8 @@ pub struct Stat {
     pub threads: u64,
     pub resident_pages: u64,
     pub last_cpu: u32,
+    /// False while the process has no memory, or `exec` has not finished laying it out.
+    pub has_environment: bool,
 }
 
 impl Stat {
@@ -136,6 +138,8 @@ impl Stat {
             threads: field(20)?,
             resident_pages: field(24)?,
             last_cpu: field(39)?.try_into().ok()?,
+            // Where the environment ends; for another user's process that is hidden, and its size is not.
+            has_environment: field(51)? != 0 || (field(26)? == 1 && field(23)? != 0),
         })
     }
 

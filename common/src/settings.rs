@@ -32,6 +32,9 @@ pub const DEBUG_DIRS: &str = "PERFTAP_DEBUG_DIRS";
 /// Set by `perftap run` alone; see [`Launch`].
 pub const LAUNCH: &str = "PERFTAP_LAUNCH";
 
+/// Set by perftap alone: the seccomp filters under which it has seen `perf_event_open` not to kill.
+pub const SECCOMP: &str = "PERFTAP_SECCOMP";
+
 pub const DEFAULT_POLL: Duration = Duration::from_millis(100);
 
 /// Short enough that a killed job loses at most 250 ms, though a flush itself takes time.
@@ -132,6 +135,8 @@ pub struct Settings {
     pub defaults: Spec,
     pub launch: Option<Launch>,
     pub log: Option<PathBuf>,
+    /// See [`SECCOMP`].
+    pub harmless_filters: Option<String>,
     /// What was wrong with the variables. Each such setting keeps its default.
     pub faults: Vec<String>,
 }
@@ -155,6 +160,7 @@ impl Settings {
             defaults: Spec::default().with(&changes),
             launch: variables.launch(),
             log: variables.get(LOG).map(|path| absolute(path.into())),
+            harmless_filters: variables.get(SECCOMP).map(|filters| filters.to_string_lossy().into()),
             session,
             faults,
         })

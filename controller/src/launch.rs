@@ -1,6 +1,6 @@
 //! What `run`, `attach` and `record` share: a new session's settings, and starting processes.
 
-use std::ffi::{CString, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, bail};
+use perftap_agent::probe;
 use perftap_common::name::SessionName;
 use perftap_common::private;
 use perftap_common::process::Pid;
@@ -41,6 +42,7 @@ impl Plan {
         let name = sessions::named(which)?.map_or(fallback, |named| named.name);
         variables.set_session(name.as_str());
         variables.remove(settings::LAUNCH);
+        variables.set(settings::SECCOMP, probe::harmless_filters());
         variables.set_changes(changes);
         for (variable, interval) in [(settings::POLL, setup.poll), (settings::FLUSH, setup.flush)] {
             interval
@@ -100,9 +102,7 @@ impl Plan {
         let entries = theirs.iter().flat_map(|list| list.as_bytes().split(|byte| b": ".contains(byte)));
         // Ours goes last, so that the user's libraries keep their place before libc and before us.
         let mut preloads: Vec<&[u8]> = entries
-            .filter(|entry| {
-                !entry.is_empty() && !library::is_ours(Path::new(std::ffi::OsStr::from_bytes(entry)))
-            })
+            .filter(|entry| !entry.is_empty() && !library::is_ours(Path::new(OsStr::from_bytes(entry))))
             .collect();
         preloads.extend(library.map(|library| library.as_os_str().as_bytes()));
         environment.extend(

@@ -1,1 +1,248 @@
+//! The collector on machines that this one is not, played through the kernel seam.
 
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek, Write};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use nix::errno::Errno;
+use nix::sys::resource::Resource;
+use parking_lot::Mutex;
+use perftap_common::event::{Code, parse_list};
+use perftap_common::process::{Pid, Stat};
+use perftap_common::recording::frame::Location;
+
+use super::interner::Interner;
+use super::*;
+use crate::kernel::{Attr, Linux, Ring, attr};
+
+/// Says how a machine differs from the real one.
+#[derive(Default)]
+struct Machine {
+    refuse: Option<fn(&Attr) -> Option<Errno>>,
+    /// The contents of files whose paths end so; `None` for one that does not exist.
+    files: Vec<(&'static str, Option<&'static str>)>,
+    largest_ring: Option<usize>,
+    /// Its events run a quarter of the time.
+    has_crowded_pmu: bool,
+    reads: AtomicU64,
+    cpus_opened: Mutex<std::collections::BTreeSet<u32>>,
+}
+
+impl Kernel for Machine {
+    fn open_event(&self, attr: &Attr, tid: Tid, cpu: Option<u32>) -> nix::Result<OwnedFd> {
+        if let Some(errno) = self.refuse.and_then(|refuse| refuse(attr)) {
+            return Err(errno);
+        }
+        self.cpus_opened.lock().extend(cpu);
+        let attr = if self.has_crowded_pmu { attr::placeholder() } else { *attr };
+        // Every CPU of the machine is the real one's first.
+        Linux.open_event(&attr, tid, cpu.map(|_| 0))
+    }
+
+    fn read_event(&self, event: BorrowedFd<'_>) -> nix::Result<Count> {
+        if !self.has_crowded_pmu {
+            return Linux.read_event(event);
+        }
+        let reads = self.reads.fetch_add(1, Ordering::Relaxed) + 1;
+        Ok(Count { value: 500 * reads, enabled_ns: 400 * reads, running_ns: 100 * reads })
+    }
+
+    fn map_ring(&self, owner: OwnedFd, bytes: usize) -> nix::Result<Ring> {
+        if self.largest_ring.is_some_and(|largest| bytes > largest) {
+            Err(Errno::EPERM)
+        } else {
+            Linux.map_ring(owner, bytes)
+        }
+    }
+
+    fn open(&self, path: &str) -> io::Result<File> {
+        let Some((_, contents)) = self.files.iter().find(|(end, _)| path.ends_with(end)) else {
+            return Linux.open(path);
+        };
+        let mut file = tempfile::tempfile()?;
+        file.write_all(contents.ok_or(io::ErrorKind::NotFound)?.as_bytes())?;
+        file.rewind().map(|()| file)
+    }
+
+    fn has_pmu(&self) -> bool {
+        self.has_crowded_pmu
+    }
+
+    fn soft_limit(&self, resource: Resource) -> u64 {
+        if resource == Resource::RLIMIT_MEMLOCK { 8 << 20 } else { Linux.soft_limit(resource) }
+    }
+}
+
+/// A shell, and below it one that waits for its input.
+struct Job(Child);
+
+impl Job {
+    fn new() -> Self {
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-c", "sh -c 'echo ready; read line'; true"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut job = Self(shell.spawn().unwrap());
+        BufReader::new(job.0.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+        job
+    }
+
+    fn measure(&self, machine: Machine, spec: &Spec) -> (Collector, &'static Machine) {
+        let machine = Box::leak(Box::new(machine));
+        let tree = Tree::new(Stat::read(Pid(self.0.id())).unwrap().id, None);
+        (Prepared::new(machine, tree, spec).go(), machine)
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        // `wait` closes its input first.
+        self.0.wait().unwrap();
+    }
+}
+
+fn counting(events: &str) -> Spec {
+    Spec { counters: parse_list(events).unwrap(), rate: None, ..Spec::default() }
+}
+
+fn rows(collector: &mut Collector, counter: u32) -> Vec<Row> {
+    let counts = collector.checkpoint(true).into_iter().find_map(|frame| match frame {
+        Frame::Counts(counts) => Some(counts),
+        _ => None,
+    });
+    counts.unwrap().rows.into_iter().filter(|row| row.counter == counter).collect()
+}
+
+fn paranoid(level: &'static str) -> Vec<(&'static str, Option<&'static str>)> {
+    vec![("perf_event_paranoid", Some(level))]
+}
+
+#[test]
+fn each_refusal_gets_its_own_explanation_and_procfs_figures_remain() {
+    use MissingStatus::*;
+    type Refuse = fn(&Attr) -> Option<Errno>;
+    let cases: [(Refuse, _, _, _, _); 9] = [
+        (|_| Some(Errno::EACCES), "3", "faults", Denied, "sysctl kernel.perf_event_paranoid=2"),
+        (|_| Some(Errno::EACCES), "4", "faults", Denied, "perf_event_paranoid is 4"),
+        (|_| Some(Errno::EACCES), "2", "faults:k", Denied, "sysctl kernel.perf_event_paranoid=1"),
+        (|_| Some(Errno::EACCES), "2", "faults", Denied, "SELinux"),
+        (|_| Some(Errno::EPERM), "2", "faults", Denied, "seccomp"),
+        (|_| Some(Errno::ENOENT), "2", "cycles", Unsupported, "no hardware PMU"),
+        (|_| Some(Errno::ENOENT), "2", "faults", Unsupported, "does not offer"),
+        (|_| Some(Errno::EMFILE), "2", "faults", NotCounted, "ulimit -n"),
+        // The agent's own thread is allowed, and the job's is not.
+        (|attr| (attr.inherit() != 0).then_some(Errno::EACCES), "2", "faults", Denied, "may not observe"),
+    ];
+    let job = Job::new();
+    for (refuse, level, event, status, phrase) in cases {
+        let machine = Machine { refuse: Some(refuse), files: paranoid(level), ..Machine::default() };
+        let (mut collector, _) = job.measure(machine, &counting(event));
+        let counters = collector.counters();
+        let missing = counters[0].source.clone().unwrap_err();
+        assert!(missing.status == status && missing.why.contains(phrase), "{phrase}: {missing:?}");
+        assert_eq!((counters[1].name.as_str(), rows(&mut collector, 1).is_empty()), ("user-time", false));
+    }
+}
+
+#[test]
+fn an_ordinary_user_gets_user_counts_and_switch_records() {
+    let refuse = |attr: &Attr| (attr.exclude_kernel() == 0).then_some(Errno::EACCES);
+    let machine = Machine { refuse: Some(refuse), files: paranoid("2"), ..Machine::default() };
+    let (collector, _) = Job::new().measure(machine, &counting("task-clock,faults,cs"));
+    let sources: Vec<_> =
+        collector.counters().into_iter().take(3).map(|counter| counter.source.unwrap()).collect();
+    assert_eq!(sources, [Source::Perf, Source::PerfUserOnly, Source::SwitchRecords]);
+}
+
+#[test]
+fn rings_shrink_to_the_lockable_memory_and_then_say_so() {
+    let job = Job::new();
+    let (collector, _) =
+        job.measure(Machine { largest_ring: Some(200 << 10), ..Machine::default() }, &Spec::default());
+    assert_eq!(collector.streams.largest_ring_bytes(), 128 << 10);
+    assert!(collector.sampling().unwrap().source.is_ok());
+
+    let (collector, _) =
+        job.measure(Machine { largest_ring: Some(0), ..Machine::default() }, &Spec::default());
+    assert!(collector.sampling().unwrap().source.unwrap_err().why.contains("raise `ulimit -l`"));
+    assert!(collector.counters()[0].source.is_ok());
+}
+
+#[test]
+fn a_large_machine_gets_rings_only_where_the_job_may_run() {
+    let files = vec![
+        ("cpu/online", Some("0-127,129-256\n")),
+        ("/status", Some("Cpus_allowed_list:\t3,127-129,256\n")),
+    ];
+    let machine = Machine { files, largest_ring: Some(128 << 10), ..Machine::default() };
+    let (collector, machine) = Job::new().measure(machine, &Spec::default());
+    assert_eq!(Vec::from_iter(machine.cpus_opened.lock().clone()), [3, 127, 129, 256]);
+    assert!(collector.sampling().unwrap().source.is_ok());
+}
+
+#[test]
+fn a_crowded_pmu_gives_each_reading_its_share_of_time() {
+    let (mut collector, _) =
+        Job::new().measure(Machine { has_crowded_pmu: true, ..Machine::default() }, &counting("cycles"));
+    let readings: Vec<Reading> = rows(&mut collector, 0).into_iter().map(|row| row.reading).collect();
+    assert_eq!(readings, [Reading { value: 1000, shared: Some((800, 200)) }; 2]);
+}
+
+#[test]
+fn a_kernel_without_children_files_or_io_accounts_still_finds_the_tree() {
+    let job = Job::new();
+    let machine = Machine { files: vec![("/children", None), ("/io", None)], ..Machine::default() };
+    let (mut collector, _) = job.measure(machine, &counting("faults"));
+    assert_eq!(rows(&mut collector, 0).len(), 2);
+    let read_bytes = collector.counters().into_iter().find(|counter| counter.name == "read-bytes").unwrap();
+    assert!(read_bytes.source.unwrap_err().why.contains("CONFIG_TASK_IO_ACCOUNTING"));
+}
+
+#[test]
+fn asks_for_nothing_that_linux_4_18_lacks() {
+    // That kernel's attributes end after `sample_max_stack`, its flags after `namespaces`, and its
+    // sample fields after PERF_SAMPLE_PHYS_ADDR.
+    let refuse = |attr: &Attr| {
+        let later_fields = u64::from(attr.aux_sample_size) | attr.sig_data | attr.config3;
+        let later_flags = attr._bitfield_1.get(29, 35);
+        (later_fields | later_flags | attr.sample_type >> 20 | attr.read_format >> 4 != 0)
+            .then_some(Errno::EINVAL)
+    };
+    let machine = Machine { refuse: Some(refuse), largest_ring: Some(128 << 10), ..Machine::default() };
+    let (collector, _) =
+        Job::new().measure(machine, &Spec { rate: Spec::default().rate, ..counting("task-clock,faults,cs") });
+    assert!(collector.counters().iter().all(|counter| counter.source.is_ok()));
+    assert!(collector.sampling().unwrap().source.is_ok());
+}
+
+#[test]
+fn a_rate_above_the_kernels_limit_is_lowered_and_said() {
+    let files = vec![("perf_event_max_sample_rate", Some("500\n"))];
+    let spec =
+        Spec { sample_event: perftap_common::event::parse_event("faults").unwrap(), ..Spec::default() };
+    let plan = Plan::new(&Machine { files, ..Machine::default() }, &spec);
+    assert_eq!(plan.sampler.map(|(code, _)| code), Some(Code::PAGE_FAULTS));
+    assert!(plan.caveats[0].starts_with("sampled at 500 Hz and not 999"));
+}
+
+#[test]
+fn stacks_stay_right_when_the_interner_has_to_forget() {
+    let mut interner = Interner::default();
+    let [root, leaf] =
+        [Location::Unknown, Location::Jit("leaf".into())].map(|location| interner.location(location));
+    let first = interner.stack(&[leaf, root]).unwrap();
+    let mut nodes = interner.take().nodes;
+    for other in 2..500_000 {
+        interner.stack(&[other, root]);
+    }
+    let second = interner.stack(&[leaf, root]).unwrap();
+    nodes.extend(interner.take().nodes);
+    assert_ne!(first, second);
+    for node in [first, second] {
+        let caller = nodes[(node - nodes[node as usize].caller_distance) as usize];
+        assert_eq!((nodes[node as usize].location, caller.location, caller.caller_distance), (leaf, root, 0));
+    }
+}

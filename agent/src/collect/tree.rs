@@ -1,11 +1,15 @@
 //! Lists the processes and threads that an agent covers.
 
 use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use perftap_common::process::{self, Pid, ProcessId, Stat, Tid};
 use perftap_common::settings::Launch;
 
 use crate::kernel::Kernel;
+
+/// A millisecond apart; other programs can keep the looks from ever agreeing.
+const SURVIVOR_LOOKS: usize = 200;
 
 /// A process and its descendants.
 #[derive(Clone, Debug)]
@@ -67,23 +71,53 @@ impl Tree {
         Self { root, foreign: Vec::new(), orphans }
     }
 
-    /// The root, if it still exists, and the orphans.
+    /// The root, whether or not it still exists, and the orphans.
     pub fn roots(&self, kernel: &dyn Kernel) -> Vec<ProcessId> {
-        let mut roots = vec![self.root];
-        if let Some(Orphans { launch, adopters }) = &self.orphans {
-            let family = Family::new(kernel);
-            let is_marked =
-                |pid: Pid| kernel.read(&format!("/proc/{pid}/environ")).is_ok_and(|e| launch.marks(&e));
-            // An orphan goes to its adopter's first thread.
-            let adopted = adopters.iter().flat_map(|pid| family.children(*pid, &[pid.main_thread()]));
-            roots.extend(
-                adopted
-                    .filter(|pid| *pid != Pid::current())
-                    .filter_map(|pid| Some(read_stat(kernel, pid)?.id))
-                    .filter(|id| *id != self.root && id.started >= self.root.started && is_marked(id.pid)),
-            );
+        let orphans =
+            self.adopted(kernel).into_iter().filter(|stat| self.is_marked(kernel, stat) == Some(true));
+        [self.root].into_iter().chain(orphans.map(|stat| stat.id)).collect()
+    }
+
+    /// One of the roots that still runs. An orphan's own orphans reach their adopter only as it
+    /// ends, so "none" takes two looks that agree.
+    pub fn survivor(&self, kernel: &dyn Kernel) -> Option<ProcessId> {
+        if self.root.is_running() {
+            return Some(self.root);
         }
-        roots
+        let mut last_look = None;
+        for _ in 0..SURVIVOR_LOOKS {
+            let mut running = self.adopted(kernel);
+            running.retain(|stat| !stat.has_ended());
+            let marks: Vec<_> = running.iter().map(|stat| (stat.id, self.is_marked(kernel, stat))).collect();
+            if let Some((orphan, _)) = marks.iter().find(|(_, mark)| *mark == Some(true)) {
+                return Some(*orphan);
+            }
+            if marks.iter().all(|(_, mark)| mark.is_some()) && last_look.as_ref() == Some(&marks) {
+                break;
+            }
+            last_look = Some(marks);
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        None
+    }
+
+    /// The adopters' children that are young enough to descend from the root.
+    fn adopted(&self, kernel: &dyn Kernel) -> Vec<Stat> {
+        let Some(Orphans { adopters, .. }) = &self.orphans else { return Vec::new() };
+        let family = Family::new(kernel);
+        // An orphan goes to its adopter's first thread.
+        let children = adopters.iter().flat_map(|pid| family.children(*pid, &[pid.main_thread()]));
+        let stats = children.filter(|pid| *pid != Pid::current()).filter_map(|pid| read_stat(kernel, pid));
+        stats.filter(|stat| stat.id != self.root && stat.id.started >= self.root.started).collect()
+    }
+
+    /// `None` while a process shows no environment because it is ending, or is inside `exec`.
+    fn is_marked(&self, kernel: &dyn Kernel, stat: &Stat) -> Option<bool> {
+        let launch = self.orphans.as_ref()?.launch;
+        match kernel.read(&format!("/proc/{}/environ", stat.id.pid)) {
+            Ok(environ) if !environ.is_empty() => Some(launch.marks(&environ)),
+            _ => read_stat(kernel, stat.id.pid).filter(|now| now.has_environment).map(|_| false),
+        }
     }
 
     /// Everything at or below `roots`.

@@ -5,7 +5,7 @@ use nix::sys::resource::Resource;
 use perftap_common::event::Code;
 use perftap_common::recording::frame::{Missing, MissingStatus};
 
-use super::Kernel;
+use super::{Kernel, seccomp};
 
 /// What an event was being opened for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +48,12 @@ pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) 
             Denied,
             "a seccomp filter, as containers have, blocks perf_event_open (EPERM); \
              allow that call, as with `docker run --cap-add PERFMON`"
+                .into(),
+        ),
+        seccomp::UNTRIED => (
+            Denied,
+            "the job is under a seccomp filter that may kill it for calling perf_event_open; allow that call \
+             before `perftap run`, or use `perftap attach` from outside the filter"
                 .into(),
         ),
         Errno::ENOSYS => (

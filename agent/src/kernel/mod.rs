@@ -6,6 +6,7 @@
 pub mod attr;
 pub mod explain;
 mod ring;
+pub mod seccomp;
 
 use std::fs::File;
 use std::io::{self, Read};

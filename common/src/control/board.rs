@@ -32,7 +32,7 @@ const SLOT_BYTES: usize = 1024;
 /// A cell begins with its payload's length and checksum.
 const CELL_HEAD_BYTES: usize = 8;
 
-/// A torn read is over within microseconds, so what fails this often is really damaged.
+/// A cell that fails this often, with a pause each time, is really damaged.
 const READ_ATTEMPTS: usize = 100;
 
 impl Bell {
@@ -113,6 +113,7 @@ impl<M: Medium> Board<M> {
             {
                 return Ok(wanted);
             }
+            self.medium.pause();
         }
         Err(Error::Damaged)
     }
@@ -123,7 +124,7 @@ impl<M: Medium> Board<M> {
             match self.read_cell(slot_at(index), SLOT_BYTES)? {
                 Cell::Holds(slot) => return Ok(Some(slot)),
                 Cell::Empty => return Ok(None),
-                Cell::Torn => {}
+                Cell::Torn => self.medium.pause(),
             }
         }
         Err(Error::Damaged)

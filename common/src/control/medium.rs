@@ -34,6 +34,9 @@ pub trait Medium {
     /// Makes the board `length` zeros, with room set aside so that writing there cannot fail.
     fn reset(&self, length: usize) -> Result<()>;
 
+    /// Lets a writer finish that may have been preempted in the middle of a write.
+    fn pause(&self);
+
     fn lock(&self) -> Result<()>;
     fn unlock(&self);
 

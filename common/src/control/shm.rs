@@ -115,6 +115,10 @@ impl Medium for Shm {
         Ok(posix_fallocate(&self.board, 0, length as libc::off_t)?)
     }
 
+    fn pause(&self) {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+
     fn lock(&self) -> Result<()> {
         let began = Instant::now();
         let mut pause = Duration::from_micros(20);

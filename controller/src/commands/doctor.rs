@@ -10,7 +10,7 @@ use crate::cli::Format;
 use crate::failure::Outcome;
 use crate::render::checks::{self, Check};
 use crate::render::units;
-use crate::{console, library};
+use crate::{console, library, symbols};
 
 /// More than a board and a word take.
 const SESSION_BYTES: usize = 128 * 1024;
@@ -88,5 +88,5 @@ fn procfs() -> Result<String, String> {
 }
 
 fn kernel_names() -> Result<String, String> {
-    crate::symbols::kernel::read().map(|_| "/proc/kallsyms is readable".into())
+    symbols::kernel::symbols().map(|_| "/proc/kallsyms is readable".into())
 }

@@ -1,0 +1,35 @@
+//! Keeps the agent from a call that a seccomp filter might answer by killing the job.
+//!
+//! Nothing tells what a filter does short of trying it. The controller tries in a throwaway
+//! process; under any other filter than the one that it tried, no perf event is opened.
+
+use std::os::fd::OwnedFd;
+
+use nix::errno::Errno;
+use perftap_common::process::{self, Tid};
+
+use super::{Attr, Kernel, Linux};
+
+/// What [`Filtered`] refuses with. The real call never gives it.
+pub const UNTRIED: Errno = Errno::ECANCELED;
+
+/// The calling thread's filters, as far as they can be told apart; `None` if it has none.
+pub fn filters() -> Option<String> {
+    let status = (&Linux as &dyn Kernel).read_text("/proc/thread-self/status").ok()?;
+    process::field(&status, "Seccomp").filter(|mode| *mode != "0")?;
+    // Counted since Linux 5.9.
+    Some(process::field(&status, "Seccomp_filters").unwrap_or("some").into())
+}
+
+/// The kernel that the calling thread may use, if `harmless` is what [`filters`] said when it was safe.
+pub fn kernel(harmless: Option<&str>) -> &'static dyn Kernel {
+    if filters().is_none_or(|now| Some(&*now) == harmless) { &Linux } else { &Filtered }
+}
+
+pub struct Filtered;
+
+impl Kernel for Filtered {
+    fn open_event(&self, _: &Attr, _: Tid, _: Option<u32>) -> nix::Result<OwnedFd> {
+        Err(UNTRIED)
+    }
+}

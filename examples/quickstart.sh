@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Builds perftap, runs xz under it, takes two windows and reports them.
+# Set PERFTAP to a perftap that is already built to skip the build.
+set -euo pipefail
+
+for tool in xz ${PERFTAP:-cargo cc}; do
+    if ! command -v "$tool" > /dev/null; then
+        echo "$tool is missing: this needs Rust (https://rustup.rs), a C compiler and xz" >&2
+        exit 1
+    fi
+done
+
+if [ -z "${PERFTAP:-}" ]; then
+    cd "$(dirname "$0")/.."
+    cargo build --release --locked -p perftap
+    PERFTAP=$(realpath "${CARGO_TARGET_DIR:-target}/release/perftap")
+fi
+
+# Shows each command as you would type it.
+perftap() {
+    echo "\$ perftap $*" >&2
+    "$PERFTAP" "$@"
+}
+
+work=$(mktemp -d)
+session=demo-$$
+job=
+finish() {
+    if [ -n "$job" ]; then kill "$job"; fi
+    rm -rf "$work"
+}
+trap finish EXIT
+
+echo "\$ seq 1000000000 | perftap run -s $session -o $work -- xz -T2 > /dev/null &" >&2
+seq 1000000000 | "$PERFTAP" run -s "$session" -o "$work" -- xz -T2 > /dev/null &
+job=$!
+
+perftap start -s "$session" --label warm
+sleep 1
+perftap stop -s "$session" > /dev/null
+perftap record -s "$session" --label steady --for 2s > /dev/null
+perftap exit -s "$session"
+perftap report "$work"

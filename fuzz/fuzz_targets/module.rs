@@ -1,0 +1,4 @@
+//! The ELF reader and the unwinder.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| perftap_agent::fuzz::module(bytes));

@@ -1,0 +1,165 @@
+/* Does one thing that could go wrong with a guest in the process, and prints all that it can observe.
+ * Then it creates the file "waiting", and ends once there is a file "go". */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static char waiting[4200], go[4200];
+
+/* Leaves time for windows to open and close, and reports a sleep that is interrupted. */
+static void linger(int ms) {
+    if (poll(NULL, 0, ms)) printf("interrupted: %s\n", strerror(errno));
+}
+
+static void gate(void) {
+    fflush(stdout);
+    mkdir(waiting, 0777);
+    while (access(go, F_OK)) linger(5);
+}
+
+static void describe(void) {
+    sigset_t mask;
+    sigprocmask(SIG_SETMASK, NULL, &mask);
+    for (int number = 1; number < NSIG; number++) {
+        struct sigaction action = {0};
+        sigaction(number, NULL, &action);
+        putchar(action.sa_handler == SIG_IGN ? 'i' : action.sa_handler ? 'h' : sigismember(&mask, number) ? 'b' : '.');
+    }
+    for (int resource = 0; resource < RLIM_NLIMITS; resource++) {
+        struct rlimit limit;
+        getrlimit(resource, &limit);
+        printf(" %ld/%ld", (long)limit.rlim_cur, (long)limit.rlim_max);
+    }
+    printf("\numask %o, children %d, descriptors", umask(022), waitpid(-1, NULL, WNOHANG));
+    for (int fd = 0; fd < 1024; fd++) if (fcntl(fd, F_GETFD) >= 0) printf(" %d", fd);
+    puts("");
+}
+
+static void forks(void) {
+    long sum = 0;
+    fflush(stdout);
+    for (int i = 0, status; i < 3000; i++) {
+        if (!fork()) { free(malloc(100)); (i % 2 ? exit : _exit)(i % 7); }
+        wait(&status);
+        sum += WEXITSTATUS(status);
+    }
+    printf("%ld\n", sum);
+}
+
+static void execs(char **arguments) {
+    int left = arguments[2] ? atoi(arguments[2]) : 24;
+    char next[16], *self = arguments[0], *list[] = {self, "execs", next, "a", "b", "c", "d", NULL};
+    snprintf(next, sizeof next, "%d", left - 1);
+    for (char **argument = arguments + 2; *argument; argument++) printf("%s ", *argument);
+    execl("/no/such/program", "x", NULL);
+    printf("%s\n", strerror(errno));
+    fflush(stdout);
+    linger(10);
+    if (left) switch (left % 6) {
+        case 0: execl(self, self, "execs", next, "a", "b", "c", "d", NULL); break;
+        case 1: execle(self, self, "execs", next, "a", "b", "c", "d", NULL, environ); break;
+        case 2: execlp(self, self, "execs", next, NULL); break;
+        case 3: execv(self, list); break;
+        case 4: execvp(self, list); break;
+        default: fexecve(open(self, O_RDONLY | O_CLOEXEC), list, environ);
+    }
+}
+
+static void close_everything(void) {
+    for (int round = 0; round < 30; round++) {
+        for (int fd = 3; fd < 1024; fd++) round % 2 ? close(fd) : dup2(1, fd % 64 + 3);
+        linger(10);
+    }
+}
+
+static void use_up_descriptors(void) {
+    struct rlimit few = {64, 64};
+    int opened = 0;
+    setrlimit(RLIMIT_NOFILE, &few);
+    while (open("/dev/null", O_RDONLY) >= 0) { opened++; linger(3); }
+    printf("%d opened\n", opened);
+}
+
+static void close_stdio(void) {
+    int out = dup(1);
+    close(0), close(1), close(2);
+    linger(200);
+    int first = open("/dev/null", O_RDONLY);
+    dup2(out, 1);
+    printf("next descriptor %d\n", first);
+}
+
+static void wait_for_signals(void) {
+    sigset_t set;
+    sigemptyset(&set), sigaddset(&set, SIGTERM), sigaddset(&set, SIGUSR1);
+    sigprocmask(SIG_BLOCK, &set, NULL);
+    for (int i = 0, number; i < 60; i++) {
+        kill(getpid(), i % 2 ? SIGTERM : SIGUSR1);
+        linger(3);
+        sigwait(&set, &number);
+        printf("%d ", number);
+    }
+}
+
+static void sleep_in_epoll(void) {
+    struct epoll_event event;
+    for (int i = 0, set = epoll_create1(0); i < 30; i++) printf("%d ", epoll_wait(set, &event, 1, 10));
+}
+
+static void *outlive_main(void *unused) {
+    gate();
+    puts("flushed by the last thread's exit");
+    return unused;
+}
+
+static void exit_now(int number) { _exit(number); }
+
+static void exit_from_a_handler(void) {
+    signal(SIGALRM, exit_now);
+    gate();
+    ualarm(20000, 0);
+    for (;;) free(realloc(malloc(5000), 50000));
+}
+
+int main(int count, char **arguments) {
+    char here[4096];
+    pthread_t thread;
+    if (count < 2 || !getcwd(here, sizeof here)) return 2;
+    snprintf(waiting, sizeof waiting, "%s/waiting", here);
+    snprintf(go, sizeof go, "%s/go", here);
+    printf("errno %d\n", errno);
+    fflush(stdout);
+#define IS(name) !strcmp(arguments[1], name)
+    if (IS("nothing")) linger(100);
+    else if (IS("forks")) forks();
+    else if (IS("execs")) execs(arguments);
+    else if (IS("close-everything")) close_everything();
+    else if (IS("use-up-descriptors")) use_up_descriptors();
+    else if (IS("close-stdio")) close_stdio();
+    else if (IS("sigwait")) wait_for_signals();
+    else if (IS("epoll")) sleep_in_epoll();
+    else if (IS("daemon")) printf("%d %s\n", daemon(0, 1), getcwd(here, sizeof here) ? "" : "no directory");
+    else if (IS("double-fork")) { if (fork()) _exit(0); setsid(); if (fork()) _exit(0); }
+    else if (IS("pthread-exit")) { linger(100); pthread_create(&thread, NULL, outlive_main, NULL); pthread_exit(NULL); }
+    else if (IS("exit-from-a-handler")) exit_from_a_handler();
+    else if (IS("crash")) { gate(); raise(SIGSEGV); }
+    else if (IS("chdir")) { linger(50); printf("%d %d\n", chdir("/"), umask(0777)); linger(100); }
+    else if (IS("setuid")) { linger(50); printf("%d", setgid(65534)); printf(" %d\n", setuid(65534)); linger(100); }
+    else if (IS("unshare")) { linger(50); printf("%d\n", unshare(CLONE_NEWUSER)); linger(100); }
+    else return 2;
+    describe();
+    gate();
+    return 7;
+}

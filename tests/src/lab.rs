@@ -1,0 +1,230 @@
+//! A directory, a user and a session name of one test's own.
+
+use std::fs;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{Job, Window, have_root, stage, until};
+
+const NOBODY: u32 = 65534;
+
+pub struct Lab {
+    directory: TempDir,
+    pub uid: u32,
+    pub session: String,
+}
+
+/// What a finished command left.
+#[derive(Debug, PartialEq)]
+pub struct Ran {
+    /// The exit status, or minus the signal.
+    pub status: i32,
+    pub out: String,
+    pub err: String,
+}
+
+impl From<std::process::Output> for Ran {
+    fn from(output: std::process::Output) -> Self {
+        Self {
+            status: output.status.code().unwrap_or_else(|| -output.status.signal().unwrap()),
+            out: String::from_utf8_lossy(&output.stdout).into(),
+            err: String::from_utf8_lossy(&output.stderr).into(),
+        }
+    }
+}
+
+pub(crate) fn path() -> String {
+    format!(
+        "{}:/usr/sbin:/usr/bin:/sbin:/bin:{}",
+        stage::directory().display(),
+        std::env::var("PATH").unwrap()
+    )
+}
+
+/// Runs `test` as an unprivileged user, and as root.
+pub fn each_user(test: impl Fn(&Lab)) {
+    test(&Lab::new());
+    if have_root() {
+        test(&Lab::of(0));
+    }
+}
+
+impl Default for Lab {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Lab {
+    /// An unprivileged user's: ours, or `nobody`'s if we are root.
+    pub fn new() -> Self {
+        let uid = nix::unistd::geteuid();
+        Self::of(if uid.is_root() { NOBODY } else { uid.as_raw() })
+    }
+
+    pub fn of(uid: u32) -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let directory = tempfile::Builder::new().prefix("perftap-test-").tempdir().unwrap();
+        std::os::unix::fs::chown(directory.path(), Some(uid), None).unwrap();
+        Self {
+            directory,
+            uid,
+            session: format!("test-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed)),
+        }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// Where the session records by default.
+    pub fn output(&self) -> PathBuf {
+        self.path(&format!("perftap-{}", self.session))
+    }
+
+    pub fn word(&self) -> PathBuf {
+        format!("/dev/shm/perftap.{}.{}", self.uid, self.session).into()
+    }
+
+    pub fn board(&self) -> PathBuf {
+        format!("/dev/shm/perftap-board.perftap.{}.{}", self.uid, self.session).into()
+    }
+
+    /// A shell command line, run as the lab's user with `perftap` on its path and the session chosen.
+    /// A line that begins with `exec` keeps its pid.
+    pub fn shell(&self, line: &str) -> Command {
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", line]).current_dir(self.directory.path()).stdin(Stdio::null());
+        command
+            .env_clear()
+            .env("PATH", path())
+            .env("HOME", self.directory.path())
+            .env("PERFTAP_SESSION", &self.session);
+        command.envs(std::env::vars().filter(|(name, _)| name.starts_with("OPENBLAS_")));
+        if self.uid != nix::unistd::geteuid().as_raw() {
+            command.uid(self.uid).gid(self.uid);
+        }
+        command
+    }
+
+    pub fn try_to(&self, line: &str) -> Ran {
+        self.shell(line).output().unwrap().into()
+    }
+
+    /// Runs a line that must succeed.
+    #[track_caller]
+    pub fn sh(&self, line: &str) -> Ran {
+        let ran = self.try_to(line);
+        assert_eq!(ran.status, 0, "as uid {}, `{line}` failed:\n{}{}", self.uid, ran.out, ran.err);
+        ran
+    }
+
+    /// Runs a line that must end with `status`, and say each of `phrases` on standard error.
+    #[track_caller]
+    pub fn fails(&self, line: &str, status: i32, phrases: &[&str]) -> Ran {
+        let ran = self.try_to(line);
+        assert_eq!(ran.status, status, "`{line}` said:\n{}{}", ran.out, ran.err);
+        crate::assert_says(&ran.err, phrases);
+        ran
+    }
+
+    #[track_caller]
+    pub fn json(&self, line: &str) -> Value {
+        let out = self.sh(line).out;
+        serde_json::from_str(&out)
+            .unwrap_or_else(|error| panic!("`{line}` printed no JSON ({error}):\n{out}"))
+    }
+
+    /// The one window that `perftap ARGUMENTS` prints. They must include `--json`.
+    #[track_caller]
+    pub fn window(&self, arguments: &str) -> Window {
+        let mut windows = Window::all(&self.json(&format!("perftap {arguments}")));
+        assert_eq!(windows.len(), 1);
+        windows.remove(0)
+    }
+
+    #[track_caller]
+    pub fn start(&self, options: &str) {
+        self.sh(&format!("perftap start {options}"));
+    }
+
+    #[track_caller]
+    pub fn stop(&self) -> Window {
+        self.window("stop --json")
+    }
+
+    #[track_caller]
+    pub fn report(&self) -> Vec<Window> {
+        Window::all(&self.json("perftap report --json"))
+    }
+
+    /// Takes a window that lasts until it has `samples` samples.
+    #[track_caller]
+    pub fn sample(&self, options: &str, samples: u64) -> Window {
+        let number = self.json(&format!("perftap start --json {options}"))["window"].clone();
+        until("the window has enough samples", || {
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            (self.window(&format!("report --json -w {number}")).samples() >= samples).then_some(())
+        });
+        self.stop()
+    }
+
+    /// The states of the session's agents, with their pids.
+    pub fn agents(&self) -> Vec<(u32, String)> {
+        let status: Value =
+            serde_json::from_str(&self.try_to("perftap status --json").out).unwrap_or_default();
+        let agent =
+            |agent: &Value| (agent["pid"].as_u64().unwrap() as u32, agent["state"].as_str().unwrap().into());
+        status["agents"].as_array().into_iter().flatten().map(agent).collect()
+    }
+
+    #[track_caller]
+    pub fn wait_for_state(&self, state: &str) {
+        crate::wait_until(&format!("the agents are {state}"), || {
+            let agents = self.agents();
+            !agents.is_empty() && agents.iter().all(|agent| agent.1 == state)
+        });
+    }
+
+    pub fn spawn(&self, line: &str) -> Job {
+        Job::spawn(self.shell(line))
+    }
+
+    /// `perftap run ARGUMENTS` of a host, once it has said that it is ready.
+    #[track_caller]
+    pub fn run(&self, arguments: &str) -> Job {
+        let mut job = self.spawn(&format!("exec perftap run {arguments}"));
+        job.expect("ready");
+        job
+    }
+
+    /// `tests/hosts/worker.c` under `perftap run OPTIONS`.
+    #[track_caller]
+    pub fn worker(&self, options: &str) -> Job {
+        self.run(&format!("{options} -- {}", stage::host("worker")))
+    }
+
+    /// The files of the session's recording whose names end in `extension`.
+    pub fn files(&self, extension: &str) -> Vec<PathBuf> {
+        let entries = |directory: &Path| {
+            fs::read_dir(directory).into_iter().flatten().map(|entry| entry.unwrap().path())
+        };
+        let mut files: Vec<PathBuf> = entries(&self.output()).flat_map(|window| entries(&window)).collect();
+        files.retain(|file| file.extension().is_some_and(|found| found == extension));
+        files.sort();
+        files
+    }
+}
+
+impl Drop for Lab {
+    /// Jobs are killed, and so leave their segments.
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.word());
+        let _ = fs::remove_file(self.board());
+    }
+}

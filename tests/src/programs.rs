@@ -1,0 +1,72 @@
+//! Real programs under steady load, for the tests and the benchmarks.
+
+use std::net::TcpListener;
+
+use crate::{Job, Lab, have, have_program, staged, wait_until};
+
+/// The job comes first; the others load it.
+pub type Running = Vec<Job>;
+
+/// `None` where the program is not installed.
+pub type Launcher = fn(&Lab) -> Option<Running>;
+
+pub const ALL: [(&str, Launcher); 6] = [
+    ("xz", xz),
+    ("redis", redis),
+    ("pipeline", pipeline),
+    ("node", node),
+    ("python", python),
+    ("numpy", numpy),
+];
+
+pub fn xz(lab: &Lab) -> Option<Running> {
+    have_program("xz").then(|| {
+        lab.sh(&format!("for i in $(seq 40); do cat {}; done > big", staged("perftap")));
+        let job = lab.spawn("exec perftap run -- xz -T2 -c big > /dev/null");
+        wait_until("xz has both its workers", || job.threads().len() >= 4);
+        vec![job]
+    })
+}
+
+pub fn redis(lab: &Lab) -> Option<Running> {
+    have_program("redis-server").then(|| {
+        let server =
+            lab.spawn("exec perftap run -- redis-server --port 0 --unixsocket redis.sock --save '' > log");
+        wait_until("redis answers", || lab.try_to("redis-cli -s redis.sock ping").status == 0);
+        let load = lab
+            .spawn("exec redis-benchmark -s redis.sock -t set,get -r 10000 -n 50000000 -P 4 -q > /dev/null");
+        vec![server, load]
+    })
+}
+
+pub fn pipeline(lab: &Lab) -> Option<Running> {
+    let mut job = lab.spawn("exec perftap run -- sh -c 'seq 1 5000000000 | tr 0-9 a-j | gzip -1 | (head -c 1 > /dev/null; echo ready; sha256sum)'");
+    job.expect("ready");
+    Some(vec![job])
+}
+
+pub fn node(lab: &Lab) -> Option<Running> {
+    have_program("node").then(|| vec![lab.run(&format!("-- node --perf-basic-prof {}", staged("work.js")))])
+}
+
+pub fn python(lab: &Lab) -> Option<Running> {
+    let candidates =
+        ["/var/tmp/perftap-test-tools/bin/python3", "python3.14", "python3.13", "python3.12", "python3"];
+    let python = candidates.into_iter().find(|python| {
+        lab.try_to(&format!("{python} -X perf -c 'import sys; assert sys.is_stack_trampoline_active()'"))
+            .status
+            == 0
+    });
+    have(python.is_some(), "Python 3.12 or later")
+        .then(|| vec![lab.run(&format!("-- {} -X perf {} pure", python.unwrap(), staged("work.py")))])
+}
+
+pub fn numpy(lab: &Lab) -> Option<Running> {
+    have(lab.try_to("python3 -c 'import numpy'").status == 0, "numpy")
+        .then(|| vec![lab.run(&format!("-- python3 {} numpy", staged("work.py")))])
+}
+
+/// A loopback port that was free a moment ago.
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}

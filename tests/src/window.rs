@@ -1,0 +1,59 @@
+//! A window of `report --json`.
+
+use serde_json::Value;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Window(pub Value);
+
+impl std::ops::Deref for Window {
+    type Target = Value;
+
+    fn deref(&self) -> &Value {
+        &self.0
+    }
+}
+
+impl Window {
+    pub fn all(report: &Value) -> Vec<Self> {
+        assert_eq!(report["schema"], 1);
+        report["windows"].as_array().unwrap().iter().cloned().map(Self).collect()
+    }
+
+    #[track_caller]
+    pub fn count(&self, name: &str) -> u64 {
+        let counter = &self["counters"][name];
+        counter["value"].as_u64().unwrap_or_else(|| panic!("{name} has no value: {counter}"))
+    }
+
+    pub fn samples(&self) -> u64 {
+        self["samples"]["count"].as_u64().unwrap()
+    }
+
+    pub fn whole_share(&self) -> f64 {
+        self["samples"]["whole"].as_f64().unwrap() / self.samples() as f64
+    }
+
+    pub fn list(&self, field: &str) -> &[Value] {
+        self[field].as_array().unwrap()
+    }
+
+    /// `field` is `self` or `total`; 0 if there is no such function.
+    pub fn function(&self, name: &str, field: &str) -> u64 {
+        self.list("functions").iter().filter(|f| f["name"] == name).map(|f| f[field].as_u64().unwrap()).sum()
+    }
+
+    /// The share of samples that have a function whose name contains `part` on their stack.
+    pub fn share_under(&self, part: &str) -> f64 {
+        let named = self.list("functions").iter().filter(|f| f["name"].as_str().unwrap().contains(part));
+        named.map(|f| f["total_share"].as_f64().unwrap()).fold(0.0, f64::max)
+    }
+
+    pub fn warnings(&self) -> String {
+        self.list("warnings").iter().map(|warning| warning.as_str().unwrap()).collect::<Vec<_>>().join("\n")
+    }
+
+    #[track_caller]
+    pub fn assert_complete(&self) {
+        assert_eq!(self["complete"], true, "{}", self.warnings());
+    }
+}

@@ -1,0 +1,80 @@
+//! What the agent brings into a job, and that it does not pile up.
+
+use std::collections::BTreeSet;
+
+use perftap_tests::*;
+
+#[test]
+fn the_library_exports_only_its_hooks_and_needs_only_libc() {
+    let lab = Lab::new();
+    let exports = lab.sh("nm -D --defined-only -j $(perftap lib-path) | LC_ALL=C sort | xargs").out;
+    assert_eq!(
+        exports.trim(),
+        "_Exit _exit capset daemon execl execle execlp execv execve execvp execvpe fexecve fork quick_exit setns setsid unshare"
+    );
+    let needed = lab.sh("readelf -d $(perftap lib-path) | grep NEEDED").out;
+    let is_glibc = |line: &str| {
+        ["[libc.", "[ld-", "[libdl.", "[libpthread.", "[librt."].iter().any(|name| line.contains(name))
+    };
+    assert!(needed.lines().all(is_glibc), "{needed}");
+    assert!(lab.sh("stat -c %s $(perftap lib-path)").out.trim().parse::<u64>().unwrap() < 2 << 20);
+}
+
+#[test]
+fn the_agent_has_few_dependencies() {
+    let mut tree = std::process::Command::new(env!("CARGO"));
+    tree.args([
+        "tree",
+        "--locked",
+        "-p",
+        "perftap-agent",
+        "-e",
+        "normal",
+        "--depth",
+        "1",
+        "--prefix",
+        "none",
+    ]);
+    let tree = Ran::from(tree.current_dir(repository()).output().unwrap()).out;
+    let names: BTreeSet<&str> = tree.lines().skip(1).filter_map(|line| line.split(' ').next()).collect();
+    let expected =
+        "env_logger gimli libc log nix object parking_lot perf-event-open-sys perftap-common thiserror";
+    assert_eq!(names, expected.split(' ').collect());
+}
+
+#[test]
+fn a_covered_child_has_no_thread_of_ours() {
+    let lab = Lab::new();
+    assert_eq!(
+        lab.sh(
+            "perftap run -- sh -c 'ls /proc/self/task | wc -l; sh -c \"ls /proc/self/task; true\" | wc -l'"
+        )
+        .out,
+        "1\n1\n"
+    );
+}
+
+#[test]
+fn windows_leave_no_descriptors_threads_or_mappings_behind() {
+    let lab = Lab::new();
+    let mut job = lab.worker("");
+    job.have_done("spin 1");
+    let toggle = |times| {
+        lab.sh(&format!(
+            "for i in $(seq {times}); do perftap start; echo 5 > {}; done; perftap stop",
+            lab.word().display()
+        ))
+    };
+    let held = || {
+        wait_until("the last window is gone", || job.threads().len() == 3 && Footprint::of(job.pid).ring_kib == 0);
+        let footprint = Footprint::of(job.pid);
+        (footprint.descriptors, footprint.mappings)
+    };
+    toggle(20);
+    let before = held();
+    toggle(200);
+    wait_until("no more is held than before", || {
+        let now = held();
+        now.0 <= before.0 && now.1 <= before.1 + 2
+    });
+}

@@ -1,0 +1,199 @@
+//! A job behaves under perftap as it does without it, while windows open and close.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use perftap_tests::*;
+
+/// What can be expected of the session once the host has done its thing.
+#[derive(Clone, Copy, PartialEq)]
+enum Session {
+    Answers,
+    /// A limit that the docs list, and that `--outside` gets round.
+    AnswersFromOutside,
+}
+use Session::*;
+
+/// Toggles windows for as long as `work` lasts.
+fn while_toggling<T>(lab: &Lab, work: impl FnOnce() -> T) -> T {
+    struct Raise<'a>(&'a AtomicBool);
+    impl Drop for Raise<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let is_done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Ordering::Relaxed) {
+                lab.try_to("perftap stop --timeout 0.2s; perftap start --timeout 0.2s; sleep 0.01");
+            }
+        });
+        let _raise = Raise(&is_done);
+        work()
+    })
+}
+
+/// Runs a host up to its gate and then to its end. `{}` in `line` stands for the launcher.
+fn observe(lab: &Lab, line: &str, launcher: &str, must_answer: bool) -> Ran {
+    std::fs::set_permissions(lab.path(""), std::fs::Permissions::from_mode(0o777)).unwrap();
+    let mut job = lab.spawn(&line.replace("{}", launcher));
+    let reach_gate = || wait_until("the host is at its gate", || lab.path("waiting").exists());
+    if launcher.is_empty() {
+        reach_gate()
+    } else {
+        while_toggling(lab, reach_gate)
+    }
+    let answer = must_answer
+        .then(|| lab.try_to("perftap start && perftap stop && perftap start && perftap stop --json"));
+    lab.sh(": > go");
+    let ran = job.finish();
+    if let Some(answer) = answer {
+        assert!(answer.status == 0 && answer.out.contains("\"complete\": true"), "{launcher}: {answer:?}");
+    }
+    ran
+}
+
+fn behaves_alike(uid: Option<u32>, line: &str, session: Session) {
+    let lab = || uid.map_or_else(Lab::new, Lab::of);
+    let line = line.replace("HAZARD", &host("hazards")).replace("HOSTS/", &staged(""));
+    let bare = observe(&lab(), &line, "", false);
+    assert_eq!(observe(&lab(), &line, "perftap run --start --", session == Answers), bare);
+    assert_eq!(observe(&lab(), &line, "perftap run --start --outside --", true), bare);
+}
+
+macro_rules! hosts {
+    ($($name:ident: $uid:expr, $line:literal, $session:expr;)*) => {$(
+        #[test]
+        fn $name() {
+            let uid: Option<u32> = $uid;
+            if uid.is_none() || have_root() {
+                behaves_alike(uid, $line, $session);
+            }
+        }
+    )*};
+}
+
+const ANYONE: Option<u32> = None;
+const ROOT: Option<u32> = Some(0);
+
+hosts! {
+    signals_limits_and_descriptors: ANYONE, "exec {} HAZARD nothing", Answers;
+    what_the_parent_left: ANYONE, "trap '' PIPE INT CHLD; ulimit -Sn 200; umask 27; exec {} HAZARD nothing 0<&- 2>&- 9< /dev/null", Answers;
+    thousands_of_forks: ANYONE, "exec {} HAZARD forks", Answers;
+    every_kind_of_exec: ANYONE, "exec {} HAZARD execs", Answers;
+    closing_every_descriptor: ANYONE, "exec {} HAZARD close-everything", Answers;
+    running_out_of_descriptors: ANYONE, "exec {} HAZARD use-up-descriptors", Answers;
+    closing_stdio: ANYONE, "exec {} HAZARD close-stdio", Answers;
+    sigwait: ANYONE, "exec {} HAZARD sigwait", Answers;
+    sleeping_in_epoll: ANYONE, "exec {} HAZARD epoll", Answers;
+    a_daemon: ANYONE, "exec {} HAZARD daemon", Answers;
+    a_daemon_that_forks_twice: ANYONE, "exec {} HAZARD double-fork", Answers;
+    a_daemon_under_a_script: ANYONE, "exec {} sh -c 'HAZARD double-fork; true'", Answers;
+    the_setsid_command: ANYONE, "exec {} setsid -f HAZARD nothing", Answers;
+    an_orphan: ANYONE, "exec {} sh -c 'HAZARD nothing & exit'", AnswersFromOutside;
+    pthread_exit_from_main: ANYONE, "exec {} HAZARD pthread-exit", AnswersFromOutside;
+    exit_from_a_signal_handler: ANYONE, "exec {} HAZARD exit-from-a-handler", Answers;
+    a_crash: ANYONE, "ulimit -c 0; exec {} HAZARD crash", Answers;
+    chdir_and_umask: ANYONE, "exec {} HAZARD chdir", Answers;
+    unsharing_the_user_namespace: ANYONE, "exec {} HAZARD unshare", Answers;
+    the_unshare_command: ANYONE, "exec {} unshare -Ur HAZARD nothing", Answers;
+    a_new_pid_namespace: ANYONE, "exec {} unshare -Urpf --mount-proc HAZARD nothing", AnswersFromOutside;
+    dropping_privileges: ROOT, "exec {} HAZARD setuid", AnswersFromOutside;
+    the_setpriv_command: ROOT, "exec {} setpriv --reuid 65534 --regid 65534 --clear-groups HAZARD nothing", AnswersFromOutside;
+    a_shell_script: ANYONE, "exec {} sh HOSTS/script.sh", Answers;
+    a_bash_script: ANYONE, "exec {} bash HOSTS/script.sh", Answers;
+    python_multiprocessing: ANYONE, "exec {} python3 HOSTS/pool.py", Answers;
+}
+
+#[test]
+fn the_users_own_preload_is_kept() {
+    let lab = Lab::new();
+    lab.sh(&format!("cc -shared -fPIC {} -o greeter.so", staged("greeter.c")));
+    let line = |launcher| {
+        format!("LD_PRELOAD=$PWD/greeter.so exec {launcher} bash -c '(true); echo ${{LD_PRELOAD%%:*}}'")
+    };
+    let bare = lab.sh(&line(""));
+    assert_says(&bare.out, &["the user's fork"]);
+    assert_eq!(lab.sh(&line("perftap run --start --")), bare);
+}
+
+#[test]
+fn an_open_window_passes_to_the_daemon_that_survives() {
+    let lab = Lab::new();
+    let mut job =
+        lab.spawn(&format!("exec perftap run --start --label boot -- {} double-fork", host("hazards")));
+    wait_until("the daemon has taken over", || {
+        lab.agents().iter().all(|a| a.0 != job.pid) && lab.path("waiting").exists()
+    });
+    lab.wait_for_state("measuring");
+    let window = lab.stop();
+    lab.sh(": > go");
+    job.finish();
+    assert_eq!(window["label"], "boot");
+    window.assert_complete();
+}
+
+#[test]
+fn redis_serves_saves_and_daemonizes() {
+    if !have_program("redis-server") {
+        return;
+    }
+    let lab = Lab::new();
+    let cli = |command: &str| lab.try_to(&format!("redis-cli -s redis.sock {command}")).out;
+    lab.sh("perftap run -- redis-server --port 0 --unixsocket $PWD/redis.sock --daemonize yes --pidfile $PWD/pid");
+    wait_until("redis answers", || cli("ping") == "PONG\n");
+    let counted = while_toggling(&lab, || {
+        lab.sh("redis-benchmark -s redis.sock -t incr -n 50000 -q");
+        cli("bgsave");
+        wait_until("redis has saved", || lab.path("dump.rdb").exists());
+        cli("get counter:__rand_int__")
+    });
+    let (agents, pid) = (lab.agents(), lab.sh("cat pid").out);
+    cli("shutdown nosave");
+    assert_eq!(counted, "50000\n");
+    assert_eq!(agents.iter().map(|agent| agent.0.to_string()).collect::<Vec<_>>(), [pid.trim()]);
+    wait_until("the session has gone with redis", || !lab.board().exists());
+}
+
+#[test]
+fn nginx_serves_and_reloads_with_its_workers_measured() {
+    if !have_program("nginx") {
+        return;
+    }
+    each_user(|lab| {
+        let port = programs::free_port();
+        let temporary: String = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+            .map(|kind| format!("{kind}_temp_path temp;"))
+            .concat();
+        let server = format!("server {{ listen 127.0.0.1:{port}; return 200 'served'; }}");
+        let configuration = format!(
+            "pid pid; worker_processes 2; events {{}} http {{ access_log off; {temporary} {server} }}"
+        );
+        std::fs::write(lab.path("nginx.conf"), configuration).unwrap();
+        let nginx = "nginx -p $PWD -c nginx.conf -e errors";
+        let fetch = |_| {
+            let (mut connection, mut answer) = (TcpStream::connect(("127.0.0.1", port)).ok()?, String::new());
+            connection
+                .write_all(b"GET / HTTP/1.0\r\n\r\n")
+                .and_then(|()| connection.read_to_string(&mut answer))
+                .ok()?;
+            answer.ends_with("served").then_some(())
+        };
+        lab.sh(&format!("perftap run -- {nginx}"));
+        wait_until("nginx has written its pid", || lab.try_to("test -s pid").status == 0);
+        let served = while_toggling(lab, || {
+            let before = (0..500).filter_map(fetch).count();
+            lab.try_to(&format!("{nginx} -s reload"));
+            before + (0..500).filter_map(fetch).count()
+        });
+        let window = lab.try_to("perftap stop > /dev/null; perftap record --json --for 10ms");
+        lab.sh(&format!("{nginx} -s stop"));
+        assert_eq!(served, 1000);
+        assert!(Window::all(&serde_json::from_str(&window.out).unwrap())[0].list("processes").len() >= 3);
+        wait_until("the session has gone with nginx", || !lab.board().exists());
+        assert_eq!(lab.try_to("grep -v notice errors").out, "");
+    });
+}
