@@ -7,10 +7,12 @@ use std::path::Path;
 
 use nix::unistd::geteuid;
 
+const FLAGS: libc::c_int = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+
 /// Options for reading and writing that follow no link, wait for no FIFO and create mode 0600.
 pub fn options() -> OpenOptions {
     let mut options = File::options();
-    options.read(true).write(true).mode(0o600).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+    options.read(true).write(true).mode(0o600).custom_flags(FLAGS);
     options
 }
 
@@ -35,10 +37,14 @@ pub fn check(metadata: &Metadata) -> io::Result<()> {
 
 /// Opens a regular file that passes [`check`].
 pub fn open(path: &Path, create: bool) -> io::Result<File> {
-    let file = options().create(create).truncate(false).open(path).map_err(|error| {
-        // "Another user owns it" says more than "permission denied" or "too many links".
-        path.symlink_metadata().ok().and_then(|found| check(&found).err()).unwrap_or(error)
-    })?;
+    // An idle agent reads its segments ten times a second, and need not update their times.
+    let file =
+        options().custom_flags(FLAGS | libc::O_NOATIME).create(create).truncate(false).open(path).map_err(
+            |error| {
+                // "Another user owns it" says more than "permission denied" or "too many links".
+                path.symlink_metadata().ok().and_then(|found| check(&found).err()).unwrap_or(error)
+            },
+        )?;
     let metadata = file.metadata()?;
     check(&metadata)?;
     if !metadata.is_file() {

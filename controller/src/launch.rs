@@ -19,7 +19,7 @@ use perftap_common::spec::Changes;
 use crate::cli::{Setup, Which};
 use crate::failure::Failure;
 use crate::sessions::{self, Session};
-use crate::{console, library};
+use crate::{console, library, symbols};
 
 /// What an outside agent prints when controllers can reach it.
 pub const READY: &str = "ready";
@@ -57,6 +57,7 @@ impl Plan {
         let mut plan =
             Self { has_chosen_output: variables.get(settings::OUTPUT).is_some(), variables, settings };
         plan.set_output(plan.settings.output.clone());
+        symbols::kernel::prepare();
         plan.settings.log.iter().for_each(|log| plan.variables.set(settings::LOG, log));
         Ok(plan)
     }

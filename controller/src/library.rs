@@ -55,16 +55,25 @@ fn directories() -> Vec<PathBuf> {
     shared.into_iter().chain(std::env::home_dir().map(|home| home.join(".cache/perftap"))).collect()
 }
 
-fn unpack(directory: &Path) -> io::Result<PathBuf> {
-    if directory.as_os_str().as_bytes().iter().any(|byte| b": ".contains(byte)) {
-        return Err(io::Error::other("LD_PRELOAD cannot hold a path with a space or a colon"));
-    }
+/// The first directory that is this user's alone to write, for other things that are kept between runs.
+pub fn directory() -> Option<PathBuf> {
+    directories().into_iter().find(|directory| prepare(directory).is_ok())
+}
+
+fn prepare(directory: &Path) -> io::Result<()> {
     if directory.symlink_metadata().is_err() {
         DirBuilder::new().recursive(true).mode(0o755).create(directory)?;
         private::check(&directory.symlink_metadata()?)?;
         fs::set_permissions(directory, Permissions::from_mode(0o755))?;
     }
-    private::check(&directory.symlink_metadata()?)?;
+    private::check(&directory.symlink_metadata()?)
+}
+
+fn unpack(directory: &Path) -> io::Result<PathBuf> {
+    if directory.as_os_str().as_bytes().iter().any(|byte| b": ".contains(byte)) {
+        return Err(io::Error::other("LD_PRELOAD cannot hold a path with a space or a colon"));
+    }
+    prepare(directory)?;
     if statvfs(directory)?.flags().contains(FsFlags::ST_NOEXEC) {
         return Err(io::Error::other("it is mounted noexec"));
     }

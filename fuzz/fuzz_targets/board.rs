@@ -13,7 +13,8 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 4], Vec<(u8, u8, u8)>)| {
     let mut variables = Variables::default();
     // No window can be reserved there, so a start leaves nothing behind.
     variables.set(settings::OUTPUT, "/dev/null/output");
-    let settings = Settings::new(format!("fuzz-{}", std::process::id()).parse().unwrap(), &variables).unwrap();
+    let settings =
+        Settings::new(format!("fuzz-{}", std::process::id()).parse().unwrap(), &variables).unwrap();
     let segment: &Segment = &settings.segment;
     let board = Board::new(Shm::open_or_create(segment).unwrap());
     let first = Remains { wanted: Wanted::new(&settings), members: Vec::new() };

@@ -53,21 +53,41 @@ fn mib(kib: u64) -> f64 {
     kib as f64 / 1024.0
 }
 
+/// Beside a thread that only sleeps as often, since waking up is most of the cost, and differs
+/// greatly between machines.
 fn idle() {
-    let lab = Lab::new();
-    let job = lab.worker("");
-    let agent = job.threads().into_iter().find(|tid| *tid != job.pid).unwrap();
-    let cpu_ns = || -> f64 {
-        let schedstat = fs::read_to_string(format!("/proc/{}/task/{agent}/schedstat", job.pid)).unwrap();
-        schedstat.split(' ').next().unwrap().parse().unwrap()
+    let cpu_ns = |task: &str| -> f64 {
+        fs::read_to_string(format!("/proc/{task}/schedstat"))
+            .unwrap()
+            .split(' ')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
     };
-    std::thread::sleep(Duration::from_secs(1));
-    let shares = (0..5).map(|_| {
-        let before = cpu_ns();
-        let elapsed_ms = milliseconds(|| std::thread::sleep(Duration::from_secs(5)));
-        (cpu_ns() - before) / elapsed_ms / 1e4
-    });
-    println!("  an idle agent uses {} % of a core", spread(shares.collect(), 3));
+    for busy in [0, std::thread::available_parallelism().unwrap().get()] {
+        let lab = Lab::new();
+        let mut job = lab.worker("");
+        let agent =
+            format!("{}/task/{}", job.pid, job.threads().into_iter().find(|tid| *tid != job.pid).unwrap());
+        job.have_done(&format!("spin {busy}"));
+        std::thread::sleep(Duration::from_secs(1));
+        let round = |_| {
+            let before = (cpu_ns(&agent), cpu_ns("thread-self"));
+            let elapsed_ms =
+                milliseconds(|| (0..30).for_each(|_| std::thread::sleep(Duration::from_millis(100))));
+            (
+                (cpu_ns(&agent) - before.0) / elapsed_ms / 1e4,
+                (cpu_ns("thread-self") - before.1) / elapsed_ms / 1e4,
+            )
+        };
+        let (ours, floor) = (0..5).map(round).unzip();
+        println!(
+            "  beside {busy} busy threads an idle agent uses {} % of a core; a bare sleep, {} %",
+            spread(ours, 3),
+            spread(floor, 3)
+        );
+    }
 }
 
 fn script() {
@@ -85,16 +105,19 @@ fn script() {
 }
 
 fn real_programs() {
-    println!("  10 s windows    uid  samples  whole %  lost  bytes each  stop ms  agent CPU %  agent MiB");
+    println!("  10 s windows    uid  samples  whole %  lost  bytes each  agent CPU %  agent MiB  stop ms");
     each_user(|lab| {
         for (name, launch) in programs::ALL {
             let lab = Lab::of(lab.uid);
             let Some(running) = launch(&lab) else { continue };
-            lab.start("");
-            std::thread::sleep(Duration::from_secs(10));
-            let stop_ms = milliseconds(|| drop(lab.sh("exec perftap stop")));
+            let take_window = |_| {
+                lab.start("");
+                std::thread::sleep(Duration::from_secs(10));
+                milliseconds(|| drop(lab.sh("exec perftap stop")))
+            };
+            let stop_ms = spread((0..3).map(take_window).collect(), 0);
             let window = lab.report().remove(0);
-            let bytes: u64 = lab.files("rec").iter().map(|file| file.metadata().unwrap().len()).sum();
+            let bytes: u64 = lab.files("rec")[0].metadata().unwrap().len();
 
             // An agent's memory can be told from its job's only when it has a process of its own.
             lab.sh(&format!(
@@ -103,7 +126,7 @@ fn real_programs() {
             ));
             let agent = Footprint::of(running[0].outside_agent().unwrap());
             println!(
-                "  {name:12} {:6} {:8} {:8.2} {:5} {:11.1} {stop_ms:8.0} {:12.1} {:10.1}",
+                "  {name:12} {:6} {:8} {:8.2} {:5} {:11.1} {:12.1} {:10.1}  {stop_ms}",
                 lab.uid,
                 window.samples(),
                 100.0 * window.whole_share(),

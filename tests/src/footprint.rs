@@ -22,8 +22,11 @@ impl Footprint {
     pub fn of(pid: u32) -> Self {
         let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
         let (status, maps) = (read("status"), read("maps"));
-        let kib = |key: &str| status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok());
-        let agent = threads(pid).into_iter().find(|tid| read(&format!("task/{tid}/comm")) == "perftap-agent\n");
+        let kib = |key: &str| {
+            status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
+        };
+        let agent =
+            threads(pid).into_iter().find(|tid| read(&format!("task/{tid}/comm")) == "perftap-agent\n");
         let descriptors = |tid| fs::read_dir(format!("/proc/{pid}/task/{tid}/fd")).map_or(0, Iterator::count);
         let length = |line: &str| {
             let (start, end) = line.split(' ').next()?.split_once('-')?;
@@ -32,7 +35,8 @@ impl Footprint {
         Self {
             descriptors: [pid].into_iter().chain(agent).map(descriptors).sum(),
             mappings: maps.lines().count(),
-            ring_kib: maps.lines().filter(|line| line.contains("perf_event")).filter_map(length).sum::<u64>() / 1024,
+            ring_kib: maps.lines().filter(|line| line.contains("perf_event")).filter_map(length).sum::<u64>()
+                / 1024,
             resident_kib: kib("VmRSS:").unwrap(),
             peak_kib: kib("VmHWM:").unwrap(),
         }

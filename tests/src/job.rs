@@ -86,8 +86,13 @@ impl Job {
     /// The process that `attach` or `run --outside` started for it.
     pub fn outside_agent(&self) -> Option<u32> {
         let wanted = format!("perftap\0agent\0{}\0", self.pid);
-        let mut pids = std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        pids.find(|pid| std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line == wanted.as_bytes()))
+        let mut pids = std::fs::read_dir("/proc")
+            .unwrap()
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        pids.find(|pid| {
+            std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line == wanted.as_bytes())
+        })
     }
 
     /// Closes its input, and waits for its end and for the end of its output.

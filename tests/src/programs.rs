@@ -21,10 +21,11 @@ pub const ALL: [(&str, Launcher); 6] = [
 
 pub fn xz(lab: &Lab) -> Option<Running> {
     have_program("xz").then(|| {
-        lab.sh(&format!("for i in $(seq 40); do cat {}; done > big", staged("perftap")));
-        let job = lab.spawn("exec perftap run -- xz -T2 -c big > /dev/null");
+        let feeder = lab.spawn(&format!("mkfifo input; while cat {}; do :; done > input", staged("perftap")));
+        wait_until("there is input", || lab.path("input").exists());
+        let job = lab.spawn("exec perftap run -- xz -T2 < input > /dev/null");
         wait_until("xz has both its workers", || job.threads().len() >= 4);
-        vec![job]
+        vec![job, feeder]
     })
 }
 
@@ -34,7 +35,7 @@ pub fn redis(lab: &Lab) -> Option<Running> {
             lab.spawn("exec perftap run -- redis-server --port 0 --unixsocket redis.sock --save '' > log");
         wait_until("redis answers", || lab.try_to("redis-cli -s redis.sock ping").status == 0);
         let load = lab
-            .spawn("exec redis-benchmark -s redis.sock -t set,get -r 10000 -n 50000000 -P 4 -q > /dev/null");
+            .spawn("exec redis-benchmark -s redis.sock -t set,get -r 10000 -n 500000000 -P 4 -q > /dev/null");
         vec![server, load]
     })
 }
@@ -49,21 +50,29 @@ pub fn node(lab: &Lab) -> Option<Running> {
     have_program("node").then(|| vec![lab.run(&format!("-- node --perf-basic-prof {}", staged("work.js")))])
 }
 
+/// The first Python, of those that `tests/run` installs or the machine has, that `trial` works with.
+fn find_python(lab: &Lab, environment: &str, trial: &str) -> Option<String> {
+    let default = format!("/var/tmp/perftap-test-tools-{}", nix::unistd::geteuid());
+    let installed =
+        format!("{}/{environment}/bin/python3", std::env::var("PERFTAP_TEST_TOOLS").unwrap_or(default));
+    let candidates = [&*installed, "python3", "python3.14", "python3.13", "python3.12"];
+    candidates
+        .into_iter()
+        .find(|python| lab.try_to(&format!("{python} {trial}")).status == 0)
+        .map(String::from)
+}
+
 pub fn python(lab: &Lab) -> Option<Running> {
-    let candidates =
-        ["/var/tmp/perftap-test-tools/bin/python3", "python3.14", "python3.13", "python3.12", "python3"];
-    let python = candidates.into_iter().find(|python| {
-        lab.try_to(&format!("{python} -X perf -c 'import sys; assert sys.is_stack_trampoline_active()'"))
-            .status
-            == 0
-    });
-    have(python.is_some(), "Python 3.12 or later")
-        .then(|| vec![lab.run(&format!("-- {} -X perf {} pure", python.unwrap(), staged("work.py")))])
+    let python =
+        find_python(lab, "python", "-X perf -c 'import sys; assert sys.is_stack_trampoline_active()'");
+    have(python.is_some(), "Python 3.12 or later");
+    Some(vec![lab.run(&format!("-- {} -X perf {} pure", python?, staged("work.py")))])
 }
 
 pub fn numpy(lab: &Lab) -> Option<Running> {
-    have(lab.try_to("python3 -c 'import numpy'").status == 0, "numpy")
-        .then(|| vec![lab.run(&format!("-- python3 {} numpy", staged("work.py")))])
+    let python = find_python(lab, "numpy", "-c 'import numpy'");
+    have(python.is_some(), "numpy");
+    Some(vec![lab.run(&format!("-- {} {} numpy", python?, staged("work.py")))])
 }
 
 /// A loopback port that was free a moment ago.

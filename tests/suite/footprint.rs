@@ -66,7 +66,9 @@ fn windows_leave_no_descriptors_threads_or_mappings_behind() {
         ))
     };
     let held = || {
-        wait_until("the last window is gone", || job.threads().len() == 3 && Footprint::of(job.pid).ring_kib == 0);
+        wait_until("the last window is gone", || {
+            job.threads().len() == 3 && Footprint::of(job.pid).ring_kib == 0
+        });
         let footprint = Footprint::of(job.pid);
         (footprint.descriptors, footprint.mappings)
     };

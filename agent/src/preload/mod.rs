@@ -14,7 +14,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use nix::errno::Errno;
-use nix::unistd::{getpid, getppid, getsid};
+use nix::sys::signal::kill;
+use nix::unistd::{self, getpgid, getpgrp, getpid, getppid, getsid};
 use perftap_common::clock;
 use perftap_common::control::exited;
 use perftap_common::name::Segment;
@@ -28,8 +29,8 @@ use crate::mailbox::{MAILBOX, Request};
 /// A daemon forks for the second time right after `setsid`.
 const DAEMONIZING_NS: u64 = 1_000_000_000;
 
-/// The session as the process found it at its start. Daemons wipe their environment.
-static SESSION: OnceLock<(Variables, Segment)> = OnceLock::new();
+/// The session as the process first found it. Daemons wipe their environment later.
+static SESSION: OnceLock<Option<(Variables, Segment)>> = OnceLock::new();
 
 /// The process that owns this memory. In a child of `vfork`, which must start no thread, it differs
 /// from the pid.
@@ -60,8 +61,10 @@ extern "C" fn on_load() {
     quietly(|| {
         next::resolve_all();
         OWNER.store(Pid::current().0, SeqCst);
-        let Some((variables, segment)) = find_session() else { return };
-        let (variables, segment) = SESSION.get_or_init(|| (variables, segment));
+        if is_plainly_covered() {
+            return;
+        }
+        let Some((variables, segment)) = session() else { return };
         match coverage::of_this_process(segment, variables.launch()) {
             Coverage::Uncovered => start(Role::Inside),
             Coverage::Covered if has_just_detached() => start(Role::Heir),
@@ -70,15 +73,37 @@ extern "C" fn on_load() {
     });
 }
 
-fn find_session() -> Option<(Variables, Segment)> {
-    // SAFETY: constructors run before the program can start a thread that changes the environment,
-    // and the value is copied at once.
-    let preloads =
-        unsafe { libc::getenv(c"LD_PRELOAD".as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) }?;
-    // Under `dlopen` the loader holds a lock that a new thread needs, so waiting for one would hang.
-    if !preloads.to_string_lossy().contains("libperftap") {
-        return None;
+/// Passes a variable's value to `read`, without copying it.
+fn with_variable<T>(name: &CStr, read: impl FnOnce(&CStr) -> Option<T>) -> Option<T> {
+    // SAFETY: we are in a constructor, or in a process that is detaching itself; no other thread of
+    // the job changes the environment then. The value is not kept.
+    unsafe { libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) }.and_then(read)
+}
+
+/// Whether this is an ordinary command of a job that `perftap run` launched and that still runs.
+/// Scripts run those by the thousand, so this opens nothing and allocates nothing.
+fn is_plainly_covered() -> bool {
+    let launched = with_variable(c"PERFTAP_LAUNCH", |launch| {
+        let digits = launch.to_bytes().split(|byte| *byte == b'.').next()?;
+        str::from_utf8(digits).ok()?.parse().ok().filter(|pid| *pid > 0).map(unistd::Pid::from_raw)
+    });
+    let Some(launched) = launched.filter(|launched| *launched != getpid()) else { return false };
+    let (parent, leader) = (getppid(), getsid(None));
+    if leader == Ok(getpid()) {
+        return false;
     }
+    // A parent in our own process group is part of the job, and not one that has adopted an orphan.
+    parent == launched
+        || (leader != Ok(parent) && getpgid(Some(parent)) == Ok(getpgrp()) && kill(launched, None).is_ok())
+}
+
+fn session() -> Option<&'static (Variables, Segment)> {
+    SESSION.get_or_init(find_session).as_ref()
+}
+
+fn find_session() -> Option<(Variables, Segment)> {
+    // Under `dlopen` the loader holds a lock that a new thread needs, so waiting for one would hang.
+    with_variable(c"LD_PRELOAD", |preloads| preloads.to_string_lossy().contains("libperftap").then_some(()))?;
     let mut variables = Variables::of_this_process();
     let found = variables.session().and_then(|session| {
         session.map(|session| variables.segment(&session).map(|segment| (session, segment))).transpose()
@@ -97,7 +122,7 @@ fn find_session() -> Option<(Variables, Segment)> {
 fn has_just_detached() -> bool {
     let is_new = |pid: Pid| Stat::read(pid).is_some_and(|stat| stat.id.age_ns() < DAEMONIZING_NS);
     let is_launched =
-        |pid: Pid| SESSION.get().and_then(|(v, _)| v.launch()).is_some_and(|l| l.process.pid == pid);
+        |pid: Pid| session().and_then(|(v, _)| v.launch()).is_some_and(|l| l.process.pid == pid);
     getsid(None).is_ok_and(|leader| {
         let pid = Pid(leader.as_raw().cast_unsigned());
         leader == getpid() || (leader == getppid() && !is_launched(pid) && is_new(pid))
@@ -105,9 +130,9 @@ fn has_just_detached() -> bool {
 }
 
 fn start(role: Role) {
-    let Some((variables, _)) = SESSION.get() else { return };
-    let (Ok(Some(session)), Some(process)) = (variables.session(), ProcessId::current()) else { return };
-    let Ok(settings) = Settings::new(session, variables) else { return };
+    let Some((variables, _)) = session() else { return };
+    let (Ok(Some(name)), Some(process)) = (variables.session(), ProcessId::current()) else { return };
+    let Ok(settings) = Settings::new(name, variables) else { return };
     // This library has a standard library of its own, so the job's panics are not affected.
     static SILENCE: std::sync::Once = std::sync::Once::new();
     SILENCE.call_once(|| std::panic::set_hook(Box::new(|_| {})));
@@ -119,7 +144,7 @@ fn start(role: Role) {
 
 /// Starts an agent unless the session has exited; it waits if the process is still covered.
 fn start_if_allowed() {
-    let Some((variables, segment)) = SESSION.get() else { return };
+    let Some((variables, segment)) = session() else { return };
     match coverage::of_this_process(segment, variables.launch()) {
         Coverage::Uncovered => start(Role::Inside),
         Coverage::Covered => start(Role::Heir),
@@ -139,7 +164,7 @@ fn retire_with_main_thread() {
         // SAFETY: `key` is writable, and the library is never unloaded, so the destructor stays.
         (unsafe { libc::pthread_key_create(&raw mut key, Some(on_main_thread_exit)) } == 0).then_some(key)
     });
-    if let (Some(key), true) = (key, nix::unistd::gettid() == getpid()) {
+    if let (Some(key), true) = (key, unistd::gettid() == getpid()) {
         // SAFETY: the key exists. Any value but null makes the destructor run; it is never read.
         unsafe { libc::pthread_setspecific(*key, std::ptr::dangling()) };
     }
@@ -157,7 +182,10 @@ fn before_exit() {
 extern "C" fn on_exit() {
     before_exit();
     quietly(|| {
-        if let (true, Some((_, segment))) = (HAD_AGENT.load(SeqCst) && owns_its_memory(), SESSION.get()) {
+        if HAD_AGENT.load(SeqCst)
+            && owns_its_memory()
+            && let Some((_, segment)) = session()
+        {
             ProcessId::current()
                 .into_iter()
                 .for_each(|me| drop(std::fs::remove_file(exited::path(segment, me))));

@@ -45,9 +45,7 @@ pub fn profile(parts: &[&Part], names: &Names) -> (Profile, Vec<String>) {
                 Location::Native { module, offset } => {
                     let (module, places) = &modules[*module as usize];
                     match places.and_then(|places| places.get(offset)).filter(|symbols| !symbols.is_empty()) {
-                        Some(symbols) => {
-                            functions.frames(symbols.iter().map(|symbol| &*symbol.name), module, false)
-                        }
+                        Some(symbols) => functions.frames(symbols.iter().map(String::as_str), module, false),
                         None => functions.frames([UNKNOWN].into_iter(), module, false),
                     }
                 }

@@ -88,5 +88,5 @@ fn procfs() -> Result<String, String> {
 }
 
 fn kernel_names() -> Result<String, String> {
-    symbols::kernel::symbols().map(|_| "/proc/kallsyms is readable".into())
+    symbols::kernel::check_access().map(|()| "/proc/kallsyms is readable".into())
 }

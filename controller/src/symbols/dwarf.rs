@@ -1,18 +1,19 @@
-//! Finds inlined functions and source lines in DWARF.
+//! Finds the functions that were inlined at some addresses, in DWARF.
+//!
+//! Only the units that hold one of the addresses are opened, each is walked once for all of them,
+//! and no line table is run. A general index of the file takes longer than a `stop` may.
 
 use std::borrow::Cow;
-use std::cell::LazyCell;
-use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::OnceLock;
 
-use addr2line::Context;
-use gimli::{Abbreviations, Dwarf, EndianSlice, NativeEndian, SectionId};
+use gimli::{AttributeValue, DebugInfoOffset, EndianSlice, NativeEndian, SectionId, UnitOffset};
 use object::{Object, ObjectSection};
 use rayon::prelude::*;
 
-use super::{Symbol, locate};
+use super::{demangled, locate};
 
-/// The sections that names and lines need. The others can be large, and slow to inflate.
+/// The sections that names need. The others can be large, and slow to inflate.
 const NEEDED: [SectionId; 10] = [
     SectionId::DebugInfo,
     SectionId::DebugLine,
@@ -26,7 +27,26 @@ const NEEDED: [SectionId; 10] = [
     SectionId::DebugStrOffsets,
 ];
 
+/// A name is at most a few references away; more means a cycle.
+const MOST_REFERENCES: usize = 8;
+
 type Reader<'a> = EndianSlice<'a, NativeEndian>;
+type Unit<'a> = gimli::Unit<Reader<'a>>;
+
+/// The functions at each address, from the outermost in. One that has no name has an empty one.
+pub type Nests = BTreeMap<u64, Vec<String>>;
+
+pub fn functions_at(file: &object::File<'_>, addresses: &BTreeSet<u64>) -> Nests {
+    let sections = Sections::of(file);
+    let supplement_bytes = locate::supplement(file);
+    let supplement = supplement_bytes.as_deref().and_then(|bytes| object::File::parse(bytes).ok());
+    let supplement = supplement.as_ref().map(Sections::of);
+    let info = Info::new(&sections, supplement.as_ref());
+    let listed = info.units_holding(addresses);
+    // Not every compiler lists its units' ranges.
+    let wanted = info.units.par_iter().filter(|(offset, _)| listed.get(offset).copied().unwrap_or(true));
+    wanted.flat_map_iter(|(offset, _)| info.walk(*offset, addresses).unwrap_or_default()).collect()
+}
 
 struct Sections<'a>(HashMap<SectionId, Cow<'a, [u8]>>);
 
@@ -36,62 +56,121 @@ impl<'a> Sections<'a> {
         Self(NEEDED.into_par_iter().filter_map(load).collect())
     }
 
-    fn dwarf(&self) -> Dwarf<Reader<'_>> {
+    fn dwarf(&self) -> gimli::Dwarf<Reader<'_>> {
         let section = |id| EndianSlice::new(self.0.get(&id).map_or(&[][..], |data| data), NativeEndian);
-        let Ok(dwarf) = Dwarf::load(|id| Ok::<_, std::convert::Infallible>(section(id)));
+        let Ok(dwarf) = gimli::Dwarf::load(|id| Ok::<_, std::convert::Infallible>(section(id)));
         dwarf
     }
 }
 
-/// For each address, its functions from the innermost out. A function with no name has an empty one.
-pub fn functions_at(file: &object::File<'_>, addresses: &[Option<u64>]) -> Vec<Vec<Symbol>> {
-    let sections = Sections::of(file);
-    let supplement_bytes = locate::supplement(file);
-    let supplement = supplement_bytes.as_deref().and_then(|bytes| object::File::parse(bytes).ok());
-    let supplement = supplement.as_ref().map(Sections::of);
-    let context = |only: Option<&BTreeSet<u64>>| {
+struct Info<'a> {
+    dwarf: gimli::Dwarf<Reader<'a>>,
+    /// Each is opened when it is first needed.
+    units: BTreeMap<DebugInfoOffset, OnceLock<Option<Box<Unit<'a>>>>>,
+    supplement: Option<Box<Self>>,
+}
+
+impl<'a> Info<'a> {
+    fn new(sections: &'a Sections<'_>, supplement: Option<&'a Sections<'_>>) -> Self {
         let mut dwarf = sections.dwarf();
-        supplement.iter().for_each(|supplement| dwarf.set_sup(supplement.dwarf()));
-        only.into_iter().for_each(|wanted| hide_other_units(&mut dwarf, wanted));
-        Context::from_dwarf(dwarf).ok()
-    };
-    let narrow = context(Some(&addresses.iter().flatten().copied().collect()));
-    // After link-time optimization a function's name can be in a unit that we have hidden.
-    let whole = LazyCell::new(|| context(None));
-    let at = |address: u64| look_up(narrow.as_ref()?, address).or_else(|| look_up(whole.as_ref()?, address));
-    addresses.iter().map(|address| address.and_then(at).unwrap_or_default()).collect()
+        supplement.into_iter().for_each(|supplement| dwarf.set_sup(supplement.dwarf()));
+        let offsets = dwarf.units().map_while(Result::ok).filter_map(|header| header.debug_info_offset());
+        Self {
+            units: offsets.map(|offset| (offset, OnceLock::new())).collect(),
+            supplement: supplement.map(|supplement| Box::new(Self::new(supplement, None))),
+            dwarf,
+        }
+    }
+
+    /// For each unit that `.debug_aranges` lists, whether it holds one of the addresses.
+    fn units_holding(&self, addresses: &BTreeSet<u64>) -> HashMap<DebugInfoOffset, bool> {
+        let mut listed = HashMap::new();
+        let mut headers = self.dwarf.debug_aranges.headers();
+        while let Ok(Some(header)) = headers.next() {
+            let holds_one =
+                header.entries().flatten().any(|entry| within(addresses, entry.range()).next().is_some());
+            *listed.entry(header.debug_info_offset()).or_default() |= holds_one;
+        }
+        listed
+    }
+
+    /// The unit that holds `offset`, and where in it that is.
+    fn unit_at(&self, offset: DebugInfoOffset) -> Option<(&Unit<'a>, UnitOffset)> {
+        let (start, opened) = self.units.range(..=offset).next_back()?;
+        let open =
+            || self.dwarf.unit(self.dwarf.debug_info.header_from_offset(*start).ok()?).ok().map(Box::new);
+        Some((opened.get_or_init(open).as_ref()?, UnitOffset(offset.0 - start.0)))
+    }
+
+    fn walk(&self, start: DebugInfoOffset, addresses: &BTreeSet<u64>) -> Option<Nests> {
+        let (unit, _) = self.unit_at(start)?;
+        self.dwarf
+            .unit_ranges(unit)
+            .ok()?
+            .flatten()
+            .find(|range| within(addresses, *range).next().is_some())?;
+        let mut nests = Nests::new();
+        let mut entries = unit.entries_raw(None).ok()?;
+        while !entries.is_empty() {
+            let offset = entries.next_offset();
+            let Some(abbreviation) = entries.read_abbreviation().ok()? else { continue };
+            entries.skip_attributes(abbreviation.attributes()).ok()?;
+            let is_inlined = abbreviation.tag() == gimli::DW_TAG_inlined_subroutine;
+            let has_code = |spec: &gimli::AttributeSpecification| {
+                matches!(spec.name(), gimli::DW_AT_low_pc | gimli::DW_AT_ranges)
+            };
+            if !(is_inlined || abbreviation.tag() == gimli::DW_TAG_subprogram)
+                || !abbreviation.attributes().iter().any(has_code)
+            {
+                continue;
+            }
+            let ranges = self.dwarf.die_ranges(unit, &unit.entry(offset).ok()?).ok()?;
+            let mut name = None;
+            // An entry comes before those inside it.
+            for address in ranges.flatten().flat_map(|range| within(addresses, range)) {
+                let nest = nests.entry(address).or_default();
+                nest.truncate(if is_inlined { nest.len() } else { 0 });
+                nest.push(
+                    name.get_or_insert_with(|| self.name(unit, offset, MOST_REFERENCES).unwrap_or_default())
+                        .clone(),
+                );
+            }
+        }
+        Some(nests)
+    }
+
+    /// The fullest name that an entry has, or that the entries it refers to have.
+    fn name(&self, unit: &Unit<'a>, offset: UnitOffset, references_left: usize) -> Option<String> {
+        let entry = unit.entry(offset).ok()?;
+        let text = |attribute| {
+            Some(self.dwarf.attr_string(unit, entry.attr_value(attribute)?).ok()?.to_string_lossy())
+        };
+        let referred = |attribute| {
+            let (info, (unit, offset)) = match entry.attr_value(attribute)? {
+                AttributeValue::UnitRef(offset) => (self, (unit, offset)),
+                AttributeValue::DebugInfoRef(offset) => (self, self.unit_at(offset)?),
+                AttributeValue::DebugInfoRefSup(offset) => {
+                    self.supplement.as_deref().and_then(|s| Some((s, s.unit_at(offset)?)))?
+                }
+                _ => return None,
+            };
+            info.name(unit, offset, references_left.checked_sub(1)?)
+        };
+        let linked = [gimli::DW_AT_linkage_name, gimli::DW_AT_MIPS_linkage_name].into_iter().find_map(text);
+        // In C that is an assembler's alias, such as __GI___libc_write.
+        linked
+            .and_then(|name| demangled(&name))
+            .or_else(|| {
+                [gimli::DW_AT_abstract_origin, gimli::DW_AT_specification].into_iter().find_map(referred)
+            })
+            .or_else(|| text(gimli::DW_AT_name).map(Cow::into_owned))
+    }
 }
 
-fn look_up(context: &Context<Reader<'_>>, address: u64) -> Option<Vec<Symbol>> {
-    let mut frames = context.find_frames(address).skip_all_loads().ok()?;
-    let mut symbols = Vec::new();
-    while let Some(frame) = frames.next().ok()? {
-        let name = frame.function.and_then(|function| Some(function.demangle().ok()?.into_owned()));
-        let source = frame.location.and_then(|at| Some((at.file?.to_owned(), at.line?)));
-        symbols.push(Symbol { name: name.unwrap_or_default(), source });
-    }
-    Some(symbols)
-}
-
-/// addr2line opens every unit up front, and libc has two thousand: two thirds of the time that it
-/// takes to name it. A unit whose abbreviations are given as empty is passed over at once.
-fn hide_other_units(dwarf: &mut Dwarf<Reader<'_>>, wanted: &BTreeSet<u64>) {
-    let mut is_wanted = HashMap::new();
-    let mut headers = dwarf.debug_aranges.headers();
-    while let Ok(Some(header)) = headers.next() {
-        let mut ranges = header.entries().flatten().map(|entry| entry.range());
-        let holds_one =
-            ranges.any(|range| wanted.range(range.begin..).next().is_some_and(|at| *at < range.end));
-        *is_wanted.entry(header.debug_info_offset()).or_default() |= holds_one;
-    }
-    // Units can share abbreviations, and a unit that lists no ranges may hold anything.
-    let mut is_needed = HashMap::new();
-    for unit in dwarf.units().map_while(Result::ok) {
-        let is_wanted = unit.debug_info_offset().and_then(|at| is_wanted.get(&at).copied()).unwrap_or(true);
-        *is_needed.entry(unit.debug_abbrev_offset()).or_insert(false) |= is_wanted;
-    }
-    let empty = Arc::new(Abbreviations::default());
-    for (offset, _) in is_needed.into_iter().filter(|(_, is_needed)| !is_needed) {
-        dwarf.abbreviations_cache.set::<Reader<'_>>(offset, Arc::clone(&empty));
-    }
+/// A range at 0 is that of a function which the linker has dropped.
+fn within(addresses: &BTreeSet<u64>, range: gimli::Range) -> impl Iterator<Item = u64> {
+    addresses
+        .range(range.begin..)
+        .copied()
+        .take_while(move |address| range.begin != 0 && *address < range.end)
 }

@@ -7,7 +7,7 @@ use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind};
 use perftap_common::recording::frame::FileOffset;
 
 use super::locate::{self, Located};
-use super::{Places, Symbol, dwarf};
+use super::{Places, demangled, dwarf};
 
 /// What compilers append to the pieces and copies that they make of one function.
 const CLONE_SUFFIXES: [&str; 7] =
@@ -18,8 +18,8 @@ pub fn name(located: &Located, offsets: &BTreeSet<FileOffset>) -> Result<Places,
         object::File::parse(&*located.bytes).map_err(|error| format!("its file cannot be read: {error}"))?;
     let debug_bytes = locate::debug_file(&file, &located.path);
     let debug = debug_bytes.as_deref().and_then(|bytes| object::File::parse(bytes).ok());
-    let addresses: Vec<Option<u64>> = offsets.iter().map(|offset| link_address(&file, *offset)).collect();
-    let (inlined, table) = rayon::join(
+    let addresses: BTreeSet<u64> = offsets.iter().filter_map(|offset| link_address(&file, *offset)).collect();
+    let (nests, table) = rayon::join(
         || dwarf::functions_at(debug.as_ref().unwrap_or(&file), &addresses),
         || Table::of([Some(&file), debug.as_ref()].into_iter().flatten()),
     );
@@ -39,20 +39,19 @@ pub fn name(located: &Located, offsets: &BTreeSet<FileOffset>) -> Result<Places,
             .filter(|range| address < range.1)?;
         Some(table.starting_at(*start).unwrap_or_else(|| format!("{module}+{start:#x}")))
     };
-    let places = offsets.iter().zip(addresses).zip(inlined).map(|((offset, address), mut symbols)| {
-        // The symbol table has the name that callers use; debug information has an internal alias.
-        match (address.and_then(|address| table.covering(address)), symbols.last_mut()) {
-            (Some(name), Some(outermost)) => outermost.name = name,
-            (None, Some(outermost)) if !outermost.name.is_empty() => {}
-            (name, _) => {
-                let name = name.or_else(|| stripped(address?));
-                symbols = Vec::from_iter(name.map(|name| Symbol { name, source: None }));
-            }
-        }
-        symbols.retain(|symbol| !symbol.name.is_empty());
-        (*offset, symbols)
-    });
-    Ok(places.collect())
+    let functions = |address: u64| {
+        let (outermost, inlined) = nests.get(&address).and_then(|nest| nest.split_first()).unzip();
+        let is_named = |name: &&String| !name.is_empty();
+        // The symbol table has the name that callers use; debug information may have an internal one.
+        let name = table
+            .covering(address)
+            .or_else(|| outermost.filter(is_named).cloned())
+            .or_else(|| stripped(address))?;
+        Some(inlined.unwrap_or_default().iter().rev().filter(is_named).cloned().chain([name]).collect())
+    };
+    let place =
+        |offset: &FileOffset| (*offset, link_address(&file, *offset).and_then(functions).unwrap_or_default());
+    Ok(offsets.iter().map(place).collect())
 }
 
 fn link_address(file: &object::File<'_>, offset: FileOffset) -> Option<u64> {
@@ -140,5 +139,5 @@ fn plainest<'a>(aliases: impl Iterator<Item = &'a Entry<'a>>) -> Option<String> 
         (*suffix == "@" || !rest.starts_with(char::is_alphabetic)).then_some(stem.len())
     });
     let stem = &name[..suffixes.min().filter(|length| *length > 0).unwrap_or(name.len())];
-    Some(addr2line::demangle_auto(stem.into(), None).into_owned())
+    demangled(stem).or_else(|| Some(stem.into()))
 }

@@ -12,20 +12,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{FileOffset, Identity, Location, Module};
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
 
 use crate::reading::Recorded;
 
-/// A function at some place. Stored in recordings, so its fields stay as they are.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Symbol {
-    pub name: String,
-    pub source: Option<(String, u32)>,
-}
-
 /// The functions at each place of a module: inlined ones first, and last the one that holds them.
 /// None where the module says nothing of the place.
-pub type Places = BTreeMap<FileOffset, Vec<Symbol>>;
+pub type Places = BTreeMap<FileOffset, Vec<String>>;
 
 type Key = (Vec<u8>, Identity);
 
@@ -110,6 +102,16 @@ fn unnamed(window: &Recorded, names: &Names) -> HashMap<Key, Need> {
         }
     }
     needs
+}
+
+/// `None` unless the name is a mangled one, of Rust or of C++.
+fn demangled(name: &str) -> Option<String> {
+    let of_cpp = || cpp_demangle::Symbol::new(name).ok()?.demangle().ok();
+    match rustc_demangle::try_demangle(name) {
+        Ok(of_rust) => Some(format!("{of_rust:#}")),
+        // Without the prefix, a C function called `f` would be read as the type `float`.
+        Err(_) => name.starts_with("_Z").then(of_cpp).flatten(),
+    }
 }
 
 fn look_up((path, identity): &Key, need: &Need) -> Result<Places, String> {
