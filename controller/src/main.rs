@@ -21,7 +21,6 @@ mod symbols;
 use clap::Parser;
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
-#[cfg_attr(test, expect(dead_code))]
 extern "C" fn main() -> std::ffi::c_int {
     console::prepare();
     let outcome = std::panic::catch_unwind(|| commands::dispatch(cli::Cli::parse().command));
