@@ -8,7 +8,6 @@ use crate::collect::code::Address;
 use crate::collect::code::image::{Image, Source};
 use crate::collect::code::jit::Functions;
 use crate::collect::code::space::Space;
-use crate::collect::cpus;
 use crate::collect::record::{Backlog, Layout, Record, Sample, Task, Words};
 use crate::collect::unwind::{self, Code, Place, Step};
 
@@ -27,7 +26,7 @@ pub fn ring(bytes: &[u8]) {
     }
 }
 
-/// `/proc/PID/maps`, a perf map and a list of CPUs.
+/// `/proc/PID/maps`, and a perf map.
 pub fn text(bytes: &[u8]) {
     let addresses = || Words(bytes.as_chunks().0).iter().map(|word| Address(word % 0x10000));
     let space = Space::from_maps(bytes, 0, 1, Pid(1));
@@ -39,7 +38,6 @@ pub fn text(bytes: &[u8]) {
     for address in addresses() {
         assert!(functions.find(address, 0).is_none_or(|(function, within)| within < function.length.into()));
     }
-    cpus::parse_list(&String::from_utf8_lossy(bytes));
 }
 
 /// The bytes are an ELF file, and also the registers and the stack of a sample in it.

@@ -20,6 +20,7 @@
 
 mod collect;
 mod coverage;
+mod cpu_claim;
 mod diagnostics;
 mod embedded;
 mod guest;

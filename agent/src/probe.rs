@@ -2,13 +2,14 @@
 
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
+use perftap_common::cpus::Cpus;
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{Counter, Missing, Sampling};
 use perftap_common::spec::Spec;
 
-use crate::collect::cpus;
 use crate::collect::plan::Plan;
 use crate::collect::streams::Streams;
+use crate::collect::{cpus, per_cpu};
 use crate::guest;
 use crate::kernel::{Kernel, Linux, attr, current_tid, seccomp};
 
@@ -22,16 +23,22 @@ pub struct Abilities {
 /// What this user could measure of `spec` on this machine.
 pub fn abilities(spec: &Spec) -> Abilities {
     let kernel = seccomp::kernel(Some(&harmless_filters()));
-    let plan = Plan::new(kernel, spec);
-    let buffers = plan.sampler.map(|(_, attr)| {
+    let plan = Plan::new(kernel, spec, None);
+    let buffers = plan.sampler.as_ref().map(|sampler| {
         let cpus = cpus::choose(kernel, [(Pid::current(), current_tid())].into_iter()).cpus;
-        Streams::open(kernel, &cpus, Some(&attr)).map(|streams| (cpus.len(), streams.largest_ring_bytes()))
+        Streams::open(kernel, &cpus, Some(sampler.attr()))
+            .map(|streams| (cpus.len(), streams.largest_ring_bytes()))
     });
     Abilities {
         counters: plan.counters.into_iter().map(|p| p.counter).collect(),
         sampling: plan.sampling,
         buffers,
     }
+}
+
+/// Says why this user cannot measure these whole CPUs, if that is so.
+pub fn check_cpus(wanted: &Cpus) -> Result<(), String> {
+    per_cpu::resolve(seccomp::kernel(Some(&harmless_filters())), wanted).map(drop)
 }
 
 /// The value for `PERFTAP_SECCOMP`. The process must have one thread.

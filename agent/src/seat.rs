@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use perftap_common::control::{Bell, Board, Error, Medium, Remains, Result, Shm, Slot, Wanted};
+use perftap_common::control::{Bell, Board, Error, Medium, Member, Remains, Result, Shm, Slot, Wanted};
 use perftap_common::name::Segment;
 use perftap_common::process::ProcessId;
 use perftap_common::settings::Settings;
@@ -81,6 +81,11 @@ impl Seat {
         *self = seat;
         self.listen();
         Ok(())
+    }
+
+    /// Whether no other of `members` comes before us. What a session does just once, its first agent does.
+    pub fn is_first_among<'a>(&self, members: impl IntoIterator<Item = &'a Member>) -> bool {
+        members.into_iter().all(|member| !member.is_serving() || member.index >= self.index)
     }
 
     pub fn answer(&self) -> Result<()> {

@@ -4,7 +4,10 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use perftap_common::clock;
-use perftap_common::control::{Activity, Bell, Error, Header, Medium, Member, Order, Result, exited};
+use perftap_common::control::{
+    self, Activity, Bell, EXIT, Error, Header, Medium, Member, Order, Result, START, STOP, Wanted, exited,
+    forward,
+};
 use perftap_common::process::Stat;
 use perftap_common::recording::directory;
 use perftap_common::recording::frame::Ending;
@@ -30,6 +33,9 @@ const HANDOVER: Duration = Duration::from_millis(100);
 /// How soon we look again while an agent above us measures our process.
 const SITTING_OUT_POLL_NS: u64 = 5_000_000;
 
+/// AMD's agent spins, so it takes a command within microseconds unless it is busy with the last.
+const FORWARD_PATIENCE: Duration = Duration::from_secs(1);
+
 pub struct Watch<'a> {
     settings: &'a Settings,
     harmless_filters: Option<String>,
@@ -38,6 +44,8 @@ pub struct Watch<'a> {
     window: Option<Window>,
     /// The last order that we have opened a window for, or failed to.
     attempted: Option<u64>,
+    /// The order that was open when we last looked for something to forward.
+    forwarded: Option<u64>,
     joined_ns: u64,
     /// When the open order's time is up.
     deadline_ns: Option<u64>,
@@ -57,6 +65,7 @@ impl<'a> Watch<'a> {
             seat,
             window: None,
             attempted: None,
+            forwarded: None,
             joined_ns: clock::monotonic_ns(),
             deadline_ns: None,
             next_flush_ns: 0,
@@ -72,6 +81,12 @@ impl<'a> Watch<'a> {
     /// Calls `ready` once the session's present state has been carried out.
     pub fn run(mut self, ready: impl FnOnce()) {
         note!(Info, "joined {}", self.settings.segment);
+        if self.settings.starts_at_once
+            && self.seat.wanted.last_window.is_none()
+            && let Err(error) = self.seat.board.start(&control::Request::default())
+        {
+            note!(Error, "{error}");
+        }
         let mut ready = Some(ready);
         let mut last_error = String::new();
         let farewell = loop {
@@ -142,11 +157,32 @@ impl<'a> Watch<'a> {
             Some(_) => {}
             None => self.deadline_ns = None,
         }
-        let is_measuring = self.window.is_some() || self.is_sitting_out;
+        self.forward(&wanted)?;
+        // Another agent may be measuring for us.
+        let is_measuring =
+            self.window.is_some() || (wanted.order.is_some() && self.seat.slot.failure.is_none());
         self.seat.slot.activity = if is_measuring { Activity::Measuring } else { Activity::Idle };
         self.seat.slot.acknowledged = wanted.sequence;
         // After `exit`, leaving is the answer.
         if wanted.exit { Ok(()) } else { self.seat.answer() }
+    }
+
+    /// Sends the change of state on to AMD's agent, whoever or whatever has caused it.
+    fn forward(&mut self, wanted: &Wanted) -> Result<()> {
+        let open = wanted.order.as_ref().map(|order| order.id);
+        let was_open = std::mem::replace(&mut self.forwarded, open);
+        let Some(segment) = self.settings.forward.as_ref().filter(|_| open != was_open || wanted.exit) else {
+            return Ok(());
+        };
+        if self.seat.is_first_among(&self.seat.board.members()?) {
+            // A window that was open before this thread came has been forwarded already.
+            let start = open.filter(|id| *id >= self.joined_ns).map(|_| START);
+            let mut commands =
+                [was_open.map(|_| STOP), start, wanted.exit.then_some(EXIT)].into_iter().flatten();
+            let outcome = commands.try_for_each(|command| forward::send(segment, command, FORWARD_PATIENCE));
+            self.seat.slot.note_forwarding(outcome.inspect_err(|why| note!(Warn, "{why}")));
+        }
+        Ok(())
     }
 
     fn open(&mut self, order: &Order) -> Result<()> {
@@ -155,6 +191,13 @@ impl<'a> Watch<'a> {
         others.retain(|member| member.is_live() && member.slot.process != me);
         let joined_late = order.id < self.joined_ns;
         self.deadline_ns = order.duration_ns.map(|duration| order.id.saturating_add(duration));
+        let were_there = || others.iter().filter(|member| member.slot.joined_ns <= order.id);
+        if order.spec.cpus.is_some()
+            && (order.id < self.seat.slot.joined_ns || !self.seat.is_first_among(were_there()))
+        {
+            (self.attempted, self.seat.slot.failure) = (Some(order.id), None);
+            return Ok(());
+        }
         // We may have inherited the events of an agent above us, and nothing may count twice.
         if order.id < self.seat.slot.joined_ns && coverage::is_covered_by(&others, me, self.settings.launch) {
             self.is_sitting_out = true;
@@ -163,8 +206,7 @@ impl<'a> Watch<'a> {
         self.attempted = Some(order.id);
         self.seat.slot.failure = None;
         let mut tree = self.tree.clone();
-        let were_there = others.iter().filter(|member| member.slot.joined_ns <= order.id);
-        tree.foreign = were_there.map(|member| member.slot.process).collect();
+        tree.foreign = were_there().map(|member| member.slot.process).collect();
         let opening = Opening {
             kernel: self.kernel(),
             tree,
@@ -186,8 +228,7 @@ impl<'a> Watch<'a> {
                 self.next_flush_ns = window.start_ns + clock::nanos(self.settings.flush);
                 self.window = Some(window);
             }
-            Err(error) => {
-                let why = directory::explain(&self.seat.output, &error);
+            Err(why) => {
                 note!(Error, "{why}");
                 self.seat.slot.fail(order.window, why.clone());
                 // All or nothing, unless the others have been measuring for a while.

@@ -13,10 +13,13 @@ use parking_lot::Mutex;
 use perftap_common::control::{Order, Slot};
 use perftap_common::name::SessionName;
 use perftap_common::process::{self, ProcessId};
+use perftap_common::recording::directory;
 use perftap_common::recording::frame::{Begin, Ending, Frame};
+use perftap_common::spec::Spec;
 
 use crate::collect::tree::Tree;
-use crate::collect::{Collector, Prepared};
+use crate::collect::{Collector, Prepared, per_cpu};
+use crate::cpu_claim::CpuClaim;
 use crate::guest;
 use crate::kernel::Kernel;
 use crate::output::Output;
@@ -38,15 +41,20 @@ pub struct Window {
     drain: Option<Drain>,
     collector: Arc<Mutex<Collector>>,
     output: Output,
+    claim: Option<CpuClaim>,
 }
 
 impl Window {
-    /// Fails only if the recording cannot be written.
-    pub fn open(opening: Opening<'_>) -> io::Result<Self> {
+    /// Fails only if the recording cannot be written, or whole CPUs cannot be had.
+    pub fn open(opening: Opening<'_>) -> Result<Self, String> {
         let Opening { kernel, tree, order, session, directory, slot, joined_late } = opening;
         let host = process::host();
-        let mut output = Output::create(directory, order.window, &host, slot.process.pid)?;
-        let mut collector = Prepared::new(kernel, tree, &order.spec).go();
+        let unwritable = |error| directory::explain(directory, &error);
+        let mut output =
+            Output::create(directory, order.window, &host, slot.process.pid).map_err(unwritable)?;
+        let (prepared, claim) =
+            prepare(kernel, tree, &order.spec, session).inspect_err(|_| output.discard())?;
+        let mut collector = prepared.go();
         let mut frames = vec![Frame::Begin(Box::new(Begin {
             session: session.to_string(),
             window: order.window,
@@ -59,14 +67,17 @@ impl Window {
             joined_late,
             counters: collector.counters(),
             sampling: collector.sampling(),
+            metrics: order.spec.metrics.clone(),
+            is_per_cpu: claim.is_some(),
+            start_span_ns: collector.start_span_ns,
         }))];
         frames.extend(collector.take_news());
-        output.append(&frames).inspect_err(|_| output.discard())?;
+        output.append(&frames).inspect_err(|_| output.discard()).map_err(unwritable)?;
         let start_ns = collector.start_ns;
         let collector = Arc::new(Mutex::new(collector));
         // With no thread to spare the rings are drained at each flush, and what that loses is reported.
         let drain = Drain::start(&collector);
-        Ok(Self { order: order.clone(), start_ns, drain, collector, output })
+        Ok(Self { order: order.clone(), start_ns, drain, collector, output, claim })
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
@@ -80,12 +91,26 @@ impl Window {
         let mut frames = self.collector.lock().checkpoint(true);
         frames.extend(caveat.map(|text| Frame::Caveat(text.into())));
         frames.push(Frame::End(ending));
+        // Before the answer, upon which another session may want these CPUs.
+        self.claim.take_if(|_| ending != Ending::Suspended);
         self.output.restore().and(self.output.append(&frames))
     }
 
     pub fn discard(self) {
         self.output.discard();
     }
+}
+
+fn prepare(
+    kernel: &'static dyn Kernel,
+    tree: Tree,
+    spec: &Spec,
+    session: &SessionName,
+) -> Result<(Prepared, Option<CpuClaim>), String> {
+    let Some(wanted) = &spec.cpus else { return Ok((Prepared::for_tree(kernel, tree, spec), None)) };
+    let cpus = per_cpu::resolve(kernel, wanted)?;
+    let claim = CpuClaim::take(kernel, &cpus, session)?;
+    Ok((Prepared::for_cpus(kernel, cpus, spec)?, Some(claim)))
 }
 
 impl Drop for Window {

@@ -7,7 +7,10 @@
 
 pub mod clock;
 pub mod control;
+pub mod cpus;
 pub mod event;
+pub mod formula;
+pub mod metric;
 pub mod name;
 pub mod private;
 pub mod process;

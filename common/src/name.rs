@@ -82,6 +82,15 @@ impl Segment {
         Self(format!("perftap.{uid}.{session}"))
     }
 
+    /// The segment that AMD's controller uses for `--session NAME`.
+    pub fn of_rocsys(name: &str) -> Self {
+        let letters = name.bytes().filter(u8::is_ascii_alphabetic);
+        Self(
+            (111 * letters.map(|letter| u64::from(letter.to_ascii_lowercase() - b'a' + 1)).sum::<u64>())
+                .to_string(),
+        )
+    }
+
     /// The segment whose board has this name in `/dev/shm`, if it is a board's name.
     pub fn from_board_name(file_name: &str) -> Option<Self> {
         file_name.strip_prefix(BOARD_PREFIX).map(|name| Self(name.into()))
@@ -125,6 +134,14 @@ mod tests {
         for name in ["", "  ", "a/b", "..", "a\nb", "a\0b", &"x".repeat(201)] {
             assert!(name.parse::<SessionName>().is_err(), "{name:?}");
         }
+    }
+
+    #[test]
+    fn derives_amds_names() {
+        assert_eq!(
+            ["abc", "test", "A-b_C 1"].map(|name| Segment::of_rocsys(name).to_string()),
+            ["666", "7104", "666"]
+        );
     }
 
     #[test]

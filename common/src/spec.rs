@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::cpus::Cpus;
 use crate::event::{self, Event};
+use crate::metric::Metric;
 
 const DEFAULT_COUNTERS: &str =
     "task-clock,page-faults,context-switches,cpu-migrations,cycles,instructions,branch-misses,cache-misses";
@@ -18,6 +20,11 @@ const MAX_STACK_BYTES: u64 = 65_528;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spec {
     pub counters: Vec<Event>,
+    /// Other counters, that windows take in turn with the first.
+    pub later_sets: Vec<Vec<Event>>,
+    pub metrics: Vec<Metric>,
+    /// Whole CPUs to measure, in place of the job.
+    pub cpus: Option<Cpus>,
     pub sample_event: Event,
     /// `None` for counters only.
     pub rate: Option<Rate>,
@@ -36,6 +43,9 @@ impl Default for Spec {
     fn default() -> Self {
         Self {
             counters: event::parse_list(DEFAULT_COUNTERS).expect("the default counters are known"),
+            later_sets: Vec::new(),
+            metrics: Vec::new(),
+            cpus: None,
             sample_event: event::parse_event("cpu-clock").expect("cpu-clock is known"),
             rate: Some(DEFAULT_RATE),
             stack_bytes: 32 * 1024,
@@ -46,7 +56,10 @@ impl Default for Spec {
 /// What a user asked to be different from a spec.
 #[derive(Clone, Debug, Default)]
 pub struct Changes {
-    pub counters: Option<Vec<Event>>,
+    /// One set, or several to take in turn; none leaves the counters as they are.
+    pub sets: Vec<Vec<Event>>,
+    pub metrics: Vec<Metric>,
+    pub cpus: Option<Cpus>,
     pub sample_event: Option<Event>,
     pub hertz: Option<u64>,
     pub period: Option<u64>,
@@ -65,11 +78,39 @@ impl Spec {
             }
             (None, None) => self.rate,
         };
+        let (counters, later_sets) = changes.sets.split_first().unwrap_or((&self.counters, &self.later_sets));
         Self {
-            counters: changes.counters.clone().unwrap_or_else(|| self.counters.clone()),
+            counters: counters.clone(),
+            later_sets: later_sets.into(),
+            metrics: if changes.metrics.is_empty() { &self.metrics } else { &changes.metrics }.clone(),
+            cpus: changes.cpus.clone().or_else(|| self.cpus.clone()),
             sample_event: changes.sample_event.clone().unwrap_or_else(|| self.sample_event.clone()),
             rate,
             stack_bytes: changes.stack_bytes.unwrap_or(self.stack_bytes),
+        }
+    }
+
+    pub fn sets(&self) -> impl Iterator<Item = &Vec<Event>> {
+        [&self.counters].into_iter().chain(&self.later_sets)
+    }
+
+    /// The names that a metric may use without their being looked up.
+    pub fn counter_names(&self) -> Vec<&str> {
+        self.sets().flatten().map(|event| event.name.as_str()).collect()
+    }
+
+    /// What the window with this `turn` measures: one set, and the events that its metrics need.
+    pub fn for_window(&self, turn: usize) -> Self {
+        let mut counters = self.sets().nth(turn % (1 + self.later_sets.len())).cloned().unwrap_or_default();
+        add_missing(&mut counters, self.metrics.iter().flat_map(Metric::events));
+        Self { counters, later_sets: Vec::new(), ..self.clone() }
+    }
+}
+
+pub(crate) fn add_missing(events: &mut Vec<Event>, more: impl IntoIterator<Item = Event>) {
+    for event in more {
+        if events.iter().all(|other| other.name != event.name) {
+            events.push(event);
         }
     }
 }

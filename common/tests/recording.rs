@@ -24,6 +24,9 @@ fn begin() -> Frame {
         joined_late: false,
         counters: vec![Counter { name: "page-faults".into(), unit: Unit::Events, source: Ok(Source::Perf) }],
         sampling: None,
+        metrics: vec![],
+        is_per_cpu: false,
+        start_span_ns: 0,
     }))
 }
 

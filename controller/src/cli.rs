@@ -7,12 +7,11 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use perftap_common::clock::{self, parse_duration};
 use perftap_common::control::{MAX_LABEL_BYTES, Request};
-use perftap_common::event::{self, Event};
 use perftap_common::name::{Segment, SessionName};
 use perftap_common::settings::parse_interval;
-use perftap_common::spec::{self, Changes};
+use perftap_common::spec::Changes;
 
-use crate::failure::Failure;
+use crate::what::What;
 
 /// Open and close measured windows on a running job.
 #[derive(Parser)]
@@ -65,6 +64,9 @@ pub enum Command {
     /// Write a recording's samples for another tool
     #[command(after_help = "Example:\n  perftap export perftap-demo -w 2 --format folded -o stacks.txt")]
     Export(Export),
+    /// List events and metrics, and whether this user can have each here
+    #[command(after_help = "Example:\n  perftap list cache")]
+    List(List),
     /// Say what can be measured here, and what would enable the rest
     Doctor(Format),
     /// Print the path of the library to preload
@@ -74,7 +76,7 @@ pub enum Command {
     LibPath(Format),
     /// The process of an outside agent
     #[command(hide = true)]
-    Agent { pid: u32 },
+    Agent { pid: Option<u32> },
 }
 
 #[derive(Args, Clone, Copy)]
@@ -91,40 +93,23 @@ pub struct Which {
     pub session: Option<SessionName>,
     /// The segment of the command word, verbatim [default: perftap.UID.NAME]
     #[arg(long, value_name = "SEGMENT")]
-    pub shm: Option<Segment>,
+    shm: Option<Segment>,
+    /// The segment that AMD's controller uses for this session name
+    #[arg(long, value_name = "NAME", conflicts_with = "shm")]
+    rocsys: Option<String>,
+}
+
+impl Which {
+    pub fn segment(&self) -> Option<Segment> {
+        self.shm.clone().or_else(|| self.rocsys.as_deref().map(Segment::of_rocsys))
+    }
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "What to measure")]
-pub struct What {
-    /// The events to count, in perf's syntax, separated by commas
-    #[arg(short, long = "events", visible_alias = "event", value_name = "EVENTS")]
-    events: Vec<String>,
-    /// Samples a second; 0 for counters only [default: 999]
-    #[arg(short = 'F', long, value_name = "HZ", value_parser = spec::parse_hertz)]
-    frequency: Option<u64>,
-    /// Sample every so many events instead
-    #[arg(short = 'c', long, conflicts_with = "frequency", value_parser = spec::parse_period)]
-    period: Option<u64>,
-    /// The event to sample on [default: cpu-clock]
-    #[arg(long, value_name = "EVENT", value_parser = event::parse_event)]
-    sample_event: Option<Event>,
-    /// How much of the stack to unwind, up to 64K [default: 32K]
-    #[arg(long, value_name = "BYTES", value_parser = spec::parse_stack_bytes)]
-    stack_size: Option<u32>,
-}
-
-impl What {
-    pub fn changes(&self) -> Result<Changes, Failure> {
-        let counters = (!self.events.is_empty()).then(|| event::parse_list(&self.events.join(",")));
-        Ok(Changes {
-            counters: counters.transpose().map_err(|error| Failure::Usage(error.to_string()))?,
-            sample_event: self.sample_event.clone(),
-            hertz: self.frequency,
-            period: self.period,
-            stack_bytes: self.stack_size,
-        })
-    }
+pub struct Forward {
+    /// Also send each command to the agent of AMD's that watches this segment
+    #[arg(long, value_name = "SEGMENT")]
+    pub forward_shm: Option<Segment>,
 }
 
 #[derive(Args)]
@@ -162,8 +147,8 @@ pub struct Setup {
     /// How often the agent looks for a bare command [default: 100ms]
     #[arg(long, value_name = "TIME", value_parser = parse_interval)]
     pub poll: Option<Duration>,
-    /// How often an open window is written out [default: 200ms]
-    #[arg(long, value_name = "TIME", value_parser = parse_interval)]
+    /// How often counters are read and an open window is written out [default: 200ms]
+    #[arg(long, visible_alias = "interval", value_name = "TIME", value_parser = parse_interval)]
     pub flush: Option<Duration>,
 }
 
@@ -175,6 +160,8 @@ pub struct Control {
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
     pub timeout: Duration,
     #[command(flatten)]
+    pub forward: Forward,
+    #[command(flatten)]
     pub format: Format,
 }
 
@@ -184,11 +171,13 @@ pub struct Run {
     pub which: Which,
     #[command(flatten)]
     pub setup: Setup,
+    #[command(flatten)]
+    pub forward: Forward,
     /// Measure from a process of its own, and put nothing into the job
     #[arg(long)]
     pub outside: bool,
     /// Open a window before the command begins
-    #[arg(long)]
+    #[arg(long, conflicts_with = "forward_shm")]
     pub start: bool,
     #[command(flatten)]
     pub naming: Naming,
@@ -201,9 +190,11 @@ pub struct Run {
 
 #[derive(Args)]
 pub struct Attach {
-    /// The process
+    /// The process; with -a or -C there need be none
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    pub pid: u32,
+    pub pid: Option<u32>,
+    #[command(flatten)]
+    pub forward: Forward,
     #[command(flatten)]
     pub which: Which,
     #[command(flatten)]
@@ -256,9 +247,20 @@ pub struct Selection {
 }
 
 #[derive(Args)]
+pub struct List {
+    /// Only those with this in their name or meaning
+    pub pattern: Option<String>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
 pub struct Report {
     #[command(flatten)]
     pub selection: Selection,
+    /// A metric to derive from the recorded counters
+    #[arg(long = "metric", value_name = "NAME=FORMULA")]
+    pub metrics: Vec<String>,
     #[command(flatten)]
     pub format: Format,
 }

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
-use perftap_common::control::{self, Bell, Issued, Medium, Member, Order, Presence, Request};
+use perftap_common::control::{self, Bell, Issued, Medium, Member, Order, Presence, Request, forward};
+use perftap_common::name::Segment;
 use perftap_common::process::Stat;
 use perftap_common::recording::{WindowNumber, directory};
 
@@ -17,6 +18,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(20);
 pub struct Client {
     pub session: Session,
     timeout: Duration,
+    /// Where we send commands on to, if the session's agents do not.
+    forward: Option<Segment>,
 }
 
 pub struct Started {
@@ -27,7 +30,33 @@ pub struct Started {
 
 impl Client {
     pub fn new(session: Session, timeout: Duration) -> Self {
-        Self { session, timeout }
+        Self { session, timeout, forward: None }
+    }
+
+    pub fn forwarding_to(self, segment: Option<&Segment>) -> Self {
+        let by_agents = self.session.wanted.session.forward.clone();
+        Self { forward: segment.filter(|segment| Some(segment.to_string()) != by_agents).cloned(), ..self }
+    }
+
+    pub fn forwards_itself(&self) -> bool {
+        self.forward.is_some()
+    }
+
+    /// Sends on a command that our own agents have carried out, or finds out how they fared with it.
+    pub fn forward(&self, command: u32) -> Result<()> {
+        let outcome = match &self.forward {
+            Some(segment) if *segment == self.session.segment => {
+                Err(format!("{segment} is the session's own segment; name AMD's"))
+            }
+            Some(segment) => forward::send(segment, command, self.timeout),
+            None => self
+                .session
+                .members
+                .iter()
+                .find_map(|member| member.slot.unforwarded.clone())
+                .map_or(Ok(()), Err),
+        };
+        Ok(outcome.map_err(|why| Failure::NoAnswer(format!("perftap has obeyed, but {why}")))?)
     }
 
     /// All or nothing: if an agent fails or is silent, the others undo their start.

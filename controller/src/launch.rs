@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, bail};
 use perftap_agent::probe;
-use perftap_common::name::SessionName;
+use perftap_common::name::{BadName, Segment, SessionName};
 use perftap_common::private;
 use perftap_common::process::Pid;
 use perftap_common::recording::directory;
@@ -19,7 +19,8 @@ use perftap_common::spec::Changes;
 use crate::cli::{Setup, Which};
 use crate::failure::Failure;
 use crate::sessions::{self, Session};
-use crate::{console, library, symbols};
+use crate::what::What;
+use crate::{console, library, symbols, vendor};
 
 /// What an outside agent prints when controllers can reach it.
 pub const READY: &str = "ready";
@@ -35,22 +36,33 @@ impl Plan {
     pub fn new(
         which: &Which,
         setup: &Setup,
-        changes: &Changes,
+        forward: Option<&Segment>,
+        what: &What,
         fallback: SessionName,
     ) -> Result<Self, Failure> {
+        let usage = |error: BadName| Failure::Usage(error.to_string());
         let mut variables = sessions::variables(which);
-        let name = sessions::named(which)?.map_or(fallback, |named| named.name);
+        forward.iter().for_each(|segment| variables.set(settings::FORWARD, segment.to_string()));
+        let name = variables.session().map_err(usage)?.unwrap_or(fallback);
         variables.set_session(name.as_str());
         variables.remove(settings::LAUNCH);
         variables.set(settings::SECCOMP, probe::harmless_filters());
-        variables.set_changes(changes);
+        if variables.get(settings::EVENTS).is_none() && !what.has_events() {
+            // Read here, where the CPU maker's names are known.
+            let mut notices = Vec::new();
+            let sets = variables.amd_counters(&vendor::catalog(), &mut notices);
+            notices.iter().for_each(|notice| console::tell(notice));
+            variables.set_changes(&Changes { sets, ..Changes::default() });
+        }
+        let inherited = Settings::new(name.clone(), &variables).map_err(usage)?.defaults;
+        variables.set_changes(&what.changes(&inherited)?);
         for (variable, interval) in [(settings::POLL, setup.poll), (settings::FLUSH, setup.flush)] {
             interval
                 .into_iter()
                 .for_each(|interval| variables.set(variable, interval.as_secs_f64().to_string()));
         }
         setup.output.iter().for_each(|output| variables.set(settings::OUTPUT, output));
-        let settings = Settings::new(name, &variables).map_err(|error| Failure::Usage(error.to_string()))?;
+        let settings = Settings { notices: Vec::new(), ..Settings::new(name, &variables).map_err(usage)? };
         if let Some(fault) = settings.faults.first() {
             return Err(Failure::Usage(fault.clone()));
         }
@@ -97,7 +109,7 @@ impl Plan {
     /// This process's environment with our variables, and with `library` alone of ours preloaded.
     pub fn environment(&self, library: Option<&Path>) -> Vec<(OsString, OsString)> {
         let mut environment: Vec<_> = std::env::vars_os().collect();
-        environment.retain(|(name, _)| !name.as_bytes().starts_with(settings::PREFIX.as_bytes()));
+        environment.retain(|(name, _)| !Variables::includes(name));
         let theirs =
             environment.iter().position(|(name, _)| name == "LD_PRELOAD").map(|at| environment.remove(at).1);
         let entries = theirs.iter().flat_map(|list| list.as_bytes().split(|byte| b": ".contains(byte)));
@@ -113,13 +125,14 @@ impl Plan {
         environment
     }
 
-    /// Starts an agent for `target` in a process that is nobody's child, and waits until it is ready.
-    pub fn start_outside_agent(&self, target: Pid) -> Result<()> {
+    /// Starts an agent for `target`, or for no job, in a process that is nobody's child, and waits until it is ready.
+    pub fn start_outside_agent(&self, target: Option<Pid>) -> Result<()> {
         let (answer, to_us) = io::pipe()?;
         let mut agent = Command::new("/proc/self/exe");
         agent
             .arg0("perftap")
-            .args(["agent", &target.to_string()])
+            .arg("agent")
+            .args(target.map(|pid| pid.to_string()))
             .env_clear()
             .envs(self.variables.0.iter().cloned());
         let spawned = agent.stdin(Stdio::null()).stdout(to_us).stderr(Stdio::null()).current_dir("/").spawn();

@@ -17,6 +17,8 @@ mod reading;
 mod render;
 mod sessions;
 mod symbols;
+mod vendor;
+mod what;
 
 use clap::Parser;
 

@@ -78,7 +78,7 @@ pub fn variables(which: &Which) -> Variables {
     } else if let (None, Ok(job)) = (variables.get(settings::SESSION), std::env::var("SLURM_JOB_ID")) {
         variables.set_session(&format!("slurm-{job}"));
     }
-    if let Some(segment) = &which.shm {
+    if let Some(segment) = which.segment() {
         variables.set(settings::SHM, segment.to_string());
     }
     variables
@@ -86,24 +86,27 @@ pub fn variables(which: &Which) -> Variables {
 
 pub fn named(which: &Which) -> Result<Option<Named>, Failure> {
     let variables = variables(which);
-    let by_segment =
-        || variables.get(settings::SHM).map(|segment| SessionName::after_program(segment.as_ref()));
-    let named = variables.session().and_then(|name| {
-        name.or_else(by_segment)
-            .map(|name| Ok(Named { segment: variables.segment(&name)?, name }))
-            .transpose()
-    });
-    named.map_err(|error| Failure::Usage(error.to_string()))
+    let named = variables
+        .session()
+        .and_then(|name| name.map(|name| Ok(Named { segment: variables.segment(&name)?, name })).transpose());
+    let mut named = named.map_err(|error| Failure::Usage(error.to_string()))?;
+    // A session that watches a segment of another name is still known by its own.
+    if let Some(named) =
+        named.as_mut().filter(|named| which.segment().is_none() && !named.segment.board_path().exists())
+        && let Some(session) = live().into_iter().find(|session| *session.name() == named.name)
+    {
+        named.segment = session.segment;
+    }
+    Ok(named)
 }
 
 /// Finds the live session that `which` means. It is waited for during `grace`, since its job may
 /// have been launched a moment ago, or be putting its segments back.
 pub fn find(which: &Which, grace: Duration) -> Result<Session> {
-    let named = named(which)?;
     let began = Instant::now();
     loop {
         let is_last_try = began.elapsed() >= grace;
-        match &named {
+        match &named(which)? {
             Some(named) => match Session::read(&named.segment) {
                 Ok(session) if session.is_live() => return Ok(session),
                 Ok(_) | Err(control::Error::Gone) if is_last_try => return Err(absence(named).into()),

@@ -1,10 +1,13 @@
 //! Everything that users type, and `/proc/PID/stat`.
 #![no_main]
 
+use perftap_common::cpus::Cpus;
+use perftap_common::event::pmc;
+use perftap_common::formula::Formula;
 use perftap_common::name::{Segment, SessionName};
 use perftap_common::process::Stat;
 use perftap_common::settings::Launch;
-use perftap_common::{clock, event, spec};
+use perftap_common::{clock, event, metric, spec};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     Stat::parse(bytes);
@@ -14,8 +17,15 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(name) = text.parse::<SessionName>() {
         assert!(Segment::of(0, &name).board_path().parent() == Some("/dev/shm".as_ref()));
     }
-    // Names travel to the agent as text.
-    for event in event::parse_list(text).unwrap_or_default() {
-        assert_eq!(event::parse_event(&event.name), Ok(event));
+    // These travel to the agent as text.
+    if let Ok(sets) = event::parse_sets(text) {
+        assert_eq!(event::parse_sets(&event::spell(&sets)), Ok(sets));
     }
+    for metric in metric::parse(text, &[]).unwrap_or_default() {
+        assert_eq!(Formula::parse_verbatim(&metric.formula).map(|formula| formula.to_string()), Ok(metric.formula));
+    }
+    if let Ok(cpus) = Cpus::parse(text) {
+        assert_eq!(Cpus::parse(&cpus.spelling()), Ok(cpus));
+    }
+    let _ = pmc::parse(text, &event::Catalog::default(), pmc::PassOver::GpuNames);
 });

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use perftap_tests::*;
 
-const BENCHMARKS: [(&str, fn()); 7] = [
+const BENCHMARKS: [(&str, fn()); 8] = [
     ("idle", idle),
     ("script", script),
     ("programs", real_programs),
     ("threads", threads),
     ("kill", kill),
+    ("amdsys", amdsys),
     ("windows", windows),
     ("hour", hour),
 ];
@@ -170,6 +171,18 @@ fn kill() {
             / 1e6
     });
     println!("  a killed job that filled every CPU lacks its last {} ms", spread(missing.collect(), 0));
+}
+
+fn amdsys() {
+    let lab = Lab::new();
+    let _jobs = [(); 4].map(|()| lab.worker(&format!("--shm {}", lab.session)));
+    lab.sh(&format!("{} toggle {} 500 30", host("amdsys"), lab.session));
+    lab.sh("perftap exit");
+    // A window that an agent has opened and closed is two commands that have reached it.
+    let windows = lab.report();
+    let whole = windows.iter().filter(|window| window["complete"] == true);
+    let arrived: usize = whole.map(|window| 2 * window.list("processes").len()).sum();
+    println!("  of 500 commands 30 ms apart to each of 4 agents, {arrived} of 2000 arrived");
 }
 
 fn windows() {

@@ -131,6 +131,7 @@ static void obey(const char *verb, const char *text) {
     else if (IS("touch-everywhere")) touch_everywhere();
     else if (IS("reap-child")) { close(to_child[1]); wait(NULL); }
     else if (IS("poke")) for (long i = 0; i < number; i++) watched = i;
+    else if (IS("getppid")) while (number--) sink += getppid();
     else if (IS("nap")) for (long i = 0; i < number; i++) usleep(100);
     else if (IS("hop")) for (long i = 0; i < number; i++) {
         static cpu_set_t allowed;

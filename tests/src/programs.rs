@@ -72,7 +72,14 @@ pub fn python(lab: &Lab) -> Option<Running> {
 pub fn numpy(lab: &Lab) -> Option<Running> {
     let python = find_python(lab, "numpy", "-c 'import numpy'");
     have(python.is_some(), "numpy");
-    Some(vec![lab.run(&format!("-- {} {} numpy", python?, staged("work.py")))])
+    // More threads would mostly spin, and how much depends on what else the machine is doing.
+    let mut job = lab.spawn(&format!(
+        "OPENBLAS_NUM_THREADS=1 exec perftap run -- {} {} numpy",
+        python?,
+        staged("work.py")
+    ));
+    job.expect("ready");
+    Some(vec![job])
 }
 
 /// A loopback port that was free a moment ago.

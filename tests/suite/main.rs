@@ -1,17 +1,21 @@
 //! Black-box tests of the built product, by feature. `tests/run` installs what they need.
 
+mod amdsys;
 mod attach;
 mod bad_input;
 mod control;
 mod counting;
+mod events;
 mod examples;
 mod footprint;
 mod harmless;
 mod kills;
 mod locked_down;
+mod metrics;
 mod mishaps;
 mod names;
 mod others;
+mod per_cpu;
 mod real_programs;
 mod recording;
 mod sampling;

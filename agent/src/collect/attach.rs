@@ -5,7 +5,7 @@
 //! again, and start over if anyone is new.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -15,11 +15,11 @@ use perftap_common::recording::frame::{Missing, MissingStatus};
 
 use super::plan::Plan;
 use super::shelf::{Key, Shelf};
-use super::streams::{Kind, Stream, Streams};
+use super::streams::{Kind, Streams};
 use super::tree::{Listing, Tree, read_thread_stat};
 use crate::guest::THREAD_NAME;
 use crate::kernel::explain::{self, Attempt};
-use crate::kernel::{Attr, Kernel, attr};
+use crate::kernel::{Kernel, attr};
 
 /// For how long we start over before we go on and say what may be missing.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -95,7 +95,13 @@ impl Attacher<'_> {
             .sort_by_key(|founder| std::cmp::Reverse(founder.stat.user_ticks + founder.stat.system_ticks));
         let streams = self.streams.iter().len();
         let shelf = Shelf::new(self.kernel, streams + self.plan.trials.len());
-        let counters = self.plan.counters.iter().filter(|planned| planned.attr.is_some()).count();
+        let counters = self
+            .plan
+            .counters
+            .iter()
+            .flat_map(|planned| &planned.opener)
+            .flat_map(|opener| opener.on(None))
+            .count();
         let room_for_streams =
             shelf.capacity().saturating_sub(counters * founders.len()).min(MOST_STREAM_EVENTS);
         let watched = room_for_streams.checked_div(streams).unwrap_or(usize::MAX).min(founders.len());
@@ -119,32 +125,32 @@ impl Attacher<'_> {
 
     fn open_thread(&self, attached: &mut Attached, thread: usize, with_streams: bool) {
         let Founder { pid, tid, .. } = attached.founders[thread];
-        let mut open = |part: Part, attr: &Attr, stream: Option<&Stream>, key: Option<Key>| {
-            let outcome =
-                self.kernel.open_event(attr, tid, stream.map(|stream| stream.cpu)).and_then(|event| {
-                    stream.map_or(Ok(()), |stream| self.kernel.redirect(event.as_fd(), stream.fd()))?;
-                    attached.shelf.put(key, event)
-                });
-            match outcome {
+        let mut keep = |part: Part, key: Option<Key>, event: nix::Result<OwnedFd>| {
+            match event.and_then(|event| attached.shelf.put(key, event)) {
                 // A thread that has ended does nothing in the window.
                 Ok(()) | Err(Errno::ESRCH) => {}
                 Err(Errno::EACCES | Errno::EPERM) if pid != self.tree.root.pid => {
                     _ = attached.refused.insert(pid)
                 }
-                Err(errno) => drop(attached.failures.entry(part).or_insert(errno)),
+                Err(errno) => _ = attached.failures.entry(part).or_insert(errno),
             }
         };
-        for (counter, planned) in self.plan.counters.iter().enumerate() {
-            if let Some(attr) = &planned.attr {
-                open(Part::Counter(counter), attr, None, Some((thread, counter)));
-            }
+        for (counter, event) in self.plan.open_counters(self.kernel, tid, None) {
+            keep(Part::Counter(counter), Some((thread, counter)), event);
         }
         let tracker = attr::tracker(self.plan.sampler.is_some(), self.plan.needs_switch_records());
         for stream in self.streams.iter().filter(|_| with_streams) {
-            match (stream.kind, &self.plan.sampler) {
-                (Kind::Samples, Some((_, sampler))) => open(Part::Streams, sampler, Some(stream), None),
-                _ => open(Part::Streams, &tracker, Some(stream), None),
-            }
+            let attr = match (stream.kind, &self.plan.sampler) {
+                (Kind::Samples, Some(sampler)) => sampler.on(Some(stream.cpu)).next(),
+                _ => Some(&tracker),
+            };
+            let Some(attr) = attr else { continue };
+            let event = self.kernel.open_event(attr, tid, Some(stream.cpu));
+            keep(
+                Part::Streams,
+                None,
+                event.and_then(|event| self.kernel.redirect(event.as_fd(), stream.fd()).map(|()| event)),
+            );
         }
     }
 }
@@ -161,7 +167,9 @@ impl Attached {
                 planned.counter.source = Err(missing);
             }
         }
-        if let Some(missing) = explain(Part::Streams, plan.sampler.map_or(Code::DUMMY, |(code, _)| code)) {
+        if let Some(missing) =
+            explain(Part::Streams, plan.sampler.as_ref().map_or(Code::DUMMY, |sampler| sampler.code))
+        {
             plan.lose_streams(&missing);
         } else if self.unwatched > 0 {
             let why = format!(
@@ -171,7 +179,7 @@ impl Attached {
                 self.founders.len()
             );
             plan.lose_switch_records(&Missing { status: MissingStatus::NotCounted, why: why.clone() });
-            plan.caveats.extend(plan.sampler.map(|_| format!("samples are missing: {why}")));
+            plan.caveats.extend(plan.sampler.as_ref().map(|_| format!("samples are missing: {why}")));
         }
         if self.latecomers > 0 {
             plan.caveats.push(format!(

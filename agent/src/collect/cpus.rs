@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use perftap_common::cpus::{ONLINE, parse_list};
 use perftap_common::process::{self, Pid, Tid};
 
 use crate::kernel::Kernel;
@@ -9,9 +10,7 @@ use crate::kernel::Kernel;
 /// Up to this many CPUs, watching all is cheap, and right wherever the job moves itself.
 const FEW_CPUS: usize = 16;
 
-/// The kernel's own limit on x86-64.
-const MOST_CPUS: u32 = 8192;
-
+#[derive(Default)]
 pub struct Watched {
     pub cpus: Vec<u32>,
     /// Whether some online CPUs are left out, because no thread may run there now.
@@ -19,7 +18,7 @@ pub struct Watched {
 }
 
 pub fn choose(kernel: &dyn Kernel, threads: impl Iterator<Item = (Pid, Tid)>) -> Watched {
-    let online = kernel.read_text("/sys/devices/system/cpu/online").ok().and_then(|list| parse_list(&list));
+    let online = kernel.read_text(ONLINE).ok().and_then(|list| parse_list(&list));
     let cpus = match &online {
         Some(online) if online.len() <= FEW_CPUS => online.clone(),
         Some(online) => &allowed(kernel, threads) & online,
@@ -35,15 +34,4 @@ pub fn allowed(kernel: &dyn Kernel, threads: impl Iterator<Item = (Pid, Tid)>) -
         parse_list(process::field(&status, "Cpus_allowed_list")?)
     };
     threads.filter_map(of_thread).flatten().collect()
-}
-
-/// Reads a list such as `0,2-5`.
-pub fn parse_list(text: &str) -> Option<BTreeSet<u32>> {
-    let number = |text: &str| text.trim().parse::<u32>().ok().filter(|cpu| *cpu < MOST_CPUS);
-    let mut cpus = BTreeSet::new();
-    for range in text.split(',') {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        cpus.extend(number(first)?..=number(last)?);
-    }
-    Some(cpus)
 }

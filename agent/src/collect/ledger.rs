@@ -8,7 +8,7 @@ use std::ops::{Add, Sub};
 
 use perftap_common::process::{Pid, ProcessId};
 
-/// In the order of `usage::FIGURES`.
+/// In the order of `metric::FIGURES`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage(pub [u64; 6]);
 

@@ -1,4 +1,4 @@
-//! Measures a process tree for one window, from inside it or from outside, and turns what it finds
+//! Measures a process tree, from inside it or from outside, or whole CPUs, and turns what it finds
 //! into frames. It knows nothing of sessions, commands or files.
 
 mod attach;
@@ -6,7 +6,9 @@ pub mod code;
 pub mod cpus;
 mod interner;
 mod ledger;
+pub mod per_cpu;
 pub mod plan;
+mod prepare;
 mod profiler;
 pub mod record;
 mod shelf;
@@ -28,93 +30,40 @@ use perftap_common::process::Tid;
 use perftap_common::recording::frame::{
     Counter, Counts, Frame, Missing, MissingStatus, Profile, Reading, Row, Sampling, Scope, Source, Thread,
 };
-use perftap_common::spec::Spec;
 
-use self::attach::{Attached, Attacher};
+use self::attach::Founder;
 use self::cpus::Watched;
 use self::plan::Plan;
+pub use self::prepare::Prepared;
 use self::profiler::Profiler;
 use self::record::Record;
-use self::shelf::Key;
+use self::shelf::{Key, Shelf};
 use self::streams::{Item, Kind, Streams};
 use self::switches::Switches;
-use self::tree::Tree;
-use self::usage::Meter;
 use crate::kernel::{Count, Kernel, current_tid};
 
-/// A window whose events are all open, and which has not begun.
-pub struct Prepared {
-    kernel: &'static dyn Kernel,
-    tree: Tree,
-    plan: Plan,
-    watched: Watched,
-    attached: Attached,
-    streams: Streams,
-}
-
-impl Prepared {
-    /// Never fails: what cannot be measured is said in the window.
-    pub fn new(kernel: &'static dyn Kernel, tree: Tree, spec: &Spec) -> Self {
-        let mut plan = Plan::new(kernel, spec);
-        let roots = tree.roots(kernel);
-        let listing = tree.list(kernel, &roots);
-        let mut watched = Watched { cpus: Vec::new(), is_narrowed: false };
-        if plan.sampler.is_some() || plan.needs_switch_records() {
-            watched = cpus::choose(kernel, listing.threads());
-        }
-        let streams = Streams::open(kernel, &watched.cpus, plan.sampler.as_ref().map(|(_, attr)| attr));
-        let mut streams = streams.inspect_err(|missing| plan.lose_streams(missing)).unwrap_or_default();
-        let attached = Attacher { kernel, tree: &tree, roots: &roots, plan: &plan, streams: &mut streams }
-            .attach(listing);
-        attached.report_to(kernel, &mut plan);
-        plan.trials.clear();
-        Self { kernel, tree, plan, watched, attached, streams }
-    }
-
-    /// Begins the window. A count is the difference from the baseline read here, and samples are
-    /// cut by their time, because enabling or resetting inherited events races with new threads.
-    pub fn go(self) -> Collector {
-        let Self { kernel, tree, plan, watched, attached, mut streams } = self;
-        let helpers: Vec<Tid> = attached.shelf.keeper_threads().collect();
-        let profiler = plan.sampler.map(|_| Profiler::new(kernel, &attached.listing, &attached.founders));
-        let meter = Meter::start(kernel, tree, &attached.listing, &helpers);
-        streams.discard(Kind::Samples);
-        let (start_unix_ns, start_ns) = (clock::unix_ns(), clock::monotonic_ns());
-        let baseline =
-            attached.shelf.read().into_iter().filter_map(|(key, count)| Some((key, count.ok()?))).collect();
-        Collector {
-            kernel,
-            start_ns,
-            start_unix_ns,
-            switches: plan.needs_switch_records().then(|| Switches::new(&attached.founders)),
-            agent_cpu_before_ns: cpu_ns(&helpers),
-            plan,
-            watched,
-            attached,
-            streams,
-            profiler,
-            meter,
-            helpers,
-            baseline,
-            written: HashMap::new(),
-            lost_samples: 0,
-            was_throttled: false,
-            has_named_founders: false,
-        }
-    }
+/// Where the figures from `/proc` come from.
+enum Figures {
+    Tree(Box<usage::Meter>),
+    Cpus(per_cpu::Meter),
 }
 
 pub struct Collector {
     kernel: &'static dyn Kernel,
     pub start_ns: u64,
     pub start_unix_ns: u64,
+    pub start_span_ns: u64,
     plan: Plan,
     watched: Watched,
-    attached: Attached,
+    shelf: Shelf,
+    /// The threads that were there at the start; none in a per-CPU window.
+    founders: Vec<Founder>,
+    /// What each row of the shelf's keys stands for.
+    scopes: Vec<Scope>,
     streams: Streams,
     profiler: Option<Profiler>,
     switches: Option<Switches>,
-    meter: Meter,
+    figures: Figures,
     /// The agent's threads, besides the one that calls [`Collector::checkpoint`].
     helpers: Vec<Tid>,
     baseline: HashMap<Key, Count>,
@@ -127,12 +76,11 @@ pub struct Collector {
 
 impl Collector {
     pub fn counters(&self) -> Vec<Counter> {
-        self.plan
-            .counters
-            .iter()
-            .map(|planned| planned.counter.clone())
-            .chain(self.meter.counters())
-            .collect()
+        let figures = match &self.figures {
+            Figures::Tree(meter) => meter.counters().collect(),
+            Figures::Cpus(_) => per_cpu::Meter::counters(),
+        };
+        self.plan.counters.iter().map(|planned| planned.counter.clone()).chain(figures).collect()
     }
 
     pub fn sampling(&self) -> Option<Sampling> {
@@ -177,11 +125,18 @@ impl Collector {
     /// The frames that bring a recording up to now. If `is_last`, they say all that is left to say.
     pub fn checkpoint(&mut self, is_last: bool) -> Vec<Frame> {
         let now_ns = clock::monotonic_ns();
-        let counts = self.attached.shelf.read();
-        let mut figures = self.meter.read(&self.helpers, is_last);
-        if is_last {
-            figures.extend(self.attached.founders.iter().flat_map(|founder| self.meter.read_thread(founder)));
-        }
+        let counts = self.shelf.read();
+        let span_ns = clock::monotonic_ns() - now_ns;
+        let figures = match &mut self.figures {
+            Figures::Tree(meter) => {
+                let mut figures = meter.read(&self.helpers, is_last);
+                figures.extend(
+                    self.founders.iter().filter(|_| is_last).flat_map(|founder| meter.read_thread(founder)),
+                );
+                figures
+            }
+            Figures::Cpus(meter) => meter.read(),
+        };
         self.drain_until(now_ns);
 
         let mut withdrawn = Vec::new();
@@ -196,6 +151,7 @@ impl Collector {
         });
         let counts = Counts {
             elapsed_ns: now_ns - self.start_ns,
+            span_ns,
             lost_samples: self.lost_samples,
             agent_cpu_ns: cpu_ns(&self.helpers).saturating_sub(self.agent_cpu_before_ns),
             rows: readings
@@ -224,18 +180,12 @@ impl Collector {
         let profile = match &mut self.profiler {
             Some(profiler) => profiler.take(),
             None if is_first => {
-                let thread =
-                    |f: &attach::Founder| Thread { pid: f.pid, tid: f.tid, name: f.stat.name.clone() };
-                Profile { threads: self.attached.founders.iter().map(thread).collect(), ..Profile::default() }
+                let thread = |f: &Founder| Thread { pid: f.pid, tid: f.tid, name: f.stat.name.clone() };
+                Profile { threads: self.founders.iter().map(thread).collect(), ..Profile::default() }
             }
             None => return None,
         };
         (profile != Profile::default()).then_some(profile)
-    }
-
-    fn scope(&self, founder: usize) -> Scope {
-        let founder = &self.attached.founders[founder];
-        Scope::Thread(founder.pid, founder.tid)
     }
 
     fn withdraw(&mut self, counter: usize, why: String, withdrawn: &mut Vec<(u32, Missing)>) {
@@ -261,12 +211,12 @@ impl Collector {
             let enabled = now.enabled_ns.saturating_sub(then.enabled_ns);
             let running = now.running_ns.saturating_sub(then.running_ns);
             // Only the PMU has too few slots; any other difference is noise between two clock reads.
-            let is_shared = running < enabled && self.plan.counters[counter].code.needs_pmu();
+            let is_shared = running < enabled && self.plan.counters[counter].may_take_turns;
             let reading = Reading {
                 value: now.value.saturating_sub(then.value),
                 shared: is_shared.then_some((enabled, running)),
             };
-            readings.push((self.scope(founder), counter, reading));
+            readings.push((self.scopes[founder], counter, reading));
         }
         readings
     }
@@ -283,7 +233,7 @@ impl Collector {
             if planned.counter.source == Ok(Source::SwitchRecords) {
                 let counts = switches.counts(planned.code).enumerate();
                 readings.extend(
-                    counts.map(|(founder, count)| (self.scope(founder), counter, Reading::exact(count))),
+                    counts.map(|(founder, count)| (self.scopes[founder], counter, Reading::exact(count))),
                 );
                 derived.push(counter);
             }
@@ -301,7 +251,8 @@ impl Collector {
 
     fn has_left_watched_cpus(&self) -> bool {
         self.watched.is_narrowed && {
-            let online = cpus::choose(self.kernel, self.attached.listing.threads());
+            let online =
+                cpus::choose(self.kernel, self.founders.iter().map(|founder| (founder.pid, founder.tid)));
             online.cpus.iter().any(|cpu| !self.watched.cpus.contains(cpu))
         }
     }
@@ -322,7 +273,7 @@ impl Collector {
                 "the job moved to CPUs that were not watched, and has no samples from there",
             ),
             (
-                self.meter.has_lost_root(),
+                matches!(&self.figures, Figures::Tree(meter) if meter.has_lost_root()),
                 "the process was gone before /proc could be read a last time, so user and system time, \
                  I/O and memory lack up to one flush interval",
             ),

@@ -1,38 +1,80 @@
-//! Finds out how each part of a spec can be measured here, by trying it on the agent's own thread.
+//! Finds out how each part of a spec can be measured here, by trying it on the agent's own thread,
+//! or for a per-CPU window on one of its CPUs.
 
-use std::os::fd::OwnedFd;
+use std::collections::{BTreeSet, HashMap};
+use std::os::fd::{AsFd, OwnedFd};
 
 use nix::errno::Errno;
 use perftap_common::event::{Code, Event, Level};
-use perftap_common::recording::frame::{Counter, Missing, Sampling, Source, Unit};
+use perftap_common::process::Tid;
+use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Sampling, Source, Unit};
 use perftap_common::spec::{Rate, Spec};
 
 use super::unwind;
 use crate::kernel::attr::{self, Sees};
 use crate::kernel::explain::{self, Attempt};
-use crate::kernel::{Attr, Kernel, current_tid};
+use crate::kernel::{Attr, EVERY_THREAD, Kernel, Pmu, current_tid};
 
 pub struct Plan {
     /// One for each counter of the spec, in its order.
     pub counters: Vec<Planned>,
     pub sampling: Option<Sampling>,
-    pub sampler: Option<(Code, Attr)>,
+    pub sampler: Option<Opener>,
     pub caveats: Vec<String>,
     /// Held together, so that breakpoints compete for their registers as they will on the job.
     pub trials: Vec<OwnedFd>,
+    pmus: Vec<Pmu>,
+    /// Those of a per-CPU window.
+    cpus: Option<BTreeSet<u32>>,
 }
 
 pub struct Planned {
     pub counter: Counter,
     pub code: Code,
     /// Present if it is a perf counter.
-    pub attr: Option<Attr>,
+    pub opener: Option<Opener>,
+    group: Option<u8>,
+    /// Whether running for less time than it was enabled means that it took turns.
+    pub may_take_turns: bool,
+}
+
+/// The perf events that make up one of ours: one, or one for each kind of core.
+#[derive(Clone)]
+pub struct Opener {
+    pub code: Code,
+    /// Each with the CPUs that its PMU serves, unless it serves all.
+    variants: Vec<(Attr, Option<BTreeSet<u32>>)>,
+}
+
+impl Opener {
+    /// What all variants have in common, such as the layout of their samples.
+    pub fn attr(&self) -> &Attr {
+        &self.variants[0].0
+    }
+
+    /// The variants that count on `cpu`, or anywhere.
+    pub fn on(&self, cpu: Option<u32>) -> impl Iterator<Item = &Attr> {
+        let serves = move |cpus: &Option<BTreeSet<u32>>| {
+            cpu.zip(cpus.as_ref()).is_none_or(|(cpu, cpus)| cpus.contains(&cpu))
+        };
+        self.variants.iter().filter(move |(_, cpus)| serves(cpus)).map(|(attr, _)| attr)
+    }
 }
 
 impl Plan {
-    pub fn new(kernel: &dyn Kernel, spec: &Spec) -> Self {
-        let mut plan =
-            Self { counters: vec![], sampling: None, sampler: None, caveats: vec![], trials: vec![] };
+    pub fn new(kernel: &dyn Kernel, spec: &Spec, cpus: Option<&BTreeSet<u32>>) -> Self {
+        let needs_pmus =
+            spec.counters.iter().chain([&spec.sample_event]).any(|event| event.code.needs_slot());
+        let pmus = if needs_pmus { kernel.pmus() } else { Vec::new() };
+        let mut plan = Self {
+            counters: vec![],
+            sampling: None,
+            sampler: None,
+            caveats: vec![],
+            trials: vec![],
+            pmus,
+            cpus: cpus.cloned(),
+        };
         for event in &spec.counters {
             plan.add_counter(kernel, event);
         }
@@ -60,28 +102,72 @@ impl Plan {
         derived.for_each(|planned| planned.counter.source = Err(missing.clone()));
     }
 
+    /// Opens every counter on one thread or CPU, and returns each event with its counter's place.
+    /// A group only schedules its members together; each is still read alone.
+    pub fn open_counters(
+        &self,
+        kernel: &dyn Kernel,
+        tid: Tid,
+        cpu: Option<u32>,
+    ) -> Vec<(usize, nix::Result<OwnedFd>)> {
+        let mut opened: Vec<(usize, nix::Result<OwnedFd>)> = Vec::new();
+        // No group spans two kinds of core.
+        let mut leaders: HashMap<(u8, usize, usize), usize> = HashMap::new();
+        for (counter, planned) in self.counters.iter().enumerate() {
+            let attrs: Vec<&Attr> = planned.opener.iter().flat_map(|opener| opener.on(cpu)).collect();
+            for (variant, mut attr) in attrs.iter().map(|attr| **attr).enumerate() {
+                let group = planned.group.map(|group| (group, attrs.len(), variant));
+                let leader = group.and_then(|group| opened[*leaders.get(&group)?].1.as_ref().ok());
+                let is_leader = group.is_some() && leader.is_none();
+                // Members that join a running group may not start until its thread next switches.
+                attr.set_disabled(is_leader.into());
+                let event = kernel.open_in_group(&attr, tid, cpu, leader.map(AsFd::as_fd));
+                leaders.extend(group.filter(|_| is_leader).map(|group| (group, opened.len())));
+                opened.push((counter, event));
+            }
+        }
+        for leader in leaders.into_values() {
+            if let Some(errno) =
+                opened[leader].1.as_ref().ok().and_then(|event| kernel.enable(event.as_fd()).err())
+            {
+                opened[leader].1 = Err(errno);
+            }
+        }
+        opened
+    }
+
     fn add_counter(&mut self, kernel: &dyn Kernel, event: &Event) {
         let code = event.code;
-        let (source, attr) = match self.try_out(kernel, event, |sees| attr::counter(code, sees)) {
+        let (source, opener) = match self.try_out(kernel, event, attr::counter) {
             // These happen in the kernel, so a counter that is blind to it would say 0.
-            Ok((_, attr)) if happens_in_kernel(code) && attr.exclude_kernel() != 0 => {
+            Ok((_, opener))
+                if is_switching(code) && opener.attr().exclude_kernel() != 0 && self.cpus.is_none() =>
+            {
                 (Ok(Source::SwitchRecords), None)
             }
             // Clocks count the kernel's share whatever they are told.
-            Ok((_, attr)) if code.is_clock() => (Ok(Source::Perf), Some(attr)),
-            Ok((source, attr)) => (Ok(source), Some(attr)),
+            Ok((_, opener)) if code.is_clock() => (Ok(Source::Perf), Some(opener)),
+            Ok((source, opener)) => (Ok(source), Some(opener)),
             Err(missing) => (Err(missing), None),
         };
+        // Time on the other kind of core looks just like waiting for a slot.
+        let is_of_one_kind =
+            self.cpus.is_none() && self.kinds_of_core().iter().any(|pmu| pmu.kind == code.kind);
+        if is_of_one_kind && source.is_ok() {
+            self.caveats.push(format!("{} counts on one kind of core only, and is not scaled", event.name));
+        }
         let unit = if code.is_clock() { Unit::Nanoseconds } else { Unit::Events };
         self.counters.push(Planned {
             counter: Counter { name: event.name.clone(), unit, source },
             code,
-            attr,
+            opener,
+            group: event.group,
+            may_take_turns: (code.needs_slot() || event.group.is_some()) && !is_of_one_kind,
         });
     }
 
     fn add_sampler(&mut self, kernel: &dyn Kernel, spec: &Spec, mut rate: Rate) {
-        let event = &spec.sample_event;
+        let mut event = spec.sample_event.clone();
         if let (Rate::Hertz(asked), Some(limit @ 1..)) = (rate, kernel.sysctl("perf_event_max_sample_rate"))
             && asked > limit as u64
         {
@@ -90,48 +176,112 @@ impl Plan {
                 "sampled at {limit} Hz and not {asked}, the most that kernel.perf_event_max_sample_rate allows"
             ));
         }
-        let build = |sees| attr::sampler(event.code, sees, rate, unwind::REGISTER_MASK, spec.stack_bytes);
-        let mut event_to_try = event.clone();
-        if happens_in_kernel(event.code) {
-            event_to_try.level = Level::Both;
+        if is_switching(event.code) {
+            event.level = Level::Both;
         }
-        let outcome = self.try_out(kernel, &event_to_try, build);
-        self.sampler = outcome.as_ref().ok().map(|(_, attr)| (event.code, *attr));
-        self.sampling =
-            Some(Sampling { event: event.name.clone(), rate, source: outcome.map(|(source, _)| source) });
+        let build = |code, sees| attr::sampler(code, sees, rate, unwind::REGISTER_MASK, spec.stack_bytes);
+        let outcome = self.try_out(kernel, &event, build);
+        self.sampler = outcome.as_ref().ok().map(|(_, opener)| opener.clone());
+        self.sampling = Some(Sampling { event: event.name, rate, source: outcome.map(|(source, _)| source) });
+    }
+
+    /// Empty unless the CPU is hybrid.
+    fn kinds_of_core(&self) -> Vec<&Pmu> {
+        Some(self.pmus.iter().filter(|pmu| pmu.is_core).collect::<Vec<_>>())
+            .filter(|kinds| kinds.len() > 1)
+            .unwrap_or_default()
+    }
+
+    /// Each variant's code, and the CPUs that it is for.
+    fn variants(&self, code: Code) -> Vec<(Code, Option<BTreeSet<u32>>)> {
+        let on_cores: Vec<_> = self
+            .kinds_of_core()
+            .iter()
+            .filter_map(|pmu| Some((code.on_core(pmu.kind)?, pmu.cpus.clone())))
+            .collect();
+        let own = self.pmus.iter().find(|pmu| pmu.kind == code.kind).and_then(|pmu| pmu.cpus.clone());
+        if on_cores.is_empty() { vec![(code, own)] } else { on_cores }
     }
 
     fn try_out(
         &mut self,
         kernel: &dyn Kernel,
         event: &Event,
-        build: impl Fn(Sees) -> Attr,
-    ) -> Result<(Source, Attr), Missing> {
-        let mut open = |sees: Sees| -> nix::Result<Attr> {
-            let mut trial = build(sees);
-            trial.set_disabled(1);
-            trial.set_inherit(0);
-            self.trials.push(kernel.open_event(&trial, current_tid(), None)?);
-            Ok(build(sees))
+        build: impl Fn(Code, Sees) -> Attr,
+    ) -> Result<(Source, Opener), Missing> {
+        let mut variants = self.variants(event.code);
+        let is_of_package =
+            self.pmus.iter().any(|pmu| pmu.kind == event.code.kind && !pmu.is_core && pmu.cpus.is_some());
+        variants.retain(|(_, own)| {
+            own.as_ref().zip(self.cpus.as_ref()).is_none_or(|(own, cpus)| !own.is_disjoint(cpus))
+        });
+        if variants.is_empty() || (is_of_package && self.cpus.is_none()) {
+            let why = "its PMU counts whole CPUs, and only some of them; measure with -a".into();
+            return Err(Missing { status: MissingStatus::Unsupported, why });
+        }
+        let mut open = |sees: Sees| -> nix::Result<Opener> {
+            let tried = variants.iter().map(|(code, own)| {
+                Ok((self.try_one(kernel, build(*code, sees), own.as_ref())?, own.clone()))
+            });
+            Ok(Opener { code: event.code, variants: tried.collect::<nix::Result<_>>()? })
         };
         let sees = match event.level {
             Level::User => Sees::USER,
             Level::Kernel => Sees::KERNEL,
-            Level::Both | Level::Permitted => Sees::BOTH,
+            Level::Both => Sees::BOTH,
+            Level::Permitted => Sees::ALL,
         };
         let explain = |errno, attempt| explain::refusal(kernel, errno, event.code, attempt);
         match open(sees) {
-            Ok(attr) => Ok((Source::Perf, attr)),
-            Err(Errno::EACCES | Errno::EPERM) if event.level == Level::Permitted => open(Sees::USER)
-                .map(|attr| (Source::PerfUserOnly, attr))
-                .map_err(|errno| explain(errno, Attempt::OwnUserCode)),
+            Ok(opener) => Ok((Source::Perf, opener)),
+            // A tracepoint that is blind to the kernel would say 0.
+            Err(refusal @ (Errno::EACCES | Errno::EPERM))
+                if event.level == Level::Permitted && !event.code.is_tracepoint() =>
+            {
+                open(Sees::USER).map(|opener| (Source::PerfUserOnly, opener)).map_err(|errno| match errno {
+                    // This PMU cannot leave the kernel out.
+                    Errno::EINVAL if event.code.needs_slot() && !event.code.needs_pmu() => {
+                        explain(refusal, Attempt::OwnKernelCode)
+                    }
+                    errno => explain(errno, Attempt::OwnUserCode),
+                })
+            }
             Err(errno) => {
                 Err(explain(errno, if sees.kernel { Attempt::OwnKernelCode } else { Attempt::OwnUserCode }))
             }
         }
     }
+
+    /// Returns the attributes that the kernel has accepted.
+    fn try_one(
+        &mut self,
+        kernel: &dyn Kernel,
+        mut attr: Attr,
+        own: Option<&BTreeSet<u32>>,
+    ) -> nix::Result<Attr> {
+        let cpu = self.cpus.iter().flatten().copied().find(|cpu| own.is_none_or(|own| own.contains(cpu)));
+        if cpu.is_some() {
+            attr::for_whole_cpu(&mut attr);
+        }
+        let open = |mut trial: Attr| {
+            trial.set_disabled(1);
+            trial.set_inherit(0);
+            kernel.open_event(&trial, cpu.map_or_else(current_tid, |_| EVERY_THREAD), cpu)
+        };
+        let trial = open(attr).or_else(|errno| match errno {
+            // Some PMUs can exclude nothing at all.
+            Errno::EINVAL | Errno::EOPNOTSUPP if attr.exclude_guest() != 0 => {
+                attr.set_exclude_guest(0);
+                attr.set_exclude_idle(0);
+                open(attr)
+            }
+            errno => Err(errno),
+        });
+        self.trials.push(trial?);
+        Ok(attr)
+    }
 }
 
-fn happens_in_kernel(code: Code) -> bool {
+fn is_switching(code: Code) -> bool {
     code == Code::CONTEXT_SWITCHES || code == Code::CPU_MIGRATIONS
 }

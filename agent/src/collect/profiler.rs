@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use perftap_common::process::Tid;
+use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{self, Location, Profile, Thread};
 
 use super::attach::Founder;
@@ -10,7 +10,7 @@ use super::code::{Address, Atlas};
 use super::interner::Interner;
 use super::record::{Record, Sample, Task};
 use super::streams::Origin;
-use super::tree::{Listing, read_thread_stat};
+use super::tree::read_thread_stat;
 use super::unwind;
 use crate::kernel::Kernel;
 
@@ -30,10 +30,10 @@ pub struct Profiler {
 }
 
 impl Profiler {
-    pub fn new(kernel: &'static dyn Kernel, listing: &Listing, founders: &[Founder]) -> Self {
+    pub fn new(kernel: &'static dyn Kernel, processes: Vec<Pid>, founders: &[Founder]) -> Self {
         let mut profiler = Self {
             kernel,
-            atlas: Atlas::new(kernel, listing.processes.iter().map(|process| process.stat.id.pid)),
+            atlas: Atlas::new(kernel, processes.into_iter()),
             interner: Interner::default(),
             threads: HashMap::new(),
             last_sample_us: 0,
@@ -98,6 +98,9 @@ impl Profiler {
         let (pid, time_ns) = (sample.task.pid, origin.time_ns);
         let whole =
             unwind::unwind(sample, &mut self.atlas.of(pid, time_ns, &mut self.interner), &mut self.stack);
+        // A kernel thread has no user side, so its kernel frames are all that there is.
+        let whole = whole
+            || (!self.stack.is_empty() && sample.registers.0.is_empty() && sample.user_chain.0.is_empty());
         if self.stack.is_empty() {
             self.stack.push(self.interner.location(Location::Unknown));
         }

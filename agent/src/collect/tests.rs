@@ -9,13 +9,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use parking_lot::Mutex;
+use perftap_common::cpus::{self, Cpus};
 use perftap_common::event::{Code, parse_list};
 use perftap_common::process::{Pid, Stat};
 use perftap_common::recording::frame::Location;
+use perftap_common::spec::Spec;
 
 use super::interner::Interner;
+use super::tree::Tree;
 use super::*;
-use crate::kernel::{Attr, Linux, Ring, attr};
+use crate::kernel::{Attr, EVERY_THREAD, Linux, Pmu, Ring};
 
 /// Says how a machine differs from the real one.
 #[derive(Default)]
@@ -26,17 +29,36 @@ struct Machine {
     largest_ring: Option<usize>,
     /// Its events run a quarter of the time.
     has_crowded_pmu: bool,
+    pmus: Vec<Pmu>,
+    broken_cpu: Option<u32>,
+    configs_opened: Mutex<Vec<(u64, Option<u32>)>>,
     reads: AtomicU64,
     cpus_opened: Mutex<std::collections::BTreeSet<u32>>,
 }
 
 impl Kernel for Machine {
-    fn open_event(&self, attr: &Attr, tid: Tid, cpu: Option<u32>) -> nix::Result<OwnedFd> {
+    fn open_in_group(
+        &self,
+        attr: &Attr,
+        tid: Tid,
+        cpu: Option<u32>,
+        _: Option<BorrowedFd<'_>>,
+    ) -> nix::Result<OwnedFd> {
         if let Some(errno) = self.refuse.and_then(|refuse| refuse(attr)) {
             return Err(errno);
         }
+        if cpu.is_some() && cpu == self.broken_cpu {
+            return Err(Errno::ENODEV);
+        }
         self.cpus_opened.lock().extend(cpu);
-        let attr = if self.has_crowded_pmu { attr::placeholder() } else { *attr };
+        self.configs_opened.lock().push((attr.config, cpu));
+        // A whole CPU is played by our own thread, so that no test needs the privilege.
+        let tid = if tid == EVERY_THREAD { current_tid() } else { tid };
+        let mut attr = *attr;
+        if self.has_crowded_pmu {
+            (attr.type_, attr.config) = (Code::DUMMY.kind, Code::DUMMY.config);
+        }
+        attr.set_exclude_kernel(1);
         // Every CPU of the machine is the real one's first.
         Linux.open_event(&attr, tid, cpu.map(|_| 0))
     }
@@ -66,8 +88,8 @@ impl Kernel for Machine {
         file.rewind().map(|()| file)
     }
 
-    fn has_pmu(&self) -> bool {
-        self.has_crowded_pmu
+    fn pmus(&self) -> Vec<Pmu> {
+        self.pmus.clone()
     }
 
     fn soft_limit(&self, resource: Resource) -> u64 {
@@ -93,7 +115,7 @@ impl Job {
     fn measure(&self, machine: Machine, spec: &Spec) -> (Collector, &'static Machine) {
         let machine = Box::leak(Box::new(machine));
         let tree = Tree::new(Stat::read(Pid(self.0.id())).unwrap().id, None);
-        (Prepared::new(machine, tree, spec).go(), machine)
+        (Prepared::for_tree(machine, tree, spec).go(), machine)
     }
 }
 
@@ -191,6 +213,72 @@ fn a_crowded_pmu_gives_each_reading_its_share_of_time() {
     assert_eq!(readings, [Reading { value: 1000, shared: Some((800, 200)) }; 2]);
 }
 
+fn hybrid() -> Machine {
+    let pmu = |kind, is_core, cpus| Pmu { kind, is_core, cpus: cpus::parse_list(cpus) };
+    Machine {
+        pmus: vec![pmu(4, true, "0"), pmu(10, true, "70"), pmu(20, false, "70")],
+        files: vec![("cpu/online", Some("0,70\n"))],
+        has_crowded_pmu: true,
+        largest_ring: Some(128 << 10),
+        ..Machine::default()
+    }
+}
+
+#[test]
+fn both_kinds_of_core_are_summed_and_each_is_sampled_on_its_own_cpus() {
+    let spec = Spec {
+        sample_event: parse_list("branches").unwrap().remove(0),
+        rate: Spec::default().rate,
+        ..counting("instructions")
+    };
+    let (mut collector, machine) = Job::new().measure(hybrid(), &spec);
+    let opened = machine.configs_opened.lock().clone();
+    assert!(
+        [(4 << 32 | 1, None), (10 << 32 | 1, None), (4 << 32 | 4, Some(0)), (10 << 32 | 4, Some(70))]
+            .iter()
+            .all(|event| opened.contains(event))
+    );
+    assert!(!opened.contains(&(4 << 32 | 4, Some(70))));
+    // Between its two reads each of a thread's two events has counted 2000, in 400 ns of 1600.
+    let readings: Vec<Reading> = rows(&mut collector, 0).into_iter().map(|row| row.reading).collect();
+    assert_eq!(readings, [Reading { value: 4000, shared: Some((1600, 800)) }; 2]);
+}
+
+#[test]
+fn an_event_of_one_kind_of_core_is_not_stretched_over_the_other() {
+    let (mut collector, _) = Job::new().measure(hybrid(), &counting("10/config=1/,20/config=1/"));
+    assert!(collector.plan.caveats[0].contains("one kind of core"));
+    assert!(rows(&mut collector, 0).iter().all(|row| row.reading.shared.is_none()));
+    assert!(collector.counters()[1].source.clone().unwrap_err().why.contains("measure with -a"));
+}
+
+fn on_cpus(machine: Machine, events: &str) -> Result<Collector, String> {
+    let machine = Box::leak(Box::new(machine));
+    Ok(Prepared::for_cpus(machine, per_cpu::resolve(machine, &Cpus::Online)?, &counting(events))?.go())
+}
+
+#[test]
+fn cpus_with_gaps_and_high_numbers_each_get_a_row() {
+    let machine = Machine { files: vec![("cpu/online", Some("0-1,64,255-256\n"))], ..Machine::default() };
+    let scopes: Vec<Scope> =
+        rows(&mut on_cpus(machine, "faults").unwrap(), 0).into_iter().map(|row| row.scope).collect();
+    assert_eq!(scopes, [0, 1, 64, 255, 256].map(Scope::Cpu));
+}
+
+#[test]
+fn an_event_of_a_package_is_counted_once() {
+    let scopes: Vec<Scope> =
+        rows(&mut on_cpus(hybrid(), "20/config=1/").unwrap(), 0).into_iter().map(|row| row.scope).collect();
+    assert_eq!(scopes, [Scope::Cpu(70)]);
+}
+
+#[test]
+fn one_cpu_that_fails_fails_the_start() {
+    let machine =
+        Machine { files: vec![("cpu/online", Some("0-3\n"))], broken_cpu: Some(2), ..Machine::default() };
+    assert!(on_cpus(machine, "faults").err().unwrap().starts_with("CPU 2 refuses page-faults"));
+}
+
 #[test]
 fn a_kernel_without_children_files_or_io_accounts_still_finds_the_tree() {
     let job = Job::new();
@@ -223,8 +311,8 @@ fn a_rate_above_the_kernels_limit_is_lowered_and_said() {
     let files = vec![("perf_event_max_sample_rate", Some("500\n"))];
     let spec =
         Spec { sample_event: perftap_common::event::parse_event("faults").unwrap(), ..Spec::default() };
-    let plan = Plan::new(&Machine { files, ..Machine::default() }, &spec);
-    assert_eq!(plan.sampler.map(|(code, _)| code), Some(Code::PAGE_FAULTS));
+    let plan = Plan::new(&Machine { files, ..Machine::default() }, &spec, None);
+    assert_eq!(plan.sampler.map(|sampler| sampler.code), Some(Code::PAGE_FAULTS));
     assert!(plan.caveats[0].starts_with("sampled at 500 Hz and not 999"));
 }
 

@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
 use perftap_common::clock;
+use perftap_common::metric::FIGURES;
 use perftap_common::process::{self, Pid, ProcessId, Stat, Tid};
 use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Scope, Source, Unit};
 
@@ -15,15 +16,15 @@ use super::ledger::{Ledger, Look, Usage};
 use super::tree::{Listing, Tree, read_stat, read_thread_stat};
 use crate::kernel::{Kernel, current_tid, page_bytes};
 
-/// The figures of a [`Usage`], then the most memory that was seen resident.
-const FIGURES: [(&str, Unit); 7] = [
-    ("user-time", Unit::Nanoseconds),
-    ("system-time", Unit::Nanoseconds),
-    ("read-bytes", Unit::Bytes),
-    ("write-bytes", Unit::Bytes),
-    ("disk-read-bytes", Unit::Bytes),
-    ("disk-write-bytes", Unit::Bytes),
-    ("resident-bytes", Unit::BytesHeld),
+/// The [`FIGURES`] are those of a [`Usage`], and then the most memory that was seen resident.
+const UNITS: [Unit; FIGURES.len()] = [
+    Unit::Nanoseconds,
+    Unit::Nanoseconds,
+    Unit::Bytes,
+    Unit::Bytes,
+    Unit::Bytes,
+    Unit::Bytes,
+    Unit::BytesHeld,
 ];
 const IO_FIELDS: [&str; 4] = ["rchar", "wchar", "read_bytes", "write_bytes"];
 const FIRST_IO: usize = 2;
@@ -79,7 +80,7 @@ impl Meter {
                 why: "this user may not read the process's /proc/PID/io; use `perftap attach` as root".into(),
             },
         });
-        FIGURES.iter().enumerate().map(move |(index, (name, unit))| Counter {
+        FIGURES.iter().zip(&UNITS).enumerate().map(move |(index, (name, unit))| Counter {
             name: (*name).into(),
             unit: *unit,
             source: missing_io

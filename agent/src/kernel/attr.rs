@@ -11,12 +11,15 @@ pub type Attr = sys::perf_event_attr;
 pub struct Sees {
     pub user: bool,
     pub kernel: bool,
+    /// Left out whenever the user names the levels.
+    hypervisor: bool,
 }
 
 impl Sees {
-    pub const USER: Self = Self { user: true, kernel: false };
-    pub const KERNEL: Self = Self { user: false, kernel: true };
-    pub const BOTH: Self = Self { user: true, kernel: true };
+    pub const USER: Self = Self { user: true, kernel: false, hypervisor: false };
+    pub const KERNEL: Self = Self { user: false, kernel: true, hypervisor: false };
+    pub const BOTH: Self = Self { user: true, kernel: true, hypervisor: false };
+    pub const ALL: Self = Self { hypervisor: true, ..Self::BOTH };
 }
 
 fn event(code: Code, sees: Sees) -> Attr {
@@ -31,7 +34,9 @@ fn event(code: Code, sees: Sees) -> Attr {
     attr.__bindgen_anon_4.config2 = code.config2;
     attr.set_exclude_user((!sees.user).into());
     attr.set_exclude_kernel((!sees.kernel).into());
-    attr.set_exclude_hv((sees != Sees::BOTH).into());
+    // As perf has them.
+    attr.set_exclude_hv((!sees.hypervisor).into());
+    attr.set_exclude_guest(sees.user.into());
     attr
 }
 
@@ -45,8 +50,8 @@ fn recording(code: Code, sees: Sees) -> Attr {
     attr
 }
 
-/// Counts from the moment it is opened: enabling it later would race with new threads. It is in no
-/// group, because reading an inherited group fails while threads come and go.
+/// Counts from the moment it is opened: enabling it later would race with new threads. It is read
+/// alone, because reading an inherited group fails while threads come and go.
 pub fn counter(code: Code, sees: Sees) -> Attr {
     let mut attr = event(code, sees);
     attr.read_format = u64::from(sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING);
@@ -76,6 +81,12 @@ pub fn sampler(code: Code, sees: Sees, rate: Rate, registers: u64, stack_bytes: 
         attr.sample_stack_user = stack_bytes;
     }
     attr
+}
+
+/// Turns a thread's event into a CPU's. An idle CPU is counted, but not sampled.
+pub fn for_whole_cpu(attr: &mut Attr) {
+    attr.set_inherit(0);
+    attr.set_exclude_idle((attr.sample_type != 0).into());
 }
 
 /// Reports births and deaths of threads, and what else is asked for.

@@ -14,6 +14,7 @@ pub enum Attempt {
     OwnKernelCode,
     /// The same event has already been opened on the agent's own thread.
     JobThread,
+    WholeCpu,
 }
 
 pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) -> Missing {
@@ -25,6 +26,13 @@ pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) 
             "this user may not observe the process, which is another user's, set-uid or not dumpable; \
              use `perftap attach` as root"
                 .into(),
+        ),
+        Errno::EACCES if paranoid > 0 && attempt == Attempt::WholeCpu => (
+            Denied,
+            format!(
+                "measuring whole CPUs needs root, CAP_PERFMON, or kernel.perf_event_paranoid at 0 and not {paranoid}; \
+                 leave out -a and -C to measure your own job"
+            ),
         ),
         Errno::EACCES if paranoid > 2 => (
             Denied,
@@ -60,7 +68,7 @@ pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) 
             Unsupported,
             "this kernel or sandbox has no perf_event_open (ENOSYS); it needs CONFIG_PERF_EVENTS".into(),
         ),
-        Errno::ENOENT | Errno::ENODEV | Errno::EOPNOTSUPP if code.needs_pmu() && !kernel.has_pmu() => (
+        Errno::ENOENT | Errno::ENODEV | Errno::EOPNOTSUPP if code.needs_pmu() && !kernel.pmus().iter().any(|pmu| pmu.is_core) => (
             Unsupported,
             "this machine has no hardware PMU; a virtual machine needs one passed through by its host".into(),
         ),
@@ -85,7 +93,7 @@ pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) 
             "the CPU cannot watch that; align the address to its length, and on x86 use w, rw or x".into(),
         ),
         Errno::EINVAL => {
-            (Unsupported, "the kernel rejects the event as given (EINVAL); choose another".into())
+            (Unsupported, "the kernel rejects the event as given (EINVAL); check its terms, and that its group fits the PMU".into())
         }
         Errno::EBUSY => (NotCounted, "another tool has the PMU to itself (EBUSY); stop that tool".into()),
         other => (NotCounted, format!("perf_event_open failed: {other}")),

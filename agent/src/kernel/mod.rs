@@ -8,6 +8,7 @@ pub mod explain;
 mod ring;
 pub mod seccomp;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -17,6 +18,8 @@ use nix::sched::CloneFlags;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{SysconfVar, sysconf};
 use perf_event_open_sys::{bindings as sys, ioctls};
+use perftap_common::cpus;
+use perftap_common::event::pmu;
 use perftap_common::process::{Pid, Tid};
 
 pub use attr::Attr;
@@ -30,17 +33,47 @@ pub struct Count {
     pub running_ns: u64,
 }
 
+/// In place of a thread, for an event on a whole CPU.
+pub const EVERY_THREAD: Tid = Tid(u32::MAX);
+
+/// A source of hardware events.
+#[derive(Clone, Debug)]
+pub struct Pmu {
+    /// The `type` of its events.
+    pub kind: u32,
+    /// Whether it is part of the cores, and so can follow a thread.
+    pub is_core: bool,
+    /// Where its events are opened, unless anywhere.
+    pub cpus: Option<BTreeSet<u32>>,
+}
+
 pub trait Kernel: Send + Sync {
     /// Opens an event on one thread: on one CPU, or wherever it runs.
     fn open_event(&self, attr: &Attr, tid: Tid, cpu: Option<u32>) -> nix::Result<OwnedFd> {
+        self.open_in_group(attr, tid, cpu, None)
+    }
+
+    fn open_in_group(
+        &self,
+        attr: &Attr,
+        tid: Tid,
+        cpu: Option<u32>,
+        leader: Option<BorrowedFd<'_>>,
+    ) -> nix::Result<OwnedFd> {
+        let leader = leader.map_or(-1, |leader| leader.as_raw_fd());
         let mut attr = *attr;
         let (cpu, flags) = (cpu.map_or(-1, u32::cast_signed), sys::PERF_FLAG_FD_CLOEXEC.into());
         // SAFETY: `attr` is whole, states its own size and outlives the call.
         let fd = unsafe {
-            perf_event_open_sys::perf_event_open(&raw mut attr, tid.0.cast_signed(), cpu, -1, flags)
+            perf_event_open_sys::perf_event_open(&raw mut attr, tid.0.cast_signed(), cpu, leader, flags)
         };
         // SAFETY: the kernel has just given us this descriptor.
         Errno::result(fd).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
+    }
+
+    fn enable(&self, event: BorrowedFd<'_>) -> nix::Result<()> {
+        // SAFETY: the request takes no memory.
+        Errno::result(unsafe { ioctls::ENABLE(event.as_raw_fd(), 0) }).map(drop)
     }
 
     fn read_event(&self, event: BorrowedFd<'_>) -> nix::Result<Count> {
@@ -73,10 +106,16 @@ pub trait Kernel: Send + Sync {
         Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
     }
 
-    fn has_pmu(&self) -> bool {
-        // A CPU's own PMU is the one called "cpu", or one that lists the cores it serves.
-        let is_core = |pmu: std::fs::DirEntry| pmu.file_name() == "cpu" || pmu.path().join("cpus").exists();
-        std::fs::read_dir("/sys/bus/event_source/devices").is_ok_and(|pmus| pmus.flatten().any(is_core))
+    fn pmus(&self) -> Vec<Pmu> {
+        let describe = |device: std::fs::DirEntry| {
+            let read = |name: &str| std::fs::read_to_string(device.path().join(name)).ok();
+            // A core's PMU is called "cpu", or lists its `cpus`. One of a package has a `cpumask`.
+            let of_cores = read("cpus");
+            let is_core = of_cores.is_some() || device.file_name() == "cpu";
+            let cpus = of_cores.or_else(|| read("cpumask")).and_then(|list| cpus::parse_list(&list));
+            Some(Pmu { kind: read("type")?.trim().parse().ok()?, is_core, cpus })
+        };
+        std::fs::read_dir(pmu::DEVICES).into_iter().flatten().flatten().filter_map(describe).collect()
     }
 
     fn soft_limit(&self, resource: Resource) -> u64 {

@@ -3,7 +3,7 @@
 //! Nothing tells what a filter does short of trying it. The controller tries in a throwaway
 //! process; under any other filter than the one that it tried, no perf event is opened.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use perftap_common::process::{self, Tid};
@@ -29,7 +29,13 @@ pub fn kernel(harmless: Option<&str>) -> &'static dyn Kernel {
 pub struct Filtered;
 
 impl Kernel for Filtered {
-    fn open_event(&self, _: &Attr, _: Tid, _: Option<u32>) -> nix::Result<OwnedFd> {
+    fn open_in_group(
+        &self,
+        _: &Attr,
+        _: Tid,
+        _: Option<u32>,
+        _: Option<BorrowedFd<'_>>,
+    ) -> nix::Result<OwnedFd> {
         Err(UNTRIED)
     }
 }

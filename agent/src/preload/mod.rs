@@ -19,7 +19,7 @@ use nix::unistd::{self, getpgid, getpgrp, getpid, getppid, getsid};
 use perftap_common::clock;
 use perftap_common::control::exited;
 use perftap_common::name::Segment;
-use perftap_common::process::{Pid, ProcessId, Stat};
+use perftap_common::process::{self, Pid, ProcessId, Stat};
 use perftap_common::settings::{self, Settings, Variables};
 
 use crate::coverage::{self, Coverage};
@@ -105,6 +105,9 @@ fn find_session() -> Option<(Variables, Segment)> {
     // Under `dlopen` the loader holds a lock that a new thread needs, so waiting for one would hang.
     with_variable(c"LD_PRELOAD", |preloads| preloads.to_string_lossy().contains("libperftap").then_some(()))?;
     let mut variables = Variables::of_this_process();
+    if variables.session() == Ok(None) && variables.get(settings::OUTPUT).is_some() {
+        variables.set(settings::SESSION, unnamed_session()?);
+    }
     let found = variables.session().and_then(|session| {
         session.map(|session| variables.segment(&session).map(|segment| (session, segment))).transpose()
     });
@@ -116,6 +119,21 @@ fn find_session() -> Option<(Variables, Segment)> {
         variables.set(settings::OUTPUT, std::path::absolute(output).ok()?);
     }
     Some((variables, segment))
+}
+
+/// With an output but no session, a job is measured from load to exit. Its session is named after
+/// its first process, which its descendants find among their ancestors.
+fn unnamed_session() -> Option<String> {
+    let me = ProcessId::current()?;
+    let is_first = |process: &ProcessId| {
+        let segment = unnamed(*process).parse().map(|name| Segment::of(unistd::geteuid().as_raw(), &name));
+        segment.is_ok_and(|segment| segment.board_path().exists() || exited::is_marked(&segment, *process))
+    };
+    Some(unnamed(process::ancestors(me.pid).find(is_first).unwrap_or(me)))
+}
+
+fn unnamed(first: ProcessId) -> String {
+    format!("pid-{}-{}", first.pid, first.started)
 }
 
 /// Whether this program was started in a session of its own, or by the leader of a new one.
@@ -132,7 +150,8 @@ fn has_just_detached() -> bool {
 fn start(role: Role) {
     let Some((variables, _)) = session() else { return };
     let (Ok(Some(name)), Some(process)) = (variables.session(), ProcessId::current()) else { return };
-    let Ok(settings) = Settings::new(name, variables) else { return };
+    let Ok(mut settings) = Settings::new(name, variables) else { return };
+    settings.starts_at_once = settings.session.as_str() == unnamed(process);
     // This library has a standard library of its own, so the job's panics are not affected.
     static SILENCE: std::sync::Once = std::sync::Once::new();
     SILENCE.call_once(|| std::panic::set_hook(Box::new(|_| {})));

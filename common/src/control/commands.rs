@@ -140,11 +140,14 @@ impl<M: Medium> Board<M> {
             .reserve_window(output, wanted.last_window)
             .map_err(|error| Error::Declined(directory::explain(output, &error)))?;
         wanted.last_window = Some(window);
+        let spec = wanted.session.defaults.with(&request.changes);
+        let turn = wanted.turn;
+        wanted.turn = turn.wrapping_add((!spec.later_sets.is_empty()).into());
         wanted.order = Some(Order {
             id: self.medium.now_ns(),
             window,
             label: request.label.clone(),
-            spec: wanted.session.defaults.with(&request.changes),
+            spec: spec.for_window(turn as usize),
             duration_ns: request.duration_ns,
         });
         Ok(Some(START))

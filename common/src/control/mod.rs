@@ -6,6 +6,7 @@
 mod board;
 mod commands;
 pub mod exited;
+pub mod forward;
 pub mod futex;
 mod medium;
 mod membership;

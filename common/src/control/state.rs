@@ -21,6 +21,8 @@ pub struct Session {
     /// Bytes, because a path need not be text.
     output: Vec<u8>,
     pub defaults: Spec,
+    /// The segment that the agents send commands on to; only for controllers to know that they do.
+    pub forward: Option<String>,
 }
 
 impl Session {
@@ -37,6 +39,8 @@ pub struct Wanted {
     /// The window that should be open.
     pub order: Option<Order>,
     pub last_window: Option<WindowNumber>,
+    /// How many windows have taken one of several sets of counters.
+    pub(super) turn: u32,
     /// The latest order that was called off, whose files agents remove, and the reason.
     pub abandoned: Option<(u64, String)>,
     pub exit: bool,
@@ -57,12 +61,16 @@ impl Wanted {
                 name: settings.session.clone(),
                 output: settings.output.as_os_str().as_bytes().into(),
                 defaults: settings.defaults.clone(),
+                forward: settings.forward.as_ref().map(ToString::to_string),
             },
             order: None,
             last_window: None,
+            turn: 0,
             abandoned: None,
             exit: false,
-            notice: (!settings.faults.is_empty()).then(|| shortened(settings.faults.join("; "))),
+            notice: Some([&settings.faults[..], &settings.notices].concat().join("; "))
+                .filter(|all| !all.is_empty())
+                .map(shortened),
             word: 0,
             store_word: false,
         }
@@ -116,6 +124,8 @@ pub struct Slot {
     pub expected_until_ns: u64,
     /// What went wrong in the last window that it took part in.
     pub failure: Option<(WindowNumber, String)>,
+    /// Why its last command could not be sent on to AMD's agent.
+    pub unforwarded: Option<String>,
 }
 
 impl Slot {
@@ -129,11 +139,16 @@ impl Slot {
             acknowledged: 0,
             expected_until_ns: 0,
             failure: None,
+            unforwarded: None,
         }
     }
 
     pub fn fail(&mut self, window: WindowNumber, why: String) {
         self.failure = Some((window, shortened(why)));
+    }
+
+    pub fn note_forwarding(&mut self, outcome: Result<(), String>) {
+        self.unforwarded = outcome.err().map(shortened);
     }
 
     pub fn has_carried_out(&self, sequence: u32) -> bool {
@@ -143,7 +158,7 @@ impl Slot {
 
 /// Cuts a message so that it fits its place on the board.
 pub(super) fn shortened(mut message: String) -> String {
-    while message.len() > 800 {
+    while message.len() > 460 {
         message.pop();
     }
     message

@@ -4,11 +4,16 @@
 //! mapping would be a SIGBUS in the job.
 
 use std::fs::File;
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::{AT_FDCWD, AtFlags};
 
 use super::shm::open_segment;
 use super::{Result, Word};
+use crate::name::SHM_DIRECTORY;
 use crate::private;
 
 pub const START: u32 = 4;
@@ -51,6 +56,10 @@ impl WordFile {
     /// Opens the file that has the name now, and creates it if there is none.
     fn reopen(&mut self) -> Result<(&File, u64)> {
         self.open = None;
+        if self.path.symlink_metadata().is_err() {
+            // Whole, in case an agent of AMD's watches the same name. Opening it reports any failure.
+            let _ = publish_whole(&self.path, 0);
+        }
         let file = open_segment(&self.path, true)?;
         let metadata = file.metadata()?;
         if metadata.len() < SEGMENT_BYTES {
@@ -66,6 +75,16 @@ impl WordFile {
             let _ = std::fs::remove_file(&self.path);
         }
     }
+}
+
+/// Creates a segment that has its size and its value from the moment that it has its name.
+pub(super) fn publish_whole(path: &Path, value: u32) -> io::Result<()> {
+    let draft = private::options().custom_flags(libc::O_TMPFILE).open(SHM_DIRECTORY)?;
+    let mut contents = [0; SEGMENT_BYTES as usize];
+    contents[..4].copy_from_slice(&value.to_ne_bytes());
+    draft.write_all_at(&contents, 0)?;
+    let unnamed = format!("/proc/thread-self/fd/{}", draft.as_raw_fd());
+    Ok(nix::unistd::linkat(AT_FDCWD, unnamed.as_str(), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)?)
 }
 
 fn read_value(file: &File) -> Result<u32> {

@@ -2,18 +2,46 @@
 
 mod names;
 mod parse;
+pub mod pmc;
+pub mod pmu;
 
 use perf_event_open_sys::bindings as sys;
 use serde::{Deserialize, Serialize};
 
-pub use parse::{EventError, MAX_EVENTS, parse_event, parse_list};
+pub use names::basic;
+pub use parse::{Catalog, EventError, MAX_EVENTS, MAX_SETS, parse_event, parse_list, parse_sets};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
-    /// What reports call it; [`parse_event`] reads it back as the same event.
+    /// What reports call it.
     pub name: String,
     pub code: Code,
     pub level: Level,
+    /// Events of one list that have the same number are on the PMU at the same times.
+    pub group: Option<u8>,
+}
+
+impl Event {
+    /// A spelling that reads back as this event with no table, sysfs or libpfm to look in.
+    fn spelling(&self) -> String {
+        let Code { kind, config, config1, config2, breakpoint_access } = self.code;
+        let (name, level) = (&self.name, self.level.modifier());
+        format!(
+            "{kind}/config={config},config1={config1},config2={config2},bp_type={breakpoint_access},name='{name}'/{level}"
+        )
+    }
+}
+
+/// Spells sets of events so that [`parse_sets`] gives them back.
+pub fn spell(sets: &[Vec<Event>]) -> String {
+    let spell_group = |events: &[Event]| {
+        let members = events.iter().map(Event::spelling).collect::<Vec<_>>().join(",");
+        if events[0].group.is_some() { format!("{{{members}}}") } else { members }
+    };
+    let spell_set = |set: &Vec<Event>| {
+        set.chunk_by(|a, b| a.group == b.group).map(spell_group).collect::<Vec<_>>().join(",")
+    };
+    sets.iter().map(spell_set).collect::<Vec<_>>().join(";")
 }
 
 /// The fields of `perf_event_attr` that say which event is meant.
@@ -36,6 +64,17 @@ pub enum Level {
     User,
     Kernel,
     Both,
+}
+
+impl Level {
+    fn modifier(self) -> &'static str {
+        match self {
+            Self::Permitted => "",
+            Self::User => "u",
+            Self::Kernel => "k",
+            Self::Both => "uk",
+        }
+    }
 }
 
 impl Code {
@@ -67,7 +106,22 @@ impl Code {
         matches!(self.kind, sys::PERF_TYPE_HARDWARE | sys::PERF_TYPE_HW_CACHE | sys::PERF_TYPE_RAW)
     }
 
+    /// Whether it may have to take turns with other events.
+    pub fn needs_slot(self) -> bool {
+        self.needs_pmu() || self.kind >= sys::PERF_TYPE_MAX
+    }
+
     pub fn is_breakpoint(self) -> bool {
         self.kind == sys::PERF_TYPE_BREAKPOINT
+    }
+
+    pub fn is_tracepoint(self) -> bool {
+        self.kind == sys::PERF_TYPE_TRACEPOINT
+    }
+
+    /// The same generic event on one kind of core of a hybrid CPU; `None` if it is not generic.
+    pub fn on_core(self, pmu_kind: u32) -> Option<Self> {
+        matches!(self.kind, sys::PERF_TYPE_HARDWARE | sys::PERF_TYPE_HW_CACHE)
+            .then_some(Self { config: self.config | u64::from(pmu_kind) << sys::PERF_PMU_TYPE_SHIFT, ..self })
     }
 }

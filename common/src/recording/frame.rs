@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::WindowNumber;
 use super::codec::{self, Flaw, RawFrame};
+use crate::metric::Metric;
 use crate::process::{Pid, ProcessId, Tid};
 use crate::spec::Rate;
 
@@ -63,6 +64,11 @@ pub struct Begin {
     pub joined_late: bool,
     pub counters: Vec<Counter>,
     pub sampling: Option<Sampling>,
+    pub metrics: Vec<Metric>,
+    /// Whether whole CPUs were measured, and not the process.
+    pub is_per_cpu: bool,
+    /// How long it took to read the first counter and the last, which is how far apart they began.
+    pub start_span_ns: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -208,6 +214,8 @@ pub struct Sample {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counts {
     pub elapsed_ns: u64,
+    /// As [`Begin::start_span_ns`], for these readings.
+    pub span_ns: u64,
     pub lost_samples: u64,
     pub agent_cpu_ns: u64,
     pub rows: Vec<Row>,
@@ -228,6 +236,8 @@ pub struct Row {
 pub enum Scope {
     Process(Pid),
     Thread(Pid, Tid),
+    /// All that ran on one CPU.
+    Cpu(u32),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -240,6 +250,16 @@ pub struct Reading {
 impl Reading {
     pub fn exact(value: u64) -> Self {
         Self { value, shared: None }
+    }
+
+    /// What it would have counted with a slot of its own.
+    pub fn estimate(self) -> u64 {
+        match self.shared {
+            Some((enabled, running @ 1..)) => {
+                (self.value as f64 * enabled as f64 / running as f64).round() as u64
+            }
+            _ => self.value,
+        }
     }
 }
 

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::codec::{Flaw, Frames, HeaderError};
-use super::frame::{Begin, Counts, Ending, Frame, Location, Profile, Reading, Scope};
+use super::frame::{Begin, Counts, Ending, Frame, Location, Profile, Reading, Scope, Source};
+
+/// Far more than any window has. It keeps a small file from describing a vast series.
+const MOST_COUNTERS: usize = 1024;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PartError {
@@ -22,6 +25,9 @@ pub struct Part {
     pub readings: BTreeMap<(Scope, u32), Reading>,
     /// `None` until the counters have been written once.
     pub elapsed_ns: Option<u64>,
+    pub span_ns: u64,
+    /// Each time that the counters were written, and every counter's total by then.
+    pub series: Vec<(u64, Vec<u64>)>,
     pub lost_samples: u64,
     pub agent_cpu_ns: u64,
     pub caveats: Vec<String>,
@@ -34,7 +40,7 @@ impl Part {
     pub fn begin(file: &[u8]) -> Result<Begin, PartError> {
         let first = Frames::of(file)?.next().and_then(|raw| Frame::decode(&raw.ok()?).ok()?);
         match first {
-            Some(Frame::Begin(begin)) => Ok(*begin),
+            Some(Frame::Begin(begin)) if begin.counters.len() <= MOST_COUNTERS => Ok(*begin),
             _ => Err(PartError::NoBeginning),
         }
     }
@@ -45,6 +51,8 @@ impl Part {
             profile: Profile::default(),
             readings: BTreeMap::new(),
             elapsed_ns: None,
+            span_ns: 0,
+            series: Vec::new(),
             lost_samples: 0,
             agent_cpu_ns: 0,
             caveats: Vec::new(),
@@ -107,7 +115,22 @@ impl Part {
         self.elapsed_ns = Some(counts.elapsed_ns);
         self.lost_samples = counts.lost_samples;
         self.agent_cpu_ns = counts.agent_cpu_ns;
-        self.readings.extend(counts.rows.iter().map(|row| ((row.scope, row.counter), row.reading)));
+        self.span_ns = counts.span_ns;
+        let mut totals =
+            self.series.last().map_or_else(|| vec![0; self.begin.counters.len()], |last| last.1.clone());
+        for row in &counts.rows {
+            let before = self.readings.insert((row.scope, row.counter), row.reading).unwrap_or_default();
+            // A thread's figure from /proc is in its process's already.
+            let counter = row.counter as usize;
+            if !matches!(
+                (row.scope, &self.begin.counters[counter].source),
+                (Scope::Thread(..), Ok(Source::Procfs))
+            ) {
+                totals[counter] =
+                    totals[counter].wrapping_add(row.reading.estimate()).wrapping_sub(before.estimate());
+            }
+        }
+        self.series.push((counts.elapsed_ns, totals));
         for (counter, missing) in counts.withdrawn {
             self.begin.counters[counter as usize].source = Err(missing);
         }

@@ -1,6 +1,6 @@
 //! Adds readings up, for a thread, a process or a window.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{Reading, Scope};
@@ -27,7 +27,19 @@ fn of_processes(part: &Part, first: Pid, last: Pid) -> Readings {
 }
 
 pub fn of_window(parts: &[&Part]) -> Vec<Counter> {
-    sum(parts.iter().map(|part| (*part, of_processes(part, Pid(0), Pid(u32::MAX)))), true)
+    let all = |part: &Part| match part.begin.is_per_cpu {
+        true => readings(part, Scope::Cpu(0), Scope::Cpu(u32::MAX)),
+        false => of_processes(part, Pid(0), Pid(u32::MAX)),
+    };
+    sum(parts.iter().map(|part| (*part, all(part))), true)
+}
+
+/// Each CPU has only the counters that were opened on it.
+pub fn of_cpus(parts: &[&Part]) -> Vec<(u32, Vec<Counter>)> {
+    let scopes = parts.iter().flat_map(|part| part.readings.keys());
+    let cpus: BTreeSet<u32> =
+        scopes.filter_map(|(scope, _)| if let Scope::Cpu(cpu) = scope { Some(*cpu) } else { None }).collect();
+    cpus.into_iter().map(|cpu| (cpu, of_scope(parts, Scope::Cpu(cpu)))).collect()
 }
 
 pub fn of_process(parts: &[&Part], pid: Pid) -> Vec<Counter> {
@@ -39,7 +51,10 @@ pub fn of_process(parts: &[&Part], pid: Pid) -> Vec<Counter> {
 
 /// Only the counters that the thread has readings of.
 pub fn of_thread(parts: &[&Part], pid: Pid, tid: Tid) -> Vec<Counter> {
-    let scope = Scope::Thread(pid, tid);
+    of_scope(parts, Scope::Thread(pid, tid))
+}
+
+fn of_scope(parts: &[&Part], scope: Scope) -> Vec<Counter> {
     sum(parts.iter().map(|part| (*part, readings(part, scope, scope))), false)
 }
 
@@ -110,14 +125,8 @@ fn scale(readings: &[Reading], source: Source) -> Result<Count, Missing> {
             "it never got a slot of the PMU; count fewer events at once, or stop other profilers",
         ));
     }
-    let estimate = |reading: &Reading| match reading.shared {
-        Some((enabled, running @ 1..)) => {
-            (reading.value as f64 * enabled as f64 / running as f64).round() as u64
-        }
-        _ => reading.value,
-    };
     Ok(Count {
-        value: total(readings.iter().map(estimate)),
+        value: total(readings.iter().map(|reading| reading.estimate())),
         source,
         scaling: Some(Scaling { raw, enabled_ns, running_ns }),
     })

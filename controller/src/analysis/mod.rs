@@ -3,8 +3,10 @@
 
 mod counters;
 pub mod hotness;
+mod metrics;
 mod model;
 mod processes;
+mod series;
 mod stacks;
 mod unseen;
 
@@ -25,13 +27,21 @@ pub fn window(recorded: &Recorded, names: &Names) -> Window {
         parts.iter().find(|part| !part.begin.joined_late).map(|part| part.begin.start_unix_ns);
     let (profile, unnamed) = stacks::profile(&parts, names);
     let (is_whole, interruptions) = unseen::interruptions(recorded);
+    let per_cpu = parts.iter().filter(|part| part.begin.is_per_cpu);
+    let cpu_skew_ns = per_cpu.clone().map(|part| part.begin.start_span_ns).max();
     let mut window = Window {
         number: recorded.number,
         session: first.map(|begin| begin.session.clone()).unwrap_or_default(),
         label: first.and_then(|begin| begin.label.clone()),
         start_unix_ns,
         duration_ns: start_unix_ns.zip(end_unix_ns).map(|(start, end)| end - start),
-        start_skew_ns: first.map(|_| last_on_time.zip(first_on_time).map_or(0, |(last, first)| last - first)),
+        start_skew_ns: cpu_skew_ns
+            .or(first.map(|_| last_on_time.zip(first_on_time).map_or(0, |(last, first)| last - first))),
+        stop_skew_ns: per_cpu.filter(|part| part.ending.is_some()).map(|part| part.span_ns).max(),
+        is_per_cpu: cpu_skew_ns.is_some(),
+        own_metrics: first.map(|begin| begin.metrics.clone()).unwrap_or_default(),
+        cpus: counters::of_cpus(&parts),
+        series: parts.iter().map(|part| series::of(part, start_unix_ns.unwrap_or(0))).collect(),
         is_complete: is_whole && recorded.damage.is_empty(),
         counters: counters::of_window(&parts),
         sampling: stacks::sampling(&parts),

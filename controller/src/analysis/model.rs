@@ -1,5 +1,6 @@
 //! What renderers and exporters see of a recording.
 
+use perftap_common::metric;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::WindowNumber;
 pub use perftap_common::recording::frame::{Missing, MissingStatus, Source, Unit};
@@ -13,7 +14,14 @@ pub struct Window {
     pub start_unix_ns: Option<u64>,
     pub duration_ns: Option<u64>,
     pub start_skew_ns: Option<u64>,
+    /// Only a per-CPU window has one: between reading its first CPU and its last.
+    pub stop_skew_ns: Option<u64>,
     pub is_complete: bool,
+    pub is_per_cpu: bool,
+    pub own_metrics: Vec<metric::Metric>,
+    /// Each CPU of a per-CPU window, and its counters.
+    pub cpus: Vec<(u32, Vec<Counter>)>,
+    pub series: Vec<Series>,
     pub counters: Vec<Counter>,
     /// `None` for a window of counters only.
     pub sampling: Option<Sampling>,
@@ -48,6 +56,30 @@ pub struct Scaling {
     pub raw: u64,
     pub enabled_ns: u64,
     pub running_ns: u64,
+}
+
+pub struct Metric {
+    pub name: String,
+    pub formula: String,
+    /// `None` if something in the formula was not measured, or it divides by zero.
+    pub value: Option<f64>,
+    pub kind: MetricKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MetricKind {
+    Builtin,
+    Own,
+    Rate,
+}
+
+/// One agent's counters by interval. Times are from the window's start.
+pub struct Series {
+    pub host: String,
+    pub pid: Pid,
+    pub start_ns: u64,
+    pub end_ns: Vec<u64>,
+    pub counters: Vec<(String, Vec<u64>)>,
 }
 
 pub struct Sampling {
@@ -116,9 +148,8 @@ pub fn cpu_ns(counters: &[Counter]) -> Option<u64> {
 }
 
 impl Window {
-    /// How many CPUs the job kept busy, on average.
-    pub fn cpus(&self) -> Option<f64> {
-        Some(cpu_ns(&self.counters)? as f64 / self.duration_ns.filter(|duration| *duration > 0)? as f64)
+    pub fn metrics(&self) -> Vec<Metric> {
+        super::metrics::derive(&self.counters, self.duration_ns, self.is_per_cpu, &self.own_metrics)
     }
 }
 

@@ -11,6 +11,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::unistd::{ForkResult, fork, geteuid, setsid};
 use perftap_agent::outside::Outside;
+use perftap_agent::probe;
 use perftap_common::name::SessionName;
 use perftap_common::process::{self, Pid, Stat};
 use perftap_common::settings::{Settings, Variables};
@@ -23,19 +24,26 @@ use crate::render::status;
 use crate::sessions::Session;
 
 pub fn attach(attach: &Attach) -> Outcome {
-    let target = find_target(Pid(attach.pid))?;
-    let name = SessionName::after_program(Path::new(&target.name));
-    let mut plan = Plan::new(&attach.which, &attach.setup, &attach.what.changes()?, name)?;
+    let target = attach.pid.map(|pid| find_target(Pid(pid))).transpose()?;
+    if target.is_none() && attach.what.cpus().is_none() {
+        return Err(Failure::Usage("say what to attach to: a PID, or whole CPUs with -a or -C".into()).into());
+    }
+    let name = SessionName::after_program(Path::new(target.as_ref().map_or("cpus", |target| &target.name)));
+    let mut plan =
+        Plan::new(&attach.which, &attach.setup, attach.forward.forward_shm.as_ref(), &attach.what, name)?;
+    plan.settings.defaults.cpus.iter().try_for_each(probe::check_cpus).map_err(|why| anyhow!(why))?;
     plan.check_output()?;
-    plan.start_outside_agent(target.id.pid)?;
+    // A second agent with no job would have nothing to do.
+    if target.is_some() || !Session::read(&plan.settings.segment).is_ok_and(|session| session.is_live()) {
+        plan.start_outside_agent(target.map(|target| target.id.pid))?;
+    }
     let session = Session::read(&plan.settings.segment)?;
     if attach.format.json {
         console::emit_json(&status::json(&session))?;
     } else {
         let (name, output) = (session.name(), session.wanted.session.output().display());
         console::tell(&format!(
-            "session {name} has pid {} and records in {output}; try `perftap record -s {name} --for 5s`",
-            target.id.pid
+            "session {name} is ready, and records in {output}; try `perftap record -s {name} --for 5s`"
         ));
     }
     Ok(0)
@@ -60,14 +68,14 @@ fn find_target(pid: Pid) -> Result<Stat> {
 }
 
 /// The hidden `agent` verb. It answers on standard output, and takes its settings from its environment.
-pub fn serve(target: Pid) -> Outcome {
+pub fn serve(target: Option<Pid>) -> Outcome {
     // A child of the job would turn up in its `wait`.
     // SAFETY: this process has one thread.
     if let ForkResult::Parent { .. } = unsafe { fork() }? {
         return Ok(0);
     }
     let cancelled = Arc::new(AtomicBool::new(false));
-    let agent = detach(&cancelled).and_then(|()| start(target));
+    let agent = detach(&cancelled).and_then(|()| start(target.unwrap_or_else(Pid::current)));
     let answer = agent.as_ref().map_or_else(|error| format!("{error:#}"), |_| READY.into());
     console::emit(|out| out.write_all(answer.as_bytes()))?;
     nix::unistd::dup2_stdout(File::open("/dev/null")?)?;

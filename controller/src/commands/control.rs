@@ -3,30 +3,46 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use perftap_common::control::exited;
+use perftap_common::control::{EXIT, Request, START, STOP, exited};
 use perftap_common::recording::WindowNumber;
+use perftap_common::spec::Spec;
 use serde_json::json;
 
 use super::report;
 use crate::cli::{Control, Format, Start};
 use crate::client::{Client, Started};
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::render::json::SCHEMA;
 use crate::{console, sessions};
 
 /// `perftap run ... & perftap start` must work, however the two are scheduled.
-pub const LAUNCH_GRACE: Duration = Duration::from_secs(1);
+const LAUNCH_GRACE: Duration = Duration::from_secs(1);
 
 /// Enough for an agent to notice that its segments are gone, at the default poll interval.
 pub const GRACE: Duration = Duration::from_millis(250);
 
-pub fn connect(control: &Control, grace: Duration) -> Result<Client> {
-    Ok(Client::new(sessions::find(&control.which, grace.min(control.timeout))?, control.timeout))
+fn connect(control: &Control, grace: Duration) -> Result<Client> {
+    let session = sessions::find(&control.which, grace.min(control.timeout))?;
+    Ok(Client::new(session, control.timeout).forwarding_to(control.forward.forward_shm.as_ref()))
+}
+
+/// Finds the session, and checks the options against its defaults.
+pub fn prepare(start: &Start) -> Result<(Client, Request)> {
+    let client = connect(&start.control, LAUNCH_GRACE);
+    let defaults = client
+        .as_ref()
+        .map_or_else(|_| Spec::default(), |client| client.session.wanted.session.defaults.clone());
+    // Wrong usage is said first, whether or not there is a session.
+    let request = start.naming.request(start.what.changes(&defaults)?);
+    Ok((client?, request))
 }
 
 pub fn start(start: &Start) -> Outcome {
-    let request = start.naming.request(start.what.changes()?);
-    let mut client = connect(&start.control, LAUNCH_GRACE)?;
+    let (mut client, request) = prepare(start)?;
+    if client.forwards_itself() && request.duration_ns.is_some() {
+        let message = "nobody would be here to forward the stop; use `perftap record --for`, or give --forward-shm to `perftap run`";
+        return Err(Failure::Usage(message.into()).into());
+    }
     let Started { order, is_new } = client.start(&request)?;
     let name = client.session.name();
     if start.control.format.json {
@@ -39,26 +55,28 @@ pub fn start(start: &Start) -> Outcome {
     if !is_new {
         console::tell(&format!("window {} of {name} was open already, and goes on as it was", order.window));
     }
-    Ok(0)
+    client.forward(START).map(|()| 0)
 }
 
 pub fn stop(control: &Control) -> Outcome {
     let mut client = connect(control, GRACE)?;
     let was_open = client.stop(None)?;
+    let forwarded = client.forward(STOP);
     let (name, last) = (client.session.name(), client.session.wanted.last_window);
     match last {
         Some(_) if was_open => {}
         Some(window) => console::tell(&format!("no window of {name} is open; the last one was {window}")),
         None => console::tell(&format!("no window of {name} is open; `perftap start` opens one")),
     }
-    match summarize(&client, last, control.format) {
+    let summary = match summarize(&client, last, control.format) {
         // Stopping when stopped is done, whatever has become of the last window since.
         Err(error) if !was_open && last.is_some_and(|last| client.failures(last).is_empty()) => {
             console::tell(&format!("{error:#}"));
             summarize(&client, None, control.format)
         }
         outcome => outcome,
-    }
+    };
+    forwarded.and(summary)
 }
 
 pub fn exit(control: &Control) -> Outcome {
@@ -71,8 +89,9 @@ pub fn exit(control: &Control) -> Outcome {
     };
     let open = client.session.wanted.order.as_ref().map(|order| order.window);
     client.exit()?;
+    let forwarded = client.forward(EXIT);
     console::tell(&format!("session {} has ended; its job goes on", client.session.name()));
-    summarize(&client, open, control.format)
+    forwarded.and(summarize(&client, open, control.format))
 }
 
 /// Prints a window that has closed. It is a failure if an agent could not write all of it.

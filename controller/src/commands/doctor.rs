@@ -1,6 +1,7 @@
 //! `doctor`: tries everything that a session needs, as this user on this machine.
 
 use perftap_agent::probe::{self, Abilities};
+use perftap_common::cpus::Cpus;
 use perftap_common::event::parse_list;
 use perftap_common::name::SHM_DIRECTORY;
 use perftap_common::recording::frame::{Counter, Source};
@@ -10,7 +11,7 @@ use crate::cli::Format;
 use crate::failure::Outcome;
 use crate::render::checks::{self, Check};
 use crate::render::units;
-use crate::{console, library, symbols};
+use crate::{console, library, symbols, vendor};
 
 /// More than a board and a word take.
 const SESSION_BYTES: usize = 128 * 1024;
@@ -47,6 +48,13 @@ pub fn doctor(format: Format) -> Outcome {
         Check { name: "breakpoints", outcome: counted(&counters[3], "mem:ADDRESS:w") },
         Check { name: "sampling", outcome: sampled },
         Check { name: "kernel code", outcome: counted(&counters[1], "counted and sampled") },
+        Check { name: "whole CPUs", outcome: probe::check_cpus(&Cpus::Online).map(|()| "-a and -C".into()) },
+        Check {
+            name: "vendor events",
+            outcome: vendor::is_installed()
+                .then(|| "through libpfm4".into())
+                .ok_or("install libpfm4 for the CPU maker's own names".into()),
+        },
         Check { name: "kernel names", outcome: kernel_names() },
     ];
     if format.json {

@@ -4,6 +4,7 @@ mod attach;
 mod control;
 mod doctor;
 mod inspect;
+mod list;
 mod record;
 mod report;
 mod run;
@@ -22,7 +23,7 @@ pub fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Run(run) => run::run(&run),
         Command::Attach(attach) => attach::attach(&attach),
-        Command::Agent { pid } => attach::serve(Pid(pid)),
+        Command::Agent { pid } => attach::serve(pid.map(Pid)),
         Command::Start(start) => control::start(&start),
         Command::Stop(control) => control::stop(&control),
         Command::Exit(control) => control::exit(&control),
@@ -32,6 +33,7 @@ pub fn dispatch(command: Command) -> Outcome {
         Command::Clean(format) => inspect::clean(format),
         Command::Report(report) => report::report(&report),
         Command::Export(export) => report::export(&export),
+        Command::List(list) => list::list(&list),
         Command::Doctor(format) => doctor::doctor(format),
         Command::LibPath(format) => lib_path(format),
     }

@@ -11,13 +11,13 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{self, ForkResult, fork};
 use perftap_agent::outside::Outside;
+use perftap_common::control::{START, STOP};
 use perftap_common::name::SessionName;
 use perftap_common::process::{Pid, Stat};
-use perftap_common::settings;
 use perftap_common::spec::Changes;
 
 use super::attach::raise_limits;
-use super::control::{LAUNCH_GRACE, connect, summarize};
+use super::control::{prepare, summarize};
 use crate::cli::{Record, Start};
 use crate::client::{Client, Started};
 use crate::failure::{self, Failure, Outcome};
@@ -28,6 +28,9 @@ use crate::{console, program};
 pub fn record(record: &Record) -> Outcome {
     let setup = &record.setup;
     let usage = match (record.command.is_empty(), record.start.naming.duration) {
+        (false, _) if record.start.control.forward.forward_shm.is_some() => {
+            "AMD's agent is not there before its job is; use `perftap run --forward-shm`"
+        }
         (false, _) => return over_command(record),
         (true, None) => "say what to record: --for TIME on a session's job, or -- CMD",
         (true, Some(_)) if setup.output.is_some() || setup.poll.is_some() || setup.flush.is_some() => {
@@ -39,8 +42,7 @@ pub fn record(record: &Record) -> Outcome {
 }
 
 fn for_a_time(start: &Start, duration: Duration) -> Outcome {
-    let request = start.naming.request(start.what.changes()?);
-    let mut client = connect(&start.control, LAUNCH_GRACE)?;
+    let (mut client, request) = prepare(start)?;
     let interrupted = Arc::new(AtomicBool::new(false));
     // The first Ctrl-C closes the window early and prints it; a second ends us.
     signal_hook::flag::register_conditional_default(libc::SIGINT, Arc::clone(&interrupted))?;
@@ -50,6 +52,7 @@ fn for_a_time(start: &Start, duration: Duration) -> Outcome {
     if !is_new {
         bail!("window {} is open already; close it with `perftap stop` first", order.window);
     }
+    let forwarded = client.forward(START);
     let began = Instant::now();
     let is_overdue = || began.elapsed().saturating_sub(duration) > Duration::from_secs(1);
     client.wait_while_open(&order, || interrupted.load(Ordering::Relaxed) || is_overdue())?;
@@ -58,18 +61,18 @@ fn for_a_time(start: &Start, duration: Duration) -> Outcome {
     {
         return Err(error);
     }
-    summarize(&client, Some(order.window), start.control.format)
+    let forwarded = forwarded.and_then(|()| client.forward(STOP));
+    forwarded.and(summarize(&client, Some(order.window), start.control.format))
 }
 
 /// Collects from this process, so it works for any program, and sees the command to its very end.
 fn over_command(record: &Record) -> Outcome {
     let Record { setup, command, start } = record;
     let name = SessionName::after_program(Path::new(&command[0]));
-    let mut plan = Plan::new(&start.control.which, setup, &start.what.changes()?, name.clone())?;
+    let mut plan = Plan::new(&start.control.which, setup, None, &start.what, name.clone())?;
     if sessions::named(&start.control.which)?.is_none() {
         // Two recordings of the same program must not become one session.
         plan.settings.segment = plan.variables.segment(&format!("{name}-{}", Pid::current()).parse()?)?;
-        plan.variables.set(settings::SHM, plan.settings.segment.to_string());
     }
     program::locate(&command[0])?;
     plan.check_output()?;

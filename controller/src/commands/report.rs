@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use perftap_common::recording::part::Part;
 use perftap_common::recording::{WindowNumber, directory};
-use perftap_common::settings;
+use perftap_common::{metric, settings};
 
 use crate::analysis::{self, Window};
 use crate::cli::{Export, ExportFormat, Format, Report, Selection};
@@ -23,7 +23,11 @@ use crate::{console, symbols};
 const BEGINNING_BYTES: u64 = 64 * 1024;
 
 pub fn report(report: &Report) -> Outcome {
-    let windows = load_selection(&report.selection)?;
+    let mut windows = load_selection(&report.selection)?;
+    let counters: Vec<&str> =
+        windows.iter().flat_map(|window| &window.counters).map(|counter| &*counter.name).collect();
+    let metrics = metric::parse(&report.metrics.join(";"), &counters).map_err(Failure::Usage)?;
+    windows.iter_mut().for_each(|window| window.own_metrics.extend(metrics.iter().cloned()));
     print(windows.last().map_or("", |window| &window.session), &windows, report.format)?;
     Ok(status(&windows))
 }

@@ -31,7 +31,7 @@ pub fn run(run: &Run) -> Outcome {
         .into());
     }
     let name = SessionName::after_program(Path::new(&run.command[0]));
-    let mut plan = Plan::new(&run.which, &run.setup, &run.what.changes()?, name)?;
+    let mut plan = Plan::new(&run.which, &run.setup, run.forward.forward_shm.as_ref(), &run.what, name)?;
     let program = program::locate(&run.command[0])?;
 
     let (reservation, failure) = match begin_session(run, &mut plan, &program) {
@@ -60,13 +60,16 @@ fn begin_session(
         plan.set_output(tempfile::Builder::new().prefix(&prefix).tempdir()?.keep());
         console::tell(&format!("recording in {} instead", plan.settings.output.display()));
     }
+    if let Some(Err(why)) = plan.settings.defaults.cpus.as_ref().map(probe::check_cpus) {
+        console::tell(&format!("no window will open: {why}"));
+    }
     let me = ProcessId::current().context("/proc is not mounted for this pid namespace; mount it")?;
     plan.variables.set(settings::LAUNCH, Launch::of(me).to_string());
 
     let library = (!run.outside).then(|| library_for(program)).flatten();
     let reservation = match library {
         Some(_) => Reservation::new(&plan.settings, me)?,
-        None => plan.start_outside_agent(me.pid).map(|()| None)?,
+        None => plan.start_outside_agent(Some(me.pid)).map(|()| None)?,
     };
     if run.start {
         let request = run.naming.request(Changes::default());

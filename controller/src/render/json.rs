@@ -2,7 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::analysis::{Count, Counter, Missing, MissingStatus, Process, Rate, Source, Unit, Window, hotness};
+use crate::analysis::{
+    Count, Counter, Missing, MissingStatus, Process, Rate, Series, Source, Unit, Window, hotness,
+};
 
 pub const SCHEMA: u32 = 1;
 
@@ -11,19 +13,25 @@ pub fn report(session: &str, windows: &[Window]) -> Value {
 }
 
 fn window(window: &Window) -> Value {
+    let metrics = window.metrics();
+    let mut values = json!({"cpus": null});
+    metrics.iter().for_each(|metric| values[&metric.name] = metric.value.into());
     json!({
         "index": window.number,
         "label": window.label,
         "start_unix_ns": window.start_unix_ns,
         "duration_ns": window.duration_ns,
         "start_skew_ns": window.start_skew_ns,
+        "stop_skew_ns": window.stop_skew_ns,
         "complete": window.is_complete,
         "counters": counters(&window.counters),
-        "metrics": {"cpus": window.cpus()},
+        "metrics": values,
+        "formulas": metrics.iter().map(|metric| (metric.name.clone(), json!(metric.formula))).collect::<Map<_, _>>(),
         "samples": samples(window),
         "functions": functions(window),
         "processes": window.processes.iter().map(process).collect::<Vec<_>>(),
-        "cpus": [],
+        "cpus": window.cpus.iter().map(|(cpu, own)| json!({"cpu": cpu, "counters": counters(own)})).collect::<Vec<_>>(),
+        "series": window.series.iter().map(series).collect::<Vec<_>>(),
         "regions": [],
         "agent_cpu_ns": window.duration_ns.map(|_| window.agent_cpu_ns),
         "warnings": window.warnings,
@@ -36,13 +44,22 @@ fn extend(object: &mut Value, more: Value) {
     }
 }
 
-fn missing(missing: &Missing) -> Value {
-    let status = match missing.status {
+fn series(series: &Series) -> Value {
+    let counters: Map<_, _> =
+        series.counters.iter().map(|(name, amounts)| (name.clone(), json!(amounts))).collect();
+    json!({"host": series.host, "pid": series.pid, "start_ns": series.start_ns, "end_ns": series.end_ns, "counters": counters})
+}
+
+pub fn status(missing: &Missing) -> &'static str {
+    match missing.status {
         MissingStatus::NotCounted => "not-counted",
         MissingStatus::Unsupported => "unsupported",
         MissingStatus::Denied => "denied",
-    };
-    json!({"status": status, "why": missing.why})
+    }
+}
+
+fn missing(missing: &Missing) -> Value {
+    json!({"status": status(missing), "why": missing.why})
 }
 
 fn counters(counters: &[Counter]) -> Map<String, Value> {

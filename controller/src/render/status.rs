@@ -27,7 +27,8 @@ fn warnings(session: &Session) -> Vec<String> {
         let (window, why) = member.slot.failure.as_ref()?;
         Some(format!("pid {}, window {window}: {why}", member.slot.process.pid))
     });
-    session.wanted.notice.iter().cloned().chain(failures).chain(session.losses()).collect()
+    let unforwarded = agents(session).filter_map(|member| member.slot.unforwarded.clone());
+    session.wanted.notice.iter().cloned().chain(failures).chain(unforwarded).chain(session.losses()).collect()
 }
 
 pub fn json(session: &Session) -> Value {

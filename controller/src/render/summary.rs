@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 
 use super::text::{self, Style, WIDTH, fit};
-use super::units::{bytes, count, percent, rate, time};
+use super::units::{bytes, count, number, percent, rate, time};
 use crate::analysis::hotness::{self, Amount, Hotness};
-use crate::analysis::{self, Counter, Rate, Source, Unit, Window};
+use crate::analysis::{self, Counter, Metric, MetricKind, Rate, Source, Unit, Window};
 
 const FUNCTIONS: usize = 10;
 const JIT_FUNCTIONS: usize = 5;
@@ -14,9 +14,12 @@ const MODULE_WIDTH: usize = 20;
 
 pub fn render(window: &Window, style: Style) -> String {
     let hotness = hotness::of(&window.profile);
+    let metrics = window.metrics();
     let sections = [
-        heading(window, style),
+        heading(window, &metrics, style),
         counters(window),
+        derived(&metrics),
+        cpus(window, style),
         functions(window, &hotness, style),
         jit_functions(window, &hotness, style),
         tasks(window, style),
@@ -31,7 +34,7 @@ fn plural(number: usize, one: &str, many: &str) -> String {
     format!("{} {}", count(number as u64), if number == 1 { one } else { many })
 }
 
-fn heading(window: &Window, style: Style) -> Vec<String> {
+fn heading(window: &Window, metrics: &[Metric], style: Style) -> Vec<String> {
     let label = window.label.as_ref().map(|label| format!(" \"{}\"", fit(label, 32))).unwrap_or_default();
     let session =
         Some(&window.session).filter(|name| !name.is_empty()).map(|name| format!(" of {}", fit(name, 20)));
@@ -41,11 +44,20 @@ fn heading(window: &Window, style: Style) -> Vec<String> {
     if let Some(duration) = window.duration_ns {
         let threads = window.processes.iter().map(|process| process.threads.len()).sum();
         let mut facts = vec![time(duration)];
-        facts.extend(window.cpus().map(|cpus| format!("{cpus:.2} CPUs busy")));
-        facts.extend([
-            plural(window.processes.len(), "process", "processes"),
-            plural(threads, "thread", "threads"),
-        ]);
+        facts.extend(
+            metrics
+                .iter()
+                .find(|metric| metric.name == "cpus")
+                .and_then(|metric| metric.value)
+                .map(|cpus| format!("{cpus:.2} CPUs busy")),
+        );
+        let tasks =
+            [plural(window.processes.len(), "process", "processes"), plural(threads, "thread", "threads")];
+        facts.extend(if window.is_per_cpu {
+            vec![format!("{} measured", window.cpus.len())]
+        } else {
+            tasks.into()
+        });
         lines.push(format!("  {}; perftap used {}", facts.join(", "), time(window.agent_cpu_ns)));
     }
     lines
@@ -84,6 +96,52 @@ fn counters(window: &Window) -> Vec<String> {
             .collect()
     };
     text::columns("<>><<>", (0..events.len().max(figures.len())).map(row).collect())
+}
+
+/// The user's own metrics even where they have no value, and the built-in ones that have.
+fn derived(metrics: &[Metric]) -> Vec<String> {
+    let is_shown = |metric: &&Metric| match metric.kind {
+        MetricKind::Builtin => metric.value.is_some() && metric.name != "cpus",
+        MetricKind::Own => true,
+        MetricKind::Rate => false,
+    };
+    let row = |metric: &Metric| {
+        vec![
+            fit(&metric.name, 22),
+            metric.value.map_or("no value".into(), number),
+            fit(&format!("= {}", metric.formula), 42),
+        ]
+    };
+    text::columns("<><", metrics.iter().filter(is_shown).map(row).collect())
+}
+
+/// A row for each CPU, with as many of the events as fit.
+fn cpus(window: &Window, style: Style) -> Vec<String> {
+    let Some((duration, start_skew)) =
+        window.duration_ns.zip(window.start_skew_ns).filter(|_| window.is_per_cpu)
+    else {
+        return Vec::new();
+    };
+    let events =
+        window.counters.iter().filter(|counter| counter.unit == Unit::Events && counter.outcome.is_ok());
+    let names: Vec<&str> = events.map(|counter| &*counter.name).take(3).collect();
+    let row = |cpu: String, counters: &[Counter], cpus: usize| {
+        let busy = analysis::value(counters, "user-time").zip(analysis::value(counters, "system-time"));
+        let available = duration.saturating_mul(cpus as u64);
+        // Ticks can add up to a little more than the time that there was.
+        let busy = busy.map(|(user, system)| percent(user.saturating_add(system).min(available), available));
+        let counts = names.iter().map(|name| analysis::value(counters, name).map(count));
+        [Some(cpu), busy].into_iter().chain(counts).map(|cell| cell.unwrap_or_else(|| "-".into())).collect()
+    };
+    let mut rows =
+        vec![["CPU", "busy"].into_iter().chain(names.iter().copied()).map(|name| fit(name, 19)).collect()];
+    rows.extend(window.cpus.iter().map(|(cpu, counters)| row(cpu.to_string(), counters, 1)));
+    rows.push(row("all".into(), &window.counters, window.cpus.len()));
+    let stopped =
+        window.stop_skew_ns.map(|skew| format!(", stopped within {}", time(skew))).unwrap_or_default();
+    let mut lines = vec![format!("{} (started within {}{stopped})", style.bold("CPUs"), time(start_skew))];
+    lines.extend(text::table(">>>>>", rows, style));
+    lines
 }
 
 fn value(counter: &Counter, value: u64, source: Source) -> String {

@@ -1,0 +1,112 @@
+//! The options that say what to measure. All of them are checked before anything opens.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use perftap_common::cpus::{self, Cpus};
+use perftap_common::event::pmc::{self, PassOver};
+use perftap_common::event::{Event, MAX_EVENTS};
+use perftap_common::metric;
+use perftap_common::spec::{self, Changes, Spec};
+
+use crate::failure::Failure;
+use crate::{console, vendor};
+
+const MOST_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Args)]
+#[command(next_help_heading = "What to measure")]
+pub struct What {
+    /// The events to count, in perf's syntax, separated by commas
+    #[arg(short, long = "events", visible_alias = "event", value_name = "EVENTS")]
+    events: Vec<String>,
+    /// A file of `pmc:` lines: sets of events that windows take in turn
+    #[arg(short, long, value_name = "FILE", conflicts_with = "events")]
+    input: Option<PathBuf>,
+    /// A metric to derive, as in 'faults-per-ms=page-faults/task-clock*1e6'
+    #[arg(long = "metric", value_name = "NAME=FORMULA")]
+    metrics: Vec<String>,
+    /// Samples a second; 0 for counters only [default: 999]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = spec::parse_hertz)]
+    frequency: Option<u64>,
+    /// Sample every so many events instead
+    #[arg(short = 'c', long, conflicts_with = "frequency", value_parser = spec::parse_period)]
+    period: Option<u64>,
+    /// The event to sample on [default: cpu-clock]
+    #[arg(long, value_name = "EVENT", value_parser = |text: &str| vendor::catalog().event(text))]
+    sample_event: Option<Event>,
+    /// How much of the stack to unwind, up to 64K [default: 32K]
+    #[arg(long, value_name = "BYTES", value_parser = spec::parse_stack_bytes)]
+    stack_size: Option<u32>,
+    /// Measure every CPU, whatever runs on it
+    #[arg(short, long)]
+    all_cpus: bool,
+    /// Measure these CPUs, as in 0,2-5
+    #[arg(short = 'C', long, visible_alias = "cpu", value_name = "CPUS", value_parser = Cpus::parse)]
+    cpus: Option<Cpus>,
+}
+
+impl What {
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty() || self.input.is_some()
+    }
+
+    pub fn cpus(&self) -> Option<Cpus> {
+        self.cpus.clone().or(self.all_cpus.then_some(Cpus::Online))
+    }
+
+    /// `defaults` is what the changes will be put over; a metric may use its counters.
+    pub fn changes(&self, defaults: &Spec) -> Result<Changes, Failure> {
+        self.read(defaults).map_err(Failure::Usage)
+    }
+
+    fn read(&self, defaults: &Spec) -> Result<Changes, String> {
+        let sets = match &self.input {
+            Some(path) => read_sets(path).map_err(|why| format!("{}: {why}", path.display()))?,
+            None if self.events.is_empty() => Vec::new(),
+            None => vendor::catalog().sets(&self.events.join(",")).map_err(|error| error.to_string())?,
+        };
+        if let (Some(wanted), Some(online)) = (self.cpus(), online_cpus()) {
+            wanted.among(&online)?;
+        }
+        let mut changes = Changes {
+            sets,
+            metrics: Vec::new(),
+            cpus: self.cpus(),
+            sample_event: self.sample_event.clone(),
+            hertz: self.frequency,
+            period: self.period,
+            stack_bytes: self.stack_size,
+        };
+        changes.metrics = metric::parse(&self.metrics.join(";"), &defaults.with(&changes).counter_names())?;
+        let spec = defaults.with(&changes);
+        if (0..spec.sets().count()).any(|turn| spec.for_window(turn).counters.len() > MAX_EVENTS) {
+            return Err(format!(
+                "with those that the metrics need, there are more than {MAX_EVENTS} events; give fewer"
+            ));
+        }
+        Ok(changes)
+    }
+}
+
+fn online_cpus() -> Option<std::collections::BTreeSet<u32>> {
+    cpus::parse_list(&std::fs::read_to_string(cpus::ONLINE).ok()?)
+}
+
+fn read_sets(path: &Path) -> Result<Vec<Vec<Event>>, String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| format!("cannot read it: {error}"))? as u64 > MOST_FILE_BYTES {
+        return Err(
+            "it is larger than 1 MiB, so it is no list of counters; name a file of `pmc:` lines".into()
+        );
+    }
+    let counters = pmc::parse(&encoding_rs::UTF_8.decode(&bytes).0, &vendor::catalog(), PassOver::GpuNames)?;
+    counters.notices.iter().for_each(|notice| console::tell(&format!("{}: {notice}", path.display())));
+    if counters.sets.is_empty() {
+        console::tell(&format!("{} has no CPU event, so the usual ones are counted", path.display()));
+    }
+    Ok(counters.sets)
+}
