@@ -9,9 +9,10 @@ use perftap_common::settings::{Launch, Settings};
 
 use crate::mailbox::{MAILBOX, Request};
 
-/// A daemon's parent leaves within moments, and waits only a moment for its heir.
-const EAGER_FOR: Duration = Duration::from_secs(1);
-const EAGER_POLL: Duration = Duration::from_millis(2);
+/// An heir looks less and less often. A daemon's parent leaves within moments and waits only
+/// briefly for it, while a server's workers may wait in vain for days.
+const FIRST_LOOK: Duration = Duration::from_millis(1);
+const RAREST_LOOK: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coverage {
@@ -94,6 +95,6 @@ pub fn wait_to_inherit(settings: &Settings, process: ProcessId) -> bool {
                 return false;
             }
         }
-        MAILBOX.sleep(if began.elapsed() < EAGER_FOR { EAGER_POLL } else { settings.poll });
+        MAILBOX.sleep((began.elapsed() / 4).clamp(FIRST_LOOK, RAREST_LOOK));
     }
 }

@@ -85,6 +85,7 @@ fn a_breakpoint_counts_exactly() {
 
 #[test]
 fn a_fifth_breakpoint_is_said_not_to_fit() {
+    let _turn = crate::per_cpu::take_turn();
     let lab = Lab::new();
     let _job = lab.worker("");
     let window = lab.window("record --json --for 10ms -e mem:8:w,mem:16:w,mem:24:w,mem:32:w,mem:40:w");

@@ -4,10 +4,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use perftap_tests::*;
 
-/// A CPU belongs to one window at a time, so these tests take turns. `None` without root.
-fn turn() -> Option<MutexGuard<'static, ()>> {
+/// A CPU belongs to one window at a time, and has few debug registers, so these tests take turns.
+pub fn take_turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
-    have_root().then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner))
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `None` without root.
+fn turn() -> Option<MutexGuard<'static, ()>> {
+    have_root().then(take_turn)
 }
 
 /// A session with no job has nothing but `exit` to end it.

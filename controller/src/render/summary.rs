@@ -43,21 +43,17 @@ fn heading(window: &Window, metrics: &[Metric], style: Style) -> Vec<String> {
         vec![if window.is_complete { title } else { format!("{title} {}", style.warning("(incomplete)")) }];
     if let Some(duration) = window.duration_ns {
         let threads = window.processes.iter().map(|process| process.threads.len()).sum();
+        let busy = metrics.iter().find(|metric| metric.name == "cpus").and_then(|metric| metric.value);
         let mut facts = vec![time(duration)];
-        facts.extend(
-            metrics
-                .iter()
-                .find(|metric| metric.name == "cpus")
-                .and_then(|metric| metric.value)
-                .map(|cpus| format!("{cpus:.2} CPUs busy")),
-        );
-        let tasks =
-            [plural(window.processes.len(), "process", "processes"), plural(threads, "thread", "threads")];
-        facts.extend(if window.is_per_cpu {
-            vec![format!("{} measured", window.cpus.len())]
+        if window.is_per_cpu {
+            facts.extend(busy.map(|busy| format!("{busy:.2} of {} CPUs busy", window.cpus.len())));
         } else {
-            tasks.into()
-        });
+            facts.extend(busy.map(|busy| format!("{busy:.2} CPUs busy")));
+            facts.extend([
+                plural(window.processes.len(), "process", "processes"),
+                plural(threads, "thread", "threads"),
+            ]);
+        }
         lines.push(format!("  {}; perftap used {}", facts.join(", "), time(window.agent_cpu_ns)));
     }
     lines
