@@ -132,6 +132,18 @@ fn bare_and_native_commands_mix() {
 }
 
 #[test]
+fn a_window_that_no_agent_saw_is_said_to_be_empty() {
+    let lab = Lab::new();
+    let job = lab.worker("");
+    job.suspend();
+    lab.fails(&format!("echo 4 > {}; perftap stop --timeout 0.1s", lab.word().display()), 4, &[]);
+    signal(job.pid, Signal::SIGCONT);
+    let window = lab.stop();
+    assert!(window["complete"] == false && window["duration_ns"].is_null());
+    assert_says(&window.warnings(), &["no agent recorded this window"]);
+}
+
+#[test]
 fn the_controller_wakes_an_agent_that_hardly_ever_polls() {
     let lab = Lab::new();
     let _job = lab.worker("--poll 1h");

@@ -11,8 +11,11 @@ use crate::render::units::{count, percent, time};
 pub fn interruptions(recorded: &Recorded) -> (bool, Vec<String>) {
     let mut warnings = Vec::new();
     let mut is_whole = recorded.stillborn == 0 && !recorded.parts.is_empty();
-    if !is_whole && recorded.damage.is_empty() {
+    if recorded.stillborn > 0 {
         warnings.push("an agent ended, or ran out of disk, before it had written anything".into());
+    } else if recorded.parts.is_empty() && recorded.damage.is_empty() {
+        warnings
+            .push("no agent recorded this window: it closed, or they ended, before any had seen it".into());
     }
     let start_unix_ns = recorded.parts.first().map_or(0, |first| first.part.begin.start_unix_ns);
     let mut gaps: Vec<u64> = Vec::new();
