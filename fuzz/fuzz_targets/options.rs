@@ -22,7 +22,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert_eq!(event::parse_sets(&event::spell(&sets)), Ok(sets));
     }
     for metric in metric::parse(text, &[]).unwrap_or_default() {
-        assert_eq!(Formula::parse_verbatim(&metric.formula).map(|formula| formula.to_string()), Ok(metric.formula));
+        assert_eq!(
+            Formula::parse_verbatim(&metric.formula).map(|formula| formula.to_string()),
+            Ok(metric.formula)
+        );
     }
     if let Ok(cpus) = Cpus::parse(text) {
         assert_eq!(Cpus::parse(&cpus.spelling()), Ok(cpus));
