@@ -24,6 +24,7 @@ mod cpu_claim;
 mod diagnostics;
 mod embedded;
 mod guest;
+mod handover;
 mod kernel;
 mod launch;
 mod mailbox;

@@ -1,22 +1,21 @@
 //! The control thread's loop: sleep on the board, and bring this agent to the state it asks for.
 
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use perftap_common::clock;
 use perftap_common::control::{
     self, Activity, Bell, EXIT, Error, Header, Medium, Member, Order, Result, START, STOP, Wanted, exited,
     forward,
 };
-use perftap_common::process::Stat;
 use perftap_common::recording::directory;
 use perftap_common::recording::frame::Ending;
 use perftap_common::settings::Settings;
 
 use crate::collect::tree::Tree;
-use crate::coverage;
+use crate::{coverage, handover};
 use crate::diagnostics::note;
-use crate::kernel::{Kernel, Linux, attr, current_tid, seccomp};
+use crate::kernel::{Kernel, attr, current_tid, seccomp};
 use crate::mailbox::{MAILBOX, Request};
 use crate::seat::Seat;
 use crate::window::{Opening, Window};
@@ -26,9 +25,6 @@ const OPENING_ALLOWANCE_NS: u64 = 1_000_000_000;
 
 /// A job that ends sooner never waits for the kernel to set up our placeholder event.
 const WARM_UP_AFTER_NS: u64 = 50_000_000;
-
-/// A process that ends with a child this young may be daemonizing, and waits this long for the heir.
-const HANDOVER: Duration = Duration::from_millis(100);
 
 /// How soon we look again while an agent above us measures our process.
 const SITTING_OUT_POLL_NS: u64 = 5_000_000;
@@ -326,22 +322,12 @@ impl<'a> Watch<'a> {
         self.seat.leave();
     }
 
-    /// Keeps the session and its open window alive until a daemon that we have just forked has joined.
     fn hand_over(&mut self) {
-        let listing = self.tree.list(&Linux, &self.tree.roots(&Linux));
-        let is_newborn = |stat: &Stat| {
-            stat.id != self.tree.root && !stat.has_ended() && stat.id.age_ns() < clock::nanos(HANDOVER)
-        };
-        if !listing.processes.iter().any(|process| is_newborn(&process.stat)) {
-            return;
-        }
-        self.seat.slot.activity = Activity::Leaving;
-        let began = Instant::now();
-        let has_heir =
-            || self.seat.board.members().is_ok_and(|members| members.iter().any(Member::is_serving));
-        if self.seat.answer().is_ok() {
-            while !has_heir() && began.elapsed() < HANDOVER {
-                std::thread::sleep(Duration::from_millis(1));
+        if handover::expects_heir(&self.tree) {
+            self.seat.slot.activity = Activity::Leaving;
+            let members = || self.seat.board.members().unwrap_or_default();
+            if self.seat.answer().is_ok() {
+                handover::wait_for_heir(&self.tree, || members().iter().any(Member::is_serving));
             }
         }
     }
