@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use perftap_common::control::{Board, Error, Member, Shm, Slot, exited};
+use perftap_common::control::{Board, Error, Member, Session, Shm, Slot, exited};
 use perftap_common::name::Segment;
 use perftap_common::process::{self, Pid, ProcessId};
-use perftap_common::settings::{Launch, Settings};
+use perftap_common::settings::{Launch, Settings, Variables};
 
 use crate::mailbox::{MAILBOX, Request};
 
@@ -59,7 +59,7 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
 
 /// The processes whose agents would list `process`: its ancestors, and the launched process if
 /// that can still know it as an orphan.
-fn above(process: ProcessId, launch: Option<Launch>) -> Vec<ProcessId> {
+pub fn above(process: ProcessId, launch: Option<Launch>) -> Vec<ProcessId> {
     let mut above: Vec<ProcessId> = process::ancestors(process.pid).collect();
     let adopts = |launch: &Launch| {
         launch.process != process
@@ -69,6 +69,26 @@ fn above(process: ProcessId, launch: Option<Launch>) -> Vec<ProcessId> {
     };
     above.extend(launch.filter(adopts).map(|launch| launch.process));
     above
+}
+
+/// The agents of this user's sessions that cover this process: the nearest first, and of two for one
+/// process the one inside it.
+pub fn nearest_agents() -> Vec<(Session, Member)> {
+    let sessions = Session::all_live();
+    let Some(me) = ProcessId::current().filter(|_| !sessions.is_empty()) else { return Vec::new() };
+    let line = [vec![me], above(me, Variables::of_this_process().launch())].concat();
+    let nearness = |member: &Member| {
+        let distance = line.iter().position(|process| *process == member.slot.process)?;
+        member.is_serving().then_some((distance, member.slot.is_sitting_out, member.slot.outside))
+    };
+    let nearest = |session: Session| {
+        let members = session.members.iter().filter_map(|member| Some((nearness(member)?, member.clone())));
+        let (nearness, member) = members.min_by_key(|((distance, sits_out, _), _)| (*sits_out, *distance))?;
+        Some((nearness, session, member))
+    };
+    let mut found: Vec<_> = sessions.into_iter().filter_map(nearest).collect();
+    found.sort_by_key(|(nearness, ..)| *nearness);
+    found.into_iter().map(|(_, session, member)| (session, member)).collect()
 }
 
 /// Whether one of `members` is a working agent above `process`.

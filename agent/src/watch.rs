@@ -13,12 +13,13 @@ use perftap_common::recording::frame::Ending;
 use perftap_common::settings::Settings;
 
 use crate::collect::tree::Tree;
-use crate::{coverage, handover};
 use crate::diagnostics::note;
 use crate::kernel::{Kernel, attr, current_tid, seccomp};
 use crate::mailbox::{MAILBOX, Request};
+use crate::regions::desk::{self, Desk};
 use crate::seat::Seat;
 use crate::window::{Opening, Window};
+use crate::{coverage, handover};
 
 /// A timed window runs its full length from when it opens, unless opening took longer than this.
 const OPENING_ALLOWANCE_NS: u64 = 1_000_000_000;
@@ -46,7 +47,9 @@ pub struct Watch<'a> {
     /// When the open order's time is up.
     deadline_ns: Option<u64>,
     next_flush_ns: u64,
-    is_sitting_out: bool,
+    regions: desk::Shared,
+    /// `Some` once it has been tried.
+    desk: Option<Option<Desk>>,
     /// `Some` once it has been tried.
     placeholder: Option<Option<OwnedFd>>,
 }
@@ -65,7 +68,8 @@ impl<'a> Watch<'a> {
             joined_ns: clock::monotonic_ns(),
             deadline_ns: None,
             next_flush_ns: 0,
-            is_sitting_out: false,
+            regions: desk::Shared::default(),
+            desk: None,
             placeholder: None,
         }
     }
@@ -127,13 +131,23 @@ impl<'a> Watch<'a> {
 
     fn follow_board(&mut self) -> Result<Header> {
         let header = self.seat.board.header()?;
+        if header.wants_desks && self.desk.is_none() {
+            self.open_desk();
+        }
         // A word that we must refuse does not keep us from obeying the board.
         let promoted = self.seat.board.promote(&header);
-        if header.sequence != self.seat.slot.acknowledged || self.is_sitting_out {
+        if header.sequence != self.seat.slot.acknowledged || self.seat.slot.is_sitting_out {
             self.seat.wanted = self.seat.board.wanted()?;
             self.converge()?;
         }
         promoted.map(|()| header)
+    }
+
+    fn open_desk(&mut self) {
+        let desk = Desk::open(&self.seat.slot, self.settings.launch, &self.regions);
+        let desk =
+            self.desk.insert(desk.inspect_err(|error| note!(Error, "regions cannot reach us: {error}")).ok());
+        self.window.iter().zip(desk).for_each(|(window, desk)| window.enlist(desk.thread()));
     }
 
     fn converge(&mut self) -> Result<()> {
@@ -143,7 +157,7 @@ impl<'a> Watch<'a> {
             window.discard();
         }
         ended.iter_mut().for_each(|window| self.end(window, Ending::Stopped, None));
-        self.is_sitting_out = false;
+        self.seat.slot.is_sitting_out = false;
         match wanted.order.as_ref() {
             Some(order) if self.attempted != Some(order.id) => {
                 // Its rings and breakpoints are needed again.
@@ -196,13 +210,14 @@ impl<'a> Watch<'a> {
         }
         // We may have inherited the events of an agent above us, and nothing may count twice.
         if order.id < self.seat.slot.joined_ns && coverage::is_covered_by(&others, me, self.settings.launch) {
-            self.is_sitting_out = true;
+            self.seat.slot.is_sitting_out = true;
             return Ok(());
         }
         self.attempted = Some(order.id);
         self.seat.slot.failure = None;
         let mut tree = self.tree.clone();
         tree.foreign = were_there().map(|member| member.slot.process).collect();
+        self.regions.lock().yield_to(me, &tree.foreign);
         let opening = Opening {
             kernel: self.kernel(),
             tree,
@@ -211,6 +226,8 @@ impl<'a> Watch<'a> {
             directory: &self.seat.output,
             slot: &self.seat.slot,
             joined_late,
+            regions: &self.regions,
+            helper: self.desk.iter().flatten().map(Desk::thread).next(),
         };
         match Window::open(opening) {
             Ok(window) => {
@@ -272,7 +289,7 @@ impl<'a> Watch<'a> {
         let timers = [
             self.deadline_ns,
             self.window.as_ref().map(|_| self.next_flush_ns),
-            self.is_sitting_out.then_some(now_ns + SITTING_OUT_POLL_NS),
+            self.seat.slot.is_sitting_out.then_some(now_ns + SITTING_OUT_POLL_NS),
         ];
         let waits = timers.into_iter().flatten().map(|at| Duration::from_nanos(at.saturating_sub(now_ns)));
         waits.fold(self.settings.poll, Duration::min)

@@ -1,18 +1,14 @@
 //! An open window: its collector, its file, and the thread that drains its rings.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::poll::PollTimeout;
 use parking_lot::Mutex;
 use perftap_common::control::{Order, Slot};
 use perftap_common::name::SessionName;
-use perftap_common::process::{self, ProcessId};
+use perftap_common::process::{self, ProcessId, Tid};
 use perftap_common::recording::directory;
 use perftap_common::recording::frame::{Begin, Ending, Frame};
 use perftap_common::spec::Spec;
@@ -20,9 +16,14 @@ use perftap_common::spec::Spec;
 use crate::collect::tree::Tree;
 use crate::collect::{Collector, Prepared, per_cpu};
 use crate::cpu_claim::CpuClaim;
-use crate::guest;
 use crate::kernel::Kernel;
 use crate::output::Output;
+use crate::poller::Poller;
+use crate::regions::desk::{self, Register};
+use crate::regions::survey::Panel;
+
+/// How often the threads' logs of their regions are read, in milliseconds. They last three times that.
+const READ_REGIONS_EVERY: u8 = 10;
 
 pub struct Opening<'a> {
     pub kernel: &'static dyn Kernel,
@@ -32,14 +33,17 @@ pub struct Opening<'a> {
     pub directory: &'a Path,
     pub slot: &'a Slot,
     pub joined_late: bool,
+    pub regions: &'a desk::Shared,
+    /// The agent's threads that are not the window's own.
+    pub helper: Option<Tid>,
 }
 
 pub struct Window {
     pub order: Order,
     pub start_ns: u64,
-    // Before the collector, so that the thread ends before the rings that it polls.
-    drain: Option<Drain>,
-    collector: Arc<Mutex<Collector>>,
+    // Before the instruments, so that the thread ends before the rings that it polls.
+    _drain: Option<Poller>,
+    instruments: Arc<Mutex<Instruments>>,
     output: Output,
     claim: Option<CpuClaim>,
 }
@@ -47,14 +51,19 @@ pub struct Window {
 impl Window {
     /// Fails only if the recording cannot be written, or whole CPUs cannot be had.
     pub fn open(opening: Opening<'_>) -> Result<Self, String> {
-        let Opening { kernel, tree, order, session, directory, slot, joined_late } = opening;
+        let Opening { kernel, tree, order, session, directory, slot, joined_late, regions, helper } = opening;
         let host = process::host();
         let unwritable = |error| directory::explain(directory, &error);
         let mut output =
             Output::create(directory, order.window, &host, slot.process.pid).map_err(unwritable)?;
         let (prepared, claim) =
             prepare(kernel, tree, &order.spec, session).inspect_err(|_| output.discard())?;
-        let mut collector = prepared.go();
+        let mut collector = prepared.go(helper);
+        if claim.is_none() {
+            regions
+                .lock()
+                .begin_survey(Panel::new(kernel, collector.plan()), collector.plan().sampler.is_some());
+        }
         let mut frames = vec![Frame::Begin(Box::new(Begin {
             session: session.to_string(),
             window: order.window,
@@ -72,23 +81,28 @@ impl Window {
             start_span_ns: collector.start_span_ns,
         }))];
         frames.extend(collector.take_news());
-        output.append(&frames).inspect_err(|_| output.discard()).map_err(unwritable)?;
         let start_ns = collector.start_ns;
-        let collector = Arc::new(Mutex::new(collector));
+        let instruments = Arc::new(Mutex::new(Instruments { collector, regions: Arc::clone(regions) }));
+        output.append(&frames).inspect_err(|_| output.discard()).map_err(unwritable)?;
         // With no thread to spare the rings are drained at each flush, and what that loses is reported.
-        let drain = Drain::start(&collector);
-        Ok(Self { order: order.clone(), start_ns, drain, collector, output, claim })
+        let drain = start_draining(&instruments);
+        Ok(Self { order: order.clone(), start_ns, _drain: drain, instruments, output, claim })
+    }
+
+    /// Keeps a new thread of the agent's out of the job's figures.
+    pub fn enlist(&self, helper: Tid) {
+        self.instruments.lock().collector.enlist(helper);
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
-        let frames = self.collector.lock().checkpoint(false);
+        let frames = self.instruments.lock().checkpoint(false);
         self.output.append(&frames)
     }
 
     /// Makes the file whole as of now. The events stay open until the window is dropped, which can
     /// then wait until the controller has its answer.
     pub fn end(&mut self, ending: Ending, caveat: Option<&str>) -> io::Result<()> {
-        let mut frames = self.collector.lock().checkpoint(true);
+        let mut frames = self.instruments.lock().checkpoint(true);
         frames.extend(caveat.map(|text| Frame::Caveat(text.into())));
         frames.push(Frame::End(ending));
         // Before the answer, upon which another session may want these CPUs.
@@ -113,47 +127,54 @@ fn prepare(
     Ok((Prepared::for_cpus(kernel, cpus, spec)?, Some(claim)))
 }
 
-impl Drop for Window {
+struct Instruments {
+    collector: Collector,
+    regions: desk::Shared,
+}
+
+impl Instruments {
+    /// Returns whether any thread has regions.
+    fn place_samples(&mut self) -> bool {
+        let (samples, horizon_ns) = self.collector.take_sampled();
+        let Register { sheets, survey, .. } = &mut *self.regions.lock();
+        survey.iter_mut().for_each(|survey| survey.place(sheets, &samples, horizon_ns));
+        !sheets.is_empty()
+    }
+
+    fn checkpoint(&mut self, is_last: bool) -> Vec<Frame> {
+        // Read first, so that no region outlasts its window.
+        let read = {
+            let mut register = self.regions.lock();
+            register.sweep();
+            let Register { sheets, survey, .. } = &mut *register;
+            survey.as_mut().map(|survey| survey.read(sheets))
+        };
+        let mut frames = self.collector.checkpoint(is_last);
+        self.place_samples();
+        if let Some((survey, read)) = self.regions.lock().survey.as_mut().zip(read) {
+            frames.extend(survey.frames(read, is_last));
+        }
+        frames
+    }
+}
+
+impl Drop for Instruments {
     fn drop(&mut self) {
-        self.drain.take().into_iter().for_each(Drain::stop);
+        self.regions.lock().end_survey();
     }
 }
 
-struct Drain {
-    stop: Arc<EventFd>,
-    thread: JoinHandle<()>,
-}
-
-impl Drain {
-    fn start(collector: &Arc<Mutex<Collector>>) -> Option<Self> {
-        let rings = collector.lock().ring_descriptors();
-        if rings.is_empty() {
-            return None;
-        }
-        let stop = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).ok()?);
-        let (collector, stopped) = (Arc::clone(collector), Arc::clone(&stop));
-        let thread = guest::spawn(move || {
-            collector.lock().enlist_this_thread();
-            // SAFETY: the descriptors are the collector's, and this thread keeps the collector alive.
-            let rings = rings.iter().map(|ring| unsafe { BorrowedFd::borrow_raw(*ring) });
-            let mut waits: Vec<PollFd<'_>> = [stopped.as_fd()]
-                .into_iter()
-                .chain(rings)
-                .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-                .collect();
-            while matches!(poll(&mut waits, PollTimeout::NONE), Ok(_) | Err(Errno::EINTR))
-                && waits[0].any() != Some(true)
-            {
-                collector.lock().drain();
-            }
-        });
-        Some(Self { stop, thread: thread.ok()? })
-    }
-
-    fn stop(self) {
-        if self.stop.write(1).is_ok() {
-            // A panic there has cost samples, which the kernel has counted as lost.
-            let _ = self.thread.join();
-        }
-    }
+fn start_draining(shared: &Arc<Mutex<Instruments>>) -> Option<Poller> {
+    let rings = Some(shared.lock().collector.ring_descriptors()).filter(|rings| !rings.is_empty())?;
+    let instruments = Arc::clone(shared);
+    let drain = move || {
+        let mut instruments = instruments.lock();
+        instruments.collector.drain();
+        let is_hurried = instruments.place_samples() && instruments.collector.plan().sampler.is_some();
+        if is_hurried { READ_REGIONS_EVERY.into() } else { PollTimeout::NONE }
+    };
+    // SAFETY: the descriptors are the collector's, which `drain` keeps alive.
+    let poller = unsafe { Poller::start(rings, drain) }.ok()?;
+    shared.lock().collector.enlist(poller.tid);
+    Some(poller)
 }

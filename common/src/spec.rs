@@ -10,7 +10,7 @@ const DEFAULT_COUNTERS: &str =
     "task-clock,page-faults,context-switches,cpu-migrations,cycles,instructions,branch-misses,cache-misses";
 
 /// Just off 1000, so that samples do not fall in step with a job's own timers.
-const DEFAULT_RATE: Rate = Rate::Hertz(999);
+pub const DEFAULT_RATE: Rate = Rate::Hertz(999);
 
 const MAX_HERTZ: u64 = 100_000;
 

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use perftap_common::clock::{self, parse_duration};
-use perftap_common::control::{MAX_LABEL_BYTES, Request};
+use perftap_common::control::{Request, parse_label};
 use perftap_common::name::{Segment, SessionName};
 use perftap_common::settings::parse_interval;
 use perftap_common::spec::Changes;
 
+use crate::filter::Filter;
 use crate::what::What;
 
 /// Open and close measured windows on a running job.
@@ -69,11 +70,11 @@ pub enum Command {
     List(List),
     /// Say what can be measured here, and what would enable the rest
     Doctor(Format),
-    /// Print the path of the library to preload
+    /// Print the path of the library to preload or link
     #[command(
         after_help = "Example:\n  LD_PRELOAD=$(perftap lib-path) PERFTAP_SESSION=demo PERFTAP_OUTPUT=out ./job"
     )]
-    LibPath(Format),
+    LibPath(LibPath),
     /// The process of an outside agent
     #[command(hide = true)]
     Agent { pid: Option<u32> },
@@ -100,6 +101,10 @@ pub struct Which {
 }
 
 impl Which {
+    pub fn named(session: SessionName) -> Self {
+        Self { session: Some(session), shm: None, rocsys: None }
+    }
+
     pub fn segment(&self) -> Option<Segment> {
         self.shm.clone().or_else(|| self.rocsys.as_deref().map(Segment::of_rocsys))
     }
@@ -125,16 +130,6 @@ pub struct Naming {
 impl Naming {
     pub fn request(&self, changes: Changes) -> Request {
         Request { label: self.label.clone(), changes, duration_ns: self.duration.map(clock::nanos) }
-    }
-}
-
-fn parse_label(text: &str) -> Result<String, String> {
-    match text.trim() {
-        "" => Err("a label cannot be empty; give one, or leave --label out".into()),
-        label if label.len() > MAX_LABEL_BYTES => {
-            Err(format!("a label has at most {MAX_LABEL_BYTES} bytes; shorten it"))
-        }
-        label => Ok(label.into()),
     }
 }
 
@@ -244,6 +239,17 @@ pub struct Selection {
     pub window: Option<String>,
     #[command(flatten)]
     pub which: Which,
+    #[command(flatten)]
+    pub filter: Filter,
+}
+
+#[derive(Args)]
+pub struct LibPath {
+    /// Print the directory that holds it, with perftap.h and perftap.pc
+    #[arg(long)]
+    pub include_dir: bool,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Args)]
@@ -256,25 +262,25 @@ pub struct List {
 
 #[derive(Args)]
 pub struct Report {
-    #[command(flatten)]
-    pub selection: Selection,
     /// A metric to derive from the recorded counters
     #[arg(long = "metric", value_name = "NAME=FORMULA")]
     pub metrics: Vec<String>,
     #[command(flatten)]
     pub format: Format,
+    #[command(flatten)]
+    pub selection: Selection,
 }
 
 #[derive(Args)]
 pub struct Export {
-    #[command(flatten)]
-    pub selection: Selection,
     /// The format to write
     #[arg(long, ignore_case = true)]
     pub format: ExportFormat,
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     pub output: PathBuf,
+    #[command(flatten)]
+    pub selection: Selection,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

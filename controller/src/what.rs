@@ -16,27 +16,27 @@ use crate::{console, vendor};
 
 const MOST_FILE_BYTES: u64 = 1 << 20;
 
-#[derive(Args)]
+#[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "What to measure")]
 pub struct What {
     /// The events to count, in perf's syntax, separated by commas
     #[arg(short, long = "events", visible_alias = "event", value_name = "EVENTS")]
-    events: Vec<String>,
+    pub events: Vec<String>,
     /// A file of `pmc:` lines: sets of events that windows take in turn
     #[arg(short, long, value_name = "FILE", conflicts_with = "events")]
     input: Option<PathBuf>,
     /// A metric to derive, as in 'faults-per-ms=page-faults/task-clock*1e6'
     #[arg(long = "metric", value_name = "NAME=FORMULA")]
-    metrics: Vec<String>,
+    pub metrics: Vec<String>,
     /// Samples a second; 0 for counters only [default: 999]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = spec::parse_hertz)]
-    frequency: Option<u64>,
+    pub frequency: Option<u64>,
     /// Sample every so many events instead
     #[arg(short = 'c', long, conflicts_with = "frequency", value_parser = spec::parse_period)]
-    period: Option<u64>,
+    pub period: Option<u64>,
     /// The event to sample on [default: cpu-clock]
     #[arg(long, value_name = "EVENT", value_parser = |text: &str| vendor::catalog().event(text))]
-    sample_event: Option<Event>,
+    pub sample_event: Option<Event>,
     /// How much of the stack to unwind, up to 64K [default: 32K]
     #[arg(long, value_name = "BYTES", value_parser = spec::parse_stack_bytes)]
     stack_size: Option<u32>,

@@ -2,12 +2,14 @@
 //!
 //!     cargo run --release -p perftap-tests --bin bench [NAME...]
 
+mod regions;
+
 use std::fs;
 use std::time::{Duration, Instant};
 
 use perftap_tests::*;
 
-const BENCHMARKS: [(&str, fn()); 8] = [
+const BENCHMARKS: [(&str, fn()); 9] = [
     ("idle", idle),
     ("script", script),
     ("programs", real_programs),
@@ -16,6 +18,7 @@ const BENCHMARKS: [(&str, fn()); 8] = [
     ("amdsys", amdsys),
     ("windows", windows),
     ("hour", hour),
+    ("regions", regions::cost),
 ];
 
 fn main() {

@@ -4,6 +4,7 @@ mod footprint;
 mod job;
 mod lab;
 pub mod programs;
+mod python;
 mod stage;
 mod window;
 
@@ -13,7 +14,8 @@ use std::time::{Duration, Instant};
 pub use footprint::Footprint;
 pub use job::{Job, is_running, signal};
 pub use lab::{Lab, Ran, each_user};
-pub use stage::{host, repository, staged};
+pub use python::{python, tools};
+pub use stage::{compile, host, linked_host, repository, staged};
 pub use window::Window;
 
 /// Reached only when a test is about to fail.

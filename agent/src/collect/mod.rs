@@ -37,15 +37,23 @@ use self::plan::Plan;
 pub use self::prepare::Prepared;
 use self::profiler::Profiler;
 use self::record::Record;
+pub use self::shelf::spare_descriptors;
 use self::shelf::{Key, Shelf};
 use self::streams::{Item, Kind, Streams};
 use self::switches::Switches;
-use crate::kernel::{Count, Kernel, current_tid};
+use crate::kernel::{Count, Kernel};
 
 /// Where the figures from `/proc` come from.
 enum Figures {
     Tree(Box<usage::Meter>),
     Cpus(per_cpu::Meter),
+}
+
+/// A sample, by its number in the recording.
+pub struct Sampled {
+    pub number: u64,
+    pub tid: Tid,
+    pub time_ns: u64,
 }
 
 pub struct Collector {
@@ -68,6 +76,7 @@ pub struct Collector {
     helpers: Vec<Tid>,
     baseline: HashMap<Key, Count>,
     written: HashMap<(Scope, usize), Reading>,
+    drained_until_ns: u64,
     lost_samples: u64,
     agent_cpu_before_ns: u64,
     was_throttled: bool,
@@ -92,9 +101,19 @@ impl Collector {
         self.streams.iter().map(|stream| stream.fd().as_raw_fd()).collect()
     }
 
-    /// Keeps the calling thread's use of time and I/O out of the job's figures.
-    pub fn enlist_this_thread(&mut self) {
-        self.helpers.push(current_tid());
+    /// Keeps a new thread's use of time and I/O out of the job's figures.
+    pub fn enlist(&mut self, helper: Tid) {
+        self.helpers.push(helper);
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The samples since the last call, and a time before which no more will come.
+    pub fn take_sampled(&mut self) -> (Vec<Sampled>, u64) {
+        let sampled = self.profiler.as_mut().map(|profiler| std::mem::take(&mut profiler.sampled));
+        (sampled.unwrap_or_default(), self.drained_until_ns)
     }
 
     pub fn drain(&mut self) {
@@ -120,6 +139,7 @@ impl Collector {
             }
         });
         profiler.iter_mut().for_each(Profiler::end_pass);
+        self.drained_until_ns = horizon_ns;
     }
 
     /// The frames that bring a recording up to now. If `is_last`, they say all that is left to say.
@@ -208,14 +228,7 @@ impl Collector {
                 self.withdraw(counter, "the kernel failed a read of the counter".into(), withdrawn);
                 continue;
             };
-            let enabled = now.enabled_ns.saturating_sub(then.enabled_ns);
-            let running = now.running_ns.saturating_sub(then.running_ns);
-            // Only the PMU has too few slots; any other difference is noise between two clock reads.
-            let is_shared = running < enabled && self.plan.counters[counter].may_take_turns;
-            let reading = Reading {
-                value: now.value.saturating_sub(then.value),
-                shared: is_shared.then_some((enabled, running)),
-            };
+            let reading = now.since(*then, self.plan.counters[counter].may_take_turns);
             readings.push((self.scopes[founder], counter, reading));
         }
         readings

@@ -77,9 +77,9 @@ impl Prepared {
 
     /// Begins the window. A count is the difference from the baseline read here, and samples are
     /// cut by their time, because enabling or resetting inherited events races with new threads.
-    pub fn go(self) -> Collector {
+    pub fn go(self, helper: Option<Tid>) -> Collector {
         let Self { kernel, subject, plan, watched, shelf, founders, mut streams } = self;
-        let helpers: Vec<Tid> = shelf.keeper_threads().collect();
+        let helpers: Vec<Tid> = shelf.keeper_threads().chain(helper).collect();
         let profiler = plan.sampler.as_ref().map(|_| {
             let processes = match &subject {
                 Subject::Tree(_, listing) => {
@@ -120,6 +120,7 @@ impl Prepared {
             figures,
             helpers,
             written: HashMap::new(),
+            drained_until_ns: 0,
             lost_samples: 0,
             was_throttled: false,
             has_named_founders: false,

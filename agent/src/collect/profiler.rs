@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{self, Location, Profile, Thread};
 
+use super::Sampled;
 use super::attach::Founder;
 use super::code::{Address, Atlas};
 use super::interner::Interner;
@@ -27,6 +28,8 @@ pub struct Profiler {
     threads: HashMap<Tid, Known>,
     last_sample_us: u64,
     stack: Vec<u32>,
+    samples: u64,
+    pub sampled: Vec<Sampled>,
 }
 
 impl Profiler {
@@ -38,6 +41,8 @@ impl Profiler {
             threads: HashMap::new(),
             last_sample_us: 0,
             stack: Vec::new(),
+            samples: 0,
+            sampled: Vec::new(),
         };
         // Founders have counters, so they need names even if they are never sampled.
         for founder in founders {
@@ -108,6 +113,8 @@ impl Profiler {
         let at_us = ((origin.time_ns - start_ns) / 1000).max(self.last_sample_us);
         let after_us = at_us - std::mem::replace(&mut self.last_sample_us, at_us);
         let thread = self.thread_number(sample.task);
+        self.sampled.push(Sampled { number: self.samples, tid: sample.task.tid, time_ns });
+        self.samples += 1;
         self.interner.sample(frame::Sample {
             after_us,
             thread,

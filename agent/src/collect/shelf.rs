@@ -79,18 +79,10 @@ impl Shelf {
             self.keepers.iter().filter(|keeper| keeper.orders.send(Order::Read).is_ok()).collect();
         let mut readings = read(self.kernel, &self.near);
         readings.extend(asked.into_iter().filter_map(|keeper| keeper.readings.recv().ok()).flatten());
-        // A hybrid CPU has an event for each kind of core. Each was enabled all the time, and ran
-        // while the thread was on its kind.
         readings.sort_by_key(|(key, _)| *key);
         readings.dedup_by(|(key, other), (kept_key, kept)| {
             if key == kept_key {
-                *kept = kept.and_then(|kept| {
-                    other.map(|other| Count {
-                        value: kept.value + other.value,
-                        enabled_ns: kept.enabled_ns.min(other.enabled_ns),
-                        running_ns: kept.running_ns + other.running_ns,
-                    })
-                });
+                *kept = kept.and_then(|kept| other.map(|other| kept.with_other_core(other)));
             }
             key == kept_key
         });

@@ -12,9 +12,12 @@ use nix::sys::resource::Resource;
 use perftap_common::event::Code;
 use perftap_common::recording::frame::Missing;
 
-use super::record::{Backlog, Layout, Record};
+use super::record::{Front, Record};
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{Attr, Kernel, Ring, attr, current_tid, page_bytes};
+
+use crate::sampler::bytes::Backlog;
+use crate::sampler::record::Layout;
 
 const KIB: usize = 1024;
 
@@ -129,7 +132,7 @@ impl Streams {
     /// returns. So whatever a sample before the horizon depends on is in some ring by now.
     pub fn drain(&mut self, horizon_ns: u64, mut deliver: impl FnMut(Origin, Item<'_>)) {
         let due = |stream: &Stream| {
-            Backlog(stream.ring.unread()).front().filter(|front| front.time_ns <= horizon_ns)
+            Front::of(Backlog(stream.ring.unread())).filter(|front| front.time_ns <= horizon_ns)
         };
         let mut queue: BinaryHeap<_> = (self.streams.iter().enumerate())
             .filter_map(|(index, stream)| Some(Reverse((due(stream)?.time_ns, index))))
@@ -142,8 +145,9 @@ impl Streams {
             let stream = &mut self.streams[index];
             let origin = || Origin { kind: stream.kind, cpu: stream.cpu, time_ns };
             let backlog = Backlog(stream.ring.unread());
-            let Some(front) = backlog.front() else { continue };
-            if let Some(record) = Record::decode(backlog.bytes(front, &mut self.scratch), self.layout) {
+            let Some(front) = Front::of(backlog) else { continue };
+            if let Some(record) = Record::decode(backlog.bytes(front.length, &mut self.scratch), self.layout)
+            {
                 // The kernel puts its count of losses before the first record that fits again.
                 stream.owes_loss = false;
                 deliver(origin(), Item::Record(record));

@@ -5,6 +5,8 @@
 
 pub mod attr;
 pub mod explain;
+pub mod group;
+pub mod held;
 mod ring;
 pub mod seccomp;
 
@@ -21,6 +23,7 @@ use perf_event_open_sys::{bindings as sys, ioctls};
 use perftap_common::cpus;
 use perftap_common::event::pmu;
 use perftap_common::process::{Pid, Tid};
+use perftap_common::recording::frame::Reading;
 
 pub use attr::Attr;
 pub use ring::Ring;
@@ -31,6 +34,26 @@ pub struct Count {
     pub value: u64,
     pub enabled_ns: u64,
     pub running_ns: u64,
+}
+
+impl Count {
+    /// Only the PMU has too few slots; for other events a difference of the times is noise.
+    pub fn since(self, then: Self, may_take_turns: bool) -> Reading {
+        let enabled = self.enabled_ns.saturating_sub(then.enabled_ns);
+        let running = self.running_ns.saturating_sub(then.running_ns);
+        let shared = (may_take_turns && running < enabled).then_some((enabled, running));
+        Reading { value: self.value.saturating_sub(then.value), shared }
+    }
+
+    /// A hybrid CPU has an event for each kind of core. Each was enabled all the time, and ran while
+    /// the thread was on its kind.
+    pub fn with_other_core(self, other: Self) -> Self {
+        Self {
+            value: self.value.saturating_add(other.value),
+            enabled_ns: self.enabled_ns.min(other.enabled_ns),
+            running_ns: self.running_ns.saturating_add(other.running_ns),
+        }
+    }
 }
 
 /// In place of a thread, for an event on a whole CPU.
@@ -74,6 +97,11 @@ pub trait Kernel: Send + Sync {
     fn enable(&self, event: BorrowedFd<'_>) -> nix::Result<()> {
         // SAFETY: the request takes no memory.
         Errno::result(unsafe { ioctls::ENABLE(event.as_raw_fd(), 0) }).map(drop)
+    }
+
+    fn disable(&self, event: BorrowedFd<'_>) -> nix::Result<()> {
+        // SAFETY: the request takes no memory.
+        Errno::result(unsafe { ioctls::DISABLE(event.as_raw_fd(), 0) }).map(drop)
     }
 
     fn read_event(&self, event: BorrowedFd<'_>) -> nix::Result<Count> {
@@ -158,6 +186,10 @@ impl dyn Kernel + '_ {
 
     pub fn read_text(&self, path: &str) -> io::Result<String> {
         self.read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    pub fn online_cpus(&self) -> Option<BTreeSet<u32>> {
+        cpus::parse_list(&self.read_text(cpus::ONLINE).ok()?)
     }
 
     pub fn sysctl(&self, name: &str) -> Option<i64> {

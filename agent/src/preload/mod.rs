@@ -152,12 +152,18 @@ fn start(role: Role) {
     let (Ok(Some(name)), Some(process)) = (variables.session(), ProcessId::current()) else { return };
     let Ok(mut settings) = Settings::new(name, variables) else { return };
     settings.starts_at_once = settings.session.as_str() == unnamed(process);
-    // This library has a standard library of its own, so the job's panics are not affected.
-    static SILENCE: std::sync::Once = std::sync::Once::new();
-    SILENCE.call_once(|| std::panic::set_hook(Box::new(|_| {})));
+    silence_panics();
     if launch::start(settings, process, role).is_ok() {
         HAD_AGENT.store(true, SeqCst);
         retire_with_main_thread();
+    }
+}
+
+/// This library has a standard library of its own, so the job's panics are not affected.
+pub fn silence_panics() {
+    static IS_SILENT: AtomicBool = AtomicBool::new(false);
+    if !IS_SILENT.swap(true, SeqCst) {
+        std::panic::set_hook(Box::new(|_| {}));
     }
 }
 
@@ -173,7 +179,7 @@ fn start_if_allowed() {
 
 /// A process whose main thread calls `pthread_exit` ends with its last thread. That must not be
 /// ours, which would never end, and could not run the job's exit handlers.
-fn retire_with_main_thread() {
+pub fn retire_with_main_thread() {
     extern "C" fn on_main_thread_exit(_: *mut c_void) {
         quietly(|| MAILBOX.dismiss(Request::Leave));
     }
@@ -249,6 +255,7 @@ fn without_agent(mut call: impl FnMut() -> libc::c_int) -> libc::c_int {
         std::thread::sleep(std::time::Duration::from_micros(500));
         outcome = call();
     }
+    quietly(crate::ffi::resume_agent);
     quietly(start_if_allowed);
     outcome
 }

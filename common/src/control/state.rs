@@ -12,11 +12,21 @@ use crate::recording::WindowNumber;
 use crate::settings::Settings;
 use crate::spec::Spec;
 
-pub const MAX_LABEL_BYTES: usize = 200;
+const MAX_LABEL_BYTES: usize = 200;
+
+pub fn parse_label(text: &str) -> Result<String, String> {
+    match text.trim() {
+        "" => Err("a label cannot be empty; give one, or leave it out".into()),
+        label if label.len() > MAX_LABEL_BYTES => {
+            Err(format!("a label has at most {MAX_LABEL_BYTES} bytes; shorten it"))
+        }
+        label => Ok(label.into()),
+    }
+}
 
 /// What the first process of a session decides for all.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Session {
+pub struct Charter {
     pub name: SessionName,
     /// Bytes, because a path need not be text.
     output: Vec<u8>,
@@ -25,7 +35,7 @@ pub struct Session {
     pub forward: Option<String>,
 }
 
-impl Session {
+impl Charter {
     pub fn output(&self) -> &Path {
         Path::new(OsStr::from_bytes(&self.output))
     }
@@ -35,7 +45,7 @@ impl Session {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wanted {
     pub sequence: u32,
-    pub session: Session,
+    pub session: Charter,
     /// The window that should be open.
     pub order: Option<Order>,
     pub last_window: Option<WindowNumber>,
@@ -57,7 +67,7 @@ impl Wanted {
     pub fn new(settings: &Settings) -> Self {
         Self {
             sequence: 0,
-            session: Session {
+            session: Charter {
                 name: settings.session.clone(),
                 output: settings.output.as_os_str().as_bytes().into(),
                 defaults: settings.defaults.clone(),
@@ -115,6 +125,8 @@ pub struct Slot {
     pub outside: bool,
     pub rank: Option<u32>,
     pub activity: Activity,
+    /// Whether an agent above it measures its process in the open window.
+    pub is_sitting_out: bool,
     /// When the process first got a slot, on the monotonic clock. For orders given before then it
     /// belongs to any agent above it, whose events it may have inherited.
     pub joined_ns: u64,
@@ -135,6 +147,7 @@ impl Slot {
             outside,
             rank: None,
             activity: Activity::Idle,
+            is_sitting_out: false,
             joined_ns: 0,
             acknowledged: 0,
             expected_until_ns: 0,

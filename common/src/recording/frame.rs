@@ -45,6 +45,7 @@ frames! {
     3 => Counts(Counts),
     4 => Caveat(String),
     5 => End(Ending),
+    6 => Regions(Regions),
 }
 
 /// The first frame: who measured what, from when.
@@ -248,6 +249,9 @@ pub struct Reading {
 }
 
 impl Reading {
+    pub const NEVER_SCHEDULED: &str =
+        "it never got a slot of the PMU; count fewer events at once, or stop other profilers";
+
     pub fn exact(value: u64) -> Self {
         Self { value, shared: None }
     }
@@ -261,6 +265,49 @@ impl Reading {
             _ => self.value,
         }
     }
+}
+
+/// Additions to the file's tree of regions, whose entries are numbered from 0, and what has changed in it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Regions {
+    pub names: Vec<RegionName>,
+    /// What [`RegionTotal::readings`] are of, at first and whenever one is withdrawn.
+    pub counters: Option<Vec<Counter>>,
+    pub totals: Vec<RegionTotal>,
+    /// Samples and a region that each is in. A sample is given by how far it is in the file after
+    /// the one before it in this list.
+    pub sample_steps: Vec<(u64, u32)>,
+}
+
+impl Regions {
+    /// Each sample's number in the file, in order, with its region.
+    pub fn set_samples(&mut self, samples: impl Iterator<Item = (u64, u32)>) {
+        let mut last = 0;
+        self.sample_steps =
+            samples.map(|(number, region)| (number - std::mem::replace(&mut last, number), region)).collect();
+    }
+
+    pub fn samples(&self) -> impl Iterator<Item = (u64, u32)> {
+        self.sample_steps.iter().scan(0_u64, |number, (step, region)| {
+            *number = number.saturating_add(*step);
+            Some((*number, *region))
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RegionName {
+    pub parent: Option<u32>,
+    pub name: String,
+}
+
+/// Since the start, in all threads, and without the region's children.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RegionTotal {
+    pub region: u32,
+    pub calls: u64,
+    pub wall_ns: u64,
+    pub readings: Vec<Reading>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

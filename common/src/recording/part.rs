@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::codec::{Flaw, Frames, HeaderError};
-use super::frame::{Begin, Counts, Ending, Frame, Location, Profile, Reading, Scope, Source};
+use super::frame::{
+    Begin, Counter, Counts, Ending, Frame, Location, Profile, Reading, RegionName, RegionTotal, Regions,
+    Scope, Source,
+};
 
 /// Far more than any window has. It keeps a small file from describing a vast series.
 const MOST_COUNTERS: usize = 1024;
@@ -30,9 +33,21 @@ pub struct Part {
     pub series: Vec<(u64, Vec<u64>)>,
     pub lost_samples: u64,
     pub agent_cpu_ns: u64,
+    pub regions: RegionTree,
     pub caveats: Vec<String>,
     pub ending: Option<Ending>,
     pub flaw: Option<Flaw>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct RegionTree {
+    /// A parent comes before its children.
+    pub names: Vec<RegionName>,
+    pub counters: Vec<Counter>,
+    /// One for each name.
+    pub totals: Vec<RegionTotal>,
+    /// Places in the profile's samples, and a region that each is in.
+    pub samples: Vec<(usize, u32)>,
 }
 
 impl Part {
@@ -55,6 +70,7 @@ impl Part {
             series: Vec::new(),
             lost_samples: 0,
             agent_cpu_ns: 0,
+            regions: RegionTree::default(),
             caveats: Vec::new(),
             ending: None,
             flaw: None,
@@ -77,6 +93,7 @@ impl Part {
             Frame::Begin(_) => return None,
             Frame::Profile(profile) => self.add_profile(profile)?,
             Frame::Counts(counts) => self.add_counts(counts)?,
+            Frame::Regions(regions) => self.add_regions(regions)?,
             Frame::Caveat(text) => self.caveats.push(text),
             Frame::End(ending) => self.ending = Some(ending),
         }
@@ -104,6 +121,26 @@ impl Part {
             old.locations.extend(new.locations);
             old.nodes.extend(new.nodes);
             old.samples.extend(new.samples);
+        })
+    }
+
+    fn add_regions(&mut self, new: Regions) -> Option<()> {
+        let tree = &mut self.regions;
+        let is_named = |region: u32| (region as usize) < tree.names.len() + new.names.len();
+        let is_valid = (tree.names.len()..)
+            .zip(&new.names)
+            .all(|(at, name)| name.parent.is_none_or(|up| (up as usize) < at))
+            && new.counters.as_ref().is_none_or(|counters| counters.len() <= MOST_COUNTERS)
+            && new.totals.iter().all(|total| is_named(total.region))
+            && new
+                .samples()
+                .all(|(sample, region)| sample < self.profile.samples.len() as u64 && is_named(region));
+        is_valid.then(|| {
+            tree.samples.extend(new.samples().map(|(sample, region)| (sample as usize, region)));
+            tree.names.extend(new.names);
+            tree.totals.resize(tree.names.len(), RegionTotal::default());
+            new.counters.into_iter().for_each(|counters| tree.counters = counters);
+            new.totals.into_iter().for_each(|total| tree.totals[total.region as usize].clone_from(&total));
         })
     }
 
@@ -135,6 +172,22 @@ impl Part {
             self.begin.counters[counter as usize].source = Err(missing);
         }
         Some(())
+    }
+
+    /// Those that stay keep their times and their regions.
+    pub fn retain_samples(&mut self, is_kept: &[bool]) {
+        let (mut verdicts, mut skipped_us) = (is_kept.iter(), 0_u64);
+        self.profile.samples.retain_mut(|sample| {
+            skipped_us = skipped_us.saturating_add(sample.after_us);
+            let is_kept = verdicts.next() == Some(&true);
+            sample.after_us = if is_kept { std::mem::take(&mut skipped_us) } else { 0 };
+            is_kept
+        });
+        let count =
+            |kept: &mut usize, is_kept: &bool| Some(std::mem::replace(kept, *kept + usize::from(*is_kept)));
+        let places: Vec<usize> = is_kept.iter().scan(0, count).collect();
+        self.regions.samples.retain(|(sample, _)| is_kept[*sample]);
+        self.regions.samples.iter_mut().for_each(|(sample, _)| *sample = places[*sample]);
     }
 
     /// The locations of the stack that `node` stands for, innermost first.

@@ -6,6 +6,7 @@ pub mod hotness;
 mod metrics;
 mod model;
 mod processes;
+mod regions;
 mod series;
 mod stacks;
 mod unseen;
@@ -48,6 +49,8 @@ pub fn window(recorded: &Recorded, names: &Names) -> Window {
         lost_samples: parts.iter().fold(0, |sum, part| sum.saturating_add(part.lost_samples)),
         profile,
         processes: processes::of(&parts),
+        regions: regions::of(&parts),
+        filter: None,
         agent_cpu_ns: parts.iter().fold(0, |sum, part| sum.saturating_add(part.agent_cpu_ns)),
         warnings: Vec::new(),
         damage: recorded.damage.clone(),

@@ -28,6 +28,10 @@ pub struct Window {
     pub lost_samples: u64,
     pub profile: Profile,
     pub processes: Vec<Process>,
+    /// In the order of an outline.
+    pub regions: Vec<Region>,
+    /// Which samples were chosen, unless all.
+    pub filter: Option<String>,
     pub agent_cpu_ns: u64,
     /// What the window could not see.
     pub warnings: Vec<String>,
@@ -105,6 +109,21 @@ pub struct Thread {
     pub counters: Vec<Counter>,
 }
 
+/// Summed over threads. What has no `self_` includes its children.
+pub struct Region {
+    pub name: String,
+    /// Its place in [`Window::regions`].
+    pub parent: Option<usize>,
+    pub depth: usize,
+    pub calls: u64,
+    pub wall_ns: u64,
+    pub self_wall_ns: u64,
+    pub samples: u64,
+    pub self_samples: u64,
+    pub counters: Vec<Counter>,
+    pub self_counters: Vec<Counter>,
+}
+
 #[derive(Default)]
 pub struct Profile {
     pub functions: Vec<Function>,
@@ -148,6 +167,14 @@ pub fn cpu_ns(counters: &[Counter]) -> Option<u64> {
 }
 
 impl Window {
+    /// Outermost first.
+    pub fn path<'a>(&'a self, region: &'a Region) -> Vec<&'a str> {
+        let line = std::iter::successors(Some(region), |region| Some(&self.regions[region.parent?]));
+        let mut path: Vec<&str> = line.map(|region| &*region.name).collect();
+        path.reverse();
+        path
+    }
+
     pub fn metrics(&self) -> Vec<Metric> {
         super::metrics::derive(&self.counters, self.duration_ns, self.is_per_cpu, &self.own_metrics)
     }

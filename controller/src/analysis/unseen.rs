@@ -5,7 +5,7 @@ use perftap_common::recording::frame::Ending;
 
 use super::model::{self, Source, Window};
 use crate::reading::{Recorded, RecordedPart};
-use crate::render::units::{count, percent, time};
+use crate::units::{count, percent, time};
 
 /// Returns whether every agent measured until the window closed, and where they did not.
 pub fn interruptions(recorded: &Recorded) -> (bool, Vec<String>) {

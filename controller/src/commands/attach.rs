@@ -21,7 +21,7 @@ use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::launch::{Plan, READY};
 use crate::render::status;
-use crate::sessions::Session;
+use perftap_common::control::Session;
 
 pub fn attach(attach: &Attach) -> Outcome {
     let target = attach.pid.map(|pid| find_target(Pid(pid))).transpose()?;
@@ -41,7 +41,7 @@ pub fn attach(attach: &Attach) -> Outcome {
     if attach.format.json {
         console::emit_json(&status::json(&session))?;
     } else {
-        let (name, output) = (session.name(), session.wanted.session.output().display());
+        let (name, output) = (session.name(), session.output().display());
         console::tell(&format!(
             "session {name} is ready, and records in {output}; try `perftap record -s {name} --for 5s`"
         ));

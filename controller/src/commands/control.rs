@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use perftap_common::control::{EXIT, Request, START, STOP, exited};
 use perftap_common::recording::WindowNumber;
 use perftap_common::spec::Spec;
@@ -10,20 +10,18 @@ use serde_json::json;
 
 use super::report;
 use crate::cli::{Control, Format, Start};
-use crate::client::{Client, Started};
 use crate::failure::{Failure, Outcome};
+use crate::filter::Filter;
 use crate::render::json::SCHEMA;
-use crate::{console, sessions};
-
-/// `perftap run ... & perftap start` must work, however the two are scheduled.
-const LAUNCH_GRACE: Duration = Duration::from_secs(1);
-
-/// Enough for an agent to notice that its segments are gone, at the default poll interval.
-pub const GRACE: Duration = Duration::from_millis(250);
+use crate::sessions::{GRACE, LAUNCH_GRACE};
+use crate::{console, loading, sessions};
+use perftap_common::control::{Client, Started};
 
 fn connect(control: &Control, grace: Duration) -> Result<Client> {
     let session = sessions::find(&control.which, grace.min(control.timeout))?;
-    Ok(Client::new(session, control.timeout).forwarding_to(control.forward.forward_shm.as_ref()))
+    Ok(Client::new(session, control.timeout)
+        .telling(console::tell)
+        .forwarding_to(control.forward.forward_shm.as_ref()))
 }
 
 /// Finds the session, and checks the options against its defaults.
@@ -55,7 +53,8 @@ pub fn start(start: &Start) -> Outcome {
     if !is_new {
         console::tell(&format!("window {} of {name} was open already, and goes on as it was", order.window));
     }
-    client.forward(START).map(|()| 0)
+    client.forward(START)?;
+    Ok(0)
 }
 
 pub fn stop(control: &Control) -> Outcome {
@@ -70,13 +69,13 @@ pub fn stop(control: &Control) -> Outcome {
     }
     let summary = match summarize(&client, last, control.format) {
         // Stopping when stopped is done, whatever has become of the last window since.
-        Err(error) if !was_open && last.is_some_and(|last| client.failures(last).is_empty()) => {
+        Err(error) if !was_open && last.is_some_and(|last| client.check_whole(last).is_ok()) => {
             console::tell(&format!("{error:#}"));
             summarize(&client, None, control.format)
         }
         outcome => outcome,
     };
-    forwarded.and(summary)
+    forwarded.map_err(Into::into).and(summary)
 }
 
 pub fn exit(control: &Control) -> Outcome {
@@ -91,16 +90,14 @@ pub fn exit(control: &Control) -> Outcome {
     client.exit()?;
     let forwarded = client.forward(EXIT);
     console::tell(&format!("session {} has ended; its job goes on", client.session.name()));
-    forwarded.and(summarize(&client, open, control.format))
+    forwarded.map_err(Into::into).and(summarize(&client, open, control.format))
 }
 
 /// Prints a window that has closed. It is a failure if an agent could not write all of it.
 pub fn summarize(client: &Client, window: Option<WindowNumber>, format: Format) -> Outcome {
     let session = &client.session;
-    let loaded = report::load(session.wanted.session.output(), window.as_slice());
+    let loaded = loading::load(session.output(), window.as_slice(), &Filter::default());
     let printed = loaded.and_then(|windows| report::print(session.name().as_str(), &windows, format));
-    if let Some((window, why)) = window.and_then(|window| Some((window, client.failures(window).pop()?))) {
-        bail!("window {window} is not whole: {why}");
-    }
+    window.into_iter().try_for_each(|window| client.check_whole(window))?;
     printed.map(|()| 0)
 }

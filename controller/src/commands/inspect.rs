@@ -1,9 +1,8 @@
 //! `ls`, `status` and `clean`.
 
-use perftap_common::control::{Board, Shm, exited};
+use perftap_common::control::{self, Board, Session, Shm, exited};
 use serde_json::json;
 
-use super::control::GRACE;
 use crate::cli::{Format, Status};
 use crate::failure::Outcome;
 use crate::render::json::SCHEMA;
@@ -11,7 +10,7 @@ use crate::render::status;
 use crate::{console, sessions};
 
 pub fn ls(format: Format) -> Outcome {
-    let live = sessions::live();
+    let live = Session::all_live();
     if format.json {
         console::emit_json(
             &json!({"schema": SCHEMA, "sessions": live.iter().map(status::json).collect::<Vec<_>>()}),
@@ -25,7 +24,7 @@ pub fn ls(format: Format) -> Outcome {
 }
 
 pub fn status(arguments: &Status) -> Outcome {
-    let session = sessions::find(&arguments.which, GRACE)?;
+    let session = sessions::find(&arguments.which, sessions::GRACE)?;
     if arguments.format.json {
         console::emit_json(&status::json(&session))?;
     } else {
@@ -39,7 +38,7 @@ pub fn clean(format: Format) -> Outcome {
     let is_removed =
         |segment: &_| Shm::open(segment).and_then(|shm| Board::new(shm).remove_if_dead()).unwrap_or(false);
     let removed: Vec<String> =
-        sessions::segments().into_iter().filter(is_removed).map(|s| s.to_string()).collect();
+        control::segments().into_iter().filter(is_removed).map(|s| s.to_string()).collect();
     exited::sweep();
     if format.json {
         console::emit_json(&json!({"schema": SCHEMA, "removed": removed}))?;

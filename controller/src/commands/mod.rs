@@ -14,7 +14,7 @@ use std::os::unix::ffi::OsStrExt;
 use perftap_common::process::Pid;
 use serde_json::json;
 
-use crate::cli::{Command, Format};
+use crate::cli::{Command, LibPath};
 use crate::failure::Outcome;
 use crate::render::json::SCHEMA;
 use crate::{console, library};
@@ -35,13 +35,16 @@ pub fn dispatch(command: Command) -> Outcome {
         Command::Export(export) => report::export(&export),
         Command::List(list) => list::list(&list),
         Command::Doctor(format) => doctor::doctor(format),
-        Command::LibPath(format) => lib_path(format),
+        Command::LibPath(arguments) => lib_path(&arguments),
     }
 }
 
-fn lib_path(format: Format) -> Outcome {
-    let path = library::path()?;
-    if format.json {
+fn lib_path(arguments: &LibPath) -> Outcome {
+    let mut path = library::path()?;
+    if arguments.include_dir {
+        path.pop();
+    }
+    if arguments.format.json {
         console::emit_json(&json!({"schema": SCHEMA, "path": path.to_string_lossy()}))?;
     } else {
         console::emit(|out| out.write_all(&[path.as_os_str().as_bytes(), b"\n"].concat()))?;

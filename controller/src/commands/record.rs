@@ -4,9 +4,8 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{self, ForkResult, fork};
@@ -19,11 +18,12 @@ use perftap_common::spec::Changes;
 use super::attach::raise_limits;
 use super::control::{prepare, summarize};
 use crate::cli::{Record, Start};
-use crate::client::{Client, Started};
 use crate::failure::{self, Failure, Outcome};
 use crate::launch::{self, Plan};
-use crate::sessions::{self, Session};
+use crate::sessions;
 use crate::{console, program};
+use perftap_common::control::Session;
+use perftap_common::control::{Client, Started};
 
 pub fn record(record: &Record) -> Outcome {
     let setup = &record.setup;
@@ -36,33 +36,23 @@ pub fn record(record: &Record) -> Outcome {
         (true, Some(_)) if setup.output.is_some() || setup.poll.is_some() || setup.flush.is_some() => {
             "-o, --poll and --flush are fixed when a session begins; give them to `perftap run` or `perftap attach`"
         }
-        (true, Some(duration)) => return for_a_time(&record.start, duration),
+        (true, Some(_)) => return for_a_time(&record.start),
     };
     Err(Failure::Usage(usage.into()).into())
 }
 
-fn for_a_time(start: &Start, duration: Duration) -> Outcome {
+fn for_a_time(start: &Start) -> Outcome {
     let (mut client, request) = prepare(start)?;
     let interrupted = Arc::new(AtomicBool::new(false));
     // The first Ctrl-C closes the window early and prints it; a second ends us.
     signal_hook::flag::register_conditional_default(libc::SIGINT, Arc::clone(&interrupted))?;
     signal_hook::flag::register(libc::SIGINT, Arc::clone(&interrupted))?;
 
-    let Started { order, is_new } = client.start(&request)?;
-    if !is_new {
-        bail!("window {} is open already; close it with `perftap stop` first", order.window);
-    }
+    let order = client.start(&request)?.new_order()?;
     let forwarded = client.forward(START);
-    let began = Instant::now();
-    let is_overdue = || began.elapsed().saturating_sub(duration) > Duration::from_secs(1);
-    client.wait_while_open(&order, || interrupted.load(Ordering::Relaxed) || is_overdue())?;
-    if let Err(error) = client.stop(Some(order.id))
-        && !matches!(error.downcast_ref(), Some(Failure::NoSession(_)))
-    {
-        return Err(error);
-    }
+    client.see_through(&order, || interrupted.load(Ordering::Relaxed))?;
     let forwarded = forwarded.and_then(|()| client.forward(STOP));
-    forwarded.and(summarize(&client, Some(order.window), start.control.format))
+    forwarded.map_err(Into::into).and(summarize(&client, Some(order.window), start.control.format))
 }
 
 /// Collects from this process, so it works for any program, and sees the command to its very end.
@@ -89,7 +79,8 @@ fn over_command(record: &Record) -> Outcome {
     raise_limits();
     let target = Stat::read(Pid(child.as_raw().cast_unsigned())).context("/proc is not mounted; mount it")?;
     let agent = Outside::start(plan.settings.clone(), target.id).map_err(|failure| anyhow!(failure))?;
-    let mut client = Client::new(Session::read(&plan.settings.segment)?, start.control.timeout);
+    let mut client =
+        Client::new(Session::read(&plan.settings.segment)?, start.control.timeout).telling(console::tell);
     let Started { order, is_new } = client.start(&start.naming.request(Changes::default()))?;
     io::Write::write_all(&mut opener, &[1])?;
 
@@ -99,7 +90,7 @@ fn over_command(record: &Record) -> Outcome {
     signals.thread_unblock()?;
     // The command's status is what a script asks about, so our own troubles are only said.
     let summary = summarize(&client, Some(order.window), start.control.format).map(drop);
-    summary.and(stopped).unwrap_or_else(|error| console::tell(&format!("{error:#}")));
+    summary.and(stopped.map_err(Into::into)).unwrap_or_else(|error| console::tell(&format!("{error:#}")));
     Ok(status)
 }
 

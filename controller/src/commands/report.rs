@@ -1,26 +1,22 @@
-//! `report` and `export`, and reading a recording for any verb.
+//! `report` and `export`.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{BufWriter, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use perftap_common::recording::part::Part;
-use perftap_common::recording::{WindowNumber, directory};
+use anyhow::{Context, Result};
+use perftap_common::recording::directory;
 use perftap_common::{metric, settings};
 
-use crate::analysis::{self, Window};
+use crate::analysis::Window;
 use crate::cli::{Export, ExportFormat, Format, Report, Selection};
 use crate::failure::{Failure, Outcome};
-use crate::reading::Recorded;
 use crate::render::{folded, json, summary};
-use crate::sessions::{self, Session};
-use crate::{console, symbols};
-
-/// More than a first frame with the most events there can be.
-const BEGINNING_BYTES: u64 = 64 * 1024;
+use crate::sessions;
+use crate::{console, loading};
+use perftap_common::control::Session;
 
 pub fn report(report: &Report) -> Outcome {
     let mut windows = load_selection(&report.selection)?;
@@ -69,80 +65,23 @@ pub fn print(session: &str, windows: &[Window], format: Format) -> Result<()> {
     console::emit_text(&summaries.join("\n"))
 }
 
-/// Reads windows, and stores the names in them so that they can be read on any machine.
-pub fn load(output: &Path, numbers: &[WindowNumber]) -> Result<Vec<Window>> {
-    let read = |number: &WindowNumber| {
-        Recorded::read(output, *number)
-            .with_context(|| format!("cannot read window {number} of {}", output.display()))
-    };
-    let recorded: Vec<Recorded> = numbers.iter().map(read).collect::<Result<_>>()?;
-    let names = symbols::name_all(&recorded);
-    Ok(recorded.iter().zip(&names).map(|(recorded, names)| analysis::window(recorded, names)).collect())
-}
-
 fn load_selection(selection: &Selection) -> Result<Vec<Window>> {
     let output = selection.directory.clone().map_or_else(|| default_directory(selection), Ok)?;
-    let shown = output.display();
-    let mut numbers = match directory::windows(&output) {
-        Ok(numbers) => numbers,
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            bail!("cannot read {shown}: {error}; a recording is private to the user who made it")
-        }
-        Err(error) => {
-            bail!("there is no recording at {shown}: {error}; name the directory that `perftap status` shows")
-        }
-    };
-    // A number can be taken by a start that no agent lived to carry out.
-    numbers.retain(|number| directory::parts(&output, *number).map_or(true, |parts| !parts.is_empty()));
-    if numbers.is_empty() {
-        bail!("{shown} holds no window; take one with `perftap record --for 5s`, or name another directory");
-    }
-    match &selection.window {
-        Some(wanted) => load(&output, &select(&output, &numbers, wanted.trim())?),
-        None => load(&output, &numbers),
-    }
-}
-
-/// The window with that number, or else all with that label.
-fn select(output: &Path, numbers: &[WindowNumber], wanted: &str) -> Result<Vec<WindowNumber>> {
-    if let Some(number) = wanted.parse().ok().map(WindowNumber).filter(|number| numbers.contains(number)) {
-        return Ok(vec![number]);
-    }
-    let labels: Vec<Option<String>> = numbers.iter().map(|number| label(output, *number)).collect();
-    let windows = numbers.iter().zip(&labels);
-    let found: Vec<_> =
-        windows.clone().filter(|(_, label)| label.as_deref() == Some(wanted)).map(|(n, _)| *n).collect();
-    if found.is_empty() {
-        let describe = |(number, label): (&WindowNumber, &Option<String>)| {
-            label.as_ref().map_or_else(|| number.to_string(), |label| format!("{number} ({label})"))
-        };
-        let latest: Vec<String> = windows.skip(numbers.len().saturating_sub(10)).map(describe).collect();
-        bail!("{} has no window {wanted:?}; its latest are {}", output.display(), latest.join(", "));
-    }
-    Ok(found)
-}
-
-fn label(output: &Path, number: WindowNumber) -> Option<String> {
-    directory::parts(output, number).ok()?.iter().find_map(|path| {
-        let mut beginning = Vec::new();
-        File::open(path).ok()?.take(BEGINNING_BYTES).read_to_end(&mut beginning).ok()?;
-        Part::begin(&beginning).ok()?.label
-    })
+    loading::load(&output, &loading::select(&output, selection.window.as_deref())?, &selection.filter)
 }
 
 /// The session's directory, or once the session is gone, where it would have been by default.
 fn default_directory(selection: &Selection) -> Result<PathBuf> {
     let inherited = sessions::variables(&selection.which).get(settings::OUTPUT).map(PathBuf::from);
     if let Some(named) = sessions::named(&selection.which)? {
-        let of_session =
-            Session::read(&named.segment).ok().map(|session| session.wanted.session.output().to_owned());
+        let of_session = Session::read(&named.segment).ok().map(|session| session.output().to_owned());
         let by_default = Some(named.name.default_output()).filter(|path| path.exists());
         let message =
             format!("there is no session {}, and no recording of it here; name its directory", named.name);
         return Ok(of_session.or(inherited).or(by_default).ok_or(Failure::NoSession(message))?);
     }
     match sessions::find(&selection.which, Duration::ZERO) {
-        Ok(session) => Ok(session.wanted.session.output().into()),
+        Ok(session) => Ok(session.output().into()),
         Err(error) if matches!(error.downcast_ref(), Some(Failure::Usage(_))) => Err(error),
         Err(_) => inherited.map_or_else(only_recording_here, Ok),
     }

@@ -15,11 +15,11 @@ use perftap_common::settings::{self, Launch};
 use perftap_common::spec::Changes;
 
 use crate::cli::Run;
-use crate::client::Client;
 use crate::failure::{Failure, Outcome};
 use crate::launch::{self, Plan};
-use crate::sessions::Session;
 use crate::{console, library, program};
+use perftap_common::control::Client;
+use perftap_common::control::Session;
 
 const START_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -77,7 +77,10 @@ fn begin_session(
             Session::read(&plan.settings.segment).map_err(Into::into).and_then(|session| match library {
                 // The agent comes with the `exec`, and opens the window before the job's `main`.
                 Some(_) => Ok(session.board.start(&request).map(drop)?),
-                None => Client::new(session, START_TIMEOUT).start(&request).map(drop),
+                None => Ok(Client::new(session, START_TIMEOUT)
+                    .telling(console::tell)
+                    .start(&request)
+                    .map(drop)?),
             });
         started.unwrap_or_else(|error: anyhow::Error| console::tell(&format!("{error:#}")));
     }

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::analysis::{
-    Count, Counter, Missing, MissingStatus, Process, Rate, Series, Source, Unit, Window, hotness,
+    Count, Counter, Missing, MissingStatus, Process, Rate, Region, Series, Source, Unit, Window, hotness,
 };
 
 pub const SCHEMA: u32 = 1;
@@ -12,7 +12,7 @@ pub fn report(session: &str, windows: &[Window]) -> Value {
     json!({"schema": SCHEMA, "session": session, "windows": windows.iter().map(window).collect::<Vec<_>>()})
 }
 
-fn window(window: &Window) -> Value {
+pub fn window(window: &Window) -> Value {
     let metrics = window.metrics();
     let mut values = json!({"cpus": null});
     metrics.iter().for_each(|metric| values[&metric.name] = metric.value.into());
@@ -32,7 +32,8 @@ fn window(window: &Window) -> Value {
         "processes": window.processes.iter().map(process).collect::<Vec<_>>(),
         "cpus": window.cpus.iter().map(|(cpu, own)| json!({"cpu": cpu, "counters": counters(own)})).collect::<Vec<_>>(),
         "series": window.series.iter().map(series).collect::<Vec<_>>(),
-        "regions": [],
+        "regions": window.regions.iter().map(|own| region(window, own)).collect::<Vec<_>>(),
+        "filter": window.filter,
         "agent_cpu_ns": window.duration_ns.map(|_| window.agent_cpu_ns),
         "warnings": window.warnings,
     })
@@ -42,6 +43,19 @@ fn extend(object: &mut Value, more: Value) {
     if let (Value::Object(object), Value::Object(more)) = (object, more) {
         object.extend(more);
     }
+}
+
+fn region(window: &Window, region: &Region) -> Value {
+    json!({
+        "path": window.path(region),
+        "calls": region.calls,
+        "wall_ns": region.wall_ns,
+        "self_wall_ns": region.self_wall_ns,
+        "samples": region.samples,
+        "self_samples": region.self_samples,
+        "counters": counters(&region.counters),
+        "self_counters": counters(&region.self_counters),
+    })
 }
 
 fn series(series: &Series) -> Value {

@@ -5,7 +5,7 @@ pub mod catalog;
 pub mod checks;
 pub mod folded;
 pub mod json;
+mod regions;
 pub mod status;
 pub mod summary;
 pub mod text;
-pub mod units;

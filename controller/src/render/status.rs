@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::json::SCHEMA;
 use super::text::{self, Style, printable};
-use super::units::time;
-use crate::sessions::Session;
+use crate::units::time;
+use perftap_common::control::Session;
 
 fn agents(session: &Session) -> impl Iterator<Item = &Member> {
     session.members.iter().filter(|member| member.is_serving())
@@ -46,7 +46,7 @@ pub fn json(session: &Session) -> Value {
         "schema": SCHEMA,
         "session": session.name(),
         "segment": session.segment.to_string(),
-        "output": session.wanted.session.output().to_string_lossy(),
+        "output": session.output().to_string_lossy(),
         "window": session.wanted.order.as_ref().map(|order| json!({"index": order.window, "label": order.label})),
         "last_window": session.wanted.last_window,
         "agents": agents(session).map(agent).collect::<Vec<_>>(),
@@ -70,7 +70,7 @@ fn doing(session: &Session) -> String {
 pub fn describe(session: &Session, style: Style) -> String {
     let mut lines =
         vec![format!("{}: {}", style.bold(&printable(session.name().as_str())), printable(&doing(session)))];
-    let output = session.wanted.session.output().display().to_string();
+    let output = session.output().display().to_string();
     let segment = session.segment.word_path().display().to_string();
     lines.extend(text::columns(
         "<<",
@@ -95,7 +95,7 @@ pub fn describe(session: &Session, style: Style) -> String {
 pub fn list(sessions: &[Session], style: Style) -> String {
     let mut rows = vec![["session", "agents", "state", "records in"].map(String::from).to_vec()];
     rows.extend(sessions.iter().map(|session| {
-        let output = session.wanted.session.output().display().to_string();
+        let output = session.output().display().to_string();
         vec![session.name().to_string(), agents(session).count().to_string(), doing(session), output]
     }));
     text::joined(text::table("<><<", rows, style))

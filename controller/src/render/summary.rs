@@ -3,12 +3,13 @@
 use std::cmp::Reverse;
 
 use super::text::{self, Style, WIDTH, fit};
-use super::units::{bytes, count, number, percent, rate, time};
 use crate::analysis::hotness::{self, Amount, Hotness};
 use crate::analysis::{self, Counter, Metric, MetricKind, Rate, Source, Unit, Window};
+use crate::units::{amount, count, number, percent, rate, time};
 
 const FUNCTIONS: usize = 10;
 const JIT_FUNCTIONS: usize = 5;
+const REGIONS: usize = 12;
 const TASKS: usize = 4;
 const MODULE_WIDTH: usize = 20;
 
@@ -22,6 +23,7 @@ pub fn render(window: &Window, style: Style) -> String {
         cpus(window, style),
         functions(window, &hotness, style),
         jit_functions(window, &hotness, style),
+        super::regions::render(window, REGIONS, style),
         tasks(window, style),
         unseen(window, style),
     ];
@@ -142,11 +144,9 @@ fn cpus(window: &Window, style: Style) -> Vec<String> {
 
 fn value(counter: &Counter, value: u64, source: Source) -> String {
     match counter.unit {
-        Unit::Events => count(value),
         // `/proc` counts time in ticks.
         Unit::Nanoseconds if source == Source::Procfs && value == 0 => "<10 ms".into(),
-        Unit::Nanoseconds => time(value),
-        Unit::Bytes | Unit::BytesHeld => bytes(value),
+        unit => amount(value, unit),
     }
 }
 
@@ -160,6 +160,7 @@ fn functions(window: &Window, hotness: &[Hotness<'_>], style: Style) -> Vec<Stri
         Rate::Hertz(hertz) => format!("of {} at {hertz} Hz", fit(&sampling.event, 26)),
         Rate::Period(period) => format!("of {}, one in {}", fit(&sampling.event, 26), count(period)),
     };
+    let how = window.filter.as_ref().map_or(how, |filter| format!("in {}", fit(filter, 40)));
     if hotness.is_empty() {
         return vec![format!("{} {how}", style.bold("No samples"))];
     }

@@ -1,5 +1,15 @@
 //! Numbers as people read them.
 
+use perftap_common::recording::frame::Unit;
+
+pub fn amount(value: u64, unit: Unit) -> String {
+    match unit {
+        Unit::Events => count(value),
+        Unit::Nanoseconds => time(value),
+        Unit::Bytes | Unit::BytesHeld => bytes(value),
+    }
+}
+
 /// Exact, with separators.
 pub fn count(value: u64) -> String {
     let digits = value.to_string();

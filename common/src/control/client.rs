@@ -2,24 +2,28 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
-use perftap_common::control::{self, Bell, Issued, Medium, Member, Order, Presence, Request, forward};
-use perftap_common::name::Segment;
-use perftap_common::process::Stat;
-use perftap_common::recording::{WindowNumber, directory};
-
-use crate::console;
-use crate::failure::Failure;
-use crate::sessions::{self, Named, Session};
+use super::{
+    Bell, Board, Error, Header, Issued, Medium, Member, Order, Presence, Request, Result, Session, Shm,
+    forward,
+};
+use crate::clock;
+use crate::name::Segment;
+use crate::process::Stat;
+use crate::recording::{WindowNumber, directory};
 
 /// Nobody rings when an agent dies, so we look this often.
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
+/// The agents close a timed window themselves. If they are this late, we do.
+const OVERDUE_NS: u64 = 1_000_000_000;
+
 pub struct Client {
     pub session: Session,
-    timeout: Duration,
+    pub timeout: Duration,
     /// Where we send commands on to, if the session's agents do not.
     forward: Option<Segment>,
+    /// Told what went wrong while no controller was there.
+    tell: Option<fn(&str)>,
 }
 
 pub struct Started {
@@ -28,9 +32,23 @@ pub struct Started {
     pub is_new: bool,
 }
 
+impl Started {
+    pub fn new_order(self) -> Result<Order> {
+        let window = self.order.window;
+        let refusal = || {
+            Error::Declined(format!("window {window} is open already; close it with `perftap stop` first"))
+        };
+        self.is_new.then_some(self.order).ok_or_else(refusal)
+    }
+}
+
 impl Client {
     pub fn new(session: Session, timeout: Duration) -> Self {
-        Self { session, timeout, forward: None }
+        Self { session, timeout, forward: None, tell: None }
+    }
+
+    pub fn telling(self, tell: fn(&str)) -> Self {
+        Self { tell: Some(tell), ..self }
     }
 
     pub fn forwarding_to(self, segment: Option<&Segment>) -> Self {
@@ -56,13 +74,14 @@ impl Client {
                 .find_map(|member| member.slot.unforwarded.clone())
                 .map_or(Ok(()), Err),
         };
-        Ok(outcome.map_err(|why| Failure::NoAnswer(format!("perftap has obeyed, but {why}")))?)
+        outcome.map_err(|why| Error::Silent(format!("perftap has obeyed, but {why}")))
     }
 
     /// All or nothing: if an agent fails or is silent, the others undo their start.
     pub fn start(&mut self, request: &Request) -> Result<Started> {
         let Issued { wanted, changed } = self.issue(|board| board.start(request))?;
-        let order = wanted.order.ok_or_else(|| anyhow!("the session did not take the start"))?;
+        let order =
+            wanted.order.ok_or_else(|| Error::Declined("the session did not take the start".into()))?;
         if let Err(silence) = self.wait_for_answers(wanted.sequence) {
             if changed {
                 self.session.board.abandon(order.id, "an agent did not answer")?;
@@ -73,7 +92,7 @@ impl Client {
             return Err(silence);
         }
         if let Some(why) = self.session.wanted.abandonment(order.id) {
-            bail!("no window was opened: {why}");
+            return Err(Error::Declined(format!("no window was opened: {why}")));
         }
         // A job that ended the moment after it began measuring has still left its window.
         let has_file =
@@ -93,50 +112,60 @@ impl Client {
     }
 
     pub fn exit(&mut self) -> Result<()> {
-        let issued = self.issue(control::Board::exit)?;
+        let issued = self.issue(Board::exit)?;
         self.wait_for_answers(issued.wanted.sequence)?;
         // Waits for the last agent's lock, so that the segments are gone when we return.
         let _ = self.session.board.remove_if_dead();
         Ok(())
     }
 
-    /// Sleeps while `order` is open and its job lives, until `is_cancelled`.
-    pub fn wait_while_open(&mut self, order: &Order, is_cancelled: impl Fn() -> bool) -> Result<()> {
+    /// Returns once a timed window has closed, which it does early if `is_cancelled` or its job ends.
+    pub fn see_through(&mut self, order: &Order, is_cancelled: impl Fn() -> bool) -> Result<()> {
+        let overdue_ns = clock::monotonic_ns().saturating_add(order.duration_ns.unwrap_or(0)) + OVERDUE_NS;
         loop {
             let bell = self.look()?.command_bell;
-            if !self.session.wanted.is_open(order.id) || !self.session.is_live() || is_cancelled() {
-                return Ok(());
+            let is_over = !self.session.wanted.is_open(order.id) || !self.session.is_live();
+            if is_over || is_cancelled() || clock::monotonic_ns() > overdue_ns {
+                break;
             }
             self.session.board.medium.wait(Bell::Command, bell, 5 * LOOK_EVERY);
         }
+        match self.stop(Some(order.id)) {
+            Err(Error::Absent(_)) => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 
-    /// What went wrong in the agents' recording of `window`.
-    pub fn failures(&self, window: WindowNumber) -> Vec<String> {
-        let failures = self.session.members.iter().filter_map(|member| member.slot.failure.clone());
-        failures.filter(|(failed, _)| *failed == window).map(|(_, why)| why).collect()
+    pub fn refresh(&mut self) -> Result<()> {
+        self.look()?;
+        if self.session.is_live() { Ok(()) } else { Err(self.absence()) }
     }
 
-    fn issue(
-        &mut self,
-        command: impl Fn(&control::Board<control::Shm>) -> control::Result<Issued>,
-    ) -> Result<Issued> {
+    /// Fails if an agent could not write all of `window`.
+    pub fn check_whole(&self, window: WindowNumber) -> Result<()> {
+        let mut failures = self.session.members.iter().filter_map(|member| member.slot.failure.as_ref());
+        let failure = failures.rfind(|(failed, _)| *failed == window);
+        failure
+            .map_or(Ok(()), |(_, why)| Err(Error::Declined(format!("window {window} is not whole: {why}"))))
+    }
+
+    fn issue(&mut self, command: impl Fn(&Board<Shm>) -> Result<Issued>) -> Result<Issued> {
         let issued = match command(&self.session.board) {
-            Err(control::Error::Gone) if self.reopen() => command(&self.session.board),
+            Err(Error::Gone) if self.reopen() => command(&self.session.board),
             outcome => outcome,
         };
         let issued = issued.map_err(|error| match error {
-            control::Error::Gone | control::Error::Exiting => self.absence(),
-            control::Error::Busy => Failure::NoAnswer(error.to_string()).into(),
-            other => other.into(),
+            Error::Gone | Error::Exiting => self.absence(),
+            other => other,
         })?;
         self.session.wanted = issued.wanted.clone();
+        let Some(tell) = self.tell else { return Ok(issued) };
         if let Some(notice) = &issued.wanted.notice {
-            console::tell(&format!("earlier, {notice}"));
+            tell(&format!("earlier, {notice}"));
             // It is shown again next time if this fails.
             let _ = self.session.board.dismiss_notice();
         }
-        self.session.losses().iter().for_each(|loss| console::tell(loss));
+        self.session.losses().iter().for_each(|loss| tell(loss));
         Ok(issued)
     }
 
@@ -158,7 +187,7 @@ impl Client {
         }
     }
 
-    fn look(&mut self) -> Result<control::Header> {
+    fn look(&mut self) -> Result<Header> {
         if self.session.board.medium.is_unlinked() {
             self.reopen();
         }
@@ -182,7 +211,6 @@ impl Client {
             let waiting: Vec<&Member> =
                 silent.filter(|member| member.is_serving() || was_lost(member)).collect();
             if waiting.is_empty() {
-                log::debug!("command {sequence} was answered in {:?}", began.elapsed());
                 return Ok(());
             }
             let Some(left) = self.timeout.checked_sub(began.elapsed()) else {
@@ -195,7 +223,7 @@ impl Client {
                     asked.len().max(waiting.len()),
                     reasons.join("; ")
                 );
-                return Err(Failure::NoAnswer(message).into());
+                return Err(Error::Silent(message));
             };
             self.session.board.medium.wait(Bell::Answer, bell, left.min(LOOK_EVERY));
         }
@@ -208,12 +236,11 @@ impl Client {
         } else if member.presence == Presence::Here {
             format!("the agent of pid {pid} is busy or stopped; try a longer --timeout")
         } else {
-            sessions::lost_agent(member, self.session.name())
+            self.session.describe_loss(member)
         }
     }
 
-    fn absence(&self) -> anyhow::Error {
-        sessions::absence(&Named { name: self.session.name().clone(), segment: self.session.segment.clone() })
-            .into()
+    fn absence(&self) -> Error {
+        Session::absence(self.session.name(), &self.session.segment)
     }
 }

@@ -1,0 +1,85 @@
+//! Chooses windows of a recording, and brings them into the model.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use perftap_common::recording::part::Part;
+use perftap_common::recording::{WindowNumber, directory};
+
+use crate::analysis::{self, Window};
+use crate::filter::Filter;
+use crate::reading::Recorded;
+use crate::symbols;
+
+/// More than a first frame with the most events there can be.
+const BEGINNING_BYTES: u64 = 64 * 1024;
+
+/// Reads windows, and stores the names in them so that they can be read on any machine.
+pub fn load(output: &Path, numbers: &[WindowNumber], filter: &Filter) -> Result<Vec<Window>> {
+    let read = |number: &WindowNumber| {
+        Recorded::read(output, *number)
+            .with_context(|| format!("cannot read window {number} of {}", output.display()))
+    };
+    let mut recorded: Vec<Recorded> = numbers.iter().map(read).collect::<Result<_>>()?;
+    let parts = recorded.iter_mut().flat_map(|recorded| &mut recorded.parts);
+    let is_found = parts.fold(false, |is_found, recorded| filter.apply(&mut recorded.part) | is_found);
+    if let Some(chosen) = filter.describe().filter(|_| !is_found) {
+        bail!("there is no {chosen} in the chosen windows; `perftap report` shows what they have");
+    }
+    let names = symbols::name_all(&recorded);
+    let window =
+        |(recorded, names)| Window { filter: filter.describe(), ..analysis::window(recorded, names) };
+    Ok(recorded.iter().zip(&names).map(window).collect())
+}
+
+/// With nothing `wanted`, all that there are.
+pub fn select(output: &Path, wanted: Option<&str>) -> Result<Vec<WindowNumber>> {
+    let shown = output.display();
+    let mut numbers = match directory::windows(output) {
+        Ok(numbers) => numbers,
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            bail!("cannot read {shown}: {error}; a recording is private to the user who made it")
+        }
+        Err(error) => {
+            bail!("there is no recording at {shown}: {error}; name the directory that `perftap status` shows")
+        }
+    };
+    // A number can be taken by a start that no agent lived to carry out.
+    numbers.retain(|number| directory::parts(output, *number).map_or(true, |parts| !parts.is_empty()));
+    if numbers.is_empty() {
+        bail!("{shown} holds no window; take one with `perftap record --for 5s`, or name another directory");
+    }
+    match wanted {
+        Some(wanted) => find(output, &numbers, wanted.trim()),
+        None => Ok(numbers),
+    }
+}
+
+/// The window with that number, or else all with that label.
+fn find(output: &Path, numbers: &[WindowNumber], wanted: &str) -> Result<Vec<WindowNumber>> {
+    if let Some(number) = wanted.parse().ok().map(WindowNumber).filter(|number| numbers.contains(number)) {
+        return Ok(vec![number]);
+    }
+    let labels: Vec<Option<String>> = numbers.iter().map(|number| label(output, *number)).collect();
+    let windows = numbers.iter().zip(&labels);
+    let found: Vec<_> =
+        windows.clone().filter(|(_, label)| label.as_deref() == Some(wanted)).map(|(n, _)| *n).collect();
+    if found.is_empty() {
+        let describe = |(number, label): (&WindowNumber, &Option<String>)| {
+            label.as_ref().map_or_else(|| number.to_string(), |label| format!("{number} ({label})"))
+        };
+        let latest: Vec<String> = windows.skip(numbers.len().saturating_sub(10)).map(describe).collect();
+        bail!("{} has no window {wanted:?}; its latest are {}", output.display(), latest.join(", "));
+    }
+    Ok(found)
+}
+
+fn label(output: &Path, number: WindowNumber) -> Option<String> {
+    directory::parts(output, number).ok()?.iter().find_map(|path| {
+        let mut beginning = Vec::new();
+        File::open(path).ok()?.take(BEGINNING_BYTES).read_to_end(&mut beginning).ok()?;
+        Part::begin(&beginning).ok()?.label
+    })
+}
