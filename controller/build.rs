@@ -87,6 +87,10 @@ lto = true
 codegen-units = 1
 strip = "debuginfo"
 
+# Nothing in it is on a hot path.
+[profile.release.package.perftap-common]
+opt-level = "s"
+
 [workspace]
 "#
     )

@@ -33,6 +33,8 @@ pub fn cost() {
     let mut bare =
         lab.spawn(&format!("PAPI_EVENTS=perf::TASK-CLOCK,perf::PAGE-FAULTS exec {c} 2> /dev/null"));
     bare.expect("ready");
+    let calls = (0..ROUNDS).map(|_| time(&mut bare, "calls", 20_000_000));
+    println!("  two calls of a library's empty function: {} ns", spread(calls.collect(), 1));
     let mut rounds: [Vec<f64>; 5] = Default::default();
     for _ in 0..ROUNDS {
         let reads = time(&mut bare, "reads", 50_000);

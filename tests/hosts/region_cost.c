@@ -1,5 +1,6 @@
 /* Times regions, and what they are compared with. Reads "WHAT PAIRS", and answers in ns a pair. */
 #define _GNU_SOURCE
+#include <gnu/libc-version.h>
 #include <linux/perf_event.h>
 #include <papi.h>
 #include <perftap.h>
@@ -32,6 +33,7 @@ int main(void) {
         double began = now_ns();
 #define CASE(name, body) if (!strcmp(what, name)) for (long i = 0; i < pairs; i++) { body; }
         CASE("time", perftap_region_begin("solve"); perftap_region_end())
+        CASE("calls", (void)!gnu_get_libc_release(); (void)!gnu_get_libc_release())
         CASE("apart", perftap_region_begin("solve"); getppid(); perftap_region_end(); getppid())
         CASE("gaps", getppid(); getppid())
         CASE("reads", failed |= read(group, counts, sizeof counts) < 0 || read(group, counts, sizeof counts) < 0)

@@ -12,7 +12,7 @@ use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::forks::PerProcess;
-use crate::regions::{MAX_NAME_BYTES, local};
+use crate::regions::{MAX_NAME_BYTES, Name, local};
 use crate::{Agent, Error, inside, preload};
 
 /// The agent that `perftap_init` has started.
@@ -48,7 +48,7 @@ struct Text(*const c_char);
 
 impl Text {
     #[inline]
-    fn bytes<'a>(self, most: usize) -> Option<&'a [u8]> {
+    fn prefix<'a>(self, most: usize) -> Option<&'a [u8]> {
         // SAFETY: it is a C string, which outlives the call that it was given to.
         (!self.0.is_null())
             .then(|| unsafe { std::slice::from_raw_parts(self.0.cast(), libc::strnlen(self.0, most)) })
@@ -56,12 +56,35 @@ impl Text {
 
     #[inline]
     fn region_name<'a>(self) -> &'a [u8] {
-        self.bytes(MAX_NAME_BYTES).unwrap_or(UNNAMED)
+        self.prefix(MAX_NAME_BYTES).unwrap_or(UNNAMED)
     }
 
     /// Cut well past every limit on a name, so that a long one is refused by its limit.
     fn string(self) -> Option<String> {
-        self.bytes(4096).map(|bytes| String::from_utf8_lossy(bytes).into())
+        self.prefix(4096).map(|bytes| String::from_utf8_lossy(bytes).into())
+    }
+}
+
+impl Name for Text {
+    fn bytes(&self) -> &[u8] {
+        self.region_name()
+    }
+
+    #[inline(always)]
+    fn copy_to(self, place: &mut [u8; MAX_NAME_BYTES]) -> usize {
+        const SHORT: usize = 24;
+        #[inline(never)]
+        fn copy_long(name: Text, place: &mut [u8; MAX_NAME_BYTES]) -> usize {
+            name.region_name().copy_to(place)
+        }
+        for at in (0..SHORT).take_while(|_| !self.0.is_null()) {
+            // SAFETY: it is a C string, and we stop at its end.
+            match unsafe { *self.0.add(at) } as u8 {
+                0 => return at,
+                byte => place[at] = byte,
+            }
+        }
+        copy_long(self, place)
     }
 }
 
@@ -134,7 +157,7 @@ extern "C" fn perftap_window_close(window: u64) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn perftap_region_begin(name: Text) {
-    local::enter(name.region_name());
+    local::enter(name);
 }
 
 #[unsafe(no_mangle)]
@@ -144,7 +167,7 @@ extern "C" fn perftap_region_end() {
 
 #[unsafe(no_mangle)]
 extern "C" fn perftap_region_enter(name: Text) -> u64 {
-    local::enter(name.region_name())
+    local::enter(name)
 }
 
 #[unsafe(no_mangle)]

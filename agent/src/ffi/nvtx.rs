@@ -41,17 +41,17 @@ struct Attributes {
     message: *const c_void,
 }
 
-trait Name: Copy {
+trait Message: Copy {
     fn name<'a>(self) -> Cow<'a, [u8]>;
 }
 
-impl Name for Text {
+impl Message for Text {
     fn name<'a>(self) -> Cow<'a, [u8]> {
         self.region_name().into()
     }
 }
 
-impl Name for Wide {
+impl Message for Wide {
     fn name<'a>(self) -> Cow<'a, [u8]> {
         if self.0.is_null() {
             return UNNAMED.into();
@@ -63,7 +63,7 @@ impl Name for Wide {
     }
 }
 
-impl Name for *const Attributes {
+impl Message for *const Attributes {
     fn name<'a>(self) -> Cow<'a, [u8]> {
         // SAFETY: every version begins with its size, and we read the rest only if it is there.
         let attributes = unsafe {
@@ -78,11 +78,11 @@ impl Name for *const Attributes {
     }
 }
 
-extern "C" fn mark<N: Name>(name: N) {
-    pushed::mark(&name.name());
+extern "C" fn mark<N: Message>(name: N) {
+    pushed::mark(&*name.name());
 }
 
-extern "C" fn start<N: Name>(name: N) -> u64 {
+extern "C" fn start<N: Message>(name: N) -> u64 {
     ranges::start(&name.name(), None)
 }
 
@@ -90,8 +90,8 @@ extern "C" fn end(id: u64) {
     ranges::end(id);
 }
 
-extern "C" fn push<N: Name>(name: N) -> c_int {
-    pushed::push(DEFAULT_DOMAIN, &name.name())
+extern "C" fn push<N: Message>(name: N) -> c_int {
+    pushed::push(DEFAULT_DOMAIN, &*name.name())
 }
 
 extern "C" fn pop() -> c_int {
@@ -111,7 +111,7 @@ extern "C" fn end_in(_domain: usize, id: u64) {
 }
 
 extern "C" fn push_in(domain: usize, attributes: *const Attributes) -> c_int {
-    pushed::push(domain, &attributes.name())
+    pushed::push(domain, &*attributes.name())
 }
 
 extern "C" fn pop_in(domain: usize) -> c_int {
@@ -119,7 +119,7 @@ extern "C" fn pop_in(domain: usize) -> c_int {
 }
 
 /// The same name gets the same handle.
-extern "C" fn create<N: Name>(name: N) -> Text {
+extern "C" fn create<N: Message>(name: N) -> Text {
     static REGISTERED: PerProcess<HashSet<&'static CStr>> = PerProcess::new();
     let name = std::ffi::CString::new(name.name()).unwrap_or_default();
     let mut registered = REGISTERED.lock();
@@ -135,7 +135,7 @@ extern "C" fn create<N: Name>(name: N) -> Text {
     Text(kept.as_ptr())
 }
 
-extern "C" fn register_in<N: Name>(_domain: usize, name: N) -> Text {
+extern "C" fn register_in<N: Message>(_domain: usize, name: N) -> Text {
     create(name)
 }
 

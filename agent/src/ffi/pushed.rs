@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use crate::regions::local;
+use crate::regions::{Name, local};
 
 /// A program that pushes and never pops must not grow without end.
 const MOST_OPEN: usize = 1 << 16;
@@ -17,7 +17,7 @@ fn with_open(body: impl FnOnce(&mut Vec<(usize, i32, u64)>) -> Option<i32>) -> i
 }
 
 /// Returns its level, from 0, as both APIs do.
-pub fn push(domain: usize, name: &[u8]) -> i32 {
+pub fn push(domain: usize, name: impl Name) -> i32 {
     with_open(|open| {
         (open.len() < MOST_OPEN).then_some(())?;
         let level = open.iter().rfind(|(other, ..)| *other == domain).map_or(0, |(_, level, _)| level + 1);
@@ -37,6 +37,6 @@ pub fn pop(domain: usize) -> i32 {
     })
 }
 
-pub fn mark(name: &[u8]) {
+pub fn mark(name: impl Name) {
     local::leave(local::enter(name));
 }

@@ -28,6 +28,7 @@ const LONGEST_RESPITE: u32 = 256;
 static NEXT_SEARCH_NS: AtomicU64 = AtomicU64::new(0);
 
 /// Lanes whose thread or range has ended. They are used again, so that threads may come and go.
+#[allow(clippy::vec_box, reason = "they come and go in their boxes")]
 static SPARE: PerProcess<Vec<Box<Lane>>> = PerProcess::new();
 
 pub struct Lane {

@@ -6,7 +6,7 @@
 //!
 //! | side | module | job |
 //! |---|---|---|
-//! | job | `local`, `ranges` | Each thread's lane; lanes for ranges that any thread may end |
+//! | job | `local`, `shortcut`, `ranges` | Each thread's lane; lanes for ranges that any thread may end |
 //! | job | `lane`, `tally` | Finds the agent and follows its windows; reads the counters at each edge |
 //! | both | `sheet`, `wire` | The shared memory, and the socket over which it and the counters are handed out |
 //! | agent | `desk` | Answers on that socket, from the moment that some thread asks |
@@ -19,6 +19,7 @@ pub mod local;
 #[cfg(feature = "preload")]
 pub mod ranges;
 mod sheet;
+mod shortcut;
 pub mod survey;
 mod tally;
 mod tracks;
@@ -28,7 +29,7 @@ use std::marker::PhantomData;
 
 pub use local::{forget_parent, look_for_agent};
 #[cfg(feature = "preload")]
-pub use sheet::MAX_NAME_BYTES;
+pub use sheet::{MAX_NAME_BYTES, Name};
 
 /// Opens a region on this thread, which lasts as long as the guard.
 ///

@@ -86,6 +86,36 @@ pub fn add(word: &AtomicU64, amount: u64) {
     word.store(word.load(Relaxed).wrapping_add(amount), Relaxed);
 }
 
+/// A region's name, in whatever form it has come.
+pub trait Name: Copy {
+    fn bytes(&self) -> &[u8];
+
+    /// Returns its length there. Most names are too short to be worth a call of `memcpy`.
+    fn copy_to(self, place: &mut [u8; MAX_NAME_BYTES]) -> usize;
+}
+
+impl Name for &[u8] {
+    fn bytes(&self) -> &[u8] {
+        self
+    }
+
+    #[inline(always)]
+    fn copy_to(self, place: &mut [u8; MAX_NAME_BYTES]) -> usize {
+        fn copy_both_ends<const N: usize>(from: &[u8], to: &mut [u8]) {
+            to[..N].copy_from_slice(&from[..N]);
+            to[from.len() - N..][..N].copy_from_slice(&from[from.len() - N..]);
+        }
+        let length = self.len().min(MAX_NAME_BYTES);
+        match self.len() {
+            4..8 => copy_both_ends::<4>(self, place),
+            8..16 => copy_both_ends::<8>(self, place),
+            16..=32 => copy_both_ends::<16>(self, place),
+            _ => place[..length].copy_from_slice(&self[..length]),
+        }
+        length
+    }
+}
+
 /// The open regions.
 impl Sheet {
     #[inline]
@@ -94,22 +124,19 @@ impl Sheet {
     }
 
     /// Returns a token for [`Sheet::depth_of`], which is never 0.
-    #[inline]
-    pub fn push(&self, name: &[u8]) -> u64 {
-        let depth = self.depth().min((1 << DEPTH_BITS) - 1);
-        add(&self.serial, 1 << DEPTH_BITS);
-        let token = self.serial.load(Relaxed) | depth as u64;
+    #[inline(always)]
+    pub fn push(&self, name: impl Name) -> u64 {
+        let (depth, serial) = (self.depth(), self.serial.load(Relaxed).wrapping_add(1 << DEPTH_BITS));
+        self.serial.store(serial, Relaxed);
+        let token = serial | (depth as u64 % (1 << DEPTH_BITS));
         if let Some(entry) = self.stack.get(depth) {
-            let length = name.len().min(MAX_NAME_BYTES);
+            // SAFETY: atomics may be written through a shared reference, and nobody reads an entry
+            // that is not below the depth.
+            let place = unsafe { &mut *entry.name.as_ptr().cast_mut().cast() };
+            entry.length.store(name.copy_to(place) as u8, Relaxed);
             entry.token.store(token, Relaxed);
-            entry.length.store(length as u8, Relaxed);
-            // SAFETY: both sides have `length` bytes, atomics may be written through a shared
-            // reference, and nobody reads an entry that is not below the depth.
-            unsafe {
-                entry.name.as_ptr().cast::<u8>().cast_mut().copy_from_nonoverlapping(name.as_ptr(), length)
-            };
         }
-        self.depth.store(depth as u32 + 1, Release);
+        self.depth.store((depth as u32).saturating_add(1), Release);
         token
     }
 
@@ -142,7 +169,7 @@ impl Sheet {
 
     pub fn take_over_from(&self, old: &Self) {
         for (name, (new, old)) in old.names().zip(self.stack.iter().zip(&old.stack)) {
-            self.push(&name);
+            self.push(&name[..]);
             new.token.store(old.token.load(Relaxed), Relaxed);
         }
         self.truncate(old.depth());
