@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use perftap_common::control::{Board, Error, Member, Session, Shm, Slot, exited};
 use perftap_common::name::Segment;
 use perftap_common::process::{self, Pid, ProcessId};
+use perftap_common::rank::Rank;
 use perftap_common::settings::{Launch, Settings, Variables};
 
 use crate::mailbox::{MAILBOX, Request};
@@ -41,14 +42,19 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
     if near.iter().any(|member| member.slot.process.pid == me && member.slot.process.is_running()) {
         return Coverage::Uncovered;
     }
-    if near.iter().any(|member| member.slot.process.pid == parent && member.is_serving()) {
+    // A new rank gets an agent of its own, whoever is above it.
+    let number = |rank: Option<Rank>| rank.map(|rank| rank.number);
+    let rank = number(Rank::of_process(me));
+    let covers =
+        |member: &Member| member.is_serving() && (rank.is_none() || rank == number(member.slot.rank));
+    if near.iter().any(|member| member.slot.process.pid == parent && covers(member)) {
         return Coverage::Covered;
     }
     let Some(this) = ProcessId::current().filter(|_| launch.is_none_or(|launch| launch.is_in_reach())) else {
         return Coverage::Barred;
     };
     let above = above(this, launch);
-    if members(&|slot| above.contains(&slot.process)).iter().any(Member::is_serving) {
+    if members(&|slot| above.contains(&slot.process)).iter().any(covers) {
         Coverage::Covered
     } else if above.iter().chain([&this]).any(|process| exited::is_marked(segment, *process)) {
         Coverage::Barred
@@ -89,12 +95,6 @@ pub fn nearest_agents() -> Vec<(Session, Member)> {
     let mut found: Vec<_> = sessions.into_iter().filter_map(nearest).collect();
     found.sort_by_key(|(nearness, ..)| *nearness);
     found.into_iter().map(|(_, session, member)| (session, member)).collect()
-}
-
-/// Whether one of `members` is a working agent above `process`.
-pub fn is_covered_by(members: &[Member], process: ProcessId, launch: Option<Launch>) -> bool {
-    let above = above(process, launch);
-    members.iter().any(|member| member.is_serving() && above.contains(&member.slot.process))
 }
 
 /// Sleeps for as long as this process is covered. Returns whether it is then to have an agent.

@@ -67,8 +67,8 @@ fn connect() -> Result<Client, Error> {
 pub(crate) fn open(label: Option<&str>) -> Result<Option<u64>, Error> {
     let label = label.map(parse_label).transpose().map_err(Error::Setting)?;
     regions::look_for_agent();
-    let Started { order, is_new } = connect()?.start(&Request { label, ..Request::default() })?;
-    Ok(is_new.then_some(order.id))
+    let Started { id, is_new, .. } = connect()?.start(&Request { label, ..Request::default() })?;
+    Ok(is_new.then_some(id))
 }
 
 pub(crate) fn close(only: Option<u64>) -> Result<(), Error> {
@@ -77,7 +77,7 @@ pub(crate) fn close(only: Option<u64>) -> Result<(), Error> {
         Err(Error::NoAgent) if only.is_some() => return Ok(()),
         client => client?,
     };
-    let open = client.session.wanted.order.as_ref().map(|order| order.window);
+    let open = client.session.wanted.begun().map(|order| order.window);
     let was_open = client.stop(only)?;
     Ok(open.filter(|_| was_open).map_or(Ok(()), |window| client.check_whole(window))?)
 }

@@ -37,10 +37,12 @@ mod ffi;
 mod forks;
 mod guest;
 mod handover;
+mod history;
 mod inside;
 mod kernel;
 mod launch;
 mod mailbox;
+mod measurement;
 mod output;
 mod poller;
 #[cfg(feature = "preload")]

@@ -5,14 +5,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use perftap_common::clock::{self, parse_duration};
-use perftap_common::control::{Request, parse_label};
+use perftap_common::clock::parse_duration;
+use perftap_common::control::parse_label;
 use perftap_common::name::{Segment, SessionName};
 use perftap_common::settings::parse_interval;
-use perftap_common::spec::Changes;
 
+use crate::cluster::hosts::{self, Hosts};
+use crate::cluster::slurm;
 use crate::filter::Filter;
 use crate::what::What;
+use crate::when::When;
 
 /// Open and close measured windows on a running job.
 #[derive(Parser)]
@@ -41,12 +43,22 @@ pub enum Command {
     /// Give a running process and its descendants an agent, from outside
     #[command(after_help = "Example:\n  perftap attach -s cache $(pidof redis-server)")]
     Attach(Attach),
+    /// Open everything now, so that the next start is immediate
+    #[command(after_help = "Example:\n  perftap arm -s demo -F 4000")]
+    Arm(Arm),
     /// Open a window; returns once every agent measures
-    #[command(after_help = "Example:\n  perftap start -s demo --label warm --for 1m")]
+    #[command(
+        after_help = "Examples:\n  perftap start -s demo --label warm --for 1m\n  perftap start --job 42 --every 10m --for 5s --keep 100\n  perftap start --last 30s --when 'cpus < 0.5 for 2s'"
+    )]
     Start(Start),
-    /// Close the window and print its summary
+    /// Close the window and print its summary; cancel what is pending
     #[command(after_help = "Example:\n  perftap stop -s demo")]
     Stop(Control),
+    /// Save what the flight recorder holds as a window
+    #[command(
+        after_help = "Example:\n  perftap start -s demo --last 30s; perftap snapshot -s demo --label stall"
+    )]
+    Snapshot(Snapshot),
     /// Close an open window and retire the agents; the job goes on
     #[command(after_help = "Example:\n  perftap exit -s demo")]
     Exit(Control),
@@ -54,11 +66,11 @@ pub enum Command {
     #[command(after_help = "Examples:\n  perftap record -s demo --for 5s\n  perftap record -- make -j2")]
     Record(Record),
     /// List this user's live sessions
-    Ls(Format),
+    Ls(Everywhere),
     /// Show a session's agents
     Status(Status),
     /// Remove what dead jobs left in /dev/shm
-    Clean(Format),
+    Clean(Everywhere),
     /// Summarize the windows of a recording
     #[command(after_help = "Example:\n  perftap report perftap-demo -w warm")]
     Report(Report),
@@ -78,6 +90,9 @@ pub enum Command {
     /// The process of an outside agent
     #[command(hide = true)]
     Agent { pid: Option<u32> },
+    /// The helper on one node of a job
+    #[command(hide = true)]
+    Node,
 }
 
 #[derive(Args, Clone, Copy)]
@@ -101,8 +116,8 @@ pub struct Which {
 }
 
 impl Which {
-    pub fn named(session: SessionName) -> Self {
-        Self { session: Some(session), shm: None, rocsys: None }
+    pub fn of(session: Option<SessionName>, shm: Option<Segment>) -> Self {
+        Self { session, shm, rocsys: None }
     }
 
     pub fn segment(&self) -> Option<Segment> {
@@ -117,20 +132,54 @@ pub struct Forward {
     pub forward_shm: Option<Segment>,
 }
 
+#[derive(Args, Clone)]
+pub struct Where {
+    /// Reach every node of this Slurm job, through srun
+    #[arg(long, value_name = "ID", value_parser = slurm::parse_id)]
+    pub job: Option<String>,
+    /// Reach these hosts through ssh, as in n[1-4],login
+    #[arg(long, value_name = "LIST", value_parser = hosts::parse, conflicts_with = "job")]
+    pub hosts: Option<Hosts>,
+}
+
+impl Where {
+    pub fn is_elsewhere(&self) -> bool {
+        self.job.is_some() || self.hosts.is_some()
+    }
+}
+
 #[derive(Args)]
-pub struct Naming {
+pub struct Everywhere {
+    #[command(flatten)]
+    pub place: Where,
+    /// How long to wait for the nodes
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
+    pub timeout: Duration,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Arm {
+    #[command(flatten)]
+    control: Control,
+    #[command(flatten)]
+    what: What,
+}
+
+impl From<Arm> for Start {
+    fn from(Arm { control, what }: Arm) -> Self {
+        Self { control, when: When::default(), what }
+    }
+}
+
+#[derive(Args)]
+pub struct Snapshot {
+    #[command(flatten)]
+    pub control: Control,
     /// A name for the window
     #[arg(short, long, value_parser = parse_label)]
     pub label: Option<String>,
-    /// Have the agents close the window after this long, as in 10s
-    #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
-    pub duration: Option<Duration>,
-}
-
-impl Naming {
-    pub fn request(&self, changes: Changes) -> Request {
-        Request { label: self.label.clone(), changes, duration_ns: self.duration.map(clock::nanos) }
-    }
 }
 
 /// The settings of a session that is yet to begin.
@@ -151,6 +200,11 @@ pub struct Setup {
 pub struct Control {
     #[command(flatten)]
     pub which: Which,
+    #[command(flatten)]
+    pub place: Where,
+    /// Go on without the agents and nodes that refuse or are silent
+    #[arg(long)]
+    pub partial: bool,
     /// How long to wait for the agents
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
     pub timeout: Duration,
@@ -174,11 +228,11 @@ pub struct Run {
     /// Open a window before the command begins
     #[arg(long, conflicts_with = "forward_shm")]
     pub start: bool,
-    #[command(flatten)]
-    pub naming: Naming,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     pub command: Vec<OsString>,
+    #[command(flatten)]
+    pub when: When,
     #[command(flatten)]
     pub what: What,
 }
@@ -205,7 +259,7 @@ pub struct Start {
     #[command(flatten)]
     pub control: Control,
     #[command(flatten)]
-    pub naming: Naming,
+    pub when: When,
     #[command(flatten)]
     pub what: What,
 }
@@ -226,7 +280,7 @@ pub struct Status {
     #[command(flatten)]
     pub which: Which,
     #[command(flatten)]
-    pub format: Format,
+    pub everywhere: Everywhere,
 }
 
 #[derive(Args)]

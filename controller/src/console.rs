@@ -3,12 +3,19 @@
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::fd::{AsRawFd, IntoRawFd};
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use anyhow::Context;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
 use crate::render::text;
 
+/// False in a program that uses us as a library.
+static IS_COMMAND: AtomicBool = AtomicBool::new(false);
+
 pub fn prepare() {
+    IS_COMMAND.store(true, Ordering::Relaxed);
     // A closed standard descriptor would go to the next file we open, and our messages into that.
     // These close again at `exec`.
     while let Some(filler) = std::fs::File::open("/dev/null").ok().filter(|file| file.as_raw_fd() <= 2) {
@@ -40,6 +47,18 @@ pub fn emit_json(value: &serde_json::Value) -> anyhow::Result<()> {
 
 pub fn emit_text(text: &str) -> anyhow::Result<()> {
     emit(|out| out.write_all(text.as_bytes()))
+}
+
+/// A bar for reading many bytes, on the command's terminal. It goes when it is dropped.
+pub fn progress(bytes: impl FnOnce() -> u64) -> ProgressBar {
+    const QUICK_BYTES: u64 = 16 << 20;
+    let is_seen = IS_COMMAND.load(Ordering::Relaxed) && io::stderr().is_terminal();
+    let Some(bytes) = is_seen.then(bytes).filter(|bytes| *bytes > QUICK_BYTES) else {
+        return ProgressBar::hidden();
+    };
+    let style = ProgressStyle::with_template("{msg:8} {wide_bar} {percent:>3}%")
+        .unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(bytes).with_style(style).with_message("reading").with_finish(ProgressFinish::AndClear)
 }
 
 pub fn style() -> text::Style {

@@ -14,6 +14,9 @@ pub enum Failure {
     NotExecutable(String),
     #[error("{0}")]
     NotFound(String),
+    /// With the status that it has had there.
+    #[error("{1}")]
+    OnNodes(u8, String),
 }
 
 /// What a command that did its work exits with.
@@ -34,6 +37,7 @@ pub fn status(error: &anyhow::Error) -> u8 {
         (Some(Failure::Usage(_)), _) => USAGE,
         (Some(Failure::NoSession(_)), _) | (_, Some(control::Error::Absent(_))) => NO_SESSION,
         (_, Some(control::Error::Silent(_) | control::Error::Busy)) => NO_ANSWER,
+        (Some(Failure::OnNodes(status, _)), _) => *status,
         // As in a shell.
         (Some(Failure::NotExecutable(_)), _) => 126,
         (Some(Failure::NotFound(_)), _) => 127,

@@ -26,6 +26,7 @@
 mod analysis;
 mod api;
 mod cli;
+mod cluster;
 mod commands;
 mod console;
 mod failure;
@@ -33,6 +34,7 @@ mod filter;
 mod launch;
 mod library;
 mod loading;
+mod merge;
 mod program;
 mod reading;
 mod render;
@@ -41,6 +43,7 @@ mod symbols;
 mod units;
 mod vendor;
 mod what;
+mod when;
 
 pub use api::{Error, Options, Recording, Session, records};
 use clap::Parser;

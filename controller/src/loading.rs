@@ -9,29 +9,42 @@ use perftap_common::recording::part::Part;
 use perftap_common::recording::{WindowNumber, directory};
 
 use crate::analysis::{self, Window};
-use crate::filter::Filter;
-use crate::reading::Recorded;
-use crate::symbols;
+use crate::console;
+use crate::reading::{Choice, Recorded};
+use crate::symbols::{self, Names};
 
 /// More than a first frame with the most events there can be.
 const BEGINNING_BYTES: u64 = 64 * 1024;
 
 /// Reads windows, and stores the names in them so that they can be read on any machine.
-pub fn load(output: &Path, numbers: &[WindowNumber], filter: &Filter) -> Result<Vec<Window>> {
-    let read = |number: &WindowNumber| {
-        Recorded::read(output, *number)
-            .with_context(|| format!("cannot read window {number} of {}", output.display()))
-    };
-    let mut recorded: Vec<Recorded> = numbers.iter().map(read).collect::<Result<_>>()?;
-    let parts = recorded.iter_mut().flat_map(|recorded| &mut recorded.parts);
-    let is_found = parts.fold(false, |is_found, recorded| filter.apply(&mut recorded.part) | is_found);
-    if let Some(chosen) = filter.describe().filter(|_| !is_found) {
+pub fn load(output: &Path, numbers: &[WindowNumber], choice: &Choice) -> Result<Vec<Window>> {
+    let (recorded, names) = read(output, numbers, choice)?;
+    let filter = choice.filter.describe();
+    if let Some(chosen) = filter.as_ref().filter(|_| !recorded.iter().any(|recorded| recorded.has_chosen)) {
         bail!("there is no {chosen} in the chosen windows; `perftap report` shows what they have");
     }
+    let window = |(recorded, names)| Window { filter: filter.clone(), ..analysis::window(recorded, names) };
+    Ok(recorded.into_iter().zip(&names).map(window).collect())
+}
+
+/// Stores the names of what this machine has recorded.
+pub fn name_own_share(output: &Path, numbers: &[WindowNumber]) -> Result<()> {
+    let mut numbers = numbers.to_vec();
+    numbers.retain(|number| directory::window_path(output, *number).exists());
+    read(output, &numbers, &Choice { is_own_share: true, ..Choice::default() }).map(drop)
+}
+
+fn read(output: &Path, numbers: &[WindowNumber], choice: &Choice) -> Result<(Vec<Recorded>, Vec<Names>)> {
+    let files = numbers.iter().flat_map(|number| directory::parts(output, *number).unwrap_or_default());
+    let progress = console::progress(|| files.filter_map(|path| Some(path.metadata().ok()?.len())).sum());
+    let read = |number: &WindowNumber| {
+        Recorded::read(output, *number, choice, &progress)
+            .with_context(|| format!("cannot read window {number} of {}", output.display()))
+    };
+    let recorded: Vec<Recorded> = numbers.iter().map(read).collect::<Result<_>>()?;
+    progress.set_message("naming");
     let names = symbols::name_all(&recorded);
-    let window =
-        |(recorded, names)| Window { filter: filter.describe(), ..analysis::window(recorded, names) };
-    Ok(recorded.iter().zip(&names).map(window).collect())
+    Ok((recorded, names))
 }
 
 /// With nothing `wanted`, all that there are.

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use perftap_common::control::{self, HOW_TO_BEGIN, Session};
+use perftap_common::control::{self, Board, HOW_TO_BEGIN, Session, Shm, exited};
 use perftap_common::name::{Segment, SessionName};
 use perftap_common::settings::{self, Variables};
 
@@ -25,10 +25,18 @@ pub struct Named {
 
 /// The environment's settings, with the flags that choose a session put over them.
 pub fn variables(which: &Which) -> Variables {
+    variables_in_job(which, own_job())
+}
+
+pub fn own_job() -> Option<String> {
+    std::env::var("SLURM_JOB_ID").ok()
+}
+
+pub fn variables_in_job(which: &Which, job: Option<String>) -> Variables {
     let mut variables = Variables::of_this_process();
     if let Some(name) = &which.session {
         variables.set_session(name.as_str());
-    } else if let (None, Ok(job)) = (variables.get(settings::SESSION), std::env::var("SLURM_JOB_ID")) {
+    } else if let (None, Some(job)) = (variables.get(settings::SESSION), job) {
         variables.set_session(&format!("slurm-{job}"));
     }
     if let Some(segment) = which.segment() {
@@ -88,4 +96,14 @@ pub fn find(which: &Which, grace: Duration) -> Result<Session> {
         }
         std::thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// Removes what dead jobs have left, and returns the sessions' segments.
+pub fn clean() -> Vec<String> {
+    exited::sweep();
+    perftap_agent::probe::sweep_cpu_claims();
+    // Boards that cannot be opened are other users', and those that cannot be locked are in use.
+    let is_removed =
+        |segment: &_| Shm::open(segment).and_then(|shm| Board::new(shm).remove_if_dead()).unwrap_or(false);
+    control::segments().into_iter().filter(is_removed).map(|segment| segment.to_string()).collect()
 }

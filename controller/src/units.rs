@@ -17,6 +17,10 @@ pub fn count(value: u64) -> String {
     groups.join(",")
 }
 
+pub fn plural(number: usize, one: &str, many: &str) -> String {
+    format!("{} {}", count(number as u64), if number == 1 { one } else { many })
+}
+
 pub fn time(nanoseconds: u64) -> String {
     match nanoseconds / 1_000_000_000 {
         seconds @ 3600.. => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),

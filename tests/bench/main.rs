@@ -3,13 +3,14 @@
 //!     cargo run --release -p perftap-tests --bin bench [NAME...]
 
 mod regions;
+mod scale;
 
 use std::fs;
 use std::time::{Duration, Instant};
 
 use perftap_tests::*;
 
-const BENCHMARKS: [(&str, fn()); 9] = [
+const BENCHMARKS: [(&str, fn()); 12] = [
     ("idle", idle),
     ("script", script),
     ("programs", real_programs),
@@ -19,6 +20,9 @@ const BENCHMARKS: [(&str, fn()); 9] = [
     ("windows", windows),
     ("hour", hour),
     ("regions", regions::cost),
+    ("skew", scale::skew),
+    ("agents", scale::agents),
+    ("merging", scale::merging),
 ];
 
 fn main() {

@@ -1,5 +1,6 @@
 //! What the tests and the benchmarks share: the built product, a place to run it, and jobs.
 
+mod cluster;
 mod footprint;
 mod job;
 mod lab;
@@ -11,6 +12,7 @@ mod window;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+pub use cluster::{Cluster, solver};
 pub use footprint::Footprint;
 pub use job::{Job, is_running, signal};
 pub use lab::{Lab, Ran, each_user};

@@ -3,6 +3,7 @@
 mod amdsys;
 mod attach;
 mod bad_input;
+mod cluster;
 mod control;
 mod counting;
 mod events;
@@ -21,3 +22,4 @@ mod real_programs;
 mod recording;
 mod regions;
 mod sampling;
+mod triggers;

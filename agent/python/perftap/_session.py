@@ -31,6 +31,14 @@ class Session:
         """What `perftap status --json` says."""
         return dict(self._run("status", {}))
 
+    def arm(self, **options: object) -> None:
+        """Opens everything now, so that the next start is immediate."""
+        self._run("arm", options)
+
+    def snapshot(self, label: str | None = None, **options: object) -> Recording:
+        """Saves what the flight recorder holds as a window, and returns it."""
+        return Recording(self._run("snapshot", {"label": label, **options}))
+
     def start(self, label: str | None = None, seconds: float | None = None, **options: object) -> int | None:
         """Returns the window's number once every agent measures, or None if it waits for a trigger."""
         number: int | None = self._run("start", {"label": label, "for": seconds, **options})["window"]

@@ -9,7 +9,7 @@ use crate::sampler::Words;
 use crate::sampler::bytes::{Backlog, Fields};
 use crate::sampler::record::Layout;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Task {
     pub pid: Pid,
     pub tid: Tid,
@@ -22,7 +22,7 @@ pub enum Record<'a> {
     Named { task: Task, name: &'a [u8], by_exec: bool },
     Born { task: Task, creator: Task },
     Died(Task),
-    Switched { task: Task, out: bool },
+    Switched { task: Task, out: bool, is_preempted: bool },
     Lost(u64),
     Throttled,
     Other,
@@ -63,9 +63,11 @@ impl<'a> Record<'a> {
                 let creator = Task { pid: creator_pid, tid: Tid(fields.u32()?) };
                 if kind == sys::PERF_RECORD_FORK { Self::Born { task, creator } } else { Self::Died(task) }
             }
-            sys::PERF_RECORD_SWITCH => {
-                Self::Switched { task: task(&mut fields)?, out: misc & sys::PERF_RECORD_MISC_SWITCH_OUT != 0 }
-            }
+            sys::PERF_RECORD_SWITCH => Self::Switched {
+                task: task(&mut fields)?,
+                out: misc & sys::PERF_RECORD_MISC_SWITCH_OUT != 0,
+                is_preempted: misc & sys::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT != 0,
+            },
             _ => match sampler::Record::decode(bytes, layout)? {
                 sampler::Record::Sample(sample) => Self::Sample(Sample::of(&sample)?),
                 sampler::Record::Lost(count) => Self::Lost(count),

@@ -15,6 +15,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
+use std::sync::OnceLock;
+
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
 use nix::sys::resource::{Resource, getrlimit};
@@ -134,7 +136,9 @@ pub trait Kernel: Send + Sync {
         Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
     }
 
+    /// They are read once: that takes longer than all else that opens a small window.
     fn pmus(&self) -> Vec<Pmu> {
+        static PMUS: OnceLock<Vec<Pmu>> = OnceLock::new();
         let describe = |device: std::fs::DirEntry| {
             let read = |name: &str| std::fs::read_to_string(device.path().join(name)).ok();
             // A core's PMU is called "cpu", or lists its `cpus`. One of a package has a `cpumask`.
@@ -143,7 +147,14 @@ pub trait Kernel: Send + Sync {
             let cpus = of_cores.or_else(|| read("cpumask")).and_then(|list| cpus::parse_list(&list));
             Some(Pmu { kind: read("type")?.trim().parse().ok()?, is_core, cpus })
         };
-        std::fs::read_dir(pmu::DEVICES).into_iter().flatten().flatten().filter_map(describe).collect()
+        let read_all =
+            || std::fs::read_dir(pmu::DEVICES).into_iter().flatten().flatten().filter_map(describe).collect();
+        // Not `get_or_init`, which a child that is forked meanwhile would wait on for ever.
+        PMUS.get().cloned().unwrap_or_else(|| {
+            let pmus: Vec<Pmu> = read_all();
+            let _ = PMUS.set(pmus.clone());
+            pmus
+        })
     }
 
     fn soft_limit(&self, resource: Resource) -> u64 {

@@ -8,17 +8,20 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use std::time::{Duration, Instant};
+
 use nix::errno::Errno;
 use nix::poll::PollTimeout;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use perftap_common::control::Slot;
 use perftap_common::process::{Pid, ProcessId, Stat, Tid};
 use perftap_common::settings::Launch;
 
-use super::sheet::{ALONE, IDLE, Mapped, Sheet};
+use super::sheet::{ALONE, IDLE, Mapped, Sheet, WATCHED, fingerprint};
 use super::survey::{Panel, Survey};
-use super::wire::{self, JOIN, Message, SHEET};
+use super::wire::{self, ENTER, JOIN, Message, SHEET};
 use crate::coverage;
+use crate::mailbox::MAILBOX;
 use crate::poller::Poller;
 
 pub const MOST_SHEETS: usize = 1024;
@@ -64,6 +67,10 @@ pub struct Register {
     /// The last number that a sheet or a turn has had.
     numbered: u64,
     has_turned_away: bool,
+    /// A name's fingerprint, and how many more of its entries it takes.
+    tripwire: Option<(u64, u64)>,
+    /// Set by the last of those entries, whose thread waits until it is cleared.
+    pub is_tripped: bool,
 }
 
 pub type Shared = Arc<Mutex<Register>>;
@@ -80,8 +87,31 @@ impl Register {
     }
 
     pub fn end_survey(&mut self) {
-        self.sheets.values().for_each(|filed| filed.sheet.signal.store(IDLE, SeqCst));
         self.survey = None;
+        self.sheets.values().for_each(|filed| self.post(&filed.sheet));
+    }
+
+    pub fn lay_tripwire(&mut self, entries_of: Option<(&str, u64)>) {
+        self.tripwire = entries_of.map(|(name, entries)| (fingerprint(name.as_bytes()), entries));
+        self.sheets.values().for_each(|filed| self.post(&filed.sheet));
+    }
+
+    /// Tells a thread what is wanted of it. A survey sets its own signal.
+    fn post(&self, sheet: &Sheet) {
+        sheet.tripwire.store(self.tripwire.map_or(0, |(name, _)| name), SeqCst);
+        if self.survey.is_none() {
+            sheet.signal.store(if self.tripwire.is_some() { WATCHED } else { IDLE }, SeqCst);
+        }
+    }
+
+    fn count_entry(&mut self, entered: u64) {
+        if let Some((_, left)) = self.tripwire.as_mut().filter(|(name, _)| *name == entered) {
+            *left = left.saturating_sub(1);
+            if *left == 0 {
+                self.is_tripped = true;
+                self.lay_tripwire(None);
+            }
+        }
     }
 
     pub fn sweep(&mut self) {
@@ -120,6 +150,7 @@ impl Register {
             self.survey.iter_mut().for_each(Survey::note_missed_thread);
             return None;
         };
+        self.post(&sheet);
         let filed = self.sheets.entry(number).or_insert(Filed { sheet, process, file_name });
         self.survey.iter_mut().for_each(|survey| survey.follow(number, filed));
         Some((number, file))
@@ -186,6 +217,20 @@ impl Clerk {
                 let grant = survey.as_mut().zip(filed).and_then(|(survey, filed)| survey.join(number, filed));
                 let (words, leaders) = grant.unwrap_or_default();
                 reply(&words, &leaders);
+            }
+            [ENTER, number, name] => {
+                let began = Instant::now();
+                let mut register = self.register.lock();
+                if register.sheets.get(&number).is_some_and(|filed| filed.process.pid == pid) {
+                    register.count_entry(name);
+                }
+                while register.is_tripped && began.elapsed() < wire::PATIENCE / 2 {
+                    MutexGuard::unlocked(&mut register, || {
+                        MAILBOX.wake();
+                        std::thread::sleep(Duration::from_micros(200));
+                    });
+                }
+                reply(&[], &[]);
             }
             _ => reply(&[], &[]),
         }

@@ -8,12 +8,13 @@ use std::os::fd::{AsRawFd, RawFd};
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use perftap_common::event::Code;
+use perftap_common::metric::OFF_CPU;
 use perftap_common::process::Tid;
 use perftap_common::recording::frame::{Counter, Reading};
 
 use super::sheet::MAX_WIDTH;
 use super::wire::MAX_GROUPS;
-use crate::collect::plan::Plan;
+use crate::collect::plan::{Plan, Planned};
 use crate::collect::spare_descriptors;
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::group::{self, Group, TIMES};
@@ -39,7 +40,8 @@ impl Panel {
     pub fn new(kernel: &'static dyn Kernel, plan: &Plan) -> Self {
         let mut panel =
             Self { kernel, counters: Vec::new(), kinds: Vec::new(), groups: vec![Vec::new(); MAX_GROUPS] };
-        for (place, planned) in plan.counters.iter().enumerate() {
+        let is_event = |planned: &&Planned| !OFF_CPU.contains(&planned.counter.name.as_str());
+        for (place, planned) in plan.counters.iter().filter(is_event).enumerate() {
             let mut counter = planned.counter.clone();
             match planned.opener.as_ref().filter(|_| counter.source.is_ok()) {
                 Some(opener) => {

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use perftap_common::clock;
 
-use super::sheet::{ALONE, IDLE, Mapped, Sheet};
+use super::sheet::{ALONE, IDLE, Mapped, Sheet, WATCHED, fingerprint};
 use super::tally::{Grant, Tally};
-use super::wire::{self, JOIN, Line, SHEET};
+use super::wire::{self, ENTER, JOIN, Line, SHEET};
 use crate::coverage;
 use crate::forks::PerProcess;
 use crate::kernel::current_tid;
@@ -88,6 +88,14 @@ impl Lane {
 
     pub fn enter(&mut self, name: &[u8]) -> u64 {
         self.catch_up();
+        let tripwire = self.sheet.tripwire.load(Relaxed);
+        if let Some((line, number)) = self.desk.filter(|_| tripwire != 0 && tripwire == fingerprint(name)) {
+            if line.ask(&[ENTER, number, tripwire]).is_err() {
+                // An agent that does not answer must not hold up every entry.
+                self.sheet.tripwire.store(0, Relaxed);
+            }
+            self.catch_up();
+        }
         if !self.read() {
             return self.sheet.push(name);
         }
@@ -130,7 +138,7 @@ impl Lane {
             self.search();
         }
         match self.sheet.signal.load(Acquire) {
-            IDLE | ALONE => self.tally = None,
+            IDLE | ALONE | WATCHED => self.tally = None,
             turn if turn != self.turn => self.join(),
             _ => {}
         }

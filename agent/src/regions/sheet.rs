@@ -1,7 +1,7 @@
 //! The memory that one thread shares with its agent.
 //!
-//! It is a sealed `memfd`, which nobody can truncate, so touching it never raises SIGBUS. The thread
-//! writes all but the signal. The agent trusts none of it.
+//! It is a sealed `memfd`, which nobody can truncate, so touching it never raises SIGBUS. The agent
+//! writes the signal and the tripwire, and the thread the rest. The agent trusts none of it.
 
 use std::num::NonZeroUsize;
 use std::ops::Deref;
@@ -26,6 +26,7 @@ pub const MAX_WIDTH: usize = 256;
 /// The values of [`Sheet::signal`] that are not a turn.
 pub const IDLE: u64 = 0;
 pub const ALONE: u64 = u64::MAX;
+pub const WATCHED: u64 = u64::MAX - 1;
 
 const NODE_BITS: u32 = 17;
 
@@ -45,11 +46,13 @@ pub const ROOT: Node = 0;
 
 #[repr(C)]
 pub struct Sheet {
-    /// [`IDLE`], [`ALONE`] if there is no agent, or a number that the agent never uses twice.
+    /// [`IDLE`], [`ALONE`] if there is no agent, [`WATCHED`] if there is only a tripwire, or a number that the agent never uses twice.
     pub signal: AtomicU64,
     pub tid: AtomicU32,
     depth: AtomicU32,
     serial: AtomicU64,
+    /// The [`fingerprint`] of a name whose entries the agent wants to be told of, or 0.
+    pub tripwire: AtomicU64,
     /// Where the thread's process has this mapped.
     pub address: AtomicU64,
     /// The signal that all below it is about.
@@ -79,6 +82,12 @@ struct Entry {
 /// When the thread came to each node: the time's low bits above the node.
 #[repr(C, align(4096))]
 struct Log([AtomicU64; LOG_ENTRIES]);
+
+/// FNV-1a, which is the same in every build.
+pub fn fingerprint(name: &[u8]) -> u64 {
+    let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    name.iter().take(MAX_NAME_BYTES).fold(0xcbf2_9ce4_8422_2325, step)
+}
 
 /// Only one thread writes each word, so this needs no locked instruction.
 #[inline]
@@ -353,9 +362,9 @@ mod tests {
     #[test]
     fn a_token_ends_only_its_own_region() {
         let sheet = Mapped::private().unwrap();
-        let (outer, inner) = (sheet.push(b"outer"), sheet.push(b"inner"));
+        let (outer, inner) = (sheet.push("outer".as_bytes()), sheet.push("inner".as_bytes()));
         sheet.truncate(sheet.depth_of(outer).unwrap());
-        let later = [sheet.push(b"a"), sheet.push(b"b")];
+        let later = [sheet.push("a".as_bytes()), sheet.push("b".as_bytes())];
         assert_eq!([outer, inner, later[1]].map(|token| sheet.depth_of(token)), [None, None, Some(1)]);
     }
 

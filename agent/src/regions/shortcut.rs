@@ -19,7 +19,11 @@ pub struct Shortcut {
 }
 
 const fn vacant() -> Shortcut {
-    Shortcut { owner: AtomicUsize::new(0), sheet: AtomicPtr::new(ptr::null_mut()), respite: AtomicU32::new(0) }
+    Shortcut {
+        owner: AtomicUsize::new(0),
+        sheet: AtomicPtr::new(ptr::null_mut()),
+        respite: AtomicU32::new(0),
+    }
 }
 
 const TABLE_BITS: u32 = 8;
@@ -37,7 +41,9 @@ fn place() -> Option<(usize, &'static Shortcut)> {
     {
         let pointer: usize;
         // SAFETY: the ABI keeps the thread pointer at the start of the segment.
-        unsafe { std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags)) };
+        unsafe {
+            std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags))
+        };
         Some((pointer, &TABLE[pointer.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - TABLE_BITS)]))
     }
     #[cfg(not(all(feature = "preload", target_arch = "x86_64")))]

@@ -115,7 +115,7 @@ pub struct Survey {
     tracks: Option<Tracks>,
     placed: Vec<(u64, u32)>,
     unplaced_samples: u64,
-    folded_calls: u64,
+    has_folded: bool,
     has_missed_threads: bool,
 }
 
@@ -132,7 +132,7 @@ impl Survey {
             tracks: is_sampling.then(Tracks::default),
             placed: Vec::new(),
             unplaced_samples: 0,
-            folded_calls: 0,
+            has_folded: false,
             has_missed_threads: false,
         }
     }
@@ -181,7 +181,7 @@ impl Survey {
     pub fn settle(&mut self, number: u64, filed: &Filed) {
         self.read_steps(number, filed);
         let mut settled = std::mem::take(&mut self.settled);
-        self.folded_calls += self.add_sheet(&mut settled, number, filed, false);
+        self.has_folded |= self.add_sheet(&mut settled, number, filed, false) > 0;
         self.settled = settled;
         if let Some((tracks, followed)) = self.tracks.as_mut().zip(self.followed.remove(&number)) {
             tracks.extend(followed.gauges.tid, number, [(clock::monotonic_ns(), Place::Outside)]);
@@ -271,10 +271,11 @@ impl Survey {
     }
 
     /// What has changed since the last call, but for the samples' regions.
-    pub fn read(&mut self, sheets: &BTreeMap<u64, Filed>) -> (Regions, u64) {
+    pub fn read(&mut self, sheets: &BTreeMap<u64, Filed>) -> Regions {
         let mut totals = self.settled.clone();
         let folded = sheets.iter().map(|(number, filed)| self.add_sheet(&mut totals, *number, filed, true));
-        let folded_calls = folded.fold(0, u64::saturating_add);
+        let has_folded = folded.fold(false, |any, calls| any || calls > 0);
+        self.has_folded |= has_folded;
         let changed = totals.0.iter().filter(|(region, total)| self.written.0.get(region) != Some(total));
         let total = |(region, total): (&u32, &Total)| {
             let mut amounts = total.amounts.clone();
@@ -288,19 +289,23 @@ impl Survey {
         };
         let regions = Regions { totals: changed.map(total).collect(), ..Regions::default() };
         self.written = totals;
-        (regions, folded_calls.saturating_add(self.folded_calls))
+        regions
     }
 
     /// Completes what [`Survey::read`] gave, once the samples that go with it are placed.
-    pub fn frames(&mut self, (mut regions, folded_calls): (Regions, u64), is_last: bool) -> Vec<Frame> {
+    pub fn frame(&mut self, mut regions: Regions) -> Option<Frame> {
         regions.names = std::mem::take(&mut self.tree.unwritten);
         regions.set_samples(self.placed.drain(..));
         if !self.tree.regions.is_empty() && self.written_counters != self.panel.counters {
             self.written_counters.clone_from(&self.panel.counters);
             regions.counters = Some(self.panel.counters.clone());
         }
+        (regions != Regions::default()).then_some(Frame::Regions(regions))
+    }
+
+    pub fn caveats(&self) -> Vec<String> {
         let caveats = [
-            (folded_calls > 0 || self.tree.is_full).then(|| {
+            (self.has_folded || self.tree.is_full).then(|| {
                 format!(
                     "some regions are counted as part of their parents, past the limit of {MAX_PATHS} distinct paths in a \
                      thread, {MOST_REGIONS} in all, a depth of {MAX_DEPTH}, or 512 open ranges; keep numbers out of their names"
@@ -316,12 +321,7 @@ impl Survey {
                 format!("{} samples are in no region, since regions changed faster than they could be followed", self.unplaced_samples)
             }),
         ];
-        let caveats = caveats.into_iter().flatten().filter(|_| is_last).map(Frame::Caveat);
-        (regions != Regions::default())
-            .then_some(Frame::Regions(regions))
-            .into_iter()
-            .chain(caveats)
-            .collect()
+        caveats.into_iter().flatten().collect()
     }
 }
 

@@ -30,6 +30,10 @@ pub const SHEET: u64 = 1;
 /// to log, and each group's width and id, with the leaders whose id is not 0.
 pub const JOIN: u64 = 2;
 
+/// With a sheet's number and its tripwire, says that the thread is about to enter that region. The
+/// answer is empty, and comes once any window that this opens is open.
+pub const ENTER: u64 = 3;
+
 pub fn address(slot: &Slot) -> nix::Result<UnixAddr> {
     let name = format!("perftap-regions.{}.{}.{}", slot.process.pid, slot.process.started, slot.joined_ns);
     UnixAddr::new_abstract(name.as_bytes())

@@ -52,7 +52,7 @@ pub struct Header {
     pub command_bell: u32,
     pub answer_bell: u32,
     pub wants_desks: bool,
-    pub(super) slots_used: usize,
+    pub slots_used: usize,
     pub(super) settled: u32,
     pub(super) known: Word,
 }

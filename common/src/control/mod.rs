@@ -11,6 +11,8 @@ pub mod forward;
 pub mod futex;
 mod medium;
 mod membership;
+mod request;
+mod schedule;
 mod session;
 mod shm;
 mod state;
@@ -21,12 +23,14 @@ use std::path::PathBuf;
 
 pub use board::{Board, Header, MAX_AGENTS, VERSION};
 pub use client::{Client, Started};
-pub use commands::{Issued, Request};
+pub use commands::Issued;
 pub use medium::{Bell, Medium, Word};
 pub use membership::{Member, Presence, Remains};
+pub use request::Request;
+pub use schedule::{MAX_KEPT, Schedule, Snapshot, Timing, Trigger};
 pub use session::{HOW_TO_BEGIN, Session, segments};
 pub use shm::Shm;
-pub use state::{Activity, Charter, Order, Slot, Wanted, parse_label};
+pub use state::{Activity, Begins, Charter, Order, Slot, Wanted, parse_label};
 pub use word::{EXIT, START, STOP};
 
 #[derive(Debug, thiserror::Error)]

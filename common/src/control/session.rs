@@ -44,16 +44,27 @@ impl Session {
         lost.map(|member| self.describe_loss(member)).collect()
     }
 
+    /// A process that ends in any other way frees its slot. A rank that has been started anew is not missed.
+    pub fn killed_ranks(&self) -> Vec<String> {
+        let number = |member: &Member| member.slot.rank.map(|rank| rank.number);
+        let is_replaced = |dead: &Member| {
+            self.members.iter().any(|member| member.is_live() && number(member) == number(dead))
+        };
+        let dead = self
+            .members
+            .iter()
+            .filter(|member| member.presence == Presence::Dead && member.slot.rank.is_some());
+        dead.filter(|dead| !is_replaced(dead)).map(|dead| format!("{} was killed", dead.slot.who())).collect()
+    }
+
     pub(super) fn describe_loss(&self, member: &Member) -> String {
-        let (pid, session) = (member.slot.process.pid, self.name());
+        let (pid, who, session) = (member.slot.process.pid, member.slot.who(), self.name());
         let cause = if member.slot.outside {
             "its agent's process was killed"
         } else {
             "it has changed user or namespace, or become a program that loads no preloaded library"
         };
-        format!(
-            "pid {pid} runs on without an agent: {cause}; `perftap attach -s {session} {pid}` gives it one"
-        )
+        format!("{who} runs on without an agent: {cause}; `perftap attach -s {session} {pid}` gives it one")
     }
 
     pub fn names(sessions: &[Self]) -> String {

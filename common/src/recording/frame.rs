@@ -12,6 +12,7 @@ use super::WindowNumber;
 use super::codec::{self, Flaw, RawFrame};
 use crate::metric::Metric;
 use crate::process::{Pid, ProcessId, Tid};
+use crate::rank::Rank;
 use crate::spec::Rate;
 
 macro_rules! frames {
@@ -46,6 +47,10 @@ frames! {
     4 => Caveat(String),
     5 => End(Ending),
     6 => Regions(Regions),
+    7 => Ranks(Vec<(Pid, Rank)>),
+    8 => Clock(ClockOffset),
+    9 => Waits(Vec<Wait>),
+    10 => Cause(String),
 }
 
 /// The first frame: who measured what, from when.
@@ -127,6 +132,16 @@ pub struct Profile {
     pub locations: Vec<Location>,
     pub nodes: Vec<Node>,
     pub samples: Vec<Sample>,
+}
+
+impl Profile {
+    /// The locations of the stack that `node` stands for, innermost first. The tables must be whole.
+    pub fn stack(&self, node: u32) -> impl Iterator<Item = u32> {
+        let caller = |&index: &u32| {
+            Some(self.nodes[index as usize].caller_distance).filter(|d| *d > 0).map(|d| index - d)
+        };
+        std::iter::successors(Some(node), caller).map(|index| self.nodes[index as usize].location)
+    }
 }
 
 /// A thread under one name. A thread that is renamed gets another entry.
@@ -265,6 +280,25 @@ impl Reading {
             _ => self.value,
         }
     }
+}
+
+/// How far this host's clock was ahead of the controller's, which is the same for all hosts of a window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClockOffset {
+    pub ahead_ns: i64,
+    /// The most that that can be wrong by.
+    pub doubt_ns: u64,
+}
+
+/// Time that a thread has spent blocked in one stack, since the last such frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wait {
+    pub thread: u32,
+    pub node: u32,
+    pub whole: bool,
+    /// How many waits began there.
+    pub times: u64,
+    pub blocked_ns: u64,
 }
 
 /// Additions to the file's tree of regions, whose entries are numbered from 0, and what has changed in it.

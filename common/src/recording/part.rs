@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use super::codec::{Flaw, Frames, HeaderError};
 use super::frame::{
-    Begin, Counter, Counts, Ending, Frame, Location, Profile, Reading, RegionName, RegionTotal, Regions,
-    Scope, Source,
+    Begin, ClockOffset, Counter, Counts, Ending, Frame, Location, Profile, Reading, RegionName, RegionTotal,
+    Regions, Scope, Source, Wait,
 };
+
+use crate::process::Pid;
+use crate::rank::Rank;
 
 /// Far more than any window has. It keeps a small file from describing a vast series.
 const MOST_COUNTERS: usize = 1024;
@@ -34,6 +37,11 @@ pub struct Part {
     pub lost_samples: u64,
     pub agent_cpu_ns: u64,
     pub regions: RegionTree,
+    pub waits: Vec<Wait>,
+    pub ranks: BTreeMap<Pid, Rank>,
+    pub clock: Option<ClockOffset>,
+    /// What made the window open itself.
+    pub cause: Option<String>,
     pub caveats: Vec<String>,
     pub ending: Option<Ending>,
     pub flaw: Option<Flaw>,
@@ -61,6 +69,11 @@ impl Part {
     }
 
     pub fn read(file: &[u8]) -> Result<Self, PartError> {
+        Self::read_with(file, |_| {})
+    }
+
+    /// Tells `progress` of each frame's length.
+    pub fn read_with(file: &[u8], progress: impl Fn(usize)) -> Result<Self, PartError> {
         let mut part = Self {
             begin: Self::begin(file)?,
             profile: Profile::default(),
@@ -71,12 +84,17 @@ impl Part {
             lost_samples: 0,
             agent_cpu_ns: 0,
             regions: RegionTree::default(),
+            waits: Vec::new(),
+            ranks: BTreeMap::new(),
+            clock: None,
+            cause: None,
             caveats: Vec::new(),
             ending: None,
             flaw: None,
         };
         let outcome = Frames::of(file)?.skip(1).try_for_each(|raw| {
             let raw = raw?;
+            progress(raw.payload.len());
             match Frame::decode(&raw)? {
                 Some(frame) => part.add(frame).ok_or(Flaw::Damaged { offset: raw.offset }),
                 None => Ok(()),
@@ -94,6 +112,16 @@ impl Part {
             Frame::Profile(profile) => self.add_profile(profile)?,
             Frame::Counts(counts) => self.add_counts(counts)?,
             Frame::Regions(regions) => self.add_regions(regions)?,
+            Frame::Ranks(ranks) => self.ranks.extend(ranks),
+            Frame::Clock(clock) => self.clock = Some(clock),
+            Frame::Cause(cause) => self.cause = Some(cause),
+            Frame::Waits(waits) => {
+                let Profile { threads, nodes, .. } = &self.profile;
+                let is_valid = |wait: &Wait| {
+                    (wait.thread as usize) < threads.len() && (wait.node as usize) < nodes.len()
+                };
+                waits.iter().all(is_valid).then(|| self.waits.extend(waits))?;
+            }
             Frame::Caveat(text) => self.caveats.push(text),
             Frame::End(ending) => self.ending = Some(ending),
         }
@@ -174,6 +202,11 @@ impl Part {
         Some(())
     }
 
+    /// A process with no rank of its own has that of the agent's, whose helper it is.
+    pub fn rank_of(&self, pid: Pid) -> Option<u32> {
+        self.ranks.get(&pid).map(|rank| rank.number).or(self.begin.rank)
+    }
+
     /// Those that stay keep their times and their regions.
     pub fn retain_samples(&mut self, is_kept: &[bool]) {
         let (mut verdicts, mut skipped_us) = (is_kept.iter(), 0_u64);
@@ -188,13 +221,5 @@ impl Part {
         let places: Vec<usize> = is_kept.iter().scan(0, count).collect();
         self.regions.samples.retain(|(sample, _)| is_kept[*sample]);
         self.regions.samples.iter_mut().for_each(|(sample, _)| *sample = places[*sample]);
-    }
-
-    /// The locations of the stack that `node` stands for, innermost first.
-    pub fn stack(&self, node: u32) -> impl Iterator<Item = u32> {
-        let nodes = &self.profile.nodes;
-        let caller =
-            |&index: &u32| Some(nodes[index as usize].caller_distance).filter(|d| *d > 0).map(|d| index - d);
-        std::iter::successors(Some(node), caller).map(|index| nodes[index as usize].location)
     }
 }

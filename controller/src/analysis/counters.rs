@@ -42,10 +42,13 @@ pub fn of_cpus(parts: &[&Part]) -> Vec<(u32, Vec<Counter>)> {
     cpus.into_iter().map(|cpu| (cpu, of_scope(parts, Scope::Cpu(cpu)))).collect()
 }
 
+/// One that was born in the window has only the counters that it has readings of.
 pub fn of_process(parts: &[&Part], pid: Pid) -> Vec<Counter> {
+    let was_there =
+        parts.iter().any(|part| !readings(part, Scope::Process(pid), Scope::Process(pid)).is_empty());
     sum(
         parts.iter().map(|part| (*part, of_processes(part, pid, pid))).filter(|(_, found)| !found.is_empty()),
-        true,
+        was_there,
     )
 }
 

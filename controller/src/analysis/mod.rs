@@ -6,6 +6,7 @@ pub mod hotness;
 mod metrics;
 mod model;
 mod processes;
+mod ranks;
 mod regions;
 mod series;
 mod stacks;
@@ -13,10 +14,16 @@ mod unseen;
 
 pub use model::*;
 
+use std::collections::BTreeMap;
+
+use perftap_common::recording::part::Part;
+
 use crate::reading::Recorded;
 use crate::symbols::Names;
 
-pub fn window(recorded: &Recorded, names: &Names) -> Window {
+pub fn window(mut recorded: Recorded, names: &Names) -> Window {
+    let (profile, blocked, unnamed) = stacks::profiles(std::mem::take(&mut recorded.merged), names);
+    let recorded = &recorded;
     let parts: Vec<_> = recorded.parts.iter().map(|recorded| &recorded.part).collect();
     let first = parts.first().map(|part| &part.begin);
     let start_unix_ns = first.map(|begin| begin.start_unix_ns);
@@ -26,7 +33,7 @@ pub fn window(recorded: &Recorded, names: &Names) -> Window {
         parts.iter().rfind(|part| !part.begin.joined_late).map(|part| part.begin.start_unix_ns);
     let first_on_time =
         parts.iter().find(|part| !part.begin.joined_late).map(|part| part.begin.start_unix_ns);
-    let (profile, unnamed) = stacks::profile(&parts, names);
+    let (hosts, skew_doubt_ns) = clocks(&parts);
     let (is_whole, interruptions) = unseen::interruptions(recorded);
     let per_cpu = parts.iter().filter(|part| part.begin.is_per_cpu);
     let cpu_skew_ns = per_cpu.clone().map(|part| part.begin.start_span_ns).max();
@@ -37,7 +44,7 @@ pub fn window(recorded: &Recorded, names: &Names) -> Window {
         start_unix_ns,
         duration_ns: start_unix_ns.zip(end_unix_ns).map(|(start, end)| end - start),
         start_skew_ns: cpu_skew_ns
-            .or(first.map(|_| last_on_time.zip(first_on_time).map_or(0, |(last, first)| last - first))),
+            .max(first.map(|_| last_on_time.zip(first_on_time).map_or(0, |(last, first)| last - first))),
         stop_skew_ns: per_cpu.filter(|part| part.ending.is_some()).map(|part| part.span_ns).max(),
         is_per_cpu: cpu_skew_ns.is_some(),
         own_metrics: first.map(|begin| begin.metrics.clone()).unwrap_or_default(),
@@ -48,13 +55,19 @@ pub fn window(recorded: &Recorded, names: &Names) -> Window {
         sampling: stacks::sampling(&parts),
         lost_samples: parts.iter().fold(0, |sum, part| sum.saturating_add(part.lost_samples)),
         profile,
-        processes: processes::of(&parts),
-        regions: regions::of(&parts),
+        blocked,
+        ranks: None,
+        hosts,
+        skew_doubt_ns,
+        cause: parts.iter().find_map(|part| part.cause.clone()),
+        processes: processes::of(&recorded.parts),
+        regions: regions::of(&recorded.parts),
         filter: None,
         agent_cpu_ns: parts.iter().fold(0, |sum, part| sum.saturating_add(part.agent_cpu_ns)),
         warnings: Vec::new(),
         damage: recorded.damage.clone(),
     };
+    window.ranks = ranks::of(&window, &recorded.parts);
     let caveats = parts.iter().flat_map(|part| part.caveats.iter().cloned());
     let all = recorded
         .damage
@@ -67,4 +80,15 @@ pub fn window(recorded: &Recorded, names: &Names) -> Window {
     let mut seen = std::collections::HashSet::new();
     window.warnings = all.filter(|warning| seen.insert(warning.clone())).collect();
     window
+}
+
+/// How many hosts there are, and how far apart two of their clocks can be.
+fn clocks(parts: &[&Part]) -> (usize, Option<u64>) {
+    let hosts: BTreeMap<&str, _> = parts.iter().map(|part| (&*part.begin.host, part.clock)).collect();
+    let doubts: Option<Vec<u64>> = hosts.values().map(|clock| Some(clock.as_ref()?.doubt_ns)).collect();
+    let of_two_worst = |mut doubts: Vec<u64>| {
+        doubts.sort_unstable();
+        doubts.into_iter().rev().take(2).fold(0, u64::saturating_add)
+    };
+    (hosts.len(), if hosts.len() < 2 { Some(0) } else { doubts.map(of_two_worst) })
 }

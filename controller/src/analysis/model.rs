@@ -1,10 +1,14 @@
 //! What renderers and exporters see of a recording.
 
+use std::sync::Arc;
+
 use perftap_common::metric;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::WindowNumber;
 pub use perftap_common::recording::frame::{Missing, MissingStatus, Source, Unit};
 pub use perftap_common::spec::Rate;
+
+pub use crate::merge::{Amount, Node, Site};
 
 pub struct Window {
     pub number: WindowNumber,
@@ -14,6 +18,8 @@ pub struct Window {
     pub start_unix_ns: Option<u64>,
     pub duration_ns: Option<u64>,
     pub start_skew_ns: Option<u64>,
+    /// The most that the skew can be wrong by; `None` if the hosts' clocks were not compared.
+    pub skew_doubt_ns: Option<u64>,
     /// Only a per-CPU window has one: between reading its first CPU and its last.
     pub stop_skew_ns: Option<u64>,
     pub is_complete: bool,
@@ -27,6 +33,12 @@ pub struct Window {
     pub sampling: Option<Sampling>,
     pub lost_samples: u64,
     pub profile: Profile,
+    /// The stacks that threads blocked in: how often, and for how many nanoseconds.
+    pub blocked: Profile,
+    pub ranks: Option<Ranks>,
+    pub hosts: usize,
+    /// What made it open itself.
+    pub cause: Option<String>,
     pub processes: Vec<Process>,
     /// In the order of an outline.
     pub regions: Vec<Region>,
@@ -125,12 +137,94 @@ pub struct Region {
 }
 
 #[derive(Default)]
-pub struct Profile {
-    pub functions: Vec<Function>,
-    pub stacks: Vec<Stack>,
+pub struct Ranks {
+    pub each: Vec<Rank>,
+    /// How many the launcher says that there are.
+    pub expected: Option<u32>,
+    pub spread: Vec<Spread>,
+    pub outliers: Vec<Outlier>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Default)]
+pub struct Rank {
+    pub number: u32,
+    pub host: String,
+    pub cpu_ns: Option<u64>,
+    /// One for each of the window's counters.
+    pub values: Vec<Option<u64>>,
+    pub samples: u64,
+    pub weight: u64,
+    /// Functions, and the weight in their own code outside MPI's calls.
+    pub work: Vec<(usize, u64)>,
+}
+
+/// The extremes come with their ranks.
+pub struct Spread {
+    pub name: String,
+    pub unit: Unit,
+    pub min: (u64, u32),
+    pub median: u64,
+    pub max: (u64, u32),
+}
+
+pub struct Outlier {
+    pub rank: u32,
+    pub host: String,
+    /// Its CPU time against the median rank's.
+    pub ratio: f64,
+    pub is_outside_mpi: bool,
+    /// Each with its share of the difference.
+    pub functions: Vec<(usize, f64)>,
+}
+
+#[derive(Default)]
+pub struct Profile {
+    pub code: Arc<Code>,
+    pub stacks: Vec<(Site, Amount)>,
+}
+
+/// What a window's stacks are made of.
+#[derive(Default)]
+pub struct Code {
+    pub functions: Vec<Function>,
+    /// By [`Node::location`].
+    pub places: Vec<Place>,
+    /// A caller comes before what it calls.
+    pub nodes: Vec<Node>,
+    pub thread_names: Vec<String>,
+}
+
+/// One instruction.
+pub struct Place {
+    /// Innermost first, and never empty.
+    pub frames: Vec<Frame>,
+    pub line: Option<(String, u32)>,
+}
+
+impl Code {
+    /// The locations of a stack, innermost first.
+    pub fn locations(&self, node: u32) -> impl Iterator<Item = u32> {
+        let line =
+            std::iter::successors(self.nodes.get(node as usize), |node| self.nodes.get(node.caller as usize));
+        line.map(|node| node.location)
+    }
+
+    /// Innermost first, and never empty.
+    pub fn frames(&self, node: u32) -> impl Iterator<Item = &Frame> {
+        self.locations(node).flat_map(|location| &self.places[location as usize].frames)
+    }
+
+    pub fn innermost(&self, node: u32) -> &Place {
+        &self.places[self.nodes[node as usize].location as usize]
+    }
+
+    /// The function whose machine code the location is in.
+    pub fn own_function(&self, location: u32) -> usize {
+        self.places[location as usize].frames.last().map_or(0, |frame| frame.function)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Function {
     pub name: String,
     pub module: String,
@@ -138,20 +232,9 @@ pub struct Function {
     pub is_jit: bool,
 }
 
-pub struct Stack {
-    /// The name that its thread had then.
-    pub thread: String,
-    /// Innermost first, and never empty.
-    pub frames: Vec<Frame>,
-    pub is_whole: bool,
-    pub samples: u64,
-    /// The events that its samples stand for, or their number where they all weigh the same.
-    pub weight: u64,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct Frame {
-    /// Its place in [`Profile::functions`].
+    /// Its place in [`Code::functions`].
     pub function: usize,
     pub is_inlined: bool,
 }
@@ -188,14 +271,14 @@ impl Process {
 
 impl Profile {
     pub fn samples(&self) -> u64 {
-        self.stacks.iter().map(|stack| stack.samples).sum()
+        self.stacks.iter().map(|(_, amount)| amount.samples).sum()
     }
 
     pub fn whole_samples(&self) -> u64 {
-        self.stacks.iter().filter(|stack| stack.is_whole).map(|stack| stack.samples).sum()
+        self.stacks.iter().filter(|(site, _)| site.is_whole).map(|(_, amount)| amount.samples).sum()
     }
 
     pub fn weight(&self) -> u64 {
-        self.stacks.iter().fold(0, |sum, stack| sum.saturating_add(stack.weight))
+        self.stacks.iter().fold(0, |sum, (_, amount)| sum.saturating_add(amount.weight))
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use perftap_common::recording::frame;
-use perftap_common::recording::part::Part;
 
 use super::counters::{Total, weaker};
 use super::model::{Counter, Region};
+use crate::reading::RecordedPart;
 
 #[derive(Clone)]
 struct Sum {
@@ -31,7 +31,7 @@ struct Joined<'a> {
 }
 
 /// In the order of an outline, with the longest of each region's children first.
-pub fn of(parts: &[&Part]) -> Vec<Region> {
+pub fn of(parts: &[RecordedPart]) -> Vec<Region> {
     let counters = counters_of(parts);
     let joined = join(parts, &counters);
     let mut inclusive: Vec<Sum> = joined.iter().map(|region| region.own.clone()).collect();
@@ -75,9 +75,9 @@ pub fn of(parts: &[&Part]) -> Vec<Region> {
     outline
 }
 
-fn counters_of(parts: &[&Part]) -> Vec<frame::Counter> {
+fn counters_of(parts: &[RecordedPart]) -> Vec<frame::Counter> {
     let mut all: Vec<frame::Counter> = Vec::new();
-    for counter in parts.iter().flat_map(|part| &part.regions.counters) {
+    for counter in parts.iter().flat_map(|recorded| &recorded.part.regions.counters) {
         match all.iter_mut().find(|known| known.name == counter.name) {
             Some(known) => weaker(&mut known.source, &counter.source),
             None => all.push(counter.clone()),
@@ -87,10 +87,10 @@ fn counters_of(parts: &[&Part]) -> Vec<frame::Counter> {
 }
 
 /// A parent comes before its children.
-fn join<'a>(parts: &[&'a Part], counters: &[frame::Counter]) -> Vec<Joined<'a>> {
+fn join<'a>(parts: &'a [RecordedPart], counters: &[frame::Counter]) -> Vec<Joined<'a>> {
     let mut joined: Vec<Joined<'a>> = Vec::new();
     let mut known: HashMap<(Option<usize>, &str), usize> = HashMap::new();
-    for tree in parts.iter().map(|part| &part.regions) {
+    for (tree, digest) in parts.iter().map(|recorded| (&recorded.part.regions, &recorded.digest)) {
         let place = |counter: &frame::Counter| counters.iter().position(|known| known.name == counter.name);
         let places: Vec<usize> = tree.counters.iter().filter_map(place).collect();
         let mut own: Vec<usize> = Vec::new();
@@ -109,7 +109,9 @@ fn join<'a>(parts: &[&'a Part], counters: &[frame::Counter]) -> Vec<Joined<'a>> 
                 region.own.counters[*place].add(&Total::of(*reading));
             }
         }
-        tree.samples.iter().for_each(|(_, region)| joined[own[*region as usize]].own.samples += 1);
+        own.iter()
+            .zip(&digest.region_samples)
+            .for_each(|(index, samples)| joined[*index].own.samples += samples);
     }
     joined
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use perftap_common::clock;
-use perftap_common::control::{self, Client, Request, Started};
+use perftap_common::control::{self, Begins, Client, Request, Started};
 use perftap_common::recording::WindowNumber;
 use perftap_common::spec;
 use serde::de::DeserializeOwned;
@@ -16,7 +16,6 @@ use serde::de::DeserializeOwned;
 use self::records::{Status, Window};
 use crate::cli::Which;
 use crate::failure::{self, Failure};
-use crate::filter::Filter;
 use crate::render::{json, status};
 use crate::what::What;
 use crate::{analysis, loading, sessions, vendor};
@@ -55,6 +54,10 @@ fn typed<T>(call: impl FnOnce() -> anyhow::Result<T>) -> Result<T, Error> {
 
 fn plain<T: DeserializeOwned>(value: serde_json::Value) -> anyhow::Result<T> {
     Ok(serde_json::from_value(value)?)
+}
+
+fn number(started: &Started) -> anyhow::Result<WindowNumber> {
+    Ok(started.order.as_ref().context("the session did not take the start")?.window)
 }
 
 fn plain_windows(windows: &[analysis::Window]) -> anyhow::Result<Vec<Window>> {
@@ -113,6 +116,12 @@ impl Options {
         self
     }
 
+    /// Also measures how long each thread is blocked or waits for a CPU.
+    pub fn off_cpu(mut self) -> Self {
+        self.what.off_cpu = true;
+        self
+    }
+
     /// The event to sample on.
     pub fn sample_event(mut self, event: &str) -> Self {
         self.sample_event = Some(event.into());
@@ -129,6 +138,7 @@ impl Options {
             label: self.label.as_deref().map(control::parse_label).transpose()?,
             changes: what.changes(defaults).map_err(|error| error.to_string())?,
             duration_ns: self.duration.map(clock::nanos),
+            ..Request::default()
         })
     }
 }
@@ -141,7 +151,7 @@ impl Session {
     pub fn open(name: &str) -> Result<Self, Error> {
         typed(|| {
             let name = name.parse().map_err(|error| Failure::Usage(format!("{error}")))?;
-            Ok(Self::of(sessions::find(&Which::named(name), sessions::LAUNCH_GRACE)?))
+            Ok(Self::of(sessions::find(&Which::of(Some(name), None), sessions::LAUNCH_GRACE)?))
         })
     }
 
@@ -173,29 +183,34 @@ impl Session {
     pub fn status(&mut self) -> Result<Status, Error> {
         typed(|| {
             self.0.refresh()?;
-            plain(status::json(&self.0.session))
+            plain(serde_json::json!(status::View::of(&self.0.session)))
         })
+    }
+
+    /// Opens everything now, so that the next start with no other options is immediate.
+    pub fn arm(&mut self, options: &Options) -> Result<(), Error> {
+        typed(|| self.begin(options, Some(Begins::Held { until_ns: None })).map(drop))
     }
 
     /// Returns the window's number, once every agent measures. If one is open already, that goes on.
     pub fn start(&mut self, options: &Options) -> Result<u32, Error> {
-        typed(|| Ok(self.begin(options)?.order.window.0))
+        typed(|| Ok(number(&self.begin(options, None)?)?.0))
     }
 
     /// Closes the open window and returns it; `None` if none was open.
     pub fn stop(&mut self) -> Result<Option<Window>, Error> {
         typed(|| {
-            let was_open = self.0.stop(None)?;
-            self.0.session.wanted.last_window.filter(|_| was_open).map(|window| self.read(window)).transpose()
+            self.0.stop(None)?;
+            self.0.before.begun().map(|order| self.read(order.window)).transpose()
         })
     }
 
     /// Takes one window, which ends early if the job does. Fails if one is open already.
     pub fn record(&mut self, duration: Duration, options: &Options) -> Result<Window, Error> {
         typed(|| {
-            let order = self.begin(&options.clone().duration(duration))?.new_order()?;
-            self.0.see_through(&order, || false)?;
-            self.read(order.window)
+            let started = self.begin(&options.clone().duration(duration), None)?.if_new()?;
+            self.0.see_through(&started, || false)?;
+            self.read(number(&started)?)
         })
     }
 
@@ -204,14 +219,14 @@ impl Session {
         typed(|| Ok(self.0.exit()?))
     }
 
-    fn begin(&mut self, options: &Options) -> anyhow::Result<Started> {
+    fn begin(&mut self, options: &Options, begins: Option<Begins>) -> anyhow::Result<Started> {
         let request = options.request(&self.0.session.wanted.session.defaults).map_err(Failure::Usage)?;
-        Ok(self.0.start(&request)?)
+        Ok(self.0.start(&Request { begins, ..request })?)
     }
 
     fn read(&self, window: WindowNumber) -> anyhow::Result<Window> {
         self.0.check_whole(window)?;
-        plain_windows(&loading::load(self.output(), &[window], &Filter::default())?)?
+        plain_windows(&loading::load(self.output(), &[window], &Default::default())?)?
             .pop()
             .context("no window was read")
     }
@@ -237,7 +252,7 @@ impl Recording {
         typed(|| {
             let numbers = loading::select(directory.as_ref(), None)?;
             Ok(Self {
-                windows: plain_windows(&loading::load(directory.as_ref(), &numbers, &Filter::default())?)?,
+                windows: plain_windows(&loading::load(directory.as_ref(), &numbers, &Default::default())?)?,
             })
         })
     }

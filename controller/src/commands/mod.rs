@@ -1,5 +1,6 @@
 //! One function for each verb.
 
+mod across;
 mod attach;
 mod control;
 mod doctor;
@@ -24,13 +25,16 @@ pub fn dispatch(command: Command) -> Outcome {
         Command::Run(run) => run::run(&run),
         Command::Attach(attach) => attach::attach(&attach),
         Command::Agent { pid } => attach::serve(pid.map(Pid)),
-        Command::Start(start) => control::start(&start),
+        Command::Start(start) => control::start(&start, false),
+        Command::Arm(arm) => control::start(&arm.into(), true),
+        Command::Snapshot(snapshot) => control::snapshot(&snapshot),
+        Command::Node => crate::cluster::node::serve(),
         Command::Stop(control) => control::stop(&control),
         Command::Exit(control) => control::exit(&control),
         Command::Record(record) => record::record(&record),
-        Command::Ls(format) => inspect::ls(format),
+        Command::Ls(everywhere) => inspect::ls(&everywhere),
         Command::Status(status) => inspect::status(&status),
-        Command::Clean(format) => inspect::clean(format),
+        Command::Clean(everywhere) => inspect::clean(&everywhere),
         Command::Report(report) => report::report(&report),
         Command::Export(export) => report::export(&export),
         Command::List(list) => list::list(&list),

@@ -13,6 +13,7 @@ use perftap_common::{metric, settings};
 use crate::analysis::Window;
 use crate::cli::{Export, ExportFormat, Format, Report, Selection};
 use crate::failure::{Failure, Outcome};
+use crate::reading::Choice;
 use crate::render::{folded, json, summary};
 use crate::sessions;
 use crate::{console, loading};
@@ -67,7 +68,11 @@ pub fn print(session: &str, windows: &[Window], format: Format) -> Result<()> {
 
 fn load_selection(selection: &Selection) -> Result<Vec<Window>> {
     let output = selection.directory.clone().map_or_else(|| default_directory(selection), Ok)?;
-    loading::load(&output, &loading::select(&output, selection.window.as_deref())?, &selection.filter)
+    loading::load(
+        &output,
+        &loading::select(&output, selection.window.as_deref())?,
+        &Choice { filter: selection.filter.clone(), ..Choice::default() },
+    )
 }
 
 /// The session's directory, or once the session is gone, where it would have been by default.

@@ -12,14 +12,20 @@ const CUT: &str = "[truncated]";
 pub fn write(windows: &[Window], out: &mut dyn Write) -> io::Result<()> {
     let mut lines: BTreeMap<String, u64> = BTreeMap::new();
     for profile in windows.iter().map(|window| &window.profile) {
-        let names: Vec<String> = profile.functions.iter().map(function).collect();
-        for stack in &profile.stacks {
-            let thread = field(&stack.thread);
-            let frames = stack.frames.iter().rev().map(|frame| names[frame.function].as_str());
+        let names: Vec<String> = profile.code.functions.iter().map(function).collect();
+        for (stack, amount) in &profile.stacks {
+            let thread = field(&profile.code.thread_names[stack.thread_name as usize]);
+            let frames = profile
+                .code
+                .frames(stack.node)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .rev()
+                .map(|frame| names[frame.function].as_str());
             let line: Vec<&str> =
                 [thread.as_str()].into_iter().chain((!stack.is_whole).then_some(CUT)).chain(frames).collect();
             let weight = lines.entry(line.join(";")).or_default();
-            *weight = weight.saturating_add(stack.weight);
+            *weight = weight.saturating_add(amount.weight);
         }
     }
     lines.iter().try_for_each(|(stack, weight)| writeln!(out, "{stack} {weight}"))

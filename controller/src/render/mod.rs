@@ -5,6 +5,8 @@ pub mod catalog;
 pub mod checks;
 pub mod folded;
 pub mod json;
+mod off_cpu;
+mod ranks;
 mod regions;
 pub mod status;
 pub mod summary;

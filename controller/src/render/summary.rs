@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 
 use super::text::{self, Style, WIDTH, fit};
-use crate::analysis::hotness::{self, Amount, Hotness};
-use crate::analysis::{self, Counter, Metric, MetricKind, Rate, Source, Unit, Window};
-use crate::units::{amount, count, number, percent, rate, time};
+use crate::analysis::hotness::{self, Hotness};
+use crate::analysis::{self, Amount, Counter, Metric, MetricKind, Rate, Source, Unit, Window};
+use crate::units::{amount, count, number, percent, plural, rate, time};
 
 const FUNCTIONS: usize = 10;
 const JIT_FUNCTIONS: usize = 5;
@@ -21,19 +21,18 @@ pub fn render(window: &Window, style: Style) -> String {
         counters(window),
         derived(&metrics),
         cpus(window, style),
+        super::ranks::spread(window, style),
         functions(window, &hotness, style),
         jit_functions(window, &hotness, style),
         super::regions::render(window, REGIONS, style),
         tasks(window, style),
+        super::off_cpu::threads(window, 2 * TASKS, style),
+        super::off_cpu::stacks(window, TASKS, style),
         unseen(window, style),
     ];
     let sections: Vec<String> =
         sections.into_iter().filter(|lines| !lines.is_empty()).map(text::joined).collect();
     sections.join("\n")
-}
-
-fn plural(number: usize, one: &str, many: &str) -> String {
-    format!("{} {}", count(number as u64), if number == 1 { one } else { many })
 }
 
 fn heading(window: &Window, metrics: &[Metric], style: Style) -> Vec<String> {
@@ -58,6 +57,8 @@ fn heading(window: &Window, metrics: &[Metric], style: Style) -> Vec<String> {
         }
         lines.push(format!("  {}; perftap used {}", facts.join(", "), time(window.agent_cpu_ns)));
     }
+    lines.extend(window.cause.iter().flat_map(|cause| text::wrapped("  ", &format!("fired by {cause}"))));
+    lines.extend(super::ranks::headline(window));
     lines
 }
 
