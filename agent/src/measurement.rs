@@ -67,9 +67,7 @@ impl Ready {
         let collector = prepared.go(at_ns, owner.helper);
         let regions = owner.regions.filter(|_| claim.is_none()).map(Arc::clone);
         if let Some(regions) = &regions {
-            regions
-                .lock()
-                .begin_survey(Panel::new(kernel, collector.plan()), collector.plan().sampler.is_some());
+            regions.lock().begin_survey(Panel::new(kernel, collector.plan()), collector.start_ns);
         }
         let begin = Begin {
             session: owner.session.to_string(),
@@ -181,7 +179,8 @@ impl Instruments {
             self.regions
                 .as_ref()
                 .zip(read)
-                .and_then(|(regions, read)| regions.lock().survey.as_mut()?.frame(read)),
+                .and_then(|(regions, read)| Some(regions.lock().survey.as_mut()?.frames(read)))
+                .unwrap_or_default(),
         );
         frames
     }

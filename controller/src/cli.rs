@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand};
 use perftap_common::clock::parse_duration;
 use perftap_common::control::parse_label;
 use perftap_common::name::{Segment, SessionName};
@@ -12,7 +12,9 @@ use perftap_common::settings::parse_interval;
 
 use crate::cluster::hosts::{self, Hosts};
 use crate::cluster::slurm;
+use crate::export;
 use crate::filter::Filter;
+use crate::render::detail::By;
 use crate::what::What;
 use crate::when::When;
 
@@ -71,10 +73,20 @@ pub enum Command {
     Status(Status),
     /// Remove what dead jobs left in /dev/shm
     Clean(Everywhere),
-    /// Summarize the windows of a recording
-    #[command(after_help = "Example:\n  perftap report perftap-demo -w warm")]
+    /// Show a recording: all its windows side by side, or one in depth
+    #[command(
+        after_help = "Examples:\n  perftap report perftap-demo -w warm --by thread\n  perftap report perftap-demo --html demo.html"
+    )]
     Report(Report),
-    /// Write a recording's samples for another tool
+    /// Say what is different between two windows, and whether that is more than chance
+    #[command(
+        after_help = "Examples:\n  perftap diff perftap-demo warm slow\n  perftap diff new old:1 1 --fail-if 'largest-gain > 5'"
+    )]
+    Diff(Diff),
+    /// Watch sessions live; space opens and closes a window
+    #[command(after_help = "Example:\n  perftap top -s demo")]
+    Top(Which),
+    /// Write a recording for another tool
     #[command(after_help = "Example:\n  perftap export perftap-demo -w 2 --format folded -o stacks.txt")]
     Export(Export),
     /// List events and metrics, and whether this user can have each here
@@ -316,6 +328,18 @@ pub struct List {
 
 #[derive(Args)]
 pub struct Report {
+    /// Break the samples and counters down
+    #[arg(long, value_name = "WHAT", value_delimiter = ',', ignore_case = true)]
+    pub by: Vec<By>,
+    /// Show a function's callers, callees and lines
+    #[arg(short, long, value_name = "NAME")]
+    pub function: Option<String>,
+    /// How many rows a table has
+    #[arg(long, value_name = "N", default_value_t = 20)]
+    pub top: usize,
+    /// Write one page that needs no network, with charts and flame graphs
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
     /// A metric to derive from the recorded counters
     #[arg(long = "metric", value_name = "NAME=FORMULA")]
     pub metrics: Vec<String>,
@@ -326,19 +350,44 @@ pub struct Report {
 }
 
 #[derive(Args)]
+pub struct Diff {
+    /// Two windows, each a number, a label or OTHERDIR:WINDOW, after their recording [default: the session's]
+    #[arg(value_name = "[DIR] A B", num_args = 2..=3, required = true)]
+    pub operands: Vec<PathBuf>,
+    /// Exit with 1 if this holds, as in 'b.task-clock > 1.1 * a.task-clock' or 'significant > 0'
+    #[arg(long, value_name = "EXPR")]
+    pub fail_if: Vec<String>,
+    /// Also write a page with a differential flame graph
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// How many changed functions to list
+    #[arg(long, value_name = "N", default_value_t = 15)]
+    pub top: usize,
+    #[command(flatten)]
+    pub which: Which,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub filter: Filter,
+}
+
+#[derive(Args)]
 pub struct Export {
     /// The format to write
-    #[arg(long, ignore_case = true)]
-    pub format: ExportFormat,
+    #[arg(long, ignore_case = true, required_unless_present = "plugin")]
+    pub format: Option<export::Format>,
+    /// A shared library to give the records to instead; see perftap_plugin.h
+    #[arg(long, value_name = "LIB", conflicts_with = "format")]
+    pub plugin: Option<PathBuf>,
+    /// Go on feeding the plugin as the agents write, until the session ends
+    #[arg(long, conflicts_with_all = ["format", "window"])]
+    pub follow: bool,
+    /// The stacks that threads blocked in, by nanoseconds, in place of the samples
+    #[arg(long)]
+    pub off_cpu: bool,
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     pub output: PathBuf,
     #[command(flatten)]
     pub selection: Selection,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum ExportFormat {
-    /// One line for each stack, as flame graph tools read
-    Folded,
 }

@@ -84,7 +84,12 @@ fn unpack(directory: &Path) -> io::Result<PathBuf> {
     if statvfs(directory)?.flags().contains(FsFlags::ST_NOEXEC) {
         return Err(io::Error::other("it is mounted noexec"));
     }
-    let files = [("perftap.h", HEADER), ("perftap.pc", PKG_CONFIG.as_bytes()), (NAME, CONTENTS)];
+    let files = [
+        ("perftap.h", HEADER),
+        ("perftap_plugin.h", include_bytes!("../include/perftap_plugin.h")),
+        ("perftap.pc", PKG_CONFIG.as_bytes()),
+        (NAME, CONTENTS),
+    ];
     let mut hash = DefaultHasher::new();
     files.iter().for_each(|(_, contents)| hash.write(contents));
     let directory = directory.join(format!("{:016x}", hash.finish()));

@@ -10,7 +10,7 @@ use perftap_common::recording::{WindowNumber, directory};
 
 use crate::analysis::{self, Window};
 use crate::console;
-use crate::reading::{Choice, Recorded};
+use crate::reading::{Choice, LABEL_FILE, Recorded, later_label};
 use crate::symbols::{self, Names};
 
 /// More than a first frame with the most events there can be.
@@ -25,6 +25,21 @@ pub fn load(output: &Path, numbers: &[WindowNumber], choice: &Choice) -> Result<
     }
     let window = |(recorded, names)| Window { filter: filter.clone(), ..analysis::window(recorded, names) };
     Ok(recorded.into_iter().zip(&names).map(window).collect())
+}
+
+/// For a window that may be open, or be removed at any moment.
+pub fn load_live(output: &Path, number: WindowNumber, choice: &Choice) -> Option<Window> {
+    let (mut recorded, names) = read(output, &[number], choice).ok()?;
+    Some(analysis::window(recorded.pop()?, &names[0]))
+}
+
+/// The agents' files are never changed, so this goes beside them.
+pub fn relabel(window: &Path, label: &str) -> Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(window)
+        .with_context(|| format!("cannot write in {}", window.display()))?;
+    io::Write::write_all(&mut file, label.as_bytes())?;
+    file.persist(window.join(LABEL_FILE))?;
+    Ok(())
 }
 
 /// Stores the names of what this machine has recorded.
@@ -90,6 +105,9 @@ fn find(output: &Path, numbers: &[WindowNumber], wanted: &str) -> Result<Vec<Win
 }
 
 fn label(output: &Path, number: WindowNumber) -> Option<String> {
+    if let Some(label) = later_label(&directory::window_path(output, number)) {
+        return Some(label);
+    }
     directory::parts(output, number).ok()?.iter().find_map(|path| {
         let mut beginning = Vec::new();
         File::open(path).ok()?.take(BEGINNING_BYTES).read_to_end(&mut beginning).ok()?;

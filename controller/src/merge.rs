@@ -9,6 +9,8 @@ use perftap_common::process::Pid;
 use perftap_common::recording::frame::{Identity, Location, Module};
 use perftap_common::recording::part::Part;
 
+pub const BLOCKS: usize = 32;
+
 /// Distinct values, numbered in the order in which they came.
 pub struct Table<T> {
     pub all: Vec<T>,
@@ -71,6 +73,7 @@ pub struct Moment {
     pub after_ns: u64,
     /// Its place in its file's threads.
     pub thread: u32,
+    pub cpu: u32,
     pub site: Site,
     pub weight: u64,
 }
@@ -98,6 +101,8 @@ pub struct Merged {
     /// How often threads blocked, and for how many nanoseconds.
     pub waits: HashMap<Site, Amount>,
     pub cpu_samples: BTreeMap<u32, u64>,
+    /// The weight of each node in each of [`BLOCKS`] equal stretches of time.
+    pub blocks: HashMap<(u32, u8), u64>,
 }
 
 fn is_mpi(module: &Module) -> bool {
@@ -106,7 +111,7 @@ fn is_mpi(module: &Module) -> bool {
 
 impl Merged {
     /// Takes all but the threads out of the part's profile.
-    pub fn add(&mut self, part: &mut Part, keeps_moments: bool) -> Digest {
+    pub fn add(&mut self, part: &mut Part, keeps_moments: bool, keeps_blocks: bool) -> Digest {
         let nodes = self.add_tables(part);
         let (samples, waits) = (std::mem::take(&mut part.profile.samples), std::mem::take(&mut part.waits));
         let threads = &part.profile.threads;
@@ -125,6 +130,7 @@ impl Merged {
             ..Digest::default()
         };
         let (mut leaves, mut cpus, mut after_us) = (HashMap::default(), HashMap::default(), 0_u64);
+        let block_us = part.elapsed_ns.unwrap_or(0) / 1000 / BLOCKS as u64 + 1;
         for sample in &samples {
             let (site, weight) = (site(sample.thread, sample.node, sample.whole), sample.weight.max(1));
             *self.samples.entry(site).or_default() += Amount { samples: 1, weight };
@@ -136,10 +142,18 @@ impl Merged {
                 *leaf = leaf.saturating_add(weight);
             }
             after_us = after_us.saturating_add(sample.after_us);
+            if keeps_blocks {
+                let sum = self
+                    .blocks
+                    .entry((site.node, (after_us / block_us).min(BLOCKS as u64 - 1) as u8))
+                    .or_default();
+                *sum = sum.saturating_add(weight);
+            }
             if keeps_moments {
                 digest.moments.push(Moment {
                     after_ns: after_us.saturating_mul(1000),
                     thread: sample.thread,
+                    cpu: sample.cpu,
                     site,
                     weight,
                 });
@@ -153,6 +167,9 @@ impl Merged {
         std::mem::take(&mut part.regions.samples)
             .into_iter()
             .for_each(|(_, region)| digest.region_samples[region as usize] += 1);
+        if !keeps_moments {
+            part.regions.spans.ended = Vec::new();
+        }
         digest.leaves = leaves
             .into_iter()
             .map(|((rank, location, is_in_mpi), weight)| (rank, location, is_in_mpi, weight))

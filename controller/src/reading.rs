@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use perftap_common::control::parse_label;
 use perftap_common::process;
 use perftap_common::recording::codec::{Flaw, HeaderError};
 use perftap_common::recording::frame::Ending;
@@ -29,6 +30,8 @@ pub struct Recorded {
     pub damage: Vec<String>,
     /// Files whose writer never got as far as its first frame.
     pub stillborn: usize,
+    /// One that it has been given since it opened.
+    pub label: Option<String>,
     pub merged: Merged,
     /// Whether any file has what the filter names.
     pub has_chosen: bool,
@@ -47,6 +50,8 @@ pub struct Choice {
     pub filter: Filter,
     /// Each sample's time too, which takes memory for each.
     pub has_moments: bool,
+    /// How the samples are spread over time, for a diff.
+    pub has_blocks: bool,
     /// Only the files that this machine has written.
     pub is_own_share: bool,
 }
@@ -61,6 +66,7 @@ impl Recorded {
         let directory = directory::window_path(output, number);
         let mut recorded = Self {
             number,
+            label: later_label(&directory),
             directory,
             parts: Vec::new(),
             merged: Merged::default(),
@@ -86,7 +92,7 @@ impl Recorded {
             for (path, read) in paths.iter().zip(parts) {
                 let (part, has_chosen) = read?;
                 recorded.has_chosen |= has_chosen;
-                recorded.add(path, part, choice.has_moments);
+                recorded.add(path, part, choice);
             }
         }
         recorded.merged.finish();
@@ -94,7 +100,7 @@ impl Recorded {
         Ok(recorded)
     }
 
-    fn add(&mut self, path: &Path, read: Result<RecordedPart, PartError>, has_moments: bool) {
+    fn add(&mut self, path: &Path, read: Result<RecordedPart, PartError>, choice: &Choice) {
         let shown = path.display();
         match read {
             Ok(mut read) => {
@@ -104,7 +110,7 @@ impl Recorded {
                 let (begin, ahead_ns) =
                     (&mut read.part.begin, read.part.clock.map_or(0, |clock| clock.ahead_ns));
                 begin.start_unix_ns = begin.start_unix_ns.saturating_add_signed(ahead_ns.saturating_neg());
-                read.digest = self.merged.add(&mut read.part, has_moments);
+                read.digest = self.merged.add(&mut read.part, choice.has_moments, choice.has_blocks);
                 self.parts.push(read);
             }
             Err(PartError::Header(HeaderError::Short)) => self.stillborn += 1,
@@ -116,6 +122,13 @@ impl Recorded {
             }
         }
     }
+}
+
+/// In a window's directory.
+pub const LABEL_FILE: &str = "label";
+
+pub fn later_label(directory: &Path) -> Option<String> {
+    parse_label(&fs::read_to_string(directory.join(LABEL_FILE)).ok()?).ok()
 }
 
 fn read_settled(path: &Path, progress: &ProgressBar) -> io::Result<Result<RecordedPart, PartError>> {

@@ -10,6 +10,24 @@ pub fn amount(value: u64, unit: Unit) -> String {
     }
 }
 
+/// In at most 8 columns.
+pub fn brief(value: u64, unit: Unit) -> String {
+    if unit == Unit::Events && value >= 1_000_000 {
+        scaled(value as f64, 1000.0, &["", "k", "M", "G", "T", "P", "E"])
+    } else {
+        amount(value, unit)
+    }
+}
+
+/// What is held is no rate, and is shown as it is.
+pub fn per_second(value: f64, unit: Unit) -> String {
+    match unit {
+        Unit::Events => rate(value),
+        Unit::Nanoseconds | Unit::Bytes => amount(value as u64, unit) + "/s",
+        Unit::BytesHeld => bytes(value as u64),
+    }
+}
+
 /// Exact, with separators.
 pub fn count(value: u64) -> String {
     let digits = value.to_string();

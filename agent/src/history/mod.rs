@@ -11,7 +11,7 @@ use perftap_common::metric::SECONDS;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::rank::Rank;
 use perftap_common::recording::frame::{
-    Begin, Counter, Counts, Frame, Profile, Reading, RegionName, RegionTotal, Sample, Scope, Unit, Wait,
+    Begin, Counter, Counts, Frame, Profile, Reading, RegionName, RegionTotal, Sample, Scope, Span, Unit, Wait,
 };
 
 /// Samples, rows and table entries, of about 32 bytes each. Past this the stretch gets shorter.
@@ -31,12 +31,19 @@ struct Tick {
     regions: Vec<RegionTotal>,
     /// Samples, by their number since the start, with their regions.
     placed: Vec<(u64, u32)>,
+    spans: Vec<Span>,
+    spans_left_out: u64,
 }
 
 impl Tick {
     fn items(&self) -> usize {
         let readings: usize = self.regions.iter().map(|total| 2 + total.readings.len()).sum();
-        8 + self.samples.len() + self.waits.len() + 2 * self.counts.rows.len() + readings + self.placed.len()
+        8 + self.samples.len()
+            + self.waits.len()
+            + 2 * self.counts.rows.len()
+            + readings
+            + self.placed.len()
+            + self.spans.len()
     }
 }
 
@@ -83,6 +90,7 @@ pub struct History {
     thread_names: BTreeMap<(Pid, Tid), String>,
     region_names: Vec<RegionName>,
     region_counters: Option<Vec<Counter>>,
+    open_spans: Vec<Span>,
     ranks: BTreeMap<Pid, Rank>,
     caveats: Vec<String>,
     is_cut_short: bool,
@@ -104,6 +112,7 @@ impl History {
             thread_names: BTreeMap::new(),
             region_names: Vec::new(),
             region_counters: None,
+            open_spans: Vec::new(),
             ranks: BTreeMap::new(),
             caveats: Vec::new(),
             is_cut_short: false,
@@ -167,6 +176,9 @@ impl History {
                 tick.regions = regions.totals;
                 self.region_names.extend(regions.names);
                 self.region_counters = regions.counters.or(self.region_counters.take());
+            }
+            Frame::Spans(spans) => {
+                (tick.spans, self.open_spans, tick.spans_left_out) = (spans.ended, spans.open, spans.left_out)
             }
             Frame::Waits(waits) => tick.waits = waits,
             Frame::Ranks(ranks) => {

@@ -3,7 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 
 use perftap_common::recording::frame::{
-    Counts, Frame, Location, Profile, Reading, RegionTotal, Regions, Row, Sample, Scope, Thread, Unit, Wait,
+    Counts, Frame, Location, Profile, Reading, RegionTotal, Regions, Row, Sample, Scope, Span, Spans, Thread,
+    Unit, Wait,
 };
 
 use super::{History, State, Tick, held};
@@ -97,7 +98,9 @@ impl History {
             frames.extend((!waits.is_empty()).then_some(Frame::Waits(waits)));
             frames.push(Frame::Counts(self.counts(tick, &state, index == 0, &mut peak)));
         }
-        frames.extend((!self.region_names.is_empty()).then(|| Frame::Regions(self.regions(&state))));
+        if !self.region_names.is_empty() {
+            frames.extend([Frame::Regions(self.regions(&state)), Frame::Spans(self.spans())]);
+        }
         frames
             .extend((!self.ranks.is_empty()).then(|| Frame::Ranks(self.ranks.clone().into_iter().collect())));
         let cut = self.is_cut_short.then(|| {
@@ -136,6 +139,19 @@ impl History {
             agent_cpu_ns: state.agent_cpu_ns.saturating_sub(self.base.agent_cpu_ns),
             rows: state.readings.iter().filter_map(row).collect(),
             withdrawn: Vec::new(),
+        }
+    }
+
+    fn spans(&self) -> Spans {
+        let clip = |span: &Span| {
+            let [start_ns, end_ns] = [0, span.length_ns]
+                .map(|after_ns| (span.start_ns + after_ns).saturating_sub(self.base.elapsed_ns));
+            Span { start_ns, length_ns: end_ns - start_ns, ..*span }
+        };
+        Spans {
+            ended: self.ticks.iter().flat_map(|tick| &tick.spans).map(clip).collect(),
+            open: self.open_spans.iter().map(clip).collect(),
+            left_out: self.ticks.iter().map(|tick| tick.spans_left_out).sum(),
         }
     }
 

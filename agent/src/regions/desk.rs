@@ -32,7 +32,7 @@ const SWEEP_EVERY: u64 = 64;
 /// A sheet that has been handed out.
 pub struct Filed {
     pub sheet: Mapped,
-    process: ProcessId,
+    pub process: ProcessId,
     file_name: String,
 }
 
@@ -76,10 +76,10 @@ pub struct Register {
 pub type Shared = Arc<Mutex<Register>>;
 
 impl Register {
-    pub fn begin_survey(&mut self, panel: Panel, is_sampling: bool) {
+    pub fn begin_survey(&mut self, panel: Panel, start_ns: u64) {
         self.sweep();
         self.numbered += 1;
-        let survey = self.survey.insert(Survey::new(self.numbered, panel, is_sampling));
+        let survey = self.survey.insert(Survey::new(self.numbered, panel, start_ns));
         self.sheets.iter().for_each(|(number, filed)| survey.follow(*number, filed));
         if self.has_turned_away && self.sheets.len() == MOST_SHEETS {
             survey.note_missed_thread();

@@ -10,7 +10,7 @@
 //! | job | `lane`, `tally` | Finds the agent and follows its windows; reads the counters at each edge |
 //! | both | `sheet`, `wire` | The shared memory, and the socket over which it and the counters are handed out |
 //! | agent | `desk` | Answers on that socket, from the moment that some thread asks |
-//! | agent | `survey`, `gauges`, `tracks` | One window's tree; its counters; the region of each sample |
+//! | agent | `survey`, `gauges`, `tracks`, `spans` | One window's tree; its counters; the region of each sample; single calls |
 
 pub mod desk;
 mod gauges;
@@ -20,6 +20,7 @@ pub mod local;
 pub mod ranges;
 mod sheet;
 mod shortcut;
+mod spans;
 pub mod survey;
 mod tally;
 mod tracks;

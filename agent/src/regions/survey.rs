@@ -10,12 +10,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use perftap_common::clock;
 use perftap_common::process::Tid;
-use perftap_common::recording::frame::{Counter, Frame, RegionName, RegionTotal, Regions};
+use perftap_common::recording::frame::{Counter, Frame, RegionName, RegionTotal, Regions, Span};
 
 use super::desk::{Filed, MOST_SHEETS};
 use super::gauges::Gauges;
 pub use super::gauges::Panel;
 use super::sheet::{MAX_DEPTH, MAX_PATHS, Node, ROOT, Sheet};
+use super::spans::Calls;
 use super::tracks::{Place, Tracks};
 use crate::collect::Sampled;
 
@@ -60,6 +61,7 @@ impl Found {
 #[derive(Default)]
 struct Tree {
     regions: HashMap<RegionName, u32>,
+    parents: Vec<Option<u32>>,
     unwritten: Vec<RegionName>,
     is_full: bool,
 }
@@ -74,6 +76,7 @@ impl Tree {
         }
         let region = self.regions.entry(name).or_insert_with_key(|name| {
             self.unwritten.push(name.clone());
+            self.parents.push(name.parent);
             count as u32
         });
         Found { region: Some(*region), is_folded: false }
@@ -111,8 +114,9 @@ pub struct Survey {
     settled: Totals,
     written: Totals,
     written_counters: Vec<Counter>,
-    /// Present if the window samples.
-    tracks: Option<Tracks>,
+    start_ns: u64,
+    tracks: Tracks,
+    calls: Calls,
     placed: Vec<(u64, u32)>,
     unplaced_samples: u64,
     has_folded: bool,
@@ -120,7 +124,7 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub fn new(turn: u64, panel: Panel, is_sampling: bool) -> Self {
+    pub fn new(turn: u64, panel: Panel, start_ns: u64) -> Self {
         Self {
             turn,
             panel,
@@ -129,7 +133,9 @@ impl Survey {
             settled: Totals::default(),
             written: Totals::default(),
             written_counters: Vec::new(),
-            tracks: is_sampling.then(Tracks::default),
+            start_ns,
+            tracks: Tracks::default(),
+            calls: Calls::default(),
             placed: Vec::new(),
             unplaced_samples: 0,
             has_folded: false,
@@ -174,7 +180,7 @@ impl Survey {
         add_head(&mut self.settled, &mut self.tree, followed, &filed.sheet, clock::monotonic_ns());
         (followed.baseline, followed.gauges) = (None, gauges);
         let (groups, leaders) = followed.gauges.grant();
-        Some(([&[self.turn, self.tracks.is_some().into()], &groups[..]].concat(), leaders))
+        Some(([&[self.turn], &groups[..]].concat(), leaders))
     }
 
     /// For a sheet whose process has ended, or become another program.
@@ -183,8 +189,13 @@ impl Survey {
         let mut settled = std::mem::take(&mut self.settled);
         self.has_folded |= self.add_sheet(&mut settled, number, filed, false) > 0;
         self.settled = settled;
-        if let Some((tracks, followed)) = self.tracks.as_mut().zip(self.followed.remove(&number)) {
-            tracks.extend(followed.gauges.tid, number, [(clock::monotonic_ns(), Place::Outside)]);
+        if let Some(followed) = self.followed.remove(&number) {
+            self.add_steps(
+                number,
+                filed,
+                followed.gauges.tid,
+                vec![(followed.alive_ns.max(followed.last_step_ns), Place::Outside)],
+            );
         }
     }
 
@@ -230,7 +241,7 @@ impl Survey {
 
     fn read_steps(&mut self, number: u64, filed: &Filed) {
         let sheet = &*filed.sheet;
-        let Some(followed) = self.followed.get_mut(&number).filter(|_| self.tracks.is_some()) else { return };
+        let Some(followed) = self.followed.get_mut(&number) else { return };
         let is_tallied = sheet.tallied_turn.load(Acquire) == self.turn;
         let (steps, is_cut) = if is_tallied {
             sheet.steps(&mut followed.steps_read, clock::monotonic_ns)
@@ -239,7 +250,7 @@ impl Survey {
         };
         // After the steps, so that we know every node that they name.
         self.read_nodes(number, sheet);
-        let Some((tracks, followed)) = self.tracks.as_mut().zip(self.followed.get_mut(&number)) else {
+        let Some(followed) = self.followed.get_mut(&number) else {
             return;
         };
         let before = match &followed.baseline {
@@ -251,15 +262,28 @@ impl Survey {
         followed.last_step_ns = steps.last().map_or(followed.last_step_ns, |(time_ns, _)| *time_ns);
         let place = |node| followed.nodes.get(&node).map_or(Place::Unknown, |found| found.place());
         let steps = steps.into_iter().map(|(time_ns, node)| (time_ns, place(node)));
-        tracks.extend(followed.gauges.tid, number, before.into_iter().chain(steps));
+        let (tid, steps) = (followed.gauges.tid, before.into_iter().chain(steps).collect());
+        self.add_steps(number, filed, tid, steps);
+    }
+
+    fn add_steps(&mut self, number: u64, filed: &Filed, tid: Tid, steps: Vec<(u64, Place)>) {
+        let lane = Span { pid: filed.process.pid, tid, lane: number as u32, ..Span::default() };
+        for (time_ns, place) in &steps {
+            let at = Span { start_ns: time_ns.saturating_sub(self.start_ns), ..lane };
+            match place {
+                Place::In(region) => self.calls.step(at, Some(*region), &self.tree.parents),
+                Place::Outside => self.calls.step(at, None, &self.tree.parents),
+                Place::Unknown => self.calls.forget(lane.lane),
+            }
+        }
+        self.tracks.extend(tid, number, steps);
     }
 
     /// `samples` are all that are left of those up to `horizon_ns`.
     pub fn place(&mut self, sheets: &BTreeMap<u64, Filed>, samples: &[Sampled], horizon_ns: u64) {
         sheets.iter().for_each(|(number, filed)| self.read_steps(*number, filed));
-        let Some(tracks) = &mut self.tracks else { return };
         for sample in samples {
-            for place in tracks.places(sample.tid, sample.time_ns) {
+            for place in self.tracks.places(sample.tid, sample.time_ns) {
                 match place {
                     Place::In(region) => self.placed.push((sample.number, region)),
                     Place::Unknown => self.unplaced_samples += 1,
@@ -267,7 +291,7 @@ impl Survey {
                 }
             }
         }
-        tracks.forget_until(horizon_ns);
+        self.tracks.forget_until(horizon_ns);
     }
 
     /// What has changed since the last call, but for the samples' regions.
@@ -293,14 +317,15 @@ impl Survey {
     }
 
     /// Completes what [`Survey::read`] gave, once the samples that go with it are placed.
-    pub fn frame(&mut self, mut regions: Regions) -> Option<Frame> {
+    pub fn frames(&mut self, mut regions: Regions) -> Vec<Frame> {
         regions.names = std::mem::take(&mut self.tree.unwritten);
         regions.set_samples(self.placed.drain(..));
         if !self.tree.regions.is_empty() && self.written_counters != self.panel.counters {
             self.written_counters.clone_from(&self.panel.counters);
             regions.counters = Some(self.panel.counters.clone());
         }
-        (regions != Regions::default()).then_some(Frame::Regions(regions))
+        let spans = self.calls.take(clock::monotonic_ns() - self.start_ns).map(Frame::Spans);
+        (regions != Regions::default()).then_some(Frame::Regions(regions)).into_iter().chain(spans).collect()
     }
 
     pub fn caveats(&self) -> Vec<String> {

@@ -15,14 +15,13 @@ use crate::kernel::held::Held;
 /// The agent's answer to a thread that joins a window.
 pub struct Grant {
     pub turn: u64,
-    logs: bool,
     /// Each group's width, and its leader unless it could not be opened.
     groups: Vec<(usize, Option<Held>)>,
 }
 
 impl Grant {
     pub fn of(answer: Message) -> Option<Self> {
-        let ([turn, logs], groups) = answer.words.split_first_chunk()?;
+        let (turn, groups) = answer.words.split_first()?;
         let mut leaders = answer.descriptors.into_iter();
         let group = |[width, id]: &[u64; 2]| {
             let width =
@@ -30,7 +29,7 @@ impl Grant {
             Some((width, if *id == 0 { None } else { Some(Held::new(leaders.next()?)?) }))
         };
         let groups = groups.as_chunks().0.iter().map(group).collect::<Option<_>>()?;
-        Some(Self { turn: *turn, logs: *logs != 0, groups }).filter(|grant| grant.width() <= MAX_WIDTH)
+        Some(Self { turn: *turn, groups }).filter(|grant| grant.width() <= MAX_WIDTH)
     }
 
     fn width(&self) -> usize {
@@ -105,9 +104,7 @@ impl Tally {
         };
         let calls = self.grant.leaders().flat_map(|leader| [leader; 3]).map(time_a_call);
         self.quickest_call_ns = calls.min().unwrap_or(0) / 2;
-        if self.grant.logs {
-            sheet.log(self.current(), clock::monotonic_ns());
-        }
+        sheet.log(self.current(), clock::monotonic_ns());
         sheet.step(None, self.current(), &self.now);
         self.read();
         sheet.step(None, self.current(), &self.now);
@@ -175,7 +172,7 @@ impl Tally {
     fn step(&mut self, sheet: &Sheet, from: Node, has_allocated: bool) {
         let (to, time_ns) = (self.current(), self.now[0]);
         sheet.step(Some(from), to, &self.now);
-        let has_new_page = self.grant.logs && to != from && sheet.log(to, time_ns);
+        let has_new_page = to != from && sheet.log(to, time_ns);
         if (has_allocated || has_new_page) && self.read() {
             // Wall time goes on, so that the children's never exceeds what their parent has had.
             self.now[0] = time_ns;

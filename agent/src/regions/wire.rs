@@ -26,8 +26,8 @@ const MAX_WORDS: usize = 4 + 2 * MAX_GROUPS;
 /// Asks for a sheet. The answer is its number, with its file.
 pub const SHEET: u64 = 1;
 
-/// With a sheet's number, asks to take part in its signal's turn. The answer is the turn, whether
-/// to log, and each group's width and id, with the leaders whose id is not 0.
+/// With a sheet's number, asks to take part in its signal's turn. The answer is the turn,
+/// and each group's width and id, with the leaders whose id is not 0.
 pub const JOIN: u64 = 2;
 
 /// With a sheet's number and its tripwire, says that the thread is about to enter that region. The

@@ -51,6 +51,7 @@ frames! {
     8 => Clock(ClockOffset),
     9 => Waits(Vec<Wait>),
     10 => Cause(String),
+    11 => Spans(Spans),
 }
 
 /// The first frame: who measured what, from when.
@@ -91,6 +92,16 @@ pub enum Unit {
     Bytes,
     /// Bytes held at one time, where the others are amounts that grow through a window.
     BytesHeld,
+}
+
+impl Unit {
+    pub fn symbol(self) -> &'static str {
+        match self {
+            Self::Events => "",
+            Self::Nanoseconds => "ns",
+            Self::Bytes | Self::BytesHeld => "bytes",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -299,6 +310,27 @@ pub struct Wait {
     /// How many waits began there.
     pub times: u64,
     pub blocked_ns: u64,
+}
+
+/// Single calls of regions, for a time line.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Spans {
+    pub ended: Vec<Span>,
+    /// As far as they have got. These take the place of the last such frame's.
+    pub open: Vec<Span>,
+    /// How many were too short to be kept.
+    pub left_out: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Span {
+    pub pid: Pid,
+    pub tid: Tid,
+    /// The spans of one lane nest.
+    pub lane: u32,
+    pub region: u32,
+    pub start_ns: u64,
+    pub length_ns: u64,
 }
 
 /// Additions to the file's tree of regions, whose entries are numbered from 0, and what has changed in it.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::codec::{Flaw, Frames, HeaderError};
 use super::frame::{
     Begin, ClockOffset, Counter, Counts, Ending, Frame, Location, Profile, Reading, RegionName, RegionTotal,
-    Regions, Scope, Source, Wait,
+    Regions, Scope, Source, Spans, Wait,
 };
 
 use crate::process::Pid;
@@ -56,6 +56,7 @@ pub struct RegionTree {
     pub totals: Vec<RegionTotal>,
     /// Places in the profile's samples, and a region that each is in.
     pub samples: Vec<(usize, u32)>,
+    pub spans: Spans,
 }
 
 impl Part {
@@ -112,6 +113,16 @@ impl Part {
             Frame::Profile(profile) => self.add_profile(profile)?,
             Frame::Counts(counts) => self.add_counts(counts)?,
             Frame::Regions(regions) => self.add_regions(regions)?,
+            Frame::Spans(new) => {
+                let RegionTree { names, spans, .. } = &mut self.regions;
+                new.ended
+                    .iter()
+                    .chain(&new.open)
+                    .all(|span| (span.region as usize) < names.len())
+                    .then_some(())?;
+                spans.ended.extend(new.ended);
+                (spans.open, spans.left_out) = (new.open, spans.left_out.saturating_add(new.left_out));
+            }
             Frame::Ranks(ranks) => self.ranks.extend(ranks),
             Frame::Clock(clock) => self.clock = Some(clock),
             Frame::Cause(cause) => self.cause = Some(cause),

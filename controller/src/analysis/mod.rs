@@ -1,7 +1,9 @@
 //! Turns the files of a window into the model. It touches no file, process or shared memory.
 #![forbid(unsafe_code)]
 
+pub mod calls;
 mod counters;
+pub mod diff;
 pub mod hotness;
 mod metrics;
 mod model;
@@ -18,10 +20,13 @@ use std::collections::BTreeMap;
 
 use perftap_common::recording::part::Part;
 
-use crate::reading::Recorded;
+use crate::reading::{Recorded, RecordedPart};
 use crate::symbols::Names;
 
 pub fn window(mut recorded: Recorded, names: &Names) -> Window {
+    let (blocks, cpu_samples) =
+        (recorded.merged.blocks.drain().collect(), recorded.merged.cpu_samples.clone().into_iter().collect());
+    let timelines = recorded.parts.iter_mut().map(timeline).collect();
     let (profile, blocked, unnamed) = stacks::profiles(std::mem::take(&mut recorded.merged), names);
     let recorded = &recorded;
     let parts: Vec<_> = recorded.parts.iter().map(|recorded| &recorded.part).collect();
@@ -40,7 +45,7 @@ pub fn window(mut recorded: Recorded, names: &Names) -> Window {
     let mut window = Window {
         number: recorded.number,
         session: first.map(|begin| begin.session.clone()).unwrap_or_default(),
-        label: first.and_then(|begin| begin.label.clone()),
+        label: recorded.label.clone().or_else(|| first?.label.clone()),
         start_unix_ns,
         duration_ns: start_unix_ns.zip(end_unix_ns).map(|(start, end)| end - start),
         start_skew_ns: cpu_skew_ns
@@ -56,6 +61,11 @@ pub fn window(mut recorded: Recorded, names: &Names) -> Window {
         lost_samples: parts.iter().fold(0, |sum, part| sum.saturating_add(part.lost_samples)),
         profile,
         blocked,
+        timelines,
+        blocks,
+        cpu_samples,
+        calls_left_out: parts.iter().fold(0, |sum, part| sum.saturating_add(part.regions.spans.left_out)),
+        is_being_written: recorded.parts.iter().any(|recorded| recorded.is_being_written),
         ranks: None,
         hosts,
         skew_doubt_ns,
@@ -80,6 +90,25 @@ pub fn window(mut recorded: Recorded, names: &Names) -> Window {
     let mut seen = std::collections::HashSet::new();
     window.warnings = all.filter(|warning| seen.insert(warning.clone())).collect();
     window
+}
+
+fn timeline(RecordedPart { part, digest, .. }: &mut RecordedPart) -> Timeline {
+    let spans = [std::mem::take(&mut part.regions.spans.ended), std::mem::take(&mut part.regions.spans.open)]
+        .concat();
+    Timeline {
+        host: part.begin.host.clone(),
+        start_unix_ns: part.begin.start_unix_ns,
+        threads: part.profile.threads.iter().map(|thread| (thread.pid, thread.tid)).collect(),
+        moments: std::mem::take(&mut digest.moments),
+        region_names: part
+            .regions
+            .names
+            .iter()
+            .filter(|_| !spans.is_empty())
+            .map(|region| region.name.clone())
+            .collect(),
+        spans,
+    }
 }
 
 /// How many hosts there are, and how far apart two of their clocks can be.

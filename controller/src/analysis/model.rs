@@ -5,10 +5,10 @@ use std::sync::Arc;
 use perftap_common::metric;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::WindowNumber;
-pub use perftap_common::recording::frame::{Missing, MissingStatus, Source, Unit};
+pub use perftap_common::recording::frame::{Missing, MissingStatus, Source, Span, Unit};
 pub use perftap_common::spec::Rate;
 
-pub use crate::merge::{Amount, Node, Site};
+pub use crate::merge::{Amount, BLOCKS, Moment, Node, Site};
 
 pub struct Window {
     pub number: WindowNumber,
@@ -35,6 +35,14 @@ pub struct Window {
     pub profile: Profile,
     /// The stacks that threads blocked in: how often, and for how many nanoseconds.
     pub blocked: Profile,
+    /// One for each of the series; they have samples and spans only if it was read with its moments.
+    pub timelines: Vec<Timeline>,
+    /// The weight of each node in each stretch, if it was read with its blocks.
+    pub blocks: Vec<((u32, u8), u64)>,
+    pub cpu_samples: Vec<(u32, u64)>,
+    /// Calls of regions that are in the totals, but too short for a time line.
+    pub calls_left_out: u64,
+    pub is_being_written: bool,
     pub ranks: Option<Ranks>,
     pub hosts: usize,
     /// What made it open itself.
@@ -96,6 +104,25 @@ pub struct Series {
     pub start_ns: u64,
     pub end_ns: Vec<u64>,
     pub counters: Vec<(String, Vec<u64>)>,
+}
+
+impl Series {
+    /// Each one's start and end.
+    pub fn intervals(&self) -> impl Iterator<Item = (u64, u64)> {
+        [self.start_ns].into_iter().chain(self.end_ns.iter().copied()).zip(self.end_ns.iter().copied())
+    }
+}
+
+/// One agent's samples and calls of regions. Times are from its own start.
+pub struct Timeline {
+    pub host: String,
+    pub start_unix_ns: u64,
+    /// By [`Moment::thread`].
+    pub threads: Vec<(Pid, Tid)>,
+    pub moments: Vec<Moment>,
+    /// By [`Span::region`].
+    pub region_names: Vec<String>,
+    pub spans: Vec<Span>,
 }
 
 pub struct Sampling {
@@ -196,7 +223,7 @@ pub struct Code {
 
 /// One instruction.
 pub struct Place {
-    /// Innermost first, and never empty.
+    /// Innermost first, and never empty. All but the last were inlined.
     pub frames: Vec<Frame>,
     pub line: Option<(String, u32)>,
 }
@@ -236,7 +263,6 @@ pub struct Function {
 pub struct Frame {
     /// Its place in [`Code::functions`].
     pub function: usize,
-    pub is_inlined: bool,
 }
 
 pub fn value(counters: &[Counter], name: &str) -> Option<u64> {
@@ -250,6 +276,10 @@ pub fn cpu_ns(counters: &[Counter]) -> Option<u64> {
 }
 
 impl Window {
+    pub fn unit_of(&self, counter: &str) -> Unit {
+        self.counters.iter().find(|known| known.name == counter).map_or(Unit::Events, |counter| counter.unit)
+    }
+
     /// Outermost first.
     pub fn path<'a>(&'a self, region: &'a Region) -> Vec<&'a str> {
         let line = std::iter::successors(Some(region), |region| Some(&self.regions[region.parent?]));
@@ -263,7 +293,22 @@ impl Window {
     }
 }
 
+impl Function {
+    /// What it is known by in another build, whose module may have another name. Only what stands
+    /// in for a name, such as `[unknown]`, keeps its module.
+    pub fn identity(&self) -> (&str, &str) {
+        (&self.name, if self.name.starts_with('[') && self.name != self.module { &self.module } else { "" })
+    }
+}
+
 impl Process {
+    pub fn title(&self) -> String {
+        self.rank.map_or_else(
+            || self.command.clone(),
+            |rank| format!("{} (rank {rank} on {})", self.command, self.host),
+        )
+    }
+
     pub fn samples(&self) -> u64 {
         self.threads.iter().map(|thread| thread.samples).sum()
     }

@@ -11,7 +11,7 @@ use super::model::{Amount, Code, Frame, Function, Place, Profile, Sampling, Site
 use crate::merge::{Merged, Table};
 use crate::symbols::Names;
 
-pub const UNKNOWN: &str = "[unknown]";
+const UNKNOWN: &str = "[unknown]";
 
 /// The least that any agent could sample.
 pub fn sampling(parts: &[&Part]) -> Option<Sampling> {
@@ -35,14 +35,12 @@ pub fn profiles(merged: Merged, names: &Names) -> (Profile, Profile, Vec<String>
     });
     let unnamed = unnamed.collect();
     let mut functions = Table::default();
-    // All but the last of the names were inlined.
     let mut frames = |names: &[&str], module: &str, is_jit| {
-        let frame = |(depth, name): (usize, &&str)| Frame {
+        let frame = |name: &&str| Frame {
             function: functions.number(Function { name: (*name).into(), module: module.into(), is_jit })
                 as usize,
-            is_inlined: depth + 1 < names.len(),
         };
-        names.iter().enumerate().map(frame).collect()
+        names.iter().map(frame).collect()
     };
     let place = |location: &Location| match location {
         Location::Native { module, offset } => {

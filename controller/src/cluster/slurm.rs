@@ -67,9 +67,10 @@ impl Job {
             }
             [[_, state, _]] => format!("job {id} has ended ({state}); {report}"),
             _ => {
-                return Err(
-                    Failure::Usage(format!("{id} is several jobs; name one, as in {id}_0 or {id}+0")).into()
-                );
+                return Err(Failure::Usage(format!(
+                    "{id} is several jobs; name one, as in {id}_0 or {id}+0"
+                ))
+                .into());
             }
         };
         Err(Failure::NoSession(absence).into())

@@ -3,7 +3,9 @@
 mod across;
 mod attach;
 mod control;
+mod diff;
 mod doctor;
+mod export;
 mod inspect;
 mod list;
 mod record;
@@ -36,7 +38,9 @@ pub fn dispatch(command: Command) -> Outcome {
         Command::Status(status) => inspect::status(&status),
         Command::Clean(everywhere) => inspect::clean(&everywhere),
         Command::Report(report) => report::report(&report),
-        Command::Export(export) => report::export(&export),
+        Command::Export(export) => export::export(&export),
+        Command::Diff(diff) => diff::diff(&diff),
+        Command::Top(which) => crate::top::top(&which),
         Command::List(list) => list::list(&list),
         Command::Doctor(format) => doctor::doctor(format),
         Command::LibPath(arguments) => lib_path(&arguments),

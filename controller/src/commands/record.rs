@@ -2,8 +2,6 @@
 
 use std::io::{self, Read};
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
@@ -49,12 +47,8 @@ pub fn record(record: &Record) -> Outcome {
 
 fn for_a_time(start: &Start) -> Outcome {
     start.when.check()?;
-    let interrupted = Arc::new(AtomicBool::new(false));
-    // The first Ctrl-C closes the window early and prints it; a second ends us.
-    signal_hook::flag::register_conditional_default(libc::SIGINT, Arc::clone(&interrupted))?;
-    signal_hook::flag::register(libc::SIGINT, Arc::clone(&interrupted))?;
-
-    let is_cancelled = || interrupted.load(Ordering::Relaxed);
+    // Ctrl-C closes the window early and prints it.
+    let is_cancelled = console::watch_for_interrupt()?;
     if let Some(spread) = spread(&start.control, sessions::LAUNCH_GRACE)? {
         return spread.record(start, is_cancelled);
     }

@@ -8,8 +8,8 @@ use crate::units::{amount, plural, time};
 
 const OUTLIERS: usize = 4;
 
-/// Some lines for below the window's title.
-pub fn headline(window: &Window) -> Vec<String> {
+/// Some sentences for below the window's title.
+pub fn headlines(window: &Window) -> Vec<String> {
     let ranks = window.ranks.as_ref();
     if ranks.is_none_or(|ranks| ranks.each.len() < 2 && ranks.expected.unwrap_or(1) < 2) && window.hosts < 2 {
         return Vec::new();
@@ -27,17 +27,13 @@ pub fn headline(window: &Window) -> Vec<String> {
         .start_skew_ns
         .map(|skew_ns| format!(", start skew {}{trust}", time(skew_ns)))
         .unwrap_or_default();
-    let mut lines = text::wrapped(
-        "  ",
-        &format!("{}{}{skew}", who.unwrap_or_default(), plural(window.hosts, "node", "nodes")),
-    );
+    let mut lines =
+        vec![format!("{}{}{skew}", who.unwrap_or_default(), plural(window.hosts, "node", "nodes"))];
     let outliers = ranks.map_or(&[][..], |ranks| &ranks.outliers);
-    lines.extend(
-        outliers.iter().take(OUTLIERS).flat_map(|outlier| text::wrapped("  ", &verdict(window, outlier))),
-    );
+    lines.extend(outliers.iter().take(OUTLIERS).map(|outlier| verdict(window, outlier)));
     lines.extend(
         (outliers.len() > OUTLIERS)
-            .then(|| format!("  and {} more outliers, which --json lists", outliers.len() - OUTLIERS)),
+            .then(|| format!("and {} more outliers, which --json lists", outliers.len() - OUTLIERS)),
     );
     lines
 }

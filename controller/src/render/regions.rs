@@ -7,15 +7,18 @@ use crate::units::{amount, count, time};
 const NAME_WIDTH: usize = 24;
 const DEEPEST_INDENT: usize = 12;
 
-/// The `most` longest regions, each below its parent.
-pub fn render(window: &Window, most: usize, style: Style) -> Vec<String> {
-    let Some(first) = window.regions.first() else { return Vec::new() };
+/// In the order of the outline.
+pub fn longest(window: &Window, most: usize) -> impl Iterator<Item = &Region> {
     // A parent lasts at least as long as its children and comes before them, so it is kept if they are.
     let mut shown: Vec<usize> = (0..window.regions.len()).collect();
     shown.sort_by_key(|index| std::cmp::Reverse(window.regions[*index].wall_ns));
     shown.truncate(most);
     shown.sort_unstable();
+    shown.into_iter().map(|index| &window.regions[index])
+}
 
+pub fn render(window: &Window, most: usize, style: Style) -> Vec<String> {
+    let Some(first) = window.regions.first() else { return Vec::new() };
     let measured = || first.counters.iter().filter(|counter| counter.outcome.is_ok());
     let of_unit = |unit| measured().find(|counter| counter.unit == unit);
     let columns: Vec<&Counter> = [Unit::Nanoseconds, Unit::Events].into_iter().filter_map(of_unit).collect();
@@ -33,7 +36,7 @@ pub fn render(window: &Window, most: usize, style: Style) -> Vec<String> {
             .chain(counters)
             .collect()
     };
-    let rows = shown.iter().map(|index| row(&window.regions[*index]));
+    let rows = longest(window, most).map(row);
     let total = window.regions.len();
     let some = if total > most { format!("{most} of {}; ", count(total as u64)) } else { String::new() };
     let mut lines =

@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use super::text::printable;
-use crate::analysis::{Function, Window};
+use super::{CUT, qualified};
+use crate::analysis::Profile;
+use crate::render::text::printable;
 
-/// Stands where the root of a cut stack would be, so that it is not drawn as if it were whole.
-const CUT: &str = "[truncated]";
-
-pub fn write(windows: &[Window], out: &mut dyn Write) -> io::Result<()> {
+pub fn write<'a>(profiles: impl Iterator<Item = &'a Profile>, out: &mut dyn Write) -> io::Result<()> {
     let mut lines: BTreeMap<String, u64> = BTreeMap::new();
-    for profile in windows.iter().map(|window| &window.profile) {
-        let names: Vec<String> = profile.code.functions.iter().map(function).collect();
+    for profile in profiles {
+        let names: Vec<String> =
+            profile.code.functions.iter().map(|function| field(&qualified(function))).collect();
         for (stack, amount) in &profile.stacks {
             let thread = field(&profile.code.thread_names[stack.thread_name as usize]);
             let frames = profile
@@ -29,16 +28,6 @@ pub fn write(windows: &[Window], out: &mut dyn Write) -> io::Result<()> {
         }
     }
     lines.iter().try_for_each(|(stack, weight)| writeln!(out, "{stack} {weight}"))
-}
-
-/// The format has no place for a module, so one is named where the function is not.
-fn function(function: &Function) -> String {
-    match function.name.as_str() {
-        "[unknown]" if function.module != function.name => {
-            field(&format!("[unknown in {}]", function.module))
-        }
-        name => field(name),
-    }
 }
 
 fn field(name: &str) -> String {
