@@ -2,16 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::condition::Condition;
 use crate::cpus::Cpus;
 use crate::event::{self, Event};
-use crate::metric::{Metric, OFF_CPU};
+use crate::metric::Metric;
 
 const DEFAULT_COUNTERS: &str =
     "task-clock,page-faults,context-switches,cpu-migrations,cycles,instructions,branch-misses,cache-misses";
 
 /// Just off 1000, so that samples do not fall in step with a job's own timers.
-pub const DEFAULT_RATE: Rate = Rate::Hertz(999);
+const DEFAULT_RATE: Rate = Rate::Hertz(999);
 
 const MAX_HERTZ: u64 = 100_000;
 
@@ -30,7 +29,6 @@ pub struct Spec {
     /// `None` for counters only.
     pub rate: Option<Rate>,
     pub stack_bytes: u32,
-    pub off_cpu: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,13 +49,12 @@ impl Default for Spec {
             sample_event: event::parse_event("cpu-clock").expect("cpu-clock is known"),
             rate: Some(DEFAULT_RATE),
             stack_bytes: 32 * 1024,
-            off_cpu: false,
         }
     }
 }
 
 /// What a user asked to be different from a spec.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub struct Changes {
     /// One set, or several to take in turn; none leaves the counters as they are.
     pub sets: Vec<Vec<Event>>,
@@ -67,7 +64,6 @@ pub struct Changes {
     pub hertz: Option<u64>,
     pub period: Option<u64>,
     pub stack_bytes: Option<u32>,
-    pub off_cpu: bool,
 }
 
 impl Spec {
@@ -91,7 +87,6 @@ impl Spec {
             sample_event: changes.sample_event.clone().unwrap_or_else(|| self.sample_event.clone()),
             rate,
             stack_bytes: changes.stack_bytes.unwrap_or(self.stack_bytes),
-            off_cpu: changes.off_cpu || self.off_cpu,
         }
     }
 
@@ -101,8 +96,7 @@ impl Spec {
 
     /// The names that a metric may use without their being looked up.
     pub fn counter_names(&self) -> Vec<&str> {
-        let events = self.sets().flatten().map(|event| event.name.as_str());
-        events.chain(OFF_CPU.into_iter().filter(|_| self.off_cpu)).collect()
+        self.sets().flatten().map(|event| event.name.as_str()).collect()
     }
 
     /// What the window with this `turn` measures: one set, and the events that its metrics need.
@@ -110,23 +104,6 @@ impl Spec {
         let mut counters = self.sets().nth(turn % (1 + self.later_sets.len())).cloned().unwrap_or_default();
         add_missing(&mut counters, self.metrics.iter().flat_map(Metric::events));
         Self { counters, later_sets: Vec::new(), ..self.clone() }
-    }
-
-    /// What is measured while a trigger waits: for a flight recorder a window's worth, and in any
-    /// case what the condition names.
-    pub fn for_watching(&self, condition: Option<&Condition>, is_recorded: bool) -> Self {
-        let names = condition.map(Condition::names).unwrap_or_default();
-        let mut spec = self.for_window(0);
-        if !is_recorded {
-            let off_cpu = names.iter().any(|name| OFF_CPU.contains(&name.as_str()));
-            spec = Self { counters: Vec::new(), rate: None, stack_bytes: 0, off_cpu, ..spec };
-        }
-        let known = |name: &String| self.sets().flatten().find(|event| event.name == *name).cloned();
-        add_missing(
-            &mut spec.counters,
-            names.iter().filter_map(|name| known(name).or_else(|| event::parse_event(name).ok())),
-        );
-        spec
     }
 }
 

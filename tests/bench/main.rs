@@ -2,15 +2,12 @@
 //!
 //!     cargo run --release -p perftap-tests --bin bench [NAME...]
 
-mod regions;
-mod scale;
-
 use std::fs;
 use std::time::{Duration, Instant};
 
 use perftap_tests::*;
 
-const BENCHMARKS: [(&str, fn()); 12] = [
+const BENCHMARKS: [(&str, fn()); 8] = [
     ("idle", idle),
     ("script", script),
     ("programs", real_programs),
@@ -19,10 +16,6 @@ const BENCHMARKS: [(&str, fn()); 12] = [
     ("amdsys", amdsys),
     ("windows", windows),
     ("hour", hour),
-    ("regions", regions::cost),
-    ("skew", scale::skew),
-    ("agents", scale::agents),
-    ("merging", scale::merging),
 ];
 
 fn main() {
