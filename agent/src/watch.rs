@@ -13,12 +13,12 @@ use perftap_common::recording::frame::Ending;
 use perftap_common::settings::Settings;
 
 use crate::collect::tree::Tree;
-use crate::{coverage, handover};
 use crate::diagnostics::note;
 use crate::kernel::{Kernel, attr, current_tid, seccomp};
 use crate::mailbox::{MAILBOX, Request};
 use crate::seat::Seat;
 use crate::window::{Opening, Window};
+use crate::{coverage, handover};
 
 /// A timed window runs its full length from when it opens, unless opening took longer than this.
 const OPENING_ALLOWANCE_NS: u64 = 1_000_000_000;

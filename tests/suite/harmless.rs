@@ -129,7 +129,9 @@ fn an_open_window_passes_to_the_daemon_that_survives() {
 fn an_open_window_passes_to_a_daemon_that_is_slow_to_join() {
     if have_program("strace") {
         // As on a crowded machine, its agent takes longer to appear than any child stays young.
-        window_passes_on("strace -f -o /dev/null -e trace=close_range -e inject=close_range:delay_enter=400ms");
+        window_passes_on(
+            "strace -f -o /dev/null -e trace=close_range -e inject=close_range:delay_enter=400ms",
+        );
     }
 }
 
