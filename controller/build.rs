@@ -24,7 +24,7 @@ fn main() {
     let (agent, common) = (variable("DEP_PERFTAP_AGENT_DIR"), variable("DEP_PERFTAP_COMMON_DIR"));
     let (out, target) = (variable("OUT_DIR"), variable("TARGET"));
     let root = env::var_os("PERFTAP_LIBRARY_BUILD_DIR").map_or_else(|| out.join("preload"), PathBuf::from);
-    for source in [&agent, &common] {
+    for source in [&agent.join("src"), &agent.join("include"), &agent.join("Cargo.toml"), &common] {
         println!("cargo::rerun-if-changed={}", source.display());
     }
 
@@ -61,6 +61,7 @@ fn main() {
     assert!(status.success(), "the preloaded library did not build");
     let built = root.join("target").join(target).join("release/libperftap.so");
     fs::copy(built, out.join("libperftap.so")).expect("the library was built");
+    fs::copy(agent.join("include/perftap.h"), out.join("perftap.h")).expect("the agent has its header");
 }
 
 fn manifest(agent: &Path, common: &Path) -> String {
@@ -85,6 +86,10 @@ perftap-common = {{ path = {common:?} }}
 lto = true
 codegen-units = 1
 strip = "debuginfo"
+
+# Nothing in it is on a hot path.
+[profile.release.package.perftap-common]
+opt-level = "s"
 
 [workspace]
 "#

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use perftap_common::control::{Board, Error, Member, Shm, Slot, exited};
+use perftap_common::control::{Board, Error, Member, Session, Shm, Slot, exited};
 use perftap_common::name::Segment;
 use perftap_common::process::{self, Pid, ProcessId};
-use perftap_common::settings::{Launch, Settings};
+use perftap_common::rank::Rank;
+use perftap_common::settings::{Launch, Settings, Variables};
 
 use crate::mailbox::{MAILBOX, Request};
 
@@ -41,14 +42,19 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
     if near.iter().any(|member| member.slot.process.pid == me && member.slot.process.is_running()) {
         return Coverage::Uncovered;
     }
-    if near.iter().any(|member| member.slot.process.pid == parent && member.is_serving()) {
+    // A new rank gets an agent of its own, whoever is above it.
+    let number = |rank: Option<Rank>| rank.map(|rank| rank.number);
+    let rank = number(Rank::of_process(me));
+    let covers =
+        |member: &Member| member.is_serving() && (rank.is_none() || rank == number(member.slot.rank));
+    if near.iter().any(|member| member.slot.process.pid == parent && covers(member)) {
         return Coverage::Covered;
     }
     let Some(this) = ProcessId::current().filter(|_| launch.is_none_or(|launch| launch.is_in_reach())) else {
         return Coverage::Barred;
     };
     let above = above(this, launch);
-    if members(&|slot| above.contains(&slot.process)).iter().any(Member::is_serving) {
+    if members(&|slot| above.contains(&slot.process)).iter().any(covers) {
         Coverage::Covered
     } else if above.iter().chain([&this]).any(|process| exited::is_marked(segment, *process)) {
         Coverage::Barred
@@ -59,7 +65,7 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
 
 /// The processes whose agents would list `process`: its ancestors, and the launched process if
 /// that can still know it as an orphan.
-fn above(process: ProcessId, launch: Option<Launch>) -> Vec<ProcessId> {
+pub fn above(process: ProcessId, launch: Option<Launch>) -> Vec<ProcessId> {
     let mut above: Vec<ProcessId> = process::ancestors(process.pid).collect();
     let adopts = |launch: &Launch| {
         launch.process != process
@@ -71,10 +77,24 @@ fn above(process: ProcessId, launch: Option<Launch>) -> Vec<ProcessId> {
     above
 }
 
-/// Whether one of `members` is a working agent above `process`.
-pub fn is_covered_by(members: &[Member], process: ProcessId, launch: Option<Launch>) -> bool {
-    let above = above(process, launch);
-    members.iter().any(|member| member.is_serving() && above.contains(&member.slot.process))
+/// The agents of this user's sessions that cover this process: the nearest first, and of two for one
+/// process the one inside it.
+pub fn nearest_agents() -> Vec<(Session, Member)> {
+    let sessions = Session::all_live();
+    let Some(me) = ProcessId::current().filter(|_| !sessions.is_empty()) else { return Vec::new() };
+    let line = [vec![me], above(me, Variables::of_this_process().launch())].concat();
+    let nearness = |member: &Member| {
+        let distance = line.iter().position(|process| *process == member.slot.process)?;
+        member.is_serving().then_some((distance, member.slot.is_sitting_out, member.slot.outside))
+    };
+    let nearest = |session: Session| {
+        let members = session.members.iter().filter_map(|member| Some((nearness(member)?, member.clone())));
+        let (nearness, member) = members.min_by_key(|((distance, sits_out, _), _)| (*sits_out, *distance))?;
+        Some((nearness, session, member))
+    };
+    let mut found: Vec<_> = sessions.into_iter().filter_map(nearest).collect();
+    found.sort_by_key(|(nearness, ..)| *nearness);
+    found.into_iter().map(|(_, session, member)| (session, member)).collect()
 }
 
 /// Sleeps for as long as this process is covered. Returns whether it is then to have an agent.

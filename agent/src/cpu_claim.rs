@@ -38,8 +38,7 @@ impl CpuClaim {
             .map_err(|error| format!("cannot claim the CPUs in {SHM_DIRECTORY}: {error}"))?;
         // Someone who may not measure CPUs must not be able to keep them from others.
         let is_open_to_all = kernel.sysctl("perf_event_paranoid").is_some_and(|level| level <= 0);
-        let others = fs::read_dir(SHM_DIRECTORY).into_iter().flatten().flatten().map(|entry| entry.path());
-        for path in others.filter(|path| *path != claim.path && is_claim(path)) {
+        for path in claims().filter(|path| *path != claim.path) {
             let Some((uid, held, holder)) = read(&path) else { continue };
             let taken = &held & wanted;
             if !taken.is_empty() && (is_open_to_all || uid == 0 || uid == geteuid().as_raw()) {
@@ -71,8 +70,16 @@ impl Drop for CpuClaim {
     }
 }
 
-fn is_claim(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PREFIX.as_bytes()))
+fn claims() -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(SHM_DIRECTORY).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()))
+        .map(|entry| entry.path())
+}
+
+/// Removes the claims of agents that were killed.
+pub fn sweep_cpu_claims() {
+    claims().for_each(|path| drop(read(&path)));
 }
 
 fn lock_directory() -> Option<Flock<File>> {

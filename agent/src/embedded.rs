@@ -4,36 +4,26 @@ use std::path::PathBuf;
 use std::sync::Once;
 use std::time::Duration;
 
+use perftap_common::control::{Member, Session};
 use perftap_common::name::SessionName;
-use perftap_common::process::ProcessId;
+use perftap_common::process::{Pid, ProcessId};
 use perftap_common::settings::{self, Settings, Variables};
 
 use crate::launch::{self, Failure, Role, Started};
 use crate::mailbox::{MAILBOX, Request};
-
-/// Why an agent did not start. The program itself is unharmed and can go on without one.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// The session's name, or a `PERFTAP_` variable, cannot be used.
-    #[error("{0}")]
-    Setting(String),
-    /// The program has started an [`Agent`] that is still running.
-    #[error("this program has started an agent already; drop that one first")]
-    AlreadyRunning,
-    /// The system refused something that the agent needs, such as a thread or shared memory.
-    #[error("{0}")]
-    System(String),
-}
+use crate::{Error, coverage, regions};
 
 /// A running agent. It measures this process and its descendants whenever its session says so.
 ///
-/// Dropping it closes an open window and ends its thread, and so does the program's end. If
-/// `perftap run` has already given the process an agent in the same session, that one carries on.
+/// Dropping it closes an open window and ends its thread, and so does the program's end.
+///
+/// A process has one agent. If `perftap run` or `perftap attach` has given it one, that one carries
+/// on in its own session. So does one of the same session in a process above this one.
 #[derive(Debug)]
 #[must_use = "the agent ends when it is dropped"]
 pub struct Agent {
-    has_thread: bool,
+    /// What our own thread was started with, if there is one.
+    settings: Option<Settings>,
 }
 
 impl Agent {
@@ -49,13 +39,21 @@ impl Agent {
 
     /// False once `perftap exit` has ended this agent's thread.
     pub fn is_running(&self) -> bool {
-        !self.has_thread || MAILBOX.has_agent()
+        self.settings.is_none() || MAILBOX.has_agent()
+    }
+
+    /// Starts the thread again, after it has had to step aside.
+    #[cfg(feature = "preload")]
+    pub(crate) fn resume(&self) {
+        if let Some((settings, process)) = self.settings.clone().zip(ProcessId::current()) {
+            let _ = launch::start(settings, process, Role::Inside);
+        }
     }
 }
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        if self.has_thread {
+        if self.settings.is_some() {
             MAILBOX.ask(Request::Leave);
         }
     }
@@ -97,9 +95,18 @@ impl Builder {
         if let Some(fault) = settings.faults.first() {
             return Err(Error::Setting(fault.clone()));
         }
+        if MAILBOX.has_agent() {
+            return Err(Error::AlreadyRunning);
+        }
+        let will_do = |(session, member): &(Session, Member)| {
+            member.slot.process.pid == Pid::current() || session.segment == settings.segment
+        };
+        if coverage::nearest_agents().iter().any(will_do) {
+            return Ok(Agent { settings: None });
+        }
         let started = ProcessId::current()
             .ok_or(Failure::NoProc)
-            .and_then(|process| launch::start(settings, process, Role::Inside))
+            .and_then(|process| launch::start(settings.clone(), process, Role::Inside))
             .map_err(|failure| match failure {
                 Failure::AlreadyRunning => Error::AlreadyRunning,
                 other => Error::System(other.to_string()),
@@ -107,6 +114,7 @@ impl Builder {
         static AT_EXIT: Once = Once::new();
         // SAFETY: the handler takes nothing, and returns.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(launch::end_with_job) });
-        Ok(Agent { has_thread: started == Started::Serving })
+        regions::look_for_agent();
+        Ok(Agent { settings: (started == Started::Serving).then_some(settings) })
     }
 }

@@ -8,18 +8,22 @@ use crate::collect::code::Address;
 use crate::collect::code::image::{Image, Source};
 use crate::collect::code::jit::Functions;
 use crate::collect::code::space::Space;
-use crate::collect::record::{Backlog, Layout, Record, Sample, Task, Words};
+use crate::collect::record::{Front, Record, Sample, Task};
 use crate::collect::unwind::{self, Code, Place, Step};
+use crate::sampler::bytes::{Backlog, Words};
+use crate::sampler::record::Layout;
 
-/// The first two bytes choose the layout and where the ring wraps.
+/// The first bytes choose the layout and where the ring wraps.
 pub fn ring(bytes: &[u8]) {
-    let [layout, wrap, bytes @ ..] = bytes else { return };
-    let layout = Layout { period: layout & 1 != 0, registers: usize::from(layout >> 1) % 32 };
+    let [low, high, registers, wrap, bytes @ ..] = bytes else { return };
+    let fields = u16::from_le_bytes([*low, *high]).into();
+    let layout = Layout { fields, registers: (*registers).into(), fixed_period: None };
     let (mut wrap, mut rest, mut scratch) = (usize::from(*wrap) * 8, bytes, Vec::new());
     loop {
         let backlog = Backlog(rest.split_at(wrap.min(rest.len())).into());
-        let Some(front) = backlog.front() else { break };
-        let record = backlog.bytes(front, &mut scratch);
+        assert!(backlog.unwrapped(&mut scratch).iter().map(|run| run.len()).sum::<usize>() <= rest.len());
+        let Some(front) = Front::of(backlog) else { break };
+        let record = backlog.bytes(front.length, &mut scratch);
         assert_eq!(record, &rest[..front.length]);
         Record::decode(record, layout);
         (wrap, rest) = (wrap.saturating_sub(front.length), &rest[front.length..]);

@@ -50,6 +50,21 @@ pub fn withdraw(kernel: &dyn Kernel) -> io::Result<()> {
     Ok(())
 }
 
+/// Asks for short turns on the CPU, which come soon after a wake-up even on a busy machine. That
+/// needs no privilege, and takes no more of the job's time. Kernels before 6.12 ignore it.
+pub fn take_short_turns() {
+    const SLICE_NS: u64 = 100_000;
+    // SAFETY: it is plain data, for which all zeros is a value. Both calls get its size, and it outlives them.
+    unsafe {
+        let mut attr: libc::sched_attr = std::mem::zeroed();
+        let is_read = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size_of_val(&attr), 0) == 0;
+        if is_read && attr.sched_policy == libc::SCHED_OTHER as u32 {
+            attr.sched_runtime = SLICE_NS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
+        }
+    }
+}
+
 /// Gives the calling thread a copy of the table that it shares.
 pub fn copy_table(kernel: &dyn Kernel) -> nix::Result<()> {
     kernel.unshare_descriptors_below(u32::MAX).or_else(|_| kernel.unshare(CloneFlags::CLONE_FILES))

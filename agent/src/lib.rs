@@ -14,23 +14,40 @@
 //! # Ok::<(), perftap_agent::Error>(())
 //! ```
 //!
+//! | to | use |
+//! |---|---|
+//! | Open and close windows from inside | [`window`], or [`start`] and [`stop`] |
+//! | Have each window say which part of the program did what | [`region`] |
+//! | Count events, with no agent | [`Counters`], [`instruction_counter`] |
+//! | Take samples, with no agent | [`Sampler`] |
+//!
 //! The agent installs no signal handler, holds none of the program's descriptor numbers, and never
 //! calls its logger. Set `PERFTAP_LOG` to a file to see what it does.
 #![warn(missing_docs)]
 
 mod collect;
+mod counters;
 mod coverage;
 mod cpu_claim;
 mod diagnostics;
 mod embedded;
+mod error;
+#[cfg(feature = "preload")]
+mod ffi;
+mod forks;
 mod guest;
 mod handover;
+mod history;
+mod inside;
 mod kernel;
 mod launch;
 mod mailbox;
+mod measurement;
 mod output;
+mod poller;
 #[cfg(feature = "preload")]
 mod preload;
+mod regions;
 mod seat;
 mod watch;
 mod window;
@@ -46,4 +63,12 @@ pub mod outside;
 #[doc(hidden)]
 pub mod probe;
 
-pub use embedded::{Agent, Builder, Error};
+pub mod instruction_counter;
+pub mod sampler;
+
+pub use counters::{Count, Counters, Counts};
+pub use embedded::{Agent, Builder};
+pub use error::Error;
+pub use inside::{Window, start, stop, window};
+pub use regions::{Region, region};
+pub use sampler::Sampler;

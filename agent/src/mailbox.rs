@@ -73,8 +73,7 @@ impl Mailbox {
         let mut pending = self.pending.fetch_or(request as u32, SeqCst) | request as u32;
         while pending & request as u32 != 0 && self.has_agent() && began.elapsed() < PATIENCE {
             // Woken again and again, since the agent may have been just about to sleep.
-            futex::wake(self.bell.load(SeqCst));
-            futex::wake(self.pending_address());
+            self.wake();
             futex::wait(self.pending_address(), pending, RETRY);
             pending = self.pending.load(SeqCst);
         }
@@ -93,6 +92,12 @@ impl Mailbox {
         while exists() && began.elapsed() < PATIENCE {
             std::thread::sleep(Duration::from_micros(50));
         }
+    }
+
+    /// Has the agent's thread take a turn, unless it is just about to sleep.
+    pub fn wake(&self) {
+        futex::wake(self.bell.load(SeqCst));
+        futex::wake(self.pending_address());
     }
 
     fn pending_address(&self) -> usize {

@@ -72,7 +72,7 @@ impl Output {
     /// Removes the file, and the window's directory if no other agent's file is in it.
     pub fn discard(&self) {
         let _ = fs::remove_file(&self.path);
-        let _ = fs::remove_dir(directory::window_path(&self.directory, self.window));
+        directory::release(&self.directory, self.window);
     }
 }
 

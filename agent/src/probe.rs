@@ -8,9 +8,11 @@ use perftap_common::recording::frame::{Counter, Missing, Sampling};
 use perftap_common::spec::Spec;
 
 use crate::collect::plan::Plan;
-use crate::collect::streams::Streams;
+use crate::collect::streams::{Kind, Streams};
 use crate::collect::{cpus, per_cpu};
+pub use crate::cpu_claim::sweep_cpu_claims;
 use crate::guest;
+pub use crate::kernel::page_bytes;
 use crate::kernel::{Kernel, Linux, attr, current_tid, seccomp};
 
 pub struct Abilities {
@@ -26,7 +28,7 @@ pub fn abilities(spec: &Spec) -> Abilities {
     let plan = Plan::new(kernel, spec, None);
     let buffers = plan.sampler.as_ref().map(|sampler| {
         let cpus = cpus::choose(kernel, [(Pid::current(), current_tid())].into_iter()).cpus;
-        Streams::open(kernel, &cpus, Some(sampler.attr()))
+        Streams::open(kernel, &cpus, &[(Kind::Samples, sampler.attr())])
             .map(|streams| (cpus.len(), streams.largest_ring_bytes()))
     });
     Abilities {

@@ -6,12 +6,20 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::collect::record::{Backlog, Layout, Record, Task};
+use crate::collect::record::{Front, Record, Task};
 use crate::fuzz;
+use crate::sampler::bytes::Backlog;
+use crate::sampler::record::Layout;
 
 pub fn seeded() -> ProptestConfig {
     ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
 }
+
+const FIELDS: u32 = sys::PERF_SAMPLE_TID
+    | sys::PERF_SAMPLE_TIME
+    | sys::PERF_SAMPLE_CALLCHAIN
+    | sys::PERF_SAMPLE_REGS_USER
+    | sys::PERF_SAMPLE_STACK_USER;
 
 /// A sample as perf_event_open(2) lays it out.
 fn encode(time: u64, kernel: &[u64], user: &[u64], stack: &[u64], used: usize) -> Vec<u8> {
@@ -47,9 +55,10 @@ proptest! {
         let used = used.index(8 * stack.len() + 1);
         let bytes = encode(time, &kernel, &user, &stack, used);
         let backlog = Backlog(bytes.split_at(8 * wrap.index(bytes.len() / 8 + 1)).into());
-        let (front, mut scratch) = (backlog.front().unwrap(), Vec::new());
+        let (front, mut scratch) = (Front::of(backlog).unwrap(), Vec::new());
         prop_assert_eq!((front.time_ns, front.length), (time, bytes.len()));
-        let record = Record::decode(backlog.bytes(front, &mut scratch), Layout { period: false, registers: 2 });
+        let layout = Layout { fields: FIELDS.into(), registers: 0b11, fixed_period: None };
+        let record = Record::decode(backlog.bytes(front.length, &mut scratch), layout);
         let Some(Record::Sample(sample)) = record else { panic!("{record:?}") };
         prop_assert_eq!(sample.task, Task { pid: Pid(7), tid: Tid(8) });
         prop_assert_eq!(sample.kernel_chain.iter().collect::<Vec<_>>(), kernel);
@@ -62,12 +71,22 @@ proptest! {
     #[test]
     fn a_record_that_is_not_all_there_is_not_read(cut in 1..11_usize) {
         let bytes = encode(1, &[1], &[2], &[3], 8);
-        prop_assert_eq!(Backlog([&bytes[..bytes.len() - 8 * cut], &[]]).front(), None);
+        prop_assert_eq!(Front::of(Backlog([&bytes[..bytes.len() - 8 * cut], &[]])), None);
+    }
+
+    #[test]
+    fn only_the_record_across_the_wrap_is_copied(wrap in 0..=36_usize) {
+        let record = encode(1, &[1], &[2], &[], 0);
+        let (bytes, mut scratch) = (record.repeat(3), Vec::new());
+        let runs = Backlog(bytes.split_at(8 * wrap).into()).unwrapped(&mut scratch);
+        prop_assert_eq!(runs[1].len(), if 8 * wrap % record.len() == 0 { 0 } else { record.len() });
+        prop_assert!(runs.iter().all(|run| run.len() % record.len() == 0));
+        prop_assert_eq!(&runs.concat(), &bytes);
     }
 
     #[test]
     fn a_damaged_ring_is_survived(choices: [u8; 2], damage in vec(any::<(prop::sample::Index, u8)>(), 0..6)) {
-        let mut bytes = [&choices[..], &encode(1, &[1], &[2, 3], &[4, 5], 9).repeat(3)].concat();
+        let mut bytes = [&(FIELDS as u16).to_le_bytes()[..], &choices[..], &encode(1, &[1], &[2, 3], &[4, 5], 9).repeat(3)].concat();
         damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
         fuzz::ring(&bytes);
     }

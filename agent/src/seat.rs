@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use perftap_common::control::{Bell, Board, Error, Medium, Member, Remains, Result, Shm, Slot, Wanted};
 use perftap_common::name::Segment;
 use perftap_common::process::ProcessId;
+use perftap_common::rank::Rank;
 use perftap_common::settings::Settings;
 
 use crate::diagnostics::note;
@@ -29,7 +30,11 @@ impl Seat {
     /// `None` if `process` has an agent in this session already.
     pub fn take(settings: &Settings, process: ProcessId, outside: bool) -> Result<Option<Self>> {
         let first = Remains { wanted: Wanted::new(settings), members: Vec::new() };
-        let seat = Self::join(&settings.segment, &first, Slot::new(process, outside))?;
+        let seat = Self::join(
+            &settings.segment,
+            &first,
+            Slot { rank: Rank::of_process(process.pid), ..Slot::new(process, outside) },
+        )?;
         seat.iter().for_each(Self::listen);
         Ok(seat)
     }

@@ -15,6 +15,16 @@ pub fn unix_ns() -> u64 {
     read(ClockId::CLOCK_REALTIME).unwrap_or(0)
 }
 
+/// What the monotonic clock reads at a time since 1970.
+pub fn monotonic_at(time_unix_ns: u64) -> u64 {
+    // The reading between the two closest is the one that no preemption has come between.
+    let reading = |_| {
+        let (before_ns, now_unix_ns, after_ns) = (monotonic_ns(), unix_ns(), monotonic_ns());
+        (after_ns - before_ns, time_unix_ns.saturating_add(after_ns).saturating_sub(now_unix_ns))
+    };
+    (0..3).map(reading).min().unwrap_or_default().1
+}
+
 pub fn read(clock: ClockId) -> Option<u64> {
     clock_gettime(clock).ok().map(|time| nanos(time.into()))
 }

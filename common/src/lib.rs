@@ -6,6 +6,7 @@
 #![doc(hidden)]
 
 pub mod clock;
+pub mod condition;
 pub mod control;
 pub mod cpus;
 pub mod event;
@@ -14,6 +15,7 @@ pub mod metric;
 pub mod name;
 pub mod private;
 pub mod process;
+pub mod rank;
 pub mod recording;
 pub mod settings;
 pub mod spec;

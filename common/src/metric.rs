@@ -10,6 +10,12 @@ pub const MAX_METRICS: usize = 16;
 /// The window's length.
 pub const SECONDS: &str = "seconds";
 
+/// After a counter's name, this names its rate.
+pub const PER_SECOND: &str = "-per-second";
+
+/// What `--off-cpu` adds: the time that threads slept, and that they were ready but had no CPU.
+pub const OFF_CPU: [&str; 2] = ["blocked-time", "cpu-wait-time"];
+
 /// What every window has from `/proc`, whatever its events.
 pub const FIGURES: [&str; 7] = [
     "user-time",
@@ -89,6 +95,30 @@ pub fn parse(text: &str, counters: &[&str]) -> Result<Vec<Metric>, String> {
     Ok(metrics)
 }
 
+/// What a word of a formula stands for.
+pub fn resolve(word: &str, counters: &[&str], metrics: &[Metric]) -> Result<Formula, String> {
+    let mut plain = [SECONDS].iter().chain(&FIGURES).chain(counters);
+    if let Some(known) = plain
+        .find(|known| known.eq_ignore_ascii_case(word) || known.eq_ignore_ascii_case(&word.replace('_', "-")))
+    {
+        return Ok(Formula::Name((*known).into()));
+    }
+    if let Some(metric) = metrics.iter().find(|metric| metric.name == word).cloned().or_else(|| builtin(word))
+    {
+        return Formula::parse_verbatim(&metric.formula);
+    }
+    match word.strip_suffix(PER_SECOND) {
+        Some(amount) => Ok(per_second(resolve(amount, counters, metrics)?)),
+        None => {
+            event::parse_event(word).map(|event| Formula::Name(event.name)).map_err(|error| error.to_string())
+        }
+    }
+}
+
+pub fn per_second(amount: Formula) -> Formula {
+    Formula::Operation(Box::new(amount), '/', Box::new(Formula::Name(SECONDS.into())))
+}
+
 fn define(name: &str, text: &str, counters: &[&str], earlier: &[Metric]) -> Result<Metric, String> {
     if !name.starts_with(char::is_alphabetic)
         || name.len() > 40
@@ -98,21 +128,7 @@ fn define(name: &str, text: &str, counters: &[&str], earlier: &[Metric]) -> Resu
             "its name must begin with a letter, and be up to 40 letters, digits, '_', '-' or '.'".into()
         );
     }
-    let mut resolve = |word: &str| {
-        let mut plain = [SECONDS].iter().chain(&FIGURES).chain(counters);
-        if let Some(known) = plain.find(|known| {
-            known.eq_ignore_ascii_case(word) || known.eq_ignore_ascii_case(&word.replace('_', "-"))
-        }) {
-            return Ok(Formula::Name((*known).into()));
-        }
-        match earlier.iter().find(|metric| metric.name == word).cloned().or_else(|| builtin(word)) {
-            Some(metric) => Formula::parse_verbatim(&metric.formula),
-            None => event::parse_event(word)
-                .map(|event| Formula::Name(event.name))
-                .map_err(|error| error.to_string()),
-        }
-    };
-    let formula = Formula::parse(text, &mut resolve)?.to_string();
+    let formula = Formula::parse(text, &mut |word| resolve(word, counters, earlier))?.to_string();
     if formula.len() > MAX_FORMULA_BYTES {
         return Err(format!("written out, it is longer than {MAX_FORMULA_BYTES} bytes; shorten it"));
     }

@@ -97,6 +97,8 @@ pub struct Stat {
     pub reaped_faults: u64,
     pub reaped_user_ticks: u64,
     pub reaped_system_ticks: u64,
+    /// Its children then end without adding to those.
+    pub ignores_children: bool,
     pub threads: u64,
     pub resident_pages: u64,
     pub last_cpu: u32,
@@ -135,6 +137,7 @@ impl Stat {
             system_ticks: field(15)?,
             reaped_user_ticks: field(16)?,
             reaped_system_ticks: field(17)?,
+            ignores_children: field(33)? & (1 << (libc::SIGCHLD - 1)) != 0,
             threads: field(20)?,
             resident_pages: field(24)?,
             last_cpu: field(39)?.try_into().ok()?,

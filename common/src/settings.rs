@@ -16,6 +16,7 @@ use crate::event::{self, Catalog, Event};
 use crate::metric;
 use crate::name::{BadName, Segment, SessionName};
 use crate::process::{Pid, ProcessId};
+use crate::rank::Rank;
 use crate::spec::{self, Changes, Rate, Spec};
 
 pub const PREFIX: &str = "PERFTAP_";
@@ -31,10 +32,14 @@ pub const SAMPLE_EVENT: &str = "PERFTAP_SAMPLE_EVENT";
 pub const STACK_SIZE: &str = "PERFTAP_STACK_SIZE";
 pub const METRICS: &str = "PERFTAP_METRICS";
 pub const CPUS: &str = "PERFTAP_CPUS";
+pub const OFF_CPU: &str = "PERFTAP_OFF_CPU";
 pub const FORWARD: &str = "PERFTAP_FORWARD_SHM";
 pub const LOG: &str = "PERFTAP_LOG";
 pub const LIBRARY_DIR: &str = "PERFTAP_LIBRARY_DIR";
+pub const SSH: &str = "PERFTAP_SSH";
 pub const DEBUG_DIRS: &str = "PERFTAP_DEBUG_DIRS";
+/// Set by perftap alone, for its helpers on other nodes: a site may preload every task, and they are no ranks.
+pub const HELPER: &str = "PERFTAP_HELPER";
 /// Set by `perftap run` alone; see [`Launch`].
 pub const LAUNCH: &str = "PERFTAP_LAUNCH";
 
@@ -148,6 +153,9 @@ impl Variables {
         if let Some(bytes) = changes.stack_bytes {
             self.set(STACK_SIZE, bytes.to_string());
         }
+        if changes.off_cpu {
+            self.set(OFF_CPU, "1");
+        }
     }
 
     /// The CPU events among AMD's counters. They were written for another tool, so nothing in them is a fault.
@@ -202,8 +210,11 @@ impl Settings {
             Some(_) => variables.parsed(EVENTS, event::parse_sets, &mut faults).unwrap_or_default(),
             None => variables.amd_counters(&Catalog::default(), &mut notices),
         };
-        let names: Vec<&str> = sets.iter().flatten().map(|event| event.name.as_str()).collect();
+        let off_cpu = variables.get(OFF_CPU).is_some_and(|value| value != "0");
+        let names = sets.iter().flatten().map(|event| event.name.as_str());
+        let names: Vec<&str> = names.chain(metric::OFF_CPU.into_iter().filter(|_| off_cpu)).collect();
         let changes = Changes {
+            off_cpu,
             metrics: variables
                 .parsed(METRICS, |text| metric::parse(text, &names), &mut faults)
                 .unwrap_or_default(),
@@ -263,11 +274,16 @@ pub struct Launch {
     pub process: ProcessId,
     pub uid: u32,
     pub pid_namespace: u64,
+    /// A descendant with another rank gets an agent of its own.
+    pub rank: Option<u32>,
 }
 
 impl Launch {
-    pub fn of(process: ProcessId) -> Self {
-        Self { process, uid: geteuid().as_raw(), pid_namespace: pid_namespace() }
+    /// For this process, which is about to become `program`.
+    pub fn of(process: ProcessId, program: &str) -> Self {
+        let environ = std::fs::read("/proc/self/environ").unwrap_or_default();
+        let rank = Rank::of_program(program, &environ).map(|rank| rank.number);
+        Self { process, uid: geteuid().as_raw(), pid_namespace: pid_namespace(), rank }
     }
 
     /// Whether pids mean the same to this process as they did to the launched one.
@@ -288,7 +304,8 @@ fn pid_namespace() -> u64 {
 
 impl fmt::Display for Launch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}.{}.{}", self.process.pid, self.process.started, self.uid, self.pid_namespace)
+        write!(f, "{}.{}.{}.{}", self.process.pid, self.process.started, self.uid, self.pid_namespace)?;
+        self.rank.iter().try_for_each(|rank| write!(f, ".{rank}"))
     }
 }
 
@@ -299,7 +316,7 @@ impl FromStr for Launch {
         let mut fields = text.split('.');
         let mut next = || fields.next().unwrap_or_default();
         let process = ProcessId { pid: Pid(next().parse()?), started: next().parse()? };
-        Ok(Self { process, uid: next().parse()?, pid_namespace: next().parse()? })
+        Ok(Self { process, uid: next().parse()?, pid_namespace: next().parse()?, rank: next().parse().ok() })
     }
 }
 
@@ -320,6 +337,7 @@ mod tests {
             sample_event: event::parse_event("faults").ok(),
             hertz: Some(49),
             period: None,
+            off_cpu: true,
             stack_bytes: Some(4096),
         };
         let mut variables = Variables::default();

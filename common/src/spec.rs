@@ -2,15 +2,16 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::condition::Condition;
 use crate::cpus::Cpus;
 use crate::event::{self, Event};
-use crate::metric::Metric;
+use crate::metric::{Metric, OFF_CPU};
 
 const DEFAULT_COUNTERS: &str =
     "task-clock,page-faults,context-switches,cpu-migrations,cycles,instructions,branch-misses,cache-misses";
 
 /// Just off 1000, so that samples do not fall in step with a job's own timers.
-const DEFAULT_RATE: Rate = Rate::Hertz(999);
+pub const DEFAULT_RATE: Rate = Rate::Hertz(999);
 
 const MAX_HERTZ: u64 = 100_000;
 
@@ -29,6 +30,7 @@ pub struct Spec {
     /// `None` for counters only.
     pub rate: Option<Rate>,
     pub stack_bytes: u32,
+    pub off_cpu: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,12 +51,13 @@ impl Default for Spec {
             sample_event: event::parse_event("cpu-clock").expect("cpu-clock is known"),
             rate: Some(DEFAULT_RATE),
             stack_bytes: 32 * 1024,
+            off_cpu: false,
         }
     }
 }
 
 /// What a user asked to be different from a spec.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Changes {
     /// One set, or several to take in turn; none leaves the counters as they are.
     pub sets: Vec<Vec<Event>>,
@@ -64,6 +67,7 @@ pub struct Changes {
     pub hertz: Option<u64>,
     pub period: Option<u64>,
     pub stack_bytes: Option<u32>,
+    pub off_cpu: bool,
 }
 
 impl Spec {
@@ -87,6 +91,7 @@ impl Spec {
             sample_event: changes.sample_event.clone().unwrap_or_else(|| self.sample_event.clone()),
             rate,
             stack_bytes: changes.stack_bytes.unwrap_or(self.stack_bytes),
+            off_cpu: changes.off_cpu || self.off_cpu,
         }
     }
 
@@ -96,7 +101,8 @@ impl Spec {
 
     /// The names that a metric may use without their being looked up.
     pub fn counter_names(&self) -> Vec<&str> {
-        self.sets().flatten().map(|event| event.name.as_str()).collect()
+        let events = self.sets().flatten().map(|event| event.name.as_str());
+        events.chain(OFF_CPU.into_iter().filter(|_| self.off_cpu)).collect()
     }
 
     /// What the window with this `turn` measures: one set, and the events that its metrics need.
@@ -104,6 +110,23 @@ impl Spec {
         let mut counters = self.sets().nth(turn % (1 + self.later_sets.len())).cloned().unwrap_or_default();
         add_missing(&mut counters, self.metrics.iter().flat_map(Metric::events));
         Self { counters, later_sets: Vec::new(), ..self.clone() }
+    }
+
+    /// What is measured while a trigger waits: for a flight recorder a window's worth, and in any
+    /// case what the condition names.
+    pub fn for_watching(&self, condition: Option<&Condition>, is_recorded: bool) -> Self {
+        let names = condition.map(Condition::names).unwrap_or_default();
+        let mut spec = self.for_window(0);
+        if !is_recorded {
+            let off_cpu = names.iter().any(|name| OFF_CPU.contains(&name.as_str()));
+            spec = Self { counters: Vec::new(), rate: None, stack_bytes: 0, off_cpu, ..spec };
+        }
+        let known = |name: &String| self.sets().flatten().find(|event| event.name == *name).cloned();
+        add_missing(
+            &mut spec.counters,
+            names.iter().filter_map(|name| known(name).or_else(|| event::parse_event(name).ok())),
+        );
+        spec
     }
 }
 

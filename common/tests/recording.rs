@@ -110,7 +110,7 @@ proptest! {
         let part = Part::read(&file(&frames)).unwrap();
         for sample in &part.profile.samples {
             prop_assert!((sample.thread as usize) < part.profile.threads.len());
-            prop_assert!(part.stack(sample.node).all(|location| (location as usize) < part.profile.locations.len()));
+            prop_assert!(part.profile.stack(sample.node).all(|location| (location as usize) < part.profile.locations.len()));
         }
         prop_assert!(part.readings.keys().all(|(_, counter)| *counter == 0));
     }

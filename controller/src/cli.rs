@@ -4,14 +4,19 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
-use perftap_common::clock::{self, parse_duration};
-use perftap_common::control::{MAX_LABEL_BYTES, Request};
+use clap::{Args, Parser, Subcommand};
+use perftap_common::clock::parse_duration;
+use perftap_common::control::parse_label;
 use perftap_common::name::{Segment, SessionName};
 use perftap_common::settings::parse_interval;
-use perftap_common::spec::Changes;
 
+use crate::cluster::hosts::{self, Hosts};
+use crate::cluster::slurm;
+use crate::export;
+use crate::filter::Filter;
+use crate::render::detail::By;
 use crate::what::What;
+use crate::when::When;
 
 /// Open and close measured windows on a running job.
 #[derive(Parser)]
@@ -40,12 +45,22 @@ pub enum Command {
     /// Give a running process and its descendants an agent, from outside
     #[command(after_help = "Example:\n  perftap attach -s cache $(pidof redis-server)")]
     Attach(Attach),
+    /// Open everything now, so that the next start is immediate
+    #[command(after_help = "Example:\n  perftap arm -s demo -F 4000")]
+    Arm(Arm),
     /// Open a window; returns once every agent measures
-    #[command(after_help = "Example:\n  perftap start -s demo --label warm --for 1m")]
+    #[command(
+        after_help = "Examples:\n  perftap start -s demo --label warm --for 1m\n  perftap start --job 42 --every 10m --for 5s --keep 100\n  perftap start --last 30s --when 'cpus < 0.5 for 2s'"
+    )]
     Start(Start),
-    /// Close the window and print its summary
+    /// Close the window and print its summary; cancel what is pending
     #[command(after_help = "Example:\n  perftap stop -s demo")]
     Stop(Control),
+    /// Save what the flight recorder holds as a window
+    #[command(
+        after_help = "Example:\n  perftap start -s demo --last 30s; perftap snapshot -s demo --label stall"
+    )]
+    Snapshot(Snapshot),
     /// Close an open window and retire the agents; the job goes on
     #[command(after_help = "Example:\n  perftap exit -s demo")]
     Exit(Control),
@@ -53,15 +68,25 @@ pub enum Command {
     #[command(after_help = "Examples:\n  perftap record -s demo --for 5s\n  perftap record -- make -j2")]
     Record(Record),
     /// List this user's live sessions
-    Ls(Format),
+    Ls(Everywhere),
     /// Show a session's agents
     Status(Status),
     /// Remove what dead jobs left in /dev/shm
-    Clean(Format),
-    /// Summarize the windows of a recording
-    #[command(after_help = "Example:\n  perftap report perftap-demo -w warm")]
+    Clean(Everywhere),
+    /// Show a recording: all its windows side by side, or one in depth
+    #[command(
+        after_help = "Examples:\n  perftap report perftap-demo -w warm --by thread\n  perftap report perftap-demo --html demo.html"
+    )]
     Report(Report),
-    /// Write a recording's samples for another tool
+    /// Say what is different between two windows, and whether that is more than chance
+    #[command(
+        after_help = "Examples:\n  perftap diff perftap-demo warm slow\n  perftap diff new old:1 1 --fail-if 'largest-gain > 5'"
+    )]
+    Diff(Diff),
+    /// Watch sessions live; space opens and closes a window
+    #[command(after_help = "Example:\n  perftap top -s demo")]
+    Top(Which),
+    /// Write a recording for another tool
     #[command(after_help = "Example:\n  perftap export perftap-demo -w 2 --format folded -o stacks.txt")]
     Export(Export),
     /// List events and metrics, and whether this user can have each here
@@ -69,14 +94,17 @@ pub enum Command {
     List(List),
     /// Say what can be measured here, and what would enable the rest
     Doctor(Format),
-    /// Print the path of the library to preload
+    /// Print the path of the library to preload or link
     #[command(
         after_help = "Example:\n  LD_PRELOAD=$(perftap lib-path) PERFTAP_SESSION=demo PERFTAP_OUTPUT=out ./job"
     )]
-    LibPath(Format),
+    LibPath(LibPath),
     /// The process of an outside agent
     #[command(hide = true)]
     Agent { pid: Option<u32> },
+    /// The helper on one node of a job
+    #[command(hide = true)]
+    Node,
 }
 
 #[derive(Args, Clone, Copy)]
@@ -100,6 +128,10 @@ pub struct Which {
 }
 
 impl Which {
+    pub fn of(session: Option<SessionName>, shm: Option<Segment>) -> Self {
+        Self { session, shm, rocsys: None }
+    }
+
     pub fn segment(&self) -> Option<Segment> {
         self.shm.clone().or_else(|| self.rocsys.as_deref().map(Segment::of_rocsys))
     }
@@ -112,30 +144,54 @@ pub struct Forward {
     pub forward_shm: Option<Segment>,
 }
 
+#[derive(Args, Clone)]
+pub struct Where {
+    /// Reach every node of this Slurm job, through srun
+    #[arg(long, value_name = "ID", value_parser = slurm::parse_id)]
+    pub job: Option<String>,
+    /// Reach these hosts through ssh, as in n[1-4],login
+    #[arg(long, value_name = "LIST", value_parser = hosts::parse, conflicts_with = "job")]
+    pub hosts: Option<Hosts>,
+}
+
+impl Where {
+    pub fn is_elsewhere(&self) -> bool {
+        self.job.is_some() || self.hosts.is_some()
+    }
+}
+
 #[derive(Args)]
-pub struct Naming {
+pub struct Everywhere {
+    #[command(flatten)]
+    pub place: Where,
+    /// How long to wait for the nodes
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
+    pub timeout: Duration,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Arm {
+    #[command(flatten)]
+    control: Control,
+    #[command(flatten)]
+    what: What,
+}
+
+impl From<Arm> for Start {
+    fn from(Arm { control, what }: Arm) -> Self {
+        Self { control, when: When::default(), what }
+    }
+}
+
+#[derive(Args)]
+pub struct Snapshot {
+    #[command(flatten)]
+    pub control: Control,
     /// A name for the window
     #[arg(short, long, value_parser = parse_label)]
     pub label: Option<String>,
-    /// Have the agents close the window after this long, as in 10s
-    #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
-    pub duration: Option<Duration>,
-}
-
-impl Naming {
-    pub fn request(&self, changes: Changes) -> Request {
-        Request { label: self.label.clone(), changes, duration_ns: self.duration.map(clock::nanos) }
-    }
-}
-
-fn parse_label(text: &str) -> Result<String, String> {
-    match text.trim() {
-        "" => Err("a label cannot be empty; give one, or leave --label out".into()),
-        label if label.len() > MAX_LABEL_BYTES => {
-            Err(format!("a label has at most {MAX_LABEL_BYTES} bytes; shorten it"))
-        }
-        label => Ok(label.into()),
-    }
 }
 
 /// The settings of a session that is yet to begin.
@@ -156,6 +212,11 @@ pub struct Setup {
 pub struct Control {
     #[command(flatten)]
     pub which: Which,
+    #[command(flatten)]
+    pub place: Where,
+    /// Go on without the agents and nodes that refuse or are silent
+    #[arg(long)]
+    pub partial: bool,
     /// How long to wait for the agents
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
     pub timeout: Duration,
@@ -179,11 +240,11 @@ pub struct Run {
     /// Open a window before the command begins
     #[arg(long, conflicts_with = "forward_shm")]
     pub start: bool,
-    #[command(flatten)]
-    pub naming: Naming,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     pub command: Vec<OsString>,
+    #[command(flatten)]
+    pub when: When,
     #[command(flatten)]
     pub what: What,
 }
@@ -210,7 +271,7 @@ pub struct Start {
     #[command(flatten)]
     pub control: Control,
     #[command(flatten)]
-    pub naming: Naming,
+    pub when: When,
     #[command(flatten)]
     pub what: What,
 }
@@ -231,7 +292,7 @@ pub struct Status {
     #[command(flatten)]
     pub which: Which,
     #[command(flatten)]
-    pub format: Format,
+    pub everywhere: Everywhere,
 }
 
 #[derive(Args)]
@@ -244,6 +305,17 @@ pub struct Selection {
     pub window: Option<String>,
     #[command(flatten)]
     pub which: Which,
+    #[command(flatten)]
+    pub filter: Filter,
+}
+
+#[derive(Args)]
+pub struct LibPath {
+    /// Print the directory that holds it, with perftap.h and perftap.pc
+    #[arg(long)]
+    pub include_dir: bool,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Args)]
@@ -256,29 +328,66 @@ pub struct List {
 
 #[derive(Args)]
 pub struct Report {
-    #[command(flatten)]
-    pub selection: Selection,
+    /// Break the samples and counters down
+    #[arg(long, value_name = "WHAT", value_delimiter = ',', ignore_case = true)]
+    pub by: Vec<By>,
+    /// Show a function's callers, callees and lines
+    #[arg(short, long, value_name = "NAME")]
+    pub function: Option<String>,
+    /// How many rows a table has
+    #[arg(long, value_name = "N", default_value_t = 20)]
+    pub top: usize,
+    /// Write one page that needs no network, with charts and flame graphs
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
     /// A metric to derive from the recorded counters
     #[arg(long = "metric", value_name = "NAME=FORMULA")]
     pub metrics: Vec<String>,
     #[command(flatten)]
     pub format: Format,
+    #[command(flatten)]
+    pub selection: Selection,
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// Two windows, each a number, a label or OTHERDIR:WINDOW, after their recording [default: the session's]
+    #[arg(value_name = "[DIR] A B", num_args = 2..=3, required = true)]
+    pub operands: Vec<PathBuf>,
+    /// Exit with 1 if this holds, as in 'b.task-clock > 1.1 * a.task-clock' or 'significant > 0'
+    #[arg(long, value_name = "EXPR")]
+    pub fail_if: Vec<String>,
+    /// Also write a page with a differential flame graph
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// How many changed functions to list
+    #[arg(long, value_name = "N", default_value_t = 15)]
+    pub top: usize,
+    #[command(flatten)]
+    pub which: Which,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub filter: Filter,
 }
 
 #[derive(Args)]
 pub struct Export {
-    #[command(flatten)]
-    pub selection: Selection,
     /// The format to write
-    #[arg(long, ignore_case = true)]
-    pub format: ExportFormat,
+    #[arg(long, ignore_case = true, required_unless_present = "plugin")]
+    pub format: Option<export::Format>,
+    /// A shared library to give the records to instead; see perftap_plugin.h
+    #[arg(long, value_name = "LIB", conflicts_with = "format")]
+    pub plugin: Option<PathBuf>,
+    /// Go on feeding the plugin as the agents write, until the session ends
+    #[arg(long, conflicts_with_all = ["format", "window"])]
+    pub follow: bool,
+    /// The stacks that threads blocked in, by nanoseconds, in place of the samples
+    #[arg(long)]
+    pub off_cpu: bool,
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     pub output: PathBuf,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum ExportFormat {
-    /// One line for each stack, as flame graph tools read
-    Folded,
+    #[command(flatten)]
+    pub selection: Selection,
 }

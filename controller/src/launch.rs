@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, bail};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use perftap_agent::probe;
 use perftap_common::name::{BadName, Segment, SessionName};
 use perftap_common::private;
@@ -18,12 +19,15 @@ use perftap_common::spec::Changes;
 
 use crate::cli::{Setup, Which};
 use crate::failure::Failure;
-use crate::sessions::{self, Session};
+use crate::sessions;
 use crate::what::What;
 use crate::{console, library, symbols, vendor};
+use perftap_common::control::Session;
 
 /// What an outside agent prints when controllers can reach it.
 pub const READY: &str = "ready";
+
+const NVTX_TOOL: &str = "NVTX_INJECTION64_PATH";
 
 /// A session's settings, both as an agent uses them and as its environment carries them.
 pub struct Plan {
@@ -121,6 +125,13 @@ impl Plan {
         environment.extend(
             (!preloads.is_empty()).then(|| ("LD_PRELOAD".into(), OsString::from_vec(preloads.join(&b':')))),
         );
+        // A vendor's tool that is set up to receive NVTX's calls keeps them.
+        environment.retain(|(name, tool)| {
+            name != NVTX_TOOL || !(tool.is_empty() || library::is_ours(tool.as_ref()))
+        });
+        if environment.iter().all(|(name, _)| name != NVTX_TOOL) {
+            environment.extend(library.map(|library| (NVTX_TOOL.into(), library.into())));
+        }
         environment.extend(self.variables.0.iter().cloned());
         environment
     }
@@ -163,5 +174,13 @@ pub fn exec(command: &[OsString], environment: impl IntoIterator<Item = (OsStrin
     match errno {
         nix::Error::ENOENT => Failure::NotFound(message + "; check its #! line, or the loader that it names"),
         _ => Failure::NotExecutable(message),
+    }
+}
+
+/// A process of our own need not keep to the job's soft limits.
+pub fn raise_limits() {
+    for resource in [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK] {
+        // The agent also works within the limits as they are.
+        let _ = getrlimit(resource).and_then(|(_, hard)| setrlimit(resource, hard, hard));
     }
 }

@@ -1,7 +1,7 @@
-//! Unpacks the library that this binary carries, for jobs to preload.
+//! Unpacks the library that this binary carries, for jobs to preload or link, with its header.
 //!
 //! It goes where only this user can write but everyone can read, since a job that drops privileges
-//! and then calls `exec` must still load it. Its name comes from its contents, so an upgrade never
+//! and then calls `exec` must still load it. Its directory is named by its contents, so an upgrade never
 //! changes the library under a running job.
 
 use std::fs::{self, DirBuilder, Permissions};
@@ -18,7 +18,14 @@ use perftap_common::{private, settings};
 use crate::console;
 
 const CONTENTS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libperftap.so"));
-const NAME_PREFIX: &str = "libperftap-";
+const HEADER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/perftap.h"));
+const NAME: &str = "libperftap.so";
+
+const PKG_CONFIG: &str = concat!(
+    "Name: perftap\nDescription: Windows, regions and counters from inside a program\nVersion: ",
+    env!("CARGO_PKG_VERSION"),
+    "\nCflags: -I${pcfiledir}\nLibs: -L${pcfiledir} -Wl,-rpath,${pcfiledir} -lperftap\n"
+);
 
 pub fn path() -> Result<PathBuf> {
     let mut refusals = Vec::new();
@@ -42,7 +49,7 @@ pub fn path() -> Result<PathBuf> {
 
 /// Whether an entry of `LD_PRELOAD` is some version of our library.
 pub fn is_ours(entry: &Path) -> bool {
-    entry.file_name().is_some_and(|name| name.as_bytes().starts_with(NAME_PREFIX.as_bytes()))
+    entry.ends_with(NAME)
 }
 
 /// `/var/tmp` comes before `/tmp`, which is swept sooner than long jobs end.
@@ -77,17 +84,30 @@ fn unpack(directory: &Path) -> io::Result<PathBuf> {
     if statvfs(directory)?.flags().contains(FsFlags::ST_NOEXEC) {
         return Err(io::Error::other("it is mounted noexec"));
     }
+    let files = [
+        ("perftap.h", HEADER),
+        ("perftap_plugin.h", include_bytes!("../include/perftap_plugin.h")),
+        ("perftap.pc", PKG_CONFIG.as_bytes()),
+        (NAME, CONTENTS),
+    ];
     let mut hash = DefaultHasher::new();
-    hash.write(CONTENTS);
-    let path = directory.join(format!("{NAME_PREFIX}{:016x}.so", hash.finish()));
+    files.iter().for_each(|(_, contents)| hash.write(contents));
+    let directory = directory.join(format!("{:016x}", hash.finish()));
+    prepare(&directory)?;
+    files.into_iter().try_for_each(|(name, contents)| put(&directory, name, contents))?;
+    Ok(directory.join(NAME))
+}
+
+fn put(directory: &Path, name: &str, contents: &[u8]) -> io::Result<()> {
+    let path = directory.join(name);
     let is_sound =
         path.symlink_metadata().is_ok_and(|found| found.is_file() && private::check(&found).is_ok())
-            && fs::read(&path).is_ok_and(|found| found == CONTENTS);
+            && fs::read(&path).is_ok_and(|found| found == contents);
     if !is_sound {
         let mut file = tempfile::NamedTempFile::new_in(directory)?;
-        file.write_all(CONTENTS)?;
+        file.write_all(contents)?;
         file.as_file().set_permissions(Permissions::from_mode(0o644))?;
         file.persist(&path)?;
     }
-    Ok(path)
+    Ok(())
 }

@@ -11,35 +11,43 @@ use perftap_common::event::{Event, MAX_EVENTS};
 use perftap_common::metric;
 use perftap_common::spec::{self, Changes, Spec};
 
+use serde::{Deserialize, Serialize};
+
 use crate::failure::Failure;
 use crate::{console, vendor};
 
 const MOST_FILE_BYTES: u64 = 1 << 20;
 
-#[derive(Args)]
+#[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
 #[command(next_help_heading = "What to measure")]
 pub struct What {
     /// The events to count, in perf's syntax, separated by commas
     #[arg(short, long = "events", visible_alias = "event", value_name = "EVENTS")]
-    events: Vec<String>,
+    pub events: Vec<String>,
     /// A file of `pmc:` lines: sets of events that windows take in turn
     #[arg(short, long, value_name = "FILE", conflicts_with = "events")]
     input: Option<PathBuf>,
+    /// The file's text, for a node that may not have the file.
+    #[arg(skip)]
+    input_text: Option<String>,
     /// A metric to derive, as in 'faults-per-ms=page-faults/task-clock*1e6'
     #[arg(long = "metric", value_name = "NAME=FORMULA")]
-    metrics: Vec<String>,
+    pub metrics: Vec<String>,
     /// Samples a second; 0 for counters only [default: 999]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = spec::parse_hertz)]
-    frequency: Option<u64>,
+    pub frequency: Option<u64>,
     /// Sample every so many events instead
     #[arg(short = 'c', long, conflicts_with = "frequency", value_parser = spec::parse_period)]
-    period: Option<u64>,
+    pub period: Option<u64>,
     /// The event to sample on [default: cpu-clock]
     #[arg(long, value_name = "EVENT", value_parser = |text: &str| vendor::catalog().event(text))]
-    sample_event: Option<Event>,
+    pub sample_event: Option<Event>,
     /// How much of the stack to unwind, up to 64K [default: 32K]
     #[arg(long, value_name = "BYTES", value_parser = spec::parse_stack_bytes)]
     stack_size: Option<u32>,
+    /// Also measure how long each thread is blocked or waits for a CPU
+    #[arg(long, conflicts_with_all = ["all_cpus", "cpus"])]
+    pub off_cpu: bool,
     /// Measure every CPU, whatever runs on it
     #[arg(short, long)]
     all_cpus: bool,
@@ -62,9 +70,24 @@ impl What {
         self.read(defaults).map_err(Failure::Usage)
     }
 
+    /// Names are left for each node to look up, since its CPU may not be this one's.
+    pub fn portable(&self) -> Result<Self, Failure> {
+        let read = |path: &PathBuf| {
+            self.text_of(path).map_err(|why| Failure::Usage(format!("{}: {why}", path.display())))
+        };
+        Ok(Self { input_text: self.input.as_ref().map(read).transpose()?, ..self.clone() })
+    }
+
+    fn text_of(&self, path: &Path) -> Result<String, String> {
+        self.input_text.clone().map_or_else(|| read_text(path), Ok)
+    }
+
     fn read(&self, defaults: &Spec) -> Result<Changes, String> {
         let sets = match &self.input {
-            Some(path) => read_sets(path).map_err(|why| format!("{}: {why}", path.display()))?,
+            Some(path) => self
+                .text_of(path)
+                .and_then(|text| read_sets(path, &text))
+                .map_err(|why| format!("{}: {why}", path.display()))?,
             None if self.events.is_empty() => Vec::new(),
             None => vendor::catalog().sets(&self.events.join(",")).map_err(|error| error.to_string())?,
         };
@@ -79,9 +102,15 @@ impl What {
             hertz: self.frequency,
             period: self.period,
             stack_bytes: self.stack_size,
+            off_cpu: self.off_cpu,
         };
         changes.metrics = metric::parse(&self.metrics.join(";"), &defaults.with(&changes).counter_names())?;
         let spec = defaults.with(&changes);
+        if spec.off_cpu && spec.cpus.is_some() {
+            return Err(
+                "--off-cpu is about a job's threads, and -a and -C about whole CPUs; choose one".into()
+            );
+        }
         if (0..spec.sets().count()).any(|turn| spec.for_window(turn).counters.len() > MAX_EVENTS) {
             return Err(format!(
                 "with those that the metrics need, there are more than {MAX_EVENTS} events; give fewer"
@@ -95,7 +124,7 @@ fn online_cpus() -> Option<std::collections::BTreeSet<u32>> {
     cpus::parse_list(&std::fs::read_to_string(cpus::ONLINE).ok()?)
 }
 
-fn read_sets(path: &Path) -> Result<Vec<Vec<Event>>, String> {
+fn read_text(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes));
     if read.map_err(|error| format!("cannot read it: {error}"))? as u64 > MOST_FILE_BYTES {
@@ -103,7 +132,11 @@ fn read_sets(path: &Path) -> Result<Vec<Vec<Event>>, String> {
             "it is larger than 1 MiB, so it is no list of counters; name a file of `pmc:` lines".into()
         );
     }
-    let counters = pmc::parse(&encoding_rs::UTF_8.decode(&bytes).0, &vendor::catalog(), PassOver::GpuNames)?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
+}
+
+fn read_sets(path: &Path, text: &str) -> Result<Vec<Vec<Event>>, String> {
+    let counters = pmc::parse(text, &vendor::catalog(), PassOver::GpuNames)?;
     counters.notices.iter().for_each(|notice| console::tell(&format!("{}: {notice}", path.display())));
     if counters.sets.is_empty() {
         console::tell(&format!("{} has no CPU event, so the usual ones are counted", path.display()));

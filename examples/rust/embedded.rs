@@ -1,11 +1,11 @@
-//! A Rust program that carries its own agent, so it needs no `perftap run`.
+//! A Rust program that carries its own agent, so it needs no `perftap run`, and that has a region.
 //!
 //! Start it with `cargo run --release --bin embedded`, and type the command that it prints into
 //! another terminal. It works until its input ends (Ctrl-D).
 
 use std::hint::black_box;
 
-use perftap_agent::Agent;
+use perftap_agent::{Agent, region};
 
 /// The longest Collatz chain that starts below `limit`.
 #[inline(never)]
@@ -21,6 +21,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let input = std::thread::spawn(|| std::io::read_to_string(std::io::stdin()));
     while !input.is_finished() {
+        let _search = region("search");
         black_box(longest_chain(black_box(50_000)));
     }
     Ok(())

@@ -2,12 +2,15 @@
 //!
 //!     cargo run --release -p perftap-tests --bin bench [NAME...]
 
+mod regions;
+mod scale;
+
 use std::fs;
 use std::time::{Duration, Instant};
 
 use perftap_tests::*;
 
-const BENCHMARKS: [(&str, fn()); 8] = [
+const BENCHMARKS: [(&str, fn()); 12] = [
     ("idle", idle),
     ("script", script),
     ("programs", real_programs),
@@ -16,6 +19,10 @@ const BENCHMARKS: [(&str, fn()); 8] = [
     ("amdsys", amdsys),
     ("windows", windows),
     ("hour", hour),
+    ("regions", regions::cost),
+    ("skew", scale::skew),
+    ("agents", scale::agents),
+    ("merging", scale::merging),
 ];
 
 fn main() {

@@ -17,6 +17,8 @@ pub struct Lab {
     directory: TempDir,
     pub uid: u32,
     pub session: String,
+    /// A command that takes the shell elsewhere, and makes it the user's there.
+    pub entry: Vec<String>,
 }
 
 /// What a finished command left.
@@ -74,6 +76,7 @@ impl Lab {
         Self {
             directory,
             uid,
+            entry: Vec::new(),
             session: format!("test-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed)),
         }
     }
@@ -98,15 +101,16 @@ impl Lab {
     /// A shell command line, run as the lab's user with `perftap` on its path and the session chosen.
     /// A line that begins with `exec` keeps its pid.
     pub fn shell(&self, line: &str) -> Command {
-        let mut command = Command::new("/bin/sh");
-        command.args(["-c", line]).current_dir(self.directory.path()).stdin(Stdio::null());
+        let words: Vec<&str> = self.entry.iter().map(String::as_str).chain(["/bin/sh", "-c", line]).collect();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).current_dir(self.directory.path()).stdin(Stdio::null());
         command
             .env_clear()
             .env("PATH", path())
             .env("HOME", self.directory.path())
             .env("PERFTAP_SESSION", &self.session);
         command.envs(std::env::vars().filter(|(name, _)| name.starts_with("OPENBLAS_")));
-        if self.uid != nix::unistd::geteuid().as_raw() {
+        if self.uid != nix::unistd::geteuid().as_raw() && self.entry.is_empty() {
             command.uid(self.uid).gid(self.uid);
         }
         command

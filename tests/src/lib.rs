@@ -1,19 +1,23 @@
 //! What the tests and the benchmarks share: the built product, a place to run it, and jobs.
 
+mod cluster;
 mod footprint;
 mod job;
 mod lab;
 pub mod programs;
+mod python;
 mod stage;
 mod window;
 
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+pub use cluster::{Cluster, solver};
 pub use footprint::Footprint;
 pub use job::{Job, is_running, signal};
 pub use lab::{Lab, Ran, each_user};
-pub use stage::{host, repository, staged};
+pub use python::{python, tools};
+pub use stage::{compile, host, linked_host, repository, staged};
 pub use window::Window;
 
 /// Reached only when a test is about to fail.

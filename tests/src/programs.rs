@@ -52,9 +52,7 @@ pub fn node(lab: &Lab) -> Option<Running> {
 
 /// The first Python, of those that `tests/run` installs or the machine has, that `trial` works with.
 fn find_python(lab: &Lab, environment: &str, trial: &str) -> Option<String> {
-    let default = format!("/var/tmp/perftap-test-tools-{}", nix::unistd::geteuid());
-    let installed =
-        format!("{}/{environment}/bin/python3", std::env::var("PERFTAP_TEST_TOOLS").unwrap_or(default));
+    let installed = format!("{}/{environment}/bin/python3", crate::tools().display());
     let candidates = [&*installed, "python3", "python3.14", "python3.13", "python3.12"];
     candidates
         .into_iter()

@@ -22,8 +22,11 @@ static STAGE: LazyLock<PathBuf> = LazyLock::new(|| {
 
     let mut build = Command::new(env!("CARGO"));
     build.args(["build", "--release", "--locked", "--message-format=json-render-diagnostics"]);
-    let built =
-        build.args(["-p", "perftap", "-p", "perftap-examples"]).current_dir(repository()).output().unwrap();
+    let built = build
+        .args(["-p", "perftap", "-p", "perftap-examples", "-p", "perftap-hosts"])
+        .current_dir(repository())
+        .output()
+        .unwrap();
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
     let messages =
         serde_json::Deserializer::from_slice(&built.stdout).into_iter::<serde_json::Value>().flatten();
@@ -53,19 +56,26 @@ pub fn staged(name: &str) -> String {
 
 /// Compiles `tests/hosts/NAME.c`, once, as distributions do: optimized, with no frame pointers.
 pub fn host(name: &str) -> String {
+    compile(&format!("{name}.c"), "cc", "-ldl")
+}
+
+/// The same for a file of C or C++ that uses `perftap.h`, as strictly as a user might.
+pub fn linked_host(file: &str) -> String {
+    let compiler = if file.ends_with(".c") { "cc -std=c11 -pedantic" } else { "c++ -std=c++11 -pedantic" };
+    compile(
+        file,
+        compiler,
+        "$(PKG_CONFIG_PATH=$(./perftap lib-path --include-dir) pkg-config --cflags --libs perftap)",
+    )
+}
+
+pub fn compile(file: &str, compiler: &str, libraries: &str) -> String {
     static BUILT: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
-    let (program, source) = (staged(name), staged(&format!("{name}.c")));
-    let mut built = BUILT.lock().unwrap();
+    let (name, _) = file.rsplit_once('.').unwrap();
+    let (program, mut built) = (staged(name), BUILT.lock().unwrap());
     if built.insert(name.into()) {
-        let flags = ["-O2", "-g", "-Wall", "-Wextra", "-Werror", "-pthread"];
-        assert!(
-            Command::new("cc")
-                .args(flags)
-                .args([&source, "-o", &program, "-ldl"])
-                .status()
-                .unwrap()
-                .success()
-        );
+        let line = format!("{compiler} -O2 -g -Wall -Wextra -Werror -pthread {file} -o {name} {libraries}");
+        assert!(Command::new("sh").args(["-c", &line]).current_dir(directory()).status().unwrap().success());
         fs::set_permissions(&program, Permissions::from_mode(0o755)).unwrap();
     }
     program

@@ -13,6 +13,10 @@ impl std::ops::Deref for Window {
     }
 }
 
+fn path_of(region: &Value) -> String {
+    region["path"].as_array().unwrap().iter().map(|name| name.as_str().unwrap()).collect::<Vec<_>>().join("/")
+}
+
 impl Window {
     pub fn all(report: &Value) -> Vec<Self> {
         assert_eq!(report["schema"], 1);
@@ -46,6 +50,19 @@ impl Window {
     pub fn share_under(&self, part: &str) -> f64 {
         let named = self.list("functions").iter().filter(|f| f["name"].as_str().unwrap().contains(part));
         named.map(|f| f["total_share"].as_f64().unwrap()).fold(0.0, f64::max)
+    }
+
+    /// Sorted, with slashes between the names.
+    pub fn region_paths(&self) -> Vec<String> {
+        let mut paths: Vec<String> = self.list("regions").iter().map(path_of).collect();
+        paths.sort();
+        paths
+    }
+
+    #[track_caller]
+    pub fn region(&self, path: &str) -> &Value {
+        let found = self.list("regions").iter().find(|region| path_of(region) == path);
+        found.unwrap_or_else(|| panic!("no {path} in {:?}\n{}", self.region_paths(), self.warnings()))
     }
 
     pub fn warnings(&self) -> String {

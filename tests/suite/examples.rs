@@ -23,9 +23,42 @@ fn a_rust_program_carries_its_own_agent() {
         assert_eq!(lab.agents(), [(job.pid, "idle".into())]);
         let window = lab.sample("", 200);
         assert!(window.share_under("embedded::longest_chain") > 0.8 && window.whole_share() > 0.99);
+        assert_eq!(window.region_paths(), ["search"]);
         lab.start("");
         assert_eq!(job.finish().status, 0);
         lab.report()[1].assert_complete();
         assert!(!lab.board().exists());
     }
+}
+
+/// Copied into the lab, since its user may not be able to read the checkout.
+fn bring(lab: &Lab, files: &[&str]) {
+    for file in files.iter().map(|file| repository().join("examples").join(file)) {
+        std::fs::copy(&file, lab.path(file.file_name().unwrap().to_str().unwrap())).unwrap();
+    }
+}
+
+#[test]
+fn a_c_program_takes_a_window_of_its_own() {
+    let lab = Lab::new();
+    bring(&lab, &["c/stencil.c"]);
+    let ran = lab.sh("export PKG_CONFIG_PATH=$(perftap lib-path --include-dir)
+        cc -O2 -g stencil.c $(pkg-config --cflags --libs perftap) -o stencil && ./stencil && perftap report");
+    assert_says(&ran.out, &["degrees", "Window 1 \"heat\"", "step 100", "relax 100"]);
+}
+
+#[test]
+fn a_second_process_takes_a_window_on_a_numpy_training_loop() {
+    let Some(python) = python() else { return };
+    let lab = Lab::new();
+    bring(&lab, &["python/train.py", "python/watch.py"]);
+    let mut job = lab.spawn(&format!("exec {python} train.py"));
+    assert_says(&job.line(), &["training"]);
+    wait_until("a step has been seen", || {
+        lab.sh(&format!("{python} watch.py")).out.contains("step/backward")
+    });
+    assert_eq!(
+        lab.report().pop().unwrap().region_paths(),
+        ["step", "step/backward", "step/forward", "step/load"]
+    );
 }

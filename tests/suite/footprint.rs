@@ -5,13 +5,15 @@ use std::collections::BTreeSet;
 use perftap_tests::*;
 
 #[test]
-fn the_library_exports_only_its_hooks_and_needs_only_libc() {
+fn the_library_exports_only_its_hooks_and_its_header_and_needs_only_libc() {
     let lab = Lab::new();
-    let exports = lab.sh("nm -D --defined-only -j $(perftap lib-path) | LC_ALL=C sort | xargs").out;
-    assert_eq!(
-        exports.trim(),
-        "_Exit _exit capset daemon execl execle execlp execv execve execvp execvpe fexecve fork quick_exit setns setsid unshare"
-    );
+    let exports = lab.sh("nm -D --defined-only -j $(perftap lib-path)").out;
+    let hooks = "_Exit _exit capset daemon execl execle execlp execv execve execvp execvpe fexecve fork quick_exit setns \
+                 setsid unshare InitializeInjectionNvtx2 roctxMarkA roctxRangePop roctxRangePushA roctxRangeStartA roctxRangeStop";
+    let declared =
+        lab.sh("grep -o 'perftap_[a-z_]*(' $(perftap lib-path --include-dir)/perftap.h | tr -d '('").out;
+    let expected: BTreeSet<&str> = hooks.split(' ').chain(declared.lines()).collect();
+    assert_eq!(exports.lines().collect::<BTreeSet<_>>(), expected);
     let needed = lab.sh("readelf -d $(perftap lib-path) | grep NEEDED").out;
     let is_glibc = |line: &str| {
         ["[libc.", "[ld-", "[libdl.", "[libpthread.", "[librt."].iter().any(|name| line.contains(name))

@@ -68,7 +68,7 @@ impl Attacher<'_> {
         let mut stats = HashMap::new();
         loop {
             let mut attached = self.attempt(listing, &mut stats);
-            self.streams.discard(Kind::Tracker);
+            self.streams.discard(|kind| kind == Kind::Tracker);
             listing = self.tree.list(self.kernel, self.roots);
             let known: HashSet<_> = attached.listing.threads().collect();
             let new = listing.threads().filter(|thread| !known.contains(thread));
@@ -117,8 +117,7 @@ impl Attacher<'_> {
         for thread in 0..attached.founders.len() {
             self.open_thread(&mut attached, thread, thread < watched);
             // Nobody drains yet, and a ring that filled now would report losses from before the window.
-            self.streams.discard(Kind::Samples);
-            self.streams.discard(Kind::Tracker);
+            self.streams.discard(|_| true);
         }
         attached
     }
@@ -138,11 +137,11 @@ impl Attacher<'_> {
         for (counter, event) in self.plan.open_counters(self.kernel, tid, None) {
             keep(Part::Counter(counter), Some((thread, counter)), event);
         }
-        let tracker = attr::tracker(self.plan.sampler.is_some(), self.plan.needs_switch_records());
+        let tracker = attr::tracker(self.plan.needs_profiler(), self.plan.needs_switch_records());
         for stream in self.streams.iter().filter(|_| with_streams) {
-            let attr = match (stream.kind, &self.plan.sampler) {
-                (Kind::Samples, Some(sampler)) => sampler.on(Some(stream.cpu)).next(),
-                _ => Some(&tracker),
+            let attr = match self.plan.samplers().find(|(kind, _)| *kind == stream.kind) {
+                Some((_, sampler)) => sampler.on(Some(stream.cpu)).next(),
+                None => Some(&tracker),
             };
             let Some(attr) = attr else { continue };
             let event = self.kernel.open_event(attr, tid, Some(stream.cpu));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use perftap_common::cpus::{ONLINE, parse_list};
+use perftap_common::cpus::parse_list;
 use perftap_common::process::{self, Pid, Tid};
 
 use crate::kernel::Kernel;
@@ -18,7 +18,7 @@ pub struct Watched {
 }
 
 pub fn choose(kernel: &dyn Kernel, threads: impl Iterator<Item = (Pid, Tid)>) -> Watched {
-    let online = kernel.read_text(ONLINE).ok().and_then(|list| parse_list(&list));
+    let online = kernel.online_cpus();
     let cpus = match &online {
         Some(online) if online.len() <= FEW_CPUS => online.clone(),
         Some(online) => &allowed(kernel, threads) & online,

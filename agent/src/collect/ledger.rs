@@ -70,6 +70,10 @@ impl Ledger {
         self.accounts.values().map(|account| &account.last)
     }
 
+    pub fn ours(&self) -> impl Iterator<Item = ProcessId> {
+        self.accounts.values().filter(|account| account.row.is_some()).map(|account| account.last.id)
+    }
+
     /// Takes in a look at every process that still exists, with parents before their children.
     pub fn update(&mut self, looks: &[Look]) {
         let now: HashMap<ProcessId, &Look> = looks.iter().map(|look| (look.id, look)).collect();

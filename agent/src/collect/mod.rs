@@ -4,12 +4,14 @@
 mod attach;
 pub mod code;
 pub mod cpus;
-mod interner;
+pub mod interner;
 mod ledger;
+mod off_cpu;
 pub mod per_cpu;
 pub mod plan;
 mod prepare;
 mod profiler;
+mod ranks;
 pub mod record;
 mod shelf;
 pub mod streams;
@@ -26,6 +28,7 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use nix::time::ClockId;
 use perftap_common::clock;
+use perftap_common::metric::OFF_CPU;
 use perftap_common::process::Tid;
 use perftap_common::recording::frame::{
     Counter, Counts, Frame, Missing, MissingStatus, Profile, Reading, Row, Sampling, Scope, Source, Thread,
@@ -33,19 +36,29 @@ use perftap_common::recording::frame::{
 
 use self::attach::Founder;
 use self::cpus::Watched;
+use self::off_cpu::OffCpu;
 use self::plan::Plan;
 pub use self::prepare::Prepared;
 use self::profiler::Profiler;
-use self::record::Record;
+use self::ranks::Ranks;
+use self::record::{Record, Task};
+pub use self::shelf::spare_descriptors;
 use self::shelf::{Key, Shelf};
 use self::streams::{Item, Kind, Streams};
 use self::switches::Switches;
-use crate::kernel::{Count, Kernel, current_tid};
+use crate::kernel::{Count, Kernel};
 
 /// Where the figures from `/proc` come from.
 enum Figures {
     Tree(Box<usage::Meter>),
     Cpus(per_cpu::Meter),
+}
+
+/// A sample, by its number in the recording.
+pub struct Sampled {
+    pub number: u64,
+    pub tid: Tid,
+    pub time_ns: u64,
 }
 
 pub struct Collector {
@@ -63,11 +76,15 @@ pub struct Collector {
     streams: Streams,
     profiler: Option<Profiler>,
     switches: Option<Switches>,
+    off_cpu: Option<OffCpu>,
+    lost_departures: u64,
+    ranks: Ranks,
     figures: Figures,
     /// The agent's threads, besides the one that calls [`Collector::checkpoint`].
     helpers: Vec<Tid>,
     baseline: HashMap<Key, Count>,
     written: HashMap<(Scope, usize), Reading>,
+    drained_until_ns: u64,
     lost_samples: u64,
     agent_cpu_before_ns: u64,
     was_throttled: bool,
@@ -92,9 +109,19 @@ impl Collector {
         self.streams.iter().map(|stream| stream.fd().as_raw_fd()).collect()
     }
 
-    /// Keeps the calling thread's use of time and I/O out of the job's figures.
-    pub fn enlist_this_thread(&mut self) {
-        self.helpers.push(current_tid());
+    /// Keeps a new thread's use of time and I/O out of the job's figures.
+    pub fn enlist(&mut self, helper: Tid) {
+        self.helpers.push(helper);
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The samples since the last call, and a time before which no more will come.
+    pub fn take_sampled(&mut self) -> (Vec<Sampled>, u64) {
+        let sampled = self.profiler.as_mut().map(|profiler| std::mem::take(&mut profiler.sampled));
+        (sampled.unwrap_or_default(), self.drained_until_ns)
     }
 
     pub fn drain(&mut self) {
@@ -102,17 +129,43 @@ impl Collector {
     }
 
     fn drain_until(&mut self, horizon_ns: u64) {
-        let Self { streams, profiler, switches, start_ns, lost_samples, was_throttled, .. } = self;
+        let Self {
+            streams,
+            profiler,
+            switches,
+            off_cpu,
+            start_ns,
+            lost_samples,
+            lost_departures,
+            was_throttled,
+            ..
+        } = self;
         streams.drain(horizon_ns, |origin, item| match (origin.kind, item) {
             (Kind::Samples, Item::Record(Record::Sample(sample))) if origin.time_ns >= *start_ns => {
                 profiler.iter_mut().for_each(|profiler| profiler.sample(&sample, &origin, *start_ns));
             }
             (Kind::Samples, Item::Record(Record::Lost(count))) => *lost_samples += count,
             (Kind::Samples, Item::Record(Record::Throttled)) => *was_throttled = true,
-            (Kind::Samples, _) => {}
+            (Kind::Departures, Item::Record(Record::Sample(sample))) => {
+                if let Some((off_cpu, site)) =
+                    off_cpu.as_mut().zip(profiler.as_mut().and_then(|p| p.site(&sample, &origin)))
+                {
+                    off_cpu.leaves_at(sample.task.tid, site);
+                }
+            }
+            (Kind::Departures, Item::Record(Record::Lost(count))) => *lost_departures += count,
+            (Kind::Samples | Kind::Departures, _) => {}
             (Kind::Tracker, Item::Record(record)) => {
                 switches.iter_mut().for_each(|s| s.note(&record, origin.cpu, origin.time_ns >= *start_ns));
                 profiler.iter_mut().for_each(|profiler| profiler.note(&record, origin.time_ns));
+                if let Some((off_cpu, profiler)) = off_cpu.as_mut().zip(profiler.as_mut()) {
+                    off_cpu.note(&record, origin.time_ns);
+                    if let Record::Born { task, .. } | Record::Named { task, .. } = record
+                        && off_cpu.has_row(task)
+                    {
+                        profiler.thread_number(task);
+                    }
+                }
             }
             (Kind::Tracker, Item::Gap) => {
                 switches.iter_mut().for_each(|switches| switches.has_lost_records = true);
@@ -120,6 +173,7 @@ impl Collector {
             }
         });
         profiler.iter_mut().for_each(Profiler::end_pass);
+        self.drained_until_ns = horizon_ns;
     }
 
     /// The frames that bring a recording up to now. If `is_last`, they say all that is left to say.
@@ -138,6 +192,10 @@ impl Collector {
             Figures::Cpus(meter) => meter.read(),
         };
         self.drain_until(now_ns);
+
+        self.off_cpu
+            .iter_mut()
+            .for_each(|off_cpu| off_cpu.settle(now_ns, |task| run_delay_ns(self.kernel, task)));
 
         let mut withdrawn = Vec::new();
         let mut readings = self.perf_readings(counts, &mut withdrawn);
@@ -163,10 +221,29 @@ impl Collector {
 
         let mut frames = self.take_news();
         frames.push(Frame::Counts(counts));
-        if is_last {
-            frames.extend(self.last_caveats().map(|text| Frame::Caveat(text.into())));
+        frames.extend(
+            self.off_cpu.as_mut().map(OffCpu::take_waits).filter(|waits| !waits.is_empty()).map(Frame::Waits),
+        );
+        if let Figures::Tree(meter) = &self.figures {
+            frames.extend(
+                Some(self.ranks.news(meter.descendants()))
+                    .filter(|ranks| !ranks.is_empty())
+                    .map(Frame::Ranks),
+            );
         }
         frames
+    }
+
+    /// For a flight recorder, just after a checkpoint: memory is then given as it is at the next, and
+    /// with `is_crowded` the tables begin anew.
+    pub fn forget_past(&mut self, is_crowded: bool) {
+        if let Figures::Tree(meter) = &mut self.figures {
+            meter.forget_peak();
+        }
+        if is_crowded {
+            self.profiler.iter_mut().for_each(Profiler::begin_new_tables);
+            self.off_cpu.iter_mut().for_each(OffCpu::forget_sites);
+        }
     }
 
     /// The threads, samples and caveats that the recording does not have yet.
@@ -208,14 +285,7 @@ impl Collector {
                 self.withdraw(counter, "the kernel failed a read of the counter".into(), withdrawn);
                 continue;
             };
-            let enabled = now.enabled_ns.saturating_sub(then.enabled_ns);
-            let running = now.running_ns.saturating_sub(then.running_ns);
-            // Only the PMU has too few slots; any other difference is noise between two clock reads.
-            let is_shared = running < enabled && self.plan.counters[counter].may_take_turns;
-            let reading = Reading {
-                value: now.value.saturating_sub(then.value),
-                shared: is_shared.then_some((enabled, running)),
-            };
+            let reading = now.since(*then, self.plan.counters[counter].may_take_turns);
             readings.push((self.scopes[founder], counter, reading));
         }
         readings
@@ -230,12 +300,21 @@ impl Collector {
         let mut readings = Vec::new();
         let mut derived = Vec::new();
         for (counter, planned) in self.plan.counters.iter().enumerate() {
-            if planned.counter.source == Ok(Source::SwitchRecords) {
+            if planned.counter.source != Ok(Source::SwitchRecords) {
+                continue;
+            }
+            derived.push(counter);
+            if let Some((off_cpu, at)) =
+                self.off_cpu.as_ref().zip(OFF_CPU.iter().position(|name| *name == planned.counter.name))
+            {
+                readings.extend(off_cpu.rows().map(|(task, times)| {
+                    (Scope::Thread(task.pid, task.tid), counter, Reading::exact(times[at]))
+                }));
+            } else {
                 let counts = switches.counts(planned.code).enumerate();
                 readings.extend(
                     counts.map(|(founder, count)| (self.scopes[founder], counter, Reading::exact(count))),
                 );
-                derived.push(counter);
             }
         }
         let why = if switches.has_lost_records {
@@ -257,8 +336,12 @@ impl Collector {
         }
     }
 
-    fn last_caveats(&self) -> impl Iterator<Item = &'static str> {
+    pub fn last_caveats(&self) -> Vec<String> {
         let caveats = [
+            (
+                self.lost_departures > 0,
+                "threads switched faster than their stacks could be read, so some blocked time has none",
+            ),
             (self.was_throttled, "the kernel throttled sampling for a while; lower the rate with -F or -c"),
             (
                 self.streams.owes_lost_samples(),
@@ -269,7 +352,7 @@ impl Collector {
                 "news of loaded code came faster than it could be read, so some samples have no names",
             ),
             (
-                self.profiler.is_some() && self.has_left_watched_cpus(),
+                self.plan.sampler.is_some() && self.has_left_watched_cpus(),
                 "the job moved to CPUs that were not watched, and has no samples from there",
             ),
             (
@@ -278,8 +361,13 @@ impl Collector {
                  I/O and memory lack up to one flush interval",
             ),
         ];
-        caveats.into_iter().filter_map(|(holds, text)| holds.then_some(text))
+        caveats.into_iter().filter_map(|(holds, text)| holds.then(|| text.into())).collect()
     }
+}
+
+/// For how long the thread has been ready to run but has had no CPU, in all its life.
+fn run_delay_ns(kernel: &dyn Kernel, Task { pid, tid }: Task) -> Option<u64> {
+    kernel.read_text(&format!("/proc/{pid}/task/{tid}/schedstat")).ok()?.split(' ').nth(1)?.parse().ok()
 }
 
 /// The CPU time of the calling thread and of `helpers`.

@@ -15,7 +15,7 @@ use crate::kernel::{EVERY_THREAD, Kernel, attr};
 
 /// The CPUs that `wanted` means here, if this user may measure them.
 pub fn resolve(kernel: &dyn Kernel, wanted: &cpus::Cpus) -> Result<BTreeSet<u32>, String> {
-    let online = kernel.read_text(cpus::ONLINE).ok().and_then(|list| cpus::parse_list(&list));
+    let online = kernel.online_cpus();
     let chosen = wanted.among(&online.ok_or_else(|| format!("cannot read {}; mount /sys", cpus::ONLINE))?)?;
     let trial = kernel.open_event(&attr::placeholder(), EVERY_THREAD, chosen.first().copied());
     trial.map(|_| chosen).map_err(|errno| explain::refusal(kernel, errno, Code::DUMMY, Attempt::WholeCpu).why)

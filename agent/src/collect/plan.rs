@@ -6,10 +6,12 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use nix::errno::Errno;
 use perftap_common::event::{Code, Event, Level};
+use perftap_common::metric::OFF_CPU;
 use perftap_common::process::Tid;
 use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Sampling, Source, Unit};
 use perftap_common::spec::{Rate, Spec};
 
+use super::streams::Kind;
 use super::unwind;
 use crate::kernel::attr::{self, Sees};
 use crate::kernel::explain::{self, Attempt};
@@ -20,6 +22,9 @@ pub struct Plan {
     pub counters: Vec<Planned>,
     pub sampling: Option<Sampling>,
     pub sampler: Option<Opener>,
+    pub is_off_cpu: bool,
+    /// Takes the stacks that threads block in, if this user may.
+    departures: Option<Opener>,
     pub caveats: Vec<String>,
     /// Held together, so that breakpoints compete for their registers as they will on the job.
     pub trials: Vec<OwnedFd>,
@@ -70,6 +75,8 @@ impl Plan {
             counters: vec![],
             sampling: None,
             sampler: None,
+            is_off_cpu: spec.off_cpu && cpus.is_none(),
+            departures: None,
             caveats: vec![],
             trials: vec![],
             pmus,
@@ -81,7 +88,20 @@ impl Plan {
         if let Some(rate) = spec.rate {
             plan.add_sampler(kernel, spec, rate);
         }
+        if plan.is_off_cpu {
+            plan.add_off_cpu(kernel, spec);
+        }
         plan
+    }
+
+    pub fn samplers(&self) -> impl Iterator<Item = (Kind, &Opener)> {
+        let samplers = [(Kind::Samples, &self.sampler), (Kind::Departures, &self.departures)];
+        samplers.into_iter().filter_map(|(kind, opener)| Some((kind, opener.as_ref()?)))
+    }
+
+    /// Off the CPU, threads that are never sampled need their names too.
+    pub fn needs_profiler(&self) -> bool {
+        self.sampler.is_some() || self.is_off_cpu
     }
 
     pub fn needs_switch_records(&self) -> bool {
@@ -91,6 +111,7 @@ impl Plan {
     /// Gives up all that needs rings.
     pub fn lose_streams(&mut self, missing: &Missing) {
         self.lose_switch_records(missing);
+        self.departures = None;
         if let (Some(_), Some(sampling)) = (self.sampler.take(), &mut self.sampling) {
             sampling.source = Err(missing.clone());
         }
@@ -183,6 +204,33 @@ impl Plan {
         let outcome = self.try_out(kernel, &event, build);
         self.sampler = outcome.as_ref().ok().map(|(_, opener)| opener.clone());
         self.sampling = Some(Sampling { event: event.name, rate, source: outcome.map(|(source, _)| source) });
+    }
+
+    fn add_off_cpu(&mut self, kernel: &dyn Kernel, spec: &Spec) {
+        self.counters.extend(OFF_CPU.map(|name| Planned {
+            counter: Counter {
+                name: name.into(),
+                unit: Unit::Nanoseconds,
+                source: Ok(Source::SwitchRecords),
+            },
+            code: Code::DUMMY,
+            opener: None,
+            group: None,
+            may_take_turns: false,
+        }));
+        // There is one for each switch, and those can come far faster than samples.
+        let stack_bytes = spec.stack_bytes.min(16 * 1024);
+        let switch =
+            Event { name: String::new(), code: Code::CONTEXT_SWITCHES, level: Level::Both, group: None };
+        let build =
+            |code, sees| attr::sampler(code, sees, Rate::Period(1), unwind::REGISTER_MASK, stack_bytes);
+        match (stack_bytes > 0).then(|| self.try_out(kernel, &switch, build)) {
+            Some(Ok((_, opener))) => self.departures = Some(opener),
+            Some(Err(missing)) => {
+                self.caveats.push(format!("the stacks that threads blocked in: {}", missing.why))
+            }
+            None => {}
+        }
     }
 
     /// Empty unless the CPU is hybrid.

@@ -5,9 +5,11 @@ use std::collections::HashMap;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{self, Location, Profile, Thread};
 
+use super::Sampled;
 use super::attach::Founder;
 use super::code::{Address, Atlas};
 use super::interner::Interner;
+use super::off_cpu::Site;
 use super::record::{Record, Sample, Task};
 use super::streams::Origin;
 use super::tree::read_thread_stat;
@@ -27,6 +29,8 @@ pub struct Profiler {
     threads: HashMap<Tid, Known>,
     last_sample_us: u64,
     stack: Vec<u32>,
+    samples: u64,
+    pub sampled: Vec<Sampled>,
 }
 
 impl Profiler {
@@ -38,6 +42,8 @@ impl Profiler {
             threads: HashMap::new(),
             last_sample_us: 0,
             stack: Vec::new(),
+            samples: 0,
+            sampled: Vec::new(),
         };
         // Founders have counters, so they need names even if they are never sampled.
         for founder in founders {
@@ -52,7 +58,7 @@ impl Profiler {
         self.threads.insert(task.tid, Known { name, number: None });
     }
 
-    fn thread_number(&mut self, Task { pid, tid }: Task) -> u32 {
+    pub fn thread_number(&mut self, Task { pid, tid }: Task) -> u32 {
         let known = self.threads.entry(tid).or_insert_with(|| Known {
             name: read_thread_stat(self.kernel, pid, tid).map(|stat| stat.name).unwrap_or_default(),
             number: None,
@@ -89,7 +95,13 @@ impl Profiler {
         self.atlas.end_pass();
     }
 
-    pub fn sample(&mut self, sample: &Sample<'_>, origin: &Origin, start_ns: u64) {
+    /// Numbers everything from 0 again, for tables that begin empty.
+    pub fn begin_new_tables(&mut self) {
+        (self.atlas, self.interner) = (self.atlas.anew(), Interner::default());
+        self.threads.values_mut().for_each(|known| known.number = None);
+    }
+
+    pub fn site(&mut self, sample: &Sample<'_>, origin: &Origin) -> Option<Site> {
         self.stack.clear();
         for (depth, address) in sample.kernel_chain.iter().enumerate() {
             let call = Address(address.wrapping_sub(u64::from(depth > 0)));
@@ -104,10 +116,15 @@ impl Profiler {
         if self.stack.is_empty() {
             self.stack.push(self.interner.location(Location::Unknown));
         }
-        let Some(node) = self.interner.stack(&self.stack) else { return };
+        Some((self.thread_number(sample.task), self.interner.stack(&self.stack)?, whole))
+    }
+
+    pub fn sample(&mut self, sample: &Sample<'_>, origin: &Origin, start_ns: u64) {
+        let Some((thread, node, whole)) = self.site(sample, origin) else { return };
         let at_us = ((origin.time_ns - start_ns) / 1000).max(self.last_sample_us);
         let after_us = at_us - std::mem::replace(&mut self.last_sample_us, at_us);
-        let thread = self.thread_number(sample.task);
+        self.sampled.push(Sampled { number: self.samples, tid: sample.task.tid, time_ns: origin.time_ns });
+        self.samples += 1;
         self.interner.sample(frame::Sample {
             after_us,
             thread,

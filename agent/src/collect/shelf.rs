@@ -75,25 +75,33 @@ impl Shelf {
     }
 
     pub fn read(&self) -> Readings {
-        let asked: Vec<_> =
-            self.keepers.iter().filter(|keeper| keeper.orders.send(Order::Read).is_ok()).collect();
-        let mut readings = read(self.kernel, &self.near);
-        readings.extend(asked.into_iter().filter_map(|keeper| keeper.readings.recv().ok()).flatten());
-        // A hybrid CPU has an event for each kind of core. Each was enabled all the time, and ran
-        // while the thread was on its kind.
+        let mut readings = self.on_every_table(|| Order::Read, || read(self.kernel, &self.near));
         readings.sort_by_key(|(key, _)| *key);
         readings.dedup_by(|(key, other), (kept_key, kept)| {
             if key == kept_key {
-                *kept = kept.and_then(|kept| {
-                    other.map(|other| Count {
-                        value: kept.value + other.value,
-                        enabled_ns: kept.enabled_ns.min(other.enabled_ns),
-                        running_ns: kept.running_ns + other.running_ns,
-                    })
-                });
+                *kept = kept.and_then(|kept| other.map(|other| kept.with_other_core(other)));
             }
             key == kept_key
         });
+        readings
+    }
+
+    /// Turns the events that write records on or off. The counters always run.
+    pub fn switch_streams(&self, is_on: bool) {
+        self.on_every_table(
+            || Order::Switch(is_on),
+            || {
+                switch(self.kernel, &self.near, is_on);
+                Readings::new()
+            },
+        );
+    }
+
+    fn on_every_table(&self, order: impl Fn() -> Order, own: impl FnOnce() -> Readings) -> Readings {
+        let asked: Vec<_> =
+            self.keepers.iter().filter(|keeper| keeper.orders.send(order()).is_ok()).collect();
+        let mut readings = own();
+        readings.extend(asked.into_iter().filter_map(|keeper| keeper.readings.recv().ok()).flatten());
         readings
     }
 
@@ -114,9 +122,17 @@ fn read(kernel: &dyn Kernel, held: &Held) -> Readings {
     held.iter().filter_map(|(key, event)| Some(((*key)?, kernel.read_event(event.as_fd())))).collect()
 }
 
+fn switch(kernel: &dyn Kernel, held: &Held, is_on: bool) {
+    // Twice, since a thread that is born meanwhile can copy the old state and be missed.
+    for (_, event) in held.iter().chain(held).filter(|(key, _)| key.is_none()) {
+        let _ = if is_on { kernel.enable(event.as_fd()) } else { kernel.disable(event.as_fd()) };
+    }
+}
+
 enum Order {
     Keep(Held),
     Read,
+    Switch(bool),
 }
 
 struct Keeper {
@@ -141,6 +157,10 @@ impl Keeper {
                 match order {
                     Order::Keep(events) => held = events,
                     Order::Read => drop(outbox.send(read(kernel, &held))),
+                    Order::Switch(is_on) => {
+                        switch(kernel, &held, is_on);
+                        drop(outbox.send(Readings::new()));
+                    }
                 }
             }
         });

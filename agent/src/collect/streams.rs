@@ -12,9 +12,12 @@ use nix::sys::resource::Resource;
 use perftap_common::event::Code;
 use perftap_common::recording::frame::Missing;
 
-use super::record::{Backlog, Layout, Record};
+use super::record::{Front, Record};
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{Attr, Kernel, Ring, attr, current_tid, page_bytes};
+
+use crate::sampler::bytes::Backlog;
+use crate::sampler::record::Layout;
 
 const KIB: usize = 1024;
 
@@ -30,6 +33,8 @@ const LARGEST_TRACKER_RECORD: usize = 4096 + 128;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Samples,
+    /// The stacks in which threads leave their CPU.
+    Departures,
     Tracker,
 }
 
@@ -37,6 +42,7 @@ pub struct Stream {
     pub kind: Kind,
     pub cpu: u32,
     ring: Ring,
+    layout: Layout,
     largest_record: usize,
     /// The ring has been seen full, and the kernel has not yet said what that cost.
     owes_loss: bool,
@@ -64,22 +70,28 @@ pub struct Origin {
 #[derive(Default)]
 pub struct Streams {
     streams: Vec<Stream>,
-    layout: Layout,
     scratch: Vec<u8>,
 }
 
 impl Streams {
     /// Maps the largest rings that our share of lockable memory allows, and halves them while the
     /// kernel refuses: the job and its other ranks draw on the same allowance.
-    pub fn open(kernel: &dyn Kernel, cpus: &[u32], sampler: Option<&Attr>) -> Result<Self, Missing> {
-        let largest_sample = sampler.map(|attr| attr.sample_stack_user as usize + 2 * KIB);
-        let smallest = largest_sample.map_or(0, |bytes| 2 * bytes).next_power_of_two().max(64 * KIB);
-        let mut size = first_size(kernel, cpus.len()).max(smallest);
+    pub fn open(kernel: &dyn Kernel, cpus: &[u32], samplers: &[(Kind, &Attr)]) -> Result<Self, Missing> {
+        let largest_sample = |attr: &Attr| attr.sample_stack_user as usize + 2 * KIB;
+        let smallest = samplers
+            .iter()
+            .map(|(_, attr)| 2 * largest_sample(attr))
+            .fold(64 * KIB, usize::max)
+            .next_power_of_two();
+        let mut size = (first_size(kernel, cpus.len()) / samplers.len().max(1)).max(smallest);
         loop {
-            let tracker = (Kind::Tracker, (size / 4).max(page_bytes()), LARGEST_TRACKER_RECORD);
-            let kinds = [Some(tracker), largest_sample.map(|largest| (Kind::Samples, size, largest))];
-            let rings = cpus.iter().flat_map(|cpu| kinds.into_iter().flatten().map(move |kind| (*cpu, kind)));
-            let streams = rings.map(|(cpu, (kind, bytes, largest_record))| {
+            let tracker =
+                (Kind::Tracker, (size / 4).max(page_bytes()), LARGEST_TRACKER_RECORD, Layout::default());
+            let sampled =
+                samplers.iter().map(|(kind, attr)| (*kind, size, largest_sample(attr), Layout::of(attr)));
+            let kinds: Vec<_> = [tracker].into_iter().chain(sampled).collect();
+            let rings = cpus.iter().flat_map(|cpu| kinds.iter().map(move |kind| (*cpu, *kind)));
+            let streams = rings.map(|(cpu, (kind, bytes, largest_record, layout))| {
                 let owner =
                     kernel.open_event(&attr::ring_owner(bytes / 4), current_tid(), Some(cpu)).map_err(
                         |errno| (errno, explain::refusal(kernel, errno, Code::DUMMY, Attempt::OwnUserCode)),
@@ -87,16 +99,10 @@ impl Streams {
                 let ring = kernel
                     .map_ring(owner, bytes)
                     .map_err(|errno| (errno, explain::ring_refusal(kernel, errno)))?;
-                Ok(Stream { kind, cpu, ring, largest_record, owes_loss: false })
+                Ok(Stream { kind, cpu, ring, layout, largest_record, owes_loss: false })
             });
             match streams.collect() {
-                Ok(streams) => {
-                    return Ok(Self {
-                        streams,
-                        layout: sampler.map(Layout::of).unwrap_or_default(),
-                        scratch: vec![],
-                    });
-                }
+                Ok(streams) => return Ok(Self { streams, scratch: vec![] }),
                 Err((Errno::EPERM | Errno::ENOMEM, _)) if size > smallest => size /= 2,
                 Err((_, missing)) => return Err(missing),
             }
@@ -112,8 +118,8 @@ impl Streams {
     }
 
     /// Drops what has come before the window.
-    pub fn discard(&mut self, kind: Kind) {
-        for stream in self.streams.iter_mut().filter(|stream| stream.kind == kind) {
+    pub fn discard(&mut self, is_dropped: fn(Kind) -> bool) {
+        for stream in self.streams.iter_mut().filter(|stream| is_dropped(stream.kind)) {
             stream.ring.consume(stream.ring.waiting());
         }
     }
@@ -129,7 +135,7 @@ impl Streams {
     /// returns. So whatever a sample before the horizon depends on is in some ring by now.
     pub fn drain(&mut self, horizon_ns: u64, mut deliver: impl FnMut(Origin, Item<'_>)) {
         let due = |stream: &Stream| {
-            Backlog(stream.ring.unread()).front().filter(|front| front.time_ns <= horizon_ns)
+            Front::of(Backlog(stream.ring.unread())).filter(|front| front.time_ns <= horizon_ns)
         };
         let mut queue: BinaryHeap<_> = (self.streams.iter().enumerate())
             .filter_map(|(index, stream)| Some(Reverse((due(stream)?.time_ns, index))))
@@ -142,8 +148,10 @@ impl Streams {
             let stream = &mut self.streams[index];
             let origin = || Origin { kind: stream.kind, cpu: stream.cpu, time_ns };
             let backlog = Backlog(stream.ring.unread());
-            let Some(front) = backlog.front() else { continue };
-            if let Some(record) = Record::decode(backlog.bytes(front, &mut self.scratch), self.layout) {
+            let Some(front) = Front::of(backlog) else { continue };
+            if let Some(record) =
+                Record::decode(backlog.bytes(front.length, &mut self.scratch), stream.layout)
+            {
                 // The kernel puts its count of losses before the first record that fits again.
                 stream.owes_loss = false;
                 deliver(origin(), Item::Record(record));

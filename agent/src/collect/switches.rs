@@ -49,7 +49,7 @@ impl Switches {
                 self.threads.insert(task.tid, Thread { founder, last_cpu: None });
             }
             Record::Died(task) => drop(self.threads.remove(&task.tid)),
-            Record::Switched { task, out } => {
+            Record::Switched { task, out, .. } => {
                 // A thread whose birth we did not see counts in the first row.
                 let thread = self.threads.entry(task.tid).or_insert(Thread { founder: 0, last_cpu: None });
                 let has_moved = thread.last_cpu.replace(cpu).is_some_and(|last| last != cpu);

@@ -18,7 +18,7 @@ use perftap_common::spec::Spec;
 use super::interner::Interner;
 use super::tree::Tree;
 use super::*;
-use crate::kernel::{Attr, EVERY_THREAD, Linux, Pmu, Ring};
+use crate::kernel::{Attr, EVERY_THREAD, Linux, Pmu, Ring, current_tid};
 
 /// Says how a machine differs from the real one.
 #[derive(Default)]
@@ -115,7 +115,7 @@ impl Job {
     fn measure(&self, machine: Machine, spec: &Spec) -> (Collector, &'static Machine) {
         let machine = Box::leak(Box::new(machine));
         let tree = Tree::new(Stat::read(Pid(self.0.id())).unwrap().id, None);
-        (Prepared::for_tree(machine, tree, spec).go(), machine)
+        (Prepared::for_tree(machine, tree, spec).go(None, None), machine)
     }
 }
 
@@ -254,7 +254,8 @@ fn an_event_of_one_kind_of_core_is_not_stretched_over_the_other() {
 
 fn on_cpus(machine: Machine, events: &str) -> Result<Collector, String> {
     let machine = Box::leak(Box::new(machine));
-    Ok(Prepared::for_cpus(machine, per_cpu::resolve(machine, &Cpus::Online)?, &counting(events))?.go())
+    Ok(Prepared::for_cpus(machine, per_cpu::resolve(machine, &Cpus::Online)?, &counting(events))?
+        .go(None, None))
 }
 
 #[test]

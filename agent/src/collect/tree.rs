@@ -11,6 +11,8 @@ use crate::kernel::Kernel;
 /// A millisecond apart; other programs can keep the looks from ever agreeing.
 const SURVIVOR_LOOKS: usize = 200;
 
+const MANY_CHILDREN: usize = 32;
+
 /// A process and its descendants.
 #[derive(Clone, Debug)]
 pub struct Tree {
@@ -106,7 +108,13 @@ impl Tree {
         let Some(Orphans { adopters, .. }) = &self.orphans else { return Vec::new() };
         let family = Family::new(kernel);
         // An orphan goes to its adopter's first thread.
-        let children = adopters.iter().flat_map(|pid| family.children(*pid, &[pid.main_thread()]));
+        let children: Vec<Pid> =
+            adopters.iter().flat_map(|pid| family.children(*pid, &[pid.main_thread()])).collect();
+        // Else each of a launcher's many ranks would look at all the others.
+        if children.len() > MANY_CHILDREN && self.is_childless(kernel) {
+            return Vec::new();
+        }
+        let children = children.into_iter();
         let stats = children.filter(|pid| *pid != Pid::current()).filter_map(|pid| read_stat(kernel, pid));
         stats.filter(|stat| stat.id != self.root && stat.id.started >= self.root.started).collect()
     }
@@ -118,6 +126,29 @@ impl Tree {
             Ok(environ) if !environ.is_empty() => Some(launch.marks(&environ)),
             _ => read_stat(kernel, stat.id.pid).filter(|now| now.has_environment).map(|_| false),
         }
+    }
+
+    /// Whether the root has any child or orphan.
+    pub fn has_more_than_root(&self, kernel: &dyn Kernel) -> bool {
+        self.has_children(kernel) || self.roots(kernel).len() > 1
+    }
+
+    /// Whether it runs, and shows no sign of ever having had a child.
+    fn is_childless(&self, kernel: &dyn Kernel) -> bool {
+        let is_untouched = |stat: Stat| {
+            stat.id == self.root && !stat.has_ended() && stat.reaped_faults == 0 && !stat.ignores_children
+        };
+        !self.has_children(kernel) && read_stat(kernel, self.root.pid).is_some_and(is_untouched)
+    }
+
+    fn has_children(&self, kernel: &dyn Kernel) -> bool {
+        let threads: Vec<Tid> = kernel
+            .list(&format!("/proc/{}/task", self.root.pid))
+            .unwrap_or_default()
+            .into_iter()
+            .map(Tid)
+            .collect();
+        !Family::new(kernel).children(self.root.pid, &threads).is_empty()
     }
 
     /// Everything at or below `roots`.

@@ -90,6 +90,15 @@ impl Meter {
         })
     }
 
+    /// The processes below the root, as of the last look.
+    pub fn descendants(&self) -> impl Iterator<Item = ProcessId> {
+        self.ledger.ours().filter(|process| *process != self.tree.root)
+    }
+
+    pub fn forget_peak(&mut self) {
+        self.peak.clear();
+    }
+
     /// Whether the root ended between two looks, taking its last figures with it.
     pub fn has_lost_root(&self) -> bool {
         self.ledger.last_looks().all(|look| look.id != self.tree.root)

@@ -101,6 +101,11 @@ pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) 
     Missing { status, why }
 }
 
+/// Why an event that happens in the kernel cannot be had from a counter.
+pub fn hidden_kernel(kernel: &dyn Kernel, code: Code) -> Missing {
+    refusal(kernel, Errno::EACCES, code, Attempt::OwnKernelCode)
+}
+
 /// Why not even the smallest ring could be mapped.
 pub fn ring_refusal(kernel: &dyn Kernel, errno: Errno) -> Missing {
     let why = match errno {

@@ -5,6 +5,8 @@
 
 pub mod attr;
 pub mod explain;
+pub mod group;
+pub mod held;
 mod ring;
 pub mod seccomp;
 
@@ -12,6 +14,8 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use std::sync::OnceLock;
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
@@ -21,6 +25,7 @@ use perf_event_open_sys::{bindings as sys, ioctls};
 use perftap_common::cpus;
 use perftap_common::event::pmu;
 use perftap_common::process::{Pid, Tid};
+use perftap_common::recording::frame::Reading;
 
 pub use attr::Attr;
 pub use ring::Ring;
@@ -31,6 +36,26 @@ pub struct Count {
     pub value: u64,
     pub enabled_ns: u64,
     pub running_ns: u64,
+}
+
+impl Count {
+    /// Only the PMU has too few slots; for other events a difference of the times is noise.
+    pub fn since(self, then: Self, may_take_turns: bool) -> Reading {
+        let enabled = self.enabled_ns.saturating_sub(then.enabled_ns);
+        let running = self.running_ns.saturating_sub(then.running_ns);
+        let shared = (may_take_turns && running < enabled).then_some((enabled, running));
+        Reading { value: self.value.saturating_sub(then.value), shared }
+    }
+
+    /// A hybrid CPU has an event for each kind of core. Each was enabled all the time, and ran while
+    /// the thread was on its kind.
+    pub fn with_other_core(self, other: Self) -> Self {
+        Self {
+            value: self.value.saturating_add(other.value),
+            enabled_ns: self.enabled_ns.min(other.enabled_ns),
+            running_ns: self.running_ns.saturating_add(other.running_ns),
+        }
+    }
 }
 
 /// In place of a thread, for an event on a whole CPU.
@@ -76,6 +101,11 @@ pub trait Kernel: Send + Sync {
         Errno::result(unsafe { ioctls::ENABLE(event.as_raw_fd(), 0) }).map(drop)
     }
 
+    fn disable(&self, event: BorrowedFd<'_>) -> nix::Result<()> {
+        // SAFETY: the request takes no memory.
+        Errno::result(unsafe { ioctls::DISABLE(event.as_raw_fd(), 0) }).map(drop)
+    }
+
     fn read_event(&self, event: BorrowedFd<'_>) -> nix::Result<Count> {
         let mut words = [[0; 8]; 3];
         if nix::unistd::read(event, words.as_flattened_mut())? < size_of_val(&words) {
@@ -106,7 +136,9 @@ pub trait Kernel: Send + Sync {
         Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
     }
 
+    /// They are read once: that takes longer than all else that opens a small window.
     fn pmus(&self) -> Vec<Pmu> {
+        static PMUS: OnceLock<Vec<Pmu>> = OnceLock::new();
         let describe = |device: std::fs::DirEntry| {
             let read = |name: &str| std::fs::read_to_string(device.path().join(name)).ok();
             // A core's PMU is called "cpu", or lists its `cpus`. One of a package has a `cpumask`.
@@ -115,7 +147,14 @@ pub trait Kernel: Send + Sync {
             let cpus = of_cores.or_else(|| read("cpumask")).and_then(|list| cpus::parse_list(&list));
             Some(Pmu { kind: read("type")?.trim().parse().ok()?, is_core, cpus })
         };
-        std::fs::read_dir(pmu::DEVICES).into_iter().flatten().flatten().filter_map(describe).collect()
+        let read_all =
+            || std::fs::read_dir(pmu::DEVICES).into_iter().flatten().flatten().filter_map(describe).collect();
+        // Not `get_or_init`, which a child that is forked meanwhile would wait on for ever.
+        PMUS.get().cloned().unwrap_or_else(|| {
+            let pmus: Vec<Pmu> = read_all();
+            let _ = PMUS.set(pmus.clone());
+            pmus
+        })
     }
 
     fn soft_limit(&self, resource: Resource) -> u64 {
@@ -160,6 +199,10 @@ impl dyn Kernel + '_ {
         self.read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
     }
 
+    pub fn online_cpus(&self) -> Option<BTreeSet<u32>> {
+        cpus::parse_list(&self.read_text(cpus::ONLINE).ok()?)
+    }
+
     pub fn sysctl(&self, name: &str) -> Option<i64> {
         self.read_text(&format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
     }
@@ -169,6 +212,7 @@ pub fn current_tid() -> Tid {
     Tid(nix::unistd::gettid().as_raw().cast_unsigned())
 }
 
+/// The size of a page of memory.
 pub fn page_bytes() -> usize {
     sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |bytes| bytes as usize)
 }

@@ -11,6 +11,7 @@ use perf_event_open_sys::bindings::perf_event_mmap_page as ControlPage;
 
 use super::page_bytes;
 
+#[derive(Debug)]
 pub struct Ring {
     owner: OwnedFd,
     /// A control page, and the data after it.
@@ -60,7 +61,7 @@ impl Ring {
         let first = waiting.min(self.data_bytes - start);
         [(start, first), (0, waiting - first)].map(|(offset, length)| {
             // SAFETY: the range is inside the data. The kernel has finished it and leaves it alone
-            // until the tail moves, which takes `&mut self`.
+            // until the tail moves, which no borrow of this outlasts.
             unsafe {
                 std::slice::from_raw_parts(
                     self.base.as_ptr().byte_add(self.page_bytes + offset).cast(),
@@ -72,6 +73,13 @@ impl Ring {
 
     /// Gives room back to the kernel.
     pub fn consume(&mut self, bytes: usize) {
+        // SAFETY: nothing else borrows the ring.
+        unsafe { self.release(bytes) }
+    }
+
+    /// # Safety
+    /// What [`Ring::unread`] gave must not be used again.
+    pub unsafe fn release(&self, bytes: usize) {
         let tail = self.tail().load(Ordering::Relaxed);
         self.tail().store(tail.wrapping_add(bytes as u64), Ordering::Release);
     }

@@ -20,7 +20,8 @@ use perftap_common::clock;
 use perftap_common::control::exited;
 use perftap_common::name::Segment;
 use perftap_common::process::{self, Pid, ProcessId, Stat};
-use perftap_common::settings::{self, Settings, Variables};
+use perftap_common::rank::Rank;
+use perftap_common::settings::{self, Launch, Settings, Variables};
 
 use crate::coverage::{self, Coverage};
 use crate::launch::{self, Role};
@@ -80,13 +81,29 @@ fn with_variable<T>(name: &CStr, read: impl FnOnce(&CStr) -> Option<T>) -> Optio
     unsafe { libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) }.and_then(read)
 }
 
+/// The `NAME=VALUE`s that a launcher of ranks may have set, in place.
+fn environment() -> impl Iterator<Item = &'static [u8]> + Clone {
+    // SAFETY: as in `with_variable`. The list ends with null, and holds C strings.
+    unsafe {
+        let list = libc::environ;
+        let entries = (0..)
+            .map_while(move |at| (!list.is_null()).then(|| *list.add(at)).filter(|entry| !entry.is_null()));
+        entries
+            .filter(|entry| Rank::INITIALS.contains(&(**entry as u8)))
+            .map(|entry| CStr::from_ptr(entry).to_bytes())
+    }
+}
+
 /// Whether this is an ordinary command of a job that `perftap run` launched and that still runs.
 /// Scripts run those by the thousand, so this opens nothing and allocates nothing.
 fn is_plainly_covered() -> bool {
-    let launched = with_variable(c"PERFTAP_LAUNCH", |launch| {
-        let digits = launch.to_bytes().split(|byte| *byte == b'.').next()?;
-        str::from_utf8(digits).ok()?.parse().ok().filter(|pid| *pid > 0).map(unistd::Pid::from_raw)
-    });
+    let launch = with_variable(c"PERFTAP_LAUNCH", |launch| launch.to_str().ok()?.parse::<Launch>().ok());
+    let launch =
+        launch.filter(|launch| Rank::find(environment()).is_none_or(|rank| launch.rank == Some(rank.number)));
+    let launched = launch
+        .map(|launch| launch.process.pid.0.cast_signed())
+        .filter(|pid| *pid > 0)
+        .map(unistd::Pid::from_raw);
     let Some(launched) = launched.filter(|launched| *launched != getpid()) else { return false };
     let (parent, leader) = (getppid(), getsid(None));
     if leader == Ok(getpid()) {
@@ -105,6 +122,9 @@ fn find_session() -> Option<(Variables, Segment)> {
     // Under `dlopen` the loader holds a lock that a new thread needs, so waiting for one would hang.
     with_variable(c"LD_PRELOAD", |preloads| preloads.to_string_lossy().contains("libperftap").then_some(()))?;
     let mut variables = Variables::of_this_process();
+    if variables.get(settings::HELPER).is_some() {
+        return None;
+    }
     if variables.session() == Ok(None) && variables.get(settings::OUTPUT).is_some() {
         variables.set(settings::SESSION, unnamed_session()?);
     }
@@ -152,12 +172,18 @@ fn start(role: Role) {
     let (Ok(Some(name)), Some(process)) = (variables.session(), ProcessId::current()) else { return };
     let Ok(mut settings) = Settings::new(name, variables) else { return };
     settings.starts_at_once = settings.session.as_str() == unnamed(process);
-    // This library has a standard library of its own, so the job's panics are not affected.
-    static SILENCE: std::sync::Once = std::sync::Once::new();
-    SILENCE.call_once(|| std::panic::set_hook(Box::new(|_| {})));
+    silence_panics();
     if launch::start(settings, process, role).is_ok() {
         HAD_AGENT.store(true, SeqCst);
         retire_with_main_thread();
+    }
+}
+
+/// This library has a standard library of its own, so the job's panics are not affected.
+pub fn silence_panics() {
+    static IS_SILENT: AtomicBool = AtomicBool::new(false);
+    if !IS_SILENT.swap(true, SeqCst) {
+        std::panic::set_hook(Box::new(|_| {}));
     }
 }
 
@@ -173,7 +199,7 @@ fn start_if_allowed() {
 
 /// A process whose main thread calls `pthread_exit` ends with its last thread. That must not be
 /// ours, which would never end, and could not run the job's exit handlers.
-fn retire_with_main_thread() {
+pub fn retire_with_main_thread() {
     extern "C" fn on_main_thread_exit(_: *mut c_void) {
         quietly(|| MAILBOX.dismiss(Request::Leave));
     }
@@ -249,6 +275,7 @@ fn without_agent(mut call: impl FnMut() -> libc::c_int) -> libc::c_int {
         std::thread::sleep(std::time::Duration::from_micros(500));
         outcome = call();
     }
+    quietly(crate::ffi::resume_agent);
     quietly(start_if_allowed);
     outcome
 }

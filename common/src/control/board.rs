@@ -20,6 +20,8 @@ const SEQUENCE_AT: usize = 12;
 const COMMAND_BELL_AT: usize = 16;
 const ANSWER_BELL_AT: usize = 20;
 const SLOTS_USED_AT: usize = 24;
+/// Not 0 once a thread has regions, and so wants the agents to open their desks.
+const DESKS_AT: usize = 28;
 /// The sequence number that the word is in step with, then the word's value and file.
 const KNOWN_AT: usize = 32;
 const HEADER_BYTES: usize = 48;
@@ -49,7 +51,8 @@ pub struct Header {
     pub sequence: u32,
     pub command_bell: u32,
     pub answer_bell: u32,
-    pub(super) slots_used: usize,
+    pub wants_desks: bool,
+    pub slots_used: usize,
     pub(super) settled: u32,
     pub(super) known: Word,
 }
@@ -96,6 +99,7 @@ impl<M: Medium> Board<M> {
             command_bell: number(COMMAND_BELL_AT),
             answer_bell: number(ANSWER_BELL_AT),
             slots_used: (number(SLOTS_USED_AT) as usize).min(MAX_AGENTS),
+            wants_desks: number(DESKS_AT) != 0,
             settled: number(KNOWN_AT),
             known: Word {
                 value: number(KNOWN_AT + 4),
@@ -116,6 +120,12 @@ impl<M: Medium> Board<M> {
             self.medium.pause();
         }
         Err(Error::Damaged)
+    }
+
+    pub fn ask_for_desks(&self) -> Result<()> {
+        self.medium.write(DESKS_AT, &1_u32.to_ne_bytes())?;
+        self.medium.ring(Bell::Command);
+        Ok(())
     }
 
     /// `None` for a free slot.

@@ -6,17 +6,8 @@
 
 use super::board::Locked;
 use super::state::shortened;
-use super::{Bell, Board, EXIT, Error, Header, Medium, Order, Result, START, STOP, Wanted, Word};
+use super::{Begins, Bell, Board, EXIT, Error, Header, Medium, Request, Result, START, STOP, Wanted, Word};
 use crate::recording::{WindowNumber, directory};
-use crate::spec::Changes;
-
-/// What a start asks for, beyond the session's defaults.
-#[derive(Clone, Debug, Default)]
-pub struct Request {
-    pub label: Option<String>,
-    pub changes: Changes,
-    pub duration_ns: Option<u64>,
-}
 
 /// The state after a command.
 #[derive(Debug)]
@@ -24,30 +15,81 @@ pub struct Issued {
     pub wanted: Wanted,
     /// False if the session was in that state already.
     pub changed: bool,
+    pub before: Wanted,
 }
 
 impl<M: Medium> Board<M> {
     pub fn start(&self, request: &Request) -> Result<Issued> {
-        self.issue(|wanted| self.open(wanted, request))
+        self.issue(|wanted| self.take(wanted, request))
     }
 
-    /// Closes the open window; with `only`, only if it is that order's.
+    /// Closes the open window and cancels what is pending; with `only`, just that order or schedule.
     pub fn stop(&self, only: Option<u64>) -> Result<Issued> {
-        self.issue(|wanted| Ok(only.is_none_or(|id| wanted.is_open(id)).then(|| close(wanted)).flatten()))
+        self.issue(|wanted| Ok(close(wanted, only, self.medium.now_ns())))
     }
 
     pub fn exit(&self) -> Result<Issued> {
-        self.issue(|wanted| Ok(exit(wanted)))
+        self.issue(|wanted| Ok(exit(wanted, self.medium.now_ns())))
     }
 
-    /// Calls off an order that some agent could not carry out. Its number becomes free again.
-    pub fn abandon(&self, order_id: u64, why: &str) -> Result<Issued> {
+    /// Lets an order that is held begin.
+    pub fn release(&self, order_id: u64, begins: Begins) -> Result<Issued> {
         self.issue(|wanted| {
-            let Some(order) = wanted.order.take_if(|order| order.id == order_id) else { return Ok(None) };
-            wanted.last_window = order.window.0.checked_sub(1).filter(|n| *n > 0).map(WindowNumber);
-            wanted.abandoned = Some((order_id, shortened(why.into())));
-            Ok(Some(STOP))
+            let order =
+                wanted.order.as_mut().filter(|order| order.id == order_id && order.begins_ns().is_none());
+            Ok(order.map(|order| order.begins = begins).map(|()| START))
         })
+    }
+
+    /// Calls off an order or a schedule that some agent could not carry out. An order's number
+    /// becomes free again.
+    pub fn abandon(&self, id: u64, why: &str) -> Result<Issued> {
+        self.issue(|wanted| {
+            let was_there =
+                withdraw(wanted, id) || wanted.schedule.take_if(|schedule| schedule.id == id).is_some();
+            if was_there {
+                wanted.abandoned = Some((id, shortened(why.into())));
+            }
+            Ok(was_there.then(|| word_of(wanted)))
+        })
+    }
+
+    /// Opens or saves a schedule's next window, unless another agent has since it had `fired` times.
+    /// Returns a window of the schedule's that is no longer to be kept.
+    pub fn fire(&self, id: u64, fired: u32, cause: Option<String>) -> Result<Option<WindowNumber>> {
+        let mut expired = None;
+        self.issue(|wanted| {
+            let is_due = wanted.begun().is_none();
+            let Some(schedule) =
+                wanted.schedule.take_if(|schedule| is_due && (schedule.id, schedule.fired) == (id, fired))
+            else {
+                return Ok(None);
+            };
+            expired = self.fire_schedule(wanted, schedule, cause.map(shortened));
+            Ok(Some(word_of(wanted)))
+        })?;
+        Ok(expired)
+    }
+
+    /// Also returns a window that is no longer to be kept.
+    pub fn snapshot(
+        &self,
+        label: Option<&str>,
+        window: Option<WindowNumber>,
+    ) -> Result<(Issued, Option<WindowNumber>)> {
+        let mut expired = None;
+        let issued = self.issue(|wanted| {
+            let Some(mut schedule) = wanted.schedule.clone().filter(|_| wanted.is_recording()) else {
+                return Err(Error::Declined(
+                    "no flight recorder is running; start one with `perftap start --last 30s`".into(),
+                ));
+            };
+            let window = self.save(wanted, label.map(Into::into).or(schedule.label.clone()), window, None)?;
+            expired = schedule.keep(window);
+            wanted.schedule = Some(schedule);
+            Ok(Some(0))
+        })?;
+        Ok((issued, expired))
     }
 
     /// Removes the notice that a controller has shown.
@@ -70,11 +112,12 @@ impl<M: Medium> Board<M> {
         let locked = self.lock()?;
         let before = self.header()?;
         let outcome = self.catch_up(&locked, &before).and_then(|mut wanted| {
+            let before = wanted.clone();
             let word = change(&mut wanted)?;
             if let Some(word) = word {
                 self.publish(&locked, &mut wanted, word, word != 0)?;
             }
-            Ok(Issued { wanted, changed: word.is_some() })
+            Ok(Issued { wanted, changed: word.is_some(), before })
         });
         let moved = self.header()?.sequence != before.settled;
         drop(locked);
@@ -114,9 +157,9 @@ impl<M: Medium> Board<M> {
 
     fn obey(&self, wanted: &mut Wanted, value: u32) -> Result<()> {
         match value {
-            START => self.open(wanted, &Request::default())?,
-            STOP => close(wanted),
-            EXIT => exit(wanted),
+            START => self.take(wanted, &Request::default())?,
+            STOP => close(wanted, None, self.medium.now_ns()),
+            EXIT => exit(wanted, self.medium.now_ns()),
             other => {
                 return Err(Error::Declined(format!(
                     "the command word was set to {other}, which was ignored; \
@@ -125,32 +168,6 @@ impl<M: Medium> Board<M> {
             }
         };
         Ok(())
-    }
-
-    fn open(&self, wanted: &mut Wanted, request: &Request) -> Result<Option<u32>> {
-        if wanted.exit {
-            return Err(Error::Exiting);
-        }
-        if wanted.order.is_some() {
-            return Ok(None);
-        }
-        let output = wanted.session.output();
-        let window = self
-            .medium
-            .reserve_window(output, wanted.last_window)
-            .map_err(|error| Error::Declined(directory::explain(output, &error)))?;
-        wanted.last_window = Some(window);
-        let spec = wanted.session.defaults.with(&request.changes);
-        let turn = wanted.turn;
-        wanted.turn = turn.wrapping_add((!spec.later_sets.is_empty()).into());
-        wanted.order = Some(Order {
-            id: self.medium.now_ns(),
-            window,
-            label: request.label.clone(),
-            spec: spec.for_window(turn as usize),
-            duration_ns: request.duration_ns,
-        });
-        Ok(Some(START))
     }
 
     fn publish(&self, locked: &Locked<'_, M>, wanted: &mut Wanted, word: u32, store: bool) -> Result<()> {
@@ -179,11 +196,34 @@ fn is_news(word: Word, known: Word) -> bool {
     word.value != 0 && word.value != known.value
 }
 
-fn close(wanted: &mut Wanted) -> Option<u32> {
-    wanted.order.take().map(|_| STOP)
+/// While anything is open or pending the word is 4, so that a bare 5 is a change.
+pub(super) fn word_of(wanted: &Wanted) -> u32 {
+    if wanted.begun().is_some() || wanted.schedule.is_some() { START } else { STOP }
 }
 
-fn exit(wanted: &mut Wanted) -> Option<u32> {
-    wanted.order = None;
+/// Takes an order back as if it had never been given.
+pub(super) fn withdraw(wanted: &mut Wanted, id: u64) -> bool {
+    let Some(order) = wanted.order.take_if(|order| order.id == id) else { return false };
+    directory::release(wanted.session.output(), order.window);
+    wanted.last_window = wanted.previous_window;
+    true
+}
+
+fn close(wanted: &mut Wanted, only: Option<u64>, now_ns: u64) -> Option<u32> {
+    let is_meant = |id: u64| only.is_none_or(|only| only == id);
+    let was_pending = wanted.schedule.take_if(|schedule| is_meant(schedule.id)).is_some();
+    let order =
+        wanted.order.as_ref().filter(|order| is_meant(order.id)).map(|order| (order.id, order.begins));
+    match order {
+        Some((id, Begins::Held { .. })) => _ = withdraw(wanted, id),
+        Some((id, Begins::At(at_ns))) if now_ns < at_ns => _ = withdraw(wanted, id),
+        Some(_) => wanted.order = None,
+        None => {}
+    }
+    (was_pending || order.is_some()).then(|| word_of(wanted))
+}
+
+fn exit(wanted: &mut Wanted, now_ns: u64) -> Option<u32> {
+    close(wanted, None, now_ns);
     (!std::mem::replace(&mut wanted.exit, true)).then_some(EXIT)
 }

@@ -52,15 +52,20 @@ impl<M: Medium> Board<M> {
     pub fn members_where(&self, filter: impl Fn(&Slot) -> bool) -> Result<Vec<Member>> {
         let mut members = Vec::new();
         for index in 0..self.header()?.slots_used {
-            let Some(slot) = self.slot(index)?.filter(&filter) else { continue };
-            // Read again if unclaimed: an agent announces its absence just before its claim lapses.
-            if self.medium.is_claimed(index) {
-                members.push(Member { index, slot, presence: Presence::Here });
-            } else if let Some(slot) = self.slot(index)?.filter(&filter) {
-                members.push(Member { index, presence: self.presence_of_unclaimed(index, &slot), slot });
-            }
+            members.extend(self.member_if(index, &filter)?);
         }
         Ok(members)
+    }
+
+    /// `None` for a slot that is free, or does not pass `filter`.
+    pub fn member_if(&self, index: usize, filter: impl Fn(&Slot) -> bool) -> Result<Option<Member>> {
+        let Some(slot) = self.slot(index)?.filter(&filter) else { return Ok(None) };
+        if self.medium.is_claimed(index) {
+            return Ok(Some(Member { index, slot, presence: Presence::Here }));
+        }
+        // Read again: an agent announces its absence just before its claim lapses.
+        let member = |slot| Member { index, presence: self.presence_of_unclaimed(index, &slot), slot };
+        Ok(self.slot(index)?.filter(&filter).map(member))
     }
 
     fn presence_of_unclaimed(&self, index: usize, slot: &Slot) -> Presence {

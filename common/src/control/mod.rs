@@ -4,12 +4,16 @@
 //! model-checked. [`Shm`] is the real medium.
 
 mod board;
+mod client;
 mod commands;
 pub mod exited;
 pub mod forward;
 pub mod futex;
 mod medium;
 mod membership;
+mod request;
+mod schedule;
+mod session;
 mod shm;
 mod state;
 mod word;
@@ -18,11 +22,15 @@ use std::io;
 use std::path::PathBuf;
 
 pub use board::{Board, Header, MAX_AGENTS, VERSION};
-pub use commands::{Issued, Request};
+pub use client::{Client, Started};
+pub use commands::Issued;
 pub use medium::{Bell, Medium, Word};
 pub use membership::{Member, Presence, Remains};
+pub use request::Request;
+pub use schedule::{MAX_KEPT, Schedule, Snapshot, Timing, Trigger};
+pub use session::{HOW_TO_BEGIN, Session, segments};
 pub use shm::Shm;
-pub use state::{Activity, MAX_LABEL_BYTES, Order, Session, Slot, Wanted};
+pub use state::{Activity, Begins, Charter, Order, Slot, Wanted, parse_label};
 pub use word::{EXIT, START, STOP};
 
 #[derive(Debug, thiserror::Error)]
@@ -52,8 +60,21 @@ pub enum Error {
     NoSpace,
     #[error("{0}")]
     Declined(String),
+    /// Why there is no such session.
+    #[error("{0}")]
+    Absent(String),
+    /// Who did not answer.
+    #[error("{0}")]
+    Silent(String),
     #[error("cannot use the session's shared memory in /dev/shm: {0}")]
     Io(io::Error),
+}
+
+impl Error {
+    /// Says first what a silence has led to.
+    fn context(self, consequence: &str) -> Self {
+        if let Self::Silent(who) = self { Self::Silent(format!("{consequence}: {who}")) } else { self }
+    }
 }
 
 impl From<io::Error> for Error {

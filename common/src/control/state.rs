@@ -6,17 +6,30 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::{Schedule, Snapshot};
 use crate::name::SessionName;
 use crate::process::ProcessId;
+use crate::rank::Rank;
 use crate::recording::WindowNumber;
+use crate::recording::frame::ClockOffset;
 use crate::settings::Settings;
 use crate::spec::Spec;
 
-pub const MAX_LABEL_BYTES: usize = 200;
+const MAX_LABEL_BYTES: usize = 200;
+
+pub fn parse_label(text: &str) -> Result<String, String> {
+    match text.trim() {
+        "" => Err("a label cannot be empty; give one, or leave it out".into()),
+        label if label.len() > MAX_LABEL_BYTES => {
+            Err(format!("a label has at most {MAX_LABEL_BYTES} bytes; shorten it"))
+        }
+        label => Ok(label.into()),
+    }
+}
 
 /// What the first process of a session decides for all.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Session {
+pub struct Charter {
     pub name: SessionName,
     /// Bytes, because a path need not be text.
     output: Vec<u8>,
@@ -25,7 +38,7 @@ pub struct Session {
     pub forward: Option<String>,
 }
 
-impl Session {
+impl Charter {
     pub fn output(&self) -> &Path {
         Path::new(OsStr::from_bytes(&self.output))
     }
@@ -35,13 +48,19 @@ impl Session {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wanted {
     pub sequence: u32,
-    pub session: Session,
+    pub session: Charter,
     /// The window that should be open.
     pub order: Option<Order>,
+    /// What is pending.
+    pub schedule: Option<Schedule>,
+    /// The latest that was asked for.
+    pub snapshot: Option<Snapshot>,
     pub last_window: Option<WindowNumber>,
+    /// What `last_window` was before the order took its number.
+    pub(super) previous_window: Option<WindowNumber>,
     /// How many windows have taken one of several sets of counters.
     pub(super) turn: u32,
-    /// The latest order that was called off, whose files agents remove, and the reason.
+    /// The latest order or schedule that was called off, whose files agents remove, and the reason.
     pub abandoned: Option<(u64, String)>,
     pub exit: bool,
     /// What went wrong with no controller there to be told.
@@ -57,14 +76,17 @@ impl Wanted {
     pub fn new(settings: &Settings) -> Self {
         Self {
             sequence: 0,
-            session: Session {
+            session: Charter {
                 name: settings.session.clone(),
                 output: settings.output.as_os_str().as_bytes().into(),
                 defaults: settings.defaults.clone(),
                 forward: settings.forward.as_ref().map(ToString::to_string),
             },
             order: None,
+            schedule: None,
+            snapshot: None,
             last_window: None,
+            previous_window: None,
             turn: 0,
             abandoned: None,
             exit: false,
@@ -78,6 +100,23 @@ impl Wanted {
 
     pub fn is_open(&self, order_id: u64) -> bool {
         self.order.as_ref().is_some_and(|order| order.id == order_id)
+    }
+
+    /// The window that is open, or about to be; not one that is only armed.
+    pub fn begun(&self) -> Option<&Order> {
+        self.order.as_ref().filter(|order| order.begins_ns().is_some())
+    }
+
+    /// The last one that was not only armed.
+    pub fn last_begun(&self) -> Option<WindowNumber> {
+        match &self.order {
+            Some(order) if order.begins_ns().is_none() => self.previous_window,
+            _ => self.last_window,
+        }
+    }
+
+    pub fn is_recording(&self) -> bool {
+        self.schedule.as_ref().is_some_and(|schedule| schedule.timing.last_ns.is_some())
     }
 
     /// Why the order was called off, if it was.
@@ -96,11 +135,41 @@ pub struct Order {
     pub spec: Spec,
     /// After this long the agents close the window themselves.
     pub duration_ns: Option<u64>,
+    pub begins: Begins,
+    /// Whether it goes on without an agent that cannot take part.
+    pub is_partial: bool,
+    pub clock: Option<ClockOffset>,
+    /// What has fired, and where.
+    pub cause: Option<String>,
+}
+
+/// Times are on the monotonic clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Begins {
+    /// The agents open everything and wait. With a time, they call it off then.
+    Held { until_ns: Option<u64> },
+    /// As soon as each can, which it was told at this time.
+    Now(u64),
+    /// All at one instant.
+    At(u64),
+}
+
+impl Order {
+    /// `None` while it is held.
+    pub fn begins_ns(&self) -> Option<u64> {
+        match self.begins {
+            Begins::Held { .. } => None,
+            Begins::Now(time_ns) | Begins::At(time_ns) => Some(time_ns),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activity {
     Idle,
+    Armed,
+    /// For a time or a trigger.
+    Waiting,
     Measuring,
     /// Its process is ending, and waits a moment for a daemon that it forked to take over.
     Leaving,
@@ -113,8 +182,10 @@ pub struct Slot {
     pub process: ProcessId,
     /// Whether the agent runs in a process of its own.
     pub outside: bool,
-    pub rank: Option<u32>,
+    pub rank: Option<Rank>,
     pub activity: Activity,
+    /// Whether an agent above it measures its process in the open window.
+    pub is_sitting_out: bool,
     /// When the process first got a slot, on the monotonic clock. For orders given before then it
     /// belongs to any agent above it, whose events it may have inherited.
     pub joined_ns: u64,
@@ -135,6 +206,7 @@ impl Slot {
             outside,
             rank: None,
             activity: Activity::Idle,
+            is_sitting_out: false,
             joined_ns: 0,
             acknowledged: 0,
             expected_until_ns: 0,
@@ -149,6 +221,10 @@ impl Slot {
 
     pub fn note_forwarding(&mut self, outcome: Result<(), String>) {
         self.unforwarded = outcome.err().map(shortened);
+    }
+
+    pub fn who(&self) -> String {
+        crate::rank::who(self.rank.map(|rank| rank.number), &crate::process::host(), self.process.pid)
     }
 
     pub fn has_carried_out(&self, sequence: u32) -> bool {

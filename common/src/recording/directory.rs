@@ -66,6 +66,26 @@ pub fn reserve(output: &Path, last: Option<WindowNumber>) -> io::Result<WindowNu
     }
 }
 
+/// Takes a number that the nodes of a job have agreed on. They may or may not share `output`.
+pub fn reserve_agreed(output: &Path, window: WindowNumber) -> io::Result<WindowNumber> {
+    private::create_directories(&window_path(output, window)).map(|()| window)
+}
+
+/// Gives up a number, unless some agent has written under it.
+pub fn release(output: &Path, window: WindowNumber) {
+    let _ = fs::remove_dir(window_path(output, window));
+}
+
+/// Removes a window that is no longer to be kept. Another node may be doing the same.
+pub fn remove(output: &Path, window: WindowNumber) {
+    let _ = fs::remove_dir_all(window_path(output, window));
+}
+
+/// What the names of a host's files begin with.
+pub fn host_prefix(host: &str) -> String {
+    host.replace('/', "_")
+}
+
 /// Creates an agent's file, beside any that the same process wrote before an `exec`.
 pub fn create_part(output: &Path, window: WindowNumber, host: &str, pid: Pid) -> io::Result<(PathBuf, File)> {
     let directory = window_path(output, window);
@@ -74,7 +94,7 @@ pub fn create_part(output: &Path, window: WindowNumber, host: &str, pid: Pid) ->
     if !directory.symlink_metadata()?.is_dir() {
         return Err(io::Error::other(format!("{} is a symbolic link", directory.display())));
     }
-    let host = host.replace('/', "_");
+    let host = host_prefix(host);
     let mut part = 0_u64;
     loop {
         part += 1;

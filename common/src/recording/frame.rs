@@ -12,6 +12,7 @@ use super::WindowNumber;
 use super::codec::{self, Flaw, RawFrame};
 use crate::metric::Metric;
 use crate::process::{Pid, ProcessId, Tid};
+use crate::rank::Rank;
 use crate::spec::Rate;
 
 macro_rules! frames {
@@ -45,6 +46,12 @@ frames! {
     3 => Counts(Counts),
     4 => Caveat(String),
     5 => End(Ending),
+    6 => Regions(Regions),
+    7 => Ranks(Vec<(Pid, Rank)>),
+    8 => Clock(ClockOffset),
+    9 => Waits(Vec<Wait>),
+    10 => Cause(String),
+    11 => Spans(Spans),
 }
 
 /// The first frame: who measured what, from when.
@@ -87,6 +94,16 @@ pub enum Unit {
     BytesHeld,
 }
 
+impl Unit {
+    pub fn symbol(self) -> &'static str {
+        match self {
+            Self::Events => "",
+            Self::Nanoseconds => "ns",
+            Self::Bytes | Self::BytesHeld => "bytes",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
     Perf,
@@ -126,6 +143,16 @@ pub struct Profile {
     pub locations: Vec<Location>,
     pub nodes: Vec<Node>,
     pub samples: Vec<Sample>,
+}
+
+impl Profile {
+    /// The locations of the stack that `node` stands for, innermost first. The tables must be whole.
+    pub fn stack(&self, node: u32) -> impl Iterator<Item = u32> {
+        let caller = |&index: &u32| {
+            Some(self.nodes[index as usize].caller_distance).filter(|d| *d > 0).map(|d| index - d)
+        };
+        std::iter::successors(Some(node), caller).map(|index| self.nodes[index as usize].location)
+    }
 }
 
 /// A thread under one name. A thread that is renamed gets another entry.
@@ -248,6 +275,9 @@ pub struct Reading {
 }
 
 impl Reading {
+    pub const NEVER_SCHEDULED: &str =
+        "it never got a slot of the PMU; count fewer events at once, or stop other profilers";
+
     pub fn exact(value: u64) -> Self {
         Self { value, shared: None }
     }
@@ -261,6 +291,89 @@ impl Reading {
             _ => self.value,
         }
     }
+}
+
+/// How far this host's clock was ahead of the controller's, which is the same for all hosts of a window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClockOffset {
+    pub ahead_ns: i64,
+    /// The most that that can be wrong by.
+    pub doubt_ns: u64,
+}
+
+/// Time that a thread has spent blocked in one stack, since the last such frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wait {
+    pub thread: u32,
+    pub node: u32,
+    pub whole: bool,
+    /// How many waits began there.
+    pub times: u64,
+    pub blocked_ns: u64,
+}
+
+/// Single calls of regions, for a time line.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Spans {
+    pub ended: Vec<Span>,
+    /// As far as they have got. These take the place of the last such frame's.
+    pub open: Vec<Span>,
+    /// How many were too short to be kept.
+    pub left_out: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Span {
+    pub pid: Pid,
+    pub tid: Tid,
+    /// The spans of one lane nest.
+    pub lane: u32,
+    pub region: u32,
+    pub start_ns: u64,
+    pub length_ns: u64,
+}
+
+/// Additions to the file's tree of regions, whose entries are numbered from 0, and what has changed in it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Regions {
+    pub names: Vec<RegionName>,
+    /// What [`RegionTotal::readings`] are of, at first and whenever one is withdrawn.
+    pub counters: Option<Vec<Counter>>,
+    pub totals: Vec<RegionTotal>,
+    /// Samples and a region that each is in. A sample is given by how far it is in the file after
+    /// the one before it in this list.
+    pub sample_steps: Vec<(u64, u32)>,
+}
+
+impl Regions {
+    /// Each sample's number in the file, in order, with its region.
+    pub fn set_samples(&mut self, samples: impl Iterator<Item = (u64, u32)>) {
+        let mut last = 0;
+        self.sample_steps =
+            samples.map(|(number, region)| (number - std::mem::replace(&mut last, number), region)).collect();
+    }
+
+    pub fn samples(&self) -> impl Iterator<Item = (u64, u32)> {
+        self.sample_steps.iter().scan(0_u64, |number, (step, region)| {
+            *number = number.saturating_add(*step);
+            Some((*number, *region))
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RegionName {
+    pub parent: Option<u32>,
+    pub name: String,
+}
+
+/// Since the start, in all threads, and without the region's children.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RegionTotal {
+    pub region: u32,
+    pub calls: u64,
+    pub wall_ns: u64,
+    pub readings: Vec<Reading>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

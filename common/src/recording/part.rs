@@ -3,7 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::codec::{Flaw, Frames, HeaderError};
-use super::frame::{Begin, Counts, Ending, Frame, Location, Profile, Reading, Scope, Source};
+use super::frame::{
+    Begin, ClockOffset, Counter, Counts, Ending, Frame, Location, Profile, Reading, RegionName, RegionTotal,
+    Regions, Scope, Source, Spans, Wait,
+};
+
+use crate::process::Pid;
+use crate::rank::Rank;
 
 /// Far more than any window has. It keeps a small file from describing a vast series.
 const MOST_COUNTERS: usize = 1024;
@@ -30,9 +36,27 @@ pub struct Part {
     pub series: Vec<(u64, Vec<u64>)>,
     pub lost_samples: u64,
     pub agent_cpu_ns: u64,
+    pub regions: RegionTree,
+    pub waits: Vec<Wait>,
+    pub ranks: BTreeMap<Pid, Rank>,
+    pub clock: Option<ClockOffset>,
+    /// What made the window open itself.
+    pub cause: Option<String>,
     pub caveats: Vec<String>,
     pub ending: Option<Ending>,
     pub flaw: Option<Flaw>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct RegionTree {
+    /// A parent comes before its children.
+    pub names: Vec<RegionName>,
+    pub counters: Vec<Counter>,
+    /// One for each name.
+    pub totals: Vec<RegionTotal>,
+    /// Places in the profile's samples, and a region that each is in.
+    pub samples: Vec<(usize, u32)>,
+    pub spans: Spans,
 }
 
 impl Part {
@@ -46,6 +70,11 @@ impl Part {
     }
 
     pub fn read(file: &[u8]) -> Result<Self, PartError> {
+        Self::read_with(file, |_| {})
+    }
+
+    /// Tells `progress` of each frame's length.
+    pub fn read_with(file: &[u8], progress: impl Fn(usize)) -> Result<Self, PartError> {
         let mut part = Self {
             begin: Self::begin(file)?,
             profile: Profile::default(),
@@ -55,12 +84,18 @@ impl Part {
             series: Vec::new(),
             lost_samples: 0,
             agent_cpu_ns: 0,
+            regions: RegionTree::default(),
+            waits: Vec::new(),
+            ranks: BTreeMap::new(),
+            clock: None,
+            cause: None,
             caveats: Vec::new(),
             ending: None,
             flaw: None,
         };
         let outcome = Frames::of(file)?.skip(1).try_for_each(|raw| {
             let raw = raw?;
+            progress(raw.payload.len());
             match Frame::decode(&raw)? {
                 Some(frame) => part.add(frame).ok_or(Flaw::Damaged { offset: raw.offset }),
                 None => Ok(()),
@@ -77,6 +112,27 @@ impl Part {
             Frame::Begin(_) => return None,
             Frame::Profile(profile) => self.add_profile(profile)?,
             Frame::Counts(counts) => self.add_counts(counts)?,
+            Frame::Regions(regions) => self.add_regions(regions)?,
+            Frame::Spans(new) => {
+                let RegionTree { names, spans, .. } = &mut self.regions;
+                new.ended
+                    .iter()
+                    .chain(&new.open)
+                    .all(|span| (span.region as usize) < names.len())
+                    .then_some(())?;
+                spans.ended.extend(new.ended);
+                (spans.open, spans.left_out) = (new.open, spans.left_out.saturating_add(new.left_out));
+            }
+            Frame::Ranks(ranks) => self.ranks.extend(ranks),
+            Frame::Clock(clock) => self.clock = Some(clock),
+            Frame::Cause(cause) => self.cause = Some(cause),
+            Frame::Waits(waits) => {
+                let Profile { threads, nodes, .. } = &self.profile;
+                let is_valid = |wait: &Wait| {
+                    (wait.thread as usize) < threads.len() && (wait.node as usize) < nodes.len()
+                };
+                waits.iter().all(is_valid).then(|| self.waits.extend(waits))?;
+            }
             Frame::Caveat(text) => self.caveats.push(text),
             Frame::End(ending) => self.ending = Some(ending),
         }
@@ -104,6 +160,26 @@ impl Part {
             old.locations.extend(new.locations);
             old.nodes.extend(new.nodes);
             old.samples.extend(new.samples);
+        })
+    }
+
+    fn add_regions(&mut self, new: Regions) -> Option<()> {
+        let tree = &mut self.regions;
+        let is_named = |region: u32| (region as usize) < tree.names.len() + new.names.len();
+        let is_valid = (tree.names.len()..)
+            .zip(&new.names)
+            .all(|(at, name)| name.parent.is_none_or(|up| (up as usize) < at))
+            && new.counters.as_ref().is_none_or(|counters| counters.len() <= MOST_COUNTERS)
+            && new.totals.iter().all(|total| is_named(total.region))
+            && new
+                .samples()
+                .all(|(sample, region)| sample < self.profile.samples.len() as u64 && is_named(region));
+        is_valid.then(|| {
+            tree.samples.extend(new.samples().map(|(sample, region)| (sample as usize, region)));
+            tree.names.extend(new.names);
+            tree.totals.resize(tree.names.len(), RegionTotal::default());
+            new.counters.into_iter().for_each(|counters| tree.counters = counters);
+            new.totals.into_iter().for_each(|total| tree.totals[total.region as usize].clone_from(&total));
         })
     }
 
@@ -137,11 +213,24 @@ impl Part {
         Some(())
     }
 
-    /// The locations of the stack that `node` stands for, innermost first.
-    pub fn stack(&self, node: u32) -> impl Iterator<Item = u32> {
-        let nodes = &self.profile.nodes;
-        let caller =
-            |&index: &u32| Some(nodes[index as usize].caller_distance).filter(|d| *d > 0).map(|d| index - d);
-        std::iter::successors(Some(node), caller).map(|index| nodes[index as usize].location)
+    /// A process with no rank of its own has that of the agent's, whose helper it is.
+    pub fn rank_of(&self, pid: Pid) -> Option<u32> {
+        self.ranks.get(&pid).map(|rank| rank.number).or(self.begin.rank)
+    }
+
+    /// Those that stay keep their times and their regions.
+    pub fn retain_samples(&mut self, is_kept: &[bool]) {
+        let (mut verdicts, mut skipped_us) = (is_kept.iter(), 0_u64);
+        self.profile.samples.retain_mut(|sample| {
+            skipped_us = skipped_us.saturating_add(sample.after_us);
+            let is_kept = verdicts.next() == Some(&true);
+            sample.after_us = if is_kept { std::mem::take(&mut skipped_us) } else { 0 };
+            is_kept
+        });
+        let count =
+            |kept: &mut usize, is_kept: &bool| Some(std::mem::replace(kept, *kept + usize::from(*is_kept)));
+        let places: Vec<usize> = is_kept.iter().scan(0, count).collect();
+        self.regions.samples.retain(|(sample, _)| is_kept[*sample]);
+        self.regions.samples.iter_mut().for_each(|(sample, _)| *sample = places[*sample]);
     }
 }

@@ -42,10 +42,13 @@ pub fn of_cpus(parts: &[&Part]) -> Vec<(u32, Vec<Counter>)> {
     cpus.into_iter().map(|cpu| (cpu, of_scope(parts, Scope::Cpu(cpu)))).collect()
 }
 
+/// One that was born in the window has only the counters that it has readings of.
 pub fn of_process(parts: &[&Part], pid: Pid) -> Vec<Counter> {
+    let was_there =
+        parts.iter().any(|part| !readings(part, Scope::Process(pid), Scope::Process(pid)).is_empty());
     sum(
         parts.iter().map(|part| (*part, of_processes(part, pid, pid))).filter(|(_, found)| !found.is_empty()),
-        true,
+        was_there,
     )
 }
 
@@ -60,7 +63,6 @@ fn of_scope(parts: &[&Part], scope: Scope) -> Vec<Counter> {
 
 struct Sum {
     unit: Unit,
-    /// The first reason why a share is missing. A sum without that share would be a wrong number.
     source: Result<Source, Missing>,
     readings: Vec<Reading>,
     /// For what is held and not used up: the most that each agent's tree held in any of its files.
@@ -85,9 +87,7 @@ fn sum<'a>(parts: impl Iterator<Item = (&'a Part, Readings)>, with_unread: bool)
                 sums.len() - 1
             });
             let sum = &mut sums[at].1;
-            if sum.source.is_ok() && matches!(counter.source, Err(_) | Ok(Source::PerfUserOnly)) {
-                sum.source = counter.source.clone();
-            }
+            weaker(&mut sum.source, &counter.source);
             let held = sum.held.entry((part.begin.host.clone(), part.begin.process.pid)).or_default();
             *held = total(readings.iter().map(|reading| reading.value)).max(*held);
             sum.readings.extend(readings);
@@ -111,25 +111,52 @@ impl Sum {
     }
 }
 
-/// Each reading is scaled by its own share of time, since threads differ in both.
+/// Keeps the first reason why a share is missing, since a sum without it would be a wrong number.
+pub fn weaker(source: &mut Result<Source, Missing>, other: &Result<Source, Missing>) {
+    if source.is_ok() && matches!(other, Err(_) | Ok(Source::PerfUserOnly)) {
+        source.clone_from(other);
+    }
+}
+
+/// A sum of readings. Each is scaled by its own share of time, since threads differ in both.
+#[derive(Clone, Copy, Default)]
+pub struct Total {
+    estimate: u64,
+    raw: u64,
+    enabled_ns: u64,
+    running_ns: u64,
+}
+
+impl Total {
+    pub fn of(reading: Reading) -> Self {
+        let (enabled_ns, running_ns) = reading.shared.unwrap_or_default();
+        Self { estimate: reading.estimate(), raw: reading.value, enabled_ns, running_ns }
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.estimate = self.estimate.saturating_add(other.estimate);
+        self.raw = self.raw.saturating_add(other.raw);
+        self.enabled_ns = self.enabled_ns.saturating_add(other.enabled_ns);
+        self.running_ns = self.running_ns.saturating_add(other.running_ns);
+    }
+
+    pub fn count(&self, source: Source) -> Result<Count, Missing> {
+        let Self { estimate, raw, enabled_ns, running_ns } = *self;
+        if enabled_ns > 0 && running_ns == 0 && raw == 0 {
+            return Err(not_counted(Reading::NEVER_SCHEDULED));
+        }
+        Ok(Count {
+            value: estimate,
+            source,
+            scaling: (enabled_ns > 0).then_some(Scaling { raw, enabled_ns, running_ns }),
+        })
+    }
+}
+
 fn scale(readings: &[Reading], source: Source) -> Result<Count, Missing> {
-    let raw = total(readings.iter().map(|reading| reading.value));
-    let shares = || readings.iter().filter_map(|reading| reading.shared);
-    if shares().next().is_none() {
-        return Ok(Count { value: raw, source, scaling: None });
-    }
-    let (enabled_ns, running_ns) =
-        (total(shares().map(|share| share.0)), total(shares().map(|share| share.1)));
-    if running_ns == 0 && raw == 0 {
-        return Err(not_counted(
-            "it never got a slot of the PMU; count fewer events at once, or stop other profilers",
-        ));
-    }
-    Ok(Count {
-        value: total(readings.iter().map(|reading| reading.estimate())),
-        source,
-        scaling: Some(Scaling { raw, enabled_ns, running_ns }),
-    })
+    let mut total = Total::default();
+    readings.iter().for_each(|reading| total.add(&Total::of(*reading)));
+    total.count(source)
 }
 
 fn not_counted(why: &str) -> Missing {

@@ -2,23 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::model::{Function, Profile, Stack};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Amount {
-    pub samples: u64,
-    pub weight: u64,
-}
-
-impl Amount {
-    fn add(&mut self, stack: &Stack) {
-        self.samples += stack.samples;
-        self.weight = self.weight.saturating_add(stack.weight);
-    }
-}
+use super::model::{Amount, Function, Profile};
 
 #[derive(Clone, Debug)]
 pub struct Hotness<'a> {
+    /// Its place among the profile's functions.
+    pub index: usize,
     pub function: &'a Function,
     /// As the innermost function, inlined or not.
     pub innermost: Amount,
@@ -34,9 +23,10 @@ pub struct Hotness<'a> {
 
 /// Every function that is on some stack, hottest first.
 pub fn of(profile: &Profile) -> Vec<Hotness<'_>> {
-    let none = Amount::default();
-    let mut all: Vec<Hotness<'_>> = (profile.functions.iter())
-        .map(|function| Hotness {
+    let (code, none) = (&*profile.code, Amount::default());
+    let mut all: Vec<Hotness<'_>> = (code.functions.iter().enumerate())
+        .map(|(index, function)| Hotness {
+            index,
             function,
             innermost: none,
             own_code: none,
@@ -47,30 +37,32 @@ pub fn of(profile: &Profile) -> Vec<Hotness<'_>> {
         .collect();
     let mut last_stack = vec![usize::MAX; all.len()];
     let mut inlined: HashMap<(usize, usize), Amount> = HashMap::new();
-    for (index, stack) in profile.stacks.iter().enumerate() {
-        all[stack.frames[0].function].innermost.add(stack);
-        if let Some(depth) = stack.frames.iter().position(|frame| !frame.is_inlined) {
-            let outer = stack.frames[depth].function;
-            all[outer].own_code.add(stack);
-            if depth > 0 {
-                inlined.entry((outer, stack.frames[depth - 1].function)).or_default().add(stack);
-            }
+    let is_jit: Vec<bool> = code.functions.iter().map(|function| function.is_jit).collect();
+    let mut totals = vec![none; all.len()];
+    for (index, (site, amount)) in profile.stacks.iter().enumerate() {
+        let innermost = &code.innermost(site.node).frames;
+        all[innermost[0].function].innermost += *amount;
+        let outer = innermost[innermost.len() - 1].function;
+        all[outer].own_code += *amount;
+        if let [.., inner, _] = &innermost[..] {
+            *inlined.entry((outer, inner.function)).or_default() += *amount;
         }
-        if let Some(frame) = stack.frames.iter().find(|frame| profile.functions[frame.function].is_jit) {
-            all[frame.function].innermost_jit.add(stack);
-        }
-        for frame in &stack.frames {
+        let mut jit = None;
+        code.frames(site.node).for_each(|frame| {
             if std::mem::replace(&mut last_stack[frame.function], index) != index {
-                all[frame.function].total.add(stack);
+                totals[frame.function] += *amount;
+                jit = jit.or(is_jit[frame.function].then_some(frame.function));
             }
-        }
+        });
+        jit.into_iter().for_each(|function| all[function].innermost_jit += *amount);
     }
+    all.iter_mut().zip(totals).for_each(|(hotness, total)| hotness.total = total);
     for ((outer, inner), amount) in inlined {
         if amount.weight > all[outer].own_code.weight / 2 {
-            all[outer].mostly_in = Some(&profile.functions[inner]);
+            all[outer].mostly_in = Some(&code.functions[inner]);
         }
     }
-    all.retain(|hotness| hotness.total.samples > 0);
+    all.retain(|hotness| hotness.total != none);
     all.sort_by_key(|h| {
         (std::cmp::Reverse((h.innermost.weight, h.total.weight)), &h.function.name, &h.function.module)
     });

@@ -59,12 +59,8 @@ pub fn derive(
         );
     }
     for counter in counters.iter().filter(|counter| matches!(counter.unit, Unit::Events | Unit::Bytes)) {
-        let [amount, time] = [&*counter.name, SECONDS].map(|name| Box::new(Formula::Name(name.into())));
-        let rate = evaluate(
-            format!("{}-per-second", counter.name),
-            &Formula::Operation(amount, '/', time),
-            MetricKind::Rate,
-        );
+        let formula = metric::per_second(Formula::Name(counter.name.clone()));
+        let rate = evaluate(format!("{}{}", counter.name, metric::PER_SECOND), &formula, MetricKind::Rate);
         metrics.extend(Some(rate).filter(|rate| own.iter().all(|metric| metric.name != rate.name)));
     }
     metrics

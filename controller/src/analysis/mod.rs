@@ -1,21 +1,34 @@
 //! Turns the files of a window into the model. It touches no file, process or shared memory.
 #![forbid(unsafe_code)]
 
+pub mod calls;
 mod counters;
+pub mod diff;
 pub mod hotness;
 mod metrics;
 mod model;
 mod processes;
+mod ranks;
+mod regions;
 mod series;
 mod stacks;
 mod unseen;
 
 pub use model::*;
 
-use crate::reading::Recorded;
+use std::collections::BTreeMap;
+
+use perftap_common::recording::part::Part;
+
+use crate::reading::{Recorded, RecordedPart};
 use crate::symbols::Names;
 
-pub fn window(recorded: &Recorded, names: &Names) -> Window {
+pub fn window(mut recorded: Recorded, names: &Names) -> Window {
+    let (blocks, cpu_samples) =
+        (recorded.merged.blocks.drain().collect(), recorded.merged.cpu_samples.clone().into_iter().collect());
+    let timelines = recorded.parts.iter_mut().map(timeline).collect();
+    let (profile, blocked, unnamed) = stacks::profiles(std::mem::take(&mut recorded.merged), names);
+    let recorded = &recorded;
     let parts: Vec<_> = recorded.parts.iter().map(|recorded| &recorded.part).collect();
     let first = parts.first().map(|part| &part.begin);
     let start_unix_ns = first.map(|begin| begin.start_unix_ns);
@@ -25,18 +38,18 @@ pub fn window(recorded: &Recorded, names: &Names) -> Window {
         parts.iter().rfind(|part| !part.begin.joined_late).map(|part| part.begin.start_unix_ns);
     let first_on_time =
         parts.iter().find(|part| !part.begin.joined_late).map(|part| part.begin.start_unix_ns);
-    let (profile, unnamed) = stacks::profile(&parts, names);
+    let (hosts, skew_doubt_ns) = clocks(&parts);
     let (is_whole, interruptions) = unseen::interruptions(recorded);
     let per_cpu = parts.iter().filter(|part| part.begin.is_per_cpu);
     let cpu_skew_ns = per_cpu.clone().map(|part| part.begin.start_span_ns).max();
     let mut window = Window {
         number: recorded.number,
         session: first.map(|begin| begin.session.clone()).unwrap_or_default(),
-        label: first.and_then(|begin| begin.label.clone()),
+        label: recorded.label.clone().or_else(|| first?.label.clone()),
         start_unix_ns,
         duration_ns: start_unix_ns.zip(end_unix_ns).map(|(start, end)| end - start),
         start_skew_ns: cpu_skew_ns
-            .or(first.map(|_| last_on_time.zip(first_on_time).map_or(0, |(last, first)| last - first))),
+            .max(first.map(|_| last_on_time.zip(first_on_time).map_or(0, |(last, first)| last - first))),
         stop_skew_ns: per_cpu.filter(|part| part.ending.is_some()).map(|part| part.span_ns).max(),
         is_per_cpu: cpu_skew_ns.is_some(),
         own_metrics: first.map(|begin| begin.metrics.clone()).unwrap_or_default(),
@@ -47,11 +60,24 @@ pub fn window(recorded: &Recorded, names: &Names) -> Window {
         sampling: stacks::sampling(&parts),
         lost_samples: parts.iter().fold(0, |sum, part| sum.saturating_add(part.lost_samples)),
         profile,
-        processes: processes::of(&parts),
+        blocked,
+        timelines,
+        blocks,
+        cpu_samples,
+        calls_left_out: parts.iter().fold(0, |sum, part| sum.saturating_add(part.regions.spans.left_out)),
+        is_being_written: recorded.parts.iter().any(|recorded| recorded.is_being_written),
+        ranks: None,
+        hosts,
+        skew_doubt_ns,
+        cause: parts.iter().find_map(|part| part.cause.clone()),
+        processes: processes::of(&recorded.parts),
+        regions: regions::of(&recorded.parts),
+        filter: None,
         agent_cpu_ns: parts.iter().fold(0, |sum, part| sum.saturating_add(part.agent_cpu_ns)),
         warnings: Vec::new(),
         damage: recorded.damage.clone(),
     };
+    window.ranks = ranks::of(&window, &recorded.parts);
     let caveats = parts.iter().flat_map(|part| part.caveats.iter().cloned());
     let all = recorded
         .damage
@@ -64,4 +90,34 @@ pub fn window(recorded: &Recorded, names: &Names) -> Window {
     let mut seen = std::collections::HashSet::new();
     window.warnings = all.filter(|warning| seen.insert(warning.clone())).collect();
     window
+}
+
+fn timeline(RecordedPart { part, digest, .. }: &mut RecordedPart) -> Timeline {
+    let spans = [std::mem::take(&mut part.regions.spans.ended), std::mem::take(&mut part.regions.spans.open)]
+        .concat();
+    Timeline {
+        host: part.begin.host.clone(),
+        start_unix_ns: part.begin.start_unix_ns,
+        threads: part.profile.threads.iter().map(|thread| (thread.pid, thread.tid)).collect(),
+        moments: std::mem::take(&mut digest.moments),
+        region_names: part
+            .regions
+            .names
+            .iter()
+            .filter(|_| !spans.is_empty())
+            .map(|region| region.name.clone())
+            .collect(),
+        spans,
+    }
+}
+
+/// How many hosts there are, and how far apart two of their clocks can be.
+fn clocks(parts: &[&Part]) -> (usize, Option<u64>) {
+    let hosts: BTreeMap<&str, _> = parts.iter().map(|part| (&*part.begin.host, part.clock)).collect();
+    let doubts: Option<Vec<u64>> = hosts.values().map(|clock| Some(clock.as_ref()?.doubt_ns)).collect();
+    let of_two_worst = |mut doubts: Vec<u64>| {
+        doubts.sort_unstable();
+        doubts.into_iter().rev().take(2).fold(0, u64::saturating_add)
+    };
+    (hosts.len(), if hosts.len() < 2 { Some(0) } else { doubts.map(of_two_worst) })
 }

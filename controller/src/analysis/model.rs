@@ -1,10 +1,14 @@
 //! What renderers and exporters see of a recording.
 
+use std::sync::Arc;
+
 use perftap_common::metric;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::WindowNumber;
-pub use perftap_common::recording::frame::{Missing, MissingStatus, Source, Unit};
+pub use perftap_common::recording::frame::{Missing, MissingStatus, Source, Span, Unit};
 pub use perftap_common::spec::Rate;
+
+pub use crate::merge::{Amount, BLOCKS, Moment, Node, Site};
 
 pub struct Window {
     pub number: WindowNumber,
@@ -14,6 +18,8 @@ pub struct Window {
     pub start_unix_ns: Option<u64>,
     pub duration_ns: Option<u64>,
     pub start_skew_ns: Option<u64>,
+    /// The most that the skew can be wrong by; `None` if the hosts' clocks were not compared.
+    pub skew_doubt_ns: Option<u64>,
     /// Only a per-CPU window has one: between reading its first CPU and its last.
     pub stop_skew_ns: Option<u64>,
     pub is_complete: bool,
@@ -27,7 +33,25 @@ pub struct Window {
     pub sampling: Option<Sampling>,
     pub lost_samples: u64,
     pub profile: Profile,
+    /// The stacks that threads blocked in: how often, and for how many nanoseconds.
+    pub blocked: Profile,
+    /// One for each of the series; they have samples and spans only if it was read with its moments.
+    pub timelines: Vec<Timeline>,
+    /// The weight of each node in each stretch, if it was read with its blocks.
+    pub blocks: Vec<((u32, u8), u64)>,
+    pub cpu_samples: Vec<(u32, u64)>,
+    /// Calls of regions that are in the totals, but too short for a time line.
+    pub calls_left_out: u64,
+    pub is_being_written: bool,
+    pub ranks: Option<Ranks>,
+    pub hosts: usize,
+    /// What made it open itself.
+    pub cause: Option<String>,
     pub processes: Vec<Process>,
+    /// In the order of an outline.
+    pub regions: Vec<Region>,
+    /// Which samples were chosen, unless all.
+    pub filter: Option<String>,
     pub agent_cpu_ns: u64,
     /// What the window could not see.
     pub warnings: Vec<String>,
@@ -82,6 +106,25 @@ pub struct Series {
     pub counters: Vec<(String, Vec<u64>)>,
 }
 
+impl Series {
+    /// Each one's start and end.
+    pub fn intervals(&self) -> impl Iterator<Item = (u64, u64)> {
+        [self.start_ns].into_iter().chain(self.end_ns.iter().copied()).zip(self.end_ns.iter().copied())
+    }
+}
+
+/// One agent's samples and calls of regions. Times are from its own start.
+pub struct Timeline {
+    pub host: String,
+    pub start_unix_ns: u64,
+    /// By [`Moment::thread`].
+    pub threads: Vec<(Pid, Tid)>,
+    pub moments: Vec<Moment>,
+    /// By [`Span::region`].
+    pub region_names: Vec<String>,
+    pub spans: Vec<Span>,
+}
+
 pub struct Sampling {
     pub event: String,
     pub rate: Rate,
@@ -105,13 +148,110 @@ pub struct Thread {
     pub counters: Vec<Counter>,
 }
 
-#[derive(Default)]
-pub struct Profile {
-    pub functions: Vec<Function>,
-    pub stacks: Vec<Stack>,
+/// Summed over threads. What has no `self_` includes its children.
+pub struct Region {
+    pub name: String,
+    /// Its place in [`Window::regions`].
+    pub parent: Option<usize>,
+    pub depth: usize,
+    pub calls: u64,
+    pub wall_ns: u64,
+    pub self_wall_ns: u64,
+    pub samples: u64,
+    pub self_samples: u64,
+    pub counters: Vec<Counter>,
+    pub self_counters: Vec<Counter>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Default)]
+pub struct Ranks {
+    pub each: Vec<Rank>,
+    /// How many the launcher says that there are.
+    pub expected: Option<u32>,
+    pub spread: Vec<Spread>,
+    pub outliers: Vec<Outlier>,
+}
+
+#[derive(Default)]
+pub struct Rank {
+    pub number: u32,
+    pub host: String,
+    pub cpu_ns: Option<u64>,
+    /// One for each of the window's counters.
+    pub values: Vec<Option<u64>>,
+    pub samples: u64,
+    pub weight: u64,
+    /// Functions, and the weight in their own code outside MPI's calls.
+    pub work: Vec<(usize, u64)>,
+}
+
+/// The extremes come with their ranks.
+pub struct Spread {
+    pub name: String,
+    pub unit: Unit,
+    pub min: (u64, u32),
+    pub median: u64,
+    pub max: (u64, u32),
+}
+
+pub struct Outlier {
+    pub rank: u32,
+    pub host: String,
+    /// Its CPU time against the median rank's.
+    pub ratio: f64,
+    pub is_outside_mpi: bool,
+    /// Each with its share of the difference.
+    pub functions: Vec<(usize, f64)>,
+}
+
+#[derive(Default)]
+pub struct Profile {
+    pub code: Arc<Code>,
+    pub stacks: Vec<(Site, Amount)>,
+}
+
+/// What a window's stacks are made of.
+#[derive(Default)]
+pub struct Code {
+    pub functions: Vec<Function>,
+    /// By [`Node::location`].
+    pub places: Vec<Place>,
+    /// A caller comes before what it calls.
+    pub nodes: Vec<Node>,
+    pub thread_names: Vec<String>,
+}
+
+/// One instruction.
+pub struct Place {
+    /// Innermost first, and never empty. All but the last were inlined.
+    pub frames: Vec<Frame>,
+    pub line: Option<(String, u32)>,
+}
+
+impl Code {
+    /// The locations of a stack, innermost first.
+    pub fn locations(&self, node: u32) -> impl Iterator<Item = u32> {
+        let line =
+            std::iter::successors(self.nodes.get(node as usize), |node| self.nodes.get(node.caller as usize));
+        line.map(|node| node.location)
+    }
+
+    /// Innermost first, and never empty.
+    pub fn frames(&self, node: u32) -> impl Iterator<Item = &Frame> {
+        self.locations(node).flat_map(|location| &self.places[location as usize].frames)
+    }
+
+    pub fn innermost(&self, node: u32) -> &Place {
+        &self.places[self.nodes[node as usize].location as usize]
+    }
+
+    /// The function whose machine code the location is in.
+    pub fn own_function(&self, location: u32) -> usize {
+        self.places[location as usize].frames.last().map_or(0, |frame| frame.function)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Function {
     pub name: String,
     pub module: String,
@@ -119,22 +259,10 @@ pub struct Function {
     pub is_jit: bool,
 }
 
-pub struct Stack {
-    /// The name that its thread had then.
-    pub thread: String,
-    /// Innermost first, and never empty.
-    pub frames: Vec<Frame>,
-    pub is_whole: bool,
-    pub samples: u64,
-    /// The events that its samples stand for, or their number where they all weigh the same.
-    pub weight: u64,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct Frame {
-    /// Its place in [`Profile::functions`].
+    /// Its place in [`Code::functions`].
     pub function: usize,
-    pub is_inlined: bool,
 }
 
 pub fn value(counters: &[Counter], name: &str) -> Option<u64> {
@@ -148,12 +276,39 @@ pub fn cpu_ns(counters: &[Counter]) -> Option<u64> {
 }
 
 impl Window {
+    pub fn unit_of(&self, counter: &str) -> Unit {
+        self.counters.iter().find(|known| known.name == counter).map_or(Unit::Events, |counter| counter.unit)
+    }
+
+    /// Outermost first.
+    pub fn path<'a>(&'a self, region: &'a Region) -> Vec<&'a str> {
+        let line = std::iter::successors(Some(region), |region| Some(&self.regions[region.parent?]));
+        let mut path: Vec<&str> = line.map(|region| &*region.name).collect();
+        path.reverse();
+        path
+    }
+
     pub fn metrics(&self) -> Vec<Metric> {
         super::metrics::derive(&self.counters, self.duration_ns, self.is_per_cpu, &self.own_metrics)
     }
 }
 
+impl Function {
+    /// What it is known by in another build, whose module may have another name. Only what stands
+    /// in for a name, such as `[unknown]`, keeps its module.
+    pub fn identity(&self) -> (&str, &str) {
+        (&self.name, if self.name.starts_with('[') && self.name != self.module { &self.module } else { "" })
+    }
+}
+
 impl Process {
+    pub fn title(&self) -> String {
+        self.rank.map_or_else(
+            || self.command.clone(),
+            |rank| format!("{} (rank {rank} on {})", self.command, self.host),
+        )
+    }
+
     pub fn samples(&self) -> u64 {
         self.threads.iter().map(|thread| thread.samples).sum()
     }
@@ -161,14 +316,14 @@ impl Process {
 
 impl Profile {
     pub fn samples(&self) -> u64 {
-        self.stacks.iter().map(|stack| stack.samples).sum()
+        self.stacks.iter().map(|(_, amount)| amount.samples).sum()
     }
 
     pub fn whole_samples(&self) -> u64 {
-        self.stacks.iter().filter(|stack| stack.is_whole).map(|stack| stack.samples).sum()
+        self.stacks.iter().filter(|(site, _)| site.is_whole).map(|(_, amount)| amount.samples).sum()
     }
 
     pub fn weight(&self) -> u64 {
-        self.stacks.iter().fold(0, |sum, stack| sum.saturating_add(stack.weight))
+        self.stacks.iter().fold(0, |sum, (_, amount)| sum.saturating_add(amount.weight))
     }
 }

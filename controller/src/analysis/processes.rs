@@ -8,6 +8,8 @@ use perftap_common::recording::part::Part;
 use super::counters;
 use super::model::{Process, Thread};
 
+use crate::reading::RecordedPart;
+
 #[derive(Default)]
 struct Seen<'a> {
     parts: Vec<&'a Part>,
@@ -15,14 +17,12 @@ struct Seen<'a> {
     threads: BTreeMap<Tid, (&'a str, u64)>,
 }
 
-pub fn of(parts: &[&Part]) -> Vec<Process> {
+pub fn of(parts: &[RecordedPart]) -> Vec<Process> {
     let mut processes: BTreeMap<(&str, Pid), Seen<'_>> = BTreeMap::new();
-    for part in parts {
-        let mut samples = vec![0; part.profile.threads.len()];
-        part.profile.samples.iter().for_each(|sample| samples[sample.thread as usize] += 1);
-        for (thread, samples) in part.profile.threads.iter().zip(samples) {
+    for RecordedPart { part, digest, .. } in parts {
+        for (thread, samples) in part.profile.threads.iter().zip(&digest.thread_samples) {
             let seen = processes.entry((&part.begin.host, thread.pid)).or_default();
-            if !seen.parts.last().is_some_and(|last| std::ptr::eq(*last, *part)) {
+            if !seen.parts.last().is_some_and(|last| std::ptr::eq(*last, part)) {
                 seen.parts.push(part);
             }
             let known = seen.threads.entry(thread.tid).or_default();
@@ -32,7 +32,7 @@ pub fn of(parts: &[&Part]) -> Vec<Process> {
     let process = |((host, pid), seen): ((&str, Pid), Seen<'_>)| Process {
         host: host.into(),
         pid,
-        rank: seen.parts.first().and_then(|part| part.begin.rank),
+        rank: seen.parts.iter().find_map(|part| part.rank_of(pid)),
         command: seen
             .threads
             .get(&pid.main_thread())

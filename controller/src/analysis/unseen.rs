@@ -1,11 +1,14 @@
 //! Says what a window could not see.
 
+use std::collections::HashMap;
+
+use perftap_common::rank;
 use perftap_common::recording::codec::Flaw;
 use perftap_common::recording::frame::Ending;
 
 use super::model::{self, Source, Window};
 use crate::reading::{Recorded, RecordedPart};
-use crate::render::units::{count, percent, time};
+use crate::units::{count, percent, time};
 
 /// Returns whether every agent measured until the window closed, and where they did not.
 pub fn interruptions(recorded: &Recorded) -> (bool, Vec<String>) {
@@ -19,20 +22,20 @@ pub fn interruptions(recorded: &Recorded) -> (bool, Vec<String>) {
     }
     let start_unix_ns = recorded.parts.first().map_or(0, |first| first.part.begin.start_unix_ns);
     let mut gaps: Vec<u64> = Vec::new();
-    for (index, RecordedPart { part, is_being_written }) in recorded.parts.iter().enumerate() {
+    let mut by_process: HashMap<_, Vec<usize>> = HashMap::new();
+    for (index, RecordedPart { part, .. }) in recorded.parts.iter().enumerate() {
+        by_process.entry((&part.begin.host, part.begin.process)).or_default().push(index);
+    }
+    for (index, RecordedPart { part, is_being_written, .. }) in recorded.parts.iter().enumerate() {
         let begin = &part.begin;
-        let is_same_process = |other: &&RecordedPart| {
-            (&other.part.begin.host, other.part.begin.process) == (&begin.host, begin.process)
-        };
-        let next = recorded.parts[index + 1..].iter().find(is_same_process);
+        let own = &by_process[&(&begin.host, begin.process)];
+        let next = own.get(own.partition_point(|other| *other <= index)).map(|next| &recorded.parts[*next]);
         let end_unix_ns = begin.start_unix_ns.saturating_add(part.elapsed_ns.unwrap_or(0));
-        let (pid, until) = (begin.process.pid, time(end_unix_ns - start_unix_ns));
-        if index > 0
-            && begin.joined_late
-            && !recorded.parts[..index].iter().any(|other| is_same_process(&other))
-        {
+        let (who, until) =
+            (rank::who(begin.rank, &begin.host, begin.process.pid), time(end_unix_ns - start_unix_ns));
+        if index > 0 && begin.joined_late && own[0] == index {
             warnings.push(format!(
-                "pid {pid} joined {} after the window opened",
+                "{who} joined {} after the window opened",
                 time(begin.start_unix_ns - start_unix_ns)
             ));
         }
@@ -44,14 +47,14 @@ pub fn interruptions(recorded: &Recorded) -> (bool, Vec<String>) {
             }
             _ if matches!(part.flaw, Some(Flaw::Damaged { .. })) => None,
             (Some(Ending::Suspended), None) => Some(format!(
-                "pid {pid} was measured for {until} only: it then changed user or namespace, or became a program \
+                "{who} was measured for {until} only: it then changed user or namespace, or became a program \
                  that loads no preloaded library; launch it with --outside"
             )),
             (None, None) if *is_being_written => {
-                Some(format!("the window has not been closed for pid {pid}; this is its first {until}"))
+                Some(format!("the window has not been closed for {who}; this is its first {until}"))
             }
             (None, _) => Some(format!(
-                "the recording of pid {pid} breaks off after {until}: the job or its agent was killed, or the file was cut short"
+                "the recording of {who} breaks off after {until}: the job or its agent was killed, or the file was cut short"
             )),
         };
         is_whole = false;
@@ -86,6 +89,7 @@ pub fn blind_spots(window: &Window) -> Vec<String> {
             percent(cut, samples)
         ));
     }
+    warnings.extend(missing_ranks(window));
     warnings.extend(unseen_kernel(window));
 
     let sampling =
@@ -101,6 +105,23 @@ pub fn blind_spots(window: &Window) -> Vec<String> {
     }
     warnings.extend(by_reason.into_iter().map(|(why, names)| format!("{}: {why}", names.join(", "))));
     warnings
+}
+
+fn missing_ranks(window: &Window) -> Option<String> {
+    let ranks = window.ranks.as_ref()?;
+    let is_missing = |number: &u32| ranks.each.binary_search_by_key(number, |rank| rank.number).is_err();
+    let missing: Vec<String> =
+        (0..ranks.expected?).filter(is_missing).take(9).map(|number| number.to_string()).collect();
+    let which = match missing.len() {
+        0 => return None,
+        1 => format!("rank {}", missing[0]),
+        2..=8 => format!("ranks {}", missing.join(", ")),
+        _ => format!("ranks {} and more", missing[..8].join(", ")),
+    };
+    Some(format!(
+        "{which} of {}: no file of this window is here; a node with a disk of its own keeps it there",
+        ranks.expected?
+    ))
 }
 
 fn unseen_kernel(window: &Window) -> Option<String> {

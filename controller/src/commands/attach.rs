@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow, bail};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::unistd::{ForkResult, fork, geteuid, setsid};
 use perftap_agent::outside::Outside;
@@ -19,9 +18,9 @@ use perftap_common::settings::{Settings, Variables};
 use crate::cli::Attach;
 use crate::console;
 use crate::failure::{Failure, Outcome};
-use crate::launch::{Plan, READY};
-use crate::render::status;
-use crate::sessions::Session;
+use crate::launch::{Plan, READY, raise_limits};
+use crate::render::status::View;
+use perftap_common::control::Session;
 
 pub fn attach(attach: &Attach) -> Outcome {
     let target = attach.pid.map(|pid| find_target(Pid(pid))).transpose()?;
@@ -39,9 +38,9 @@ pub fn attach(attach: &Attach) -> Outcome {
     }
     let session = Session::read(&plan.settings.segment)?;
     if attach.format.json {
-        console::emit_json(&status::json(&session))?;
+        console::emit_json(&serde_json::json!(View::of(&session)))?;
     } else {
-        let (name, output) = (session.name(), session.wanted.session.output().display());
+        let (name, output) = (session.name(), session.output().display());
         console::tell(&format!(
             "session {name} is ready, and records in {output}; try `perftap record -s {name} --for 5s`"
         ));
@@ -103,14 +102,6 @@ fn detach(cancelled: &Arc<AtomicBool>) -> Result<()> {
     }
     raise_limits();
     Ok(())
-}
-
-/// A process of the agent's own need not keep to the job's soft limits.
-pub fn raise_limits() {
-    for resource in [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK] {
-        // The agent also works within the limits as they are.
-        let _ = getrlimit(resource).and_then(|(_, hard)| setrlimit(resource, hard, hard));
-    }
 }
 
 fn start(target: Pid) -> Result<Option<Outside>> {

@@ -10,7 +10,7 @@ use perftap_common::spec::Spec;
 use crate::cli::Format;
 use crate::failure::Outcome;
 use crate::render::checks::{self, Check};
-use crate::render::units;
+use crate::units;
 use crate::{console, library, symbols, vendor};
 
 /// More than a board and a word take.

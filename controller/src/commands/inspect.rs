@@ -1,52 +1,79 @@
 //! `ls`, `status` and `clean`.
 
-use perftap_common::control::{Board, Shm, exited};
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use perftap_common::control::Session;
 use serde_json::json;
 
-use super::control::GRACE;
-use crate::cli::{Format, Status};
-use crate::failure::Outcome;
+use super::across::{Spread, failure_of};
+use crate::cli::{Everywhere, Status};
+use crate::cluster::Cluster;
+use crate::cluster::message::{Ask, Reply};
+use crate::failure::{Failure, Outcome};
 use crate::render::json::SCHEMA;
-use crate::render::status;
+use crate::render::status::{self, View};
 use crate::{console, sessions};
 
-pub fn ls(format: Format) -> Outcome {
-    let live = sessions::live();
-    if format.json {
-        console::emit_json(
-            &json!({"schema": SCHEMA, "sessions": live.iter().map(status::json).collect::<Vec<_>>()}),
-        )?;
+/// The replies of the nodes that answer, or `here` if there are none to ask; and what the others did.
+fn gather(
+    arguments: &Everywhere,
+    ask: fn() -> Ask,
+    here: fn() -> Reply,
+) -> Result<(Vec<Reply>, Option<Failure>)> {
+    let Some(mut cluster) = Cluster::reach(&arguments.place, arguments.timeout)? else {
+        return Ok((vec![here()], None));
+    };
+    let replies = cluster.ask(|_| ask()).into_values().map(|(reply, _)| reply).collect();
+    Ok((replies, failure_of("", cluster.absent.iter())))
+}
+
+fn conclude(failure: Option<Failure>) -> Outcome {
+    failure.map_or(Ok(0), |failure| Err(failure.into()))
+}
+
+pub fn ls(arguments: &Everywhere) -> Outcome {
+    let here = || Reply { views: Session::all_live().iter().map(View::of).collect(), ..Reply::default() };
+    let (replies, failure) = gather(arguments, || Ask::List, here)?;
+    let mut by_segment: BTreeMap<String, Vec<View>> = BTreeMap::new();
+    for view in replies.into_iter().flat_map(|reply| reply.views) {
+        by_segment.entry(view.segment.clone()).or_default().push(view);
+    }
+    let live: Vec<View> = by_segment.into_values().filter_map(View::join).collect();
+    if arguments.format.json {
+        console::emit_json(&json!({"schema": SCHEMA, "sessions": live}))?;
     } else if live.is_empty() {
         console::tell("there is no live session");
     } else {
         console::emit_text(&status::list(&live, console::style()))?;
     }
-    Ok(0)
+    conclude(failure)
 }
 
-pub fn status(arguments: &Status) -> Outcome {
-    let session = sessions::find(&arguments.which, GRACE)?;
-    if arguments.format.json {
-        console::emit_json(&status::json(&session))?;
+pub fn status(Status { which, everywhere }: &Status) -> Outcome {
+    let (view, failure) = match Cluster::reach(&everywhere.place, everywhere.timeout)? {
+        Some(cluster) => Spread::open(cluster, which, sessions::GRACE)
+            .map(|spread| (spread.view.clone(), spread.failure("")))?,
+        None => (View::of(&sessions::find(which, sessions::GRACE)?), None),
+    };
+    if everywhere.format.json {
+        console::emit_json(&json!(view))?;
     } else {
-        console::emit_text(&status::describe(&session, console::style()))?;
+        console::emit_text(&status::describe(&view, console::style()))?;
     }
-    Ok(0)
+    conclude(failure)
 }
 
-pub fn clean(format: Format) -> Outcome {
-    // Boards that cannot be opened are other users', and those that cannot be locked are in use.
-    let is_removed =
-        |segment: &_| Shm::open(segment).and_then(|shm| Board::new(shm).remove_if_dead()).unwrap_or(false);
-    let removed: Vec<String> =
-        sessions::segments().into_iter().filter(is_removed).map(|s| s.to_string()).collect();
-    exited::sweep();
-    if format.json {
+pub fn clean(arguments: &Everywhere) -> Outcome {
+    let (replies, failure) =
+        gather(arguments, || Ask::Clean, || Reply { removed: sessions::clean(), ..Reply::default() })?;
+    let removed: Vec<String> = replies.into_iter().flat_map(|reply| reply.removed).collect();
+    if arguments.format.json {
         console::emit_json(&json!({"schema": SCHEMA, "removed": removed}))?;
     } else if removed.is_empty() {
         console::tell("no dead job has left anything");
     } else {
         console::emit_text(&status::removed(&removed))?;
     }
-    Ok(0)
+    conclude(failure)
 }

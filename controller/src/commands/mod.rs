@@ -1,8 +1,11 @@
 //! One function for each verb.
 
+mod across;
 mod attach;
 mod control;
+mod diff;
 mod doctor;
+mod export;
 mod inspect;
 mod list;
 mod record;
@@ -14,7 +17,7 @@ use std::os::unix::ffi::OsStrExt;
 use perftap_common::process::Pid;
 use serde_json::json;
 
-use crate::cli::{Command, Format};
+use crate::cli::{Command, LibPath};
 use crate::failure::Outcome;
 use crate::render::json::SCHEMA;
 use crate::{console, library};
@@ -24,24 +27,32 @@ pub fn dispatch(command: Command) -> Outcome {
         Command::Run(run) => run::run(&run),
         Command::Attach(attach) => attach::attach(&attach),
         Command::Agent { pid } => attach::serve(pid.map(Pid)),
-        Command::Start(start) => control::start(&start),
+        Command::Start(start) => control::start(&start, false),
+        Command::Arm(arm) => control::start(&arm.into(), true),
+        Command::Snapshot(snapshot) => control::snapshot(&snapshot),
+        Command::Node => crate::cluster::node::serve(),
         Command::Stop(control) => control::stop(&control),
         Command::Exit(control) => control::exit(&control),
         Command::Record(record) => record::record(&record),
-        Command::Ls(format) => inspect::ls(format),
+        Command::Ls(everywhere) => inspect::ls(&everywhere),
         Command::Status(status) => inspect::status(&status),
-        Command::Clean(format) => inspect::clean(format),
+        Command::Clean(everywhere) => inspect::clean(&everywhere),
         Command::Report(report) => report::report(&report),
-        Command::Export(export) => report::export(&export),
+        Command::Export(export) => export::export(&export),
+        Command::Diff(diff) => diff::diff(&diff),
+        Command::Top(which) => crate::top::top(&which),
         Command::List(list) => list::list(&list),
         Command::Doctor(format) => doctor::doctor(format),
-        Command::LibPath(format) => lib_path(format),
+        Command::LibPath(arguments) => lib_path(&arguments),
     }
 }
 
-fn lib_path(format: Format) -> Outcome {
-    let path = library::path()?;
-    if format.json {
+fn lib_path(arguments: &LibPath) -> Outcome {
+    let mut path = library::path()?;
+    if arguments.include_dir {
+        path.pop();
+    }
+    if arguments.format.json {
         console::emit_json(&json!({"schema": SCHEMA, "path": path.to_string_lossy()}))?;
     } else {
         console::emit(|out| out.write_all(&[path.as_os_str().as_bytes(), b"\n"].concat()))?;

@@ -2,11 +2,8 @@
 
 use std::io::{self, Read};
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{self, ForkResult, fork};
@@ -14,55 +11,66 @@ use perftap_agent::outside::Outside;
 use perftap_common::control::{START, STOP};
 use perftap_common::name::SessionName;
 use perftap_common::process::{Pid, Stat};
+use perftap_common::recording::WindowNumber;
 use perftap_common::spec::Changes;
 
-use super::attach::raise_limits;
-use super::control::{prepare, summarize};
+use super::control::{excuse, prepare, spread, summarize, windows_after};
 use crate::cli::{Record, Start};
-use crate::client::{Client, Started};
 use crate::failure::{self, Failure, Outcome};
 use crate::launch::{self, Plan};
-use crate::sessions::{self, Session};
+use crate::sessions;
 use crate::{console, program};
+use perftap_common::control::Session;
+use perftap_common::control::{Client, Started};
 
 pub fn record(record: &Record) -> Outcome {
     let setup = &record.setup;
-    let usage = match (record.command.is_empty(), record.start.naming.duration) {
+    let usage = match (record.command.is_empty(), record.start.when.duration) {
         (false, _) if record.start.control.forward.forward_shm.is_some() => {
             "AMD's agent is not there before its job is; use `perftap run --forward-shm`"
+        }
+        _ if record.start.when.last.is_some() => {
+            "a flight recorder has no end to wait for; use `perftap start --last`"
+        }
+        (false, _) if record.start.control.place.is_elsewhere() => {
+            "--job and --hosts are for a job that is running; launch its ranks with `srun perftap run -- CMD`"
         }
         (false, _) => return over_command(record),
         (true, None) => "say what to record: --for TIME on a session's job, or -- CMD",
         (true, Some(_)) if setup.output.is_some() || setup.poll.is_some() || setup.flush.is_some() => {
             "-o, --poll and --flush are fixed when a session begins; give them to `perftap run` or `perftap attach`"
         }
-        (true, Some(duration)) => return for_a_time(&record.start, duration),
+        (true, Some(_)) => return for_a_time(&record.start),
     };
     Err(Failure::Usage(usage.into()).into())
 }
 
-fn for_a_time(start: &Start, duration: Duration) -> Outcome {
+fn for_a_time(start: &Start) -> Outcome {
+    start.when.check()?;
+    // Ctrl-C closes the window early and prints it.
+    let is_cancelled = console::watch_for_interrupt()?;
+    if let Some(spread) = spread(&start.control, sessions::LAUNCH_GRACE)? {
+        return spread.record(start, is_cancelled);
+    }
     let (mut client, request) = prepare(start)?;
-    let interrupted = Arc::new(AtomicBool::new(false));
-    // The first Ctrl-C closes the window early and prints it; a second ends us.
-    signal_hook::flag::register_conditional_default(libc::SIGINT, Arc::clone(&interrupted))?;
-    signal_hook::flag::register(libc::SIGINT, Arc::clone(&interrupted))?;
-
-    let Started { order, is_new } = client.start(&request)?;
-    if !is_new {
-        bail!("window {} is open already; close it with `perftap stop` first", order.window);
-    }
+    let started = client.start(&request)?.if_new()?;
     let forwarded = client.forward(START);
-    let began = Instant::now();
-    let is_overdue = || began.elapsed().saturating_sub(duration) > Duration::from_secs(1);
-    client.wait_while_open(&order, || interrupted.load(Ordering::Relaxed) || is_overdue())?;
-    if let Err(error) = client.stop(Some(order.id))
-        && !matches!(error.downcast_ref(), Some(Failure::NoSession(_)))
-    {
-        return Err(error);
-    }
+    excuse(client.see_through(&started, is_cancelled), &start.control)?;
     let forwarded = forwarded.and_then(|()| client.forward(STOP));
-    forwarded.and(summarize(&client, Some(order.window), start.control.format))
+    let summary = summarize(&client, &windows_of(&client, &started), start.control.format);
+    forwarded.and(excuse(client.check_ranks(), &start.control))?;
+    summary
+}
+
+fn windows_of(client: &Client, started: &Started) -> Vec<WindowNumber> {
+    let windows = started
+        .order
+        .as_ref()
+        .map_or_else(|| windows_after(client, started.after), |order| vec![order.window]);
+    if windows.is_empty() {
+        console::tell("no window was opened: its time or its trigger did not come");
+    }
+    windows
 }
 
 /// Collects from this process, so it works for any program, and sees the command to its very end.
@@ -74,6 +82,7 @@ fn over_command(record: &Record) -> Outcome {
         // Two recordings of the same program must not become one session.
         plan.settings.segment = plan.variables.segment(&format!("{name}-{}", Pid::current()).parse()?)?;
     }
+    let request = start.when.request(&plan.settings.defaults, Changes::default(), 0)?;
     program::locate(&command[0])?;
     plan.check_output()?;
 
@@ -86,20 +95,25 @@ fn over_command(record: &Record) -> Outcome {
         return Ok(failure::report(&launch::exec(command, std::env::vars_os()).into()));
     };
     let signals = take_signals()?;
-    raise_limits();
+    launch::raise_limits();
     let target = Stat::read(Pid(child.as_raw().cast_unsigned())).context("/proc is not mounted; mount it")?;
     let agent = Outside::start(plan.settings.clone(), target.id).map_err(|failure| anyhow!(failure))?;
-    let mut client = Client::new(Session::read(&plan.settings.segment)?, start.control.timeout);
-    let Started { order, is_new } = client.start(&start.naming.request(Changes::default()))?;
+    let mut client =
+        Client::new(Session::read(&plan.settings.segment)?, start.control.timeout).telling(console::tell);
+    let started = client.start(&request)?;
     io::Write::write_all(&mut opener, &[1])?;
 
     let status = wait_for_end(child, &signals)?;
-    let stopped = if is_new { client.stop(Some(order.id)).map(drop) } else { Ok(()) };
+    let stopped = if started.is_new {
+        client.stop(started.order.as_ref().map(|order| order.id)).map(drop)
+    } else {
+        Ok(())
+    };
     drop(agent);
     signals.thread_unblock()?;
     // The command's status is what a script asks about, so our own troubles are only said.
-    let summary = summarize(&client, Some(order.window), start.control.format).map(drop);
-    summary.and(stopped).unwrap_or_else(|error| console::tell(&format!("{error:#}")));
+    let summary = summarize(&client, &windows_of(&client, &started), start.control.format).map(drop);
+    summary.and(stopped.map_err(Into::into)).unwrap_or_else(|error| console::tell(&format!("{error:#}")));
     Ok(status)
 }
 

@@ -1,60 +1,88 @@
-//! `report` and `export`, and reading a recording for any verb.
+//! `report`, and finding the recording that a verb means.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use perftap_common::recording::part::Part;
-use perftap_common::recording::{WindowNumber, directory};
+use anyhow::{Result, bail};
+use perftap_common::control::Session;
+use perftap_common::recording::directory;
 use perftap_common::{metric, settings};
 
-use crate::analysis::{self, Window};
-use crate::cli::{Export, ExportFormat, Format, Report, Selection};
+use crate::analysis::{Window, calls, hotness};
+use crate::cli::{Format, Report, Selection, Which};
 use crate::failure::{Failure, Outcome};
-use crate::reading::Recorded;
-use crate::render::{folded, json, summary};
-use crate::sessions::{self, Session};
-use crate::{console, symbols};
-
-/// More than a first frame with the most events there can be.
-const BEGINNING_BYTES: u64 = 64 * 1024;
+use crate::reading::Choice;
+use crate::render::{detail, json, overview, summary};
+use crate::{console, loading, page, sessions};
 
 pub fn report(report: &Report) -> Outcome {
-    let mut windows = load_selection(&report.selection)?;
+    let mut windows = load_selection(&report.selection, Choice::default())?;
     let counters: Vec<&str> =
         windows.iter().flat_map(|window| &window.counters).map(|counter| &*counter.name).collect();
     let metrics = metric::parse(&report.metrics.join(";"), &counters).map_err(Failure::Usage)?;
     windows.iter_mut().for_each(|window| window.own_metrics.extend(metrics.iter().cloned()));
-    print(windows.last().map_or("", |window| &window.session), &windows, report.format)?;
+    let around: Vec<_> = windows
+        .iter()
+        .map(|window| {
+            Some(calls::neighbours(&window.profile, find_function(window, report.function.as_ref()?)?))
+        })
+        .collect();
+    if let Some(name) = report.function.as_ref().filter(|_| around.iter().all(Option::is_none)) {
+        bail!(
+            "no sample is in a function with {name:?} in its name; `perftap report --top 100` lists those that have some"
+        );
+    }
+    if let Some(path) = &report.html {
+        console::emit_to(path, |out| page::write(&windows, None, out))?;
+    }
+    let (style, most) = (console::style(), report.top);
+    if report.format.json {
+        let mut fields = json::report(windows.last().map_or("", |window| &window.session), &windows);
+        for (index, around) in around.iter().enumerate().filter(|_| report.function.is_some()) {
+            fields["windows"][index]["function"] =
+                around.as_ref().map(|around| detail::neighbours_json(&windows[index], around)).into();
+        }
+        console::emit_json(&fields)?;
+    } else if let Some(path) = &report.html {
+        (path != Path::new("-"))
+            .then(|| console::tell(&format!("wrote {}; open it in a browser", path.display())));
+    } else if report.function.is_some() || !report.by.is_empty() {
+        let chosen = |(window, around): (&Window, &Option<calls::Neighbours>)| {
+            let of_function = around.iter().flat_map(|around| {
+                [
+                    detail::neighbours(window, around, most, style),
+                    detail::lines(window, Some(around.function), most, style),
+                ]
+            });
+            summary::around(
+                window,
+                of_function
+                    .chain(report.by.iter().map(|by| detail::breakdown(window, *by, most, style)))
+                    .collect(),
+                style,
+            )
+        };
+        console::emit_text(&windows.iter().zip(&around).map(chosen).collect::<Vec<_>>().join("\n"))?;
+    } else if let [only] = &windows[..] {
+        console::emit_text(&summary::in_depth(only, most, style))?;
+    } else {
+        console::emit_text(&overview::render(&windows, style))?;
+    }
     Ok(status(&windows))
 }
 
-pub fn export(export: &Export) -> Outcome {
-    let windows = load_selection(&export.selection)?;
-    if windows.iter().all(|window| window.profile.stacks.is_empty()) {
-        console::tell("there are no samples to export; a window has none with -F 0, or while its job sleeps");
-    }
-    for window in windows.iter().filter(|window| !window.is_complete) {
-        console::tell(&format!("window {} is incomplete; `perftap report` says why", window.number));
-    }
-    let write = |out: &mut dyn Write| match export.format {
-        ExportFormat::Folded => folded::write(&windows, out),
-    };
-    if export.output == Path::new("-") {
-        console::emit(write)?;
-    } else {
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&export.output);
-        let written = file.map(BufWriter::new).and_then(|mut out| write(&mut out).and_then(|()| out.flush()));
-        written.with_context(|| format!("cannot write {}", export.output.display()))?;
-    }
-    Ok(status(&windows))
+/// The hottest that has the name, or else that has it in its name.
+fn find_function(window: &Window, name: &str) -> Option<usize> {
+    let named =
+        hotness::of(&window.profile).into_iter().filter(|hotness| hotness.function.name.contains(name));
+    named
+        .max_by_key(|hotness| (hotness.function.name == name, hotness.total.weight))
+        .map(|hotness| hotness.index)
 }
 
 /// What is sound in a damaged recording is shown, but a script must be able to tell.
-fn status(windows: &[Window]) -> u8 {
+pub fn status(windows: &[Window]) -> u8 {
     let damage: Vec<&String> = windows.iter().flat_map(|window| &window.damage).collect();
     damage.iter().for_each(|damage| console::tell(damage));
     u8::from(!damage.is_empty())
@@ -69,80 +97,28 @@ pub fn print(session: &str, windows: &[Window], format: Format) -> Result<()> {
     console::emit_text(&summaries.join("\n"))
 }
 
-/// Reads windows, and stores the names in them so that they can be read on any machine.
-pub fn load(output: &Path, numbers: &[WindowNumber]) -> Result<Vec<Window>> {
-    let read = |number: &WindowNumber| {
-        Recorded::read(output, *number)
-            .with_context(|| format!("cannot read window {number} of {}", output.display()))
-    };
-    let recorded: Vec<Recorded> = numbers.iter().map(read).collect::<Result<_>>()?;
-    let names = symbols::name_all(&recorded);
-    Ok(recorded.iter().zip(&names).map(|(recorded, names)| analysis::window(recorded, names)).collect())
+pub fn directory_of(selection: &Selection) -> Result<PathBuf> {
+    selection.directory.clone().map_or_else(|| default_directory(&selection.which), Ok)
 }
 
-fn load_selection(selection: &Selection) -> Result<Vec<Window>> {
-    let output = selection.directory.clone().map_or_else(|| default_directory(selection), Ok)?;
-    let shown = output.display();
-    let mut numbers = match directory::windows(&output) {
-        Ok(numbers) => numbers,
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            bail!("cannot read {shown}: {error}; a recording is private to the user who made it")
-        }
-        Err(error) => {
-            bail!("there is no recording at {shown}: {error}; name the directory that `perftap status` shows")
-        }
-    };
-    // A number can be taken by a start that no agent lived to carry out.
-    numbers.retain(|number| directory::parts(&output, *number).map_or(true, |parts| !parts.is_empty()));
-    if numbers.is_empty() {
-        bail!("{shown} holds no window; take one with `perftap record --for 5s`, or name another directory");
-    }
-    match &selection.window {
-        Some(wanted) => load(&output, &select(&output, &numbers, wanted.trim())?),
-        None => load(&output, &numbers),
-    }
-}
-
-/// The window with that number, or else all with that label.
-fn select(output: &Path, numbers: &[WindowNumber], wanted: &str) -> Result<Vec<WindowNumber>> {
-    if let Some(number) = wanted.parse().ok().map(WindowNumber).filter(|number| numbers.contains(number)) {
-        return Ok(vec![number]);
-    }
-    let labels: Vec<Option<String>> = numbers.iter().map(|number| label(output, *number)).collect();
-    let windows = numbers.iter().zip(&labels);
-    let found: Vec<_> =
-        windows.clone().filter(|(_, label)| label.as_deref() == Some(wanted)).map(|(n, _)| *n).collect();
-    if found.is_empty() {
-        let describe = |(number, label): (&WindowNumber, &Option<String>)| {
-            label.as_ref().map_or_else(|| number.to_string(), |label| format!("{number} ({label})"))
-        };
-        let latest: Vec<String> = windows.skip(numbers.len().saturating_sub(10)).map(describe).collect();
-        bail!("{} has no window {wanted:?}; its latest are {}", output.display(), latest.join(", "));
-    }
-    Ok(found)
-}
-
-fn label(output: &Path, number: WindowNumber) -> Option<String> {
-    directory::parts(output, number).ok()?.iter().find_map(|path| {
-        let mut beginning = Vec::new();
-        File::open(path).ok()?.take(BEGINNING_BYTES).read_to_end(&mut beginning).ok()?;
-        Part::begin(&beginning).ok()?.label
-    })
+pub fn load_selection(selection: &Selection, choice: Choice) -> Result<Vec<Window>> {
+    let output = directory_of(selection)?;
+    let numbers = loading::select(&output, selection.window.as_deref())?;
+    loading::load(&output, &numbers, &Choice { filter: selection.filter.clone(), ..choice })
 }
 
 /// The session's directory, or once the session is gone, where it would have been by default.
-fn default_directory(selection: &Selection) -> Result<PathBuf> {
-    let inherited = sessions::variables(&selection.which).get(settings::OUTPUT).map(PathBuf::from);
-    if let Some(named) = sessions::named(&selection.which)? {
-        let of_session =
-            Session::read(&named.segment).ok().map(|session| session.wanted.session.output().to_owned());
+pub fn default_directory(which: &Which) -> Result<PathBuf> {
+    let inherited = sessions::variables(which).get(settings::OUTPUT).map(PathBuf::from);
+    if let Some(named) = sessions::named(which)? {
+        let of_session = Session::read(&named.segment).ok().map(|session| session.output().to_owned());
         let by_default = Some(named.name.default_output()).filter(|path| path.exists());
         let message =
             format!("there is no session {}, and no recording of it here; name its directory", named.name);
         return Ok(of_session.or(inherited).or(by_default).ok_or(Failure::NoSession(message))?);
     }
-    match sessions::find(&selection.which, Duration::ZERO) {
-        Ok(session) => Ok(session.wanted.session.output().into()),
+    match sessions::find(which, Duration::ZERO) {
+        Ok(session) => Ok(session.output().into()),
         Err(error) if matches!(error.downcast_ref(), Some(Failure::Usage(_))) => Err(error),
         Err(_) => inherited.map_or_else(only_recording_here, Ok),
     }

@@ -9,22 +9,24 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use perftap_agent::outside::Reservation;
 use perftap_agent::probe;
+use perftap_common::control::Request;
 use perftap_common::name::SessionName;
 use perftap_common::process::ProcessId;
 use perftap_common::settings::{self, Launch};
 use perftap_common::spec::Changes;
 
 use crate::cli::Run;
-use crate::client::Client;
 use crate::failure::{Failure, Outcome};
 use crate::launch::{self, Plan};
-use crate::sessions::Session;
 use crate::{console, library, program};
+use perftap_common::control::Client;
+use perftap_common::control::Session;
 
 const START_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn run(run: &Run) -> Outcome {
-    if !run.start && (run.naming.label.is_some() || run.naming.duration.is_some()) {
+    let starts = run.start || run.when.is_pending();
+    if !starts && (run.when.label.is_some() || run.when.duration.is_some()) {
         return Err(Failure::Usage(
             "--label and --for are for a window; add --start, or give them to `perftap start`".into(),
         )
@@ -32,9 +34,10 @@ pub fn run(run: &Run) -> Outcome {
     }
     let name = SessionName::after_program(Path::new(&run.command[0]));
     let mut plan = Plan::new(&run.which, &run.setup, run.forward.forward_shm.as_ref(), &run.what, name)?;
+    let request = run.when.request(&plan.settings.defaults, Changes::default(), 0)?;
     let program = program::locate(&run.command[0])?;
 
-    let (reservation, failure) = match begin_session(run, &mut plan, &program) {
+    let (reservation, failure) = match begin_session(run, &mut plan, &program, starts.then_some(&request)) {
         Ok((reservation, library)) => {
             (reservation, launch::exec(&run.command, plan.environment(library.as_deref())))
         }
@@ -53,6 +56,7 @@ fn begin_session(
     run: &Run,
     plan: &mut Plan,
     program: &Path,
+    request: Option<&Request>,
 ) -> Result<(Option<Reservation>, Option<PathBuf>)> {
     if let Err(error) = plan.check_output() {
         console::tell(&error.to_string());
@@ -64,20 +68,24 @@ fn begin_session(
         console::tell(&format!("no window will open: {why}"));
     }
     let me = ProcessId::current().context("/proc is not mounted for this pid namespace; mount it")?;
-    plan.variables.set(settings::LAUNCH, Launch::of(me).to_string());
+    plan.variables.set(
+        settings::LAUNCH,
+        Launch::of(me, &program.file_name().unwrap_or_default().to_string_lossy()).to_string(),
+    );
 
     let library = (!run.outside).then(|| library_for(program)).flatten();
     let reservation = match library {
         Some(_) => Reservation::new(&plan.settings, me)?,
         None => plan.start_outside_agent(Some(me.pid)).map(|()| None)?,
     };
-    if run.start {
-        let request = run.naming.request(Changes::default());
+    if let Some(request) = request {
         let started =
             Session::read(&plan.settings.segment).map_err(Into::into).and_then(|session| match library {
                 // The agent comes with the `exec`, and opens the window before the job's `main`.
-                Some(_) => Ok(session.board.start(&request).map(drop)?),
-                None => Client::new(session, START_TIMEOUT).start(&request).map(drop),
+                Some(_) => Ok(session.board.start(request).map(drop)?),
+                None => {
+                    Ok(Client::new(session, START_TIMEOUT).telling(console::tell).start(request).map(drop)?)
+                }
             });
         started.unwrap_or_else(|error: anyhow::Error| console::tell(&format!("{error:#}")));
     }

@@ -3,9 +3,13 @@
 
 pub mod catalog;
 pub mod checks;
-pub mod folded;
+pub mod detail;
+pub mod diff;
 pub mod json;
+mod off_cpu;
+pub mod overview;
+pub mod ranks;
+pub mod regions;
 pub mod status;
 pub mod summary;
 pub mod text;
-pub mod units;

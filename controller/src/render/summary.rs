@@ -2,36 +2,72 @@
 
 use std::cmp::Reverse;
 
+use super::detail;
 use super::text::{self, Style, WIDTH, fit};
-use super::units::{bytes, count, number, percent, rate, time};
-use crate::analysis::hotness::{self, Amount, Hotness};
-use crate::analysis::{self, Counter, Metric, MetricKind, Rate, Source, Unit, Window};
+use crate::analysis::calls;
+use crate::analysis::hotness::{self, Hotness};
+use crate::analysis::{self, Amount, Counter, Metric, MetricKind, Rate, Source, Unit, Window};
+use crate::units::{amount, count, number, percent, plural, rate, time};
 
 const FUNCTIONS: usize = 10;
 const JIT_FUNCTIONS: usize = 5;
+const REGIONS: usize = 12;
 const TASKS: usize = 4;
 const MODULE_WIDTH: usize = 20;
 
 pub fn render(window: &Window, style: Style) -> String {
+    compose(window, FUNCTIONS, |_| Vec::new(), style)
+}
+
+/// With `most` functions, and then the hottest one's callers and callees, and the hottest lines.
+pub fn in_depth(window: &Window, most: usize, style: Style) -> String {
+    let more = |hotness: &[Hotness<'_>]| {
+        let hottest = hotness.iter().max_by_key(|hotness| (hotness.own_code.weight, Reverse(hotness.index)));
+        let around = hottest.map(|hottest| {
+            detail::neighbours(window, &calls::neighbours(&window.profile, hottest.index), TASKS, style)
+        });
+        vec![around.unwrap_or_default(), detail::lines(window, None, most.div_ceil(2), style)]
+    };
+    compose(window, most, more, style)
+}
+
+/// Below the window's title, and above what it could not see.
+pub fn around(window: &Window, sections: Vec<Vec<String>>, style: Style) -> String {
+    let mut heading = heading(window, &window.metrics(), style);
+    heading
+        .extend(window.filter.iter().flat_map(|filter| text::wrapped("  ", &format!("samples in {filter}"))));
+    join([vec![heading], sections, vec![unseen(window, style)]].concat())
+}
+
+fn join(sections: Vec<Vec<String>>) -> String {
+    sections.into_iter().filter(|lines| !lines.is_empty()).map(text::joined).collect::<Vec<_>>().join("\n")
+}
+
+fn compose(
+    window: &Window,
+    most: usize,
+    more: impl Fn(&[Hotness<'_>]) -> Vec<Vec<String>>,
+    style: Style,
+) -> String {
     let hotness = hotness::of(&window.profile);
     let metrics = window.metrics();
-    let sections = [
+    let first = vec![
         heading(window, &metrics, style),
         counters(window),
         derived(&metrics),
         cpus(window, style),
-        functions(window, &hotness, style),
+        super::ranks::spread(window, style),
+        functions(window, &hotness, most, style),
         jit_functions(window, &hotness, style),
+    ];
+    let last = vec![
+        super::regions::render(window, REGIONS.max(most), style),
         tasks(window, style),
+        super::off_cpu::threads(window, 2 * TASKS, style),
+        super::off_cpu::stacks(window, TASKS, style),
         unseen(window, style),
     ];
-    let sections: Vec<String> =
-        sections.into_iter().filter(|lines| !lines.is_empty()).map(text::joined).collect();
-    sections.join("\n")
-}
-
-fn plural(number: usize, one: &str, many: &str) -> String {
-    format!("{} {}", count(number as u64), if number == 1 { one } else { many })
+    join([first, more(&hotness), last].concat())
 }
 
 fn heading(window: &Window, metrics: &[Metric], style: Style) -> Vec<String> {
@@ -56,6 +92,8 @@ fn heading(window: &Window, metrics: &[Metric], style: Style) -> Vec<String> {
         }
         lines.push(format!("  {}; perftap used {}", facts.join(", "), time(window.agent_cpu_ns)));
     }
+    lines.extend(window.cause.iter().flat_map(|cause| text::wrapped("  ", &format!("fired by {cause}"))));
+    lines.extend(super::ranks::headlines(window).iter().flat_map(|sentence| text::wrapped("  ", sentence)));
     lines
 }
 
@@ -142,15 +180,13 @@ fn cpus(window: &Window, style: Style) -> Vec<String> {
 
 fn value(counter: &Counter, value: u64, source: Source) -> String {
     match counter.unit {
-        Unit::Events => count(value),
         // `/proc` counts time in ticks.
         Unit::Nanoseconds if source == Source::Procfs && value == 0 => "<10 ms".into(),
-        Unit::Nanoseconds => time(value),
-        Unit::Bytes | Unit::BytesHeld => bytes(value),
+        unit => amount(value, unit),
     }
 }
 
-fn functions(window: &Window, hotness: &[Hotness<'_>], style: Style) -> Vec<String> {
+fn functions(window: &Window, hotness: &[Hotness<'_>], most: usize, style: Style) -> Vec<String> {
     let Some(sampling) =
         window.sampling.as_ref().filter(|sampling| sampling.source.is_ok() || !hotness.is_empty())
     else {
@@ -160,12 +196,13 @@ fn functions(window: &Window, hotness: &[Hotness<'_>], style: Style) -> Vec<Stri
         Rate::Hertz(hertz) => format!("of {} at {hertz} Hz", fit(&sampling.event, 26)),
         Rate::Period(period) => format!("of {}, one in {}", fit(&sampling.event, 26), count(period)),
     };
+    let how = window.filter.as_ref().map_or(how, |filter| format!("in {}", fit(filter, 40)));
     if hotness.is_empty() {
         return vec![format!("{} {how}", style.bold("No samples"))];
     }
     let samples = plural(window.profile.samples() as usize, "sample", "samples");
     let mut lines = vec![format!("{} ({samples} {how})", style.bold("Hottest functions"))];
-    lines.extend(ranking(window, hotness, |hotness| hotness.own_code, FUNCTIONS, style));
+    lines.extend(ranking(window, hotness, |hotness| hotness.own_code, most, style));
     lines
 }
 

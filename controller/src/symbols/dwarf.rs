@@ -1,7 +1,7 @@
-//! Finds the functions that were inlined at some addresses, in DWARF.
+//! Finds the inlined functions and the source lines at some addresses, in DWARF.
 //!
-//! Only the units that hold one of the addresses are opened, each is walked once for all of them,
-//! and no line table is run. A general index of the file takes longer than a `stop` may.
+//! Only the units that hold one of the addresses are opened, and each is walked once for all of
+//! them. A general index of the file takes longer than a `stop` may.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -11,7 +11,7 @@ use gimli::{AttributeValue, DebugInfoOffset, EndianSlice, NativeEndian, SectionI
 use object::{Object, ObjectSection};
 use rayon::prelude::*;
 
-use super::{demangled, locate};
+use super::{Named, demangled, locate};
 
 /// The sections that names need. The others can be large, and slow to inflate.
 const NEEDED: [SectionId; 10] = [
@@ -33,8 +33,8 @@ const MOST_REFERENCES: usize = 8;
 type Reader<'a> = EndianSlice<'a, NativeEndian>;
 type Unit<'a> = gimli::Unit<Reader<'a>>;
 
-/// The functions at each address, from the outermost in. One that has no name has an empty one.
-pub type Nests = BTreeMap<u64, Vec<String>>;
+/// The functions at each address, from the outermost in, and its line. One that has no name has an empty one.
+pub type Nests = BTreeMap<u64, Named>;
 
 pub fn functions_at(file: &object::File<'_>, addresses: &BTreeSet<u64>) -> Nests {
     let sections = Sections::of(file);
@@ -128,7 +128,7 @@ impl<'a> Info<'a> {
             let mut name = None;
             // An entry comes before those inside it.
             for address in ranges.flatten().flat_map(|range| within(addresses, range)) {
-                let nest = nests.entry(address).or_default();
+                let nest = &mut nests.entry(address).or_default().functions;
                 nest.truncate(if is_inlined { nest.len() } else { 0 });
                 nest.push(
                     name.get_or_insert_with(|| self.name(unit, offset, MOST_REFERENCES).unwrap_or_default())
@@ -136,7 +136,55 @@ impl<'a> Info<'a> {
                 );
             }
         }
+        self.add_lines(unit, &mut nests);
         Some(nests)
+    }
+
+    fn add_lines(&self, unit: &Unit<'a>, nests: &mut Nests) -> Option<()> {
+        let mut rows = unit.line_program.clone()?.rows();
+        let mut paths: HashMap<u64, Option<String>> = HashMap::new();
+        let mut last: Option<gimli::LineRow> = None;
+        // The addresses are few, so most rows need only a look at the next one.
+        let mut next = None;
+        while let Some((header, row)) = rows.next_row().ok()? {
+            match last {
+                Some(last)
+                    if next.is_some_and(|next| next < row.address()) && last.address() < row.address() =>
+                {
+                    let path = paths
+                        .entry(last.file_index())
+                        .or_insert_with(|| self.path(unit, header, last.file(header)?));
+                    let line = path.clone().zip(last.line().and_then(|line| line.get().try_into().ok()));
+                    nests
+                        .range_mut(last.address()..row.address())
+                        .for_each(|(_, named)| named.line.clone_from(&line));
+                }
+                Some(_) => {
+                    last = Some(*row).filter(|row| !row.end_sequence());
+                    continue;
+                }
+                None => {}
+            }
+            // A sequence at 0 is that of a function which the linker has dropped.
+            next = nests
+                .range(row.address()..)
+                .next()
+                .map(|(address, _)| *address)
+                .filter(|_| row.address() != 0);
+            last = Some(*row).filter(|row| !row.end_sequence());
+        }
+        Some(())
+    }
+
+    fn path(
+        &self,
+        unit: &Unit<'a>,
+        header: &gimli::LineProgramHeader<Reader<'a>>,
+        file: &gimli::FileEntry<Reader<'a>>,
+    ) -> Option<String> {
+        let text = |value| Some(self.dwarf.attr_string(unit, value).ok()?.to_string_lossy().into_owned());
+        let directory = file.directory(header).and_then(text).unwrap_or_default();
+        Some(std::path::Path::new(&directory).join(text(file.path_name())?).to_string_lossy().into_owned())
     }
 
     /// The fullest name that an entry has, or that the entries it refers to have.

@@ -7,7 +7,7 @@ use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind};
 use perftap_common::recording::frame::FileOffset;
 
 use super::locate::{self, Located};
-use super::{Places, demangled, dwarf};
+use super::{Named, Places, demangled, dwarf};
 
 /// What compilers append to the pieces and copies that they make of one function.
 const CLONE_SUFFIXES: [&str; 7] =
@@ -40,14 +40,16 @@ pub fn name(located: &Located, offsets: &BTreeSet<FileOffset>) -> Result<Places,
         Some(table.starting_at(*start).unwrap_or_else(|| format!("{module}+{start:#x}")))
     };
     let functions = |address: u64| {
-        let (outermost, inlined) = nests.get(&address).and_then(|nest| nest.split_first()).unzip();
+        let (outermost, inlined) = nests.get(&address).and_then(|nest| nest.functions.split_first()).unzip();
         let is_named = |name: &&String| !name.is_empty();
         // The symbol table has the name that callers use; debug information may have an internal one.
         let name = table
             .covering(address)
             .or_else(|| outermost.filter(is_named).cloned())
             .or_else(|| stripped(address))?;
-        Some(inlined.unwrap_or_default().iter().rev().filter(is_named).cloned().chain([name]).collect())
+        let functions =
+            inlined.unwrap_or_default().iter().rev().filter(is_named).cloned().chain([name]).collect();
+        Some(Named { functions, line: nests.get(&address).and_then(|nest| nest.line.clone()) })
     };
     let place =
         |offset: &FileOffset| (*offset, link_address(&file, *offset).and_then(functions).unwrap_or_default());

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use perftap_common::private;
 use perftap_common::recording::frame::FileOffset;
 
-use super::Places;
+use super::{Named, Places};
 use crate::library;
 
 const LIST: &str = "/proc/kallsyms";
@@ -97,5 +97,8 @@ pub fn name(boot: &str, addresses: &BTreeSet<FileOffset>) -> Result<Places, Stri
         let is_function = is_code(rest) && !matches!(name, "" | "_etext" | "_einittext");
         (is_function && address - start < LARGEST_FUNCTION).then(|| name.into())
     };
-    Ok(addresses.iter().map(|address| (*address, Vec::from_iter(function(address.0)))).collect())
+    Ok(addresses
+        .iter()
+        .map(|address| (*address, Named { functions: Vec::from_iter(function(address.0)), line: None }))
+        .collect())
 }

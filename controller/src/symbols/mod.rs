@@ -10,20 +10,25 @@ mod store;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use perftap_common::process::Pid;
-use perftap_common::recording::frame::{FileOffset, Identity, Location, Module};
+use perftap_common::recording::frame::{FileOffset, Identity, Location};
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use crate::reading::Recorded;
 
-/// The functions at each place of a module: inlined ones first, and last the one that holds them.
-/// None where the module says nothing of the place.
-pub type Places = BTreeMap<FileOffset, Vec<String>>;
+pub type Places = BTreeMap<FileOffset, Named>;
 
-type Key = (Vec<u8>, Identity);
-
-fn key(module: &Module) -> Key {
-    (module.path.clone(), module.identity.clone())
+/// What a module says of one place in it. `.names` files hold these, so its fields stay as they are.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Named {
+    /// Inlined ones first, and last the one that holds them. None where the module says nothing.
+    pub functions: Vec<String>,
+    /// The source file and line of the innermost.
+    pub line: Option<(String, u32)>,
 }
+
+/// A module's path and identity.
+type Key = (Vec<u8>, Identity);
 
 /// The names of one window.
 #[derive(Default)]
@@ -34,12 +39,12 @@ pub struct Names {
 }
 
 impl Names {
-    pub fn of(&self, module: &Module) -> Option<&Places> {
-        self.modules.get(&key(module))
+    pub fn of(&self, module: &Key) -> Option<&Places> {
+        self.modules.get(module)
     }
 
-    pub fn failure(&self, module: &Module) -> Option<&str> {
-        self.failures.get(&key(module)).map(String::as_str)
+    pub fn failure(&self, module: &Key) -> Option<&str> {
+        self.failures.get(module).map(String::as_str)
     }
 }
 
@@ -81,27 +86,21 @@ pub fn name_all(windows: &[Recorded]) -> Vec<Names> {
 }
 
 fn unnamed(window: &Recorded, names: &Names) -> HashMap<Key, Need> {
-    let mut needs: HashMap<Key, Need> = HashMap::new();
-    for profile in window.parts.iter().map(|recorded| &recorded.part.profile) {
-        let mut by_module = vec![BTreeSet::new(); profile.modules.len()];
-        for location in &profile.locations {
-            if let Location::Native { module, offset } = location {
-                by_module[*module as usize].insert(*offset);
-            }
-        }
-        for (module, mut offsets) in profile.modules.iter().zip(by_module) {
-            names
-                .of(module)
-                .into_iter()
-                .for_each(|stored| offsets.retain(|offset| !stored.contains_key(offset)));
-            if !offsets.is_empty() {
-                let need = needs.entry(key(module)).or_default();
-                need.offsets.append(&mut offsets);
-                need.seen_in.insert(module.seen_in);
-            }
+    let merged = &window.merged;
+    let mut needs: Vec<Need> = merged
+        .seen_in
+        .iter()
+        .map(|seen_in| Need { offsets: BTreeSet::new(), seen_in: seen_in.clone() })
+        .collect();
+    let stored: Vec<_> = merged.modules.all.iter().map(|module| names.of(module)).collect();
+    for location in &merged.locations.all {
+        if let Location::Native { module, offset } = location
+            && stored[*module as usize].is_none_or(|stored| !stored.contains_key(offset))
+        {
+            needs[*module as usize].offsets.insert(*offset);
         }
     }
-    needs
+    merged.modules.all.iter().cloned().zip(needs).filter(|(_, need)| !need.offsets.is_empty()).collect()
 }
 
 /// `None` unless the name is a mangled one, of Rust or of C++.

@@ -32,6 +32,9 @@ pub fn write(directory: &Path, names: &Names) -> io::Result<()> {
     names.modules.iter().for_each(|module| codec::append(&mut bytes, MODULE_FRAME, &module));
     let mut file = tempfile::NamedTempFile::new_in(directory)?;
     file.write_all(&bytes)?;
-    file.persist(directory.join(format!("{}.{EXTENSION}", process::host().replace('/', "_"))))?;
+    file.persist(directory.join(format!(
+        "{}.{EXTENSION}",
+        perftap_common::recording::directory::host_prefix(&process::host())
+    )))?;
     Ok(())
 }

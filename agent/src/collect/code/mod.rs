@@ -93,6 +93,11 @@ impl Atlas {
         self.has_forgotten = true;
     }
 
+    /// One that has given no numbers yet.
+    pub fn anew(&self) -> Self {
+        Self { has_forgotten: self.has_forgotten, ..Self::new(self.kernel, self.spaces.keys().copied()) }
+    }
+
     pub fn end_pass(&mut self) {
         self.perf_maps.expire();
     }

@@ -6,8 +6,9 @@ use proptest::prelude::*;
 
 use super::rule::{Cfa, Saved};
 use super::*;
-use crate::collect::record::{Task, Words};
+use crate::collect::record::Task;
 use crate::properties::seeded;
+use crate::sampler::Words;
 
 const STACK_START: u64 = 0x7000_0000;
 const RBX: usize = 3;

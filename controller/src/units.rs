@@ -1,10 +1,42 @@
 //! Numbers as people read them.
 
+use perftap_common::recording::frame::Unit;
+
+pub fn amount(value: u64, unit: Unit) -> String {
+    match unit {
+        Unit::Events => count(value),
+        Unit::Nanoseconds => time(value),
+        Unit::Bytes | Unit::BytesHeld => bytes(value),
+    }
+}
+
+/// In at most 8 columns.
+pub fn brief(value: u64, unit: Unit) -> String {
+    if unit == Unit::Events && value >= 1_000_000 {
+        scaled(value as f64, 1000.0, &["", "k", "M", "G", "T", "P", "E"])
+    } else {
+        amount(value, unit)
+    }
+}
+
+/// What is held is no rate, and is shown as it is.
+pub fn per_second(value: f64, unit: Unit) -> String {
+    match unit {
+        Unit::Events => rate(value),
+        Unit::Nanoseconds | Unit::Bytes => amount(value as u64, unit) + "/s",
+        Unit::BytesHeld => bytes(value as u64),
+    }
+}
+
 /// Exact, with separators.
 pub fn count(value: u64) -> String {
     let digits = value.to_string();
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
     groups.join(",")
+}
+
+pub fn plural(number: usize, one: &str, many: &str) -> String {
+    format!("{} {}", count(number as u64), if number == 1 { one } else { many })
 }
 
 pub fn time(nanoseconds: u64) -> String {

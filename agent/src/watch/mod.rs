@@ -1,32 +1,36 @@
 //! The control thread's loop: sleep on the board, and bring this agent to the state it asks for.
 
+mod orders;
+mod vigil;
+
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use perftap_common::clock;
 use perftap_common::control::{
-    self, Activity, Bell, EXIT, Error, Header, Medium, Member, Order, Result, START, STOP, Wanted, exited,
+    self, Activity, Begins, Bell, EXIT, Error, Header, Medium, Member, Result, START, STOP, Wanted, exited,
     forward,
 };
 use perftap_common::recording::directory;
 use perftap_common::recording::frame::Ending;
 use perftap_common::settings::Settings;
 
+use self::orders::{GET_SET_NS, Held};
+use self::vigil::Vigil;
 use crate::collect::tree::Tree;
 use crate::diagnostics::note;
 use crate::kernel::{Kernel, attr, current_tid, seccomp};
 use crate::mailbox::{MAILBOX, Request};
+use crate::regions::desk::{self, Desk};
 use crate::seat::Seat;
-use crate::window::{Opening, Window};
-use crate::{coverage, handover};
-
-/// A timed window runs its full length from when it opens, unless opening took longer than this.
-const OPENING_ALLOWANCE_NS: u64 = 1_000_000_000;
+use crate::window::Window;
+use crate::{guest, handover};
 
 /// A job that ends sooner never waits for the kernel to set up our placeholder event.
 const WARM_UP_AFTER_NS: u64 = 50_000_000;
 
-/// How soon we look again while an agent above us measures our process.
+/// How soon we look again while an agent above us measures our process, and may be about to
+/// end. A launcher outlives its ranks.
 const SITTING_OUT_POLL_NS: u64 = 5_000_000;
 
 /// AMD's agent spins, so it takes a command within microseconds unless it is busy with the last.
@@ -38,6 +42,11 @@ pub struct Watch<'a> {
     seat: Seat,
     tree: Tree,
     window: Option<Window>,
+    held: Option<Held>,
+    vigil: Vigil,
+    last_snapshot_id: u64,
+    /// The agent above us that measures our process for now.
+    under: Option<Member>,
     /// The last order that we have opened a window for, or failed to.
     attempted: Option<u64>,
     /// The order that was open when we last looked for something to forward.
@@ -46,7 +55,9 @@ pub struct Watch<'a> {
     /// When the open order's time is up.
     deadline_ns: Option<u64>,
     next_flush_ns: u64,
-    is_sitting_out: bool,
+    regions: desk::Shared,
+    /// `Some` once it has been tried.
+    desk: Option<Option<Desk>>,
     /// `Some` once it has been tried.
     placeholder: Option<Option<OwnedFd>>,
 }
@@ -60,12 +71,17 @@ impl<'a> Watch<'a> {
             tree: Tree::new(seat.slot.process, settings.launch),
             seat,
             window: None,
+            held: None,
+            vigil: Vigil::default(),
+            last_snapshot_id: 0,
+            under: None,
             attempted: None,
             forwarded: None,
             joined_ns: clock::monotonic_ns(),
             deadline_ns: None,
             next_flush_ns: 0,
-            is_sitting_out: false,
+            regions: desk::Shared::default(),
+            desk: None,
             placeholder: None,
         }
     }
@@ -112,11 +128,15 @@ impl<'a> Watch<'a> {
     /// Returns the header that we acted on, so that sleeping on its bell misses nothing.
     fn turn(&mut self) -> Result<Header> {
         // Whatever ails the board, the window is still written, and ends on time.
-        let timers = self.keep_time();
+        let is_tripped = self.regions.lock().is_tripped;
+        let timers = self.keep_time(is_tripped);
         let outcome = match self.seat.board.medium.is_unlinked() {
             true => Err(Error::Gone),
             false => self.follow_board(),
         };
+        if is_tripped {
+            self.regions.lock().is_tripped = false;
+        }
         match outcome {
             Err(Error::Gone | Error::Damaged | Error::Version(_)) => {
                 self.seat.restore().and_then(|()| self.follow_board())
@@ -127,13 +147,33 @@ impl<'a> Watch<'a> {
 
     fn follow_board(&mut self) -> Result<Header> {
         let header = self.seat.board.header()?;
+        if header.wants_desks && self.desk.is_none() {
+            self.open_desk();
+        }
         // A word that we must refuse does not keep us from obeying the board.
         let promoted = self.seat.board.promote(&header);
-        if header.sequence != self.seat.slot.acknowledged || self.is_sitting_out {
+        if header.sequence != self.seat.slot.acknowledged || self.has_lost_cover()? {
             self.seat.wanted = self.seat.board.wanted()?;
             self.converge()?;
         }
         promoted.map(|()| header)
+    }
+
+    fn has_lost_cover(&self) -> Result<bool> {
+        let Some(Member { index, slot: above, .. }) = &self.under else { return Ok(false) };
+        let member = self.seat.board.member_if(*index, |slot| slot.process == above.process)?;
+        Ok(!member.is_some_and(|member| member.is_serving()))
+    }
+
+    fn open_desk(&mut self) {
+        let desk = Desk::open(&self.seat.slot, self.settings.launch, &self.regions);
+        let desk =
+            self.desk.insert(desk.inspect_err(|error| note!(Error, "regions cannot reach us: {error}")).ok());
+        let measurements =
+            self.window.iter().map(|window| &window.measurement).chain(self.vigil.measurement());
+        measurements
+            .zip(desk)
+            .for_each(|(measurement, desk)| measurement.with_collector(|c| c.enlist(desk.thread())));
     }
 
     fn converge(&mut self) -> Result<()> {
@@ -143,21 +183,30 @@ impl<'a> Watch<'a> {
             window.discard();
         }
         ended.iter_mut().for_each(|window| self.end(window, Ending::Stopped, None));
-        self.is_sitting_out = false;
-        match wanted.order.as_ref() {
-            Some(order) if self.attempted != Some(order.id) => {
-                // Its rings and breakpoints are needed again.
-                drop(ended.take());
-                self.open(order)?;
-            }
-            Some(_) => {}
-            None => self.deadline_ns = None,
+        self.held.take_if(|held| !wanted.is_open(held.order_id));
+        self.wind_down_vigil();
+        (self.under, self.deadline_ns) = (None, self.deadline_ns.filter(|_| self.window.is_some()));
+        // Its rings and breakpoints are needed again.
+        ended.take_if(|_| wanted.order.is_some() || wanted.schedule.is_some());
+        if let Some(order) = wanted.order.as_ref().filter(|_| self.window.is_none())
+            && !self.carry_out(order)?
+        {
+            // The answer waits for the instant too.
+            return Ok(());
         }
+        self.take_up_vigil()?;
+        self.lay_tripwire();
         self.forward(&wanted)?;
+        self.seat.slot.is_sitting_out =
+            self.under.is_some() && (wanted.order.is_some() || wanted.is_recording());
         // Another agent may be measuring for us.
-        let is_measuring =
-            self.window.is_some() || (wanted.order.is_some() && self.seat.slot.failure.is_none());
-        self.seat.slot.activity = if is_measuring { Activity::Measuring } else { Activity::Idle };
+        self.seat.slot.activity = match (&wanted.order, &self.seat.slot.failure) {
+            (Some(order), None) if order.begins_ns().is_none() => Activity::Armed,
+            (Some(_), None) => Activity::Measuring,
+            _ if self.window.is_some() => Activity::Measuring,
+            _ if wanted.schedule.is_some() => Activity::Waiting,
+            _ => Activity::Idle,
+        };
         self.seat.slot.acknowledged = wanted.sequence;
         // After `exit`, leaving is the answer.
         if wanted.exit { Ok(()) } else { self.seat.answer() }
@@ -165,7 +214,7 @@ impl<'a> Watch<'a> {
 
     /// Sends the change of state on to AMD's agent, whoever or whatever has caused it.
     fn forward(&mut self, wanted: &Wanted) -> Result<()> {
-        let open = wanted.order.as_ref().map(|order| order.id);
+        let open = wanted.begun().map(|order| order.id);
         let was_open = std::mem::replace(&mut self.forwarded, open);
         let Some(segment) = self.settings.forward.as_ref().filter(|_| open != was_open || wanted.exit) else {
             return Ok(());
@@ -181,61 +230,6 @@ impl<'a> Watch<'a> {
         Ok(())
     }
 
-    fn open(&mut self, order: &Order) -> Result<()> {
-        let me = self.seat.slot.process;
-        let mut others = self.seat.board.members()?;
-        others.retain(|member| member.is_live() && member.slot.process != me);
-        let joined_late = order.id < self.joined_ns;
-        self.deadline_ns = order.duration_ns.map(|duration| order.id.saturating_add(duration));
-        let were_there = || others.iter().filter(|member| member.slot.joined_ns <= order.id);
-        if order.spec.cpus.is_some()
-            && (order.id < self.seat.slot.joined_ns || !self.seat.is_first_among(were_there()))
-        {
-            (self.attempted, self.seat.slot.failure) = (Some(order.id), None);
-            return Ok(());
-        }
-        // We may have inherited the events of an agent above us, and nothing may count twice.
-        if order.id < self.seat.slot.joined_ns && coverage::is_covered_by(&others, me, self.settings.launch) {
-            self.is_sitting_out = true;
-            return Ok(());
-        }
-        self.attempted = Some(order.id);
-        self.seat.slot.failure = None;
-        let mut tree = self.tree.clone();
-        tree.foreign = were_there().map(|member| member.slot.process).collect();
-        let opening = Opening {
-            kernel: self.kernel(),
-            tree,
-            order,
-            session: &self.seat.wanted.session.name,
-            directory: &self.seat.output,
-            slot: &self.seat.slot,
-            joined_late,
-        };
-        match Window::open(opening) {
-            Ok(window) => {
-                note!(Info, "opened window {}", order.window);
-                let delay = if joined_late {
-                    0
-                } else {
-                    window.start_ns.saturating_sub(order.id).min(OPENING_ALLOWANCE_NS)
-                };
-                self.deadline_ns = self.deadline_ns.map(|deadline| deadline.saturating_add(delay));
-                self.next_flush_ns = window.start_ns + clock::nanos(self.settings.flush);
-                self.window = Some(window);
-            }
-            Err(why) => {
-                note!(Error, "{why}");
-                self.seat.slot.fail(order.window, why.clone());
-                // All or nothing, unless the others have been measuring for a while.
-                if !joined_late || others.is_empty() {
-                    self.seat.board.abandon(order.id, &why)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
     fn end(&mut self, window: &mut Window, ending: Ending, caveat: Option<&str>) {
         note!(Info, "window {}: {ending:?}", window.order.window);
         if let Err(error) = window.end(ending, caveat) {
@@ -245,7 +239,7 @@ impl<'a> Watch<'a> {
         }
     }
 
-    fn keep_time(&mut self) -> Result<()> {
+    fn keep_time(&mut self, is_tripped: bool) -> Result<()> {
         let now_ns = clock::monotonic_ns();
         if self.deadline_ns.is_some_and(|deadline| now_ns >= deadline) {
             let mut ended = self.window.take();
@@ -255,24 +249,39 @@ impl<'a> Watch<'a> {
             }
             self.deadline_ns = None;
         }
-        if let Some(window) = self.window.as_mut().filter(|_| now_ns >= self.next_flush_ns) {
+        let is_flush_time = now_ns >= self.next_flush_ns;
+        if is_flush_time {
             self.next_flush_ns = now_ns + clock::nanos(self.settings.flush);
-            if let Err(error) = window.flush() {
+            if let Some(Err(error)) = self.window.as_mut().map(Window::flush) {
                 note!(Debug, "cannot flush, and will try again: {error}");
             }
         }
         if self.placeholder.is_none() && now_ns >= self.joined_ns + WARM_UP_AFTER_NS {
             self.placeholder = Some(self.kernel().open_event(&attr::placeholder(), current_tid(), None).ok());
+            // A filter may kill for a call that it does not expect.
+            if seccomp::filters().is_none() {
+                guest::take_short_turns();
+            }
         }
-        Ok(())
+        self.keep_armed()?;
+        self.keep_vigil(now_ns, is_flush_time, is_tripped)
     }
 
     fn time_to_sleep(&self) -> Duration {
         let now_ns = clock::monotonic_ns();
         let timers = [
             self.deadline_ns,
-            self.window.as_ref().map(|_| self.next_flush_ns),
-            self.is_sitting_out.then_some(now_ns + SITTING_OUT_POLL_NS),
+            (self.window.is_some() || self.vigil.measurement().is_some()).then_some(self.next_flush_ns),
+            (self.seat.slot.is_sitting_out && self.seat.slot.rank.is_none())
+                .then_some(now_ns + SITTING_OUT_POLL_NS),
+            self.seat.wanted.order.as_ref().filter(|_| self.held.is_some()).and_then(|order| {
+                match order.begins {
+                    Begins::At(at_ns) => Some(at_ns.saturating_sub(GET_SET_NS)),
+                    Begins::Held { until_ns } => until_ns,
+                    Begins::Now(_) => None,
+                }
+            }),
+            self.vigil_due_ns(),
         ];
         let waits = timers.into_iter().flatten().map(|at| Duration::from_nanos(at.saturating_sub(now_ns)));
         waits.fold(self.settings.poll, Duration::min)
@@ -304,9 +313,16 @@ impl<'a> Watch<'a> {
         };
         let was_measuring =
             self.window.take().map(|mut window| self.end(&mut window, ending, caveat)).is_some();
+        if let Some((order, _)) = self.seat.wanted.order.as_ref().zip(self.held.take()) {
+            directory::release(&self.seat.output, order.window);
+        }
         match farewell {
             Some(Request::StepAside) => return self.announce_absence(),
-            Some(Request::EndWithJob) if was_measuring && !self.seat.slot.outside => self.hand_over(),
+            Some(Request::EndWithJob)
+                if (was_measuring || self.seat.wanted.schedule.is_some()) && !self.seat.slot.outside =>
+            {
+                self.hand_over()
+            }
             Some(_) => {}
             None => {
                 exited::sweep();

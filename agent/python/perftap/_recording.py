@@ -1,0 +1,96 @@
+"""Windows as flat records."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from . import _command
+
+Row = dict[str, Any]
+
+
+def _scalars(record: Row) -> Row:
+    return {name: value for name, value in record.items() if not isinstance(value, (dict, list))}
+
+
+def _values(counters: Row, prefix: str = "") -> Row:
+    return {prefix + name: counter["value"] for name, counter in counters.items()}
+
+
+def _key(window: Row) -> Row:
+    return {"window": window["index"], "label": window["label"]}
+
+
+class Recording:
+    """Some windows. Each method gives a list of flat dicts, as `pandas.DataFrame` takes.
+
+    What was not measured is None. `json` is all that `perftap report --json` says.
+    """
+
+    def __init__(self, json: Row) -> None:
+        self.json = json
+
+    def __repr__(self) -> str:
+        return f"<Recording of {self.json['session']}: windows {[w['index'] for w in self.json['windows']]}>"
+
+    def windows(self) -> list[Row]:
+        """A row for each window, with a column for each counter and metric."""
+        return [
+            {
+                **_key(window),
+                **{name: value for name, value in _scalars(window).items() if name != "index"},
+                "samples": window["samples"]["count"],
+                **_values(window["counters"]),
+                **window["metrics"],
+                "warnings": "\n".join(window["warnings"]),
+            }
+            for window in self.json["windows"]
+        ]
+
+    def counters(self) -> list[Row]:
+        """A row for each counter of each window, with its status and why it has no value."""
+        return [
+            {**_key(window), "counter": name, "unit": None, "why": None, **counter}
+            for window in self.json["windows"]
+            for name, counter in window["counters"].items()
+        ]
+
+    def functions(self) -> list[Row]:
+        """A row for each function of each window, the hottest first."""
+        return [{**key, **function} for key, function in self._each("functions")]
+
+    def processes(self) -> list[Row]:
+        """A row for each process of each window."""
+        return [{**key, **_scalars(own), **_values(own["counters"])} for key, own in self._each("processes")]
+
+    def threads(self) -> list[Row]:
+        """A row for each thread of each window."""
+        return [
+            {**key, "host": own["host"], "pid": own["pid"], **_scalars(thread), **_values(thread["counters"])}
+            for key, own in self._each("processes")
+            for thread in own["threads"]
+        ]
+
+    def regions(self) -> list[Row]:
+        """A row for each region of each window. The columns without `self_` include its children."""
+        return [
+            {
+                **key,
+                "path": "/".join(own["path"]),
+                "name": own["path"][-1],
+                "depth": len(own["path"]) - 1,
+                **_scalars(own),
+                **_values(own["counters"]),
+                **_values(own["self_counters"], "self_"),
+            }
+            for key, own in self._each("regions")
+        ]
+
+    def _each(self, table: str) -> list[tuple[Row, Row]]:
+        return [(_key(window), row) for window in self.json["windows"] for row in window[table]]
+
+
+def read(directory: str | os.PathLike[str], window: int | str | None = None, **options: object) -> Recording:
+    """Reads a recording, or the windows with one number or label. Options are those of `perftap report`."""
+    return Recording(_command.run("report", os.fspath(directory), window=window, **options))

@@ -1,0 +1,31 @@
+"""Counts the instructions that the calling thread retires in user space."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+
+from . import _library
+from ._errors import UsageError
+
+__all__ = ["end", "start"]
+
+_handles = itertools.count(1)
+_running: dict[int, ctypes.c_void_p] = {}
+
+
+def start() -> int:
+    """Returns a handle for `end`. Raises `Unavailable` on a machine with no hardware PMU."""
+    handle, pointer = next(_handles), ctypes.c_void_p()
+    _library.instructions_start(pointer)
+    _running[handle] = pointer
+    return handle
+
+
+def end(handle: int) -> int:
+    """The count since `start`, which is exact or else an error."""
+    if handle not in _running:
+        raise UsageError(f"{handle!r} is not a running count; pass what start() returned, once")
+    counted = ctypes.c_uint64()
+    _library.instructions_end(_running.pop(handle), counted)
+    return counted.value

@@ -1,0 +1,65 @@
+//! Named parts of a program.
+//!
+//! A thread keeps its open regions on a [`sheet`] of memory that it shares with its agent, which
+//! may be in another process. In a window it also tallies there what each region has used. So a
+//! thread never writes a file, and what it has tallied outlives any way that it may end.
+//!
+//! | side | module | job |
+//! |---|---|---|
+//! | job | `local`, `shortcut`, `ranges` | Each thread's lane; lanes for ranges that any thread may end |
+//! | job | `lane`, `tally` | Finds the agent and follows its windows; reads the counters at each edge |
+//! | both | `sheet`, `wire` | The shared memory, and the socket over which it and the counters are handed out |
+//! | agent | `desk` | Answers on that socket, from the moment that some thread asks |
+//! | agent | `survey`, `gauges`, `tracks`, `spans` | One window's tree; its counters; the region of each sample; single calls |
+
+pub mod desk;
+mod gauges;
+mod lane;
+pub mod local;
+#[cfg(feature = "preload")]
+pub mod ranges;
+mod sheet;
+mod shortcut;
+mod spans;
+pub mod survey;
+mod tally;
+mod tracks;
+mod wire;
+
+use std::marker::PhantomData;
+
+pub use local::{forget_parent, look_for_agent};
+#[cfg(feature = "preload")]
+pub use sheet::{MAX_NAME_BYTES, Name};
+
+/// Opens a region on this thread, which lasts as long as the guard.
+///
+/// ```
+/// for _ in 0..3 {
+///     let _step = perftap_agent::region("step");
+///     let _solve = perftap_agent::region("solve");
+/// }
+/// ```
+///
+/// Each window reports a tree of regions with their calls, wall time and counters. While none is
+/// open a region costs a few nanoseconds. It needs no [`Agent`](crate::Agent) of the program's own:
+/// one that `perftap run` or `perftap attach` has given this process, or one above it, will do.
+#[inline]
+pub fn region(name: &str) -> Region {
+    Region { token: local::enter(name.as_bytes()), thread: PhantomData }
+}
+
+/// An open region. Dropping it ends the region, and any inside it that are still open.
+#[derive(Debug)]
+#[must_use = "the region ends when this is dropped"]
+pub struct Region {
+    token: u64,
+    thread: PhantomData<*const ()>,
+}
+
+impl Drop for Region {
+    #[inline]
+    fn drop(&mut self) {
+        local::leave(self.token);
+    }
+}

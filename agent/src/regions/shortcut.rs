@@ -1,0 +1,83 @@
+//! Finds a thread's sheet with no call. In a shared library each use of a thread-local is one, and
+//! two of those would take longer than all else that an unmeasured region does.
+
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
+
+use super::sheet::Sheet;
+
+/// Only its owner uses it.
+#[repr(align(64))]
+pub struct Shortcut {
+    /// A thread pointer, or 0.
+    owner: AtomicUsize,
+    /// The lane's sheet, or null while the lane is absent or in use.
+    pub sheet: AtomicPtr<Sheet>,
+    /// How many more calls pass before a lane with no agent looks at the clock.
+    pub respite: AtomicU32,
+}
+
+const fn vacant() -> Shortcut {
+    Shortcut {
+        owner: AtomicUsize::new(0),
+        sheet: AtomicPtr::new(ptr::null_mut()),
+        respite: AtomicU32::new(0),
+    }
+}
+
+const TABLE_BITS: u32 = 8;
+static TABLE: [Shortcut; 1 << TABLE_BITS] = [const { vacant() }; 1 << TABLE_BITS];
+
+thread_local! {
+    /// For a thread whose place in the table is taken.
+    static OWN: Shortcut = const { vacant() };
+}
+
+/// This thread's pointer and its place; `None` where thread-locals are quick, or it is out of reach.
+#[inline(always)]
+fn place() -> Option<(usize, &'static Shortcut)> {
+    #[cfg(all(feature = "preload", target_arch = "x86_64"))]
+    {
+        let pointer: usize;
+        // SAFETY: the ABI keeps the thread pointer at the start of the segment.
+        unsafe {
+            std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags))
+        };
+        Some((pointer, &TABLE[pointer.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - TABLE_BITS)]))
+    }
+    #[cfg(not(all(feature = "preload", target_arch = "x86_64")))]
+    None
+}
+
+#[inline(always)]
+pub fn with<T>(body: impl FnOnce(&Shortcut) -> T) -> T {
+    let shortcut = match place() {
+        Some((thread, shortcut)) if shortcut.owner.load(Relaxed) == thread => shortcut,
+        // SAFETY: it has no destructor, so it lasts as long as this thread.
+        _ => unsafe { &*OWN.with(ptr::from_ref) },
+    };
+    body(shortcut)
+}
+
+/// While the thread's shortcut is null.
+pub fn claim() {
+    place().map(|(thread, shortcut)| shortcut.owner.compare_exchange(0, thread, Acquire, Relaxed));
+}
+
+pub fn release() {
+    with(Shortcut::vacate);
+}
+
+/// In a forked child, whose new threads may get the pointers of its parent's.
+pub fn release_all() {
+    release();
+    TABLE.iter().filter(|shortcut| shortcut.owner.load(Relaxed) != 0).for_each(Shortcut::vacate);
+}
+
+impl Shortcut {
+    fn vacate(&self) {
+        self.sheet.store(ptr::null_mut(), Relaxed);
+        self.owner.store(0, Release);
+    }
+}

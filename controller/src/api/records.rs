@@ -1,0 +1,124 @@
+//! What windows and sessions consist of, as plain data. The fields are those of the command's JSON,
+//! and `docs/reports.md` says what each means.
+#![allow(missing_docs)]
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! records {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $field:ident: $type:ty,)* })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[non_exhaustive]
+        pub struct $name { $($(#[$attribute])* pub $field: $type,)* }
+    )*};
+}
+
+/// By perf's event names.
+pub type Counters = BTreeMap<String, Counter>;
+
+records! {
+    /// One window, summed over its agents.
+    Window {
+        index: u32,
+        label: Option<String>,
+        start_unix_ns: Option<u64>,
+        duration_ns: Option<u64>,
+        start_skew_ns: Option<u64>,
+        complete: bool,
+        counters: Counters,
+        metrics: BTreeMap<String, Option<f64>>,
+        samples: Samples,
+        /// The hottest first.
+        functions: Vec<Function>,
+        processes: Vec<Process>,
+        cpus: Vec<Cpu>,
+        /// Each comes after its parent.
+        regions: Vec<Region>,
+        warnings: Vec<String>,
+    }
+
+    /// A count, or why there is none.
+    Counter {
+        status: String,
+        value: Option<u64>,
+        unit: Option<String>,
+        why: Option<String>,
+        #[serde(default)]
+        user_only: bool,
+    }
+
+    /// How many samples a window has.
+    Samples {
+        status: String,
+        count: u64,
+        whole: u64,
+        lost: u64,
+    }
+
+    /// A function, and the samples in it.
+    Function {
+        name: String,
+        module: String,
+        #[serde(rename = "self")]
+        self_samples: u64,
+        #[serde(rename = "total")]
+        total_samples: u64,
+        self_share: f64,
+        total_share: f64,
+    }
+
+    /// A process of the job.
+    Process {
+        host: String,
+        pid: u32,
+        rank: Option<u32>,
+        command: String,
+        samples: u64,
+        counters: Counters,
+        threads: Vec<Thread>,
+    }
+
+    /// A thread of a process.
+    Thread {
+        tid: u32,
+        name: String,
+        samples: u64,
+        counters: Counters,
+    }
+
+    /// One CPU of a per-CPU window.
+    Cpu {
+        cpu: u32,
+        counters: Counters,
+    }
+
+    /// A region. The figures without `self_` include its children.
+    Region {
+        path: Vec<String>,
+        calls: u64,
+        wall_ns: u64,
+        self_wall_ns: u64,
+        samples: u64,
+        self_samples: u64,
+        counters: Counters,
+        self_counters: Counters,
+    }
+
+    /// What a session is doing.
+    Status {
+        session: String,
+        last_window: Option<u32>,
+        agents: Vec<Agent>,
+        warnings: Vec<String>,
+    }
+
+    /// One agent of a session.
+    Agent {
+        host: String,
+        pid: u32,
+        rank: Option<u32>,
+        state: String,
+    }
+}

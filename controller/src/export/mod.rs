@@ -1,0 +1,77 @@
+//! The model in other tools' formats. Each carries its own names, and needs no binary to be read.
+
+mod csv;
+mod firefox;
+mod folded;
+mod perfetto;
+pub mod plugin;
+mod pprof;
+mod trace;
+
+use std::io::{self, Write};
+
+use clap::ValueEnum;
+
+use crate::analysis::{Function, Profile, Window};
+use crate::render::json;
+
+/// Stands where the root of a cut stack would be, so that it is not drawn as if it were whole.
+pub const CUT: &str = "[truncated]";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    /// One line for each stack, as flame graph tools read
+    Folded,
+    /// For `go tool pprof`
+    Pprof,
+    /// For profiler.firefox.com
+    Firefox,
+    /// For ui.perfetto.dev: windows, regions, counters and samples on a time line
+    Perfetto,
+    /// Counters, metrics, functions, regions and processes, a value a row
+    Csv,
+    /// As `report --json`, with every stack
+    Json,
+}
+
+impl Format {
+    pub fn has_times(self) -> bool {
+        matches!(self, Self::Firefox | Self::Perfetto)
+    }
+
+    pub fn is_binary(self) -> bool {
+        matches!(self, Self::Pprof | Self::Perfetto)
+    }
+
+    /// With `is_off_cpu`, folded stacks and pprof have the time that threads were blocked.
+    pub fn write(self, windows: &[Window], is_off_cpu: bool, out: &mut dyn Write) -> io::Result<()> {
+        let profile = |window| profile_of(window, is_off_cpu);
+        match self {
+            Self::Folded => folded::write(windows.iter().map(profile), out),
+            Self::Pprof => pprof::write(windows, is_off_cpu, out),
+            Self::Firefox => firefox::write(windows, out),
+            Self::Perfetto => perfetto::write(windows, out),
+            Self::Csv => csv::write(windows, out),
+            Self::Json => writeln!(out, "{}", json::with_stacks(windows)),
+        }
+    }
+}
+
+pub fn profile_of(window: &Window, is_off_cpu: bool) -> &Profile {
+    if is_off_cpu { &window.blocked } else { &window.profile }
+}
+
+/// For a format that has no place for a module: one is named where the function is not.
+fn qualified(function: &Function) -> String {
+    match function.name.as_str() {
+        "[unknown]" if function.module != function.name => format!("[unknown in {}]", function.module),
+        name => name.into(),
+    }
+}
+
+fn title(window: &Window) -> String {
+    window.label.as_ref().map_or_else(
+        || format!("window {}", window.number),
+        |label| format!("window {}: {label}", window.number),
+    )
+}

@@ -1,0 +1,220 @@
+//! pprof's `profile.proto`, gzipped. Windows and threads are labels of the samples.
+
+use std::io::{self, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use prost::Message;
+
+use super::{CUT, profile_of, qualified};
+use crate::analysis::{Rate, Window};
+use crate::merge::Table;
+
+#[derive(Message)]
+struct Profile {
+    #[prost(message, repeated, tag = "1")]
+    sample_types: Vec<ValueType>,
+    #[prost(message, repeated, tag = "2")]
+    samples: Vec<Sample>,
+    #[prost(message, repeated, tag = "3")]
+    mappings: Vec<Mapping>,
+    #[prost(message, repeated, tag = "4")]
+    locations: Vec<Location>,
+    #[prost(message, repeated, tag = "5")]
+    functions: Vec<Function>,
+    #[prost(string, repeated, tag = "6")]
+    strings: Vec<String>,
+    #[prost(uint64, tag = "9")]
+    time_ns: u64,
+    #[prost(uint64, tag = "10")]
+    duration_ns: u64,
+    #[prost(uint32, repeated, tag = "13")]
+    comments: Vec<u32>,
+}
+
+#[derive(Message)]
+struct ValueType {
+    #[prost(uint32, tag = "1")]
+    name: u32,
+    #[prost(uint32, tag = "2")]
+    unit: u32,
+}
+
+#[derive(Message)]
+struct Sample {
+    #[prost(uint32, repeated, tag = "1")]
+    locations: Vec<u32>,
+    #[prost(uint64, repeated, tag = "2")]
+    values: Vec<u64>,
+    #[prost(message, repeated, tag = "3")]
+    labels: Vec<Label>,
+}
+
+#[derive(Clone, Message)]
+struct Label {
+    #[prost(uint32, tag = "1")]
+    key: u32,
+    #[prost(uint32, tag = "2")]
+    text: u32,
+}
+
+#[derive(Message)]
+struct Mapping {
+    #[prost(uint32, tag = "1")]
+    id: u32,
+    #[prost(uint32, tag = "5")]
+    file: u32,
+    /// Keeps pprof from looking for the binary.
+    #[prost(bool, tag = "7")]
+    has_functions: bool,
+}
+
+#[derive(Message)]
+struct Location {
+    #[prost(uint32, tag = "1")]
+    id: u32,
+    #[prost(uint32, tag = "2")]
+    mapping: u32,
+    /// Innermost first.
+    #[prost(message, repeated, tag = "4")]
+    lines: Vec<Line>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, Message)]
+struct Line {
+    #[prost(uint32, tag = "1")]
+    function: u32,
+    #[prost(uint32, tag = "2")]
+    line: u32,
+}
+
+#[derive(Message)]
+struct Function {
+    #[prost(uint32, tag = "1")]
+    id: u32,
+    #[prost(uint32, tag = "2")]
+    name: u32,
+    #[prost(uint32, tag = "4")]
+    file: u32,
+}
+
+/// Ids count from 1, and strings from an empty one.
+#[derive(Default)]
+struct Tables {
+    strings: Table<String>,
+    modules: Table<u32>,
+    functions: Table<(u32, u32)>,
+    locations: Table<(u32, Vec<Line>)>,
+}
+
+impl Tables {
+    fn text(&mut self, text: &str) -> u32 {
+        self.strings.number(text.into())
+    }
+
+    fn location(
+        &mut self,
+        module: &str,
+        names: impl Iterator<Item = String>,
+        mut source: Option<&(String, u32)>,
+    ) -> u32 {
+        let line = |name: String| {
+            let (file, line) = source.take().map_or(("", 0), |(file, line)| (file, *line));
+            let function = (self.text(&name), self.text(file));
+            Line { function: self.functions.number(function) + 1, line }
+        };
+        let (lines, module) = (names.map(line).collect(), self.text(module));
+        self.locations.number((self.modules.number(module) + 1, lines)) + 1
+    }
+
+    fn label(&mut self, key: &str, text: &str) -> Label {
+        Label { key: self.text(key), text: self.text(text) }
+    }
+}
+
+/// What a window's weights are, and how many of that unit each stands for.
+fn measure(window: &Window, is_off_cpu: bool) -> Option<(&str, &'static str, u64)> {
+    if is_off_cpu {
+        return Some(("blocked", "nanoseconds", 1));
+    }
+    let sampling = window.sampling.as_ref()?;
+    let is_clock = sampling.event.contains("-clock");
+    let scale = match sampling.rate {
+        Rate::Period(period) => period,
+        Rate::Hertz(hertz) if is_clock => 1_000_000_000 / hertz.max(1),
+        Rate::Hertz(_) => 1,
+    };
+    Some(if is_clock { ("cpu", "nanoseconds", scale) } else { (&sampling.event, "count", scale) })
+}
+
+pub fn write(windows: &[Window], is_off_cpu: bool, out: &mut dyn Write) -> io::Result<()> {
+    let (mut tables, mut samples, mut kinds) = (Tables::default(), Vec::new(), Table::default());
+    tables.text("");
+    kinds.number((if is_off_cpu { "waits" } else { "samples" }, "count"));
+    windows
+        .iter()
+        .filter_map(|window| measure(window, is_off_cpu))
+        .for_each(|(name, unit, _)| _ = kinds.number((name, unit)));
+    for (window, (name, unit, scale)) in
+        windows.iter().filter_map(|window| Some((window, measure(window, is_off_cpu)?)))
+    {
+        let profile = profile_of(window, is_off_cpu);
+        let code = &profile.code;
+        let location = |place: &crate::analysis::Place| {
+            let names = place.frames.iter().map(|frame| qualified(&code.functions[frame.function]));
+            tables.location(&code.functions[place.frames[0].function].module, names, place.line.as_ref())
+        };
+        let locations: Vec<u32> = code.places.iter().map(location).collect();
+        let mut labels = vec![tables.label("window", &window.number.to_string())];
+        labels.extend(window.label.iter().map(|label| tables.label("label", label)));
+        for (site, amount) in &profile.stacks {
+            let cut = (!site.is_whole).then(|| tables.location(CUT, [CUT.into()].into_iter(), None));
+            let mut values = vec![0; kinds.all.len()];
+            (values[0], values[kinds.number((name, unit)) as usize]) =
+                (amount.samples, amount.weight.saturating_mul(scale));
+            samples.push(Sample {
+                locations: code
+                    .locations(site.node)
+                    .map(|location| locations[location as usize])
+                    .chain(cut)
+                    .collect(),
+                values,
+                labels: labels
+                    .iter()
+                    .cloned()
+                    .chain([tables.label("thread", &code.thread_names[site.thread_name as usize])])
+                    .collect(),
+            });
+        }
+    }
+    let warnings = windows.iter().flat_map(|window| {
+        window.warnings.iter().map(|warning| format!("window {}: {warning}", window.number))
+    });
+    let profile = Profile {
+        sample_types: kinds
+            .all
+            .iter()
+            .map(|(name, unit)| ValueType { name: tables.text(name), unit: tables.text(unit) })
+            .collect(),
+        samples,
+        comments: warnings.map(|warning| tables.text(&warning)).collect(),
+        mappings: (1..)
+            .zip(tables.modules.all)
+            .map(|(id, file)| Mapping { id, file, has_functions: true })
+            .collect(),
+        locations: (1..)
+            .zip(tables.locations.all)
+            .map(|(id, (mapping, lines))| Location { id, mapping, lines })
+            .collect(),
+        functions: (1..)
+            .zip(tables.functions.all)
+            .map(|(id, (name, file))| Function { id, name, file })
+            .collect(),
+        strings: tables.strings.all,
+        time_ns: windows.iter().filter_map(|window| window.start_unix_ns).min().unwrap_or(0),
+        duration_ns: windows.iter().filter_map(|window| window.duration_ns).fold(0, u64::saturating_add),
+    };
+    let mut zipped = GzEncoder::new(out, Compression::fast());
+    zipped.write_all(&profile.encode_to_vec())?;
+    zipped.finish().map(drop)
+}

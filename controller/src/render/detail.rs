@@ -1,0 +1,194 @@
+//! One window in depth: callers and callees, source lines, and breakdowns.
+
+use std::cmp::Reverse;
+
+use clap::ValueEnum;
+use serde_json::{Value, json};
+
+use super::text::{self, Style, fit};
+use crate::analysis::calls::{self, Neighbours};
+use crate::analysis::{self, Amount, Counter, Window};
+use crate::units::{count, percent, time};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum By {
+    Rank,
+    Process,
+    Thread,
+    Cpu,
+    Region,
+    Module,
+    Line,
+}
+
+/// A title, and the first `most` rows below their heading.
+fn section(
+    title: &str,
+    alignment: &str,
+    heading: &[&str],
+    rows: impl ExactSizeIterator<Item = Vec<String>>,
+    most: usize,
+    style: Style,
+) -> Vec<String> {
+    let some = if rows.len() > most {
+        format!(" ({most} of {}; --top shows more)", count(rows.len() as u64))
+    } else {
+        String::new()
+    };
+    if rows.len() == 0 {
+        return Vec::new();
+    }
+    let rows = [heading.iter().map(|cell| (*cell).into()).collect()].into_iter().chain(rows.take(most));
+    [style.bold(title) + &some].into_iter().chain(text::table(alignment, rows.collect(), style)).collect()
+}
+
+pub fn neighbours(window: &Window, around: &Neighbours, most: usize, style: Style) -> Vec<String> {
+    let (functions, whole) = (&window.profile.code.functions, window.profile.weight());
+    let row = |lead: &str, weight: u64, function: Option<usize>, otherwise: &str| {
+        let (name, module) = function
+            .map_or((otherwise, ""), |function| (&functions[function].name, &functions[function].module));
+        vec![percent(weight, whole), format!("{lead}{}", fit(name, 50 - lead.len())), fit(module, 18)]
+    };
+    let side = |lead, list: &[(Option<usize>, Amount)], otherwise| {
+        let rest = list.get(most..).filter(|rest| !rest.is_empty());
+        let rest = rest.map(|rest| {
+            row(
+                lead,
+                rest.iter().map(|(_, amount)| amount.weight).sum(),
+                None,
+                &format!("({} more)", rest.len()),
+            )
+        });
+        list.iter()
+            .take(most)
+            .map(|(function, amount)| row(lead, amount.weight, *function, otherwise))
+            .chain(rest)
+            .collect::<Vec<_>>()
+    };
+    let own = row("", around.total.weight, Some(around.function), "");
+    let rows = [
+        side("  from ", &around.callers, "(no caller was found)"),
+        vec![own],
+        side("    in ", &around.callees, "(its own code)"),
+    ];
+    [style.bold("Callers and callees")].into_iter().chain(text::columns("><<", rows.concat())).collect()
+}
+
+pub fn lines(window: &Window, within: Option<usize>, most: usize, style: Style) -> Vec<String> {
+    let whole = window.profile.weight();
+    let row = |((file, line, function), amount): (calls::Line<'_>, Amount)| {
+        let file = file.rsplit('/').next().unwrap_or(file);
+        vec![
+            percent(amount.weight, whole),
+            format!("{}:{line}", fit(file, 22)),
+            fit(&window.profile.code.functions[function].name, 36),
+        ]
+    };
+    let rows = calls::lines(&window.profile, within).into_iter().map(row);
+    section("Hottest lines", "><<", &["self", "line", "function"], rows, most, style)
+}
+
+pub fn breakdown(window: &Window, by: By, most: usize, style: Style) -> Vec<String> {
+    let all = window.profile.samples();
+    let share = |samples: u64| if all == 0 { "-".into() } else { percent(samples, all) };
+    let cell = |value: Option<String>| value.unwrap_or_else(|| "-".into());
+    let tasks = |title, id, mut tasks: Vec<(u32, String, u64, &[Counter])>| {
+        tasks.sort_by_key(|(_, _, samples, counters)| Reverse((*samples, analysis::cpu_ns(counters))));
+        let rows = tasks.into_iter().map(|(id, name, samples, counters)| {
+            let faults = analysis::value(counters, "page-faults");
+            vec![
+                id.to_string(),
+                fit(&name, 28),
+                share(samples),
+                cell(analysis::cpu_ns(counters).map(time)),
+                cell(faults.map(count)),
+            ]
+        });
+        section(title, "><>>>", &[id, "name", "samples", "CPU time", "page-faults"], rows, most, style)
+    };
+    let on =
+        |name: &str, host: &str| if window.hosts > 1 { format!("{name} on {host}") } else { name.into() };
+    let (lines, lack) = match by {
+        By::Process => {
+            let processes = window
+                .processes
+                .iter()
+                .map(|p| (p.pid.0, on(&p.command, &p.host), p.samples(), &p.counters[..]));
+            (tasks("By process", "pid", processes.collect()), "no process was seen")
+        }
+        By::Thread => {
+            let threads = window.processes.iter().flat_map(|p| {
+                p.threads.iter().map(|t| (t.tid.0, on(&t.name, &p.host), t.samples, &t.counters[..]))
+            });
+            (tasks("By thread", "tid", threads.collect()), "no thread was seen")
+        }
+        By::Rank => {
+            let rows = window.ranks.as_ref().map_or(&[][..], |ranks| &ranks.each).iter().map(|rank| {
+                let hottest = rank.work.iter().max_by_key(|(_, weight)| *weight);
+                let hottest = hottest.map(|(f, weight)| {
+                    format!(
+                        "{:>6} {}",
+                        percent(*weight, rank.weight),
+                        fit(&window.profile.code.functions[*f].name, 28)
+                    )
+                });
+                vec![
+                    rank.number.to_string(),
+                    fit(&rank.host, 12),
+                    share(rank.samples),
+                    cell(rank.cpu_ns.map(time)),
+                    cell(hottest),
+                ]
+            });
+            (
+                section(
+                    "By rank",
+                    "><>><",
+                    &["rank", "host", "samples", "CPU time", "hottest outside MPI"],
+                    rows,
+                    most,
+                    style,
+                ),
+                "no process is a rank",
+            )
+        }
+        By::Cpu => {
+            let rows = window
+                .cpu_samples
+                .iter()
+                .map(|(cpu, samples)| vec![cpu.to_string(), count(*samples), share(*samples)]);
+            (section("By CPU", ">>>", &["CPU", "samples", "share"], rows, most, style), "it has no samples")
+        }
+        By::Module => {
+            let whole = window.profile.weight();
+            let rows = calls::modules(&window.profile)
+                .into_iter()
+                .map(|(module, amount)| vec![percent(amount.weight, whole), fit(module, 68)]);
+            (section("By module", "><", &["self", "module"], rows, most, style), "it has no samples")
+        }
+        By::Region => (super::regions::render(window, most, style), "it has no regions"),
+        By::Line => (
+            self::lines(window, None, most, style),
+            "no sample is in code that has debug information; build with -g",
+        ),
+    };
+    if lines.is_empty() {
+        text::wrapped("", &format!("There is no such breakdown of window {}: {lack}.", window.number))
+    } else {
+        lines
+    }
+}
+
+pub fn lines_json(window: &Window) -> Vec<Value> {
+    let line = |((file, line, function), amount): (calls::Line<'_>, Amount)| json!({"file": file, "line": line, "function": window.profile.code.functions[function].name, "self": amount.samples});
+    calls::lines(&window.profile, None).into_iter().map(line).collect()
+}
+
+pub fn neighbours_json(window: &Window, around: &Neighbours) -> Value {
+    let functions = &window.profile.code.functions;
+    let entry = |(function, amount): &(Option<usize>, Amount)| json!({"name": function.map(|f| &functions[f].name), "module": function.map(|f| &functions[f].module), "samples": amount.samples});
+    let mut fields = entry(&(Some(around.function), around.total));
+    fields["callers"] = around.callers.iter().map(entry).collect();
+    fields["callees"] = around.callees.iter().map(entry).collect();
+    fields
+}

@@ -1,0 +1,131 @@
+//! `diff`.
+
+use serde_json::{Map, Value, json};
+
+use super::json::SCHEMA;
+use super::text::{self, Style, fit};
+use crate::analysis::Window;
+use crate::analysis::diff::{Change, Diff, FALSE_ALARMS, Shift};
+use crate::units::{count, number, per_second, plural, time};
+
+const INSIGNIFICANT: usize = 3;
+
+fn side(name: &str, window: &Window, style: Style) -> String {
+    let label = window.label.as_ref().map(|label| format!(" \"{}\"", fit(label, 18))).unwrap_or_default();
+    let length = window.duration_ns.map(|ns| format!(", {}", time(ns))).unwrap_or_default();
+    let samples = plural(window.profile.samples() as usize, "sample", "samples");
+    format!(
+        "{} window {}{label} of {}{length}, {samples}",
+        style.bold(name),
+        window.number,
+        fit(&window.session, 14)
+    )
+}
+
+fn relative(values: [Option<f64>; 2]) -> String {
+    match values {
+        [Some(a), Some(b)] if a == b => "same".into(),
+        [Some(0.0), Some(_)] => "from 0".into(),
+        [Some(a), Some(b)] if b / a >= 2.0 => format!("{}x", number(b / a)),
+        [Some(a), Some(b)] => format!("{:+.1}%", 100.0 * (b - a) / a.abs()),
+        _ => "-".into(),
+    }
+}
+
+fn counters(diff: &Diff<'_>, style: Style) -> Vec<String> {
+    let row = |name: &str, values: [Option<f64>; 2], show: &dyn Fn(f64) -> String| {
+        let [a, b] = values.map(|value| value.map_or("-".into(), show));
+        values
+            .iter()
+            .flatten()
+            .any(|value| *value != 0.0)
+            .then(|| vec![fit(name, 30), a, b, relative(values)])
+    };
+    let of_counter =
+        |change: &Change| row(&change.name, change.rates, &|value| per_second(value, change.unit));
+    let metrics = diff.metrics.iter().filter_map(|(name, values)| row(name, *values, &number));
+    let rows = [["", "A", "B", "change"].map(String::from).into()]
+        .into_iter()
+        .chain(metrics)
+        .chain(diff.counters.iter().filter_map(of_counter));
+    text::table("<>>>", rows.collect(), style)
+}
+
+fn functions(diff: &Diff<'_>, most: usize, style: Style) -> Vec<String> {
+    if diff.functions.is_empty() {
+        return Vec::new();
+    }
+    let (real, noise): (Vec<&Shift<'_>>, Vec<_>) =
+        diff.functions.iter().partition(|shift| shift.is_significant());
+    let title = match real.len() {
+        0 => style.bold("No function's share has changed by more than chance"),
+        changed => style
+            .bold(&format!("{} changed", plural(changed, "function's share has", "functions' shares have"))),
+    };
+    let row = |shift: &&Shift<'_>| {
+        let [a, b] = shift.shares.map(|share| format!("{:.1}%", 100.0 * share));
+        let (change, margin) =
+            (format!("{:+.1}", 100.0 * shift.change()), format!("±{:.1}", 100.0 * shift.margin));
+        vec![change, margin, a, b, fit(&shift.function.name, 32), fit(&shift.function.module, 12)]
+    };
+    let (shown, small) = (&real[..real.len().min(most)], &noise[..noise.len().min(INSIGNIFICANT)]);
+    let heading = ["points", "", "A", "B", "function", "module"].map(String::from).into();
+    let mut lines = text::table(
+        ">>>><<",
+        [heading].into_iter().chain(shown.iter().chain(small).map(row)).collect(),
+        style,
+    );
+    let mut rest = lines.split_off(1 + shown.len());
+    rest.iter_mut().for_each(|line| *line = style.dim(line));
+    lines.extend((real.len() > most).then(|| format!("  and {} more; --top shows them", real.len() - most)));
+    lines.extend(
+        (!shown.is_empty() && !rest.is_empty()).then(|| "  The largest that could be chance:".into()),
+    );
+    let note = format!(
+        "  The margins hold with {:.0}% confidence for all {} functions at once.",
+        100.0 * (1.0 - FALSE_ALARMS),
+        count(diff.functions.len() as u64)
+    );
+    [title].into_iter().chain(lines).chain(rest).chain([style.dim(&note)]).collect()
+}
+
+pub fn render(diff: &Diff<'_>, most: usize, style: Style) -> String {
+    let mut heading = vec![side("A", diff.windows[0], style), side("B", diff.windows[1], style)];
+    heading.extend(
+        diff.windows[0].filter.iter().flat_map(|filter| text::wrapped("  ", &format!("samples in {filter}"))),
+    );
+    let warnings = diff.warnings.iter().flat_map(|warning| text::wrapped("  ! ", warning)).collect();
+    let sections = [heading, functions(diff, most, style), counters(diff, style), warnings];
+    sections.into_iter().filter(|lines| !lines.is_empty()).map(text::joined).collect::<Vec<_>>().join("\n")
+}
+
+pub fn json(diff: &Diff<'_>) -> Value {
+    let window = |window: &Window| json!({"session": window.session, "index": window.number, "label": window.label, "duration_ns": window.duration_ns, "samples": window.profile.samples()});
+    let counter = |change: &Change| {
+        let ([a, b], [rate_a, rate_b]) = (change.values, change.rates);
+        (
+            change.name.clone(),
+            json!({"a": a, "b": b, "rate_a": rate_a, "rate_b": rate_b, "ratio": change.ratio()}),
+        )
+    };
+    let function = |shift: &Shift<'_>| {
+        json!({
+            "name": shift.function.name,
+            "module": shift.function.module,
+            "share_a": shift.shares[0],
+            "share_b": shift.shares[1],
+            "significant": shift.is_significant(),
+            "change": shift.change(),
+            "interval": [shift.change() - shift.margin, shift.change() + shift.margin],
+        })
+    };
+    json!({
+        "schema": SCHEMA,
+        "a": window(diff.windows[0]),
+        "b": window(diff.windows[1]),
+        "counters": diff.counters.iter().map(counter).collect::<Map<_, _>>(),
+        "metrics": diff.metrics.iter().map(|(name, [a, b])| (name.clone(), json!({"a": a, "b": b}))).collect::<Map<_, _>>(),
+        "functions": diff.functions.iter().map(function).collect::<Vec<_>>(),
+        "warnings": diff.warnings,
+    })
+}

@@ -1,0 +1,300 @@
+//! All that `top` reads and commands, on a thread of its own so that keys are never kept waiting.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use perftap_common::clock;
+use perftap_common::control::{Client, Request, Session, parse_label};
+use perftap_common::name::Segment;
+use perftap_common::process::{ProcessId, Stat};
+use perftap_common::recording::{WindowNumber, directory};
+
+use crate::analysis::{Unit, Window, diff, hotness};
+use crate::reading::Choice;
+use crate::render::status::View;
+use crate::render::text::Style;
+use crate::units::{amount, bytes, per_second, percent, plural, time};
+use crate::{loading, render};
+
+const REFRESH: Duration = Duration::from_millis(400);
+const TIMEOUT: Duration = Duration::from_secs(5);
+const FUNCTIONS: usize = 100;
+
+pub enum Command {
+    Move(isize),
+    Toggle,
+    Label(String),
+    Diff,
+    Quit,
+}
+
+/// All that is on the screen, as text.
+#[derive(Default)]
+pub struct Scene {
+    /// Name, agents, CPUs busy, memory and state.
+    pub sessions: Vec<[String; 5]>,
+    pub selected: usize,
+    pub panel: Option<Panel>,
+    pub diff: Option<String>,
+    pub message: String,
+}
+
+#[derive(Clone)]
+pub struct Panel {
+    pub title: String,
+    /// Name, total, and the latest rate.
+    pub counters: Vec<[String; 3]>,
+    /// Each with its share of samples: self, total, name and module.
+    pub functions: Vec<(f64, [String; 4])>,
+}
+
+/// A session that is live, or was while we watched.
+struct Seen {
+    view: View,
+    output: PathBuf,
+    has_ended: bool,
+    /// When we last looked, and each agent's process's CPU time then.
+    ticks: (Instant, BTreeMap<ProcessId, u64>),
+    load: [String; 2],
+    /// The order that we have given.
+    opened: Option<u64>,
+}
+
+#[derive(Default)]
+struct Worker {
+    sessions: BTreeMap<Segment, Seen>,
+    selected: Option<Segment>,
+    /// A closed window is read once.
+    closed: Option<(PathBuf, WindowNumber, Panel)>,
+    diff: Option<String>,
+    next_label: Option<String>,
+    message: String,
+}
+
+/// Returns what to say once the screen is gone.
+pub fn serve(first: Option<Segment>, commands: &Receiver<Command>, scenes: &Sender<Scene>) -> Vec<String> {
+    let mut worker = Worker { selected: first, ..Worker::default() };
+    loop {
+        let began = Instant::now();
+        let _ = scenes.send(worker.look());
+        match commands.recv_timeout(REFRESH.max(3 * began.elapsed())) {
+            Ok(command) => worker.message = worker.obey(command).unwrap_or_else(|error| format!("{error:#}")),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return worker.close_own_windows(),
+        }
+    }
+}
+
+impl Seen {
+    fn update(&mut self, session: &Session) {
+        let stats: Vec<Stat> =
+            session.members.iter().filter_map(|member| Stat::read(member.slot.process.pid)).collect();
+        if self.ticks.0.elapsed() >= REFRESH || self.ticks.1.is_empty() {
+            let ticks: BTreeMap<_, _> =
+                stats.iter().map(|stat| (stat.id, stat.user_ticks + stat.system_ticks)).collect();
+            let used = ticks
+                .iter()
+                .filter_map(|(id, now)| Some(now.saturating_sub(*self.ticks.1.get(id)?)))
+                .reduce(|a, b| a + b);
+            self.load[0] = used.map_or("-".into(), |used| {
+                format!("{:.2}", (used * clock::tick_ns()) as f64 / self.ticks.0.elapsed().as_nanos() as f64)
+            });
+            self.ticks = (Instant::now(), ticks);
+        }
+        self.load[1] = bytes(
+            stats.iter().map(|stat| stat.resident_pages).sum::<u64>()
+                * perftap_agent::probe::page_bytes() as u64,
+        );
+        (self.view, self.output, self.has_ended) = (View::of(session), session.output().into(), false);
+    }
+
+    fn row(&self) -> [String; 5] {
+        let [cpus, memory] = if self.has_ended { ["-".into(), "-".into()] } else { self.load.clone() };
+        let (agents, doing) = if self.has_ended {
+            (0, "its job has ended".into())
+        } else {
+            (self.view.agents.len(), self.view.doing())
+        };
+        [self.view.session.clone(), agents.to_string(), cpus, memory, doing]
+    }
+
+    /// The latest last.
+    fn windows(&self) -> Vec<WindowNumber> {
+        loading::select(&self.output, None).unwrap_or_default()
+    }
+}
+
+impl Worker {
+    fn look(&mut self) -> Scene {
+        self.sessions.values_mut().for_each(|seen| seen.has_ended = true);
+        for session in Session::all_live() {
+            let new = || Seen {
+                view: View::default(),
+                output: PathBuf::new(),
+                has_ended: false,
+                ticks: (Instant::now(), BTreeMap::new()),
+                load: Default::default(),
+                opened: None,
+            };
+            self.sessions.entry(session.segment.clone()).or_insert_with(new).update(&session);
+        }
+        self.selected = self.selected.take().or_else(|| self.sessions.keys().next().cloned());
+        Scene {
+            sessions: self.sessions.values().map(Seen::row).collect(),
+            selected: self.position(),
+            panel: self.panel(),
+            diff: self.diff.clone(),
+            message: self.message.clone(),
+        }
+    }
+
+    fn position(&self) -> usize {
+        self.sessions.keys().position(|segment| Some(segment) == self.selected.as_ref()).unwrap_or(0)
+    }
+
+    fn panel(&mut self) -> Option<Panel> {
+        let seen = self.sessions.get(self.selected.as_ref()?)?;
+        let number = seen.windows().pop()?;
+        if let Some((.., panel)) =
+            self.closed.as_ref().filter(|(output, closed, _)| (output, *closed) == (&seen.output, number))
+        {
+            return Some(panel.clone());
+        }
+        let window = loading::load_live(&seen.output, number, &Choice::default())?;
+        let panel = panel(&window);
+        self.closed = (!window.is_being_written && seen.view.window.is_none())
+            .then(|| (seen.output.clone(), number, panel.clone()));
+        Some(panel)
+    }
+
+    /// Returns what to tell the user.
+    fn obey(&mut self, command: Command) -> Result<String> {
+        let had_diff = self.diff.take().is_some();
+        if let Command::Move(step) = command {
+            self.selected = self
+                .sessions
+                .keys()
+                .nth(self.position().saturating_add_signed(step))
+                .cloned()
+                .or(self.selected.take());
+            return Ok(String::new());
+        }
+        let position = self.position();
+        let (segment, seen) = self
+            .sessions
+            .iter_mut()
+            .nth(position)
+            .context("there is no session; launch a job with `perftap run`")?;
+        match command {
+            Command::Toggle if seen.has_ended => bail!("its job has ended"),
+            Command::Toggle => {
+                let mut client = Client::new(Session::read(segment)?, TIMEOUT);
+                if let Some(order) = client.session.wanted.begun().cloned() {
+                    client.stop(Some(order.id))?;
+                    client.check_whole(order.window)?;
+                    return Ok(format!("closed window {}", order.window));
+                }
+                let started =
+                    client.start(&Request { label: self.next_label.take(), ..Request::default() })?;
+                seen.opened = started.is_new.then_some(started.id);
+                Ok(String::new())
+            }
+            Command::Label(text) => {
+                let label = parse_label(&text).map_err(anyhow::Error::msg)?;
+                let Some(number) = seen.windows().pop() else {
+                    self.next_label = Some(label);
+                    return Ok("the first window will have that label".into());
+                };
+                self.closed = None;
+                loading::relabel(&directory::window_path(&seen.output, number), &label)?;
+                Ok(format!("labelled window {number}"))
+            }
+            Command::Diff if !had_diff => {
+                self.diff = Some(last_two(&seen.output, &seen.windows())?);
+                Ok(String::new())
+            }
+            Command::Diff | Command::Move(_) | Command::Quit => Ok(String::new()),
+        }
+    }
+
+    /// A window that somebody else has opened is left open.
+    fn close_own_windows(&self) -> Vec<String> {
+        let close = |(segment, seen): (&Segment, &Seen)| {
+            let (id, session) = (seen.opened?, Session::read(segment).ok()?);
+            let (window, name) = (
+                session.wanted.order.as_ref().filter(|order| order.id == id)?.window,
+                session.name().clone(),
+            );
+            Some(
+                Client::new(session, TIMEOUT)
+                    .stop(Some(id))
+                    .map_or_else(|error| error.to_string(), |_| format!("closed window {window} of {name}")),
+            )
+        };
+        self.sessions.iter().filter_map(close).collect()
+    }
+}
+
+fn last_two(output: &Path, windows: &[WindowNumber]) -> Result<String> {
+    let two = windows.last_chunk::<2>().context("a diff needs two windows; space opens and closes one")?;
+    let windows = loading::load(output, two, &Choice { has_blocks: true, ..Choice::default() })?;
+    Ok(render::diff::render(&diff::of([&windows[0], &windows[1]]), 8, Style { colour: false }))
+}
+
+fn panel(window: &Window) -> Panel {
+    let label = window.label.as_ref().map(|label| format!(" \"{label}\"")).unwrap_or_default();
+    let state = if window.is_being_written {
+        "open"
+    } else if window.is_complete {
+        "closed"
+    } else {
+        "incomplete"
+    };
+    let length = window.duration_ns.map(|ns| format!(", {}", time(ns))).unwrap_or_default();
+    let counter = |counter: &crate::analysis::Counter| {
+        let latest = |series: &crate::analysis::Series| {
+            let ((from_ns, to_ns), (_, amounts)) =
+                (series.intervals().last()?, series.counters.iter().find(|(name, _)| *name == counter.name)?);
+            Some(*amounts.last()? as f64 * 1e9 / to_ns.saturating_sub(from_ns).max(1) as f64)
+        };
+        let total = counter.outcome.as_ref().ok().map(|count| count.value);
+        // An open window has its latest rate, and a closed one its mean.
+        let mean = || Some(total? as f64 * 1e9 / window.duration_ns?.max(1) as f64);
+        let rate = if window.is_being_written {
+            window.series.iter().filter_map(latest).reduce(|a, b| a + b)
+        } else {
+            mean()
+        };
+        let rate = rate
+            .filter(|_| counter.unit != Unit::BytesHeld)
+            .map(|rate| per_second(rate, counter.unit))
+            .unwrap_or_default();
+        [counter.name.clone(), total.map_or("-".into(), |total| amount(total, counter.unit)), rate]
+    };
+    let (whole, mut hottest) = (window.profile.weight(), hotness::of(&window.profile));
+    hottest.retain(|hotness| hotness.own_code.samples > 0);
+    hottest.sort_by_key(|hotness| std::cmp::Reverse(hotness.own_code.weight));
+    let function = |hotness: &hotness::Hotness<'_>| {
+        let cells = [
+            percent(hotness.own_code.weight, whole),
+            percent(hotness.total.weight, whole),
+            hotness.function.name.clone(),
+            hotness.function.module.clone(),
+        ];
+        (hotness.own_code.weight as f64 / whole as f64, cells)
+    };
+    let mut counters: Vec<_> = window.counters.iter().collect();
+    counters.sort_by_key(|counter| counter.outcome.is_err());
+    Panel {
+        title: format!(
+            "Window {}{label}: {state}{length}, {}",
+            window.number,
+            plural(window.profile.samples() as usize, "sample", "samples")
+        ),
+        counters: counters.into_iter().map(counter).collect(),
+        functions: hottest.iter().take(FUNCTIONS).map(function).collect(),
+    }
+}

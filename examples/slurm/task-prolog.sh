@@ -1,0 +1,8 @@
+#!/bin/sh
+# A site's TaskProlog, which Slurm runs as the user before each task. What it prints sets the task's variables.
+library=$("${PERFTAP:-/usr/local/bin/perftap}" lib-path) || exit 0
+
+echo "export LD_PRELOAD=${LD_PRELOAD:+$LD_PRELOAD:}$library"
+echo "export PERFTAP_SESSION=slurm-$SLURM_JOB_ID"
+echo "export PERFTAP_OUTPUT=${RECORDINGS:-/var/spool/perftap}/$SLURM_JOB_ID/$SLURMD_NODENAME"
+echo "export PERFTAP_FREQUENCY=0"

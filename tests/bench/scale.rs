@@ -1,0 +1,144 @@
+//! Many nodes, many agents and large recordings.
+
+use std::path::Path;
+use std::time::Duration;
+
+use perftap_common::process::{Pid, ProcessId, Tid};
+use perftap_common::rank::Rank;
+use perftap_common::recording::frame::*;
+use perftap_common::recording::{WindowNumber, codec, directory};
+use perftap_common::spec::Rate;
+use perftap_tests::*;
+
+use super::{milliseconds, spread};
+
+pub fn skew() {
+    let Some(cluster) = Cluster::new() else { return };
+    cluster.submit_idle();
+    let rounds = (0..21).map(|_| {
+        let window = cluster.lab.window("record --job 1 --for 0.1s --json");
+        let plain = cluster.lab.sh("srun --jobid 1 --overlap --nodes 2 --ntasks-per-node 1 date +%s%N").out;
+        let times: Vec<u64> = plain.lines().map(|line| line.parse().unwrap()).collect();
+        let ms = |field: &str| window[field].as_f64().unwrap() / 1e6;
+        (ms("start_skew_ns"), (ms("start_skew_doubt_ns"), times[0].abs_diff(times[1]) as f64 / 1e6))
+    });
+    let (ours, (doubt, plain)) = rounds.unzip();
+    println!(
+        "  4 ranks on 2 nodes begin {} ms apart, by clocks that agree to {} ms",
+        spread(ours, 3),
+        spread(doubt, 3)
+    );
+    println!("  a plain srun's tasks: {} ms", spread(plain, 1));
+}
+
+pub fn agents() {
+    let lab = Lab::new();
+    let _jobs: Vec<Job> = (0..256).map(|_| lab.worker("")).collect();
+    for options in ["-F 0", "-F 0 -e task-clock,page-faults"] {
+        let round = |_| {
+            std::thread::sleep(Duration::from_millis(500));
+            let time = milliseconds(|| lab.start(options));
+            lab.stop();
+            time
+        };
+        println!(
+            "  256 agents acknowledge `start {options}` in {} ms",
+            spread((0..9).map(round).collect(), 0)
+        );
+    }
+}
+
+/// One rank's file. Its samples fall on 4,096 stacks of 32 frames, the lower the number the more often.
+fn synthesize(output: &Path, rank: u32, ranks: u32, samples: u64) {
+    const STACKS: u32 = 4096;
+    let (pid, host) = (Pid(1000 + rank % 64), format!("n{}", rank / 64));
+    let process = ProcessId { pid, started: 1 };
+    let begin = Begin {
+        session: "synthetic".into(),
+        window: WindowNumber(1),
+        label: None,
+        host: host.clone(),
+        process,
+        writer: process,
+        rank: Some(rank),
+        start_unix_ns: 1,
+        joined_late: false,
+        counters: vec![Counter {
+            name: "task-clock".into(),
+            unit: Unit::Nanoseconds,
+            source: Ok(Source::Perf),
+        }],
+        sampling: Some(Sampling {
+            event: "cpu-clock".into(),
+            rate: Rate::Hertz(999),
+            source: Ok(Source::Perf),
+        }),
+        metrics: Vec::new(),
+        is_per_cpu: false,
+        start_span_ns: 0,
+    };
+    // A trunk of 20 frames, and a binary tree above it.
+    let trunk = (0..20).map(|depth| Node { caller_distance: depth.min(1), location: depth });
+    let tree = (1..2 * STACKS).map(|n| Node { caller_distance: n - n / 2, location: 20 + n % 2000 });
+    let tables = Profile {
+        threads: vec![Thread { pid, tid: Tid(pid.0), name: "solver".into() }],
+        locations: (0..2020).map(|n| Location::Jit(format!("function_{n}"))).collect(),
+        nodes: trunk.chain(tree).collect(),
+        ..Profile::default()
+    };
+    let mut file = codec::header();
+    let heading = [
+        Frame::Begin(Box::new(begin)),
+        Frame::Ranks(vec![(pid, Rank { number: rank, of: Some(ranks) })]),
+        Frame::Profile(tables),
+    ];
+    heading.iter().for_each(|frame| frame.append_to(&mut file));
+    let mut random = u64::from(rank);
+    for flush in 1..=samples / 200 {
+        let sample = |_| {
+            random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            let stack = ((random >> 52) * (random >> 40 & 0xfff)) as u32 / STACKS;
+            Sample {
+                after_us: 1000,
+                thread: 0,
+                cpu: rank % 64,
+                node: 19 + STACKS + stack,
+                whole: true,
+                weight: 0,
+            }
+        };
+        Frame::Profile(Profile { samples: (0..200).map(sample).collect(), ..Profile::default() })
+            .append_to(&mut file);
+        let rows = vec![Row {
+            scope: Scope::Thread(pid, Tid(pid.0)),
+            counter: 0,
+            reading: Reading::exact(flush * 200_000_000),
+        }];
+        Frame::Counts(Counts { elapsed_ns: flush * 200_000_000, rows, ..Counts::default() })
+            .append_to(&mut file);
+    }
+    Frame::End(Ending::Stopped).append_to(&mut file);
+    let (path, _) = directory::create_part(output, WindowNumber(1), &host, pid).unwrap();
+    std::fs::write(path, file).unwrap();
+}
+
+/// Prints the time and the peak memory of `perftap report`.
+fn time_report(ranks: u32, samples: u64) {
+    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    (0..ranks).for_each(|rank| synthesize(&lab.output(), rank, ranks, samples));
+    let peak = "import resource, subprocess; subprocess.run([\"perftap\", \"report\"], stdout=subprocess.DEVNULL, check=True); \
+                print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)";
+    let mib = lab.sh(&format!("python3 -c '{peak}'")).out;
+    let seconds = (0..3).map(|_| milliseconds(|| drop(lab.sh("exec perftap report"))) / 1e3);
+    println!(
+        "  {ranks:4} ranks × {samples:8} samples: {} s, {} MiB",
+        spread(seconds.collect(), 2),
+        mib.trim()
+    );
+}
+
+pub fn merging() {
+    [(1024, 10_000), (4096, 10_000), (1, 1_000_000), (1, 10_000_000)]
+        .into_iter()
+        .for_each(|(ranks, samples)| time_report(ranks, samples));
+}

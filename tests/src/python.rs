@@ -1,0 +1,37 @@
+//! The wheel, built and installed where any user can run it.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::{Ran, have, repository, staged};
+
+/// Where `tests/run` installs things.
+pub fn tools() -> PathBuf {
+    let default = || format!("/var/tmp/perftap-test-tools-{}", nix::unistd::geteuid()).into();
+    std::env::var_os("PERFTAP_TEST_TOOLS").map_or_else(default, PathBuf::from)
+}
+
+/// An environment that has the wheel, and borrows numpy, pandas and nvtx.
+static ENVIRONMENT: LazyLock<Option<String>> = LazyLock::new(|| {
+    let (tools, environment) = (tools().join("numpy/bin"), staged("environment"));
+    tools.join("maturin").exists().then(|| {
+        let script = r#"set -e; umask 022
+            site='import sysconfig; print(sysconfig.get_path("purelib"))'
+            "$1/maturin" build --quiet --release --out "$2-wheel"
+            "$1/python3" -m venv --without-pip "$2"
+            "$1/pip" install --quiet --no-index --ignore-installed --no-warn-script-location --prefix "$2" "$2"-wheel/*.whl
+            "$1/python3" -c "$site" > "$("$2/bin/python3" -c "$site")/tools.pth""#;
+        let mut install = Command::new("sh");
+        install.args(["-c", script, "sh"]).arg(tools).arg(&environment).current_dir(repository());
+        let ran = Ran::from(install.output().unwrap());
+        assert_eq!(ran.status, 0, "{}", ran.err);
+        format!("{environment}/bin/python3")
+    })
+});
+
+/// An interpreter that can import perftap; `None`, with the test skipped, if there is none.
+pub fn python() -> Option<&'static str> {
+    have(ENVIRONMENT.is_some(), "maturin");
+    ENVIRONMENT.as_deref()
+}

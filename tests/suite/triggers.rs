@@ -1,0 +1,220 @@
+//! Windows that open themselves, the flight recorder, and time off the CPU.
+
+use perftap_tests::*;
+use serde_json::Value;
+
+fn status(lab: &Lab) -> Value {
+    lab.json("perftap status --json")
+}
+
+fn wait_for_window(lab: &Lab, number: u32) {
+    wait_until("the window has come and gone", || {
+        let status = status(lab);
+        status["last_window"].as_u64() >= Some(number.into())
+            && status["agents"][0]["state"] != "measuring"
+            && status["window"].is_null()
+    });
+}
+
+#[test]
+fn an_armed_window_counts_only_from_its_start() {
+    each_user(|lab| {
+        let mut job = lab.worker("");
+        lab.sh("perftap arm -e page-faults,context-switches");
+        assert_eq!(lab.agents(), [(job.pid, "armed".into())]);
+        job.have_all_done(&["touch 9000", "threads 4", "split 300", "nap 2000"]);
+        assert_eq!(lab.json("perftap start --json --label go")["window"], 1);
+        job.have_all_done(&["touch-threads 1000", "descend 1"]);
+        let window = lab.stop();
+        assert_near(window.count("page-faults"), 4000, 0.01);
+        assert!(window.count("context-switches") < 2000 && window.count("user-time") < 450_000_000);
+        assert!(window["label"] == "go" && window["counters"]["task-clock"].is_null());
+        assert!(window.share_under("descend") > 0.9);
+
+        assert_says(&lab.sh("perftap arm && perftap stop").err, &["is armed", "no longer armed"]);
+        assert!(lab.window("record --for 10ms --json")["index"] == 2 && lab.report().len() == 2);
+    });
+}
+
+#[test]
+fn a_window_opens_at_its_time_with_no_controller() {
+    let lab = Lab::new();
+    let _job = lab.worker("");
+    let at = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() + 3;
+    lab.start(&format!("--at @{at} --for 0.2s --label later"));
+    wait_for_window(&lab, 1);
+    let window = lab.report().remove(0);
+    assert!(
+        window["label"] == "later"
+            && window["start_unix_ns"].as_u64().unwrap() >= at * 1_000_000_000 - 1_000_000
+    );
+    assert!(status(&lab)["pending"].is_null());
+    lab.window("record --after 0.1s --for 0.2s --json").assert_complete();
+}
+
+#[test]
+fn what_is_pending_is_shown_and_stop_or_a_bare_5_cancels_it() {
+    let lab = Lab::new();
+    let job = lab.worker("--after 1h --for 5s");
+    assert_eq!(lab.agents(), [(job.pid, "waiting".into())]);
+    assert_says(&lab.sh("perftap status").out, &["pending a window of 5.00 s in 59m"]);
+    assert_says(&lab.sh("perftap start --after 2h").err, &["was waiting already"]);
+    lab.window("record --for 10ms --json").assert_complete();
+    assert_eq!(lab.agents(), [(job.pid, "waiting".into())]);
+    assert_says(&lab.sh("perftap stop").err, &["cancelled"]);
+    assert_eq!(lab.agents(), [(job.pid, "idle".into())]);
+
+    lab.sh(&format!("perftap start --when 'cpus > 99'; echo 5 > {}", lab.word().display()));
+    lab.wait_for_state("idle");
+}
+
+#[test]
+fn a_duty_cycle_keeps_only_its_own_latest_windows() {
+    let lab = Lab::new();
+    let _jobs = [lab.worker(""), lab.worker("")];
+    lab.sh("perftap record --for 10ms --label mine");
+    lab.start("--every 0.3s --for 0.1s --count 6 --keep 2 --label cycle");
+    wait_for_window(&lab, 7);
+    lab.wait_for_state("idle");
+    assert_eq!(
+        lab.sh(&format!("ls {}", lab.output().display())).out,
+        "window-0001\nwindow-0006\nwindow-0007\n"
+    );
+}
+
+#[test]
+fn a_condition_fires_once_for_each_time_that_it_comes_true() {
+    let lab = Lab::new();
+    let mut job = lab.worker("--flush 20ms");
+    lab.start("--when 'page-faults > 2000' --for 0.1s --count 2");
+    job.have_done("nap 1000");
+    assert!(status(&lab)["last_window"].is_null());
+    for number in 1..=2 {
+        wait_until("it has fired", || {
+            job.have_all_done(&["nap 500", "touch 20000"]);
+            status(&lab)["last_window"] == number
+        });
+        wait_for_window(&lab, number);
+    }
+    assert_says(lab.report()[1]["trigger"].as_str().unwrap(), &["page-faults > 2000", &job.pid.to_string()]);
+    assert!(status(&lab)["pending"].is_null());
+}
+
+#[test]
+fn a_stall_in_one_process_saves_what_led_up_to_it_in_all() {
+    let lab = Lab::new();
+    let (mut stalling, mut other) = (lab.worker(""), lab.worker(""));
+    other.have_done("spin 1");
+    lab.start("--last 1m --when 'cpus < 0.01 for 2s' --count 5 --label stall");
+    stalling.have_all_done(&["touch 7000", "descend 1"]);
+    wait_for_window(&lab, 1);
+    let window = until("both have saved", || {
+        lab.report().pop().filter(|w| w.list("processes").len() == 2 && w["complete"] == true)
+    });
+    assert!(window.function("descend", "total") > 200 && window["label"] == "stall");
+    assert_near(window.count("page-faults"), 7000, 0.01);
+    assert!(window["duration_ns"].as_u64().unwrap() >= 2_000_000_000);
+    // The same stall does not fire again.
+    stalling.have_done("nap 0");
+    assert_eq!(lab.window("snapshot --json")["index"], 2);
+}
+
+#[test]
+fn the_flight_recorder_keeps_only_the_latest_stretch() {
+    let lab = Lab::new();
+    let mut job = lab.run(&format!("-- {}", linked_host("regions.c")));
+    lab.fails("perftap snapshot", 1, &["no flight recorder is running"]);
+    lab.start("--last 3s --keep 1");
+    lab.fails("perftap start", 1, &["perftap snapshot"]);
+    job.have_all_done(&["begin all", "nest", "split 300"]);
+    assert!(!lab.output().exists());
+    wait_until("that has dropped out", || lab.window("snapshot --json").region_paths() == ["all"]);
+    job.have_all_done(&["steps 40", "split 200"]);
+    let window = lab.window("snapshot --json --label now");
+    window.assert_complete();
+    assert_near(window.count("page-faults"), 4100, 0.05);
+    assert!(window["duration_ns"].as_u64().unwrap() >= 3_000_000_000 && window.region("all")["calls"] == 1);
+    let solve = lab.window("report --json --region solve");
+    assert!(solve.function("heavy", "self") > 20 && solve.function("light", "self") == 0);
+    assert_eq!(lab.report(), [window]);
+}
+
+#[test]
+fn a_window_opens_exactly_at_the_nth_entry_of_a_region() {
+    let lab = Lab::new();
+    let mut job = lab.run(&format!("--at-region step:100 -- {}", linked_host("regions.c")));
+    job.have_all_done(&["nest", "steps 99"]);
+    assert_eq!(lab.agents(), [(job.pid, "waiting".into())]);
+    job.have_done("steps 3");
+    let window = lab.stop();
+    assert_eq!(window.region("step")["calls"], 3);
+    assert_eq!(window.region("step")["counters"]["page-faults"]["value"], 5 + 10 + 15);
+}
+
+#[test]
+fn each_threads_time_is_running_blocked_or_waiting() {
+    each_user(|lab| {
+        let mut job = lab.run(&format!("-- taskset -c 0 {}", host("worker")));
+        job.have_all_done(&["threads 1", "spin 1"]);
+        lab.start("--off-cpu");
+        job.have_all_done(&["spin 1", "nap 300", "split 300"]);
+        let window = lab.stop();
+        let duration = window["duration_ns"].as_u64().unwrap();
+        let threads = window["processes"][0]["threads"].as_array().unwrap();
+        let time = |thread: usize, name: &str| threads[thread]["counters"][name]["value"].as_u64().unwrap();
+        let thread_of = |position: usize| {
+            let mut tids = job.threads();
+            tids.retain(|tid| threads.iter().any(|thread| thread["tid"] == *tid));
+            threads.iter().position(|thread| thread["tid"] == tids[position]).unwrap()
+        };
+        let [main, sleeper, spinner, newborn] = [0, 1, 2, 3].map(thread_of);
+        assert_eq!([time(sleeper, "blocked-time"), time(sleeper, "cpu-wait-time")], [duration, 0]);
+        assert_near(
+            time(spinner, "cpu-wait-time") + time(spinner, "task-clock") + time(spinner, "blocked-time"),
+            duration,
+            0.1,
+        );
+        // Three threads share one CPU while the main thread works for 300 ms.
+        assert!([main, spinner, newborn].iter().all(|thread| time(*thread, "cpu-wait-time") > 300_000_000));
+        assert!(time(newborn, "blocked-time") < duration / 10 && time(main, "blocked-time") > 20_000_000);
+
+        let naps = window.list("blocked_in").iter().find(|function| function["name"] == "usleep");
+        let summary = lab.sh("perftap report").out;
+        if lab.uid == 0 {
+            assert!((250..=300).contains(&naps.unwrap()["times"].as_u64().unwrap()), "{naps:?}");
+            assert_says(&summary, &["Off the CPU", "Longest blocked", "obey > usleep"]);
+        } else if naps.is_none() {
+            assert_says(
+                &summary,
+                &["Off the CPU", "the stacks that threads blocked in", "perf_event_paranoid"],
+            );
+        }
+    });
+}
+
+#[test]
+fn a_bad_time_or_condition_is_refused_with_its_cause() {
+    let lab = Lab::new();
+    let _job = lab.worker("");
+    for (options, why) in [
+        ("--after soon", "not a time"),
+        ("--at 25:61", "not a time"),
+        ("--at '2001-01-01 00:00'", "has passed"),
+        ("--every 1s --for 2s", "shorter than --every"),
+        ("--count 3", "fires again"),
+        ("--keep 3", "several windows"),
+        ("--when cpus", "needs one of"),
+        ("--when 'cpsu < 1'", "unknown event"),
+        ("--at-region step:0", "count from 1"),
+        ("--last 1s --for 1s", "cannot be used with"),
+        ("--off-cpu -a", "cannot be used with"),
+    ] {
+        lab.fails(&format!("perftap start {options}"), 2, &[why]);
+    }
+    lab.fails(
+        "perftap start --when 'page-faults:k > 1'",
+        1,
+        &["the condition needs page-faults:k", "paranoid"],
+    );
+    assert!(lab.agents()[0].1 == "idle" && !lab.output().exists());
+}
