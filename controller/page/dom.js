@@ -6,24 +6,70 @@ function byId(id) {
 }
 
 /**
+ * Spells out the characters that would be invisible, break the line or turn it round.
+ * @param {string} text
+ */
+function visible(text) {
+  return text.replace(/[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu, (character) =>
+    character === "\n" ? "\\n" : `\\u{${character.charCodeAt(0).toString(16)}}`,
+  );
+}
+
+/**
  * @param {string} tag
  * @param {string} className
  * @param {...(Node | string)} children
  */
 function make(tag, className, ...children) {
   const element = document.createElement(tag);
-  element.className = className;
-  element.append(...children);
+  if (className) element.className = className;
+  element.append(...children.map((child) => (typeof child === "string" ? visible(child) : child)));
   return element;
 }
 
 /**
- * @param {string[]} heading
+ * A cell for a name, which may not fit in it.
+ * @param {...(Node | string)} children
+ */
+function nameCell(...children) {
+  const cell = make("td", "text", ...children);
+  cell.title = cell.lastChild?.textContent ?? "";
+  return cell;
+}
+
+/**
+ * @param {string} className
+ * @param {(HTMLElement | string)[]} cells
+ */
+function row(className, cells) {
+  return make(
+    "tr",
+    className,
+    ...cells.map((cell) => (typeof cell === "string" ? make("td", "", cell) : cell)),
+  );
+}
+
+/**
+ * @param {string[]} names The headings of the columns of names, which come first.
+ * @param {string[]} numbers
  * @param {HTMLElement[]} rows
  */
-function table(heading, rows) {
-  const cells = heading.map((text) => make("th", "", text));
-  return make("table", "", make("thead", "", make("tr", "", ...cells)), make("tbody", "", ...rows));
+function table(names, numbers, rows) {
+  const cells = [
+    ...names.map((text) => make("th", "text", text)),
+    ...numbers.map((text) => make("th", "", text)),
+  ];
+  return make("table", "", make("thead", "", row("", cells)), make("tbody", "", ...rows));
+}
+
+/**
+ * Without spreading them into arguments, of which there can only be so many.
+ * @param {(number | null)[]} values
+ */
+function highest(values) {
+  let most = 0;
+  for (const value of values) most = Math.max(most, value ?? 0);
+  return most;
 }
 
 /**
@@ -42,8 +88,10 @@ function shaded(element, share) {
  * @param {string[]} units
  */
 function scaled(value, step, units) {
-  const power = Math.max(0, Math.min(units.length - 1, Math.floor(Math.log(Math.abs(value)) / Math.log(step))));
-  return `${Number((value / step ** power).toPrecision(3))}${units[power]}`;
+  let power = 0;
+  while (power < units.length - 1 && Math.abs(value) / step ** power >= 999.5) power++;
+  const number = value / step ** power;
+  return `${power > 0 ? number.toPrecision(3) : Number(number.toPrecision(3))}${units[power]}`;
 }
 
 /**
@@ -52,9 +100,17 @@ function scaled(value, step, units) {
  */
 function amount(value, unit) {
   if (value === null || value === undefined) return "not measured";
-  if (unit === "ns") return value < 6e11 ? scaled(value, 1000, [" ns", " µs", " ms", " s"]) : scaled(value / 6e10, 60, [" min", " h"]);
+  if (unit === "ns") return duration(value);
   if (unit === "bytes") return scaled(value, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
-  return Number.isInteger(value) && value < 1e6 ? value.toLocaleString("en") : scaled(value, 1000, ["", "k", "M", "G", "T"]);
+  return Number.isInteger(value) && value < 1e6
+    ? value.toLocaleString("en")
+    : scaled(value, 1000, ["", "k", "M", "G", "T"]);
+}
+
+/** @param {number} ns */
+function duration(ns) {
+  if (ns < 6e11) return scaled(ns, 1000, [" ns", " µs", " ms", " s"]);
+  return ns < 72e11 ? scaled(ns / 6e10, 1, [" min"]) : scaled(ns / 36e11, 1, [" h"]);
 }
 
 /** @param {number} share */

@@ -1,72 +1,216 @@
 // All that is on the page besides the flame graph.
 
+const HOTTEST = 10;
+const MOST_CARDS_ACROSS = 6;
+
 /** Past this many, a column of the heat map stands for several ranks. */
 const HEAT_COLUMNS = 128;
 
+/** Past this many, its cells have no room for numbers. */
+const NUMBERED_COLUMNS = 12;
+
 /** @param {Measured} measured */
-function titleOf({ index, label, session }) {
-  const isAlone = data.windows.every((other) => other.session === session);
-  return `Window ${index}${label === null ? "" : ` “${label}”`}${isAlone ? "" : ` of ${session}`}`;
+function titleOf(measured) {
+  const { index, label, session } = measured;
+  // Two recordings may have the same session, numbers and labels.
+  const side = data.diff ? `${"AB"[data.windows.indexOf(measured)]}: window` : "Window";
+  const isAlone = data.windows[0].session === data.windows.at(-1)?.session;
+  return visible(`${side} ${index}${label === null ? "" : ` “${label}”`}${isAlone ? "" : ` of ${session}`}`);
 }
 
 /** @param {Measured} measured */
 function showFacts(measured) {
-  const { start_unix_ns, duration_ns, metrics, samples, trigger, filter } = measured;
-  byId("title").replaceChildren(titleOf(measured), measured.complete ? "" : make("span", "warn", " (incomplete)"));
-  const derived = Object.entries(metrics).filter(([name, value]) => value !== null && !name.endsWith("-per-second"));
+  const { start_unix_ns, duration_ns, metrics, samples, trigger, filter, warnings } = measured;
+  byId("title").replaceChildren(
+    titleOf(measured),
+    measured.complete ? "" : make("span", "warn", " (incomplete)"),
+  );
+  const derived = Object.entries(metrics).filter(
+    ([name, value]) => value !== null && !name.endsWith("-per-second"),
+  );
   const facts = [
-    start_unix_ns === null ? "" : new Date(start_unix_ns / 1e6).toLocaleString(),
-    duration_ns === null ? "" : amount(duration_ns, "ns"),
-    ...derived.map(([name, value]) => (name === "cpus" ? `${amount(value)} CPUs busy` : `${name} ${amount(value)}`)),
-    `${amount(samples.count)} samples${filter ? ` in ${filter}` : ""}`,
+    start_unix_ns === null
+      ? ""
+      : new Date(start_unix_ns / 1e6).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" }),
+    duration_ns === null ? "" : duration(duration_ns),
+    ...derived.map(([name, value]) =>
+      name === "cpus" ? `${value?.toFixed(2)} CPUs busy` : `${name} ${amount(value)}`,
+    ),
+    samples.status === "ok" || samples.count
+      ? `${samples.count.toLocaleString("en")} samples${filter ? ` in ${filter}` : ""}`
+      : "not sampled",
   ];
-  const lines = [facts.filter(Boolean).join(" · "), ...(trigger ? [`fired by ${trigger}`] : []), ...measured.headline];
-  byId("facts").replaceChildren(...lines.map((line) => make("p", "", line)));
-  const caveats = measured.warnings.length ? measured.warnings : ["Nothing that perftap knows of."];
+  const lost = samples.lost ? ` · ${amount(samples.lost)} lost` : "";
+  byId("facts").replaceChildren(visible(facts.filter(Boolean).join(" · ")), make("span", "warn", lost));
+  const lines = [...(trigger ? [`fired by ${trigger}`] : []), ...measured.headline];
+  byId("headline").replaceChildren(...lines.map((line) => make("p", "", line)));
+  const caveats = warnings.length ? warnings : ["Nothing that perftap knows of."];
   byId("caveats").replaceChildren(...caveats.map((caveat) => make("li", "", caveat)));
 }
 
 /**
- * @param {number[]} values
+ * Steps, with gaps where nothing was read.
+ * @param {(number | null)[]} values
+ * @param {number} top
  * @param {string} description
  */
-function chart(values, description) {
-  const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
-  const highest = Math.max(...values) || 1;
-  const steps = values.map((value, step) => `V${100 - (96 * value) / highest}H${step + 1}`);
-  path.setAttribute("d", `M0 100${steps.join("")}V100`);
-  svg.setAttribute("viewBox", `0 0 ${values.length} 100`);
-  svg.setAttribute("preserveAspectRatio", "none");
-  svg.setAttribute("role", "img");
-  svg.setAttribute("aria-label", description);
-  svg.append(path);
+function chart(values, top, description) {
+  /** @type {(tag: string, attributes: Record<string, string>) => SVGElement} */
+  const shape = (tag, attributes) => {
+    const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+    for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+    return element;
+  };
+  let [area, edge] = ["M0 100", ""];
+  values.forEach((value, step) => {
+    const y = (100 - (94 * (value ?? 0)) / (top || 1)).toFixed(1);
+    area += `V${y}H${step + 1}`;
+    if (value !== null)
+      edge += `${step > 0 && values[step - 1] !== null ? "L" : "M"}${step} ${y}H${step + 1}`;
+  });
+  const svg = shape("svg", {
+    viewBox: `0 0 ${values.length} 100`,
+    preserveAspectRatio: "none",
+    role: "img",
+    "aria-label": description,
+  });
+  svg.append(shape("path", { class: "area", d: `${area}V100` }), shape("path", { class: "edge", d: edge }));
   return svg;
 }
 
-/** @param {Measured} measured */
-function showCounters({ counters, curves }) {
-  const entries = Object.entries(counters);
-  const cards = entries.filter(([, { value }]) => value).map(([name, { value, unit, status }]) => {
-    const card = make("div", "card", make("p", "note", name), make("b", "", `${status === "scaled" ? "~" : ""}${amount(value, unit)}`));
-    if (!Object.hasOwn(curves, name)) return card;
-    const { held, values } = curves[name];
-    const peak = held ? "at its peak" : `up to ${amount(Math.max(...values), unit)}/s`;
-    card.append(" ", make("span", "note", peak), chart(values, `${name} over the window, ${peak}`));
-    return card;
+/** @param {Counter | undefined} counter */
+function reading(counter) {
+  return `${counter?.status === "scaled" ? "~" : ""}${amount(counter?.value, counter?.unit)}`;
+}
+
+/**
+ * For each second, since windows differ in length; what is held is as it is.
+ * @param {Measured} measured
+ * @param {string} name
+ */
+function rateOf({ counters, curves, duration_ns }, name) {
+  const value = counters[name]?.value ?? null;
+  // Only its curve tells a level from a sum.
+  if (value === null || !curves[name]) return null;
+  if (curves[name].held) return value;
+  return duration_ns ? (1e9 * value) / duration_ns : null;
+}
+
+/**
+ * @param {number | null} now
+ * @param {number | null} before
+ */
+function relative(now, before) {
+  if (now === null || before === null) return "not compared";
+  if (now === before) return "same";
+  if (before === 0) return "▲ from 0";
+  if (now >= 2 * before) return `▲ ${amount(now / before)}×`;
+  return `${now > before ? "▲" : "▼"} ${percent(Math.abs(now / before - 1))}`;
+}
+
+/**
+ * @param {Measured} measured
+ * @param {string} name
+ * @param {Measured | undefined} other
+ */
+function card(measured, name, other) {
+  const [counter, curve, rate] = [measured.counters[name], measured.curves[name], rateOf(measured, name)];
+  const total = make("data", "", reading(counter));
+  total.setAttribute("value", String(counter.value));
+  const own = curve?.held ? "at its peak" : rate === null ? "" : `${amount(rate, counter.unit)}/s`;
+  const element = make(
+    "div",
+    "card",
+    make("p", "note", `${name}${counter.user_only ? " (user only)" : ""}`),
+    make("p", "", total, make("span", "note", other ? relative(rate, rateOf(other, name)) : own)),
+  );
+  if (curve?.values) {
+    const top = highest(curve.values);
+    element.title = visible(
+      `${name} over the window, up to ${amount(top, counter.unit)}${curve.held ? "" : "/s"}`,
+    );
+    element.append(chart(curve.values, top, element.title));
+  }
+  return element;
+}
+
+/**
+ * @param {Measured} measured
+ * @param {Measured | undefined} other
+ */
+function showCounters(measured, other) {
+  const { counters } = measured;
+  const names = Object.keys(counters);
+  const shown = names.filter(
+    (name) => counters[name].value || (counters[name].value === 0 && other?.counters[name]?.value),
+  );
+  // Rows of equal length.
+  const across = Math.max(4, Math.ceil(shown.length / Math.ceil(shown.length / MOST_CARDS_ACROSS)) || 0);
+  byId("counters").style.setProperty("--card-width", `max(160px, ${100 / across}% - 8px)`);
+  byId("counters").replaceChildren(...shown.map((name) => card(measured, name, other)));
+  const rest = names.filter((name) => !shown.includes(name));
+  /** @type {(heading: string, holds: (counter: Counter) => boolean) => string} */
+  const those = (heading, holds) => {
+    const found = rest.filter((name) => holds(counters[name]));
+    return found.length ? `${heading}: ${found.join(", ")}. ` : "";
+  };
+  byId("uncounted").textContent = visible(
+    (other ? `Changes are of rates, against ${titleOf(other)}. ` : "") +
+      those("Too short to register", ({ value, unit }) => value === 0 && unit === "ns") +
+      those("Zero", ({ value, unit }) => value === 0 && unit !== "ns") +
+      those("Not measured", ({ value }) => value === null),
+  );
+}
+
+/**
+ * A function's name, which finds it in the flame graph.
+ * @param {string} name
+ */
+function functionCell(name) {
+  const button = make("button", "", name);
+  button.addEventListener("click", () => searchFor(name));
+  return nameCell(button);
+}
+
+/**
+ * @param {Map<number, number>} weights
+ * @param {number} whole
+ */
+function showHottest(weights, whole) {
+  const hottest = [...weights].sort((a, b) => b[1] - a[1]).slice(0, HOTTEST);
+  const rows = hottest.map(([index, weight]) => {
+    const [name, module] = data.functions[index];
+    return row("", [
+      functionCell(name),
+      nameCell(module),
+      shaded(make("td", "share", percent(weight / whole)), weight / hottest[0][1]),
+    ]);
   });
-  /** @param {number | null} value */
-  const those = (value) => entries.filter(([, counter]) => counter.value === value).map(([name]) => name).join(", ");
-  const rest = [those(0) && `None: ${those(0)}.`, those(null) && `Not measured: ${those(null)}.`].join(" ");
-  const note = make("p", "note", rest);
-  note.style.gridColumn = "1 / -1";
-  byId("counters").replaceChildren(...cards, note);
+  byId("hottest-section").hidden = rows.length === 0;
+  byId("hottest").replaceChildren(table(["function", "module"], ["self"], rows));
+}
+
+/** @param {Measured} measured */
+function showThreads({ threads }) {
+  const rows = threads.map(({ name, process, tid, samples }) =>
+    row("", [
+      nameCell(name),
+      nameCell(process),
+      String(tid),
+      shaded(make("td", "share", amount(samples)), samples / threads[0].samples),
+    ]),
+  );
+  byId("threads-section").hidden = rows.length === 0;
+  byId("threads").replaceChildren(table(["thread", "process"], ["tid", "samples"], rows));
 }
 
 /** @param {Measured} measured */
 function showRegions({ regions, regions_left_out }) {
   byId("regions-section").hidden = regions.length === 0;
-  const columns = Object.entries(regions[0]?.counters ?? {}).filter(([, { value }]) => value !== null).map(([name]) => name);
-  const longest = Math.max(...regions.map(({ wall_ns }) => wall_ns));
+  const measuredIn = (/** @type {Region} */ { counters }) =>
+    Object.keys(counters).filter((name) => counters[name].value !== null);
+  const columns = [...new Set(regions.flatMap(measuredIn))];
+  const longest = highest(regions.map(({ wall_ns }) => wall_ns));
   /** @type {Set<number>} */
   const closed = new Set();
   const hideClosed = () => {
@@ -78,8 +222,8 @@ function showRegions({ regions, regions_left_out }) {
   };
   /** @param {number} index */
   const opener = (index) => {
-    const button = make("button", "", "▾");
-    button.ariaLabel = `Children of ${regions[index].name}`;
+    const button = make("button", "opener", "▾");
+    button.ariaLabel = `Children of ${visible(regions[index].name)}`;
     button.ariaExpanded = "true";
     button.style.visibility = regions[index + 1]?.depth > regions[index].depth ? "" : "hidden";
     button.addEventListener("click", () => {
@@ -91,14 +235,21 @@ function showRegions({ regions, regions_left_out }) {
     return button;
   };
   const rows = regions.map(({ name, depth, calls, wall_ns, self_wall_ns, counters }, index) => {
-    const title = make("td", "", opener(index), name);
-    title.style.paddingLeft = `${16 * Math.min(depth, 16)}px`;
-    const wall = shaded(make("td", "share", amount(wall_ns, "ns")), wall_ns / longest);
-    const values = [amount(self_wall_ns, "ns"), ...columns.map((column) => amount(counters[column].value, counters[column].unit))];
-    return make("tr", "", title, make("td", "", amount(calls)), wall, ...values.map((value) => make("td", "", value)));
+    const title = nameCell(opener(index), name);
+    title.style.paddingLeft = `${14 * Math.min(depth, 12)}px`;
+    title.style.minWidth = `${130 + 14 * Math.min(depth, 12)}px`;
+    const wall = shaded(make("td", "share", duration(wall_ns)), wall_ns / longest);
+    return row("", [
+      title,
+      wall,
+      duration(self_wall_ns),
+      amount(calls),
+      ...columns.map((column) => reading(counters[column])),
+    ]);
   });
-  const note = `Summed over threads, with their children.${regions_left_out ? ` The ${regions_left_out} shortest are not shown.` : ""}`;
-  byId("regions").replaceChildren(make("p", "note", note), table(["region", "calls", "wall", "self", ...columns], rows));
+  const leftOut = regions_left_out ? ` The ${amount(regions_left_out)} shortest are not shown.` : "";
+  byId("regions-note").textContent = `Summed over threads, with their children.${leftOut}`;
+  byId("regions").replaceChildren(table(["region"], ["wall", "self", "calls", ...columns], rows));
 }
 
 /** @param {Measured} measured */
@@ -106,41 +257,59 @@ function showRanks({ heat }) {
   byId("ranks-section").hidden = !heat?.rows.length;
   if (!heat) return;
   const size = Math.ceil(heat.ranks.length / HEAT_COLUMNS);
-  const starts = heat.ranks.map((_, index) => index).filter((index) => index % size === 0);
-  const isDense = starts.length > 16;
-  /** @param {string} unit */
-  const highestOf = (unit) => Math.max(...heat.rows.filter((row) => row.unit === unit).map(({ values }) => Math.max(...values)));
-  const rows = heat.rows.map(({ name, unit, values }) => {
-    const highest = highestOf(unit);
+  const starts = [...heat.ranks.keys()].filter((index) => index % size === 0);
+  const isDense = starts.length > NUMBERED_COLUMNS;
+  const rows = heat.rows.flatMap(({ name, unit, values }) => {
+    const scale = highest(
+      heat.rows.filter((other) => other.unit === unit).map((other) => highest(other.values)),
+    );
+    const [top, median] = [highest(values), values.toSorted((a, b) => a - b)[(values.length - 1) >> 1]];
+    if (top < scale / 100) return [];
     const cells = starts.map((start) => {
       // The highest of its ranks, so that no slow one is hidden.
-      const value = Math.max(...values.slice(start, start + size));
+      const value = highest(values.slice(start, start + size));
       const index = values.indexOf(value, start);
-      const cell = shaded(make("td", "heat", isDense ? "" : amount(value, unit)), value / highest);
-      cell.title = `rank ${heat.ranks[index]} on ${heat.hosts[index]}: ${amount(value, unit)}`;
+      const cell = shaded(make("td", "heat", isDense ? "" : amount(value, unit)), value / scale);
+      cell.classList.toggle("outlier", value > 1.25 * median && value - median > scale / 5);
+      cell.title = visible(`rank ${heat.ranks[index]} on ${heat.hosts[index]}: ${amount(value, unit)}`);
       return cell;
     });
-    return make("tr", "", make("td", "", name), ...cells);
+    return [
+      row("", [nameCell(name), ...cells, `${amount(top, unit)}, rank ${heat.ranks[values.indexOf(top)]}`]),
+    ];
   });
-  const map = table(["rank", ...starts.map((start, column) => (isDense && column % 8 ? "" : String(heat.ranks[start])))], rows);
+  const numbers = starts.map((start, column) => (isDense && column % 8 ? "" : String(heat.ranks[start])));
+  const map = table(["rank"], [...numbers, "highest"], rows);
+  for (const cell of map.querySelectorAll("th:not(.text, :last-child)")) cell.className = "rank";
   map.classList.toggle("dense", isDense);
+  map.style.setProperty("--columns", String(starts.length));
   byId("ranks").replaceChildren(map);
 }
 
 function showChanges() {
   byId("changes-section").hidden = !data.diff;
   if (!data.diff) return;
-  const real = data.diff.functions.filter(({ significant }) => significant);
-  const noise = data.diff.functions.filter(({ significant }) => !significant).slice(0, 3);
-  const rows = [...real, ...noise].map(({ name, share_a, share_b, change, interval, significant }) => {
-    const margin = `${points(change)} ± ${(100 * (interval[1] - change)).toFixed(1)}`;
-    const cells = [name, percent(share_a), percent(share_b), margin, significant ? "changed" : "could be chance"];
-    return make("tr", significant ? "" : "noise", ...cells.map((cell) => make("td", "", cell)));
+  const { functions, warnings } = data.diff;
+  const largest = highest(functions.map(({ change }) => Math.abs(change)));
+  const shifts = functions.toSorted((a, b) => Number(b.significant) - Number(a.significant));
+  const rows = shifts.map(({ name, share_a, share_b, change, interval, significant }) => {
+    const bar = shaded(make("td", "share", ""), significant ? Math.abs(change) / largest : 0);
+    bar.classList.add(change > 0 ? "gain" : "loss");
+    bar.textContent = significant ? "" : "could be chance";
+    const margin = `± ${(100 * (interval[1] - change)).toFixed(1)}`;
+    return row(significant ? "" : "noise", [
+      functionCell(name),
+      percent(share_a),
+      percent(share_b),
+      points(change),
+      margin,
+      bar,
+    ]);
   });
-  const rates = Object.entries(data.diff.counters).flatMap(([name, { ratio }]) => (ratio === null ? [] : [`${name} ${ratio.toFixed(2)}×`]));
+  const isSame = rows.length > 0 && !shifts[0].significant;
   byId("changes").replaceChildren(
-    table(["function", ...data.windows.map(titleOf), "points", ""], rows),
-    make("p", "note", `Rates, the second against the first: ${rates.join(", ")}.`),
-    ...data.diff.warnings.map((warning) => make("p", "warn", warning)),
+    ...warnings.map((warning) => make("p", "warn", warning)),
+    isSame ? make("p", "", "No function's share has changed by more than chance.") : "",
+    rows.length ? table(["function"], [...data.windows.map(titleOf), "points", "margin", ""], rows) : "",
   );
 }

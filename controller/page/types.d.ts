@@ -3,7 +3,7 @@ interface Data {
   windows: Measured[];
   /** Each one's name and module. */
   functions: [string, string][];
-  diff: { functions: Shift[]; counters: Record<string, Change>; warnings: string[] } | null;
+  diff: { functions: Shift[]; warnings: string[] } | null;
 }
 
 interface Measured {
@@ -18,11 +18,12 @@ interface Measured {
   headline: string[];
   counters: Record<string, Counter>;
   metrics: Record<string, number | null>;
-  samples: { count: number };
+  samples: { count: number; lost: number; status: string; event?: string; why?: string };
   warnings: string[];
   tree: Flat;
   blocked: Flat;
-  curves: Record<string, { held: boolean; values: number[] }>;
+  curves: Record<string, Curve>;
+  threads: { name: string; tid: number; process: string; samples: number }[];
   regions: Region[];
   regions_left_out: number;
   heat: Heat | null;
@@ -32,14 +33,26 @@ interface Counter {
   status: string;
   value: number | null;
   unit?: string;
+  user_only?: boolean;
 }
 
+interface Curve {
+  /** Whether the values are levels, such as of memory, and not rates. */
+  held: boolean;
+  /** For equal steps of the window; null where nothing was read. */
+  values: (number | null)[];
+}
+
+/** A call tree, with an element in each array for each frame. */
 interface Flat {
+  /** An earlier frame, or -1. */
   parent: number[];
   name: number[];
   own: number[];
-  /** The weight of frames that were too small to keep, and are in their callers' own. */
-  folded: number;
+  /** The weight of callees that were too small to keep. */
+  folded: number[];
+  /** Functions, and their own weight in the frames that were too small to keep. */
+  strays: [number, number][];
 }
 
 interface Region {
@@ -66,12 +79,6 @@ interface Shift {
   significant: boolean;
 }
 
-interface Change {
-  rate_a: number | null;
-  rate_b: number | null;
-  ratio: number | null;
-}
-
 /** A function at one place in a call tree. */
 interface Call {
   /** Its place in `Data.functions`, or -1 for the root. */
@@ -79,14 +86,14 @@ interface Call {
   parent: Call | null;
   total: number;
   own: number;
-  /** In an inverted tree, the calls that have yet to be followed to their callers. */
-  pending: [Call, number][];
-  children: Map<number, Call>;
+  /** The frames that its children are made from. */
+  frames: number[];
+  children: Map<number, Call> | null;
 }
 
 interface Picture {
-  root: Call;
+  tree: Tree;
   /** The tree to compare with. */
-  base: Call | null;
+  base: Tree | null;
   amount(weight: number): string;
 }

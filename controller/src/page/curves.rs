@@ -7,6 +7,7 @@ use crate::analysis::{Unit, Window};
 const MOST_STEPS: usize = 240;
 
 /// Agents read at different moments, so each interval is spread evenly over the steps that it overlaps.
+/// A step that none overlaps is null.
 pub fn of(window: &Window) -> Value {
     let steps = window.series.iter().map(|series| series.end_ns.len()).max().unwrap_or(0).min(MOST_STEPS);
     let Some(step_ns) =
@@ -16,18 +17,27 @@ pub fn of(window: &Window) -> Value {
     };
     let measured = window.counters.iter().filter(|counter| counter.outcome.is_ok());
     let curves = measured.map(|counter| {
-        let mut rates = vec![0.0; steps];
+        let mut rates = vec![None::<f64>; steps];
         for series in &window.series {
-            let amounts = series.counters.iter().find(|(name, _)| *name == counter.name).map_or(&[][..], |(_, amounts)| amounts);
+            let amounts = series
+                .counters
+                .iter()
+                .find(|(name, _)| *name == counter.name)
+                .map_or(&[][..], |(_, amounts)| amounts);
             for ((from_ns, to_ns), amount) in series.intervals().zip(amounts) {
                 let (from, to) = (from_ns as f64 / step_ns, to_ns as f64 / step_ns);
-                let rate = *amount as f64 * if counter.unit == Unit::BytesHeld { 1.0 } else { 1e9 / to_ns.saturating_sub(from_ns).max(1) as f64 };
+                let rate = *amount as f64
+                    * if counter.unit == Unit::BytesHeld {
+                        1.0
+                    } else {
+                        1e9 / to_ns.saturating_sub(from_ns).max(1) as f64
+                    };
                 for (step, sum) in rates.iter_mut().enumerate().take(to.ceil() as usize).skip(from as usize) {
-                    *sum += rate * (to.min(step as f64 + 1.0) - from.max(step as f64));
+                    *sum.get_or_insert(0.0) += rate * (to.min(step as f64 + 1.0) - from.max(step as f64));
                 }
             }
         }
-        (counter.name.clone(), json!({"held": counter.unit == Unit::BytesHeld, "values": rates.iter().map(|rate| *rate as f32).collect::<Vec<_>>()}))
+        (counter.name.clone(), json!({"held": counter.unit == Unit::BytesHeld, "values": rates}))
     });
     Value::Object(curves.collect())
 }

@@ -27,7 +27,10 @@ const MOST_FRAMES: usize = 120_000;
 
 const HEAT_FUNCTIONS: usize = 10;
 const REGIONS: usize = 2000;
-const SHIFTS: usize = 25;
+const THREADS: usize = 10;
+
+/// Of the changes that could be chance.
+const INSIGNIFICANT: usize = 3;
 
 pub fn write(windows: &[Window], diff: Option<&Diff<'_>>, out: &mut dyn Write) -> io::Result<()> {
     let mut names = Names::default();
@@ -36,7 +39,10 @@ pub fn write(windows: &[Window], diff: Option<&Diff<'_>>, out: &mut dyn Write) -
         windows.iter().map(|window| self::window(window, &mut names, most_frames)).collect();
     let diff = diff.map(|diff| {
         let mut fields = render::diff::json(diff);
-        fields["functions"].as_array_mut().into_iter().for_each(|functions| functions.truncate(SHIFTS));
+        let mut room = 0..INSIGNIFICANT;
+        if let Some(shifts) = fields["functions"].as_array_mut() {
+            shifts.retain(|shift| shift["significant"] == true || room.next().is_some());
+        }
         fields
     });
     let data = json!({"windows": shown, "functions": names.all(), "diff": diff});
@@ -65,6 +71,7 @@ fn window(window: &Window, names: &mut Names, most_frames: usize) -> Value {
     fields["tree"] = tree::of(&window.profile, names, most_frames);
     fields["blocked"] = tree::of(&window.blocked, names, most_frames / 4);
     fields["curves"] = curves::of(window);
+    fields["threads"] = threads(window);
     fields["regions"] = render::regions::longest(window, REGIONS).map(region).collect();
     fields["regions_left_out"] = window.regions.len().saturating_sub(REGIONS).into();
     fields["heat"] =
@@ -72,7 +79,22 @@ fn window(window: &Window, names: &mut Names, most_frames: usize) -> Value {
     fields
 }
 
-/// For the hottest functions outside MPI, and for all samples, each rank's weight.
+/// Those with the most samples.
+fn threads(window: &Window) -> Value {
+    let mut threads = Vec::new();
+    for process in &window.processes {
+        threads.extend(
+            process.threads.iter().filter(|thread| thread.samples > 0).map(|thread| (process, thread)),
+        );
+    }
+    threads.sort_by_key(|(_, thread)| std::cmp::Reverse(thread.samples));
+    let shown = threads.iter().take(THREADS).map(|(process, thread)| {
+        json!({"name": thread.name, "tid": thread.tid, "process": process.title(), "samples": thread.samples})
+    });
+    shown.collect()
+}
+
+/// Each rank's CPU time, and its weight in the hottest functions outside MPI.
 fn heat(window: &Window, ranks: &Ranks) -> Value {
     let functions = &window.profile.code.functions;
     let mut most = vec![0; functions.len()];

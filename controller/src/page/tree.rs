@@ -1,5 +1,7 @@
 //! A profile as a tree of functions, for a flame graph.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use crate::analysis::{Function, Node, Profile};
@@ -31,7 +33,7 @@ impl Names {
     }
 }
 
-/// Each frame's parent, which comes before it or is -1; its function; and its own weight.
+/// The `Flat` of `types.d.ts`, with about `most` frames at most.
 pub fn of(profile: &Profile, names: &mut Names, most: usize) -> Value {
     let code = &profile.code;
     let functions: Vec<u32> = code.functions.iter().map(|function| names.number(function)).collect();
@@ -57,10 +59,10 @@ pub fn of(profile: &Profile, names: &mut Names, most: usize) -> Value {
             *frame = frame.saturating_add(amount.weight);
         }
     }
-    prune(&frames.all, own, most)
+    prune(&frames.all, &own, most)
 }
 
-fn prune(frames: &[(u32, u32)], mut own: Vec<u64>, most: usize) -> Value {
+fn prune(frames: &[(u32, u32)], own: &[u64], most: usize) -> Value {
     let add_to_parent = |weights: &mut [u64], frame: usize| {
         let weight = weights[frame];
         weights
@@ -68,24 +70,30 @@ fn prune(frames: &[(u32, u32)], mut own: Vec<u64>, most: usize) -> Value {
             .into_iter()
             .for_each(|parent| *parent = parent.saturating_add(weight));
     };
-    let mut total = own.clone();
+    let mut total = own.to_vec();
     (0..frames.len()).rev().for_each(|frame| add_to_parent(&mut total, frame));
     let floor =
         if frames.len() > most { *total.clone().select_nth_unstable_by(most, |a, b| b.cmp(a)).1 } else { 0 };
     let is_kept =
         |frame: &usize| total[*frame] > floor || (total[*frame] > 0 && frames[*frame].0 == Node::ROOT);
-    let folded: u64 = (0..frames.len())
-        .filter(|frame| !is_kept(frame))
-        .map(|frame| own[frame])
-        .fold(0, u64::saturating_add);
-    (0..frames.len()).rev().filter(|frame| !is_kept(frame)).for_each(|frame| add_to_parent(&mut own, frame));
+    // What is dropped still widens its caller, and still counts for its function.
+    let (mut folded, mut strays) = (vec![0_u64; frames.len()], BTreeMap::<u32, u64>::new());
+    for frame in (0..frames.len()).filter(|frame| !is_kept(frame) && total[*frame] > 0) {
+        let (parent, function) = frames[frame];
+        folded[parent as usize] = folded[parent as usize].saturating_add(total[frame]);
+        if own[frame] > 0 {
+            let stray = strays.entry(function).or_default();
+            *stray = stray.saturating_add(own[frame]);
+        }
+    }
     let kept: Vec<usize> = (0..frames.len()).filter(is_kept).collect();
     let parent = |frame: &usize| kept.binary_search(&(frames[*frame].0 as usize)).map_or(-1, |at| at as i64);
     json!({
         "parent": kept.iter().map(parent).collect::<Vec<_>>(),
         "name": kept.iter().map(|frame| frames[*frame].1).collect::<Vec<_>>(),
         "own": kept.iter().map(|frame| own[*frame]).collect::<Vec<_>>(),
-        "folded": folded,
+        "folded": kept.iter().map(|frame| folded[*frame]).collect::<Vec<_>>(),
+        "strays": Vec::from_iter(strays),
     })
 }
 
@@ -94,8 +102,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_is_pruned_stays_in_its_caller() {
-        let tree = prune(&[(Node::ROOT, 10), (0, 11), (1, 12), (0, 13)], vec![1, 2, 3, 50], 2);
-        assert_eq!(tree, json!({"parent": [-1, 0], "name": [10, 13], "own": [6, 50], "folded": 5}));
+    fn what_is_pruned_stays_with_its_caller_and_its_function() {
+        let tree = prune(&[(Node::ROOT, 10), (0, 11), (1, 12), (0, 13)], &[1, 2, 3, 50], 2);
+        assert_eq!(
+            tree,
+            json!({"parent": [-1, 0], "name": [10, 13], "own": [1, 50], "folded": [5, 0], "strays": [[11, 2], [12, 3]]})
+        );
     }
 }
