@@ -10,7 +10,7 @@ function byId(id) {
  * @param {string} text
  */
 function visible(text) {
-  return text.replace(/[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu, (character) =>
+  return text.replace(/[\p{Cc}\u2028-\u202e\u2066-\u2069]/gu, (character) =>
     character === "\n" ? "\\n" : `\\u{${character.charCodeAt(0).toString(16)}}`,
   );
 }
