@@ -1,5 +1,7 @@
 // Elements and numbers. Names come from jobs, so they only ever become text nodes.
 
+const grouped = new Intl.NumberFormat("en");
+
 /** @param {string} id */
 function byId(id) {
   return /** @type {HTMLElement} */ (document.getElementById(id));
@@ -103,7 +105,7 @@ function amount(value, unit) {
   if (unit === "ns") return duration(value);
   if (unit === "bytes") return scaled(value, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
   return Number.isInteger(value) && value < 1e6
-    ? value.toLocaleString("en")
+    ? grouped.format(value)
     : scaled(value, 1000, ["", "k", "M", "G", "T"]);
 }
 

@@ -11,7 +11,7 @@ const MOST_BOXES = 4000;
 const FULL_CHANGE = 0.15;
 
 /** For modules, in the order that they are first seen. Blue is the kernel's and green is scripts'. */
-const HUES = [30, 48, 10, 165, 78, 340];
+const HUES = [28, 46, 8, 340, 165, 78];
 
 /** @typedef {{call: Call, other: Call | undefined, depth: number, left: number}} Place */
 
@@ -222,6 +222,13 @@ const hues = new Map([
   ["[jit]", 125],
 ]);
 
+/** @param {string} module */
+function hueOf(module) {
+  const hue = hues.get(module) ?? HUES[(hues.size - 2) % HUES.length];
+  hues.set(module, hue);
+  return hue;
+}
+
 /**
  * @param {HTMLElement} element
  * @param {string} module
@@ -229,9 +236,7 @@ const hues = new Map([
  */
 function painted(element, module, shift) {
   if (module) {
-    const hue = hues.get(module) ?? HUES[(hues.size - 2) % HUES.length];
-    hues.set(module, hue);
-    element.style.setProperty("--hue", String(hue + shift));
+    element.style.setProperty("--hue", String(hueOf(module) + shift));
   } else {
     element.classList.add("plain");
   }

@@ -39,10 +39,12 @@ function showFlame() {
   showHottest(weights, tree.root.total);
   if (isEmpty) return;
   const unit = tree.root.total === measured.samples.count ? "samples" : "events";
+  // The busiest get the first hues.
+  for (const [module] of busiestModules()) hueOf(module);
   flame.show({
     tree,
     base: other && flatOf(other).name.length ? new Tree(flatOf(other), invert.checked) : null,
-    amount: (weight) => (blocked.checked ? duration(weight) : `${weight.toLocaleString("en")} ${unit}`),
+    amount: (weight) => (blocked.checked ? duration(weight) : `${grouped.format(weight)} ${unit}`),
   });
   showLegend();
 }

@@ -37,7 +37,7 @@ function showFacts(measured) {
       name === "cpus" ? `${value?.toFixed(2)} CPUs busy` : `${name} ${amount(value)}`,
     ),
     samples.status === "ok" || samples.count
-      ? `${samples.count.toLocaleString("en")} samples${filter ? ` in ${filter}` : ""}`
+      ? `${grouped.format(samples.count)} samples${filter ? ` in ${filter}` : ""}`
       : "not sampled",
   ];
   const lost = samples.lost ? ` · ${amount(samples.lost)} lost` : "";

@@ -33,11 +33,12 @@ def load(page, file):
     """Returns the seconds until it was painted."""
     page.set_default_timeout(PATIENCE_MS)
     page.goto(Path(file).resolve().as_uri())
-    painted = """() => new Promise((resolve) => new PerformanceObserver(
-        (marks) => resolve(marks.getEntries()[0].startTime)).observe({type: "mark", buffered: true}))"""
-    # A script that has failed marks nothing, and `evaluate` would wait for ever.
-    expect(page.locator("#caveats li").first).to_be_attached()
-    return page.evaluate(painted) / 1000
+    painted = """(patience) => new Promise((resolve, reject) => {
+        setTimeout(() => reject(new Error("the page's script did not finish")), patience);
+        new PerformanceObserver((marks) => resolve(marks.getEntries()[0].startTime))
+            .observe({type: "mark", buffered: true});
+    })"""
+    return page.evaluate(painted, PATIENCE_MS) / 1000
 
 
 def function(window, name):

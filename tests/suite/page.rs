@@ -28,11 +28,8 @@ fn the_page_has_the_reports_numbers_and_works_by_keyboard() {
         return;
     }
     let phases = linked_host("phases.c");
-    let mut ranks = [0, 1].map(|rank| {
-        let mut job = lab.spawn(&format!("OMPI_COMM_WORLD_RANK={rank} exec perftap run -- {phases} step"));
-        job.expect("ready");
-        job
-    });
+    let mut ranks = [0, 1]
+        .map(|rank| lab.run_with(&format!("OMPI_COMM_WORLD_RANK={rank}"), &format!("-- {phases} step")));
     for (options, work) in [
         ("-l before", ["600 200", "150 50"]),
         ("-l after", ["200 600", "50 150"]),

@@ -26,7 +26,7 @@ const SCRIPTS: [&str; 5] = [
 const MOST_FRAMES: usize = 120_000;
 
 const HEAT_FUNCTIONS: usize = 10;
-const REGIONS: usize = 2000;
+const REGIONS: usize = 500;
 const THREADS: usize = 10;
 
 /// Of the changes that could be chance.
