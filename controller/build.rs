@@ -84,8 +84,9 @@ perftap-common = {{ path = {common:?} }}
 
 [profile.release]
 lto = true
+opt-level = 2
 codegen-units = 1
-strip = "debuginfo"
+strip = true
 
 # Nothing in it is on a hot path.
 [profile.release.package.perftap-common]

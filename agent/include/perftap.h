@@ -56,7 +56,7 @@ typedef struct perftap_counters perftap_counters;
 enum { PERFTAP_THIS_THREAD = 0, PERFTAP_WHOLE_PROCESS = 1 };
 
 typedef struct perftap_count {
-    const char *why;      /* NULL, or why there is no value; valid until the set's next call */
+    const char *why;      /* NULL, or why there is no value; valid for ever */
     uint64_t value;       /* clocks count nanoseconds */
     double share_of_time; /* below 1 if the value is an estimate, as the event took turns on the PMU */
     int is_user_only;     /* the kernel's share is left out, because this user may not see it */

@@ -118,9 +118,9 @@ impl Spec {
         let names = condition.map(Condition::names).unwrap_or_default();
         let mut spec = self.for_window(0);
         if !is_recorded {
-            let off_cpu = names.iter().any(|name| OFF_CPU.contains(&name.as_str()));
-            spec = Self { counters: Vec::new(), rate: None, stack_bytes: 0, off_cpu, ..spec };
+            spec = Self { counters: Vec::new(), rate: None, stack_bytes: 0, off_cpu: false, ..spec };
         }
+        spec.off_cpu |= names.iter().any(|name| OFF_CPU.contains(&name.as_str()));
         let known = |name: &String| self.sets().flatten().find(|event| event.name == *name).cloned();
         add_missing(
             &mut spec.counters,

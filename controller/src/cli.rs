@@ -68,10 +68,13 @@ pub enum Command {
     #[command(after_help = "Examples:\n  perftap record -s demo --for 5s\n  perftap record -- make -j2")]
     Record(Record),
     /// List this user's live sessions
+    #[command(after_help = "Example:\n  perftap ls --hosts 'n[1-4]'")]
     Ls(Everywhere),
     /// Show a session's agents
+    #[command(after_help = "Examples:\n  perftap status -s demo\n  perftap status --job 42")]
     Status(Status),
     /// Remove what dead jobs left in /dev/shm
+    #[command(after_help = "Example:\n  perftap clean")]
     Clean(Everywhere),
     /// Show a recording: all its windows side by side, or one in depth
     #[command(
@@ -93,12 +96,27 @@ pub enum Command {
     #[command(after_help = "Example:\n  perftap list cache")]
     List(List),
     /// Say what can be measured here, and what would enable the rest
+    #[command(after_help = "Example:\n  perftap doctor")]
     Doctor(Format),
     /// Print the path of the library to preload or link
     #[command(
         after_help = "Example:\n  LD_PRELOAD=$(perftap lib-path) PERFTAP_SESSION=demo PERFTAP_OUTPUT=out ./job"
     )]
     LibPath(LibPath),
+    /// Print the script that completes perftap's verbs and options in a shell
+    #[command(after_help = "Example:\n  source <(perftap completions bash)")]
+    Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages
+    #[command(after_help = "Example:\n  perftap man ~/.local/share/man/man1")]
+    Man {
+        /// The directory to write them in
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+    },
     /// The process of an outside agent
     #[command(hide = true)]
     Agent { pid: Option<u32> },

@@ -125,13 +125,7 @@ impl Plan {
         environment.extend(
             (!preloads.is_empty()).then(|| ("LD_PRELOAD".into(), OsString::from_vec(preloads.join(&b':')))),
         );
-        // A vendor's tool that is set up to receive NVTX's calls keeps them.
-        environment.retain(|(name, tool)| {
-            name != NVTX_TOOL || !(tool.is_empty() || library::is_ours(tool.as_ref()))
-        });
-        if environment.iter().all(|(name, _)| name != NVTX_TOOL) {
-            environment.extend(library.map(|library| (NVTX_TOOL.into(), library.into())));
-        }
+        send_nvtx_to(library, &mut environment);
         environment.extend(self.variables.0.iter().cloned());
         environment
     }
@@ -182,5 +176,14 @@ pub fn raise_limits() {
     for resource in [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK] {
         // The agent also works within the limits as they are.
         let _ = getrlimit(resource).and_then(|(_, hard)| setrlimit(resource, hard, hard));
+    }
+}
+
+/// A vendor's tool that is set up to receive NVTX's calls keeps them.
+pub fn send_nvtx_to(library: Option<&Path>, environment: &mut Vec<(OsString, OsString)>) {
+    environment
+        .retain(|(name, tool)| name != NVTX_TOOL || !(tool.is_empty() || library::is_ours(tool.as_ref())));
+    if environment.iter().all(|(name, _)| name != NVTX_TOOL) {
+        environment.extend(library.map(|library| (NVTX_TOOL.into(), library.into())));
     }
 }

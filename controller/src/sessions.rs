@@ -8,6 +8,7 @@ use perftap_common::name::{Segment, SessionName};
 use perftap_common::settings::{self, Variables};
 
 use crate::cli::Which;
+use crate::console;
 use crate::failure::Failure;
 
 /// `perftap run ... & perftap start` must work, however the two are scheduled.
@@ -87,6 +88,7 @@ pub fn find(which: &Which, grace: Duration) -> Result<Session> {
                     return Err(Failure::Usage(message).into());
                 }
                 Err(_) if is_last_try => {
+                    tell_of_other_versions();
                     return Err(
                         Failure::NoSession(format!("there is no live session; {HOW_TO_BEGIN}")).into()
                     );
@@ -95,6 +97,15 @@ pub fn find(which: &Which, grace: Duration) -> Result<Session> {
             },
         }
         std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A job that another version of perftap has launched would else seem not to be there.
+pub fn tell_of_other_versions() {
+    for segment in control::segments() {
+        if let Err(error @ control::Error::Version(_)) = Session::read(&segment) {
+            console::tell(&format!("{segment}: {error}"));
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Numbers as people read them.
 
+use perftap_common::metric::FIGURES;
 use perftap_common::recording::frame::Unit;
 
 pub fn amount(value: u64, unit: Unit) -> String {
@@ -8,6 +9,16 @@ pub fn amount(value: u64, unit: Unit) -> String {
         Unit::Nanoseconds => time(value),
         Unit::Bytes | Unit::BytesHeld => bytes(value),
     }
+}
+
+/// `None` unless it is a time from `/proc`, which counts in ticks, and too short for one.
+pub fn below_a_tick(counter: &str, value: u64) -> Option<String> {
+    (value == 0 && FIGURES[..2].contains(&counter)).then(|| "<10 ms".into())
+}
+
+/// The value of the counter with that name.
+pub fn reading(counter: &str, value: u64, unit: Unit) -> String {
+    below_a_tick(counter, value).unwrap_or_else(|| amount(value, unit))
 }
 
 /// In at most 8 columns.

@@ -111,7 +111,8 @@ impl When {
     pub fn request(&self, defaults: &Spec, changes: Changes, ahead_ns: i64) -> Result<Request, Failure> {
         self.check()?;
         let spec = defaults.with(&changes);
-        let resolve = &mut |name: &str| metric::resolve(name, &spec.counter_names(), &spec.metrics);
+        let names = [spec.counter_names(), metric::OFF_CPU.into()].concat();
+        let resolve = &mut |name: &str| metric::resolve(name, &names, &spec.metrics);
         let condition = self
             .condition
             .as_ref()

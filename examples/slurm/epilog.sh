@@ -7,6 +7,10 @@ recording=${RECORDINGS:-/var/spool/perftap}/$SLURM_JOB_ID/$SLURMD_NODENAME
 
 # All as the user, whose files these are.
 # shellcheck disable=SC2016
-/usr/sbin/runuser -u "$SLURM_JOB_USER" -- sh -c '"$0" clean; rm -f "$2"; "$0" report "$1" --json > "$1.new" && mv "$1.new" "$1.json"' \
-    "${PERFTAP:-/usr/local/bin/perftap}" "$recording" "/dev/shm/perftap.$SLURM_JOB_UID.slurm-$SLURM_JOB_ID"
+/usr/sbin/runuser -u "$SLURM_JOB_USER" -- sh -c '
+    "$0" stop -s "$1" > /dev/null
+    kill "$(cat "$2.pid")" && rm "$2.pid"
+    "$0" clean
+    "$0" report "$2" --json > "$2.new" && mv "$2.new" "$2.json"
+' "${PERFTAP:-/usr/local/bin/perftap}" "slurm-$SLURM_JOB_ID" "$recording"
 exit 0

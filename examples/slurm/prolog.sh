@@ -8,7 +8,11 @@ recordings=${RECORDINGS:-/var/spool/perftap}
 mkdir -p "$recordings"
 install -d -m 700 -o "$SLURM_JOB_UID" "$recordings/$SLURM_JOB_ID"
 
-# A command that is there before its session is obeyed as soon as that begins.
-word=/dev/shm/perftap.$SLURM_JOB_UID.slurm-$SLURM_JOB_ID
-/usr/sbin/runuser -u "$SLURM_JOB_USER" -- sh -c "umask 077; echo 4 > $word"
+# A session ends with its last process, so one that only sleeps keeps it open between the job's steps.
+# shellcheck disable=SC2016
+/usr/sbin/runuser -u "$SLURM_JOB_USER" -- sh -c '
+    setsid sleep infinity &
+    echo $! > "$2.pid"
+    "$0" attach -s "$1" -o "$2" -F 0 $! && "$0" start -s "$1"
+' "${PERFTAP:-/usr/local/bin/perftap}" "slurm-$SLURM_JOB_ID" "$recordings/$SLURM_JOB_ID/$SLURMD_NODENAME" > /dev/null 2>&1
 exit 0

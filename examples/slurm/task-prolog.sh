@@ -4,5 +4,3 @@ library=$("${PERFTAP:-/usr/local/bin/perftap}" lib-path) || exit 0
 
 echo "export LD_PRELOAD=${LD_PRELOAD:+$LD_PRELOAD:}$library"
 echo "export PERFTAP_SESSION=slurm-$SLURM_JOB_ID"
-echo "export PERFTAP_OUTPUT=${RECORDINGS:-/var/spool/perftap}/$SLURM_JOB_ID/$SLURMD_NODENAME"
-echo "export PERFTAP_FREQUENCY=0"

@@ -1,244 +1,50 @@
 //! The benchmarks behind `docs/performance.md`. Run them with nothing else on the machine:
 //!
-//!     cargo run --release -p perftap-tests --bin bench [NAME...]
+//!     cargo run --release -p perftap-tests --bin bench [GROUP or NAME...]
 
+mod figures;
+mod guest;
+mod perf;
 mod regions;
 mod scale;
+mod versus;
 
-use std::fs;
-use std::time::{Duration, Instant};
-
-use perftap_tests::*;
-
-const BENCHMARKS: [(&str, fn()); 12] = [
-    ("idle", idle),
-    ("script", script),
-    ("programs", real_programs),
-    ("threads", threads),
-    ("kill", kill),
-    ("amdsys", amdsys),
-    ("windows", windows),
-    ("hour", hour),
-    ("regions", regions::cost),
-    ("skew", scale::skew),
-    ("agents", scale::agents),
-    ("merging", scale::merging),
+/// Each with its group and its name.
+const BENCHMARKS: &[(&str, &str, fn())] = &[
+    ("versus", "armed", versus::armed),
+    ("versus", "answer", versus::answer),
+    ("versus", "cost", versus::cost),
+    ("versus", "slowdown", versus::slowdown),
+    ("versus", "unarmed", versus::unarmed),
+    ("versus", "loss", versus::loss),
+    ("guest", "idle", guest::idle),
+    ("guest", "script", guest::script),
+    ("guest", "programs", guest::real_programs),
+    ("guest", "kill", guest::kill),
+    ("guest", "amdsys", guest::amdsys),
+    ("guest", "windows", guest::windows),
+    ("guest", "hour", guest::hour),
+    ("guest", "regions", regions::cost),
+    ("scale", "skew", scale::skew),
+    ("scale", "agents", scale::agents),
+    ("scale", "merging", scale::merging),
+    ("scale", "page", scale::page),
+    ("scale", "alarms", scale::alarms),
 ];
 
 fn main() {
     let chosen: Vec<String> = std::env::args().skip(1).collect();
-    let names = BENCHMARKS.map(|(name, _)| name);
-    if let Some(unknown) = chosen.iter().find(|name| !names.contains(&name.as_str())) {
-        eprintln!("there is no benchmark {unknown:?}; choose from {}", names.join(", "));
+    let is_known =
+        |word: &&String| BENCHMARKS.iter().any(|(group, name, _)| [group, name].contains(&&word.as_str()));
+    if let Some(unknown) = chosen.iter().find(|word| !is_known(word)) {
+        eprintln!("there is no benchmark {unknown:?}; choose groups or names from:");
+        BENCHMARKS.iter().for_each(|(group, name, _)| eprintln!("  {group:8}{name}"));
         std::process::exit(2);
     }
-    for (name, benchmark) in
-        BENCHMARKS.into_iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|c| c == name))
-    {
-        println!("\n{name}");
-        benchmark();
-    }
-}
-
-fn milliseconds(work: impl FnOnce()) -> f64 {
-    let began = Instant::now();
-    work();
-    began.elapsed().as_secs_f64() * 1e3
-}
-
-/// The median, and the range in brackets.
-fn spread(mut values: Vec<f64>, decimals: usize) -> String {
-    values.sort_by(f64::total_cmp);
-    format!(
-        "{:.decimals$} ({:.decimals$} to {:.decimals$})",
-        values[values.len() / 2],
-        values[0],
-        values[values.len() - 1]
-    )
-}
-
-fn mib(kib: u64) -> f64 {
-    kib as f64 / 1024.0
-}
-
-/// Beside a thread that only sleeps as often, since waking up is most of the cost, and differs
-/// greatly between machines.
-fn idle() {
-    let cpu_ns = |task: &str| -> f64 {
-        fs::read_to_string(format!("/proc/{task}/schedstat"))
-            .unwrap()
-            .split(' ')
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap()
-    };
-    for busy in [0, std::thread::available_parallelism().unwrap().get()] {
-        let lab = Lab::new();
-        let mut job = lab.worker("");
-        let agent =
-            format!("{}/task/{}", job.pid, job.threads().into_iter().find(|tid| *tid != job.pid).unwrap());
-        job.have_done(&format!("spin {busy}"));
-        std::thread::sleep(Duration::from_secs(1));
-        let round = |_| {
-            let before = (cpu_ns(&agent), cpu_ns("thread-self"));
-            let elapsed_ms =
-                milliseconds(|| (0..30).for_each(|_| std::thread::sleep(Duration::from_millis(100))));
-            (
-                (cpu_ns(&agent) - before.0) / elapsed_ms / 1e4,
-                (cpu_ns("thread-self") - before.1) / elapsed_ms / 1e4,
-            )
-        };
-        let (ours, floor) = (0..5).map(round).unzip();
-        println!(
-            "  beside {busy} busy threads an idle agent uses {} % of a core; a bare sleep, {} %",
-            spread(ours, 3),
-            spread(floor, 3)
-        );
-    }
-}
-
-fn script() {
-    let lab = Lab::new();
-    fs::write(lab.path("script"), "/bin/true\n".repeat(1000)).unwrap();
-    lab.sh("perftap lib-path");
-    for shell in ["dash", "bash"] {
-        let time = |launcher| milliseconds(|| drop(lab.sh(&format!("exec {launcher} {shell} script"))));
-        let ratios = (0..11).map(|_| time("perftap run --") / time(""));
-        println!(
-            "  1,000 commands in {shell} take {} times as long under an idle session",
-            spread(ratios.collect(), 2)
-        );
-    }
-}
-
-fn real_programs() {
-    println!("  10 s windows    uid  samples  whole %  lost  bytes each  agent CPU %  agent MiB  stop ms");
-    each_user(|lab| {
-        for (name, launch) in programs::ALL {
-            let lab = Lab::of(lab.uid);
-            let Some(running) = launch(&lab) else { continue };
-            let take_window = |_| {
-                lab.start("");
-                std::thread::sleep(Duration::from_secs(10));
-                milliseconds(|| drop(lab.sh("exec perftap stop")))
-            };
-            let stop_ms = spread((0..3).map(take_window).collect(), 0);
-            let window = lab.report().remove(0);
-            let bytes: u64 = lab.files("rec")[0].metadata().unwrap().len();
-
-            // An agent's memory can be told from its job's only when it has a process of its own.
-            lab.sh(&format!(
-                "perftap exit && perftap attach {} && perftap start && sleep 10",
-                running[0].pid
-            ));
-            let agent = Footprint::of(running[0].outside_agent().unwrap());
-            println!(
-                "  {name:12} {:6} {:8} {:8.2} {:5} {:11.1} {:12.1} {:10.1}  {stop_ms}",
-                lab.uid,
-                window.samples(),
-                100.0 * window.whole_share(),
-                window["samples"]["lost"].as_u64().unwrap(),
-                bytes as f64 / window.samples() as f64,
-                100.0 * window["agent_cpu_ns"].as_f64().unwrap() / window["duration_ns"].as_f64().unwrap(),
-                mib(agent.peak_kib + agent.ring_kib),
-            );
+    for (group, name, benchmark) in BENCHMARKS {
+        if chosen.is_empty() || chosen.iter().any(|word| word == group || word == name) {
+            println!("\n{name}");
+            benchmark();
         }
-    });
-}
-
-fn threads() {
-    for threads in [1, 100, 1000] {
-        let lab = Lab::new();
-        let mut job = lab.spawn(&format!("ulimit -n 1024; exec perftap run -- {}", host("worker")));
-        job.expect("ready");
-        job.have_done(&format!("threads {}", threads - 1));
-        let times = (0..7).map(|_| {
-            std::thread::sleep(Duration::from_millis(300));
-            let time = milliseconds(|| drop(lab.sh("exec perftap start")));
-            lab.stop();
-            time
-        });
-        println!("  `perftap start` on {threads} threads takes {} ms", spread(times.collect(), 1));
     }
-}
-
-fn kill() {
-    let missing = (0..20).map(|round| {
-        let lab = Lab::new();
-        let mut job = lab.worker("--start");
-        job.have_done("spin 2");
-        std::thread::sleep(Duration::from_millis(400 + 11 * round));
-        let killed = std::time::UNIX_EPOCH.elapsed().unwrap();
-        job.kill();
-        let window = lab.report().remove(0);
-        (killed.as_nanos() as f64
-            - window["start_unix_ns"].as_f64().unwrap()
-            - window["duration_ns"].as_f64().unwrap())
-            / 1e6
-    });
-    println!("  a killed job that filled every CPU lacks its last {} ms", spread(missing.collect(), 0));
-}
-
-fn amdsys() {
-    let lab = Lab::new();
-    let _jobs = [(); 4].map(|()| lab.worker(&format!("--shm {}", lab.session)));
-    lab.sh(&format!("{} toggle {} 500 30", host("amdsys"), lab.session));
-    lab.sh("perftap exit");
-    // A window that an agent has opened and closed is two commands that have reached it.
-    let windows = lab.report();
-    let whole = windows.iter().filter(|window| window["complete"] == true);
-    let arrived: usize = whole.map(|window| 2 * window.list("processes").len()).sum();
-    println!("  of 500 commands 30 ms apart to each of 4 agents, {arrived} of 2000 arrived");
-}
-
-fn windows() {
-    let lab = Lab::new();
-    let mut job = lab.worker("");
-    job.have_done("threads 3");
-    job.have_done("spin 1");
-    let mut taken = 0;
-    for total in [100, 1000, 5000, 10_000] {
-        // `start` takes the bare stop in first, which spares printing ten thousand summaries.
-        let toggle = format!("perftap start 2> /dev/null; echo 5 > {}", lab.word().display());
-        lab.sh(&format!("for i in $(seq {}); do {toggle}; done; perftap stop", total - taken));
-        taken = lab.json("perftap status --json")["last_window"].as_u64().unwrap();
-        std::thread::sleep(Duration::from_millis(200));
-        let held = Footprint::of(job.pid);
-        let (descriptors, mappings) = (held.descriptors, held.mappings);
-        println!(
-            "  after {taken:5} windows: {descriptors} descriptors, {mappings} mappings, {} KiB resident",
-            held.resident_kib
-        );
-    }
-}
-
-/// The samples of an hour on two busy CPUs, taken faster, with stacks that hardly ever repeat and
-/// with threads that come and go.
-fn hour() {
-    const SAMPLES: u64 = 2 * 3600 * 999;
-    const HERTZ: u64 = 25_000;
-    let lab = Lab::new();
-    let mut job = lab.worker("");
-    job.have_all_done(&["wander 2", "churn"]);
-    std::thread::sleep(Duration::from_millis(500));
-    let before = Footprint::of(job.pid).resident_kib;
-    lab.start(&format!("-F {HERTZ} --stack-size 2K"));
-    let cpu_ticks = || -> u64 {
-        let stat = |tid| fs::read_to_string(format!("/proc/{}/task/{tid}/stat", job.pid)).unwrap_or_default();
-        let of_job = job.threads().into_iter().map(stat).filter(|stat| stat.contains("(worker)"));
-        of_job.map(|stat| stat.split(' ').nth(13).unwrap().parse::<u64>().unwrap()).sum()
-    };
-    while cpu_ticks() < SAMPLES * 105 / HERTZ {
-        std::thread::sleep(Duration::from_secs(1));
-    }
-    let held = Footprint::of(job.pid);
-    lab.sh(&format!("echo 5 > {}", lab.word().display()));
-    lab.wait_for_state("idle");
-    job.kill();
-    let samples = lab.report()[0].samples();
-    println!(
-        "  after {samples} samples the agent has used at most {:.1} MiB",
-        mib(held.peak_kib - before + held.ring_kib)
-    );
 }

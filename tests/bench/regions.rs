@@ -2,7 +2,7 @@
 
 use perftap_tests::*;
 
-use super::spread;
+use crate::figures::spread;
 
 const ROUNDS: usize = 11;
 
@@ -21,7 +21,7 @@ pub fn cost() {
             let mut job = lab.spawn(&format!("exec {launcher} {host}"));
             job.expect("ready");
             let times = (0..ROUNDS).map(|_| time(&mut job, "time", 20_000_000));
-            println!("  {language} with {agent}: {} ns", spread(times.collect(), 1));
+            println!("  {language} with {agent}: {} ns", spread(times, 1));
         }
     }
 
@@ -34,7 +34,7 @@ pub fn cost() {
         lab.spawn(&format!("PAPI_EVENTS=perf::TASK-CLOCK,perf::PAGE-FAULTS exec {c} 2> /dev/null"));
     bare.expect("ready");
     let calls = (0..ROUNDS).map(|_| time(&mut bare, "calls", 20_000_000));
-    println!("  two calls of a library's empty function: {} ns", spread(calls.collect(), 1));
+    println!("  two calls of a library's empty function: {} ns", spread(calls, 1));
     let mut rounds: [Vec<f64>; 5] = Default::default();
     for _ in 0..ROUNDS {
         let reads = time(&mut bare, "reads", 50_000);

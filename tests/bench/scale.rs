@@ -10,7 +10,7 @@ use perftap_common::recording::{WindowNumber, codec, directory};
 use perftap_common::spec::Rate;
 use perftap_tests::*;
 
-use super::{milliseconds, spread};
+use crate::figures::{milliseconds, spread};
 
 pub fn skew() {
     let Some(cluster) = Cluster::new() else { return };
@@ -22,7 +22,7 @@ pub fn skew() {
         let ms = |field: &str| window[field].as_f64().unwrap() / 1e6;
         (ms("start_skew_ns"), (ms("start_skew_doubt_ns"), times[0].abs_diff(times[1]) as f64 / 1e6))
     });
-    let (ours, (doubt, plain)) = rounds.unzip();
+    let (ours, (doubt, plain)): (Vec<f64>, (Vec<f64>, Vec<f64>)) = rounds.unzip();
     println!(
         "  4 ranks on 2 nodes begin {} ms apart, by clocks that agree to {} ms",
         spread(ours, 3),
@@ -41,10 +41,7 @@ pub fn agents() {
             lab.stop();
             time
         };
-        println!(
-            "  256 agents acknowledge `start {options}` in {} ms",
-            spread((0..9).map(round).collect(), 0)
-        );
+        println!("  256 agents acknowledge `start {options}` in {} ms", spread((0..9).map(round), 0));
     }
 }
 
@@ -130,15 +127,48 @@ fn time_report(ranks: u32, samples: u64) {
                 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)";
     let mib = lab.sh(&format!("python3 -c '{peak}'")).out;
     let seconds = (0..3).map(|_| milliseconds(|| drop(lab.sh("exec perftap report"))) / 1e3);
-    println!(
-        "  {ranks:4} ranks × {samples:8} samples: {} s, {} MiB",
-        spread(seconds.collect(), 2),
-        mib.trim()
-    );
+    println!("  {ranks:4} ranks × {samples:8} samples: {} s, {} MiB", spread(seconds, 2), mib.trim());
 }
 
 pub fn merging() {
     [(1024, 10_000), (4096, 10_000), (1, 1_000_000), (1, 10_000_000)]
         .into_iter()
         .for_each(|(ranks, samples)| time_report(ranks, samples));
+}
+
+pub fn page() {
+    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    synthesize(&lab.output(), 0, 1, 1_000_000);
+    let writing = milliseconds(|| drop(lab.sh("exec perftap report --html page.html"))) / 1e3;
+    let open = format!("{}/numpy/bin/python3 {} open page.html", tools().display(), staged("browse.py"));
+    let seconds = (0..5).map(|_| lab.sh(&open).out.trim().parse::<f64>().unwrap());
+    println!(
+        "  a page of a million samples is written in {writing:.2} s, and opens in {} s",
+        spread(seconds, 2)
+    );
+}
+
+/// By its nature this fails now and then, so it is no test.
+pub fn alarms() {
+    let programs: [(&str, programs::Launcher); 3] = [
+        ("a steady 3:1 loop", |lab| {
+            let mut job = lab.worker("");
+            job.have_done("spin 1");
+            Some(vec![job])
+        }),
+        ("redis", programs::redis),
+        ("python", programs::python),
+    ];
+    for (name, launch) in programs {
+        let lab = Lab::new();
+        let Some(_running) = launch(&lab) else { continue };
+        std::thread::sleep(Duration::from_secs(1));
+        let is_alarm = |pair: &u32| {
+            lab.sh("perftap record --for 1s && perftap record --for 1s");
+            lab.try_to(&format!("perftap diff {} {} --fail-if 'significant > 0'", 2 * pair - 1, 2 * pair))
+                .status
+                != 0
+        };
+        println!("  {name}: {} of 20 pairs of like windows show a change", (1..=20).filter(is_alarm).count());
+    }
 }

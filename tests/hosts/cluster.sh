@@ -29,7 +29,8 @@ await() {
 }
 
 configure() {
-    mkdir -p "$dir"/{munge,state,spool}
+    mkdir -p "$dir"/{munge,state,spool,tmp/n1,tmp/n2}
+    chmod 1777 "$dir"/tmp/*
     printf '127.0.0.1 localhost\n10.77.0.1 head\n10.77.0.2 n1\n10.77.0.3 n2\n' > "$dir/hosts"
     printf 'root:*:0:0::/root:/bin/sh\nsshd:*:99:65534::/run:/bin/false\nnobody:*:65534:65534::/:/bin/sh\n' > "$dir/passwd"
     (umask 077 && head -c 128 /dev/urandom > "$dir/munge/key")
@@ -50,6 +51,7 @@ SlurmUser=root
 AuthInfo=socket=$dir/munge/socket
 StateSaveLocation=$dir/state
 SlurmdSpoolDir=$dir/spool/%n
+TmpFS=$dir/tmp/%n
 Prolog=$dir/prolog
 TaskProlog=$dir/task-prolog
 Epilog=$dir/epilog

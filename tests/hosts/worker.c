@@ -96,6 +96,11 @@ NOINLINE void split(long ms) {
     FOR_MS(ms) { long rounds = 2000000 + random() % 2000000; heavy(rounds); light(rounds); }
 }
 
+/* The same functions, 1:3. */
+NOINLINE void tilt(long ms) {
+    FOR_MS(ms) { long rounds = 700000 + random() % 700000; heavy(rounds); light(9 * rounds); }
+}
+
 NOINLINE void on_signal(int number) { split(pages_each); sink += number; }
 
 NOINLINE void descend(long kib) {
@@ -143,6 +148,8 @@ static void obey(const char *verb, const char *text) {
     }
     else if (IS("write")) { int null = open("/dev/null", O_WRONLY); while (number--) sink += write(null, buffer, sizeof buffer); close(null); }
     else if (IS("split")) split(number);
+    else if (IS("tilt")) tilt(number);
+    else if (IS("name")) pthread_setname_np(pthread_self(), text);
     else if (IS("signal")) { signal(SIGUSR1, on_signal); raise(SIGUSR1); }
     else if (IS("descend")) descend(number);
     else if (IS("spin")) while (number--) spawn(spin_for_ever);

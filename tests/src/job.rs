@@ -79,6 +79,12 @@ impl Job {
         });
     }
 
+    pub fn while_suspended(&self, work: impl FnOnce()) {
+        self.suspend();
+        work();
+        signal(self.pid, Signal::SIGCONT);
+    }
+
     pub fn threads(&self) -> Vec<u32> {
         crate::footprint::threads(self.pid)
     }

@@ -202,7 +202,13 @@ impl Lab {
     /// `perftap run ARGUMENTS` of a host, once it has said that it is ready.
     #[track_caller]
     pub fn run(&self, arguments: &str) -> Job {
-        let mut job = self.spawn(&format!("exec perftap run {arguments}"));
+        self.run_with("", arguments)
+    }
+
+    /// The same with `variables`, as in `A=1 B=2`.
+    #[track_caller]
+    pub fn run_with(&self, variables: &str, arguments: &str) -> Job {
+        let mut job = self.spawn(&format!("{variables} exec perftap run {arguments}"));
         job.expect("ready");
         job
     }

@@ -280,7 +280,7 @@ fn a_sites_prolog_and_epilog_count_a_job_that_knows_nothing_of_them() {
         std::fs::copy(repository().join("examples/slurm").join(hook), cluster.site.path(hook)).unwrap();
     }
     let script = format!("echo touch 20000 | {}; until [ -e done ]; do sleep 0.1; done", host("worker"));
-    cluster.submit(&format!("--wrap \"srun sh -c '{script}'\""));
+    cluster.submit(&format!("--wrap \"srun true; srun sh -c '{script}'\""));
     wait_until("every rank is there", || ranks(&status(&cluster.lab)) == all_are("measuring"));
     cluster.lab.sh(": > done");
     for node in ["n1", "n2"] {
@@ -289,7 +289,7 @@ fn a_sites_prolog_and_epilog_count_a_job_that_knows_nothing_of_them() {
         });
         let window = Window::all(&serde_json::from_slice(&text).unwrap()).remove(0);
         assert!(window.count("page-faults") >= 40_000 && window["ranks"]["measured"] == 2);
-        assert_eq!(cluster.on(node, "ls /dev/shm").out, "");
+        wait_until("the session has gone", || cluster.on(node, "ls /dev/shm").out.is_empty());
     }
 }
 

@@ -10,7 +10,7 @@ fn the_quickstart_takes_two_windows_and_reports_them() {
         let mut script = Command::new(repository().join("examples/quickstart.sh"));
         let ran: Ran = script.env("PERFTAP", staged("perftap")).output().unwrap().into();
         assert_eq!(ran.status, 0, "{}", ran.err);
-        assert_says(&ran.out, &["Window 1 \"warm\"", "Window 2 \"steady\"", "liblzma"]);
+        assert_says(&ran.out, &["label warm steady", "liblzma"]);
     }
 }
 

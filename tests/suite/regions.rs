@@ -306,6 +306,8 @@ fn nvtx_annotations_become_regions_unless_another_tool_wants_them() {
     assert_region(&window, "outer/inner", 1, [2000; 2]);
     assert_region(&window, "outer/inner/here", 1, [0; 2]);
     assert_region(&window, "transfer", 1, [2500; 2]);
+    lab.sh(&format!("echo annotate | perftap record -s other -- {python} {}", staged("regions.py")));
+    assert_eq!(lab.window("report -s other --json").region_paths(), window.region_paths());
     let theirs = lab.sh("NVTX_INJECTION64_PATH=/opt/tool.so perftap run -- printenv NVTX_INJECTION64_PATH");
     assert_eq!(theirs.out, "/opt/tool.so\n");
 }

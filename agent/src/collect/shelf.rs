@@ -76,7 +76,7 @@ impl Shelf {
 
     pub fn read(&self) -> Readings {
         let mut readings = self.on_every_table(|| Order::Read, || read(self.kernel, &self.near));
-        readings.sort_by_key(|(key, _)| *key);
+        readings.sort_unstable_by_key(|(key, _)| *key);
         readings.dedup_by(|(key, other), (kept_key, kept)| {
             if key == kept_key {
                 *kept = kept.and_then(|kept| other.map(|other| kept.with_other_core(other)));

@@ -114,7 +114,7 @@ impl Meter {
             ids.extend(listing.processes.iter().map(|process| process.stat.id));
             self.next_search = began + began.elapsed() * SEARCH_SHARE;
         }
-        ids.sort_by_key(|id| (id.started, id.pid));
+        ids.sort_unstable_by_key(|id| (id.started, id.pid));
         ids.dedup();
         let mut looks = self.look(&ids, own);
         // A child that ended after we looked at its parent has not arrived in what we saw there.

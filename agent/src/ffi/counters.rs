@@ -1,15 +1,24 @@
 //! Counters, for C.
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::sync::OnceLock;
 
 use super::{Out, Text, c_string, required, status};
 use crate::instruction_counter::{self, Handle};
 use crate::{Counters, Error};
 
-struct Set {
-    counters: Counters,
-    /// What the last counts point to.
-    reasons: Vec<Option<CString>>,
+/// The reasons that counts have pointed to. They are few, and callers print them after closing the set.
+struct Reasons(OnceLock<(CString, Box<Reasons>)>);
+
+fn for_ever(why: &str) -> &'static CStr {
+    static REASONS: Reasons = Reasons(OnceLock::new());
+    let (why, mut list) = (c_string(why), &REASONS);
+    loop {
+        match list.0.get_or_init(|| (why.clone(), Box::new(Reasons(OnceLock::new())))) {
+            (known, _) if *known == why => return known,
+            (_, rest) => list = rest,
+        }
+    }
 }
 
 #[repr(C)]
@@ -25,7 +34,7 @@ extern "C" fn perftap_counters_open(
     names: *const Text,
     length: usize,
     scope: c_int,
-    set: Out<'_, Box<Set>>,
+    set: Out<'_, Box<Counters>>,
 ) -> c_int {
     status(|| {
         let set = required(set)?;
@@ -39,28 +48,30 @@ extern "C" fn perftap_counters_open(
                 "the scope is neither PERFTAP_THIS_THREAD nor PERFTAP_WHOLE_PROCESS".into(),
             )),
         };
-        set.write(Box::new(Set { counters: counters?, reasons: Vec::new() }));
+        set.write(Box::new(counters?));
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn perftap_counters_enable(set: Option<&mut Set>) -> c_int {
-    status(|| required(set)?.counters.enable())
+extern "C" fn perftap_counters_enable(set: Option<&mut Counters>) -> c_int {
+    status(|| required(set)?.enable())
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn perftap_counters_disable(set: Option<&mut Set>, places: *mut Count, length: usize) -> c_int {
+extern "C" fn perftap_counters_disable(
+    set: Option<&mut Counters>,
+    places: *mut Count,
+    length: usize,
+) -> c_int {
     status(|| {
-        let set = required(set)?;
-        let counts = set.counters.disable()?;
-        set.reasons = counts
-            .iter()
-            .map(|count| count.value.as_ref().err().map(|why| c_string(&why.to_string())))
-            .collect();
-        for (at, (count, why)) in counts.iter().zip(&set.reasons).enumerate().take(length) {
+        for (at, count) in required(set)?.disable()?.iter().enumerate().take(length) {
             let count = Count {
-                why: why.as_ref().map_or(std::ptr::null(), |why| why.as_ptr()),
+                why: count
+                    .value
+                    .as_ref()
+                    .err()
+                    .map_or(std::ptr::null(), |why| for_ever(&why.to_string()).as_ptr()),
                 value: count.value.clone().unwrap_or(0),
                 share_of_time: count.share_of_time,
                 is_user_only: count.is_user_only.into(),
@@ -73,7 +84,7 @@ extern "C" fn perftap_counters_disable(set: Option<&mut Set>, places: *mut Count
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn perftap_counters_close(set: Option<Box<Set>>) {
+extern "C" fn perftap_counters_close(set: Option<Box<Counters>>) {
     drop(set);
 }
 

@@ -107,6 +107,6 @@ pub fn segments() -> Vec<Segment> {
     let entries = std::fs::read_dir(SHM_DIRECTORY).into_iter().flatten().flatten();
     let mut segments: Vec<Segment> =
         entries.filter_map(|e| Segment::from_board_name(e.file_name().to_str()?)).collect();
-    segments.sort();
+    segments.sort_unstable();
     segments
 }

@@ -91,7 +91,7 @@ pub fn parse(text: &str, catalog: &Catalog, pass_over: PassOver) -> Result<Count
     for (mut passed, what) in
         [(gpu_lines, "lines that are for a GPU"), (gpu_names, "counters that are no CPU events")]
     {
-        passed.sort();
+        passed.sort_unstable();
         passed.dedup();
         counters
             .notices

@@ -35,7 +35,7 @@ pub fn windows(output: &Path) -> io::Result<Vec<WindowNumber>> {
         (entry.path() == window_path(output, window)).then_some(window)
     };
     let mut windows: Vec<_> = fs::read_dir(output)?.flatten().filter_map(number).collect();
-    windows.sort();
+    windows.sort_unstable();
     Ok(windows)
 }
 
@@ -44,7 +44,7 @@ pub fn parts(output: &Path, window: WindowNumber) -> io::Result<Vec<PathBuf>> {
     let paths = fs::read_dir(window_path(output, window))?.flatten().map(|entry| entry.path());
     let mut parts: Vec<_> =
         paths.filter(|path| path.extension().is_some_and(|e| e == PART_EXTENSION)).collect();
-    parts.sort();
+    parts.sort_unstable();
     Ok(parts)
 }
 

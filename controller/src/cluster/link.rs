@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigSet, Signal, kill};
 use perftap_common::clock;
 use perftap_common::settings::{self, Variables};
 
@@ -90,8 +90,11 @@ impl Link {
         let (mut input, (lines, unsent)) =
             (child.stdin.take().context("it has no input")?, mpsc::channel::<String>());
         // A node that is lost must not hold up a write to the others.
-        std::thread::Builder::new()
-            .spawn(move || unsent.iter().try_for_each(|line| input.write_all(line.as_bytes())))?;
+        std::thread::Builder::new().spawn(move || {
+            // Nor may it end us. The signal stays pending on this thread, and goes with it.
+            SigSet::from(Signal::SIGPIPE).thread_block()?;
+            unsent.iter().try_for_each(|line| input.write_all(line.as_bytes()))
+        })?;
         std::thread::Builder::new().spawn(move || {
             let event = |line: Vec<u8>| {
                 let arrived_ns = clock::unix_ns();

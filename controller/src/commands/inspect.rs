@@ -33,7 +33,10 @@ fn conclude(failure: Option<Failure>) -> Outcome {
 }
 
 pub fn ls(arguments: &Everywhere) -> Outcome {
-    let here = || Reply { views: Session::all_live().iter().map(View::of).collect(), ..Reply::default() };
+    let here = || {
+        sessions::tell_of_other_versions();
+        Reply { views: Session::all_live().iter().map(View::of).collect(), ..Reply::default() }
+    };
     let (replies, failure) = gather(arguments, || Ask::List, here)?;
     let mut by_segment: BTreeMap<String, Vec<View>> = BTreeMap::new();
     for view in replies.into_iter().flat_map(|reply| reply.views) {

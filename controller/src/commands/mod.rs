@@ -8,6 +8,7 @@ mod doctor;
 mod export;
 mod inspect;
 mod list;
+mod manual;
 mod record;
 mod report;
 mod run;
@@ -43,6 +44,8 @@ pub fn dispatch(command: Command) -> Outcome {
         Command::Top(which) => crate::top::top(&which),
         Command::List(list) => list::list(&list),
         Command::Doctor(format) => doctor::doctor(format),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man { directory } => manual::man(&directory),
         Command::LibPath(arguments) => lib_path(&arguments),
     }
 }

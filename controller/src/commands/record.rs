@@ -19,7 +19,7 @@ use crate::cli::{Record, Start};
 use crate::failure::{self, Failure, Outcome};
 use crate::launch::{self, Plan};
 use crate::sessions;
-use crate::{console, program};
+use crate::{console, library, program};
 use perftap_common::control::Session;
 use perftap_common::control::{Client, Started};
 
@@ -86,13 +86,16 @@ fn over_command(record: &Record) -> Outcome {
     program::locate(&command[0])?;
     plan.check_output()?;
 
+    let mut environment = std::env::vars_os().collect();
+    launch::send_nvtx_to(library::path().ok().as_deref(), &mut environment);
+
     let (mut gate, mut opener) = io::pipe()?;
     // SAFETY: this process has one thread.
     let ForkResult::Parent { child } = unsafe { fork() }? else {
         drop(opener);
         // With nothing to read, our parent has failed and said why.
         gate.read_exact(&mut [0]).unwrap_or_else(|_| std::process::exit(1));
-        return Ok(failure::report(&launch::exec(command, std::env::vars_os()).into()));
+        return Ok(failure::report(&launch::exec(command, environment).into()));
     };
     let signals = take_signals()?;
     launch::raise_limits();

@@ -84,8 +84,23 @@ pub fn lines(window: &Window, within: Option<usize>, most: usize, style: Style) 
             fit(&window.profile.code.functions[function].name, 36),
         ]
     };
-    let rows = calls::lines(&window.profile, within).into_iter().map(row);
-    section("Hottest lines", "><<", &["self", "line", "function"], rows, most, style)
+    let known = calls::lines(&window.profile, within);
+    let unknown = whole - known.iter().map(|(_, amount)| amount.weight).sum::<u64>();
+    let mut lines = section(
+        "Hottest lines",
+        "><<",
+        &["self", "line", "function"],
+        known.into_iter().map(row),
+        most,
+        style,
+    );
+    if within.is_none() && !lines.is_empty() && unknown > whole / 10 {
+        lines.push(style.dim(&format!(
+            "  {} of the samples are in code with no line information.",
+            percent(unknown, whole)
+        )));
+    }
+    lines
 }
 
 pub fn breakdown(window: &Window, by: By, most: usize, style: Style) -> Vec<String> {

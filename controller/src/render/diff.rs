@@ -1,6 +1,7 @@
 //! `diff`.
 
 use serde_json::{Map, Value, json};
+use unicode_width::UnicodeWidthStr;
 
 use super::json::SCHEMA;
 use super::text::{self, Style, fit};
@@ -62,13 +63,15 @@ fn functions(diff: &Diff<'_>, most: usize, style: Style) -> Vec<String> {
         changed => style
             .bold(&format!("{} changed", plural(changed, "function's share has", "functions' shares have"))),
     };
+    let (shown, small) = (&real[..real.len().min(most)], &noise[..noise.len().min(INSIGNIFICANT)]);
+    let name = |shift: &&Shift<'_>| fit(&shift.function.name, 30);
+    let module_width = 43 - shown.iter().chain(small).map(|shift| name(shift).width()).fold(8, usize::max);
     let row = |shift: &&Shift<'_>| {
         let [a, b] = shift.shares.map(|share| format!("{:.1}%", 100.0 * share));
         let (change, margin) =
             (format!("{:+.1}", 100.0 * shift.change()), format!("±{:.1}", 100.0 * shift.margin));
-        vec![change, margin, a, b, fit(&shift.function.name, 32), fit(&shift.function.module, 12)]
+        vec![change, margin, a, b, name(shift), fit(&shift.function.module, module_width)]
     };
-    let (shown, small) = (&real[..real.len().min(most)], &noise[..noise.len().min(INSIGNIFICANT)]);
     let heading = ["points", "", "A", "B", "function", "module"].map(String::from).into();
     let mut lines = text::table(
         ">>>><<",

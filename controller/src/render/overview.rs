@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::text::{self, Style, fit};
 use crate::analysis::{self, MetricKind, Window, hotness};
-use crate::units::{brief, count, number, percent, time};
+use crate::units::{below_a_tick, brief, count, number, percent, time};
 
 const COLUMNS: usize = 5;
 const FUNCTIONS: usize = 8;
@@ -80,7 +80,7 @@ fn side_by_side(windows: &[Window], style: Style) -> Vec<String> {
             Some(format!(
                 "{}{}",
                 if count.scaling.is_some() { "~" } else { "" },
-                brief(count.value, counter.unit)
+                below_a_tick(name, count.value).unwrap_or_else(|| brief(count.value, counter.unit))
             ))
         }));
     }

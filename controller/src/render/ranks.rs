@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::text::{self, Style, fit};
 use crate::analysis::{Outlier, Ranks, Spread, Window};
-use crate::units::{amount, plural, time};
+use crate::units::{plural, reading, time};
 
 const OUTLIERS: usize = 4;
 
@@ -66,10 +66,10 @@ pub fn spread(window: &Window, style: Style) -> Vec<String> {
     let row = |Spread { name, unit, min, median, max }: &Spread| {
         vec![
             fit(name, 20),
-            amount(min.0, *unit),
+            reading(name, min.0, *unit),
             min.1.to_string(),
-            amount(*median, *unit),
-            amount(max.0, *unit),
+            reading(name, *median, *unit),
+            reading(name, max.0, *unit),
             max.1.to_string(),
         ]
     };

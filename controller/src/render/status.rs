@@ -209,15 +209,19 @@ impl Pending {
             Trigger::Region { name, entries } => format!(" at entry {entries} of region {name}"),
         });
         let wait = wait_ns.map(|wait_ns| match (timing.every_ns, &trigger) {
+            (Some(every_ns), _) if wait_ns == 0 => format!(" every {}, beginning now", time(every_ns)),
             (Some(every_ns), _) => format!(" every {}, the next in {}", time(every_ns), time(wait_ns)),
             (None, None) => format!(" in {}", time(wait_ns)),
             (None, Some(_)) if wait_ns > 0 => format!(", from {} on", time(wait_ns)),
             (None, Some(_)) => String::new(),
         });
-        let left = timing
-            .count
-            .filter(|count| can_fire && *count > 1)
-            .map(|count| format!(", {} more times", count.saturating_sub(schedule.fired)));
+        let left = match timing.count {
+            Some(count @ 2..) if can_fire => {
+                Some(format!(", {} to go", count.saturating_sub(schedule.fired)))
+            }
+            None if trigger.is_some() => Some(", each time".into()),
+            _ => None,
+        };
         let kept = timing.keep.map(|keep| format!(", keeping {keep}"));
         Self {
             description: [Some(what), trigger, wait, left, kept].into_iter().flatten().collect(),

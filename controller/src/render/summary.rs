@@ -7,7 +7,7 @@ use super::text::{self, Style, WIDTH, fit};
 use crate::analysis::calls;
 use crate::analysis::hotness::{self, Hotness};
 use crate::analysis::{self, Amount, Counter, Metric, MetricKind, Rate, Source, Unit, Window};
-use crate::units::{amount, count, number, percent, plural, rate, time};
+use crate::units::{count, number, percent, plural, rate, reading, time};
 
 const FUNCTIONS: usize = 10;
 const JIT_FUNCTIONS: usize = 5;
@@ -104,7 +104,7 @@ fn counters(window: &Window) -> Vec<String> {
         let Ok(measured) = counter.outcome else { continue };
         let name = fit(&counter.name, 26);
         if measured.source == Source::Procfs {
-            figures.push([name, value(counter, measured.value, measured.source)]);
+            figures.push([name, reading(&counter.name, measured.value, counter.unit)]);
             continue;
         }
         let per_second = window.duration_ns.filter(|_| counter.unit == Unit::Events && measured.value > 0);
@@ -115,7 +115,11 @@ fn counters(window: &Window) -> Vec<String> {
             }
         };
         let estimate = if measured.scaling.is_some() { "~" } else { "" };
-        events.push([name, format!("{estimate}{}", value(counter, measured.value, measured.source)), note]);
+        events.push([
+            name,
+            format!("{estimate}{}", reading(&counter.name, measured.value, counter.unit)),
+            note,
+        ]);
     }
     if events.is_empty() {
         return text::columns("<>", figures.into_iter().map(Vec::from).collect());
@@ -176,14 +180,6 @@ fn cpus(window: &Window, style: Style) -> Vec<String> {
     let mut lines = vec![format!("{} (started within {}{stopped})", style.bold("CPUs"), time(start_skew))];
     lines.extend(text::table(">>>>>", rows, style));
     lines
-}
-
-fn value(counter: &Counter, value: u64, source: Source) -> String {
-    match counter.unit {
-        // `/proc` counts time in ticks.
-        Unit::Nanoseconds if source == Source::Procfs && value == 0 => "<10 ms".into(),
-        unit => amount(value, unit),
-    }
 }
 
 fn functions(window: &Window, hotness: &[Hotness<'_>], most: usize, style: Style) -> Vec<String> {

@@ -21,7 +21,9 @@ pub fn draw(frame: &mut Frame<'_>, scene: &Scene, typing: Option<&str>, has_colo
     let accent = if has_colour { Style::new().fg(Color::Cyan) } else { Style::new() };
     let listed =
         Length(scene.sessions.len().clamp(1, usize::from(frame.area().height / 4).max(1)) as u16 + 1);
-    let [sessions, body, footer] = Layout::vertical([listed, Fill(1), Length(1)]).areas(frame.area());
+    let told = Length((!scene.message.is_empty()).into());
+    let [sessions, body, message, footer] =
+        Layout::vertical([listed, Fill(1), told, Length(1)]).areas(frame.area());
     let rows = scene.sessions.iter().map(|cells| row(cells, &[1, 2, 3]));
     let table = Table::new(rows, [Max(22), Length(6), Length(5), Length(9), Fill(1)]).column_spacing(2);
     let table = table
@@ -58,9 +60,9 @@ pub fn draw(frame: &mut Frame<'_>, scene: &Scene, typing: Option<&str>, has_colo
     }
     let line = match typing {
         Some(label) => Line::from(format!("label: {}_", printable(label))).bold(),
-        None if scene.message.is_empty() => Line::from(KEYS).dim(),
-        None => Line::from(vec![printable(&scene.message).bold(), "  ".into(), KEYS.dim()]),
+        None => Line::from(KEYS).dim(),
     };
+    frame.render_widget(printable(&scene.message).bold(), message);
     frame.render_widget(line, footer);
 }
 

@@ -16,7 +16,7 @@ use crate::analysis::{Unit, Window, diff, hotness};
 use crate::reading::Choice;
 use crate::render::status::View;
 use crate::render::text::Style;
-use crate::units::{amount, bytes, per_second, percent, plural, time};
+use crate::units::{bytes, per_second, percent, plural, reading, time};
 use crate::{loading, render};
 
 const REFRESH: Duration = Duration::from_millis(400);
@@ -272,7 +272,11 @@ fn panel(window: &Window) -> Panel {
             .filter(|_| counter.unit != Unit::BytesHeld)
             .map(|rate| per_second(rate, counter.unit))
             .unwrap_or_default();
-        [counter.name.clone(), total.map_or("-".into(), |total| amount(total, counter.unit)), rate]
+        [
+            counter.name.clone(),
+            total.map_or("-".into(), |total| reading(&counter.name, total, counter.unit)),
+            rate,
+        ]
     };
     let (whole, mut hottest) = (window.profile.weight(), hotness::of(&window.profile));
     hottest.retain(|hotness| hotness.own_code.samples > 0);

@@ -51,7 +51,7 @@ impl Index {
             functions.extend(function.map(|function| (LinkAddress(function), at)));
             at = next;
         }
-        functions.sort();
+        functions.sort_unstable();
         (!functions.is_empty()).then_some(Self::Scanned(functions))
     }
 

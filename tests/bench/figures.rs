@@ -1,0 +1,32 @@
+//! Taking times, and printing them.
+
+use std::borrow::Borrow;
+use std::time::Instant;
+
+pub fn cpus() -> usize {
+    std::thread::available_parallelism().unwrap().get()
+}
+
+pub fn milliseconds(work: impl FnOnce()) -> f64 {
+    let began = Instant::now();
+    work();
+    began.elapsed().as_secs_f64() * 1e3
+}
+
+pub fn quantile(values: &[f64], share: f64) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[((sorted.len() - 1) as f64 * share).round() as usize]
+}
+
+/// The median, and the range in brackets.
+pub fn spread(values: impl IntoIterator<Item = impl Borrow<f64>>, decimals: usize) -> String {
+    let values: Vec<f64> = values.into_iter().map(|value| *value.borrow()).collect();
+    let [least, median, most] = [0.0, 0.5, 1.0].map(|share| quantile(&values, share));
+    format!("{median:.decimals$} ({least:.decimals$} to {most:.decimals$})")
+}
+
+/// The spread of the ratios within rounds.
+pub fn ratios(ours: &[f64], theirs: &[f64], decimals: usize) -> String {
+    spread(ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs), decimals)
+}

@@ -1,0 +1,224 @@
+//! perftap and perf on the same work, by turns.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::time::clock_getcpuclockid;
+use perftap::{Options, Session};
+use perftap_tests::*;
+
+use crate::figures::{cpus, milliseconds, quantile, ratios, spread};
+use crate::perf::{self, Controlled};
+
+/// The library reaches only this user's sessions.
+fn own_lab() -> Lab {
+    Lab::of(nix::unistd::geteuid().as_raw())
+}
+
+pub fn armed() {
+    const ROUNDS: usize = 400;
+    let pause = || sleep(Duration::from_millis(3));
+    for busy in [0, cpus()] {
+        for is_sampling in [true, false] {
+            let lab = own_lab();
+            let mut job = lab.worker("");
+            job.have_done(&format!("spin {busy}"));
+            let events = "task-clock,page-faults";
+            let (options, rival) = match is_sampling {
+                true => (Options::new(), perf::whole_stacks(&lab, 32 << 10)),
+                false => (Options::new().frequency(0).events(events), format!("perf stat -e {events}")),
+            };
+            // Its twin, since perf would else measure the agent's threads too.
+            let mut twin = lab.spawn(&format!("exec {}", host("worker")));
+            twin.expect("ready");
+            twin.have_done(&format!("spin {busy}"));
+            let mut perf = Controlled::attach(&lab, &rival, twin.pid);
+            let mut session = Session::open(&lab.session).unwrap();
+            let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+            while ours.len() < ROUNDS {
+                twin.while_suspended(|| {
+                    for _ in 0..ROUNDS / 10 {
+                        session.arm(&options).unwrap();
+                        pause();
+                        ours.push(1e3 * milliseconds(|| _ = session.start(&Options::new()).unwrap()));
+                        session.stop().unwrap();
+                    }
+                });
+                job.while_suspended(|| {
+                    for _ in 0..ROUNDS / 10 {
+                        pause();
+                        theirs.push(1e3 * milliseconds(|| perf.tell("enable")));
+                        perf.tell("disable");
+                    }
+                });
+            }
+            let [median, tail] = [0.5, 0.99].map(|share| {
+                let (ours, theirs) = (quantile(&ours, share), quantile(&theirs, share));
+                format!("{ours:.0} against {theirs:.0} µs, {:.2}×", ours / theirs)
+            });
+            let kind = if is_sampling { "sampling" } else { "counters only" };
+            println!("  {kind}, beside {busy} busy threads: p50 {median}; p99 {tail}");
+        }
+    }
+}
+
+/// Redis with an agent in a process of its own, whose CPU time can be told from the job's.
+fn attached_redis(lab: &Lab) -> Option<programs::Running> {
+    let running = programs::redis(lab)?;
+    lab.sh(&format!("perftap exit && perftap attach {}", running[0].pid));
+    Some(running)
+}
+
+pub fn answer() {
+    each_user(|lab| {
+        let Some(running) = programs::redis(lab) else { return };
+        let overhead = |line: &str| milliseconds(|| drop(lab.sh(line))) - 500.0;
+        let perf = format!(
+            "{} -p {} -- sleep 0.5 && {}",
+            perf::whole_stacks(lab, 8 << 10),
+            running[0].pid,
+            perf::REPORT
+        );
+        let (ours, theirs): (Vec<f64>, Vec<f64>) =
+            (0..11).map(|_| (overhead("exec perftap record --for 0.5s"), overhead(&perf))).unzip();
+        println!(
+            "  uid {}: {} against {} ms, {}×",
+            lab.uid,
+            spread(&ours, 0),
+            spread(&theirs, 0),
+            ratios(&ours, &theirs, 3)
+        );
+    });
+}
+
+fn children_cpu_ms() -> f64 {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap();
+    let time = usage.user_time() + usage.system_time();
+    time.tv_sec() as f64 * 1e3 + time.tv_usec() as f64 / 1e3
+}
+
+pub fn cost() {
+    each_user(|lab| {
+        let Some(running) = attached_redis(lab) else { return };
+        let agent = nix::unistd::Pid::from_raw(running[0].outside_agent().unwrap().cast_signed());
+        let agent_ms =
+            || Duration::from(clock_getcpuclockid(agent).unwrap().now().unwrap()).as_secs_f64() * 1e3;
+        let cpu_ms = |line: &str| {
+            let before = children_cpu_ms() + agent_ms();
+            lab.sh(line);
+            children_cpu_ms() + agent_ms() - before
+        };
+        let perf = format!(
+            "{} -z -p {} -- sleep 10 && {}",
+            perf::whole_stacks(lab, 8 << 10),
+            running[0].pid,
+            perf::REPORT
+        );
+        let [mut our_cpu, mut their_cpu, mut our_bytes, mut their_bytes] = [const { Vec::new() }; 4];
+        for _ in 0..3 {
+            our_cpu.push(cpu_ms("perftap record --for 10s"));
+            their_cpu.push(cpu_ms(&perf));
+            let bytes = |path: &std::path::Path| path.metadata().unwrap().len() as f64;
+            our_bytes
+                .push(bytes(&lab.files("rec").pop().unwrap()) / lab.report().pop().unwrap().samples() as f64);
+            let samples: f64 = lab.sh("perf script -F tid | grep -c .").out.trim().parse().unwrap();
+            their_bytes.push(bytes(&lab.path("perf.data")) / samples);
+        }
+        for (what, ours, theirs) in
+            [("ms of CPU", our_cpu, their_cpu), ("bytes a sample", our_bytes, their_bytes)]
+        {
+            println!(
+                "  uid {}: {} against {} {what}, {}×",
+                lab.uid,
+                spread(&ours, 1),
+                spread(&theirs, 1),
+                ratios(&ours, &theirs, 3)
+            );
+        }
+    });
+}
+
+pub fn slowdown() {
+    const ROUNDS: usize = 41;
+    let lab = Lab::new();
+    let bare = || {
+        let mut job = lab.spawn(&format!("exec {}", host("treadmill")));
+        job.expect("ready");
+        job
+    };
+    let (mut alone, mut under_perf, mut ours) =
+        (bare(), bare(), lab.run(&format!("-- {}", host("treadmill"))));
+    let mut perf = Controlled::attach(&lab, &perf::whole_stacks(&lab, 32 << 10), under_perf.pid);
+    let time = |job: &mut Job| job.ask("").parse::<f64>().unwrap();
+    let cases = [
+        "the job alone, again",
+        "an idle agent",
+        "a window of counters",
+        "a window at 999 Hz",
+        "perf at 999 Hz",
+    ];
+    let mut percents = cases.map(|_| Vec::new());
+    for round in 0..ROUNDS {
+        // In a turning order, so that no case always follows the same one.
+        for case in (0..cases.len()).map(|case| (case + round) % cases.len()) {
+            let base = time(&mut alone);
+            let taken = match case {
+                0 => time(&mut alone),
+                1 => time(&mut ours),
+                2 | 3 => {
+                    lab.start(if case == 2 { "-F 0" } else { "" });
+                    (time(&mut ours), lab.stop()).0
+                }
+                _ => {
+                    perf.tell("enable");
+                    (time(&mut under_perf), perf.tell("disable")).0
+                }
+            };
+            percents[case].push(100.0 * (taken / base - 1.0));
+        }
+    }
+    for (case, percents) in cases.iter().zip(percents) {
+        let [low, median, high] = [0.25, 0.5, 0.75].map(|share| quantile(&percents, share));
+        println!("  {case}: {median:+.1}% (quartiles {low:+.1} and {high:+.1})");
+    }
+}
+
+pub fn unarmed() {
+    for threads in [1, 100, 1000] {
+        let lab = own_lab();
+        let mut job = lab.spawn(&format!("ulimit -n 1024; exec perftap run -- {}", host("worker")));
+        job.expect("ready");
+        job.have_done(&format!("threads {}", threads - 1));
+        let mut session = Session::open(&lab.session).unwrap();
+        let time = |start: &mut dyn FnMut()| {
+            sleep(Duration::from_millis(300));
+            (milliseconds(start), lab.stop()).0
+        };
+        let round = |_| {
+            (
+                time(&mut || _ = session.start(&Options::new()).unwrap()),
+                time(&mut || drop(lab.sh("exec perftap start"))),
+            )
+        };
+        let (call, command): (Vec<f64>, Vec<f64>) = (0..11).map(round).unzip();
+        println!(
+            "  {threads} threads: the call takes {} ms, and the whole command {}",
+            spread(&call, 1),
+            spread(&command, 1)
+        );
+    }
+}
+
+pub fn loss() {
+    let lab = Lab::new();
+    let mut job = lab.spawn(&format!("ulimit -l 8192; exec perftap run -- {}", host("worker")));
+    job.expect("ready");
+    job.have_done(&format!("spin {}", 16 * cpus()));
+    let round = |_| {
+        let window = lab.window("record --json --for 5s");
+        let lost = window["samples"]["lost"].as_f64().unwrap();
+        100.0 * lost / (lost + window.samples() as f64)
+    };
+    println!("  {} % of the samples are lost", spread((0..5).map(round), 3));
+}

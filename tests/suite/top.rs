@@ -1,0 +1,92 @@
+//! `top`, in a real terminal.
+
+use perftap_tests::*;
+
+/// A tmux of the lab's own, whose one pane runs `perftap top` and then says how that ended.
+struct Terminal<'a>(&'a Lab);
+
+impl<'a> Terminal<'a> {
+    fn open(lab: &'a Lab) -> Option<Self> {
+        have_program("tmux").then(|| {
+            let terminal = Self(lab);
+            terminal
+                .tmux("-f /dev/null new-session -d -x 100 -y 30 'perftap top; echo ended with $?; exec cat'");
+            terminal
+        })
+    }
+
+    fn tmux(&self, arguments: &str) -> String {
+        self.0.sh(&format!("SHELL=/bin/sh LC_ALL=C.UTF-8 tmux -S tmux.sock {arguments}")).out
+    }
+
+    fn press(&self, keys: &str) {
+        self.tmux(&format!("send-keys {keys}"));
+    }
+
+    /// Waits until the screen has all of `phrases`.
+    #[track_caller]
+    fn shows(&self, phrases: &[&str]) -> String {
+        until(&format!("the screen has {phrases:?}"), || {
+            Some(self.tmux("capture-pane -p"))
+                .filter(|screen| phrases.iter().all(|phrase| screen.contains(phrase)))
+        })
+    }
+}
+
+impl Drop for Terminal<'_> {
+    fn drop(&mut self) {
+        eprintln!(
+            "{}",
+            self.0.try_to("tmux -S tmux.sock capture-pane -p; tmux -S tmux.sock kill-server").out
+        );
+    }
+}
+
+#[test]
+fn keys_take_label_and_compare_windows() {
+    let lab = Lab::new();
+    let mut job = lab.worker("");
+    let Some(terminal) = Terminal::open(&lab) else { return };
+    terminal.shows(&[&lab.session, "idle", "Space opens a window"]);
+    for (number, work) in [(1, "split 1000"), (2, "tilt 1000")] {
+        terminal.press("Space");
+        lab.wait_for_state("measuring");
+        job.have_done(work);
+        terminal.shows(&[&format!("Window {number}: open"), "task-clock", "heavy", "light"]);
+        terminal.press("Space");
+        terminal.shows(&[&format!("Window {number}: closed")]);
+    }
+    terminal.press("l s l o x BSpace w Enter");
+    terminal.shows(&["Window 2 \"slow\": closed"]);
+    terminal.press("d");
+    terminal.shows(&["shares have changed", "heavy"]);
+
+    terminal.press("Space");
+    lab.wait_for_state("measuring");
+    terminal.press("q");
+    terminal.shows(&["closed window 3", "ended with 0"]);
+    lab.report().iter().for_each(Window::assert_complete);
+    assert_eq!(lab.window("report --json -w slow")["index"], 2);
+}
+
+#[test]
+fn it_outlasts_any_size_and_the_job() {
+    let lab = Lab::new();
+    let mut job = lab.worker("--start");
+    job.have_done("split 300");
+    let Some(terminal) = Terminal::open(&lab) else { return };
+    terminal.shows(&["heavy"]);
+    for (columns, lines, phrase) in [(1, 1, ""), (12, 4, "space"), (45, 16, "heavy"), (200, 60, "q quit")] {
+        terminal.tmux(&format!("resize-window -x {columns} -y {lines}"));
+        terminal.shows(&[phrase]);
+    }
+    assert_eq!(job.finish().status, 0);
+    terminal.shows(&["its job has ended", "Window 1: closed", "heavy"]);
+    terminal.press("C-c");
+    assert!(!terminal.shows(&["ended with 0"]).contains("heavy"), "the screen is given back");
+}
+
+#[test]
+fn it_refuses_a_pipe() {
+    Lab::new().fails("perftap top", 2, &["needs a terminal"]);
+}

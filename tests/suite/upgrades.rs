@@ -1,0 +1,67 @@
+//! Recordings and jobs outlive the perftap that began them.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use perftap_tests::*;
+use serde_json::Value;
+
+/// A later version may add fields, and word its warnings anew.
+#[track_caller]
+fn assert_keeps(now: &Value, then: &Value, at: &str) {
+    match then {
+        Value::Object(fields) => {
+            fields.iter().for_each(|(name, then)| assert_keeps(&now[name], then, &format!("{at}.{name}")));
+        }
+        Value::Array(items) => {
+            assert_eq!(now.as_array().map(Vec::len), Some(items.len()), "{at}");
+            let kept = items.iter().enumerate().filter(|_| !at.ends_with(".warnings"));
+            kept.for_each(|(index, then)| assert_keeps(&now[index], then, &format!("{at}[{index}]")));
+        }
+        _ => assert_eq!(now, then, "{at}"),
+    }
+}
+
+/// `tests/recordings/README.md` says what these hold.
+#[test]
+fn a_recording_of_every_released_format_opens_whole() {
+    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let released = repository().join("tests/recordings/format-1");
+    lab.sh(&format!("cp -r '{}' old", released.display()));
+    let then = serde_json::from_slice(&fs::read(released.join("report.json")).unwrap()).unwrap();
+    let now = lab.json("perftap report old --json");
+    assert_keeps(&now, &then, "report");
+    Window::all(&now).iter().for_each(Window::assert_complete);
+    for view in
+        ["diff old 1 2", "report old --html -", "export old --format folded", "export old --format perfetto"]
+    {
+        assert_says(&lab.sh(&format!("perftap {view}")).out, &["heavy"]);
+    }
+}
+
+/// The job is held still, so that its board stays as another version would have it.
+#[test]
+fn a_controller_and_a_job_of_different_protocols_say_so_and_harm_nothing() {
+    let lab = Lab::new();
+    let mut job = lab.worker("--start");
+    let board = File::options().write(true).open(lab.board()).unwrap();
+    let set_version = |version: u32| board.write_all_at(&version.to_ne_bytes(), 8).unwrap();
+    job.while_suspended(|| {
+        set_version(2);
+        let both = ["control protocol 2", "this perftap speaks 1"];
+        let remedy = [&both[..], &["use the perftap that launched the job"]].concat();
+        for verb in ["status", "start", "stop", "exit", "record --for 1s"] {
+            lab.fails(&format!("perftap {verb}"), 1, &remedy);
+        }
+        lab.fails("env -u PERFTAP_SESSION perftap ls", 0, &[&[&*lab.session], &both[..]].concat());
+        assert_eq!(lab.fails("perftap run -- echo unharmed", 0, &both).out, "unharmed\n");
+        assert_eq!(
+            lab.sh("LD_PRELOAD=$(perftap lib-path) PERFTAP_LOG=log /bin/echo unharmed").out,
+            "unharmed\n"
+        );
+        assert_says(&lab.sh("cat log").out, &both);
+        set_version(1);
+    });
+    job.have_done("touch 5000");
+    assert_near(lab.stop().count("page-faults"), 5000, 0.01);
+}
