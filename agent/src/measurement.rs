@@ -14,7 +14,7 @@ use perftap_common::recording::frame::{Begin, ClockOffset, Frame};
 use perftap_common::spec::Spec;
 
 use crate::collect::tree::Tree;
-use crate::collect::{Collector, Prepared, per_cpu};
+use crate::collect::{Collector, per_cpu};
 use crate::cpu_claim::CpuClaim;
 use crate::kernel::Kernel;
 use crate::poller::Poller;
@@ -24,51 +24,40 @@ use crate::regions::survey::Panel;
 /// How often the threads' logs of their regions are read, in milliseconds. They last three times that.
 const READ_REGIONS_EVERY: u8 = 10;
 
-/// A measurement whose events are all open, and which has not begun.
-pub struct Ready {
-    kernel: &'static dyn Kernel,
-    spec: Spec,
-    pub prepared: Prepared,
-    claim: Option<CpuClaim>,
-}
-
 /// The agent that measures.
 pub struct Owner<'a> {
+    pub kernel: &'static dyn Kernel,
     pub session: &'a SessionName,
     pub slot: &'a Slot,
-    /// `None` to leave regions alone.
-    pub regions: Option<&'a desk::Shared>,
     /// Its thread that is not the measurement's own.
     pub helper: Option<Tid>,
 }
 
-impl Ready {
-    /// Fails only if whole CPUs cannot be had.
-    pub fn new(
-        kernel: &'static dyn Kernel,
-        tree: Tree,
-        spec: &Spec,
-        session: &SessionName,
-    ) -> Result<Self, String> {
-        let (prepared, claim) = match &spec.cpus {
-            None => (Prepared::for_tree(kernel, tree, spec), None),
+pub struct Measurement {
+    kernel: &'static dyn Kernel,
+    /// With no window's number or label, and until it has begun no time or counters either.
+    pub begin: Begin,
+    rank: Option<Rank>,
+    pub start_ns: u64,
+    // Before the instruments, so that the thread ends before the rings that it polls.
+    drain: Option<Poller>,
+    instruments: Arc<Mutex<Instruments>>,
+    claim: Option<CpuClaim>,
+}
+
+impl Measurement {
+    /// Opens all the events. Fails only if whole CPUs cannot be had.
+    pub fn open(owner: &Owner<'_>, tree: Tree, spec: &Spec, is_armed: bool) -> Result<Self, String> {
+        let kernel = owner.kernel;
+        let (mut collector, claim) = match &spec.cpus {
+            None => (Collector::for_tree(kernel, tree, spec, is_armed), None),
             Some(wanted) => {
                 let cpus = per_cpu::resolve(kernel, wanted)?;
-                let claim = CpuClaim::take(kernel, &cpus, session)?;
-                (Prepared::for_cpus(kernel, cpus, spec)?, Some(claim))
+                let claim = CpuClaim::take(kernel, &cpus, owner.session)?;
+                (Collector::for_cpus(kernel, cpus, spec)?, Some(claim))
             }
         };
-        Ok(Self { kernel, spec: spec.clone(), prepared, claim })
-    }
-
-    /// Begins now, or at an instant that is moments away.
-    pub fn begin(self, at_ns: Option<u64>, owner: &Owner<'_>) -> Measurement {
-        let Self { kernel, spec, prepared, claim } = self;
-        let collector = prepared.go(at_ns, owner.helper);
-        let regions = owner.regions.filter(|_| claim.is_none()).map(Arc::clone);
-        if let Some(regions) = &regions {
-            regions.lock().begin_survey(Panel::new(kernel, collector.plan()), collector.start_ns);
-        }
+        owner.helper.into_iter().for_each(|helper| collector.enlist(helper));
         let begin = Begin {
             session: owner.session.to_string(),
             window: WindowNumber(0),
@@ -77,33 +66,41 @@ impl Ready {
             process: owner.slot.process,
             writer: ProcessId::current().unwrap_or(owner.slot.process),
             rank: owner.slot.rank.map(|rank| rank.number),
-            start_unix_ns: collector.start_unix_ns,
+            start_unix_ns: 0,
             joined_late: false,
-            counters: collector.counters(),
+            counters: Vec::new(),
             sampling: collector.sampling(),
-            metrics: spec.metrics,
+            metrics: spec.metrics.clone(),
             is_per_cpu: claim.is_some(),
-            start_span_ns: collector.start_span_ns,
+            start_span_ns: 0,
         };
-        let (start_ns, rank) = (collector.start_ns, owner.slot.rank);
-        let instruments = Arc::new(Mutex::new(Instruments { collector, regions }));
+        let instruments = Arc::new(Mutex::new(Instruments { collector, regions: None }));
         // With no thread to spare the rings are drained at each flush, and what that loses is reported.
-        Measurement { begin, rank, start_ns, _drain: start_draining(&instruments), instruments, claim }
+        let drain = start_draining(&instruments);
+        Ok(Self { kernel, begin, rank: owner.slot.rank, start_ns: 0, drain, instruments, claim })
     }
-}
 
-pub struct Measurement {
-    /// With no window's number or label yet.
-    pub begin: Begin,
-    rank: Option<Rank>,
-    pub start_ns: u64,
-    // Before the instruments, so that the thread ends before the rings that it polls.
-    _drain: Option<Poller>,
-    instruments: Arc<Mutex<Instruments>>,
-    claim: Option<CpuClaim>,
-}
+    /// Begins now, or at an instant that is moments away. With no `regions` those are left alone.
+    pub fn go(&mut self, at_ns: Option<u64>, regions: Option<&desk::Shared>) {
+        let instruments = &mut *self.instruments.lock();
+        let collector = &mut instruments.collector;
+        collector.go(at_ns);
+        instruments.regions = regions.filter(|_| self.claim.is_none()).map(Arc::clone);
+        if let Some(regions) = &instruments.regions {
+            regions.lock().begin_survey(Panel::new(self.kernel, collector.plan()), collector.start_ns);
+        }
+        (self.start_ns, self.begin.counters) = (collector.start_ns, collector.counters());
+        (self.begin.start_unix_ns, self.begin.start_span_ns) =
+            (collector.start_unix_ns, collector.start_span_ns);
+    }
 
-impl Measurement {
+    /// Does what was left until the start had been answered.
+    pub fn settle_in(&self) {
+        self.with_collector(Collector::settle_in);
+        // It may have regions to read from now on.
+        self.drain.iter().for_each(Poller::nudge);
+    }
+
     /// The frames that a file begins with.
     pub fn heading(&self, begin: Begin, clock: Option<ClockOffset>, cause: Option<String>) -> Vec<Frame> {
         let rank = self.rank.map(|rank| Frame::Ranks(vec![(begin.process.pid, rank)]));

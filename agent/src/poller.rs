@@ -1,6 +1,7 @@
 //! A thread that does something whenever one of some descriptors becomes readable.
 
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
@@ -17,8 +18,14 @@ use crate::kernel::current_tid;
 pub struct Poller {
     pub tid: Tid,
     process: Pid,
-    stop: Arc<EventFd>,
+    bell: Arc<Bell>,
     thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Debug)]
+struct Bell {
+    event: EventFd,
+    is_the_end: AtomicBool,
 }
 
 impl Poller {
@@ -31,35 +38,43 @@ impl Poller {
         descriptors: Vec<RawFd>,
         mut serve: impl FnMut() -> PollTimeout + Send + 'static,
     ) -> std::io::Result<Self> {
-        let stop = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
-        let (stopped, (report, started)) = (Arc::clone(&stop), mpsc::channel());
+        let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
+        let bell = Arc::new(Bell { event, is_the_end: false.into() });
+        let (heard, (report, started)) = (Arc::clone(&bell), mpsc::channel());
         let thread = guest::spawn(move || {
             let _ = report.send(current_tid());
             // SAFETY: the caller keeps them open.
             let watched = descriptors.iter().map(|fd| unsafe { BorrowedFd::borrow_raw(*fd) });
-            let all = [stopped.as_fd()].into_iter().chain(watched);
+            let all = [heard.event.as_fd()].into_iter().chain(watched);
             let mut waits: Vec<PollFd<'_>> = all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
             let is_gone = |wait: &PollFd<'_>| {
                 wait.revents()
                     .is_some_and(|events| events.intersects(PollFlags::POLLHUP | PollFlags::POLLNVAL))
             };
             while matches!(poll(&mut waits, serve()), Ok(_) | Err(Errno::EINTR))
-                && waits[0].any() != Some(true)
+                && (waits[0].any() != Some(true) || heard.event.read().is_ok())
+                && !heard.is_the_end.load(Ordering::SeqCst)
                 && !waits.iter().any(is_gone)
             {}
         })?;
         let tid = started.recv().map_err(std::io::Error::other)?;
-        Ok(Self { tid, process: Pid::current(), stop, thread: Some(thread) })
+        Ok(Self { tid, process: Pid::current(), bell, thread: Some(thread) })
+    }
+
+    /// Has `serve` run now.
+    pub fn nudge(&self) {
+        let _ = self.bell.event.write(1);
     }
 }
 
 impl Drop for Poller {
     fn drop(&mut self) {
+        self.bell.is_the_end.store(true, Ordering::SeqCst);
         match self.thread.take() {
             // A forked child has no such thread.
             thread if self.process != Pid::current() => std::mem::forget(thread),
             // What a panic there has cost is reported by whoever misses it.
-            Some(thread) if self.stop.write(1).is_ok() => drop(thread.join()),
+            Some(thread) if self.bell.event.write(1).is_ok() => drop(thread.join()),
             _ => {}
         }
     }

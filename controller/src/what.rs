@@ -91,7 +91,9 @@ impl What {
             None if self.events.is_empty() => Vec::new(),
             None => vendor::catalog().sets(&self.events.join(",")).map_err(|error| error.to_string())?,
         };
-        if let (Some(wanted), Some(online)) = (self.cpus(), online_cpus()) {
+        if let Some(wanted) = self.cpus()
+            && let Some(online) = online_cpus()
+        {
             wanted.among(&online)?;
         }
         let mut changes = Changes {

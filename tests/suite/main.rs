@@ -19,6 +19,7 @@ mod metrics;
 mod mishaps;
 mod names;
 mod others;
+mod page;
 mod per_cpu;
 mod real_programs;
 mod recording;

@@ -37,6 +37,35 @@ fn an_armed_window_counts_only_from_its_start() {
 }
 
 #[test]
+fn what_changes_while_a_job_is_armed_is_known_at_its_start() {
+    each_user(|lab| {
+        let mut job = lab.worker("");
+        let plugin = compile("plugin.c", "cc -shared -fPIC", "");
+        for (options, changes) in
+            [("-F 0 -e page-faults", ["child", "write 3"]), ("", ["name armed", &format!("load {plugin}")])]
+        {
+            lab.sh(&format!("perftap arm {options}"));
+            job.have_all_done(&changes);
+            job.have_done("touch-everywhere 5000");
+            lab.start("");
+            job.have_all_done(&["write 2", if options.is_empty() { "call 200" } else { "nap 1" }]);
+            let window = lab.stop();
+            assert_near(window.count("write-bytes"), 2 << 20, 0.001);
+            assert!(window.count("page-faults") < 500, "{}", window["counters"]);
+            assert!(!options.is_empty() || window.share_under("entry") > 0.8, "{}", window["functions"]);
+        }
+        assert_eq!(lab.report()[1]["processes"][0]["threads"][0]["name"], "armed");
+    });
+}
+
+#[test]
+fn a_condition_on_blocked_time_needs_no_other_option() {
+    let lab = Lab::new();
+    let _job = lab.worker("");
+    lab.window("record --json --when 'blocked-time > 0.5e9' --for 10ms").assert_complete();
+}
+
+#[test]
 fn a_window_opens_at_its_time_with_no_controller() {
     let lab = Lab::new();
     let _job = lab.worker("");

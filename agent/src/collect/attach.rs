@@ -14,7 +14,7 @@ use perftap_common::process::{Pid, ProcessId, Stat, Tid};
 use perftap_common::recording::frame::{Missing, MissingStatus};
 
 use super::plan::Plan;
-use super::shelf::{Key, Shelf};
+use super::shelf::{Role, Shelf};
 use super::streams::{Kind, Streams};
 use super::tree::{Listing, Tree, read_thread_stat};
 use crate::guest::THREAD_NAME;
@@ -124,8 +124,8 @@ impl Attacher<'_> {
 
     fn open_thread(&self, attached: &mut Attached, thread: usize, with_streams: bool) {
         let Founder { pid, tid, .. } = attached.founders[thread];
-        let mut keep = |part: Part, key: Option<Key>, event: nix::Result<OwnedFd>| {
-            match event.and_then(|event| attached.shelf.put(key, event)) {
+        let mut keep = |part: Part, role: Role, event: nix::Result<OwnedFd>| {
+            match event.and_then(|event| attached.shelf.put(role, event)) {
                 // A thread that has ended does nothing in the window.
                 Ok(()) | Err(Errno::ESRCH) => {}
                 Err(Errno::EACCES | Errno::EPERM) if pid != self.tree.root.pid => {
@@ -135,7 +135,7 @@ impl Attacher<'_> {
             }
         };
         for (counter, event) in self.plan.open_counters(self.kernel, tid, None) {
-            keep(Part::Counter(counter), Some((thread, counter)), event);
+            keep(Part::Counter(counter), Role::Counter((thread, counter)), event);
         }
         let tracker = attr::tracker(self.plan.needs_profiler(), self.plan.needs_switch_records());
         for stream in self.streams.iter().filter(|_| with_streams) {
@@ -147,7 +147,7 @@ impl Attacher<'_> {
             let event = self.kernel.open_event(attr, tid, Some(stream.cpu));
             keep(
                 Part::Streams,
-                None,
+                Role::of(stream.kind),
                 event.and_then(|event| self.kernel.redirect(event.as_fd(), stream.fd()).map(|()| event)),
             );
         }
@@ -155,6 +155,11 @@ impl Attacher<'_> {
 }
 
 impl Attached {
+    /// Whether every thread has all its events.
+    pub fn is_whole(&self) -> bool {
+        self.latecomers + self.unwatched + self.refused.len() + self.failures.len() == 0
+    }
+
     /// Writes what could not be opened into the plan. A sum that lacks some threads would be a
     /// wrong number, so such a counter is withdrawn whole.
     pub fn report_to(&self, kernel: &dyn Kernel, plan: &mut Plan) {

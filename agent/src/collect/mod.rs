@@ -10,6 +10,7 @@ mod off_cpu;
 pub mod per_cpu;
 pub mod plan;
 mod prepare;
+mod proc_files;
 mod profiler;
 mod ranks;
 pub mod record;
@@ -38,7 +39,7 @@ use self::attach::Founder;
 use self::cpus::Watched;
 use self::off_cpu::OffCpu;
 use self::plan::Plan;
-pub use self::prepare::Prepared;
+use self::prepare::Standby;
 use self::profiler::Profiler;
 use self::ranks::Ranks;
 use self::record::{Record, Task};
@@ -63,10 +64,12 @@ pub struct Sampled {
 
 pub struct Collector {
     kernel: &'static dyn Kernel,
+    /// The end of time until the window has begun.
     pub start_ns: u64,
     pub start_unix_ns: u64,
     pub start_span_ns: u64,
     plan: Plan,
+    standby: Standby,
     watched: Watched,
     shelf: Shelf,
     /// The threads that were there at the start; none in a per-CPU window.
@@ -130,6 +133,7 @@ impl Collector {
 
     fn drain_until(&mut self, horizon_ns: u64) {
         let Self {
+            standby,
             streams,
             profiler,
             switches,
@@ -147,8 +151,8 @@ impl Collector {
             (Kind::Samples, Item::Record(Record::Lost(count))) => *lost_samples += count,
             (Kind::Samples, Item::Record(Record::Throttled)) => *was_throttled = true,
             (Kind::Departures, Item::Record(Record::Sample(sample))) => {
-                if let Some((off_cpu, site)) =
-                    off_cpu.as_mut().zip(profiler.as_mut().and_then(|p| p.site(&sample, &origin)))
+                if let Some((off_cpu, profiler)) = off_cpu.as_mut().zip(profiler.as_mut())
+                    && let Some(site) = profiler.site(&sample, &origin)
                 {
                     off_cpu.leaves_at(sample.task.tid, site);
                 }
@@ -156,6 +160,7 @@ impl Collector {
             (Kind::Departures, Item::Record(Record::Lost(count))) => *lost_departures += count,
             (Kind::Samples | Kind::Departures, _) => {}
             (Kind::Tracker, Item::Record(record)) => {
+                standby.has_changed |= !matches!(record, Record::Switched { .. } | Record::Mapped { .. });
                 switches.iter_mut().for_each(|s| s.note(&record, origin.cpu, origin.time_ns >= *start_ns));
                 profiler.iter_mut().for_each(|profiler| profiler.note(&record, origin.time_ns));
                 if let Some((off_cpu, profiler)) = off_cpu.as_mut().zip(profiler.as_mut()) {
@@ -168,6 +173,7 @@ impl Collector {
                 }
             }
             (Kind::Tracker, Item::Gap) => {
+                standby.has_changed = true;
                 switches.iter_mut().for_each(|switches| switches.has_lost_records = true);
                 profiler.iter_mut().for_each(Profiler::forget_code);
             }

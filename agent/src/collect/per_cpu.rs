@@ -8,7 +8,7 @@ use perftap_common::recording::frame::{Counter, Scope, Source, Unit};
 use perftap_common::{clock, cpus, metric};
 
 use super::plan::Plan;
-use super::shelf::Shelf;
+use super::shelf::{Role, Shelf};
 use super::streams::{Kind, Streams};
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{EVERY_THREAD, Kernel, attr};
@@ -35,7 +35,7 @@ pub fn open(
     for (row, cpu) in cpus.iter().enumerate() {
         for (counter, event) in plan.open_counters(kernel, EVERY_THREAD, Some(*cpu)) {
             let planned = &plan.counters[counter];
-            let put = event.and_then(|event| shelf.put(Some((row, counter)), event));
+            let put = event.and_then(|event| shelf.put(Role::Counter((row, counter)), event));
             put.map_err(|errno| fail(*cpu, &planned.counter.name, planned.code, errno))?;
         }
     }
@@ -47,7 +47,7 @@ pub fn open(
         let Some(attr) = attr else { continue };
         let event = kernel.open_event(attr, EVERY_THREAD, Some(stream.cpu));
         let put = event.and_then(|event| {
-            kernel.redirect(event.as_fd(), stream.fd()).and_then(|()| shelf.put(None, event))
+            kernel.redirect(event.as_fd(), stream.fd()).and_then(|()| shelf.put(Role::of(stream.kind), event))
         });
         put.map_err(|errno| fail(stream.cpu, "sampling", sampler.code, errno))?;
     }
@@ -58,14 +58,18 @@ pub fn open(
 /// how busy a CPU was.
 pub struct Meter {
     kernel: &'static dyn Kernel,
+    cpus: BTreeSet<u32>,
     before: BTreeMap<u32, [u64; 2]>,
 }
 
 impl Meter {
-    pub fn start(kernel: &'static dyn Kernel, cpus: &BTreeSet<u32>) -> Self {
-        let mut before = ticks(kernel);
-        before.retain(|cpu, _| cpus.contains(cpu));
-        Self { kernel, before }
+    pub fn new(kernel: &'static dyn Kernel, cpus: BTreeSet<u32>) -> Self {
+        Self { kernel, cpus, before: BTreeMap::new() }
+    }
+
+    pub fn start(&mut self) {
+        self.before = ticks(self.kernel);
+        self.before.retain(|cpu, _| self.cpus.contains(cpu));
     }
 
     pub fn counters() -> Vec<Counter> {

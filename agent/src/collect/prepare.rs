@@ -1,7 +1,6 @@
-//! Opens a window's events, and begins it.
+//! Opens a window's events, holds them ready, and begins it.
 
 use std::collections::{BTreeSet, HashMap};
-
 use std::time::Duration;
 
 use perftap_common::clock;
@@ -26,56 +25,46 @@ use crate::kernel::Kernel;
 /// After an agreed instant we keep off the CPU for this long, since other agents need it for theirs.
 const COURTESY: Duration = Duration::from_millis(2);
 
-enum Subject {
-    Tree(Tree, Listing),
-    Cpus(BTreeSet<u32>),
-}
-
-/// A window whose events are all open, and which has not begun.
-pub struct Prepared {
-    kernel: &'static dyn Kernel,
-    subject: Subject,
-    plan: Plan,
-    watched: Watched,
-    shelf: Shelf,
-    founders: Vec<Founder>,
-    streams: Streams,
+/// What is known of the job before a window begins.
+#[derive(Default)]
+pub(super) struct Standby {
+    listing: Listing,
     is_held: bool,
+    /// Whether a tracker on every thread tells us of each change, so that a start need not look.
+    is_tracked: bool,
+    pub has_changed: bool,
 }
 
 fn open_streams(kernel: &dyn Kernel, cpus: &[u32], plan: &mut Plan) -> Streams {
-    let streams = Streams::open(
-        kernel,
-        cpus,
-        &plan.samplers().map(|(kind, opener)| (kind, opener.attr())).collect::<Vec<_>>(),
-    );
+    let samplers: Vec<_> = plan.samplers().map(|(kind, opener)| (kind, opener.attr())).collect();
+    let streams = Streams::open(kernel, cpus, &samplers);
     streams.inspect_err(|missing| plan.lose_streams(missing)).unwrap_or_default()
 }
 
-impl Prepared {
+impl Collector {
     /// Never fails: what cannot be measured is said in the window.
-    pub fn for_tree(kernel: &'static dyn Kernel, tree: Tree, spec: &Spec) -> Self {
+    pub fn for_tree(kernel: &'static dyn Kernel, tree: Tree, spec: &Spec, is_armed: bool) -> Self {
         let mut plan = Plan::new(kernel, spec, None);
         let roots = tree.roots(kernel);
         let listing = tree.list(kernel, &roots);
-        let needs_rings = plan.sampler.is_some() || plan.needs_switch_records();
+        let needs_rings = plan.sampler.is_some() || plan.needs_switch_records() || is_armed;
         let watched = if needs_rings { cpus::choose(kernel, listing.threads()) } else { Watched::default() };
         let mut streams = open_streams(kernel, &watched.cpus, &mut plan);
         let attached = Attacher { kernel, tree: &tree, roots: &roots, plan: &plan, streams: &mut streams }
             .attach(listing);
         attached.report_to(kernel, &mut plan);
         plan.trials.clear();
-        let subject = Subject::Tree(tree, attached.listing);
-        Self {
-            kernel,
-            subject,
-            plan,
-            watched,
-            shelf: attached.shelf,
+        let is_tracked = attached.is_whole() && streams.iter().len() > 0 && !watched.is_narrowed;
+        let figures = Figures::Tree(Box::new(usage::Meter::new(kernel, tree)));
+        let mut collector = Self {
+            standby: Standby { listing: attached.listing, is_tracked, ..Standby::default() },
+            scopes: attached.founders.iter().map(|founder| Scope::Thread(founder.pid, founder.tid)).collect(),
             founders: attached.founders,
-            streams,
-            is_held: false,
-        }
+            watched,
+            ..Self::new(kernel, plan, attached.shelf, streams, figures)
+        };
+        collector.get_to_know_the_job();
+        collector
     }
 
     /// Fails, with nothing left open, if the CPUs do not all take the same events.
@@ -84,115 +73,147 @@ impl Prepared {
         // They would take the very registers that the real events need.
         plan.trials.clear();
         let sampled: Vec<u32> = cpus.iter().copied().filter(|_| plan.sampler.is_some()).collect();
-        let streams = open_streams(kernel, &sampled, &mut plan);
+        let mut streams = open_streams(kernel, &sampled, &mut plan);
         let shelf = per_cpu::open(kernel, &cpus, &plan, &streams)?;
-        Ok(Self {
+        streams.discard(|_| true);
+        let scopes = cpus.iter().copied().map(Scope::Cpu).collect();
+        let figures = Figures::Cpus(per_cpu::Meter::new(kernel, cpus));
+        let mut collector = Self { scopes, ..Self::new(kernel, plan, shelf, streams, figures) };
+        collector.get_to_know_the_job();
+        Ok(collector)
+    }
+
+    fn new(
+        kernel: &'static dyn Kernel,
+        plan: Plan,
+        shelf: Shelf,
+        streams: Streams,
+        figures: Figures,
+    ) -> Self {
+        Self {
             kernel,
-            subject: Subject::Cpus(cpus),
+            start_ns: u64::MAX,
+            start_unix_ns: 0,
+            start_span_ns: 0,
             plan,
+            standby: Standby::default(),
             watched: Watched::default(),
+            helpers: shelf.keeper_threads().collect(),
             shelf,
             founders: Vec::new(),
+            scopes: Vec::new(),
             streams,
-            is_held: false,
-        })
+            profiler: None,
+            switches: None,
+            off_cpu: None,
+            lost_departures: 0,
+            ranks: Ranks::default(),
+            figures,
+            baseline: HashMap::new(),
+            written: HashMap::new(),
+            drained_until_ns: 0,
+            lost_samples: 0,
+            agent_cpu_before_ns: 0,
+            was_throttled: false,
+            has_named_founders: false,
+        }
+    }
+
+    /// Reads the state that the tracker's records then keep up to date.
+    fn get_to_know_the_job(&mut self) {
+        let processes = || match &self.figures {
+            Figures::Tree(_) => {
+                self.standby.listing.processes.iter().map(|process| process.stat.id.pid).collect()
+            }
+            Figures::Cpus(_) => self.kernel.list("/proc").unwrap_or_default().into_iter().map(Pid).collect(),
+        };
+        self.profiler =
+            self.plan.needs_profiler().then(|| Profiler::new(self.kernel, processes(), &self.founders));
+        self.switches = self.plan.needs_switch_records().then(|| Switches::new(&self.founders));
     }
 
     /// For a wait before the start: nothing is sampled until then.
     pub fn hold(&mut self) {
-        if !std::mem::replace(&mut self.is_held, true) {
-            self.shelf.switch_streams(false);
+        if !std::mem::replace(&mut self.standby.is_held, true) {
+            self.shelf.switch_samplers(false);
+            // A rehearsal, which leaves its files open.
+            self.start_figures();
         }
     }
 
-    /// Whether threads have come or gone since the events were opened.
-    pub fn is_stale(&self) -> bool {
-        let Subject::Tree(tree, listing) = &self.subject else { return false };
-        let agents: Vec<Tid> = self.shelf.keeper_threads().collect();
-        let threads = |listing: &Listing| {
-            listing.threads().filter(|(_, tid)| !agents.contains(tid)).collect::<BTreeSet<_>>()
+    /// Catches up with a job that has changed while we wait. Returns false if it has other threads
+    /// than those that the events were opened on.
+    pub fn look_again(&mut self) -> bool {
+        self.drain();
+        if self.standby.is_tracked && !std::mem::take(&mut self.standby.has_changed) {
+            return true;
+        }
+        let threads = |listing: &Listing| -> BTreeSet<Tid> {
+            listing.threads().map(|(_, tid)| tid).filter(|tid| !self.helpers.contains(tid)).collect()
         };
-        threads(&tree.list(self.kernel, &tree.roots(self.kernel))) != threads(listing)
+        let listing = match &self.figures {
+            Figures::Tree(meter) => meter.list(),
+            Figures::Cpus(_) => Listing::default(),
+        };
+        let is_the_same = threads(&listing) == threads(&self.standby.listing);
+        self.standby.listing = listing;
+        self.read_founders();
+        self.get_to_know_the_job();
+        is_the_same
+    }
+
+    fn read_founders(&mut self) {
+        for founder in &mut self.founders {
+            read_thread_stat(self.kernel, founder.pid, founder.tid)
+                .into_iter()
+                .for_each(|stat| founder.stat = stat);
+        }
+    }
+
+    fn start_figures(&mut self) {
+        match &mut self.figures {
+            Figures::Tree(meter) => meter.start(&self.standby.listing, &self.helpers),
+            Figures::Cpus(meter) => meter.start(),
+        }
     }
 
     /// Begins the window, now or at `at_ns`. A count is the difference from the baseline read here, and
     /// samples are cut by their time, because enabling or resetting inherited events races with new threads.
-    pub fn go(self, at_ns: Option<u64>, helper: Option<Tid>) -> Collector {
-        let Self { kernel, mut subject, plan, watched, shelf, mut founders, mut streams, is_held } = self;
-        let helpers: Vec<Tid> = shelf.keeper_threads().chain(helper).collect();
-        if is_held {
-            streams.discard(|_| true);
-            shelf.switch_streams(true);
-            if let Subject::Tree(tree, listing) = &mut subject {
-                *listing = tree.list(kernel, &tree.roots(kernel));
-            }
+    pub fn go(&mut self, at_ns: Option<u64>) {
+        if self.standby.is_held {
+            self.look_again();
+            self.shelf.switch_samplers(true);
         }
-        let profiler = plan.needs_profiler().then(|| {
-            let processes = match &subject {
-                Subject::Tree(_, listing) => {
-                    listing.processes.iter().map(|process| process.stat.id.pid).collect()
-                }
-                Subject::Cpus(_) => kernel.list("/proc").unwrap_or_default().into_iter().map(Pid).collect(),
-            };
-            Profiler::new(kernel, processes, &founders)
-        });
-
-        // In steps, so that no ring fills while nobody drains it.
+        // In steps, so that no ring fills while nobody else drains it.
         while let Some(left_ns) = at_ns.and_then(|at_ns| at_ns.checked_sub(clock::monotonic_ns())) {
             std::thread::sleep(Duration::from_nanos(left_ns).min(COURTESY));
-            streams.discard(|kind| kind != Kind::Tracker);
+            self.streams.discard(|kind| kind != Kind::Tracker);
         }
-        streams.discard(|kind| kind != Kind::Tracker);
-        let (start_unix_ns, start_ns) = (clock::unix_ns(), clock::monotonic_ns());
-        let baseline = shelf.read();
-        let start_span_ns = clock::monotonic_ns() - start_ns;
+        self.streams.discard(|kind| kind != Kind::Tracker);
+        (self.start_unix_ns, self.start_ns) = (clock::unix_ns(), clock::monotonic_ns());
+        let baseline = self.shelf.read();
+        self.start_span_ns = clock::monotonic_ns() - self.start_ns;
         at_ns.into_iter().for_each(|_| std::thread::sleep(COURTESY));
 
-        for founder in founders.iter_mut().filter(|_| is_held || plan.is_off_cpu) {
-            read_thread_stat(kernel, founder.pid, founder.tid)
-                .into_iter()
-                .for_each(|stat| founder.stat = stat);
+        self.baseline = baseline.into_iter().filter_map(|(key, count)| Some((key, count.ok()?))).collect();
+        (self.lost_samples, self.lost_departures, self.was_throttled) = (0, 0, false);
+        self.start_figures();
+        if self.plan.is_off_cpu {
+            self.read_founders();
+            let state = |founder: &Founder| {
+                let task = Task { pid: founder.pid, tid: founder.tid };
+                let state = if founder.stat.state == 'R' { State::Running } else { State::Blocked };
+                (task, state, run_delay_ns(self.kernel, task).unwrap_or(0))
+            };
+            self.off_cpu = Some(OffCpu::new(self.start_ns, self.founders.iter().map(state)));
         }
-        let (figures, scopes) = match subject {
-            Subject::Tree(tree, listing) => (
-                Figures::Tree(Box::new(usage::Meter::start(kernel, tree, &listing, &helpers))),
-                founders.iter().map(|founder| Scope::Thread(founder.pid, founder.tid)).collect(),
-            ),
-            Subject::Cpus(cpus) => (
-                Figures::Cpus(per_cpu::Meter::start(kernel, &cpus)),
-                cpus.into_iter().map(Scope::Cpu).collect(),
-            ),
-        };
-        let off_cpu = |founder: &Founder| {
-            let task = Task { pid: founder.pid, tid: founder.tid };
-            let state = if founder.stat.state == 'R' { State::Running } else { State::Blocked };
-            (task, state, run_delay_ns(kernel, task).unwrap_or(0))
-        };
-        Collector {
-            off_cpu: plan.is_off_cpu.then(|| OffCpu::new(start_ns, founders.iter().map(off_cpu))),
-            lost_departures: 0,
-            ranks: Ranks::default(),
-            kernel,
-            start_ns,
-            start_unix_ns,
-            start_span_ns,
-            baseline: baseline.into_iter().filter_map(|(key, count)| Some((key, count.ok()?))).collect(),
-            switches: plan.needs_switch_records().then(|| Switches::new(&founders)),
-            agent_cpu_before_ns: cpu_ns(&helpers),
-            plan,
-            watched,
-            shelf,
-            founders,
-            scopes,
-            streams,
-            profiler,
-            figures,
-            helpers,
-            written: HashMap::new(),
-            drained_until_ns: 0,
-            lost_samples: 0,
-            was_throttled: false,
-            has_named_founders: false,
+        self.agent_cpu_before_ns = cpu_ns(&self.helpers);
+    }
+
+    /// The rest of a start, which the controller need not wait for: threads' times are in ticks.
+    pub fn settle_in(&mut self) {
+        if std::mem::take(&mut self.standby).is_held {
+            self.read_founders();
         }
     }
 }

@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use perftap_common::process::Tid;
 
+use super::streams::Kind;
 use crate::guest;
 use crate::kernel::{Count, Kernel, current_tid};
 
@@ -23,8 +24,20 @@ pub type Key = (usize, usize);
 
 pub type Readings = Vec<(Key, nix::Result<Count>)>;
 
-/// An event with no key is only held open.
-type Held = Vec<(Option<Key>, OwnedFd)>;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Counter(Key),
+    Sampler,
+    Tracker,
+}
+
+impl Role {
+    pub fn of(stream: Kind) -> Self {
+        if stream == Kind::Tracker { Self::Tracker } else { Self::Sampler }
+    }
+}
+
+type Held = Vec<(Role, OwnedFd)>;
 
 pub struct Shelf {
     kernel: &'static dyn Kernel,
@@ -46,8 +59,8 @@ impl Shelf {
         Self { kernel, near: Vec::new(), room, keepers: Vec::new() }
     }
 
-    pub fn put(&mut self, key: Option<Key>, event: OwnedFd) -> nix::Result<()> {
-        self.near.push((key, event));
+    pub fn put(&mut self, role: Role, event: OwnedFd) -> nix::Result<()> {
+        self.near.push((role, event));
         if self.near.len() > self.room && !self.hand_over() {
             self.near.pop();
             return Err(Errno::EMFILE);
@@ -86,8 +99,8 @@ impl Shelf {
         readings
     }
 
-    /// Turns the events that write records on or off. The counters always run.
-    pub fn switch_streams(&self, is_on: bool) {
+    /// The other events always run.
+    pub fn switch_samplers(&self, is_on: bool) {
         self.on_every_table(
             || Order::Switch(is_on),
             || {
@@ -119,12 +132,16 @@ impl Drop for Shelf {
 }
 
 fn read(kernel: &dyn Kernel, held: &Held) -> Readings {
-    held.iter().filter_map(|(key, event)| Some(((*key)?, kernel.read_event(event.as_fd())))).collect()
+    let reading = |(role, event): &(Role, OwnedFd)| match role {
+        Role::Counter(key) => Some((*key, kernel.read_event(event.as_fd()))),
+        _ => None,
+    };
+    held.iter().filter_map(reading).collect()
 }
 
 fn switch(kernel: &dyn Kernel, held: &Held, is_on: bool) {
     // Twice, since a thread that is born meanwhile can copy the old state and be missed.
-    for (_, event) in held.iter().chain(held).filter(|(key, _)| key.is_none()) {
+    for (_, event) in held.iter().chain(held).filter(|(role, _)| *role == Role::Sampler) {
         let _ = if is_on { kernel.enable(event.as_fd()) } else { kernel.disable(event.as_fd()) };
     }
 }

@@ -115,7 +115,9 @@ impl Job {
     fn measure(&self, machine: Machine, spec: &Spec) -> (Collector, &'static Machine) {
         let machine = Box::leak(Box::new(machine));
         let tree = Tree::new(Stat::read(Pid(self.0.id())).unwrap().id, None);
-        (Prepared::for_tree(machine, tree, spec).go(None, None), machine)
+        let mut collector = Collector::for_tree(machine, tree, spec, false);
+        collector.go(None);
+        (collector, machine)
     }
 }
 
@@ -254,8 +256,10 @@ fn an_event_of_one_kind_of_core_is_not_stretched_over_the_other() {
 
 fn on_cpus(machine: Machine, events: &str) -> Result<Collector, String> {
     let machine = Box::leak(Box::new(machine));
-    Ok(Prepared::for_cpus(machine, per_cpu::resolve(machine, &Cpus::Online)?, &counting(events))?
-        .go(None, None))
+    let mut collector =
+        Collector::for_cpus(machine, per_cpu::resolve(machine, &Cpus::Online)?, &counting(events))?;
+    collector.go(None);
+    Ok(collector)
 }
 
 #[test]

@@ -13,7 +13,8 @@ use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Scope, S
 
 use super::attach::Founder;
 use super::ledger::{Ledger, Look, Usage};
-use super::tree::{Listing, Tree, read_stat, read_thread_stat};
+use super::proc_files::ProcFiles;
+use super::tree::{Listing, Tree, read_thread_stat};
 use crate::kernel::{Kernel, current_tid, page_bytes};
 
 /// The [`FIGURES`] are those of a [`Usage`], and then the most memory that was seen resident.
@@ -39,6 +40,7 @@ pub struct Meter {
     ledger: Ledger,
     /// Held open, because a process that has ended or changed user no longer lets it be opened.
     root_io: io::Result<File>,
+    files: ProcFiles,
     /// Processes whose I/O we could not read at the start, and so cannot tell the growth of.
     without_io: HashSet<ProcessId>,
     /// What each row held when the tree as a whole held the most.
@@ -48,25 +50,33 @@ pub struct Meter {
 }
 
 impl Meter {
-    /// `own` is the agent's other threads, whose use is taken off the process that they are in.
-    pub fn start(kernel: &'static dyn Kernel, tree: Tree, listing: &Listing, own: &[Tid]) -> Self {
-        let mut meter = Self {
+    pub fn new(kernel: &'static dyn Kernel, tree: Tree) -> Self {
+        Self {
             kernel,
             ledger: Ledger::new(tree.root.pid, &[], &[]),
             root_io: kernel.open(&format!("/proc/{}/io", tree.root.pid)),
+            files: ProcFiles::new(kernel),
             tree,
             without_io: HashSet::new(),
             peak: BTreeMap::new(),
             next_search: Instant::now(),
             tick_ns: clock::tick_ns(),
-        };
+        }
+    }
+
+    pub fn list(&self) -> Listing {
+        self.tree.list(self.kernel, &self.tree.roots(self.kernel))
+    }
+
+    /// Counts from now. `own` is the agent's other threads, whose use is taken off the process that they are in.
+    pub fn start(&mut self, listing: &Listing, own: &[Tid]) {
         let ours: Vec<ProcessId> = listing.processes.iter().map(|process| process.stat.id).collect();
         let foreign: Vec<ProcessId> = listing.foreign.iter().map(|stat| stat.id).collect();
-        meter.without_io =
-            ours.iter().chain(&foreign).copied().filter(|id| meter.io(*id).is_none()).collect();
-        meter.ledger = Ledger::new(meter.tree.root.pid, &meter.look(&ours, own), &meter.look(&foreign, own));
-        meter.note_peak();
-        meter
+        self.without_io.clear();
+        self.without_io = ours.iter().chain(&foreign).copied().filter(|id| self.io(*id).is_none()).collect();
+        self.ledger = Ledger::new(self.tree.root.pid, &self.look(&ours, own), &self.look(&foreign, own));
+        self.forget_peak();
+        self.note_peak();
     }
 
     pub fn counters(&self) -> impl Iterator<Item = Counter> {
@@ -159,7 +169,7 @@ impl Meter {
             let last_io = || last.get(id).map(|usage| io_usage(|index| usage.0[FIRST_IO + index]));
             let agent = if id.pid == Pid::current() { self.agent_usage(own) } else { Usage::default() };
             let io = self.io(*id).or_else(last_io).unwrap_or_default();
-            let stat = read_stat(self.kernel, id.pid).filter(|stat| stat.id == *id)?;
+            let stat = self.stat(format!("/proc/{}/stat", id.pid)).filter(|stat| stat.id == *id)?;
             let reaped = self.time(stat.reaped_user_ticks, stat.reaped_system_ticks);
             Some(Look {
                 id: *id,
@@ -179,9 +189,9 @@ impl Meter {
         let mut total = Usage::default();
         let mut last_read = 0;
         for tid in others.iter().copied().chain([current_tid()]) {
-            total = total
-                + read_thread_stat(self.kernel, pid, tid).map(|s| self.own_time(&s)).unwrap_or_default();
-            let text = self.kernel.read_text(&format!("/proc/{pid}/task/{tid}/io")).unwrap_or_default();
+            let stat = self.stat(format!("/proc/{pid}/task/{tid}/stat"));
+            total = total + stat.map(|stat| self.own_time(&stat)).unwrap_or_default();
+            let text = self.files.read(format!("/proc/{pid}/task/{tid}/io")).unwrap_or_default();
             total = total + parse_io(&text).unwrap_or_default();
             last_read = text.len() as u64;
         }
@@ -198,6 +208,10 @@ impl Meter {
         let mut text = [0; 512];
         let length = self.root_io.as_ref().ok()?.read_at(&mut text, 0).ok()?;
         parse_io(str::from_utf8(&text[..length]).ok()?)
+    }
+
+    fn stat(&self, path: String) -> Option<Stat> {
+        Stat::parse(self.files.read(path)?.as_bytes())
     }
 
     fn own_time(&self, stat: &Stat) -> Usage {

@@ -169,8 +169,9 @@ impl<'a> Watch<'a> {
         let desk = Desk::open(&self.seat.slot, self.settings.launch, &self.regions);
         let desk =
             self.desk.insert(desk.inspect_err(|error| note!(Error, "regions cannot reach us: {error}")).ok());
+        let open = self.window.iter().map(|window| &window.measurement);
         let measurements =
-            self.window.iter().map(|window| &window.measurement).chain(self.vigil.measurement());
+            open.chain(self.held.iter().map(|held| &held.measurement)).chain(self.vigil.measurement());
         measurements
             .zip(desk)
             .for_each(|(measurement, desk)| measurement.with_collector(|c| c.enlist(desk.thread())));
@@ -209,7 +210,9 @@ impl<'a> Watch<'a> {
         };
         self.seat.slot.acknowledged = wanted.sequence;
         // After `exit`, leaving is the answer.
-        if wanted.exit { Ok(()) } else { self.seat.answer() }
+        let answered = if wanted.exit { Ok(()) } else { self.seat.answer() };
+        self.window.iter().for_each(|window| window.measurement.settle_in());
+        answered
     }
 
     /// Sends the change of state on to AMD's agent, whoever or whatever has caused it.

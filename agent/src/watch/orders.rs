@@ -9,11 +9,12 @@ use perftap_common::recording::directory;
 use perftap_common::spec::Spec;
 
 use super::Watch;
+use crate::collect::Collector;
 use crate::collect::tree::Tree;
 use crate::coverage;
 use crate::diagnostics::note;
 use crate::kernel::Linux;
-use crate::measurement::{Owner, Ready};
+use crate::measurement::{Measurement, Owner};
 use crate::regions::desk::Desk;
 use crate::window::Window;
 
@@ -29,7 +30,7 @@ const LOOK_SHARE: u32 = 100;
 /// An order's events, which are open and wait.
 pub struct Held {
     pub order_id: u64,
-    ready: Ready,
+    pub measurement: Measurement,
     next_look: Instant,
 }
 
@@ -75,11 +76,11 @@ impl Watch<'_> {
         Ok(Part::Ours(tree))
     }
 
-    pub(super) fn owner(&self, has_regions: bool) -> Owner<'_> {
+    pub(super) fn owner(&self) -> Owner<'_> {
         Owner {
             session: &self.seat.wanted.session.name,
             slot: &self.seat.slot,
-            regions: has_regions.then_some(&self.regions),
+            kernel: self.kernel(),
             helper: self.desk.iter().flatten().map(Desk::thread).next(),
         }
     }
@@ -99,12 +100,15 @@ impl Watch<'_> {
         let is_late = order.begins_ns().is_some_and(|begins_ns| {
             begins_ns < self.joined_ns || (order.is_partial && now_ns > begins_ns + OPENING_ALLOWANCE_NS)
         });
-        let mut held = match self.held.take() {
+        let held = match self.held.take() {
             Some(held) => held,
             None => match self.part(order.id, &order.spec)? {
                 Part::Ours(tree) => {
-                    match Ready::new(self.kernel(), tree, &order.spec, &self.seat.wanted.session.name) {
-                        Ok(ready) => Held { order_id: order.id, ready, next_look: Instant::now() },
+                    let is_armed = matches!(order.begins, Begins::Held { until_ns: None });
+                    match Measurement::open(&self.owner(), tree, &order.spec, is_armed) {
+                        Ok(measurement) => {
+                            Held { order_id: order.id, measurement, next_look: Instant::now() }
+                        }
                         Err(why) => return self.refuse(order, is_late, &why),
                     }
                 }
@@ -122,13 +126,14 @@ impl Watch<'_> {
             Begins::Now(_) => None,
             Begins::At(at_ns) if clock::monotonic_ns() + GET_SET_NS >= at_ns => Some(at_ns),
             Begins::At(_) | Begins::Held { .. } => {
-                held.ready.prepared.hold();
+                held.measurement.with_collector(Collector::hold);
                 self.held = Some(held);
                 return Ok(order.begins_ns().is_none());
             }
         };
         self.attempted = Some(order.id);
-        let measurement = held.ready.begin(at_ns, &self.owner(true));
+        let mut measurement = held.measurement;
+        measurement.go(at_ns, Some(&self.regions));
         let start_ns = measurement.start_ns;
         match Window::open(measurement, order, &self.seat.output, is_late) {
             Ok(window) => self.window = Some(window),
@@ -172,7 +177,7 @@ impl Watch<'_> {
                 self.seat.board.abandon(order.id, "the controller that armed it has gone")?;
             }
             Begins::Held { until_ns: None } if began >= held.next_look => {
-                if held.ready.prepared.is_stale() {
+                if !held.measurement.with_collector(Collector::look_again) {
                     self.held = None;
                     self.carry_out(&order)?;
                 }

@@ -10,7 +10,7 @@ use super::Watch;
 use super::orders::Part;
 use crate::diagnostics::note;
 use crate::history::History;
-use crate::measurement::{Measurement, Ready};
+use crate::measurement::Measurement;
 use crate::output::Output;
 
 /// A window is ordered this long before its time, so that it can be armed and begin on the dot.
@@ -94,13 +94,12 @@ impl Watch<'_> {
                 return Ok(());
             }
         };
-        let probe =
-            Ready::new(self.kernel(), tree, &spec, &self.seat.wanted.session.name).and_then(|ready| {
-                let measurement = ready.begin(None, &self.owner(last_ns.is_some()));
-                condition(&schedule)
-                    .map_or(Ok(()), |condition| check_measured(condition, &measurement.begin))?;
-                Ok(Probe { history: History::new(&measurement.begin, last_ns.unwrap_or(0)), measurement })
-            });
+        let probe = Measurement::open(&self.owner(), tree, &spec, false).and_then(|mut measurement| {
+            measurement.go(None, last_ns.map(|_| &self.regions));
+            measurement.settle_in();
+            condition(&schedule).map_or(Ok(()), |condition| check_measured(condition, &measurement.begin))?;
+            Ok(Probe { history: History::new(&measurement.begin, last_ns.unwrap_or(0)), measurement })
+        });
         self.next_flush_ns = clock::monotonic_ns() + clock::nanos(self.settings.flush);
         let why = probe.as_ref().err().cloned();
         self.vigil.probe = Some(probe.ok());

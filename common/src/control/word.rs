@@ -3,7 +3,7 @@
 //! It is read with `pread` and never mapped. Writers truncate it, and a load from a truncated
 //! mapping would be a SIGBUS in the job.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
@@ -48,7 +48,19 @@ impl WordFile {
     }
 
     pub fn write(&mut self, value: u32) -> Result<Word> {
-        let (file, inode) = self.reopen()?;
+        let is_sound = |found: &Metadata| {
+            found.nlink() > 0 && found.len() >= SEGMENT_BYTES && private::check(found).is_ok()
+        };
+        let (file, inode) = match self
+            .open
+            .as_ref()
+            .and_then(|file| file.metadata().ok())
+            .filter(is_sound)
+            .zip(self.open.as_ref())
+        {
+            Some((found, file)) => (file, found.ino()),
+            None => self.reopen()?,
+        };
         file.write_all_at(&value.to_ne_bytes(), 0)?;
         Ok(Word { value, file: inode })
     }

@@ -91,6 +91,7 @@ pub fn blind_spots(window: &Window) -> Vec<String> {
     }
     warnings.extend(missing_ranks(window));
     warnings.extend(unseen_kernel(window));
+    warnings.extend(own_reads(window));
 
     let sampling =
         window.sampling.iter().filter_map(|sampling| Some(("samples", sampling.source.as_ref().err()?)));
@@ -122,6 +123,16 @@ fn missing_ranks(window: &Window) -> Option<String> {
         "{which} of {}: no file of this window is here; a node with a disk of its own keeps it there",
         ranks.expected?
     ))
+}
+
+/// A thread reads its counters at each edge of a region, and the kernel takes that for its input.
+fn own_reads(window: &Window) -> Option<String> {
+    const BYTES_A_CALL: u64 = 200;
+    let calls = window.regions.iter().map(|region| region.calls).fold(0, u64::saturating_add);
+    let all = model::value(&window.counters, "read-bytes").filter(|all| *all > 0)?;
+    (calls.saturating_mul(BYTES_A_CALL) > all / 100).then(|| {
+        format!("read-bytes includes the regions' reads of their counters, some {BYTES_A_CALL} bytes for each call")
+    })
 }
 
 fn unseen_kernel(window: &Window) -> Option<String> {

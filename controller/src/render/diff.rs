@@ -7,7 +7,7 @@ use super::json::SCHEMA;
 use super::text::{self, Style, fit};
 use crate::analysis::Window;
 use crate::analysis::diff::{Change, Diff, FALSE_ALARMS, Shift};
-use crate::units::{count, number, per_second, plural, time};
+use crate::units::{count, number, per_second, percent, plural, time};
 
 const INSIGNIFICANT: usize = 3;
 
@@ -67,7 +67,7 @@ fn functions(diff: &Diff<'_>, most: usize, style: Style) -> Vec<String> {
     let name = |shift: &&Shift<'_>| fit(&shift.function.name, 30);
     let module_width = 43 - shown.iter().chain(small).map(|shift| name(shift).width()).fold(8, usize::max);
     let row = |shift: &&Shift<'_>| {
-        let [a, b] = shift.shares.map(|share| format!("{:.1}%", 100.0 * share));
+        let [a, b] = shift.shares.map(|share| percent((share * 1e12) as u64, 1_000_000_000_000));
         let (change, margin) =
             (format!("{:+.1}", 100.0 * shift.change()), format!("±{:.1}", 100.0 * shift.margin));
         vec![change, margin, a, b, name(shift), fit(&shift.function.module, module_width)]
