@@ -374,13 +374,13 @@ pub struct Diff {
 #[derive(Args)]
 pub struct Export {
     /// The format to write
-    #[arg(long, ignore_case = true, required_unless_present = "plugin")]
+    #[arg(long, ignore_case = true, required_unless_present_any = ["plugin", "follow"])]
     pub format: Option<export::Format>,
     /// A shared library to give the records to instead; see perftap_plugin.h
     #[arg(long, value_name = "LIB", conflicts_with = "format")]
     pub plugin: Option<PathBuf>,
     /// Go on feeding the plugin as the agents write, until the session ends
-    #[arg(long, conflicts_with_all = ["format", "window"])]
+    #[arg(long, requires = "plugin", conflicts_with_all = ["format", "window"])]
     pub follow: bool,
     /// The stacks that threads blocked in, by nanoseconds, in place of the samples
     #[arg(long)]

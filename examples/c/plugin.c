@@ -31,7 +31,8 @@ int perftap_plugin_write_record(const perftap_record *record) {
         if (!record->why) fprintf(out, " %s=%" PRIu64, record->name, record->value);
         break;
     case PERFTAP_RECORD_END:
-        fprintf(out, " samples=%" PRIu64 "\n", samples);
+        if (samples) fprintf(out, " samples=%" PRIu64, samples);
+        fputc('\n', out);
         return fflush(out) != 0;
     }
     return 0;

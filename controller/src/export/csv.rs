@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
-use crate::analysis::{Counter, Unit, Window, hotness};
-use crate::render::json;
+use super::{caveats, reason, why_unsampled};
+use crate::analysis::{Counter, Source, Unit, Window, hotness};
 use crate::render::text::printable;
 
 const COLUMNS: [&str; 9] = ["window", "label", "kind", "name", "where", "measure", "value", "unit", "note"];
@@ -42,12 +42,21 @@ impl Table<'_> {
     fn counters(&mut self, prefix: &str, counters: &[Counter]) -> io::Result<()> {
         counters.iter().try_for_each(|counter| {
             let note = match &counter.outcome {
-                Ok(count) => count.scaling.map_or(String::new(), |_| "scaled".into()),
-                Err(missing) => format!("{}: {}", json::status(missing), missing.why),
+                Ok(count) => {
+                    let is_user_only = count.source == Source::PerfUserOnly;
+                    let notes = [count.scaling.map(|_| "scaled"), is_user_only.then_some("user only")];
+                    notes.into_iter().flatten().collect::<Vec<_>>().join(", ")
+                }
+                Err(missing) => reason(missing),
             };
             let value = counter.outcome.as_ref().ok().map(|count| count.value);
             self.row(&format!("{prefix}{}", counter.name), value, Unit::symbol(counter.unit), &note)
         })
+    }
+
+    fn samples(&mut self, measure: &str, samples: u64, window: &Window) -> io::Result<()> {
+        let why = why_unsampled(window);
+        self.row(measure, why.is_none().then_some(samples), "samples", &why.unwrap_or_default())
     }
 
     fn window(&mut self, window: &Window) -> io::Result<()> {
@@ -58,10 +67,11 @@ impl Table<'_> {
         self.about("window", &window.session, "");
         self.row("start", window.start_unix_ns, "unix ns", "")?;
         self.row("duration", window.duration_ns, "ns", if window.is_complete { "" } else { "incomplete" })?;
-        self.row("samples", window.sampling.as_ref().map(|_| window.profile.samples()), "", "")?;
+        self.samples("samples", window.profile.samples(), window)?;
+        self.samples("lost", window.lost_samples, window)?;
         self.counters("", &window.counters)?;
         window.metrics().iter().try_for_each(|metric| self.row(&metric.name, metric.value, "", ""))?;
-        window.warnings.iter().try_for_each(|warning| self.row("warning", None::<u64>, "", warning))?;
+        caveats(window).try_for_each(|caveat| self.row("warning", None::<u64>, "", &caveat))?;
         for hotness in hotness::of(&window.profile) {
             self.about("function", &hotness.function.name, &hotness.function.module);
             self.row("self", Some(hotness.innermost.samples), "samples", "")?;
@@ -72,14 +82,25 @@ impl Table<'_> {
             self.row("calls", Some(region.calls), "", "")?;
             self.row("wall", Some(region.wall_ns), "ns", "")?;
             self.row("self wall", Some(region.self_wall_ns), "ns", "")?;
+            self.samples("samples", region.samples, window)?;
+            self.samples("self samples", region.self_samples, window)?;
             self.counters("", &region.counters)?;
             self.counters("self ", &region.self_counters)?;
         }
         for process in &window.processes {
             self.about("process", &process.command, &format!("{}:{}", process.host, process.pid));
             process.rank.iter().try_for_each(|rank| self.row("rank", Some(rank), "", ""))?;
-            self.row("samples", window.sampling.as_ref().map(|_| process.samples()), "", "")?;
+            self.samples("samples", process.samples(), window)?;
             self.counters("", &process.counters)?;
+            for thread in &process.threads {
+                self.about(
+                    "thread",
+                    &thread.name,
+                    &format!("{}:{}:{}", process.host, process.pid, thread.tid),
+                );
+                self.samples("samples", thread.samples, window)?;
+                self.counters("", &thread.counters)?;
+            }
         }
         window.cpus.iter().try_for_each(|(cpu, counters)| {
             self.about("cpu", &cpu.to_string(), "");

@@ -5,34 +5,60 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use fxprof_processed_profile::{
-    CategoryColor, CategoryHandle, CpuDelta, Frame, FrameFlags, FrameInfo, MarkerTiming, ProcessHandle,
-    Profile, ReferenceTimestamp, SamplingInterval, StackHandle, StaticSchemaMarker, StaticSchemaMarkerField,
-    StringHandle, ThreadHandle, Timestamp,
+    CategoryColor, CategoryHandle, CpuDelta, Frame, FrameFlags, FrameInfo, MarkerFieldFlags,
+    MarkerFieldFormat, MarkerLocations, MarkerTiming, ProcessHandle, Profile, ReferenceTimestamp,
+    SamplingInterval, StackHandle, StaticSchemaMarker, StaticSchemaMarkerField, StringHandle, ThreadHandle,
+    Timestamp,
 };
 
-use super::{CUT, qualified, title};
-use crate::analysis::{Code, Rate, Site, Thread, Timeline, Window};
+use super::{CUT, caveats, qualified, sample_ns, title};
+use crate::analysis::{Code, Counter, Site, Thread, Timeline, Window};
+use crate::render::json;
 
-struct Marker(StringHandle);
+const OPENING: &str = r#"{"meta":{"#;
 
-impl StaticSchemaMarker for Marker {
-    const UNIQUE_MARKER_TYPE_NAME: &'static str = "perftap";
-    const FIELDS: &'static [StaticSchemaMarkerField] = &[];
+/// Its name, and then its fields.
+struct Marker<const IS_WINDOW: bool>([StringHandle; 3]);
+
+const fn field(key: &'static str, label: &'static str) -> StaticSchemaMarkerField {
+    StaticSchemaMarkerField {
+        key,
+        label,
+        format: MarkerFieldFormat::String,
+        flags: MarkerFieldFlags::empty(),
+    }
+}
+
+impl<const IS_WINDOW: bool> StaticSchemaMarker for Marker<IS_WINDOW> {
+    const UNIQUE_MARKER_TYPE_NAME: &'static str = if IS_WINDOW { "Window" } else { "Region" };
+    const LOCATIONS: MarkerLocations = MarkerLocations::MARKER_CHART
+        .union(MarkerLocations::MARKER_TABLE)
+        .union(if IS_WINDOW { MarkerLocations::TIMELINE_OVERVIEW } else { MarkerLocations::empty() });
+    const CHART_LABEL: Option<&'static str> = Some("{marker.name}");
+    const FIELDS: &'static [StaticSchemaMarkerField] =
+        if IS_WINDOW { &[field("counters", "Counters"), field("unseen", "Not seen")] } else { &[] };
 
     fn name(&self, _: &mut Profile) -> StringHandle {
-        self.0
+        self.0[0]
     }
 
     fn category(&self, _: &mut Profile) -> CategoryHandle {
         CategoryHandle::OTHER
     }
 
-    fn string_field_value(&self, _: u32) -> StringHandle {
-        self.0
+    fn string_field_value(&self, index: u32) -> StringHandle {
+        self.0[1 + index as usize]
     }
 
     fn number_field_value(&self, _: u32) -> f64 {
         0.0
+    }
+}
+
+fn describe(counter: &Counter) -> String {
+    match &counter.outcome {
+        Ok(count) => format!("{} {} {}", counter.name, count.value, counter.unit.symbol()).trim_end().into(),
+        Err(missing) => format!("{} {}", counter.name, json::status(missing)),
     }
 }
 
@@ -50,23 +76,22 @@ impl<'a> Writer<'a> {
         Timestamp::from_nanos_since_reference(unix_ns.saturating_sub(self.first_ns))
     }
 
-    fn mark(&mut self, thread: ThreadHandle, name: &str, start_unix_ns: u64, length_ns: u64) {
-        let timing = MarkerTiming::Interval(
-            self.time(start_unix_ns),
-            self.time(start_unix_ns.saturating_add(length_ns)),
-        );
-        let marker = Marker(self.profile.intern_string(name));
-        self.profile.add_marker(thread, timing, marker);
+    fn during(&self, start_unix_ns: u64, length_ns: u64) -> MarkerTiming {
+        MarkerTiming::Interval(self.time(start_unix_ns), self.time(start_unix_ns.saturating_add(length_ns)))
     }
 
     fn window(&mut self, window: &'a Window) {
         let start = self.time(window.start_unix_ns.unwrap_or(0));
+        let counters = window.counters.iter().map(describe).collect::<Vec<_>>().join(", ");
+        let texts = [title(window), counters, caveats(window).collect::<Vec<_>>().join(". ")];
+        let texts = texts.map(|text| self.profile.intern_string(&text));
         for process in &window.processes {
             let (host, profile) = (process.host.as_str(), &mut self.profile);
             let handle = *self
                 .processes
                 .entry((host, process.pid.0))
                 .or_insert_with(|| profile.add_process(&process.title(), process.pid.0, start));
+            self.profile.set_process_name(handle, &process.title());
             for (index, Thread { tid, name, .. }) in process.threads.iter().enumerate() {
                 let new = || self.profile.add_thread(handle, tid.0, start, *tid == process.pid.main_thread());
                 let thread = *self.threads.entry((host, process.pid.0, tid.0)).or_insert_with(new);
@@ -74,23 +99,21 @@ impl<'a> Writer<'a> {
                 if let Some((start_ns, length_ns)) =
                     window.start_unix_ns.zip(window.duration_ns).filter(|_| index == 0)
                 {
-                    self.mark(thread, &title(window), start_ns, length_ns);
+                    self.profile.add_marker(thread, self.during(start_ns, length_ns), Marker::<true>(texts));
                 }
             }
         }
         let mut stacks = HashMap::new();
-        window
-            .timelines
-            .iter()
-            .for_each(|timeline| self.timeline(timeline, &window.profile.code, &mut stacks));
+        window.timelines.iter().for_each(|timeline| self.timeline(timeline, window, &mut stacks));
     }
 
     fn timeline(
         &mut self,
         timeline: &Timeline,
-        code: &Code,
+        window: &Window,
         stacks: &mut HashMap<(ThreadHandle, Site), Option<StackHandle>>,
     ) {
+        let (code, cpu_ns) = (&window.profile.code, sample_ns(window).unwrap_or(0));
         let thread_of = |threads: &HashMap<(&str, u32, u32), ThreadHandle>, pid: u32, tid: u32| {
             threads.get(&(&*timeline.host, pid, tid)).copied()
         };
@@ -104,18 +127,16 @@ impl<'a> Writer<'a> {
                 thread,
                 time,
                 stack,
-                CpuDelta::ZERO,
+                CpuDelta::from_nanos(cpu_ns),
                 moment.weight.try_into().unwrap_or(i32::MAX),
             );
         }
         for span in &timeline.spans {
             if let Some(thread) = thread_of(&self.threads, span.pid.0, span.tid.0) {
-                self.mark(
-                    thread,
-                    &timeline.region_names[span.region as usize],
-                    timeline.start_unix_ns.saturating_add(span.start_ns),
-                    span.length_ns,
-                );
+                let name = self.profile.intern_string(&timeline.region_names[span.region as usize]);
+                let timing =
+                    self.during(timeline.start_unix_ns.saturating_add(span.start_ns), span.length_ns);
+                self.profile.add_marker(thread, timing, Marker::<false>([name; 3]));
             }
         }
     }
@@ -141,13 +162,10 @@ impl<'a> Writer<'a> {
 
 pub fn write(windows: &[Window], out: &mut dyn Write) -> io::Result<()> {
     let first_ns = windows.iter().filter_map(|window| window.start_unix_ns).min().unwrap_or(0);
-    let hertz = windows.iter().find_map(|window| {
-        if let Rate::Hertz(hertz) = window.sampling.as_ref()?.rate { Some(hertz) } else { None }
-    });
     let mut profile = Profile::new(
         windows.last().map_or("", |window| &window.session),
         ReferenceTimestamp::from_duration_since_unix_epoch(Duration::from_nanos(first_ns)),
-        SamplingInterval::from_nanos(1_000_000_000 / hertz.unwrap_or(1000).max(1)),
+        SamplingInterval::from_nanos(windows.iter().find_map(sample_ns).unwrap_or(1_000_000)),
     );
     profile.set_symbolicated(true);
     let categories = [
@@ -159,5 +177,31 @@ pub fn write(windows: &[Window], out: &mut dyn Write) -> io::Result<()> {
     let mut writer =
         Writer { profile, first_ns, categories, processes: HashMap::new(), threads: HashMap::new() };
     windows.iter().for_each(|window| writer.window(window));
-    Ok(serde_json::to_writer(out, &writer.profile)?)
+    let mut sampled = windows.iter().filter(|window| !window.profile.stacks.is_empty());
+    let text = if sampled.all(|window| sample_ns(window).is_some()) {
+        serde_json::to_vec(&writer.profile)?
+    } else {
+        without_cpu_time(&writer.profile)?
+    };
+    // The library cannot say when profiling began and ended. Without that the profiler shows only from
+    // the first sample to the last, and hides a window that has none.
+    let ends = windows.iter().filter_map(|window| window.start_unix_ns?.checked_add(window.duration_ns?));
+    match ends.max().zip(text.strip_prefix(OPENING.as_bytes())) {
+        Some((end_ns, rest)) => {
+            let end_ms = (end_ns - first_ns) as f64 / 1e6;
+            write!(out, r#"{OPENING}"profilingStartTime":0,"profilingEndTime":{end_ms},"#)?;
+            out.write_all(rest)
+        }
+        None => out.write_all(&text),
+    }
+}
+
+/// Samples of an event that is no clock say nothing of CPU time, which the library would write as 0.
+fn without_cpu_time(profile: &Profile) -> serde_json::Result<Vec<u8>> {
+    let mut profile = serde_json::to_value(profile)?;
+    for thread in profile["threads"].as_array_mut().into_iter().flatten() {
+        thread["samples"].as_object_mut().and_then(|samples| samples.remove("threadCPUDelta"));
+    }
+    profile["meta"].as_object_mut().and_then(|meta| meta.remove("sampleUnits"));
+    serde_json::to_vec(&profile)
 }

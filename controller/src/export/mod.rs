@@ -1,6 +1,7 @@
 //! The model in other tools' formats. Each carries its own names, and needs no binary to be read.
 
 mod csv;
+pub mod feed;
 mod firefox;
 mod folded;
 mod perfetto;
@@ -12,7 +13,7 @@ use std::io::{self, Write};
 
 use clap::ValueEnum;
 
-use crate::analysis::{Function, Profile, Window};
+use crate::analysis::{Function, Missing, Profile, Rate, Window};
 use crate::render::json;
 
 /// Stands where the root of a cut stack would be, so that it is not drawn as if it were whole.
@@ -28,7 +29,7 @@ pub enum Format {
     Firefox,
     /// For ui.perfetto.dev: windows, regions, counters and samples on a time line
     Perfetto,
-    /// Counters, metrics, functions, regions and processes, a value a row
+    /// Counters, metrics, functions, regions, processes and threads, a value a row
     Csv,
     /// As `report --json`, with every stack
     Json,
@@ -37,6 +38,16 @@ pub enum Format {
 impl Format {
     pub fn has_times(self) -> bool {
         matches!(self, Self::Firefox | Self::Perfetto)
+    }
+
+    /// Whether it is of no use without stacks.
+    pub fn needs_stacks(self) -> bool {
+        matches!(self, Self::Folded | Self::Pprof | Self::Firefox)
+    }
+
+    /// Whether it adds up the samples of several windows with no regard to what each stands for.
+    pub fn mixes_samples(self) -> bool {
+        matches!(self, Self::Folded | Self::Firefox | Self::Perfetto)
     }
 
     pub fn is_binary(self) -> bool {
@@ -67,6 +78,34 @@ fn qualified(function: &Function) -> String {
         "[unknown]" if function.module != function.name => format!("[unknown in {}]", function.module),
         name => name.into(),
     }
+}
+
+/// Why the window took no samples, unless it did.
+fn why_unsampled(window: &Window) -> Option<String> {
+    match &window.sampling {
+        None => Some("off".into()),
+        Some(sampling) => sampling.source.as_ref().err().map(reason),
+    }
+}
+
+fn reason(missing: &Missing) -> String {
+    format!("{}: {}", json::status(missing), missing.why)
+}
+
+/// The CPU time that each sample stands for, if a clock was sampled.
+fn sample_ns(window: &Window) -> Option<u64> {
+    let sampling = window.sampling.as_ref().filter(|sampling| sampling.event.contains("-clock"))?;
+    Some(match sampling.rate {
+        Rate::Period(period) => period,
+        Rate::Hertz(hertz) => 1_000_000_000 / hertz.max(1),
+    })
+}
+
+/// What the window could not see, and what this export of it leaves out.
+fn caveats(window: &Window) -> impl Iterator<Item = String> {
+    let filter = window.filter.iter().map(|filter| format!("only the samples of {filter} are here"));
+    let off = window.sampling.is_none().then(|| "no samples were taken".into());
+    filter.chain(off).chain(window.warnings.iter().cloned())
 }
 
 fn title(window: &Window) -> String {

@@ -6,9 +6,9 @@ use std::io::{self, Write};
 use prost::Message;
 
 use super::trace::{
-    self, COUNTER, Event, Interned, Note, Packet, SLICE_BEGIN, SLICE_END, Text, Trace, Track,
+    self, COUNTER, Event, INSTANT, Interned, Note, Packet, SLICE_BEGIN, SLICE_END, Text, Trace, Track,
 };
-use super::{CUT, qualified, title};
+use super::{CUT, caveats, qualified, reason, title};
 use crate::analysis::{Series, Site, Span, Timeline, Unit, Window};
 use crate::merge::Table;
 
@@ -17,11 +17,11 @@ const PIDS: u32 = 1 << 22;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Key {
-    Windows,
+    Windows(usize),
     Process(u32),
     Thread(u32),
     /// A thread's regions, or one of its ranges, which may overlap those.
-    Lane(u32, u32),
+    Lane(u32, u32, usize),
     Counter(u32, String),
 }
 
@@ -32,6 +32,10 @@ struct Writer<'a> {
     modules: Table<String>,
     frames: Table<(String, u32)>,
     stacks: u32,
+    /// When the last window of each row ends. Snapshots may overlap, and the slices of a track may not.
+    rows: Vec<u64>,
+    /// The samples on each CPU so far.
+    counts: foldhash::HashMap<u32, u64>,
 }
 
 impl Writer<'_> {
@@ -65,30 +69,50 @@ impl Writer<'_> {
         })
     }
 
-    fn window(&mut self, window: &Window) -> io::Result<()> {
-        let Some((start_ns, length_ns)) = window.start_unix_ns.zip(window.duration_ns) else { return Ok(()) };
-        let track = self.track(Key::Windows, || Track { name: "windows".into(), ..Track::default() })?;
+    fn slice(&mut self, start_ns: u64, end_ns: u64, event: Event) -> io::Result<()> {
+        let track = event.track;
+        self.event(start_ns, Event { kind: SLICE_BEGIN, ..event })?;
+        self.event(end_ns, Event { kind: SLICE_END, track, ..Event::default() })
+    }
+
+    /// Writes the window's own slice, and returns its row.
+    fn heading(&mut self, window: &Window, start_ns: u64) -> io::Result<usize> {
+        let gap_ns = self.rows.iter().max().copied().filter(|end_ns| *end_ns < start_ns);
+        let row = self.rows.iter().position(|end_ns| *end_ns <= start_ns).unwrap_or(self.rows.len());
+        self.rows.resize(self.rows.len().max(row + 1), 0);
+        self.rows[row] = start_ns.saturating_add(window.duration_ns.unwrap_or(0));
+        let track = self.track(Key::Windows(row), || Track { name: "windows".into(), ..Track::default() })?;
+        // A counter track cannot have a gap, so this says where its line means nothing.
+        if let Some(gap_ns) = gap_ns {
+            self.slice(gap_ns, start_ns, Event { track, name: "not measured".into(), ..Event::default() })?;
+        }
         let totals = window.counters.iter().map(|counter| Note {
             name: counter.name.clone(),
             number: counter.outcome.as_ref().ok().map(|count| count.value),
-            text: counter.outcome.as_ref().err().map(|missing| missing.why.clone()),
+            text: counter.outcome.as_ref().err().map(reason),
         });
-        let warnings = (1..).zip(&window.warnings).map(|(n, text)| Note {
+        let caveats = (1..).zip(caveats(window)).map(|(n, text)| Note {
             name: format!("not seen {n}"),
             number: None,
-            text: Some(text.clone()),
+            text: Some(text),
         });
-        self.event(
-            start_ns,
-            Event {
-                kind: SLICE_BEGIN,
-                track,
-                name: title(window),
-                notes: totals.chain(warnings).collect(),
-                value: None,
-            },
-        )?;
-        self.event(start_ns.saturating_add(length_ns), Event { kind: SLICE_END, track, ..Event::default() })?;
+        let event = Event {
+            kind: INSTANT,
+            track,
+            name: title(window),
+            notes: totals.chain(caveats).collect(),
+            value: None,
+        };
+        match window.duration_ns {
+            Some(_) => self.slice(start_ns, self.rows[row], event)?,
+            None => self.event(start_ns, event)?,
+        }
+        Ok(row)
+    }
+
+    fn window(&mut self, window: &Window) -> io::Result<()> {
+        let Some(start_ns) = window.start_unix_ns else { return Ok(()) };
+        let row = self.heading(window, start_ns)?;
         for process in &window.processes {
             let pid = self.task(&process.host, process.pid.0);
             self.process(pid, process.title())?;
@@ -103,14 +127,17 @@ impl Writer<'_> {
         window.series.iter().try_for_each(|series| self.counters(window, series, start_ns))?;
         let mut stacks = foldhash::HashMap::default();
         for timeline in &window.timelines {
-            self.regions(timeline)?;
+            self.regions(timeline, row)?;
             for moment in &timeline.moments {
                 let mut interned = None;
                 let stack = *stacks
                     .entry(moment.site)
                     .or_insert_with(|| self.stack(window, moment.site, interned.insert(Interned::default())));
                 let (pid, tid) = timeline.threads[moment.thread as usize];
+                let count = self.counts.entry(moment.cpu).or_default();
+                *count += 1;
                 let sample = trace::Sample {
+                    timebase_count: *count,
                     cpu: Some(moment.cpu),
                     pid: self.task(&timeline.host, pid.0),
                     tid: self.task(&timeline.host, tid.0),
@@ -129,7 +156,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Rates, each from the start of its interval.
+    /// Rates, each from the start of its interval. The last comes again, to say where that ends.
     fn counters(&mut self, window: &Window, series: &Series, window_start_ns: u64) -> io::Result<()> {
         let pid = self.task(&series.host, series.pid.0);
         let parent = self.process(pid, String::new())?;
@@ -144,23 +171,13 @@ impl Writer<'_> {
                 counter,
                 ..Track::default()
             })?;
-            let rate = |((from_ns, to_ns), amount): ((u64, u64), &u64)| {
-                (
-                    from_ns,
-                    *amount as f64
-                        * if unit == Unit::BytesHeld {
-                            1.0
-                        } else {
-                            1e9 / to_ns.saturating_sub(from_ns).max(1) as f64
-                        },
-                )
+            let point = |((from_ns, to_ns), amount): ((u64, u64), &u64)| {
+                let seconds = to_ns.saturating_sub(from_ns).max(1) as f64 / 1e9;
+                (from_ns, if unit == Unit::BytesHeld { *amount as f64 } else { *amount as f64 / seconds })
             };
-            for (time_ns, value) in series
-                .intervals()
-                .zip(amounts)
-                .map(rate)
-                .chain(series.end_ns.last().map(|end_ns| (*end_ns, 0.0)))
-            {
+            let mut points: Vec<(u64, f64)> = series.intervals().zip(amounts).map(point).collect();
+            points.extend(series.end_ns.last().copied().zip(points.last().map(|(_, value)| *value)));
+            for (time_ns, value) in points {
                 self.event(
                     window_start_ns.saturating_add(time_ns),
                     Event { kind: COUNTER, track, value: Some(value), ..Event::default() },
@@ -170,7 +187,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn regions(&mut self, timeline: &Timeline) -> io::Result<()> {
+    fn regions(&mut self, timeline: &Timeline, row: usize) -> io::Result<()> {
         let mut spans: Vec<&Span> = timeline.spans.iter().collect();
         spans.sort_by_key(|span| (span.lane, span.tid, span.start_ns, Reverse(span.length_ns), span.region));
         let end_ns = |span: &Span| span.start_ns.saturating_add(span.length_ns);
@@ -180,7 +197,7 @@ impl Writer<'_> {
             let parent = self.process(pid, String::new())?;
             let name = format!("regions of thread {}", lane[0].tid);
             let track =
-                self.track(Key::Lane(tid, lane[0].lane), || Track { name, parent, ..Track::default() })?;
+                self.track(Key::Lane(tid, lane[0].lane, row), || Track { name, parent, ..Track::default() })?;
             let mut open: Vec<u64> = Vec::new();
             for next in lane.iter().map(Some).chain([None]) {
                 while let Some(end_ns) =
@@ -234,8 +251,13 @@ impl Writer<'_> {
 }
 
 pub fn write(windows: &[Window], out: &mut dyn Write) -> io::Result<()> {
-    let (tracks, hosts, modules, frames) = Default::default();
-    let mut writer = Writer { out, tracks, hosts, modules, frames, stacks: 0 };
-    writer.put(Packet { flags: trace::STATE_CLEARED, ..Packet::default() })?;
-    windows.iter().try_for_each(|window| writer.window(window))
+    let (tracks, hosts, modules, frames, rows, counts) = Default::default();
+    let mut writer = Writer { out, tracks, hosts, modules, frames, stacks: 0, rows, counts };
+    // Perfetto makes a counter track of the samples, and without this would show a `cpu-clock` of 0.
+    let timebase = Some(trace::Timebase { name: "samples".into() });
+    let defaults = Some(trace::Defaults { samples: Some(trace::SampleDefaults { timebase }) });
+    writer.put(Packet { flags: trace::STATE_CLEARED, defaults, ..Packet::default() })?;
+    let mut windows: Vec<&Window> = windows.iter().collect();
+    windows.sort_by_key(|window| window.start_unix_ns);
+    windows.into_iter().try_for_each(|window| writer.window(window))
 }

@@ -6,9 +6,10 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
 
-use super::{CUT, profile_of, qualified};
-use crate::analysis::{Rate, Window};
+use super::{CUT, caveats, profile_of, qualified, sample_ns};
+use crate::analysis::{Place, Rate, Window};
 use crate::merge::Table;
+use crate::render::text::printable;
 
 #[derive(Message)]
 struct Profile {
@@ -137,19 +138,33 @@ fn measure(window: &Window, is_off_cpu: bool) -> Option<(&str, &'static str, u64
     if is_off_cpu {
         return Some(("blocked", "nanoseconds", 1));
     }
-    let sampling = window.sampling.as_ref()?;
-    let is_clock = sampling.event.contains("-clock");
-    let scale = match sampling.rate {
-        Rate::Period(period) => period,
-        Rate::Hertz(hertz) if is_clock => 1_000_000_000 / hertz.max(1),
-        Rate::Hertz(_) => 1,
-    };
-    Some(if is_clock { ("cpu", "nanoseconds", scale) } else { (&sampling.event, "count", scale) })
+    let sampling = window.sampling.as_ref().filter(|sampling| sampling.source.is_ok())?;
+    Some(match (sample_ns(window), sampling.rate) {
+        (Some(ns), _) => ("cpu", "nanoseconds", ns),
+        (None, Rate::Period(period)) => (&sampling.event, "count", period),
+        (None, Rate::Hertz(_)) => (&sampling.event, "count", 1),
+    })
+}
+
+/// The module at the root of the heaviest stack, preferring the main threads'.
+fn program(windows: &[Window], is_off_cpu: bool) -> Option<&str> {
+    let roots = windows.iter().map(|window| profile_of(window, is_off_cpu)).flat_map(|profile| {
+        profile.stacks.iter().filter_map(|(site, amount)| {
+            let root = &profile.code.functions[profile.code.frames(site.node).last()?.function];
+            Some((!root.module.contains(".so") && site.is_whole, amount.weight, &*root.module))
+        })
+    });
+    roots.max().map(|(.., module)| module)
 }
 
 pub fn write(windows: &[Window], is_off_cpu: bool, out: &mut dyn Write) -> io::Result<()> {
     let (mut tables, mut samples, mut kinds) = (Tables::default(), Vec::new(), Table::default());
     tables.text("");
+    // pprof takes the first mapping for the program.
+    if let Some(program) = program(windows, is_off_cpu) {
+        let name = tables.text(program);
+        tables.modules.number(name);
+    }
     kinds.number((if is_off_cpu { "waits" } else { "samples" }, "count"));
     windows
         .iter()
@@ -160,7 +175,7 @@ pub fn write(windows: &[Window], is_off_cpu: bool, out: &mut dyn Write) -> io::R
     {
         let profile = profile_of(window, is_off_cpu);
         let code = &profile.code;
-        let location = |place: &crate::analysis::Place| {
+        let location = |place: &Place| {
             let names = place.frames.iter().map(|frame| qualified(&code.functions[frame.function]));
             tables.location(&code.functions[place.frames[0].function].module, names, place.line.as_ref())
         };
@@ -187,9 +202,11 @@ pub fn write(windows: &[Window], is_off_cpu: bool, out: &mut dyn Write) -> io::R
             });
         }
     }
+    // pprof prints these as they are.
     let warnings = windows.iter().flat_map(|window| {
-        window.warnings.iter().map(|warning| format!("window {}: {warning}", window.number))
+        caveats(window).map(|caveat| format!("window {}: {}", window.number, printable(&caveat)))
     });
+    let sampled = windows.iter().filter(|window| measure(window, is_off_cpu).is_some());
     let profile = Profile {
         sample_types: kinds
             .all
@@ -212,7 +229,7 @@ pub fn write(windows: &[Window], is_off_cpu: bool, out: &mut dyn Write) -> io::R
             .collect(),
         strings: tables.strings.all,
         time_ns: windows.iter().filter_map(|window| window.start_unix_ns).min().unwrap_or(0),
-        duration_ns: windows.iter().filter_map(|window| window.duration_ns).fold(0, u64::saturating_add),
+        duration_ns: sampled.filter_map(|window| window.duration_ns).fold(0, u64::saturating_add),
     };
     let mut zipped = GzEncoder::new(out, Compression::fast());
     zipped.write_all(&profile.encode_to_vec())?;

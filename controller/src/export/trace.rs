@@ -4,6 +4,7 @@ use prost::Message;
 
 pub const SLICE_BEGIN: u32 = 1;
 pub const SLICE_END: u32 = 2;
+pub const INSTANT: u32 = 3;
 pub const COUNTER: u32 = 4;
 pub const STATE_CLEARED: u32 = 1;
 pub const NEEDS_STATE: u32 = 2;
@@ -23,9 +24,13 @@ messages! {
         event: Option<Event> = "11" message optional,
         interned: Option<Interned> = "12" message optional,
         flags: u32 = "13" uint32,
+        defaults: Option<Defaults> = "59" message optional,
         track: Option<Track> = "60" message optional,
         sample: Option<Sample> = "66" message optional,
     }
+    Defaults { samples: Option<SampleDefaults> = "12" message optional, }
+    SampleDefaults { timebase: Option<Timebase> = "1" message optional, }
+    Timebase { name: String = "10" string, }
     Track {
         id: u64 = "1" uint64,
         name: String = "2" string,
@@ -55,7 +60,13 @@ messages! {
     Text { id: u32 = "1" uint32, text: String = "2" string, }
     Module { id: u32 = "1" uint32, name: u32 = "7" uint32, }
     Frame { id: u32 = "1" uint32, name: u32 = "2" uint32, module: u32 = "3" uint32, offset: u32 = "4" uint32, }
-    Sample { cpu: Option<u32> = "1" uint32 optional, pid: u32 = "2" uint32, tid: u32 = "3" uint32, stack: u32 = "4" uint32, }
+    Sample {
+        cpu: Option<u32> = "1" uint32 optional,
+        pid: u32 = "2" uint32,
+        tid: u32 = "3" uint32,
+        stack: u32 = "4" uint32,
+        timebase_count: u64 = "6" uint64,
+    }
 }
 
 #[derive(Message)]
