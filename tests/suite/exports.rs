@@ -1,0 +1,350 @@
+//! Exports, each opened by a reader that we did not write.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use perftap_tests::*;
+use serde_json::{Value, json};
+
+const FORMATS: [&str; 6] = ["pprof", "firefox", "perfetto", "folded", "csv", "json"];
+
+/// Short enough for a thread's name.
+const ODD: &str = "=<b>\"a;\n\x1b[1m,'";
+
+/// What the format's reader sees in `perftap export OPTIONS`; `None`, with the test skipped, if it is missing.
+fn read(lab: &Lab, format: &str, options: &str) -> Option<Value> {
+    read_with(lab, format, options, "")
+}
+
+fn read_with(lab: &Lab, format: &str, options: &str, reader_options: &str) -> Option<Value> {
+    let (python, node) = (tools().join("numpy/bin/python3"), tools().join("node/bin"));
+    let has_module =
+        |name| have(lab.try_to(&format!("{} -c 'import {name}'", python.display())).status == 0, name);
+    let has_npm = |name| have(node.join(name).exists(), name);
+    let has_reader = match format {
+        "pprof" => has_module("re") && have_program("go"),
+        "firefox" => has_module("json") && has_npm("profiler-cli"),
+        "perfetto" => has_module("perfetto"),
+        "folded" => has_module("playwright") && has_npm("speedscope") && have_program("chromium"),
+        _ => has_module(format),
+    };
+    has_reader.then(|| {
+        lab.sh(&format!("perftap export --format {format} {options} -o export.{format}"));
+        let (node, python, script) = (node.display(), python.display(), staged("readers.py"));
+        lab.json(&format!("PATH={node}:$PATH {python} {script} {format} export.{format} {reader_options}"))
+    })
+}
+
+/// Two windows with samples, the first with regions in several threads, and one of counters only.
+/// The program is gone by the time that they are read.
+fn three_windows() -> (Lab, Vec<Window>) {
+    let lab = Lab::new();
+    lab.sh(&format!("cp {} job", linked_host("regions.c")));
+    let mut job = lab.run("-- ./job");
+    for (options, work) in [("-l first", "threads 2"), ("-l second", "split 300"), ("-F 0", "work 5000")] {
+        lab.start(options);
+        job.have_done(work);
+        lab.stop();
+    }
+    job.finish();
+    lab.sh("rm job");
+    let windows = lab.report();
+    assert!(windows[1].function("heavy", "self") > 100);
+    (lab, windows)
+}
+
+#[track_caller]
+fn assert_samples(seen: &Value, windows: &[Window]) {
+    let mut reported: BTreeMap<String, [u64; 2]> = BTreeMap::new();
+    for function in windows.iter().flat_map(|window| window.list("functions")) {
+        let name = match [&function["name"], &function["module"]].map(|text| text.as_str().unwrap()) {
+            ["[unknown]", module] if module != "[unknown]" => format!("[unknown in {module}]"),
+            [name, _] => name.into(),
+        };
+        let sums = reported.entry(name).or_default();
+        sums[0] += function["self"].as_u64().unwrap();
+        sums[1] += function["total"].as_u64().unwrap();
+    }
+    assert_eq!(sum(&seen["self"]), windows.iter().map(Window::samples).sum::<u64>());
+    for (name, [own, _]) in &reported {
+        assert_eq!(seen["self"][name].as_u64().unwrap_or(0), *own, "{name}");
+    }
+    // Totals of one name cannot be added up where several modules have it.
+    for name in ["main", "nest", "heavy", "light"] {
+        assert_eq!(seen["total"][name].as_u64(), reported.get(name).map(|sums| sums[1]), "{name}");
+    }
+}
+
+fn sum(counts: &Value) -> u64 {
+    counts.as_object().unwrap().values().map(|count| count.as_u64().unwrap()).sum()
+}
+
+fn slices<'a>(seen: &'a Value, name: &str) -> Vec<&'a Value> {
+    seen["slices"].as_array().unwrap().iter().filter(|slice| slice["name"] == name).collect()
+}
+
+#[track_caller]
+fn assert_windows_are_slices(seen: &Value, windows: &[Window]) {
+    for (name, window) in ["window 1: first", "window 2: second", "window 3"].into_iter().zip(windows) {
+        let lengths: Vec<_> = slices(seen, name).iter().map(|slice| &slice["ns"]).collect();
+        assert_eq!(lengths, [&window["duration_ns"]], "{name}");
+    }
+}
+
+#[test]
+fn pprof_has_the_samples_of_the_report_and_can_choose_a_window() {
+    let (lab, windows) = three_windows();
+    let Some(seen) = read(&lab, "pprof", "") else { return };
+    assert_samples(&seen, &windows);
+    assert_says(seen["heading"].as_str().unwrap(), &["File: job", "window 3: no samples were taken"]);
+    assert_samples(&read_with(&lab, "pprof", "", "-tagfocus=label=second").unwrap(), &windows[1..2]);
+}
+
+#[test]
+fn samples_of_unlike_windows_keep_what_they_stand_for() {
+    let lab = Lab::new();
+    let mut job = lab.worker("");
+    for (options, work) in [("-F 250", "split 100"), ("-c 100 --sample-event page-faults", "touch 5000")] {
+        lab.start(options);
+        job.have_done(work);
+        lab.stop();
+    }
+    let windows = lab.report();
+    let Some(faults) = read_with(&lab, "pprof", "", "-sample_index=page-faults") else { return };
+    assert_eq!(sum(&faults["self"]), 100 * windows[1].samples());
+    let time = read_with(&lab, "pprof", "", "-sample_index=cpu -unit=ms").unwrap();
+    assert_eq!(sum(&time["self"]), 4 * windows[0].samples());
+    assert_says(&lab.sh("perftap export --format folded").err, &["do not add up", "-w"]);
+    if let Some(seen) = read(&lab, "firefox", "-w 2") {
+        assert_samples(&seen, &windows[1..]);
+        let text = fs::read_to_string(lab.path("export.firefox")).unwrap();
+        assert!(text.contains("profilingEndTime") && !text.contains("threadCPUDelta"));
+    }
+}
+
+#[test]
+fn the_firefox_profiler_has_samples_windows_and_regions() {
+    let (lab, windows) = three_windows();
+    let Some(seen) = read(&lab, "firefox", "") else { return };
+    assert_samples(&seen, &windows);
+    assert_windows_are_slices(&seen, &windows);
+    assert_eq!(["outer", "inner", "leaf"].map(|name| slices(&seen, name).len()), [6, 12, 12]);
+    assert_near(seen["cpu_ms"].as_f64().unwrap() as u64, sum(&seen["self"]), 0.1);
+    let faults = format!("page-faults {}", windows[0].count("page-faults"));
+    assert_says(seen["first_window"].as_str().unwrap(), &[&faults]);
+}
+
+#[test]
+fn perfetto_has_windows_regions_counter_tracks_and_samples() {
+    let (lab, windows) = three_windows();
+    let Some(seen) = read(&lab, "perfetto", "") else { return };
+    assert_samples(&seen, &windows);
+    assert_windows_are_slices(&seen, &windows);
+    assert_eq!(slices(&seen, "not measured").len(), 2);
+    for path in ["outer", "outer/inner", "outer/inner/leaf"] {
+        let (calls, region) = (slices(&seen, path), windows[0].region(path));
+        assert_eq!(region["calls"], calls.len());
+        let wall_ns = calls.iter().map(|call| call["ns"].as_u64().unwrap()).sum();
+        assert_near(wall_ns, region["wall_ns"].as_u64().unwrap(), 0.01);
+    }
+
+    let seen = read(&lab, "perfetto", "-w second").unwrap();
+    let notes = &slices(&seen, "window 2: second")[0]["notes"];
+    for (name, counter) in windows[1]["counters"].as_object().unwrap() {
+        let area = seen["areas"][name].as_f64().map(|area| area.round() as u64);
+        if counter["value"].is_null() {
+            assert_says(notes[name].as_str().unwrap(), &[counter["status"].as_str().unwrap()]);
+            assert_eq!(area, None, "{name}");
+        } else {
+            assert_eq!(notes[name], counter["value"], "{name}");
+            if counter["status"] == "ok" && name != "resident-bytes" {
+                assert_eq!(area, counter["value"].as_u64(), "{name}");
+            }
+        }
+    }
+}
+
+#[test]
+fn perfetto_keeps_windows_apart_that_overlap() {
+    let (lab, other) = (Lab::new(), Lab::new());
+    let _jobs = [lab.worker("-o both"), other.worker(&format!("-o {}", lab.path("both").display()))];
+    lab.start("-l first");
+    other.start("-l second");
+    let windows = [lab.stop(), other.stop()];
+    read(&lab, "perfetto", "").inspect(|seen| assert_windows_are_slices(seen, &windows));
+}
+
+#[test]
+fn speedscope_reads_the_folded_stacks() {
+    let (lab, windows) = three_windows();
+    let Some(seen) = read(&lab, "folded", "") else { return };
+    assert_samples(&seen, &windows);
+    assert_eq!(seen["threads"], json!(["job"]));
+}
+
+#[test]
+fn csv_has_the_values_of_the_report_and_none_for_what_was_not_measured() {
+    let (lab, windows) = three_windows();
+    let Some(seen) = read(&lab, "csv", "") else { return };
+    assert_samples(&seen, &windows);
+    let rows = |window: &Window, kind: &str, measure: &str| -> Vec<Value> {
+        let wanted = [("window", &*window["index"].to_string()), ("kind", kind), ("measure", measure)]
+            .map(|(column, text)| (column, text.to_owned()));
+        let rows = seen["rows"].as_array().unwrap().iter();
+        rows.filter(|row| wanted.iter().all(|(column, text)| row[column] == *text)).cloned().collect()
+    };
+    let value = |row: &Value| row["value"].as_str().unwrap().parse::<u64>().ok();
+    for window in &windows {
+        for (name, counter) in window["counters"].as_object().unwrap() {
+            let row = &rows(window, "window", name)[0];
+            assert_eq!(value(row), counter["value"].as_u64(), "{name}");
+            assert_says(row["note"].as_str().unwrap(), counter["why"].as_str().as_slice());
+        }
+    }
+    for kind in ["window", "process", "thread"] {
+        let samples = |window| rows(window, kind, "samples").iter().map(value).sum::<Option<u64>>();
+        assert_eq!([&windows[0], &windows[2]].map(samples), [Some(windows[0].samples()), None], "{kind}");
+    }
+    let calls: Vec<_> =
+        rows(&windows[0], "region", "calls").iter().map(|row| json!([row["where"], row["value"]])).collect();
+    assert_eq!(json!(calls), json!([["outer", "6"], ["outer/inner", "12"], ["outer/inner/leaf", "12"]]));
+}
+
+#[test]
+fn json_is_the_report_with_every_stack() {
+    let (lab, windows) = three_windows();
+    let Some(seen) = read(&lab, "json", "") else { return };
+    assert_samples(&seen, &windows);
+    assert_eq!(Window::all(&seen["report"]), windows);
+}
+
+#[test]
+fn a_window_and_a_filter_choose_the_samples_that_they_do_in_a_report() {
+    let (lab, windows) = three_windows();
+    let options = "-w second --region solve";
+    let chosen = [lab.window(&format!("report --json {options}"))];
+    assert!((1..windows[1].samples()).contains(&chosen[0].samples()));
+    for format in FORMATS {
+        let Some(seen) = read(&lab, format, options) else { continue };
+        assert_samples(&seen, &chosen);
+        assert!(format == "folded" || seen.to_string().contains("region solve"), "{format} hides its filter");
+    }
+    lab.fails("perftap export --format csv -w third", 1, &["no window \"third\""]);
+    lab.fails("perftap export --format csv --thread nobody", 1, &["no thread nobody"]);
+}
+
+#[test]
+fn a_window_of_counters_only_exports_what_it_has() {
+    let lab = Lab::new();
+    lab.sh(&format!("echo touch 100 | perftap record -F 0 -- {}", host("worker")));
+    for format in FORMATS {
+        let said = lab.sh(&format!("perftap export --format {format} -o empty")).err;
+        assert_eq!(said.contains("no samples"), ["folded", "pprof", "firefox"].contains(&format), "{format}");
+        if format == "folded" {
+            assert_eq!(fs::read(lab.path("empty")).unwrap(), b"");
+        } else if let Some(seen) = read(&lab, format, "") {
+            assert_eq!(sum(&seen["self"]), 0);
+        }
+    }
+}
+
+#[test]
+fn blocked_time_is_exported_in_place_of_samples() {
+    if !have_root() {
+        return;
+    }
+    let lab = Lab::of(0);
+    let mut job = lab.worker("");
+    lab.start("");
+    lab.stop();
+    assert_says(&lab.sh("perftap export --format folded --off-cpu").err, &["need a window with --off-cpu"]);
+    lab.fails("perftap export --format firefox --off-cpu", 2, &["folded or pprof"]);
+    lab.start("--off-cpu");
+    job.have_done("nap 200");
+    let window = lab.stop();
+    let reported = window.list("blocked_in").iter().find(|function| function["name"] == "usleep").unwrap();
+    assert!(reported["blocked_ns"].as_u64() > Some(10_000_000));
+    for (format, options, field) in [
+        ("pprof", "", "times"),
+        ("pprof", "-sample_index=blocked -unit=ns", "blocked_ns"),
+        ("folded", "", "blocked_ns"),
+    ] {
+        let Some(seen) = read_with(&lab, format, "--off-cpu", options) else { continue };
+        assert_eq!(seen["total"]["usleep"], reported[field], "{format} {options}");
+    }
+}
+
+#[test]
+fn odd_names_stay_plain_text_where_they_could_do_harm_and_survive_elsewhere() {
+    if !have_program("objcopy") {
+        return;
+    }
+    let lab = Lab::new();
+    let name = ODD;
+    fs::write(lab.path("name"), name).unwrap();
+    lab.sh(&format!(
+        r#"name=$(cat name); objcopy --strip-debug --redefine-sym "renamed=$name" {} job
+           perftap record --label "$name" -- ./job "$name""#,
+        linked_host("odd_names.c")
+    ));
+    let samples = lab.report()[0].function(name, "self");
+    assert!(samples > 20);
+    let (title, escaped) = (format!("window 1: {name}"), r#"=<b>"a;\n\u{1b}[1m,'"#);
+    for format in FORMATS {
+        let Some(seen) = read(&lab, format, "") else { continue };
+        let shown = match format {
+            "folded" => escaped.replace(';', ":"),
+            "csv" => format!("'{escaped}"),
+            _ => name.into(),
+        };
+        assert_eq!(seen["self"][&shown], samples, "{format}: {}", seen["self"]);
+        let has_thread = || seen["threads"].as_array().unwrap().contains(&json!(shown));
+        match format {
+            "firefox" | "perfetto" => {
+                assert!(has_thread(), "{format}: {}", seen["threads"]);
+                assert_eq!([name, &title].map(|name| slices(&seen, name).len()), [1, 1], "{format}");
+            }
+            "folded" => assert!(has_thread()),
+            "csv" => {
+                let rows = seen["rows"].as_array().unwrap();
+                for kind in ["function", "region", "process", "thread"] {
+                    assert!(rows.iter().any(|row| row["kind"] == kind && row["name"] == shown), "{kind}");
+                }
+                assert!(rows.iter().all(|row| row["label"] == shown));
+                let mut cells = rows.iter().flat_map(|row| row.as_object().unwrap().values());
+                assert!(!cells.any(|cell| cell.as_str().unwrap().starts_with(['=', '+', '-', '@'])));
+            }
+            "pprof" => assert_says(
+                &lab.sh("go tool pprof -tags export.pprof").out.replace(name, "ODD"),
+                &["label: ", "thread: ", "ODD"],
+            ),
+            _ => assert_eq!(seen["report"]["windows"][0]["label"], name),
+        }
+    }
+    for format in ["folded", "csv", "json", "firefox"] {
+        let text = lab.sh(&format!("perftap export --format {format}")).out;
+        assert!(!text.contains(|c: char| c.is_control() && c != '\n'), "{format}");
+    }
+}
+
+#[test]
+fn goes_to_pipes_and_files_and_never_garbles_a_terminal() {
+    let (lab, _) = three_windows();
+    for format in FORMATS {
+        let export = format!("perftap export -w 1 --format {format}");
+        lab.sh(&format!("{export} -o file && {export} | cmp - file"));
+        lab.fails(&format!("{export} -o /dev/full"), 1, &["cannot write /dev/full"]);
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let ran = Ran::from(lab.shell(&export).stdout(writer).output().unwrap());
+        assert_eq!((ran.status, &*ran.err), (0, ""), "{format}");
+        if have_program("script") {
+            let ran = lab.try_to(&format!("script -qec '{export}' /dev/null"));
+            let is_binary = ["pprof", "perfetto"].contains(&format);
+            assert_eq!(
+                (ran.status, ran.out.contains("name a file with -o")),
+                (2 * i32::from(is_binary), is_binary)
+            );
+        }
+    }
+}
