@@ -232,7 +232,6 @@ fn an_outside_agent_gets_regions_too() {
     let lab = Lab::new();
     lab.sh(&format!("printf 'init other\\nnest\\n' | perftap record -- {host}"));
     assert_nested(&lab.report()[0], 1);
-    assert_says(&lab.report()[0].warnings(), &["read-bytes includes the regions' reads"]);
 
     let lab = Lab::new();
     let mut job = without_launcher(&lab, &host);

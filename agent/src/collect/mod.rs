@@ -190,9 +190,13 @@ impl Collector {
         let figures = match &mut self.figures {
             Figures::Tree(meter) => {
                 let mut figures = meter.read(&self.helpers, is_last);
-                figures.extend(
-                    self.founders.iter().filter(|_| is_last).flat_map(|founder| meter.read_thread(founder)),
-                );
+                for founder in self.founders.iter_mut().filter(|_| is_last) {
+                    let now = tree::read_thread_stat(self.kernel, founder.pid, founder.tid);
+                    let Some(now) = now.filter(|now| now.id == founder.stat.id) else { continue };
+                    figures.extend(meter.of_thread(founder, &now));
+                    self.has_named_founders &= now.name == founder.stat.name;
+                    founder.stat.name = now.name;
+                }
                 figures
             }
             Figures::Cpus(meter) => meter.read(),

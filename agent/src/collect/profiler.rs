@@ -72,7 +72,14 @@ impl Profiler {
     pub fn note(&mut self, record: &Record<'_>, time_ns: u64) {
         self.atlas.note(record, time_ns);
         match *record {
-            Record::Named { task, name, .. } => self.name(task, String::from_utf8_lossy(name).into()),
+            Record::Named { task, name, by_exec } => {
+                let has_row = self.threads.get(&task.tid).is_some_and(|known| known.number.is_some());
+                self.name(task, String::from_utf8_lossy(name).into());
+                // It may never be sampled again, and must not go by its old program's name.
+                if has_row && by_exec {
+                    self.thread_number(task);
+                }
+            }
             Record::Born { task, creator } => match self.threads.get(&creator.tid) {
                 Some(creator) => self.name(task, creator.name.clone()),
                 None => drop(self.threads.remove(&task.tid)),

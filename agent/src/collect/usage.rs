@@ -14,7 +14,7 @@ use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Scope, S
 use super::attach::Founder;
 use super::ledger::{Ledger, Look, Usage};
 use super::proc_files::ProcFiles;
-use super::tree::{Listing, Tree, read_thread_stat};
+use super::tree::{Listing, Tree};
 use crate::kernel::{Kernel, current_tid, page_bytes};
 
 /// The [`FIGURES`] are those of a [`Usage`], and then the most memory that was seen resident.
@@ -142,15 +142,10 @@ impl Meter {
         figures
     }
 
-    /// The time that a thread itself has used since `founder` was read, if it is still there.
-    pub fn read_thread(&self, founder: &Founder) -> Vec<(Scope, usize, u64)> {
-        let now =
-            read_thread_stat(self.kernel, founder.pid, founder.tid).filter(|now| now.id == founder.stat.id);
-        let used = now.map(|now| self.own_time(&now) - self.own_time(&founder.stat));
-        let scope = Scope::Thread(founder.pid, founder.tid);
-        used.into_iter()
-            .flat_map(|used| (0..FIRST_IO).map(move |index| (scope, index, used.0[index])))
-            .collect()
+    /// The time that a thread itself has used since `founder` was read.
+    pub fn of_thread(&self, founder: &Founder, now: &Stat) -> [(Scope, usize, u64); FIRST_IO] {
+        let used = self.own_time(now) - self.own_time(&founder.stat);
+        std::array::from_fn(|index| (Scope::Thread(founder.pid, founder.tid), index, used.0[index]))
     }
 
     fn note_peak(&mut self) {

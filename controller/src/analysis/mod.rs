@@ -65,7 +65,7 @@ pub fn window(mut recorded: Recorded, names: &Names) -> Window {
         blocks,
         cpu_samples,
         calls_left_out: parts.iter().fold(0, |sum, part| sum.saturating_add(part.regions.spans.left_out)),
-        is_being_written: recorded.parts.iter().any(|recorded| recorded.is_being_written),
+        is_being_written: recorded.parts.iter().any(|one| one.is_being_written && !has_sequel(one, &recorded.parts)),
         ranks: None,
         hosts,
         skew_doubt_ns,
@@ -120,4 +120,11 @@ fn clocks(parts: &[&Part]) -> (usize, Option<u64>) {
         doubts.into_iter().rev().take(2).fold(0, u64::saturating_add)
     };
     (hosts.len(), if hosts.len() < 2 { Some(0) } else { doubts.map(of_two_worst) })
+}
+
+/// Whether its process has gone on in another file, as after `exec`.
+fn has_sequel(one: &RecordedPart, all: &[RecordedPart]) -> bool {
+    let begin = &one.part.begin;
+    let mut later = all.iter().map(|other| &other.part.begin).filter(|other| other.start_unix_ns > begin.start_unix_ns);
+    later.any(|other| (&other.host, other.process) == (&begin.host, begin.process))
 }
