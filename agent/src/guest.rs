@@ -35,7 +35,7 @@ pub fn withdraw(kernel: &dyn Kernel) -> io::Result<()> {
         kernel.unshare(CloneFlags::CLONE_FILES)?;
         // A copy of the job's pipe that stayed open here would keep its reader from ever seeing the end.
         for fd in kernel.list(&format!("/proc/self/task/{}/fd", current_tid()))? {
-            close_copy(fd.cast_signed());
+            close_copies(kernel, &[fd.cast_signed()]);
         }
     }
     for _ in 0..=2 {
@@ -70,8 +70,14 @@ pub fn copy_table(kernel: &dyn Kernel) -> nix::Result<()> {
     kernel.unshare_descriptors_below(u32::MAX).or_else(|_| kernel.unshare(CloneFlags::CLONE_FILES))
 }
 
-/// Closes this table's copy of a descriptor whose owner lives on a thread with another table.
-pub fn close_copy(fd: RawFd) {
-    // SAFETY: nothing that runs on this table uses the number, as the name of this function says.
-    unsafe { libc::close(fd) };
+/// Closes this table's copies of descriptors whose owners live on a thread with another table.
+pub fn close_copies(kernel: &dyn Kernel, numbers: &[RawFd]) {
+    for run in numbers.chunk_by(|number, next| number + 1 == *next) {
+        // SAFETY: nothing that runs on this table uses the numbers, as the name of this function says.
+        unsafe {
+            if run.len() == 1 || kernel.close_range(run[0], run[run.len() - 1]).is_err() {
+                run.iter().for_each(|number| _ = libc::close(*number));
+            }
+        }
+    }
 }

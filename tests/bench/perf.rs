@@ -7,9 +7,9 @@ use perftap_tests::*;
 
 /// Without these it spends up to a second on build ids and on waiting for its BPF thread.
 pub const RECORD: &str =
-    "perf record --quiet --no-buildid --no-buildid-cache --no-bpf-event -e cpu-clock -F 999";
+    "perf record --quiet -o perf.data --no-buildid --no-buildid-cache --no-bpf-event -e cpu-clock -F 999";
 
-pub const REPORT: &str = "perf report --stdio --no-inline > /dev/null 2>&1";
+pub const REPORT: &str = "perf report -i perf.data --stdio --no-inline > /dev/null 2>&1";
 
 /// With `size` bytes of stack in each sample; perf's default is 8 KiB and ours 32.
 pub fn whole_stacks(lab: &Lab, size: u32) -> String {

@@ -122,7 +122,8 @@ pub fn cost() {
             let bytes = |path: &std::path::Path| path.metadata().unwrap().len() as f64;
             our_bytes
                 .push(bytes(&lab.files("rec").pop().unwrap()) / lab.report().pop().unwrap().samples() as f64);
-            let samples: f64 = lab.sh("perf script -F tid | grep -c .").out.trim().parse().unwrap();
+            let samples: f64 =
+                lab.sh("perf script -i perf.data -F tid | grep -c .").out.trim().parse().unwrap();
             their_bytes.push(bytes(&lab.path("perf.data")) / samples);
         }
         for (what, ours, theirs) in
@@ -140,7 +141,7 @@ pub fn cost() {
 }
 
 pub fn slowdown() {
-    const ROUNDS: usize = 41;
+    const ROUNDS: usize = 61;
     let lab = Lab::new();
     let bare = || {
         let mut job = lab.spawn(&format!("exec {}", host("treadmill")));
@@ -150,62 +151,65 @@ pub fn slowdown() {
     let (mut alone, mut under_perf, mut ours) =
         (bare(), bare(), lab.run(&format!("-- {}", host("treadmill"))));
     let mut perf = Controlled::attach(&lab, &perf::whole_stacks(&lab, 32 << 10), under_perf.pid);
-    let time = |job: &mut Job| job.ask("").parse::<f64>().unwrap();
+    // The first run only brings the CPUs out of their sleep.
+    let time = |job: &mut Job| [(); 3].map(|()| job.ask("").parse::<f64>().unwrap())[1..].iter().sum::<f64>();
     let cases = [
-        "the job alone, again",
+        "alone",
+        "alone again",
         "an idle agent",
         "a window of counters",
         "a window at 999 Hz",
         "perf at 999 Hz",
     ];
-    let mut percents = cases.map(|_| Vec::new());
+    let mut times = cases.map(|_| Vec::new());
     for round in 0..ROUNDS {
-        // In a turning order, so that no case always follows the same one.
+        // In a turning order, so that no case always comes first.
         for case in (0..cases.len()).map(|case| (case + round) % cases.len()) {
-            let base = time(&mut alone);
-            let taken = match case {
-                0 => time(&mut alone),
-                1 => time(&mut ours),
-                2 | 3 => {
-                    lab.start(if case == 2 { "-F 0" } else { "" });
+            times[case].push(match case {
+                0 | 1 => time(&mut alone),
+                2 => time(&mut ours),
+                3 | 4 => {
+                    lab.start(if case == 3 { "-F 0" } else { "" });
                     (time(&mut ours), lab.stop()).0
                 }
                 _ => {
                     perf.tell("enable");
                     (time(&mut under_perf), perf.tell("disable")).0
                 }
-            };
-            percents[case].push(100.0 * (taken / base - 1.0));
+            });
         }
     }
-    for (case, percents) in cases.iter().zip(percents) {
+    for (case, own) in cases.iter().zip(&times).skip(1) {
+        let percents: Vec<f64> =
+            own.iter().zip(&times[0]).map(|(own, alone)| 100.0 * (own / alone - 1.0)).collect();
         let [low, median, high] = [0.25, 0.5, 0.75].map(|share| quantile(&percents, share));
         println!("  {case}: {median:+.1}% (quartiles {low:+.1} and {high:+.1})");
     }
 }
 
 pub fn unarmed() {
-    for threads in [1, 100, 1000] {
-        let lab = own_lab();
+    let with_threads = |lab: &Lab, threads: u32| {
         let mut job = lab.spawn(&format!("ulimit -n 1024; exec perftap run -- {}", host("worker")));
         job.expect("ready");
         job.have_done(&format!("threads {}", threads - 1));
-        let mut session = Session::open(&lab.session).unwrap();
-        let time = |start: &mut dyn FnMut()| {
-            sleep(Duration::from_millis(300));
-            (milliseconds(start), lab.stop()).0
-        };
+        job
+    };
+    let time = |lab: &Lab, start: &mut dyn FnMut()| {
         let round = |_| {
-            (
-                time(&mut || _ = session.start(&Options::new()).unwrap()),
-                time(&mut || drop(lab.sh("exec perftap start"))),
-            )
+            sleep(Duration::from_millis(300));
+            (milliseconds(&mut *start), lab.stop()).0
         };
-        let (call, command): (Vec<f64>, Vec<f64>) = (0..11).map(round).unzip();
+        spread((0..11).map(round), 1)
+    };
+    for threads in [1, 100, 1000] {
+        let (own, ordinary) = (own_lab(), Lab::new());
+        let _jobs = [&own, &ordinary].map(|lab| with_threads(lab, threads));
+        let mut session = Session::open(&own.session).unwrap();
+        let call = time(&own, &mut || _ = session.start(&Options::new()).unwrap());
+        let command = time(&ordinary, &mut || drop(ordinary.sh("exec perftap start")));
         println!(
-            "  {threads} threads: the call takes {} ms, and the whole command {}",
-            spread(&call, 1),
-            spread(&command, 1)
+            "  {threads} threads: the call takes {call} ms as uid {}; the whole command, {command} as uid {}",
+            own.uid, ordinary.uid
         );
     }
 }

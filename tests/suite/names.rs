@@ -124,6 +124,18 @@ fn a_library_that_is_truncated_does_not_harm_the_job() {
 }
 
 #[test]
+fn packed_debug_information_reads_the_same_from_its_kept_copy() {
+    let lab = Lab::new();
+    lab.sh(&format!("cc -O2 -g3 -gz -pthread -fno-eliminate-unused-debug-types -include linux/bpf.h -include linux/nl80211.h {} -o job -ldl", staged("worker.c")));
+    lab.sh("export PERFTAP_LIBRARY_DIR=$PWD/own; echo split 200 | perftap record -- ./job");
+    let report = || lab.json("rm perftap-*/*/*.names; PERFTAP_LIBRARY_DIR=$PWD/own perftap report --json");
+    let from_copy = report();
+    assert_says(&from_copy["windows"][0]["lines"].to_string(), &["worker.c", "inlined_loop"]);
+    lab.sh("truncate -c -s 100 own/inflated/* && ls own/inflated/*");
+    assert_eq!(report(), from_copy);
+}
+
+#[test]
 fn a_program_that_was_deleted_keeps_its_names_while_it_runs() {
     let lab = Lab::new();
     lab.sh(&format!("cp {} gone", host("worker")));

@@ -75,7 +75,10 @@ fn keeps_its_names_when_moved_away_from_the_program() {
 fn a_command_goes_by_its_own_name_with_samples_or_without() {
     let lab = Lab::new();
     for options in ["-F 0", "-F 1"] {
-        assert_eq!(lab.window(&format!("record --json {options} -- sleep 0"))["processes"][0]["command"], "sleep");
+        assert_eq!(
+            lab.window(&format!("record --json {options} -- sleep 0"))["processes"][0]["command"],
+            "sleep"
+        );
     }
 }
 

@@ -166,7 +166,10 @@ fn a_million_names_meet_the_limit_and_a_warning() {
     job.have_done("names 1000000");
     let window = lab.stop();
     assert_eq!(window.list("regions").len(), 4096);
-    assert_says(&window.warnings(), &["limit of 4096 distinct paths"]);
+    assert_says(
+        &window.warnings(),
+        &["limit of 4096 distinct paths", "read-bytes includes the regions' reads"],
+    );
     assert!(Footprint::of(job.pid).peak_kib < before + 16 * 1024);
 }
 

@@ -80,7 +80,7 @@ impl Shelf {
         };
         let ours: Vec<RawFd> = self.near.iter().map(|(_, event)| event.as_raw_fd()).collect();
         match keeper.orders.send(Order::Keep(std::mem::take(&mut self.near))) {
-            Ok(()) => ours.into_iter().for_each(guest::close_copy),
+            Ok(()) => guest::close_copies(self.kernel, &ours),
             Err(_) => return false,
         }
         self.keepers.push(keeper);

@@ -13,6 +13,9 @@ const SURVIVOR_LOOKS: usize = 200;
 
 const MANY_CHILDREN: usize = 32;
 
+/// Each has a list of children to read, so it pays to ask first whether there are any.
+const MANY_THREADS: usize = 8;
+
 /// A process and its descendants.
 #[derive(Clone, Debug)]
 pub struct Tree {
@@ -208,6 +211,9 @@ impl<'a> Family<'a> {
             return by_parent.get(&pid).cloned().unwrap_or_default();
         }
         let mut children = Vec::new();
+        if threads.len() > MANY_THREADS && pid == Pid::current() && self.kernel.is_childless() {
+            return children;
+        }
         for tid in threads {
             let text = self.kernel.read_text(&format!("/proc/{pid}/task/{tid}/children")).unwrap_or_default();
             children.extend(text.split_whitespace().filter_map(|child| child.parse().ok().map(Pid)));

@@ -13,13 +13,13 @@ pub mod seccomp;
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::OnceLock;
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
 use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{SysconfVar, sysconf};
 use perf_event_open_sys::{bindings as sys, ioctls};
 use perftap_common::cpus;
@@ -167,6 +167,22 @@ pub trait Kernel: Send + Sync {
         let outcome =
             unsafe { libc::syscall(libc::SYS_close_range, first, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
         Errno::result(outcome).map(drop)
+    }
+
+    /// Linux 5.9.
+    ///
+    /// # Safety
+    /// Nothing that runs on this table may use these numbers.
+    unsafe fn close_range(&self, first: RawFd, last: RawFd) -> nix::Result<()> {
+        // SAFETY: the caller vouches for the numbers.
+        Errno::result(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) }).map(drop)
+    }
+
+    /// Whether this process is known to have no child. It waits for none, and changes nothing.
+    fn is_childless(&self) -> bool {
+        let look = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT | WaitPidFlag::__WALL;
+        // A filter may kill for a call that it does not expect.
+        seccomp::filters().is_none() && waitid(Id::All, look) == Err(Errno::ECHILD)
     }
 
     fn unshare(&self, what: CloneFlags) -> nix::Result<()> {

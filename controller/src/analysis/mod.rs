@@ -65,7 +65,10 @@ pub fn window(mut recorded: Recorded, names: &Names) -> Window {
         blocks,
         cpu_samples,
         calls_left_out: parts.iter().fold(0, |sum, part| sum.saturating_add(part.regions.spans.left_out)),
-        is_being_written: recorded.parts.iter().any(|one| one.is_being_written && !has_sequel(one, &recorded.parts)),
+        is_being_written: recorded
+            .parts
+            .iter()
+            .any(|one| one.is_being_written && !has_sequel(one, &recorded.parts)),
         ranks: None,
         hosts,
         skew_doubt_ns,
@@ -125,6 +128,7 @@ fn clocks(parts: &[&Part]) -> (usize, Option<u64>) {
 /// Whether its process has gone on in another file, as after `exec`.
 fn has_sequel(one: &RecordedPart, all: &[RecordedPart]) -> bool {
     let begin = &one.part.begin;
-    let mut later = all.iter().map(|other| &other.part.begin).filter(|other| other.start_unix_ns > begin.start_unix_ns);
+    let mut later =
+        all.iter().map(|other| &other.part.begin).filter(|other| other.start_unix_ns > begin.start_unix_ns);
     later.any(|other| (&other.host, other.process) == (&begin.host, begin.process))
 }

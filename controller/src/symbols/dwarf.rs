@@ -8,10 +8,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::OnceLock;
 
 use gimli::{AttributeValue, DebugInfoOffset, EndianSlice, NativeEndian, SectionId, UnitOffset};
-use object::{Object, ObjectSection};
 use rayon::prelude::*;
 
-use super::{Named, demangled, locate};
+use super::{Named, demangled, inflated, locate};
 
 /// The sections that names need. The others can be large, and slow to inflate.
 const NEEDED: [SectionId; 10] = [
@@ -48,16 +47,17 @@ pub fn functions_at(file: &object::File<'_>, addresses: &BTreeSet<u64>) -> Nests
     wanted.flat_map_iter(|(offset, _)| info.walk(*offset, addresses).unwrap_or_default()).collect()
 }
 
-struct Sections<'a>(HashMap<SectionId, Cow<'a, [u8]>>);
+struct Sections<'a>(HashMap<SectionId, inflated::Bytes<'a>>);
 
 impl<'a> Sections<'a> {
     fn of(file: &object::File<'a>) -> Self {
-        let load = |id: SectionId| Some((id, file.section_by_name(id.name())?.uncompressed_data().ok()?));
+        let load = |id: SectionId| Some((id, inflated::section(file, id.name())?));
         Self(NEEDED.into_par_iter().filter_map(load).collect())
     }
 
     fn dwarf(&self) -> gimli::Dwarf<Reader<'_>> {
-        let section = |id| EndianSlice::new(self.0.get(&id).map_or(&[][..], |data| data), NativeEndian);
+        let section =
+            |id| EndianSlice::new(self.0.get(&id).map_or(&[][..], |data| (**data).as_ref()), NativeEndian);
         let Ok(dwarf) = gimli::Dwarf::load(|id| Ok::<_, std::convert::Infallible>(section(id)));
         dwarf
     }

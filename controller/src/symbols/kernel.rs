@@ -5,9 +5,10 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
 
+use memmap2::Mmap;
 use perftap_common::private;
 use perftap_common::recording::frame::FileOffset;
 
@@ -43,7 +44,7 @@ pub fn check_access() -> Result<(), String> {
     }
 }
 
-fn boot_id() -> String {
+pub(super) fn boot_id() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
 }
 
@@ -51,30 +52,61 @@ fn copy_path() -> Option<PathBuf> {
     Some(library::directory()?.join("kernel-symbols"))
 }
 
-/// The copy, past its first line, if that names this boot.
-fn open_copy() -> Option<BufReader<File>> {
-    let mut copy = BufReader::new(private::open(&copy_path()?, false).ok()?);
-    let mut first = String::new();
-    copy.read_line(&mut first).ok()?;
-    (first.trim() == boot_id()).then_some(copy)
+/// The copy, if its first line names this boot.
+fn open_copy() -> Option<Mmap> {
+    // SAFETY: only this user can write the file, and we replace it but never change it.
+    let copy = unsafe { Mmap::map(&private::open(&copy_path()?, false).ok()?) }.ok()?;
+    copy.starts_with(heading().as_bytes()).then_some(copy)
+}
+
+fn heading() -> String {
+    format!("{} by address\n", boot_id())
+}
+
+/// The lines of the list that are `is_wanted`, by address.
+fn read_list(is_wanted: impl Fn(&&str) -> bool) -> io::Result<String> {
+    let list = std::fs::read_to_string(LIST)?;
+    let mut lines: Vec<&str> = list.split_inclusive('\n').filter(is_wanted).collect();
+    lines.sort_by_cached_key(|line| parse(line).map(|(start, _)| start));
+    Ok(lines.concat())
+}
+
+/// The last symbol at or before `address`. Bisecting the text spares parsing it.
+fn before(mut list: &[u8], address: u64) -> Option<(u64, &str)> {
+    let mut found = None;
+    while !list.is_empty() {
+        let start = list[..list.len() / 2].iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
+        let line = list[start..].split_inclusive(|byte| *byte == b'\n').next()?;
+        match parse(str::from_utf8(line).ok()?.trim_end())? {
+            symbol if symbol.0 <= address => (found, list) = (Some(symbol), &list[start + line.len()..]),
+            _ => list = &list[..start],
+        }
+    }
+    found
 }
 
 /// Makes the copy, once in a boot, so that the first `stop` is as quick as later ones.
 pub fn prepare() {
     let write_copy = |path: PathBuf| -> io::Result<()> {
-        let list = std::fs::read_to_string(LIST)?;
-        // Modules come last, each symbol with its module's name after a tab.
-        let core = list.find('\t').map_or(&*list, |tab| list[..tab].rsplit_once('\n').unwrap_or_default().0);
+        // A module's symbols have its name after a tab.
+        let core = read_list(|line| !line.contains('\t'))?;
         let mut copy = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-        copy.write_all(format!("{}\n{core}", boot_id()).as_bytes())?;
+        copy.write_all((heading() + &core).as_bytes())?;
         Ok(copy.persist(path).map(drop)?)
     };
-    if check_access().is_ok()
-        && open_copy().is_none()
+    if open_copy().is_none()
+        && check_access().is_ok()
         && let Some(Err(error)) = copy_path().map(write_copy)
     {
         log::info!("cannot keep a copy of {LIST}: {error}");
     }
+}
+
+fn function(list: &[u8], address: u64) -> Option<String> {
+    let (start, rest) = before(list, address)?;
+    let name = rest.get(2..)?.split(['\t', '.']).next()?;
+    let is_function = is_code(rest) && !matches!(name, "" | "_etext" | "_einittext");
+    (is_function && address - start < LARGEST_FUNCTION).then(|| name.into())
 }
 
 pub fn name(boot: &str, addresses: &BTreeSet<FileOffset>) -> Result<Places, String> {
@@ -82,23 +114,30 @@ pub fn name(boot: &str, addresses: &BTreeSet<FileOffset>) -> Result<Places, Stri
         return Err("it is not the running one; report once on the job's machine, before it reboots".into());
     }
     check_access()?;
-    let mut list = String::new();
-    let is_copied = open_copy().is_some_and(|mut copy| copy.read_to_string(&mut list).is_ok());
-    let code = || list.lines().filter_map(parse).filter(|(_, rest)| is_code(rest)).map(|(start, _)| start);
-    let core = code().next().unwrap_or(0)..code().next_back().unwrap_or(0);
-    if !is_copied || !addresses.iter().all(|address| core.contains(&address.0)) {
-        list = std::fs::read_to_string(LIST).map_err(|error| format!("cannot read {LIST}: {error}"))?;
-    }
-    let mut symbols: Vec<(u64, &str)> = list.lines().filter_map(parse).collect();
-    symbols.sort_by_key(|(start, _)| *start);
-    let function = |address: u64| {
-        let (start, rest) = symbols[..symbols.partition_point(|(start, _)| *start <= address)].last()?;
-        let name = rest.get(2..)?.split(['\t', '.']).next()?;
-        let is_function = is_code(rest) && !matches!(name, "" | "_etext" | "_einittext");
-        (is_function && address - start < LARGEST_FUNCTION).then(|| name.into())
+    let name_all = |list: &[u8]| -> Places {
+        let named = |address: u64| Named { functions: Vec::from_iter(function(list, address)), line: None };
+        addresses.iter().map(|address| (*address, named(address.0))).collect()
     };
-    Ok(addresses
-        .iter()
-        .map(|address| (*address, Named { functions: Vec::from_iter(function(address.0)), line: None }))
-        .collect())
+    // What the copy cannot name may be in a module.
+    let by_copy = open_copy().map(|copy| name_all(&copy[heading().len()..]));
+    match by_copy.filter(|places| places.values().all(|named| !named.functions.is_empty())) {
+        Some(places) => Ok(places),
+        None => Ok(name_all(
+            read_list(|_| true).map_err(|error| format!("cannot read {LIST}: {error}"))?.as_bytes(),
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_has_the_function_that_begins_last_before_it() {
+        let list =
+            b"10 T alias\n10 T first\n20 t second.cold\n30 T _etext\n40 D data\n50 t probe\t[module]\n";
+        let names = [0xf, 0x10, 0x1f, 0x20, 0x30, 0x41, 0x55, 1 << 20]
+            .map(|at| function(list, at).unwrap_or_default());
+        assert_eq!(names, ["", "first", "first", "second", "", "", "probe", ""]);
+    }
 }

@@ -3,6 +3,7 @@
 
 mod dwarf;
 mod elf;
+mod inflated;
 pub mod kernel;
 mod locate;
 mod store;
