@@ -26,9 +26,14 @@ pub fn expects_heir(tree: &Tree) -> bool {
 
 pub fn wait_for_heir(tree: &Tree, has_heir: impl Fn() -> bool) {
     let began = Instant::now();
-    // One look can miss a child on its way from a parent that ends to its adopter.
-    while !has_heir() && began.elapsed() < PATIENCE && (expects_heir(tree) || expects_heir(tree)) {
-        std::thread::sleep(Duration::from_millis(1));
+    while !has_heir() && began.elapsed() < PATIENCE {
+        let look = Instant::now();
+        // One look can miss a child on its way from a parent that ends to its adopter.
+        if !expects_heir(tree) && !expects_heir(tree) {
+            return;
+        }
+        // Listing a large tree must not take the CPU that the heir waits for.
+        std::thread::sleep((4 * look.elapsed()).clamp(Duration::from_millis(1), Duration::from_millis(20)));
     }
 }
 

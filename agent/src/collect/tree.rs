@@ -11,8 +11,6 @@ use crate::kernel::Kernel;
 /// A millisecond apart; other programs can keep the looks from ever agreeing.
 const SURVIVOR_LOOKS: usize = 200;
 
-const MANY_CHILDREN: usize = 32;
-
 /// Each has a list of children to read, so it pays to ask first whether there are any.
 const MANY_THREADS: usize = 8;
 
@@ -109,15 +107,13 @@ impl Tree {
     /// The adopters' children that are young enough to descend from the root.
     fn adopted(&self, kernel: &dyn Kernel) -> Vec<Stat> {
         let Some(Orphans { adopters, .. }) = &self.orphans else { return Vec::new() };
-        let family = Family::new(kernel);
-        // An orphan goes to its adopter's first thread.
-        let children: Vec<Pid> =
-            adopters.iter().flat_map(|pid| family.children(*pid, &[pid.main_thread()])).collect();
         // Else each of a launcher's many ranks would look at all the others.
-        if children.len() > MANY_CHILDREN && self.is_childless(kernel) {
+        if self.is_childless(kernel) {
             return Vec::new();
         }
-        let children = children.into_iter();
+        let family = Family::new(kernel);
+        // An orphan goes to its adopter's first thread.
+        let children = adopters.iter().flat_map(|pid| family.children(*pid, &[pid.main_thread()]));
         let stats = children.filter(|pid| *pid != Pid::current()).filter_map(|pid| read_stat(kernel, pid));
         stats.filter(|stat| stat.id != self.root && stat.id.started >= self.root.started).collect()
     }
@@ -133,7 +129,7 @@ impl Tree {
 
     /// Whether the root has any child or orphan.
     pub fn has_more_than_root(&self, kernel: &dyn Kernel) -> bool {
-        self.has_children(kernel) || self.roots(kernel).len() > 1
+        !self.is_childless(kernel) && (self.has_children(kernel) || self.roots(kernel).len() > 1)
     }
 
     /// Whether it runs, and shows no sign of ever having had a child.
@@ -141,7 +137,9 @@ impl Tree {
         let is_untouched = |stat: Stat| {
             stat.id == self.root && !stat.has_ended() && stat.reaped_faults == 0 && !stat.ignores_children
         };
-        !self.has_children(kernel) && read_stat(kernel, self.root.pid).is_some_and(is_untouched)
+        // The cheap look comes first, and again last for a child that was waited for meanwhile.
+        let looks_untouched = || read_stat(kernel, self.root.pid).is_some_and(is_untouched);
+        looks_untouched() && !self.has_children(kernel) && looks_untouched()
     }
 
     fn has_children(&self, kernel: &dyn Kernel) -> bool {
