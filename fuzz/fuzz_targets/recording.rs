@@ -19,7 +19,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(part) = Part::read(&file) {
         for sample in &part.profile.samples {
             assert!(
-                part.profile.stack(sample.node).all(|location| (location as usize) < part.profile.locations.len())
+                part.profile
+                    .stack(sample.node)
+                    .all(|location| (location as usize) < part.profile.locations.len())
             );
         }
     }
