@@ -162,7 +162,7 @@ fn a_million_names_meet_the_limit_and_a_warning() {
     let mut job = c_host(&lab);
     job.have_all_done(&["begin all", "names 1000000"]);
     let before = Footprint::of(job.pid).peak_kib;
-    lab.start("-F 0 -e page-faults");
+    lab.start("-F 0 -e page-faults,read-bytes");
     job.have_done("names 1000000");
     let window = lab.stop();
     assert_eq!(window.list("regions").len(), 4096);
