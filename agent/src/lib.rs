@@ -16,7 +16,7 @@
 //!
 //! | to | use |
 //! |---|---|
-//! | Open and close windows from inside | [`window`], or [`start`] and [`stop`] |
+//! | Open and close windows from inside | [`window()`], or [`start`] and [`stop`] |
 //! | Have each window say which part of the program did what | [`region`] |
 //! | Count events, with no agent | [`Counters`], [`instruction_counter`] |
 //! | Take samples, with no agent | [`Sampler`] |

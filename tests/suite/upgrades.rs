@@ -35,7 +35,7 @@ fn a_recording_of_every_released_format_opens_whole() {
     for view in
         ["diff old 1 2", "report old --html -", "export old --format folded", "export old --format perfetto"]
     {
-        assert_says(&lab.sh(&format!("perftap {view}")).out, &["heavy"]);
+        assert_says(&lab.sh(&format!("perftap {view}")).out, &["solve"]);
     }
 }
 

@@ -371,7 +371,7 @@ impl Collector {
                  I/O and memory lack up to one flush interval",
             ),
         ];
-        caveats.into_iter().filter_map(|(holds, text)| holds.then(|| text.into())).collect()
+        caveats.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()).collect()
     }
 }
 

@@ -297,9 +297,9 @@ impl Survey {
     /// What has changed since the last call, but for the samples' regions.
     pub fn read(&mut self, sheets: &BTreeMap<u64, Filed>) -> Regions {
         let mut totals = self.settled.clone();
-        let folded = sheets.iter().map(|(number, filed)| self.add_sheet(&mut totals, *number, filed, true));
-        let has_folded = folded.fold(false, |any, calls| any || calls > 0);
-        self.has_folded |= has_folded;
+        for (number, filed) in sheets {
+            self.has_folded |= self.add_sheet(&mut totals, *number, filed, true) > 0;
+        }
         let changed = totals.0.iter().filter(|(region, total)| self.written.0.get(region) != Some(total));
         let total = |(region, total): (&u32, &Total)| {
             let mut amounts = total.amounts.clone();

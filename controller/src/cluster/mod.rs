@@ -38,9 +38,12 @@ pub struct Cluster {
     first_link: usize,
     remarks: BTreeMap<usize, String>,
     closed: BTreeSet<usize>,
-    events: (Sender<(usize, Event)>, Receiver<(usize, Event)>),
+    events: (Sender<LinkEvent>, Receiver<LinkEvent>),
     serial: u64,
 }
+
+/// With the number of its link.
+type LinkEvent = (usize, Event);
 
 /// Each node's reply, and when it came.
 pub type Replies = BTreeMap<String, (Reply, u64)>;
