@@ -75,7 +75,9 @@ class Controlling(unittest.TestCase):
             job.stdout.readline()
             table = pandas.DataFrame(session.stop().regions()).set_index("path")
             self.assertAlmostEqual(table.loc["outer/inner/leaf", "page-faults"], 3000, delta=30)
-            self.assertEqual(session.record(seconds=0.05).windows()[0]["window"], 2)
+            counted = session.record(seconds=0.05, frequency=0)
+            for rows in [counted.windows(), counted.processes(), counted.threads()]:
+                self.assertEqual({(row["window"], row["samples"]) for row in rows}, {(2, None)})
             self.assertRaisesRegex(perftap.UsageError, "unknown event", session.start, events="nonsense")
             self.assertEqual(session.read(2).json["windows"][0]["index"], 2)
             session.exit()

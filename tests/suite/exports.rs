@@ -175,6 +175,26 @@ fn perfetto_keeps_windows_apart_that_overlap() {
 }
 
 #[test]
+fn the_same_pid_on_two_hosts_stays_two_processes() {
+    if !have_root() {
+        return;
+    }
+    let lab = Lab::of(0);
+    for node in ["n1", "n2"] {
+        let record = format!("hostname {node}; perftap record -o {node} -- {}", host("worker"));
+        lab.sh(&format!("echo split 100 | unshare --uts --pid --fork --mount-proc sh -c '{record}'"));
+        lab.sh(&format!("cp -rT {node} '{}'", lab.output().display()));
+    }
+    let windows = lab.report();
+    let [first, second] = windows[0].list("processes") else { panic!("{}", windows[0]["processes"]) };
+    assert!(first["pid"] == second["pid"] && first["host"] != second["host"]);
+    for seen in ["perfetto", "firefox"].into_iter().filter_map(|format| read(&lab, format, "")) {
+        assert_samples(&seen, &windows);
+        assert_eq!(seen["threads"], json!(["worker", "worker"]));
+    }
+}
+
+#[test]
 fn speedscope_reads_the_folded_stacks() {
     let (lab, windows) = three_windows();
     let Some(seen) = read(&lab, "folded", "") else { return };

@@ -40,6 +40,10 @@ fn without_perf_events_a_window_has_the_procfs_figures_and_the_reason() {
             assert_says(unmeasured["why"].as_str().unwrap(), &[phrase]);
         }
         assert_says(
+            &lab.sh("perftap export --format csv").out,
+            &[&format!(",samples,,samples,\"{status}: ")],
+        );
+        assert_says(
             &lab.sh(&format!("{prefix} perftap doctor")).out,
             &["no software counters", phrase, "yes procfs figures"],
         );

@@ -162,15 +162,21 @@ fn a_million_names_meet_the_limit_and_a_warning() {
     let mut job = c_host(&lab);
     job.have_all_done(&["begin all", "names 1000000"]);
     let before = Footprint::of(job.pid).peak_kib;
-    lab.start("-F 0 -e page-faults,read-bytes");
+    lab.start("-F 0 -e page-faults");
     job.have_done("names 1000000");
     let window = lab.stop();
     assert_eq!(window.list("regions").len(), 4096);
-    assert_says(
-        &window.warnings(),
-        &["limit of 4096 distinct paths", "read-bytes includes the regions' reads"],
-    );
+    assert_says(&window.warnings(), &["limit of 4096 distinct paths", "reads of counters in read-bytes"]);
     assert!(Footprint::of(job.pid).peak_kib < before + 16 * 1024);
+}
+
+#[test]
+fn the_regions_own_share_of_read_bytes_is_said() {
+    let lab = Lab::new();
+    let mut job = c_host(&lab);
+    lab.start("-F 0");
+    job.have_done("names 1000");
+    assert_says(&lab.stop().warnings(), &["read-bytes includes the regions' reads"]);
 }
 
 #[test]

@@ -146,7 +146,10 @@ fn names_the_kernel_for_root_and_says_its_share_for_others() {
             assert_ne!(lab.uid, 0);
             assert_says(&window.warnings(), &["kernel time (", "% of the CPU time) is not sampled"]);
         } else if lab.uid == 0 {
-            assert!(window.share_under("handle_mm_fault") > 0.1 && window.share_under("touch") > 0.9);
+            // `touch` ends in a tail call of `munmap`, whose share depends on the machine.
+            let [faults, touch, obey] =
+                ["handle_mm_fault", "touch", "obey"].map(|name| window.share_under(name));
+            assert!(faults > 0.1 && touch > faults && obey > 0.9, "{faults} {touch} {obey}");
         }
     });
 }

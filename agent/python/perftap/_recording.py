@@ -18,8 +18,17 @@ def _values(counters: Row, prefix: str = "") -> Row:
     return {prefix + name: counter["value"] for name, counter in counters.items()}
 
 
+def _samples(window: Row, **counts: int) -> Row:
+    was_sampled = window["samples"]["status"] == "ok" or window["samples"]["count"] > 0
+    return {name: count if was_sampled else None for name, count in counts.items()}
+
+
 def _key(window: Row) -> Row:
     return {"window": window["index"], "label": window["label"]}
+
+
+def _task(window: Row, task: Row) -> Row:
+    return {**_scalars(task), **_samples(window, samples=task["samples"]), **_values(task["counters"])}
 
 
 class Recording:
@@ -40,7 +49,7 @@ class Recording:
             {
                 **_key(window),
                 **{name: value for name, value in _scalars(window).items() if name != "index"},
-                "samples": window["samples"]["count"],
+                **_samples(window, samples=window["samples"]["count"]),
                 **_values(window["counters"]),
                 **window["metrics"],
                 "warnings": "\n".join(window["warnings"]),
@@ -58,17 +67,17 @@ class Recording:
 
     def functions(self) -> list[Row]:
         """A row for each function of each window, the hottest first."""
-        return [{**key, **function} for key, function in self._each("functions")]
+        return [{**_key(window), **function} for window, function in self._each("functions")]
 
     def processes(self) -> list[Row]:
         """A row for each process of each window."""
-        return [{**key, **_scalars(own), **_values(own["counters"])} for key, own in self._each("processes")]
+        return [{**_key(window), **_task(window, own)} for window, own in self._each("processes")]
 
     def threads(self) -> list[Row]:
         """A row for each thread of each window."""
         return [
-            {**key, "host": own["host"], "pid": own["pid"], **_scalars(thread), **_values(thread["counters"])}
-            for key, own in self._each("processes")
+            {**_key(window), "host": own["host"], "pid": own["pid"], **_task(window, thread)}
+            for window, own in self._each("processes")
             for thread in own["threads"]
         ]
 
@@ -76,19 +85,20 @@ class Recording:
         """A row for each region of each window. The columns without `self_` include its children."""
         return [
             {
-                **key,
+                **_key(window),
                 "path": "/".join(own["path"]),
                 "name": own["path"][-1],
                 "depth": len(own["path"]) - 1,
                 **_scalars(own),
+                **_samples(window, samples=own["samples"], self_samples=own["self_samples"]),
                 **_values(own["counters"]),
                 **_values(own["self_counters"], "self_"),
             }
-            for key, own in self._each("regions")
+            for window, own in self._each("regions")
         ]
 
     def _each(self, table: str) -> list[tuple[Row, Row]]:
-        return [(_key(window), row) for window in self.json["windows"] for row in window[table]]
+        return [(window, row) for window in self.json["windows"] for row in window[table]]
 
 
 def read(directory: str | os.PathLike[str], window: int | str | None = None, **options: object) -> Recording:

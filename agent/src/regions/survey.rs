@@ -332,8 +332,9 @@ impl Survey {
         let caveats = [
             (self.has_folded || self.tree.is_full).then(|| {
                 format!(
-                    "some regions are counted as part of their parents, past the limit of {MAX_PATHS} distinct paths in a \
-                     thread, {MOST_REGIONS} in all, a depth of {MAX_DEPTH}, or 512 open ranges; keep numbers out of their names"
+                    "some regions are counted as part of their parents, and their reads of counters in read-bytes, \
+                     past the limit of {MAX_PATHS} distinct paths in a thread, {MOST_REGIONS} in all, a depth of \
+                     {MAX_DEPTH}, or 512 open ranges; keep numbers out of their names"
                 )
             }),
             self.has_missed_threads.then(|| {
