@@ -10,7 +10,7 @@ use nix::errno::Errno;
 
 use super::lane::Lane;
 use super::sheet::{ALONE, IDLE, Name, Sheet};
-use super::shortcut;
+use super::shortcut::{self, Shortcut};
 
 /// Has the destructor, so that the lane can still be looked for while the thread ends.
 struct Lease;
@@ -32,28 +32,24 @@ fn take_lane() -> Option<Box<Lane>> {
     LANE.with(|lane| lane.try_borrow_mut().ok()?.take())
 }
 
-/// Runs `body` on the sheet, unless the lane must know.
+/// The sheet, unless the lane must know of what is done to it.
 #[inline(always)]
-fn if_unwatched<T>(body: impl FnOnce(&Sheet) -> T) -> Option<T> {
-    shortcut::with(|shortcut| {
-        // SAFETY: the pointer is set only while this thread's lane keeps the sheet mapped.
-        let sheet = unsafe { shortcut.sheet.load(Relaxed).as_ref() }?;
-        match sheet.signal.load(Relaxed) {
-            IDLE => {}
-            ALONE => shortcut.respite.store(shortcut.respite.load(Relaxed).checked_sub(1)?, Relaxed),
-            _ => return None,
-        }
-        Some(body(sheet))
-    })
+fn unwatched(shortcut: &Shortcut) -> Option<&Sheet> {
+    // SAFETY: the pointer is set only while this thread's lane keeps the sheet mapped.
+    let sheet = unsafe { shortcut.sheet.load(Relaxed).as_ref() }?;
+    match sheet.signal.load(Relaxed) {
+        IDLE => {}
+        ALONE => shortcut.respite.store(shortcut.respite.load(Relaxed).checked_sub(1)?, Relaxed),
+        _ => return None,
+    }
+    Some(sheet)
 }
 
 /// `None` if the thread is ending, or this call has interrupted another.
-#[cold]
-#[inline(never)]
 fn with_lane<T>(body: impl FnOnce(&mut Lane) -> T) -> Option<T> {
     LANE.with(|held| {
         let mut held = held.try_borrow_mut().ok()?;
-        shortcut::with(|shortcut| shortcut.sheet.store(ptr::null_mut(), Relaxed));
+        shortcut::find().sheet.store(ptr::null_mut(), Relaxed);
         without_trace(|| {
             if held.is_none() {
                 LEASE.try_with(|_| shortcut::claim()).ok()?;
@@ -61,10 +57,9 @@ fn with_lane<T>(body: impl FnOnce(&mut Lane) -> T) -> Option<T> {
             }
             let lane = held.as_mut()?;
             let outcome = body(lane);
-            shortcut::with(|shortcut| {
-                shortcut.sheet.store(ptr::from_ref(lane.sheet()).cast_mut(), Relaxed);
-                shortcut.respite.store(lane.respite(), Relaxed);
-            });
+            let shortcut = shortcut::find();
+            shortcut.sheet.store(ptr::from_ref(lane.sheet()).cast_mut(), Relaxed);
+            shortcut.respite.store(lane.respite(), Relaxed);
             Some(outcome)
         })
     })
@@ -81,9 +76,17 @@ pub(super) fn without_trace<T>(body: impl FnOnce() -> Option<T>) -> Option<T> {
 /// Returns a token for [`leave`].
 #[inline(always)]
 pub fn enter(name: impl Name) -> u64 {
-    match if_unwatched(|sheet| sheet.push(name)) {
-        Some(token) => token,
-        None => with_lane(move |lane| lane.enter(name.bytes())).unwrap_or(0),
+    #[cold]
+    #[inline(never)]
+    fn slowly(name: impl Name) -> u64 {
+        match unwatched(shortcut::find()) {
+            Some(sheet) => sheet.push(name),
+            None => with_lane(|lane| lane.enter(name.bytes())).unwrap_or(0),
+        }
+    }
+    match shortcut::at_hand().and_then(unwatched) {
+        Some(sheet) => sheet.push(name),
+        None => slowly(name),
     }
 }
 
@@ -101,16 +104,25 @@ pub fn leave_innermost() {
 }
 
 #[inline(always)]
-fn leave_to(depth: impl Fn(&Sheet) -> Option<usize> + Copy) {
-    if if_unwatched(|sheet| depth(sheet).map(|depth| sheet.truncate(depth))).is_none() {
-        with_lane(move |lane| depth(lane.sheet()).map(|depth| lane.leave_to(depth)));
+fn leave_to(depth: impl Fn(&Sheet) -> Option<usize>) {
+    #[cold]
+    #[inline(never)]
+    fn slowly(depth: impl Fn(&Sheet) -> Option<usize>) {
+        match unwatched(shortcut::find()) {
+            Some(sheet) => _ = depth(sheet).map(|depth| sheet.truncate(depth)),
+            None => _ = with_lane(|lane| depth(lane.sheet()).map(|depth| lane.leave_to(depth))),
+        }
+    }
+    match shortcut::at_hand().and_then(unwatched) {
+        Some(sheet) => _ = depth(sheet).map(|depth| sheet.truncate(depth)),
+        None => slowly(depth),
     }
 }
 
 /// For when an agent has just come: this thread's open regions reach it now, and others' at their next call.
 pub fn look_for_agent() {
     Lane::expect_agent();
-    if shortcut::with(|shortcut| !shortcut.sheet.load(Relaxed).is_null()) {
+    if !shortcut::find().sheet.load(Relaxed).is_null() {
         with_lane(Lane::catch_up);
     }
 }

@@ -50,14 +50,25 @@ fn place() -> Option<(usize, &'static Shortcut)> {
     None
 }
 
+/// This thread's shortcut, unless finding it takes a call. Callers keep [`find`] out of line, since
+/// the compiler would else make that call every time to spare itself a branch.
 #[inline(always)]
-pub fn with<T>(body: impl FnOnce(&Shortcut) -> T) -> T {
-    let shortcut = match place() {
-        Some((thread, shortcut)) if shortcut.owner.load(Relaxed) == thread => shortcut,
-        // SAFETY: it has no destructor, so it lasts as long as this thread.
-        _ => unsafe { &*OWN.with(ptr::from_ref) },
-    };
-    body(shortcut)
+pub fn at_hand() -> Option<&'static Shortcut> {
+    match place() {
+        Some((thread, shortcut)) => (shortcut.owner.load(Relaxed) == thread).then_some(shortcut),
+        None => Some(own()),
+    }
+}
+
+#[inline]
+pub fn find() -> &'static Shortcut {
+    at_hand().unwrap_or_else(own)
+}
+
+#[inline(always)]
+fn own() -> &'static Shortcut {
+    // SAFETY: it has no destructor, so it lasts as long as this thread, which no caller lets it leave.
+    unsafe { &*OWN.with(ptr::from_ref) }
 }
 
 /// While the thread's shortcut is null.
@@ -66,7 +77,7 @@ pub fn claim() {
 }
 
 pub fn release() {
-    with(Shortcut::vacate);
+    find().vacate();
 }
 
 /// In a forked child, whose new threads may get the pointers of its parent's.
