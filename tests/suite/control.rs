@@ -59,6 +59,23 @@ fn with_no_name_the_verbs_take_the_only_session() {
 }
 
 #[test]
+fn hundreds_of_ranks_that_come_and_go_at_once_all_have_agents() {
+    let lab = Lab::new();
+    let launch =
+        |rank| lab.spawn(&format!("read go; PMI_RANK={rank} exec perftap run -- {}", host("worker")));
+    let mut ranks: Vec<Job> = (0..256).map(launch).collect();
+    ranks.iter_mut().for_each(|rank| rank.tell("go"));
+    ranks.iter_mut().for_each(|rank| rank.expect("ready"));
+    lab.start("-F 0 -e task-clock --timeout 60s");
+    assert_eq!(lab.agents().iter().filter(|(_, state)| state == "measuring").count(), 256);
+    std::thread::scope(|scope| {
+        ranks.iter_mut().for_each(|rank| drop(scope.spawn(|| assert_eq!(rank.finish().err, ""))));
+    });
+    assert!(!lab.board().exists());
+    assert_eq!(lab.report()[0]["ranks"]["measured"], 256);
+}
+
+#[test]
 fn commands_are_idempotent() {
     let lab = Lab::new();
     let _job = lab.worker("");

@@ -39,10 +39,8 @@ fn without_perf_events_a_window_has_the_procfs_figures_and_the_reason() {
             assert!(unmeasured["status"] == status && unmeasured["value"].is_null(), "{unmeasured}");
             assert_says(unmeasured["why"].as_str().unwrap(), &[phrase]);
         }
-        assert_says(
-            &lab.sh("perftap export --format csv").out,
-            &[&format!(",samples,,samples,\"{status}: ")],
-        );
+        let csv = lab.sh("perftap export --format csv").out.replace('"', "");
+        assert_says(&csv, &[&format!("{},samples,,samples,{status}: ", job.pid)]);
         assert_says(
             &lab.sh(&format!("{prefix} perftap doctor")).out,
             &["no software counters", phrase, "yes procfs figures"],

@@ -57,6 +57,25 @@ impl<M: Medium> Board<M> {
         Ok(members)
     }
 
+    fn has_live_member(&self) -> Result<bool> {
+        for index in 0..self.header()?.slots_used {
+            if self.member_if(index, |_| true)?.is_some_and(|member| member.is_live()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn first_free_slot(&self) -> Result<usize> {
+        let used = self.header()?.slots_used;
+        for index in 0..used {
+            if self.member_if(index, |_| true)?.is_none_or(|member| member.presence == Presence::Dead) {
+                return Ok(index);
+            }
+        }
+        if used < MAX_AGENTS { Ok(used) } else { Err(Error::Full) }
+    }
+
     /// `None` for a slot that is free, or does not pass `filter`.
     pub fn member_if(&self, index: usize, filter: impl Fn(&Slot) -> bool) -> Result<Option<Member>> {
         let Some(slot) = self.slot(index)?.filter(&filter) else { return Ok(None) };
@@ -87,23 +106,23 @@ impl<M: Medium> Board<M> {
     /// Until it answers, the newcomer counts as not having carried out the current state.
     pub fn join(&self, first: &Remains, slot: &mut Slot) -> Result<Option<usize>> {
         let locked = self.lock()?;
-        let members = match self.wanted().and_then(|_| self.members()) {
-            Ok(members) if members.iter().any(Member::is_live) => members,
+        // Others wait meanwhile, so this looks up as few agents' presence as it can.
+        let find_own = || Ok(self.members_where(|other| other.process == slot.process)?.pop());
+        let own = match self.wanted().and_then(|_| Ok((self.has_live_member()?, find_own()?))) {
+            Ok((true, own)) => own,
             Err(Error::Version(other)) if self.has_claims() => return Err(Error::Version(other)),
-            Ok(_) | Err(Error::Version(_) | Error::Damaged) => self.begin(&locked, first, true)?,
-            Err(Error::Gone) => self.begin(&locked, first, false)?,
+            Ok(_) | Err(Error::Version(_) | Error::Damaged) => {
+                self.begin(&locked, first, true).and_then(|()| find_own())?
+            }
+            Err(Error::Gone) => self.begin(&locked, first, false).and_then(|()| find_own())?,
             Err(error) => return Err(error),
         };
         let wanted = self.wanted()?;
-        let own = members.iter().find(|member| member.slot.process == slot.process);
-        let index = match own {
+        let index = match &own {
             Some(member) if member.presence == Presence::Here => return Ok(None),
             Some(member) => member.index,
             None if wanted.exit => return Err(Error::Exiting),
-            None => {
-                let mut taken = members.iter().filter(|m| m.presence != Presence::Dead).map(|m| m.index);
-                (0..MAX_AGENTS).find(|index| taken.next() != Some(*index)).ok_or(Error::Full)?
-            }
+            None => self.first_free_slot()?,
         };
         slot.joined_ns = own.map_or_else(|| self.medium.now_ns(), |member| member.slot.joined_ns);
         slot.acknowledged = wanted.sequence.wrapping_sub(1);
@@ -118,7 +137,7 @@ impl<M: Medium> Board<M> {
     }
 
     /// A word left beside a dead board was meant for the dead; one with no board is meant for us.
-    fn begin(&self, locked: &Locked<'_, M>, first: &Remains, after_death: bool) -> Result<Vec<Member>> {
+    fn begin(&self, locked: &Locked<'_, M>, first: &Remains, after_death: bool) -> Result<()> {
         let mut word = self.medium.read_word(Word::default())?;
         if after_death {
             word = self.medium.write_word(first.wanted.word)?;
@@ -130,8 +149,7 @@ impl<M: Medium> Board<M> {
                 self.write_slot(index, Some(&self.expected(slot)))?;
             }
             self.set_slots_used(locked, first.members.len())
-        })?;
-        self.members()
+        })
     }
 
     fn expected(&self, slot: &Slot) -> Slot {
@@ -154,7 +172,7 @@ impl<M: Medium> Board<M> {
         let outcome = self.lock().and_then(|locked| {
             self.write_slot(index, None)?;
             self.medium.release();
-            if !self.members()?.iter().any(Member::is_live) {
+            if !self.has_live_member()? {
                 self.remove(&locked);
             }
             Ok(())

@@ -23,8 +23,11 @@ use crate::process::ProcessId;
 use crate::recording::{WindowNumber, directory};
 use crate::{clock, private};
 
-/// The lock is held for microseconds, so only a stopped holder makes anyone wait this long.
+/// The lock is held for moments, so only a stopped holder leaves the board unwritten for this long.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// For a lock that does change hands, as when all the ranks of a node are launched at once.
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The byte whose lock is the board's. The bytes after it stand for the slots' claims.
 const LOCK_BYTE: usize = 0;
@@ -84,6 +87,12 @@ impl Shm {
         fcntl(&self.board, FcntlArg::F_OFD_SETLK(&byte_lock(byte, kind))).map(drop)
     }
 
+    fn is_worth_waiting(&self, waited: Duration) -> bool {
+        let unwritten = || self.board.metadata().ok()?.modified().ok()?.elapsed().ok();
+        waited < LOCK_TIMEOUT
+            || (waited < QUEUE_TIMEOUT && unwritten().is_some_and(|time| time < LOCK_TIMEOUT))
+    }
+
     fn clear_lock(&self, byte: usize) {
         // Unlocking a whole range of an open file has no way to fail.
         let _ = self.set_lock(byte, libc::F_UNLCK);
@@ -124,13 +133,14 @@ impl Medium for Shm {
         let mut pause = Duration::from_micros(20);
         loop {
             match self.set_lock(LOCK_BYTE, libc::F_WRLCK) {
-                Err(Errno::EAGAIN | Errno::EACCES) if began.elapsed() > LOCK_TIMEOUT => {
+                Err(Errno::EAGAIN | Errno::EACCES) if !self.is_worth_waiting(began.elapsed()) => {
                     return Err(Error::Busy);
                 }
                 Err(Errno::EAGAIN | Errno::EACCES) => std::thread::sleep(pause),
                 outcome => return Ok(outcome?),
             }
-            pause = (pause * 2).min(Duration::from_millis(5));
+            // Hundreds that tried often would take the CPUs from the holder.
+            pause = (pause * 3 / 2).min(Duration::from_millis(50));
         }
     }
 
