@@ -45,7 +45,10 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let duration = match text.parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         // To humantime "M" is months, which nobody means here.
-        Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
+        Err(_) => {
+            let zero = if text.starts_with('.') { "0" } else { "" };
+            humantime::parse_duration(&format!("{zero}{}", text.to_ascii_lowercase())).ok()
+        }
     };
     duration
         .filter(|duration| !duration.is_zero())
@@ -61,6 +64,7 @@ mod tests {
         for (text, ms) in [
             ("10s", 10_000),
             ("0.5s", 500),
+            (".5s", 500),
             ("2", 2000),
             (" 250 MS ", 250),
             ("1m30s", 90_000),
