@@ -130,11 +130,13 @@ impl Merged {
             ..Digest::default()
         };
         let (mut leaves, mut cpus, mut after_us) = (HashMap::default(), HashMap::default(), 0_u64);
+        for run in samples.chunk_by(|a, b| a.cpu == b.cpu) {
+            *cpus.entry(run[0].cpu).or_insert(0) += run.len() as u64;
+        }
         let block_us = part.elapsed_ns.unwrap_or(0) / 1000 / BLOCKS as u64 + 1;
         for sample in &samples {
             let (site, weight) = (site(sample.thread, sample.node, sample.whole), sample.weight.max(1));
             *self.samples.entry(site).or_default() += Amount { samples: 1, weight };
-            *cpus.entry(sample.cpu).or_insert(0) += 1;
             digest.thread_samples[sample.thread as usize] += 1;
             if let Some(rank) = ranks[sample.thread as usize] {
                 let (_, location, is_in_mpi) = nodes[sample.node as usize];

@@ -83,18 +83,27 @@ impl Recorded {
         let read = |path: &PathBuf| {
             let mut read = read_settled(path, progress)?;
             let has_chosen = read.as_mut().is_ok_and(|read| choice.filter.apply(&mut read.part));
-            Ok((read, has_chosen))
+            Ok((path.clone(), read, has_chosen))
         };
-        // A few at a time, so that no more samples than theirs are ever in memory.
-        for paths in paths.chunks(2 * rayon::current_num_threads().min(8)) {
-            let parts: Vec<io::Result<_>> =
-                if let [only] = paths { vec![read(only)] } else { paths.par_iter().map(read).collect() };
-            for (path, read) in paths.iter().zip(parts) {
-                let (part, has_chosen) = read?;
+        // A few at a time, so that few files' samples are ever in memory. The next are read meanwhile.
+        let mut batches = paths.chunks(2 * rayon::current_num_threads().min(8));
+        let mut parts: Vec<io::Result<_>> = match batches.next() {
+            Some([only]) => vec![read(only)],
+            first => first.unwrap_or_default().par_iter().map(read).collect(),
+        };
+        let mut add_all = |parts: Vec<io::Result<_>>| {
+            parts.into_iter().try_for_each(|read| {
+                let (path, part, has_chosen): (PathBuf, _, bool) = read?;
                 recorded.has_chosen |= has_chosen;
-                recorded.add(path, part, choice);
-            }
+                recorded.add(&path, part, choice);
+                io::Result::Ok(())
+            })
+        };
+        for batch in batches {
+            let (added, next) = rayon::join(|| add_all(parts), || batch.par_iter().map(read).collect());
+            parts = added.map(|()| next)?;
         }
+        add_all(parts)?;
         recorded.merged.finish();
         recorded.parts.sort_by_key(|recorded| recorded.part.begin.start_unix_ns);
         Ok(recorded)
