@@ -42,7 +42,7 @@ pub use sheet::{MAX_NAME_BYTES, Name};
 /// ```
 ///
 /// Each window reports a tree of regions with their calls, wall time and counters. While none is
-/// open a region costs a few nanoseconds. It needs no [`Agent`](crate::Agent) of the program's own:
+/// open a region costs some 20 nanoseconds. It needs no [`Agent`](crate::Agent) of the program's own:
 /// one that `perftap run` or `perftap attach` has given this process, or one above it, will do.
 #[inline]
 pub fn region(name: &str) -> Region {
