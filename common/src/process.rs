@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::Read;
+use std::os::unix::fs::FileExt;
 
 use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
@@ -53,7 +53,9 @@ pub struct ProcessId {
 impl ProcessId {
     /// `None` when `/proc` is missing, or belongs to another pid namespace.
     pub fn current() -> Option<Self> {
-        Stat::read_path("/proc/self/stat").map(|stat| stat.id).filter(|id| id.pid == Pid::current())
+        Stat::of_file(&File::open("/proc/self/stat").ok()?)
+            .map(|stat| stat.id)
+            .filter(|id| id.pid == Pid::current())
     }
 
     /// How long ago it started, rounded up to a clock tick.
@@ -71,6 +73,16 @@ impl ProcessId {
 /// The name of this machine.
 pub fn host() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Empty if it cannot be read.
+pub fn environ(pid: Pid) -> Vec<u8> {
+    std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default()
+}
+
+/// The `NAME=VALUE`s of an environment as `/proc` shows it.
+pub fn variables(environ: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
+    environ.split(|byte| *byte == 0)
 }
 
 /// The parent of `pid`, then its parent, up to init.
@@ -108,13 +120,13 @@ pub struct Stat {
 
 impl Stat {
     pub fn read(pid: Pid) -> Option<Self> {
-        Self::read_path(&format!("/proc/{pid}/stat"))
+        Self::of_file(&File::open(format!("/proc/{pid}/stat")).ok()?)
     }
 
-    fn read_path(path: &str) -> Option<Self> {
+    pub fn of_file(file: &File) -> Option<Self> {
         // One read with no allocation: every short command of a preloaded script comes here.
         let mut buffer = [0; 1280];
-        let length = File::open(path).ok()?.read(&mut buffer).ok()?;
+        let length = file.read_at(&mut buffer, 0).ok()?;
         Self::parse(&buffer[..length])
     }
 

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::process::{self, Pid, Stat};
+
 /// Each launcher's variables for the rank and the number of ranks, and one that must be there too.
 /// The innermost launcher comes first: under `mpirun` in an allocation, Slurm numbers only the daemons.
 const LAUNCHERS: [(&str, &str, Option<&str>); 5] = [
@@ -51,18 +53,18 @@ impl Rank {
     /// `environ` is as `/proc` shows it, and `program` has no directory.
     pub fn of_program(program: &str, environ: &[u8]) -> Option<Self> {
         let is_daemon = DAEMONS.iter().any(|daemon| program.starts_with(daemon));
-        Self::find(environ.split(|byte| *byte == 0)).filter(|_| !is_daemon)
+        Self::find(process::variables(environ)).filter(|_| !is_daemon)
     }
 
-    pub fn of_process(pid: crate::process::Pid) -> Option<Self> {
-        let environ = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
-        Self::find(environ.split(|byte| *byte == 0))?;
-        Self::of_program(&crate::process::Stat::read(pid)?.name, &environ)
+    pub fn of_process(pid: Pid) -> Option<Self> {
+        let environ = process::environ(pid);
+        Self::find(process::variables(&environ))?;
+        Self::of_program(&Stat::read(pid)?.name, &environ)
     }
 }
 
 /// How messages name the process of an agent.
-pub fn who(rank: Option<u32>, host: &str, pid: crate::process::Pid) -> String {
+pub fn who(rank: Option<u32>, host: &str, pid: Pid) -> String {
     rank.map_or_else(|| format!("pid {pid}"), |rank| format!("rank {rank} on {host} (pid {pid})"))
 }
 

@@ -17,6 +17,9 @@ const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// The agents close a timed window themselves. If they are this late, we do.
 const OVERDUE_NS: u64 = 1_000_000_000;
 
+/// How long a command waits for the agents, unless it is told.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
+
 pub struct Client {
     pub session: Session,
     /// The state that the last command found.
@@ -42,6 +45,11 @@ pub struct Started {
 }
 
 impl Started {
+    /// For [`Client::stop`] to close just its window, or with none its schedule too.
+    pub fn order_id(&self) -> Option<u64> {
+        self.order.as_ref().map(|order| order.id)
+    }
+
     pub fn if_new(self) -> Result<Self> {
         let what = self
             .order
@@ -163,9 +171,11 @@ impl Client {
             .chain(&self.session.killed_ranks())
             .for_each(|why| self.say(&format!("going on though {why}")));
         // A job that ended the moment after it began measuring has still left its window.
-        let has_file =
-            || directory::parts(self.session.output(), window).is_ok_and(|parts| !parts.is_empty());
-        if self.session.is_live() || has_file() { Ok(()) } else { Err(self.absence()) }
+        if self.session.is_live() || directory::has_parts(self.session.output(), window) {
+            Ok(())
+        } else {
+            Err(self.absence())
+        }
     }
 
     fn has_any_answer(&self, sequence: u32) -> bool {
@@ -240,7 +250,7 @@ impl Client {
             }
             self.session.board.medium.wait(Bell::Command, bell, 5 * LOOK_EVERY);
         }
-        match self.stop(started.order.as_ref().map(|order| order.id)) {
+        match self.stop(started.order_id()) {
             Err(Error::Absent(_)) => Ok(()),
             outcome => outcome.map(drop),
         }

@@ -34,10 +34,10 @@ pub fn survivor(segment: &Segment) -> Option<ProcessId> {
     marks(&prefix(segment)).map(|(_, process)| process).find(|process| process.is_running())
 }
 
-/// Removes the marks of processes that have ended, and returns their paths.
-pub fn sweep() -> Vec<PathBuf> {
+/// Removes the marks of processes that have ended.
+pub fn sweep() {
     let dead = marks(PREFIX).filter(|(_, process)| !process.is_running());
-    dead.map(|(path, _)| path).filter(|path| fs::remove_file(path).is_ok()).collect()
+    dead.for_each(|(path, _)| drop(fs::remove_file(path)));
 }
 
 fn is_ours(path: &Path) -> bool {

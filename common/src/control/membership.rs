@@ -58,22 +58,24 @@ impl<M: Medium> Board<M> {
     }
 
     fn has_live_member(&self) -> Result<bool> {
-        for index in 0..self.header()?.slots_used {
-            if self.member_if(index, |_| true)?.is_some_and(|member| member.is_live()) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+        Ok(self.first_slot(|member| member.is_some_and(|member| member.is_live()))?.is_some())
     }
 
     fn first_free_slot(&self) -> Result<usize> {
-        let used = self.header()?.slots_used;
-        for index in 0..used {
-            if self.member_if(index, |_| true)?.is_none_or(|member| member.presence == Presence::Dead) {
-                return Ok(index);
+        let vacated =
+            self.first_slot(|member| member.is_none_or(|member| member.presence == Presence::Dead))?;
+        let unused = Some(self.header()?.slots_used).filter(|used| *used < MAX_AGENTS);
+        vacated.or(unused).ok_or(Error::Full)
+    }
+
+    /// Of those that have been used.
+    fn first_slot(&self, is_it: impl Fn(Option<Member>) -> bool) -> Result<Option<usize>> {
+        for index in 0..self.header()?.slots_used {
+            if is_it(self.member_if(index, |_| true)?) {
+                return Ok(Some(index));
             }
         }
-        if used < MAX_AGENTS { Ok(used) } else { Err(Error::Full) }
+        Ok(None)
     }
 
     /// `None` for a slot that is free, or does not pass `filter`.

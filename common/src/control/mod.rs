@@ -22,7 +22,7 @@ use std::io;
 use std::path::PathBuf;
 
 pub use board::{Board, Header, MAX_AGENTS, VERSION};
-pub use client::{Client, Started};
+pub use client::{Client, DEFAULT_TIMEOUT, Started};
 pub use commands::Issued;
 pub use medium::{Bell, Medium, Word};
 pub use membership::{Member, Presence, Remains};

@@ -30,10 +30,8 @@ impl<M: Medium> Board<M> {
         }
         let now_ns = self.medium.now_ns();
         // What was armed stands in for the defaults.
-        let spec = match &wanted.order {
-            Some(order) if order.begins_ns().is_none() && request.changes == Changes::default() => {
-                order.spec.clone()
-            }
+        let spec = match wanted.armed() {
+            Some(order) if request.changes == Changes::default() => order.spec.clone(),
             _ => wanted.session.defaults.with(&request.changes),
         };
         let refusal = match (&request.timing, &wanted.schedule, wanted.begun()) {
@@ -155,8 +153,7 @@ impl<M: Medium> Board<M> {
 }
 
 fn disarm(wanted: &mut Wanted) {
-    if let Some(id) = wanted.order.as_ref().filter(|order| order.begins_ns().is_none()).map(|order| order.id)
-    {
+    if let Some(id) = wanted.armed().map(|order| order.id) {
         withdraw(wanted, id);
     }
 }

@@ -107,12 +107,14 @@ impl Wanted {
         self.order.as_ref().filter(|order| order.begins_ns().is_some())
     }
 
+    /// The order that is held, and waits to be told to begin.
+    pub fn armed(&self) -> Option<&Order> {
+        self.order.as_ref().filter(|order| order.begins_ns().is_none())
+    }
+
     /// The last one that was not only armed.
     pub fn last_begun(&self) -> Option<WindowNumber> {
-        match &self.order {
-            Some(order) if order.begins_ns().is_none() => self.previous_window,
-            _ => self.last_window,
-        }
+        if self.armed().is_some() { self.previous_window } else { self.last_window }
     }
 
     pub fn is_recording(&self) -> bool {

@@ -48,6 +48,10 @@ pub fn parts(output: &Path, window: WindowNumber) -> io::Result<Vec<PathBuf>> {
     Ok(parts)
 }
 
+pub fn has_parts(output: &Path, window: WindowNumber) -> bool {
+    parts(output, window).is_ok_and(|parts| !parts.is_empty())
+}
+
 /// Takes the next free number by creating its directory, so that no two windows ever get the same
 /// one, whichever runs share `output`. Knowing the session's `last` window saves a listing.
 pub fn reserve(output: &Path, last: Option<WindowNumber>) -> io::Result<WindowNumber> {
@@ -89,10 +93,12 @@ pub fn host_prefix(host: &str) -> String {
 /// Creates an agent's file, beside any that the same process wrote before an `exec`.
 pub fn create_part(output: &Path, window: WindowNumber, host: &str, pid: Pid) -> io::Result<(PathBuf, File)> {
     let directory = window_path(output, window);
-    private::create_directories(&directory)?;
-    // A link in the directory's place would lead the agent out of its session's directory.
-    if !directory.symlink_metadata()?.is_dir() {
-        return Err(io::Error::other(format!("{} is a symbolic link", directory.display())));
+    if !directory.symlink_metadata().is_ok_and(|found| found.is_dir()) {
+        private::create_directories(&directory)?;
+        // A link in the directory's place would lead the agent out of its session's directory.
+        if !directory.symlink_metadata()?.is_dir() {
+            return Err(io::Error::other(format!("{} is a symbolic link", directory.display())));
+        }
     }
     let host = host_prefix(host);
     let mut part = 0_u64;

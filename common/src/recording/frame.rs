@@ -172,6 +172,11 @@ pub struct Module {
     pub seen_in: Pid,
 }
 
+impl Module {
+    pub const KERNEL: &str = "[kernel]";
+    pub const VDSO: &str = "[vdso]";
+}
+
 /// How to tell that a file is the one that the job ran.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Identity {
