@@ -12,7 +12,7 @@ use perftap_common::spec::Spec;
 
 use crate::Error;
 use crate::collect::plan::{Plan, Planned};
-use crate::collect::tree::read_thread_stat;
+use crate::collect::tree::{read_thread_stat, threads_of};
 use crate::guest::THREAD_NAME;
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::held::Held;
@@ -280,7 +280,7 @@ pub(crate) fn parse(names: &[impl AsRef<str>]) -> Result<Vec<Event>, Error> {
 }
 
 fn own_threads() -> BTreeSet<Tid> {
-    let threads = Linux.list("/proc/self/task").unwrap_or_default().into_iter().map(Tid);
+    let threads = threads_of(&Linux, Pid::current()).into_iter();
     let is_agents = |tid: &Tid| {
         read_thread_stat(&Linux, Pid::current(), *tid).is_some_and(|stat| stat.name == THREAD_NAME)
     };

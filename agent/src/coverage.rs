@@ -70,8 +70,7 @@ pub fn above(process: ProcessId, launch: Option<Launch>) -> Vec<ProcessId> {
     let adopts = |launch: &Launch| {
         launch.process != process
             && !above.contains(&launch.process)
-            && std::fs::read(format!("/proc/{}/environ", process.pid))
-                .is_ok_and(|environ| launch.marks(&environ))
+            && launch.marks(&process::environ(process.pid))
     };
     above.extend(launch.filter(adopts).map(|launch| launch.process));
     above

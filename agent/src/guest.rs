@@ -1,7 +1,7 @@
 //! How the agent's threads keep out of the job's way.
 
 use std::io;
-use std::os::fd::{IntoRawFd, RawFd};
+use std::os::fd::IntoRawFd;
 use std::thread::JoinHandle;
 
 use nix::fcntl::OFlag;
@@ -35,7 +35,8 @@ pub fn withdraw(kernel: &dyn Kernel) -> io::Result<()> {
         kernel.unshare(CloneFlags::CLONE_FILES)?;
         // A copy of the job's pipe that stayed open here would keep its reader from ever seeing the end.
         for fd in kernel.list(&format!("/proc/self/task/{}/fd", current_tid()))? {
-            close_copies(kernel, &[fd.cast_signed()]);
+            // SAFETY: the table is now this thread's alone, and nothing on it uses these copies.
+            unsafe { libc::close(fd.cast_signed()) };
         }
     }
     for _ in 0..=2 {
@@ -68,16 +69,4 @@ pub fn take_short_turns() {
 /// Gives the calling thread a copy of the table that it shares.
 pub fn copy_table(kernel: &dyn Kernel) -> nix::Result<()> {
     kernel.unshare_descriptors_below(u32::MAX).or_else(|_| kernel.unshare(CloneFlags::CLONE_FILES))
-}
-
-/// Closes this table's copies of descriptors whose owners live on a thread with another table.
-pub fn close_copies(kernel: &dyn Kernel, numbers: &[RawFd]) {
-    for run in numbers.chunk_by(|number, next| number + 1 == *next) {
-        // SAFETY: nothing that runs on this table uses the numbers, as the name of this function says.
-        unsafe {
-            if run.len() == 1 || kernel.close_range(run[0], run[run.len() - 1]).is_err() {
-                run.iter().for_each(|number| _ = libc::close(*number));
-            }
-        }
-    }
 }

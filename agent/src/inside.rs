@@ -1,12 +1,8 @@
 //! Opening and closing windows from inside the program.
 
-use std::time::Duration;
-
-use perftap_common::control::{Client, Request, Started, parse_label};
+use perftap_common::control::{Client, DEFAULT_TIMEOUT, Request, Started, parse_label};
 
 use crate::{Error, coverage, regions};
-
-const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Opens a window with the session's settings, as `perftap start` does, and returns once every
 /// agent of the session measures. If one is open already, that goes on.
@@ -60,7 +56,7 @@ impl Drop for Window {
 
 fn connect() -> Result<Client, Error> {
     let (session, _) = coverage::nearest_agents().into_iter().next().ok_or(Error::NoAgent)?;
-    Ok(Client::new(session, TIMEOUT))
+    Ok(Client::new(session, DEFAULT_TIMEOUT))
 }
 
 /// Returns the order's id, unless a window was open already.

@@ -5,7 +5,6 @@
 //! again, and start over if anyone is new.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -13,8 +12,9 @@ use perftap_common::event::Code;
 use perftap_common::process::{Pid, ProcessId, Stat, Tid};
 use perftap_common::recording::frame::{Missing, MissingStatus};
 
+use super::kit::{Piece, Role, Target};
 use super::plan::Plan;
-use super::shelf::{Role, Shelf};
+use super::shelf::{Refusal, Shelf, Stocker};
 use super::streams::{Kind, Streams};
 use super::tree::{Listing, Tree, read_thread_stat};
 use crate::guest::THREAD_NAME;
@@ -91,65 +91,39 @@ impl Attacher<'_> {
         let mut founders: Vec<Founder> =
             listing.threads().filter_map(|thread| self.founder(thread, stats)).collect();
         // If not all can be sampled, those that have worked the most come first.
-        founders
-            .sort_by_key(|founder| std::cmp::Reverse(founder.stat.user_ticks + founder.stat.system_ticks));
+        founders.sort_unstable_by_key(|Founder { pid, tid, stat }| {
+            (std::cmp::Reverse(stat.user_ticks + stat.system_ticks), *pid, *tid)
+        });
         let streams = self.streams.iter().len();
-        let shelf = Shelf::new(self.kernel, streams + self.plan.trials.len());
-        let counters = self
-            .plan
-            .counters
-            .iter()
-            .flat_map(|planned| &planned.opener)
-            .flat_map(|opener| opener.on(None))
-            .count();
-        let room_for_streams =
-            shelf.capacity().saturating_sub(counters * founders.len()).min(MOST_STREAM_EVENTS);
+        let tracker = attr::tracker(self.plan.needs_profiler(), self.plan.needs_switch_records());
+        let stocker = Stocker::new(self.kernel, self.plan, self.streams, &tracker);
+        let counters = stocker.kit.counter_events() * founders.len();
+        let room_for_streams = stocker.capacity().saturating_sub(counters).min(MOST_STREAM_EVENTS);
         let watched = room_for_streams.checked_div(streams).unwrap_or(usize::MAX).min(founders.len());
-        let mut attached = Attached {
+        let pieces: Vec<Piece> = (founders.iter().enumerate())
+            .flat_map(|(row, founder)| stocker.kit.pieces(row, Target::Thread(founder.tid), row < watched))
+            .collect();
+        let (shelf, refusals) = stocker.stock(&pieces);
+
+        let (mut refused, mut failures) = (BTreeSet::new(), HashMap::new());
+        for Refusal { row, role, errno } in refusals {
+            let part =
+                if let Role::Counter((_, counter)) = role { Part::Counter(counter) } else { Part::Streams };
+            match (errno, founders[row].pid) {
+                // A thread that has ended does nothing in the window.
+                (Errno::ESRCH, _) => {}
+                (Errno::EACCES | Errno::EPERM, pid) if pid != self.tree.root.pid => _ = refused.insert(pid),
+                _ => _ = failures.entry(part).or_insert(errno),
+            }
+        }
+        Attached {
             listing,
             unwatched: founders.len() - watched,
             founders,
             shelf,
             latecomers: 0,
-            refused: BTreeSet::new(),
-            failures: HashMap::new(),
-        };
-        for thread in 0..attached.founders.len() {
-            self.open_thread(&mut attached, thread, thread < watched);
-            // Nobody drains yet, and a ring that filled now would report losses from before the window.
-            self.streams.discard(|_| true);
-        }
-        attached
-    }
-
-    fn open_thread(&self, attached: &mut Attached, thread: usize, with_streams: bool) {
-        let Founder { pid, tid, .. } = attached.founders[thread];
-        let mut keep = |part: Part, role: Role, event: nix::Result<OwnedFd>| {
-            match event.and_then(|event| attached.shelf.put(role, event)) {
-                // A thread that has ended does nothing in the window.
-                Ok(()) | Err(Errno::ESRCH) => {}
-                Err(Errno::EACCES | Errno::EPERM) if pid != self.tree.root.pid => {
-                    _ = attached.refused.insert(pid)
-                }
-                Err(errno) => _ = attached.failures.entry(part).or_insert(errno),
-            }
-        };
-        for (counter, event) in self.plan.open_counters(self.kernel, tid, None) {
-            keep(Part::Counter(counter), Role::Counter((thread, counter)), event);
-        }
-        let tracker = attr::tracker(self.plan.needs_profiler(), self.plan.needs_switch_records());
-        for stream in self.streams.iter().filter(|_| with_streams) {
-            let attr = match self.plan.samplers().find(|(kind, _)| *kind == stream.kind) {
-                Some((_, sampler)) => sampler.on(Some(stream.cpu)).next(),
-                None => Some(&tracker),
-            };
-            let Some(attr) = attr else { continue };
-            let event = self.kernel.open_event(attr, tid, Some(stream.cpu));
-            keep(
-                Part::Streams,
-                Role::of(stream.kind),
-                event.and_then(|event| self.kernel.redirect(event.as_fd(), stream.fd()).map(|()| event)),
-            );
+            refused,
+            failures,
         }
     }
 }
@@ -171,9 +145,7 @@ impl Attached {
                 planned.counter.source = Err(missing);
             }
         }
-        if let Some(missing) =
-            explain(Part::Streams, plan.sampler.as_ref().map_or(Code::DUMMY, |sampler| sampler.code))
-        {
+        if let Some(missing) = explain(Part::Streams, plan.sampled_code()) {
             plan.lose_streams(&missing);
         } else if self.unwatched > 0 {
             let why = format!(

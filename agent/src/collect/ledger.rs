@@ -34,6 +34,8 @@ pub struct Look {
     pub id: ProcessId,
     pub parent: Pid,
     pub usage: Usage,
+    /// False where the usage has the last I/O that could be read, or none.
+    pub has_io: bool,
     /// Every process has page faults, so these show whether a child's totals have arrived.
     pub faults: u64,
     pub reaped_faults: u64,
@@ -113,7 +115,8 @@ impl Ledger {
 
     /// Each row's usage in the window, and the memory that it holds now.
     pub fn rows(&self) -> BTreeMap<Pid, (Usage, u64)> {
-        let mut rows: BTreeMap<_, _> = self.closed.iter().map(|(row, usage)| (*row, (*usage, 0))).collect();
+        let mut rows = BTreeMap::new();
+        rows.extend(self.closed.iter().map(|(row, usage)| (*row, (*usage, 0))));
         for account in self.accounts.values() {
             if let Some(row) = account.row {
                 let (usage, resident) = rows.entry(row).or_default();
@@ -135,6 +138,7 @@ mod tests {
             id: ProcessId { pid: Pid(pid), started: 0 },
             parent: Pid(parent),
             usage: Usage([own + reaped; 6]),
+            has_io: true,
             faults: own + reaped,
             reaped_faults: reaped,
             resident_bytes: 0,

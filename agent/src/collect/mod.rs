@@ -5,6 +5,7 @@ mod attach;
 pub mod code;
 pub mod cpus;
 pub mod interner;
+mod kit;
 mod ledger;
 mod off_cpu;
 pub mod per_cpu;
@@ -37,14 +38,15 @@ use perftap_common::recording::frame::{
 
 use self::attach::Founder;
 use self::cpus::Watched;
+use self::kit::Key;
 use self::off_cpu::OffCpu;
 use self::plan::Plan;
 use self::prepare::Standby;
 use self::profiler::Profiler;
 use self::ranks::Ranks;
 use self::record::{Record, Task};
+use self::shelf::Shelf;
 pub use self::shelf::spare_descriptors;
-use self::shelf::{Key, Shelf};
 use self::streams::{Item, Kind, Streams};
 use self::switches::Switches;
 use crate::kernel::{Count, Kernel};

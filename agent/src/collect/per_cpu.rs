@@ -1,15 +1,15 @@
 //! Opens a plan's events on whole CPUs, and reads how busy each was.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::AsFd;
+use std::collections::{BTreeSet, HashMap};
 
 use perftap_common::event::Code;
 use perftap_common::recording::frame::{Counter, Scope, Source, Unit};
 use perftap_common::{clock, cpus, metric};
 
+use super::kit::{Piece, Role, Target};
 use super::plan::Plan;
-use super::shelf::{Role, Shelf};
-use super::streams::{Kind, Streams};
+use super::shelf::{Shelf, Stocker};
+use super::streams::Streams;
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{EVERY_THREAD, Kernel, attr};
 
@@ -26,32 +26,23 @@ pub fn open(
     kernel: &'static dyn Kernel,
     cpus: &BTreeSet<u32>,
     plan: &Plan,
-    streams: &Streams,
+    streams: &mut Streams,
 ) -> Result<Shelf, String> {
-    let mut shelf = Shelf::new(kernel, streams.iter().len());
-    let fail = |cpu: u32, what: &str, code, errno| {
-        format!("CPU {cpu} refuses {what}: {}", explain::refusal(kernel, errno, code, Attempt::WholeCpu).why)
-    };
-    for (row, cpu) in cpus.iter().enumerate() {
-        for (counter, event) in plan.open_counters(kernel, EVERY_THREAD, Some(*cpu)) {
-            let planned = &plan.counters[counter];
-            let put = event.and_then(|event| shelf.put(Role::Counter((row, counter)), event));
-            put.map_err(|errno| fail(*cpu, &planned.counter.name, planned.code, errno))?;
-        }
-    }
     let mut tracker = attr::tracker(true, false);
     tracker.set_inherit(0);
-    for (stream, sampler) in streams.iter().zip(plan.sampler.iter().cycle()) {
-        let attr =
-            if stream.kind == Kind::Samples { sampler.on(Some(stream.cpu)).next() } else { Some(&tracker) };
-        let Some(attr) = attr else { continue };
-        let event = kernel.open_event(attr, EVERY_THREAD, Some(stream.cpu));
-        let put = event.and_then(|event| {
-            kernel.redirect(event.as_fd(), stream.fd()).and_then(|()| shelf.put(Role::of(stream.kind), event))
-        });
-        put.map_err(|errno| fail(stream.cpu, "sampling", sampler.code, errno))?;
-    }
-    Ok(shelf)
+    let stocker = Stocker::new(kernel, plan, streams, &tracker);
+    let cpus: Vec<u32> = cpus.iter().copied().collect();
+    let pieces: Vec<Piece> = (cpus.iter().enumerate())
+        .flat_map(|(row, cpu)| stocker.kit.pieces(row, Target::Cpu(*cpu), true))
+        .collect();
+    let (shelf, refusals) = stocker.stock(&pieces);
+    let Some(first) = refusals.into_iter().min_by_key(|refusal| refusal.row) else { return Ok(shelf) };
+    let (what, code) = match first.role {
+        Role::Counter((_, counter)) => (&*plan.counters[counter].counter.name, plan.counters[counter].code),
+        Role::Feed(_) => ("sampling", plan.sampled_code()),
+    };
+    let why = explain::refusal(kernel, first.errno, code, Attempt::WholeCpu).why;
+    Err(format!("CPU {} refuses {what}: {why}", cpus[first.row]))
 }
 
 /// User and system time by CPU. A per-CPU clock event counts idle time too, so only these tell
@@ -59,17 +50,16 @@ pub fn open(
 pub struct Meter {
     kernel: &'static dyn Kernel,
     cpus: BTreeSet<u32>,
-    before: BTreeMap<u32, [u64; 2]>,
+    before: HashMap<u32, [u64; 2]>,
 }
 
 impl Meter {
     pub fn new(kernel: &'static dyn Kernel, cpus: BTreeSet<u32>) -> Self {
-        Self { kernel, cpus, before: BTreeMap::new() }
+        Self { kernel, cpus, before: HashMap::new() }
     }
 
     pub fn start(&mut self) {
-        self.before = ticks(self.kernel);
-        self.before.retain(|cpu, _| self.cpus.contains(cpu));
+        self.before = ticks(self.kernel).into_iter().filter(|(cpu, _)| self.cpus.contains(cpu)).collect();
     }
 
     pub fn counters() -> Vec<Counter> {
@@ -92,7 +82,7 @@ impl Meter {
     }
 }
 
-fn ticks(kernel: &dyn Kernel) -> BTreeMap<u32, [u64; 2]> {
+fn ticks(kernel: &dyn Kernel) -> Vec<(u32, [u64; 2])> {
     let of_cpu = |line: &str| {
         let numbers: Vec<u64> =
             line.strip_prefix("cpu")?.split(' ').map_while(|field| field.parse().ok()).collect();

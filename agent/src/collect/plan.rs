@@ -33,6 +33,7 @@ pub struct Plan {
     cpus: Option<BTreeSet<u32>>,
 }
 
+#[derive(Clone)]
 pub struct Planned {
     pub counter: Counter,
     pub code: Code,
@@ -99,6 +100,11 @@ impl Plan {
         samplers.into_iter().filter_map(|(kind, opener)| Some((kind, opener.as_ref()?)))
     }
 
+    /// To explain a refusal of what writes to the rings.
+    pub fn sampled_code(&self) -> Code {
+        self.sampler.as_ref().map_or(Code::DUMMY, |sampler| sampler.code)
+    }
+
     /// Off the CPU, threads that are never sampled need their names too.
     pub fn needs_profiler(&self) -> bool {
         self.sampler.is_some() || self.is_off_cpu
@@ -121,40 +127,6 @@ impl Plan {
         let derived =
             self.counters.iter_mut().filter(|planned| planned.counter.source == Ok(Source::SwitchRecords));
         derived.for_each(|planned| planned.counter.source = Err(missing.clone()));
-    }
-
-    /// Opens every counter on one thread or CPU, and returns each event with its counter's place.
-    /// A group only schedules its members together; each is still read alone.
-    pub fn open_counters(
-        &self,
-        kernel: &dyn Kernel,
-        tid: Tid,
-        cpu: Option<u32>,
-    ) -> Vec<(usize, nix::Result<OwnedFd>)> {
-        let mut opened: Vec<(usize, nix::Result<OwnedFd>)> = Vec::new();
-        // No group spans two kinds of core.
-        let mut leaders: HashMap<(u8, usize, usize), usize> = HashMap::new();
-        for (counter, planned) in self.counters.iter().enumerate() {
-            let attrs: Vec<&Attr> = planned.opener.iter().flat_map(|opener| opener.on(cpu)).collect();
-            for (variant, mut attr) in attrs.iter().map(|attr| **attr).enumerate() {
-                let group = planned.group.map(|group| (group, attrs.len(), variant));
-                let leader = group.and_then(|group| opened[*leaders.get(&group)?].1.as_ref().ok());
-                let is_leader = group.is_some() && leader.is_none();
-                // Members that join a running group may not start until its thread next switches.
-                attr.set_disabled(is_leader.into());
-                let event = kernel.open_in_group(&attr, tid, cpu, leader.map(AsFd::as_fd));
-                leaders.extend(group.filter(|_| is_leader).map(|group| (group, opened.len())));
-                opened.push((counter, event));
-            }
-        }
-        for leader in leaders.into_values() {
-            if let Some(errno) =
-                opened[leader].1.as_ref().ok().and_then(|event| kernel.enable(event.as_fd()).err())
-            {
-                opened[leader].1 = Err(errno);
-            }
-        }
-        opened
     }
 
     fn add_counter(&mut self, kernel: &dyn Kernel, event: &Event) {
@@ -328,6 +300,40 @@ impl Plan {
         self.trials.push(trial?);
         Ok(attr)
     }
+}
+
+/// Opens every counter on one thread or CPU, and returns each event with its counter's place.
+/// A group only schedules its members together; each is still read alone.
+pub fn open_counters(
+    kernel: &dyn Kernel,
+    counters: &[Planned],
+    tid: Tid,
+    cpu: Option<u32>,
+) -> Vec<(usize, nix::Result<OwnedFd>)> {
+    let mut opened: Vec<(usize, nix::Result<OwnedFd>)> = Vec::new();
+    // No group spans two kinds of core.
+    let mut leaders: HashMap<(u8, usize, usize), usize> = HashMap::new();
+    for (counter, planned) in counters.iter().enumerate() {
+        let attrs: Vec<&Attr> = planned.opener.iter().flat_map(|opener| opener.on(cpu)).collect();
+        for (variant, mut attr) in attrs.iter().map(|attr| **attr).enumerate() {
+            let group = planned.group.map(|group| (group, attrs.len(), variant));
+            let leader = group.and_then(|group| opened[*leaders.get(&group)?].1.as_ref().ok());
+            let is_leader = group.is_some() && leader.is_none();
+            // Members that join a running group may not start until its thread next switches.
+            attr.set_disabled(is_leader.into());
+            let event = kernel.open_in_group(&attr, tid, cpu, leader.map(AsFd::as_fd));
+            leaders.extend(group.filter(|_| is_leader).map(|group| (group, opened.len())));
+            opened.push((counter, event));
+        }
+    }
+    for leader in leaders.into_values() {
+        if let Some(errno) =
+            opened[leader].1.as_ref().ok().and_then(|event| kernel.enable(event.as_fd()).err())
+        {
+            opened[leader].1 = Err(errno);
+        }
+    }
+    opened
 }
 
 fn is_switching(code: Code) -> bool {

@@ -74,8 +74,7 @@ impl Collector {
         plan.trials.clear();
         let sampled: Vec<u32> = cpus.iter().copied().filter(|_| plan.sampler.is_some()).collect();
         let mut streams = open_streams(kernel, &sampled, &mut plan);
-        let shelf = per_cpu::open(kernel, &cpus, &plan, &streams)?;
-        streams.discard(|_| true);
+        let shelf = per_cpu::open(kernel, &cpus, &plan, &mut streams)?;
         let scopes = cpus.iter().copied().map(Scope::Cpu).collect();
         let figures = Figures::Cpus(per_cpu::Meter::new(kernel, cpus));
         let mut collector = Self { scopes, ..Self::new(kernel, plan, shelf, streams, figures) };

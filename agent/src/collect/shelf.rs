@@ -1,49 +1,44 @@
-//! Holds more descriptors than one table may.
+//! Opens and holds more descriptors than one table may.
 //!
 //! A window needs threads × CPUs of them, and the limit on open files is the job's to set, not ours.
-//! But that limit holds for each table apart. So when ours fills up, a keeper thread takes a copy
-//! of it and sleeps, and we close our side and go on.
+//! But that limit holds for each table apart. So what ours has no room for is shared out among keeper
+//! threads, which have a table each, and open their shares side by side.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use perftap_common::process::Tid;
 
-use super::streams::Kind;
+use super::kit::{Key, Kit, Piece, Role};
+use super::plan::Plan;
+use super::streams::{Kind, Streams};
 use crate::guest;
-use crate::kernel::{Count, Kernel, current_tid};
+use crate::kernel::{Attr, Count, Kernel, current_tid};
 
 /// Keepers count against the job's limit on threads, so there is an end to them.
 const MOST_KEEPERS: usize = 64;
-
-/// A counter of one thread or CPU: that one's place in the window, and the counter's.
-pub type Key = (usize, usize);
+/// Nobody drains yet, and a ring that filled now would report losses from before the window.
+const EMPTY_RINGS_EVERY: Duration = Duration::from_millis(1);
 
 pub type Readings = Vec<(Key, nix::Result<Count>)>;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Counter(Key),
-    Sampler,
-    Tracker,
+/// An event that could not be had.
+pub struct Refusal {
+    pub row: usize,
+    pub role: Role,
+    pub errno: Errno,
 }
 
-impl Role {
-    pub fn of(stream: Kind) -> Self {
-        if stream == Kind::Tracker { Self::Tracker } else { Self::Sampler }
-    }
-}
-
-type Held = Vec<(Role, OwnedFd)>;
-
-pub struct Shelf {
-    kernel: &'static dyn Kernel,
-    near: Held,
-    room: usize,
-    keepers: Vec<Keeper>,
+/// What a table's thread answers. One type serves all, since each type of channel is 12 KiB of code.
+#[derive(Default)]
+struct Report {
+    readings: Readings,
+    refusals: Vec<Refusal>,
 }
 
 /// How many descriptors are left free for `/proc`, the recording and the job's modules.
@@ -51,44 +46,78 @@ pub fn spare_descriptors(kernel: &dyn Kernel) -> usize {
     (kernel.soft_limit(Resource::RLIMIT_NOFILE) / 2).min(256) as usize
 }
 
-impl Shelf {
-    /// `in_use` descriptors of this table are taken by other things.
-    pub fn new(kernel: &'static dyn Kernel, in_use: usize) -> Self {
+/// A shelf that is yet to be filled.
+pub struct Stocker<'a> {
+    pub kit: Arc<Kit>,
+    streams: &'a mut Streams,
+    /// For events, in each table.
+    room: usize,
+}
+
+impl<'a> Stocker<'a> {
+    pub fn new(kernel: &'static dyn Kernel, plan: &Plan, streams: &'a mut Streams, tracker: &Attr) -> Self {
         let limit = usize::try_from(kernel.soft_limit(Resource::RLIMIT_NOFILE)).unwrap_or(usize::MAX);
-        let room = limit.saturating_sub(in_use + spare_descriptors(kernel)).max(1);
-        Self { kernel, near: Vec::new(), room, keepers: Vec::new() }
+        let taken = streams.iter().len() + plan.trials.len() + spare_descriptors(kernel);
+        let kit = Arc::new(Kit::new(kernel, plan, streams, tracker));
+        Self { kit, streams, room: limit.saturating_sub(taken).max(1) }
     }
 
-    pub fn put(&mut self, role: Role, event: OwnedFd) -> nix::Result<()> {
-        self.near.push((role, event));
-        if self.near.len() > self.room && !self.hand_over() {
-            self.near.pop();
-            return Err(Errno::EMFILE);
-        }
-        Ok(())
-    }
-
-    /// How many more descriptors can be put.
+    /// How many descriptors the shelf can hold.
     pub fn capacity(&self) -> usize {
-        self.room.saturating_mul(MOST_KEEPERS + 1 - self.keepers.len()) - self.near.len()
+        self.largest_share().saturating_mul(MOST_KEEPERS + 1)
     }
 
-    fn hand_over(&mut self) -> bool {
-        let Some(keeper) = (self.keepers.len() < MOST_KEEPERS).then(|| Keeper::start(self.kernel)).flatten()
-        else {
-            return false;
-        };
-        let ours: Vec<RawFd> = self.near.iter().map(|(_, event)| event.as_raw_fd()).collect();
-        match keeper.orders.send(Order::Keep(std::mem::take(&mut self.near))) {
-            Ok(()) => guest::close_copies(self.kernel, &ours),
-            Err(_) => return false,
+    /// A share runs over by the rest of its last piece.
+    fn largest_share(&self) -> usize {
+        self.room.saturating_sub(self.kit.counter_events()).max(1)
+    }
+
+    pub fn stock(self, mut pieces: &[Piece]) -> (Shelf, Vec<Refusal>) {
+        let (largest_share, Self { kit, streams, room }) = (self.largest_share(), self);
+        let total: usize = pieces.iter().map(|piece| kit.descriptors_of(piece)).sum();
+        let wanted = if total > room { total.div_ceil(largest_share) - 1 } else { 0 };
+        let keepers: Vec<Keeper> =
+            (0..wanted.min(MOST_KEEPERS)).map_while(|_| Keeper::start(kit.kernel)).collect();
+
+        let (report, reports) = mpsc::channel();
+        for keeper in &keepers {
+            let mut left = total.div_ceil(keepers.len() + 1);
+            let has_room = |piece: &&Piece| {
+                let has_room = left > 0;
+                left = left.saturating_sub(kit.descriptors_of(piece));
+                has_room
+            };
+            let share: Vec<Piece> = pieces.iter().take_while(has_room).copied().collect();
+            let (kit, report) = (Arc::clone(&kit), report.clone());
+            pieces = &pieces[share.len()..];
+            // SAFETY: the keeper has copied our table since the kit was made.
+            keeper.ask(move |table| drop(report.send(unsafe { table.open(&kit, &share, room, &mut || {}) })));
         }
-        self.keepers.push(keeper);
-        true
-    }
+        drop(report);
 
+        let mut near = Table { kernel: kit.kernel, events: Vec::new() };
+        let mut empty_rings = || streams.discard(|_| true);
+        // SAFETY: we have held the rings since the kit was made.
+        let mut refusals = unsafe { near.open(&kit, pieces, room, &mut empty_rings) }.refusals;
+        loop {
+            match reports.recv_timeout(EMPTY_RINGS_EVERY) {
+                Ok(more) => refusals.extend(more.refusals),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return (Shelf { near, keepers }, refusals),
+            }
+            empty_rings();
+        }
+    }
+}
+
+pub struct Shelf {
+    near: Table,
+    keepers: Vec<Keeper>,
+}
+
+impl Shelf {
     pub fn read(&self) -> Readings {
-        let mut readings = self.on_every_table(|| Order::Read, || read(self.kernel, &self.near));
+        let mut readings: Readings = self.on_every_table(Table::read);
         readings.sort_unstable_by_key(|(key, _)| *key);
         readings.dedup_by(|(key, other), (kept_key, kept)| {
             if key == kept_key {
@@ -101,20 +130,22 @@ impl Shelf {
 
     /// The other events always run.
     pub fn switch_samplers(&self, is_on: bool) {
-        self.on_every_table(
-            || Order::Switch(is_on),
-            || {
-                switch(self.kernel, &self.near, is_on);
-                Readings::new()
-            },
-        );
+        self.on_every_table(move |table| {
+            table.switch_samplers(is_on);
+            Report::default()
+        });
     }
 
-    fn on_every_table(&self, order: impl Fn() -> Order, own: impl FnOnce() -> Readings) -> Readings {
-        let asked: Vec<_> =
-            self.keepers.iter().filter(|keeper| keeper.orders.send(order()).is_ok()).collect();
-        let mut readings = own();
-        readings.extend(asked.into_iter().filter_map(|keeper| keeper.readings.recv().ok()).flatten());
+    fn on_every_table(&self, task: impl Fn(&Table) -> Report + Copy + Send + 'static) -> Readings {
+        if self.keepers.is_empty() {
+            return task(&self.near).readings;
+        }
+        let (report, reports) = mpsc::channel();
+        for (keeper, report) in self.keepers.iter().zip(std::iter::repeat_n(report, self.keepers.len())) {
+            keeper.ask(move |table| drop(report.send(task(table))));
+        }
+        let mut readings = task(&self.near).readings;
+        reports.iter().for_each(|report| readings.extend(report.readings));
         readings
     }
 
@@ -131,56 +162,82 @@ impl Drop for Shelf {
     }
 }
 
-fn read(kernel: &dyn Kernel, held: &Held) -> Readings {
-    let reading = |(role, event): &(Role, OwnedFd)| match role {
-        Role::Counter(key) => Some((*key, kernel.read_event(event.as_fd()))),
-        _ => None,
-    };
-    held.iter().filter_map(reading).collect()
+/// The events in one thread's descriptor table.
+struct Table {
+    kernel: &'static dyn Kernel,
+    events: Vec<(Role, OwnedFd)>,
 }
 
-fn switch(kernel: &dyn Kernel, held: &Held, is_on: bool) {
-    // Twice, since a thread that is born meanwhile can copy the old state and be missed.
-    for (_, event) in held.iter().chain(held).filter(|(role, _)| *role == Role::Sampler) {
-        let _ = if is_on { kernel.enable(event.as_fd()) } else { kernel.disable(event.as_fd()) };
+impl Table {
+    /// # Safety
+    /// As for [`Kit::open`].
+    unsafe fn open(
+        &mut self,
+        kit: &Kit,
+        pieces: &[Piece],
+        room: usize,
+        after_each: &mut dyn FnMut(),
+    ) -> Report {
+        let mut refusals = Vec::new();
+        for piece in pieces {
+            // SAFETY: the caller vouches for the rings.
+            for (role, event) in unsafe { kit.open(piece) } {
+                match event.and_then(|event| (self.events.len() < room).then_some(event).ok_or(Errno::EMFILE))
+                {
+                    Ok(event) => self.events.push((role, event)),
+                    Err(errno) => refusals.push(Refusal { row: piece.row, role, errno }),
+                }
+            }
+            after_each();
+        }
+        Report { refusals, ..Report::default() }
+    }
+
+    fn read(&self) -> Report {
+        let reading = |(role, event): &(Role, OwnedFd)| match role {
+            Role::Counter(key) => Some((*key, self.kernel.read_event(event.as_fd()))),
+            Role::Feed(_) => None,
+        };
+        Report { readings: self.events.iter().filter_map(reading).collect(), ..Report::default() }
+    }
+
+    fn switch_samplers(&self, is_on: bool) {
+        let samplers = self
+            .events
+            .iter()
+            .filter(|(role, _)| matches!(role, Role::Feed(Kind::Samples | Kind::Departures)));
+        // Twice, since a thread that is born meanwhile can copy the old state and be missed.
+        for (_, event) in samplers.clone().chain(samplers) {
+            let _ =
+                if is_on { self.kernel.enable(event.as_fd()) } else { self.kernel.disable(event.as_fd()) };
+        }
     }
 }
 
-enum Order {
-    Keep(Held),
-    Read,
-    Switch(bool),
-}
+type Task = Box<dyn FnOnce(&mut Table) + Send>;
 
 struct Keeper {
     tid: Tid,
-    orders: Sender<Order>,
-    readings: Receiver<Readings>,
+    tasks: Sender<Task>,
     thread: JoinHandle<()>,
 }
 
 impl Keeper {
     /// Returns once the keeper has its copy of our table.
     fn start(kernel: &'static dyn Kernel) -> Option<Self> {
-        let (orders, inbox) = mpsc::channel();
-        let (outbox, readings) = mpsc::channel();
+        let (tasks, inbox): (_, Receiver<Task>) = mpsc::channel();
         let (report, ready) = mpsc::channel();
         let thread = guest::spawn(move || {
-            if guest::copy_table(kernel).is_err() || report.send(current_tid()).is_err() {
-                return;
-            }
-            let mut held = Held::new();
-            for order in inbox {
-                match order {
-                    Order::Keep(events) => held = events,
-                    Order::Read => drop(outbox.send(read(kernel, &held))),
-                    Order::Switch(is_on) => {
-                        switch(kernel, &held, is_on);
-                        drop(outbox.send(Readings::new()));
-                    }
-                }
+            if guest::copy_table(kernel).is_ok() && report.send(current_tid()).is_ok() {
+                let mut table = Table { kernel, events: Vec::new() };
+                inbox.into_iter().for_each(|task| task(&mut table));
             }
         });
-        Some(Self { thread: thread.ok()?, tid: ready.recv().ok()?, orders, readings })
+        Some(Self { thread: thread.ok()?, tid: ready.recv().ok()?, tasks })
+    }
+
+    fn ask(&self, task: impl FnOnce(&mut Table) + Send + 'static) {
+        // A keeper ends only with its sender.
+        let _ = self.tasks.send(Box::new(task));
     }
 }

@@ -7,6 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::errno::Errno;
+use nix::sched::CloneFlags;
 use nix::sys::resource::Resource;
 use parking_lot::Mutex;
 use perftap_common::cpus::{self, Cpus};
@@ -27,6 +28,9 @@ struct Machine {
     /// The contents of files whose paths end so; `None` for one that does not exist.
     files: Vec<(&'static str, Option<&'static str>)>,
     largest_ring: Option<usize>,
+    most_descriptors: Option<u64>,
+    /// No thread can have a descriptor table of its own.
+    has_one_table: bool,
     /// Its events run a quarter of the time.
     has_crowded_pmu: bool,
     pmus: Vec<Pmu>,
@@ -93,7 +97,19 @@ impl Kernel for Machine {
     }
 
     fn soft_limit(&self, resource: Resource) -> u64 {
-        if resource == Resource::RLIMIT_MEMLOCK { 8 << 20 } else { Linux.soft_limit(resource) }
+        match (resource, self.most_descriptors) {
+            (Resource::RLIMIT_MEMLOCK, _) => 8 << 20,
+            (Resource::RLIMIT_NOFILE, Some(most)) => most,
+            _ => Linux.soft_limit(resource),
+        }
+    }
+
+    fn unshare_descriptors_below(&self, first: u32) -> nix::Result<()> {
+        if self.has_one_table { Err(Errno::ENOSYS) } else { Linux.unshare_descriptors_below(first) }
+    }
+
+    fn unshare(&self, what: CloneFlags) -> nix::Result<()> {
+        if self.has_one_table { Err(Errno::EPERM) } else { Linux.unshare(what) }
     }
 }
 
@@ -282,6 +298,22 @@ fn one_cpu_that_fails_fails_the_start() {
     let machine =
         Machine { files: vec![("cpu/online", Some("0-3\n"))], broken_cpu: Some(2), ..Machine::default() };
     assert!(on_cpus(machine, "faults").err().unwrap().starts_with("CPU 2 refuses page-faults"));
+}
+
+#[test]
+fn cpus_that_need_more_descriptors_than_a_table_holds_are_all_counted_or_none_is() {
+    let cramped = || Machine {
+        files: vec![("cpu/online", Some("0-99\n"))],
+        most_descriptors: Some(64),
+        ..Machine::default()
+    };
+    let mut collector = on_cpus(cramped(), "faults,task-clock").unwrap();
+    assert!(collector.shelf.keeper_threads().count() >= 200 / 64);
+    let scopes: Vec<Scope> = rows(&mut collector, 1).into_iter().map(|row| row.scope).collect();
+    assert_eq!(scopes, Vec::from_iter((0..100).map(Scope::Cpu)));
+
+    let refusal = on_cpus(Machine { has_one_table: true, ..cramped() }, "faults,task-clock").err().unwrap();
+    assert!(refusal.contains("limit of 64 open files"), "{refusal}");
 }
 
 #[test]

@@ -54,11 +54,15 @@ impl Listing {
 }
 
 pub fn read_stat(kernel: &dyn Kernel, pid: Pid) -> Option<Stat> {
-    Stat::parse(&kernel.read(&format!("/proc/{pid}/stat")).ok()?)
+    Stat::of_file(&kernel.open(&format!("/proc/{pid}/stat")).ok()?)
 }
 
 pub fn read_thread_stat(kernel: &dyn Kernel, pid: Pid, tid: Tid) -> Option<Stat> {
-    Stat::parse(&kernel.read(&format!("/proc/{pid}/task/{tid}/stat")).ok()?)
+    Stat::of_file(&kernel.open(&format!("/proc/{pid}/task/{tid}/stat")).ok()?)
+}
+
+pub fn threads_of(kernel: &dyn Kernel, pid: Pid) -> Vec<Tid> {
+    kernel.list(&format!("/proc/{pid}/task")).unwrap_or_default().into_iter().map(Tid).collect()
 }
 
 impl Tree {
@@ -143,13 +147,7 @@ impl Tree {
     }
 
     fn has_children(&self, kernel: &dyn Kernel) -> bool {
-        let threads: Vec<Tid> = kernel
-            .list(&format!("/proc/{}/task", self.root.pid))
-            .unwrap_or_default()
-            .into_iter()
-            .map(Tid)
-            .collect();
-        !Family::new(kernel).children(self.root.pid, &threads).is_empty()
+        !Family::new(kernel).children(self.root.pid, &threads_of(kernel, self.root.pid)).is_empty()
     }
 
     /// Everything at or below `roots`.
@@ -173,8 +171,7 @@ impl Tree {
                 listing.foreign.push(stat);
                 continue;
             }
-            let threads: Vec<Tid> =
-                kernel.list(&format!("/proc/{pid}/task")).unwrap_or_default().into_iter().map(Tid).collect();
+            let threads = threads_of(kernel, pid);
             queue.extend(
                 family.children(pid, &threads).into_iter().filter_map(|child| read_stat(kernel, child)),
             );

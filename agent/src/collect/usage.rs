@@ -1,6 +1,6 @@
 //! The figures that come from `/proc`: user and system time, I/O, and resident memory.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -44,9 +44,10 @@ pub struct Meter {
     /// Processes whose I/O we could not read at the start, and so cannot tell the growth of.
     without_io: HashSet<ProcessId>,
     /// What each row held when the tree as a whole held the most.
-    peak: BTreeMap<Pid, u64>,
+    peak: HashMap<Pid, u64>,
     next_search: Instant,
     tick_ns: u64,
+    own_pid: Pid,
 }
 
 impl Meter {
@@ -58,9 +59,10 @@ impl Meter {
             files: ProcFiles::new(kernel),
             tree,
             without_io: HashSet::new(),
-            peak: BTreeMap::new(),
+            peak: HashMap::new(),
             next_search: Instant::now(),
             tick_ns: clock::tick_ns(),
+            own_pid: Pid::current(),
         }
     }
 
@@ -73,8 +75,10 @@ impl Meter {
         let ours: Vec<ProcessId> = listing.processes.iter().map(|process| process.stat.id).collect();
         let foreign: Vec<ProcessId> = listing.foreign.iter().map(|stat| stat.id).collect();
         self.without_io.clear();
-        self.without_io = ours.iter().chain(&foreign).copied().filter(|id| self.io(*id).is_none()).collect();
-        self.ledger = Ledger::new(self.tree.root.pid, &self.look(&ours, own), &self.look(&foreign, own));
+        let [ours, foreign] = [ours, foreign].map(|ids| self.look(&ids, own));
+        self.without_io =
+            ours.iter().chain(&foreign).filter(|look| !look.has_io).map(|look| look.id).collect();
+        self.ledger = Ledger::new(self.tree.root.pid, &ours, &foreign);
         self.forget_peak();
         self.note_peak();
     }
@@ -149,7 +153,7 @@ impl Meter {
     }
 
     fn note_peak(&mut self) {
-        let now: BTreeMap<Pid, u64> =
+        let now: HashMap<Pid, u64> =
             self.ledger.rows().into_iter().map(|(pid, (_, held))| (pid, held)).collect();
         if now.values().sum::<u64>() >= self.peak.values().sum() {
             self.peak = now;
@@ -162,14 +166,15 @@ impl Meter {
         let look = |id: &ProcessId| {
             // An ended process that is not yet waited for shows its time, but no longer its I/O.
             let last_io = || last.get(id).map(|usage| io_usage(|index| usage.0[FIRST_IO + index]));
-            let agent = if id.pid == Pid::current() { self.agent_usage(own) } else { Usage::default() };
-            let io = self.io(*id).or_else(last_io).unwrap_or_default();
+            let agent = if id.pid == self.own_pid { self.agent_usage(own) } else { Usage::default() };
+            let io = self.io(*id);
             let stat = self.stat(format!("/proc/{}/stat", id.pid)).filter(|stat| stat.id == *id)?;
             let reaped = self.time(stat.reaped_user_ticks, stat.reaped_system_ticks);
             Some(Look {
                 id: *id,
                 parent: stat.parent,
-                usage: self.own_time(&stat) + reaped + io - agent,
+                usage: self.own_time(&stat) + reaped + io.or_else(last_io).unwrap_or_default() - agent,
+                has_io: io.is_some(),
                 faults: stat.faults + stat.reaped_faults,
                 reaped_faults: stat.reaped_faults,
                 resident_bytes: stat.resident_pages * page_bytes() as u64,
@@ -180,7 +185,7 @@ impl Meter {
 
     /// To be followed at once by reading the process's I/O, which then holds exactly this much of ours.
     fn agent_usage(&self, others: &[Tid]) -> Usage {
-        let pid = Pid::current();
+        let pid = self.own_pid;
         let mut total = Usage::default();
         let mut last_read = 0;
         for tid in others.iter().copied().chain([current_tid()]) {

@@ -1,6 +1,6 @@
 //! Turns what a [`History`] holds into the frames of a file.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 
 use perftap_common::recording::frame::{
     Counts, Frame, Location, Profile, Reading, RegionTotal, Regions, Row, Sample, Scope, Span, Spans, Thread,
@@ -58,9 +58,9 @@ impl History {
     /// How long after the measurement's start the stretch begins, and its frames but for the first and the last.
     pub fn replay(&self) -> (u64, Vec<Frame>) {
         let (mut interner, mut frames) = (Interner::default(), Vec::new());
-        let with_rows: BTreeSet<_> = self.readings.keys().map(|(scope, _)| *scope).collect();
+        let has_row = |scope| self.readings.range((scope, 0)..=(scope, u32::MAX)).next().is_some();
         for ((pid, tid), name) in
-            self.thread_names.iter().filter(|((pid, tid), _)| with_rows.contains(&Scope::Thread(*pid, *tid)))
+            self.thread_names.iter().filter(|((pid, tid), _)| has_row(Scope::Thread(*pid, *tid)))
         {
             interner.thread(Thread { pid: *pid, tid: *tid, name: name.clone() });
         }
@@ -122,7 +122,7 @@ impl History {
             .map(|place| place as u32);
         let now_held = held_place.map_or(0, |place| held(&state.readings, place));
         let is_peak = now_held > std::mem::replace(peak, now_held.max(*peak));
-        let changed: BTreeSet<_> = tick.counts.rows.iter().map(|row| (row.scope, row.counter)).collect();
+        let changed: HashSet<_> = tick.counts.rows.iter().map(|row| (row.scope, row.counter)).collect();
         let row = |(key @ (scope, counter), now): (&(Scope, u32), &Reading)| {
             let reading = match Some(*counter) == held_place {
                 true => is_peak.then_some(*now),

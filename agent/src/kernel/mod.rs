@@ -13,7 +13,7 @@ pub mod seccomp;
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::OnceLock;
 
 use nix::errno::Errno;
@@ -167,15 +167,6 @@ pub trait Kernel: Send + Sync {
         let outcome =
             unsafe { libc::syscall(libc::SYS_close_range, first, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
         Errno::result(outcome).map(drop)
-    }
-
-    /// Linux 5.9.
-    ///
-    /// # Safety
-    /// Nothing that runs on this table may use these numbers.
-    unsafe fn close_range(&self, first: RawFd, last: RawFd) -> nix::Result<()> {
-        // SAFETY: the caller vouches for the numbers.
-        Errno::result(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) }).map(drop)
     }
 
     /// Whether this process is known to have no child. It waits for none, and changes nothing.

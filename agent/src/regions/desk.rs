@@ -17,7 +17,8 @@ use perftap_common::control::Slot;
 use perftap_common::process::{Pid, ProcessId, Stat, Tid};
 use perftap_common::settings::Launch;
 
-use super::sheet::{ALONE, IDLE, Mapped, Sheet, WATCHED, fingerprint};
+use super::mapped::Mapped;
+use super::sheet::{ALONE, IDLE, Sheet, WATCHED, fingerprint};
 use super::survey::{Panel, Survey};
 use super::wire::{self, ENTER, JOIN, Message, SHEET};
 use crate::coverage;

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use perftap_common::clock;
 
-use super::sheet::{ALONE, IDLE, Mapped, Sheet, WATCHED, fingerprint};
+use super::mapped::Mapped;
+use super::sheet::{ALONE, IDLE, Sheet, WATCHED, fingerprint};
 use super::tally::{Grant, Tally};
 use super::wire::{self, ENTER, JOIN, Line, SHEET};
 use crate::coverage;

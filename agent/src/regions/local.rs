@@ -79,7 +79,7 @@ pub fn enter(name: impl Name) -> u64 {
     #[cold]
     #[inline(never)]
     fn slowly(name: impl Name) -> u64 {
-        match unwatched(shortcut::find()) {
+        match shortcut::by_a_call().and_then(unwatched) {
             Some(sheet) => sheet.push(name),
             None => with_lane(|lane| lane.enter(name.bytes())).unwrap_or(0),
         }
@@ -108,7 +108,7 @@ fn leave_to(depth: impl Fn(&Sheet) -> Option<usize>) {
     #[cold]
     #[inline(never)]
     fn slowly(depth: impl Fn(&Sheet) -> Option<usize>) {
-        match unwatched(shortcut::find()) {
+        match shortcut::by_a_call().and_then(unwatched) {
             Some(sheet) => _ = depth(sheet).map(|depth| sheet.truncate(depth)),
             None => _ = with_lane(|lane| depth(lane.sheet()).map(|depth| lane.leave_to(depth))),
         }

@@ -8,7 +8,7 @@
 //! |---|---|---|
 //! | job | `local`, `shortcut`, `ranges` | Each thread's lane; lanes for ranges that any thread may end |
 //! | job | `lane`, `tally` | Finds the agent and follows its windows; reads the counters at each edge |
-//! | both | `sheet`, `wire` | The shared memory, and the socket over which it and the counters are handed out |
+//! | both | `sheet`, `mapped`, `wire` | The shared memory, and the socket over which it and the counters are handed out |
 //! | agent | `desk` | Answers on that socket, from the moment that some thread asks |
 //! | agent | `survey`, `gauges`, `tracks`, `spans` | One window's tree; its counters; the region of each sample; single calls |
 
@@ -16,6 +16,7 @@ pub mod desk;
 mod gauges;
 mod lane;
 pub mod local;
+mod mapped;
 #[cfg(feature = "preload")]
 pub mod ranges;
 mod sheet;
@@ -42,7 +43,7 @@ pub use sheet::{MAX_NAME_BYTES, Name};
 /// ```
 ///
 /// Each window reports a tree of regions with their calls, wall time and counters. While none is
-/// open a region costs some 20 nanoseconds. It needs no [`Agent`](crate::Agent) of the program's own:
+/// open a region makes no system call. It needs no [`Agent`](crate::Agent) of the program's own:
 /// one that `perftap run` or `perftap attach` has given this process, or one above it, will do.
 #[inline]
 pub fn region(name: &str) -> Region {

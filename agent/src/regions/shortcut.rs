@@ -50,7 +50,7 @@ fn place() -> Option<(usize, &'static Shortcut)> {
     None
 }
 
-/// This thread's shortcut, unless finding it takes a call. Callers keep [`find`] out of line, since
+/// This thread's shortcut, unless finding it takes a call. Callers keep [`by_a_call`] out of line, since
 /// the compiler would else make that call every time to spare itself a branch.
 #[inline(always)]
 pub fn at_hand() -> Option<&'static Shortcut> {
@@ -58,6 +58,12 @@ pub fn at_hand() -> Option<&'static Shortcut> {
         Some((thread, shortcut)) => (shortcut.owner.load(Relaxed) == thread).then_some(shortcut),
         None => Some(own()),
     }
+}
+
+/// This thread's shortcut, if [`at_hand`] has none.
+#[inline]
+pub fn by_a_call() -> Option<&'static Shortcut> {
+    at_hand().is_none().then(own)
 }
 
 #[inline]

@@ -42,6 +42,8 @@ pub struct Watch<'a> {
     seat: Seat,
     tree: Tree,
     window: Option<Window>,
+    /// One that has ended in this turn. Closing its events takes time, so that follows the answer.
+    spent: Option<Window>,
     held: Option<Held>,
     vigil: Vigil,
     last_snapshot_id: u64,
@@ -71,6 +73,7 @@ impl<'a> Watch<'a> {
             tree: Tree::new(seat.slot.process, settings.launch),
             seat,
             window: None,
+            spent: None,
             held: None,
             vigil: Vigil::default(),
             last_snapshot_id: 0,
@@ -103,6 +106,7 @@ impl<'a> Watch<'a> {
         let mut last_error = String::new();
         let farewell = loop {
             let turn = self.turn();
+            self.spent = None;
             ready.take().into_iter().for_each(|ready| ready());
             match MAILBOX.next() {
                 _ if self.seat.wanted.exit => break None,
@@ -179,16 +183,16 @@ impl<'a> Watch<'a> {
 
     fn converge(&mut self) -> Result<()> {
         let wanted = self.seat.wanted.clone();
-        let mut ended = self.window.take_if(|window| !wanted.is_open(window.order.id));
-        if let Some(window) = ended.take_if(|window| wanted.abandonment(window.order.id).is_some()) {
-            window.discard();
+        match self.window.take_if(|window| !wanted.is_open(window.order.id)) {
+            Some(window) if wanted.abandonment(window.order.id).is_some() => window.discard(),
+            Some(window) => self.stop(window),
+            None => {}
         }
-        ended.iter_mut().for_each(|window| self.end(window, Ending::Stopped, None));
         self.held.take_if(|held| !wanted.is_open(held.order_id));
         self.wind_down_vigil();
         (self.under, self.deadline_ns) = (None, self.deadline_ns.filter(|_| self.window.is_some()));
         // Its rings and breakpoints are needed again.
-        ended.take_if(|_| wanted.order.is_some() || wanted.schedule.is_some());
+        self.spent.take_if(|_| wanted.order.is_some() || wanted.schedule.is_some());
         if let Some(order) = wanted.order.as_ref().filter(|_| self.window.is_none())
             && !self.carry_out(order)?
         {
@@ -233,6 +237,11 @@ impl<'a> Watch<'a> {
         Ok(())
     }
 
+    fn stop(&mut self, mut window: Window) {
+        self.end(&mut window, Ending::Stopped, None);
+        self.spent = Some(window);
+    }
+
     fn end(&mut self, window: &mut Window, ending: Ending, caveat: Option<&str>) {
         note!(Info, "window {}: {ending:?}", window.order.window);
         if let Err(error) = window.end(ending, caveat) {
@@ -245,8 +254,7 @@ impl<'a> Watch<'a> {
     fn keep_time(&mut self, is_tripped: bool) -> Result<()> {
         let now_ns = clock::monotonic_ns();
         if self.deadline_ns.is_some_and(|deadline| now_ns >= deadline) {
-            let mut ended = self.window.take();
-            ended.iter_mut().for_each(|window| self.end(window, Ending::Stopped, None));
+            self.window.take().into_iter().for_each(|window| self.stop(window));
             if let Some(order) = &self.seat.wanted.order {
                 self.seat.board.stop(Some(order.id))?;
             }

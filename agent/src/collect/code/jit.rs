@@ -1,10 +1,10 @@
 //! Names code that was made at run time, from the `/tmp/perf-PID.map` that its runtime writes.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use perftap_common::process::Pid;
+use perftap_common::process::{Pid, Stat};
 use perftap_common::recording::frame::Location;
 use perftap_common::{clock, private};
 
@@ -160,8 +160,7 @@ impl PerfMap {
             *self = Self { inode: metadata.ino(), is_fresh: true, ..Self::default() };
         }
         // The last write bounds when its lines came true more tightly than the present does.
-        let age = metadata.modified().ok().and_then(|written| written.elapsed().ok()).unwrap_or_default();
-        let written_ns = clock::monotonic_ns().saturating_sub(clock::nanos(age)) + FILE_CLOCK_LAG_NS;
+        let written_ns = clock::monotonic_ns().saturating_sub(age_ns(&metadata)) + FILE_CLOCK_LAG_NS;
         while self.read_to < metadata.len() {
             let mut chunk = vec![0; CHUNK_BYTES.min((metadata.len() - self.read_to) as usize)];
             let Ok(length) = file.read_at(&mut chunk, self.read_to) else { return };
@@ -179,19 +178,22 @@ impl PerfMap {
 const FILE_CLOCK_LAG_NS: u64 = 10_000_000;
 
 /// Anyone can write to `/tmp`, so the map must be ours or the process's own.
-fn open(pid: Pid) -> Option<(File, std::fs::Metadata)> {
+fn open(pid: Pid) -> Option<(File, Metadata)> {
     let file = private::options().write(false).open(format!("/tmp/perf-{pid}.map")).ok()?;
-    let metadata = file.metadata().ok().filter(std::fs::Metadata::is_file)?;
+    let metadata = file.metadata().ok().filter(Metadata::is_file)?;
     let is_the_process =
         || std::fs::metadata(format!("/proc/{pid}")).is_ok_and(|p| p.uid() == metadata.uid());
     (metadata.uid() == nix::unistd::geteuid().as_raw() || is_the_process()).then_some((file, metadata))
 }
 
 /// Whether an earlier process with the same pid wrote the map. Nobody removes these files.
-fn is_left_over(pid: Pid, metadata: &std::fs::Metadata) -> bool {
-    let age = metadata.modified().ok().and_then(|written| written.elapsed().ok()).unwrap_or_default();
-    perftap_common::process::Stat::read(pid)
-        .is_some_and(|stat| clock::nanos(age) > stat.id.age_ns() + FILE_CLOCK_LAG_NS)
+fn is_left_over(pid: Pid, metadata: &Metadata) -> bool {
+    Stat::read(pid).is_some_and(|stat| age_ns(metadata) > stat.id.age_ns() + FILE_CLOCK_LAG_NS)
+}
+
+/// Since the last write.
+fn age_ns(metadata: &Metadata) -> u64 {
+    clock::nanos(metadata.modified().ok().and_then(|written| written.elapsed().ok()).unwrap_or_default())
 }
 
 #[cfg(test)]

@@ -106,7 +106,7 @@ impl Atlas {
         let module = *self.kernel_module.get_or_insert_with(|| {
             let boot = self.kernel.read_text("/proc/sys/kernel/random/boot_id");
             let identity = boot.map_or(Identity::Unknown, |boot| Identity::Boot(boot.trim().into()));
-            interner.module(Module { path: b"[kernel]".into(), identity, seen_in: Pid(0) })
+            interner.module(Module { path: Module::KERNEL.into(), identity, seen_in: Pid(0) })
         });
         interner.location(Location::Native { module, offset: FileOffset(address.0) })
     }

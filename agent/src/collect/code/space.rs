@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use perftap_common::process::Pid;
-use perftap_common::recording::frame::FileOffset;
+use perftap_common::recording::frame::{FileOffset, Module};
 
 use super::Address;
 
@@ -36,7 +36,7 @@ pub struct MappedFile {
     pub module: OnceLock<Option<u32>>,
 }
 
-pub const VDSO: &[u8] = b"[vdso]";
+pub const VDSO: &[u8] = Module::VDSO.as_bytes();
 
 impl Mapping {
     pub fn new(
