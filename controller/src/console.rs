@@ -33,10 +33,15 @@ pub fn tell(message: &str) {
     let _ = writeln!(io::stderr(), "perftap: {}", text::printable(message));
 }
 
+/// From now on a write to a reader that has gone fails, and does not end us. No job may be launched after this.
+pub fn survive_closed_pipes() {
+    // SAFETY: ignoring a signal installs no code.
+    let _ = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
+}
+
 /// Writes a result. A reader that has seen enough and gone is no error.
 pub fn emit(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
-    // SAFETY: ignoring a signal installs no code. No job is launched after a result is written.
-    let _ = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
+    survive_closed_pipes();
     let mut out = BufWriter::new(io::stdout().lock());
     match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

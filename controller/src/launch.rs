@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use perftap_agent::probe;
+use perftap_common::control::Session;
 use perftap_common::name::{BadName, Segment, SessionName};
 use perftap_common::private;
 use perftap_common::process::Pid;
@@ -19,10 +20,8 @@ use perftap_common::spec::Changes;
 
 use crate::cli::{Setup, Which};
 use crate::failure::Failure;
-use crate::sessions;
 use crate::what::What;
-use crate::{console, library, symbols, vendor};
-use perftap_common::control::Session;
+use crate::{console, library, sessions, symbols, vendor};
 
 /// What an outside agent prints when controllers can reach it.
 pub const READY: &str = "ready";

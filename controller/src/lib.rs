@@ -25,12 +25,14 @@
 
 mod analysis;
 mod api;
+mod cache;
 mod cli;
 mod cluster;
 mod commands;
 mod console;
 mod export;
 mod failure;
+mod files;
 mod filter;
 mod gate;
 mod launch;
@@ -43,9 +45,11 @@ mod reading;
 mod render;
 mod sessions;
 mod symbols;
+mod table;
 mod top;
 mod units;
 mod vendor;
+mod view;
 mod what;
 mod when;
 

@@ -9,9 +9,9 @@ use perftap_common::recording::part::Part;
 use perftap_common::recording::{WindowNumber, directory};
 
 use crate::analysis::{self, Window};
-use crate::console;
 use crate::reading::{Choice, LABEL_FILE, Recorded, later_label};
 use crate::symbols::{self, Names};
+use crate::{console, files};
 
 /// More than a first frame with the most events there can be.
 const BEGINNING_BYTES: u64 = 64 * 1024;
@@ -35,11 +35,8 @@ pub fn load_live(output: &Path, number: WindowNumber, choice: &Choice) -> Option
 
 /// The agents' files are never changed, so this goes beside them.
 pub fn relabel(window: &Path, label: &str) -> Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(window)
-        .with_context(|| format!("cannot write in {}", window.display()))?;
-    io::Write::write_all(&mut file, label.as_bytes())?;
-    file.persist(window.join(LABEL_FILE))?;
-    Ok(())
+    files::replace(&window.join(LABEL_FILE), label.as_bytes(), files::PRIVATE)
+        .with_context(|| format!("cannot write in {}", window.display()))
 }
 
 /// Stores the names of what this machine has recorded.

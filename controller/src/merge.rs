@@ -2,35 +2,15 @@
 //! number of distinct stacks, and not with that of samples or ranks. Pure.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::Hash;
 
 use foldhash::HashMap;
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{Identity, Location, Module};
 use perftap_common::recording::part::Part;
 
+use crate::table::Table;
+
 pub const BLOCKS: usize = 32;
-
-/// Distinct values, numbered in the order in which they came.
-pub struct Table<T> {
-    pub all: Vec<T>,
-    numbers: HashMap<T, u32>,
-}
-
-impl<T> Default for Table<T> {
-    fn default() -> Self {
-        Self { all: Vec::new(), numbers: HashMap::default() }
-    }
-}
-
-impl<T: Clone + Eq + Hash> Table<T> {
-    pub fn number(&mut self, value: T) -> u32 {
-        *self.numbers.entry(value).or_insert_with_key(|value| {
-            self.all.push(value.clone());
-            self.all.len() as u32 - 1
-        })
-    }
-}
 
 /// A location on top of its caller's stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -212,6 +192,7 @@ impl Merged {
 
     /// Frees what only adding needs.
     pub fn finish(&mut self) {
-        (self.locations.numbers, self.nodes.numbers) = Default::default();
+        self.locations.finish();
+        self.nodes.finish();
     }
 }

@@ -5,14 +5,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use indicatif::ProgressBar;
 use perftap_common::control::parse_label;
 use perftap_common::process;
 use perftap_common::recording::codec::{Flaw, HeaderError};
 use perftap_common::recording::frame::Ending;
 use perftap_common::recording::part::{Part, PartError};
 use perftap_common::recording::{WindowNumber, directory};
-
-use indicatif::ProgressBar;
 use rayon::prelude::*;
 
 use crate::filter::Filter;
@@ -80,38 +79,31 @@ impl Recorded {
             !choice.is_own_share
                 || path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(own.as_bytes()))
         });
-        let read = |path: &PathBuf| {
-            let mut read = read_settled(path, progress)?;
-            let has_chosen = read.as_mut().is_ok_and(|read| choice.filter.apply(&mut read.part));
-            Ok((path.clone(), read, has_chosen))
-        };
+        let read = |path: &PathBuf| ReadFile::of(path, &choice.filter, progress);
         // A few at a time, so that few files' samples are ever in memory. The next are read meanwhile.
         let mut batches = paths.chunks(2 * rayon::current_num_threads().min(8));
-        let mut parts: Vec<io::Result<_>> = match batches.next() {
-            Some([only]) => vec![read(only)],
-            first => first.unwrap_or_default().par_iter().map(read).collect(),
-        };
-        let mut add_all = |parts: Vec<io::Result<_>>| {
-            parts.into_iter().try_for_each(|read| {
-                let (path, part, has_chosen): (PathBuf, _, bool) = read?;
-                recorded.has_chosen |= has_chosen;
-                recorded.add(&path, part, choice);
-                io::Result::Ok(())
-            })
+        let mut files = match batches.next() {
+            Some([only]) => vec![read(only)?],
+            first => first.unwrap_or_default().par_iter().map(read).collect::<io::Result<_>>()?,
         };
         for batch in batches {
-            let (added, next) = rayon::join(|| add_all(parts), || batch.par_iter().map(read).collect());
-            parts = added.map(|()| next)?;
+            let next = || batch.par_iter().map(read).collect::<io::Result<_>>();
+            files = rayon::join(|| recorded.add_all(files, choice), next).1?;
         }
-        add_all(parts)?;
+        recorded.add_all(files, choice);
         recorded.merged.finish();
         recorded.parts.sort_by_key(|recorded| recorded.part.begin.start_unix_ns);
         Ok(recorded)
     }
 
-    fn add(&mut self, path: &Path, read: Result<RecordedPart, PartError>, choice: &Choice) {
-        let shown = path.display();
-        match read {
+    fn add_all(&mut self, files: Vec<ReadFile>, choice: &Choice) {
+        files.into_iter().for_each(|file| self.add(file, choice));
+    }
+
+    fn add(&mut self, file: ReadFile, choice: &Choice) {
+        self.has_chosen |= file.has_chosen;
+        let shown = file.path.display();
+        match file.outcome {
             Ok(mut read) => {
                 if let Some(Flaw::Damaged { offset }) = read.part.flaw {
                     self.damage.push(format!("{shown} is damaged at byte {offset}, so only what comes before is shown; restore it from a copy"));
@@ -130,6 +122,21 @@ impl Recorded {
                 self.damage.push(format!("{shown} is damaged: {error}; restore it from a copy, or remove it"))
             }
         }
+    }
+}
+
+/// One that is yet to be merged.
+struct ReadFile {
+    path: PathBuf,
+    outcome: Result<RecordedPart, PartError>,
+    has_chosen: bool,
+}
+
+impl ReadFile {
+    fn of(path: &Path, filter: &Filter, progress: &ProgressBar) -> io::Result<Self> {
+        let mut outcome = read_settled(path, progress)?;
+        let has_chosen = outcome.as_mut().is_ok_and(|read| filter.apply(&mut read.part));
+        Ok(Self { path: path.into(), outcome, has_chosen })
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use perftap_common::metric;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::WindowNumber;
+use perftap_common::recording::frame::Module;
 pub use perftap_common::recording::frame::{Missing, MissingStatus, Source, Span, Unit};
 pub use perftap_common::spec::Rate;
 
@@ -276,6 +277,11 @@ pub fn cpu_ns(counters: &[Counter]) -> Option<u64> {
 }
 
 impl Window {
+    /// `None` if no samples were asked for, or some agent could take none.
+    pub fn sampled(&self) -> Option<&Sampling> {
+        self.sampling.as_ref().filter(|sampling| sampling.source.is_ok())
+    }
+
     pub fn unit_of(&self, counter: &str) -> Unit {
         self.counters.iter().find(|known| known.name == counter).map_or(Unit::Events, |counter| counter.unit)
     }
@@ -294,6 +300,10 @@ impl Window {
 }
 
 impl Function {
+    pub fn is_kernels(&self) -> bool {
+        self.module == Module::KERNEL
+    }
+
     /// What it is known by in another build, whose module may have another name. Only what stands
     /// in for a name, such as `[unknown]`, keeps its module.
     pub fn identity(&self) -> (&str, &str) {

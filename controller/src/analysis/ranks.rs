@@ -62,7 +62,7 @@ pub fn of(window: &Window, parts: &[RecordedPart]) -> Option<Ranks> {
         spread(WORK, Unit::Nanoseconds, &each, |rank| {
             Some((rank.cpu_ns? as f64 * rank.work_share()) as u64).filter(|_| has_mpi)
         }),
-        spread("samples", Unit::Events, &each, |rank| window.sampling.as_ref().map(|_| rank.samples)),
+        spread("samples", Unit::Events, &each, |rank| window.sampled().map(|_| rank.samples)),
     ];
     let spread = window.counters.iter().enumerate().map(of_counter).chain(derived).flatten().collect();
     (!each.is_empty()).then(|| Ranks {

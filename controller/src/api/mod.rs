@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use perftap_common::clock;
-use perftap_common::control::{self, Begins, Client, Request, Started};
+use perftap_common::control::{self, Begins, Client, DEFAULT_TIMEOUT, Request, Started};
 use perftap_common::recording::WindowNumber;
 use perftap_common::spec;
 use serde::de::DeserializeOwned;
@@ -16,11 +16,10 @@ use serde::de::DeserializeOwned;
 use self::records::{Status, Window};
 use crate::cli::Which;
 use crate::failure::{self, Failure};
-use crate::render::{json, status};
+use crate::render::json;
+use crate::view::View;
 use crate::what::What;
 use crate::{analysis, loading, sessions, vendor};
-
-const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a call failed. Each message names the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -161,7 +160,7 @@ impl Session {
     }
 
     fn of(session: control::Session) -> Self {
-        Self(Client::new(session, TIMEOUT).telling(|notice| log::warn!("{notice}")))
+        Self(Client::new(session, DEFAULT_TIMEOUT).telling(|notice| log::warn!("{notice}")))
     }
 
     /// How long to wait for the agents. By default 5 s.
@@ -183,7 +182,7 @@ impl Session {
     pub fn status(&mut self) -> Result<Status, Error> {
         typed(|| {
             self.0.refresh()?;
-            plain(serde_json::json!(status::View::of(&self.0.session)))
+            plain(serde_json::json!(View::of(&self.0.session)))
         })
     }
 

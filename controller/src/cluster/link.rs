@@ -30,6 +30,9 @@ pub enum Event {
     Closed,
 }
 
+/// With the number of its link.
+pub type Numbered = (usize, Event);
+
 pub struct Link {
     pub nodes: Vec<String>,
     pub program: String,
@@ -68,7 +71,7 @@ impl Link {
         mut command: Command,
         nodes: Vec<String>,
         number: usize,
-        events: Sender<(usize, Event)>,
+        events: Sender<Numbered>,
     ) -> Result<Self> {
         // Called from inside a job, the helpers would become ranks of it.
         for (name, value) in std::env::vars_os() {

@@ -8,7 +8,7 @@ use perftap_common::recording::frame::ClockOffset;
 use serde::{Deserialize, Serialize};
 
 use crate::failure;
-use crate::render::status::View;
+use crate::view::View;
 use crate::what::What;
 use crate::when::When;
 

@@ -14,7 +14,7 @@ use anyhow::Result;
 use perftap_common::clock;
 use perftap_common::recording::frame::ClockOffset;
 
-use self::link::{Event, Link};
+use self::link::{Event, Link, Numbered};
 use self::message::{Ask, Question, Refusal, Reply, VERSION};
 use self::slurm::Job;
 use crate::cli::Where;
@@ -38,12 +38,9 @@ pub struct Cluster {
     first_link: usize,
     remarks: BTreeMap<usize, String>,
     closed: BTreeSet<usize>,
-    events: (Sender<LinkEvent>, Receiver<LinkEvent>),
+    events: (Sender<Numbered>, Receiver<Numbered>),
     serial: u64,
 }
-
-/// With the number of its link.
-type LinkEvent = (usize, Event);
 
 /// Each node's reply, and when it came.
 pub type Replies = BTreeMap<String, (Reply, u64)>;

@@ -12,7 +12,7 @@ use perftap_common::{clock, process};
 use super::message::{Answer, Ask, Preparation, Question, Reply, Target, VERSION};
 use crate::cli::Which;
 use crate::failure::Outcome;
-use crate::render::status::View;
+use crate::view::View;
 use crate::{console, loading, sessions};
 
 /// If we are killed too, the agents call off what we have armed after this many time-outs.
@@ -83,12 +83,7 @@ impl Node {
             }
             Ask::Abort => Ok(self.abort()?),
             Ask::Stop(is_own) => {
-                let only = self
-                    .prepared
-                    .as_ref()
-                    .and_then(|started| started.order.as_ref())
-                    .map(|order| order.id)
-                    .filter(|_| is_own);
+                let only = self.prepared.as_ref().and_then(Started::order_id).filter(|_| is_own);
                 self.close(|client| client.stop(only).map(drop))?
             }
             Ask::Exit => self.close(Client::exit)?,
@@ -118,9 +113,8 @@ impl Node {
         let of_job = || {
             let mark = format!("SLURM_JOB_ID={}", target.job.as_ref()?);
             let is_marked = |member: &Member| {
-                let environ =
-                    std::fs::read(format!("/proc/{}/environ", member.slot.process.pid)).unwrap_or_default();
-                environ.split(|byte| *byte == 0).any(|entry| entry == mark.as_bytes())
+                process::variables(&process::environ(member.slot.process.pid))
+                    .any(|entry| entry == mark.as_bytes())
             };
             let mut sessions = Session::all_live();
             sessions.retain(|session| session.members.iter().any(is_marked));
@@ -192,8 +186,7 @@ impl Node {
 /// An armed window keeps its number.
 fn next_window(session: &Session) -> u32 {
     let on_disk = directory::windows(session.output()).unwrap_or_default().pop();
-    let armed =
-        session.wanted.order.as_ref().filter(|order| order.begins_ns().is_none()).map(|order| order.window.0);
+    let armed = session.wanted.armed().map(|order| order.window.0);
     armed.unwrap_or_else(|| {
         on_disk.max(session.wanted.last_window).unwrap_or(WindowNumber(0)).0.saturating_add(1)
     })

@@ -14,7 +14,7 @@ use crate::cluster::message::{Ask, Preparation, Refusal, Target};
 use crate::cluster::slurm::Job;
 use crate::cluster::{Cluster, Replies};
 use crate::failure::{self, Failure, Outcome};
-use crate::render::status::View;
+use crate::view::View;
 use crate::{console, loading, sessions};
 
 /// Beyond the round trips: for each node to tell its agents, and for them to get set.
@@ -232,7 +232,7 @@ impl Spread {
         self.cluster.ask_within(NAMING_TIMEOUT, |_| Ask::Name(windows.clone()));
         let output = Path::new(&self.view.output);
         let was_wanted = !windows.is_empty();
-        windows.retain(|window| directory::parts(output, *window).is_ok_and(|parts| !parts.is_empty()));
+        windows.retain(|window| directory::has_parts(output, *window));
         let loaded = loading::load(output, &windows, &Default::default())?;
         if was_wanted && loaded.last().is_none_or(|window| window.hosts < self.view.hosts()) {
             console::tell(&format!(

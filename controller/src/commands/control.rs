@@ -14,8 +14,8 @@ use crate::cli::{Control, Format, Snapshot, Start};
 use crate::cluster::Cluster;
 use crate::failure::{Failure, Outcome};
 use crate::render::json::SCHEMA;
-use crate::render::status::View;
 use crate::sessions::{GRACE, LAUNCH_GRACE};
+use crate::view::View;
 use crate::{console, loading, sessions};
 
 /// `None` if the command is for this machine.

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::report::{default_directory, status};
+use super::report::status;
+use super::selection::default_directory;
 use crate::analysis::{Window, diff};
 use crate::cli::Diff;
 use crate::failure::Outcome;

@@ -12,7 +12,8 @@ use crate::cluster::Cluster;
 use crate::cluster::message::{Ask, Reply};
 use crate::failure::{Failure, Outcome};
 use crate::render::json::SCHEMA;
-use crate::render::status::{self, View};
+use crate::render::status;
+use crate::view::View;
 use crate::{console, sessions};
 
 /// The replies of the nodes that answer, or `here` if there are none to ask; and what the others did.

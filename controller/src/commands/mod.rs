@@ -1,6 +1,7 @@
 //! One function for each verb.
 
 mod across;
+mod agent;
 mod attach;
 mod control;
 mod diff;
@@ -12,6 +13,7 @@ mod manual;
 mod record;
 mod report;
 mod run;
+mod selection;
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -27,7 +29,7 @@ pub fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Run(run) => run::run(&run),
         Command::Attach(attach) => attach::attach(&attach),
-        Command::Agent { pid } => attach::serve(pid.map(Pid)),
+        Command::Agent { pid } => agent::serve(pid.map(Pid)),
         Command::Start(start) => control::start(&start, false),
         Command::Arm(arm) => control::start(&arm.into(), true),
         Command::Snapshot(snapshot) => control::snapshot(&snapshot),

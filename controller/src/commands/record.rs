@@ -8,7 +8,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{self, ForkResult, fork};
 use perftap_agent::outside::Outside;
-use perftap_common::control::{START, STOP};
+use perftap_common::control::{Client, START, STOP, Session, Started};
 use perftap_common::name::SessionName;
 use perftap_common::process::{Pid, Stat};
 use perftap_common::recording::WindowNumber;
@@ -18,10 +18,7 @@ use super::control::{excuse, prepare, spread, summarize, windows_after};
 use crate::cli::{Record, Start};
 use crate::failure::{self, Failure, Outcome};
 use crate::launch::{self, Plan};
-use crate::sessions;
-use crate::{console, library, program};
-use perftap_common::control::Session;
-use perftap_common::control::{Client, Started};
+use crate::{console, library, program, sessions};
 
 pub fn record(record: &Record) -> Outcome {
     let setup = &record.setup;
@@ -107,11 +104,7 @@ fn over_command(record: &Record) -> Outcome {
     io::Write::write_all(&mut opener, &[1])?;
 
     let status = wait_for_end(child, &signals)?;
-    let stopped = if started.is_new {
-        client.stop(started.order.as_ref().map(|order| order.id)).map(drop)
-    } else {
-        Ok(())
-    };
+    let stopped = if started.is_new { client.stop(started.order_id()).map(drop) } else { Ok(()) };
     drop(agent);
     signals.thread_unblock()?;
     // The command's status is what a script asks about, so our own troubles are only said.

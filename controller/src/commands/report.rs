@@ -1,20 +1,17 @@
-//! `report`, and finding the recording that a verb means.
+//! `report`.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
 use anyhow::{Result, bail};
-use perftap_common::control::Session;
-use perftap_common::recording::directory;
-use perftap_common::{metric, settings};
+use perftap_common::metric;
 
+use super::selection::load_selection;
 use crate::analysis::{Window, calls, hotness};
-use crate::cli::{Format, Report, Selection, Which};
+use crate::cli::{Format, Report};
 use crate::failure::{Failure, Outcome};
 use crate::reading::Choice;
 use crate::render::{detail, json, overview, summary};
-use crate::{console, loading, page, sessions};
+use crate::{console, page};
 
 pub fn report(report: &Report) -> Outcome {
     let mut windows = load_selection(&report.selection, Choice::default())?;
@@ -45,8 +42,9 @@ pub fn report(report: &Report) -> Outcome {
         }
         console::emit_json(&fields)?;
     } else if let Some(path) = &report.html {
-        (path != Path::new("-"))
-            .then(|| console::tell(&format!("wrote {}; open it in a browser", path.display())));
+        if path != Path::new("-") {
+            console::tell(&format!("wrote {}; open it in a browser", path.display()));
+        }
     } else if report.function.is_some() || !report.by.is_empty() {
         let chosen = |(window, around): (&Window, &Option<calls::Neighbours>)| {
             let of_function = around.iter().flat_map(|around| {
@@ -95,52 +93,4 @@ pub fn print(session: &str, windows: &[Window], format: Format) -> Result<()> {
     let summaries: Vec<String> =
         windows.iter().map(|window| summary::render(window, console::style())).collect();
     console::emit_text(&summaries.join("\n"))
-}
-
-pub fn directory_of(selection: &Selection) -> Result<PathBuf> {
-    selection.directory.clone().map_or_else(|| default_directory(&selection.which), Ok)
-}
-
-pub fn load_selection(selection: &Selection, choice: Choice) -> Result<Vec<Window>> {
-    let output = directory_of(selection)?;
-    let numbers = loading::select(&output, selection.window.as_deref())?;
-    loading::load(&output, &numbers, &Choice { filter: selection.filter.clone(), ..choice })
-}
-
-/// The session's directory, or once the session is gone, where it would have been by default.
-pub fn default_directory(which: &Which) -> Result<PathBuf> {
-    let inherited = sessions::variables(which).get(settings::OUTPUT).map(PathBuf::from);
-    if let Some(named) = sessions::named(which)? {
-        let of_session = Session::read(&named.segment).ok().map(|session| session.output().to_owned());
-        let by_default = Some(named.name.default_output()).filter(|path| path.exists());
-        let message =
-            format!("there is no session {}, and no recording of it here; name its directory", named.name);
-        return Ok(of_session.or(inherited).or(by_default).ok_or(Failure::NoSession(message))?);
-    }
-    match sessions::find(which, Duration::ZERO) {
-        Ok(session) => Ok(session.output().into()),
-        Err(error) if matches!(error.downcast_ref(), Some(Failure::Usage(_))) => Err(error),
-        Err(_) => inherited.map_or_else(only_recording_here, Ok),
-    }
-}
-
-fn only_recording_here() -> Result<PathBuf> {
-    let is_recording = |path: &PathBuf| directory::windows(path).is_ok_and(|windows| !windows.is_empty());
-    let mut found: Vec<PathBuf> =
-        fs::read_dir(".")?.flatten().map(|entry| entry.file_name().into()).collect();
-    found.retain(|path| path.to_string_lossy().starts_with("perftap-") && is_recording(path));
-    found.extend(Some(PathBuf::from(".")).filter(is_recording));
-    found.sort();
-    match found.as_slice() {
-        [only] => Ok(only.clone()),
-        [] => Err(Failure::NoSession(
-            "there is no live session, and no recording here; name its directory".into(),
-        )
-        .into()),
-        several => {
-            let names: Vec<_> = several.iter().map(|path| path.to_string_lossy()).collect();
-            Err(Failure::Usage(format!("there are several recordings here ({}); name one", names.join(", ")))
-                .into())
-        }
-    }
 }

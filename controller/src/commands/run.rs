@@ -4,12 +4,11 @@
 //! wrong with its session is said, and the job runs all the same.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use perftap_agent::outside::Reservation;
 use perftap_agent::probe;
-use perftap_common::control::Request;
+use perftap_common::control::{Client, DEFAULT_TIMEOUT, Request, Session};
 use perftap_common::name::SessionName;
 use perftap_common::process::ProcessId;
 use perftap_common::settings::{self, Launch};
@@ -19,10 +18,6 @@ use crate::cli::Run;
 use crate::failure::{Failure, Outcome};
 use crate::launch::{self, Plan};
 use crate::{console, library, program};
-use perftap_common::control::Client;
-use perftap_common::control::Session;
-
-const START_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn run(run: &Run) -> Outcome {
     let starts = run.start || run.when.is_pending();
@@ -83,9 +78,10 @@ fn begin_session(
             Session::read(&plan.settings.segment).map_err(Into::into).and_then(|session| match library {
                 // The agent comes with the `exec`, and opens the window before the job's `main`.
                 Some(_) => Ok(session.board.start(request).map(drop)?),
-                None => {
-                    Ok(Client::new(session, START_TIMEOUT).telling(console::tell).start(request).map(drop)?)
-                }
+                None => Ok(Client::new(session, DEFAULT_TIMEOUT)
+                    .telling(console::tell)
+                    .start(request)
+                    .map(drop)?),
             });
         started.unwrap_or_else(|error: anyhow::Error| console::tell(&format!("{error:#}")));
     }

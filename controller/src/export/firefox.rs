@@ -144,10 +144,7 @@ impl<'a> Writer<'a> {
     fn stack(&mut self, thread: ThreadHandle, site: Site, code: &Code) -> Option<StackHandle> {
         let functions = code.frames(site.node).map(|frame| &code.functions[frame.function]);
         let named = functions.map(|function| {
-            (
-                qualified(function),
-                if function.module == "[kernel]" { 1 } else { 2 * usize::from(function.is_jit) },
-            )
+            (qualified(function), if function.is_kernels() { 1 } else { 2 * usize::from(function.is_jit) })
         });
         let frame = |(name, category): (String, usize)| FrameInfo {
             frame: Frame::Label(self.profile.intern_string(&name)),

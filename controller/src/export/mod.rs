@@ -7,7 +7,7 @@ mod folded;
 mod perfetto;
 pub mod plugin;
 mod pprof;
-mod trace;
+mod proto;
 
 use std::io::{self, Write};
 

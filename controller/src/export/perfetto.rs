@@ -5,12 +5,12 @@ use std::io::{self, Write};
 
 use prost::Message;
 
-use super::trace::{
+use super::proto::trace::{
     self, COUNTER, Event, INSTANT, Interned, Note, Packet, SLICE_BEGIN, SLICE_END, Text, Trace, Track,
 };
 use super::{CUT, caveats, qualified, reason, title};
 use crate::analysis::{Series, Site, Span, Timeline, Unit, Window};
-use crate::merge::Table;
+use crate::table::Table;
 
 /// Above every pid. Each further host's are shifted by this, since a trace has one machine's.
 const PIDS: u32 = 1 << 22;

@@ -7,7 +7,8 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-use nix::sys::signal::{SigHandler, Signal, signal};
+
+use crate::console;
 
 const MAJOR: u32 = 1;
 const MINOR: u32 = 0;
@@ -102,8 +103,7 @@ impl Plugin {
     /// Initializes the plugin, has `feed` feed it, and finalizes it whatever comes of that.
     pub fn run<T>(path: &Path, output: &Path, feed: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         // A reader that has gone must give the plugin an error, and not end us before it is finalized.
-        // SAFETY: ignoring a signal installs no code.
-        let _ = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
+        console::survive_closed_pipes();
         // A bare name that is a file here means that file, which the loader would not look for.
         let found = if path.exists() { std::path::absolute(path)? } else { path.into() };
         // Bound at once, so that a function that it lacks is named now and does not end us later.

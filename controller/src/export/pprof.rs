@@ -1,4 +1,4 @@
-//! pprof's `profile.proto`, gzipped. Windows and threads are labels of the samples.
+//! A pprof profile, gzipped. Windows and threads are labels of the samples.
 
 use std::io::{self, Write};
 
@@ -6,98 +6,11 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
 
+use super::proto::profile::{Function, Label, Line, Location, Mapping, Profile, Sample, ValueType};
 use super::{CUT, caveats, profile_of, qualified, sample_ns};
 use crate::analysis::{Place, Rate, Window};
-use crate::merge::Table;
 use crate::render::text::printable;
-
-#[derive(Message)]
-struct Profile {
-    #[prost(message, repeated, tag = "1")]
-    sample_types: Vec<ValueType>,
-    #[prost(message, repeated, tag = "2")]
-    samples: Vec<Sample>,
-    #[prost(message, repeated, tag = "3")]
-    mappings: Vec<Mapping>,
-    #[prost(message, repeated, tag = "4")]
-    locations: Vec<Location>,
-    #[prost(message, repeated, tag = "5")]
-    functions: Vec<Function>,
-    #[prost(string, repeated, tag = "6")]
-    strings: Vec<String>,
-    #[prost(uint64, tag = "9")]
-    time_ns: u64,
-    #[prost(uint64, tag = "10")]
-    duration_ns: u64,
-    #[prost(uint32, repeated, tag = "13")]
-    comments: Vec<u32>,
-}
-
-#[derive(Message)]
-struct ValueType {
-    #[prost(uint32, tag = "1")]
-    name: u32,
-    #[prost(uint32, tag = "2")]
-    unit: u32,
-}
-
-#[derive(Message)]
-struct Sample {
-    #[prost(uint32, repeated, tag = "1")]
-    locations: Vec<u32>,
-    #[prost(uint64, repeated, tag = "2")]
-    values: Vec<u64>,
-    #[prost(message, repeated, tag = "3")]
-    labels: Vec<Label>,
-}
-
-#[derive(Clone, Message)]
-struct Label {
-    #[prost(uint32, tag = "1")]
-    key: u32,
-    #[prost(uint32, tag = "2")]
-    text: u32,
-}
-
-#[derive(Message)]
-struct Mapping {
-    #[prost(uint32, tag = "1")]
-    id: u32,
-    #[prost(uint32, tag = "5")]
-    file: u32,
-    /// Keeps pprof from looking for the binary.
-    #[prost(bool, tag = "7")]
-    has_functions: bool,
-}
-
-#[derive(Message)]
-struct Location {
-    #[prost(uint32, tag = "1")]
-    id: u32,
-    #[prost(uint32, tag = "2")]
-    mapping: u32,
-    /// Innermost first.
-    #[prost(message, repeated, tag = "4")]
-    lines: Vec<Line>,
-}
-
-#[derive(Clone, PartialEq, Eq, Hash, Message)]
-struct Line {
-    #[prost(uint32, tag = "1")]
-    function: u32,
-    #[prost(uint32, tag = "2")]
-    line: u32,
-}
-
-#[derive(Message)]
-struct Function {
-    #[prost(uint32, tag = "1")]
-    id: u32,
-    #[prost(uint32, tag = "2")]
-    name: u32,
-    #[prost(uint32, tag = "4")]
-    file: u32,
-}
+use crate::table::Table;
 
 /// Ids count from 1, and strings from an empty one.
 #[derive(Default)]
@@ -138,7 +51,7 @@ fn measure(window: &Window, is_off_cpu: bool) -> Option<(&str, &'static str, u64
     if is_off_cpu {
         return Some(("blocked", "nanoseconds", 1));
     }
-    let sampling = window.sampling.as_ref().filter(|sampling| sampling.source.is_ok())?;
+    let sampling = window.sampled()?;
     Some(match (sample_ns(window), sampling.rate) {
         (Some(ns), _) => ("cpu", "nanoseconds", ns),
         (None, Rate::Period(period)) => (&sampling.event, "count", period),

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::analysis::{Function, Node, Profile};
 use crate::export::CUT;
-use crate::merge::Table;
+use crate::table::Table;
 
 /// Numbers the functions of all windows alike, matching them as `diff` does.
 #[derive(Default)]

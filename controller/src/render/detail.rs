@@ -1,13 +1,12 @@
 //! One window in depth: callers and callees, source lines, and breakdowns.
 
-use std::cmp::Reverse;
-
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
+use super::tasks::{self, Tasks};
 use super::text::{self, Style, fit};
 use crate::analysis::calls::{self, Neighbours};
-use crate::analysis::{self, Amount, Counter, Window};
+use crate::analysis::{Amount, Window};
 use crate::units::{count, percent, time};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -107,36 +106,12 @@ pub fn breakdown(window: &Window, by: By, most: usize, style: Style) -> Vec<Stri
     let all = window.profile.samples();
     let share = |samples: u64| if all == 0 { "-".into() } else { percent(samples, all) };
     let cell = |value: Option<String>| value.unwrap_or_else(|| "-".into());
-    let tasks = |title, id, mut tasks: Vec<(u32, String, u64, &[Counter])>| {
-        tasks.sort_by_key(|(_, _, samples, counters)| Reverse((*samples, analysis::cpu_ns(counters))));
-        let rows = tasks.into_iter().map(|(id, name, samples, counters)| {
-            let faults = analysis::value(counters, "page-faults");
-            vec![
-                id.to_string(),
-                fit(&name, 28),
-                share(samples),
-                cell(analysis::cpu_ns(counters).map(time)),
-                cell(faults.map(count)),
-            ]
-        });
-        section(title, "><>>>", &[id, "name", "samples", "CPU time", "page-faults"], rows, most, style)
+    let of_tasks = |title, tasks: Tasks<'_>| {
+        section(title, tasks::ALIGNMENT, &tasks.heading(), tasks.rows(), most, style)
     };
-    let on =
-        |name: &str, host: &str| if window.hosts > 1 { format!("{name} on {host}") } else { name.into() };
     let (lines, lack) = match by {
-        By::Process => {
-            let processes = window
-                .processes
-                .iter()
-                .map(|p| (p.pid.0, on(&p.command, &p.host), p.samples(), &p.counters[..]));
-            (tasks("By process", "pid", processes.collect()), "no process was seen")
-        }
-        By::Thread => {
-            let threads = window.processes.iter().flat_map(|p| {
-                p.threads.iter().map(|t| (t.tid.0, on(&t.name, &p.host), t.samples, &t.counters[..]))
-            });
-            (tasks("By thread", "tid", threads.collect()), "no thread was seen")
-        }
+        By::Process => (of_tasks("By process", Tasks::processes(window)), "no process was seen"),
+        By::Thread => (of_tasks("By thread", Tasks::threads(window)), "no thread was seen"),
         By::Rank => {
             let rows = window.ranks.as_ref().map_or(&[][..], |ranks| &ranks.each).iter().map(|rank| {
                 let hottest = rank.work.iter().max_by_key(|(_, weight)| *weight);

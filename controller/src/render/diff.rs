@@ -98,8 +98,7 @@ pub fn render(diff: &Diff<'_>, most: usize, style: Style) -> String {
         diff.windows[0].filter.iter().flat_map(|filter| text::wrapped("  ", &format!("samples in {filter}"))),
     );
     let warnings = diff.warnings.iter().flat_map(|warning| text::wrapped("  ! ", warning)).collect();
-    let sections = [heading, functions(diff, most, style), counters(diff, style), warnings];
-    sections.into_iter().filter(|lines| !lines.is_empty()).map(text::joined).collect::<Vec<_>>().join("\n")
+    text::sections([heading, functions(diff, most, style), counters(diff, style), warnings])
 }
 
 pub fn json(diff: &Diff<'_>) -> Value {

@@ -12,4 +12,5 @@ pub mod ranks;
 pub mod regions;
 pub mod status;
 pub mod summary;
+mod tasks;
 pub mod text;

@@ -51,7 +51,7 @@ pub fn stacks(window: &Window, most: usize, style: Style) -> Vec<String> {
         let user = || {
             code.frames(site.node)
                 .map(|frame| frame.function)
-                .filter(|function| code.functions[*function].module != "[kernel]")
+                .filter(|function| !code.functions[*function].is_kernels())
         };
         *places
             .entry([user().find(|function| !is_system(function)), user().take_while(is_system).last()])

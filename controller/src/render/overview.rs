@@ -35,7 +35,7 @@ pub fn render(windows: &[Window], style: Style) -> String {
     notes.extend(incomplete.first().into_iter().flat_map(|_| text::wrapped("  ", &incomplete.join(", "))));
     notes.extend(text::wrapped("", "A dash is for what was not measured. -w WINDOW shows one in depth, with all that it could not see; `perftap diff` compares two."));
     sections.push(notes);
-    sections.into_iter().map(text::joined).collect::<Vec<_>>().join("\n")
+    text::sections(sections)
 }
 
 fn cpus(window: &Window) -> Option<String> {
@@ -85,11 +85,7 @@ fn side_by_side(windows: &[Window], style: Style) -> Vec<String> {
         }));
     }
     rows.push(row("samples", &|_, window| {
-        window
-            .sampling
-            .as_ref()
-            .filter(|sampling| sampling.source.is_ok())
-            .map(|_| brief(window.profile.samples(), analysis::Unit::Events))
+        window.sampled().map(|_| brief(window.profile.samples(), analysis::Unit::Events))
     }));
 
     let mut shares: HashMap<(&str, &str), Vec<u64>> = HashMap::new();

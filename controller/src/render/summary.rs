@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use super::detail;
+use super::tasks::{self, Tasks};
 use super::text::{self, Style, WIDTH, fit};
 use crate::analysis::calls;
 use crate::analysis::hotness::{self, Hotness};
@@ -36,11 +37,7 @@ pub fn around(window: &Window, sections: Vec<Vec<String>>, style: Style) -> Stri
     let mut heading = heading(window, &window.metrics(), style);
     heading
         .extend(window.filter.iter().flat_map(|filter| text::wrapped("  ", &format!("samples in {filter}"))));
-    join([vec![heading], sections, vec![unseen(window, style)]].concat())
-}
-
-fn join(sections: Vec<Vec<String>>) -> String {
-    sections.into_iter().filter(|lines| !lines.is_empty()).map(text::joined).collect::<Vec<_>>().join("\n")
+    text::sections([vec![heading], sections, vec![unseen(window, style)]].concat())
 }
 
 fn compose(
@@ -62,12 +59,12 @@ fn compose(
     ];
     let last = vec![
         super::regions::render(window, REGIONS.max(most), style),
-        tasks(window, style),
+        busiest(window, style),
         super::off_cpu::threads(window, 2 * TASKS, style),
         super::off_cpu::stacks(window, TASKS, style),
         unseen(window, style),
     ];
-    join([first, more(&hotness), last].concat())
+    text::sections([first, more(&hotness), last].concat())
 }
 
 fn heading(window: &Window, metrics: &[Metric], style: Style) -> Vec<String> {
@@ -247,42 +244,23 @@ fn ranking(
 }
 
 /// The busiest processes, or the busiest threads of the only process.
-fn tasks(window: &Window, style: Style) -> Vec<String> {
-    let (title, id, mut tasks): (_, _, Vec<_>) = match window.processes.as_slice() {
-        [only] => (
-            "threads",
-            "tid",
-            only.threads.iter().map(|t| (t.tid.0, &t.name, t.samples, &t.counters)).collect(),
-        ),
-        several => (
-            "processes",
-            "pid",
-            several.iter().map(|p| (p.pid.0, &p.command, p.samples(), &p.counters)).collect(),
-        ),
+fn busiest(window: &Window, style: Style) -> Vec<String> {
+    let (title, tasks) = match window.processes.len() {
+        1 => ("threads", Tasks::threads(window)),
+        _ => ("processes", Tasks::processes(window)),
     };
-    if tasks.len() < 2 {
+    let total = tasks.rows().len();
+    if total < 2 {
         return Vec::new();
     }
-    tasks.sort_by_key(|(_, _, samples, counters)| Reverse((*samples, analysis::cpu_ns(counters))));
-    let (total, samples) = (tasks.len(), window.profile.samples());
-    tasks.truncate(TASKS);
-    let mut rows = vec![[id, "name", "samples", "CPU time", "page-faults"].map(String::from).to_vec()];
-    rows.extend(tasks.iter().map(|(id, name, own_samples, counters)| {
-        let cell = |value: Option<String>| value.unwrap_or_else(|| "-".into());
-        vec![
-            id.to_string(),
-            fit(name, 24),
-            cell((samples > 0).then(|| percent(*own_samples, samples))),
-            cell(analysis::cpu_ns(counters).map(time)),
-            cell(analysis::value(counters, "page-faults").map(count)),
-        ]
-    }));
+    let rows =
+        [tasks.heading().map(String::from).into()].into_iter().chain(tasks.rows().take(TASKS)).collect();
     let shown = if total > TASKS { format!("{TASKS} of {}; ", count(total as u64)) } else { String::new() };
     let mut lines = vec![format!(
         "{} ({shown}counts include what each spawned)",
         style.bold(&format!("Busiest {title}"))
     )];
-    lines.extend(text::table("><>>>", rows, style));
+    lines.extend(text::table(tasks::ALIGNMENT, rows, style));
     lines
 }
 

@@ -92,6 +92,11 @@ pub fn joined(lines: Vec<String>) -> String {
     lines.into_iter().map(|line| line + "\n").collect()
 }
 
+/// With an empty line between two that have lines.
+pub fn sections(sections: impl IntoIterator<Item = Vec<String>>) -> String {
+    sections.into_iter().filter(|lines| !lines.is_empty()).map(joined).collect::<Vec<_>>().join("\n")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::OnceLock;
 
+use foldhash::{HashSet, HashSetExt};
 use gimli::{AttributeValue, DebugInfoOffset, EndianSlice, NativeEndian, SectionId, UnitOffset};
 use rayon::prelude::*;
 
@@ -41,10 +42,8 @@ pub fn functions_at(file: &object::File<'_>, addresses: &BTreeSet<u64>) -> Nests
     let supplement = supplement_bytes.as_deref().and_then(|bytes| object::File::parse(bytes).ok());
     let supplement = supplement.as_ref().map(Sections::of);
     let info = Info::new(&sections, supplement.as_ref());
-    let listed = info.units_holding(addresses);
-    // Not every compiler lists its units' ranges.
-    let wanted = info.units.par_iter().filter(|(offset, _)| listed.get(offset).copied().unwrap_or(true));
-    wanted.flat_map_iter(|(offset, _)| info.walk(*offset, addresses).unwrap_or_default()).collect()
+    let walk = |start: DebugInfoOffset| info.walk(&info.open(start)?, addresses);
+    info.units_holding(addresses).into_par_iter().filter_map(walk).flatten_iter().collect()
 }
 
 struct Sections<'a>(HashMap<SectionId, inflated::Bytes<'a>>);
@@ -63,10 +62,13 @@ impl<'a> Sections<'a> {
     }
 }
 
+/// By their starts. Each is opened when it is first needed.
+type Units<'a> = BTreeMap<DebugInfoOffset, OnceLock<Option<Box<Unit<'a>>>>>;
+
 struct Info<'a> {
     dwarf: gimli::Dwarf<Reader<'a>>,
-    /// Each is opened when it is first needed.
-    units: BTreeMap<DebugInfoOffset, OnceLock<Option<Box<Unit<'a>>>>>,
+    /// Listing them touches all of the largest section, and few files need it.
+    units: OnceLock<Units<'a>>,
     supplement: Option<Box<Self>>,
 }
 
@@ -74,36 +76,50 @@ impl<'a> Info<'a> {
     fn new(sections: &'a Sections<'_>, supplement: Option<&'a Sections<'_>>) -> Self {
         let mut dwarf = sections.dwarf();
         supplement.into_iter().for_each(|supplement| dwarf.set_sup(supplement.dwarf()));
-        let offsets = dwarf.units().map_while(Result::ok).filter_map(|header| header.debug_info_offset());
-        Self {
-            units: offsets.map(|offset| (offset, OnceLock::new())).collect(),
-            supplement: supplement.map(|supplement| Box::new(Self::new(supplement, None))),
-            dwarf,
-        }
+        let supplement = supplement.map(|supplement| Box::new(Self::new(supplement, None)));
+        Self { dwarf, units: OnceLock::new(), supplement }
     }
 
-    /// For each unit that `.debug_aranges` lists, whether it holds one of the addresses.
-    fn units_holding(&self, addresses: &BTreeSet<u64>) -> HashMap<DebugInfoOffset, bool> {
-        let mut listed = HashMap::new();
+    fn units(&self) -> &Units<'a> {
+        self.units.get_or_init(|| {
+            let starts =
+                self.dwarf.units().map_while(Result::ok).filter_map(|header| header.debug_info_offset());
+            starts.map(|start| (start, OnceLock::new())).collect()
+        })
+    }
+
+    /// Those that `.debug_aranges` gives for the addresses. Not every compiler lists its units
+    /// there, so for an address that none holds, also all that are not listed.
+    fn units_holding(&self, addresses: &BTreeSet<u64>) -> BTreeSet<DebugInfoOffset> {
+        let (mut listed, mut holding, mut held) = (HashSet::new(), BTreeSet::new(), BTreeSet::new());
         let mut headers = self.dwarf.debug_aranges.headers();
         while let Ok(Some(header)) = headers.next() {
-            let holds_one =
-                header.entries().flatten().any(|entry| within(addresses, entry.range()).next().is_some());
-            *listed.entry(header.debug_info_offset()).or_default() |= holds_one;
+            listed.insert(header.debug_info_offset());
+            for address in header.entries().flatten().flat_map(|entry| within(addresses, entry.range())) {
+                holding.insert(header.debug_info_offset());
+                held.insert(address);
+            }
         }
-        listed
+        if held.len() < addresses.len() {
+            holding.extend(self.units().keys().filter(|start| !listed.contains(start)));
+        }
+        holding
+    }
+
+    fn open(&self, start: DebugInfoOffset) -> Option<Unit<'a>> {
+        self.dwarf.unit(self.dwarf.debug_info.header_from_offset(start).ok()?).ok()
     }
 
     /// The unit that holds `offset`, and where in it that is.
     fn unit_at(&self, offset: DebugInfoOffset) -> Option<(&Unit<'a>, UnitOffset)> {
-        let (start, opened) = self.units.range(..=offset).next_back()?;
-        let open =
-            || self.dwarf.unit(self.dwarf.debug_info.header_from_offset(*start).ok()?).ok().map(Box::new);
-        Some((opened.get_or_init(open).as_ref()?, UnitOffset(offset.0 - start.0)))
+        let (start, opened) = self.units().range(..=offset).next_back()?;
+        Some((
+            opened.get_or_init(|| self.open(*start).map(Box::new)).as_ref()?,
+            UnitOffset(offset.0 - start.0),
+        ))
     }
 
-    fn walk(&self, start: DebugInfoOffset, addresses: &BTreeSet<u64>) -> Option<Nests> {
-        let (unit, _) = self.unit_at(start)?;
+    fn walk(&self, unit: &Unit<'a>, addresses: &BTreeSet<u64>) -> Option<Nests> {
         self.dwarf
             .unit_ranges(unit)
             .ok()?

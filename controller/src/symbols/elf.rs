@@ -1,6 +1,6 @@
 //! Names the places of one ELF file, by its symbols and its debug information.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gimli::{BaseAddresses, EhFrame, NativeEndian, UnwindSection};
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind};
@@ -21,7 +21,7 @@ pub fn name(located: &Located, offsets: &BTreeSet<FileOffset>) -> Result<Places,
     let addresses: BTreeSet<u64> = offsets.iter().filter_map(|offset| link_address(&file, *offset)).collect();
     let (nests, table) = rayon::join(
         || dwarf::functions_at(debug.as_ref().unwrap_or(&file), &addresses),
-        || Table::of([Some(&file), debug.as_ref()].into_iter().flatten()),
+        || Table::of([Some(&file), debug.as_ref()].into_iter().flatten(), &addresses),
     );
     let module = located.path.file_name().unwrap_or_default().to_string_lossy();
     let starts = std::cell::LazyCell::new(|| unwind_ranges(&file));
@@ -70,12 +70,14 @@ fn unwind_ranges(file: &object::File<'_>) -> Vec<(u64, u64)> {
     frames.set_address_size(if file.is_64() { 8 } else { 4 });
     let bases = BaseAddresses::default().set_eh_frame(section.address());
     let mut entries = frames.entries(&bases);
-    let mut ranges = Vec::new();
+    let (mut ranges, mut cies) = (Vec::new(), BTreeMap::new());
     while let Ok(Some(entry)) = entries.next() {
         if let gimli::CieOrFde::Fde(partial) = entry {
-            ranges.extend(
-                partial.parse(EhFrame::cie_from_offset).map(|fde| (fde.initial_address(), fde.end_address())),
-            );
+            // A few serve all functions, and parsing one takes longer than the rest of an entry.
+            let fde = partial.parse(|frames, bases, at| {
+                cies.entry(at.0).or_insert_with(|| frames.cie_from_offset(bases, at)).clone()
+            });
+            ranges.extend(fde.map(|fde| (fde.initial_address(), fde.end_address())));
         }
     }
     ranges.sort_unstable();
@@ -89,17 +91,25 @@ struct Entry<'a> {
     name: &'a [u8],
 }
 
-/// The code symbols, by address.
+/// The code symbols that hold one of the addresses to be named, or have no size. By address.
 struct Table<'a>(Vec<Entry<'a>>);
 
 impl<'a> Table<'a> {
-    fn of<'b>(files: impl Iterator<Item = &'b object::File<'a>>) -> Self
+    fn of<'b>(files: impl Iterator<Item = &'b object::File<'a>>, addresses: &BTreeSet<u64>) -> Self
     where
         'a: 'b,
     {
         let symbols = files.flat_map(|file| file.symbols().chain(file.dynamic_symbols()));
+        let addresses = Vec::from_iter(addresses.iter().copied());
+        let holds_one = |start: u64, size: u64| {
+            addresses
+                .get(addresses.partition_point(|address| *address < start))
+                .is_some_and(|next| next - start < size)
+        };
         let code = symbols.filter(|symbol| {
-            !symbol.is_undefined() && matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Unknown)
+            (symbol.size() == 0 || holds_one(symbol.address(), symbol.size()))
+                && !symbol.is_undefined()
+                && matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Unknown)
         });
         let entries = code.filter_map(|symbol| {
             let name = symbol.name_bytes().ok().filter(|name| !name.is_empty())?;
@@ -110,10 +120,10 @@ impl<'a> Table<'a> {
         Self(entries)
     }
 
-    /// The symbol whose extent holds `address`. One that merely comes before it is a neighbour.
+    /// The innermost symbol whose extent holds `address`. One that merely comes before it is a neighbour.
     fn covering(&self, address: u64) -> Option<String> {
         let before = &self.0[..self.0.partition_point(|entry| entry.start <= address)];
-        let start = before.iter().rfind(|entry| entry.size > 0)?.start;
+        let start = before.iter().rfind(|entry| address - entry.start < entry.size)?.start;
         plainest(self.at(start).filter(|entry| address - start < entry.size))
     }
 

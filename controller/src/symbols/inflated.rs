@@ -2,15 +2,16 @@
 
 use std::borrow::Cow;
 use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
-use memmap2::Mmap;
 use object::{CompressionFormat, Object, ObjectSection};
 use perftap_common::private;
 
-use super::kernel::boot_id;
-use crate::library;
+use super::locate::hex;
+use crate::cache::{self, BOOT_ID};
+use crate::files;
 
 /// A smaller section is inflated as quickly as it is looked for, and a larger one would push out all others.
 const KEPT_BYTES: std::ops::Range<u64> = 64 << 10..64 << 20;
@@ -23,7 +24,7 @@ pub fn section<'a>(file: &object::File<'a>, name: &str) -> Option<Bytes<'a>> {
     let is_kept = packed.format != CompressionFormat::None && KEPT_BYTES.contains(&packed.uncompressed_size);
     let path = is_kept.then(|| place(file.build_id().ok()??, packed.data)).flatten();
     if let Some(kept) =
-        path.as_deref().and_then(map).filter(|kept| kept.len() as u64 == packed.uncompressed_size)
+        path.as_deref().and_then(cache::map).filter(|kept| kept.len() as u64 == packed.uncompressed_size)
     {
         return Some(Box::new(kept));
     }
@@ -35,24 +36,22 @@ pub fn section<'a>(file: &object::File<'a>, name: &str) -> Option<Bytes<'a>> {
 }
 
 /// Its name has the boot in it, since a crash can leave a file of the right length that holds zeros.
+///
+/// One build can have several debug files, as after `dwz`. They differ in length or at the end of
+/// what is packed, where zlib has its checksum.
 fn place(build_id: &[u8], packed: &[u8]) -> Option<PathBuf> {
-    let directory = library::directory()?.join("inflated");
-    private::create_directories(&directory).ok()?;
-    let build: String = build_id.iter().take(32).map(|byte| format!("{byte:02x}")).collect();
-    Some(directory.join(format!("{build}-{:08x}-{}", crc32fast::hash(packed), boot_id())))
-}
-
-fn map(path: &Path) -> Option<Mmap> {
-    // SAFETY: only this user can write the file, and we replace or remove it but never change it.
-    unsafe { Mmap::map(&private::open(path, false).ok()?) }.ok()
+    static DIRECTORY: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
+        let directory = cache::directory()?.join("inflated");
+        private::create_directories(&directory).ok().map(|()| directory)
+    });
+    let (build, end) =
+        (hex(&build_id[..build_id.len().min(32)]), crc32fast::hash(packed.rchunks(4096).next()?));
+    Some(DIRECTORY.as_ref()?.join(format!("{build}-{}-{end:08x}-{}", packed.len(), *BOOT_ID)))
 }
 
 fn keep(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let directory = path.parent().unwrap_or(path);
-    make_room(directory, ALL_BYTES - bytes.len() as u64)?;
-    let mut file = tempfile::NamedTempFile::new_in(directory)?;
-    file.write_all(bytes)?;
-    Ok(file.persist(path).map(drop)?)
+    make_room(path.parent().unwrap_or(path), ALL_BYTES - bytes.len() as u64)?;
+    files::replace(path, bytes, files::PRIVATE)
 }
 
 /// Removes the oldest files until at most `room` bytes are left.

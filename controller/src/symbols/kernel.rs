@@ -5,15 +5,15 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader};
 use std::path::PathBuf;
 
 use memmap2::Mmap;
-use perftap_common::private;
 use perftap_common::recording::frame::FileOffset;
 
 use super::{Named, Places};
-use crate::library;
+use crate::cache::{self, BOOT_ID};
+use crate::files;
 
 const LIST: &str = "/proc/kallsyms";
 
@@ -44,23 +44,17 @@ pub fn check_access() -> Result<(), String> {
     }
 }
 
-pub(super) fn boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
-}
-
 fn copy_path() -> Option<PathBuf> {
-    Some(library::directory()?.join("kernel-symbols"))
+    Some(cache::directory()?.join("kernel-symbols"))
 }
 
 /// The copy, if its first line names this boot.
 fn open_copy() -> Option<Mmap> {
-    // SAFETY: only this user can write the file, and we replace it but never change it.
-    let copy = unsafe { Mmap::map(&private::open(&copy_path()?, false).ok()?) }.ok()?;
-    copy.starts_with(heading().as_bytes()).then_some(copy)
+    cache::map(&copy_path()?).filter(|copy| copy.starts_with(heading().as_bytes()))
 }
 
 fn heading() -> String {
-    format!("{} by address\n", boot_id())
+    format!("{} by address\n", *BOOT_ID)
 }
 
 /// The lines of the list that are `is_wanted`, by address.
@@ -90,9 +84,7 @@ pub fn prepare() {
     let write_copy = |path: PathBuf| -> io::Result<()> {
         // A module's symbols have its name after a tab.
         let core = read_list(|line| !line.contains('\t'))?;
-        let mut copy = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-        copy.write_all((heading() + &core).as_bytes())?;
-        Ok(copy.persist(path).map(drop)?)
+        files::replace(&path, (heading() + &core).as_bytes(), files::PRIVATE)
     };
     if open_copy().is_none()
         && check_access().is_ok()
@@ -110,7 +102,7 @@ fn function(list: &[u8], address: u64) -> Option<String> {
 }
 
 pub fn name(boot: &str, addresses: &BTreeSet<FileOffset>) -> Result<Places, String> {
-    if boot != boot_id() {
+    if boot != *BOOT_ID {
         return Err("it is not the running one; report once on the job's machine, before it reboots".into());
     }
     check_access()?;

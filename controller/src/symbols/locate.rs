@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use memmap2::{Mmap, MmapMut};
 use object::Object;
 use perftap_common::process::Pid;
-use perftap_common::recording::frame::Identity;
+use perftap_common::recording::frame::{Identity, Module};
 use perftap_common::settings;
 
 pub struct Located {
@@ -24,7 +24,7 @@ pub fn module(path: &[u8], identity: &Identity, seen_in: &BTreeSet<Pid>) -> Resu
         return Err("its file was replaced or removed while the job ran".into());
     }
     let path = PathBuf::from(OsStr::from_bytes(path));
-    let bytes = if path == Path::new("[vdso]") {
+    let bytes = if path == Path::new(Module::VDSO) {
         own_vdso().filter(|bytes| matches!(identity, Identity::BuildId(id) if has_build_id(bytes, id)))
     } else {
         // A process that still runs can give a file that has been deleted, or is in a container.
@@ -74,7 +74,7 @@ fn own_vdso() -> Option<Mmap> {
     let maps = std::fs::read("/proc/self/maps").ok()?;
     let maps = String::from_utf8_lossy(&maps);
     let (start, end) =
-        maps.lines().find(|line| line.ends_with("[vdso]"))?.split(' ').next()?.split_once('-')?;
+        maps.lines().find(|line| line.ends_with(Module::VDSO))?.split(' ').next()?.split_once('-')?;
     let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
     let mut bytes = MmapMut::map_anon((end - start) as usize).ok()?;
     File::open("/proc/self/mem").ok()?.read_exact_at(&mut bytes, start).ok()?;
@@ -86,8 +86,12 @@ fn debug_directories() -> Vec<PathBuf> {
     std::env::split_paths(&chosen).filter(|path| path.is_dir()).chain(["/usr/lib/debug".into()]).collect()
 }
 
+pub fn hex(build_id: &[u8]) -> String {
+    build_id.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 fn by_build_id(id: &[u8]) -> Option<Mmap> {
-    let hex: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
+    let hex = hex(id);
     let relative = format!(".build-id/{}/{}.debug", hex.get(..2)?, hex.get(2..)?);
     debug_directories().iter().find_map(|root| open_if(&root.join(&relative), &Identity::BuildId(id.into())))
 }

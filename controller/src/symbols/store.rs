@@ -1,12 +1,14 @@
 //! The names that are kept beside a window's files, as `HOST.names`.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
 use perftap_common::process;
 use perftap_common::recording::codec::{self, Frames};
+use perftap_common::recording::directory::host_prefix;
 
 use super::{Key, Names, Places};
+use crate::files;
 
 const EXTENSION: &str = "names";
 const MODULE_FRAME: u8 = 1;
@@ -26,15 +28,9 @@ pub fn read(directory: &Path) -> Names {
     names
 }
 
-/// Replaces this host's file in one step, since another report may be reading it.
 pub fn write(directory: &Path, names: &Names) -> io::Result<()> {
     let mut bytes = codec::header();
     names.modules.iter().for_each(|module| codec::append(&mut bytes, MODULE_FRAME, &module));
-    let mut file = tempfile::NamedTempFile::new_in(directory)?;
-    file.write_all(&bytes)?;
-    file.persist(directory.join(format!(
-        "{}.{EXTENSION}",
-        perftap_common::recording::directory::host_prefix(&process::host())
-    )))?;
-    Ok(())
+    let name = format!("{}.{EXTENSION}", host_prefix(&process::host()));
+    files::replace(&directory.join(name), &bytes, files::PRIVATE)
 }

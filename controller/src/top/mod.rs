@@ -1,5 +1,6 @@
 //! `top`: sessions, their counters and their hottest functions, as they change.
 
+mod panel;
 mod screen;
 mod worker;
 

@@ -7,7 +7,8 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Table, TableState, Wrap};
 
-use super::worker::{Panel, Scene};
+use super::panel::Panel;
+use super::worker::Scene;
 use crate::render::text::{fit, printable};
 
 const KEYS: &str = "space open or close  l label  d diff the last two  ↑↓ session  q quit";

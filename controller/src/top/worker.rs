@@ -7,21 +7,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use perftap_common::clock;
-use perftap_common::control::{Client, Request, Session, parse_label};
+use perftap_common::control::{Client, DEFAULT_TIMEOUT, Request, Session, parse_label};
 use perftap_common::name::Segment;
 use perftap_common::process::{ProcessId, Stat};
 use perftap_common::recording::{WindowNumber, directory};
 
-use crate::analysis::{Unit, Window, diff, hotness};
+use super::panel::{self, Panel};
+use crate::analysis::diff;
 use crate::reading::Choice;
-use crate::render::status::View;
 use crate::render::text::Style;
-use crate::units::{bytes, per_second, percent, plural, reading, time};
+use crate::units::bytes;
+use crate::view::View;
 use crate::{loading, render};
 
 const REFRESH: Duration = Duration::from_millis(400);
-const TIMEOUT: Duration = Duration::from_secs(5);
-const FUNCTIONS: usize = 100;
 
 pub enum Command {
     Move(isize),
@@ -40,15 +39,6 @@ pub struct Scene {
     pub panel: Option<Panel>,
     pub diff: Option<String>,
     pub message: String,
-}
-
-#[derive(Clone)]
-pub struct Panel {
-    pub title: String,
-    /// Name, total, and the latest rate.
-    pub counters: Vec<[String; 3]>,
-    /// Each with its share of samples: self, total, name and module.
-    pub functions: Vec<(f64, [String; 4])>,
 }
 
 /// A session that is live, or was while we watched.
@@ -164,7 +154,7 @@ impl Worker {
             return Some(panel.clone());
         }
         let window = loading::load_live(&seen.output, number, &Choice::default())?;
-        let panel = panel(&window);
+        let panel = panel::of(&window);
         self.closed = (!window.is_being_written && seen.view.window.is_none())
             .then(|| (seen.output.clone(), number, panel.clone()));
         Some(panel)
@@ -191,7 +181,7 @@ impl Worker {
         match command {
             Command::Toggle if seen.has_ended => bail!("its job has ended"),
             Command::Toggle => {
-                let mut client = Client::new(Session::read(segment)?, TIMEOUT);
+                let mut client = Client::new(Session::read(segment)?, DEFAULT_TIMEOUT);
                 if let Some(order) = client.session.wanted.begun().cloned() {
                     client.stop(Some(order.id))?;
                     client.check_whole(order.window)?;
@@ -229,7 +219,7 @@ impl Worker {
                 session.name().clone(),
             );
             Some(
-                Client::new(session, TIMEOUT)
+                Client::new(session, DEFAULT_TIMEOUT)
                     .stop(Some(id))
                     .map_or_else(|error| error.to_string(), |_| format!("closed window {window} of {name}")),
             )
@@ -242,63 +232,4 @@ fn last_two(output: &Path, windows: &[WindowNumber]) -> Result<String> {
     let two = windows.last_chunk::<2>().context("a diff needs two windows; space opens and closes one")?;
     let windows = loading::load(output, two, &Choice { has_blocks: true, ..Choice::default() })?;
     Ok(render::diff::render(&diff::of([&windows[0], &windows[1]]), 8, Style { colour: false }))
-}
-
-fn panel(window: &Window) -> Panel {
-    let label = window.label.as_ref().map(|label| format!(" \"{label}\"")).unwrap_or_default();
-    let state = if window.is_being_written {
-        "open"
-    } else if window.is_complete {
-        "closed"
-    } else {
-        "incomplete"
-    };
-    let length = window.duration_ns.map(|ns| format!(", {}", time(ns))).unwrap_or_default();
-    let counter = |counter: &crate::analysis::Counter| {
-        let latest = |series: &crate::analysis::Series| {
-            let ((from_ns, to_ns), (_, amounts)) =
-                (series.intervals().last()?, series.counters.iter().find(|(name, _)| *name == counter.name)?);
-            Some(*amounts.last()? as f64 * 1e9 / to_ns.saturating_sub(from_ns).max(1) as f64)
-        };
-        let total = counter.outcome.as_ref().ok().map(|count| count.value);
-        // An open window has its latest rate, and a closed one its mean.
-        let mean = || Some(total? as f64 * 1e9 / window.duration_ns?.max(1) as f64);
-        let rate = if window.is_being_written {
-            window.series.iter().filter_map(latest).reduce(|a, b| a + b)
-        } else {
-            mean()
-        };
-        let rate = rate
-            .filter(|_| counter.unit != Unit::BytesHeld)
-            .map(|rate| per_second(rate, counter.unit))
-            .unwrap_or_default();
-        [
-            counter.name.clone(),
-            total.map_or("-".into(), |total| reading(&counter.name, total, counter.unit)),
-            rate,
-        ]
-    };
-    let (whole, mut hottest) = (window.profile.weight(), hotness::of(&window.profile));
-    hottest.retain(|hotness| hotness.own_code.samples > 0);
-    hottest.sort_by_key(|hotness| std::cmp::Reverse(hotness.own_code.weight));
-    let function = |hotness: &hotness::Hotness<'_>| {
-        let cells = [
-            percent(hotness.own_code.weight, whole),
-            percent(hotness.total.weight, whole),
-            hotness.function.name.clone(),
-            hotness.function.module.clone(),
-        ];
-        (hotness.own_code.weight as f64 / whole as f64, cells)
-    };
-    let mut counters: Vec<_> = window.counters.iter().collect();
-    counters.sort_by_key(|counter| counter.outcome.is_err());
-    Panel {
-        title: format!(
-            "Window {}{label}: {state}{length}, {}",
-            window.number,
-            plural(window.profile.samples() as usize, "sample", "samples")
-        ),
-        counters: counters.into_iter().map(counter).collect(),
-        functions: hottest.iter().take(FUNCTIONS).map(function).collect(),
-    }
 }

@@ -5,7 +5,8 @@ mod follow;
 use std::io::IsTerminal;
 use std::path::Path;
 
-use super::report::{directory_of, load_selection, status};
+use super::report::status;
+use super::selection::{directory_of, load_selection};
 use crate::analysis::Window;
 use crate::cli::Export;
 use crate::console;

@@ -1,6 +1,4 @@
-//! The parts of Perfetto's `trace.proto` that we write.
-
-use prost::Message;
+//! Perfetto's `trace.proto`.
 
 pub const SLICE_BEGIN: u32 = 1;
 pub const SLICE_END: u32 = 2;
@@ -8,13 +6,6 @@ pub const INSTANT: u32 = 3;
 pub const COUNTER: u32 = 4;
 pub const STATE_CLEARED: u32 = 1;
 pub const NEEDS_STATE: u32 = 2;
-
-macro_rules! messages {
-    ($($name:ident { $($field:ident: $type:ty = $tag:literal $($kind:ident)+,)* })*) => {$(
-        #[derive(Message)]
-        pub struct $name { $(#[prost($($kind),+, tag = $tag)] pub $field: $type,)* }
-    )*};
-}
 
 messages! {
     Trace { packets: Vec<Packet> = "1" message repeated, }
@@ -69,7 +60,7 @@ messages! {
     }
 }
 
-#[derive(Message)]
+#[derive(Clone, prost::Message)]
 pub struct Stack {
     #[prost(uint32, tag = "1")]
     pub id: u32,
