@@ -2,6 +2,9 @@
 void exported_neighbour(void) { __asm__ volatile(""); }
 
 __attribute__((noinline, noclone)) static void NAME(long rounds) {
+#ifdef HOLDS_A_SYMBOL
+    __asm__ volatile(".type inner, %function; inner: nop; .size inner, . - inner");
+#endif
     for (long i = 0; i < rounds; i++) __asm__ volatile("");
 }
 

@@ -24,7 +24,7 @@ fn without_perf_events_a_window_has_the_procfs_figures_and_the_reason() {
     ] {
         let lab = Lab::new();
         let prefix = confined(&[("perf_event_open", errno)]);
-        let mut job = confined_worker(&lab, &format!("exec {prefix}"), "");
+        let mut job = confined_worker(&lab, &format!("PMI_RANK=0 exec {prefix}"), "");
         lab.start("");
         job.have_done("split 300");
         job.have_done("write 2");
@@ -39,6 +39,8 @@ fn without_perf_events_a_window_has_the_procfs_figures_and_the_reason() {
             assert!(unmeasured["status"] == status && unmeasured["value"].is_null(), "{unmeasured}");
             assert_says(unmeasured["why"].as_str().unwrap(), &[phrase]);
         }
+        let spread = &window["ranks"]["spread"];
+        assert!(spread["user-time"].is_object() && spread["samples"].is_null(), "{spread}");
         let csv = lab.sh("perftap export --format csv").out.replace('"', "");
         assert_says(&csv, &[&format!("{},samples,,samples,{status}: ", job.pid)]);
         assert_says(
@@ -129,6 +131,21 @@ fn measures_a_thousand_threads_under_the_usual_limits() {
     } else {
         assert_says(&window.warnings(), &["ulimit -l"]);
     }
+}
+
+#[test]
+fn an_armed_window_whose_descriptors_fill_several_tables_counts_only_from_its_start() {
+    let lab = Lab::new();
+    let mut job = confined_worker(&lab, "ulimit -n 256; exec", "");
+    job.have_done("threads 60");
+    lab.sh("perftap arm");
+    job.have_all_done(&["touch-threads 500", "split 100"]);
+    lab.start("");
+    job.have_done("touch-threads 2000");
+    let window = lab.stop();
+    window.assert_complete();
+    assert_near(window.count("page-faults"), 120_000, 0.01);
+    assert!(window.share_under("touch_on_request") > 0.5 && window.function("heavy", "total") == 0);
 }
 
 #[test]

@@ -42,6 +42,26 @@ fn stripped_code_is_one_function_and_not_its_neighbour() {
 }
 
 #[test]
+fn code_after_a_symbol_within_a_function_is_still_that_functions() {
+    let lab = Lab::new();
+    build_plugin(&lab, "outer", "-DHOLDS_A_SYMBOL -g0 -fno-asynchronous-unwind-tables");
+    let mut job = lab.worker("");
+    job.have_done("load ./outer.so");
+    assert!(call(&lab, &mut job).function("outer", "self") > 150);
+}
+
+/// Clang writes no such index unless it is asked to.
+#[test]
+fn finds_lines_in_debug_information_that_has_no_index_of_addresses() {
+    let lab = Lab::new();
+    build_plugin(&lab, "alpha", "");
+    lab.sh("objcopy --remove-section .debug_aranges alpha.so");
+    let mut job = lab.worker("");
+    job.have_done("load ./alpha.so");
+    assert_says(&call(&lab, &mut job)["lines"][0].to_string(), &["plugin.c", "alpha"]);
+}
+
+#[test]
 fn finds_a_separate_debug_file_and_refuses_another_builds() {
     let lab = Lab::new();
     build_plugin(&lab, "alpha", "");

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use perftap_tests::*;
 use serde_json::Value;
@@ -25,12 +26,18 @@ fn assert_keeps(now: &Value, then: &Value, at: &str) {
 /// `tests/recordings/README.md` says what these hold.
 #[test]
 fn a_recording_of_every_released_format_opens_whole() {
+    let entries = fs::read_dir(repository().join("tests/recordings")).unwrap();
+    let formats: Vec<_> = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect();
+    assert!(!formats.is_empty());
+    formats.iter().for_each(|released| assert_opens_whole(released));
+}
+
+fn assert_opens_whole(released: &Path) {
     let lab = Lab::of(nix::unistd::geteuid().as_raw());
-    let released = repository().join("tests/recordings/format-1");
     lab.sh(&format!("cp -r '{}' old", released.display()));
     let then = serde_json::from_slice(&fs::read(released.join("report.json")).unwrap()).unwrap();
     let now = lab.json("perftap report old --json");
-    assert_keeps(&now, &then, "report");
+    assert_keeps(&now, &then, &released.display().to_string());
     Window::all(&now).iter().for_each(Window::assert_complete);
     for view in
         ["diff old 1 2", "report old --html -", "export old --format folded", "export old --format perfetto"]
