@@ -4,11 +4,12 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::signal::Signal;
 use nix::time::clock_getcpuclockid;
 use perftap::{Options, Session};
 use perftap_tests::*;
 
-use crate::figures::{cpus, milliseconds, quantile, ratios, spread};
+use crate::figures::{cpus, median_with_confidence, milliseconds, quantile, ratios, spread};
 use crate::perf::{self, Controlled};
 
 /// The library reaches only this user's sessions.
@@ -140,50 +141,49 @@ pub fn cost() {
     });
 }
 
+/// Short turns, since the speed of a shared machine wanders by more than is to be measured.
 pub fn slowdown() {
-    const ROUNDS: usize = 61;
-    let lab = Lab::new();
-    let bare = || {
-        let mut job = lab.spawn(&format!("exec {}", host("treadmill")));
+    const ROUNDS: usize = 101;
+    const TURNS: usize = 8;
+    let treadmill = host("treadmill");
+    let bare = |lab: &Lab| {
+        let mut job = lab.spawn(&format!("exec {treadmill}"));
         job.expect("ready");
         job
     };
-    let (mut alone, mut under_perf, mut ours) =
-        (bare(), bare(), lab.run(&format!("-- {}", host("treadmill"))));
-    let mut perf = Controlled::attach(&lab, &perf::whole_stacks(&lab, 32 << 10), under_perf.pid);
-    // The first run only brings the CPUs out of their sleep.
-    let time = |job: &mut Job| [(); 3].map(|()| job.ask("").parse::<f64>().unwrap())[1..].iter().sum::<f64>();
-    let cases = [
-        "alone",
-        "alone again",
-        "an idle agent",
-        "a window of counters",
-        "a window at 999 Hz",
-        "perf at 999 Hz",
+    let labs = [(); 4].map(|()| Lab::new());
+    let with_agent = |lab: usize, options| labs[lab].run(&format!("{options} -- {treadmill}"));
+    let (mut alone, under_perf) = (bare(&labs[0]), bare(&labs[0]));
+    let mut perf = Controlled::attach(&labs[0], &perf::whole_stacks(&labs[0], 32 << 10), under_perf.pid);
+    perf.tell("enable");
+    let mut cases = [
+        ("alone again", bare(&labs[0])),
+        ("an idle agent", with_agent(1, "")),
+        ("a window of counters", with_agent(2, "--start -F 0")),
+        ("a window at 999 Hz", with_agent(3, "--start")),
+        ("perf at 999 Hz", under_perf),
     ];
-    let mut times = cases.map(|_| Vec::new());
-    for round in 0..ROUNDS {
-        // In a turning order, so that no case always comes first.
-        for case in (0..cases.len()).map(|case| (case + round) % cases.len()) {
-            times[case].push(match case {
-                0 | 1 => time(&mut alone),
-                2 => time(&mut ours),
-                3 | 4 => {
-                    lab.start(if case == 3 { "-F 0" } else { "" });
-                    (time(&mut ours), lab.stop()).0
-                }
-                _ => {
-                    perf.tell("enable");
-                    (time(&mut under_perf), perf.tell("disable")).0
-                }
-            });
+    // Between its turns a job is held still, so that no agent works in another job's time.
+    cases.iter().for_each(|(_, job)| job.suspend());
+    let turn = |job: &mut Job| {
+        let taken = milliseconds(|| {
+            signal(job.pid, Signal::SIGCONT);
+            job.ask("");
+        });
+        job.suspend();
+        taken
+    };
+    let mut percents = cases.each_ref().map(|_| Vec::new());
+    for _ in 0..ROUNDS {
+        for ((_, job), percents) in cases.iter_mut().zip(&mut percents) {
+            let turns = (0..TURNS).map(|_| (turn(job), turn(&mut alone)));
+            let (own, alone) = turns.fold((0.0, 0.0), |sums, turn| (sums.0 + turn.0, sums.1 + turn.1));
+            percents.push(100.0 * (own / alone - 1.0));
         }
     }
-    for (case, own) in cases.iter().zip(&times).skip(1) {
-        let percents: Vec<f64> =
-            own.iter().zip(&times[0]).map(|(own, alone)| 100.0 * (own / alone - 1.0)).collect();
-        let [low, median, high] = [0.25, 0.5, 0.75].map(|share| quantile(&percents, share));
-        println!("  {case}: {median:+.1}% (quartiles {low:+.1} and {high:+.1})");
+    for ((case, _), percents) in cases.iter().zip(&percents) {
+        let [low, median, high] = median_with_confidence(percents);
+        println!("  {case}: {median:+.1}% (95% confidence: {low:+.1} to {high:+.1})");
     }
 }
 

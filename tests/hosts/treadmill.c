@@ -1,13 +1,14 @@
-/* For each line of its input, does a fixed amount of work on every CPU and prints how many ms that took. */
+/* For each line of its input, does a fixed amount of work on every CPU, and then answers. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
 /* The table fits a core's own cache, so that what a profiler pushes out of it counts too. */
 #define CELLS (32 * 1024)
-#define STEPS 50000000
+#define STEPS 12000000
+
+static pthread_barrier_t together;
 
 static __attribute__((noinline)) unsigned long walk(unsigned long *table, int depth) {
     volatile char frame[256];
@@ -20,10 +21,17 @@ static __attribute__((noinline)) unsigned long walk(unsigned long *table, int de
     return table[0];
 }
 
-static void *tread(void *table) { return (void *)walk(table, 16); }
+static void *tread(void *table) {
+    for (;;) {
+        pthread_barrier_wait(&together);
+        walk(table, 16);
+        pthread_barrier_wait(&together);
+    }
+    return NULL;
+}
 
 /* Two threads that began on one CPU would add more noise than any profiler does. */
-static pthread_t start_on(int cpu, void *table) {
+static void start_on(int cpu) {
     pthread_t thread;
     pthread_attr_t bound;
     cpu_set_t only;
@@ -31,31 +39,22 @@ static pthread_t start_on(int cpu, void *table) {
     CPU_SET(cpu, &only);
     pthread_attr_init(&bound);
     pthread_attr_setaffinity_np(&bound, sizeof only, &only);
-    if (pthread_create(&thread, &bound, tread, table)) abort();
+    if (pthread_create(&thread, &bound, tread, calloc(CELLS, sizeof(unsigned long)))) abort();
     pthread_attr_destroy(&bound);
-    return thread;
-}
-
-static double now_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
 }
 
 int main(void) {
     cpu_set_t allowed;
     sched_getaffinity(0, sizeof allowed, &allowed);
-    long cpus = CPU_COUNT(&allowed);
-    unsigned long *tables = calloc(cpus * CELLS, sizeof *tables);
-    pthread_t threads[cpus];
+    pthread_barrier_init(&together, NULL, CPU_COUNT(&allowed) + 1);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+        if (CPU_ISSET(cpu, &allowed)) start_on(cpu);
     char line[16];
     setvbuf(stdout, NULL, _IOLBF, 0);
     puts("ready");
     while (fgets(line, sizeof line, stdin)) {
-        double began = now_ms();
-        for (long cpu = 0, started = 0; started < cpus; cpu++)
-            if (CPU_ISSET(cpu, &allowed)) threads[started] = start_on(cpu, tables + started * CELLS), started++;
-        for (long cpu = 0; cpu < cpus; cpu++) pthread_join(threads[cpu], NULL);
-        printf("%f\n", now_ms() - began);
+        pthread_barrier_wait(&together);
+        pthread_barrier_wait(&together);
+        puts("done");
     }
 }
