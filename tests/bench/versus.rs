@@ -152,16 +152,24 @@ pub fn slowdown() {
         job
     };
     let labs = [(); 4].map(|()| Lab::new());
-    let with_agent = |lab: usize, options| labs[lab].run(&format!("{options} -- {treadmill}"));
-    let (mut alone, under_perf) = (bare(&labs[0]), bare(&labs[0]));
-    let mut perf = Controlled::attach(&labs[0], &perf::whole_stacks(&labs[0], 32 << 10), under_perf.pid);
-    perf.tell("enable");
+    // A job runs half of the time, so this flushes as often in its own time as the default does.
+    let with_agent = |lab: usize, options| labs[lab].run(&format!("--flush 400ms {options} -- {treadmill}"));
+    let mut alone = bare(&labs[0]);
+    let under = |lab: &Lab, perf: &str| {
+        let job = bare(lab);
+        let mut perf = Controlled::attach(lab, perf, job.pid);
+        perf.tell("enable");
+        (job, perf)
+    };
+    let (with_stacks, _perf) = under(&labs[0], &perf::whole_stacks(&labs[0], 32 << 10));
+    let (without_stacks, _perf) = under(&labs[1], perf::RECORD);
     let mut cases = [
         ("alone again", bare(&labs[0])),
         ("an idle agent", with_agent(1, "")),
         ("a window of counters", with_agent(2, "--start -F 0")),
         ("a window at 999 Hz", with_agent(3, "--start")),
-        ("perf at 999 Hz", under_perf),
+        ("perf at 999 Hz", with_stacks),
+        ("perf at 999 Hz, with no stacks", without_stacks),
     ];
     // Between its turns a job is held still, so that no agent works in another job's time.
     cases.iter().for_each(|(_, job)| job.suspend());
@@ -176,8 +184,10 @@ pub fn slowdown() {
     let mut percents = cases.each_ref().map(|_| Vec::new());
     for _ in 0..ROUNDS {
         for ((_, job), percents) in cases.iter_mut().zip(&mut percents) {
-            let turns = (0..TURNS).map(|_| (turn(job), turn(&mut alone)));
-            let (own, alone) = turns.fold((0.0, 0.0), |sums, turn| (sums.0 + turn.0, sums.1 + turn.1));
+            // What fell due while the other cases ran is not this round's.
+            turn(job);
+            let turns = (0..TURNS).map(|_| (turn(&mut alone), turn(job)));
+            let (alone, own) = turns.fold((0.0, 0.0), |sums, turn| (sums.0 + turn.0, sums.1 + turn.1));
             percents.push(100.0 * (own / alone - 1.0));
         }
     }
