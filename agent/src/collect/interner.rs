@@ -1,8 +1,8 @@
 //! Gives each thread, location and stack a number, and remembers what the recording still lacks.
 
-use std::collections::HashMap;
-
 use perftap_common::recording::frame::{Location, Module, Node, Profile, Sample, Thread};
+
+use super::QuickMap;
 
 /// Beyond these we forget what has been written, and write it again under new numbers when it comes
 /// up. That bounds memory however long a window lasts, and costs only some disk.
@@ -11,9 +11,9 @@ const MOST_NODES: usize = 400_000;
 
 #[derive(Default)]
 pub struct Interner {
-    locations: HashMap<Location, u32>,
+    locations: QuickMap<Location, u32>,
     /// By the caller's node and the location.
-    nodes: HashMap<(Option<u32>, u32), u32>,
+    nodes: QuickMap<(Option<u32>, u32), u32>,
     /// How many threads, modules, locations and nodes were in the profiles taken so far.
     taken: [u32; 4],
     fresh: Profile,

@@ -51,6 +51,9 @@ use self::streams::{Item, Kind, Streams};
 use self::switches::Switches;
 use crate::kernel::{Count, Kernel};
 
+/// For what is looked up at every sample. Its seed is fixed, since a `fork` could catch the making of one half done.
+type QuickMap<K, V> = HashMap<K, V, foldhash::fast::FixedState>;
+
 /// Where the figures from `/proc` come from.
 enum Figures {
     Tree(Box<usage::Meter>),

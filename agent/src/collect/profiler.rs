@@ -1,11 +1,8 @@
 //! Turns the kernel's samples into the recording's: unwound, interned, and free of the job's data.
 
-use std::collections::HashMap;
-
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{self, Location, Profile, Thread};
 
-use super::Sampled;
 use super::attach::Founder;
 use super::code::{Address, Atlas};
 use super::interner::Interner;
@@ -14,6 +11,7 @@ use super::record::{Record, Sample, Task};
 use super::streams::Origin;
 use super::tree::read_thread_stat;
 use super::unwind;
+use super::{QuickMap, Sampled};
 use crate::kernel::Kernel;
 
 struct Known {
@@ -26,7 +24,7 @@ pub struct Profiler {
     kernel: &'static dyn Kernel,
     atlas: Atlas,
     interner: Interner,
-    threads: HashMap<Tid, Known>,
+    threads: QuickMap<Tid, Known>,
     last_sample_us: u64,
     stack: Vec<u32>,
     samples: u64,
@@ -39,7 +37,7 @@ impl Profiler {
             kernel,
             atlas: Atlas::new(kernel, processes.into_iter()),
             interner: Interner::default(),
-            threads: HashMap::new(),
+            threads: QuickMap::default(),
             last_sample_us: 0,
             stack: Vec::new(),
             samples: 0,

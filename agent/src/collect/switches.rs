@@ -3,11 +3,10 @@
 //! For an ordinary user the kernel's own counters of these say 0, and `/proc` forgets a thread's
 //! figures when it ends. The records are exact, and anyone may have them for their own threads.
 
-use std::collections::HashMap;
-
 use perftap_common::event::Code;
 use perftap_common::process::Tid;
 
+use super::QuickMap;
 use super::attach::Founder;
 use super::record::Record;
 
@@ -24,7 +23,7 @@ struct Thread {
 }
 
 pub struct Switches {
-    threads: HashMap<Tid, Thread>,
+    threads: QuickMap<Tid, Thread>,
     tallies: Vec<Tally>,
     pub has_lost_records: bool,
 }

@@ -5,8 +5,6 @@ pub mod jit;
 mod modules;
 pub mod space;
 
-use std::collections::HashMap;
-
 use perftap_common::clock;
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{FileOffset, Identity, Location, Module};
@@ -14,6 +12,7 @@ use perftap_common::recording::frame::{FileOffset, Identity, Location, Module};
 use self::jit::PerfMaps;
 use self::modules::Modules;
 use self::space::{Backing, Mapping, Space};
+use super::QuickMap;
 use super::interner::Interner;
 use super::record::Record;
 use super::tree::read_stat;
@@ -26,7 +25,7 @@ pub struct Address(pub u64);
 
 pub struct Atlas {
     kernel: &'static dyn Kernel,
-    spaces: HashMap<Pid, Space>,
+    spaces: QuickMap<Pid, Space>,
     modules: Modules,
     perf_maps: PerfMaps,
     kernel_module: Option<u32>,
@@ -120,6 +119,7 @@ impl Atlas {
             pid,
             time_ns,
             space: self.spaces.get(&pid).filter(|space| time_ns >= space.known_since_ns),
+            last_mapping: None,
             modules: &mut self.modules,
             perf_maps: &mut self.perf_maps,
             interner,
@@ -138,6 +138,8 @@ struct ProcessCode<'a> {
     pid: Pid,
     time_ns: u64,
     space: Option<&'a Space>,
+    /// Most callers are in the same module as their callees.
+    last_mapping: Option<&'a Mapping>,
     modules: &'a mut Modules,
     perf_maps: &'a mut PerfMaps,
     interner: &'a mut Interner,
@@ -146,7 +148,8 @@ struct ProcessCode<'a> {
 impl Code for ProcessCode<'_> {
     fn place(&mut self, address: Address) -> Option<Place> {
         let space = self.space?;
-        let mapping = space.find(address)?;
+        let again = self.last_mapping.filter(|last| (last.start..last.end).contains(&address));
+        let mapping = *self.last_mapping.insert(again.or_else(|| space.find(address))?);
         if let Backing::File(file) = &mapping.backing
             && let Some(place) = self.modules.place(self.pid, mapping, file, address, self.interner)
         {

@@ -1,6 +1,5 @@
 //! Finds the very file behind a mapping, whatever has happened to its path since.
 
-use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{File, Metadata};
 use std::os::unix::ffi::OsStrExt;
@@ -14,6 +13,7 @@ use perftap_common::recording::frame::{FileOffset, Identity, Location, Module, c
 use super::Address;
 use super::image::{Image, Source};
 use super::space::{MappedFile, Mapping, VDSO, parse_maps};
+use crate::collect::QuickMap;
 use crate::collect::interner::Interner;
 use crate::collect::shelf::spare_descriptors;
 use crate::collect::unwind::{Place, Step};
@@ -26,11 +26,11 @@ const MOST_MODULES: usize = 4096;
 pub struct Modules {
     kernel: &'static dyn Kernel,
     /// Each module's number, by its path and identity.
-    numbers: HashMap<(Vec<u8>, Identity), u32>,
+    numbers: QuickMap<(Vec<u8>, Identity), u32>,
     /// `None` where the module's contents are out of reach.
-    images: HashMap<u32, Option<Image>>,
+    images: QuickMap<u32, Option<Image>>,
     most_images: usize,
-    places: HashMap<(u32, FileOffset), Place>,
+    places: QuickMap<(u32, FileOffset), Place>,
 }
 
 enum Found {
@@ -43,7 +43,13 @@ enum Found {
 impl Modules {
     pub fn new(kernel: &'static dyn Kernel) -> Self {
         let most_images = spare_descriptors(kernel) / 2;
-        Self { kernel, numbers: HashMap::new(), images: HashMap::new(), most_images, places: HashMap::new() }
+        Self {
+            kernel,
+            numbers: QuickMap::default(),
+            images: QuickMap::default(),
+            most_images,
+            places: QuickMap::default(),
+        }
     }
 
     /// `None` if the mapping is not of an ELF file.

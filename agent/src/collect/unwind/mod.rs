@@ -27,6 +27,10 @@ use super::record::Sample;
 /// The most that fit the largest copy of a stack, unless a signal frame leads in circles.
 const MOST_FRAMES: usize = 4096;
 
+/// Another CPU wrote the stack, and each frame's place depends on the last, so misses would add up.
+const FETCH_AHEAD_BYTES: usize = 1024;
+const CACHE_LINE_BYTES: usize = 64;
+
 /// The code of the sampled process.
 pub trait Code {
     /// `None` where no code is known to be.
@@ -122,6 +126,15 @@ impl Stack<'_> {
         let at = usize::try_from(address.checked_sub(self.start)?).ok()?;
         self.bytes.get(at..)?.first_chunk().copied().map(u64::from_ne_bytes)
     }
+
+    /// Asks for the bytes above `address`, but not for the first `fetched`. Returns where they end.
+    fn fetch_ahead(&self, address: Option<u64>, fetched: usize) -> usize {
+        let from = address.map_or(0, |address| address.wrapping_sub(self.start) as usize);
+        let to = from.saturating_add(FETCH_AHEAD_BYTES).min(self.bytes.len());
+        let wanted = self.bytes.get(from.max(fetched)..to).unwrap_or_default();
+        wanted.iter().step_by(CACHE_LINE_BYTES).for_each(arch::prefetch);
+        to
+    }
 }
 
 /// Appends the sample's user frames, innermost first. Returns whether they reach the root.
@@ -136,8 +149,9 @@ pub fn unwind(sample: &Sample<'_>, code: &mut impl Code, frames: &mut Vec<u32>) 
     };
     let stack = Stack { start, bytes: sample.stack };
     let first_frame_pointer = registers.get(FRAME_POINTER);
-    let mut is_after_call = false;
+    let (mut is_after_call, mut fetched) = (false, 0);
     for depth in 0..MOST_FRAMES {
+        fetched = stack.fetch_ahead(registers.get(STACK_POINTER), fetched);
         let Some(place) = code.place(Address(pc.wrapping_sub(is_after_call.into()))) else {
             frames.extend((depth == 0).then(|| code.unknown()));
             return false;

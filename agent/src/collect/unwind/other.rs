@@ -12,6 +12,8 @@ pub const SAMPLED_ORDER: [usize; REGISTER_COUNT] = [];
 pub const ENTRY_BYTES: u64 = 64;
 pub const INSTRUCTION_BYTES: u64 = 0;
 
+pub fn prefetch(_: &u8) {}
+
 pub fn unframed_depth(_: &[u8]) -> Option<u64> {
     None
 }

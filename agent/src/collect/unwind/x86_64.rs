@@ -1,5 +1,7 @@
 //! All that is particular to x86-64.
 
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+
 use super::rule::{Cfa, Rule, Saved};
 use super::{Registers, Stack};
 
@@ -20,6 +22,11 @@ pub const ENTRY_BYTES: u64 = 64;
 
 /// How many bytes of code [`unframed_depth`] wants.
 pub const INSTRUCTION_BYTES: u64 = 4;
+
+pub fn prefetch(byte: &u8) {
+    // SAFETY: every x86-64 has SSE, and a hint can neither fault nor change anything.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(byte).cast()) };
+}
 
 /// For an instruction that shows its function to have no frame at that point: how far above the
 /// stack pointer the return address is.
