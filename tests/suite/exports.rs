@@ -165,6 +165,31 @@ fn perfetto_has_windows_regions_counter_tracks_and_samples() {
 }
 
 #[test]
+fn new_threads_and_children_with_no_sample_keep_their_regions() {
+    let lab = Lab::new();
+    let mut job = lab.run(&format!("-F 0 -- {}", linked_host("regions.c")));
+    lab.start("");
+    job.have_all_done(&["threads 2", "killed-child"]);
+    assert_eq!(lab.stop().region("outer")["calls"], 9);
+    for seen in ["perfetto", "firefox"].into_iter().filter_map(|format| read(&lab, format, "")) {
+        assert_eq!(slices(&seen, "outer").len(), 9);
+    }
+}
+
+#[test]
+fn a_window_of_whole_cpus_with_no_sample_is_on_the_time_line() {
+    if !have_root() {
+        return;
+    }
+    let (_turn, lab) = (crate::per_cpu::take_turn(), Lab::of(0));
+    let _job = lab.worker("");
+    let windows = [lab.window("record --json -a -F 0 -l first --for 10ms")];
+    for seen in ["perfetto", "firefox"].into_iter().filter_map(|format| read(&lab, format, "")) {
+        assert_windows_are_slices(&seen, &windows);
+    }
+}
+
+#[test]
 fn perfetto_keeps_windows_apart_that_overlap() {
     let (lab, other) = (Lab::new(), Lab::new());
     let _jobs = [lab.worker("-o both"), other.worker(&format!("-o {}", lab.path("both").display()))];

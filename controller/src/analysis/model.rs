@@ -139,6 +139,7 @@ pub struct Process {
     pub rank: Option<u32>,
     pub command: String,
     pub counters: Vec<Counter>,
+    /// At least one.
     pub threads: Vec<Thread>,
 }
 

@@ -1,6 +1,6 @@
 //! The Firefox Profiler's processed format. Windows and regions are markers.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use fxprof_processed_profile::{
     SamplingInterval, StackHandle, StaticSchemaMarker, StaticSchemaMarkerField, StringHandle, ThreadHandle,
     Timestamp,
 };
+use perftap_common::process::{Pid, Tid};
 
 use super::{CUT, caveats, qualified, sample_ns, title};
 use crate::analysis::{Code, Counter, Site, Thread, Timeline, Window};
@@ -67,8 +68,8 @@ struct Writer<'a> {
     first_ns: u64,
     /// For the program's code, the kernel's, and a script's.
     categories: [CategoryHandle; 3],
-    processes: HashMap<(&'a str, u32), ProcessHandle>,
-    threads: HashMap<(&'a str, u32, u32), ThreadHandle>,
+    processes: HashMap<(&'a str, Pid), ProcessHandle>,
+    threads: HashMap<(&'a str, Pid, Tid), ThreadHandle>,
 }
 
 impl<'a> Writer<'a> {
@@ -80,46 +81,58 @@ impl<'a> Writer<'a> {
         MarkerTiming::Interval(self.time(start_unix_ns), self.time(start_unix_ns.saturating_add(length_ns)))
     }
 
+    /// A window names only the threads that it began with or sampled. The others go by their numbers.
+    fn thread(&mut self, host: &'a str, pid: Pid, tid: Tid, window: &Window) -> ThreadHandle {
+        let (start, profile) = (self.time(window.start_unix_ns.unwrap_or(0)), &mut self.profile);
+        *self.threads.entry((host, pid, tid)).or_insert_with(|| {
+            let new = || profile.add_process(&format!("process {pid}"), pid.0, start);
+            let process = *self.processes.entry((host, pid)).or_insert_with(new);
+            let thread = profile.add_thread(process, tid.0, start, tid == pid.main_thread());
+            profile.set_thread_name(thread, &format!("thread {tid}"));
+            thread
+        })
+    }
+
     fn window(&mut self, window: &'a Window) {
-        let start = self.time(window.start_unix_ns.unwrap_or(0));
-        let counters = window.counters.iter().map(describe).collect::<Vec<_>>().join(", ");
-        let texts = [title(window), counters, caveats(window).collect::<Vec<_>>().join(". ")];
-        let texts = texts.map(|text| self.profile.intern_string(&text));
         for process in &window.processes {
-            let (host, profile) = (process.host.as_str(), &mut self.profile);
-            let handle = *self
-                .processes
-                .entry((host, process.pid.0))
-                .or_insert_with(|| profile.add_process(&process.title(), process.pid.0, start));
-            self.profile.set_process_name(handle, &process.title());
-            for (index, Thread { tid, name, .. }) in process.threads.iter().enumerate() {
-                let new = || self.profile.add_thread(handle, tid.0, start, *tid == process.pid.main_thread());
-                let thread = *self.threads.entry((host, process.pid.0, tid.0)).or_insert_with(new);
+            for Thread { tid, name, .. } in &process.threads {
+                let thread = self.thread(&process.host, process.pid, *tid, window);
                 self.profile.set_thread_name(thread, name);
-                if let Some((start_ns, length_ns)) =
-                    window.start_unix_ns.zip(window.duration_ns).filter(|_| index == 0)
-                {
-                    self.profile.add_marker(thread, self.during(start_ns, length_ns), Marker::<true>(texts));
-                }
             }
+            self.profile.set_process_name(self.processes[&(&*process.host, process.pid)], &process.title());
         }
+        self.mark(window);
         let mut stacks = HashMap::new();
         window.timelines.iter().for_each(|timeline| self.timeline(timeline, window, &mut stacks));
     }
 
+    /// A marker needs a thread: each process's first, or the agents' where only CPUs were counted.
+    fn mark(&mut self, window: &'a Window) {
+        let Some((start_ns, length_ns)) = window.start_unix_ns.zip(window.duration_ns) else { return };
+        let counters = window.counters.iter().map(describe).collect::<Vec<_>>().join(", ");
+        let texts = [title(window), counters, caveats(window).collect::<Vec<_>>().join(". ")];
+        let texts = texts.map(|text| self.profile.intern_string(&text));
+        let firsts =
+            window.processes.iter().map(|process| (&process.host, process.pid, process.threads[0].tid));
+        let agents = window.series.iter().map(|series| (&series.host, series.pid, series.pid.main_thread()));
+        let bearers: BTreeSet<_> =
+            if window.processes.is_empty() { agents.collect() } else { firsts.collect() };
+        for (host, pid, tid) in bearers {
+            let thread = self.thread(host, pid, tid, window);
+            self.profile.add_marker(thread, self.during(start_ns, length_ns), Marker::<true>(texts));
+        }
+    }
+
     fn timeline(
         &mut self,
-        timeline: &Timeline,
+        timeline: &'a Timeline,
         window: &Window,
         stacks: &mut HashMap<(ThreadHandle, Site), Option<StackHandle>>,
     ) {
         let (code, cpu_ns) = (&window.profile.code, sample_ns(window).unwrap_or(0));
-        let thread_of = |threads: &HashMap<(&str, u32, u32), ThreadHandle>, pid: u32, tid: u32| {
-            threads.get(&(&*timeline.host, pid, tid)).copied()
-        };
         for moment in &timeline.moments {
             let (pid, tid) = timeline.threads[moment.thread as usize];
-            let Some(thread) = thread_of(&self.threads, pid.0, tid.0) else { continue };
+            let thread = self.thread(&timeline.host, pid, tid, window);
             let stack =
                 *stacks.entry((thread, moment.site)).or_insert_with(|| self.stack(thread, moment.site, code));
             let time = self.time(timeline.start_unix_ns.saturating_add(moment.after_ns));
@@ -132,12 +145,10 @@ impl<'a> Writer<'a> {
             );
         }
         for span in &timeline.spans {
-            if let Some(thread) = thread_of(&self.threads, span.pid.0, span.tid.0) {
-                let name = self.profile.intern_string(&timeline.region_names[span.region as usize]);
-                let timing =
-                    self.during(timeline.start_unix_ns.saturating_add(span.start_ns), span.length_ns);
-                self.profile.add_marker(thread, timing, Marker::<false>([name; 3]));
-            }
+            let thread = self.thread(&timeline.host, span.pid, span.tid, window);
+            let name = self.profile.intern_string(&timeline.region_names[span.region as usize]);
+            let timing = self.during(timeline.start_unix_ns.saturating_add(span.start_ns), span.length_ns);
+            self.profile.add_marker(thread, timing, Marker::<false>([name; 3]));
         }
     }
 
