@@ -5,11 +5,11 @@ use std::os::fd::IntoRawFd;
 use std::thread::JoinHandle;
 
 use nix::fcntl::OFlag;
-use nix::sched::CloneFlags;
+use nix::sched::{CloneFlags, CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::sys::stat::Mode;
 
-use crate::kernel::{Kernel, current_tid};
+use crate::kernel::{Kernel, current_tid, seccomp};
 
 /// Every thread of an agent has this name, from birth if another of them spawned it. That is how
 /// they are told from the job's.
@@ -63,6 +63,20 @@ pub fn take_short_turns() {
             attr.sched_runtime = SLICE_NS;
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
         }
+    }
+}
+
+/// Moves the calling thread to `cpu` if it may run there, and leaves the scheduler free to move it on.
+pub fn move_to(cpu: u32) {
+    let (us, mut only) = (nix::unistd::Pid::from_raw(0), CpuSet::new());
+    // A filter may kill for a call that it does not expect.
+    if seccomp::filters().is_none()
+        && let Ok(allowed) = sched_getaffinity(us)
+        && allowed.is_set(cpu as usize) == Ok(true)
+        && only.set(cpu as usize).and_then(|()| sched_setaffinity(us, &only)).is_ok()
+    {
+        // That fails only if none of them is left to us, and then the kernel has chosen others.
+        let _ = sched_setaffinity(us, &allowed);
     }
 }
 

@@ -134,6 +134,21 @@ fn measures_a_thousand_threads_under_the_usual_limits() {
 }
 
 #[test]
+fn going_to_the_cpus_of_sleeping_threads_leaves_no_thread_bound_and_trips_no_filter() {
+    for prefix in [String::new(), confined(&[("sched_setaffinity", Errno::UnknownErrno)])] {
+        let lab = Lab::new();
+        let mut job = confined_worker(&lab, &format!("exec {prefix}"), "");
+        job.have_all_done(&["threads 200", "touch-threads 1"]);
+        let masks = format!("grep -h Cpus_allowed_list /proc/{}/task/*/status | sort -u", job.pid);
+        let before = lab.sh(&masks).out;
+        lab.start("");
+        assert_eq!(lab.sh(&masks).out, before);
+        job.have_done("touch-threads 200");
+        assert_near(lab.stop().count("page-faults"), 40_000, 0.01);
+    }
+}
+
+#[test]
 fn an_armed_window_whose_descriptors_fill_several_tables_counts_only_from_its_start() {
     let lab = Lab::new();
     let mut job = confined_worker(&lab, "ulimit -n 256; exec", "");

@@ -14,6 +14,7 @@ use perftap_common::recording::frame::{Missing, MissingStatus};
 
 use super::kit::{Piece, Role, Target};
 use super::plan::Plan;
+use super::route;
 use super::shelf::{Refusal, Shelf, Stocker};
 use super::streams::{Kind, Streams};
 use super::tree::{Listing, Tree, read_thread_stat};
@@ -100,8 +101,11 @@ impl Attacher<'_> {
         let counters = stocker.kit.counter_events() * founders.len();
         let room_for_streams = stocker.capacity().saturating_sub(counters).min(MOST_STREAM_EVENTS);
         let watched = room_for_streams.checked_div(streams).unwrap_or(usize::MAX).min(founders.len());
-        let pieces: Vec<Piece> = (founders.iter().enumerate())
-            .flat_map(|(row, founder)| stocker.kit.pieces(row, Target::Thread(founder.tid), row < watched))
+        let threads = founders.iter().map(|founder| (founder.stat.last_cpu, founder.stat.state == 'R'));
+        let pieces: Vec<Piece> = (route::through(&Vec::from_iter(threads)).into_iter())
+            .flat_map(|(cpu, row)| {
+                stocker.kit.pieces(row, Target::Thread(founders[row].tid), row < watched, cpu)
+            })
             .collect();
         let (shelf, refusals) = stocker.stock(&pieces);
 

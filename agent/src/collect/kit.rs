@@ -30,6 +30,8 @@ pub struct Piece {
     pub row: usize,
     target: Target,
     feed: Option<usize>,
+    /// The CPU from which it is quickest to open, if that is worth a move.
+    pub best_from: Option<u32>,
 }
 
 struct Feed {
@@ -66,12 +68,18 @@ impl Kit {
         if piece.feed.is_some() { 1 } else { self.counter_events() }
     }
 
-    pub fn pieces(&self, row: usize, target: Target, has_feeds: bool) -> impl Iterator<Item = Piece> {
+    pub fn pieces(
+        &self,
+        row: usize,
+        target: Target,
+        has_feeds: bool,
+        best_from: Option<u32>,
+    ) -> impl Iterator<Item = Piece> {
         let feeds = (0..self.feeds.len()).filter(move |feed| match target {
             Target::Thread(_) => has_feeds,
             Target::Cpu(cpu) => has_feeds && cpu == self.feeds[*feed].cpu,
         });
-        [None].into_iter().chain(feeds.map(Some)).map(move |feed| Piece { row, target, feed })
+        [None].into_iter().chain(feeds.map(Some)).map(move |feed| Piece { row, target, feed, best_from })
     }
 
     /// # Safety

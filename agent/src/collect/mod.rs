@@ -15,6 +15,7 @@ mod proc_files;
 mod profiler;
 mod ranks;
 pub mod record;
+mod route;
 mod shelf;
 pub mod streams;
 mod switches;

@@ -33,7 +33,7 @@ pub fn open(
     let stocker = Stocker::new(kernel, plan, streams, &tracker);
     let cpus: Vec<u32> = cpus.iter().copied().collect();
     let pieces: Vec<Piece> = (cpus.iter().enumerate())
-        .flat_map(|(row, cpu)| stocker.kit.pieces(row, Target::Cpu(*cpu), true))
+        .flat_map(|(row, cpu)| stocker.kit.pieces(row, Target::Cpu(*cpu), true, None))
         .collect();
     let (shelf, refusals) = stocker.stock(&pieces);
     let Some(first) = refusals.into_iter().min_by_key(|refusal| refusal.row) else { return Ok(shelf) };

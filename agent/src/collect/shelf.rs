@@ -178,8 +178,11 @@ impl Table {
         room: usize,
         after_each: &mut dyn FnMut(),
     ) -> Report {
-        let mut refusals = Vec::new();
+        let (mut refusals, mut place) = (Vec::new(), None);
         for piece in pieces {
+            if let Some(cpu) = piece.best_from.filter(|cpu| place.replace(*cpu) != Some(*cpu)) {
+                guest::move_to(cpu);
+            }
             // SAFETY: the caller vouches for the rings.
             for (role, event) in unsafe { kit.open(piece) } {
                 match event.and_then(|event| (self.events.len() < room).then_some(event).ok_or(Errno::EMFILE))
