@@ -3,9 +3,12 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 /* The table fits a core's own cache, so that what a profiler pushes out of it counts too. */
 #define CELLS (32 * 1024)
+/* How well it fits depends on the pages that it got, so one table would favour one process for good. */
+#define TABLES 64
 #define STEPS 12000000
 
 static pthread_barrier_t together;
@@ -21,10 +24,10 @@ static __attribute__((noinline)) unsigned long walk(unsigned long *table, int de
     return table[0];
 }
 
-static void *tread(void *table) {
-    for (;;) {
+static void *tread(void *tables) {
+    for (unsigned turn = 0;; turn++) {
         pthread_barrier_wait(&together);
-        walk(table, 16);
+        walk((unsigned long *)tables + turn % TABLES * CELLS, 16);
         pthread_barrier_wait(&together);
     }
     return NULL;
@@ -39,7 +42,9 @@ static void start_on(int cpu) {
     CPU_SET(cpu, &only);
     pthread_attr_init(&bound);
     pthread_attr_setaffinity_np(&bound, sizeof only, &only);
-    if (pthread_create(&thread, &bound, tread, calloc(CELLS, sizeof(unsigned long)))) abort();
+    void *tables = mmap(NULL, sizeof(unsigned long[TABLES][CELLS]), PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    if (tables == MAP_FAILED || pthread_create(&thread, &bound, tread, tables)) abort();
     pthread_attr_destroy(&bound);
 }
 
