@@ -40,6 +40,7 @@ fn obeys_bare_commands_and_exit_and_can_come_again() {
     let mut job = bare_worker(&lab);
     lab.sh(&format!("perftap attach {} && echo 4 > {}", job.pid, lab.word().display()));
     lab.wait_for_state("measuring");
+    assert_eq!(lab.sh(&format!("cat /proc/{}/comm", job.outside_agent().unwrap())).out, "perftap\n");
     lab.window("exit --json").assert_complete();
     wait_until("the agent has gone", || job.outside_agent().is_none());
     lab.sh(&format!("perftap attach {}", job.pid));
