@@ -36,8 +36,8 @@ pub fn serve(target: Option<Pid>) -> Outcome {
 /// Lets go of all that we have inherited from the job.
 fn detach(cancelled: &Arc<AtomicBool>) -> Result<()> {
     setsid()?;
-    // It was started as /proc/self/exe, so `top` and `pgrep` would know it as "exe".
-    nix::sys::prctl::set_name(c"perftap")?;
+    // It was started as /proc/self/exe, so `top` and `pgrep` would know it as "exe". It works under any name.
+    let _ = nix::sys::prctl::set_name(c"perftap");
     // A pipe of the job's that stayed open here would keep its reader waiting.
     let inherited: Vec<i32> = std::fs::read_dir("/proc/self/fd")?
         .flatten()
