@@ -121,37 +121,6 @@ fn the_users_own_preload_is_kept() {
 }
 
 #[test]
-fn an_open_window_passes_to_the_daemon_that_survives() {
-    window_passes_on("");
-}
-
-#[test]
-fn an_open_window_passes_to_a_daemon_that_is_slow_to_join() {
-    if have_program("strace") {
-        // As on a crowded machine, its agent takes longer to appear than any child stays young.
-        window_passes_on(
-            "strace -f -o /dev/null -e trace=close_range -e inject=close_range:delay_enter=400ms",
-        );
-    }
-}
-
-fn window_passes_on(hindrance: &str) {
-    let lab = Lab::new();
-    let hazards = host("hazards");
-    let run = format!("echo $$ > pid; exec perftap run --start --label boot -- {hazards} double-fork");
-    let mut job = lab.spawn(&format!("exec {hindrance} sh -c '{run}'"));
-    wait_until("the daemon is waiting", || lab.path("waiting").exists());
-    let first: u32 = lab.sh("cat pid").out.trim().parse().unwrap();
-    wait_until("the daemon has taken over", || !is_running(first));
-    lab.wait_for_state("measuring");
-    let window = lab.stop();
-    lab.sh(": > go");
-    job.finish();
-    assert_eq!(window["label"], "boot");
-    window.assert_complete();
-}
-
-#[test]
 fn redis_serves_saves_and_daemonizes() {
     if !have_program("redis-server") {
         return;

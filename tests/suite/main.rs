@@ -6,6 +6,7 @@ mod bad_input;
 mod cluster;
 mod control;
 mod counting;
+mod daemons;
 mod diffs;
 mod events;
 mod examples;

@@ -65,16 +65,28 @@ pub fn threads_of(kernel: &dyn Kernel, pid: Pid) -> Vec<Tid> {
     kernel.list(&format!("/proc/{pid}/task")).unwrap_or_default().into_iter().map(Tid).collect()
 }
 
+fn adopters_of(root: ProcessId) -> Vec<Pid> {
+    let mut adopters: Vec<Pid> = process::ancestors(root.pid).map(|ancestor| ancestor.pid).collect();
+    if !adopters.contains(&Pid(1)) {
+        adopters.push(Pid(1));
+    }
+    adopters
+}
+
+/// `None` while a process shows no environment because it is ending, or is inside `exec`.
+fn environment_passes(kernel: &dyn Kernel, pid: Pid, test: impl Fn(&[u8]) -> bool) -> Option<bool> {
+    match kernel.read(&format!("/proc/{pid}/environ")) {
+        Ok(environ) if !environ.is_empty() => Some(test(&environ)),
+        _ => read_stat(kernel, pid).filter(|now| now.has_environment).map(|_| false),
+    }
+}
+
 impl Tree {
     /// Orphans are looked for if `launch` is the root's own.
     pub fn new(root: ProcessId, launch: Option<Launch>) -> Self {
-        let orphans = launch.filter(|launch| launch.process == root).map(|launch| {
-            let mut adopters: Vec<Pid> = process::ancestors(root.pid).map(|ancestor| ancestor.pid).collect();
-            if !adopters.contains(&Pid(1)) {
-                adopters.push(Pid(1));
-            }
-            Orphans { launch, adopters }
-        });
+        let orphans = launch
+            .filter(|launch| launch.process == root)
+            .map(|launch| Orphans { launch, adopters: adopters_of(root) });
         Self { root, foreign: Vec::new(), orphans }
     }
 
@@ -108,13 +120,46 @@ impl Tree {
         None
     }
 
-    /// The adopters' children that are young enough to descend from the root.
+    /// Whether some descendant passes `is_it`, even one whose parent ends while we look. `is_kin` tells
+    /// an orphan of the root from a stranger by its environment; one that shows none counts as kin.
+    pub fn has_descendant(
+        &self,
+        kernel: &dyn Kernel,
+        is_kin: impl Fn(&Stat, &[u8]) -> bool,
+        is_it: impl Fn(&Process) -> bool,
+    ) -> bool {
+        let adopters = adopters_of(self.root);
+        let may_be_kin = |stat: &Stat| {
+            environment_passes(kernel, stat.id.pid, |environ| is_kin(stat, environ)) != Some(false)
+        };
+        // Orphans only ever move to an adopter, so the adopters are asked after every listing.
+        let look = || {
+            let (mut roots, mut met) = (vec![self.root], HashSet::new());
+            while !roots.is_empty() {
+                if self.list(kernel, &roots).processes.iter().any(|p| p.stat.id != self.root && is_it(p)) {
+                    return true;
+                }
+                let adopted = self.adopted_by(kernel, &adopters).into_iter();
+                roots =
+                    adopted.filter(|stat| met.insert(stat.id) && may_be_kin(stat)).map(|s| s.id).collect();
+            }
+            false
+        };
+        // A list of children can skip one while another is reaped.
+        look() || look()
+    }
+
     fn adopted(&self, kernel: &dyn Kernel) -> Vec<Stat> {
         let Some(Orphans { adopters, .. }) = &self.orphans else { return Vec::new() };
         // Else each of a launcher's many ranks would look at all the others.
         if self.is_childless(kernel) {
             return Vec::new();
         }
+        self.adopted_by(kernel, adopters)
+    }
+
+    /// The adopters' children that are young enough to descend from the root.
+    fn adopted_by(&self, kernel: &dyn Kernel, adopters: &[Pid]) -> Vec<Stat> {
         let family = Family::new(kernel);
         // An orphan goes to its adopter's first thread.
         let children = adopters.iter().flat_map(|pid| family.children(*pid, &[pid.main_thread()]));
@@ -122,13 +167,9 @@ impl Tree {
         stats.filter(|stat| stat.id != self.root && stat.id.started >= self.root.started).collect()
     }
 
-    /// `None` while a process shows no environment because it is ending, or is inside `exec`.
     fn is_marked(&self, kernel: &dyn Kernel, stat: &Stat) -> Option<bool> {
         let launch = self.orphans.as_ref()?.launch;
-        match kernel.read(&format!("/proc/{}/environ", stat.id.pid)) {
-            Ok(environ) if !environ.is_empty() => Some(launch.marks(&environ)),
-            _ => read_stat(kernel, stat.id.pid).filter(|now| now.has_environment).map(|_| false),
-        }
+        environment_passes(kernel, stat.id.pid, |environ| launch.marks(environ))
     }
 
     /// Whether the root has any child or orphan.
@@ -137,7 +178,7 @@ impl Tree {
     }
 
     /// Whether it runs, and shows no sign of ever having had a child.
-    fn is_childless(&self, kernel: &dyn Kernel) -> bool {
+    pub fn is_childless(&self, kernel: &dyn Kernel) -> bool {
         let is_untouched = |stat: Stat| {
             stat.id == self.root && !stat.has_ended() && stat.reaped_faults == 0 && !stat.ignores_children
         };
@@ -214,5 +255,66 @@ impl<'a> Family<'a> {
             children.extend(text.split_whitespace().filter_map(|child| child.parse().ok().map(Pid)));
         }
         children
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::io::{self, BufRead, BufReader};
+    use std::process::{Command, Stdio};
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use nix::sys::signal::{Signal, kill};
+
+    use super::*;
+
+    fn end(process: ProcessId) {
+        if process.is_running() {
+            kill(nix::unistd::Pid::from_raw(process.pid.0.cast_signed()), Signal::SIGKILL).unwrap();
+        }
+        while process.is_running() {
+            std::thread::yield_now();
+        }
+    }
+
+    /// Ends each process just before the file of that number is opened.
+    struct Deaths([(usize, ProcessId); 2], AtomicUsize);
+
+    impl Kernel for Deaths {
+        fn open(&self, path: &str) -> io::Result<File> {
+            let step = self.1.fetch_add(1, Ordering::Relaxed);
+            self.0.iter().filter(|(at, _)| *at == step).for_each(|(_, process)| end(*process));
+            File::open(path)
+        }
+    }
+
+    #[test]
+    fn a_descendant_is_found_whenever_the_processes_above_it_end() {
+        // Four generations, each of which outlives its child and ends with the pipe.
+        let script = r#"echo $$; if [ $1 != 0 ]; then sh -c "$0" "$0" $(($1 - 1)); fi; read line"#;
+        let steps = (0..24).flat_map(|first| [0, 5, 11].map(|gap| [first, first + gap]));
+        for [upper_at, lower_at] in steps.flat_map(|[a, b]| [[a, b], [b, a]]) {
+            let mut job = Command::new("sh")
+                .args(["-c", script, script, "3"])
+                .env("KIN", std::process::id().to_string())
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap();
+            let mut lines = BufReader::new(job.stdout.take().unwrap()).lines().map_while(Result::ok);
+            let [root, upper, lower, last] =
+                [(); 4].map(|()| Stat::read(Pid(lines.next().unwrap().parse().unwrap())).unwrap().id);
+            let kernel = Deaths([(upper_at, upper), (lower_at, lower)], AtomicUsize::new(0));
+            let mark = format!("KIN={}", std::process::id());
+            let is_found = Tree::new(root, None).has_descendant(
+                &kernel,
+                |_, environ| process::variables(environ).any(|entry| entry == mark.as_bytes()),
+                |process| process.stat.id == last,
+            );
+            job.wait().unwrap();
+            assert!(is_found, "with deaths at steps {upper_at} and {lower_at}");
+        }
     }
 }

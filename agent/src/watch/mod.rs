@@ -322,18 +322,19 @@ impl<'a> Watch<'a> {
             Some(_) => (Ending::Stopped, Some("the job ended its agent while the window was open")),
             None => (Ending::Stopped, None),
         };
-        let was_measuring =
-            self.window.take().map(|mut window| self.end(&mut window, ending, caveat)).is_some();
-        if let Some((order, _)) = self.seat.wanted.order.as_ref().zip(self.held.take()) {
+        self.window.take().into_iter().for_each(|mut window| self.end(&mut window, ending, caveat));
+        let was_armed = self.held.take().is_some();
+        // Otherwise a daemon loses nothing by beginning the session anew.
+        let has_bequest = self.seat.wanted.order.is_some() || self.seat.wanted.schedule.is_some();
+        let has_heir = farewell == Some(Request::EndWithJob)
+            && has_bequest
+            && !self.seat.slot.outside
+            && handover::wait_for_heir(&mut self.seat, self.settings.launch);
+        if let Some(order) = self.seat.wanted.order.as_ref().filter(|_| was_armed && !has_heir) {
             directory::release(&self.seat.output, order.window);
         }
         match farewell {
             Some(Request::StepAside) => return self.announce_absence(),
-            Some(Request::EndWithJob)
-                if (was_measuring || self.seat.wanted.schedule.is_some()) && !self.seat.slot.outside =>
-            {
-                self.hand_over()
-            }
             Some(_) => {}
             None => {
                 exited::sweep();
@@ -347,15 +348,5 @@ impl<'a> Watch<'a> {
         }
         note!(Info, "leaving {}", self.settings.segment);
         self.seat.leave();
-    }
-
-    fn hand_over(&mut self) {
-        if handover::expects_heir(&self.tree) {
-            self.seat.slot.activity = Activity::Leaving;
-            let members = || self.seat.board.members().unwrap_or_default();
-            if self.seat.answer().is_ok() {
-                handover::wait_for_heir(&self.tree, || members().iter().any(Member::is_serving));
-            }
-        }
     }
 }

@@ -1,0 +1,75 @@
+//! What was ordered of a job passes to the daemon that it leaves behind.
+
+use perftap_tests::*;
+
+/// As on a crowded machine, the daemon's agent takes longer to appear than any child stays young.
+const SLOW_TO_JOIN: &str =
+    "strace -f -o /dev/null -e trace=close_range -e inject=close_range:delay_enter=400ms";
+
+/// `{}` stands for the host.
+const DAEMONS: [&str; 4] =
+    ["{} daemon", "{} double-fork", "setsid -f {} double-fork", "sh -c \"{} double-fork; true\""];
+
+const RUN: &str = "exec perftap run --";
+const BARE_PRELOAD: &str = "LD_PRELOAD=$(perftap lib-path) PERFTAP_OUTPUT=out exec";
+
+fn is_last_generation(pid: u32) -> bool {
+    std::fs::read(format!("/proc/{pid}/task/{pid}/children")).is_ok_and(|children| children.is_empty())
+        && is_running(pid)
+}
+
+/// Gives `order` to a job that then becomes `daemon`, whose agent must come to be in `state`.
+fn passes_on(hindrance: &str, launcher: &str, daemon: &str, order: &str, state: &str) {
+    eprintln!("{order}: {launcher} {daemon}");
+    let lab = Lab::new();
+    let daemon = daemon.replace("{}", &host("hazards"));
+    std::fs::write(lab.path("job"), format!("echo $$; read line; exec {daemon}")).unwrap();
+    let mut job = lab.spawn(&format!("exec {hindrance} sh -c '{launcher} sh job'"));
+    let first: u32 = job.line().parse().unwrap();
+    lab.sh(&format!("perftap {order}"));
+    job.tell("");
+    wait_until("the daemon is waiting", || lab.path("waiting").exists());
+    wait_until("the first process has ended", || !is_running(first));
+    wait_until(
+        &format!("the daemon's agent is {state}"),
+        || matches!(&lab.agents()[..], [(pid, found)] if found == state && is_last_generation(*pid)),
+    );
+    if state == "armed" {
+        lab.start("--label boot");
+    }
+    let window = lab.stop();
+    lab.sh(": > go");
+    job.finish();
+    assert!(window["label"] == "boot" && window["index"] == 1);
+    window.assert_complete();
+}
+
+#[test]
+fn an_open_window_passes_to_the_daemon_that_survives() {
+    for daemon in DAEMONS {
+        passes_on("", RUN, daemon, "start --label boot", "measuring");
+    }
+}
+
+#[test]
+fn an_open_window_passes_on_without_a_launcher() {
+    for daemon in DAEMONS {
+        passes_on("", BARE_PRELOAD, daemon, "start --label boot", "measuring");
+    }
+}
+
+#[test]
+fn an_armed_window_passes_on() {
+    for daemon in DAEMONS {
+        passes_on("", RUN, daemon, "arm", "armed");
+    }
+}
+
+#[test]
+fn an_open_window_passes_to_a_daemon_that_is_slow_to_join() {
+    if have_program("strace") {
+        for launcher in [RUN, BARE_PRELOAD] {
+            passes_on(SLOW_TO_JOIN, launcher, "{} double-fork", "start --label boot", "measuring");
+        }
+    }
+}
