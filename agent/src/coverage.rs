@@ -101,7 +101,11 @@ pub fn wait_to_inherit(settings: &Settings, process: ProcessId) -> bool {
     let began = Instant::now();
     loop {
         match MAILBOX.next() {
-            Some(Request::PrepareForExec) => MAILBOX.done(Request::PrepareForExec),
+            Some(Request::PrepareForExec) => {
+                MAILBOX.await_exec();
+                continue;
+            }
+            Some(Request::Resume) => MAILBOX.done(Request::Resume),
             Some(_) => return false,
             None => {}
         }

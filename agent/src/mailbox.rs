@@ -17,6 +17,9 @@ use crate::kernel::current_tid;
 const PATIENCE: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_millis(1);
 
+/// `execl` and its kin cannot tell us that they have failed. Less than a daemon's parent waits for it.
+const EXEC_PATIENCE: Duration = Duration::from_secs(1);
+
 pub static MAILBOX: Mailbox = Mailbox {
     process: AtomicU32::new(0),
     thread: AtomicU32::new(0),
@@ -35,6 +38,8 @@ pub enum Request {
     StepAside = 4,
     /// The process may be replaced at any moment from now.
     PrepareForExec = 8,
+    /// It was not replaced after all.
+    Resume = 16,
 }
 
 pub struct Mailbox {
@@ -116,7 +121,13 @@ impl Mailbox {
 
     pub fn next(&self) -> Option<Request> {
         let pending = self.pending.load(SeqCst);
-        let all = [Request::EndWithJob, Request::Leave, Request::StepAside, Request::PrepareForExec];
+        let all = [
+            Request::EndWithJob,
+            Request::Leave,
+            Request::StepAside,
+            Request::PrepareForExec,
+            Request::Resume,
+        ];
         all.into_iter().find(|request| pending & *request as u32 != 0)
     }
 
@@ -127,6 +138,18 @@ impl Mailbox {
     pub fn done(&self, request: Request) {
         self.pending.fetch_and(!(request as u32), SeqCst);
         futex::wake(self.pending_address());
+    }
+
+    /// Lets the job go on with its `exec`, and keeps still, since whatever this thread began would be
+    /// cut short. Returns at the next request.
+    pub fn await_exec(&self) {
+        self.done(Request::PrepareForExec);
+        let began = Instant::now();
+        while self.next().is_none()
+            && let Some(left) = EXEC_PATIENCE.checked_sub(began.elapsed())
+        {
+            self.sleep(left);
+        }
     }
 
     pub fn close(&self) {

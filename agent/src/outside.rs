@@ -71,7 +71,7 @@ impl Reservation {
     /// `None` if the process has an agent in the session already.
     pub fn new(settings: &Settings, process: ProcessId) -> control::Result<Option<Self>> {
         let seat = Seat::take(settings, process, false)?;
-        seat.map(|seat| seat.announce_absence().map(|()| Self(seat))).transpose()
+        seat.map(|mut seat| seat.announce_absence().map(|()| Self(seat))).transpose()
     }
 
     /// For when the `exec` has failed.

@@ -97,8 +97,8 @@ impl Seat {
         self.board.answer(self.index, &self.slot)
     }
 
-    pub fn announce_absence(&self) -> Result<()> {
-        self.board.announce_absence(self.index, &self.slot)
+    pub fn announce_absence(&mut self) -> Result<()> {
+        self.board.announce_absence(self.index, &mut self.slot)
     }
 
     pub fn leave(self) {

@@ -6,6 +6,8 @@ use perftap_tests::*;
 const SLOW_TO_JOIN: &str =
     "strace -f -o /dev/null -e trace=close_range -e inject=close_range:delay_enter=400ms";
 
+const SLOW_TO_EXEC: &str = "strace -f -o /dev/null -e trace=execve -e inject=execve:delay_enter=400ms";
+
 /// `{}` stands for the host.
 const DAEMONS: [&str; 4] =
     ["{} daemon", "{} double-fork", "setsid -f {} double-fork", "sh -c \"{} double-fork; true\""];
@@ -72,4 +74,28 @@ fn an_open_window_passes_to_a_daemon_that_is_slow_to_join() {
             passes_on(SLOW_TO_JOIN, launcher, "{} double-fork", "start --label boot", "measuring");
         }
     }
+}
+
+#[test]
+fn an_open_window_passes_to_a_daemon_that_is_inside_exec_when_its_parent_ends() {
+    if have_program("strace") {
+        let daemon = "sh -c 'setsid {} nothing & sleep 0.2'";
+        passes_on(SLOW_TO_EXEC, RUN, daemon, "start --label boot", "measuring");
+    }
+}
+
+#[test]
+fn a_window_that_is_ordered_during_exec_reaches_the_next_program() {
+    if !have_program("strace") {
+        return;
+    }
+    let lab = Lab::new();
+    std::fs::write(lab.path("job"), "echo before; exec /bin/sh -c 'echo after; read line'").unwrap();
+    let mut job = lab.spawn(&format!("exec {SLOW_TO_EXEC} perftap run -- sh job"));
+    job.expect("before");
+    lab.start("--label boot");
+    job.expect("after");
+    let window = lab.stop();
+    assert_eq!(window["label"], "boot");
+    window.assert_complete();
 }

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_char, c_int};
 
-use super::before_exec;
 use super::next::call_next;
+use super::{after_failed_exec, before_exec};
 
 type Text = *const c_char;
 type List = *const Text;
@@ -13,7 +13,9 @@ macro_rules! hook {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> c_int {
             before_exec();
-            call_next!($next($($argument: $type),*) -> c_int)
+            let outcome = call_next!($next($($argument: $type),*) -> c_int);
+            after_failed_exec();
+            outcome
         }
     };
 }

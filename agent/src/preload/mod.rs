@@ -242,6 +242,10 @@ fn before_exec() {
     quietly(|| MAILBOX.ask(Request::PrepareForExec));
 }
 
+fn after_failed_exec() {
+    quietly(|| MAILBOX.ask(Request::Resume));
+}
+
 fn after_fork_in_child() {
     OWNER.store(Pid::current().0, SeqCst);
     let detached_ns = DETACHED_NS.swap(0, SeqCst);

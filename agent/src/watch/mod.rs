@@ -110,7 +110,11 @@ impl<'a> Watch<'a> {
             ready.take().into_iter().for_each(|ready| ready());
             match MAILBOX.next() {
                 _ if self.seat.wanted.exit => break None,
-                Some(Request::PrepareForExec) => self.prepare_for_exec(),
+                Some(Request::PrepareForExec) => {
+                    self.prepare_for_exec();
+                    continue;
+                }
+                Some(Request::Resume) => MAILBOX.done(Request::Resume),
                 Some(request) => break Some(request),
                 None => {}
             }
@@ -305,10 +309,10 @@ impl<'a> Watch<'a> {
             self.window = Some(window);
         }
         self.announce_absence();
-        MAILBOX.done(Request::PrepareForExec);
+        MAILBOX.await_exec();
     }
 
-    fn announce_absence(&self) {
+    fn announce_absence(&mut self) {
         if let Err(error) = self.seat.announce_absence() {
             note!(Warn, "{error}");
         }

@@ -165,8 +165,10 @@ impl<M: Medium> Board<M> {
     }
 
     /// Keeps the slot live for a while after its claim lapses, for the same process's next agent.
-    pub fn announce_absence(&self, index: usize, slot: &Slot) -> Result<()> {
-        self.answer(index, &self.expected(slot))
+    /// That is noted in `slot`, so that a later answer does not take it back.
+    pub fn announce_absence(&self, index: usize, slot: &mut Slot) -> Result<()> {
+        *slot = self.expected(slot);
+        self.answer(index, slot)
     }
 
     /// Frees the slot. The last one out removes both segments.

@@ -198,9 +198,9 @@ fn a_first_agent_that_dies_while_it_begins_the_session_is_not_in_the_way() {
 fn a_slot_is_live_all_through_an_exec() {
     check(|world| {
         let (agent, controller) = (process(world, 1), process(world, 2));
-        let (index, slot) = join(&agent, 1).unwrap();
+        let (index, mut slot) = join(&agent, 1).unwrap();
         let replacing = spawn(move || {
-            agent.announce_absence(index, &slot).unwrap();
+            agent.announce_absence(index, &mut slot).unwrap();
             agent.medium.release();
             assert_eq!(join(&agent, 1).unwrap().0, index);
             agent
