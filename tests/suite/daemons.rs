@@ -13,6 +13,7 @@ const DAEMONS: [&str; 4] =
     ["{} daemon", "{} double-fork", "setsid -f {} double-fork", "sh -c \"{} double-fork; true\""];
 
 const RUN: &str = "exec perftap run --";
+const RUN_STARTED: &str = "exec perftap run --start --label boot --";
 const BARE_PRELOAD: &str = "LD_PRELOAD=$(perftap lib-path) PERFTAP_OUTPUT=out exec";
 
 fn is_last_generation(pid: u32) -> bool {
@@ -57,6 +58,14 @@ fn an_open_window_passes_to_the_daemon_that_survives() {
 fn an_open_window_passes_on_without_a_launcher() {
     for daemon in DAEMONS {
         passes_on("", BARE_PRELOAD, daemon, "start --label boot", "measuring");
+    }
+}
+
+#[test]
+fn a_window_that_began_with_the_job_passes_on() {
+    passes_on("", RUN_STARTED, "{} double-fork", "status", "measuring");
+    if have_program("strace") {
+        passes_on(SLOW_TO_JOIN, RUN_STARTED, "{} double-fork", "status", "measuring");
     }
 }
 
