@@ -1,7 +1,7 @@
 //! An agent's file of one window, kept as whole as the disk allows.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Seek};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -63,6 +63,7 @@ impl Output {
         if self.file.metadata()?.nlink() == 0 {
             let (path, mut file) =
                 directory::create_part(&self.directory, self.window, &self.host, self.pid)?;
+            self.file.rewind()?;
             io::copy(&mut self.file, &mut file)?;
             (self.path, self.file) = (path, file);
         }
@@ -78,4 +79,23 @@ impl Output {
 
 fn copy_of(error: &io::Error) -> io::Error {
     error.raw_os_error().map_or_else(|| error.kind().into(), io::Error::from_raw_os_error)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_whole_however_often_it_is_removed() {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut output = Output::create(scratch.path(), WindowNumber(1), "host", Pid(1)).unwrap();
+        let (frame, mut expected) = (Frame::Caveat("more".into()), codec::header());
+        for _ in 0..3 {
+            frame.append_to(&mut expected);
+            output.append(std::slice::from_ref(&frame)).unwrap();
+            fs::remove_dir_all(scratch.path()).unwrap();
+            output.restore().unwrap();
+            assert_eq!(fs::read(&output.path).unwrap(), expected);
+        }
+    }
 }
