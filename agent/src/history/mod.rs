@@ -239,6 +239,7 @@ mod tests {
     use perftap_common::recording::{WindowNumber, codec};
 
     use super::*;
+    use crate::kernel::Count;
 
     const SECOND: u64 = 1_000_000_000;
 
@@ -295,9 +296,14 @@ mod tests {
             history.push(vec![Frame::Profile(profile), Frame::Counts(counts)], is_crowded);
             in_era = if is_crowded { 0 } else { in_era + 1 };
         }
+        let (skipped_ns, part) = replayed(&history);
+        (history, skipped_ns, part)
+    }
+
+    fn replayed(history: &History) -> (u64, Part) {
         let ((skipped_ns, frames), mut file) = (history.replay(), codec::header());
         [Frame::Begin(Box::new(begin()))].iter().chain(&frames).for_each(|frame| frame.append_to(&mut file));
-        (history, skipped_ns, Part::read(&file).unwrap())
+        (skipped_ns, Part::read(&file).unwrap())
     }
 
     #[test]
@@ -326,5 +332,21 @@ mod tests {
             kept.map(|second| Location::Jit(second.to_string())).collect::<Vec<_>>()
         );
         assert!(part.caveats[0].contains("holds only"));
+    }
+
+    #[test]
+    fn a_stretch_is_scaled_by_its_own_share_of_the_pmu() {
+        // A thousand events a second. The counter has a slot to itself, and in the last second for a quarter.
+        let mut history = History::new(&begin(), SECOND);
+        for second in 1..=100 {
+            let running_ns = (second * SECOND).min(99 * SECOND + SECOND / 4);
+            let count = Count { value: running_ns / 1_000_000, enabled_ns: second * SECOND, running_ns };
+            let reading = count.since(Count::default(), true);
+            let rows = vec![Row { scope: Scope::Thread(Pid(1), Tid(1)), counter: 0, reading }];
+            let counts = Counts { elapsed_ns: second * SECOND, rows, ..Counts::default() };
+            history.push(vec![Frame::Counts(counts)], false);
+        }
+        let estimates: Vec<u64> = replayed(&history).1.readings.values().map(|r| r.estimate()).collect();
+        assert_eq!(estimates, [1000]);
     }
 }

@@ -43,15 +43,11 @@ impl Copier<'_> {
 
 fn since(now: Reading, then: Option<&Reading>) -> Reading {
     let then = then.copied().unwrap_or_default();
-    // Where no times are given they were equal, and it is their difference that matters.
     let (enabled_then, running_then) = then.shared.unwrap_or_default();
     let shared = now.shared.map(|(enabled, running)| {
         (enabled.saturating_sub(enabled_then), running.saturating_sub(running_then))
     });
-    Reading {
-        value: now.value.saturating_sub(then.value),
-        shared: shared.filter(|(enabled, running)| running < enabled),
-    }
+    Reading { value: now.value.saturating_sub(then.value), shared }
 }
 
 impl History {

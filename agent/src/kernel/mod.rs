@@ -43,7 +43,7 @@ impl Count {
     pub fn since(self, then: Self, may_take_turns: bool) -> Reading {
         let enabled = self.enabled_ns.saturating_sub(then.enabled_ns);
         let running = self.running_ns.saturating_sub(then.running_ns);
-        let shared = (may_take_turns && running < enabled).then_some((enabled, running));
+        let shared = (may_take_turns && enabled > 0).then_some((enabled, running.min(enabled)));
         Reading { value: self.value.saturating_sub(then.value), shared }
     }
 

@@ -275,7 +275,8 @@ pub enum Scope {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reading {
     pub value: u64,
-    /// For how long the event was wanted and for how long it ran, where the two differ.
+    /// For how long the event was wanted and for how long it ran, if it is one that may take turns.
+    /// They are there even if equal, since sums over threads and differences over time need them.
     pub shared: Option<(u64, u64)>,
 }
 
@@ -290,7 +291,7 @@ impl Reading {
     /// What it would have counted with a slot of its own.
     pub fn estimate(self) -> u64 {
         match self.shared {
-            Some((enabled, running @ 1..)) => {
+            Some((enabled, running @ 1..)) if running < enabled => {
                 (self.value as f64 * enabled as f64 / running as f64).round() as u64
             }
             _ => self.value,

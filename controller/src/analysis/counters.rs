@@ -148,7 +148,7 @@ impl Total {
         Ok(Count {
             value: estimate,
             source,
-            scaling: (enabled_ns > 0).then_some(Scaling { raw, enabled_ns, running_ns }),
+            scaling: (running_ns < enabled_ns).then_some(Scaling { raw, enabled_ns, running_ns }),
         })
     }
 }
@@ -184,5 +184,14 @@ mod tests {
     fn an_event_that_never_ran_is_not_zero() {
         let readings = [Reading { value: 0, shared: Some((40, 0)) }, Reading::exact(0)];
         assert_eq!(scale(&readings, Source::Perf).unwrap_err().status, MissingStatus::NotCounted);
+    }
+
+    #[test]
+    fn a_thread_that_took_no_turns_is_in_the_share_and_alone_is_exact() {
+        let whole = Reading { value: 100, shared: Some((40, 40)) };
+        assert_eq!(scale(&[whole], Source::Perf).unwrap().scaling, None);
+        let count = scale(&[whole, Reading { value: 25, shared: Some((40, 10)) }], Source::Perf).unwrap();
+        assert_eq!(count.value, 200);
+        assert_eq!(count.scaling, Some(Scaling { raw: 125, enabled_ns: 80, running_ns: 50 }));
     }
 }
