@@ -74,6 +74,10 @@ class region:
             region_leave(tokens.pop())
 
     def __call__(self, function: _Function) -> _Function:
+        if inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"{function.__name__} is an asynchronous generator; put `with perftap.region(...)` inside it"
+            )
         name = self._name
 
         def call(*arguments: Any, **keywords: Any) -> Any:

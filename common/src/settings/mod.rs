@@ -57,7 +57,7 @@ impl Settings {
             Some(_) => variables.parsed(EVENTS, event::parse_sets, &mut faults).unwrap_or_default(),
             None => variables.amd_counters(&Catalog::default(), &mut notices),
         };
-        let off_cpu = variables.get(OFF_CPU).is_some_and(|value| value != "0");
+        let off_cpu = variables.parsed(OFF_CPU, parse_switch, &mut faults).unwrap_or(false);
         let names = sets.iter().flatten().map(|event| event.name.as_str());
         let names: Vec<&str> = names.chain(metric::OFF_CPU.into_iter().filter(|_| off_cpu)).collect();
         let changes = Changes {
@@ -104,6 +104,14 @@ impl Settings {
     }
 }
 
+fn parse_switch(text: &str) -> Result<bool, String> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err(format!("{text:?} is neither on nor off; give 1 or 0")),
+    }
+}
+
 /// Reads how often the agent does something. Below a millisecond it would compete with the job.
 pub fn parse_interval(text: &str) -> Result<Duration, String> {
     match parse_duration(text)? {
@@ -147,5 +155,16 @@ mod tests {
         let settings = settings(&variables);
         assert_eq!(settings.poll, DEFAULT_POLL);
         assert!(settings.faults[0].starts_with("PERFTAP_POLL: \"often\""));
+    }
+
+    #[test]
+    fn a_switch_is_read_as_people_write_it() {
+        let read = |text: &str| {
+            let settings = settings(&Variables(vec![(OFF_CPU.into(), text.into())]));
+            settings.faults.is_empty().then_some(settings.defaults.off_cpu)
+        };
+        assert_eq!(["1", "true", "Yes", "ON "].map(read), [Some(true); 4]);
+        assert_eq!(["0", "False", "no", "off", ""].map(read), [Some(false); 5]);
+        assert_eq!(read("maybe"), None);
     }
 }
