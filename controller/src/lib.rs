@@ -42,6 +42,7 @@ mod merge;
 mod page;
 mod program;
 mod reading;
+mod relay;
 mod render;
 mod sessions;
 mod symbols;

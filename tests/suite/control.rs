@@ -238,6 +238,32 @@ fn record_over_a_command_gives_its_status_and_all_its_work() {
 }
 
 #[test]
+fn record_over_a_command_passes_signals_on_and_outlives_them() {
+    let real_time = 40;
+    for number in [Signal::SIGTERM as i32, Signal::SIGUSR1 as i32, Signal::SIGALRM as i32, real_time] {
+        let lab = Lab::new();
+        let mut recorder = lab.spawn("exec perftap record --json -- sh -c 'echo $$; exec cat'");
+        let command: u32 = recorder.line().parse().unwrap();
+        lab.sh(&format!("kill -{number} {}", recorder.pid));
+        wait_until(&format!("signal {number} has ended the command"), || !is_running(command));
+        let ran = recorder.finish();
+        assert_eq!(ran.status, 128 + number);
+        Window::all(&serde_json::from_str(&ran.out).unwrap())[0].assert_complete();
+    }
+}
+
+#[test]
+fn a_signal_that_the_command_sends_its_parent_does_not_come_back() {
+    let lab = Lab::new();
+    // The lower number would come back first.
+    let mut recorder = lab.spawn("exec perftap record -- sh -c 'kill -USR1 $PPID; echo $$; exec cat'");
+    let command: u32 = recorder.line().parse().unwrap();
+    signal(recorder.pid, Signal::SIGTERM);
+    wait_until("the command has ended", || !is_running(command));
+    assert_eq!(recorder.finish().status, 128 + 15);
+}
+
+#[test]
 fn a_window_goes_on_across_exec() {
     let lab = Lab::new();
     let mut job = lab.worker("");

@@ -3,10 +3,8 @@
 use std::io::{self, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
-use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
-use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
-use nix::unistd::{self, ForkResult, fork};
+use anyhow::{Context, anyhow};
+use nix::unistd::{ForkResult, fork};
 use perftap_agent::outside::Outside;
 use perftap_common::control::{Client, START, STOP, Session, Started};
 use perftap_common::name::SessionName;
@@ -18,6 +16,7 @@ use super::control::{excuse, prepare, spread, summarize, windows_after};
 use crate::cli::{Record, Start};
 use crate::failure::{self, Failure, Outcome};
 use crate::launch::{self, Plan};
+use crate::relay::Relay;
 use crate::{console, library, program, sessions};
 
 pub fn record(record: &Record) -> Outcome {
@@ -94,7 +93,7 @@ fn over_command(record: &Record) -> Outcome {
         gate.read_exact(&mut [0]).unwrap_or_else(|_| std::process::exit(1));
         return Ok(failure::report(&launch::exec(command, environment).into()));
     };
-    let signals = take_signals()?;
+    let relay = Relay::new()?;
     launch::raise_limits();
     let target = Stat::read(Pid(child.as_raw().cast_unsigned())).context("/proc is not mounted; mount it")?;
     let agent = Outside::start(plan.settings.clone(), target.id).map_err(|failure| anyhow!(failure))?;
@@ -103,46 +102,12 @@ fn over_command(record: &Record) -> Outcome {
     let started = client.start(&request)?;
     io::Write::write_all(&mut opener, &[1])?;
 
-    let status = wait_for_end(child, &signals)?;
+    let status = relay.wait_for_end(child)?;
     let stopped = if started.is_new { client.stop(started.order_id()).map(drop) } else { Ok(()) };
     drop(agent);
-    signals.thread_unblock()?;
+    relay.release()?;
     // The command's status is what a script asks about, so our own troubles are only said.
     let summary = summarize(&client, &windows_of(&client, &started), start.control.format).map(drop);
     summary.and(stopped.map_err(Into::into)).unwrap_or_else(|error| console::tell(&format!("{error:#}")));
     Ok(status)
-}
-
-/// Holds back the signals that would end us before the command.
-fn take_signals() -> Result<SigSet> {
-    // SAFETY: the default disposition installs no code. An ignored SIGCHLD would lose the status.
-    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
-    let signals = SigSet::from_iter([
-        Signal::SIGCHLD,
-        Signal::SIGINT,
-        Signal::SIGQUIT,
-        Signal::SIGTERM,
-        Signal::SIGHUP,
-    ]);
-    signals.thread_block()?;
-    Ok(signals)
-}
-
-/// Leaves the child unreaped, so that the agent can still read its last figures in `/proc`.
-fn wait_for_end(child: unistd::Pid, signals: &SigSet) -> Result<u8> {
-    loop {
-        match waitid(Id::Pid(child), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | WaitPidFlag::WNOHANG)? {
-            WaitStatus::Exited(_, code) => return Ok(code as u8),
-            WaitStatus::Signaled(_, signal, _) => return Ok(128 + signal as u8),
-            _ => {}
-        }
-        // SAFETY: `siginfo_t` is plain data, for which all zeros is a value.
-        let mut info: libc::siginfo_t = unsafe { std::mem::zeroed() };
-        // SAFETY: both pointers are to live values.
-        let number = unsafe { libc::sigwaitinfo(signals.as_ref(), &raw mut info) };
-        // What the terminal sends goes to the whole group, so the command has it already.
-        if let (Ok(signal), libc::SI_USER) = (Signal::try_from(number), info.si_code) {
-            kill(child, signal)?;
-        }
-    }
 }
