@@ -59,6 +59,8 @@ mod properties;
 #[doc(hidden)]
 pub mod fuzz;
 #[doc(hidden)]
+pub mod load;
+#[doc(hidden)]
 pub mod outside;
 #[doc(hidden)]
 pub mod probe;

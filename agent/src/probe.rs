@@ -12,7 +12,6 @@ use crate::collect::streams::{Kind, Streams};
 use crate::collect::{cpus, per_cpu};
 pub use crate::cpu_claim::sweep_cpu_claims;
 use crate::guest;
-pub use crate::kernel::page_bytes;
 use crate::kernel::{Kernel, Linux, attr, current_tid, seccomp};
 
 pub struct Abilities {

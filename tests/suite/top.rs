@@ -87,6 +87,21 @@ fn it_outlasts_any_size_and_the_job() {
 }
 
 #[test]
+fn a_sessions_load_is_that_of_its_whole_job() {
+    let lab = Lab::new();
+    // The agent is in a shell that sleeps. The work and the memory are in its child, and in an orphan.
+    let work = "dd if=/dev/zero of=/dev/null bs=100M";
+    let _job = lab.run(&format!("-- sh -c '({work} &); echo ready; {work}; :'"));
+    let Some(terminal) = Terminal::open(&lab) else { return };
+    wait_until("the session is busy, and holds 200 MiB", || {
+        let screen = terminal.shows(&["idle"]);
+        let row = screen.lines().find(|line| line.contains("idle")).unwrap_or_default();
+        let numbers: Vec<f64> = row.split_whitespace().filter_map(|cell| cell.parse().ok()).collect();
+        matches!(numbers[..], [1.0, (0.05..), 200.0..230.0]) && row.contains("MiB")
+    });
+}
+
+#[test]
 fn it_refuses_a_pipe() {
     Lab::new().fails("perftap top", 2, &["needs a terminal"]);
 }

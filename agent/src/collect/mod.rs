@@ -21,7 +21,7 @@ pub mod streams;
 mod switches;
 pub mod tree;
 pub mod unwind;
-mod usage;
+pub mod usage;
 
 #[cfg(test)]
 mod tests;

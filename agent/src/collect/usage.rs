@@ -120,10 +120,29 @@ impl Meter {
 
     /// Each process's figures, by their place in [`Meter::counters`].
     pub fn read(&mut self, own: &[Tid], is_last: bool) -> Vec<(Scope, usize, u64)> {
+        self.update(own, is_last);
+        let mut figures = Vec::new();
+        for (pid, (usage, _)) in self.ledger.rows() {
+            let values = usage.0.into_iter().chain([self.peak.get(&pid).copied().unwrap_or(0)]);
+            figures.extend(values.enumerate().map(|(index, value)| (Scope::Process(pid), index, value)));
+        }
+        figures
+    }
+
+    /// All processes' CPU time since the start, and the memory that they hold now.
+    pub fn totals(&mut self) -> (u64, u64) {
+        self.update(&[], true);
+        let add = |(cpu_ns, bytes), (usage, held): (Usage, u64)| {
+            (cpu_ns + usage.0[..FIRST_IO].iter().sum::<u64>(), bytes + held)
+        };
+        self.ledger.rows().into_values().fold((0, 0), add)
+    }
+
+    fn update(&mut self, own: &[Tid], is_thorough: bool) {
         let mut ids: Vec<ProcessId> = self.ledger.last_looks().map(|look| look.id).collect();
-        if is_last || Instant::now() >= self.next_search {
+        if is_thorough || Instant::now() >= self.next_search {
             let began = Instant::now();
-            ids.extend(if is_last { self.tree.roots(self.kernel) } else { vec![] });
+            ids.extend(if is_thorough { self.tree.roots(self.kernel) } else { vec![] });
             let listing = self.tree.list(self.kernel, &ids);
             ids.extend(listing.processes.iter().map(|process| process.stat.id));
             self.next_search = began + began.elapsed() * SEARCH_SHARE;
@@ -138,12 +157,6 @@ impl Meter {
         }
         self.ledger.update(&looks);
         self.note_peak();
-        let mut figures = Vec::new();
-        for (pid, (usage, _)) in self.ledger.rows() {
-            let values = usage.0.into_iter().chain([self.peak.get(&pid).copied().unwrap_or(0)]);
-            figures.extend(values.enumerate().map(|(index, value)| (Scope::Process(pid), index, value)));
-        }
-        figures
     }
 
     /// The time that a thread itself has used since `founder` was read.

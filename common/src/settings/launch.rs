@@ -33,6 +33,13 @@ impl Launch {
         self.pid_namespace == pid_namespace()
     }
 
+    /// The one in `environ`, as `/proc` shows it.
+    pub fn carried_by(environ: &[u8]) -> Option<Self> {
+        let mut entries = process::variables(environ);
+        let value = entries.find_map(|entry| entry.strip_prefix(LAUNCH.as_bytes())?.strip_prefix(b"="))?;
+        str::from_utf8(value).ok()?.parse().ok()
+    }
+
     /// Whether `environ`, as `/proc` shows it, carries this launch.
     pub fn marks(&self, environ: &[u8]) -> bool {
         let entry = format!("{LAUNCH}={self}");

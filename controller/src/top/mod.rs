@@ -1,5 +1,6 @@
 //! `top`: sessions, their counters and their hottest functions, as they change.
 
+mod gauge;
 mod panel;
 mod screen;
 mod worker;
@@ -39,6 +40,7 @@ pub fn top(which: &Which) -> Outcome {
         .transpose()?
         .map(|session| session.segment);
     console::hide_progress();
+    crate::launch::raise_limits();
     // Being ended must still close our windows, and give the terminal back.
     let is_ended = console::watch_for(&[libc::SIGTERM, libc::SIGHUP, libc::SIGINT])?;
     let ((commands, inbox), (outbox, scenes)) = (mpsc::channel(), mpsc::channel());

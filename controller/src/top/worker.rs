@@ -6,17 +6,15 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use perftap_common::clock;
 use perftap_common::control::{Client, DEFAULT_TIMEOUT, Request, Session, parse_label};
 use perftap_common::name::Segment;
-use perftap_common::process::{ProcessId, Stat};
 use perftap_common::recording::{WindowNumber, directory};
 
+use super::gauge::Gauge;
 use super::panel::{self, Panel};
 use crate::analysis::diff;
 use crate::reading::Choice;
 use crate::render::text::Style;
-use crate::units::bytes;
 use crate::view::View;
 use crate::{loading, render};
 
@@ -46,9 +44,7 @@ struct Seen {
     view: View,
     output: PathBuf,
     has_ended: bool,
-    /// When we last looked, and each agent's process's CPU time then.
-    ticks: (Instant, BTreeMap<ProcessId, u64>),
-    load: [String; 2],
+    gauge: Gauge,
     /// The order that we have given.
     opened: Option<u64>,
 }
@@ -80,29 +76,12 @@ pub fn serve(first: Option<Segment>, commands: &Receiver<Command>, scenes: &Send
 
 impl Seen {
     fn update(&mut self, session: &Session) {
-        let stats: Vec<Stat> =
-            session.members.iter().filter_map(|member| Stat::read(member.slot.process.pid)).collect();
-        if self.ticks.0.elapsed() >= REFRESH || self.ticks.1.is_empty() {
-            let ticks: BTreeMap<_, _> =
-                stats.iter().map(|stat| (stat.id, stat.user_ticks + stat.system_ticks)).collect();
-            let used = ticks
-                .iter()
-                .filter_map(|(id, now)| Some(now.saturating_sub(*self.ticks.1.get(id)?)))
-                .reduce(|a, b| a + b);
-            self.load[0] = used.map_or("-".into(), |used| {
-                format!("{:.2}", (used * clock::tick_ns()) as f64 / self.ticks.0.elapsed().as_nanos() as f64)
-            });
-            self.ticks = (Instant::now(), ticks);
-        }
-        self.load[1] = bytes(
-            stats.iter().map(|stat| stat.resident_pages).sum::<u64>()
-                * perftap_agent::probe::page_bytes() as u64,
-        );
+        self.gauge.update(session);
         (self.view, self.output, self.has_ended) = (View::of(session), session.output().into(), false);
     }
 
     fn row(&self) -> [String; 5] {
-        let [cpus, memory] = if self.has_ended { ["-".into(), "-".into()] } else { self.load.clone() };
+        let [cpus, memory] = self.gauge.cells.clone().unwrap_or_else(|| ["-".into(), "-".into()]);
         let (agents, doing) = if self.has_ended {
             (0, "its job has ended".into())
         } else {
@@ -125,12 +104,16 @@ impl Worker {
                 view: View::default(),
                 output: PathBuf::new(),
                 has_ended: false,
-                ticks: (Instant::now(), BTreeMap::new()),
-                load: Default::default(),
+                gauge: Gauge::default(),
                 opened: None,
             };
             self.sessions.entry(session.segment.clone()).or_insert_with(new).update(&session);
         }
+        // A gauge holds descriptors, and sessions that have ended stay on the list.
+        self.sessions
+            .values_mut()
+            .filter(|seen| seen.has_ended)
+            .for_each(|seen| seen.gauge = Gauge::default());
         self.selected = self.selected.take().or_else(|| self.sessions.keys().next().cloned());
         Scene {
             sessions: self.sessions.values().map(Seen::row).collect(),
