@@ -58,21 +58,27 @@ static void forks(void) {
     printf("%ld\n", sum);
 }
 
+/* Null before glibc 2.34. */
+__attribute__((weak)) int execveat(int, const char *, char *const[], char *const[], int);
+
 static void execs(char **arguments) {
     int left = arguments[2] ? atoi(arguments[2]) : 24;
     char next[16], *self = arguments[0], *list[] = {self, "execs", next, "a", "b", "c", "d", NULL};
     snprintf(next, sizeof next, "%d", left - 1);
     for (char **argument = arguments + 2; *argument; argument++) printf("%s ", *argument);
-    execl("/no/such/program", "x", NULL);
-    printf("%s\n", strerror(errno));
+    /* Not every time, since it prepares the agent for the next call too. */
+    if (left % 2 == 0 && execl("/no/such/program", "x", NULL)) printf("%s\n", strerror(errno));
     fflush(stdout);
     linger(10);
-    if (left) switch (left % 6) {
+    if (left) switch (left % 9) {
         case 0: execl(self, self, "execs", next, "a", "b", "c", "d", NULL); break;
         case 1: execle(self, self, "execs", next, "a", "b", "c", "d", NULL, environ); break;
         case 2: execlp(self, self, "execs", next, NULL); break;
         case 3: execv(self, list); break;
         case 4: execvp(self, list); break;
+        case 5: execve(self, list, environ); break;
+        case 6: execvpe(self, list, environ); break;
+        case 7: if (execveat) execveat(AT_FDCWD, self, list, environ, 0); /* fall through */
         default: fexecve(open(self, O_RDONLY | O_CLOEXEC), list, environ);
     }
 }

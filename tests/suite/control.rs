@@ -264,6 +264,16 @@ fn a_signal_that_the_command_sends_its_parent_does_not_come_back() {
 }
 
 #[test]
+fn a_window_goes_on_across_every_kind_of_exec() {
+    let lab = Lab::new();
+    let _job = lab.spawn(&format!("exec perftap run --start -- {} execs 18", host("hazards")));
+    wait_until("the last program is waiting", || lab.path("waiting").exists());
+    let window = lab.stop();
+    window.assert_complete();
+    assert_says(&window.warnings(), &["(18×)"]);
+}
+
+#[test]
 fn a_window_goes_on_across_exec() {
     let lab = Lab::new();
     let mut job = lab.worker("");

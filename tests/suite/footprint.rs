@@ -8,8 +8,9 @@ use perftap_tests::*;
 fn the_library_exports_only_its_hooks_and_its_header_and_needs_only_libc() {
     let lab = Lab::new();
     let exports = lab.sh("nm -D --defined-only -j $(perftap lib-path)").out;
-    let hooks = "_Exit _exit capset daemon execl execle execlp execv execve execvp execvpe fexecve fork quick_exit setns \
-                 setsid unshare InitializeInjectionNvtx2 roctxMarkA roctxRangePop roctxRangePushA roctxRangeStartA roctxRangeStop";
+    let hooks = "_Exit _exit capset daemon execl execle execlp execv execve execveat execvp execvpe fexecve fork \
+                 quick_exit setns setsid unshare InitializeInjectionNvtx2 \
+                 roctxMarkA roctxRangePop roctxRangePushA roctxRangeStartA roctxRangeStop";
     let declared =
         lab.sh("grep -o 'perftap_[a-z_]*(' $(perftap lib-path --include-dir)/perftap.h | tr -d '('").out;
     let expected: BTreeSet<&str> = hooks.split(' ').chain(declared.lines()).collect();

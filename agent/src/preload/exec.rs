@@ -26,6 +26,23 @@ hook!(execvp => EXECVP(file: Text, arguments: List));
 hook!(execvpe => EXECVPE(file: Text, arguments: List, environment: List));
 hook!(fexecve => FEXECVE(program: c_int, arguments: List, environment: List));
 
+/// Only newer versions of libc have one to call, and theirs is no more than the system call.
+#[unsafe(no_mangle)]
+extern "C" fn execveat(
+    directory: c_int,
+    path: Text,
+    arguments: List,
+    environment: List,
+    flags: c_int,
+) -> c_int {
+    before_exec();
+    // SAFETY: the arguments are the caller's own, for the call that it has asked for.
+    let outcome =
+        unsafe { libc::syscall(libc::SYS_execveat, directory, path, arguments, environment, flags) };
+    after_failed_exec();
+    outcome as c_int
+}
+
 /// Rust cannot define a variadic function, so these save the argument registers, call out, and
 /// jump on with the stack as they found it.
 #[cfg(target_arch = "x86_64")]
