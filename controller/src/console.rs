@@ -67,7 +67,10 @@ pub fn watch_for_interrupt() -> io::Result<impl Fn() -> bool> {
 pub fn watch_for(signals: &[libc::c_int]) -> io::Result<impl Fn() -> bool + use<>> {
     let has_come = Arc::new(AtomicBool::new(false));
     for signal in signals {
-        signal_hook::flag::register_conditional_default(*signal, Arc::clone(&has_come))?;
+        // One hang-up can bring two of these, the shell's and the kernel's.
+        if *signal != libc::SIGHUP {
+            signal_hook::flag::register_conditional_default(*signal, Arc::clone(&has_come))?;
+        }
         signal_hook::flag::register(*signal, Arc::clone(&has_come))?;
     }
     Ok(move || has_come.load(Ordering::Relaxed))

@@ -102,6 +102,22 @@ fn a_sessions_load_is_that_of_its_whole_job() {
 }
 
 #[test]
+fn it_closes_its_window_and_ends_when_the_terminal_goes() {
+    let lab = Lab::new();
+    let _job = lab.worker("");
+    let Some(terminal) = Terminal::open(&lab) else { return };
+    terminal.shows(&["Space opens a window"]);
+    terminal.press("Space");
+    terminal.shows(&["Window 1: open"]);
+    let shell = terminal.tmux("display-message -p '#{pane_pid}'");
+    let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", shell.trim())).unwrap();
+    drop(terminal);
+    wait_until("top has ended", || !is_running(children.trim().parse().unwrap()));
+    lab.wait_for_state("idle");
+    lab.report()[0].assert_complete();
+}
+
+#[test]
 fn it_refuses_a_pipe() {
     Lab::new().fails("perftap top", 2, &["needs a terminal"]);
 }

@@ -6,6 +6,7 @@ mod screen;
 mod worker;
 
 use std::io::IsTerminal;
+use std::mem::ManuallyDrop;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -45,9 +46,12 @@ pub fn top(which: &Which) -> Outcome {
     let is_ended = console::watch_for(&[libc::SIGTERM, libc::SIGHUP, libc::SIGINT])?;
     let ((commands, inbox), (outbox, scenes)) = (mpsc::channel(), mpsc::channel());
     let worker = std::thread::spawn(move || worker::serve(first, &inbox, &outbox));
-    let outcome = ratatui::try_init()
-        .map_err(Into::into)
-        .and_then(|mut terminal| show(&mut terminal, &commands, &scenes, is_ended));
+    // Dropping a terminal that has hung up would panic, and leave our windows open.
+    let outcome = ratatui::try_init().map(ManuallyDrop::new).map_err(Into::into).and_then(|mut terminal| {
+        let outcome = show(&mut terminal, &commands, &scenes, is_ended);
+        let _ = terminal.show_cursor();
+        outcome
+    });
     let _ = ratatui::try_restore();
     drop(commands);
     worker.join().unwrap_or_default().iter().for_each(|farewell| console::tell(farewell));
