@@ -94,8 +94,9 @@ fn a_sessions_load_is_that_of_its_whole_job() {
     let _job = lab.run(&format!("-- sh -c '({work} &); echo ready; {work}; :'"));
     let Some(terminal) = Terminal::open(&lab) else { return };
     wait_until("the session is busy, and holds 200 MiB", || {
-        let screen = terminal.shows(&["idle"]);
-        let row = screen.lines().find(|line| line.contains("idle")).unwrap_or_default();
+        let screen = terminal.shows(&[&lab.session]);
+        // Other tests' sessions are listed too.
+        let row = screen.lines().find(|line| line.starts_with("> ")).unwrap_or_default();
         let numbers: Vec<f64> = row.split_whitespace().filter_map(|cell| cell.parse().ok()).collect();
         matches!(numbers[..], [1.0, (0.05..), 200.0..230.0]) && row.contains("MiB")
     });
