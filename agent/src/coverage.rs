@@ -1,8 +1,9 @@
 //! Decides whether some other agent of the session measures a process already.
 
+use std::os::unix::process::parent_id;
 use std::time::{Duration, Instant};
 
-use perftap_common::control::{Board, Error, Member, Session, Shm, Slot, exited};
+use perftap_common::control::{Activity, Board, Error, Member, Session, Shm, Slot, exited};
 use perftap_common::name::Segment;
 use perftap_common::process::{self, Pid, ProcessId};
 use perftap_common::rank::Rank;
@@ -36,7 +37,7 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
     let members = |filter: &dyn Fn(&Slot) -> bool| {
         board.as_ref().and_then(|board| board.members_where(filter).ok()).unwrap_or_default()
     };
-    let parent = Pid(std::os::unix::process::parent_id());
+    let parent = Pid(parent_id());
     let near = members(&|slot| slot.process.pid == me || slot.process.pid == parent);
     // A slot that waits for this very process, as after `exec`.
     if near.iter().any(|member| member.slot.process.pid == me && member.slot.process.is_running()) {
@@ -60,6 +61,20 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
         Coverage::Barred
     } else {
         Coverage::Uncovered
+    }
+}
+
+/// The same for a process that `elder` has forked just after detaching. While that stays, the session is
+/// left to it even if it has yet to join: a server's worker may be about to drop its privileges.
+pub fn below(elder: Option<Pid>, segment: &Segment, launch: Option<Launch>) -> Coverage {
+    let stays = |elder: Pid| {
+        let is_leaving = |slot: &Slot| slot.process.pid == elder && slot.activity == Activity::Leaving;
+        let leaving = Shm::open(segment).and_then(|medium| Board::new(medium).members_where(is_leaving));
+        Pid(parent_id()) == elder && leaving.unwrap_or_default().is_empty()
+    };
+    match of_this_process(segment, launch) {
+        Coverage::Uncovered if elder.is_some_and(stays) => Coverage::Covered,
+        coverage => coverage,
     }
 }
 
@@ -97,7 +112,7 @@ pub fn nearest_agents() -> Vec<(Session, Member)> {
 }
 
 /// Sleeps for as long as this process is covered. Returns whether it is then to have an agent.
-pub fn wait_to_inherit(settings: &Settings, process: ProcessId) -> bool {
+pub fn wait_to_inherit(settings: &Settings, process: ProcessId, elder: Option<Pid>) -> bool {
     let began = Instant::now();
     loop {
         match MAILBOX.next() {
@@ -109,7 +124,7 @@ pub fn wait_to_inherit(settings: &Settings, process: ProcessId) -> bool {
             Some(_) => return false,
             None => {}
         }
-        match of_this_process(&settings.segment, settings.launch) {
+        match below(elder, &settings.segment, settings.launch) {
             Coverage::Covered => {}
             Coverage::Uncovered => return true,
             Coverage::Barred => {

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 
 use perftap_common::control;
-use perftap_common::process::ProcessId;
+use perftap_common::process::{Pid, ProcessId};
 use perftap_common::settings::Settings;
 
 use crate::diagnostics::{self, note};
@@ -23,8 +23,11 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub enum Role {
     Inside,
     /// Inside a process that another agent covers but that may outlive it, as a daemon does. It
-    /// joins the session once it is no longer covered.
-    Heir,
+    /// joins the session once it is no longer covered; see [`coverage::below`] for the elder.
+    #[cfg_attr(not(feature = "preload"), expect(dead_code, reason = "only the hooks see a process detach"))]
+    Heir {
+        elder: Option<Pid>,
+    },
     Outside,
 }
 
@@ -92,9 +95,9 @@ fn serve(settings: &Settings, target: ProcessId, role: Role, report: &Report) {
         return tell(Err(Failure::NoPrivateTable(error)));
     }
     diagnostics::open(settings.log.as_deref());
-    if role == Role::Heir {
+    if let Role::Heir { elder } = role {
         tell(Ok(Started::Serving));
-        if !coverage::wait_to_inherit(settings, target) {
+        if !coverage::wait_to_inherit(settings, target, elder) {
             return;
         }
     }

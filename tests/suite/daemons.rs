@@ -8,6 +8,8 @@ const SLOW_TO_JOIN: &str =
 
 const SLOW_TO_EXEC: &str = "strace -f -o /dev/null -e trace=execve -e inject=execve:delay_enter=400ms";
 
+const SLOW_TO_BEGIN: &str = "strace -f -o /dev/null -e trace=fallocate -e inject=fallocate:delay_enter=400ms";
+
 /// `{}` stands for the host.
 const DAEMONS: [&str; 4] =
     ["{} daemon", "{} double-fork", "setsid -f {} double-fork", "sh -c \"{} double-fork; true\""];
@@ -107,4 +109,21 @@ fn a_window_that_is_ordered_during_exec_reaches_the_next_program() {
     let window = lab.stop();
     assert_eq!(window["label"], "boot");
     window.assert_complete();
+}
+
+/// A worker may drop its privileges, and a session that it had begun would then be closed to its master.
+#[test]
+fn a_daemons_worker_leaves_the_session_to_its_master() {
+    if !have_program("strace") {
+        return;
+    }
+    for launcher in [RUN, BARE_PRELOAD] {
+        let lab = Lab::new();
+        let mut job =
+            lab.spawn(&format!("exec {SLOW_TO_BEGIN} sh -c '{launcher} python3 {}'", staged("master.py")));
+        let master = (job.line().parse().unwrap(), "idle".into());
+        wait_until("the master has its agent", || lab.agents().contains(&master));
+        assert_eq!(lab.agents(), [master]);
+        job.finish();
+    }
 }

@@ -68,7 +68,7 @@ extern "C" fn on_load() {
         let Some((variables, segment)) = session() else { return };
         match coverage::of_this_process(segment, variables.launch()) {
             Coverage::Uncovered => start(Role::Inside),
-            Coverage::Covered if has_just_detached() => start(Role::Heir),
+            Coverage::Covered if has_just_detached() => start(Role::Heir { elder: None }),
             Coverage::Covered | Coverage::Barred => {}
         }
     });
@@ -188,11 +188,11 @@ pub fn silence_panics() {
 }
 
 /// Starts an agent unless the session has exited; it waits if the process is still covered.
-fn start_if_allowed() {
+fn start_if_allowed(elder: Option<Pid>) {
     let Some((variables, segment)) = session() else { return };
-    match coverage::of_this_process(segment, variables.launch()) {
+    match coverage::below(elder, segment, variables.launch()) {
         Coverage::Uncovered => start(Role::Inside),
-        Coverage::Covered => start(Role::Heir),
+        Coverage::Covered => start(Role::Heir { elder }),
         Coverage::Barred => {}
     }
 }
@@ -247,10 +247,10 @@ fn after_failed_exec() {
 }
 
 fn after_fork_in_child() {
-    OWNER.store(Pid::current().0, SeqCst);
+    let parent = Pid(OWNER.swap(Pid::current().0, SeqCst));
     let detached_ns = DETACHED_NS.swap(0, SeqCst);
     if detached_ns != 0 && clock::monotonic_ns() - detached_ns < DAEMONIZING_NS {
-        quietly(start_if_allowed);
+        quietly(|| start_if_allowed(Some(parent)));
     }
 }
 
@@ -258,7 +258,7 @@ fn after_setsid() {
     if owns_its_memory() {
         DETACHED_NS.store(clock::monotonic_ns(), SeqCst);
         if !MAILBOX.has_agent() {
-            quietly(start_if_allowed);
+            quietly(|| start_if_allowed(None));
         }
     }
 }
@@ -280,6 +280,6 @@ fn without_agent(mut call: impl FnMut() -> libc::c_int) -> libc::c_int {
         outcome = call();
     }
     quietly(crate::ffi::resume_agent);
-    quietly(start_if_allowed);
+    quietly(|| start_if_allowed(None));
     outcome
 }
