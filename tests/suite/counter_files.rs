@@ -1,0 +1,1 @@
+//! Counter files and options are read as people write them.

@@ -1,0 +1,1 @@
+//! Names outlive the files that they come from.

@@ -1,0 +1,1 @@
+//! No window is lost, whatever fails around it.

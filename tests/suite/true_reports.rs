@@ -1,0 +1,1 @@
+//! Every view of a window gives the right figure, or none.
