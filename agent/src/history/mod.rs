@@ -11,7 +11,8 @@ use perftap_common::metric::SECONDS;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::rank::Rank;
 use perftap_common::recording::frame::{
-    Begin, Counter, Counts, Frame, Profile, Reading, RegionName, RegionTotal, Sample, Scope, Span, Unit, Wait,
+    Begin, Births, Counter, Counts, Frame, Profile, Reading, RegionName, RegionTotal, Sample, Scope, Span,
+    Unit, Wait,
 };
 
 /// Samples, rows and table entries, of about 32 bytes each. Past this the stretch gets shorter.
@@ -28,6 +29,7 @@ struct Tick {
     samples: Vec<Sample>,
     waits: Vec<Wait>,
     counts: Counts,
+    births: Option<Births>,
     regions: Vec<RegionTotal>,
     /// Samples, by their number since the start, with their regions.
     placed: Vec<(u64, u32)>,
@@ -55,6 +57,7 @@ struct State {
     agent_cpu_ns: u64,
     samples: u64,
     last_sample_us: u64,
+    births: Option<Births>,
     readings: BTreeMap<(Scope, u32), Reading>,
     regions: BTreeMap<u32, RegionTotal>,
 }
@@ -63,6 +66,7 @@ impl State {
     fn add(&mut self, tick: &Tick) {
         let Counts { elapsed_ns, lost_samples, agent_cpu_ns, .. } = tick.counts;
         (self.elapsed_ns, self.lost_samples, self.agent_cpu_ns) = (elapsed_ns, lost_samples, agent_cpu_ns);
+        self.births = tick.births.or(self.births);
         self.samples += tick.samples.len() as u64;
         self.last_sample_us += tick.samples.iter().map(|sample| sample.after_us).sum::<u64>();
         self.readings.extend(tick.counts.rows.iter().map(|row| ((row.scope, row.counter), row.reading)));
@@ -181,6 +185,7 @@ impl History {
                 (tick.spans, self.open_spans, tick.spans_left_out) = (spans.ended, spans.open, spans.left_out)
             }
             Frame::Waits(waits) => tick.waits = waits,
+            Frame::Births(births) => tick.births = Some(births),
             Frame::Ranks(ranks) => {
                 self.ranks.extend(ranks);
                 while self.ranks.len() > perftap_common::control::MAX_AGENTS {
@@ -188,7 +193,7 @@ impl History {
                 }
             }
             Frame::Caveat(text) => self.caveats.push(text),
-            Frame::Begin(_) | Frame::End(_) | Frame::Clock(_) | Frame::Cause(_) => {}
+            Frame::Begin(_) | Frame::End(_) | Frame::Clock(_) | Frame::Cause(_) | Frame::MachineTime(_) => {}
         }
     }
 

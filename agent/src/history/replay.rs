@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use perftap_common::recording::frame::{
-    Counts, Frame, Location, Profile, Reading, RegionTotal, Regions, Row, Sample, Scope, Span, Spans, Thread,
-    Unit, Wait,
+    Births, Counts, Frame, Location, Profile, Reading, RegionTotal, Regions, Row, Sample, Scope, Span, Spans,
+    Thread, Unit, Wait,
 };
 
 use super::{History, State, Tick, held};
@@ -93,6 +93,16 @@ impl History {
             frames.push(Frame::Profile(interner.take()));
             frames.extend((!waits.is_empty()).then_some(Frame::Waits(waits)));
             frames.push(Frame::Counts(self.counts(tick, &state, index == 0, &mut peak)));
+        }
+        if let Some(now) = state.births {
+            let then = self.base.births.unwrap_or_default();
+            frames.push(Frame::Births(Births {
+                threads: now.threads - then.threads,
+                processes: now.processes - then.processes,
+                // One that was born before the stretch may have been sampled for the first time in it.
+                unlisted_threads: now.unlisted_threads.saturating_sub(then.unlisted_threads),
+                unlisted_processes: now.unlisted_processes.saturating_sub(then.unlisted_processes),
+            }));
         }
         if !self.region_names.is_empty() {
             frames.extend([Frame::Regions(self.regions(&state)), Frame::Spans(self.spans())]);

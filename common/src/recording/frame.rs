@@ -52,6 +52,8 @@ frames! {
     9 => Waits(Vec<Wait>),
     10 => Cause(String),
     11 => Spans(Spans),
+    12 => Births(Births),
+    13 => MachineTime(MachineTime),
 }
 
 /// The first frame: who measured what, from when.
@@ -297,6 +299,27 @@ impl Reading {
             _ => self.value,
         }
     }
+}
+
+/// How many threads and processes the job has started since the window began. A process's first
+/// thread counts as both. A file has no such frame if its agent could not follow births.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Births {
+    pub threads: u64,
+    pub processes: u64,
+    /// Those of them that are not in [`Profile::threads`], because they were never sampled.
+    pub unlisted_threads: u64,
+    pub unlisted_processes: u64,
+}
+
+/// Time during the window, on all of the machine's CPUs, that perf's clocks can count for a thread
+/// although the scheduler does not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MachineTime {
+    /// The time that a virtual machine's host took for itself.
+    pub steal_ns: u64,
+    /// The time in hard and soft interrupts.
+    pub irq_ns: u64,
 }
 
 /// How far this host's clock was ahead of the controller's, which is the same for all hosts of a window.

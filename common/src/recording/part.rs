@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::codec::{Flaw, Frames, HeaderError};
 use super::frame::{
-    Begin, ClockOffset, Counter, Counts, Ending, Frame, Location, Profile, Reading, RegionName, RegionTotal,
-    Regions, Scope, Source, Spans, Wait,
+    Begin, Births, ClockOffset, Counter, Counts, Ending, Frame, Location, MachineTime, Profile, Reading,
+    RegionName, RegionTotal, Regions, Scope, Source, Spans, Wait,
 };
 
 use crate::process::Pid;
@@ -36,6 +36,8 @@ pub struct Part {
     pub series: Vec<(u64, Vec<u64>)>,
     pub lost_samples: u64,
     pub agent_cpu_ns: u64,
+    pub births: Option<Births>,
+    pub machine_time: Option<MachineTime>,
     pub regions: RegionTree,
     pub waits: Vec<Wait>,
     pub ranks: BTreeMap<Pid, Rank>,
@@ -84,6 +86,8 @@ impl Part {
             series: Vec::new(),
             lost_samples: 0,
             agent_cpu_ns: 0,
+            births: None,
+            machine_time: None,
             regions: RegionTree::default(),
             waits: Vec::new(),
             ranks: BTreeMap::new(),
@@ -124,6 +128,8 @@ impl Part {
                 (spans.open, spans.left_out) = (new.open, spans.left_out.saturating_add(new.left_out));
             }
             Frame::Ranks(ranks) => self.ranks.extend(ranks),
+            Frame::Births(births) => self.births = Some(births),
+            Frame::MachineTime(time) => self.machine_time = Some(time),
             Frame::Clock(clock) => self.clock = Some(clock),
             Frame::Cause(cause) => self.cause = Some(cause),
             Frame::Waits(waits) => {
