@@ -13,7 +13,7 @@ use crate::output::Output;
 pub struct Window {
     pub order: Order,
     pub measurement: Measurement,
-    output: Output,
+    pub output: Output,
 }
 
 impl Window {

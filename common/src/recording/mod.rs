@@ -2,6 +2,7 @@
 //! `docs/recording.md` describes it.
 
 pub mod codec;
+pub mod copies;
 pub mod directory;
 pub mod frame;
 pub mod part;

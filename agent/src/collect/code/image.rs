@@ -5,9 +5,10 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
-use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
-use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
+use object::elf::{self, Dyn64, FileHeader64, ProgramHeader64, SectionHeader64};
+use object::read::elf::{Dyn, FileHeader, NoteIterator, ProgramHeader, SectionHeader};
 use object::{NativeEndian as Native, Pod};
 use perftap_common::recording::frame::FileOffset;
 
@@ -16,13 +17,14 @@ use crate::collect::unwind::Index;
 
 /// No header table, note or unwind entry of a sound file is longer.
 const LONGEST_PIECE: u64 = 1 << 20;
+const LONGEST_LIBRARY_NAME: u64 = 1024;
 
 /// An address as the file itself gives it, before the loader moves it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LinkAddress(pub u64);
 
 pub enum Source {
-    File(File),
+    File(Arc<File>),
     /// A process's memory, for a file that is no longer on disk.
     Memory {
         memory: File,
@@ -34,22 +36,49 @@ pub enum Source {
 
 pub struct Image {
     source: Source,
-    header: FileHeader64<Native>,
-    segments: Vec<ProgramHeader64<Native>>,
+    pub header: FileHeader64<Native>,
+    pub segments: Vec<ProgramHeader64<Native>>,
     pub index: Option<Index>,
+}
+
+pub struct Sections {
+    pub headers: Vec<SectionHeader64<Native>>,
+    names: Vec<u8>,
+}
+
+impl Sections {
+    pub fn name(&self, section: &SectionHeader64<Native>) -> &[u8] {
+        until_nul(self.names.get(section.sh_name(Native) as usize..).unwrap_or_default())
+    }
+}
+
+/// What the dynamic section says of libraries.
+#[derive(Default)]
+pub struct Linkage {
+    pub soname: Option<Vec<u8>>,
+    pub needed: Vec<Vec<u8>>,
 }
 
 impl Image {
     /// `None` unless it is a 64-bit ELF file of this machine's byte order.
     pub fn new(source: Source) -> Option<Self> {
+        let mut image = Self::without_index(source)?;
+        image.index = Index::of(&image);
+        Some(image)
+    }
+
+    /// Reads the headers alone, since indexing a static program takes a read for each function.
+    pub fn without_index(source: Source) -> Option<Self> {
         let header = *read_table::<FileHeader64<Native>>(&source, 0, 1)?.first()?;
         if !header.is_supported() || header.endian().is_err() {
             return None;
         }
         let segments = read_table(&source, header.e_phoff(Native), header.e_phnum(Native).into())?;
-        let mut image = Self { source, header, segments, index: None };
-        image.index = Index::of(&image);
-        Some(image)
+        Some(Self { source, header, segments, index: None })
+    }
+
+    pub fn file(&self) -> Option<&Arc<File>> {
+        if let Source::File(file) = &self.source { Some(file) } else { None }
     }
 
     pub fn entry(&self) -> LinkAddress {
@@ -100,19 +129,45 @@ impl Image {
         Some(LinkAddress(segment.p_vaddr(Native)))
     }
 
-    /// Where `.eh_frame` is, and its length. Only a file has section headers.
+    /// Where `.eh_frame` is, and its length.
     pub fn eh_frame(&self) -> Option<(LinkAddress, u64)> {
+        let sections = self.sections()?;
+        let section = sections.headers.iter().find(|section| sections.name(section) == b".eh_frame")?;
+        Some((LinkAddress(section.sh_addr(Native)), section.sh_size(Native)))
+    }
+
+    /// Only a file has section headers.
+    pub fn sections(&self) -> Option<Sections> {
         if matches!(self.source, Source::Memory { .. }) {
             return None;
         }
-        let sections: Vec<SectionHeader64<Native>> =
+        let headers: Vec<SectionHeader64<Native>> =
             read_table(&self.source, self.header.e_shoff(Native), self.header.e_shnum(Native).into())?;
-        let names = sections.get(usize::from(self.header.e_shstrndx(Native).0))?;
+        let names = headers.get(usize::from(self.header.e_shstrndx(Native).0))?;
         let names = self.source.read(names.sh_offset(Native), names.sh_size(Native))?;
-        let is_it = |at: u32| names.get(at as usize..).is_some_and(|name| name.starts_with(b".eh_frame\0"));
-        let section = sections.iter().find(|section| is_it(section.sh_name(Native)))?;
-        Some((LinkAddress(section.sh_addr(Native)), section.sh_size(Native)))
+        Some(Sections { headers, names })
     }
+
+    /// `None` for a static program.
+    pub fn linkage(&self) -> Option<Linkage> {
+        let segment = self.segments.iter().find(|segment| segment.p_type(Native) == elf::PT_DYNAMIC)?;
+        let bytes = self.read(LinkAddress(segment.p_vaddr(Native)), segment.p_filesz(Native))?;
+        let entries: &[Dyn64<Native>] = object::slice_from_all_bytes(&bytes).ok()?;
+        let values = |tag| entries.iter().filter(move |e| e.tag(Native) == tag).map(|e| e.val(Native));
+        let strings = values(elf::DT_STRTAB).next()?;
+        let string = |offset| {
+            let bytes = self.read(LinkAddress(strings.checked_add(offset)?), LONGEST_LIBRARY_NAME)?;
+            Some(until_nul(&bytes).to_vec())
+        };
+        Some(Linkage {
+            soname: values(elf::DT_SONAME).find_map(string),
+            needed: values(elf::DT_NEEDED).filter_map(string).collect(),
+        })
+    }
+}
+
+fn until_nul(bytes: &[u8]) -> &[u8] {
+    bytes.split(|byte| *byte == 0).next().unwrap_or_default()
 }
 
 impl Source {

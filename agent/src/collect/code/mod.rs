@@ -2,8 +2,11 @@
 
 pub mod image;
 pub mod jit;
-mod modules;
+pub mod modules;
 pub mod space;
+
+use std::fs::File;
+use std::sync::Arc;
 
 use perftap_common::clock;
 use perftap_common::process::Pid;
@@ -94,7 +97,20 @@ impl Atlas {
 
     /// One that has given no numbers yet.
     pub fn anew(&self) -> Self {
-        Self { has_forgotten: self.has_forgotten, ..Self::new(self.kernel, self.spaces.keys().copied()) }
+        let mut atlas = Self::new(self.kernel, self.spaces.keys().copied());
+        atlas.has_forgotten = self.has_forgotten;
+        atlas.perf_maps.left_out = self.perf_maps.left_out;
+        atlas
+    }
+
+    /// Says which limits have left code without names.
+    pub fn caveats(&self) -> Vec<String> {
+        self.perf_maps.left_out.caveats()
+    }
+
+    /// The file of a sampled module, if it is still open. Its path may have another by now.
+    pub fn file(&self, module: &Module) -> Option<Arc<File>> {
+        self.modules.file(module)
     }
 
     pub fn end_pass(&mut self) {

@@ -5,6 +5,7 @@ use std::fs::{File, Metadata};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use perftap_common::clock;
 use perftap_common::process::Pid;
@@ -107,6 +108,12 @@ impl Modules {
         Some(module)
     }
 
+    /// The file of a sampled module, if it is still open.
+    pub fn file(&self, module: &Module) -> Option<Arc<File>> {
+        let number = self.numbers.get(&(module.path.clone(), module.identity.clone()))?;
+        self.images.get(number)?.as_ref()?.file().cloned()
+    }
+
     /// Each image holds a descriptor.
     fn keep(&mut self, module: u32, image: Option<Image>) {
         if self.images.len() >= self.most_images {
@@ -124,10 +131,7 @@ fn find(kernel: &dyn Kernel, pid: Pid, mapping: &Mapping, file: &MappedFile) -> 
         return in_memory(kernel, "/proc/thread-self/mem", header);
     }
     let seen_unix_ns = clock::unix_ns().saturating_sub(clock::monotonic_ns().saturating_sub(file.seen_ns));
-    let path = OsStr::from_bytes(&file.path);
-    let mut in_its_root = std::ffi::OsString::from(format!("/proc/{pid}/root"));
-    in_its_root.push(path);
-    for path in [PathBuf::from(path), in_its_root.into()] {
+    for path in paths_to(pid, &file.path) {
         if let Some((opened, metadata)) = open_inode(path, file.inode) {
             // Rewritten in place, or a new file with the old one's number: the old bytes are gone.
             return if changed_unix_ns(&metadata) > seen_unix_ns {
@@ -154,8 +158,21 @@ fn find(kernel: &dyn Kernel, pid: Pid, mapping: &Mapping, file: &MappedFile) -> 
     }
 }
 
-fn open_inode(path: PathBuf, inode: u64) -> Option<(File, Metadata)> {
-    let is_it = |metadata: &Metadata| metadata.is_file() && metadata.ino() == inode;
+/// A path that a process has mapped, below our root and below the process's.
+pub fn paths_to(pid: Pid, path: &[u8]) -> [PathBuf; 2] {
+    let path = OsStr::from_bytes(path);
+    let mut in_its_root = std::ffi::OsString::from(format!("/proc/{pid}/root"));
+    in_its_root.push(path);
+    [path.into(), in_its_root.into()]
+}
+
+pub fn open_inode(path: PathBuf, inode: u64) -> Option<(File, Metadata)> {
+    open_if(path, |metadata| metadata.ino() == inode)
+}
+
+/// Opens a regular file that `is_wanted`.
+pub fn open_if(path: PathBuf, is_wanted: impl Fn(&Metadata) -> bool) -> Option<(File, Metadata)> {
+    let is_it = |metadata: &Metadata| metadata.is_file() && is_wanted(metadata);
     // Looked at before it is opened, since opening a device or a FIFO can have effects.
     path.metadata().ok().filter(is_it)?;
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
@@ -164,7 +181,7 @@ fn open_inode(path: PathBuf, inode: u64) -> Option<(File, Metadata)> {
 }
 
 fn on_disk(file: File, metadata: &Metadata) -> Found {
-    identified(Source::File(file), Identity::of_file(metadata))
+    identified(Source::File(Arc::new(file)), Identity::of_file(metadata))
 }
 
 fn in_memory(kernel: &dyn Kernel, memory: &str, header: Address) -> Found {

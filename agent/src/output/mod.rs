@@ -1,4 +1,11 @@
-//! An agent's file of one window, kept as whole as the disk allows.
+//! An agent's file of one window, kept as whole as the disk allows, and the copies of the modules
+//! that it refers to.
+
+mod copier;
+mod extract;
+mod libraries;
+mod lists;
+mod writing;
 
 use std::fs::{self, File};
 use std::io::{self, Seek};
@@ -6,11 +13,15 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use perftap_common::process::Pid;
-use perftap_common::recording::frame::Frame;
-use perftap_common::recording::{WindowNumber, codec, directory};
+use perftap_common::recording::frame::{Frame, Module};
+use perftap_common::recording::{WindowNumber, codec, copies, directory};
+
+pub use self::copier::Copier;
 
 /// How much waits in memory for a full disk to get room: some twenty minutes of one busy thread.
 const MOST_UNWRITTEN_BYTES: usize = 8 << 20;
+/// Later modules of a file get no copy.
+const MOST_MODULES: usize = 4096;
 
 pub struct Output {
     directory: PathBuf,
@@ -23,6 +34,9 @@ pub struct Output {
     unwritten: Vec<u8>,
     /// Set once frames have been dropped. Later ones would refer to them, so they are dropped too.
     overflow: Option<io::Error>,
+    /// The modules that the file names, and how many of them the [`Copier`] has been told of.
+    modules: Vec<Module>,
+    modules_told: usize,
 }
 
 impl Output {
@@ -39,13 +53,21 @@ impl Output {
             written: 0,
             unwritten: codec::header(),
             overflow: None,
+            modules: Vec::new(),
+            modules_told: 0,
         })
     }
 
     /// After an error, what was not written is tried again with the next frames.
     pub fn append(&mut self, frames: &[Frame]) -> io::Result<()> {
         if self.overflow.is_none() {
-            frames.iter().for_each(|frame| frame.append_to(&mut self.unwritten));
+            for frame in frames {
+                frame.append_to(&mut self.unwritten);
+                if let Frame::Profile(profile) = frame {
+                    let room = MOST_MODULES - self.modules.len();
+                    self.modules.extend(profile.modules.iter().take(room).cloned());
+                }
+            }
         }
         if let Err(error) = self.file.write_all_at(&self.unwritten, self.written) {
             if self.unwritten.len() > MOST_UNWRITTEN_BYTES {
@@ -66,6 +88,8 @@ impl Output {
             self.file.rewind()?;
             io::copy(&mut self.file, &mut file)?;
             (self.path, self.file) = (path, file);
+            // The list and the copies may have gone with it.
+            self.modules_told = 0;
         }
         Ok(())
     }
@@ -73,7 +97,12 @@ impl Output {
     /// Removes the file, and the window's directory if no other agent's file is in it.
     pub fn discard(&self) {
         let _ = fs::remove_file(&self.path);
+        let _ = fs::remove_file(self.list_path());
         directory::release(&self.directory, self.window);
+    }
+
+    fn list_path(&self) -> PathBuf {
+        copies::list_path(&directory::window_path(&self.directory, self.window), &self.host)
     }
 }
 

@@ -1,0 +1,134 @@
+//! Writes the copy of one module, a chunk at a time.
+//!
+//! The copy gets its name by a rename once it is whole, so no reader sees a torn one. A lock file
+//! keeps the other agents that share the directory from doing the same work. It only saves work:
+//! each agent has a temporary file of its own, so two that both believe they hold it do no harm.
+
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use perftap_common::private;
+use perftap_common::process::{self, Pid};
+use perftap_common::recording::directory::host_prefix;
+use perftap_common::recording::frame::changed_unix_ns;
+
+use super::extract::{Extract, Piece};
+
+pub const LOCK_EXTENSION: &str = "lock";
+pub const TEMPORARY_EXTENSION: &str = "tmp";
+
+const CHUNK_BYTES: u64 = 64 << 10;
+/// A lock or temporary file that has not been written for this long belongs to an agent that has gone.
+const ABANDONED_AFTER: Duration = Duration::from_secs(10);
+/// A copy is made only if it leaves this much free, and as much again as it takes. Windows come first.
+const RESERVED_BYTES: u64 = 16 << 20;
+
+/// A file that is removed when this is dropped.
+struct Scratch {
+    path: PathBuf,
+    file: File,
+}
+
+impl Scratch {
+    fn create(path: PathBuf) -> io::Result<Self> {
+        Ok(Self { file: private::options().create_new(true).open(&path)?, path })
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+pub struct Writing {
+    pub path: PathBuf,
+    source: Arc<File>,
+    source_before: Metadata,
+    pieces: Vec<Piece>,
+    temporary: Scratch,
+    lock: Scratch,
+}
+
+/// A crash of the machine can leave an empty file under a copy's name.
+pub fn exists(copy: &Path) -> bool {
+    copy.symlink_metadata().is_ok_and(|found| found.is_file() && found.len() > 0)
+}
+
+pub fn is_abandoned(path: &Path) -> bool {
+    let Ok(written) = path.symlink_metadata().and_then(|found| found.modified()) else { return false };
+    // A time in the future comes from another machine's clock.
+    written.elapsed().unwrap_or_else(|ahead| ahead.duration()) > ABANDONED_AFTER
+}
+
+impl Writing {
+    /// `None` if another agent is writing the copy, or just has. `source_before` dates from before
+    /// `source` was identified.
+    pub fn begin(
+        path: &Path,
+        source: Arc<File>,
+        source_before: Metadata,
+        extract: Extract,
+    ) -> io::Result<Option<Self>> {
+        let lock_path = path.with_extension(LOCK_EXTENSION);
+        if is_abandoned(&lock_path) {
+            let _ = fs::remove_file(&lock_path);
+        }
+        let lock = match Scratch::create(lock_path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(None),
+            lock => lock?,
+        };
+        if exists(path) {
+            return Ok(None);
+        }
+        let space = nix::sys::statfs::fstatfs(&lock.file)?;
+        let free_bytes = space.blocks_available().saturating_mul(space.block_size() as u64);
+        // Some file systems report no size at all.
+        if space.blocks() > 0 && free_bytes < RESERVED_BYTES + 2 * extract.length {
+            return Err(io::Error::other("the disk is nearly full"));
+        }
+        let writer = format!("{}-{}.{TEMPORARY_EXTENSION}", host_prefix(&process::host()), Pid::current());
+        let temporary_path = path.with_extension(writer);
+        // An earlier process with our pid may have been killed while it wrote.
+        let _ = fs::remove_file(&temporary_path);
+        let temporary = Scratch::create(temporary_path)?;
+        temporary.file.write_all_at(&extract.headers, 0)?;
+        Ok(Some(Self { path: path.into(), source, source_before, pieces: extract.pieces, temporary, lock }))
+    }
+
+    /// Copies up to `bytes` more, and takes those off. Returns whether the copy is now in its place.
+    pub fn advance(&mut self, bytes: &mut u64) -> io::Result<bool> {
+        // Each write shows the other agents that the lock is still in use.
+        self.lock.file.write_all_at(b"\n", 0)?;
+        let mut buffer = vec![0; CHUNK_BYTES as usize];
+        while let Some(piece) = self.pieces.last_mut() {
+            if *bytes == 0 {
+                return Ok(false);
+            }
+            let length = piece.length.min(CHUNK_BYTES);
+            let chunk = &mut buffer[..length as usize];
+            self.source.read_exact_at(chunk, piece.from)?;
+            self.temporary.file.write_all_at(chunk, piece.to)?;
+            *bytes = bytes.saturating_sub(length);
+            *piece =
+                Piece { from: piece.from + length, to: piece.to + length, length: piece.length - length };
+            if piece.length == 0 {
+                self.pieces.pop();
+            }
+        }
+        if !has_same_contents(&self.source_before, &self.source.metadata()?) {
+            return Err(io::Error::other("its file changed while it was read"));
+        }
+        fs::rename(&self.temporary.path, &self.path).map(|()| true)
+    }
+}
+
+/// Removing a file changes its ctime too, but a file with no name is not what a deploy overwrites.
+fn has_same_contents(before: &Metadata, now: &Metadata) -> bool {
+    (before.len(), before.mtime(), before.mtime_nsec()) == (now.len(), now.mtime(), now.mtime_nsec())
+        && (changed_unix_ns(before) == changed_unix_ns(now) || now.nlink() == 0)
+}
