@@ -123,6 +123,11 @@ impl Collector {
         self.helpers.push(helper);
     }
 
+    /// `None` unless stacks are sampled.
+    pub fn code(&self) -> Option<&code::Atlas> {
+        self.profiler.as_ref().map(Profiler::code)
+    }
+
     pub fn plan(&self) -> &Plan {
         &self.plan
     }
@@ -377,7 +382,8 @@ impl Collector {
                  I/O and memory lack up to one flush interval",
             ),
         ];
-        caveats.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()).collect()
+        let of_code = self.code().map(code::Atlas::caveats).unwrap_or_default();
+        caveats.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()).chain(of_code).collect()
     }
 }
 

@@ -92,6 +92,10 @@ impl Profiler {
         self.atlas.forget();
     }
 
+    pub fn code(&self) -> &Atlas {
+        &self.atlas
+    }
+
     pub fn has_forgotten_code(&self) -> bool {
         self.atlas.has_forgotten
     }

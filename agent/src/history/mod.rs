@@ -12,7 +12,7 @@ use perftap_common::process::{Pid, Tid};
 use perftap_common::rank::Rank;
 use perftap_common::recording::frame::{
     Begin, Births, Counter, Counts, Frame, Profile, Reading, RegionName, RegionTotal, Sample, Scope, Span,
-    Unit, Wait,
+    Suspension, Unit, Wait,
 };
 
 /// Samples, rows and table entries, of about 32 bytes each. Past this the stretch gets shorter.
@@ -31,6 +31,7 @@ struct Tick {
     counts: Counts,
     births: Option<Births>,
     regions: Vec<RegionTotal>,
+    suspensions: Vec<Suspension>,
     /// Samples, by their number since the start, with their regions.
     placed: Vec<(u64, u32)>,
     spans: Vec<Span>,
@@ -44,6 +45,7 @@ impl Tick {
             + self.waits.len()
             + 2 * self.counts.rows.len()
             + readings
+            + self.suspensions.len()
             + self.placed.len()
             + self.spans.len()
     }
@@ -60,6 +62,7 @@ struct State {
     births: Option<Births>,
     readings: BTreeMap<(Scope, u32), Reading>,
     regions: BTreeMap<u32, RegionTotal>,
+    suspensions: BTreeMap<u32, Suspension>,
 }
 
 impl State {
@@ -71,6 +74,7 @@ impl State {
         self.last_sample_us += tick.samples.iter().map(|sample| sample.after_us).sum::<u64>();
         self.readings.extend(tick.counts.rows.iter().map(|row| ((row.scope, row.counter), row.reading)));
         self.regions.extend(tick.regions.iter().map(|total| (total.region, total.clone())));
+        self.suspensions.extend(tick.suspensions.iter().map(|suspension| (suspension.region, *suspension)));
     }
 }
 
@@ -184,6 +188,7 @@ impl History {
             Frame::Spans(spans) => {
                 (tick.spans, self.open_spans, tick.spans_left_out) = (spans.ended, spans.open, spans.left_out)
             }
+            Frame::Suspensions(suspensions) => tick.suspensions = suspensions,
             Frame::Waits(waits) => tick.waits = waits,
             Frame::Births(births) => tick.births = Some(births),
             Frame::Ranks(ranks) => {

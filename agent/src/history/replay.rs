@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use perftap_common::recording::frame::{
     Births, Counts, Frame, Location, Profile, Reading, RegionTotal, Regions, Row, Sample, Scope, Span, Spans,
-    Thread, Unit, Wait,
+    Suspension, Thread, Unit, Wait,
 };
 
 use super::{History, State, Tick, held};
@@ -107,6 +107,11 @@ impl History {
         if !self.region_names.is_empty() {
             frames.extend([Frame::Regions(self.regions(&state)), Frame::Spans(self.spans())]);
         }
+        if !state.suspensions.is_empty() {
+            frames.push(Frame::Suspensions(
+                state.suspensions.values().map(|now| self.suspension(now)).collect(),
+            ));
+        }
         frames
             .extend((!self.ranks.is_empty()).then(|| Frame::Ranks(self.ranks.clone().into_iter().collect())));
         let cut = self.is_cut_short.then(|| {
@@ -161,15 +166,26 @@ impl History {
         }
     }
 
+    fn suspension(&self, now: &Suspension) -> Suspension {
+        let then = self.base.suspensions.get(&now.region).copied().unwrap_or_default();
+        Suspension {
+            region: now.region,
+            wall_ns: now.wall_ns.saturating_sub(then.wall_ns),
+            unobserved_ns: now.unobserved_ns.saturating_sub(then.unobserved_ns),
+        }
+    }
+
     fn regions(&self, state: &State) -> Regions {
         let nothing = RegionTotal::default();
         let total = |now: &RegionTotal| {
             let then = self.base.regions.get(&now.region).unwrap_or(&nothing);
             let wall_ns = now.wall_ns.saturating_sub(then.wall_ns);
+            let was_suspended =
+                state.suspensions.get(&now.region).is_some_and(|now| self.suspension(now).wall_ns > 0);
             RegionTotal {
                 region: now.region,
                 // One that was open all along has had one call, as in any window.
-                calls: now.calls.saturating_sub(then.calls).max((wall_ns > 0).into()),
+                calls: now.calls.saturating_sub(then.calls).max((wall_ns > 0 || was_suspended).into()),
                 wall_ns,
                 readings: now
                     .readings

@@ -54,6 +54,7 @@ frames! {
     11 => Spans(Spans),
     12 => Births(Births),
     13 => MachineTime(MachineTime),
+    14 => Suspensions(Vec<Suspension>),
 }
 
 /// The first frame: who measured what, from when.
@@ -403,6 +404,16 @@ pub struct RegionTotal {
     pub calls: u64,
     pub wall_ns: u64,
     pub readings: Vec<Reading>,
+}
+
+/// The wall time that a region's calls have spent on no thread's stack, as in a coroutine that
+/// awaits, since the start. It is not part of [`RegionTotal::wall_ns`], nor of the parent's time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Suspension {
+    pub region: u32,
+    pub wall_ns: u64,
+    /// The part of that time in which the region may have run without being counted or sampled.
+    pub unobserved_ns: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::codec::{Flaw, Frames, HeaderError};
 use super::frame::{
     Begin, Births, ClockOffset, Counter, Counts, Ending, Frame, Location, MachineTime, Profile, Reading,
-    RegionName, RegionTotal, Regions, Scope, Source, Spans, Wait,
+    RegionName, RegionTotal, Regions, Scope, Source, Spans, Suspension, Wait,
 };
 
 use crate::process::Pid;
@@ -59,6 +59,8 @@ pub struct RegionTree {
     /// Places in the profile's samples, and a region that each is in.
     pub samples: Vec<(usize, u32)>,
     pub spans: Spans,
+    /// The latest, by region.
+    pub suspensions: BTreeMap<u32, Suspension>,
 }
 
 impl Part {
@@ -117,6 +119,13 @@ impl Part {
             Frame::Profile(profile) => self.add_profile(profile)?,
             Frame::Counts(counts) => self.add_counts(counts)?,
             Frame::Regions(regions) => self.add_regions(regions)?,
+            Frame::Suspensions(new) => {
+                let RegionTree { names, suspensions, .. } = &mut self.regions;
+                if new.iter().any(|suspension| suspension.region as usize >= names.len()) {
+                    return None;
+                }
+                suspensions.extend(new.into_iter().map(|suspension| (suspension.region, suspension)));
+            }
             Frame::Spans(new) => {
                 let RegionTree { names, spans, .. } = &mut self.regions;
                 new.ended
