@@ -136,7 +136,7 @@ impl Part {
                 spans.ended.extend(new.ended);
                 (spans.open, spans.left_out) = (new.open, spans.left_out.saturating_add(new.left_out));
             }
-            Frame::Ranks(ranks) => self.ranks.extend(ranks),
+            Frame::Ranks(ranks) => self.add_ranks(ranks),
             Frame::Births(births) => self.births = Some(births),
             Frame::MachineTime(time) => self.machine_time = Some(time),
             Frame::Clock(clock) => self.clock = Some(clock),
@@ -152,6 +152,16 @@ impl Part {
             Frame::End(ending) => self.ending = Some(ending),
         }
         Some(())
+    }
+
+    /// A root that turns out to have other ranks below it is their launcher, and no rank itself.
+    fn add_ranks(&mut self, ranks: Vec<(Pid, Rank)>) {
+        let root = self.begin.process.pid;
+        if self.ranks.get(&root).is_some_and(|own| ranks.iter().any(|(_, rank)| rank != own)) {
+            self.ranks.remove(&root);
+            self.begin.rank = None;
+        }
+        self.ranks.extend(ranks);
     }
 
     fn add_profile(&mut self, new: Profile) -> Option<()> {
