@@ -16,10 +16,13 @@ pub const PER_SECOND: &str = "-per-second";
 /// What `--off-cpu` adds: the time that threads slept, and that they were ready but had no CPU.
 pub const OFF_CPU: [&str; 2] = ["blocked-time", "cpu-wait-time"];
 
+pub const USER_TIME: &str = "user-time";
+pub const SYSTEM_TIME: &str = "system-time";
+
 /// What every window has from `/proc`, whatever its events.
 pub const FIGURES: [&str; 7] = [
-    "user-time",
-    "system-time",
+    USER_TIME,
+    SYSTEM_TIME,
     "read-bytes",
     "write-bytes",
     "disk-read-bytes",

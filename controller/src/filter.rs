@@ -59,11 +59,43 @@ impl Filter {
         (!terms.is_empty()).then(|| terms.join(", "))
     }
 
-    /// Returns whether the part has what the filter names, with samples or without.
+    /// Whether the part has what the filter names, with samples or without.
+    pub fn matches(&self, part: &Part) -> bool {
+        self.describe().is_none()
+            || (self.threads(part).contains(&true)
+                && self.regions(part).is_none_or(|regions| regions.contains(&true)))
+    }
+
+    /// Takes the samples and waits that are not chosen out of the part.
     pub fn apply(&self, part: &mut Part) -> bool {
         if self.describe().is_none() {
             return true;
         }
+        let threads = self.threads(part);
+        let mut is_chosen = vec![self.region.is_none(); part.profile.samples.len()];
+        if let Some(regions) = self.regions(part) {
+            for (sample, region) in &part.regions.samples {
+                is_chosen[*sample] |= regions[*region as usize];
+            }
+        }
+        for (is_chosen, sample) in is_chosen.iter_mut().zip(&part.profile.samples) {
+            *is_chosen &= threads[sample.thread as usize]
+                && self.cpu.as_ref().is_none_or(|cpus| cpus.contains(&sample.cpu));
+        }
+        part.retain_samples(&is_chosen);
+        if (self.cpu.is_some() || self.region.is_some()) && !part.waits.is_empty() {
+            part.waits.clear();
+            part.caveats.push(
+                "the stacks that threads blocked in have no CPU or region, so --cpu and --region leave them all out"
+                    .into(),
+            );
+        }
+        part.waits.retain(|wait| threads[wait.thread as usize]);
+        self.matches(part)
+    }
+
+    /// Whether each of the part's threads is chosen.
+    fn threads(&self, part: &Part) -> Vec<bool> {
         let threads = &part.profile.threads;
         let is_named =
             |wanted: &str, number: u32, name: &str| wanted == name || wanted.trim().parse() == Ok(number);
@@ -81,24 +113,12 @@ impl Filter {
                 })
                 && self.thread.as_ref().is_none_or(|wanted| is_named(wanted, thread.tid.0, &thread.name))
         };
-        let wanted_threads: Vec<bool> = threads.iter().map(is_wanted).collect();
-        let (has_region, mut is_chosen) = self.in_region(part);
-        for (is_chosen, sample) in is_chosen.iter_mut().zip(&part.profile.samples) {
-            *is_chosen &= wanted_threads[sample.thread as usize]
-                && self.cpu.as_ref().is_none_or(|cpus| cpus.contains(&sample.cpu));
-        }
-        part.retain_samples(&is_chosen);
-        // A wait has no CPU, and its region is not known.
-        part.waits.retain(|wait| {
-            wanted_threads[wait.thread as usize] && self.cpu.is_none() && self.region.is_none()
-        });
-        has_region && wanted_threads.contains(&true)
+        threads.iter().map(is_wanted).collect()
     }
 
-    /// Whether the part has the region, and which of its samples are in it.
-    fn in_region(&self, part: &Part) -> (bool, Vec<bool>) {
-        let mut is_chosen = vec![self.region.is_none(); part.profile.samples.len()];
-        let Some(wanted) = &self.region else { return (true, is_chosen) };
+    /// Whether each of the part's regions is the chosen one or below it; `None` if no region is chosen.
+    fn regions(&self, part: &Part) -> Option<Vec<bool>> {
+        let wanted = self.region.as_ref()?;
         let names = &part.regions.names;
         let mut is_within: Vec<bool> = Vec::new();
         for name in names {
@@ -107,11 +127,7 @@ impl Filter {
                     || ends_path(names, name, wanted),
             );
         }
-        part.regions
-            .samples
-            .iter()
-            .for_each(|(sample, region)| is_chosen[*sample] |= is_within[*region as usize]);
-        (is_within.contains(&true), is_chosen)
+        Some(is_within)
     }
 }
 

@@ -74,7 +74,7 @@ fn value(diff: &Diff<'_>, name: &str) -> Option<f64> {
         return Some(weights.max().unwrap_or(0) as f64 / window.profile.weight() as f64);
     }
     match window.metrics().into_iter().find(|metric| metric.name == name) {
-        Some(metric) => metric.value,
+        Some(metric) => metric.value.map(|estimate| estimate.value),
         None if name == SECONDS => window.duration_ns.map(|ns| ns as f64 / 1e9),
         None => analysis::value(&window.counters, name).map(|value| value as f64),
     }
@@ -102,8 +102,18 @@ pub fn check(condition: &Condition, diff: &Diff<'_>) -> Result<()> {
                 .into_iter()
                 .filter(|name| value(diff, name).is_none_or(f64::is_nan))
                 .collect();
+            let lacks_ticks = |name: &&String| {
+                side_of(name).is_some_and(|(side, name)| {
+                    diff.windows[side]
+                        .metrics()
+                        .iter()
+                        .any(|metric| metric.name == name && metric.lacks_ticks)
+                })
+            };
             let why = if lacking.is_empty() {
                 "it divides by zero".into()
+            } else if let Some(name) = lacking.iter().find(lacks_ticks) {
+                format!("{name} rests on too few of /proc's 10 ms ticks; take a longer window")
             } else {
                 format!("{} was not measured", lacking.join(", "))
             };

@@ -8,6 +8,7 @@ use perftap_common::process::Pid;
 use perftap_common::recording::frame::{Identity, Location, Module};
 use perftap_common::recording::part::Part;
 
+use crate::filter::Filter;
 use crate::table::Table;
 
 pub const BLOCKS: usize = 32;
@@ -58,15 +59,56 @@ pub struct Moment {
     pub weight: u64,
 }
 
+/// A rank, an innermost location, whether an MPI call led there, and the weight of such samples.
+pub type Leaf = (u32, u32, bool, u64);
+
 /// What is left of one file's samples.
 #[derive(Default)]
 pub struct Digest {
-    /// By the place in the file's threads, and in its regions.
+    /// The chosen samples, by the place in the file's threads, and in its regions.
     pub thread_samples: Vec<u64>,
     pub region_samples: Vec<u64>,
-    /// For each rank: innermost locations, whether an MPI call led there, and their weights.
-    pub leaves: Vec<(u32, u32, bool, u64)>,
+    pub leaves: Vec<Leaf>,
+    /// The same three with the samples that the filter left out.
+    pub thread_totals: Vec<Amount>,
+    pub region_totals: Vec<u64>,
+    pub all_leaves: Vec<Leaf>,
     pub moments: Vec<Moment>,
+}
+
+/// One file's samples by thread, by region and by leaf.
+#[derive(Clone)]
+struct Totals {
+    threads: Vec<Amount>,
+    regions: Vec<u64>,
+    leaves: Vec<Leaf>,
+}
+
+impl Totals {
+    /// `nodes` are those of [`Merged::add_tables`].
+    fn of(part: &Part, nodes: &[(u32, u32, bool)]) -> Self {
+        let ranks: Vec<Option<u32>> =
+            part.profile.threads.iter().map(|thread| part.rank_of(thread.pid)).collect();
+        let mut threads = vec![Amount::default(); ranks.len()];
+        let mut leaves: HashMap<_, u64> = HashMap::default();
+        for sample in &part.profile.samples {
+            let weight = sample.weight.max(1);
+            threads[sample.thread as usize] += Amount { samples: 1, weight };
+            if let Some(rank) = ranks[sample.thread as usize] {
+                let (_, location, is_in_mpi) = nodes[sample.node as usize];
+                let leaf = leaves.entry((rank, location, is_in_mpi)).or_default();
+                *leaf = leaf.saturating_add(weight);
+            }
+        }
+        let mut regions = vec![0; part.regions.names.len()];
+        for (_, region) in &part.regions.samples {
+            regions[*region as usize] += 1;
+        }
+        let leaves = leaves
+            .into_iter()
+            .map(|((rank, location, is_in_mpi), weight)| (rank, location, is_in_mpi, weight));
+        Self { threads, regions, leaves: leaves.collect() }
+    }
 }
 
 #[derive(Default)]
@@ -90,14 +132,27 @@ fn is_mpi(module: &Module) -> bool {
 }
 
 impl Merged {
-    /// Takes all but the threads out of the part's profile.
     pub fn add(&mut self, part: &mut Part, keeps_moments: bool, keeps_blocks: bool) -> Digest {
+        self.add_chosen(part, &Filter::default(), keeps_moments, keeps_blocks)
+    }
+
+    /// Takes all but the threads out of the part's profile. What the filter leaves out is only counted.
+    pub fn add_chosen(
+        &mut self,
+        part: &mut Part,
+        filter: &Filter,
+        keeps_moments: bool,
+        keeps_blocks: bool,
+    ) -> Digest {
         let nodes = self.add_tables(part);
+        let all = Totals::of(part, &nodes);
+        filter.apply(part);
+        let chosen = if filter.describe().is_some() { Totals::of(part, &nodes) } else { all.clone() };
+        part.regions.samples = Vec::new();
         let (samples, waits) = (std::mem::take(&mut part.profile.samples), std::mem::take(&mut part.waits));
         let threads = &part.profile.threads;
         let names: Vec<u32> =
             threads.iter().map(|thread| self.thread_names.number(thread.name.clone())).collect();
-        let ranks: Vec<Option<u32>> = threads.iter().map(|thread| part.rank_of(thread.pid)).collect();
         let site = |thread: u32, node: u32, is_whole| Site {
             thread_name: names[thread as usize],
             node: nodes[node as usize].0,
@@ -105,11 +160,15 @@ impl Merged {
         };
 
         let mut digest = Digest {
-            thread_samples: vec![0; threads.len()],
-            region_samples: vec![0; part.regions.names.len()],
-            ..Digest::default()
+            thread_samples: chosen.threads.iter().map(|amount| amount.samples).collect(),
+            region_samples: chosen.regions,
+            leaves: chosen.leaves,
+            thread_totals: all.threads,
+            region_totals: all.regions,
+            all_leaves: all.leaves,
+            moments: Vec::new(),
         };
-        let (mut leaves, mut cpus, mut after_us) = (HashMap::default(), HashMap::default(), 0_u64);
+        let (mut cpus, mut after_us) = (HashMap::default(), 0_u64);
         for run in samples.chunk_by(|a, b| a.cpu == b.cpu) {
             *cpus.entry(run[0].cpu).or_insert(0) += run.len() as u64;
         }
@@ -117,12 +176,6 @@ impl Merged {
         for sample in &samples {
             let (site, weight) = (site(sample.thread, sample.node, sample.whole), sample.weight.max(1));
             *self.samples.entry(site).or_default() += Amount { samples: 1, weight };
-            digest.thread_samples[sample.thread as usize] += 1;
-            if let Some(rank) = ranks[sample.thread as usize] {
-                let (_, location, is_in_mpi) = nodes[sample.node as usize];
-                let leaf: &mut u64 = leaves.entry((rank, location, is_in_mpi)).or_default();
-                *leaf = leaf.saturating_add(weight);
-            }
             after_us = after_us.saturating_add(sample.after_us);
             if keeps_blocks {
                 let sum = self
@@ -146,16 +199,9 @@ impl Merged {
                 Amount { samples: wait.times, weight: wait.blocked_ns };
         }
         cpus.into_iter().for_each(|(cpu, samples)| *self.cpu_samples.entry(cpu).or_default() += samples);
-        std::mem::take(&mut part.regions.samples)
-            .into_iter()
-            .for_each(|(_, region)| digest.region_samples[region as usize] += 1);
         if !keeps_moments {
             part.regions.spans.ended = Vec::new();
         }
-        digest.leaves = leaves
-            .into_iter()
-            .map(|((rank, location, is_in_mpi), weight)| (rank, location, is_in_mpi, weight))
-            .collect();
         digest
     }
 

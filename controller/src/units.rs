@@ -1,7 +1,17 @@
 //! Numbers as people read them.
 
-use perftap_common::metric::FIGURES;
+mod estimate;
+
+use perftap_common::metric::{SYSTEM_TIME, USER_TIME};
 use perftap_common::recording::frame::Unit;
+
+pub use self::estimate::Estimate;
+
+/// The step of the times in `/proc`. Linux fixes `USER_HZ` at 100, whatever its timer's rate.
+pub const TICK_NS: u64 = 10_000_000;
+
+/// With this many samples or fewer, whole percents tell each count from the next.
+pub const FEW_SAMPLES: u64 = 100;
 
 pub fn amount(value: u64, unit: Unit) -> String {
     match unit {
@@ -11,14 +21,22 @@ pub fn amount(value: u64, unit: Unit) -> String {
     }
 }
 
-/// `None` unless it is a time from `/proc`, which counts in ticks, and too short for one.
-pub fn below_a_tick(counter: &str, value: u64) -> Option<String> {
-    (value == 0 && FIGURES[..2].contains(&counter)).then(|| "<10 ms".into())
+pub fn is_in_ticks(counter: &str) -> bool {
+    [USER_TIME, SYSTEM_TIME].contains(&counter)
+}
+
+/// A time from `/proc`, with no digit below a tick.
+pub fn ticks(nanoseconds: u64) -> String {
+    match nanoseconds.saturating_add(TICK_NS / 2) / TICK_NS {
+        0 => "<10 ms".into(),
+        ticks @ ..100 => format!("{} ms", ticks * TICK_NS / 1_000_000),
+        _ => time(nanoseconds),
+    }
 }
 
 /// The value of the counter with that name.
 pub fn reading(counter: &str, value: u64, unit: Unit) -> String {
-    below_a_tick(counter, value).unwrap_or_else(|| amount(value, unit))
+    if is_in_ticks(counter) { ticks(value) } else { amount(value, unit) }
 }
 
 /// In at most 8 columns.
@@ -36,6 +54,17 @@ pub fn per_second(value: f64, unit: Unit) -> String {
         Unit::Events => rate(value),
         Unit::Nanoseconds | Unit::Bytes => amount(value as u64, unit) + "/s",
         Unit::BytesHeld => bytes(value as u64),
+    }
+}
+
+/// The same for a rate that may have a margin, which only a time has.
+pub fn estimated_per_second(rate: Estimate, unit: Unit) -> String {
+    if rate.is_exact() {
+        per_second(rate.value, unit)
+    } else if rate.value.max(rate.margin) >= 1e9 {
+        rate.times(1e-9).brief() + " s/s"
+    } else {
+        rate.times(1e-6).brief() + " ms/s"
     }
 }
 
@@ -86,6 +115,18 @@ pub fn percent(part: u64, whole: u64) -> String {
     }
 }
 
+/// A share that rests on that many `samples`, or ticks.
+pub fn share(part: u64, whole: u64, samples: u64) -> String {
+    if samples > FEW_SAMPLES {
+        return percent(part, whole);
+    }
+    match 100.0 * part as f64 / whole.max(1) as f64 {
+        share if part > 0 && share <= 0.5 => "<1%".into(),
+        share if part < whole && share > 99.0 => "99%".into(),
+        share => format!("{share:.0}%"),
+    }
+}
+
 /// Three significant digits, in the largest unit that leaves some before the point.
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
@@ -115,5 +156,7 @@ mod tests {
         );
         assert_eq!([0, 1536, 300 << 20].map(bytes), ["0 B", "1.50 KiB", "300 MiB"]);
         assert_eq!([percent(1, 10_000), percent(9_999, 10_000), percent(0, 5)], ["<0.1%", "99.9%", "0.0%"]);
+        assert_eq!([share(1, 3, 3), share(1, 5000, 40), share(100, 300, 300)], ["33%", "<1%", "33.3%"]);
+        assert_eq!([0, 30_000_000, 5_490_000_000].map(ticks), ["<10 ms", "30 ms", "5.49 s"]);
     }
 }

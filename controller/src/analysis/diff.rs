@@ -6,7 +6,10 @@
 
 use std::collections::BTreeMap;
 
+use super::TickErrors;
 use super::model::{self, BLOCKS, Function, Unit, Window};
+use super::scripts::{self, ScriptName, Scripts};
+use crate::units::Estimate;
 
 /// How often two like windows are to show any significant change at all.
 pub const FALSE_ALARMS: f64 = 0.01;
@@ -14,7 +17,7 @@ pub const FALSE_ALARMS: f64 = 0.01;
 pub struct Diff<'a> {
     pub windows: [&'a Window; 2],
     pub counters: Vec<Change>,
-    pub metrics: Vec<(String, [Option<f64>; 2])>,
+    pub metrics: Vec<(String, [Option<Estimate>; 2])>,
     /// The largest change first. Empty unless both windows have samples.
     pub functions: Vec<Shift<'a>>,
     pub warnings: Vec<String>,
@@ -25,17 +28,19 @@ pub struct Change {
     pub unit: Unit,
     pub values: [Option<u64>; 2],
     /// For each second; what is held is as it is.
-    pub rates: [Option<f64>; 2],
+    pub rates: [Option<Estimate>; 2],
 }
 
 impl Change {
-    pub fn ratio(&self) -> Option<f64> {
-        Some(self.rates[1]? / self.rates[0]?).filter(|ratio| ratio.is_finite())
+    pub fn ratio(&self) -> Option<Estimate> {
+        self.rates[1]?.over(self.rates[0]?)
     }
 }
 
 pub struct Shift<'a> {
     pub function: &'a Function,
+    /// A script function's shares include the native code that it calls, which is also listed itself.
+    pub is_script: bool,
     pub shares: [f64; 2],
     /// The change is known to within this much either way.
     pub margin: f64,
@@ -53,12 +58,16 @@ impl Shift<'_> {
 
 /// Needs windows that were read with their blocks.
 pub fn of(windows: [&Window; 2]) -> Diff<'_> {
+    let ticks = windows.map(TickErrors::of);
     let mut counters: Vec<Change> = Vec::new();
     for counter in windows.iter().flat_map(|window| &window.counters) {
         let values = windows.map(|window| model::value(&window.counters, &counter.name));
-        let rate = |side: usize| match counter.unit {
-            Unit::BytesHeld => Some(values[side]? as f64),
-            _ => Some(values[side]? as f64 * 1e9 / windows[side].duration_ns.filter(|ns| *ns > 0)? as f64),
+        let rate = |side: usize| {
+            let total = Estimate { value: values[side]? as f64, margin: ticks[side].margin(&counter.name) };
+            match counter.unit {
+                Unit::BytesHeld => Some(total),
+                _ => total.times(1e9).over(Estimate::exact(windows[side].duration_ns? as f64)),
+            }
         };
         if counters.iter().all(|change| change.name != counter.name) {
             counters.push(Change {
@@ -69,7 +78,7 @@ pub fn of(windows: [&Window; 2]) -> Diff<'_> {
             });
         }
     }
-    let mut metrics: BTreeMap<String, [Option<f64>; 2]> = BTreeMap::new();
+    let mut metrics: BTreeMap<String, [Option<Estimate>; 2]> = BTreeMap::new();
     for (side, window) in windows.iter().enumerate() {
         let derived = window.metrics().into_iter().filter(|metric| metric.kind != model::MetricKind::Rate);
         derived.for_each(|metric| metrics.entry(metric.name).or_default()[side] = metric.value);
@@ -85,6 +94,11 @@ fn warnings(windows: [&Window; 2]) -> Vec<String> {
         let faults = [
             (!window.is_complete, "is incomplete; `perftap report` says why"),
             (window.profile.samples() == 0, "has no samples, so functions cannot be compared"),
+            (
+                window.profile.samples() > 0
+                    && window.processes.iter().any(|process| process.unsampled.is_some()),
+                "has processes that were not sampled, which its shares leave out",
+            ),
             (window.lost_samples > 0, "has lost samples, which may bias its shares"),
         ];
         warnings
@@ -104,19 +118,24 @@ fn warnings(windows: [&Window; 2]) -> Vec<String> {
 /// A function's weight in each stretch of a window.
 type Blocks = [f64; BLOCKS];
 
+/// What a function is matched by. A script function may have been compiled differently in each window.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Key<'a> {
+    Native((&'a str, &'a str)),
+    Script(ScriptName<'a>),
+}
+
 fn shifts(windows: [&Window; 2]) -> Vec<Shift<'_>> {
-    let mut functions: BTreeMap<(&str, &str), (&Function, [Blocks; 2])> = BTreeMap::new();
+    let mut functions: BTreeMap<Key<'_>, (&Function, [Blocks; 2])> = BTreeMap::new();
     let mut totals = [[0.0; BLOCKS]; 2];
     for (side, window) in windows.iter().enumerate() {
         let code = &*window.profile.code;
+        let scripts = Scripts::of(code);
         let mut weights = vec![[0.0; BLOCKS]; code.functions.len()];
         for ((node, block), weight) in &window.blocks {
             let own = code.own_function(code.nodes[*node as usize].location);
             // A script's function runs in its interpreter's code, so it has what it calls.
-            let script = code
-                .frames(*node)
-                .map(|frame| frame.function)
-                .find(|function| code.functions[*function].is_jit);
+            let script = scripts.on_stack(*node).next().map(|(_, function)| function);
             for function in [own].into_iter().chain(script.filter(|script| *script != own)) {
                 weights[function][usize::from(*block)] += *weight as f64;
             }
@@ -128,17 +147,27 @@ fn shifts(windows: [&Window; 2]) -> Vec<Shift<'_>> {
             .zip(weights)
             .filter(|(_, weights)| weights.iter().any(|weight| *weight > 0.0))
         {
-            let (shown, sums) =
-                functions.entry(function.identity()).or_insert((function, [[0.0; BLOCKS]; 2]));
+            let key = ScriptName::of(function).map_or(Key::Native(function.identity()), Key::Script);
+            let (shown, sums) = functions.entry(key).or_insert((function, [[0.0; BLOCKS]; 2]));
             *shown = function;
             sums[side].iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight);
+        }
+        for script in scripts::functions(&window.profile) {
+            if let Some((shown, _)) = functions.get_mut(&Key::Script(script.name)) {
+                *shown = script.symbol;
+            }
         }
     }
     let z = normal_quantile(FALSE_ALARMS / functions.len() as f64);
     let shift = |(function, weights): (_, [Blocks; 2])| {
         let [a, b] = [0, 1]
             .map(|side| estimate(&weights[side], &totals[side], windows[side].profile.samples() as f64, z));
-        Shift { function, shares: [a.0, b.0], margin: a.1.hypot(b.1) }
+        Shift {
+            function,
+            is_script: ScriptName::of(function).is_some(),
+            shares: [a.0, b.0],
+            margin: a.1.hypot(b.1),
+        }
     };
     let mut shifts: Vec<Shift<'_>> = functions.into_values().map(shift).collect();
     shifts.sort_by(|a, b| b.change().abs().total_cmp(&a.change().abs()));

@@ -13,8 +13,6 @@ pub struct Hotness<'a> {
     pub innermost: Amount,
     /// In its own machine code, with what was inlined into it. This is what `perf report` shows.
     pub own_code: Amount,
-    /// As the innermost function that a perf map names, with the native code that it called.
-    pub innermost_jit: Amount,
     /// Anywhere on the stack, once however often it recurs.
     pub total: Amount,
     /// The inlined function that has most of `own_code`, if one does.
@@ -30,14 +28,12 @@ pub fn of(profile: &Profile) -> Vec<Hotness<'_>> {
             function,
             innermost: none,
             own_code: none,
-            innermost_jit: none,
             total: none,
             mostly_in: None,
         })
         .collect();
     let mut last_stack = vec![usize::MAX; all.len()];
     let mut inlined: HashMap<(usize, usize), Amount> = HashMap::new();
-    let is_jit: Vec<bool> = code.functions.iter().map(|function| function.is_jit).collect();
     let mut totals = vec![none; all.len()];
     for (index, (site, amount)) in profile.stacks.iter().enumerate() {
         let innermost = &code.innermost(site.node).frames;
@@ -47,14 +43,11 @@ pub fn of(profile: &Profile) -> Vec<Hotness<'_>> {
         if let [.., inner, _] = &innermost[..] {
             *inlined.entry((outer, inner.function)).or_default() += *amount;
         }
-        let mut jit = None;
-        code.frames(site.node).for_each(|frame| {
+        for frame in code.frames(site.node) {
             if std::mem::replace(&mut last_stack[frame.function], index) != index {
                 totals[frame.function] += *amount;
-                jit = jit.or(is_jit[frame.function].then_some(frame.function));
             }
-        });
-        jit.into_iter().for_each(|function| all[function].innermost_jit += *amount);
+        }
     }
     all.iter_mut().zip(totals).for_each(|(hotness, total)| hotness.total = total);
     for ((outer, inner), amount) in inlined {

@@ -3,11 +3,19 @@
 use perftap_common::formula::Formula;
 use perftap_common::metric::{self, BUILTIN, SECONDS};
 
+use super::TickErrors;
 use super::model::{self, Counter, Metric, MetricKind, Source, Unit};
+use crate::units::Estimate;
+
+/// A clock rate is of no use if it can be wrong by more than this share of itself.
+const MAX_GHZ_ERROR: f64 = 0.1;
+
+const BUSY_BY_TICKS: &str = "(user-time + system-time)";
 
 /// The built-in metrics whose events the window has, the user's `own`, and a rate for each counter.
 pub fn derive(
     counters: &[Counter],
+    ticks: TickErrors,
     duration_ns: Option<u64>,
     is_per_cpu: bool,
     own: &[metric::Metric],
@@ -17,11 +25,21 @@ pub fn derive(
         name => model::value(counters, name).map(|value| value as f64),
     };
     let has = |name: &str| name == SECONDS || counters.iter().any(|counter| counter.name == name);
-    let evaluate = |name: String, formula: &Formula, kind| Metric {
-        name,
-        formula: formula.to_string(),
-        value: formula.evaluate(&value),
-        kind,
+    let evaluate = |name: String, formula: &Formula, kind| {
+        let is_ghz = kind == MetricKind::Builtin && name.starts_with("ghz");
+        let estimate = ticks
+            .evaluate(formula, &value)
+            .filter(|estimate| !is_ghz || estimate.margin <= MAX_GHZ_ERROR * estimate.value);
+        // The counters could be larger by a tick, so a formula that would then have a value lacks only ticks.
+        let lacks_ticks =
+            estimate.is_none() && formula.evaluate(&|name| Some(value(name)? + ticks.margin(name))).is_some();
+        Metric {
+            name,
+            formula: formula.to_string(),
+            value: estimate.map(Estimate::rounded),
+            lacks_ticks,
+            kind,
+        }
     };
     let is_user_only = |name: &str| {
         counters
@@ -30,19 +48,22 @@ pub fn derive(
     };
 
     let mut metrics = Vec::new();
+    // With -a a clock counts idle time too.
+    let has_clock = !is_per_cpu && value("task-clock").is_some();
     for (name, text, _) in BUILTIN {
-        // With -a a clock counts idle time too; and cycles that leave the kernel out need a time that does.
-        let busy = if is_per_cpu || value("task-clock").is_none() {
-            "(user-time + system-time)"
-        } else {
-            "task-clock"
-        };
-        let text = text
-            .replace("task-clock", if name == "ghz" && is_user_only("cycles") { "user-time" } else { busy });
         // `cycles:u` and `instructions:u` give `ipc:u`.
         for level in ["", ":u", ":k"] {
-            let at_level = &mut |name: &str| {
-                Ok(Formula::Name(if name == SECONDS { name.into() } else { format!("{name}{level}") }))
+            let text = match (name, level) {
+                ("ghz", "") if is_user_only("cycles") => ghz_in("user-time", "system-time", has_clock),
+                ("ghz", ":u") => ghz_in("user-time", "system-time", has_clock),
+                ("ghz", ":k") => ghz_in("system-time", "user-time", has_clock),
+                _ if has_clock => text.into(),
+                _ => text.replace("task-clock", BUSY_BY_TICKS),
+            };
+            // A clock takes no notice of a level, so `ghz` has the same times at each.
+            let is_plain = |word: &str| word == SECONDS || (name == "ghz" && word != "cycles");
+            let at_level = &mut |word: &str| {
+                Ok(Formula::Name(if is_plain(word) { word.into() } else { format!("{word}{level}") }))
             };
             let formula =
                 Formula::parse(&text, at_level).ok().filter(|formula| formula.names().into_iter().all(has));
@@ -66,6 +87,16 @@ pub fn derive(
     metrics
 }
 
+/// Cycles that leave out the time `outside` need a time that does. Ticks give only the proportion of
+/// the two where there is a clock, so the result is exact for a job that is all `inside`.
+fn ghz_in(inside: &str, outside: &str, has_clock: bool) -> String {
+    if has_clock {
+        format!("cycles / task-clock * (1 + {outside} / {inside})")
+    } else {
+        format!("cycles / {inside}")
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -77,9 +108,9 @@ mod tests {
             unit: Unit::Nanoseconds,
             outcome: Ok(Count { value, source, scaling: None }),
         };
-        let metrics =
-            derive(&counts.iter().map(counter).collect::<Vec<_>>(), Some(2_000_000_000), false, &[]);
-        metrics.into_iter().map(|metric| (metric.name, metric.value.unwrap())).collect()
+        let counters: Vec<_> = counts.iter().map(counter).collect();
+        let metrics = derive(&counters, TickErrors::new(&counters, 1), Some(2_000_000_000), false, &[]);
+        metrics.into_iter().map(|metric| (metric.name, metric.value.unwrap().value)).collect()
     }
 
     #[test]
@@ -101,9 +132,10 @@ mod tests {
     #[test]
     fn user_cycles_are_set_against_user_time() {
         let counts = [
-            ("task-clock", 1000, Source::Perf),
-            ("user-time", 500, Source::Procfs),
-            ("cycles", 1500, Source::PerfUserOnly),
+            ("task-clock", 10_000_000_000, Source::Perf),
+            ("user-time", 5_000_000_000, Source::Procfs),
+            ("system-time", 5_000_000_000, Source::Procfs),
+            ("cycles", 15_000_000_000, Source::PerfUserOnly),
         ];
         assert!(derived(&counts).contains(&("ghz".into(), 3.0)));
     }

@@ -10,11 +10,17 @@ mod model;
 mod processes;
 mod ranks;
 mod regions;
+mod samples;
+pub mod scripts;
 mod series;
 mod stacks;
+mod ticks;
 mod unseen;
 
 pub use model::*;
+pub use processes::thread_title;
+pub use samples::{NoSamples, Samples};
+pub use ticks::TickErrors;
 
 use std::collections::BTreeMap;
 
@@ -88,6 +94,7 @@ pub fn window(mut recorded: Recorded, names: &Names) -> Window {
         .cloned()
         .chain(interruptions)
         .chain(caveats)
+        .chain(samples::unsampled_warning(&window))
         .chain(unseen::blind_spots(&window))
         .chain(unnamed);
     let mut seen = std::collections::HashSet::new();

@@ -9,7 +9,9 @@ use perftap_common::recording::frame::Module;
 pub use perftap_common::recording::frame::{Missing, MissingStatus, Source, Span, Unit};
 pub use perftap_common::spec::Rate;
 
+use super::{NoSamples, TickErrors};
 pub use crate::merge::{Amount, BLOCKS, Moment, Node, Site};
+use crate::units::{self, Estimate};
 
 pub struct Window {
     pub number: WindowNumber,
@@ -86,8 +88,10 @@ pub struct Scaling {
 pub struct Metric {
     pub name: String,
     pub formula: String,
-    /// `None` if something in the formula was not measured, or it divides by zero.
-    pub value: Option<f64>,
+    /// `None` if something in the formula was not measured, or it divides by what could be zero.
+    pub value: Option<Estimate>,
+    /// Whether it has no value only because `/proc`'s ticks are too coarse for it.
+    pub lacks_ticks: bool,
     pub kind: MetricKind,
 }
 
@@ -139,15 +143,29 @@ pub struct Process {
     pub rank: Option<u32>,
     pub command: String,
     pub counters: Vec<Counter>,
+    /// Why it was not sampled, unless it was.
+    pub unsampled: Option<NoSamples>,
     /// At least one.
     pub threads: Vec<Thread>,
 }
 
 pub struct Thread {
     pub tid: Tid,
+    /// The last that it had.
+    pub name: String,
+    /// Those that it was sampled under, in order.
+    pub names: Vec<ThreadName>,
+    /// The chosen samples, and those with the ones that the filter left out.
+    pub samples: u64,
+    pub all_samples: u64,
+    pub counters: Vec<Counter>,
+}
+
+/// A thread's samples under one name. Counters are not read when a name changes, so they have no such parts.
+pub struct ThreadName {
     pub name: String,
     pub samples: u64,
-    pub counters: Vec<Counter>,
+    pub all_samples: u64,
 }
 
 /// Summed over threads. What has no `self_` includes its children.
@@ -161,10 +179,16 @@ pub struct Region {
     pub self_wall_ns: u64,
     pub samples: u64,
     pub self_samples: u64,
+    /// The last two with the samples that the filter left out.
+    pub all_samples: u64,
+    pub all_self_samples: u64,
+    /// Why it was not sampled, unless some agent that saw it took samples.
+    pub unsampled: Option<NoSamples>,
     pub counters: Vec<Counter>,
     pub self_counters: Vec<Counter>,
 }
 
+/// The spread and the outliers are those of the whole window, whatever the filter.
 #[derive(Default)]
 pub struct Ranks {
     pub each: Vec<Rank>,
@@ -179,8 +203,19 @@ pub struct Rank {
     pub number: u32,
     pub host: String,
     pub cpu_ns: Option<u64>,
+    /// Whether some of that time comes from `/proc`, and not from a clock.
+    pub is_in_ticks: bool,
     /// One for each of the window's counters.
     pub values: Vec<Option<u64>>,
+    /// Why it was not sampled, unless some process of it was.
+    pub unsampled: Option<NoSamples>,
+    /// The chosen samples, and those with the ones that the filter left out.
+    pub chosen: RankProfile,
+    pub all: RankProfile,
+}
+
+#[derive(Default)]
+pub struct RankProfile {
     pub samples: u64,
     pub weight: u64,
     /// Functions, and the weight in their own code outside MPI's calls.
@@ -274,7 +309,12 @@ pub fn value(counters: &[Counter], name: &str) -> Option<u64> {
 /// By the finest clock that was measured.
 pub fn cpu_ns(counters: &[Counter]) -> Option<u64> {
     let by_procfs = || value(counters, "user-time")?.checked_add(value(counters, "system-time")?);
-    value(counters, "task-clock").or_else(|| value(counters, "cpu-clock")).or_else(by_procfs)
+    clock_ns(counters).or_else(by_procfs)
+}
+
+/// The CPU time by a clock of perf's, which has no ticks.
+pub fn clock_ns(counters: &[Counter]) -> Option<u64> {
+    value(counters, "task-clock").or_else(|| value(counters, "cpu-clock"))
 }
 
 impl Window {
@@ -296,7 +336,13 @@ impl Window {
     }
 
     pub fn metrics(&self) -> Vec<Metric> {
-        super::metrics::derive(&self.counters, self.duration_ns, self.is_per_cpu, &self.own_metrics)
+        super::metrics::derive(
+            &self.counters,
+            TickErrors::of(self),
+            self.duration_ns,
+            self.is_per_cpu,
+            &self.own_metrics,
+        )
     }
 }
 
@@ -328,6 +374,12 @@ impl Process {
 impl Profile {
     pub fn samples(&self) -> u64 {
         self.stacks.iter().map(|(_, amount)| amount.samples).sum()
+    }
+
+    /// Writes a weight as a share of the profile, with the digits that its samples allow.
+    pub fn shares(&self) -> impl Fn(u64) -> String + use<> {
+        let (whole, samples) = (self.weight(), self.samples());
+        move |weight| units::share(weight, whole, samples)
     }
 
     pub fn whole_samples(&self) -> u64 {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::model::{self, Code, Outlier, Rank, Ranks, Spread, Unit, Window};
+use super::model::{self, Code, Outlier, Rank, RankProfile, Ranks, Spread, Unit, Window};
+use crate::merge::Leaf;
 use crate::reading::RecordedPart;
 
 /// An outlier is at least this factor from the median, and this many robust deviations.
@@ -24,9 +25,16 @@ pub fn of(window: &Window, parts: &[RecordedPart]) -> Option<Ranks> {
         let rank = ranks.entry(number).or_insert_with(|| Rank {
             number,
             host: process.host.clone(),
+            unsampled: process.unsampled.clone(),
             ..Rank::default()
         });
-        rank.samples += process.samples();
+        if process.unsampled.is_none() {
+            rank.unsampled = None;
+        }
+        rank.chosen.samples += process.samples();
+        rank.all.samples += process.all_samples();
+        rank.is_in_ticks |=
+            model::cpu_ns(&process.counters).is_some() && model::clock_ns(&process.counters).is_none();
         rank.cpu_ns =
             [rank.cpu_ns, model::cpu_ns(&process.counters)].into_iter().flatten().reduce(u64::saturating_add);
         rank.values.resize(window.counters.len(), None);
@@ -38,21 +46,23 @@ pub fn of(window: &Window, parts: &[RecordedPart]) -> Option<Ranks> {
         }
     }
     let mut has_mpi = false;
-    for (number, location, is_in_mpi, weight) in parts.iter().flat_map(|part| &part.digest.leaves) {
-        let Some(rank) = ranks.get_mut(number) else { continue };
-        has_mpi |= is_in_mpi;
-        rank.weight = rank.weight.saturating_add(*weight);
-        if !is_in_mpi {
-            rank.work.push((window.profile.code.own_function(*location), *weight));
+    for digest in parts.iter().map(|part| &part.digest) {
+        for leaf @ (number, _, is_in_mpi, _) in &digest.all_leaves {
+            if let Some(rank) = ranks.get_mut(number) {
+                has_mpi |= is_in_mpi;
+                rank.all.add(leaf, &window.profile.code);
+            }
+        }
+        for leaf in &digest.leaves {
+            if let Some(rank) = ranks.get_mut(&leaf.0) {
+                rank.chosen.add(leaf, &window.profile.code);
+            }
         }
     }
     let mut each: Vec<Rank> = ranks.into_values().collect();
     for rank in &mut each {
-        rank.work.sort_unstable();
-        let sum = |run: &[(usize, u64)]| {
-            (run[0].0, run.iter().fold(0, |sum: u64, (_, weight)| sum.saturating_add(*weight)))
-        };
-        rank.work = rank.work.chunk_by(|a, b| a.0 == b.0).map(sum).collect();
+        rank.all.sum_by_function();
+        rank.chosen.sum_by_function();
     }
     let expected = parts.iter().flat_map(|part| part.part.ranks.values()).filter_map(|rank| rank.of).max();
     let of_counter = |(place, counter): (usize, &model::Counter)| {
@@ -60,9 +70,10 @@ pub fn of(window: &Window, parts: &[RecordedPart]) -> Option<Ranks> {
     };
     let derived = [
         spread(WORK, Unit::Nanoseconds, &each, |rank| {
-            Some((rank.cpu_ns? as f64 * rank.work_share()) as u64).filter(|_| has_mpi)
+            Some((rank.cpu_ns? as f64 * rank.all.work_share()) as u64)
+                .filter(|_| has_mpi && rank.unsampled.is_none())
         }),
-        spread("samples", Unit::Events, &each, |rank| window.sampled().map(|_| rank.samples)),
+        spread("samples", Unit::Events, &each, |rank| rank.unsampled.is_none().then_some(rank.all.samples)),
     ];
     let spread = window.counters.iter().enumerate().map(of_counter).chain(derived).flatten().collect();
     (!each.is_empty()).then(|| Ranks {
@@ -73,7 +84,22 @@ pub fn of(window: &Window, parts: &[RecordedPart]) -> Option<Ranks> {
     })
 }
 
-impl Rank {
+impl RankProfile {
+    fn add(&mut self, &(_, location, is_in_mpi, weight): &Leaf, code: &Code) {
+        self.weight = self.weight.saturating_add(weight);
+        if !is_in_mpi {
+            self.work.push((code.own_function(location), weight));
+        }
+    }
+
+    fn sum_by_function(&mut self) {
+        self.work.sort_unstable();
+        let sum = |run: &[(usize, u64)]| {
+            (run[0].0, run.iter().fold(0, |sum: u64, (_, weight)| sum.saturating_add(*weight)))
+        };
+        self.work = self.work.chunk_by(|a, b| a.0 == b.0).map(sum).collect();
+    }
+
     fn work_share(&self) -> f64 {
         if self.weight == 0 {
             1.0
@@ -105,17 +131,21 @@ fn median(mut values: Vec<f64>) -> f64 {
 
 /// Ranks that wait for a slow one spin in MPI and use as much CPU as it does, so that time is left out.
 fn outliers(ranks: &[Rank], has_mpi: bool, code: &Code) -> Vec<Outlier> {
+    let by_clock = ranks.iter().all(|rank| rank.cpu_ns.is_some());
+    // Only samples tell work from waiting in MPI, so a rank with none cannot be compared on that.
+    let ranks: Vec<&Rank> =
+        ranks.iter().filter(|rank| rank.unsampled.is_none() || (by_clock && !has_mpi)).collect();
     // Of two, neither is the odd one.
     if ranks.len() < 3 {
         return Vec::new();
     }
-    let by_clock = ranks.iter().all(|rank| rank.cpu_ns.is_some());
-    let used =
-        |rank: &Rank| rank.cpu_ns.filter(|_| by_clock).unwrap_or(rank.samples) as f64 * rank.work_share();
-    let samples = |rank: &Rank| rank.samples as f64 * rank.work_share();
-    let (usual, usual_samples) =
-        (median(ranks.iter().map(used).collect()), median(ranks.iter().map(samples).collect()));
-    let deviation = 1.4826 * median(ranks.iter().map(|rank| (used(rank) - usual).abs()).collect());
+    let used = |rank: &Rank| {
+        rank.cpu_ns.filter(|_| by_clock).unwrap_or(rank.all.samples) as f64 * rank.all.work_share()
+    };
+    let samples = |rank: &Rank| rank.all.samples as f64 * rank.all.work_share();
+    let median_of = |figure: &dyn Fn(&Rank) -> f64| median(ranks.iter().map(|rank| figure(rank)).collect());
+    let (usual, usual_samples) = (median_of(&used), median_of(&samples));
+    let deviation = 1.4826 * median_of(&|rank| (used(rank) - usual).abs());
     let is_odd = |rank: &&Rank| {
         let (own, apart) = (used(rank), (used(rank) - usual).abs());
         let is_beyond_chance =
@@ -125,18 +155,22 @@ fn outliers(ranks: &[Rank], has_mpi: bool, code: &Code) -> Vec<Outlier> {
             && (!by_clock || apart > LEAST_NS)
             && (is_beyond_chance || (by_clock && !has_mpi))
     };
-    let (odd, others): (Vec<&Rank>, Vec<&Rank>) = ranks.iter().partition(is_odd);
+    let (odd, mut others): (Vec<&Rank>, Vec<&Rank>) = ranks.iter().copied().partition(is_odd);
+    others.retain(|rank| rank.unsampled.is_none());
     let mut typical = vec![0.0; code.functions.len()];
-    others
-        .iter()
-        .flat_map(|rank| &rank.work)
-        .for_each(|(function, weight)| typical[*function] += *weight as f64 / others.len() as f64);
+    for (function, weight) in others.iter().flat_map(|rank| &rank.all.work) {
+        typical[*function] += *weight as f64 / others.len() as f64;
+    }
     let outlier = |rank: &Rank| Outlier {
         rank: rank.number,
         host: rank.host.clone(),
         ratio: used(rank) / usual,
         is_outside_mpi: has_mpi,
-        functions: differences(rank, &typical, if used(rank) > usual { 1.0 } else { -1.0 }),
+        functions: if rank.unsampled.is_some() || others.is_empty() {
+            Vec::new()
+        } else {
+            differences(&rank.all, &typical, if used(rank) > usual { 1.0 } else { -1.0 })
+        },
     };
     let mut outliers: Vec<Outlier> = odd.into_iter().map(outlier).collect();
     // The slowest holds up the job, so it comes first.
@@ -145,7 +179,7 @@ fn outliers(ranks: &[Rank], has_mpi: bool, code: &Code) -> Vec<Outlier> {
 }
 
 /// The functions that have most of what the rank has more of, or with a `sign` of -1 less, with their shares of that.
-fn differences(rank: &Rank, typical: &[f64], sign: f64) -> Vec<(usize, f64)> {
+fn differences(rank: &RankProfile, typical: &[f64], sign: f64) -> Vec<(usize, f64)> {
     let mut apart: Vec<(usize, f64)> = typical.iter().map(|weight| -sign * weight).enumerate().collect();
     rank.work.iter().for_each(|(function, weight)| apart[*function].1 += sign * *weight as f64);
     apart.retain(|(_, weight)| *weight > 0.0);
@@ -165,9 +199,11 @@ mod tests {
         let rank = |(number, work): (u32, &[u64; 2])| Rank {
             number,
             cpu_ns: Some(1_000_000_000),
-            samples: 1000,
-            weight: 1000,
-            work: work.iter().copied().enumerate().collect(),
+            all: RankProfile {
+                samples: 1000,
+                weight: 1000,
+                work: work.iter().copied().enumerate().collect(),
+            },
             ..Rank::default()
         };
         let code = Code { functions: vec![Function::default(); 2], ..Code::default() };

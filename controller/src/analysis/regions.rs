@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use perftap_common::recording::frame;
 
+use super::NoSamples;
 use super::counters::{Total, weaker};
 use super::model::{Counter, Region};
 use crate::reading::RecordedPart;
@@ -12,6 +13,7 @@ use crate::reading::RecordedPart;
 struct Sum {
     wall_ns: u64,
     samples: u64,
+    all_samples: u64,
     counters: Vec<Total>,
 }
 
@@ -19,6 +21,7 @@ impl Sum {
     fn add(&mut self, other: &Self) {
         self.wall_ns = self.wall_ns.saturating_add(other.wall_ns);
         self.samples += other.samples;
+        self.all_samples += other.all_samples;
         self.counters.iter_mut().zip(&other.counters).for_each(|(total, other)| total.add(other));
     }
 }
@@ -28,6 +31,7 @@ struct Joined<'a> {
     parent: Option<usize>,
     calls: u64,
     own: Sum,
+    unsampled: Option<NoSamples>,
 }
 
 /// In the order of an outline, with the longest of each region's children first.
@@ -68,6 +72,9 @@ pub fn of(parts: &[RecordedPart]) -> Vec<Region> {
             self_wall_ns: region.own.wall_ns,
             samples: all.samples,
             self_samples: region.own.samples,
+            all_samples: all.all_samples,
+            all_self_samples: region.own.all_samples,
+            unsampled: region.unsampled.clone(),
             counters: counted(all),
             self_counters: counted(&region.own),
         });
@@ -90,28 +97,38 @@ fn counters_of(parts: &[RecordedPart]) -> Vec<frame::Counter> {
 fn join<'a>(parts: &'a [RecordedPart], counters: &[frame::Counter]) -> Vec<Joined<'a>> {
     let mut joined: Vec<Joined<'a>> = Vec::new();
     let mut known: HashMap<(Option<usize>, &str), usize> = HashMap::new();
-    for (tree, digest) in parts.iter().map(|recorded| (&recorded.part.regions, &recorded.digest)) {
+    for RecordedPart { part, digest, .. } in parts {
+        let (tree, unsampled) = (&part.regions, NoSamples::of(part));
         let place = |counter: &frame::Counter| counters.iter().position(|known| known.name == counter.name);
         let places: Vec<usize> = tree.counters.iter().filter_map(place).collect();
         let mut own: Vec<usize> = Vec::new();
         for (name, total) in tree.names.iter().zip(&tree.totals) {
             let parent = name.parent.map(|parent| own[parent as usize]);
             let index = *known.entry((parent, &name.name)).or_insert_with(|| {
-                let own = Sum { wall_ns: 0, samples: 0, counters: vec![Total::default(); counters.len()] };
-                joined.push(Joined { name: &name.name, parent, calls: 0, own });
+                let own = Sum {
+                    wall_ns: 0,
+                    samples: 0,
+                    all_samples: 0,
+                    counters: vec![Total::default(); counters.len()],
+                };
+                joined.push(Joined { name: &name.name, parent, calls: 0, own, unsampled: unsampled.clone() });
                 joined.len() - 1
             });
             own.push(index);
             let region = &mut joined[index];
+            if unsampled.is_none() {
+                region.unsampled = None;
+            }
             region.calls = region.calls.saturating_add(total.calls);
             region.own.wall_ns = region.own.wall_ns.saturating_add(total.wall_ns);
             for (place, reading) in places.iter().zip(&total.readings) {
                 region.own.counters[*place].add(&Total::of(*reading));
             }
         }
-        own.iter()
-            .zip(&digest.region_samples)
-            .for_each(|(index, samples)| joined[*index].own.samples += samples);
+        for (place, index) in own.into_iter().enumerate() {
+            joined[index].own.samples += digest.region_samples[place];
+            joined[index].own.all_samples += digest.region_totals[place];
+        }
     }
     joined
 }

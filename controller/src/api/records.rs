@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 macro_rules! records {
     ($($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $field:ident: $type:ty,)* })*) => {$(
@@ -18,6 +18,11 @@ macro_rules! records {
 /// By perf's event names.
 pub type Counters = BTreeMap<String, Counter>;
 
+/// The JSON has null where `samples_status` says why there is no count, and these fields are plain numbers.
+fn zero_if_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or(0))
+}
+
 records! {
     /// One window, summed over its agents.
     Window {
@@ -29,9 +34,15 @@ records! {
         complete: bool,
         counters: Counters,
         metrics: BTreeMap<String, Option<f64>>,
+        /// For each metric that rests on `/proc`'s ticks, about how far off it can be.
+        #[serde(default)]
+        metric_margins: BTreeMap<String, f64>,
         samples: Samples,
         /// The hottest first.
         functions: Vec<Function>,
+        /// The hottest first. These count the same samples as `functions` does, in another way.
+        #[serde(default)]
+        script_functions: Vec<ScriptFunction>,
         processes: Vec<Process>,
         cpus: Vec<Cpu>,
         /// Each comes after its parent.
@@ -47,6 +58,8 @@ records! {
         why: Option<String>,
         #[serde(default)]
         user_only: bool,
+        /// The step that the value moves in, where that is more than 1.
+        resolution: Option<u64>,
     }
 
     /// How many samples a window has.
@@ -69,13 +82,31 @@ records! {
         total_share: f64,
     }
 
+    /// A function of Python, JavaScript or the like. Its own samples include the native code that it calls.
+    ScriptFunction {
+        name: String,
+        file: Option<String>,
+        line: Option<u32>,
+        symbol: String,
+        #[serde(rename = "self")]
+        self_samples: u64,
+        #[serde(rename = "total")]
+        total_samples: u64,
+        self_share: f64,
+        total_share: f64,
+    }
+
     /// A process of the job.
     Process {
         host: String,
         pid: u32,
         rank: Option<u32>,
         command: String,
+        /// Says nothing of the job unless `samples_status` is `ok`.
+        #[serde(deserialize_with = "zero_if_null")]
         samples: u64,
+        #[serde(default)]
+        samples_status: String,
         counters: Counters,
         threads: Vec<Thread>,
     }
@@ -83,9 +114,23 @@ records! {
     /// A thread of a process.
     Thread {
         tid: u32,
+        /// The last that it had.
         name: String,
+        /// Those that it was sampled under.
+        #[serde(default)]
+        names: Vec<ThreadName>,
+        /// Says nothing of the job unless `samples_status` is `ok`.
+        #[serde(deserialize_with = "zero_if_null")]
         samples: u64,
+        #[serde(default)]
+        samples_status: String,
         counters: Counters,
+    }
+
+    /// A thread's samples under one name.
+    ThreadName {
+        name: String,
+        samples: Option<u64>,
     }
 
     /// One CPU of a per-CPU window.
@@ -100,7 +145,12 @@ records! {
         calls: u64,
         wall_ns: u64,
         self_wall_ns: u64,
+        /// Says nothing of the job unless `samples_status` is `ok`.
+        #[serde(deserialize_with = "zero_if_null")]
         samples: u64,
+        #[serde(default)]
+        samples_status: String,
+        #[serde(deserialize_with = "zero_if_null")]
         self_samples: u64,
         counters: Counters,
         self_counters: Counters,

@@ -12,8 +12,8 @@ use fxprof_processed_profile::{
 };
 use perftap_common::process::{Pid, Tid};
 
-use super::{CUT, caveats, qualified, sample_ns, title};
-use crate::analysis::{Code, Counter, Site, Thread, Timeline, Window};
+use super::{CUT, ThreadKey, caveats, qualified, sample_ns, thread_titles, title};
+use crate::analysis::{Code, Counter, Site, Timeline, Window};
 use crate::render::json;
 
 const OPENING: &str = r#"{"meta":{"#;
@@ -69,7 +69,8 @@ struct Writer<'a> {
     /// For the program's code, the kernel's, and a script's.
     categories: [CategoryHandle; 3],
     processes: HashMap<(&'a str, Pid), ProcessHandle>,
-    threads: HashMap<(&'a str, Pid, Tid), ThreadHandle>,
+    threads: HashMap<ThreadKey<'a>, ThreadHandle>,
+    thread_titles: HashMap<ThreadKey<'a>, String>,
 }
 
 impl<'a> Writer<'a> {
@@ -95,9 +96,10 @@ impl<'a> Writer<'a> {
 
     fn window(&mut self, window: &'a Window) {
         for process in &window.processes {
-            for Thread { tid, name, .. } in &process.threads {
-                let thread = self.thread(&process.host, process.pid, *tid, window);
-                self.profile.set_thread_name(thread, name);
+            for tid in process.threads.iter().map(|thread| thread.tid) {
+                let thread = self.thread(&process.host, process.pid, tid, window);
+                self.profile
+                    .set_thread_name(thread, &self.thread_titles[&(&*process.host, process.pid, tid)]);
             }
             self.profile.set_process_name(self.processes[&(&*process.host, process.pid)], &process.title());
         }
@@ -182,8 +184,14 @@ pub fn write(windows: &[Window], out: &mut dyn Write) -> io::Result<()> {
         ("Script", CategoryColor::Green),
     ];
     let categories = categories.map(|(name, colour)| profile.add_category(name, colour));
-    let mut writer =
-        Writer { profile, first_ns, categories, processes: HashMap::new(), threads: HashMap::new() };
+    let mut writer = Writer {
+        profile,
+        first_ns,
+        categories,
+        processes: HashMap::new(),
+        threads: HashMap::new(),
+        thread_titles: thread_titles(windows),
+    };
     windows.iter().for_each(|window| writer.window(window));
     let mut sampled = windows.iter().filter(|window| !window.profile.stacks.is_empty());
     let text = if sampled.all(|window| sample_ns(window).is_some()) {

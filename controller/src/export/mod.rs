@@ -9,11 +9,13 @@ pub mod plugin;
 mod pprof;
 mod proto;
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 
 use clap::ValueEnum;
+use perftap_common::process::{Pid, Tid};
 
-use crate::analysis::{Function, Missing, Profile, Rate, Window};
+use crate::analysis::{Function, Missing, NoSamples, Profile, Rate, Thread, Window, thread_title};
 use crate::render::json;
 
 /// Stands where the root of a cut stack would be, so that it is not drawn as if it were whole.
@@ -80,12 +82,26 @@ fn qualified(function: &Function) -> String {
     }
 }
 
-/// Why the window took no samples, unless it did.
-fn why_unsampled(window: &Window) -> Option<String> {
-    match &window.sampling {
-        None => Some("off".into()),
-        Some(sampling) => sampling.source.as_ref().err().map(reason),
+fn why_no_samples(why: &NoSamples) -> String {
+    match why {
+        NoSamples::Off => "off".into(),
+        NoSamples::Failed(missing) => reason(missing),
+        NoSamples::Filtered => "filtered".into(),
     }
+}
+
+/// A thread, by its host and ids.
+type ThreadKey<'a> = (&'a str, Pid, Tid);
+
+/// A time line has one track for a thread, so its title must cover the names that it had in all windows.
+fn thread_titles(windows: &[Window]) -> HashMap<ThreadKey<'_>, String> {
+    let mut sightings: HashMap<ThreadKey<'_>, Vec<&Thread>> = HashMap::new();
+    for process in windows.iter().flat_map(|window| &window.processes) {
+        for thread in &process.threads {
+            sightings.entry((&process.host, process.pid, thread.tid)).or_default().push(thread);
+        }
+    }
+    sightings.into_iter().map(|(key, sightings)| (key, thread_title(sightings))).collect()
 }
 
 fn reason(missing: &Missing) -> String {

@@ -1,6 +1,7 @@
 //! A Perfetto trace: windows and regions as slices, counters as tracks, and samples with their stacks.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::io::{self, Write};
 
 use prost::Message;
@@ -8,7 +9,7 @@ use prost::Message;
 use super::proto::trace::{
     self, COUNTER, Event, INSTANT, Interned, Note, Packet, SLICE_BEGIN, SLICE_END, Text, Trace, Track,
 };
-use super::{CUT, caveats, qualified, reason, title};
+use super::{CUT, ThreadKey, caveats, qualified, reason, thread_titles, title};
 use crate::analysis::{Series, Site, Span, Timeline, Unit, Window};
 use crate::table::Table;
 
@@ -110,14 +111,15 @@ impl Writer<'_> {
         Ok(row)
     }
 
-    fn window(&mut self, window: &Window) -> io::Result<()> {
+    fn window(&mut self, window: &Window, thread_titles: &HashMap<ThreadKey<'_>, String>) -> io::Result<()> {
         let Some(start_ns) = window.start_unix_ns else { return Ok(()) };
         let row = self.heading(window, start_ns)?;
         for process in &window.processes {
             let pid = self.task(&process.host, process.pid.0);
             self.process(pid, process.title())?;
             for thread in &process.threads {
-                let (tid, name) = (self.task(&process.host, thread.tid.0), thread.name.clone());
+                let tid = self.task(&process.host, thread.tid.0);
+                let name = thread_titles[&(&*process.host, process.pid, thread.tid)].clone();
                 self.track(Key::Thread(tid), || Track {
                     thread: Some(trace::Thread { pid, tid, name }),
                     ..Track::default()
@@ -257,7 +259,8 @@ pub fn write(windows: &[Window], out: &mut dyn Write) -> io::Result<()> {
     let timebase = Some(trace::Timebase { name: "samples".into() });
     let defaults = Some(trace::Defaults { samples: Some(trace::SampleDefaults { timebase }) });
     writer.put(Packet { flags: trace::STATE_CLEARED, defaults, ..Packet::default() })?;
+    let thread_titles = thread_titles(windows);
     let mut windows: Vec<&Window> = windows.iter().collect();
     windows.sort_by_key(|window| window.start_unix_ns);
-    windows.into_iter().try_for_each(|window| writer.window(window))
+    windows.into_iter().try_for_each(|window| writer.window(window, &thread_titles))
 }

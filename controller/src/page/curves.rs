@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::analysis::{Unit, Window};
+use crate::analysis::{TickErrors, Unit, Window};
 
 const MOST_STEPS: usize = 240;
 
@@ -15,6 +15,7 @@ pub fn of(window: &Window) -> Value {
     else {
         return json!({});
     };
+    let ticks = TickErrors::of(window);
     let measured = window.counters.iter().filter(|counter| counter.outcome.is_ok());
     let curves = measured.map(|counter| {
         let mut rates = vec![None::<f64>; steps];
@@ -37,7 +38,7 @@ pub fn of(window: &Window) -> Value {
                 }
             }
         }
-        (counter.name.clone(), json!({"held": counter.unit == Unit::BytesHeld, "values": rates}))
+        (counter.name.clone(), json!({"held": counter.unit == Unit::BytesHeld, "margin": ticks.margin(&counter.name), "values": rates}))
     });
     Value::Object(curves.collect())
 }

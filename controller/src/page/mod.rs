@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 
 use self::tree::Names;
 use crate::analysis::diff::Diff;
-use crate::analysis::{Ranks, Window};
+use crate::analysis::{Rank, Ranks, Window};
 use crate::render::{self, json as report};
+use crate::units::TICK_NS;
 
 const MARKUP: &str = include_str!("../../page/page.html");
 const STYLE: &str = include_str!("../../page/page.css");
@@ -28,6 +29,7 @@ const MOST_FRAMES: usize = 120_000;
 const HEAT_FUNCTIONS: usize = 10;
 const REGIONS: usize = 500;
 const THREADS: usize = 10;
+const SCRIPT_FUNCTIONS: usize = 10;
 
 /// Of the changes that could be chance.
 const INSIGNIFICANT: usize = 3;
@@ -71,6 +73,8 @@ fn window(window: &Window, names: &mut Names, most_frames: usize) -> Value {
     fields["tree"] = tree::of(&window.profile, names, most_frames);
     fields["blocked"] = tree::of(&window.blocked, names, most_frames / 4);
     fields["curves"] = curves::of(window);
+    fields["script_functions"] =
+        report::script_functions(window).into_iter().take(SCRIPT_FUNCTIONS).collect();
     fields["threads"] = threads(window);
     fields["regions"] = render::regions::longest(window, REGIONS).map(region).collect();
     fields["regions_left_out"] = window.regions.len().saturating_sub(REGIONS).into();
@@ -79,17 +83,18 @@ fn window(window: &Window, names: &mut Names, most_frames: usize) -> Value {
     fields
 }
 
-/// Those with the most samples.
+/// Those with the most samples. A renamed thread comes once for each name.
 fn threads(window: &Window) -> Value {
     let mut threads = Vec::new();
     for process in &window.processes {
-        threads.extend(
-            process.threads.iter().filter(|thread| thread.samples > 0).map(|thread| (process, thread)),
-        );
+        for thread in &process.threads {
+            let sampled = thread.names.iter().filter(|named| named.samples > 0);
+            threads.extend(sampled.map(|named| (process, thread.tid, named)));
+        }
     }
-    threads.sort_by_key(|(_, thread)| std::cmp::Reverse(thread.samples));
-    let shown = threads.iter().take(THREADS).map(|(process, thread)| {
-        json!({"name": thread.name, "tid": thread.tid, "process": process.title(), "samples": thread.samples})
+    threads.sort_by_key(|(_, _, named)| std::cmp::Reverse(named.samples));
+    let shown = threads.iter().take(THREADS).map(|(process, tid, named)| {
+        json!({"name": named.name, "tid": tid, "process": process.title(), "samples": named.samples})
     });
     shown.collect()
 }
@@ -101,19 +106,22 @@ fn heat(window: &Window, ranks: &Ranks) -> Value {
     ranks
         .each
         .iter()
-        .flat_map(|rank| &rank.work)
+        .flat_map(|rank| &rank.chosen.work)
         .for_each(|(function, weight)| most[*function] = most[*function].max(*weight));
     let mut hottest: Vec<usize> = (0..functions.len()).filter(|function| most[*function] > 0).collect();
     hottest.sort_by_key(|function| std::cmp::Reverse(most[*function]));
     let row = |function: &usize| {
-        let weight = |work: &[(usize, u64)]| {
-            work.binary_search_by_key(function, |(other, _)| *other).map_or(0, |at| work[at].1)
+        let weight = |rank: &Rank| {
+            let work = &rank.chosen.work;
+            let weight = work.binary_search_by_key(function, |(other, _)| *other).map_or(0, |at| work[at].1);
+            rank.sample_count().is_ok().then_some(weight)
         };
-        json!({"name": functions[*function].name, "unit": "", "values": ranks.each.iter().map(|rank| weight(&rank.work)).collect::<Vec<_>>()})
+        json!({"name": functions[*function].name, "unit": "", "values": ranks.each.iter().map(weight).collect::<Vec<_>>()})
     };
     let cpu: Option<Vec<u64>> = ranks.each.iter().map(|rank| rank.cpu_ns).collect();
+    let resolution = ranks.each.iter().any(|rank| rank.is_in_ticks).then_some(TICK_NS);
     let rows = cpu
-        .map(|values| json!({"name": "CPU time", "unit": "ns", "values": values}))
+        .map(|values| json!({"name": "CPU time", "unit": "ns", "resolution": resolution, "values": values}))
         .into_iter()
         .chain(hottest.iter().take(HEAT_FUNCTIONS).map(row));
     json!({

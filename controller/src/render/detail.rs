@@ -7,7 +7,7 @@ use super::tasks::{self, Tasks};
 use super::text::{self, Style, fit};
 use crate::analysis::calls::{self, Neighbours};
 use crate::analysis::{Amount, Window};
-use crate::units::{count, percent, time};
+use crate::units::{count, share, ticks, time};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum By {
@@ -29,24 +29,38 @@ fn section(
     most: usize,
     style: Style,
 ) -> Vec<String> {
-    let some = if rows.len() > most {
-        format!(" ({most} of {}; --top shows more)", count(rows.len() as u64))
+    let total = rows.len();
+    titled(title, alignment, heading, rows.take(most).collect(), total.min(most), total, style)
+}
+
+/// A title, and the rows of `shown` out of `total` things below their heading.
+fn titled(
+    title: &str,
+    alignment: &str,
+    heading: &[&str],
+    rows: Vec<Vec<String>>,
+    shown: usize,
+    total: usize,
+    style: Style,
+) -> Vec<String> {
+    if total == 0 {
+        return Vec::new();
+    }
+    let some = if total > shown {
+        format!(" ({shown} of {}; --top shows more)", count(total as u64))
     } else {
         String::new()
     };
-    if rows.len() == 0 {
-        return Vec::new();
-    }
-    let rows = [heading.iter().map(|cell| (*cell).into()).collect()].into_iter().chain(rows.take(most));
+    let rows = [heading.iter().map(|cell| (*cell).into()).collect()].into_iter().chain(rows);
     [style.bold(title) + &some].into_iter().chain(text::table(alignment, rows.collect(), style)).collect()
 }
 
 pub fn neighbours(window: &Window, around: &Neighbours, most: usize, style: Style) -> Vec<String> {
-    let (functions, whole) = (&window.profile.code.functions, window.profile.weight());
+    let (functions, share) = (&window.profile.code.functions, window.profile.shares());
     let row = |lead: &str, weight: u64, function: Option<usize>, otherwise: &str| {
         let (name, module) = function
             .map_or((otherwise, ""), |function| (&functions[function].name, &functions[function].module));
-        vec![percent(weight, whole), format!("{lead}{}", fit(name, 50 - lead.len())), fit(module, 18)]
+        vec![share(weight), format!("{lead}{}", fit(name, 50 - lead.len())), fit(module, 18)]
     };
     let side = |lead, list: &[(Option<usize>, Amount)], otherwise| {
         let rest = list.get(most..).filter(|rest| !rest.is_empty());
@@ -74,11 +88,11 @@ pub fn neighbours(window: &Window, around: &Neighbours, most: usize, style: Styl
 }
 
 pub fn lines(window: &Window, within: Option<usize>, most: usize, style: Style) -> Vec<String> {
-    let whole = window.profile.weight();
+    let (whole, share) = (window.profile.weight(), window.profile.shares());
     let row = |((file, line, function), amount): (calls::Line<'_>, Amount)| {
         let file = file.rsplit('/').next().unwrap_or(file);
         vec![
-            percent(amount.weight, whole),
+            share(amount.weight),
             format!("{}:{line}", fit(file, 22)),
             fit(&window.profile.code.functions[function].name, 36),
         ]
@@ -94,39 +108,40 @@ pub fn lines(window: &Window, within: Option<usize>, most: usize, style: Style) 
         style,
     );
     if within.is_none() && !lines.is_empty() && unknown > whole / 10 {
-        lines.push(style.dim(&format!(
-            "  {} of the samples are in code with no line information.",
-            percent(unknown, whole)
-        )));
+        lines.push(
+            style.dim(&format!("  {} of the samples are in code with no line information.", share(unknown))),
+        );
     }
     lines
 }
 
 pub fn breakdown(window: &Window, by: By, most: usize, style: Style) -> Vec<String> {
     let all = window.profile.samples();
-    let share = |samples: u64| if all == 0 { "-".into() } else { percent(samples, all) };
+    let of_all = |samples: u64| (all > 0).then(|| share(samples, all, all));
     let cell = |value: Option<String>| value.unwrap_or_else(|| "-".into());
     let of_tasks = |title, tasks: Tasks<'_>| {
-        section(title, tasks::ALIGNMENT, &tasks.heading(), tasks.rows(), most, style)
+        titled(title, tasks::ALIGNMENT, &tasks.heading(), tasks.rows(most, most), most, tasks.count(), style)
     };
+    let no_samples =
+        if window.all_samples() > 0 { "the filter leaves it no samples" } else { "it has no samples" };
     let (lines, lack) = match by {
         By::Process => (of_tasks("By process", Tasks::processes(window)), "no process was seen"),
         By::Thread => (of_tasks("By thread", Tasks::threads(window)), "no thread was seen"),
         By::Rank => {
             let rows = window.ranks.as_ref().map_or(&[][..], |ranks| &ranks.each).iter().map(|rank| {
-                let hottest = rank.work.iter().max_by_key(|(_, weight)| *weight);
+                let hottest = rank.chosen.work.iter().max_by_key(|(_, weight)| *weight);
                 let hottest = hottest.map(|(f, weight)| {
                     format!(
                         "{:>6} {}",
-                        percent(*weight, rank.weight),
+                        share(*weight, rank.chosen.weight, rank.chosen.samples),
                         fit(&window.profile.code.functions[*f].name, 28)
                     )
                 });
                 vec![
                     rank.number.to_string(),
                     fit(&rank.host, 12),
-                    share(rank.samples),
-                    cell(rank.cpu_ns.map(time)),
+                    cell(rank.sample_count().ok().and_then(of_all)),
+                    cell(rank.cpu_ns.map(if rank.is_in_ticks { ticks } else { time })),
                     cell(hottest),
                 ]
             });
@@ -146,15 +161,15 @@ pub fn breakdown(window: &Window, by: By, most: usize, style: Style) -> Vec<Stri
             let rows = window
                 .cpu_samples
                 .iter()
-                .map(|(cpu, samples)| vec![cpu.to_string(), count(*samples), share(*samples)]);
-            (section("By CPU", ">>>", &["CPU", "samples", "share"], rows, most, style), "it has no samples")
+                .map(|(cpu, samples)| vec![cpu.to_string(), count(*samples), cell(of_all(*samples))]);
+            (section("By CPU", ">>>", &["CPU", "samples", "share"], rows, most, style), no_samples)
         }
         By::Module => {
-            let whole = window.profile.weight();
+            let share = window.profile.shares();
             let rows = calls::modules(&window.profile)
                 .into_iter()
-                .map(|(module, amount)| vec![percent(amount.weight, whole), fit(module, 68)]);
-            (section("By module", "><", &["self", "module"], rows, most, style), "it has no samples")
+                .map(|(module, amount)| vec![share(amount.weight), fit(module, 68)]);
+            (section("By module", "><", &["self", "module"], rows, most, style), no_samples)
         }
         By::Region => (super::regions::render(window, most, style), "it has no regions"),
         By::Line => (

@@ -2,10 +2,12 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::analysis::scripts::{self, ScriptFunction};
 use crate::analysis::{
-    Amount, Count, Counter, Missing, MissingStatus, Process, Rate, Region, Series, Site, Source, Unit,
-    Window, hotness,
+    Amount, Count, Counter, Missing, MissingStatus, NoSamples, Process, Rate, Region, Samples, Series, Site,
+    Source, Thread, ThreadName, Unit, Window, hotness,
 };
+use crate::units::{TICK_NS, is_in_ticks};
 
 pub const SCHEMA: u32 = 1;
 
@@ -36,7 +38,13 @@ pub fn with_stacks(windows: &[Window]) -> Value {
 pub fn heading(window: &Window) -> Value {
     let metrics = window.metrics();
     let mut values = json!({"cpus": null});
-    metrics.iter().for_each(|metric| values[&metric.name] = metric.value.into());
+    let mut margins = json!({});
+    for metric in &metrics {
+        values[&metric.name] = metric.value.map(|estimate| estimate.value).into();
+        if let Some(estimate) = metric.value.filter(|estimate| !estimate.is_exact()) {
+            margins[&metric.name] = estimate.margin.into();
+        }
+    }
     json!({
         "index": window.number,
         "label": window.label,
@@ -50,6 +58,7 @@ pub fn heading(window: &Window) -> Value {
         "filter": window.filter,
         "counters": counters(&window.counters),
         "metrics": values,
+        "metric_margins": margins,
         "formulas": metrics.iter().map(|metric| (metric.name.clone(), json!(metric.formula))).collect::<Map<_, _>>(),
         "samples": samples(window),
         "agent_cpu_ns": window.duration_ns.map(|_| window.agent_cpu_ns),
@@ -61,14 +70,16 @@ pub fn window(window: &Window) -> Value {
     let mut fields = heading(window);
     // Moved in one by one, since `json!` would copy each.
     fields["functions"] = functions(window).into();
+    fields["script_functions"] = script_functions(window).into();
     fields["lines"] = super::detail::lines_json(window).into();
-    fields["processes"] = window.processes.iter().map(process).collect();
+    let has_samples = window.all_samples() > 0;
+    fields["processes"] = window.processes.iter().map(|own| process(own, has_samples)).collect();
     fields["cpus"] =
         window.cpus.iter().map(|(cpu, own)| json!({"cpu": cpu, "counters": counters(own)})).collect();
     fields["cpu_samples"] =
         window.cpu_samples.iter().map(|(cpu, samples)| json!({"cpu": cpu, "samples": samples})).collect();
     fields["series"] = window.series.iter().map(series).collect();
-    fields["regions"] = window.regions.iter().map(|own| region(window, own)).collect();
+    fields["regions"] = window.regions.iter().map(|own| region(window, own, has_samples)).collect();
     fields["ranks"] = window.ranks.as_ref().map(|ranks| super::ranks::json(window, ranks)).into();
     fields["blocked_in"] = super::off_cpu::json(window).into();
     fields
@@ -80,14 +91,29 @@ fn extend(object: &mut Value, more: Value) {
     }
 }
 
-fn region(window: &Window, region: &Region) -> Value {
+pub fn samples_status(samples: &Samples) -> &'static str {
+    match samples {
+        Ok(_) => "ok",
+        Err(NoSamples::Off) => "off",
+        Err(NoSamples::Failed(missing)) => status(missing),
+        Err(NoSamples::Filtered) => "filtered",
+    }
+}
+
+/// Null where there is no count. Scripts rely on 0 in a window that has no sample at all, whose own status says why.
+fn sample_count(samples: Samples, window_has_samples: bool) -> Option<u64> {
+    if window_has_samples { samples.ok() } else { Some(0) }
+}
+
+fn region(window: &Window, region: &Region, has_samples: bool) -> Value {
     json!({
         "path": window.path(region),
         "calls": region.calls,
         "wall_ns": region.wall_ns,
         "self_wall_ns": region.self_wall_ns,
-        "samples": region.samples,
-        "self_samples": region.self_samples,
+        "samples": sample_count(region.sample_count(), has_samples),
+        "self_samples": sample_count(region.self_sample_count(), has_samples),
+        "samples_status": samples_status(&region.sample_count()),
         "counters": counters(&region.counters),
         "self_counters": counters(&region.self_counters),
     })
@@ -120,6 +146,9 @@ fn counter(counter: &Counter) -> Value {
     if counter.unit != Unit::Events {
         fields["unit"] = counter.unit.symbol().into();
     }
+    if is_in_ticks(&counter.name) {
+        fields["resolution"] = TICK_NS.into();
+    }
     match &counter.outcome {
         Ok(Count { source, scaling, .. }) => {
             if let Some(s) = scaling {
@@ -140,6 +169,7 @@ fn counter(counter: &Counter) -> Value {
 fn samples(window: &Window) -> Value {
     let profile = &window.profile;
     let mut fields = json!({"count": profile.samples(), "whole": profile.whole_samples(), "lost": window.lost_samples, "status": "off"});
+    fields["filtered"] = (window.all_samples() - profile.samples()).into();
     if let Some(sampling) = &window.sampling {
         fields["event"] = sampling.event.clone().into();
         match sampling.rate {
@@ -171,17 +201,43 @@ fn functions(window: &Window) -> Vec<Value> {
     hotness::of(&window.profile).into_iter().map(function).collect()
 }
 
-fn process(process: &Process) -> Value {
-    let threads = process.threads.iter().map(|thread| {
-        json!({"tid": thread.tid, "name": thread.name, "samples": thread.samples, "counters": counters(&thread.counters)})
-    });
+pub fn script_functions(window: &Window) -> Vec<Value> {
+    let whole = window.profile.weight() as f64;
+    let function = |script: ScriptFunction<'_>| {
+        json!({
+            "name": script.name.name,
+            "file": script.name.file,
+            "line": script.name.line,
+            "symbol": script.symbol.name,
+            "self": script.own.samples,
+            "total": script.total.samples,
+            "self_share": script.own.weight as f64 / whole,
+            "total_share": script.total.weight as f64 / whole,
+        })
+    };
+    scripts::functions(&window.profile).into_iter().map(function).collect()
+}
+
+fn process(process: &Process, has_samples: bool) -> Value {
+    let name = |named: &ThreadName| json!({"name": named.name, "samples": named.sample_count().ok()});
+    let thread = |thread: &Thread| {
+        json!({
+            "tid": thread.tid,
+            "name": thread.name,
+            "names": thread.names.iter().map(name).collect::<Vec<_>>(),
+            "samples": sample_count(thread.sample_count(process), has_samples),
+            "samples_status": samples_status(&thread.sample_count(process)),
+            "counters": counters(&thread.counters),
+        })
+    };
     json!({
         "host": process.host,
         "pid": process.pid,
         "rank": process.rank,
         "command": process.command,
-        "samples": process.samples(),
+        "samples": sample_count(process.sample_count(), has_samples),
+        "samples_status": samples_status(&process.sample_count()),
         "counters": counters(&process.counters),
-        "threads": threads.collect::<Vec<_>>(),
+        "threads": process.threads.iter().map(thread).collect::<Vec<_>>(),
     })
 }

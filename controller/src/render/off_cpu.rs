@@ -21,7 +21,7 @@ pub fn threads(window: &Window, most: usize, style: Style) -> Vec<String> {
         return Vec::new();
     }
     threads.sort_by_key(|(thread, [blocked, ready])| {
-        Reverse((thread.samples > 0, blocked.saturating_add(*ready)))
+        Reverse((thread.all_samples > 0, blocked.saturating_add(*ready)))
     });
     let some = if threads.len() > most {
         format!(" ({most} of {} threads)", count(threads.len() as u64))
@@ -29,7 +29,12 @@ pub fn threads(window: &Window, most: usize, style: Style) -> Vec<String> {
         String::new()
     };
     let rows = threads.iter().take(most).map(|(thread, [blocked, ready])| {
-        vec![thread.tid.to_string(), fit(&thread.name, 24), time(*blocked), time(*ready)]
+        vec![
+            thread.tid.to_string(),
+            fit(&analysis::thread_title([*thread]), 24),
+            time(*blocked),
+            time(*ready),
+        ]
     });
     let heading = ["tid", "name", "blocked", "waited for a CPU"].map(String::from).into();
     [style.bold("Off the CPU") + &some]

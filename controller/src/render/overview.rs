@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use super::text::{self, Style, fit};
-use crate::analysis::{self, MetricKind, Window, hotness};
-use crate::units::{below_a_tick, brief, count, number, percent, time};
+use crate::analysis::{self, MetricKind, Window, hotness, scripts};
+use crate::units::{Estimate, brief, count, is_in_ticks, ticks, time};
 
 const COLUMNS: usize = 5;
 const FUNCTIONS: usize = 8;
@@ -33,13 +33,13 @@ pub fn render(windows: &[Window], style: Style) -> String {
         windows.iter().filter(|window| !window.is_complete).map(|window| window.number.to_string()).collect();
     let mut notes = Vec::from_iter((!incomplete.is_empty()).then(|| style.warning("Incomplete")));
     notes.extend(incomplete.first().into_iter().flat_map(|_| text::wrapped("  ", &incomplete.join(", "))));
-    notes.extend(text::wrapped("", "A dash is for what was not measured. -w WINDOW shows one in depth, with all that it could not see; `perftap diff` compares two."));
+    notes.extend(text::wrapped("", "A dash is for what was not measured, or was left out by a filter. -w WINDOW shows one in depth, with all that it could not see; `perftap diff` compares two."));
     sections.push(notes);
     text::sections(sections)
 }
 
 fn cpus(window: &Window) -> Option<String> {
-    window.metrics().into_iter().find(|metric| metric.name == "cpus")?.value.map(number)
+    window.metrics().into_iter().find(|metric| metric.name == "cpus")?.value.map(Estimate::brief)
 }
 
 /// Each name once, in the order in which they first come.
@@ -69,7 +69,7 @@ fn side_by_side(windows: &[Window], style: Style) -> Vec<String> {
     });
     for name in union(derived.map(|metric| &*metric.name)) {
         rows.push(row(name, &|index, _| {
-            metrics[index].iter().find(|metric| metric.name == name)?.value.map(number)
+            metrics[index].iter().find(|metric| metric.name == name)?.value.map(Estimate::brief)
         }));
     }
     let counters = || windows.iter().flat_map(|window| &window.counters);
@@ -80,34 +80,54 @@ fn side_by_side(windows: &[Window], style: Style) -> Vec<String> {
             Some(format!(
                 "{}{}",
                 if count.scaling.is_some() { "~" } else { "" },
-                below_a_tick(name, count.value).unwrap_or_else(|| brief(count.value, counter.unit))
+                if is_in_ticks(name) { ticks(count.value) } else { brief(count.value, counter.unit) }
             ))
         }));
     }
     rows.push(row("samples", &|_, window| {
-        window.sampled().map(|_| brief(window.profile.samples(), analysis::Unit::Events))
+        window.sample_count().ok().map(|samples| brief(samples, analysis::Unit::Events))
     }));
 
-    let mut shares: HashMap<(&str, &str), Vec<u64>> = HashMap::new();
+    let (mut native, mut scripted) = (Weights::new(), HashMap::new());
     for (index, window) in windows.iter().enumerate() {
         for hotness in hotness::of(&window.profile) {
-            shares.entry(hotness.function.identity()).or_insert_with(|| vec![0; windows.len()])[index] +=
-                hotness.own_code.weight;
+            let (name, module) = hotness.function.identity();
+            let title = format!("{name} {module}").trim_end().into();
+            native.entry(title).or_insert_with(|| vec![0; windows.len()])[index] += hotness.own_code.weight;
+        }
+        for script in scripts::functions(&window.profile) {
+            let new = || (script.symbol.name.clone(), vec![0; windows.len()]);
+            scripted.entry(script.name).or_insert_with(new).1[index] += script.own.weight;
         }
     }
-    let weights: Vec<u64> = windows.iter().map(|window| window.profile.weight()).collect();
-    let most = |own: &[u64]| {
-        own.iter().zip(&weights).map(|(own, whole)| *own as f64 / (*whole).max(1) as f64).fold(0.0, f64::max)
-    };
-    let mut hottest: Vec<_> = shares.into_iter().filter(|(_, own)| most(own) > 0.0).collect();
-    hottest.sort_by(|a, b| most(&b.1).total_cmp(&most(&a.1)).then(a.0.cmp(&b.0)));
-    rows.extend((!hottest.is_empty()).then(Vec::new));
-    for ((name, module), own) in hottest.iter().take(FUNCTIONS) {
-        rows.push(row(format!("{name} {module}").trim_end(), &|index, _| {
-            (weights[index] > 0).then(|| percent(own[index], weights[index]))
-        }));
+    let shares: Vec<_> = windows.iter().map(|window| window.profile.shares()).collect();
+    let wholes: Vec<u64> = windows.iter().map(|window| window.profile.weight()).collect();
+    for (heading, weights) in [(None, native), (Some("with native code:"), scripted.into_values().collect())]
+    {
+        let hottest = hottest(weights, &wholes);
+        if !hottest.is_empty() {
+            rows.push(Vec::new());
+            rows.extend(heading.map(|heading| vec![heading.into()]));
+        }
+        for (name, own) in hottest {
+            rows.push(row(&name, &|index, _| (wholes[index] > 0).then(|| shares[index](own[index]))));
+        }
     }
     text::table("<>>>>>", rows, style)
+}
+
+/// Each function's own weight in each window.
+type Weights = HashMap<String, Vec<u64>>;
+
+/// The functions that have the largest share of some window, whose whole weights are `wholes`.
+fn hottest(weights: Weights, wholes: &[u64]) -> Vec<(String, Vec<u64>)> {
+    let most = |own: &[u64]| {
+        own.iter().zip(wholes).map(|(own, whole)| *own as f64 / (*whole).max(1) as f64).fold(0.0, f64::max)
+    };
+    let mut hottest: Vec<_> = weights.into_iter().filter(|(_, own)| most(own) > 0.0).collect();
+    hottest.sort_by(|a, b| most(&b.1).total_cmp(&most(&a.1)).then(a.0.cmp(&b.0)));
+    hottest.truncate(FUNCTIONS);
+    hottest
 }
 
 fn list(windows: &[Window], style: Style) -> Vec<String> {
@@ -123,7 +143,7 @@ fn list(windows: &[Window], style: Style) -> Vec<String> {
             hottest.map(|hottest| {
                 format!(
                     "{:>6} {}",
-                    percent(hottest.own_code.weight, window.profile.weight()),
+                    window.profile.shares()(hottest.own_code.weight),
                     fit(&hottest.function.name, 23)
                 )
             }),

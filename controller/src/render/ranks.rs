@@ -75,7 +75,11 @@ pub fn spread(window: &Window, style: Style) -> Vec<String> {
     };
     let heading = ["", "min", "rank", "median", "max", "rank"].map(String::from).into();
     let rows = [heading].into_iter().chain(ranks.spread.iter().filter(|spread| spread.max.0 > 0).map(row));
-    [style.bold("Across ranks")].into_iter().chain(text::table("<>>>>>", rows.collect(), style)).collect()
+    let scope = if window.filter.is_some() { " (of the whole window)" } else { "" };
+    [style.bold("Across ranks") + scope]
+        .into_iter()
+        .chain(text::table("<>>>>>", rows.collect(), style))
+        .collect()
 }
 
 pub fn json(window: &Window, ranks: &Ranks) -> Value {

@@ -2,19 +2,25 @@
 
 use std::cmp::Reverse;
 
+use unicode_width::UnicodeWidthStr;
+
 use super::detail;
 use super::tasks::{self, Tasks};
 use super::text::{self, Style, WIDTH, fit};
 use crate::analysis::calls;
 use crate::analysis::hotness::{self, Hotness};
-use crate::analysis::{self, Amount, Counter, Metric, MetricKind, Rate, Source, Unit, Window};
-use crate::units::{count, number, percent, plural, rate, reading, time};
+use crate::analysis::scripts::{self, ScriptName};
+use crate::analysis::{self, Amount, Counter, Function, Metric, MetricKind, Rate, Source, Unit, Window};
+use crate::units::{Estimate, TICK_NS, count, percent, plural, rate, reading, share, time};
 
 const FUNCTIONS: usize = 10;
-const JIT_FUNCTIONS: usize = 5;
+
 const REGIONS: usize = 12;
 const TASKS: usize = 4;
 const MODULE_WIDTH: usize = 20;
+
+/// With fewer samples, chance alone can move a share by more than 5 points.
+const ENOUGH_SAMPLES: u64 = 384;
 
 pub fn render(window: &Window, style: Style) -> String {
     compose(window, FUNCTIONS, |_| Vec::new(), style)
@@ -55,7 +61,7 @@ fn compose(
         cpus(window, style),
         super::ranks::spread(window, style),
         functions(window, &hotness, most, style),
-        jit_functions(window, &hotness, style),
+        script_functions(window, &hotness, most.div_ceil(2), style),
     ];
     let last = vec![
         super::regions::render(window, REGIONS.max(most), style),
@@ -77,11 +83,13 @@ fn heading(window: &Window, metrics: &[Metric], style: Style) -> Vec<String> {
     if let Some(duration) = window.duration_ns {
         let threads = window.processes.iter().map(|process| process.threads.len()).sum();
         let busy = metrics.iter().find(|metric| metric.name == "cpus").and_then(|metric| metric.value);
+        let busy =
+            busy.map(|busy| if busy.margin < 0.01 { format!("{:.2}", busy.value) } else { busy.brief() });
         let mut facts = vec![time(duration)];
         if window.is_per_cpu {
-            facts.extend(busy.map(|busy| format!("{busy:.2} of {} CPUs busy", window.cpus.len())));
+            facts.extend(busy.map(|busy| format!("{busy} of {} CPUs busy", window.cpus.len())));
         } else {
-            facts.extend(busy.map(|busy| format!("{busy:.2} CPUs busy")));
+            facts.extend(busy.map(|busy| format!("{busy} CPUs busy")));
             facts.extend([
                 plural(window.processes.len(), "process", "processes"),
                 plural(threads, "thread", "threads"),
@@ -133,21 +141,33 @@ fn counters(window: &Window) -> Vec<String> {
     text::columns("<>><<>", (0..events.len().max(figures.len())).map(row).collect())
 }
 
-/// The user's own metrics even where they have no value, and the built-in ones that have.
+/// The user's own metrics even where they have no value, and the built-in ones whose events were counted.
 fn derived(metrics: &[Metric]) -> Vec<String> {
     let is_shown = |metric: &&Metric| match metric.kind {
-        MetricKind::Builtin => metric.value.is_some() && metric.name != "cpus",
+        MetricKind::Builtin => (metric.value.is_some() || metric.lacks_ticks) && metric.name != "cpus",
         MetricKind::Own => true,
         MetricKind::Rate => false,
     };
-    let row = |metric: &Metric| {
-        vec![
-            fit(&metric.name, 22),
-            metric.value.map_or("no value".into(), number),
-            fit(&format!("= {}", metric.formula), 42),
-        ]
+    let cells =
+        |metric: &Metric| [fit(&metric.name, 22), metric.value.map_or("no value".into(), Estimate::text)];
+    let shown: Vec<&Metric> = metrics.iter().filter(is_shown).collect();
+    let widths =
+        [0, 1].map(|column| shown.iter().map(|metric| cells(metric)[column].width()).max().unwrap_or(0));
+    let formula_width = WIDTH.saturating_sub(widths[0] + widths[1] + 6);
+    let row = |metric: &&Metric| {
+        cells(metric).into_iter().chain([fit(&format!("= {}", metric.formula), formula_width)]).collect()
     };
-    text::columns("<><", metrics.iter().filter(is_shown).map(row).collect())
+    let mut lines = text::columns("<><", shown.iter().map(row).collect());
+    let coarse: Vec<&str> =
+        shown.iter().filter(|metric| metric.lacks_ticks).map(|metric| &*metric.name).collect();
+    if !coarse.is_empty() {
+        let note = format!(
+            "There are too few of /proc's 10 ms ticks for {}; take a longer window.",
+            coarse.join(", ")
+        );
+        lines.extend(text::wrapped("  ", &note));
+    }
+    lines
 }
 
 /// A row for each CPU, with as many of the events as fit.
@@ -164,7 +184,9 @@ fn cpus(window: &Window, style: Style) -> Vec<String> {
         let busy = analysis::value(counters, "user-time").zip(analysis::value(counters, "system-time"));
         let available = duration.saturating_mul(cpus as u64);
         // Ticks can add up to a little more than the time that there was.
-        let busy = busy.map(|(user, system)| percent(user.saturating_add(system).min(available), available));
+        let busy = busy.map(|(user, system)| {
+            share(user.saturating_add(system).min(available), available, available / TICK_NS)
+        });
         let counts = names.iter().map(|name| analysis::value(counters, name).map(count));
         [Some(cpu), busy].into_iter().chain(counts).map(|cell| cell.unwrap_or_else(|| "-".into())).collect()
     };
@@ -195,48 +217,74 @@ fn functions(window: &Window, hotness: &[Hotness<'_>], most: usize, style: Style
     }
     let samples = plural(window.profile.samples() as usize, "sample", "samples");
     let mut lines = vec![format!("{} ({samples} {how})", style.bold("Hottest functions"))];
-    lines.extend(ranking(window, hotness, |hotness| hotness.own_code, most, style));
+    let mut ranked: Vec<&Hotness<'_>> =
+        hotness.iter().filter(|hotness| hotness.own_code.samples > 0).collect();
+    ranked.sort_by_key(|hotness| Reverse(hotness.own_code.weight));
+    let ranked = ranked.into_iter().take(most).map(|hotness| Ranked {
+        function: hotness.function,
+        mostly_in: hotness.mostly_in,
+        own: hotness.own_code,
+        total: hotness.total,
+    });
+    lines.extend(ranking(window, &ranked.collect::<Vec<_>>(), style));
+    let taken = window.profile.samples();
+    if taken < ENOUGH_SAMPLES {
+        // This is the 95% interval of a share of one half, which is the least certain.
+        let points = 98.0 / (taken as f64).sqrt();
+        lines.push(style.dim(&format!("  With so few samples, a share can be off by {points:.0} points.")));
+    }
     lines
 }
 
 /// The time of an interpreted function is in its interpreter's code, so the table above hides it.
-fn jit_functions(window: &Window, hotness: &[Hotness<'_>], style: Style) -> Vec<String> {
-    let called: u64 =
-        hotness.iter().map(|h| h.innermost_jit.samples.saturating_sub(h.own_code.samples)).sum();
-    if called <= window.profile.samples() / 10 {
+fn script_functions(window: &Window, hotness: &[Hotness<'_>], most: usize, style: Style) -> Vec<String> {
+    let scripts = scripts::functions(&window.profile);
+    let in_scripts: u64 = scripts.iter().map(|script| script.own.samples).sum();
+    let compiled = hotness.iter().filter(|hotness| ScriptName::of(hotness.function).is_some());
+    let in_own_code: u64 = compiled.map(|hotness| hotness.own_code.samples).sum();
+    if in_scripts.saturating_sub(in_own_code) <= window.profile.samples() / 10 {
         return Vec::new();
     }
+    let ranked = scripts.iter().filter(|script| script.own.samples > 0).take(most).map(|script| Ranked {
+        function: script.symbol,
+        mostly_in: None,
+        own: script.own,
+        total: script.total,
+    });
     let mut lines =
         vec![format!("{} (with the native code that each calls)", style.bold("Hottest script functions"))];
-    lines.extend(ranking(window, hotness, |hotness| hotness.innermost_jit, JIT_FUNCTIONS, style));
+    lines.extend(ranking(window, &ranked.collect::<Vec<_>>(), style));
     lines
 }
 
-fn ranking(
-    window: &Window,
-    hotness: &[Hotness<'_>],
-    by: fn(&Hotness<'_>) -> Amount,
-    most: usize,
-    style: Style,
-) -> Vec<String> {
-    let mut ranked: Vec<&Hotness<'_>> = hotness.iter().filter(|hotness| by(hotness).samples > 0).collect();
-    ranked.sort_by_key(|hotness| Reverse(by(hotness).weight));
-    ranked.truncate(most);
-    let module_width =
-        ranked.iter().map(|h| h.function.module.len()).max().unwrap_or(0).clamp("module".len(), MODULE_WIDTH);
+/// A row of a table of functions.
+struct Ranked<'a> {
+    function: &'a Function,
+    mostly_in: Option<&'a Function>,
+    own: Amount,
+    total: Amount,
+}
+
+fn ranking(window: &Window, ranked: &[Ranked<'_>], style: Style) -> Vec<String> {
+    let module_width = ranked
+        .iter()
+        .map(|row| row.function.module.len())
+        .max()
+        .unwrap_or(0)
+        .clamp("module".len(), MODULE_WIDTH);
     let name_width = WIDTH - module_width - "  100.0%  100.0%    ".len();
-    let whole = window.profile.weight();
-    let row = |hotness: &&Hotness<'_>| {
-        let name = &hotness.function.name;
-        let with_inlined = hotness
+    let share = window.profile.shares();
+    let row = |ranked: &Ranked<'_>| {
+        let name = &ranked.function.name;
+        let with_inlined = ranked
             .mostly_in
             .map(|inner| format!("{name} > {}", inner.name))
             .filter(|both| both.len() <= name_width);
         vec![
-            percent(by(hotness).weight, whole),
-            percent(hotness.total.weight, whole),
+            share(ranked.own.weight),
+            share(ranked.total.weight),
             fit(with_inlined.as_ref().unwrap_or(name), name_width),
-            fit(&hotness.function.module, module_width),
+            fit(&ranked.function.module, module_width),
         ]
     };
     let heading = ["self", "total", "function", "module"].map(String::from).into();
@@ -249,12 +297,12 @@ fn busiest(window: &Window, style: Style) -> Vec<String> {
         1 => ("threads", Tasks::threads(window)),
         _ => ("processes", Tasks::processes(window)),
     };
-    let total = tasks.rows().len();
+    let total = tasks.count();
     if total < 2 {
         return Vec::new();
     }
     let rows =
-        [tasks.heading().map(String::from).into()].into_iter().chain(tasks.rows().take(TASKS)).collect();
+        [tasks.heading().map(String::from).into()].into_iter().chain(tasks.rows(TASKS, TASKS)).collect();
     let shown = if total > TASKS { format!("{TASKS} of {}; ", count(total as u64)) } else { String::new() };
     let mut lines = vec![format!(
         "{} ({shown}counts include what each spawned)",

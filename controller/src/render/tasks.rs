@@ -3,17 +3,21 @@
 use std::cmp::Reverse;
 
 use super::text::fit;
-use crate::analysis::{self, Counter, Window};
-use crate::units::{count, percent, time};
+use crate::analysis::{self, Counter, Samples, ThreadName, Window};
+use crate::units::{count, plural, share, ticks, time};
 
 pub const ALIGNMENT: &str = "><>>>";
+
+const NAME_WIDTH: usize = 28;
 
 struct Task<'a> {
     id: u32,
     name: &'a str,
     host: &'a str,
-    samples: u64,
+    samples: Samples,
     counters: &'a [Counter],
+    /// The names that a renamed thread was sampled under; empty for any other task.
+    names: &'a [ThreadName],
 }
 
 /// The busiest first.
@@ -29,7 +33,8 @@ impl<'a> Tasks<'a> {
             id: process.pid.0,
             name: &process.command,
             host: &process.host,
-            samples: process.samples(),
+            samples: process.sample_count(),
+            names: &[],
             counters: &process.counters,
         });
         Self::ranked(window, "pid", all.collect())
@@ -41,7 +46,8 @@ impl<'a> Tasks<'a> {
                 id: thread.tid.0,
                 name: &thread.name,
                 host: &process.host,
-                samples: thread.samples,
+                samples: thread.sample_count(process),
+                names: if thread.is_renamed() { &thread.names } else { &[] },
                 counters: &thread.counters,
             })
         });
@@ -49,7 +55,7 @@ impl<'a> Tasks<'a> {
     }
 
     fn ranked(window: &'a Window, id_heading: &'static str, mut all: Vec<Task<'a>>) -> Self {
-        all.sort_by_key(|task| Reverse((task.samples, analysis::cpu_ns(task.counters))));
+        all.sort_by_key(|task| Reverse((task.samples.clone().unwrap_or(0), analysis::cpu_ns(task.counters))));
         Self { window, id_heading, all }
     }
 
@@ -57,18 +63,43 @@ impl<'a> Tasks<'a> {
         [self.id_heading, "name", "samples", "CPU time", "page-faults"]
     }
 
-    pub fn rows(&self) -> impl ExactSizeIterator<Item = Vec<String>> {
-        let (samples, has_hosts) = (self.window.profile.samples(), self.window.hosts > 1);
-        self.all.iter().map(move |task| {
-            let name = if has_hosts { format!("{} on {}", task.name, task.host) } else { task.name.into() };
-            let cells = [
-                Some(task.id.to_string()),
-                Some(fit(&name, 28)),
-                (samples > 0).then(|| percent(task.samples, samples)),
-                analysis::cpu_ns(task.counters).map(time),
-                analysis::value(task.counters, "page-faults").map(count),
-            ];
-            cells.map(|cell| cell.unwrap_or_else(|| "-".into())).into()
-        })
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+
+    /// The rows of the first `most` tasks. A renamed thread has one for each of its `most_names` busiest names too.
+    pub fn rows(&self, most: usize, most_names: usize) -> Vec<Vec<String>> {
+        let whole = self.window.profile.samples();
+        let share =
+            |samples: Samples| samples.ok().filter(|_| whole > 0).map(|part| share(part, whole, whole));
+        let cell = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+        let mut rows = Vec::new();
+        for task in self.all.iter().take(most) {
+            let mut name = match task.names.len() {
+                0 => task.name.into(),
+                1 => "(renamed)".into(),
+                names => format!("({})", plural(names, "name", "names")),
+            };
+            if self.window.hosts > 1 {
+                name = format!("{name} on {}", task.host);
+            }
+            let cpu_time = analysis::clock_ns(task.counters)
+                .map(time)
+                .or_else(|| analysis::cpu_ns(task.counters).map(ticks));
+            rows.push(vec![
+                task.id.to_string(),
+                fit(&name, NAME_WIDTH),
+                cell(share(task.samples.clone())),
+                cell(cpu_time),
+                cell(analysis::value(task.counters, "page-faults").map(count)),
+            ]);
+            let mut names: Vec<&ThreadName> = task.names.iter().collect();
+            names.sort_by_key(|named| Reverse(named.samples));
+            for named in names.into_iter().take(most_names) {
+                let name = format!("  {}", fit(&named.name, NAME_WIDTH - 2));
+                rows.push(vec![task.id.to_string(), name, cell(share(named.sample_count()))]);
+            }
+        }
+        rows
     }
 }
