@@ -2,6 +2,9 @@
 
 const grouped = new Intl.NumberFormat("en");
 
+/** With this many samples or fewer, whole percents tell each count from the next. */
+const FEW_SAMPLES = 100;
+
 /** @param {string} id */
 function byId(id) {
   return /** @type {HTMLElement} */ (document.getElementById(id));
@@ -115,8 +118,34 @@ function duration(ns) {
   return ns < 72e11 ? scaled(ns / 6e10, 1, [" min"]) : scaled(ns / 36e11, 1, [" h"]);
 }
 
-/** @param {number} share */
-function percent(share) {
+/**
+ * A time that moves in steps, with no digit below one.
+ * @param {number} ns
+ * @param {number} step
+ */
+function stepped(ns, step) {
+  if (ns === 0) return `<${step / 1e6} ms`;
+  return ns < 1e9 ? `${Math.round(ns / 1e6)} ms` : duration(ns);
+}
+
+/**
+ * Down to the first digit of its margin.
+ * @param {number} value
+ * @param {number} margin
+ */
+function roughly(value, margin) {
+  const place = Math.floor(Math.log10(margin) + 1e-9);
+  const digits = (/** @type {number} */ steps) => (steps * 10 ** place).toFixed(Math.min(20, Math.max(0, -place)));
+  const steps = Math.round(value / 10 ** place);
+  return steps === 0 ? `<${digits(Math.ceil(margin / 10 ** place - 1e-6))}` : `~${digits(steps)}`;
+}
+
+/**
+ * @param {number} share
+ * @param {number} [samples] How many it rests on.
+ */
+function percent(share, samples = Infinity) {
+  if (samples <= FEW_SAMPLES) return share > 0 && share < 0.005 ? "<1%" : `${(100 * share).toFixed(0)}%`;
   return share > 0 && share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
 }
 

@@ -163,8 +163,9 @@ class Flame {
     const { call } = place;
     const { tree, base } = this.picture;
     const [name, module] = functionOf(call);
-    const facts = [`${percent(call.total / tree.root.total)} (${this.picture.amount(call.total)})`];
-    if (call.own > 0) facts.push(`${percent(call.own / tree.root.total)} its own`);
+    const { samples } = this.picture;
+    const facts = [`${percent(call.total / tree.root.total, samples)} (${this.picture.amount(call.total)})`];
+    if (call.own > 0) facts.push(`${percent(call.own / tree.root.total, samples)} its own`);
     if (base && call.parent) facts.push(`${points(this.change(place))} points`);
     byId("detail").replaceChildren(
       make("b", "", name),

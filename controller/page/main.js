@@ -7,7 +7,7 @@ const [search, invert, blocked] = ["search", "invert", "blocked"].map(
 );
 const compare = /** @type {HTMLSelectElement} */ (byId("compare"));
 const nothing = { parent: [], name: [], own: [], folded: [], strays: [] };
-const flame = new Flame(byId("flame"), { tree: new Tree(nothing, false), base: null, amount });
+const flame = new Flame(byId("flame"), { tree: new Tree(nothing, false), base: null, amount, samples: 0 });
 
 /** Places in `data.windows`. The second is -1 when nothing is compared. */
 let [chosen, against] = [0, -1];
@@ -22,6 +22,7 @@ function flatOf(measured) {
 
 /** @param {Measured} measured */
 function whyNoStacks({ samples }) {
+  if (samples.filtered) return "The filter leaves out all of this window's samples.";
   if (samples.status === "off") return "Not measured: this window was not sampled.";
   return samples.why ? `Not measured: ${samples.why}` : "No sample fell in this window.";
 }
@@ -36,13 +37,15 @@ function showFlame() {
     isEmpty ? whyNoStacks(measured) : blocked.checked ? "blocked time" : event,
   );
   weights = ownWeights(tree.flat);
-  showHottest(weights, tree.root.total);
+  const samples = blocked.checked ? Infinity : measured.samples.count;
+  showHottest(weights, tree.root.total, samples);
   if (isEmpty) return;
   const unit = tree.root.total === measured.samples.count ? "samples" : "events";
   // The busiest get the first hues.
   for (const [module] of busiestModules()) hueOf(module);
   flame.show({
     tree,
+    samples,
     base: other && flatOf(other).name.length ? new Tree(flatOf(other), invert.checked) : null,
     amount: (weight) => (blocked.checked ? duration(weight) : `${grouped.format(weight)} ${unit}`),
   });
@@ -60,7 +63,7 @@ function busiestModules() {
 }
 
 function showLegend() {
-  const { tree, base } = flame.picture;
+  const { tree, base, samples } = flame.picture;
   const [whole, other] = [tree.root.total, data.windows[against]];
   const folded = tree.flat.strays.reduce((sum, [, weight]) => sum + weight, 0);
   const legend = byId("legend");
@@ -68,7 +71,7 @@ function showLegend() {
   const add = (...parts) => legend.append(make("span", "", ...parts));
   legend.replaceChildren();
   if (search.value) {
-    const share = percent(matchedWeight(tree.flat, flame.matches) / whole);
+    const share = percent(matchedWeight(tree.flat, flame.matches) / whole, samples);
     add(make("i", "swatch found"), `${folded ? "at least " : ""}${share} matches`);
   }
   if (base) {
@@ -77,7 +80,7 @@ function showLegend() {
     add("Swap the two to see what has vanished.");
   } else {
     for (const [module, weight] of busiestModules()) {
-      add(painted(make("i", "swatch"), module, 0), `${module} ${percent(weight / whole)}`);
+      add(painted(make("i", "swatch"), module, 0), `${module} ${percent(weight / whole, samples)}`);
     }
     if (other) add(make("span", "warn", `${titleOf(other)} has no such stacks to compare with.`));
   }
@@ -136,7 +139,7 @@ function choose(index, other = against) {
   document.title = visible(`perftap: ${measured.session}`);
   byId("blocked-choice").hidden = !measured.blocked.name.length;
   blocked.checked = measured.blocked.name.length > 0 && (blocked.checked || !measured.tree.name.length);
-  for (const show of [showFacts, showThreads, showRegions, showRanks]) show(measured);
+  for (const show of [showFacts, showScripts, showThreads, showRegions, showRanks]) show(measured);
   showCounters(measured, data.windows[against]);
   showFlame();
 }

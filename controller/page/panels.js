@@ -33,9 +33,11 @@ function showFacts(measured) {
       ? ""
       : new Date(start_unix_ns / 1e6).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" }),
     duration_ns === null ? "" : duration(duration_ns),
-    ...derived.map(([name, value]) =>
-      name === "cpus" ? `${value?.toFixed(2)} CPUs busy` : `${name} ${amount(value)}`,
-    ),
+    ...derived.map(([name, value]) => {
+      const margin = measured.metric_margins[name];
+      const rough = typeof margin === "number" ? roughly(value ?? 0, margin) : null;
+      return name === "cpus" ? `${rough ?? value?.toFixed(2)} CPUs busy` : `${name} ${rough ?? amount(value)}`;
+    }),
     samples.status === "ok" || samples.count
       ? `${grouped.format(samples.count)} samples${filter ? ` in ${filter}` : ""}`
       : "not sampled",
@@ -80,6 +82,7 @@ function chart(values, top, description) {
 
 /** @param {Counter | undefined} counter */
 function reading(counter) {
+  if (counter?.resolution && counter.value !== null) return stepped(counter.value, counter.resolution);
   return `${counter?.status === "scaled" ? "~" : ""}${amount(counter?.value, counter?.unit)}`;
 }
 
@@ -97,11 +100,30 @@ function rateOf({ counters, curves, duration_ns }, name) {
 }
 
 /**
- * @param {number | null} now
- * @param {number | null} before
+ * About how far off a counter's rate can be.
+ * @param {Measured} measured
+ * @param {string} name
  */
-function relative(now, before) {
+function rateMarginOf({ curves, duration_ns }, name) {
+  return duration_ns ? (1e9 * (curves[name]?.margin ?? 0)) / duration_ns : 0;
+}
+
+/**
+ * @param {Measured} measured
+ * @param {Measured} other
+ * @param {string} name
+ */
+function relative(measured, other, name) {
+  const [now, before] = [rateOf(measured, name), rateOf(other, name)];
   if (now === null || before === null) return "not compared";
+  const [nowMargin, beforeMargin] = [rateMarginOf(measured, name), rateMarginOf(other, name)];
+  if (nowMargin + beforeMargin > 0) {
+    if (Math.abs(now - before) <= nowMargin + beforeMargin) return "unclear";
+    const change = Math.abs(now / before - 1);
+    const margin = (nowMargin + (now / before) * beforeMargin) / (before - beforeMargin);
+    const arrow = now > before ? "▲" : "▼";
+    return before > beforeMargin && margin < change ? `${arrow} ${roughly(100 * change, 100 * margin)}%` : arrow;
+  }
   if (now === before) return "same";
   if (before === 0) return "▲ from 0";
   if (now >= 2 * before) return `▲ ${amount(now / before)}×`;
@@ -117,18 +139,20 @@ function card(measured, name, other) {
   const [counter, curve, rate] = [measured.counters[name], measured.curves[name], rateOf(measured, name)];
   const total = make("data", "", reading(counter));
   total.setAttribute("value", String(counter.value));
-  const own = curve?.held ? "at its peak" : rate === null ? "" : `${amount(rate, counter.unit)}/s`;
+  const margin = rateMarginOf(measured, name);
+  const perSecond = margin ? `${roughly((rate ?? 0) / 1e6, margin / 1e6)} ms` : amount(rate, counter.unit);
+  const own = curve?.held ? "at its peak" : rate === null ? "" : `${perSecond}/s`;
   const element = make(
     "div",
     "card",
     make("p", "note", `${name}${counter.user_only ? " (user only)" : ""}`),
-    make("p", "", total, make("span", "note", other ? relative(rate, rateOf(other, name)) : own)),
+    make("p", "", total, make("span", "note", other ? relative(measured, other, name) : own)),
   );
   if (curve?.values) {
     const top = highest(curve.values);
-    element.title = visible(
-      `${name} over the window, up to ${amount(top, counter.unit)}${curve.held ? "" : "/s"}`,
-    );
+    // The highest step of a time that moves in ticks is mostly rounding.
+    const peak = margin ? "" : `, up to ${amount(top, counter.unit)}${curve.held ? "" : "/s"}`;
+    element.title = visible(`${name} over the window${peak}`);
     element.append(chart(curve.values, top, element.title));
   }
   return element;
@@ -165,29 +189,46 @@ function showCounters(measured, other) {
 /**
  * A function's name, which finds it in the flame graph.
  * @param {string} name
+ * @param {string} [symbol] What the graph calls it.
  */
-function functionCell(name) {
+function functionCell(name, symbol = name) {
   const button = make("button", "", name);
-  button.addEventListener("click", () => searchFor(name));
+  button.addEventListener("click", () => searchFor(symbol));
   return nameCell(button);
 }
 
 /**
  * @param {Map<number, number>} weights
  * @param {number} whole
+ * @param {number} samples
  */
-function showHottest(weights, whole) {
+function showHottest(weights, whole, samples) {
   const hottest = [...weights].sort((a, b) => b[1] - a[1]).slice(0, HOTTEST);
   const rows = hottest.map(([index, weight]) => {
     const [name, module] = data.functions[index];
     return row("", [
       functionCell(name),
       nameCell(module),
-      shaded(make("td", "share", percent(weight / whole)), weight / hottest[0][1]),
+      shaded(make("td", "share", percent(weight / whole, samples)), weight / hottest[0][1]),
     ]);
   });
   byId("hottest-section").hidden = rows.length === 0;
   byId("hottest").replaceChildren(table(["function", "module"], ["self"], rows));
+}
+
+/** @param {Measured} measured */
+function showScripts({ script_functions, samples }) {
+  const hottest = script_functions.filter(({ self_share }) => self_share > 0);
+  const rows = hottest.map(({ name, file, symbol, self_share, total_share }) =>
+    row("", [
+      functionCell(name, symbol),
+      nameCell(file ?? ""),
+      percent(total_share, samples.count),
+      shaded(make("td", "share", percent(self_share, samples.count)), self_share / hottest[0].self_share),
+    ]),
+  );
+  byId("scripts-section").hidden = rows.length === 0;
+  byId("scripts").replaceChildren(table(["function", "file"], ["total", "self"], rows));
 }
 
 /** @param {Measured} measured */
@@ -259,24 +300,29 @@ function showRanks({ heat }) {
   const size = Math.ceil(heat.ranks.length / HEAT_COLUMNS);
   const starts = [...heat.ranks.keys()].filter((index) => index % size === 0);
   const isDense = starts.length > NUMBERED_COLUMNS;
-  const rows = heat.rows.flatMap(({ name, unit, values }) => {
+  const rows = heat.rows.flatMap(({ name, unit, resolution, values }) => {
+    const text = (/** @type {number} */ value) => (resolution ? stepped(value, resolution) : amount(value, unit));
     const scale = highest(
       heat.rows.filter((other) => other.unit === unit).map((other) => highest(other.values)),
     );
-    const [top, median] = [highest(values), values.toSorted((a, b) => a - b)[(values.length - 1) >> 1]];
+    const known = values.filter((value) => value !== null);
+    const [top, median] = [highest(known), known.toSorted((a, b) => a - b)[(known.length - 1) >> 1]];
     if (top < scale / 100) return [];
     const cells = starts.map((start) => {
+      if (values.slice(start, start + size).every((value) => value === null)) {
+        const cell = make("td", "rank", isDense ? "" : "–");
+        cell.title = `rank ${heat.ranks[start]}: not sampled, or left out by the filter`;
+        return cell;
+      }
       // The highest of its ranks, so that no slow one is hidden.
       const value = highest(values.slice(start, start + size));
       const index = values.indexOf(value, start);
-      const cell = shaded(make("td", "heat", isDense ? "" : amount(value, unit)), value / scale);
+      const cell = shaded(make("td", "heat", isDense ? "" : text(value)), value / scale);
       cell.classList.toggle("outlier", value > 1.25 * median && value - median > scale / 5);
-      cell.title = visible(`rank ${heat.ranks[index]} on ${heat.hosts[index]}: ${amount(value, unit)}`);
+      cell.title = visible(`rank ${heat.ranks[index]} on ${heat.hosts[index]}: ${text(value)}`);
       return cell;
     });
-    return [
-      row("", [nameCell(name), ...cells, `${amount(top, unit)}, rank ${heat.ranks[values.indexOf(top)]}`]),
-    ];
+    return [row("", [nameCell(name), ...cells, `${text(top)}, rank ${heat.ranks[values.indexOf(top)]}`])];
   });
   const numbers = starts.map((start, column) => (isDense && column % 8 ? "" : String(heat.ranks[start])));
   const map = table(["rank"], [...numbers, "highest"], rows);
@@ -299,8 +345,8 @@ function showChanges() {
     const margin = `± ${(100 * (interval[1] - change)).toFixed(1)}`;
     return row(significant ? "" : "noise", [
       functionCell(name),
-      percent(share_a),
-      percent(share_b),
+      percent(share_a, data.windows[0].samples.count),
+      percent(share_b, data.windows[1].samples.count),
       points(change),
       margin,
       bar,
@@ -311,5 +357,8 @@ function showChanges() {
     ...warnings.map((warning) => make("p", "warn", warning)),
     isSame ? make("p", "", "No function's share has changed by more than chance.") : "",
     rows.length ? table(["function"], [...data.windows.map(titleOf), "points", "margin", ""], rows) : "",
+    functions.some(({ script }) => script)
+      ? make("p", "note", "A script function's share includes the native code that it calls.")
+      : "",
   );
 }

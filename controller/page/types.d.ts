@@ -18,7 +18,9 @@ interface Measured {
   headline: string[];
   counters: Record<string, Counter>;
   metrics: Record<string, number | null>;
-  samples: { count: number; lost: number; status: string; event?: string; why?: string };
+  metric_margins: Record<string, number>;
+  script_functions: ScriptFunction[];
+  samples: { count: number; filtered: number; lost: number; status: string; event?: string; why?: string };
   warnings: string[];
   tree: Flat;
   blocked: Flat;
@@ -34,11 +36,23 @@ interface Counter {
   value: number | null;
   unit?: string;
   user_only?: boolean;
+  /** The step that the value moves in. */
+  resolution?: number;
+}
+
+interface ScriptFunction {
+  name: string;
+  file: string | null;
+  symbol: string;
+  self_share: number;
+  total_share: number;
 }
 
 interface Curve {
   /** Whether the values are levels, such as of memory, and not rates. */
   held: boolean;
+  /** About how far off the counter's total can be. */
+  margin: number;
   /** For equal steps of the window; null where nothing was read. */
   values: (number | null)[];
 }
@@ -67,11 +81,13 @@ interface Region {
 interface Heat {
   ranks: number[];
   hosts: string[];
-  rows: { name: string; unit: string; values: number[] }[];
+  /** A value is null for a rank that was not sampled, or that the filter left out. */
+  rows: { name: string; unit: string; resolution?: number | null; values: (number | null)[] }[];
 }
 
 interface Shift {
   name: string;
+  script: boolean;
   share_a: number;
   share_b: number;
   change: number;
@@ -96,4 +112,6 @@ interface Picture {
   /** The tree to compare with. */
   base: Tree | null;
   amount(weight: number): string;
+  /** How many samples its shares rest on. */
+  samples: number;
 }

@@ -18,8 +18,9 @@ def _values(counters: Row, prefix: str = "") -> Row:
     return {prefix + name: counter["value"] for name, counter in counters.items()}
 
 
-def _samples(window: Row, **counts: int) -> Row:
-    was_sampled = window["samples"]["status"] == "ok" or window["samples"]["count"] > 0
+def _samples(window: Row, **counts: int | None) -> Row:
+    samples = window["samples"]
+    was_sampled = samples["count"] > 0 or (samples["status"] == "ok" and not samples["filtered"])
     return {name: count if was_sampled else None for name, count in counts.items()}
 
 
@@ -29,6 +30,10 @@ def _key(window: Row) -> Row:
 
 def _task(window: Row, task: Row) -> Row:
     return {**_scalars(task), **_samples(window, samples=task["samples"]), **_values(task["counters"])}
+
+
+def _thread_key(window: Row, process: Row, thread: Row) -> Row:
+    return {**_key(window), "host": process["host"], "pid": process["pid"], "tid": thread["tid"]}
 
 
 class Recording:
@@ -52,6 +57,7 @@ class Recording:
                 **_samples(window, samples=window["samples"]["count"]),
                 **_values(window["counters"]),
                 **window["metrics"],
+                **{f"{name}_margin": margin for name, margin in window["metric_margins"].items()},
                 "warnings": "\n".join(window["warnings"]),
             }
             for window in self.json["windows"]
@@ -66,19 +72,38 @@ class Recording:
         ]
 
     def functions(self) -> list[Row]:
-        """A row for each function of each window, the hottest first."""
+        """A row for each function of each window, the hottest first.
+
+        `self` is the time in its own machine code. For Python or JavaScript, use `script_functions`.
+        """
         return [{**_key(window), **function} for window, function in self._each("functions")]
+
+    def script_functions(self) -> list[Row]:
+        """A row for each function of Python, JavaScript or the like, the hottest first.
+
+        `self` includes the native code that the function calls.
+        """
+        return [{**_key(window), **function} for window, function in self._each("script_functions")]
 
     def processes(self) -> list[Row]:
         """A row for each process of each window."""
         return [{**_key(window), **_task(window, own)} for window, own in self._each("processes")]
 
     def threads(self) -> list[Row]:
-        """A row for each thread of each window."""
+        """A row for each thread of each window, under its last name. See `thread_names` for the others."""
         return [
-            {**_key(window), "host": own["host"], "pid": own["pid"], **_task(window, thread)}
+            {**_thread_key(window, own, thread), **_task(window, thread)}
             for window, own in self._each("processes")
             for thread in own["threads"]
+        ]
+
+    def thread_names(self) -> list[Row]:
+        """A row for each name that each thread was sampled under, with its samples under that name."""
+        return [
+            {**_thread_key(window, own, thread), **named}
+            for window, own in self._each("processes")
+            for thread in own["threads"]
+            for named in thread["names"]
         ]
 
     def regions(self) -> list[Row]:
@@ -91,6 +116,7 @@ class Recording:
                 "depth": len(own["path"]) - 1,
                 **_scalars(own),
                 **_samples(window, samples=own["samples"], self_samples=own["self_samples"]),
+                **({} if own.get("has_all_samples", True) else {"samples": None, "self_samples": None}),
                 **_values(own["counters"]),
                 **_values(own["self_counters"], "self_"),
             }

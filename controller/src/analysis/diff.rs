@@ -141,13 +141,12 @@ fn shifts(windows: [&Window; 2]) -> Vec<Shift<'_>> {
             }
             totals[side][usize::from(*block)] += *weight as f64;
         }
-        for (function, weights) in code
-            .functions
-            .iter()
-            .zip(weights)
-            .filter(|(_, weights)| weights.iter().any(|weight| *weight > 0.0))
-        {
-            let key = ScriptName::of(function).map_or(Key::Native(function.identity()), Key::Script);
+        for ((function, script), weights) in code.functions.iter().zip(&scripts.places).zip(weights) {
+            if weights.iter().all(|weight| *weight == 0.0) {
+                continue;
+            }
+            let key =
+                script.map_or(Key::Native(function.identity()), |script| Key::Script(scripts.names[script]));
             let (shown, sums) = functions.entry(key).or_insert((function, [[0.0; BLOCKS]; 2]));
             *shown = function;
             sums[side].iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight);
@@ -159,17 +158,17 @@ fn shifts(windows: [&Window; 2]) -> Vec<Shift<'_>> {
         }
     }
     let z = normal_quantile(FALSE_ALARMS / functions.len() as f64);
-    let shift = |(function, weights): (_, [Blocks; 2])| {
+    let shift = |(key, (function, weights)): (_, (_, [Blocks; 2]))| {
         let [a, b] = [0, 1]
             .map(|side| estimate(&weights[side], &totals[side], windows[side].profile.samples() as f64, z));
         Shift {
             function,
-            is_script: ScriptName::of(function).is_some(),
+            is_script: matches!(key, Key::Script(_)),
             shares: [a.0, b.0],
             margin: a.1.hypot(b.1),
         }
     };
-    let mut shifts: Vec<Shift<'_>> = functions.into_values().map(shift).collect();
+    let mut shifts: Vec<Shift<'_>> = functions.into_iter().map(shift).collect();
     shifts.sort_by(|a, b| b.change().abs().total_cmp(&a.change().abs()));
     shifts
 }

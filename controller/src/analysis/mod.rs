@@ -3,6 +3,7 @@
 
 pub mod calls;
 mod counters;
+mod cross_check;
 pub mod diff;
 pub mod hotness;
 mod metrics;
@@ -30,6 +31,8 @@ use crate::reading::{Recorded, RecordedPart};
 use crate::symbols::Names;
 
 pub fn window(mut recorded: Recorded, names: &Names) -> Window {
+    // This withdraws counters that lack much, so it comes before anything reads them.
+    let disagreements = cross_check::apply(&mut recorded.parts);
     let (blocks, cpu_samples) =
         (recorded.merged.blocks.drain().collect(), recorded.merged.cpu_samples.clone().into_iter().collect());
     let timelines = recorded.parts.iter_mut().map(timeline).collect();
@@ -48,6 +51,13 @@ pub fn window(mut recorded: Recorded, names: &Names) -> Window {
     let (is_whole, interruptions) = unseen::interruptions(recorded);
     let per_cpu = parts.iter().filter(|part| part.begin.is_per_cpu);
     let cpu_skew_ns = per_cpu.clone().map(|part| part.begin.start_span_ns).max();
+    let processes = processes::of(&recorded.parts);
+    let mut process_count = processes.len() as u64;
+    let mut thread_count: u64 = processes.iter().map(|process| process.threads.len() as u64).sum();
+    for births in parts.iter().filter_map(|part| part.births.as_ref()) {
+        process_count = process_count.saturating_add(births.unlisted_processes);
+        thread_count = thread_count.saturating_add(births.unlisted_threads);
+    }
     let mut window = Window {
         number: recorded.number,
         session: first.map(|begin| begin.session.clone()).unwrap_or_default(),
@@ -79,7 +89,9 @@ pub fn window(mut recorded: Recorded, names: &Names) -> Window {
         hosts,
         skew_doubt_ns,
         cause: parts.iter().find_map(|part| part.cause.clone()),
-        processes: processes::of(&recorded.parts),
+        processes,
+        process_count,
+        thread_count,
         regions: regions::of(&recorded.parts),
         filter: None,
         agent_cpu_ns: parts.iter().fold(0, |sum, part| sum.saturating_add(part.agent_cpu_ns)),
@@ -94,6 +106,7 @@ pub fn window(mut recorded: Recorded, names: &Names) -> Window {
         .cloned()
         .chain(interruptions)
         .chain(caveats)
+        .chain(disagreements)
         .chain(samples::unsampled_warning(&window))
         .chain(unseen::blind_spots(&window))
         .chain(unnamed);

@@ -51,6 +51,9 @@ pub struct Window {
     /// What made it open itself.
     pub cause: Option<String>,
     pub processes: Vec<Process>,
+    /// With those that were born in the window and never sampled, which `processes` does not list.
+    pub process_count: u64,
+    pub thread_count: u64,
     /// In the order of an outline.
     pub regions: Vec<Region>,
     /// Which samples were chosen, unless all.
@@ -186,6 +189,8 @@ pub struct Region {
     pub unsampled: Option<NoSamples>,
     pub counters: Vec<Counter>,
     pub self_counters: Vec<Counter>,
+    /// False if it may have run unobserved, so that `samples` are only those of the regions inside it.
+    pub has_all_samples: bool,
 }
 
 /// The spread and the outliers are those of the whole window, whatever the filter.

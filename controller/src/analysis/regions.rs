@@ -9,6 +9,9 @@ use super::counters::{Total, weaker};
 use super::model::{Counter, Region};
 use crate::reading::RecordedPart;
 
+const UNOBSERVED: &str = "a `with` block that awaits or yields shares its thread with other code; \
+                          put the block in a function, and use perftap.region as its decorator";
+
 #[derive(Clone)]
 struct Sum {
     wall_ns: u64,
@@ -32,6 +35,9 @@ struct Joined<'a> {
     calls: u64,
     own: Sum,
     unsampled: Option<NoSamples>,
+    /// Suspended calls overlap, so this is not added to the parent's time.
+    suspended_ns: u64,
+    is_unobserved: bool,
 }
 
 /// In the order of an outline, with the longest of each region's children first.
@@ -44,39 +50,58 @@ pub fn of(parts: &[RecordedPart]) -> Vec<Region> {
         let (above, below) = inclusive.split_at_mut(index);
         region.parent.into_iter().for_each(|parent| above[parent].add(&below[0]));
         // A path that an agent only glimpsed has had no call.
-        if region.calls > 0 || !children[index].is_empty() {
+        // A generator that began in another region has had none either, but has taken time.
+        if region.calls > 0
+            || region.own.wall_ns > 0
+            || region.suspended_ns > 0
+            || !children[index].is_empty()
+        {
             children[region.parent.unwrap_or(joined.len())].push(index);
         }
     }
-    let counted = |sum: &Sum| {
+    let counted = |sum: &Sum, is_unobserved: bool| {
         let counter = |(counter, total): (&frame::Counter, &Total)| Counter {
             name: counter.name.clone(),
             unit: counter.unit,
-            outcome: counter.source.clone().and_then(|source| total.count(source)),
+            outcome: counter.source.clone().and_then(|source| {
+                if is_unobserved {
+                    return Err(frame::Missing {
+                        status: frame::MissingStatus::NotCounted,
+                        why: UNOBSERVED.into(),
+                    });
+                }
+                total.count(source)
+            }),
         };
         counters.iter().zip(&sum.counters).map(counter).collect()
     };
-    children.iter_mut().for_each(|children| children.sort_by_key(|child| inclusive[*child].wall_ns));
+    let wall_ns = |index: usize| inclusive[index].wall_ns.saturating_add(joined[index].suspended_ns);
+    for siblings in &mut children {
+        siblings.sort_by_key(|child| wall_ns(*child));
+    }
     let mut waiting: Vec<(usize, Option<usize>)> =
         children[joined.len()].iter().map(|root| (*root, None)).collect();
     let mut outline: Vec<Region> = Vec::new();
     while let Some((index, parent)) = waiting.pop() {
         waiting.extend(children[index].iter().map(|child| (*child, Some(outline.len()))));
         let (region, all) = (&joined[index], &inclusive[index]);
+        let children_ns = children[index].iter().map(|child| wall_ns(*child)).fold(0, u64::saturating_add);
+        let has_unobserved_child = children[index].iter().any(|child| joined[*child].is_unobserved);
         outline.push(Region {
             name: region.name.into(),
             parent,
             depth: parent.map_or(0, |parent| outline[parent].depth + 1),
             calls: region.calls,
-            wall_ns: all.wall_ns,
-            self_wall_ns: region.own.wall_ns,
+            wall_ns: wall_ns(index),
+            self_wall_ns: wall_ns(index).saturating_sub(children_ns),
             samples: all.samples,
             self_samples: region.own.samples,
             all_samples: all.all_samples,
             all_self_samples: region.own.all_samples,
             unsampled: region.unsampled.clone(),
-            counters: counted(all),
-            self_counters: counted(&region.own),
+            counters: counted(all, region.is_unobserved),
+            self_counters: counted(&region.own, region.is_unobserved || has_unobserved_child),
+            has_all_samples: !region.is_unobserved,
         });
     }
     outline
@@ -111,7 +136,15 @@ fn join<'a>(parts: &'a [RecordedPart], counters: &[frame::Counter]) -> Vec<Joine
                     all_samples: 0,
                     counters: vec![Total::default(); counters.len()],
                 };
-                joined.push(Joined { name: &name.name, parent, calls: 0, own, unsampled: unsampled.clone() });
+                joined.push(Joined {
+                    name: &name.name,
+                    parent,
+                    calls: 0,
+                    own,
+                    unsampled: unsampled.clone(),
+                    suspended_ns: 0,
+                    is_unobserved: false,
+                });
                 joined.len() - 1
             });
             own.push(index);
@@ -124,6 +157,11 @@ fn join<'a>(parts: &'a [RecordedPart], counters: &[frame::Counter]) -> Vec<Joine
             for (place, reading) in places.iter().zip(&total.readings) {
                 region.own.counters[*place].add(&Total::of(*reading));
             }
+        }
+        for suspension in tree.suspensions.values() {
+            let region = &mut joined[own[suspension.region as usize]];
+            region.suspended_ns = region.suspended_ns.saturating_add(suspension.wall_ns);
+            region.is_unobserved |= suspension.unobserved_ns > 0;
         }
         for (place, index) in own.into_iter().enumerate() {
             joined[index].own.samples += digest.region_samples[place];

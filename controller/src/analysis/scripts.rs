@@ -16,7 +16,10 @@ const V8_FUNCTIONS: [&str; 6] = ["JS", "LazyCompile", "Function", "InterpretedFu
 const V8_TIER_MARKS: [char; 5] = ['~', '^', '+', '*', '\''];
 
 /// All interpreted JavaScript functions share this frame. Their time is not their caller's.
-const V8_INTERPRETER: &str = "InterpreterEntryTrampoline";
+const V8_INTERPRETER: [&str; 2] =
+    ["Builtins_InterpreterEntryTrampoline", "Builtin:InterpreterEntryTrampoline"];
+const INTERPRETED: ScriptName<'static> =
+    ScriptName { name: "[interpreted]", file: None, line: None, column: None };
 
 /// A function in its source, which may have been compiled several times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -29,18 +32,13 @@ pub struct ScriptName<'a> {
 }
 
 impl<'a> ScriptName<'a> {
-    /// `None` for native code.
-    pub fn of(function: &'a Function) -> Option<Self> {
-        function.is_jit.then(|| Self::parse(&function.name)).flatten()
-    }
-
+    /// `None` for a runtime's own code.
     fn parse(symbol: &'a str) -> Option<Self> {
         let whole = Self { name: symbol, file: None, line: None, column: None };
         if let Some((name, file)) = symbol.strip_prefix("py::").and_then(|rest| rest.split_once(':')) {
             return Some(Self { name, file: Some(file), ..whole });
         }
         match symbol.split_once(':') {
-            Some((_, V8_INTERPRETER)) => Some(Self { name: "[interpreted]", ..whole }),
             Some((tag, _)) if V8_RUNTIME.contains(&tag) => None,
             Some((tag, rest)) if V8_FUNCTIONS.contains(&tag) => {
                 Some(Self::parse_v8(rest.trim_start_matches(V8_TIER_MARKS)).unwrap_or(whole))
@@ -79,7 +77,15 @@ pub struct Scripts<'a> {
 impl<'a> Scripts<'a> {
     pub fn of(code: &'a Code) -> Self {
         let mut names = Table::default();
-        let place = |function| Some(names.number(ScriptName::of(function)?) as usize);
+        let has_perf_map = code.functions.iter().any(|function| function.is_jit);
+        let place = |function: &'a Function| {
+            let name = if has_perf_map && V8_INTERPRETER.contains(&&*function.name) {
+                INTERPRETED
+            } else {
+                ScriptName::parse(function.is_jit.then_some(&function.name)?)?
+            };
+            Some(names.number(name) as usize)
+        };
         let places = code.functions.iter().map(place).collect();
         Self { code, names: names.all, places }
     }
@@ -147,7 +153,6 @@ mod tests {
             ("JS:*'get size /my app/a.js:3:19", Some(("get size", Some("/my app/a.js"), Some(3)))),
             ("JS:~ node:internal/main:1:1", Some(("(anonymous)", Some("node:internal/main"), Some(1)))),
             ("LazyCompile:*f file:///a.mjs:7", Some(("f", Some("file:///a.mjs"), Some(7)))),
-            ("Builtin:InterpreterEntryTrampoline", Some(("[interpreted]", None, None))),
             ("Builtin:JsonParse", None),
             ("int Main.fib(int)", Some(("int Main.fib(int)", None, None))),
         ] {

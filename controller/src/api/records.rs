@@ -15,6 +15,10 @@ macro_rules! records {
     )*};
 }
 
+fn is_so_by_default() -> bool {
+    true
+}
+
 /// By perf's event names.
 pub type Counters = BTreeMap<String, Counter>;
 
@@ -44,6 +48,11 @@ records! {
         #[serde(default)]
         script_functions: Vec<ScriptFunction>,
         processes: Vec<Process>,
+        /// With those that were born in the window and never sampled.
+        #[serde(default)]
+        process_count: u64,
+        #[serde(default)]
+        thread_count: u64,
         cpus: Vec<Cpu>,
         /// Each comes after its parent.
         regions: Vec<Region>,
@@ -154,6 +163,9 @@ records! {
         self_samples: u64,
         counters: Counters,
         self_counters: Counters,
+        /// False for a Python `with` block that awaits or yields: its samples are only its children's.
+        #[serde(default = "is_so_by_default")]
+        has_all_samples: bool,
     }
 
     /// What a session is doing.

@@ -129,8 +129,15 @@ impl Table<'_> {
             self.row("calls", Some(region.calls), "", "")?;
             self.row("wall", Some(region.wall_ns), "ns", "")?;
             self.row("self wall", Some(region.self_wall_ns), "ns", "")?;
-            self.samples("samples", region.sample_count())?;
-            self.samples("self samples", region.self_sample_count())?;
+            for (measure, samples) in
+                [("samples", region.sample_count()), ("self samples", region.self_sample_count())]
+            {
+                if region.has_all_samples {
+                    self.samples(measure, samples)?;
+                } else {
+                    self.row(measure, None::<u64>, "samples", "its `with` block awaits or yields")?;
+                }
+            }
             self.counters("", &region.counters)?;
             self.counters("self ", &region.self_counters)?;
         }

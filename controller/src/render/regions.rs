@@ -9,17 +9,26 @@ const DEEPEST_INDENT: usize = 12;
 
 /// In the order of the outline.
 pub fn longest(window: &Window, most: usize) -> impl Iterator<Item = &Region> {
-    // A parent lasts at least as long as its children and comes before them, so it is kept if they are.
+    // Concurrent tasks can outlast their parent in sum. It ranks with them and comes first, so it is kept if they are.
+    let mut rank_ns: Vec<u64> = window.regions.iter().map(|region| region.wall_ns).collect();
+    for (index, region) in window.regions.iter().enumerate().rev() {
+        if let Some(parent) = region.parent {
+            rank_ns[parent] = rank_ns[parent].max(rank_ns[index]);
+        }
+    }
     let mut shown: Vec<usize> = (0..window.regions.len()).collect();
-    shown.sort_by_key(|index| std::cmp::Reverse(window.regions[*index].wall_ns));
+    shown.sort_by_key(|index| std::cmp::Reverse(rank_ns[*index]));
     shown.truncate(most);
     shown.sort_unstable();
     shown.into_iter().map(|index| &window.regions[index])
 }
 
 pub fn render(window: &Window, most: usize, style: Style) -> Vec<String> {
-    let Some(first) = window.regions.first() else { return Vec::new() };
-    let measured = || first.counters.iter().filter(|counter| counter.outcome.is_ok());
+    if window.regions.is_empty() {
+        return Vec::new();
+    }
+    let counters = || window.regions.iter().flat_map(|region| &region.counters);
+    let measured = || counters().filter(|counter| counter.outcome.is_ok());
     let of_unit = |unit| measured().find(|counter| counter.unit == unit);
     let columns: Vec<&Counter> = [Unit::Nanoseconds, Unit::Events].into_iter().filter_map(of_unit).collect();
     let heading =

@@ -9,7 +9,7 @@ use super::tasks::{self, Tasks};
 use super::text::{self, Style, WIDTH, fit};
 use crate::analysis::calls;
 use crate::analysis::hotness::{self, Hotness};
-use crate::analysis::scripts::{self, ScriptName};
+use crate::analysis::scripts::{self, Scripts};
 use crate::analysis::{self, Amount, Counter, Function, Metric, MetricKind, Rate, Source, Unit, Window};
 use crate::units::{Estimate, TICK_NS, count, percent, plural, rate, reading, share, time};
 
@@ -81,7 +81,6 @@ fn heading(window: &Window, metrics: &[Metric], style: Style) -> Vec<String> {
     let mut lines =
         vec![if window.is_complete { title } else { format!("{title} {}", style.warning("(incomplete)")) }];
     if let Some(duration) = window.duration_ns {
-        let threads = window.processes.iter().map(|process| process.threads.len()).sum();
         let busy = metrics.iter().find(|metric| metric.name == "cpus").and_then(|metric| metric.value);
         let busy =
             busy.map(|busy| if busy.margin < 0.01 { format!("{:.2}", busy.value) } else { busy.brief() });
@@ -91,8 +90,8 @@ fn heading(window: &Window, metrics: &[Metric], style: Style) -> Vec<String> {
         } else {
             facts.extend(busy.map(|busy| format!("{busy} CPUs busy")));
             facts.extend([
-                plural(window.processes.len(), "process", "processes"),
-                plural(threads, "thread", "threads"),
+                plural(window.process_count as usize, "process", "processes"),
+                plural(window.thread_count as usize, "thread", "threads"),
             ]);
         }
         lines.push(format!("  {}; perftap used {}", facts.join(", "), time(window.agent_cpu_ns)));
@@ -240,7 +239,8 @@ fn functions(window: &Window, hotness: &[Hotness<'_>], most: usize, style: Style
 fn script_functions(window: &Window, hotness: &[Hotness<'_>], most: usize, style: Style) -> Vec<String> {
     let scripts = scripts::functions(&window.profile);
     let in_scripts: u64 = scripts.iter().map(|script| script.own.samples).sum();
-    let compiled = hotness.iter().filter(|hotness| ScriptName::of(hotness.function).is_some());
+    let places = Scripts::of(&window.profile.code).places;
+    let compiled = hotness.iter().filter(|hotness| places[hotness.index].is_some());
     let in_own_code: u64 = compiled.map(|hotness| hotness.own_code.samples).sum();
     if in_scripts.saturating_sub(in_own_code) <= window.profile.samples() / 10 {
         return Vec::new();
