@@ -4,7 +4,6 @@ use std::fmt;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
@@ -46,7 +45,7 @@ impl Pid {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: Pid,
-    /// In clock ticks since boot.
+    /// In clock ticks since boot, in the initial time namespace.
     pub started: u64,
 }
 
@@ -60,9 +59,7 @@ impl ProcessId {
 
     /// How long ago it started, rounded up to a clock tick.
     pub fn age_ns(self) -> u64 {
-        clock::read(ClockId::CLOCK_BOOTTIME)
-            .unwrap_or(0)
-            .saturating_sub(self.started.saturating_mul(clock::tick_ns()))
+        clock::boot_ns().saturating_sub(self.started.saturating_mul(clock::tick_ns()))
     }
 
     pub fn is_running(self) -> bool {
@@ -139,7 +136,7 @@ impl Stat {
         // Numbered as in proc_pid_stat(5).
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         Some(Self {
-            id: ProcessId { pid: Pid(pid.parse().ok()?), started: field(22)? },
+            id: ProcessId { pid: Pid(pid.parse().ok()?), started: clock::start_ticks(field(22)?) },
             name: name.into(),
             state: fields[0].chars().next()?,
             parent: Pid(field(4)?.try_into().ok()?),
