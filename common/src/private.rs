@@ -8,6 +8,7 @@ use std::path::Path;
 use nix::unistd::geteuid;
 
 const FLAGS: libc::c_int = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+const WRITABLE_BY_OTHERS: u32 = 0o022;
 
 /// Options for reading and writing that follow no link, wait for no FIFO and create mode 0600.
 pub fn options() -> OpenOptions {
@@ -27,12 +28,17 @@ pub fn check(metadata: &Metadata) -> io::Result<()> {
         format!("another user (uid {}) owns it", metadata.uid())
     } else if metadata.is_symlink() {
         "it is a symbolic link".into()
-    } else if metadata.mode() & 0o022 != 0 {
+    } else if metadata.mode() & WRITABLE_BY_OTHERS != 0 {
         format!("other users may write it (mode {:o})", metadata.mode() & 0o777)
     } else {
         return Ok(());
     };
     Err(io::Error::new(io::ErrorKind::PermissionDenied, refusal))
+}
+
+/// Whether it is a regular file of this user's that others may write.
+pub fn is_own_shared_file(metadata: &Metadata) -> bool {
+    metadata.is_file() && metadata.uid() == geteuid().as_raw() && metadata.mode() & WRITABLE_BY_OTHERS != 0
 }
 
 /// Opens a regular file that passes [`check`].

@@ -121,6 +121,47 @@ fn ranks_below_perftap_run_get_agents_of_their_own() {
 }
 
 #[test]
+fn a_task_that_starts_ranks_is_a_launcher_and_a_wrapper_is_its_rank() {
+    let Some(cluster) = Cluster::new() else { return };
+    let lab = &cluster.lab;
+    let work = format!("echo touch 20000 | {}; until [ -e done ]; do sleep 0.1; done", host("worker"));
+    std::fs::write(lab.path("rank.sh"), work).unwrap();
+    std::fs::write(lab.path("wrapper.sh"), format!("python3 {} 2 sh rank.sh; true", staged("launcher.py")))
+        .unwrap();
+    cluster.submit("--wrap 'srun --ntasks 2 --ntasks-per-node 1 perftap run --start -F 0 -- sh wrapper.sh'");
+    wait_until("only the ranks are ranks", || ranks(&status(lab)) == all_are("measuring"));
+    assert_eq!(status(lab)["agents"].as_array().unwrap().len(), 6);
+    wait_until("all have worked", || lab.sh("grep -c done slurm-1.out || true").out == "4\n");
+
+    // The first window is the wrappers' agents', and the second the ranks' own.
+    let from_launch = lab.window(&format!("stop {JOB} --json"));
+    assert_near(from_launch.count("page-faults"), 88_000, 0.1);
+    for window in [from_launch, lab.window(&format!("record {JOB} --for 0.1s --json"))] {
+        assert_eq!(window["ranks"]["measured"], 4);
+        let processes = window.list("processes").iter();
+        let launchers: Vec<&Value> = processes.filter(|process| process["command"] == "python3").collect();
+        assert!(launchers.len() == 2 && launchers.iter().all(|launcher| launcher["rank"].is_null()));
+    }
+}
+
+#[test]
+fn a_window_by_hand_and_a_schedules_never_share_a_number() {
+    let Some(cluster) = Cluster::new() else { return };
+    let lab = &cluster.lab;
+    cluster.submit_idle();
+    lab.sh(&format!("perftap start {JOB} --every 1s --for 0.1s --keep 1 --label cycle"));
+    let by_hand = until("one node has a window by hand", || {
+        let ran = lab.try_to("perftap record --hosts n2 --timeout 30s --for 0.1s --label mine --json");
+        let window = Window::all(&serde_json::from_str(&ran.out).ok()?).pop()?;
+        window["index"].as_u64()
+    });
+    wait_until("the schedule has gone on", || status(lab)["last_window"].as_u64() >= Some(by_hand + 3));
+    lab.sh(&format!("perftap stop {JOB}"));
+    let found: Vec<_> = report(lab).iter().map(|w| json!([w["label"], w["ranks"]["measured"]])).collect();
+    assert_eq!(found, [json!(["mine", 2]), json!(["cycle", 4])]);
+}
+
+#[test]
 fn a_stopped_rank_rolls_all_back_unless_partial() {
     let Some(cluster) = Cluster::new() else { return };
     let lab = &cluster.lab;

@@ -6,12 +6,18 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use perftap_tests::*;
 
 #[test]
-fn a_segment_that_others_may_write_is_refused() {
-    let lab = Lab::new();
-    let word = lab.word().display().to_string();
-    let ran = lab.sh(&format!("echo 4 > {word}; chmod 666 {word}; perftap run -- echo it ran"));
-    assert_says(&ran.err, &["refusing", "other users may write it (mode 666)", "no agent"]);
-    assert!(ran.out == "it ran\n" && !lab.output().exists());
+fn a_segment_that_others_may_write_is_replaced_and_not_obeyed() {
+    for (mode, command) in [("666", 4), ("664", 6)] {
+        let lab = Lab::new();
+        let word = lab.word().display().to_string();
+        lab.sh(&format!("echo {command} > {word}; chmod {mode} {word}; ln {word} {word}.old"));
+        let _job = lab.worker("");
+        // Whoever has the old file open cannot reach the session through it.
+        lab.sh(&format!("echo 4 > {word}.old; rm {word}.old"));
+        assert_eq!(fs::metadata(&word).unwrap().permissions().mode() & 0o777, 0o600);
+        assert_says(&lab.sh("perftap stop").err, &["other users could write", "umask 022", "no window"]);
+        assert_eq!(lab.window("record --json --for 1ms")["index"], 1);
+    }
 }
 
 #[test]

@@ -130,6 +130,44 @@ fn a_condition_fires_once_for_each_time_that_it_comes_true() {
 }
 
 #[test]
+fn an_idle_launcher_fires_no_condition_and_a_stalled_rank_does() {
+    let condition = "--when 'cpus < 0.001 for 0.5s' --for 10ms";
+    let step = "SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1";
+    for (variables, at_launch) in [("", false), (step, false), (step, true)] {
+        let lab = Lab::new();
+        let rank = "sh -c 'echo $$; while :; do sleep 0.01; done'";
+        let options = if at_launch { condition } else { "" };
+        let launcher = staged("launcher.py");
+        let mut job = lab.spawn(&format!(
+            "{variables} exec perftap run {options} --flush 50ms -- python3 {launcher} 2 {rank}"
+        ));
+        let pids = [job.line(), job.line()];
+        let ranks = || {
+            Value::from_iter(
+                status(&lab)["agents"].as_array().unwrap().iter().map(|agent| agent["rank"].clone()),
+            )
+        };
+        wait_until("the launcher is no rank", || ranks() == serde_json::json!([null, 0, 1]));
+        if !at_launch {
+            lab.start(condition);
+        }
+        lab.sh("sleep 1");
+        assert!(status(&lab)["last_window"].is_null());
+
+        // Its agent must run on, so the rank is made to wait for a child that is stopped.
+        wait_until("a rank has stalled", || {
+            lab.try_to(&format!("kill -STOP $(cat /proc/{0}/task/{0}/children)", pids[1]));
+            status(&lab)["last_window"] == 1
+        });
+        wait_for_window(&lab, 1);
+        let window = lab.report().remove(0);
+        assert_says(window["trigger"].as_str().unwrap(), &["in rank", &format!("(pid {})", pids[1])]);
+        let of_launcher = window.list("processes").iter().find(|process| process["pid"] == job.pid);
+        assert!(of_launcher.unwrap()["rank"].is_null() && window["ranks"]["measured"] == 2);
+    }
+}
+
+#[test]
 fn a_stall_in_one_process_saves_what_led_up_to_it_in_all() {
     let lab = Lab::new();
     let (mut stalling, mut other) = (lab.worker(""), lab.worker(""));

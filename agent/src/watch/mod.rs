@@ -1,6 +1,9 @@
 //! The control thread's loop: sleep on the board, and bring this agent to the state it asks for.
 
+mod copies;
+mod launcher;
 mod orders;
+mod retention;
 mod vigil;
 
 use std::os::fd::OwnedFd;
@@ -15,12 +18,15 @@ use perftap_common::recording::directory;
 use perftap_common::recording::frame::Ending;
 use perftap_common::settings::Settings;
 
+use self::launcher::LauncherSearch;
 use self::orders::{GET_SET_NS, Held};
+use self::retention::Fired;
 use self::vigil::Vigil;
 use crate::collect::tree::Tree;
 use crate::diagnostics::note;
 use crate::kernel::{Kernel, attr, current_tid, seccomp};
 use crate::mailbox::{MAILBOX, Request};
+use crate::output::Copier;
 use crate::regions::desk::{self, Desk};
 use crate::seat::Seat;
 use crate::window::Window;
@@ -46,6 +52,9 @@ pub struct Watch<'a> {
     spent: Option<Window>,
     held: Option<Held>,
     vigil: Vigil,
+    copier: Copier,
+    fired: Option<Fired>,
+    launcher_search: LauncherSearch,
     last_snapshot_id: u64,
     /// The agent above us that measures our process for now.
     under: Option<Member>,
@@ -76,6 +85,9 @@ impl<'a> Watch<'a> {
             spent: None,
             held: None,
             vigil: Vigil::default(),
+            copier: Copier::default(),
+            fired: None,
+            launcher_search: LauncherSearch::default(),
             last_snapshot_id: 0,
             under: None,
             attempted: None,
@@ -102,12 +114,16 @@ impl<'a> Watch<'a> {
         {
             note!(Error, "{error}");
         }
+        if let Err(error) = self.tell_launchers() {
+            note!(Warn, "{error}");
+        }
         let mut ready = Some(ready);
         let mut last_error = String::new();
         let farewell = loop {
             let turn = self.turn();
             self.spent = None;
             ready.take().into_iter().for_each(|ready| ready());
+            self.copy_modules();
             match MAILBOX.next() {
                 _ if self.seat.wanted.exit => break None,
                 Some(Request::PrepareForExec) => {
@@ -158,11 +174,14 @@ impl<'a> Watch<'a> {
         if header.wants_desks && self.desk.is_none() {
             self.open_desk();
         }
+        self.give_up_rank_if_launcher(&header)?;
         // A word that we must refuse does not keep us from obeying the board.
         let promoted = self.seat.board.promote(&header);
         if header.sequence != self.seat.slot.acknowledged || self.has_lost_cover()? {
             self.seat.wanted = self.seat.board.wanted()?;
             self.converge()?;
+        } else {
+            self.remove_old_windows()?;
         }
         promoted.map(|()| header)
     }
@@ -206,6 +225,10 @@ impl<'a> Watch<'a> {
         self.take_up_vigil()?;
         self.lay_tripwire();
         self.forward(&wanted)?;
+        self.remove_old_windows()?;
+        if self.retention_due_ns().is_some() {
+            return Ok(());
+        }
         self.seat.slot.is_sitting_out =
             self.under.is_some() && (wanted.order.is_some() || wanted.is_recording());
         // Another agent may be measuring for us.
@@ -253,6 +276,7 @@ impl<'a> Watch<'a> {
             note!(Error, "{why}");
             self.seat.slot.fail(window.order.window, why);
         }
+        copies::copy_last(&mut self.copier, &mut window.output, &window.measurement);
     }
 
     fn keep_time(&mut self, is_tripped: bool) -> Result<()> {
@@ -297,6 +321,8 @@ impl<'a> Watch<'a> {
                 }
             }),
             self.vigil_due_ns(),
+            self.copies_due_ns(),
+            self.retention_due_ns(),
         ];
         let waits = timers.into_iter().flatten().map(|at| Duration::from_nanos(at.saturating_sub(now_ns)));
         waits.fold(self.settings.poll, Duration::min)
@@ -308,6 +334,7 @@ impl<'a> Watch<'a> {
             self.end(&mut window, Ending::Suspended, None);
             self.window = Some(window);
         }
+        self.copier.finish();
         self.announce_absence();
         MAILBOX.await_exec();
     }
@@ -327,16 +354,15 @@ impl<'a> Watch<'a> {
             None => (Ending::Stopped, None),
         };
         self.window.take().into_iter().for_each(|mut window| self.end(&mut window, ending, caveat));
-        let was_armed = self.held.take().is_some();
+        self.copier.finish();
+        self.held = None;
+        self.remove_old_windows_before_leaving();
         // Otherwise a daemon loses nothing by beginning the session anew.
         let has_bequest = self.seat.wanted.order.is_some() || self.seat.wanted.schedule.is_some();
-        let has_heir = farewell == Some(Request::EndWithJob)
+        let _has_heir = farewell == Some(Request::EndWithJob)
             && has_bequest
             && !self.seat.slot.outside
             && handover::wait_for_heir(&mut self.seat, self.settings.launch);
-        if let Some(order) = self.seat.wanted.order.as_ref().filter(|_| was_armed && !has_heir) {
-            directory::release(&self.seat.output, order.window);
-        }
         match farewell {
             Some(Request::StepAside) => return self.announce_absence(),
             Some(_) => {}

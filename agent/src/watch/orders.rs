@@ -161,7 +161,9 @@ impl Watch<'_> {
         };
         // All or nothing, unless the others have been measuring for a while.
         if !(is_late || order.is_partial) || is_alone() {
-            self.seat.board.abandon(order.id, &why)?;
+            // Its number may go to another window.
+            self.fired = None;
+            self.seat.board.refuse(order.id, &why)?;
         }
         Ok(true)
     }

@@ -8,6 +8,7 @@ use perftap_common::recording::frame::{Begin, Ending, Frame};
 
 use super::Watch;
 use super::orders::Part;
+use super::retention::Fired;
 use crate::diagnostics::note;
 use crate::history::History;
 use crate::measurement::Measurement;
@@ -28,6 +29,8 @@ pub struct Vigil {
     cleared_at: u32,
     /// How often it had fired when the tripwire was laid.
     wired_at: Option<u32>,
+    /// Whether an agent above records this rank, so that the probe serves the condition alone.
+    is_covered: bool,
 }
 
 /// A measurement that goes to memory.
@@ -79,21 +82,28 @@ impl Watch<'_> {
             return Ok(());
         };
         let last_ns = schedule.timing.last_ns;
-        if self.vigil.probe.is_some() || (last_ns.is_none() && condition(&schedule).is_none()) {
+        let is_settled = self.vigil.probe.is_some() && !self.vigil.is_covered;
+        if is_settled || (last_ns.is_none() && condition(&schedule).is_none()) {
             return Ok(());
         }
-        let spec = schedule.spec.for_watching(condition(&schedule), last_ns.is_some());
-        let tree = match self.part(schedule.id, &spec)? {
-            Part::Ours(tree) => tree,
+        let (tree, last_ns) = match self.part(schedule.id, &schedule.spec)? {
+            Part::Ours(tree) => (tree, last_ns),
             Part::Under(member) => {
                 self.under = Some(member);
-                return Ok(());
+                // A rank tests the condition itself, because the launcher above it does not.
+                let tests_condition = self.seat.slot.rank.is_some() && condition(&schedule).is_some();
+                if !tests_condition || self.vigil.probe.is_some() {
+                    return Ok(());
+                }
+                (self.tree.clone(), None)
             }
             Part::Anothers => {
                 self.vigil.probe = Some(None);
                 return Ok(());
             }
         };
+        (self.vigil.probe, self.vigil.is_covered) = (None, self.under.is_some());
+        let spec = schedule.spec.for_watching(condition(&schedule), last_ns.is_some());
         let probe = Measurement::open(&self.owner(), tree, &spec, false).and_then(|mut measurement| {
             measurement.go(None, last_ns.map(|_| &self.regions));
             measurement.settle_in();
@@ -139,7 +149,10 @@ impl Watch<'_> {
         if self.seat.wanted.schedule.is_none() {
             return Ok(());
         }
-        let has_held = is_flush_time && self.read_probe(now_ns);
+        let mut has_held = is_flush_time && self.read_probe(now_ns);
+        if has_held && self.leaves_conditions_to_ranks()? {
+            (has_held, self.vigil.holding_since_ns) = (false, None);
+        }
         self.lay_tripwire();
         let Some(schedule) = self.seat.wanted.schedule.as_ref().filter(|schedule| schedule.can_fire()) else {
             return Ok(());
@@ -157,8 +170,9 @@ impl Watch<'_> {
         };
         // If a window is in the way, the entries are counted anew.
         self.vigil.wired_at = None;
-        let expired = self.seat.board.fire(schedule.id, schedule.fired, cause)?;
-        expired.into_iter().for_each(|window| directory::remove(&self.seat.output, window));
+        if let Some(retention) = self.seat.board.fire(schedule.id, schedule.fired, cause)? {
+            self.fired = Some(Fired::new(retention));
+        }
         Ok(())
     }
 
@@ -186,7 +200,7 @@ impl Watch<'_> {
     }
 
     fn save(&mut self, snapshot: &Snapshot) {
-        let Some(probe) = self.vigil.probe.iter_mut().flatten().next() else { return };
+        let (Some(Some(probe)), false) = (&mut self.vigil.probe, self.vigil.is_covered) else { return };
         probe.tick();
         let (skipped_ns, stretch) = probe.history.replay();
         let begin = Begin {
@@ -203,7 +217,12 @@ impl Watch<'_> {
             stretch.into_iter().chain(probe.measurement.caveats()).chain([Frame::End(Ending::Stopped)]),
         );
         self.seat.slot.failure = None;
-        if let Err(error) = output.and_then(|mut output| output.append(&frames)) {
+        let saved = output.and_then(|mut output| {
+            output.append(&frames)?;
+            super::copies::copy_last(&mut self.copier, &mut output, &probe.measurement);
+            Ok(())
+        });
+        if let Err(error) = saved {
             let why = directory::explain(&self.seat.output, &error);
             note!(Error, "{why}");
             self.seat.slot.fail(snapshot.window, why);

@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Bell, Error, Medium, Result, Slot, Wanted, Word};
+use crate::process::Pid;
 
 pub const VERSION: u32 = 1;
 pub const MAX_AGENTS: usize = 4096;
@@ -24,7 +25,9 @@ const SLOTS_USED_AT: usize = 24;
 const DESKS_AT: usize = 28;
 /// The sequence number that the word is in step with, then the word's value and file.
 const KNOWN_AT: usize = 32;
-const HEADER_BYTES: usize = 48;
+/// The pid of the last rank that has joined below an agent which takes itself for a rank.
+const NESTED_RANK_AT: usize = 48;
+const HEADER_BYTES: usize = 52;
 
 const WANTED_AT: usize = 4096;
 const WANTED_BYTES: usize = 32 * 1024;
@@ -53,6 +56,8 @@ pub struct Header {
     pub answer_bell: u32,
     pub wants_desks: bool,
     pub slots_used: usize,
+    /// A change asks each rank's agent to see whether its process is really a launcher.
+    pub nested_rank: u32,
     pub(super) settled: u32,
     pub(super) known: Word,
 }
@@ -100,6 +105,7 @@ impl<M: Medium> Board<M> {
             answer_bell: number(ANSWER_BELL_AT),
             slots_used: (number(SLOTS_USED_AT) as usize).min(MAX_AGENTS),
             wants_desks: number(DESKS_AT) != 0,
+            nested_rank: number(NESTED_RANK_AT),
             settled: number(KNOWN_AT),
             known: Word {
                 value: number(KNOWN_AT + 4),
@@ -124,6 +130,12 @@ impl<M: Medium> Board<M> {
 
     pub fn ask_for_desks(&self) -> Result<()> {
         self.medium.write(DESKS_AT, &1_u32.to_ne_bytes())?;
+        self.medium.ring(Bell::Command);
+        Ok(())
+    }
+
+    pub fn announce_nested_rank(&self, pid: Pid) -> Result<()> {
+        self.medium.write(NESTED_RANK_AT, &pid.0.to_ne_bytes())?;
         self.medium.ring(Bell::Command);
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! Gives a session its commands, and waits until every agent has carried them out.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use super::{
@@ -9,6 +10,7 @@ use super::{
 use crate::clock;
 use crate::name::Segment;
 use crate::process::Stat;
+use crate::recording::numbering::Agreed;
 use crate::recording::{WindowNumber, directory};
 
 /// Nobody rings when an agent dies, so we look this often.
@@ -190,23 +192,23 @@ impl Client {
     pub fn snapshot(
         &mut self,
         label: Option<&str>,
-        agreed: Option<WindowNumber>,
+        agreed: Option<Agreed>,
     ) -> Result<(WindowNumber, Result<()>)> {
         self.given_up.clear();
-        let output = self.session.output().to_owned();
+        let retention = Cell::new(None);
         let Issued { wanted, .. } = self.issue(|board| {
-            let (issued, expired) = board.snapshot(label, agreed)?;
-            expired.into_iter().for_each(|window| directory::remove(&output, window));
+            let (issued, added) = board.snapshot(label, agreed)?;
+            retention.set(added);
             Ok(issued)
         })?;
         let window = wanted
             .last_window
             .ok_or_else(|| Error::Declined("the session did not take the snapshot".into()))?;
-        Ok((
-            window,
-            self.wait_for_answers(wanted.sequence)
-                .map_err(|silence| silence.context("the snapshot lacks some agents")),
-        ))
+        let answers = self.wait_for_answers(wanted.sequence);
+        if let Some(retention) = retention.take().filter(|_| answers.is_ok()) {
+            retention.apply(self.session.output(), !self.failures(window).is_empty());
+        }
+        Ok((window, answers.map_err(|silence| silence.context("the snapshot lacks some agents"))))
     }
 
     /// Closes the open window, or with `only` just that order's. Returns whether there was one.

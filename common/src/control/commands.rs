@@ -6,8 +6,10 @@
 
 use super::board::Locked;
 use super::state::shortened;
-use super::{Begins, Bell, Board, EXIT, Error, Header, Medium, Request, Result, START, STOP, Wanted, Word};
-use crate::recording::{WindowNumber, directory};
+use super::{
+    Begins, Bell, Board, EXIT, Error, Header, Medium, Request, Result, Retention, START, STOP, Wanted, Word,
+};
+use crate::recording::numbering::{self, Agreed};
 
 /// The state after a command.
 #[derive(Debug)]
@@ -41,23 +43,24 @@ impl<M: Medium> Board<M> {
         })
     }
 
-    /// Calls off an order or a schedule that some agent could not carry out. An order's number
-    /// becomes free again.
+    /// Calls off an order or a schedule that some agent could not carry out.
     pub fn abandon(&self, id: u64, why: &str) -> Result<Issued> {
+        self.issue(|wanted| Ok(abandon(wanted, id, why, false)))
+    }
+
+    /// The same, from an agent that will write nothing for the order. If it is the only one, on the
+    /// only node, then nobody will.
+    pub fn refuse(&self, id: u64, why: &str) -> Result<Issued> {
         self.issue(|wanted| {
-            let was_there =
-                withdraw(wanted, id) || wanted.schedule.take_if(|schedule| schedule.id == id).is_some();
-            if was_there {
-                wanted.abandoned = Some((id, shortened(why.into())));
-            }
-            Ok(was_there.then(|| word_of(wanted)))
+            let is_alone = wanted.order.as_ref().is_some_and(|order| order.clock.is_none())
+                && self.members()?.iter().filter(|member| member.is_live()).count() <= 1;
+            Ok(abandon(wanted, id, why, is_alone))
         })
     }
 
     /// Opens or saves a schedule's next window, unless another agent has since it had `fired` times.
-    /// Returns a window of the schedule's that is no longer to be kept.
-    pub fn fire(&self, id: u64, fired: u32, cause: Option<String>) -> Result<Option<WindowNumber>> {
-        let mut expired = None;
+    pub fn fire(&self, id: u64, fired: u32, cause: Option<String>) -> Result<Option<Retention>> {
+        let mut retention = None;
         self.issue(|wanted| {
             let is_due = wanted.begun().is_none();
             let Some(schedule) =
@@ -65,31 +68,30 @@ impl<M: Medium> Board<M> {
             else {
                 return Ok(None);
             };
-            expired = self.fire_schedule(wanted, schedule, cause.map(shortened));
+            retention = self.fire_schedule(wanted, schedule, cause.map(shortened));
             Ok(Some(word_of(wanted)))
         })?;
-        Ok(expired)
+        Ok(retention)
     }
 
-    /// Also returns a window that is no longer to be kept.
     pub fn snapshot(
         &self,
         label: Option<&str>,
-        window: Option<WindowNumber>,
-    ) -> Result<(Issued, Option<WindowNumber>)> {
-        let mut expired = None;
+        agreed: Option<Agreed>,
+    ) -> Result<(Issued, Option<Retention>)> {
+        let mut retention = None;
         let issued = self.issue(|wanted| {
             let Some(mut schedule) = wanted.schedule.clone().filter(|_| wanted.is_recording()) else {
                 return Err(Error::Declined(
                     "no flight recorder is running; start one with `perftap start --last 30s`".into(),
                 ));
             };
-            let window = self.save(wanted, label.map(Into::into).or(schedule.label.clone()), window, None)?;
-            expired = schedule.keep(window);
+            let window = self.save(wanted, label.map(Into::into).or(schedule.label.clone()), agreed, None)?;
+            retention = schedule.add_window(wanted.session.output(), window);
             wanted.schedule = Some(schedule);
             Ok(Some(0))
         })?;
-        Ok((issued, expired))
+        Ok((issued, retention))
     }
 
     /// Removes the notice that a controller has shown.
@@ -201,12 +203,29 @@ pub(super) fn word_of(wanted: &Wanted) -> u32 {
     if wanted.begun().is_some() || wanted.schedule.is_some() { START } else { STOP }
 }
 
-/// Takes an order back as if it had never been given.
-pub(super) fn withdraw(wanted: &mut Wanted, id: u64) -> bool {
+/// Takes an order back. Its number is free again only if no agent can write under it: if the order
+/// was still held, or if the caller knows that it `is_unwritten`.
+pub(super) fn withdraw(wanted: &mut Wanted, id: u64, is_unwritten: bool) -> bool {
     let Some(order) = wanted.order.take_if(|order| order.id == id) else { return false };
-    directory::release(wanted.session.output(), order.window);
+    if is_unwritten || order.begins_ns().is_none() {
+        numbering::give_back(wanted.session.output(), order.window);
+    } else {
+        numbering::cancel(wanted.session.output(), order.window);
+    }
     wanted.last_window = wanted.previous_window;
+    if let Some(schedule) = &mut wanted.schedule {
+        schedule.kept.retain(|window| *window != order.window);
+    }
     true
+}
+
+fn abandon(wanted: &mut Wanted, id: u64, why: &str, is_unwritten: bool) -> Option<u32> {
+    let was_there =
+        withdraw(wanted, id, is_unwritten) || wanted.schedule.take_if(|schedule| schedule.id == id).is_some();
+    if was_there {
+        wanted.abandoned = Some((id, shortened(why.into())));
+    }
+    was_there.then(|| word_of(wanted))
 }
 
 fn close(wanted: &mut Wanted, only: Option<u64>, now_ns: u64) -> Option<u32> {
@@ -215,8 +234,11 @@ fn close(wanted: &mut Wanted, only: Option<u64>, now_ns: u64) -> Option<u32> {
     let order =
         wanted.order.as_ref().filter(|order| is_meant(order.id)).map(|order| (order.id, order.begins));
     match order {
-        Some((id, Begins::Held { .. })) => _ = withdraw(wanted, id),
-        Some((id, Begins::At(at_ns))) if now_ns < at_ns => _ = withdraw(wanted, id),
+        Some((id, Begins::Held { .. })) => _ = withdraw(wanted, id, false),
+        // Agents stop listening just before the instant, so some may open it, and must then discard it.
+        Some((id, Begins::At(at_ns))) if now_ns < at_ns => {
+            abandon(wanted, id, "it was stopped before it could begin", false);
+        }
         Some(_) => wanted.order = None,
         None => {}
     }

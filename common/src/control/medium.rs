@@ -49,6 +49,10 @@ pub trait Medium {
     /// still holds a command, which is then returned before its successor is looked at.
     fn read_word(&self, known: Word) -> Result<Word>;
     fn write_word(&self, value: u32) -> Result<Word>;
+    /// Removes the word if it is this user's but others may write it. Returns whether it did.
+    fn remove_shared_word(&self) -> bool;
+    /// Whether the word that was last read was stored before `job` began.
+    fn is_word_older_than(&self, job: ProcessId) -> bool;
 
     fn ring(&self, bell: Bell);
     /// Sleeps unless the bell has moved on from `seen`. May return early.

@@ -1,7 +1,9 @@
 //! How agents come to a board, answer on it and leave it.
 
 use super::board::Locked;
-use super::{Activity, Bell, Board, Error, MAX_AGENTS, Medium, Result, Slot, Wanted, Word};
+use super::{Activity, Bell, Board, EXIT, Error, MAX_AGENTS, Medium, Result, STOP, Slot, Wanted, Word};
+use crate::process::ProcessId;
+use crate::recording::numbering;
 
 /// For how long an agent that has announced its absence is waited for. Loading a large program
 /// from a network file system takes seconds.
@@ -114,9 +116,9 @@ impl<M: Medium> Board<M> {
             Ok((true, own)) => own,
             Err(Error::Version(other)) if self.has_claims() => return Err(Error::Version(other)),
             Ok(_) | Err(Error::Version(_) | Error::Damaged) => {
-                self.begin(&locked, first, true).and_then(|()| find_own())?
+                self.begin(&locked, first, slot.process, true).and_then(|()| find_own())?
             }
-            Err(Error::Gone) => self.begin(&locked, first, false).and_then(|()| find_own())?,
+            Err(Error::Gone) => self.begin(&locked, first, slot.process, false).and_then(|()| find_own())?,
             Err(error) => return Err(error),
         };
         let wanted = self.wanted()?;
@@ -138,14 +140,34 @@ impl<M: Medium> Board<M> {
         (0..MAX_AGENTS).any(|index| self.medium.is_claimed(index))
     }
 
-    /// A word left beside a dead board was meant for the dead; one with no board is meant for us.
-    fn begin(&self, locked: &Locked<'_, M>, first: &Remains, after_death: bool) -> Result<()> {
+    /// A word left beside a dead board was meant for the dead. One with no board is meant for `job`,
+    /// unless it is a stop or an exit from before the job began.
+    fn begin(
+        &self,
+        locked: &Locked<'_, M>,
+        first: &Remains,
+        job: ProcessId,
+        after_death: bool,
+    ) -> Result<()> {
+        let mut wanted = first.wanted.clone();
+        if self.medium.remove_shared_word() {
+            wanted.add_notice(
+                "other users could write the command word, so it was replaced and its command ignored; \
+                 a command that comes before the job needs umask 022",
+            );
+        }
         let mut word = self.medium.read_word(Word::default())?;
-        if after_death {
-            word = self.medium.write_word(first.wanted.word)?;
+        let is_stale = word.value != wanted.word
+            && matches!(word.value, STOP | EXIT)
+            && self.medium.is_word_older_than(job);
+        if is_stale && word.value == EXIT && !after_death {
+            wanted.add_notice("the command word held an exit from before the job began, which was ignored");
+        }
+        if after_death || is_stale {
+            word = self.medium.write_word(wanted.word)?;
         }
         self.format(locked, || {
-            self.commit(locked, &first.wanted)?;
+            self.commit(locked, &wanted)?;
             self.remember(locked, first.wanted.sequence, Word { value: first.wanted.word, ..word })?;
             for (index, slot) in first.members.iter().enumerate() {
                 self.write_slot(index, Some(&self.expected(slot)))?;
@@ -171,12 +193,19 @@ impl<M: Medium> Board<M> {
         self.answer(index, slot)
     }
 
-    /// Frees the slot. The last one out removes both segments.
+    /// Frees the slot. The last one out removes both segments, and frees the number of a window that
+    /// has not begun.
     pub fn leave(&self, index: usize) -> Result<()> {
         let outcome = self.lock().and_then(|locked| {
             self.write_slot(index, None)?;
             self.medium.release();
             if !self.has_live_member()? {
+                if let Ok(wanted) = self.wanted()
+                    && let Some(order) = &wanted.order
+                    && order.begins_ns().is_none_or(|begins_ns| begins_ns > self.medium.now_ns())
+                {
+                    numbering::give_back(wanted.session.output(), order.window);
+                }
                 self.remove(&locked);
             }
             Ok(())

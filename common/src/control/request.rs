@@ -1,8 +1,9 @@
 //! What a start asks for, and the order, schedule or snapshot that comes of it. All under the board's lock.
 
 use super::commands::{withdraw, word_of};
-use super::{Begins, Board, Error, Medium, Order, Result, Schedule, Snapshot, Timing, Wanted};
+use super::{Begins, Board, Error, Medium, Order, Result, Retention, Schedule, Snapshot, Timing, Wanted};
 use crate::recording::frame::ClockOffset;
+use crate::recording::numbering::{self, Agreed};
 use crate::recording::{WindowNumber, directory};
 use crate::spec::{Changes, Spec};
 
@@ -18,7 +19,7 @@ pub struct Request {
     pub begins: Option<Begins>,
     pub is_partial: bool,
     /// The number that the nodes of a job have agreed on, and what is known of this one's clock.
-    pub window: Option<WindowNumber>,
+    pub agreed: Option<Agreed>,
     pub clock: Option<ClockOffset>,
 }
 
@@ -56,9 +57,10 @@ impl<M: Medium> Board<M> {
                     spec,
                     duration_ns: request.duration_ns,
                     clock: request.clock,
-                    next_window: request.window,
+                    next_window: request.agreed.map(|agreed| agreed.window),
                     kept: Vec::new(),
                 });
+                wanted.schedule_command_id = request.agreed.and_then(|agreed| agreed.command_id).unwrap_or(0);
                 return Ok(Some(word_of(wanted)));
             }
         };
@@ -67,13 +69,14 @@ impl<M: Medium> Board<M> {
 
     /// Keeps the id of an armed order that measures the same, so that agents use what they have opened.
     fn order(&self, wanted: &mut Wanted, request: &Request, spec: Spec, now_ns: u64) -> Result<()> {
-        let is_same =
-            |order: &&Order| order.spec == spec && request.window.is_none_or(|window| window == order.window);
+        let is_same = |order: &&Order| {
+            order.spec == spec && request.agreed.is_none_or(|agreed| agreed.window == order.window)
+        };
         let (id, window, spec) = match wanted.order.as_ref().filter(is_same) {
             Some(armed) => (armed.id, armed.window, spec),
             None => {
                 disarm(wanted);
-                let window = self.number(wanted, request.window)?;
+                let window = self.number(wanted, request.agreed)?;
                 let turn = wanted.turn;
                 wanted.turn = turn.wrapping_add((!spec.later_sets.is_empty()).into());
                 (now_ns, window, spec.for_window(turn as usize))
@@ -93,10 +96,10 @@ impl<M: Medium> Board<M> {
         Ok(())
     }
 
-    fn number(&self, wanted: &mut Wanted, agreed: Option<WindowNumber>) -> Result<WindowNumber> {
+    fn number(&self, wanted: &mut Wanted, agreed: Option<Agreed>) -> Result<WindowNumber> {
         let output = wanted.session.output();
         let window = match agreed {
-            Some(window) => directory::reserve_agreed(output, window),
+            Some(agreed) => numbering::reserve_agreed(output, agreed, wanted.last_window),
             None => self.medium.reserve_window(output, wanted.last_window),
         };
         let window = window.map_err(|error| Error::Declined(directory::explain(output, &error)))?;
@@ -108,7 +111,7 @@ impl<M: Medium> Board<M> {
         &self,
         wanted: &mut Wanted,
         label: Option<String>,
-        agreed: Option<WindowNumber>,
+        agreed: Option<Agreed>,
         cause: Option<String>,
     ) -> Result<WindowNumber> {
         let window = self.number(wanted, agreed)?;
@@ -122,12 +125,13 @@ impl<M: Medium> Board<M> {
         wanted: &mut Wanted,
         mut schedule: Schedule,
         cause: Option<String>,
-    ) -> Option<WindowNumber> {
+    ) -> Option<Retention> {
         let now_ns = self.medium.now_ns();
         let (begins_ns, window) = schedule.advance(now_ns);
+        let agreed = window.map(|window| Agreed { window, command_id: Some(wanted.schedule_command_id) });
         let label = schedule.label.clone();
         let outcome = if schedule.timing.last_ns.is_some() {
-            self.save(wanted, label, window, cause).map(drop)
+            self.save(wanted, label, agreed, cause).map(drop)
         } else {
             let request = Request {
                 label,
@@ -135,7 +139,7 @@ impl<M: Medium> Board<M> {
                 begins: (begins_ns > now_ns).then_some(Begins::At(begins_ns)),
                 // Nobody is here to try again without the agent that fails.
                 is_partial: true,
-                window,
+                agreed,
                 clock: schedule.clock,
                 ..Request::default()
             };
@@ -143,17 +147,18 @@ impl<M: Medium> Board<M> {
             wanted.order.iter_mut().for_each(|order| order.cause.clone_from(&cause));
             outcome
         };
-        let expired = wanted.last_window.filter(|_| outcome.is_ok()).and_then(|window| schedule.keep(window));
+        let opened = wanted.last_window.filter(|_| outcome.is_ok());
+        let retention = opened.and_then(|window| schedule.add_window(wanted.session.output(), window));
         wanted.notice =
             outcome.err().map(|error| super::state::shortened(error.to_string())).or(wanted.notice.take());
         wanted.schedule =
             Some(schedule).filter(|schedule| schedule.can_fire() || schedule.timing.last_ns.is_some());
-        expired
+        retention
     }
 }
 
 fn disarm(wanted: &mut Wanted) {
     if let Some(id) = wanted.armed().map(|order| order.id) {
-        withdraw(wanted, id);
+        withdraw(wanted, id, false);
     }
 }

@@ -42,7 +42,7 @@ pub struct Schedule {
     pub clock: Option<ClockOffset>,
     /// The number of the next window that a time opens, where nodes must agree on it.
     pub(super) next_window: Option<WindowNumber>,
-    /// Its windows that are still on disk, if only so many are kept.
+    /// Its windows that were on disk at the last firing, oldest first, if only so many are kept.
     pub(super) kept: Vec<WindowNumber>,
 }
 
@@ -73,13 +73,6 @@ impl Schedule {
         }
         self.next_window = window.map(|window| WindowNumber(window.0.saturating_add(1)));
         (begins_ns, window)
-    }
-
-    /// Returns the window that must go to make room for this one.
-    pub(super) fn keep(&mut self, window: WindowNumber) -> Option<WindowNumber> {
-        let keep = self.timing.keep?;
-        self.kept.push(window);
-        (self.kept.len() > keep as usize).then(|| self.kept.remove(0))
     }
 }
 

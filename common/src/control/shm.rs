@@ -19,8 +19,9 @@ use shared_memory::{Shmem, ShmemConf};
 use super::word::WordFile;
 use super::{Bell, Error, Medium, Result, Word, futex};
 use crate::name::Segment;
-use crate::process::ProcessId;
-use crate::recording::{WindowNumber, directory};
+use crate::process::{self, Pid, ProcessId};
+use crate::recording::{WindowNumber, numbering};
+use crate::settings::Launch;
 use crate::{clock, private};
 
 /// The lock is held for moments, so only a stopped holder leaves the board unwritten for this long.
@@ -175,6 +176,21 @@ impl Medium for Shm {
         self.word.borrow_mut().write(value)
     }
 
+    fn remove_shared_word(&self) -> bool {
+        self.word.borrow_mut().remove_if_shared()
+    }
+
+    fn is_word_older_than(&self, job: ProcessId) -> bool {
+        // A job that was running before `attach` or `record` gave it an agent is measured from then on.
+        let is_launched = Launch::carried_by(&process::environ(Pid::current())).is_some();
+        let agent = ProcessId::current().filter(|_| !is_launched);
+        let age_ns = agent.map_or(job.age_ns(), |agent| agent.age_ns().min(job.age_ns()));
+        // A start time is known only to a tick. Within that the word counts as older, since a script
+        // launches its next job right after a command, and obeying would lose all that job's windows.
+        let certain_age = Duration::from_nanos(age_ns.saturating_sub(clock::tick_ns()));
+        self.word.borrow().age().is_some_and(|age| age > certain_age)
+    }
+
     fn ring(&self, bell: Bell) {
         if let Some(address) = self.bell_address(bell) {
             // SAFETY: the address is in our mapping of the board, which no code reads or writes.
@@ -211,6 +227,6 @@ impl Medium for Shm {
     }
 
     fn reserve_window(&self, output: &Path, last: Option<WindowNumber>) -> io::Result<WindowNumber> {
-        directory::reserve(output, last)
+        numbering::reserve(output, last)
     }
 }

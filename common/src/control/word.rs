@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::fcntl::{AT_FDCWD, AtFlags};
 
@@ -79,6 +80,18 @@ impl WordFile {
             nix::fcntl::posix_fallocate(&file, 0, SEGMENT_BYTES as libc::off_t)?;
         }
         Ok((self.open.insert(file), metadata.ino()))
+    }
+
+    /// How long ago the open file was last written.
+    pub fn age(&self) -> Option<Duration> {
+        self.open.as_ref()?.metadata().ok()?.modified().ok()?.elapsed().ok()
+    }
+
+    /// A writer under umask 002 creates such a file. Changing its mode would not do, since others
+    /// may have it open.
+    pub fn remove_if_shared(&mut self) -> bool {
+        self.path.symlink_metadata().is_ok_and(|found| private::is_own_shared_file(&found))
+            && std::fs::remove_file(&self.path).is_ok()
     }
 
     pub fn unlink(&self) {

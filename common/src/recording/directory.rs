@@ -1,17 +1,18 @@
 //! Where a recording's files are: `DIR/window-0001/HOST-PID-PART.rec`.
 
 use std::fmt;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::frame::{Ending, Frame};
 use crate::private;
 use crate::process::Pid;
 
-const WINDOW_PREFIX: &str = "window-";
+pub(super) const WINDOW_PREFIX: &str = "window-";
 const PART_EXTENSION: &str = "rec";
 
 /// A window's place in its recording, from 1.
@@ -52,37 +53,77 @@ pub fn has_parts(output: &Path, window: WindowNumber) -> bool {
     parts(output, window).is_ok_and(|parts| !parts.is_empty())
 }
 
-/// Takes the next free number by creating its directory, so that no two windows ever get the same
-/// one, whichever runs share `output`. Knowing the session's `last` window saves a listing.
-pub fn reserve(output: &Path, last: Option<WindowNumber>) -> io::Result<WindowNumber> {
-    private::create_directories(output)?;
-    let last = match last {
-        Some(last) => Some(last),
-        None => windows(output)?.pop(),
-    };
-    let mut window = last.unwrap_or(WindowNumber(0));
-    loop {
-        window.0 = window.0.checked_add(1).ok_or_else(|| io::Error::other("no window numbers are left"))?;
-        match DirBuilder::new().mode(0o700).create(window_path(output, window)) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-            outcome => return outcome.map(|()| window),
-        }
+/// The files that the agents of `host` have written.
+pub fn parts_of_host(output: &Path, window: WindowNumber, host: &str) -> Vec<PathBuf> {
+    let prefix = host_prefix(host);
+    let mut parts = parts(output, window).unwrap_or_default();
+    parts.retain(|path| PartName::of(path).is_some_and(|name| name.host == prefix));
+    parts
+}
+
+/// The fields of `HOST-PID-PART.rec`.
+struct PartName<'a> {
+    host: &'a str,
+    pid: &'a str,
+    part: u64,
+}
+
+impl<'a> PartName<'a> {
+    fn of(path: &'a Path) -> Option<Self> {
+        let (writer, part) = path.file_stem()?.to_str()?.rsplit_once('-')?;
+        let (host, pid) = writer.rsplit_once('-')?;
+        Some(Self { host, pid, part: part.parse().ok()? })
     }
 }
 
-/// Takes a number that the nodes of a job have agreed on. They may or may not share `output`.
-pub fn reserve_agreed(output: &Path, window: WindowNumber) -> io::Result<WindowNumber> {
-    private::create_directories(&window_path(output, window)).map(|()| window)
+/// Whether a window has files, and each was written to its end. With `host`, only its files count.
+pub fn is_whole(output: &Path, window: WindowNumber, host: Option<&str>) -> bool {
+    let parts = match host {
+        Some(host) => parts_of_host(output, window, host),
+        None => parts(output, window).unwrap_or_default(),
+    };
+    let is_continued = |path: &Path| {
+        PartName::of(path).is_some_and(|PartName { host, pid, part }| {
+            path.with_file_name(format!("{host}-{pid}-{}.{PART_EXTENSION}", part.saturating_add(1))).exists()
+        })
+    };
+    !parts.is_empty()
+        && parts.iter().all(|path| match ending(path) {
+            Some(Ending::Stopped | Ending::JobEnded) => true,
+            Some(Ending::Suspended) => is_continued(path),
+            _ => false,
+        })
 }
 
-/// Gives up a number, unless some agent has written under it.
-pub fn release(output: &Path, window: WindowNumber) {
-    let _ = fs::remove_dir(window_path(output, window));
+/// `None` unless the file's last frame is an orderly end.
+fn ending(path: &Path) -> Option<Ending> {
+    let file = private::options().write(false).open(path).ok()?;
+    let length = file.metadata().ok()?.len();
+    [Ending::Stopped, Ending::JobEnded, Ending::Suspended].into_iter().find(|ending| {
+        let mut frame = Vec::new();
+        Frame::End(*ending).append_to(&mut frame);
+        let mut tail = vec![0; frame.len()];
+        file.read_exact_at(&mut tail, length.saturating_sub(frame.len() as u64)).is_ok() && tail == frame
+    })
 }
 
-/// Removes a window that is no longer to be kept. Another node may be doing the same.
-pub fn remove(output: &Path, window: WindowNumber) {
+/// Removes a window that is no longer to be kept. With `host`, other hosts' files stay, and the
+/// directory goes with the last of those.
+pub fn remove(output: &Path, window: WindowNumber, host: Option<&str>) {
+    if let Some(host) = host {
+        for path in parts_of_host(output, window, host) {
+            let _ = fs::remove_file(path);
+        }
+        if has_parts(output, window) {
+            return;
+        }
+    }
     let _ = fs::remove_dir_all(window_path(output, window));
+}
+
+/// Removes the directory of a window that has no files. Its number stays used.
+pub fn release(output: &Path, window: WindowNumber) {
+    super::numbering::cancel(output, window);
 }
 
 /// What the names of a host's files begin with.
@@ -120,17 +161,4 @@ pub fn explain(output: &Path, error: &io::Error) -> String {
         _ => "make it a directory that the job's user can write, or launch with another -o DIR",
     };
     format!("cannot write to {}: {error}; {remedy}", output.display())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_later_run_numbers_on() {
-        let output = tempfile::tempdir().unwrap();
-        fs::create_dir(window_path(output.path(), WindowNumber(7))).unwrap();
-        assert_eq!(reserve(output.path(), None).unwrap(), WindowNumber(8));
-        assert_eq!(reserve(output.path(), Some(WindowNumber(6))).unwrap(), WindowNumber(9));
-    }
 }

@@ -5,6 +5,7 @@ pub mod codec;
 pub mod copies;
 pub mod directory;
 pub mod frame;
+pub mod numbering;
 pub mod part;
 
 pub use directory::WindowNumber;

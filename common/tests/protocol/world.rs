@@ -152,6 +152,14 @@ impl Medium for Process {
         self.change(|state| state.word = value).map(|()| Word { value, file: 1 })
     }
 
+    fn remove_shared_word(&self) -> bool {
+        false
+    }
+
+    fn is_word_older_than(&self, _: ProcessId) -> bool {
+        false
+    }
+
     fn ring(&self, bell: Bell) {
         if self.change(|state| *state.board.entry(offset(bell)).or_default() += 1).is_ok() {
             self.world.changed.notify_all();

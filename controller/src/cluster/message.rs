@@ -52,6 +52,9 @@ pub struct Target {
     pub job: Option<String>,
     pub timeout: Duration,
     pub grace: Duration,
+    /// Tells this command's windows from others' in a directory that the nodes share.
+    #[serde(default)]
+    pub command_id: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -61,6 +64,9 @@ pub struct Preparation {
     pub window: WindowNumber,
     pub is_partial: bool,
     pub is_arming: bool,
+    /// Whether some node has armed a window of that number already.
+    #[serde(default)]
+    pub is_armed: bool,
     /// By the nodes' names. A helper that has a link to itself gets just its own.
     pub clocks: Vec<(String, ClockOffset)>,
 }

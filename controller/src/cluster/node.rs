@@ -6,7 +6,7 @@ use std::io::BufRead;
 use anyhow::{Context, Result, bail};
 use perftap_common::control::{Begins, Client, Member, Request, Session, Started};
 use perftap_common::recording::frame::ClockOffset;
-use perftap_common::recording::{WindowNumber, directory};
+use perftap_common::recording::numbering::{self, Agreed};
 use perftap_common::{clock, process};
 
 use super::message::{Answer, Ask, Preparation, Question, Reply, Target, VERSION};
@@ -26,6 +26,7 @@ thread_local! {
 struct Node {
     name: String,
     client: Option<Client>,
+    command_id: u64,
     ahead_ns: i64,
     prepared: Option<Started>,
     is_confirmed: bool,
@@ -88,12 +89,10 @@ impl Node {
             }
             Ask::Exit => self.close(Client::exit)?,
             Ask::Snapshot(label, window) => {
+                let agreed = Agreed { window, command_id: Some(self.command_id) };
                 let client = self.client()?;
-                client
-                    .snapshot(label.as_deref(), Some(window))?
-                    .1
-                    .and_then(|()| client.check_whole(window))
-                    .map_err(Into::into)
+                let (window, answers) = client.snapshot(label.as_deref(), Some(agreed))?;
+                answers.and_then(|()| client.check_whole(window)).map_err(Into::into)
             }
         };
         let session = &self.client()?.session;
@@ -124,6 +123,7 @@ impl Node {
             Some(session) => session,
             None => sessions::find(&which, target.grace)?,
         };
+        self.command_id = target.command_id;
         self.client = Some(
             Client::new(session, target.timeout)
                 .telling(|notice| NOTICES.with_borrow_mut(|all| all.push(notice.into()))),
@@ -132,7 +132,8 @@ impl Node {
     }
 
     fn prepare(&mut self, preparation: &Preparation) -> Result<()> {
-        let Preparation { what, when, window, is_partial, is_arming, clocks } = preparation;
+        let Preparation { what, when, window, is_partial, is_arming, is_armed, clocks } = preparation;
+        let command_id = (!is_armed || when.is_pending()).then_some(self.command_id);
         let own = clocks
             .iter()
             .find(|(name, _)| *name == self.name)
@@ -147,7 +148,7 @@ impl Node {
         let request = Request {
             begins: Some(Begins::Held { until_ns }),
             is_partial: *is_partial,
-            window: Some(*window),
+            agreed: Some(Agreed { window: *window, command_id }),
             clock: Some(clock),
             ..when.request(defaults, what.changes(defaults)?, clock.ahead_ns)?
         };
@@ -185,9 +186,9 @@ impl Node {
 
 /// An armed window keeps its number.
 fn next_window(session: &Session) -> u32 {
-    let on_disk = directory::windows(session.output()).unwrap_or_default().pop();
+    let on_disk = numbering::highest(session.output()).unwrap_or_default();
     let armed = session.wanted.armed().map(|order| order.window.0);
     armed.unwrap_or_else(|| {
-        on_disk.max(session.wanted.last_window).unwrap_or(WindowNumber(0)).0.saturating_add(1)
+        on_disk.max(session.wanted.last_window).map_or(0, |window| window.0).saturating_add(1)
     })
 }

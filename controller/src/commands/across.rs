@@ -32,6 +32,7 @@ pub struct Spread {
     /// All nodes' as one, as of their last replies.
     pub view: View,
     next_window: WindowNumber,
+    armed_window: Option<WindowNumber>,
     /// What has gone wrong on nodes that still take part.
     troubles: BTreeMap<String, Refusal>,
     busy_nodes: Vec<String>,
@@ -79,6 +80,7 @@ impl Spread {
             job: job.filter(|_| which.session.is_none()),
             timeout: cluster.timeout,
             grace: grace.min(cluster.timeout),
+            command_id: clock::unix_ns() ^ (u64::from(std::process::id()) << 32),
         };
         let replies = cluster.ask(|_| Ask::Open(target.clone()));
         if let Some(failure) = failure_of("", cluster.absent.iter()).filter(|_| replies.is_empty()) {
@@ -88,6 +90,7 @@ impl Spread {
             cluster,
             view: View::default(),
             next_window: WindowNumber(1),
+            armed_window: None,
             troubles: BTreeMap::new(),
             busy_nodes: Vec::new(),
         };
@@ -117,6 +120,9 @@ impl Spread {
         self.busy_nodes.clear();
         for (node, (reply, _)) in replies {
             self.next_window = self.next_window.max(WindowNumber(reply.next_window));
+            if reply.views.iter().any(|view| view.armed) {
+                self.armed_window = self.armed_window.max(Some(WindowNumber(reply.next_window)));
+            }
             self.troubles.extend(reply.trouble.map(|trouble| (node.clone(), trouble)));
             self.busy_nodes.extend(
                 reply
@@ -163,8 +169,17 @@ impl Spread {
         let (clocks, round_trip_ns) = self.cluster.compare_clocks();
         let lead_ns = LEAD_NS + 4 * round_trip_ns;
         let when = start.when.pinned(clock::unix_ns() + lead_ns + SCHEDULE_LEAD_NS);
-        let preparation =
-            Preparation { what, when, window: self.next_window, is_partial, is_arming, clocks: Vec::new() };
+        // An armed node offers its armed number, which is the agreed one unless another node is further on.
+        let is_armed = self.armed_window == Some(self.next_window);
+        let preparation = Preparation {
+            what,
+            when,
+            window: self.next_window,
+            is_partial,
+            is_arming,
+            is_armed,
+            clocks: Vec::new(),
+        };
         self.ask(|nodes| {
             let clocks =
                 clocks.iter().filter(|(node, _)| nodes.len() > 1 || *node == nodes[0]).cloned().collect();
@@ -182,9 +197,13 @@ impl Spread {
     }
 
     pub fn record(mut self, start: &Start, is_cancelled: impl Fn() -> bool) -> Outcome {
-        let first = self.next_window.0;
+        let mut first = self.next_window.0;
         if !self.begin(start, false)? {
             anyhow::bail!("a window is open or pending already; close it with `perftap stop` first");
+        }
+        // Another run in the same directory may have taken the agreed number meanwhile.
+        if let Some(opened) = self.view.last_window.filter(|_| !start.when.is_pending()) {
+            first = opened.0;
         }
         let length = start.when.duration.filter(|_| !start.when.is_pending()).unwrap_or(Duration::MAX);
         let (began, mut looked) = (Instant::now(), Instant::now());
@@ -217,7 +236,7 @@ impl Spread {
     pub fn snapshot(mut self, label: Option<&str>, control: &Control) -> Outcome {
         let window = self.next_window;
         self.ask(|_| Ask::Snapshot(label.map(Into::into), window));
-        let saved = self.cluster.has_nodes().then_some(window);
+        let saved = self.view.last_window.filter(|_| self.cluster.has_nodes());
         self.conclude(Vec::from_iter(saved), control)
     }
 
