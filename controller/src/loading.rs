@@ -1,8 +1,7 @@
 //! Chooses windows of a recording, and brings them into the model.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::path::Path;
+use std::io;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use perftap_common::recording::part::Part;
@@ -16,21 +15,32 @@ use crate::{console, files};
 /// More than a first frame with the most events there can be.
 const BEGINNING_BYTES: u64 = 64 * 1024;
 
-/// Reads windows, and stores the names in them so that they can be read on any machine.
+/// Before a label that would otherwise be taken for a window's number.
+const LABEL_PREFIX: &str = "label=";
+
+/// Reads windows, and stores the names in them so that they can be read on any machine. Of several
+/// windows, those that `--keep` has removed meanwhile are left out.
 pub fn load(output: &Path, numbers: &[WindowNumber], choice: &Choice) -> Result<Vec<Window>> {
     let (recorded, names) = read(output, numbers, choice)?;
     let filter = choice.filter.describe();
     if let Some(chosen) = filter.as_ref().filter(|_| !recorded.iter().any(|recorded| recorded.has_chosen)) {
         bail!("there is no {chosen} in the chosen windows; `perftap report` shows what they have");
     }
-    let window = |(recorded, names)| Window { filter: filter.clone(), ..analysis::window(recorded, names) };
+    let window = |(recorded, names)| Window { filter: filter.clone(), ..analyse(recorded, names) };
     Ok(recorded.into_iter().zip(&names).map(window).collect())
 }
 
 /// For a window that may be open, or be removed at any moment.
 pub fn load_live(output: &Path, number: WindowNumber, choice: &Choice) -> Option<Window> {
     let (mut recorded, names) = read(output, &[number], choice).ok()?;
-    Some(analysis::window(recorded.pop()?, &names[0]))
+    Some(analyse(recorded.pop()?, &names[0]))
+}
+
+fn analyse(mut recorded: Recorded, names: &Names) -> Window {
+    let of_files = std::mem::take(&mut recorded.warnings);
+    let mut window = analysis::window(recorded, names);
+    window.warnings.extend(of_files.into_iter().chain(names.warnings.iter().cloned()));
+    window
 }
 
 /// The agents' files are never changed, so this goes beside them.
@@ -49,11 +59,18 @@ pub fn name_own_share(output: &Path, numbers: &[WindowNumber]) -> Result<()> {
 fn read(output: &Path, numbers: &[WindowNumber], choice: &Choice) -> Result<(Vec<Recorded>, Vec<Names>)> {
     let files = numbers.iter().flat_map(|number| directory::parts(output, *number).unwrap_or_default());
     let progress = console::progress(|| files.filter_map(|path| Some(path.metadata().ok()?.len())).sum());
-    let read = |number: &WindowNumber| {
-        Recorded::read(output, *number, choice, &progress)
-            .with_context(|| format!("cannot read window {number} of {}", output.display()))
-    };
-    let recorded: Vec<Recorded> = numbers.iter().map(read).collect::<Result<_>>()?;
+    let mut recorded = Vec::new();
+    // Only a diff asks for blocks, and it needs each of its windows.
+    let needs_all = choice.has_blocks;
+    for number in numbers {
+        match Recorded::read(output, *number, choice, &progress) {
+            Ok(window) => recorded.push(window),
+            Err(error) if needs_all || (recorded.is_empty() && Some(number) == numbers.last()) => {
+                return Err(error).context(format!("cannot read window {number} of {}", output.display()));
+            }
+            Err(error) => log::info!("window {number} has been removed: {error}"),
+        }
+    }
     progress.set_message("naming");
     let names = symbols::name_all(&recorded);
     Ok((recorded, names))
@@ -84,13 +101,25 @@ pub fn select(output: &Path, wanted: Option<&str>) -> Result<Vec<WindowNumber>> 
 
 /// The window with that number, or else all with that label.
 fn find(output: &Path, numbers: &[WindowNumber], wanted: &str) -> Result<Vec<WindowNumber>> {
-    if let Some(number) = wanted.parse().ok().map(WindowNumber).filter(|number| numbers.contains(number)) {
-        return Ok(vec![number]);
-    }
     let labels: Vec<Option<String>> = numbers.iter().map(|number| label(output, *number)).collect();
     let windows = numbers.iter().zip(&labels);
-    let found: Vec<_> =
-        windows.clone().filter(|(_, label)| label.as_deref() == Some(wanted)).map(|(n, _)| *n).collect();
+    let labelled = |wanted: &str| -> Vec<WindowNumber> {
+        windows.clone().filter(|(_, label)| label.as_deref() == Some(wanted)).map(|(n, _)| *n).collect()
+    };
+    let mut found = labelled(wanted);
+    if let Some(number) = wanted.parse().ok().map(WindowNumber).filter(|number| numbers.contains(number)) {
+        if let Some(other) = found.iter().rfind(|other| **other != number) {
+            console::tell(&format!(
+                "taking window {number}, though window {other} is labelled {wanted:?}; \
+                 write {LABEL_PREFIX}{wanted} to choose by the label"
+            ));
+        }
+        return Ok(vec![number]);
+    }
+    // A label may itself begin with the prefix.
+    if let Some(label) = wanted.strip_prefix(LABEL_PREFIX).filter(|_| found.is_empty()) {
+        found = labelled(label.trim());
+    }
     if found.is_empty() {
         let describe = |(number, label): (&WindowNumber, &Option<String>)| {
             label.as_ref().map_or_else(|| number.to_string(), |label| format!("{number} ({label})"))
@@ -102,12 +131,10 @@ fn find(output: &Path, numbers: &[WindowNumber], wanted: &str) -> Result<Vec<Win
 }
 
 fn label(output: &Path, number: WindowNumber) -> Option<String> {
-    if let Some(label) = later_label(&directory::window_path(output, number)) {
+    if let Ok(Some(label)) = later_label(&directory::window_path(output, number)) {
         return Some(label);
     }
-    directory::parts(output, number).ok()?.iter().find_map(|path| {
-        let mut beginning = Vec::new();
-        File::open(path).ok()?.take(BEGINNING_BYTES).read_to_end(&mut beginning).ok()?;
-        Part::begin(&beginning).ok()?.label
-    })
+    let begin = |path: &PathBuf| Part::begin(&files::read_beginning(path, BEGINNING_BYTES).ok()?).ok();
+    // All files of a window have the same label, and there may be thousands.
+    directory::parts(output, number).ok()?.iter().find_map(begin)?.label
 }

@@ -1,7 +1,7 @@
 //! Reads the files of one window, and finds out whether each is still being written.
 
 use std::fs;
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,7 @@ use perftap_common::recording::part::{Part, PartError};
 use perftap_common::recording::{WindowNumber, directory};
 use rayon::prelude::*;
 
+use crate::files;
 use crate::filter::Filter;
 use crate::merge::{Digest, Merged};
 
@@ -31,6 +32,8 @@ pub struct Recorded {
     pub stillborn: usize,
     /// One that it has been given since it opened.
     pub label: Option<String>,
+    /// What is wrong with files that the window is whole without.
+    pub warnings: Vec<String>,
     pub merged: Merged,
     /// Whether any file has what the filter names.
     pub has_chosen: bool,
@@ -56,6 +59,7 @@ pub struct Choice {
 }
 
 impl Recorded {
+    /// Fails only if the window has been removed. What cannot be read of it is in `damage`.
     pub fn read(
         output: &Path,
         number: WindowNumber,
@@ -65,7 +69,8 @@ impl Recorded {
         let directory = directory::window_path(output, number);
         let mut recorded = Self {
             number,
-            label: later_label(&directory),
+            label: None,
+            warnings: Vec::new(),
             directory,
             parts: Vec::new(),
             merged: Merged::default(),
@@ -73,7 +78,19 @@ impl Recorded {
             stillborn: 0,
             has_chosen: false,
         };
-        let mut paths = directory::parts(output, number)?;
+        let mut paths = match directory::parts(output, number) {
+            Ok(paths) => paths,
+            Err(error) if is_removed(&recorded.directory, &error) => return Err(error),
+            Err(error) => {
+                recorded.damage.push(unreadable(&recorded.directory, &error));
+                recorded.merged.finish();
+                return Ok(recorded);
+            }
+        };
+        match later_label(&recorded.directory) {
+            Ok(label) => recorded.label = label,
+            Err(error) => recorded.warnings.push(unreadable(&recorded.directory.join(LABEL_FILE), &error)),
+        }
         let own = directory::host_prefix(&process::host()) + "-";
         paths.retain(|path| {
             !choice.is_own_share
@@ -103,7 +120,11 @@ impl Recorded {
     fn add(&mut self, file: ReadFile, choice: &Choice) {
         self.has_chosen |= file.has_chosen;
         let shown = file.path.display();
-        match file.outcome {
+        let outcome = match file.outcome {
+            Ok(outcome) => outcome,
+            Err(error) => return self.damage.push(unreadable(&file.path, &error)),
+        };
+        match outcome {
             Ok(mut read) => {
                 if let Some(Flaw::Damaged { offset }) = read.part.flaw {
                     self.damage.push(format!("{shown} is damaged at byte {offset}, so only what comes before is shown; restore it from a copy"));
@@ -111,7 +132,12 @@ impl Recorded {
                 let (begin, ahead_ns) =
                     (&mut read.part.begin, read.part.clock.map_or(0, |clock| clock.ahead_ns));
                 begin.start_unix_ns = begin.start_unix_ns.saturating_add_signed(ahead_ns.saturating_neg());
-                read.digest = self.merged.add(&mut read.part, choice.has_moments, choice.has_blocks);
+                read.digest = self.merged.add_chosen(
+                    &mut read.part,
+                    &choice.filter,
+                    choice.has_moments,
+                    choice.has_blocks,
+                );
                 self.parts.push(read);
             }
             Err(PartError::Header(HeaderError::Short)) => self.stillborn += 1,
@@ -128,14 +154,17 @@ impl Recorded {
 /// One that is yet to be merged.
 struct ReadFile {
     path: PathBuf,
-    outcome: Result<RecordedPart, PartError>,
+    outcome: io::Result<Result<RecordedPart, PartError>>,
     has_chosen: bool,
 }
 
 impl ReadFile {
     fn of(path: &Path, filter: &Filter, progress: &ProgressBar) -> io::Result<Self> {
-        let mut outcome = read_settled(path, progress)?;
-        let has_chosen = outcome.as_mut().is_ok_and(|read| filter.apply(&mut read.part));
+        let outcome = match read_settled(path, progress) {
+            Err(error) if is_removed(path, &error) => return Err(error),
+            outcome => outcome,
+        };
+        let has_chosen = outcome.iter().flatten().any(|read| filter.matches(&read.part));
         Ok(Self { path: path.into(), outcome, has_chosen })
     }
 }
@@ -143,16 +172,36 @@ impl ReadFile {
 /// In a window's directory.
 pub const LABEL_FILE: &str = "label";
 
-pub fn later_label(directory: &Path) -> Option<String> {
-    parse_label(&fs::read_to_string(directory.join(LABEL_FILE)).ok()?).ok()
+pub fn later_label(directory: &Path) -> io::Result<Option<String>> {
+    /// This is more than any label has, so a longer file is refused as one.
+    const MOST_BYTES: u64 = 4096;
+    let path = directory.join(LABEL_FILE);
+    let text = match files::open_regular(&path) {
+        Err(error) if is_removed(&path, &error) => return Ok(None),
+        file => io::read_to_string(file?.take(MOST_BYTES))?,
+    };
+    parse_label(&text).map(Some).map_err(|_| io::Error::other("it holds no label"))
+}
+
+/// A link that leads nowhere is not found either, but it is still there.
+pub fn is_removed(path: &Path, error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::NotFound && !path.is_symlink()
+}
+
+pub fn unreadable(path: &Path, error: &io::Error) -> String {
+    let remedy = match error.kind() {
+        io::ErrorKind::PermissionDenied => "a recording is private to the user who made it",
+        _ => "restore it from a copy, or remove it",
+    };
+    format!("{} cannot be read: {error}; {remedy}", path.display())
 }
 
 fn read_settled(path: &Path, progress: &ProgressBar) -> io::Result<Result<RecordedPart, PartError>> {
     let began = Instant::now();
     loop {
-        let bytes = fs::read(path)?;
-        let part = match Part::read_with(&bytes, |length| progress.inc(length as u64)) {
-            Ok(part) => part,
+        let file = files::read_framed(path)?;
+        let part = match Part::read_with(&file.bytes, |length| progress.inc(length as u64)) {
+            Ok(part) => Part { flaw: part.flaw.or(file.cut_at), ..part },
             Err(error) => return Ok(Err(error)),
         };
         if matches!(part.ending, Some(Ending::Stopped | Ending::JobEnded))
@@ -165,7 +214,7 @@ fn read_settled(path: &Path, progress: &ProgressBar) -> io::Result<Result<Record
         let is_closing = if is_being_written {
             !part.begin.process.is_running()
         } else {
-            fs::metadata(path)?.len() != bytes.len() as u64
+            fs::metadata(path)?.len() != file.file_length
         };
         if !is_closing || began.elapsed() > CLOSING_PATIENCE {
             return Ok(Ok(RecordedPart { part, digest: Digest::default(), is_being_written }));

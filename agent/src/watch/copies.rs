@@ -20,8 +20,7 @@ pub(super) fn copy_last(copier: &mut Copier, output: &mut Output, measurement: &
 }
 
 fn add(copier: &mut Copier, output: &mut Output, measurement: &Measurement) {
-    let _ = measurement;
-    copier.add(output, |_| None);
+    copier.add(output, |module| measurement.with_collector(|collector| collector.code()?.file(module)));
 }
 
 impl Watch<'_> {

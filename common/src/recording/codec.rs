@@ -1,5 +1,7 @@
 //! The container: a header, then frames that each carry a kind, a length and a checksum.
 
+use std::io::{self, BufRead, Read};
+
 use serde::Serialize;
 
 pub const MAGIC: &[u8; 8] = b"PERFTAP\0";
@@ -94,6 +96,56 @@ impl<'a> RawFrame<'a> {
     }
 }
 
+/// Finds the first flaw of a file of `length` bytes that has a header, without holding any frame in memory.
+pub fn first_flaw(mut file: impl BufRead, length: u64) -> io::Result<Option<Flaw>> {
+    let mut offset = MAGIC.len() + 4;
+    file.read_exact(&mut [0; MAGIC.len() + 4])?;
+    while (offset as u64) < length {
+        let Some(room) = (length - offset as u64).checked_sub(FRAME_HEAD_BYTES as u64) else {
+            return Ok(Some(Flaw::Torn { offset }));
+        };
+        let mut head = [0; FRAME_HEAD_BYTES];
+        file.read_exact(&mut head)?;
+        let Some(payload_bytes) = le_u32(&head, 4).filter(|bytes| u64::from(*bytes) <= room) else {
+            return Ok(Some(Flaw::Torn { offset }));
+        };
+        let mut checksum = crc32fast::Hasher::new();
+        checksum.update(&head[4..]);
+        let mut payload = file.by_ref().take(payload_bytes.into());
+        while let chunk @ [_, ..] = payload.fill_buf()? {
+            checksum.update(chunk);
+            let used = chunk.len();
+            payload.consume(used);
+        }
+        if le_u32(&head, 0) != Some(checksum.finalize()) {
+            return Ok(Some(Flaw::Damaged { offset }));
+        }
+        offset += FRAME_HEAD_BYTES + payload_bytes as usize;
+    }
+    Ok(None)
+}
+
 fn le_u32(bytes: &[u8], at: usize) -> Option<u32> {
     bytes.get(at..)?.first_chunk().copied().map(u32::from_le_bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_readers_find_the_same_flaw() {
+        let mut sound = header();
+        for payload in ["", "short", "longer than the buffer"] {
+            append(&mut sound, 4, &payload);
+        }
+        for at in header().len()..=sound.len() {
+            let mut flipped = [&sound[..], &[0; 20]].concat();
+            flipped[at] ^= 1;
+            for file in [&sound[..at], &flipped] {
+                let streamed = first_flaw(io::BufReader::with_capacity(8, file), file.len() as u64).unwrap();
+                assert_eq!(streamed, Frames::of(file).unwrap().find_map(Result::err));
+            }
+        }
+    }
 }

@@ -7,13 +7,13 @@ use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind};
 use perftap_common::recording::frame::FileOffset;
 
 use super::locate::{self, Located};
-use super::{Named, Places, demangled, dwarf};
+use super::{Found, Named, demangled, dwarf};
 
 /// What compilers append to the pieces and copies that they make of one function.
 const CLONE_SUFFIXES: [&str; 7] =
     [".cold", ".part.", ".isra.", ".constprop.", ".lto_priv.", ".llvm.", ".localalias"];
 
-pub fn name(located: &Located, offsets: &BTreeSet<FileOffset>) -> Result<Places, String> {
+pub fn name(located: &Located, offsets: &BTreeSet<FileOffset>) -> Result<Found, String> {
     let file =
         object::File::parse(&*located.bytes).map_err(|error| format!("its file cannot be read: {error}"))?;
     let debug_bytes = locate::debug_file(&file, &located.path);
@@ -53,7 +53,10 @@ pub fn name(located: &Located, offsets: &BTreeSet<FileOffset>) -> Result<Places,
     };
     let place =
         |offset: &FileOffset| (*offset, link_address(&file, *offset).and_then(functions).unwrap_or_default());
-    Ok(offsets.iter().map(place).collect())
+    // A copy keeps the headers of the sections that it leaves out.
+    let info = [".debug_info", ".zdebug_info"].into_iter().find_map(|name| file.section_by_name(name));
+    let lacks_debug = debug.is_none() && info.is_some_and(|info| info.file_range().is_none());
+    Ok(Found { places: offsets.iter().map(place).collect(), lacks_debug })
 }
 
 fn link_address(file: &object::File<'_>, offset: FileOffset) -> Option<u64> {

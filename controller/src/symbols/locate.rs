@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use memmap2::{Mmap, MmapMut};
 use object::Object;
 use perftap_common::process::Pid;
+use perftap_common::recording::copies;
 use perftap_common::recording::frame::{Identity, Module};
 use perftap_common::settings;
 
@@ -19,7 +20,13 @@ pub struct Located {
     pub bytes: Mmap,
 }
 
-pub fn module(path: &[u8], identity: &Identity, seen_in: &BTreeSet<Pid>) -> Result<Located, String> {
+/// The module's own file, or else the copy of its symbols that an agent has left in one of `recordings`.
+pub fn module(
+    path: &[u8],
+    identity: &Identity,
+    seen_in: &BTreeSet<Pid>,
+    recordings: &BTreeSet<PathBuf>,
+) -> Result<Located, String> {
     if *identity == Identity::Unknown {
         return Err("its file was replaced or removed while the job ran".into());
     }
@@ -38,13 +45,24 @@ pub fn module(path: &[u8], identity: &Identity, seen_in: &BTreeSet<Pid>) -> Resu
             let in_its_root = process.join("root").join(path.strip_prefix("/").unwrap_or(&path));
             [in_its_root, process.join("exe")].into_iter().chain(mapped)
         });
-        [path.clone()].into_iter().chain(through_process).find_map(|candidate| open_if(&candidate, identity))
+        let mut candidates = [path.clone()].into_iter().chain(through_process);
+        let copy = || recordings.iter().find_map(|recording| open_copy(recording, identity));
+        match candidates.find_map(|candidate| open_if(&candidate, identity)) {
+            // Stripping a file leaves its build id as it was.
+            Some(own) if !has_symbol_table(&own) => {
+                copy().filter(|copy| has_symbol_table(copy)).or(Some(own))
+            }
+            own => own.or_else(copy),
+        }
     };
     let why = match path.metadata() {
         Ok(_) => {
-            "the file that is there now is not the one that the job ran; put that one back and report again"
+            "the file that is there now is not the one that the job ran, and the recording has no copy \
+             of its symbols; put that one back and report again"
         }
-        Err(_) => "its file is not here; report once on the machine that ran the job",
+        Err(_) => {
+            "its file is not here, and the recording has no copy of its symbols; report once on the machine that ran the job"
+        }
     };
     Ok(Located { bytes: bytes.ok_or(why)?, path })
 }
@@ -58,8 +76,21 @@ fn open_if(path: &Path, identity: &Identity) -> Option<Mmap> {
     is_it.then_some(bytes)
 }
 
+fn open_copy(recording: &Path, identity: &Identity) -> Option<Mmap> {
+    let path = copies::directory(recording).join(copies::file_name(identity)?);
+    match identity {
+        Identity::BuildId(_) => open_if(&path, identity),
+        // Only its name says which file it is a copy of.
+        _ => map(&path).map(|(_, bytes)| bytes),
+    }
+}
+
+fn has_symbol_table(bytes: &[u8]) -> bool {
+    object::File::parse(bytes).is_ok_and(|file| file.symbol_table().is_some())
+}
+
 fn map(path: &Path) -> Option<(File, Mmap)> {
-    let file = path.is_file().then(|| File::open(path).ok())??;
+    let file = crate::files::open_regular(path).ok()?.into_inner();
     // SAFETY: a file that is rewritten meanwhile gives a parser wrong bytes, which it checks, and a
     // truncated one a SIGBUS. That is accepted here, where it cannot reach a job.
     let bytes = unsafe { Mmap::map(&file) }.ok()?;

@@ -9,6 +9,7 @@ mod locate;
 mod store;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
 
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{FileOffset, Identity, Location};
@@ -37,6 +38,8 @@ pub struct Names {
     modules: HashMap<Key, Places>,
     /// Why a module has no names.
     failures: HashMap<Key, String>,
+    /// What else a reader of the names should know.
+    pub warnings: Vec<String>,
 }
 
 impl Names {
@@ -47,12 +50,23 @@ impl Names {
     pub fn failure(&self, module: &Key) -> Option<&str> {
         self.failures.get(module).map(String::as_str)
     }
+
+    fn add(&mut self, module: &Key, need: &Need, found: &Found) {
+        let own = need.offsets.iter().filter_map(|offset| Some((*offset, found.places.get(offset)?.clone())));
+        self.modules.entry(module.clone()).or_default().extend(own);
+    }
 }
 
 #[derive(Default)]
 struct Need {
     offsets: BTreeSet<FileOffset>,
     seen_in: BTreeSet<Pid>,
+}
+
+struct Found {
+    places: Places,
+    /// Whether they come from a copy that the module's debug information was too large for.
+    lacks_debug: bool,
 }
 
 /// Looks up what each window does not have stored, opening each module once, and stores it.
@@ -65,22 +79,36 @@ pub fn name_all(windows: &[Recorded]) -> Vec<Names> {
         merged.offsets.extend(&need.offsets);
         merged.seen_in.extend(&need.seen_in);
     }
-    let found: HashMap<&Key, _> = all.into_par_iter().map(|(key, need)| (key, look_up(key, &need))).collect();
+    let recordings: BTreeSet<PathBuf> =
+        windows.iter().filter_map(|window| Some(window.directory.parent()?.into())).collect();
+    let found: HashMap<&Key, _> =
+        all.into_par_iter().map(|(key, need)| (key, look_up(key, &need, &recordings))).collect();
     for ((window, names), needs) in windows.iter().zip(&mut names).zip(&needs) {
+        let (mut whole, mut partial) = (Vec::new(), Vec::new());
         for (key, need) in needs {
             match &found[key] {
-                Ok(places) => {
-                    let own =
-                        need.offsets.iter().filter_map(|offset| Some((*offset, places.get(offset)?.clone())));
-                    names.modules.entry(key.clone()).or_default().extend(own);
-                }
+                Ok(found) if found.lacks_debug => partial.push((key, need, found)),
+                Ok(found) => whole.push((key, need, found)),
                 Err(why) => drop(names.failures.insert(key.clone(), why.clone())),
             }
         }
-        if needs.keys().any(|key| found[key].is_ok())
+        for (key, need, found) in &whole {
+            names.add(key, need, found);
+        }
+        if !whole.is_empty()
             && let Err(error) = store::write(&window.directory, names)
         {
             log::info!("cannot store names in {}: {error}", window.directory.display());
+        }
+        // These are not stored, so that they improve once the module's own file is back.
+        partial.sort_by_key(|(key, ..)| &key.0);
+        for (key, need, found) in partial {
+            names.add(key, need, found);
+            names.warnings.push(format!(
+                "{} has no source lines or inlined functions: its file has gone, and its debug information \
+                 was too large to copy; put that file back and report again",
+                String::from_utf8_lossy(&key.0)
+            ));
         }
     }
     names
@@ -114,11 +142,14 @@ fn demangled(name: &str) -> Option<String> {
     }
 }
 
-fn look_up((path, identity): &Key, need: &Need) -> Result<Places, String> {
+fn look_up((path, identity): &Key, need: &Need, recordings: &BTreeSet<PathBuf>) -> Result<Found, String> {
     let began = std::time::Instant::now();
-    let places = match identity {
-        Identity::Boot(boot) => kernel::name(boot, &need.offsets),
-        _ => locate::module(path, identity, &need.seen_in).and_then(|file| elf::name(&file, &need.offsets)),
+    let found = match identity {
+        Identity::Boot(boot) => {
+            kernel::name(boot, &need.offsets).map(|places| Found { places, lacks_debug: false })
+        }
+        _ => locate::module(path, identity, &need.seen_in, recordings)
+            .and_then(|file| elf::name(&file, &need.offsets)),
     };
     log::debug!(
         "named {} places of {} in {:?}",
@@ -126,5 +157,5 @@ fn look_up((path, identity): &Key, need: &Need) -> Result<Places, String> {
         String::from_utf8_lossy(path),
         began.elapsed()
     );
-    places
+    found
 }

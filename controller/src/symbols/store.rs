@@ -9,6 +9,7 @@ use perftap_common::recording::directory::host_prefix;
 
 use super::{Key, Names, Places};
 use crate::files;
+use crate::reading::{is_removed, unreadable};
 
 const EXTENSION: &str = "names";
 const MODULE_FRAME: u8 = 1;
@@ -18,7 +19,15 @@ pub fn read(directory: &Path) -> Names {
     let mut names = Names::default();
     let paths = std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
     for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION)) {
-        let bytes = std::fs::read(path).unwrap_or_default();
+        let bytes = match files::read_framed(&path) {
+            Ok(file) => file.bytes,
+            Err(error) => {
+                if !is_removed(&path, &error) {
+                    names.warnings.push(unreadable(&path, &error));
+                }
+                continue;
+            }
+        };
         let frames =
             Frames::of(&bytes).into_iter().flatten().flatten().filter(|frame| frame.kind == MODULE_FRAME);
         for (key, places) in frames.filter_map(|frame| frame.decode::<(Key, Places)>().ok()) {
