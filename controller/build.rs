@@ -9,11 +9,17 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const LINK_ARGUMENTS: [&str; 3] = [
+const LINK_ARGUMENTS: [&str; 5] = [
     "-Wl,-soname,libperftap.so",
     // The agent's thread and its exit handlers must outlive any `dlclose`.
     "-Wl,-z,nodelete",
     "-Wl,--as-needed",
+    // The dynamic linker can run the library as an outside agent; see the agent's `preload/successor.rs`.
+    "-Wl,--entry=perftap_successor",
+    // These call the job's allocator; the agent's `preload/isolation/wrapped.rs` has the replacements.
+    "-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free,\
+     --wrap=opendir,--wrap=fdopendir,--wrap=readdir64,--wrap=dirfd,--wrap=closedir,\
+     --wrap=__xpg_strerror_r,--wrap=__cxa_thread_atexit_impl",
 ];
 
 fn variable(name: &str) -> PathBuf {

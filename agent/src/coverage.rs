@@ -1,25 +1,21 @@
 //! Decides whether some other agent of the session measures a process already.
 
 use std::os::unix::process::parent_id;
-use std::time::{Duration, Instant};
 
-use perftap_common::control::{Activity, Board, Error, Member, Session, Shm, Slot, exited};
+use perftap_common::control::{Board, Error, Member, Session, Shm, Slot, exited};
 use perftap_common::name::Segment;
 use perftap_common::process::{self, Pid, ProcessId};
-use perftap_common::rank::Rank;
-use perftap_common::settings::{Launch, Settings, Variables};
+use perftap_common::rank::{self, Rank};
+use perftap_common::settings::{Launch, Variables};
 
-use crate::mailbox::{MAILBOX, Request};
+use crate::job_mark;
+use crate::kernel::Linux;
 
-/// An heir looks less and less often. A daemon's parent leaves within moments and waits only
-/// briefly for it, while a server's workers may wait in vain for days.
-const FIRST_LOOK: Duration = Duration::from_millis(1);
-const RAREST_LOOK: Duration = Duration::from_millis(500);
-
+#[cfg_attr(not(feature = "preload"), expect(dead_code, reason = "only a preloaded library asks"))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coverage {
-    /// By an agent above it.
-    Covered,
+    /// The agent of `root` covers it. It is an orphan if that process is not among its ancestors.
+    Covered { root: ProcessId, is_orphan: bool },
     /// It should have an agent of its own.
     Uncovered,
     /// It should have none: the session has exited, or is out of its reach.
@@ -27,6 +23,7 @@ pub enum Coverage {
 }
 
 /// Every short command of a preloaded script comes here, so the usual answer costs few calls.
+#[cfg_attr(not(feature = "preload"), expect(dead_code, reason = "only a preloaded library asks"))]
 pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
     let me = Pid::current();
     let board = match Shm::open(segment) {
@@ -46,48 +43,48 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
     // A new rank gets an agent of its own, whoever is above it.
     let number = |rank: Option<Rank>| rank.map(|rank| rank.number);
     let rank = number(Rank::of_process(me));
-    let covers =
-        |member: &Member| member.is_serving() && (rank.is_none() || rank == number(member.slot.rank));
-    if near.iter().any(|member| member.slot.process.pid == parent && covers(member)) {
-        return Coverage::Covered;
+    let is_new_below = |member: &Member| {
+        // The member's environment may be unreadable or overwritten.
+        rank.is_some()
+            && rank::is_other_rank(me, member.slot.process.pid).unwrap_or(rank != number(member.slot.rank))
+    };
+    let covers = |member: &Member| member.is_serving() && !is_new_below(member);
+    if let Some(member) = near.iter().find(|member| member.slot.process.pid == parent && covers(member)) {
+        return Coverage::Covered { root: member.slot.process, is_orphan: false };
     }
     let Some(this) = ProcessId::current().filter(|_| launch.is_none_or(|launch| launch.is_in_reach())) else {
         return Coverage::Barred;
     };
-    let above = above(this, launch);
-    if members(&|slot| above.contains(&slot.process)).iter().any(covers) {
-        Coverage::Covered
-    } else if above.iter().chain([&this]).any(|process| exited::is_marked(segment, *process)) {
+    let mut line: Vec<ProcessId> = [this].into_iter().chain(process::ancestors(me)).collect();
+    let ancestors = line.len();
+    line.extend(launched_above(this, launch));
+    let distance = |slot: &Slot| {
+        line.iter().position(|process| *process == slot.process || Some(*process) == slot.survivor)
+    };
+    let covering = members(&|slot| distance(slot).is_some()).into_iter().filter(covers);
+    if let Some(Member { slot, .. }) = covering.min_by_key(|member| distance(&member.slot)) {
+        Coverage::Covered { root: slot.process, is_orphan: !line[..ancestors].contains(&slot.process) }
+    } else if line.iter().any(|process| exited::is_marked(segment, *process)) {
         Coverage::Barred
     } else {
         Coverage::Uncovered
     }
 }
 
-/// The same for a process that `elder` has forked just after detaching. While that stays, the session is
-/// left to it even if it has yet to join: a server's worker may be about to drop its privileges.
-pub fn below(elder: Option<Pid>, segment: &Segment, launch: Option<Launch>) -> Coverage {
-    let stays = |elder: Pid| {
-        let is_leaving = |slot: &Slot| slot.process.pid == elder && slot.activity == Activity::Leaving;
-        let leaving = Shm::open(segment).and_then(|medium| Board::new(medium).members_where(is_leaving));
-        Pid(parent_id()) == elder && leaving.unwrap_or_default().is_empty()
-    };
-    match of_this_process(segment, launch) {
-        Coverage::Uncovered if elder.is_some_and(stays) => Coverage::Covered,
-        coverage => coverage,
-    }
+/// Returns the launched process, if the environment of `process` shows that it descends from that.
+fn launched_above(process: ProcessId, launch: Option<Launch>) -> Option<ProcessId> {
+    let launch = launch.filter(|launch| launch.process != process)?;
+    launch.marks(&process::environ(process.pid)).then_some(launch.process)
 }
 
-/// The processes whose agents would list `process`: its ancestors, and the launched process if
+/// The processes whose agents would list `process`: its ancestors, and the job's first process if
 /// that can still know it as an orphan.
 pub fn above(process: ProcessId, launch: Option<Launch>) -> Vec<ProcessId> {
     let mut above: Vec<ProcessId> = process::ancestors(process.pid).collect();
-    let adopts = |launch: &Launch| {
-        launch.process != process
-            && !above.contains(&launch.process)
-            && launch.marks(&process::environ(process.pid))
-    };
-    above.extend(launch.filter(adopts).map(|launch| launch.process));
+    if launch.is_none_or(|launch| launch.process != process && !above.contains(&launch.process)) {
+        let root = launched_above(process, launch).or_else(|| job_mark::read(&Linux, process.pid));
+        above.extend(root.filter(|root| *root != process));
+    }
     above
 }
 
@@ -109,30 +106,4 @@ pub fn nearest_agents() -> Vec<(Session, Member)> {
     let mut found: Vec<_> = sessions.into_iter().filter_map(nearest).collect();
     found.sort_by_key(|(nearness, ..)| *nearness);
     found.into_iter().map(|(_, session, member)| (session, member)).collect()
-}
-
-/// Sleeps for as long as this process is covered. Returns whether it is then to have an agent.
-pub fn wait_to_inherit(settings: &Settings, process: ProcessId, elder: Option<Pid>) -> bool {
-    let began = Instant::now();
-    loop {
-        match MAILBOX.next() {
-            Some(Request::PrepareForExec) => {
-                MAILBOX.await_exec();
-                continue;
-            }
-            Some(Request::Resume) => MAILBOX.done(Request::Resume),
-            Some(_) => return false,
-            None => {}
-        }
-        match below(elder, &settings.segment, settings.launch) {
-            Coverage::Covered => {}
-            Coverage::Uncovered => return true,
-            Coverage::Barred => {
-                // So that `exit` still holds here when the process that obeyed it has ended.
-                let _ = exited::mark(&settings.segment, process);
-                return false;
-            }
-        }
-        MAILBOX.sleep((began.elapsed() / 4).clamp(FIRST_LOOK, RAREST_LOOK));
-    }
 }

@@ -46,7 +46,7 @@ impl Agent {
     #[cfg(feature = "preload")]
     pub(crate) fn resume(&self) {
         if let Some((settings, process)) = self.settings.clone().zip(ProcessId::current()) {
-            let _ = launch::start(settings, process, Role::Inside);
+            let _ = launch::start(settings, Role::Inside { process, successor: None });
         }
     }
 }
@@ -86,7 +86,8 @@ impl Builder {
         self
     }
 
-    /// Joins or begins the session, and returns once controllers can reach it.
+    /// Joins or begins the session, and returns once controllers can reach it. If other processes keep
+    /// the session busy for seconds, this returns sooner, and the agent joins when it can.
     pub fn start(self) -> Result<Agent, Error> {
         let after_program = || SessionName::after_program(&std::env::current_exe().unwrap_or_default());
         let settings = (self.variables.session())
@@ -106,7 +107,7 @@ impl Builder {
         }
         let started = ProcessId::current()
             .ok_or(Failure::NoProc)
-            .and_then(|process| launch::start(settings.clone(), process, Role::Inside))
+            .and_then(|process| launch::start(settings.clone(), Role::Inside { process, successor: None }))
             .map_err(|failure| match failure {
                 Failure::AlreadyRunning => Error::AlreadyRunning,
                 other => Error::System(other.to_string()),

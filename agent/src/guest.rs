@@ -2,11 +2,9 @@
 
 use std::io;
 use std::os::fd::IntoRawFd;
-use std::thread::JoinHandle;
 
 use nix::fcntl::OFlag;
 use nix::sched::{CloneFlags, CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::sys::stat::Mode;
 
 use crate::kernel::{Kernel, current_tid, seccomp};
@@ -14,17 +12,6 @@ use crate::kernel::{Kernel, current_tid, seccomp};
 /// Every thread of an agent has this name, from birth if another of them spawned it. That is how
 /// they are told from the job's.
 pub const THREAD_NAME: &str = "perftap-agent";
-
-/// Small, because a job that has called `mlockall` pays for all of it.
-const STACK_BYTES: usize = 512 * 1024;
-
-/// Starts a thread that has every signal blocked, so that it never takes one meant for the job.
-pub fn spawn(body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let original = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let thread = std::thread::Builder::new().name(THREAD_NAME.into()).stack_size(STACK_BYTES).spawn(body);
-    original.thread_set_mask()?;
-    thread
-}
 
 /// Gives the calling thread an empty descriptor table of its own, with `/dev/null` on 0 to 2.
 ///

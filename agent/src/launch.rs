@@ -1,34 +1,38 @@
 //! Starts the agent's control thread, and sees to it that nothing on it reaches the job.
 
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use perftap_common::control;
-use perftap_common::process::{Pid, ProcessId};
+use perftap_common::process::ProcessId;
 use perftap_common::settings::Settings;
 
+use crate::collect::tree::Tree;
 use crate::diagnostics::{self, note};
+use crate::forks::PerProcess;
+use crate::handover::Successor;
 use crate::kernel::Linux;
 use crate::mailbox::{MAILBOX, Request};
+use crate::main_thread::{self, MainThread};
 use crate::seat::Seat;
+use crate::threads::{self, Thread};
 use crate::watch::Watch;
-use crate::{coverage, guest};
+use crate::{guest, panics};
 
-/// The longest that a job is held up while its agent starts.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// The longest that a job is held up while its agent starts. A slower agent joins late.
+const START_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The latest control thread, whose stack is freed once it has ended.
+static CONTROL_THREAD: PerProcess<Option<Thread>> = PerProcess::new();
+
 pub enum Role {
-    Inside,
-    /// Inside a process that another agent covers but that may outlive it, as a daemon does. It
-    /// joins the session once it is no longer covered; see [`coverage::below`] for the elder.
-    #[cfg_attr(not(feature = "preload"), expect(dead_code, reason = "only the hooks see a process detach"))]
-    Heir {
-        elder: Option<Pid>,
+    /// The agent measures the process that it is in.
+    Inside {
+        process: ProcessId,
+        successor: Option<Successor>,
     },
-    Outside,
+    Outside(Tree),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,62 +57,108 @@ pub enum Failure {
     NoPrivateTable(io::Error),
     #[error(transparent)]
     Control(#[from] control::Error),
-    #[error("the agent did not get ready; set PERFTAP_LOG to a file to see why")]
-    Silent,
+    #[error("{0}; please report that")]
+    Panicked(String),
 }
 
 type Report = Sender<Result<Started, Failure>>;
 
-/// Returns once the agent has carried out the session's present state.
-pub fn start(settings: Settings, target: ProcessId, role: Role) -> Result<Started, Failure> {
+/// Returns once the agent has carried out the session's present state, or has to wait for its turn to join.
+pub fn start(settings: Settings, role: Role) -> Result<Started, Failure> {
+    free_ended_thread();
     if !MAILBOX.reserve() {
         return Err(Failure::AlreadyRunning);
     }
+    panics::forget();
     let (report, outcome) = mpsc::channel();
-    let thread = guest::spawn(move || {
+    let thread = threads::spawn(move || {
         MAILBOX.open();
-        if catch_unwind(AssertUnwindSafe(|| serve(&settings, target, role, &report))).is_err() {
-            note!(Error, "the agent has panicked, and is gone");
+        let is_left_behind = panics::catch(|| serve(&settings, role, &report)) == Some(true);
+        if let Some(panic) = panics::first() {
+            // Whatever has failed may fail here again, and the job must not be left waiting for us.
+            panics::catch(|| note!(Error, "{panic}"));
         }
-        // Before the job is told, so that it can start another at once.
+        // This comes before the job is told, so that it can start another agent at once.
         diagnostics::close();
         MAILBOX.close();
+        if is_left_behind {
+            main_thread::end_with_same_status();
+        }
     });
-    if let Err(error) = thread {
-        MAILBOX.close();
-        return Err(Failure::Thread(error));
+    match thread {
+        Ok(thread) => *CONTROL_THREAD.lock() = Some(thread),
+        Err(error) => {
+            MAILBOX.close();
+            return Err(Failure::Thread(error));
+        }
     }
-    let outcome = outcome.recv_timeout(PATIENCE).unwrap_or(Err(Failure::Silent));
+    let outcome = outcome.recv_timeout(START_TIMEOUT).unwrap_or_else(|error| match error {
+        RecvTimeoutError::Timeout => Ok(Started::Serving),
+        RecvTimeoutError::Disconnected => Err(Failure::Panicked(panics::first().unwrap_or_default())),
+    });
     if !matches!(outcome, Ok(Started::Serving)) {
         MAILBOX.ask(Request::Leave);
     }
     outcome
 }
 
-fn serve(settings: &Settings, target: ProcessId, role: Role, report: &Report) {
+/// Frees the stack of a control thread that has closed its mailbox.
+pub fn free_ended_thread() {
+    if let Some(thread) = CONTROL_THREAD.lock().take_if(|_| !MAILBOX.has_agent()) {
+        thread.join();
+    }
+}
+
+/// Returns whether the job's main thread has ended before the agent.
+fn serve(settings: &Settings, role: Role, report: &Report) -> bool {
     // Whoever started us may have given up waiting.
     let tell = |outcome| drop(report.send(outcome));
-    // A process of its own has no job's table to keep out of.
-    if role != Role::Outside
-        && let Err(error) = guest::withdraw(&Linux)
-    {
-        return tell(Err(Failure::NoPrivateTable(error)));
-    }
+    let (tree, successor, main_thread, is_outside) = match role {
+        Role::Outside(tree) => (tree, None, None, true),
+        Role::Inside { process, successor } => {
+            if let Err(error) = guest::withdraw(&Linux) {
+                tell(Err(Failure::NoPrivateTable(error)));
+                return false;
+            }
+            (Tree::new(process, settings.launch), successor, MainThread::open(), false)
+        }
+    };
     diagnostics::open(settings.log.as_deref());
-    if let Role::Heir { elder } = role {
-        tell(Ok(Started::Serving));
-        if !coverage::wait_to_inherit(settings, target, elder) {
-            return;
+    let is_left_behind = || main_thread.as_ref().is_some_and(MainThread::has_ended);
+    loop {
+        match Seat::take(settings, tree.root, is_outside) {
+            Ok(Some(seat)) => {
+                let watch = Watch::new(settings, seat, tree, successor, main_thread.as_ref());
+                watch.run(|| tell(Ok(Started::Serving)));
+            }
+            Ok(None) => tell(Ok(Started::Redundant)),
+            // All the ranks of a node want the lock at once, and its holder may wait long for a CPU.
+            Err(control::Error::Busy) => {
+                note!(Warn, "the lock of {} is taken, so this agent will join late", settings.segment);
+                tell(Ok(Started::Serving));
+                if is_still_wanted() && !is_left_behind() {
+                    continue;
+                }
+            }
+            Err(error) => {
+                note!(Error, "cannot join {}: {error}", settings.segment);
+                tell(Err(error.into()));
+            }
+        }
+        return is_left_behind();
+    }
+}
+
+/// Answers the job's requests for an agent that has no slot yet.
+fn is_still_wanted() -> bool {
+    while let Some(request) = MAILBOX.next() {
+        match request {
+            Request::PrepareForExec => MAILBOX.await_exec(),
+            Request::Resume | Request::NoteSurvivor => MAILBOX.done(request),
+            Request::EndWithJob | Request::Leave | Request::StepAside => return false,
         }
     }
-    match Seat::take(settings, target, role == Role::Outside) {
-        Ok(Some(seat)) => Watch::new(settings, seat).run(|| tell(Ok(Started::Serving))),
-        Ok(None) => tell(Ok(Started::Redundant)),
-        Err(error) => {
-            note!(Error, "cannot join {}: {error}", settings.segment);
-            tell(Err(error.into()));
-        }
-    }
+    true
 }
 
 /// Closes an open window, because the process is about to end.

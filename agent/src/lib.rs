@@ -39,16 +39,21 @@ mod guest;
 mod handover;
 mod history;
 mod inside;
+mod job_mark;
 mod kernel;
 mod launch;
 mod mailbox;
+mod main_thread;
 mod measurement;
+mod memory;
 mod output;
+mod panics;
 mod poller;
 #[cfg(feature = "preload")]
 mod preload;
 mod regions;
 mod seat;
+mod threads;
 mod watch;
 mod window;
 

@@ -1,6 +1,6 @@
 //! What a job uses while no window is open, by `/proc`. For the `perftap` command, and no API for others.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use perftap_common::process::{self, ProcessId};
 use perftap_common::settings::Launch;
@@ -20,12 +20,17 @@ impl Load {
     /// `None` if there are no `roots`. One that is below another counts once.
     pub fn of(roots: &[ProcessId]) -> Option<Self> {
         let tree = |root: &ProcessId| Tree::new(*root, Launch::carried_by(&process::environ(root.pid)));
-        let with_orphans: Vec<ProcessId> = roots.iter().flat_map(|root| tree(root).roots(&Linux)).collect();
-        let first = tree(roots.first()?);
+        let trees: Vec<Tree> = roots.iter().map(tree).collect();
+        let with_orphans: Vec<ProcessId> = trees.iter().flat_map(|tree| tree.roots(&Linux)).collect();
+        let first = trees.into_iter().next()?;
         let listing = first.list(&Linux, &with_orphans);
         let mut meter = Meter::new(&Linux, first);
         meter.start(&listing, &[]);
         Some(Self { meter, last: (Instant::now(), 0) })
+    }
+
+    pub fn since_last_read(&self) -> Duration {
+        self.last.0.elapsed()
     }
 
     /// How many CPUs they have kept busy since the last call, and the bytes that they hold now.

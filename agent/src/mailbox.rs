@@ -17,7 +17,7 @@ use crate::kernel::current_tid;
 const PATIENCE: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_millis(1);
 
-/// `execl` and its kin cannot tell us that they have failed. Less than a daemon's parent waits for it.
+/// `execl` and its kin cannot tell us that they have failed.
 const EXEC_PATIENCE: Duration = Duration::from_secs(1);
 
 pub static MAILBOX: Mailbox = Mailbox {
@@ -40,6 +40,8 @@ pub enum Request {
     PrepareForExec = 8,
     /// It was not replaced after all.
     Resume = 16,
+    /// The process that an outside agent follows has ended, and another of the job runs on.
+    NoteSurvivor = 32,
 }
 
 pub struct Mailbox {
@@ -55,6 +57,12 @@ impl Mailbox {
     pub fn has_agent(&self) -> bool {
         let process = self.process.load(SeqCst);
         process != 0 && process == std::process::id()
+    }
+
+    /// Returns the agent's control thread, if this process has one.
+    #[cfg(feature = "preload")]
+    pub fn thread(&self) -> Option<perftap_common::process::Tid> {
+        self.has_agent().then(|| perftap_common::process::Tid(self.thread.load(SeqCst)))
     }
 
     /// Claims the process's one agent. A forked child finds its parent's claim, which is void.
@@ -127,6 +135,7 @@ impl Mailbox {
             Request::StepAside,
             Request::PrepareForExec,
             Request::Resume,
+            Request::NoteSurvivor,
         ];
         all.into_iter().find(|request| pending & *request as u32 != 0)
     }

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use perftap_common::control;
 use perftap_common::process::ProcessId;
 use perftap_common::settings::Settings;
@@ -11,7 +12,7 @@ use perftap_common::settings::Settings;
 use crate::collect::tree::Tree;
 use crate::kernel::{Kernel, Linux};
 use crate::launch::{self, Role, Started};
-use crate::mailbox::MAILBOX;
+use crate::mailbox::{MAILBOX, Request};
 use crate::seat::Seat;
 
 /// How often we look whether the agent has exited, and on old kernels whether the target has ended.
@@ -24,9 +25,21 @@ pub struct Outside {
 }
 
 impl Outside {
+    /// `None` if the target has an agent in the session already.
     pub fn start(settings: Settings, target: ProcessId) -> Result<Option<Self>, String> {
         let tree = Tree::new(target, settings.launch);
-        match launch::start(settings, target, Role::Outside) {
+        Self::measure(settings, tree)
+    }
+
+    /// Takes the place of the agent of `root`, a process that is ending and waits for this.
+    #[cfg(feature = "preload")]
+    pub(crate) fn take_over(settings: Settings, root: ProcessId) -> Result<Option<Self>, String> {
+        let tree = Tree::left_by(&Linux, root, settings.launch);
+        Self::measure(settings, tree)
+    }
+
+    fn measure(settings: Settings, tree: Tree) -> Result<Option<Self>, String> {
+        match launch::start(settings, Role::Outside(tree.clone())) {
             Ok(Started::Serving) => Ok(Some(Self { tree })),
             Ok(Started::Redundant) => Ok(None),
             Err(failure) => Err(failure.to_string()),
@@ -38,8 +51,19 @@ impl Outside {
     pub fn wait(self, is_cancelled: impl Fn() -> bool) {
         let is_wanted = || MAILBOX.has_agent() && !is_cancelled();
         while let Some(process) = self.tree.survivor(&Linux).filter(|_| is_wanted()) {
+            if process != self.tree.root {
+                MAILBOX.ask(Request::NoteSurvivor);
+            }
             wait_for_end(&Linux, process, is_wanted);
         }
+    }
+}
+
+/// Raises the soft limits that the process has inherited from the job, since they are not meant for us.
+pub fn raise_limits() {
+    for resource in [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK] {
+        // The agent also works within the limits as they are.
+        let _ = getrlimit(resource).and_then(|(_, hard)| setrlimit(resource, hard, hard));
     }
 }
 

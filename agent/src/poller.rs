@@ -3,15 +3,14 @@
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use perftap_common::process::{Pid, Tid};
 
-use crate::guest;
 use crate::kernel::current_tid;
+use crate::threads::{self, Thread};
 
 /// Dropping it ends the thread, and waits for that.
 #[derive(Debug)]
@@ -19,7 +18,7 @@ pub struct Poller {
     pub tid: Tid,
     process: Pid,
     bell: Arc<Bell>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
 }
 
 #[derive(Debug)]
@@ -41,7 +40,7 @@ impl Poller {
         let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
         let bell = Arc::new(Bell { event, is_the_end: false.into() });
         let (heard, (report, started)) = (Arc::clone(&bell), mpsc::channel());
-        let thread = guest::spawn(move || {
+        let thread = threads::spawn(move || {
             let _ = report.send(current_tid());
             // SAFETY: the caller keeps them open.
             let watched = descriptors.iter().map(|fd| unsafe { BorrowedFd::borrow_raw(*fd) });
@@ -70,12 +69,11 @@ impl Poller {
 impl Drop for Poller {
     fn drop(&mut self) {
         self.bell.is_the_end.store(true, Ordering::SeqCst);
-        match self.thread.take() {
-            // A forked child has no such thread.
-            thread if self.process != Pid::current() => std::mem::forget(thread),
-            // What a panic there has cost is reported by whoever misses it.
-            Some(thread) if self.bell.event.write(1).is_ok() => drop(thread.join()),
-            _ => {}
+        // A forked child has no such thread.
+        if let Some(thread) = self.thread.take().filter(|_| self.process == Pid::current())
+            && self.bell.event.write(1).is_ok()
+        {
+            thread.join();
         }
     }
 }

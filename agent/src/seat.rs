@@ -93,6 +93,11 @@ impl Seat {
         members.into_iter().all(|member| !member.is_serving() || member.index >= self.index)
     }
 
+    /// Reads our slot as others see it, which is `None` once it is free or another process's.
+    pub fn member(&self) -> Result<Option<Member>> {
+        self.board.member_if(self.index, |slot| slot.process == self.slot.process)
+    }
+
     pub fn answer(&self) -> Result<()> {
         self.board.answer(self.index, &self.slot)
     }
@@ -101,7 +106,7 @@ impl Seat {
         self.board.announce_absence(self.index, &mut self.slot)
     }
 
-    pub fn leave(self) {
+    pub fn leave(&self) {
         if let Err(error) = self.board.leave(self.index) {
             note!(Warn, "cannot leave {} tidily: {error}", self.segment);
         }

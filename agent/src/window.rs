@@ -9,11 +9,13 @@ use perftap_common::recording::frame::{Begin, Ending, Frame};
 use crate::collect::Collector;
 use crate::measurement::Measurement;
 use crate::output::Output;
+use crate::panics;
 
 pub struct Window {
     pub order: Order,
     pub measurement: Measurement,
     pub output: Output,
+    is_closed: bool,
 }
 
 impl Window {
@@ -33,7 +35,7 @@ impl Window {
         let mut frames = measurement.heading(begin, order.clock, order.cause.clone());
         frames.extend(measurement.with_collector(Collector::take_news));
         output.append(&frames).inspect_err(|_| output.discard())?;
-        Ok(Self { order: order.clone(), measurement, output })
+        Ok(Self { order: order.clone(), measurement, output, is_closed: false })
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
@@ -44,6 +46,11 @@ impl Window {
     /// then wait until the controller has its answer.
     pub fn end(&mut self, ending: Ending, caveat: Option<&str>) -> io::Result<()> {
         let mut frames = self.measurement.checkpoint(true);
+        // What another thread has lost in a panic is missing from these frames.
+        if panics::first().is_some() {
+            return Err(io::Error::other("the agent has panicked"));
+        }
+        self.is_closed = ending != Ending::Suspended;
         frames.extend(caveat.map(|text| Frame::Caveat(text.into())));
         frames.push(Frame::End(ending));
         if ending != Ending::Suspended {
@@ -55,5 +62,18 @@ impl Window {
 
     pub fn discard(self) {
         self.output.discard();
+    }
+}
+
+impl Drop for Window {
+    /// A panic leaves the measurement in an unknown state, so the window ends at its last flush.
+    fn drop(&mut self) {
+        let unwinding = || std::thread::panicking().then(|| "the agent panicked".into());
+        if let Some(panic) = panics::first().or_else(unwinding).filter(|_| !self.is_closed) {
+            let _ = self.output.append(&[
+                Frame::Caveat(format!("{panic}; please report that")),
+                Frame::End(Ending::Aborted),
+            ]);
+        }
     }
 }

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, bail};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use perftap_agent::probe;
 use perftap_common::control::Session;
 use perftap_common::name::{BadName, Segment, SessionName};
@@ -167,14 +166,6 @@ pub fn exec(command: &[OsString], environment: impl IntoIterator<Item = (OsStrin
     match errno {
         nix::Error::ENOENT => Failure::NotFound(message + "; check its #! line, or the loader that it names"),
         _ => Failure::NotExecutable(message),
-    }
-}
-
-/// A process of our own need not keep to the job's soft limits.
-pub fn raise_limits() {
-    for resource in [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK] {
-        // The agent also works within the limits as they are.
-        let _ = getrlimit(resource).and_then(|(_, hard)| setrlimit(resource, hard, hard));
     }
 }
 

@@ -204,7 +204,7 @@ fn read_settled(path: &Path, progress: &ProgressBar) -> io::Result<Result<Record
             Ok(part) => Part { flaw: part.flaw.or(file.cut_at), ..part },
             Err(error) => return Ok(Err(error)),
         };
-        if matches!(part.ending, Some(Ending::Stopped | Ending::JobEnded))
+        if matches!(part.ending, Some(Ending::Stopped | Ending::JobEnded | Ending::Aborted))
             || part.begin.host != process::host()
         {
             return Ok(Ok(RecordedPart { part, digest: Digest::default(), is_being_written: false }));

@@ -60,7 +60,8 @@ impl View {
         let (host, serving) =
             (process::host(), || session.members.iter().filter(|member| member.is_serving()));
         let stat = |member: &Member| {
-            Stat::read(member.slot.process.pid).filter(|stat| stat.id == member.slot.process)
+            let process = member.slot.shown_process();
+            Stat::read(process.pid).filter(|stat| stat.id == process)
         };
         let mut stopped = Vec::new();
         let agent = |member: &Member| {
@@ -77,7 +78,7 @@ impl View {
             let (rank, command) = (slot.rank.map(|rank| rank.number), stat.map(|stat| stat.name));
             Agent {
                 host: host.clone(),
-                pid: slot.process.pid.0,
+                pid: slot.shown_process().pid.0,
                 rank,
                 state: state.into(),
                 command,
@@ -88,7 +89,7 @@ impl View {
         agents.sort_by_key(|agent| agent.rank);
         let failures = serving().filter_map(|member| {
             let (window, why) = member.slot.failure.as_ref()?;
-            Some(format!("pid {}, window {window}: {why}", member.slot.process.pid))
+            Some(format!("pid {}, window {window}: {why}", member.slot.shown_process().pid))
         });
         let unforwarded = serving().filter_map(|member| member.slot.unforwarded.clone());
         let notices = session.wanted.notice.iter().cloned().chain(failures).chain(unforwarded);

@@ -3,6 +3,8 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/capability.h>
+#include <linux/seccomp.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
@@ -11,8 +13,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -139,6 +144,56 @@ static void exit_from_a_handler(void) {
     for (;;) free(realloc(malloc(5000), 50000));
 }
 
+int capset(cap_user_header_t header, const struct __user_cap_data_struct *data);
+
+/* The kernel refuses an unknown version, and writes its own there, with which a second call would succeed. */
+static void capset_of_unknown_version(void) {
+    struct __user_cap_header_struct header = {1, 0};
+    struct __user_cap_data_struct none[2] = {0};
+    int outcome = capset(&header, none);
+    printf("%d %s\n", outcome, strerror(errno));
+}
+
+/* After the raw call only this thread lacks CAP_SETGID, so only here does `setgid` fail. */
+static void setgid_without_capabilities(void) {
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    struct __user_cap_data_struct none[2] = {0};
+    printf("%ld", syscall(SYS_capset, &header, none));
+    printf(" %d\n", setgid(65534));
+}
+
+static void lock_memory(void) {
+    linger(100);
+    printf("%d\n", mlockall(MCL_CURRENT | MCL_FUTURE));
+    linger(200);
+    printf("%d\n", mmap(NULL, 1 << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
+}
+
+static void use_up_address_space(void) {
+    struct rlimit little = {200 << 20, 200 << 20};
+    setrlimit(RLIMIT_AS, &little);
+    for (int round = 0; round < 60; round++) {
+        for (size_t size = 1 << 26; size >= 4096; size /= 2) {
+            while (mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED) {}
+        }
+        for (volatile int spin = 0; spin < 1000000; spin++) {}
+        linger(5);
+    }
+}
+
+/* Strict seccomp allows `exit` but not `exit_group`, and kills the thread for the latter. */
+static void end_under_seccomp(long call) {
+    gate();
+    prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT);
+    syscall(call, 7);
+}
+
+static void *end_last(void *unused) {
+    linger(1500);
+    syscall(SYS_exit, 5);
+    return unused;
+}
+
 int main(int count, char **arguments) {
     char here[4096];
     pthread_t thread;
@@ -164,6 +219,13 @@ int main(int count, char **arguments) {
     else if (IS("chdir")) { linger(50); printf("%d %d\n", chdir("/"), umask(0777)); linger(100); }
     else if (IS("setuid")) { linger(50); printf("%d", setgid(65534)); printf(" %d\n", setuid(65534)); linger(100); }
     else if (IS("unshare")) { linger(50); printf("%d\n", unshare(CLONE_NEWUSER)); linger(100); }
+    else if (IS("capset")) capset_of_unknown_version();
+    else if (IS("raw-capset")) setgid_without_capabilities();
+    else if (IS("mlockall")) lock_memory();
+    else if (IS("use-up-address-space")) use_up_address_space();
+    else if (IS("raw-exit")) end_under_seccomp(SYS_exit);
+    else if (IS("killed-by-seccomp")) end_under_seccomp(SYS_exit_group);
+    else if (IS("raw-exit-of-main-first")) { gate(); pthread_create(&thread, NULL, end_last, NULL); syscall(SYS_exit, 7); }
     else return 2;
     describe();
     gate();

@@ -2,17 +2,21 @@
 
 use perftap_tests::*;
 
-/// As on a crowded machine, the daemon's agent takes longer to appear than any child stays young.
-const SLOW_TO_JOIN: &str =
-    "strace -f -o /dev/null -e trace=close_range -e inject=close_range:delay_enter=400ms";
+/// As on a crowded machine, the agent that takes over is slow to appear.
+const SLOW_TO_JOIN: &str = "strace -f -o /dev/null -e trace=chdir -e inject=chdir:delay_enter=400ms";
 
 const SLOW_TO_EXEC: &str = "strace -f -o /dev/null -e trace=execve -e inject=execve:delay_enter=400ms";
 
 const SLOW_TO_BEGIN: &str = "strace -f -o /dev/null -e trace=fallocate -e inject=fallocate:delay_enter=400ms";
 
 /// `{}` stands for the host.
-const DAEMONS: [&str; 4] =
-    ["{} daemon", "{} double-fork", "setsid -f {} double-fork", "sh -c \"{} double-fork; true\""];
+const DAEMONS: [&str; 5] = [
+    "{} daemon",
+    "{} double-fork",
+    "setsid -f {} double-fork",
+    "sh -c \"{} double-fork; true\"",
+    "sh -c \"{} nothing &\"",
+];
 
 const RUN: &str = "exec perftap run --";
 const RUN_STARTED: &str = "exec perftap run --start --label boot --";
@@ -126,4 +130,73 @@ fn a_daemons_worker_leaves_the_session_to_its_master() {
         assert_eq!(lab.agents(), [master]);
         job.finish();
     }
+}
+
+#[test]
+fn a_daemon_that_overwrites_its_environment_is_measured_while_its_script_runs_on() {
+    if !have_program("redis-server") {
+        return;
+    }
+    for launcher in [RUN, BARE_PRELOAD] {
+        let lab = Lab::new();
+        let redis = "redis-server --port 0 --unixsocket $PWD/redis.sock --daemonize yes --pidfile $PWD/pid";
+        let mut job = lab.spawn(&format!("{launcher} sh -c '{redis} > /dev/null; read line'"));
+        wait_until("redis answers", || lab.try_to("redis-cli -s redis.sock ping").status == 0);
+        let pid: u32 = lab.sh("cat pid").out.trim().parse().unwrap();
+        let has_redis = || {
+            let window = lab.window("record --for 1ms --json");
+            window.assert_complete();
+            window.list("processes").iter().any(|process| process["pid"] == pid)
+        };
+        let is_in_script = has_redis();
+        job.finish();
+        let (is_in_successor, agents) = (has_redis(), lab.agents());
+        lab.sh("redis-cli -s redis.sock shutdown nosave");
+        assert!(is_in_script && is_in_successor, "{launcher}: {is_in_script} {is_in_successor}");
+        assert_eq!(agents, [(pid, "idle".into())]);
+        wait_until("the session has gone with redis", || !lab.board().exists());
+    }
+}
+
+#[test]
+fn exit_holds_for_the_commands_of_a_survivor() {
+    let lab = Lab::new();
+    let script = "exec 3<&0; (read line <&3; sh -c 'echo ran; read line' <&3) &";
+    std::fs::write(lab.path("job"), script).unwrap();
+    let mut job = lab.spawn("exec perftap run -- sh job");
+    wait_until("the first process has ended", || !is_running(job.pid));
+    lab.sh("perftap exit");
+    assert_eq!(job.ask(""), "ran");
+    assert!(!lab.board().exists());
+}
+
+/// Each backend of PostgreSQL calls `setsid`, and `pg_ctl` leaves the server behind.
+#[test]
+fn postgres_has_no_thread_of_ours_and_none_of_our_work() {
+    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let programs = versions.map(|version| version.path().join("bin")).find(|bin| bin.join("initdb").exists());
+    if !have(programs.is_some(), "PostgreSQL") {
+        return;
+    }
+    let (lab, programs) = (Lab::new(), programs.unwrap());
+    let with_path =
+        |line: &str| format!("export PATH={}:$PATH PGHOST=$PWD PGDATA=data; {line}", programs.display());
+    lab.sh(&with_path("initdb --no-sync -A trust > /dev/null; echo 'select 1' > query"));
+    let options = "-c listen_addresses= -c unix_socket_directories=$PWD -c autovacuum=off";
+    lab.sh(&with_path(&format!("perftap run -- pg_ctl start -w -l log -o \"{options}\"")));
+    let idle = lab.try_to("perftap record --for 1s --json");
+    let busy = lab.try_to(&with_path(
+        "perftap start && pgbench -n -C -f query -t 300 postgres > /dev/null && perftap stop --json",
+    ));
+    let threads = lab.try_to("p=$(head -1 data/postmaster.pid); for c in $p $(cat /proc/$p/task/$p/children); do ls /proc/$c/task | wc -l; done");
+    lab.sh(&with_path("pg_ctl stop -w -m immediate"));
+
+    assert!(threads.out.lines().count() > 3 && threads.out.lines().all(|count| count == "1"), "{threads:?}");
+    let window = |ran: &Ran| Window::all(&serde_json::from_str(&ran.out).expect(&ran.err)).remove(0);
+    let (idle, busy) = (window(&idle), window(&busy));
+    assert!(idle.list("processes").len() > 3 && idle.count("read-bytes") < 4096, "{idle:?}");
+    let ours = busy.list("functions").iter().filter(|function| function["module"] == "libperftap.so");
+    let ours: u64 = ours.map(|function| function["self"].as_u64().unwrap()).sum();
+    assert!(busy.samples() > 50 && ours * 50 <= busy.samples(), "{ours} of {}", busy.samples());
+    wait_until("the session has gone with the server", || !lab.board().exists());
 }

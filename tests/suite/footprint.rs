@@ -8,8 +8,9 @@ use perftap_tests::*;
 fn the_library_exports_only_its_hooks_and_its_header_and_needs_only_libc() {
     let lab = Lab::new();
     let exports = lab.sh("nm -D --defined-only -j $(perftap lib-path)").out;
-    let hooks = "_Exit _exit capset daemon execl execle execlp execv execve execveat execvp execvpe fexecve fork \
-                 quick_exit setns setsid unshare InitializeInjectionNvtx2 \
+    let hooks = "_Exit _exit capset daemon execl execle execlp execv execve execveat execvp execvpe fexecve \
+                 initgroups setegid seteuid setgid setgroups setregid setresgid setresuid setreuid setuid \
+                 mlockall quick_exit setns setsid unshare InitializeInjectionNvtx2 \
                  roctxMarkA roctxRangePop roctxRangePushA roctxRangeStartA roctxRangeStop";
     let declared =
         lab.sh("grep -o 'perftap_[a-z_]*(' $(perftap lib-path --include-dir)/perftap.h | tr -d '('").out;
@@ -40,7 +41,7 @@ fn the_agent_has_few_dependencies() {
     ]);
     let tree = Ran::from(tree.current_dir(repository()).output().unwrap()).out;
     let names: BTreeSet<&str> = tree.lines().skip(1).filter_map(|line| line.split(' ').next()).collect();
-    let expected = "env_logger foldhash gimli libc log nix object parking_lot perf-event-open-sys perftap-common thiserror";
+    let expected = "dlmalloc env_logger foldhash gimli libc log nix object parking_lot perf-event-open-sys perftap-common thiserror";
     assert_eq!(names, expected.split(' ').collect());
 }
 

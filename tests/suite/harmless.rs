@@ -93,7 +93,7 @@ hosts! {
     a_daemon_that_forks_twice: ANYONE, "exec {} HAZARD double-fork", Answers;
     a_daemon_under_a_script: ANYONE, "exec {} sh -c 'HAZARD double-fork; true'", Answers;
     the_setsid_command: ANYONE, "exec {} setsid -f HAZARD nothing", Answers;
-    an_orphan: ANYONE, "exec {} sh -c 'HAZARD nothing & exit'", AnswersFromOutside;
+    an_orphan: ANYONE, "exec {} sh -c 'HAZARD nothing & exit'", Answers;
     pthread_exit_from_main: ANYONE, "exec {} HAZARD pthread-exit", AnswersFromOutside;
     exit_from_a_signal_handler: ANYONE, "exec {} HAZARD exit-from-a-handler", Answers;
     a_crash: ANYONE, "ulimit -c 0; exec {} HAZARD crash", Answers;
@@ -103,6 +103,14 @@ hosts! {
     a_new_pid_namespace: ANYONE, "exec {} unshare -Urpf --mount-proc HAZARD nothing", AnswersFromOutside;
     dropping_privileges: ROOT, "exec {} HAZARD setuid", AnswersFromOutside;
     the_setpriv_command: ROOT, "exec {} setpriv --reuid 65534 --regid 65534 --clear-groups HAZARD nothing", AnswersFromOutside;
+    the_capsh_command: ROOT, "exec {} capsh --secbits=4 --uid=65534 --gid=65534 -- -c 'exec HAZARD nothing'", AnswersFromOutside;
+    setgid_after_a_raw_capset: ROOT, "exec {} HAZARD raw-capset", Answers;
+    a_capset_that_must_fail: ANYONE, "exec {} HAZARD capset", Answers;
+    locking_all_memory: ANYONE, "ulimit -l 8192; exec {} HAZARD mlockall", Answers;
+    running_out_of_address_space: ANYONE, "exec {} HAZARD use-up-address-space", AnswersFromOutside;
+    the_exit_system_call: ANYONE, "exec {} HAZARD raw-exit", Answers;
+    the_exit_system_call_in_main_first: ANYONE, "exec {} HAZARD raw-exit-of-main-first", Answers;
+    being_killed_by_strict_seccomp: ANYONE, "exec {} HAZARD killed-by-seccomp", Answers;
     a_shell_script: ANYONE, "exec {} sh HOSTS/script.sh", Answers;
     a_bash_script: ANYONE, "exec {} bash HOSTS/script.sh", Answers;
     python_multiprocessing: ANYONE, "exec {} python3 HOSTS/pool.py", Answers;

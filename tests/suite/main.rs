@@ -16,6 +16,7 @@ mod examples;
 mod exports;
 mod footprint;
 mod harmless;
+mod isolation;
 mod kills;
 mod libraries;
 mod locked_down;

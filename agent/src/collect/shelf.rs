@@ -7,7 +7,6 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -19,6 +18,7 @@ use super::plan::Plan;
 use super::streams::{Kind, Streams};
 use crate::guest;
 use crate::kernel::{Attr, Count, Kernel, current_tid};
+use crate::threads::{self, Thread};
 
 /// Keepers count against the job's limit on threads, so there is an end to them.
 const MOST_KEEPERS: usize = 64;
@@ -158,7 +158,7 @@ impl Drop for Shelf {
     fn drop(&mut self) {
         let threads: Vec<_> = self.keepers.drain(..).map(|keeper| keeper.thread).collect();
         // Each has lost its sender by now, so they all end side by side.
-        threads.into_iter().for_each(|thread| drop(thread.join()));
+        threads.into_iter().for_each(Thread::join);
     }
 }
 
@@ -222,7 +222,7 @@ type Task = Box<dyn FnOnce(&mut Table) + Send>;
 struct Keeper {
     tid: Tid,
     tasks: Sender<Task>,
-    thread: JoinHandle<()>,
+    thread: Thread,
 }
 
 impl Keeper {
@@ -230,7 +230,7 @@ impl Keeper {
     fn start(kernel: &'static dyn Kernel) -> Option<Self> {
         let (tasks, inbox): (_, Receiver<Task>) = mpsc::channel();
         let (report, ready) = mpsc::channel();
-        let thread = guest::spawn(move || {
+        let thread = threads::spawn(move || {
             if guest::copy_table(kernel).is_ok() && report.send(current_tid()).is_ok() {
                 let mut table = Table { kernel, events: Vec::new() };
                 inbox.into_iter().for_each(|task| task(&mut table));

@@ -3,9 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
+use nix::unistd::getsid;
 use perftap_common::process::{self, Pid, ProcessId, Stat, Tid};
 use perftap_common::settings::Launch;
 
+use crate::job_mark;
 use crate::kernel::Kernel;
 
 /// A millisecond apart; other programs can keep the looks from ever agreeing.
@@ -23,12 +25,17 @@ pub struct Tree {
     orphans: Option<Orphans>,
 }
 
-/// Descendants whose parent has ended. The kernel gives them to one of the root's ancestors, and
-/// they are known there by the launch mark in their environment.
+/// Descendants whose parent has ended. The kernel gives them to one of the root's ancestors. They are
+/// known there by the launch in their environment, or else by their [`job_mark`].
 #[derive(Clone, Debug)]
 struct Orphans {
-    launch: Launch,
+    launch: Option<Launch>,
     adopters: Vec<Pid>,
+    /// The session of the root's parent. Only a process outside it is searched for a job mark, because
+    /// reading the mappings of all a launcher's ranks would take each of them seconds.
+    outer_session: Option<nix::unistd::Pid>,
+    /// The children that the root had as it ended, if we saw that. They need no mark.
+    last_children: Option<Vec<ProcessId>>,
 }
 
 #[derive(Debug, Default)]
@@ -73,21 +80,38 @@ fn adopters_of(root: ProcessId) -> Vec<Pid> {
     adopters
 }
 
-/// `None` while a process shows no environment because it is ending, or is inside `exec`.
-fn environment_passes(kernel: &dyn Kernel, pid: Pid, test: impl Fn(&[u8]) -> bool) -> Option<bool> {
-    match kernel.read(&format!("/proc/{pid}/environ")) {
-        Ok(environ) if !environ.is_empty() => Some(test(&environ)),
-        _ => read_stat(kernel, pid).filter(|now| now.has_environment).map(|_| false),
-    }
+fn session_of(pid: Pid) -> Option<nix::unistd::Pid> {
+    getsid(Some(nix::unistd::Pid::from_raw(pid.0.cast_signed()))).ok()
 }
 
 impl Tree {
-    /// Orphans are looked for if `launch` is the root's own.
+    /// Orphans are left to the agent of the launched process, if that is not the root.
     pub fn new(root: ProcessId, launch: Option<Launch>) -> Self {
-        let orphans = launch
-            .filter(|launch| launch.process == root)
-            .map(|launch| Orphans { launch, adopters: adopters_of(root) });
+        let orphans = launch.is_none_or(|launch| launch.process == root).then(|| {
+            let adopters = adopters_of(root);
+            Orphans { launch, outer_session: session_of(adopters[0]), adopters, last_children: None }
+        });
         Self { root, foreign: Vec::new(), orphans }
+    }
+
+    /// Returns the tree of a root that is about to end.
+    #[cfg(feature = "preload")]
+    pub fn left_by(kernel: &dyn Kernel, root: ProcessId, launch: Option<Launch>) -> Self {
+        let mut tree = Self::new(root, launch);
+        let children = tree.running_children(kernel);
+        if let Some(orphans) = &mut tree.orphans {
+            orphans.last_children = Some(children);
+        }
+        tree
+    }
+
+    pub fn adopts_orphans(&self) -> bool {
+        self.orphans.is_some()
+    }
+
+    /// Whether the root had done all its work before this tree was made.
+    pub fn has_outlived_root(&self) -> bool {
+        self.orphans.as_ref().is_some_and(|orphans| orphans.last_children.is_some())
     }
 
     /// The root, whether or not it still exists, and the orphans.
@@ -97,69 +121,67 @@ impl Tree {
         [self.root].into_iter().chain(orphans.map(|stat| stat.id)).collect()
     }
 
-    /// One of the roots that still runs. An orphan's own orphans reach their adopter only as it
-    /// ends, so "none" takes two looks that agree.
+    /// Returns the root, or once that has ended, some other process of the tree that still runs.
     pub fn survivor(&self, kernel: &dyn Kernel) -> Option<ProcessId> {
-        if self.root.is_running() {
+        if !self.has_outlived_root() && self.root.is_running() {
             return Some(self.root);
         }
+        self.running_descendant(kernel, |_| true)
+    }
+
+    /// Returns a child or an orphan that runs and passes `is_it`. A process's children reach their adopter
+    /// only as it ends, and a list of children can skip one while another is reaped. So "none" takes two
+    /// looks that agree.
+    pub fn running_descendant(
+        &self,
+        kernel: &dyn Kernel,
+        is_it: impl Fn(ProcessId) -> bool,
+    ) -> Option<ProcessId> {
         let mut last_look = None;
         for _ in 0..SURVIVOR_LOOKS {
-            let mut running = self.adopted(kernel);
-            running.retain(|stat| !stat.has_ended());
-            let marks: Vec<_> = running.iter().map(|stat| (stat.id, self.is_marked(kernel, stat))).collect();
-            if let Some((orphan, _)) = marks.iter().find(|(_, mark)| *mark == Some(true)) {
-                return Some(*orphan);
+            let mut marks: Vec<_> =
+                self.running_children(kernel).into_iter().map(|id| (id, Some(true))).collect();
+            for stat in self.adopted(kernel) {
+                marks.push((
+                    stat.id,
+                    if stat.has_ended() { Some(false) } else { self.is_marked(kernel, &stat) },
+                ));
             }
-            if marks.iter().all(|(_, mark)| mark.is_some()) && last_look.as_ref() == Some(&marks) {
+            if let Some((process, _)) = marks.iter().find(|(id, mark)| *mark == Some(true) && is_it(*id)) {
+                return Some(*process);
+            }
+            let is_settled = marks.iter().all(|(_, mark)| mark.is_some());
+            if is_settled && last_look.as_ref() == Some(&marks) {
                 break;
             }
+            if !is_settled || last_look.is_some() {
+                std::thread::sleep(Duration::from_millis(1));
+            }
             last_look = Some(marks);
-            std::thread::sleep(Duration::from_millis(1));
         }
         None
     }
 
-    /// Whether some descendant passes `is_it`, even one whose parent ends while we look. `is_kin` tells
-    /// an orphan of the root from a stranger by its environment; one that shows none counts as kin.
-    pub fn has_descendant(
-        &self,
-        kernel: &dyn Kernel,
-        is_kin: impl Fn(&Stat, &[u8]) -> bool,
-        is_it: impl Fn(&Process) -> bool,
-    ) -> bool {
-        let adopters = adopters_of(self.root);
-        let may_be_kin = |stat: &Stat| {
-            environment_passes(kernel, stat.id.pid, |environ| is_kin(stat, environ)) != Some(false)
-        };
-        // Orphans only ever move to an adopter, so the adopters are asked after every listing.
-        let look = || {
-            let (mut roots, mut met) = (vec![self.root], HashSet::new());
-            while !roots.is_empty() {
-                if self.list(kernel, &roots).processes.iter().any(|p| p.stat.id != self.root && is_it(p)) {
-                    return true;
-                }
-                let adopted = self.adopted_by(kernel, &adopters).into_iter();
-                roots =
-                    adopted.filter(|stat| met.insert(stat.id) && may_be_kin(stat)).map(|s| s.id).collect();
-            }
-            false
-        };
-        // A list of children can skip one while another is reaped.
-        look() || look()
+    /// An outside agent may be a child of its target, and is left out.
+    fn running_children(&self, kernel: &dyn Kernel) -> Vec<ProcessId> {
+        if !self.root.is_running() {
+            return Vec::new();
+        }
+        let children = Family::new(kernel).children(self.root.pid, &threads_of(kernel, self.root.pid));
+        let stats = children
+            .into_iter()
+            .filter(|pid| *pid != Pid::current())
+            .filter_map(|pid| read_stat(kernel, pid));
+        stats.filter(|stat| !stat.has_ended()).map(|stat| stat.id).collect()
     }
 
+    /// The adopters' children that are young enough to descend from the root.
     fn adopted(&self, kernel: &dyn Kernel) -> Vec<Stat> {
         let Some(Orphans { adopters, .. }) = &self.orphans else { return Vec::new() };
         // Else each of a launcher's many ranks would look at all the others.
         if self.is_childless(kernel) {
             return Vec::new();
         }
-        self.adopted_by(kernel, adopters)
-    }
-
-    /// The adopters' children that are young enough to descend from the root.
-    fn adopted_by(&self, kernel: &dyn Kernel, adopters: &[Pid]) -> Vec<Stat> {
         let family = Family::new(kernel);
         // An orphan goes to its adopter's first thread.
         let children = adopters.iter().flat_map(|pid| family.children(*pid, &[pid.main_thread()]));
@@ -167,9 +189,22 @@ impl Tree {
         stats.filter(|stat| stat.id != self.root && stat.id.started >= self.root.started).collect()
     }
 
+    /// `None` while the process shows no environment because it is ending, or is inside `exec`.
     fn is_marked(&self, kernel: &dyn Kernel, stat: &Stat) -> Option<bool> {
-        let launch = self.orphans.as_ref()?.launch;
-        environment_passes(kernel, stat.id.pid, |environ| launch.marks(environ))
+        let (orphans, pid) = (self.orphans.as_ref()?, stat.id.pid);
+        if orphans.last_children.iter().flatten().any(|child| *child == stat.id) {
+            return Some(true);
+        }
+        if let Some(launch) = orphans.launch {
+            let environ = kernel.read(&format!("/proc/{pid}/environ")).unwrap_or_default();
+            if let Some(carried) = Launch::carried_by(&environ) {
+                return Some(carried == launch);
+            }
+            if environ.is_empty() && !read_stat(kernel, pid)?.has_environment {
+                return None;
+            }
+        }
+        Some(session_of(pid) != orphans.outer_session && job_mark::read(kernel, pid) == Some(self.root))
     }
 
     /// Whether the root has any child or orphan.
@@ -261,7 +296,7 @@ impl<'a> Family<'a> {
 #[cfg(test)]
 mod tests {
     use std::fs::File;
-    use std::io::{self, BufRead, BufReader};
+    use std::io::{self, BufRead, BufReader, Write};
     use std::process::{Command, Stdio};
     use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -292,27 +327,25 @@ mod tests {
     #[test]
     fn a_descendant_is_found_whenever_the_processes_above_it_end() {
         // Four generations, each of which outlives its child and ends with the pipe.
-        let script = r#"echo $$; if [ $1 != 0 ]; then sh -c "$0" "$0" $(($1 - 1)); fi; read line"#;
+        let script = r#"echo $$; [ $1 = 3 ] && read PERFTAP_LAUNCH && export PERFTAP_LAUNCH; if [ $1 != 0 ]; then sh -c "$0" "$0" $(($1 - 1)); fi; read line"#;
         let steps = (0..24).flat_map(|first| [0, 5, 11].map(|gap| [first, first + gap]));
         for [upper_at, lower_at] in steps.flat_map(|[a, b]| [[a, b], [b, a]]) {
             let mut job = Command::new("sh")
                 .args(["-c", script, script, "3"])
-                .env("KIN", std::process::id().to_string())
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 .stderr(Stdio::null())
                 .spawn()
                 .unwrap();
             let mut lines = BufReader::new(job.stdout.take().unwrap()).lines().map_while(Result::ok);
-            let [root, upper, lower, last] =
-                [(); 4].map(|()| Stat::read(Pid(lines.next().unwrap().parse().unwrap())).unwrap().id);
+            let mut next_process = || Stat::read(Pid(lines.next().unwrap().parse().unwrap())).unwrap().id;
+            let root = next_process();
+            let launch = Launch::of(root);
+            writeln!(job.stdin.as_ref().unwrap(), "{launch}").unwrap();
+            let [upper, lower, last] = [(); 3].map(|()| next_process());
             let kernel = Deaths([(upper_at, upper), (lower_at, lower)], AtomicUsize::new(0));
-            let mark = format!("KIN={}", std::process::id());
-            let is_found = Tree::new(root, None).has_descendant(
-                &kernel,
-                |_, environ| process::variables(environ).any(|entry| entry == mark.as_bytes()),
-                |process| process.stat.id == last,
-            );
+            let survivor = Tree::new(root, Some(launch)).running_descendant(&kernel, |_| true);
+            let is_found = survivor.is_some_and(|survivor| [upper, lower, last].contains(&survivor));
             job.wait().unwrap();
             assert!(is_found, "with deaths at steps {upper_at} and {lower_at}");
         }

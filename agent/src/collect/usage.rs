@@ -115,7 +115,7 @@ impl Meter {
 
     /// Whether the root ended between two looks, taking its last figures with it.
     pub fn has_lost_root(&self) -> bool {
-        self.ledger.last_looks().all(|look| look.id != self.tree.root)
+        !self.tree.has_outlived_root() && self.ledger.last_looks().all(|look| look.id != self.tree.root)
     }
 
     /// Each process's figures, by their place in [`Meter::counters`].

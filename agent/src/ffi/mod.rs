@@ -9,11 +9,10 @@ mod roctx;
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::forks::PerProcess;
 use crate::regions::{MAX_NAME_BYTES, Name, local};
-use crate::{Agent, Error, inside, preload};
+use crate::{Agent, Error, inside, panics, preload};
 
 /// The agent that `perftap_init` has started.
 static AGENT: PerProcess<Option<Agent>> = PerProcess::new();
@@ -27,9 +26,9 @@ fn c_string(text: &str) -> CString {
 }
 
 fn status(call: impl FnOnce() -> Result<(), Error>) -> c_int {
-    preload::silence_panics();
-    let fault = |_| Err(Error::System("perftap has met a fault of its own; please report it".into()));
-    let Err(error) = catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(fault) else { return 0 };
+    preload::prepare_for_threads();
+    let fault = || Err(Error::System(format!("{}; please report that", panics::first().unwrap_or_default())));
+    let Err(error) = panics::catch(call).unwrap_or_else(fault) else { return 0 };
     let _ = LAST_ERROR.try_with(|last| last.replace(c_string(&error.to_string())));
     match error {
         Error::AlreadyRunning | Error::System(_) => -1,
@@ -117,7 +116,7 @@ extern "C" fn perftap_init(session: Text) -> c_int {
             Err(Error::AlreadyRunning) => {}
             started => {
                 *agent = Some(started?);
-                preload::retire_with_main_thread();
+                preload::after_start();
             }
         }
         Ok(())

@@ -3,45 +3,42 @@
 //! A process starts an agent only if no agent above it covers it. Otherwise the library stays
 //! dormant: no thread, no descriptor, and hooks that go straight on to libc.
 
+mod credentials;
 mod exec;
 mod hooks;
+mod isolation;
 mod next;
+mod objects;
+mod successor;
 
 use std::ffi::{CStr, c_void};
-use std::panic::{UnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use nix::errno::Errno;
 use nix::sys::signal::kill;
 use nix::unistd::{self, getpgid, getpgrp, getpid, getppid, getsid};
-use perftap_common::clock;
 use perftap_common::control::exited;
 use perftap_common::name::Segment;
-use perftap_common::process::{self, Pid, ProcessId, Stat};
+use perftap_common::process::{self, Pid, ProcessId};
 use perftap_common::rank::Rank;
 use perftap_common::settings::{self, Launch, Settings, Variables};
 
 use crate::coverage::{self, Coverage};
+use crate::kernel::seccomp;
 use crate::launch::{self, Role};
 use crate::mailbox::{MAILBOX, Request};
-
-/// A daemon forks for the second time right after `setsid`.
-const DAEMONIZING_NS: u64 = 1_000_000_000;
+use crate::{job_mark, panics};
 
 /// The session as the process first found it. Daemons wipe their environment later.
 static SESSION: OnceLock<Option<(Variables, Segment)>> = OnceLock::new();
 
-/// The process that owns this memory. In a child of `vfork`, which must start no thread, it differs
-/// from the pid.
-static OWNER: AtomicU32 = AtomicU32::new(0);
+/// The job's first process, whose agent adopts this one if it is orphaned.
+static ROOT: OnceLock<ProcessId> = OnceLock::new();
 
-/// When this process called `setsid`, or 0.
-static DETACHED_NS: AtomicU64 = AtomicU64::new(0);
-
-/// Whether this process has ever started an agent, and so may have an exit mark to remove.
-static HAD_AGENT: AtomicBool = AtomicBool::new(false);
+/// The process that has started an agent, and so may have an exit mark to remove. A forked child has not.
+static AGENT_PROCESS: AtomicU32 = AtomicU32::new(0);
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -52,26 +49,44 @@ static CONSTRUCTOR: extern "C" fn() = on_load;
 static DESTRUCTOR: extern "C" fn() = on_exit;
 
 /// Runs `body` on one of the job's threads, leaving it no trace: neither a panic nor an errno.
-fn quietly(body: impl FnOnce() + UnwindSafe) {
+fn quietly(body: impl FnOnce()) {
     let errno = Errno::last_raw();
-    let _ = catch_unwind(body);
+    panics::catch(body);
     Errno::set_raw(errno);
 }
 
 extern "C" fn on_load() {
     quietly(|| {
         next::resolve_all();
-        OWNER.store(Pid::current().0, SeqCst);
-        if is_plainly_covered() {
+        isolation::heap::guard_against_forks();
+        if let Some(launch) = plainly_covering_launch() {
+            let _ = ROOT.set(launch.process);
             return;
         }
         let Some((variables, segment)) = session() else { return };
-        match coverage::of_this_process(segment, variables.launch()) {
-            Coverage::Uncovered => start(Role::Inside),
-            Coverage::Covered if has_just_detached() => start(Role::Heir { elder: None }),
-            Coverage::Covered | Coverage::Barred => {}
+        let (root, is_orphan) = match coverage::of_this_process(segment, variables.launch()) {
+            Coverage::Uncovered => (start(), false),
+            Coverage::Covered { root, is_orphan } => (Some(root), is_orphan),
+            Coverage::Barred => return,
+        };
+        if let Some(root) = variables.launch().map(|launch| launch.process).or(root) {
+            let _ = ROOT.set(root);
+        }
+        if is_orphan || getsid(None) == Ok(getpid()) {
+            mark_as_daemon();
         }
     });
+}
+
+/// Lets the job's agent find this process and its forks, even after they overwrite their environment.
+fn mark_as_daemon() {
+    static IS_MARKED: AtomicBool = AtomicBool::new(false);
+    let Some(root) = ROOT.get().filter(|_| !IS_MARKED.swap(true, SeqCst)) else { return };
+    // A seccomp filter that `perftap run` has not tried may kill for the calls.
+    let tried = with_variable(c"PERFTAP_SECCOMP", |filters| Some(filters.to_string_lossy().into_owned()));
+    if tried.is_none_or(|tried| seccomp::filters().is_none_or(|filters| filters == tried)) {
+        let _ = job_mark::set(*root);
+    }
 }
 
 /// Passes a variable's value to `read`, without copying it.
@@ -94,24 +109,20 @@ fn environment() -> impl Iterator<Item = &'static [u8]> + Clone {
     }
 }
 
-/// Whether this is an ordinary command of a job that `perftap run` launched and that still runs.
-/// Scripts run those by the thousand, so this opens nothing and allocates nothing.
-fn is_plainly_covered() -> bool {
-    let launch = with_variable(c"PERFTAP_LAUNCH", |launch| launch.to_str().ok()?.parse::<Launch>().ok());
-    let launch =
-        launch.filter(|launch| Rank::find(environment()).is_none_or(|rank| launch.rank == Some(rank.number)));
-    let launched = launch
-        .map(|launch| launch.process.pid.0.cast_signed())
-        .filter(|pid| *pid > 0)
-        .map(unistd::Pid::from_raw);
-    let Some(launched) = launched.filter(|launched| *launched != getpid()) else { return false };
-    let (parent, leader) = (getppid(), getsid(None));
-    if leader == Ok(getpid()) {
-        return false;
+/// Returns the launch if this is an ordinary command of a job that `perftap run` launched and that
+/// still runs. Scripts run those by the thousand, so this opens nothing and allocates nothing.
+fn plainly_covering_launch() -> Option<Launch> {
+    let launch = with_variable(c"PERFTAP_LAUNCH", |launch| launch.to_str().ok()?.parse::<Launch>().ok())?;
+    let is_new_rank = Rank::identity(environment()).is_some_and(|rank| launch.rank != Some(rank));
+    let launched = unistd::Pid::from_raw(launch.process.pid.0.cast_signed());
+    let (me, parent, leader) = (getpid(), getppid(), getsid(None));
+    if is_new_rank || launched.as_raw() <= 0 || launched == me || leader == Ok(me) {
+        return None;
     }
     // A parent in our own process group is part of the job, and not one that has adopted an orphan.
-    parent == launched
-        || (leader != Ok(parent) && getpgid(Some(parent)) == Ok(getpgrp()) && kill(launched, None).is_ok())
+    let is_covered = parent == launched
+        || (leader != Ok(parent) && getpgid(Some(parent)) == Ok(getpgrp()) && kill(launched, None).is_ok());
+    is_covered.then_some(launch)
 }
 
 fn session() -> Option<&'static (Variables, Segment)> {
@@ -156,50 +167,37 @@ fn unnamed(first: ProcessId) -> String {
     format!("pid-{}-{}", first.pid, first.started)
 }
 
-/// Whether this program was started in a session of its own, or by the leader of a new one.
-fn has_just_detached() -> bool {
-    let is_new = |pid: Pid| Stat::read(pid).is_some_and(|stat| stat.id.age_ns() < DAEMONIZING_NS);
-    let is_launched =
-        |pid: Pid| session().and_then(|(v, _)| v.launch()).is_some_and(|l| l.process.pid == pid);
-    getsid(None).is_ok_and(|leader| {
-        let pid = Pid(leader.as_raw().cast_unsigned());
-        leader == getpid() || (leader == getppid() && !is_launched(pid) && is_new(pid))
-    })
-}
-
-fn start(role: Role) {
-    let Some((variables, _)) = session() else { return };
-    let (Ok(Some(name)), Some(process)) = (variables.session(), ProcessId::current()) else { return };
-    let Ok(mut settings) = Settings::new(name, variables) else { return };
+/// Returns this process, if it has got an agent.
+fn start() -> Option<ProcessId> {
+    let (variables, _) = session()?;
+    let process = ProcessId::current()?;
+    let mut settings = Settings::new(variables.session().ok()??, variables).ok()?;
     settings.starts_at_once = settings.session.as_str() == unnamed(process);
-    silence_panics();
-    if launch::start(settings, process, role).is_ok() {
-        HAD_AGENT.store(true, SeqCst);
-        retire_with_main_thread();
+    prepare_for_threads();
+    launch::start(settings, Role::Inside { process, successor: successor::command(variables) }).ok()?;
+    AGENT_PROCESS.store(process.pid.0, SeqCst);
+    after_start();
+    Some(process)
+}
+
+/// Sets up what a dormant library does without.
+pub fn prepare_for_threads() {
+    static IS_PREPARED: AtomicBool = AtomicBool::new(false);
+    if !IS_PREPARED.swap(true, SeqCst) {
+        panics::install_hook();
+        isolation::loader::redirect_allocations();
     }
 }
 
-/// This library has a standard library of its own, so the job's panics are not affected.
-pub fn silence_panics() {
-    static IS_SILENT: AtomicBool = AtomicBool::new(false);
-    if !IS_SILENT.swap(true, SeqCst) {
-        std::panic::set_hook(Box::new(|_| {}));
-    }
-}
-
-/// Starts an agent unless the session has exited; it waits if the process is still covered.
-fn start_if_allowed(elder: Option<Pid>) {
-    let Some((variables, segment)) = session() else { return };
-    match coverage::below(elder, segment, variables.launch()) {
-        Coverage::Uncovered => start(Role::Inside),
-        Coverage::Covered => start(Role::Heir { elder }),
-        Coverage::Barred => {}
-    }
+/// This is for the thread that has just started an agent.
+pub fn after_start() {
+    credentials::note_inherited();
+    retire_with_main_thread();
 }
 
 /// A process whose main thread calls `pthread_exit` ends with its last thread. That must not be
 /// ours, which would never end, and could not run the job's exit handlers.
-pub fn retire_with_main_thread() {
+fn retire_with_main_thread() {
     extern "C" fn on_main_thread_exit(_: *mut c_void) {
         quietly(|| MAILBOX.dismiss(Request::Leave));
     }
@@ -215,10 +213,6 @@ pub fn retire_with_main_thread() {
     }
 }
 
-fn owns_its_memory() -> bool {
-    OWNER.load(SeqCst) == Pid::current().0
-}
-
 /// May run in a signal handler, so it must not allocate.
 fn before_exit() {
     quietly(|| launch::end_with_job());
@@ -227,13 +221,11 @@ fn before_exit() {
 extern "C" fn on_exit() {
     before_exit();
     quietly(|| {
-        if HAD_AGENT.load(SeqCst)
-            && owns_its_memory()
+        if AGENT_PROCESS.load(SeqCst) == Pid::current().0
             && let Some((_, segment)) = session()
+            && let Some(me) = ProcessId::current()
         {
-            ProcessId::current()
-                .into_iter()
-                .for_each(|me| drop(std::fs::remove_file(exited::path(segment, me))));
+            let _ = std::fs::remove_file(exited::path(segment, me));
         }
     });
 }
@@ -246,40 +238,26 @@ fn after_failed_exec() {
     quietly(|| MAILBOX.ask(Request::Resume));
 }
 
-fn after_fork_in_child() {
-    let parent = Pid(OWNER.swap(Pid::current().0, SeqCst));
-    let detached_ns = DETACHED_NS.swap(0, SeqCst);
-    if detached_ns != 0 && clock::monotonic_ns() - detached_ns < DAEMONIZING_NS {
-        quietly(|| start_if_allowed(Some(parent)));
-    }
-}
-
-fn after_setsid() {
-    if owns_its_memory() {
-        DETACHED_NS.store(clock::monotonic_ns(), SeqCst);
-        if !MAILBOX.has_agent() {
-            quietly(|| start_if_allowed(None));
-        }
-    }
-}
-
-/// Runs a call that needs the process to have no thread of ours, or that changes only the calling
-/// thread's rights. The agent that is started afterwards inherits the new ones.
-fn without_agent(mut call: impl FnMut() -> libc::c_int) -> libc::c_int {
+/// Runs a call that needs the process to have no thread of ours. The agent that is started afterwards
+/// inherits the caller's rights and namespaces.
+fn without_agent<T>(call: impl FnOnce() -> T) -> T {
     if !MAILBOX.has_agent() {
         return call();
     }
-    quietly(|| MAILBOX.dismiss(Request::StepAside));
-    let mut outcome = call();
-    // The kernel counts a thread for a moment after it has ended.
-    for _ in 0..20 {
-        if outcome == 0 || Errno::last() != Errno::EINVAL {
-            break;
+    quietly(|| {
+        MAILBOX.dismiss(Request::StepAside);
+        launch::free_ended_thread();
+    });
+    let outcome = call();
+    quietly(|| {
+        crate::ffi::resume_agent();
+        if MAILBOX.has_agent() {
+            after_start();
+        } else if let Some((variables, segment)) = session()
+            && coverage::of_this_process(segment, variables.launch()) == Coverage::Uncovered
+        {
+            start();
         }
-        std::thread::sleep(std::time::Duration::from_micros(500));
-        outcome = call();
-    }
-    quietly(crate::ffi::resume_agent);
-    quietly(|| start_if_allowed(None));
+    });
     outcome
 }

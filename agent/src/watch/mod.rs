@@ -7,6 +7,7 @@ mod retention;
 mod vigil;
 
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use perftap_common::clock;
@@ -24,13 +25,15 @@ use self::retention::Fired;
 use self::vigil::Vigil;
 use crate::collect::tree::Tree;
 use crate::diagnostics::note;
-use crate::kernel::{Kernel, attr, current_tid, seccomp};
+use crate::handover::Successor;
+use crate::kernel::{Kernel, Linux, attr, current_tid, seccomp};
 use crate::mailbox::{MAILBOX, Request};
+use crate::main_thread::{self, MainThread};
 use crate::output::Copier;
 use crate::regions::desk::{self, Desk};
 use crate::seat::Seat;
 use crate::window::Window;
-use crate::{guest, handover};
+use crate::{guest, memory, panics};
 
 /// A job that ends sooner never waits for the kernel to set up our placeholder event.
 const WARM_UP_AFTER_NS: u64 = 50_000_000;
@@ -42,11 +45,20 @@ const SITTING_OUT_POLL_NS: u64 = 5_000_000;
 /// AMD's agent spins, so it takes a command within microseconds unless it is busy with the last.
 const FORWARD_PATIENCE: Duration = Duration::from_secs(1);
 
+/// A job whose main thread has ended unseen lives on for at most this long, however seldom we poll.
+const MAIN_THREAD_POLL_NS: u64 = 1_000_000_000;
+
+const OUT_OF_MEMORY: &str = "the agent could get no more memory in the job, and closed the window early; \
+                             raise `ulimit -v`, or launch the job with --outside";
+
 pub struct Watch<'a> {
     settings: &'a Settings,
     harmless_filters: Option<String>,
     seat: Seat,
     tree: Tree,
+    successor: Option<Successor>,
+    /// `None` for an outside agent.
+    main_thread: Option<&'a MainThread>,
     window: Option<Window>,
     /// One that has ended in this turn. Closing its events takes time, so that follows the answer.
     spent: Option<Window>,
@@ -74,12 +86,20 @@ pub struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(settings: &'a Settings, seat: Seat) -> Self {
+    pub fn new(
+        settings: &'a Settings,
+        seat: Seat,
+        tree: Tree,
+        successor: Option<Successor>,
+        main_thread: Option<&'a MainThread>,
+    ) -> Self {
         Self {
             settings,
             // With no launcher to try it, a filter that the program was started under is trusted.
             harmless_filters: settings.harmless_filters.clone().or_else(seccomp::filters),
-            tree: Tree::new(seat.slot.process, settings.launch),
+            tree,
+            successor,
+            main_thread,
             seat,
             window: None,
             spent: None,
@@ -107,6 +127,18 @@ impl<'a> Watch<'a> {
 
     /// Calls `ready` once the session's present state has been carried out.
     pub fn run(mut self, ready: impl FnOnce()) {
+        if panics::catch(|| self.serve(ready)) != Some(true)
+            && let Some(panic) = panics::first()
+        {
+            // A window says why it has ended as it is dropped. The slot stays, for `status` to show.
+            self.window = None;
+            self.seat.slot.note_panic(panic);
+            let _ = self.seat.answer();
+        }
+    }
+
+    /// Returns false, without retiring, if another of the agent's threads has panicked.
+    fn serve(&mut self, ready: impl FnOnce()) -> bool {
         note!(Info, "joined {}", self.settings.segment);
         if self.settings.starts_at_once
             && self.seat.wanted.last_window.is_none()
@@ -122,7 +154,12 @@ impl<'a> Watch<'a> {
         let farewell = loop {
             let turn = self.turn();
             self.spent = None;
-            ready.take().into_iter().for_each(|ready| ready());
+            if panics::first().is_some() {
+                return false;
+            }
+            if let Some(ready) = ready.take() {
+                ready();
+            }
             self.copy_modules();
             match MAILBOX.next() {
                 _ if self.seat.wanted.exit => break None,
@@ -131,7 +168,15 @@ impl<'a> Watch<'a> {
                     continue;
                 }
                 Some(Request::Resume) => MAILBOX.done(Request::Resume),
+                Some(Request::NoteSurvivor) => self.note_survivor(),
                 Some(request) => break Some(request),
+                None if self.main_thread.is_some_and(MainThread::has_ended) => {
+                    break Some(if main_thread::has_job_threads() {
+                        Request::Leave
+                    } else {
+                        Request::EndWithJob
+                    });
+                }
                 None => {}
             }
             match turn {
@@ -147,6 +192,15 @@ impl<'a> Watch<'a> {
             }
         };
         self.retire(farewell);
+        true
+    }
+
+    fn note_survivor(&mut self) {
+        self.seat.slot.survivor = self.tree.survivor(&Linux);
+        if let Err(error) = self.seat.answer() {
+            note!(Warn, "{error}");
+        }
+        MAILBOX.done(Request::NoteSurvivor);
     }
 
     /// Returns the header that we acted on, so that sleeping on its bell misses nothing.
@@ -281,6 +335,13 @@ impl<'a> Watch<'a> {
 
     fn keep_time(&mut self, is_tripped: bool) -> Result<()> {
         let now_ns = clock::monotonic_ns();
+        if memory::HAS_RUN_OUT.swap(false, Relaxed)
+            && let Some(mut window) = self.window.take()
+        {
+            self.end(&mut window, Ending::Aborted, Some(OUT_OF_MEMORY));
+            self.seat.slot.fail(window.order.window, OUT_OF_MEMORY.into());
+            self.seat.answer()?;
+        }
         if self.deadline_ns.is_some_and(|deadline| now_ns >= deadline) {
             self.window.take().into_iter().for_each(|window| self.stop(window));
             if let Some(order) = &self.seat.wanted.order {
@@ -323,6 +384,7 @@ impl<'a> Watch<'a> {
             self.vigil_due_ns(),
             self.copies_due_ns(),
             self.retention_due_ns(),
+            self.main_thread.map(|_| now_ns + MAIN_THREAD_POLL_NS),
         ];
         let waits = timers.into_iter().flatten().map(|at| Duration::from_nanos(at.saturating_sub(now_ns)));
         waits.fold(self.settings.poll, Duration::min)
@@ -346,7 +408,7 @@ impl<'a> Watch<'a> {
     }
 
     /// `farewell` is what the job asked for, or `None` after the exit command.
-    fn retire(mut self, farewell: Option<Request>) {
+    fn retire(&mut self, farewell: Option<Request>) {
         let (ending, caveat) = match farewell {
             Some(Request::EndWithJob) => (Ending::JobEnded, None),
             Some(Request::StepAside) => (Ending::Suspended, None),
@@ -357,22 +419,26 @@ impl<'a> Watch<'a> {
         self.copier.finish();
         self.held = None;
         self.remove_old_windows_before_leaving();
-        // Otherwise a daemon loses nothing by beginning the session anew.
-        let has_bequest = self.seat.wanted.order.is_some() || self.seat.wanted.schedule.is_some();
-        let _has_heir = farewell == Some(Request::EndWithJob)
-            && has_bequest
-            && !self.seat.slot.outside
-            && handover::wait_for_heir(&mut self.seat, self.settings.launch);
+        if let Some(successor) = self.successor.as_ref().filter(|_| farewell == Some(Request::EndWithJob)) {
+            // The successor needs the flight recorder's rings and breakpoints, and the address for regions.
+            (self.vigil, self.desk) = (Vigil::default(), None);
+            if successor.take_over(&mut self.seat, &self.tree) {
+                return;
+            }
+        }
         match farewell {
             Some(Request::StepAside) => return self.announce_absence(),
             Some(_) => {}
             None => {
                 exited::sweep();
-                if let Err(error) = exited::mark(&self.settings.segment, self.seat.slot.process) {
-                    note!(
-                        Warn,
-                        "cannot mark the exit, so a child of the job may begin the session anew: {error}"
-                    );
+                // An orphan does not have the root among its ancestors, so it needs a mark of its own.
+                for process in self.tree.roots(&Linux).into_iter().filter(|process| process.is_running()) {
+                    if let Err(error) = exited::mark(&self.settings.segment, process) {
+                        note!(
+                            Warn,
+                            "cannot mark the exit, so a child of the job may begin the session anew: {error}"
+                        );
+                    }
                 }
             }
         }

@@ -37,6 +37,9 @@ const SLOT_BYTES: usize = 1024;
 /// A cell begins with its payload's length and checksum.
 const CELL_HEAD_BYTES: usize = 8;
 
+/// This many optional fields can be appended to what a cell holds, within one version of the protocol.
+const LATER_FIELDS: usize = 16;
+
 /// A cell that fails this often, with a pause each time, is really damaged.
 const READ_ATTEMPTS: usize = 100;
 
@@ -205,7 +208,9 @@ impl<M: Medium> Board<M> {
         }
         let checksum = u32::from_ne_bytes(array_at(&bytes, 4));
         let payload = bytes.get(CELL_HEAD_BYTES..end).filter(|payload| crc32fast::hash(payload) == checksum);
-        Ok(payload.and_then(|payload| postcard::from_bytes(payload).ok()).map_or(Cell::Torn, Cell::Holds))
+        // Zeros read as `None` for the fields that an older version did not write.
+        let padded = payload.map(|payload| [payload, &[0; LATER_FIELDS]].concat());
+        Ok(padded.and_then(|payload| postcard::from_bytes(&payload).ok()).map_or(Cell::Torn, Cell::Holds))
     }
 }
 

@@ -92,7 +92,7 @@ impl<M: Medium> Board<M> {
     }
 
     fn presence_of_unclaimed(&self, index: usize, slot: &Slot) -> Presence {
-        if !self.medium.is_running(slot.process) {
+        if !self.medium.is_running(slot.shown_process()) {
             Presence::Dead
         } else if self.medium.now_ns() < slot.expected_until_ns {
             Presence::Expected

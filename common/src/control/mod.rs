@@ -51,7 +51,7 @@ pub enum Error {
     #[error("the session's board in /dev/shm is damaged; a live agent replaces it at its next poll")]
     Damaged,
     #[error(
-        "another process holds the session's lock and may be stopped; continue it (kill -CONT) and try again"
+        "another process holds the session's lock, and is slow or stopped; try again, after `kill -CONT` if it is stopped"
     )]
     Busy,
     #[error("the session already has {MAX_AGENTS} agents on this machine; use a second session for more")]

@@ -58,11 +58,11 @@ impl Session {
     }
 
     pub(super) fn describe_loss(&self, member: &Member) -> String {
-        let (pid, who, session) = (member.slot.process.pid, member.slot.who(), self.name());
-        let cause = if member.slot.outside {
-            "its agent's process was killed"
-        } else {
-            "it has changed user or namespace, or become a program that loads no preloaded library"
+        let (pid, who, session) = (member.slot.shown_process().pid, member.slot.who(), self.name());
+        let cause = match &member.slot.panic {
+            Some(panic) => &format!("{panic}; please report that"),
+            None if member.slot.outside => "its agent's process was killed",
+            None => "it has changed user or namespace, or become a program that loads no preloaded library",
         };
         format!("{who} runs on without an agent: {cause}; `perftap attach -s {session} {pid}` gives it one")
     }

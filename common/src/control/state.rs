@@ -189,7 +189,7 @@ pub enum Activity {
     /// For a time or a trigger.
     Waiting,
     Measuring,
-    /// Its process is ending, and waits a moment for a daemon that it forked to take over.
+    /// Its process is ending, and waits a moment for a daemon to take over. Only older agents say this.
     Leaving,
 }
 
@@ -215,6 +215,11 @@ pub struct Slot {
     pub failure: Option<(WindowNumber, String)>,
     /// Why its last command could not be sent on to AMD's agent.
     pub unforwarded: Option<String>,
+    // Older agents write none of the fields from here on, so each must be an `Option`.
+    /// A process of the tree that runs on, once `process` has ended.
+    pub survivor: Option<ProcessId>,
+    /// The panic that has ended the agent.
+    pub panic: Option<String>,
 }
 
 impl Slot {
@@ -230,6 +235,8 @@ impl Slot {
             expected_until_ns: 0,
             failure: None,
             unforwarded: None,
+            survivor: None,
+            panic: None,
         }
     }
 
@@ -241,8 +248,18 @@ impl Slot {
         self.unforwarded = outcome.err().map(shortened);
     }
 
+    /// A slot has room for only two messages.
+    pub fn note_panic(&mut self, panic: String) {
+        (self.panic, self.unforwarded) = (Some(shortened(panic)), None);
+    }
+
+    /// Returns the process by which a user knows this agent.
+    pub fn shown_process(&self) -> ProcessId {
+        self.survivor.unwrap_or(self.process)
+    }
+
     pub fn who(&self) -> String {
-        crate::rank::who(self.rank.map(|rank| rank.number), &crate::process::host(), self.process.pid)
+        crate::rank::who(self.rank.map(|rank| rank.number), &crate::process::host(), self.shown_process().pid)
     }
 
     pub fn has_carried_out(&self, sequence: u32) -> bool {

@@ -423,4 +423,6 @@ pub enum Ending {
     /// The agent expects to go on in another file, as after an `exec`. If that does not come to
     /// pass it may go on in this one, so more frames can follow.
     Suspended,
+    /// The agent could not go on, for the reason in the caveat before this.
+    Aborted,
 }

@@ -8,7 +8,7 @@ use nix::unistd::geteuid;
 
 use super::LAUNCH;
 use crate::process::{self, Pid, ProcessId};
-use crate::rank::Rank;
+use crate::rank;
 
 /// The process that `perftap run` became. Its descendants inherit this, so they still find their
 /// session after changing user, and can be recognised after they are orphaned.
@@ -17,14 +17,13 @@ pub struct Launch {
     pub process: ProcessId,
     pub uid: u32,
     pub pid_namespace: u64,
-    /// A descendant with another rank gets an agent of its own.
+    /// Its [`rank::Rank::identity`]. A descendant with another gets an agent of its own.
     pub rank: Option<u32>,
 }
 
 impl Launch {
-    /// For this process, which is about to become `program`.
-    pub fn of(process: ProcessId, program: &str) -> Self {
-        let rank = Rank::of_program(program, &process::environ(process.pid)).map(|rank| rank.number);
+    pub fn of(process: ProcessId) -> Self {
+        let rank = rank::identity_of(process.pid);
         Self { process, uid: geteuid().as_raw(), pid_namespace: pid_namespace(), rank }
     }
 
@@ -42,8 +41,7 @@ impl Launch {
 
     /// Whether `environ`, as `/proc` shows it, carries this launch.
     pub fn marks(&self, environ: &[u8]) -> bool {
-        let entry = format!("{LAUNCH}={self}");
-        process::variables(environ).any(|found| found == entry.as_bytes())
+        Self::carried_by(environ) == Some(*self)
     }
 }
 

@@ -40,8 +40,9 @@ pub fn interruptions(recorded: &Recorded) -> (bool, Vec<String>) {
             ));
         }
         let warning = match (part.ending, next) {
-            (Some(Ending::Stopped | Ending::JobEnded), _) => continue,
-            (Some(Ending::Suspended), Some(next)) => {
+            (Some(Ending::Stopped), _) | (Some(Ending::JobEnded), None) => continue,
+            (Some(Ending::Aborted), _) => Some(format!("{who} was measured for {until} only")),
+            (Some(Ending::Suspended | Ending::JobEnded), Some(next)) => {
                 gaps.push(next.part.begin.start_unix_ns.saturating_sub(end_unix_ns));
                 continue;
             }
@@ -63,7 +64,7 @@ pub fn interruptions(recorded: &Recorded) -> (bool, Vec<String>) {
     if !gaps.is_empty() {
         let gap = time(gaps.iter().copied().fold(0, u64::saturating_add));
         warnings.push(format!(
-            "{gap} in all, while the agent started anew after exec or a change of rights ({}×)",
+            "{gap} in all, while the agent started anew after exec, a change of rights or the end of the first process ({}×)",
             gaps.len()
         ));
     }

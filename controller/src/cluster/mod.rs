@@ -54,7 +54,7 @@ impl Cluster {
         else {
             return Ok(None);
         };
-        crate::launch::raise_limits();
+        perftap_agent::outside::raise_limits();
         let (absent, excused, remarks, closed) = Default::default();
         let mut cluster = Self {
             job,

@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::SigSet;
 use nix::unistd::{ForkResult, fork, setsid};
-use perftap_agent::outside::Outside;
+use perftap_agent::outside::{Outside, raise_limits};
 use perftap_common::process::{Pid, Stat};
 use perftap_common::settings::{Settings, Variables};
 
 use crate::console;
 use crate::failure::Outcome;
-use crate::launch::{READY, raise_limits};
+use crate::launch::READY;
 
 /// It answers on standard output, and takes its settings from its environment.
 pub fn serve(target: Option<Pid>) -> Outcome {

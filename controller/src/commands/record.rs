@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow};
 use nix::unistd::{ForkResult, fork};
-use perftap_agent::outside::Outside;
+use perftap_agent::outside::{Outside, raise_limits};
 use perftap_common::control::{Client, START, STOP, Session, Started};
 use perftap_common::name::SessionName;
 use perftap_common::process::{Pid, Stat};
@@ -94,7 +94,7 @@ fn over_command(record: &Record) -> Outcome {
         return Ok(failure::report(&launch::exec(command, environment).into()));
     };
     let relay = Relay::new()?;
-    launch::raise_limits();
+    raise_limits();
     let target = Stat::read(Pid(child.as_raw().cast_unsigned())).context("/proc is not mounted; mount it")?;
     let agent = Outside::start(plan.settings.clone(), target.id).map_err(|failure| anyhow!(failure))?;
     let mut client =

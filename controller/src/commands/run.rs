@@ -4,11 +4,12 @@
 //! wrong with its session is said, and the job runs all the same.
 
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use perftap_agent::outside::Reservation;
 use perftap_agent::probe;
-use perftap_common::control::{Client, DEFAULT_TIMEOUT, Request, Session};
+use perftap_common::control::{self, Client, DEFAULT_TIMEOUT, Request, Session};
 use perftap_common::name::SessionName;
 use perftap_common::process::ProcessId;
 use perftap_common::settings::{self, Launch};
@@ -18,6 +19,9 @@ use crate::cli::Run;
 use crate::failure::{Failure, Outcome};
 use crate::launch::{self, Plan};
 use crate::{console, library, program};
+
+/// A job that is to be measured from its start waits this long for a busy session.
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn run(run: &Run) -> Outcome {
     let starts = run.start || run.when.is_pending();
@@ -63,29 +67,42 @@ fn begin_session(
         console::tell(&format!("no window will open: {why}"));
     }
     let me = ProcessId::current().context("/proc is not mounted for this pid namespace; mount it")?;
-    plan.variables.set(
-        settings::LAUNCH,
-        Launch::of(me, &program.file_name().unwrap_or_default().to_string_lossy()).to_string(),
-    );
+    plan.variables.set(settings::LAUNCH, Launch::of(me).to_string());
 
     let library = (!run.outside).then(|| library_for(program)).flatten();
     let reservation = match library {
-        Some(_) => Reservation::new(&plan.settings, me)?,
+        Some(_) => match Reservation::new(&plan.settings, me) {
+            Err(control::Error::Busy) => {
+                console::tell("other processes keep the session busy; the job's agent will join it late");
+                None
+            }
+            reservation => reservation?,
+        },
         None => plan.start_outside_agent(Some(me.pid)).map(|()| None)?,
     };
     if let Some(request) = request {
-        let started =
-            Session::read(&plan.settings.segment).map_err(Into::into).and_then(|session| match library {
-                // The agent comes with the `exec`, and opens the window before the job's `main`.
-                Some(_) => Ok(session.board.start(request).map(drop)?),
-                None => Ok(Client::new(session, DEFAULT_TIMEOUT)
-                    .telling(console::tell)
-                    .start(request)
-                    .map(drop)?),
-            });
-        started.unwrap_or_else(|error: anyhow::Error| console::tell(&format!("{error:#}")));
+        let began = Instant::now();
+        let started = loop {
+            match start_window(plan, request, library.is_some()) {
+                // The rank that holds the lock may not have made the board yet.
+                Err(control::Error::Busy | control::Error::Gone) if began.elapsed() < START_TIMEOUT => {
+                    std::thread::sleep(Duration::from_millis(20));
+                }
+                outcome => break outcome,
+            }
+        };
+        started.unwrap_or_else(|error| console::tell(&error.to_string()));
     }
     Ok((reservation, library))
+}
+
+fn start_window(plan: &Plan, request: &Request, is_preloaded: bool) -> control::Result<()> {
+    let session = Session::read(&plan.settings.segment)?;
+    if !is_preloaded {
+        return Client::new(session, DEFAULT_TIMEOUT).telling(console::tell).start(request).map(drop);
+    }
+    // The agent comes with the `exec`, and opens the window before the job's `main`.
+    session.board.start(request).map(drop)
 }
 
 /// `None`, and says why, if the job has to be measured from outside.

@@ -1,6 +1,6 @@
 //! The CPUs and the memory that a session's job uses, whether or not a window is open.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use perftap_agent::load::Load;
 use perftap_common::control::Session;
@@ -15,25 +15,24 @@ const SHORTEST_STRETCH: Duration = Duration::from_millis(400);
 pub struct Gauge {
     /// The agents' processes.
     roots: Vec<ProcessId>,
-    /// With when its stretch began.
-    load: Option<(Load, Instant)>,
+    load: Option<Load>,
     /// `None` until the first stretch has passed.
     pub cells: Option<[String; 2]>,
 }
 
 impl Gauge {
     pub fn update(&mut self, session: &Session) {
-        if let Some((load, began)) = &mut self.load {
-            if began.elapsed() < SHORTEST_STRETCH {
+        if let Some(load) = &mut self.load {
+            if load.since_last_read() < SHORTEST_STRETCH {
                 return;
             }
             let (cpus, resident_bytes) = load.read();
-            (self.cells, *began) = (Some([format!("{cpus:.2}"), bytes(resident_bytes)]), Instant::now());
+            self.cells = Some([format!("{cpus:.2}"), bytes(resident_bytes)]);
         }
         let live = session.members.iter().filter(|member| member.is_live());
-        let roots: Vec<ProcessId> = live.map(|member| member.slot.process).collect();
+        let roots: Vec<ProcessId> = live.map(|member| member.slot.shown_process()).collect();
         if roots != self.roots {
-            self.load = Load::of(&roots).map(|load| (load, Instant::now()));
+            self.load = Load::of(&roots);
             self.roots = roots;
         }
     }

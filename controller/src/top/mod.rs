@@ -41,7 +41,7 @@ pub fn top(which: &Which) -> Outcome {
         .transpose()?
         .map(|session| session.segment);
     console::hide_progress();
-    crate::launch::raise_limits();
+    perftap_agent::outside::raise_limits();
     // Being ended must still close our windows, and give the terminal back.
     let is_ended = console::watch_for(&[libc::SIGTERM, libc::SIGHUP, libc::SIGINT])?;
     let ((commands, inbox), (outbox, scenes)) = (mpsc::channel(), mpsc::channel());

@@ -1,7 +1,7 @@
 //! One window, as `top` shows it.
 
-use crate::analysis::{Counter, Series, Unit, Window, hotness};
-use crate::units::{per_second, percent, plural, reading, time};
+use crate::analysis::{Counter, Series, TickErrors, Unit, Window, hotness};
+use crate::units::{Estimate, estimated_per_second, plural, reading, time};
 
 const FUNCTIONS: usize = 100;
 
@@ -24,6 +24,11 @@ pub fn of(window: &Window) -> Panel {
         "incomplete"
     };
     let length = window.duration_ns.map(|ns| format!(", {}", time(ns))).unwrap_or_default();
+    let last_intervals = window.series.iter().filter_map(|series| series.intervals().last());
+    let latest_ns = last_intervals.map(|(from_ns, to_ns)| to_ns.saturating_sub(from_ns)).min();
+    let rated_ns = if window.is_being_written { latest_ns } else { window.duration_ns };
+    let tick_errors = TickErrors::of(window);
+    let margin = |name: &str| tick_errors.margin(name) * 1e9 / rated_ns.unwrap_or(1).max(1) as f64;
     let counter = |counter: &Counter| {
         let latest = |series: &Series| {
             let ((from_ns, to_ns), (_, amounts)) =
@@ -40,7 +45,9 @@ pub fn of(window: &Window) -> Panel {
         };
         let rate = rate
             .filter(|_| counter.unit != Unit::BytesHeld)
-            .map(|rate| per_second(rate, counter.unit))
+            .map(|rate| {
+                estimated_per_second(Estimate { value: rate, margin: margin(&counter.name) }, counter.unit)
+            })
             .unwrap_or_default();
         [
             counter.name.clone(),
@@ -49,12 +56,13 @@ pub fn of(window: &Window) -> Panel {
         ]
     };
     let (whole, mut hottest) = (window.profile.weight(), hotness::of(&window.profile));
+    let share = window.profile.shares();
     hottest.retain(|hotness| hotness.own_code.samples > 0);
     hottest.sort_by_key(|hotness| std::cmp::Reverse(hotness.own_code.weight));
     let function = |hotness: &hotness::Hotness<'_>| {
         let cells = [
-            percent(hotness.own_code.weight, whole),
-            percent(hotness.total.weight, whole),
+            share(hotness.own_code.weight),
+            share(hotness.total.weight),
             hotness.function.name.clone(),
             hotness.function.module.clone(),
         ];
@@ -66,7 +74,11 @@ pub fn of(window: &Window) -> Panel {
         title: format!(
             "Window {}{label}: {state}{length}, {}",
             window.number,
-            plural(window.profile.samples() as usize, "sample", "samples")
+            window.sample_count().map_or("not sampled".into(), |samples| plural(
+                samples as usize,
+                "sample",
+                "samples"
+            ))
         ),
         counters: counters.into_iter().map(counter).collect(),
         functions: hottest.iter().take(FUNCTIONS).map(function).collect(),
