@@ -135,7 +135,8 @@ function stepped(ns, step) {
  */
 function roughly(value, margin) {
   const place = Math.floor(Math.log10(margin) + 1e-9);
-  const digits = (/** @type {number} */ steps) => (steps * 10 ** place).toFixed(Math.min(20, Math.max(0, -place)));
+  const digits = (/** @type {number} */ steps) =>
+    (steps * 10 ** place).toFixed(Math.min(20, Math.max(0, -place)));
   const steps = Math.round(value / 10 ** place);
   return steps === 0 ? `<${digits(Math.ceil(margin / 10 ** place - 1e-6))}` : `~${digits(steps)}`;
 }

@@ -36,7 +36,9 @@ function showFacts(measured) {
     ...derived.map(([name, value]) => {
       const margin = measured.metric_margins[name];
       const rough = typeof margin === "number" ? roughly(value ?? 0, margin) : null;
-      return name === "cpus" ? `${rough ?? value?.toFixed(2)} CPUs busy` : `${name} ${rough ?? amount(value)}`;
+      return name === "cpus"
+        ? `${rough ?? value?.toFixed(2)} CPUs busy`
+        : `${name} ${rough ?? amount(value)}`;
     }),
     samples.status === "ok" || samples.count
       ? `${grouped.format(samples.count)} samples${filter ? ` in ${filter}` : ""}`
@@ -122,7 +124,9 @@ function relative(measured, other, name) {
     const change = Math.abs(now / before - 1);
     const margin = (nowMargin + (now / before) * beforeMargin) / (before - beforeMargin);
     const arrow = now > before ? "▲" : "▼";
-    return before > beforeMargin && margin < change ? `${arrow} ${roughly(100 * change, 100 * margin)}%` : arrow;
+    return before > beforeMargin && margin < change
+      ? `${arrow} ${roughly(100 * change, 100 * margin)}%`
+      : arrow;
   }
   if (now === before) return "same";
   if (before === 0) return "▲ from 0";
@@ -301,7 +305,8 @@ function showRanks({ heat }) {
   const starts = [...heat.ranks.keys()].filter((index) => index % size === 0);
   const isDense = starts.length > NUMBERED_COLUMNS;
   const rows = heat.rows.flatMap(({ name, unit, resolution, values }) => {
-    const text = (/** @type {number} */ value) => (resolution ? stepped(value, resolution) : amount(value, unit));
+    const text = (/** @type {number} */ value) =>
+      resolution ? stepped(value, resolution) : amount(value, unit);
     const scale = highest(
       heat.rows.filter((other) => other.unit === unit).map((other) => highest(other.values)),
     );
