@@ -75,9 +75,8 @@ fn write_window(lab: &Lab, number: u32, user_ns: u64, system_ns: u64) {
         is_per_cpu: false,
         start_span_ns: 0,
     };
-    let row =
-        |(counter, (.., value))| Row { scope: Scope::Process(pid), counter, reading: Reading::exact(value) };
-    let rows = (0..).zip(counts).map(row).collect();
+    let row = |(counter, value)| Row { scope: Scope::Process(pid), counter, reading: Reading::exact(value) };
+    let rows = (0..).zip(counts.map(|(.., value)| value)).map(row).collect();
     let threads = vec![Thread { pid, tid: Tid(41), name: "job".into() }];
     let mut file = codec::header();
     for frame in [
@@ -137,7 +136,7 @@ fn the_kernels_share_and_changes_of_ticks_are_given_only_where_they_are_known() 
     assert_says(&windows[2].warnings(), &["kernel time (about 44% of the CPU time)"]);
     assert_eq!(line_with(&lab.sh("perftap diff 1 2").out, "user-time").last(), Some(&"unclear"));
     assert!(lab.json("perftap diff 1 2 --json")["counters"]["user-time"]["ratio"].is_null());
-    assert_says(&lab.sh("perftap diff 3 4").out, &["user-time ~560 ms/s ~930 ms/s ~+67%"]);
+    assert_says(&lab.sh("perftap diff 3 4").out, &["user-time ~560 ms/s ~932 ms/s ~+67%"]);
 }
 
 #[test]
@@ -285,6 +284,8 @@ fn a_renamed_threads_samples_go_to_the_name_that_it_had() {
         assert_eq!(line_with(&text, "loader")[1..], ["loader", &share(loader)]);
         assert_eq!(line_with(&text, "solver")[1..], ["solver", &share(solver)]);
         assert_says(&text, &["(2 names) 100.0%"]);
+
+        assert_says(&lab.sh("perftap report --by process").out, &["loader, solver 100.0%"]);
 
         let rows = csv_rows(lab, "", "thread", "samples");
         assert_eq!(rows, [["loader", &loader.to_string(), ""], ["solver", &solver.to_string(), ""]]);

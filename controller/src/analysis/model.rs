@@ -365,10 +365,17 @@ impl Function {
 
 impl Process {
     pub fn title(&self) -> String {
-        self.rank.map_or_else(
-            || self.command.clone(),
-            |rank| format!("{} (rank {rank} on {})", self.command, self.host),
-        )
+        self.title_as(&self.command)
+    }
+
+    /// With its rank, if it has one.
+    pub fn title_as(&self, name: &str) -> String {
+        self.rank.map_or_else(|| name.into(), |rank| format!("{name} (rank {rank} on {})", self.host))
+    }
+
+    /// The thread that it is named after.
+    pub fn main_thread(&self) -> &Thread {
+        self.threads.iter().find(|thread| thread.tid == self.pid.main_thread()).unwrap_or(&self.threads[0])
     }
 
     pub fn samples(&self) -> u64 {

@@ -101,7 +101,10 @@ impl<'a> Writer<'a> {
                 self.profile
                     .set_thread_name(thread, &self.thread_titles[&(&*process.host, process.pid, tid)]);
             }
-            self.profile.set_process_name(self.processes[&(&*process.host, process.pid)], &process.title());
+            // The main thread's track shows the name of its process.
+            let name = &self.thread_titles[&(&*process.host, process.pid, process.main_thread().tid)];
+            self.profile
+                .set_process_name(self.processes[&(&*process.host, process.pid)], &process.title_as(name));
         }
         self.mark(window);
         let mut stacks = HashMap::new();

@@ -12,7 +12,7 @@ const NAME_WIDTH: usize = 28;
 
 struct Task<'a> {
     id: u32,
-    name: &'a str,
+    name: String,
     host: &'a str,
     samples: Samples,
     counters: &'a [Counter],
@@ -31,7 +31,7 @@ impl<'a> Tasks<'a> {
     pub fn processes(window: &'a Window) -> Self {
         let all = window.processes.iter().map(|process| Task {
             id: process.pid.0,
-            name: &process.command,
+            name: analysis::thread_title([process.main_thread()]),
             host: &process.host,
             samples: process.sample_count(),
             names: &[],
@@ -44,7 +44,7 @@ impl<'a> Tasks<'a> {
         let all = window.processes.iter().flat_map(|process| {
             process.threads.iter().map(|thread| Task {
                 id: thread.tid.0,
-                name: &thread.name,
+                name: thread.name.clone(),
                 host: &process.host,
                 samples: thread.sample_count(process),
                 names: if thread.is_renamed() { &thread.names } else { &[] },
@@ -76,7 +76,7 @@ impl<'a> Tasks<'a> {
         let mut rows = Vec::new();
         for task in self.all.iter().take(most) {
             let mut name = match task.names.len() {
-                0 => task.name.into(),
+                0 => task.name.clone(),
                 1 => "(renamed)".into(),
                 names => format!("({})", plural(names, "name", "names")),
             };
