@@ -67,9 +67,9 @@ impl Filter {
     }
 
     /// Takes the samples and waits that are not chosen out of the part.
-    pub fn apply(&self, part: &mut Part) -> bool {
+    pub fn apply(&self, part: &mut Part) {
         if self.describe().is_none() {
-            return true;
+            return;
         }
         let threads = self.threads(part);
         let mut is_chosen = vec![self.region.is_none(); part.profile.samples.len()];
@@ -91,7 +91,6 @@ impl Filter {
             );
         }
         part.waits.retain(|wait| threads[wait.thread as usize]);
-        self.matches(part)
     }
 
     /// Whether each of the part's threads is chosen.

@@ -132,10 +132,6 @@ fn is_mpi(module: &Module) -> bool {
 }
 
 impl Merged {
-    pub fn add(&mut self, part: &mut Part, keeps_moments: bool, keeps_blocks: bool) -> Digest {
-        self.add_chosen(part, &Filter::default(), keeps_moments, keeps_blocks)
-    }
-
     /// Takes all but the threads out of the part's profile. What the filter leaves out is only counted.
     pub fn add_chosen(
         &mut self,
