@@ -65,7 +65,7 @@ pub struct Watch<'a> {
     held: Option<Held>,
     vigil: Vigil,
     copier: Copier,
-    fired: Option<Fired>,
+    fired: Vec<Fired>,
     launcher_search: LauncherSearch,
     last_snapshot_id: u64,
     /// The agent above us that measures our process for now.
@@ -106,7 +106,7 @@ impl<'a> Watch<'a> {
             held: None,
             vigil: Vigil::default(),
             copier: Copier::default(),
-            fired: None,
+            fired: Vec::new(),
             launcher_search: LauncherSearch::default(),
             last_snapshot_id: 0,
             under: None,
@@ -235,7 +235,7 @@ impl<'a> Watch<'a> {
             self.seat.wanted = self.seat.board.wanted()?;
             self.converge()?;
         } else {
-            self.remove_old_windows()?;
+            self.remove_old_windows(false)?;
         }
         promoted.map(|()| header)
     }
@@ -267,6 +267,7 @@ impl<'a> Watch<'a> {
         }
         self.held.take_if(|held| !wanted.is_open(held.order_id));
         self.wind_down_vigil();
+        self.remove_old_windows(false)?;
         (self.under, self.deadline_ns) = (None, self.deadline_ns.filter(|_| self.window.is_some()));
         // Its rings and breakpoints are needed again.
         self.spent.take_if(|_| wanted.order.is_some() || wanted.schedule.is_some());
@@ -279,7 +280,6 @@ impl<'a> Watch<'a> {
         self.take_up_vigil()?;
         self.lay_tripwire();
         self.forward(&wanted)?;
-        self.remove_old_windows()?;
         if self.retention_due_ns().is_some() {
             return Ok(());
         }
@@ -418,7 +418,9 @@ impl<'a> Watch<'a> {
         self.window.take().into_iter().for_each(|mut window| self.end(&mut window, ending, caveat));
         self.copier.finish();
         self.held = None;
-        self.remove_old_windows_before_leaving();
+        if let Err(error) = self.remove_old_windows(true) {
+            note!(Warn, "{error}");
+        }
         if let Some(successor) = self.successor.as_ref().filter(|_| farewell == Some(Request::EndWithJob)) {
             // The successor needs the flight recorder's rings and breakpoints, and the address for regions.
             (self.vigil, self.desk) = (Vigil::default(), None);

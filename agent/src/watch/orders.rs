@@ -162,7 +162,7 @@ impl Watch<'_> {
         // All or nothing, unless the others have been measuring for a while.
         if !(is_late || order.is_partial) || is_alone() {
             // Its number may go to another window.
-            self.fired = None;
+            self.fired.retain(|fired| fired.window() != order.window);
             self.seat.board.refuse(order.id, &why)?;
         }
         Ok(true)

@@ -1,7 +1,8 @@
 //! Removes a schedule's old windows, once one that this agent has fired has closed on all agents.
 
 use perftap_common::clock;
-use perftap_common::control::{Member, Result, Retention};
+use perftap_common::control::{Result, Retention, Slot};
+use perftap_common::recording::WindowNumber;
 
 use super::Watch;
 
@@ -12,61 +13,67 @@ const ANSWER_TIMEOUT_NS: u64 = 1_000_000_000;
 /// Answers wake only controllers, so we look for them this often.
 const LOOK_INTERVAL_NS: u64 = 2_000_000;
 
+/// While an agent is stopped no window closes on all, so only this many are waited for.
+const MAX_AWAITED: usize = 4;
+
 /// A window that this agent has fired for a schedule with `--keep`.
 pub struct Fired {
     retention: Retention,
     /// The sequence number of the first state in which we saw it closed, and when that was.
     closed: Option<(u32, u64)>,
+    /// Kept here, because an agent's slot forgets a failure at the next window.
+    has_failed: bool,
 }
 
 impl Fired {
-    pub fn new(retention: Retention) -> Self {
-        Self { retention, closed: None }
+    pub fn window(&self) -> WindowNumber {
+        self.retention.window
+    }
+
+    fn note_failures<'a>(&mut self, slots: impl Iterator<Item = &'a Slot>) {
+        let mut failures = slots.filter_map(|slot| slot.failure.as_ref());
+        self.has_failed |= failures.any(|(window, _)| *window == self.retention.window);
     }
 }
 
 impl Watch<'_> {
-    /// Needs the board's current state in the seat, and this agent's own file closed.
-    pub(super) fn remove_old_windows(&mut self) -> Result<()> {
-        let Some(fired) = &mut self.fired else { return Ok(()) };
-        let wanted = &self.seat.wanted;
-        if wanted.order.as_ref().is_some_and(|order| order.window == fired.retention.window) {
-            return Ok(());
+    pub(super) fn await_window(&mut self, retention: Retention) {
+        if self.fired.len() == MAX_AWAITED {
+            self.fired.remove(0);
         }
-        let (sequence, _) = *fired.closed.get_or_insert((wanted.sequence, clock::monotonic_ns()));
-        let others = self.other_members()?;
-        if others.iter().all(|member| !member.is_live() || member.slot.has_carried_out(sequence)) {
-            self.apply_retention(&others);
-        }
-        Ok(())
+        self.fired.push(Fired { retention, closed: None, has_failed: false });
     }
 
-    /// An agent that leaves cannot wait for the others, so the files alone decide.
-    pub(super) fn remove_old_windows_before_leaving(&mut self) {
-        if self.fired.is_some()
-            && let Ok(others) = self.other_members()
-        {
-            self.apply_retention(&others);
+    /// Needs the board's current state in the seat, and this agent's own file closed. An agent that
+    /// `is_leaving` cannot wait for the others, and goes by their files alone.
+    pub(super) fn remove_old_windows(&mut self, is_leaving: bool) -> Result<()> {
+        let seat = &self.seat;
+        let open = seat.wanted.order.as_ref().map(|order| order.window).filter(|_| !is_leaving);
+        if self.fired.iter().all(|fired| Some(fired.window()) == open) {
+            return Ok(());
         }
+        let others = seat.board.members_where(|slot| slot.process != seat.slot.process)?;
+        self.fired.retain_mut(|fired| {
+            if Some(fired.window()) == open {
+                return true;
+            }
+            let (sequence, _) = *fired.closed.get_or_insert((seat.wanted.sequence, clock::monotonic_ns()));
+            fired.note_failures(others.iter().map(|member| &member.slot).chain([&seat.slot]));
+            let is_closed = is_leaving
+                || others.iter().all(|other| !other.is_live() || other.slot.has_carried_out(sequence));
+            if is_closed {
+                fired.retention.apply(&seat.output, fired.has_failed);
+            }
+            !is_closed
+        });
+        Ok(())
     }
 
     /// When to look at the other agents again, for as long as our answer waits for them.
     pub(super) fn retention_due_ns(&self) -> Option<u64> {
-        let (_, closed_ns) = self.fired.as_ref()?.closed?;
+        let (_, closed_ns) = self.fired.last()?.closed?;
         let now_ns = clock::monotonic_ns();
         (self.seat.wanted.order.is_none() && now_ns < closed_ns + ANSWER_TIMEOUT_NS)
             .then_some(now_ns + LOOK_INTERVAL_NS)
-    }
-
-    fn other_members(&self) -> Result<Vec<Member>> {
-        self.seat.board.members_where(|slot| slot.process != self.seat.slot.process)
-    }
-
-    fn apply_retention(&mut self, others: &[Member]) {
-        let Some(Fired { retention, .. }) = self.fired.take() else { return };
-        let mut slots = others.iter().map(|member| &member.slot).chain([&self.seat.slot]);
-        let has_failed =
-            slots.any(|slot| slot.failure.as_ref().is_some_and(|(window, _)| *window == retention.window));
-        retention.apply(&self.seat.output, has_failed);
     }
 }

@@ -8,7 +8,6 @@ use perftap_common::recording::frame::{Begin, Ending, Frame};
 
 use super::Watch;
 use super::orders::Part;
-use super::retention::Fired;
 use crate::diagnostics::note;
 use crate::history::History;
 use crate::measurement::Measurement;
@@ -171,7 +170,7 @@ impl Watch<'_> {
         // If a window is in the way, the entries are counted anew.
         self.vigil.wired_at = None;
         if let Some(retention) = self.seat.board.fire(schedule.id, schedule.fired, cause)? {
-            self.fired = Some(Fired::new(retention));
+            self.await_window(retention);
         }
         Ok(())
     }
