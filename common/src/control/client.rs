@@ -292,6 +292,12 @@ impl Client {
             other => other,
         })?;
         (self.session.wanted, self.before) = (issued.wanted.clone(), issued.before.clone());
+        // A window that was called off before its instant was never more than armed, and has nothing to show.
+        if let Some(order) = &mut self.before.order
+            && issued.wanted.abandonment(order.id).is_some()
+        {
+            order.begins = Begins::Held { until_ns: None };
+        }
         let Some(tell) = self.tell else { return Ok(issued) };
         if let Some(notice) = &issued.wanted.notice {
             tell(&format!("earlier, {notice}"));

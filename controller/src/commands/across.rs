@@ -250,6 +250,8 @@ impl Spread {
         let failure = ended.or_else(|| self.failure("").map(Into::into));
         self.cluster.ask_within(NAMING_TIMEOUT, |_| Ask::Name(windows.clone()));
         let output = Path::new(&self.view.output);
+        // One that was stopped before its instant is no more.
+        windows.retain(|window| Some(*window) <= self.view.last_window || failure.is_some());
         let was_wanted = !windows.is_empty();
         windows.retain(|window| directory::has_parts(output, *window));
         let loaded = loading::load(output, &windows, &Default::default())?;

@@ -187,8 +187,8 @@ pub fn exit(control: &Control) -> Outcome {
         }
         (client, _) => client?,
     };
-    let open = client.session.wanted.begun().map(|order| order.window);
     client.exit()?;
+    let open = client.before.begun().map(|order| order.window);
     let forwarded = client.forward(EXIT);
     console::tell(&format!("session {} has ended; its job goes on", client.session.name()));
     forwarded.map_err(Into::into).and(summarize(&client, open.as_slice(), control.format))
