@@ -81,11 +81,6 @@ impl Rank {
         })
     }
 
-    /// `environ` is as `/proc` shows it, and `program` has no directory.
-    pub fn of_program(program: &str, environ: &[u8]) -> Option<Self> {
-        Self::find(process::variables(environ)).filter(|_| !is_daemon(program))
-    }
-
     pub fn of_process(pid: Pid) -> Option<Self> {
         Self::find(process::variables(&process::environ(pid))).filter(|_| !is_known_launcher(pid))
     }
@@ -134,8 +129,8 @@ mod tests {
     use super::*;
 
     fn rank(program: &str, environment: &str) -> Option<(u32, Option<u32>)> {
-        Rank::of_program(program, environment.replace(' ', "\0").as_bytes())
-            .map(|rank| (rank.number, rank.of))
+        let rank = Rank::find(environment.split(' ').map(str::as_bytes)).filter(|_| !is_daemon(program));
+        rank.map(|rank| (rank.number, rank.of))
     }
 
     #[test]

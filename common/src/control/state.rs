@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use super::{Schedule, Snapshot};
 use crate::name::SessionName;
@@ -69,16 +69,8 @@ pub struct Wanted {
     pub(super) word: u32,
     /// Whether we are to store that value, as opposed to having found it there.
     pub(super) store_word: bool,
-    /// What the schedule's command is known by on all nodes. Earlier versions neither read nor write it.
-    #[serde(deserialize_with = "default_if_absent")]
+    /// What the schedule's command is known by on all nodes. It is 0 where an older version has written the state.
     pub(super) schedule_command_id: u64,
-}
-
-/// For a field that was added at the end of a cell, where postcard lets an earlier version pass over it.
-fn default_if_absent<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
-    cell: D,
-) -> Result<T, D::Error> {
-    Ok(T::deserialize(cell).unwrap_or_default())
 }
 
 impl Wanted {
