@@ -11,7 +11,6 @@ use perftap_common::settings::{Launch, Variables};
 use crate::job_mark;
 use crate::kernel::Linux;
 
-#[cfg_attr(not(feature = "preload"), expect(dead_code, reason = "only a preloaded library asks"))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coverage {
     /// The agent of `root` covers it. It is an orphan if that process is not among its ancestors.
