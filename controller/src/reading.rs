@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
-use perftap_common::control::parse_label;
-use perftap_common::process;
+use perftap_common::clock;
+use perftap_common::control::{Session, parse_label};
+use perftap_common::process::{self, ProcessId};
 use perftap_common::recording::codec::{Flaw, HeaderError};
-use perftap_common::recording::frame::Ending;
+use perftap_common::recording::frame::{Begin, Ending};
 use perftap_common::recording::part::{Part, PartError};
 use perftap_common::recording::{WindowNumber, directory};
 use rayon::prelude::*;
@@ -212,7 +213,7 @@ fn read_settled(path: &Path, progress: &ProgressBar) -> io::Result<Result<Record
         let is_being_written = part.begin.writer.is_running();
         // A writer that has gone may have finished the file just after we read it.
         let is_closing = if is_being_written {
-            !part.begin.process.is_running()
+            !part.begin.process.is_running() && !has_survivor(&part.begin)
         } else {
             fs::metadata(path)?.len() != file.file_length
         };
@@ -221,4 +222,16 @@ fn read_settled(path: &Path, progress: &ProgressBar) -> io::Result<Result<Record
         }
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// Returns whether the job goes on after its first process, as a daemon does.
+fn has_survivor(begin: &Begin) -> bool {
+    // A helper such as Python's resource tracker outlives its job by a moment, and is waited for.
+    let age_ns = clock::unix_ns().saturating_sub(begin.start_unix_ns);
+    if begin.joined_late && age_ns < clock::nanos(CLOSING_PATIENCE) {
+        return false;
+    }
+    let mut slots =
+        Session::all_live().into_iter().flat_map(|session| session.members).map(|member| member.slot);
+    slots.any(|slot| slot.process == begin.process && slot.survivor.is_some_and(ProcessId::is_running))
 }

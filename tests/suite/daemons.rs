@@ -200,3 +200,15 @@ fn postgres_has_no_thread_of_ours_and_none_of_our_work() {
     assert!(busy.samples() > 50 && ours * 50 <= busy.samples(), "{ours} of {}", busy.samples());
     wait_until("the session has gone with the server", || !lab.board().exists());
 }
+
+/// Python's resource tracker ends just after the program that has started it.
+#[test]
+fn a_helper_that_outlives_its_job_by_a_moment_leaves_the_window_whole() {
+    let lab = Lab::new();
+    let script = "from multiprocessing import resource_tracker; resource_tracker.ensure_running()";
+    for window in 1..=3 {
+        lab.sh(&format!("perftap run --start -- python3 -c '{script}' > /dev/null 2>&1"));
+        lab.window(&format!("report --json -w {window}")).assert_complete();
+        wait_until("the session has gone", || !lab.board().exists());
+    }
+}

@@ -134,3 +134,25 @@ fn ranks_that_miss_the_lock_join_late() {
         assert!(!rank.finish().err.contains("kill -CONT"));
     }
 }
+
+#[test]
+fn a_window_ends_early_and_says_why_when_the_address_space_runs_out() {
+    let lab = Lab::new();
+    let mut job = lab.worker("--start --flush 1h -F 10k");
+    let pid = job.pid;
+    let limit = |bytes: &str| lab.sh(&format!("prlimit --pid {pid} --as={bytes}:"));
+    limit("1");
+    // The first samples make the agent read unwind tables, and the later ones wait for a distant flush.
+    wait_until("the agent has run out", || {
+        job.have_done("split 50");
+        lab.sh("perftap status --json").out.contains("no more memory")
+    });
+    limit("unlimited");
+    let window = lab.report().remove(0);
+    assert_says(&window.warnings(), &["could get no more memory", "ulimit -v"]);
+    assert_eq!(window["complete"], false);
+    lab.try_to("perftap stop");
+    lab.start("");
+    job.have_done("touch 5000");
+    assert_near(lab.stop().count("page-faults"), 5000, 0.01);
+}
