@@ -90,13 +90,10 @@ perftap-common = {{ path = {common:?} }}
 
 [profile.release]
 lto = true
-opt-level = 2
+# Every process of a job maps the library, and `mlockall` locks all of it.
+opt-level = "s"
 codegen-units = 1
 strip = true
-
-# Nothing in it is on a hot path.
-[profile.release.package.perftap-common]
-opt-level = "s"
 
 [workspace]
 "#

@@ -60,20 +60,24 @@ impl Window {
         self.output.restore().and(self.output.append(&frames))
     }
 
+    /// Ends the window at its last flush, without touching a measurement that may be stuck or broken.
+    pub fn abort(&mut self, why: String) {
+        self.is_closed = true;
+        // The caller reports the cause elsewhere too, which matters more than a failure to write it here.
+        let _ = self.output.append(&[Frame::Caveat(why), Frame::End(Ending::Aborted)]);
+    }
+
     pub fn discard(self) {
         self.output.discard();
     }
 }
 
 impl Drop for Window {
-    /// A panic leaves the measurement in an unknown state, so the window ends at its last flush.
+    /// A panic may unwind past the window, so this is the one place that can always tell of it.
     fn drop(&mut self) {
         let unwinding = || std::thread::panicking().then(|| "the agent panicked".into());
         if let Some(panic) = panics::first().or_else(unwinding).filter(|_| !self.is_closed) {
-            let _ = self.output.append(&[
-                Frame::Caveat(format!("{panic}; please report that")),
-                Frame::End(Ending::Aborted),
-            ]);
+            self.abort(format!("{panic}; please report that"));
         }
     }
 }

@@ -142,12 +142,10 @@ fn a_window_ends_early_and_says_why_when_the_address_space_runs_out() {
     let pid = job.pid;
     let limit = |bytes: &str| lab.sh(&format!("prlimit --pid {pid} --as={bytes}:"));
     limit("1");
-    // The first samples make the agent read unwind tables, and the later ones wait for a distant flush.
-    wait_until("the agent has run out", || {
-        job.have_done("split 50");
-        lab.sh("perftap status --json").out.contains("no more memory")
-    });
+    // The samples pile up in memory, since the flush is far off.
+    job.have_done("split 1000");
     limit("unlimited");
+    wait_until("the status tells of it", || lab.sh("perftap status --json").out.contains("no more memory"));
     let window = lab.report().remove(0);
     assert_says(&window.warnings(), &["could get no more memory", "ulimit -v"]);
     assert_eq!(window["complete"], false);

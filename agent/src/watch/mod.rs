@@ -48,7 +48,7 @@ const FORWARD_PATIENCE: Duration = Duration::from_secs(1);
 /// A job whose main thread has ended unseen lives on for at most this long, however seldom we poll.
 const MAIN_THREAD_POLL_NS: u64 = 1_000_000_000;
 
-const OUT_OF_MEMORY: &str = "the agent could get no more memory in the job, and closed the window early; \
+const OUT_OF_MEMORY: &str = "the agent could get no more memory in the job, and ended the window at its last flush; \
                              raise `ulimit -v`, or launch the job with --outside";
 
 pub struct Watch<'a> {
@@ -338,7 +338,8 @@ impl<'a> Watch<'a> {
         if memory::HAS_RUN_OUT.swap(false, Relaxed)
             && let Some(mut window) = self.window.take()
         {
-            self.end(&mut window, Ending::Aborted, Some(OUT_OF_MEMORY));
+            // The drain thread may be waiting for memory, so the window is dropped only after the answer.
+            window.abort(OUT_OF_MEMORY.into());
             self.seat.slot.fail(window.order.window, OUT_OF_MEMORY.into());
             self.seat.answer()?;
         }
