@@ -1,5 +1,6 @@
 /* Has an allocator for one thread only, and counts the calls that it gets from any other.
- * For each line of input it loads the library that the line names, or with an empty line prints the count. */
+ * For each line of input it loads the library that the line names, or with an empty line prints the count.
+ * If that is libperftap.so, it starts an agent and enters a region. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -45,6 +46,16 @@ void *realloc(void *block, size_t size) {
     return moved;
 }
 
+static const char *load(const char *path) {
+    void *library = dlopen(path, RTLD_NOW);
+    if (!library) return dlerror();
+    int (*init)(const char *) = dlsym(library, "perftap_init");
+    void (*begin)(const char *) = dlsym(library, "perftap_region_begin");
+    if (init && init(NULL)) return "no agent";
+    if (begin) begin("main");
+    return "done";
+}
+
 int main(void) {
     char line[4096];
     setlocale(LC_ALL, "C.UTF-8");
@@ -53,7 +64,7 @@ int main(void) {
     while (fgets(line, sizeof line, stdin)) {
         line[strcspn(line, "\n")] = 0;
         for (volatile int spin = 0; spin < 3000000; spin++) {}
-        if (*line) puts(dlopen(line, RTLD_NOW) ? "done" : dlerror());
+        if (*line) puts(load(line));
         else printf("%d\n", foreign_calls);
     }
 }

@@ -19,27 +19,33 @@ fn a_job_may_have_any_amount_of_static_tls() {
 }
 
 /// The low limit on files makes the agent start keepers, and the libraries make each thread's table of
-/// TLS blocks grow.
+/// TLS blocks grow. With no launcher, the library comes by `dlopen`, and its own TLS is allocated late.
 #[test]
 fn the_agents_threads_never_call_the_jobs_allocator() {
     let lab = Lab::new();
     lab.sh("echo '__thread int word; int *get(void) { return &word; }' | cc -shared -fPIC -x c - -o tls.so");
-    for position in ["-fPIE -pie", "-fno-PIE -no-pie"] {
+    let library = lab.sh("perftap lib-path").out;
+    for (position, launcher) in
+        [("-fPIE -pie", "perftap run --"), ("-fno-PIE -no-pie", "perftap run --"), ("", "")]
+    {
         lab.sh(&format!("cc -O1 -fno-builtin {position} {} -o job -ldl", staged("own_malloc.c")));
-        let mut job = lab.run_with("ulimit -n 32; PERFTAP_LOG=log", "--start -- ./job");
+        let mut job = lab.spawn(&format!("ulimit -n 32; PERFTAP_LOG=log exec {launcher} ./job"));
+        job.expect("ready");
+        job.have_done(library.trim());
+        lab.start("");
         for copy in 0..40 {
             lab.sh(&format!("cp tls.so tls-{copy}.so"));
             job.have_done(&format!("./tls-{copy}.so"));
         }
         assert!(lab.stop().samples() > 0);
         lab.start("--off-cpu -e cs,faults,task-clock,cpu-clock,minor-faults,major-faults");
-        assert!(job.threads().len() > 3, "there is no keeper");
+        assert!(job.threads().len() > 4, "there is no keeper");
         lab.sh("perftap stop; perftap record --every 50ms --for 10ms --count 3 --keep 1");
         lab.sh("perftap start --last 1s; perftap snapshot; perftap stop");
         lab.try_to("chmod 500 perftap-*/; perftap start; chmod 700 perftap-*/");
         lab.sh("perftap exit");
         wait_until("the agent has ended", || job.threads().len() == 1);
-        assert_eq!(job.ask(""), "0", "{position}");
+        assert_eq!(job.ask(""), "0", "{position} {launcher}");
         assert_eq!(job.finish().status, 0);
     }
 }

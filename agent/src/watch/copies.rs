@@ -29,7 +29,7 @@ impl Watch<'_> {
         let now_ns = clock::monotonic_ns();
         if now_ns >= self.joined_ns + HOLD_LIBRARIES_AFTER_NS {
             let window = self.seat.wanted.last_window;
-            self.copier.hold_libraries(self.seat.slot.process.pid, window);
+            self.copier.hold_libraries(self.seat.slot.shown_process().pid, window);
         }
         if let Some(window) = &mut self.window {
             add(&mut self.copier, &mut window.output, &window.measurement);

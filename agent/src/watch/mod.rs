@@ -408,6 +408,14 @@ impl<'a> Watch<'a> {
         }
     }
 
+    /// Returns whether an outside agent has taken our slot, for the processes that outlive ours.
+    fn hand_over(&mut self) -> bool {
+        let Some(successor) = &self.successor else { return false };
+        // The successor needs the flight recorder's rings and breakpoints, and the address for regions.
+        (self.vigil, self.desk) = (Vigil::default(), None);
+        successor.take_over(&mut self.seat, &self.tree)
+    }
+
     /// `farewell` is what the job asked for, or `None` after the exit command.
     fn retire(&mut self, farewell: Option<Request>) {
         let (ending, caveat) = match farewell {
@@ -417,20 +425,16 @@ impl<'a> Watch<'a> {
             None => (Ending::Stopped, None),
         };
         self.window.take().into_iter().for_each(|mut window| self.end(&mut window, ending, caveat));
-        self.copier.finish();
         self.held = None;
         if let Err(error) = self.remove_old_windows(true) {
             note!(Warn, "{error}");
         }
-        if let Some(successor) = self.successor.as_ref().filter(|_| farewell == Some(Request::EndWithJob)) {
-            // The successor needs the flight recorder's rings and breakpoints, and the address for regions.
-            (self.vigil, self.desk) = (Vigil::default(), None);
-            if successor.take_over(&mut self.seat, &self.tree) {
-                return;
-            }
-        }
+        // This comes before the copying, since an open window is interrupted until the successor has it.
+        let is_handed_over = farewell == Some(Request::EndWithJob) && self.hand_over();
+        self.copier.finish();
         match farewell {
             Some(Request::StepAside) => return self.announce_absence(),
+            Some(_) if is_handed_over => return,
             Some(_) => {}
             None => {
                 exited::sweep();

@@ -7,7 +7,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::c_heap;
 use crate::kernel::page_bytes;
@@ -105,16 +105,15 @@ fn redirect(object: &Object, name: &CStr, original: &AtomicUsize, replacement: *
 
 fn pointers_to(object: &Object, function: usize) -> Vec<&'static AtomicUsize> {
     const WORD: usize = size_of::<usize>();
-    let first = object.relro.start.next_multiple_of(WORD);
-    // SAFETY: the segment is mapped and readable, and neither the linker nor libc is ever unloaded.
-    let words = unsafe {
-        let start = std::ptr::with_exposed_provenance::<AtomicUsize>(first);
-        std::slice::from_raw_parts(
-            start.max(std::ptr::dangling()),
-            object.relro.end.saturating_sub(first) / WORD,
-        )
-    };
-    words.iter().filter(|word| word.load(std::sync::atomic::Ordering::Relaxed) == function).collect()
+    let mut pointers = Vec::new();
+    for index in object.relro.start.div_ceil(WORD)..object.relro.end / WORD {
+        // SAFETY: the segment is mapped and readable, and neither the linker nor libc is ever unloaded.
+        let word = unsafe { &*std::ptr::with_exposed_provenance::<AtomicUsize>(index * WORD) };
+        if word.load(Relaxed) == function {
+            pointers.push(word);
+        }
+    }
+    pointers
 }
 
 fn overwrite(object: &Object, pointer: &AtomicUsize, value: usize) -> bool {
