@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::codec::{Flaw, Frames, HeaderError};
 use super::frame::{
-    Begin, Births, ClockOffset, Counter, Counts, Ending, Frame, Location, MachineTime, Profile, Reading,
-    RegionName, RegionTotal, Regions, Scope, Source, Spans, Suspension, Wait,
+    Begin, Births, ClockOffset, Counter, Counts, Ending, Frame, Location, MachineTime, Missing, Profile,
+    Reading, RegionName, RegionTotal, Regions, Scope, Source, Spans, Suspension, Wait,
 };
 
 use crate::process::Pid;
@@ -36,6 +36,8 @@ pub struct Part {
     pub series: Vec<(u64, Vec<u64>)>,
     pub lost_samples: u64,
     pub agent_cpu_ns: u64,
+    /// Processes whose times and I/O from `/proc` have been found to lack much. No frame says this.
+    pub incomplete_usage: BTreeMap<Pid, Missing>,
     pub births: Option<Births>,
     pub machine_time: Option<MachineTime>,
     pub regions: RegionTree,
@@ -88,6 +90,7 @@ impl Part {
             series: Vec::new(),
             lost_samples: 0,
             agent_cpu_ns: 0,
+            incomplete_usage: BTreeMap::new(),
             births: None,
             machine_time: None,
             regions: RegionTree::default(),

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use perftap_common::metric::FIGURES;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{Reading, Scope};
 use perftap_common::recording::part::Part;
@@ -46,10 +47,21 @@ pub fn of_cpus(parts: &[&Part]) -> Vec<(u32, Vec<Counter>)> {
 pub fn of_process(parts: &[&Part], pid: Pid) -> Vec<Counter> {
     let was_there =
         parts.iter().any(|part| !readings(part, Scope::Process(pid), Scope::Process(pid)).is_empty());
-    sum(
+    let mut counters = sum(
         parts.iter().map(|part| (*part, of_processes(part, pid, pid))).filter(|(_, found)| !found.is_empty()),
         was_there,
-    )
+    );
+    if let Some(missing) = parts.iter().find_map(|part| part.incomplete_usage.get(&pid)) {
+        for counter in counters.iter_mut().filter(|counter| is_usage(&counter.name)) {
+            counter.outcome = Err(missing.clone());
+        }
+    }
+    counters
+}
+
+/// Whether it is a time or an amount of I/O from `/proc`, which a child hands to the parent that waits for it.
+pub fn is_usage(counter: &str) -> bool {
+    FIGURES.contains(&counter) && counter != "resident-bytes"
 }
 
 /// Only the counters that the thread has readings of.

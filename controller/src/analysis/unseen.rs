@@ -76,7 +76,7 @@ pub fn blind_spots(window: &Window) -> Vec<String> {
     let (samples, cut) =
         (window.profile.samples(), window.profile.samples() - window.profile.whole_samples());
     if window.lost_samples > 0 {
-        let share = percent(window.lost_samples, samples.saturating_add(window.lost_samples));
+        let share = percent(window.lost_samples, window.all_samples().saturating_add(window.lost_samples));
         warnings.push(format!(
             "{} samples ({share}) were lost to full buffers; lower -F or --stack-size, or raise `ulimit -l`",
             count(window.lost_samples)
@@ -149,11 +149,7 @@ fn unseen_kernel(window: &Window) -> Option<String> {
         (true, counters) => format!("not sampled, and left out of {counters}"),
         (false, counters) => format!("left out of {counters}"),
     };
-    let times =
-        model::value(&window.counters, "user-time").zip(model::value(&window.counters, "system-time"));
-    let share = times
-        .filter(|(_, system)| *system > 0)
-        .map(|(user, system)| format!(" ({} of the CPU time)", percent(system, user.saturating_add(system))));
+    let share = window.kernel_share().map(|share| format!(" ({share} of the CPU time)"));
     Some(format!(
         "kernel time{} is {what}; that needs root or kernel.perf_event_paranoid=1",
         share.unwrap_or_default()
