@@ -22,7 +22,7 @@ pub fn ring(bytes: &[u8]) {
     loop {
         let backlog = Backlog(rest.split_at(wrap.min(rest.len())).into());
         assert!(backlog.unwrapped(&mut scratch).iter().map(|run| run.len()).sum::<usize>() <= rest.len());
-        let Some(front) = Front::of(backlog) else { break };
+        let Some(front) = Front::of(backlog, layout) else { break };
         let record = backlog.bytes(front.length, &mut scratch);
         assert_eq!(record, &rest[..front.length]);
         Record::decode(record, layout);

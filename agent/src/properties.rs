@@ -55,7 +55,7 @@ proptest! {
         let used = used.index(8 * stack.len() + 1);
         let bytes = encode(time, &kernel, &user, &stack, used);
         let backlog = Backlog(bytes.split_at(8 * wrap.index(bytes.len() / 8 + 1)).into());
-        let (front, mut scratch) = (Front::of(backlog).unwrap(), Vec::new());
+        let (front, mut scratch) = (Front::of(backlog, Layout::default()).unwrap(), Vec::new());
         prop_assert_eq!((front.time_ns, front.length), (time, bytes.len()));
         let layout = Layout { fields: FIELDS.into(), registers: 0b11, fixed_period: None };
         let record = Record::decode(backlog.bytes(front.length, &mut scratch), layout);
@@ -71,7 +71,7 @@ proptest! {
     #[test]
     fn a_record_that_is_not_all_there_is_not_read(cut in 1..11_usize) {
         let bytes = encode(1, &[1], &[2], &[3], 8);
-        prop_assert_eq!(Front::of(Backlog([&bytes[..bytes.len() - 8 * cut], &[]])), None);
+        prop_assert_eq!(Front::of(Backlog([&bytes[..bytes.len() - 8 * cut], &[]]), Layout::default()), None);
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use perftap_common::process::Tid;
 
+use super::exec;
 use super::plan::{self, Plan, Planned};
 use super::streams::{Kind, Streams};
 use crate::kernel::{Attr, EVERY_THREAD, Kernel};
@@ -45,18 +46,27 @@ pub struct Kit {
     pub kernel: &'static dyn Kernel,
     counters: Vec<Planned>,
     feeds: Vec<Feed>,
+    begins_at_exec: bool,
 }
 
 impl Kit {
     pub fn new(kernel: &'static dyn Kernel, plan: &Plan, streams: &Streams, tracker: &Attr) -> Self {
         let feeds = streams.iter().filter_map(|stream| {
-            let attr = match plan.samplers().find(|(kind, _)| *kind == stream.kind) {
+            let mut attr = *match plan.samplers().find(|(kind, _)| *kind == stream.kind) {
                 Some((_, sampler)) => sampler.on(Some(stream.cpu)).next()?,
                 None => tracker,
             };
-            Some(Feed { kind: stream.kind, cpu: stream.cpu, attr: *attr, ring: stream.fd().as_raw_fd() })
+            if plan.begins_at_exec {
+                exec::enable_on_exec(&mut attr);
+            }
+            Some(Feed { kind: stream.kind, cpu: stream.cpu, attr, ring: stream.fd().as_raw_fd() })
         });
-        Self { kernel, counters: plan.counters.clone(), feeds: feeds.collect() }
+        Self {
+            kernel,
+            counters: plan.counters.clone(),
+            feeds: feeds.collect(),
+            begins_at_exec: plan.begins_at_exec,
+        }
     }
 
     /// The most descriptors that a row's counters take.
@@ -91,7 +101,8 @@ impl Kit {
             Target::Cpu(cpu) => (EVERY_THREAD, Some(cpu)),
         };
         let Some(feed) = piece.feed.map(|feed| &self.feeds[feed]) else {
-            let opened = plan::open_counters(self.kernel, &self.counters, tid, cpu).into_iter();
+            let opened =
+                plan::open_counters(self.kernel, &self.counters, tid, cpu, self.begins_at_exec).into_iter();
             return opened.map(|(counter, event)| (Role::Counter((piece.row, counter)), event)).collect();
         };
         // SAFETY: the caller vouches for the number.

@@ -6,11 +6,23 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{Add, Sub};
 
-use perftap_common::process::{Pid, ProcessId};
+use perftap_common::process::{self, Pid, ProcessId};
 
 /// In the order of `metric::FIGURES`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage(pub [u64; 6]);
+
+impl Usage {
+    pub fn of_ticks(user_ticks: u64, system_ticks: u64, tick_ns: u64) -> Self {
+        Self([user_ticks * tick_ns, system_ticks * tick_ns, 0, 0, 0, 0])
+    }
+
+    /// Parses a task's `io` file.
+    pub fn of_io(text: &str) -> Option<Self> {
+        let field = |key| process::field(text, key)?.parse().ok();
+        Some(Self([0, 0, field("rchar")?, field("wchar")?, field("read_bytes")?, field("write_bytes")?]))
+    }
+}
 
 impl Add for Usage {
     type Output = Self;
@@ -34,6 +46,8 @@ pub struct Look {
     pub id: ProcessId,
     pub parent: Pid,
     pub usage: Usage,
+    /// The part of that which other agents' threads in it have used in the window.
+    pub of_agents: Usage,
     /// False where the usage has the last I/O that could be read, or none.
     pub has_io: bool,
     /// Every process has page faults, so these show whether a child's totals have arrived.
@@ -76,6 +90,11 @@ impl Ledger {
         self.accounts.values().filter(|account| account.row.is_some()).map(|account| account.last.id)
     }
 
+    /// The founding process that `pid` counts for, if it has an account and is ours.
+    pub fn row_of(&self, pid: Pid) -> Option<Pid> {
+        self.accounts.get(&pid)?.row
+    }
+
     /// Takes in a look at every process that still exists, with parents before their children.
     pub fn update(&mut self, looks: &[Look]) {
         let now: HashMap<ProcessId, &Look> = looks.iter().map(|look| (look.id, look)).collect();
@@ -103,7 +122,7 @@ impl Ledger {
         for child in &ended {
             if let Some(Account { row: Some(row), last, deducted }) = self.accounts.remove(&child.id.pid) {
                 let closed = self.closed.entry(row).or_default();
-                *closed = *closed + (last.usage - deducted);
+                *closed = *closed + (last.usage - deducted - last.of_agents);
             }
         }
         for look in looks {
@@ -120,7 +139,7 @@ impl Ledger {
         for account in self.accounts.values() {
             if let Some(row) = account.row {
                 let (usage, resident) = rows.entry(row).or_default();
-                *usage = *usage + (account.last.usage - account.deducted);
+                *usage = *usage + (account.last.usage - account.deducted - account.last.of_agents);
                 *resident += account.last.resident_bytes;
             }
         }
@@ -138,6 +157,7 @@ mod tests {
             id: ProcessId { pid: Pid(pid), started: 0 },
             parent: Pid(parent),
             usage: Usage([own + reaped; 6]),
+            of_agents: Usage::default(),
             has_io: true,
             faults: own + reaped,
             reaped_faults: reaped,
@@ -171,6 +191,15 @@ mod tests {
         assert_eq!(rows(&ledger), [(1, 12)]);
         ledger.update(&[look(1, 0, 10, 14)]);
         assert_eq!(rows(&ledger), [(1, 14)]);
+    }
+
+    #[test]
+    fn an_agents_thread_stays_out_when_its_process_is_waited_for() {
+        let mut ledger = Ledger::new(Pid(1), &[look(1, 0, 10, 0)], &[]);
+        ledger.update(&[look(1, 0, 10, 0), Look { of_agents: Usage([30; 6]), ..look(2, 1, 100, 0) }]);
+        assert_eq!(rows(&ledger), [(1, 70)]);
+        ledger.update(&[look(1, 0, 10, 105)]);
+        assert_eq!(rows(&ledger), [(1, 75)]);
     }
 
     #[test]

@@ -4,10 +4,17 @@
 mod attach;
 pub mod code;
 pub mod cpus;
+mod drain;
+mod exec;
 pub mod interner;
+mod jitter;
 mod kit;
 mod ledger;
+mod lineage;
+mod machine_time;
 mod off_cpu;
+mod other_agents;
+mod pacing;
 pub mod per_cpu;
 pub mod plan;
 mod prepare;
@@ -15,6 +22,7 @@ mod proc_files;
 mod profiler;
 mod ranks;
 pub mod record;
+mod reopen;
 mod route;
 mod shelf;
 pub mod streams;
@@ -34,21 +42,25 @@ use perftap_common::clock;
 use perftap_common::metric::OFF_CPU;
 use perftap_common::process::Tid;
 use perftap_common::recording::frame::{
-    Counter, Counts, Frame, Missing, MissingStatus, Profile, Reading, Row, Sampling, Scope, Source, Thread,
+    Births, Counter, Counts, Frame, MachineTime, Missing, MissingStatus, Profile, Reading, Row, Sampling,
+    Scope, Source, Thread,
 };
 
 use self::attach::Founder;
 use self::cpus::Watched;
 use self::kit::Key;
+use self::lineage::Lineage;
 use self::off_cpu::OffCpu;
+use self::other_agents::Ancestor;
+use self::pacing::Pacing;
 use self::plan::Plan;
 use self::prepare::Standby;
 use self::profiler::Profiler;
 use self::ranks::Ranks;
-use self::record::{Record, Task};
+use self::record::Task;
 use self::shelf::Shelf;
 pub use self::shelf::spare_descriptors;
-use self::streams::{Item, Kind, Streams};
+use self::streams::Streams;
 use self::switches::Switches;
 use crate::kernel::{Count, Kernel};
 
@@ -83,6 +95,13 @@ pub struct Collector {
     /// What each row of the shelf's keys stands for.
     scopes: Vec<Scope>,
     streams: Streams,
+    /// Present if a tree has trackers.
+    lineage: Option<Lineage>,
+    /// Whether every founder has them, so that no birth goes unreported.
+    has_all_trackers: bool,
+    written_births: Option<Births>,
+    machine_time_before: Option<MachineTime>,
+    pacing: Option<Pacing>,
     profiler: Option<Profiler>,
     switches: Option<Switches>,
     off_cpu: Option<OffCpu>,
@@ -138,68 +157,15 @@ impl Collector {
         (sampled.unwrap_or_default(), self.drained_until_ns)
     }
 
-    pub fn drain(&mut self) {
-        self.drain_until(clock::monotonic_ns());
-    }
-
-    fn drain_until(&mut self, horizon_ns: u64) {
-        let Self {
-            standby,
-            streams,
-            profiler,
-            switches,
-            off_cpu,
-            start_ns,
-            lost_samples,
-            lost_departures,
-            was_throttled,
-            ..
-        } = self;
-        streams.drain(horizon_ns, |origin, item| match (origin.kind, item) {
-            (Kind::Samples, Item::Record(Record::Sample(sample))) if origin.time_ns >= *start_ns => {
-                profiler.iter_mut().for_each(|profiler| profiler.sample(&sample, &origin, *start_ns));
-            }
-            (Kind::Samples, Item::Record(Record::Lost(count))) => *lost_samples += count,
-            (Kind::Samples, Item::Record(Record::Throttled)) => *was_throttled = true,
-            (Kind::Departures, Item::Record(Record::Sample(sample))) => {
-                if let Some((off_cpu, profiler)) = off_cpu.as_mut().zip(profiler.as_mut())
-                    && let Some(site) = profiler.site(&sample, &origin)
-                {
-                    off_cpu.leaves_at(sample.task.tid, site);
-                }
-            }
-            (Kind::Departures, Item::Record(Record::Lost(count))) => *lost_departures += count,
-            (Kind::Samples | Kind::Departures, _) => {}
-            (Kind::Tracker, Item::Record(record)) => {
-                standby.has_changed |= !matches!(record, Record::Switched { .. } | Record::Mapped { .. });
-                switches.iter_mut().for_each(|s| s.note(&record, origin.cpu, origin.time_ns >= *start_ns));
-                profiler.iter_mut().for_each(|profiler| profiler.note(&record, origin.time_ns));
-                if let Some((off_cpu, profiler)) = off_cpu.as_mut().zip(profiler.as_mut()) {
-                    off_cpu.note(&record, origin.time_ns);
-                    if let Record::Born { task, .. } | Record::Named { task, .. } = record
-                        && off_cpu.has_row(task)
-                    {
-                        profiler.thread_number(task);
-                    }
-                }
-            }
-            (Kind::Tracker, Item::Gap) => {
-                standby.has_changed = true;
-                switches.iter_mut().for_each(|switches| switches.has_lost_records = true);
-                profiler.iter_mut().for_each(Profiler::forget_code);
-            }
-        });
-        profiler.iter_mut().for_each(Profiler::end_pass);
-        self.drained_until_ns = horizon_ns;
-    }
-
     /// The frames that bring a recording up to now. If `is_last`, they say all that is left to say.
     pub fn checkpoint(&mut self, is_last: bool) -> Vec<Frame> {
         let now_ns = clock::monotonic_ns();
         let counts = self.shelf.read();
         let span_ns = clock::monotonic_ns() - now_ns;
+        self.drain_until(now_ns);
         let figures = match &mut self.figures {
             Figures::Tree(meter) => {
+                meter.announce(self.lineage.iter().flat_map(Lineage::processes));
                 let mut figures = meter.read(&self.helpers, is_last);
                 for founder in self.founders.iter_mut().filter(|_| is_last) {
                     let now = tree::read_thread_stat(self.kernel, founder.pid, founder.tid);
@@ -212,7 +178,6 @@ impl Collector {
             }
             Figures::Cpus(meter) => meter.read(),
         };
-        self.drain_until(now_ns);
 
         self.off_cpu
             .iter_mut()
@@ -220,6 +185,7 @@ impl Collector {
 
         let mut withdrawn = Vec::new();
         let mut readings = self.perf_readings(counts, &mut withdrawn);
+        self.subtract_other_agents(&mut readings);
         readings.extend(self.switch_readings(is_last, &mut withdrawn));
         let first_figure = self.plan.counters.len();
         readings.extend(
@@ -242,6 +208,14 @@ impl Collector {
 
         let mut frames = self.take_news();
         frames.push(Frame::Counts(counts));
+        if let Some(births) = self.lineage.as_ref().filter(|_| self.has_all_trackers).map(Lineage::births)
+            && self.written_births.replace(births) != Some(births)
+        {
+            frames.push(Frame::Births(births));
+        }
+        if let Some(then) = self.machine_time_before.filter(|_| is_last) {
+            frames.extend(machine_time::since(self.kernel, then).map(Frame::MachineTime));
+        }
         frames.extend(
             self.off_cpu.as_mut().map(OffCpu::take_waits).filter(|waits| !waits.is_empty()).map(Frame::Waits),
         );
@@ -269,8 +243,15 @@ impl Collector {
 
     /// The threads, samples and caveats that the recording does not have yet.
     pub fn take_news(&mut self) -> Vec<Frame> {
-        let profile = self.take_profile().map(Frame::Profile);
-        profile.into_iter().chain(self.plan.caveats.drain(..).map(Frame::Caveat)).collect()
+        let profile = self.take_profile();
+        if let Some(lineage) = &mut self.lineage {
+            lineage.note_listed(profile.as_ref().map_or(&[], |profile| &profile.threads));
+        }
+        profile
+            .map(Frame::Profile)
+            .into_iter()
+            .chain(self.plan.caveats.drain(..).map(Frame::Caveat))
+            .collect()
     }
 
     fn take_profile(&mut self) -> Option<Profile> {
@@ -310,6 +291,52 @@ impl Collector {
             readings.push((self.scopes[founder], counter, reading));
         }
         readings
+    }
+
+    /// Takes what other agents' threads have added to inherited counters out of the job's rows.
+    fn subtract_other_agents(&self, readings: &mut [(Scope, usize, Reading)]) {
+        let Figures::Tree(meter) = &self.figures else { return };
+        for (ancestor, events) in meter.other_agents.events() {
+            let is_ancestor = |scope: Scope| match ancestor {
+                Ancestor::Row(row) => self.scopes.get(row) == Some(&scope),
+                Ancestor::Process(founder) => matches!(scope, Scope::Thread(pid, _) if pid == founder),
+            };
+            for (counter, planned) in self.plan.counters.iter().enumerate() {
+                let count =
+                    planned.opener.as_ref().and_then(|opener| events.count_of(planned.code, opener.attr()));
+                let rows = readings.iter_mut().filter(|(scope, at, _)| *at == counter && is_ancestor(*scope));
+                if let Some((count, (_, _, reading))) =
+                    count.zip(rows.max_by_key(|(_, _, reading)| reading.value))
+                {
+                    reading.value = reading.value.saturating_sub(count);
+                }
+            }
+        }
+    }
+
+    /// Names the counters from which other agents' threads cannot be subtracted, if those did much.
+    fn other_agents_caveat(&self) -> Option<String> {
+        const NEGLIGIBLE_MS: u64 = 10;
+        let Figures::Tree(meter) = &self.figures else { return None };
+        let (_, events) = meter.other_agents.events().next()?;
+        let cpu_ms = meter.other_agents.events().map(|(_, events)| events.cpu_ns).sum::<u64>() / 1_000_000;
+        let mut names = Vec::new();
+        for planned in self.plan.counters.iter().filter(|planned| planned.counter.source.is_ok()) {
+            if planned
+                .opener
+                .as_ref()
+                .is_some_and(|opener| events.count_of(planned.code, opener.attr()).is_none())
+            {
+                names.push(planned.counter.name.as_str());
+            }
+        }
+        (cpu_ms >= NEGLIGIBLE_MS && !names.is_empty()).then(|| {
+            format!(
+                "{}: {cpu_ms} ms of work by agents that began in the window is included; open the window \
+                 after they have begun",
+                names.join(", ")
+            )
+        })
     }
 
     fn switch_readings(
@@ -377,13 +404,20 @@ impl Collector {
                 "the job moved to CPUs that were not watched, and has no samples from there",
             ),
             (
+                self.lineage
+                    .as_ref()
+                    .is_some_and(|lineage| lineage.has_lost_records && lineage.births().threads > 0),
+                "news of threads came faster than it could be read, so there may have been more than are counted",
+            ),
+            (
                 matches!(&self.figures, Figures::Tree(meter) if meter.has_lost_root()),
                 "the process was gone before /proc could be read a last time, so user and system time, \
                  I/O and memory lack up to one flush interval",
             ),
         ];
         let of_code = self.code().map(code::Atlas::caveats).unwrap_or_default();
-        caveats.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()).chain(of_code).collect()
+        let texts = caveats.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into());
+        texts.chain(self.other_agents_caveat()).chain(of_code).collect()
     }
 }
 

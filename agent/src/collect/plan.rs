@@ -5,12 +5,15 @@ use std::collections::{BTreeSet, HashMap};
 use std::os::fd::{AsFd, OwnedFd};
 
 use nix::errno::Errno;
+use perftap_common::clock;
 use perftap_common::event::{Code, Event, Level};
 use perftap_common::metric::OFF_CPU;
 use perftap_common::process::Tid;
 use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Sampling, Source, Unit};
 use perftap_common::spec::{Rate, Spec};
 
+use super::exec;
+use super::jitter::{self, Jitter};
 use super::streams::Kind;
 use super::unwind;
 use crate::kernel::attr::{self, Sees};
@@ -22,6 +25,10 @@ pub struct Plan {
     pub counters: Vec<Planned>,
     pub sampling: Option<Sampling>,
     pub sampler: Option<Opener>,
+    /// The period that a clock's samples stand for, if that of its timers is varied.
+    pub nominal_period_ns: Option<u64>,
+    /// Whether the job's events are to be enabled by its next `exec`.
+    pub begins_at_exec: bool,
     pub is_off_cpu: bool,
     /// Takes the stacks that threads block in, if this user may.
     departures: Option<Opener>,
@@ -76,6 +83,8 @@ impl Plan {
             counters: vec![],
             sampling: None,
             sampler: None,
+            nominal_period_ns: None,
+            begins_at_exec: false,
             is_off_cpu: spec.off_cpu && cpus.is_none(),
             departures: None,
             caveats: vec![],
@@ -161,7 +170,8 @@ impl Plan {
 
     fn add_sampler(&mut self, kernel: &dyn Kernel, spec: &Spec, mut rate: Rate) {
         let mut event = spec.sample_event.clone();
-        if let (Rate::Hertz(asked), Some(limit @ 1..)) = (rate, kernel.sysctl("perf_event_max_sample_rate"))
+        let limit = kernel.sysctl("perf_event_max_sample_rate");
+        if let (Rate::Hertz(asked), Some(limit @ 1..)) = (rate, limit)
             && asked > limit as u64
         {
             rate = Rate::Hertz(limit as u64);
@@ -172,7 +182,24 @@ impl Plan {
         if is_switching(event.code) {
             event.level = Level::Both;
         }
-        let build = |code, sees| attr::sampler(code, sees, rate, unwind::REGISTER_MASK, spec.stack_bytes);
+        // The kernel itself varies the period of any other event that is given a frequency. Near
+        // its limit, it would throttle the shorter periods.
+        if let Rate::Hertz(hertz @ 1..) = rate
+            && event.code.is_clock()
+            && limit.is_none_or(|limit| hertz as f64 <= limit as f64 * (1.0 - jitter::SPREAD))
+        {
+            self.nominal_period_ns = Some(1_000_000_000 / hertz);
+        }
+        let first_period_ns = self
+            .nominal_period_ns
+            .map(|nominal_ns| Jitter::first_period_ns(nominal_ns, clock::monotonic_ns()));
+        let build = |code, sees| {
+            let mut attr = attr::sampler(code, sees, rate, unwind::REGISTER_MASK, spec.stack_bytes);
+            if let Some(period_ns) = first_period_ns {
+                attr::with_varying_period(&mut attr, period_ns);
+            }
+            attr
+        };
         let outcome = self.try_out(kernel, &event, build);
         self.sampler = outcome.as_ref().ok().map(|(_, opener)| opener.clone());
         self.sampling = Some(Sampling { event: event.name, rate, source: outcome.map(|(source, _)| source) });
@@ -309,6 +336,7 @@ pub fn open_counters(
     counters: &[Planned],
     tid: Tid,
     cpu: Option<u32>,
+    begins_at_exec: bool,
 ) -> Vec<(usize, nix::Result<OwnedFd>)> {
     let mut opened: Vec<(usize, nix::Result<OwnedFd>)> = Vec::new();
     // No group spans two kinds of core.
@@ -321,12 +349,15 @@ pub fn open_counters(
             let is_leader = group.is_some() && leader.is_none();
             // Members that join a running group may not start until its thread next switches.
             attr.set_disabled(is_leader.into());
+            if begins_at_exec && leader.is_none() {
+                exec::enable_on_exec(&mut attr);
+            }
             let event = kernel.open_in_group(&attr, tid, cpu, leader.map(AsFd::as_fd));
             leaders.extend(group.filter(|_| is_leader).map(|group| (group, opened.len())));
             opened.push((counter, event));
         }
     }
-    for leader in leaders.into_values() {
+    for leader in leaders.into_values().filter(|_| !begins_at_exec) {
         if let Some(errno) =
             opened[leader].1.as_ref().ok().and_then(|event| kernel.enable(event.as_fd()).err())
         {

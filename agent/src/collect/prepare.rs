@@ -10,7 +10,9 @@ use perftap_common::spec::Spec;
 
 use super::attach::{Attacher, Founder};
 use super::cpus::{self, Watched};
+use super::lineage::Lineage;
 use super::off_cpu::{OffCpu, State};
+use super::pacing::Pacing;
 use super::plan::Plan;
 use super::profiler::Profiler;
 use super::ranks::Ranks;
@@ -19,7 +21,7 @@ use super::shelf::Shelf;
 use super::streams::{Kind, Streams};
 use super::switches::Switches;
 use super::tree::{Listing, Tree, read_thread_stat};
-use super::{Collector, Figures, cpu_ns, per_cpu, run_delay_ns, usage};
+use super::{Collector, Figures, cpu_ns, exec, machine_time, per_cpu, run_delay_ns, usage};
 use crate::kernel::Kernel;
 
 /// After an agreed instant we keep off the CPU for this long, since other agents need it for theirs.
@@ -45,6 +47,7 @@ impl Collector {
     /// Never fails: what cannot be measured is said in the window.
     pub fn for_tree(kernel: &'static dyn Kernel, tree: Tree, spec: &Spec, is_armed: bool) -> Self {
         let mut plan = Plan::new(kernel, spec, None);
+        plan.begins_at_exec = exec::is_pending(kernel, tree.root.pid);
         let roots = tree.roots(kernel);
         let listing = tree.list(kernel, &roots);
         let needs_rings = plan.sampler.is_some() || plan.needs_switch_records() || is_armed;
@@ -52,13 +55,25 @@ impl Collector {
         let mut streams = open_streams(kernel, &watched.cpus, &mut plan);
         let attached = Attacher { kernel, tree: &tree, roots: &roots, plan: &plan, streams: &mut streams }
             .attach(listing);
+        if plan.begins_at_exec && !exec::is_pending(kernel, tree.root.pid) {
+            // The `exec` came while the events were being opened, so some may never be enabled.
+            drop((attached, streams, plan));
+            return Self::for_tree(kernel, tree, spec, is_armed);
+        }
         attached.report_to(kernel, &mut plan);
         plan.trials.clear();
-        let is_tracked = attached.is_whole() && streams.iter().len() > 0 && !watched.is_narrowed;
-        let figures = Figures::Tree(Box::new(usage::Meter::new(kernel, tree)));
+        let has_rings = streams.iter().len() > 0;
+        let has_all_trackers = has_rings && attached.is_whole();
+        let is_tracked = has_all_trackers && !watched.is_narrowed;
+        let mut meter = usage::Meter::new(kernel, tree);
+        meter.awaits_exec = plan.begins_at_exec;
+        meter.other_agents.exclude(attached.founders.iter().map(|founder| founder.tid));
+        let figures = Figures::Tree(Box::new(meter));
         let mut collector = Self {
             standby: Standby { listing: attached.listing, is_tracked, ..Standby::default() },
             scopes: attached.founders.iter().map(|founder| Scope::Thread(founder.pid, founder.tid)).collect(),
+            lineage: has_rings.then(|| Lineage::new(&attached.founders)),
+            has_all_trackers,
             founders: attached.founders,
             watched,
             ..Self::new(kernel, plan, attached.shelf, streams, figures)
@@ -94,6 +109,7 @@ impl Collector {
             start_ns: u64::MAX,
             start_unix_ns: 0,
             start_span_ns: 0,
+            pacing: plan.nominal_period_ns.map(Pacing::new),
             plan,
             standby: Standby::default(),
             watched: Watched::default(),
@@ -102,6 +118,10 @@ impl Collector {
             founders: Vec::new(),
             scopes: Vec::new(),
             streams,
+            lineage: None,
+            has_all_trackers: false,
+            written_births: None,
+            machine_time_before: None,
             profiler: None,
             switches: None,
             off_cpu: None,
@@ -211,6 +231,9 @@ impl Collector {
 
     /// The rest of a start, which the controller need not wait for: threads' times are in ticks.
     pub fn settle_in(&mut self) {
+        if self.machine_time_before.is_none() {
+            self.machine_time_before = machine_time::read(self.kernel);
+        }
         if std::mem::take(&mut self.standby).is_held {
             self.read_founders();
         }

@@ -128,20 +128,25 @@ impl Profiler {
         Some((self.thread_number(sample.task), self.interner.stack(&self.stack)?, whole))
     }
 
-    pub fn sample(&mut self, sample: &Sample<'_>, origin: &Origin, start_ns: u64) {
+    /// Records the sample `copies` times.
+    pub fn sample(&mut self, sample: &Sample<'_>, origin: &Origin, start_ns: u64, copies: u32) {
+        if copies == 0 {
+            return;
+        }
         let Some((thread, node, whole)) = self.site(sample, origin) else { return };
         let at_us = ((origin.time_ns - start_ns) / 1000).max(self.last_sample_us);
-        let after_us = at_us - std::mem::replace(&mut self.last_sample_us, at_us);
-        self.sampled.push(Sampled { number: self.samples, tid: sample.task.tid, time_ns: origin.time_ns });
-        self.samples += 1;
-        self.interner.sample(frame::Sample {
-            after_us,
-            thread,
-            cpu: origin.cpu,
-            node,
-            whole,
-            weight: sample.period,
-        });
+        // Where the period varies, the number of copies has made up for it.
+        let weight = if sample.event.is_some() { 0 } else { sample.period };
+        for _ in 0..copies {
+            let after_us = at_us - std::mem::replace(&mut self.last_sample_us, at_us);
+            self.sampled.push(Sampled {
+                number: self.samples,
+                tid: sample.task.tid,
+                time_ns: origin.time_ns,
+            });
+            self.samples += 1;
+            self.interner.sample(frame::Sample { after_us, thread, cpu: origin.cpu, node, whole, weight });
+        }
     }
 
     pub fn take(&mut self) -> Profile {

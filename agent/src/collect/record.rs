@@ -32,6 +32,8 @@ pub enum Record<'a> {
 pub struct Sample<'a> {
     pub task: Task,
     pub period: u64,
+    /// The id of the event that took it, if its period varies.
+    pub event: Option<u64>,
     /// The kernel's own walk, innermost first: through the kernel, and by frame pointer.
     pub kernel_chain: Words<'a>,
     pub user_chain: Words<'a>,
@@ -88,6 +90,7 @@ impl<'a> Sample<'a> {
         Some(Self {
             task: Task { pid: Pid(sample.pid?), tid: Tid(sample.tid?) },
             period: sample.period.unwrap_or(0),
+            event: sample.stream_id,
             kernel_chain: sample.call_chain?.kernel(),
             user_chain: sample.call_chain?.user(),
             registers: registers.map(|registers| registers.values).unwrap_or_default(),
@@ -105,12 +108,33 @@ pub struct Front {
 
 impl Front {
     /// `None` if no whole record is waiting.
-    pub fn of(backlog: Backlog<'_>) -> Option<Self> {
+    pub fn of(backlog: Backlog<'_>, layout: Layout) -> Option<Self> {
         const AFTER_HEADER_AND_THREAD: usize = 16;
         let length = backlog.first_length().filter(|length| *length > AFTER_HEADER_AND_THREAD)?;
-        // A sample has its time after its thread; every other record ends with it.
+        // A sample has its time after its thread; every other record ends with it, or with it and an id.
+        let from_end = if layout.fields & u64::from(sys::PERF_SAMPLE_STREAM_ID) != 0 { 16 } else { 8 };
         let is_sample = backlog.word(0)?.starts_with(&sys::PERF_RECORD_SAMPLE.to_ne_bytes());
-        let time = backlog.word(if is_sample { AFTER_HEADER_AND_THREAD } else { length - 8 })?;
+        let time = backlog.word(if is_sample { AFTER_HEADER_AND_THREAD } else { length - from_end })?;
         Some(Self { time_ns: u64::from_ne_bytes(time), length })
     }
+}
+
+/// The threads that have taken `name` in the waiting records of a tracker, other than by `exec`.
+pub fn threads_named(backlog: Backlog<'_>, name: &str) -> Vec<Task> {
+    let (mut found, mut rest, mut scratch) = (Vec::new(), backlog, Vec::new());
+    while let Some(length) = rest.first_length() {
+        if rest.word(0).is_some_and(|header| header.starts_with(&sys::PERF_RECORD_COMM.to_ne_bytes()))
+            && let Some(Record::Named { task, name: taken, by_exec: false }) =
+                Record::decode(rest.bytes(length, &mut scratch), Layout::default())
+            && taken == name.as_bytes()
+        {
+            found.push(task);
+        }
+        let [first, second] = rest.0;
+        rest = Backlog(match first.get(length..) {
+            Some(after) => [after, second],
+            None => [&second[length - first.len()..], &[]],
+        });
+    }
+    found
 }

@@ -4,7 +4,7 @@
 //! But that limit holds for each table apart. So what ours has no room for is shared out among keeper
 //! threads, which have a table each, and open their shares side by side.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
@@ -13,10 +13,12 @@ use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use perftap_common::process::Tid;
 
+use super::QuickMap;
 use super::kit::{Key, Kit, Piece, Role};
 use super::plan::Plan;
 use super::streams::{Kind, Streams};
 use crate::guest;
+use crate::kernel::held::event_id;
 use crate::kernel::{Attr, Count, Kernel, current_tid};
 use crate::threads::{self, Thread};
 
@@ -39,6 +41,15 @@ pub struct Refusal {
 struct Report {
     readings: Readings,
     refusals: Vec<Refusal>,
+    /// Each sampling event's id, and where it is.
+    samplers: Vec<(u64, Place)>,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    /// The thread that has answered for the table.
+    thread: Tid,
+    index: usize,
 }
 
 /// How many descriptors are left free for `/proc`, the recording and the job's modules.
@@ -103,7 +114,9 @@ impl<'a> Stocker<'a> {
             match reports.recv_timeout(EMPTY_RINGS_EVERY) {
                 Ok(more) => refusals.extend(more.refusals),
                 Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return (Shelf { near, keepers }, refusals),
+                Err(RecvTimeoutError::Disconnected) => {
+                    return (Shelf { near, keepers, room, samplers: None }, refusals);
+                }
             }
             empty_rings();
         }
@@ -113,11 +126,15 @@ impl<'a> Stocker<'a> {
 pub struct Shelf {
     near: Table,
     keepers: Vec<Keeper>,
+    /// How many events a table may hold.
+    room: usize,
+    /// The sampling events by their ids, once one has been asked for.
+    samplers: Option<QuickMap<u64, Place>>,
 }
 
 impl Shelf {
     pub fn read(&self) -> Readings {
-        let mut readings: Readings = self.on_every_table(Table::read);
+        let mut readings = self.on_every_table(Table::read).readings;
         readings.sort_unstable_by_key(|(key, _)| *key);
         readings.dedup_by(|(key, other), (kept_key, kept)| {
             if key == kept_key {
@@ -136,17 +153,53 @@ impl Shelf {
         });
     }
 
-    fn on_every_table(&self, task: impl Fn(&Table) -> Report + Copy + Send + 'static) -> Readings {
+    /// Changes the period of a sampling event. Returns false unless `id` is that of one that we opened.
+    pub fn set_period(&mut self, id: u64, period: u64) -> bool {
+        if self.samplers.is_none() {
+            self.samplers = Some(self.on_every_table(Table::list_samplers).samplers.into_iter().collect());
+        }
+        let Some(&Place { thread, index }) = self.samplers.as_ref().and_then(|all| all.get(&id)) else {
+            return false;
+        };
+        // It fails only for a period that is out of range.
+        let set = move |table: &mut Table| _ = table.kernel.set_period(table.events[index].1.as_fd(), period);
+        match self.keepers.iter().find(|keeper| keeper.tid == thread) {
+            Some(keeper) => keeper.ask(set),
+            None => set(&mut self.near),
+        }
+        true
+    }
+
+    /// How many events the calling thread may open for [`Shelf::replace_samplers`].
+    pub fn room_for_samplers(&self) -> usize {
+        if self.keepers.is_empty() { self.room.saturating_sub(self.near.events.len()) } else { 0 }
+    }
+
+    /// Enables `new`, and closes the sampling events that they take the place of.
+    pub fn replace_samplers(&mut self, new: Vec<OwnedFd>) {
+        let role = Role::Feed(Kind::Samples);
+        let mut new =
+            Table { kernel: self.near.kernel, events: new.into_iter().map(|new| (role, new)).collect() };
+        new.switch_samplers(true);
+        self.near.events.retain(|(other, _)| *other != role);
+        self.near.events.append(&mut new.events);
+        self.samplers = None;
+    }
+
+    fn on_every_table(&self, task: impl Fn(&Table) -> Report + Copy + Send + 'static) -> Report {
         if self.keepers.is_empty() {
-            return task(&self.near).readings;
+            return task(&self.near);
         }
         let (report, reports) = mpsc::channel();
         for (keeper, report) in self.keepers.iter().zip(std::iter::repeat_n(report, self.keepers.len())) {
             keeper.ask(move |table| drop(report.send(task(table))));
         }
-        let mut readings = task(&self.near).readings;
-        reports.iter().for_each(|report| readings.extend(report.readings));
-        readings
+        let mut all = task(&self.near);
+        for report in reports {
+            all.readings.extend(report.readings);
+            all.samplers.extend(report.samplers);
+        }
+        all
     }
 
     pub fn keeper_threads(&self) -> impl Iterator<Item = Tid> {
@@ -202,6 +255,18 @@ impl Table {
             Role::Feed(_) => None,
         };
         Report { readings: self.events.iter().filter_map(reading).collect(), ..Report::default() }
+    }
+
+    fn list_samplers(&self) -> Report {
+        let (mut samplers, thread) = (Vec::new(), current_tid());
+        for (index, (role, event)) in self.events.iter().enumerate() {
+            if *role == Role::Feed(Kind::Samples)
+                && let Some(id) = event_id(event.as_raw_fd())
+            {
+                samplers.push((id, Place { thread, index }));
+            }
+        }
+        Report { samplers, ..Report::default() }
     }
 
     fn switch_samplers(&self, is_on: bool) {

@@ -12,7 +12,7 @@ use nix::sys::resource::Resource;
 use perftap_common::event::Code;
 use perftap_common::recording::frame::Missing;
 
-use super::record::{Front, Record};
+use super::record::{self, Front, Record, Task};
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{Attr, Kernel, Ring, attr, current_tid, page_bytes};
 
@@ -103,7 +103,8 @@ impl Streams {
             });
             match streams.collect() {
                 Ok(streams) => return Ok(Self { streams, scratch: vec![] }),
-                Err((Errno::EPERM | Errno::ENOMEM, _)) if size > smallest => size /= 2,
+                // EAGAIN comes after mlockall(MCL_FUTURE), which charges a mapping to RLIMIT_MEMLOCK in full.
+                Err((Errno::EPERM | Errno::ENOMEM | Errno::EAGAIN, _)) if size > smallest => size /= 2,
                 Err((_, missing)) => return Err(missing),
             }
         }
@@ -129,13 +130,20 @@ impl Streams {
         self.streams.iter().any(|stream| stream.kind == Kind::Samples && stream.owes_loss)
     }
 
+    /// Looks ahead for the threads that take `name` in records that are yet to be drained.
+    pub fn threads_named(&self, name: &str) -> Vec<Task> {
+        let trackers = self.streams.iter().filter(|stream| stream.kind == Kind::Tracker);
+        trackers.flat_map(|stream| record::threads_named(Backlog(stream.ring.unread()), name)).collect()
+    }
+
     /// Delivers the records up to `horizon_ns`, a time taken before this call.
     ///
     /// One rule makes that order right: the kernel finishes a record before the call that caused it
     /// returns. So whatever a sample before the horizon depends on is in some ring by now.
     pub fn drain(&mut self, horizon_ns: u64, mut deliver: impl FnMut(Origin, Item<'_>)) {
         let due = |stream: &Stream| {
-            Front::of(Backlog(stream.ring.unread())).filter(|front| front.time_ns <= horizon_ns)
+            Front::of(Backlog(stream.ring.unread()), stream.layout)
+                .filter(|front| front.time_ns <= horizon_ns)
         };
         let mut queue: BinaryHeap<_> = (self.streams.iter().enumerate())
             .filter_map(|(index, stream)| Some(Reverse((due(stream)?.time_ns, index))))
@@ -148,7 +156,7 @@ impl Streams {
             let stream = &mut self.streams[index];
             let origin = || Origin { kind: stream.kind, cpu: stream.cpu, time_ns };
             let backlog = Backlog(stream.ring.unread());
-            let Some(front) = Front::of(backlog) else { continue };
+            let Some(front) = Front::of(backlog, stream.layout) else { continue };
             if let Some(record) =
                 Record::decode(backlog.bytes(front.length, &mut self.scratch), stream.layout)
             {

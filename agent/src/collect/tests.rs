@@ -28,6 +28,8 @@ struct Machine {
     /// The contents of files whose paths end so; `None` for one that does not exist.
     files: Vec<(&'static str, Option<&'static str>)>,
     largest_ring: Option<usize>,
+    /// The job has called `mlockall(MCL_FUTURE)`, so a larger ring fails with another errno.
+    locks_future_memory: bool,
     most_descriptors: Option<u64>,
     /// No thread can have a descriptor table of its own.
     has_one_table: bool,
@@ -77,7 +79,7 @@ impl Kernel for Machine {
 
     fn map_ring(&self, owner: OwnedFd, bytes: usize) -> nix::Result<Ring> {
         if self.largest_ring.is_some_and(|largest| bytes > largest) {
-            Err(Errno::EPERM)
+            Err(if self.locks_future_memory { Errno::EAGAIN } else { Errno::EPERM })
         } else {
             Linux.map_ring(owner, bytes)
         }
@@ -200,15 +202,21 @@ fn an_ordinary_user_gets_user_counts_and_switch_records() {
 #[test]
 fn rings_shrink_to_the_lockable_memory_and_then_say_so() {
     let job = Job::new();
-    let (collector, _) =
-        job.measure(Machine { largest_ring: Some(200 << 10), ..Machine::default() }, &Spec::default());
-    assert_eq!(collector.streams.largest_ring_bytes(), 128 << 10);
-    assert!(collector.sampling().unwrap().source.is_ok());
+    for locks_future_memory in [false, true] {
+        let machine =
+            |bytes| Machine { largest_ring: Some(bytes), locks_future_memory, ..Machine::default() };
+        let (collector, _) = job.measure(machine(200 << 10), &Spec::default());
+        assert_eq!(collector.streams.largest_ring_bytes(), 128 << 10);
+        assert!(collector.sampling().unwrap().source.is_ok());
 
-    let (collector, _) =
-        job.measure(Machine { largest_ring: Some(0), ..Machine::default() }, &Spec::default());
-    assert!(collector.sampling().unwrap().source.unwrap_err().why.contains("raise `ulimit -l`"));
-    assert!(collector.counters()[0].source.is_ok());
+        let (collector, _) = job.measure(machine(0), &Spec::default());
+        let why = collector.sampling().unwrap().source.unwrap_err().why;
+        assert!(
+            why.contains("raise `ulimit -l`") && why.contains("mlockall") == locks_future_memory,
+            "{why}"
+        );
+        assert!(collector.counters()[0].source.is_ok());
+    }
 }
 
 #[test]

@@ -8,13 +8,15 @@ use std::time::Instant;
 
 use perftap_common::clock;
 use perftap_common::metric::FIGURES;
-use perftap_common::process::{self, Pid, ProcessId, Stat, Tid};
+use perftap_common::process::{Pid, ProcessId, Stat, Tid};
 use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Scope, Source, Unit};
 
 use super::attach::Founder;
+use super::exec;
 use super::ledger::{Ledger, Look, Usage};
+use super::other_agents::{Ancestor, OtherAgents};
 use super::proc_files::ProcFiles;
-use super::tree::{Listing, Tree};
+use super::tree::{Listing, Tree, read_stat};
 use crate::kernel::{Kernel, current_tid, page_bytes};
 
 /// The [`FIGURES`] are those of a [`Usage`], and then the most memory that was seen resident.
@@ -27,7 +29,6 @@ const UNITS: [Unit; FIGURES.len()] = [
     Unit::Bytes,
     Unit::BytesHeld,
 ];
-const IO_FIELDS: [&str; 4] = ["rchar", "wchar", "read_bytes", "write_bytes"];
 const FIRST_IO: usize = 2;
 const RESIDENT: usize = 6;
 
@@ -45,6 +46,12 @@ pub struct Meter {
     without_io: HashSet<ProcessId>,
     /// What each row held when the tree as a whole held the most.
     peak: HashMap<Pid, u64>,
+    pub other_agents: OtherAgents,
+    /// Processes that are known from their births, and that no search may find, as with a double fork.
+    announced: Vec<ProcessId>,
+    /// Whether the root is still a copy of perftap, whose memory is not the job's.
+    pub awaits_exec: bool,
+    has_started: bool,
     next_search: Instant,
     tick_ns: u64,
     own_pid: Pid,
@@ -60,6 +67,10 @@ impl Meter {
             tree,
             without_io: HashSet::new(),
             peak: HashMap::new(),
+            other_agents: OtherAgents::new(kernel),
+            announced: Vec::new(),
+            awaits_exec: false,
+            has_started: false,
             next_search: Instant::now(),
             tick_ns: clock::tick_ns(),
             own_pid: Pid::current(),
@@ -74,6 +85,10 @@ impl Meter {
     pub fn start(&mut self, listing: &Listing, own: &[Tid]) {
         let ours: Vec<ProcessId> = listing.processes.iter().map(|process| process.stat.id).collect();
         let foreign: Vec<ProcessId> = listing.foreign.iter().map(|stat| stat.id).collect();
+        // Only an agent that has come since a rehearsal of the start has inherited our events.
+        let is_rehearsed = std::mem::replace(&mut self.has_started, true);
+        self.search_for_agents(listing, is_rehearsed);
+        self.other_agents.start();
         self.without_io.clear();
         let [ours, foreign] = [ours, foreign].map(|ids| self.look(&ids, own));
         self.without_io =
@@ -109,6 +124,26 @@ impl Meter {
         self.ledger.ours().filter(|process| *process != self.tree.root)
     }
 
+    /// Takes in the job's live processes, as their births and deaths tell.
+    pub fn announce(&mut self, processes: impl Iterator<Item = Pid>) {
+        let known: HashSet<Pid> = self.ledger.last_looks().map(|look| look.id.pid).collect();
+        let new = processes.filter(|pid| !known.contains(pid));
+        self.announced = new.filter_map(|pid| Some(read_stat(self.kernel, pid)?.id)).collect();
+    }
+
+    fn search_for_agents(&mut self, listing: &Listing, have_inherited: bool) {
+        let ancestor = |pid: Pid| {
+            let parent = |pid: &Pid| {
+                let process = listing.processes.iter().find(|process| process.stat.id.pid == *pid)?;
+                Some(process.stat.parent)
+            };
+            let line = std::iter::successors(Some(pid), parent).take(listing.processes.len() + 1);
+            let founder = line.filter_map(|pid| self.ledger.row_of(pid)).next();
+            have_inherited.then(|| Ancestor::Process(founder.unwrap_or(self.tree.root.pid)))
+        };
+        self.other_agents.search(listing, ancestor);
+    }
+
     pub fn forget_peak(&mut self) {
         self.peak.clear();
     }
@@ -123,7 +158,9 @@ impl Meter {
         self.update(own, is_last);
         let mut figures = Vec::new();
         for (pid, (usage, _)) in self.ledger.rows() {
-            let values = usage.0.into_iter().chain([self.peak.get(&pid).copied().unwrap_or(0)]);
+            // A command that ended before the first look after its `exec` has no known size.
+            let peak = (!self.peak.is_empty()).then(|| self.peak.get(&pid).copied().unwrap_or(0));
+            let values = usage.0.into_iter().chain(peak);
             figures.extend(values.enumerate().map(|(index, value)| (Scope::Process(pid), index, value)));
         }
         figures
@@ -140,15 +177,18 @@ impl Meter {
 
     fn update(&mut self, own: &[Tid], is_thorough: bool) {
         let mut ids: Vec<ProcessId> = self.ledger.last_looks().map(|look| look.id).collect();
+        ids.append(&mut self.announced);
         if is_thorough || Instant::now() >= self.next_search {
             let began = Instant::now();
             ids.extend(if is_thorough { self.tree.roots(self.kernel) } else { vec![] });
             let listing = self.tree.list(self.kernel, &ids);
             ids.extend(listing.processes.iter().map(|process| process.stat.id));
+            self.search_for_agents(&listing, true);
             self.next_search = began + began.elapsed() * SEARCH_SHARE;
         }
         ids.sort_unstable_by_key(|id| (id.started, id.pid));
         ids.dedup();
+        self.other_agents.update();
         let mut looks = self.look(&ids, own);
         // A child that ended after we looked at its parent has not arrived in what we saw there.
         while looks.len() < ids.len() {
@@ -156,6 +196,7 @@ impl Meter {
             looks = self.look(&ids, own);
         }
         self.ledger.update(&looks);
+        self.other_agents.retain_processes(|pid| self.ledger.row_of(pid).is_some());
         self.note_peak();
     }
 
@@ -168,7 +209,14 @@ impl Meter {
     fn note_peak(&mut self) {
         let now: HashMap<Pid, u64> =
             self.ledger.rows().into_iter().map(|(pid, (_, held))| (pid, held)).collect();
-        if now.values().sum::<u64>() >= self.peak.values().sum() {
+        let total: u64 = now.values().sum();
+        if self.awaits_exec {
+            if total == 0 || exec::is_pending(self.kernel, self.tree.root.pid) {
+                return;
+            }
+            self.awaits_exec = false;
+        }
+        if total >= self.peak.values().sum() {
             self.peak = now;
         }
     }
@@ -187,6 +235,7 @@ impl Meter {
                 id: *id,
                 parent: stat.parent,
                 usage: self.own_time(&stat) + reaped + io.or_else(last_io).unwrap_or_default() - agent,
+                of_agents: self.other_agents.usage_in(id.pid),
                 has_io: io.is_some(),
                 faults: stat.faults + stat.reaped_faults,
                 reaped_faults: stat.reaped_faults,
@@ -205,7 +254,7 @@ impl Meter {
             let stat = self.stat(format!("/proc/{pid}/task/{tid}/stat"));
             total = total + stat.map(|stat| self.own_time(&stat)).unwrap_or_default();
             let text = self.files.read(format!("/proc/{pid}/task/{tid}/io")).unwrap_or_default();
-            total = total + parse_io(&text).unwrap_or_default();
+            total = total + Usage::of_io(&text).unwrap_or_default();
             last_read = text.len() as u64;
         }
         total + io_usage(|index| if index == 0 { last_read } else { 0 })
@@ -216,11 +265,11 @@ impl Meter {
             return None;
         }
         if id != self.tree.root {
-            return parse_io(&self.kernel.read_text(&format!("/proc/{}/io", id.pid)).ok()?);
+            return Usage::of_io(&self.kernel.read_text(&format!("/proc/{}/io", id.pid)).ok()?);
         }
         let mut text = [0; 512];
         let length = self.root_io.as_ref().ok()?.read_at(&mut text, 0).ok()?;
-        parse_io(str::from_utf8(&text[..length]).ok()?)
+        Usage::of_io(str::from_utf8(&text[..length]).ok()?)
     }
 
     fn stat(&self, path: String) -> Option<Stat> {
@@ -232,16 +281,10 @@ impl Meter {
     }
 
     fn time(&self, user_ticks: u64, system_ticks: u64) -> Usage {
-        Usage([user_ticks * self.tick_ns, system_ticks * self.tick_ns, 0, 0, 0, 0])
+        Usage::of_ticks(user_ticks, system_ticks, self.tick_ns)
     }
 }
 
 fn io_usage(figure: impl Fn(usize) -> u64) -> Usage {
     Usage(std::array::from_fn(|index| index.checked_sub(FIRST_IO).map_or(0, &figure)))
-}
-
-fn parse_io(text: &str) -> Option<Usage> {
-    let figures: Vec<u64> =
-        IO_FIELDS.iter().map(|key| process::field(text, key)?.parse().ok()).collect::<Option<_>>()?;
-    Some(io_usage(|index| figures[index]))
 }

@@ -83,21 +83,27 @@ pub fn sampler(code: Code, sees: Sees, rate: Rate, registers: u64, stack_bytes: 
     attr
 }
 
+/// Has a clock's samples say which event took them, and with which period that event began.
+pub fn with_varying_period(attr: &mut Attr, first_period_ns: u64) {
+    attr.sample_type |= u64::from(sys::PERF_SAMPLE_STREAM_ID | sys::PERF_SAMPLE_PERIOD);
+    attr.__bindgen_anon_1.sample_period = first_period_ns;
+}
+
 /// Turns a thread's event into a CPU's. An idle CPU is counted, but not sampled.
 pub fn for_whole_cpu(attr: &mut Attr) {
     attr.set_inherit(0);
     attr.set_exclude_idle((attr.sample_type != 0).into());
 }
 
-/// Reports births and deaths of threads, and what else is asked for.
-pub fn tracker(code_and_names: bool, switches: bool) -> Attr {
+/// Reports births, names and deaths of threads, and what else is asked for.
+pub fn tracker(mappings: bool, switches: bool) -> Attr {
     let mut attr = recording(Code::DUMMY, Sees::USER);
     attr.set_inherit(1);
     attr.set_task(1);
-    attr.set_mmap(code_and_names.into());
-    attr.set_mmap2(code_and_names.into());
-    attr.set_comm(code_and_names.into());
-    attr.set_comm_exec(code_and_names.into());
+    attr.set_mmap(mappings.into());
+    attr.set_mmap2(mappings.into());
+    attr.set_comm(1);
+    attr.set_comm_exec(1);
     attr.set_context_switch(switches.into());
     attr
 }

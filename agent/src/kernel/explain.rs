@@ -114,6 +114,11 @@ pub fn ring_refusal(kernel: &dyn Kernel, errno: Errno) -> Missing {
              raise `ulimit -l` before launching, or kernel.perf_event_mlock_kb",
             kernel.soft_limit(Resource::RLIMIT_MEMLOCK) / 1024
         ),
+        Errno::EAGAIN => format!(
+            "the job has called mlockall(MCL_FUTURE), and may lock no more memory for perf's buffers \
+             (ulimit -l is {} KiB); raise `ulimit -l` before launching, or use `perftap run --outside`",
+            kernel.soft_limit(Resource::RLIMIT_MEMLOCK) / 1024
+        ),
         other => format!("perf's buffers could not be mapped: {other}"),
     };
     Missing { status: MissingStatus::NotCounted, why }

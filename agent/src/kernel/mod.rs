@@ -106,6 +106,13 @@ pub trait Kernel: Send + Sync {
         Errno::result(unsafe { ioctls::DISABLE(event.as_raw_fd(), 0) }).map(drop)
     }
 
+    /// Restarts the event's timer with a full period. Copies that threads have inherited keep theirs.
+    fn set_period(&self, event: BorrowedFd<'_>, period: u64) -> nix::Result<()> {
+        // SAFETY: the request reads one word, which outlives the call.
+        Errno::result(unsafe { libc::ioctl(event.as_raw_fd(), sys::PERIOD as _, &raw const period) })
+            .map(drop)
+    }
+
     fn read_event(&self, event: BorrowedFd<'_>) -> nix::Result<Count> {
         let mut words = [[0; 8]; 3];
         if nix::unistd::read(event, words.as_flattened_mut())? < size_of_val(&words) {

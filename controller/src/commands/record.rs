@@ -1,6 +1,7 @@
 //! `record`: one window, for a time or over a whole command.
 
 use std::io::{self, Read};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
@@ -85,7 +86,9 @@ fn over_command(record: &Record) -> Outcome {
     let mut environment = std::env::vars_os().collect();
     launch::send_nvtx_to(library::path().ok().as_deref(), &mut environment);
 
-    let (mut gate, mut opener) = io::pipe()?;
+    // The child waits here until the window is open, and its `exec` then enables the events. Unlike
+    // a read of a pipe, receiving from a socket is not counted in its `read-bytes`.
+    let (mut gate, mut opener) = UnixStream::pair()?;
     // SAFETY: this process has one thread.
     let ForkResult::Parent { child } = unsafe { fork() }? else {
         drop(opener);

@@ -109,6 +109,7 @@ impl Scene {
         let sample = Sample {
             task: Task { pid: Pid(1), tid: Tid(1) },
             period: 0,
+            event: None,
             kernel_chain: Words::default(),
             user_chain: Words(&chain),
             registers: Words(&registers),
