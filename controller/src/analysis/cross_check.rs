@@ -345,7 +345,7 @@ fn place(findings: &[Finding], parts: &[RecordedPart]) -> String {
     if findings.len() > 1 {
         format!("{process} and {} more", count(findings.len() as u64 - 1))
     } else if first.is_of_file && has_other_rows() {
-        format!("the processes around {process}")
+        format!("{process} and others")
     } else {
         process
     }
