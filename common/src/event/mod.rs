@@ -67,6 +67,15 @@ pub enum Level {
 }
 
 impl Level {
+    /// The level of a group's member. As in perf, the group's modifier adds to the member's own.
+    fn in_group(self, group: Self) -> Self {
+        match (self, group) {
+            (level, Self::Permitted) | (Self::Permitted, level) => level,
+            (own, group) if own == group => own,
+            _ => Self::Both,
+        }
+    }
+
     fn modifier(self) -> &'static str {
         match self {
             Self::Permitted => "",

@@ -155,19 +155,17 @@ impl Catalog {
         self.event_at(spelling.trim(), Level::Permitted)
     }
 
-    /// `default` is the level of an event that has no modifier of its own.
-    fn event_at(&self, spelling: &str, default: Level) -> Result<Event, EventError> {
+    fn event_at(&self, spelling: &str, of_group: Level) -> Result<Event, EventError> {
         if spelling.len() > MAX_SPELLING_BYTES {
             return Err(EventError::TooLong);
         }
-        let or_default = |level| if level == Level::Permitted { default } else { level };
         let (name, code, level) = match spelling.split_once('/').filter(|_| !spelling.starts_with("mem:")) {
             Some((pmu, rest)) => {
                 let (terms, modifier) =
                     rest.rsplit_once('/').ok_or_else(|| malformed(spelling, "it lacks its closing /"))?;
-                let level = or_default(
-                    level(modifier.trim_start_matches(':')).ok_or_else(|| malformed(spelling, MODIFIERS))?,
-                );
+                let level = level(modifier.trim_start_matches(':'))
+                    .ok_or_else(|| malformed(spelling, MODIFIERS))?
+                    .in_group(of_group);
                 let (code, name) = self.pmu_event(pmu, terms)?;
                 (name.unwrap_or_else(|| format!("{pmu}/{terms}/{}", level.modifier())), code, level)
             }
@@ -177,7 +175,7 @@ impl Catalog {
                     .filter(|(_, modifier)| !modifier.is_empty())
                     .and_then(|(base, modifier)| Some((base, level(modifier)?)));
                 let (base, level) = split.unwrap_or((spelling, Level::Permitted));
-                let ((name, code), level) = (self.named(base)?, or_default(level));
+                let ((name, code), level) = (self.named(base)?, level.in_group(of_group));
                 (
                     if level == Level::Permitted { name } else { format!("{name}:{}", level.modifier()) },
                     code,
@@ -362,7 +360,7 @@ mod tests {
         let names: Vec<_> = sets.concat().into_iter().map(|event| (event.name, event.group)).collect();
         let expected = [
             ("cycles:u", Some(0)),
-            ("cpu/event=1,inv/k", Some(0)),
+            ("cpu/event=1,inv/uk", Some(0)),
             ("mem:0x10/8:w", None),
             ("r1a8", Some(1)),
             ("sched:sched_switch", None),
