@@ -15,6 +15,8 @@ pub const DEFAULT_RATE: Rate = Rate::Hertz(999);
 
 const MAX_HERTZ: u64 = 100_000;
 
+const MAX_SAMPLE_RATE: &str = "/proc/sys/kernel/perf_event_max_sample_rate";
+
 /// The most that the kernel copies: a record's length has 16 bits.
 const MAX_STACK_BYTES: u64 = 65_528;
 
@@ -138,23 +140,46 @@ pub(crate) fn add_missing(events: &mut Vec<Event>, more: impl IntoIterator<Item 
     }
 }
 
-/// A whole number with an optional `unit` after it and an optional k, worth `kilo`, between them.
+/// A number with an optional K, M or G, which are powers of `kilo`, and then an optional unit. It may
+/// have a fraction, as in 1.5M, if the result is whole.
 fn quantity(text: &str, kilo: u64, units: &[&str]) -> Option<u64> {
     let text = text.trim().to_ascii_lowercase().replace('_', "");
     let text = units.iter().find_map(|unit| text.strip_suffix(unit)).unwrap_or(&text);
-    let (digits, scale) = text.strip_suffix('k').map_or((text, 1), |digits| (digits, kilo));
-    digits.trim().parse::<u64>().ok()?.checked_mul(scale)
+    let scaled = |(prefix, power)| Some((text.strip_suffix(prefix)?, kilo.pow(power)));
+    let Some((number, scale)) = [('k', 1), ('m', 2), ('g', 3)].into_iter().find_map(scaled) else {
+        // A fraction is refused here, since 1.000 is a thousand in many countries.
+        return text.trim().parse().ok();
+    };
+    let (whole, fraction) = number.trim().split_once('.').unwrap_or((number.trim(), ""));
+    let amount = format!("{whole}{fraction}").parse::<u64>().ok()?.checked_mul(scale)?;
+    let divisor = 10_u64.checked_pow(fraction.len().try_into().ok()?)?;
+    amount.is_multiple_of(divisor).then_some(amount / divisor)
 }
 
 pub fn parse_hertz(text: &str) -> Result<u64, String> {
+    if text.trim().eq_ignore_ascii_case("max") {
+        return highest_hertz();
+    }
     quantity(text, 1000, &["hz"]).filter(|hertz| *hertz <= MAX_HERTZ).ok_or_else(|| {
-        format!("{text:?} is not a frequency; give 1 to {MAX_HERTZ} samples a second, or 0 for counters only")
+        format!(
+            "{text:?} is not a frequency; give 1 to {MAX_HERTZ} samples a second, max, or 0 for counters only"
+        )
+    })
+}
+
+fn highest_hertz() -> Result<u64, String> {
+    let limit =
+        std::fs::read_to_string(MAX_SAMPLE_RATE).ok().and_then(|text| text.trim().parse::<u64>().ok());
+    limit.map(|hertz| hertz.clamp(1, MAX_HERTZ)).ok_or_else(|| {
+        format!("max needs {MAX_SAMPLE_RATE}, which cannot be read; give a number of samples a second")
     })
 }
 
 pub fn parse_period(text: &str) -> Result<u64, String> {
     quantity(text, 1000, &[]).filter(|period| (1..1 << 63).contains(period)).ok_or_else(|| {
-        format!("{text:?} is not a period; give the number of events between samples, 1 or more")
+        format!(
+            "{text:?} is not a period; give the number of events between samples, 1 or more, as in 5000 or 1M"
+        )
     })
 }
 
@@ -176,6 +201,13 @@ mod tests {
             ["32K", "8 KiB", "64k", "13"].map(|t| parse_stack_bytes(t).unwrap()),
             [32768, 8192, 65528, 16]
         );
+        assert_eq!(
+            ["1M", "2.5m", "10 K", "3G", "0.001k"].map(|t| parse_period(t).unwrap()),
+            [1_000_000, 2_500_000, 10_000, 3_000_000_000, 1]
+        );
+        for text in ["M", ".k", "1.000", "1.0005k", "1.2.3M", "1kM", "-1M", "99999999999G"] {
+            assert!(parse_period(text).is_err(), "{text}");
+        }
         assert!(parse_hertz("-1").is_err() && parse_hertz("1000000").is_err());
         assert!(parse_period("0").is_err() && parse_stack_bytes("1M").is_err());
     }

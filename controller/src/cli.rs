@@ -138,10 +138,11 @@ pub struct Which {
     #[arg(short, long, value_name = "NAME")]
     pub session: Option<SessionName>,
     /// The segment of the command word, verbatim [default: perftap.UID.NAME]
-    #[arg(long, value_name = "SEGMENT")]
+    // rocprofv2's flags take the segment's name, which `rocsys launch` has derived from the session's.
+    #[arg(long, value_name = "SEGMENT", visible_aliases = ["roc-sys", "amd-sys"])]
     shm: Option<Segment>,
     /// The segment that AMD's controller uses for this session name
-    #[arg(long, value_name = "NAME", conflicts_with = "shm")]
+    #[arg(long, value_name = "NAME", visible_alias = "amdsys", conflicts_with = "shm")]
     rocsys: Option<String>,
 }
 
@@ -318,7 +319,7 @@ pub struct Selection {
     /// The recording [default: the session's]
     #[arg(value_name = "DIR")]
     pub directory: Option<PathBuf>,
-    /// Only this window, by number or label
+    /// Only this window, by number or label; label=1 is the label "1"
     #[arg(short, long)]
     pub window: Option<String>,
     #[command(flatten)]

@@ -1,45 +1,26 @@
 //! Reads counter files as AMD's tools have them: a `pmc:` line for each set of events.
 
+use std::collections::BTreeSet;
+
 use super::parse::{is_between_events, split_outside_brackets};
 use super::{Catalog, Event, EventError, MAX_SETS};
 use crate::metric;
 
-/// Lines that choose GPU kernels and devices.
-const GPU_LINES: [&str; 3] = ["range", "gpu", "kernel"];
+/// Lines that choose GPU kernels and devices, or calls to trace.
+const GPU_LINES: [&str; 6] = ["range", "gpu", "kernel", "kernels", "hip", "hsa"];
+
+/// Lines that ask for a GPU's thread trace. Its parameters follow as `NAME=VALUE` lines.
+const THREAD_TRACE_LINES: [&str; 2] = ["att", "sqtt"];
 
 /// How the counters of AMD's GPU blocks, and the metrics derived from them, begin.
-const GPU_COUNTERS: [&str; 30] = [
-    "SQ_",
-    "SQC_",
-    "SPI_",
-    "TA_",
-    "TD_",
-    "TCA_",
-    "TCC_",
-    "TCP_",
-    "GRBM_",
-    "GL1",
-    "GL2",
-    "CPC_",
-    "CPF_",
-    "GDS",
-    "LDS",
-    "VALU",
-    "SALU",
-    "VFETCH",
-    "SFETCH",
-    "VWRITE",
-    "FLAT",
-    "FETCH",
-    "WRITESIZE",
-    "WRITE_SIZE",
-    "WRITEUNIT",
-    "MEMUNIT",
-    "L2CACHEHIT",
-    "WAVEFRONTS",
-    "GPUBUSY",
-    "GPU_UTIL",
-];
+const GPU_COUNTERS: &str = "SQ_ SQC_ SQG_ SPI_ TA_ TD_ TCA_ TCC_ TCP_ GRBM_ GL1 GL2 CPC_ CPF_ CP_ CU_ EA_ SE_ SIMD \
+    GCEA_ GDS LDS VALU SALU VFETCH SFETCH VWRITE FLAT FETCH WRITESIZE WRITE_SIZE WRITE_REQ WRITEUNIT MEMUNIT \
+    MEMWRITES L2CACHEHIT L2CACHETAG L1ICACHEHIT SL1D VL1D WAVE GPU MFMA VMEM SMEM OCCUPANCY MEANOCCUPANCY \
+    ACTIVE_ AGGSYS ALUSTALLED AVGNUM BANDWIDTH_ CPUTIL EAATOMIC EARD EAUTIL EAWR ELAPSED_CYCLES ENGINE_ FP64_ \
+    INSTRFETCH KERNEL_DURATION MAX_WAVE RDATA WDATA SCAPIPE SPIUTIL TAUTIL TCUTIL TENSOR_ TOTAL_16 TOTAL_32 TOTAL_64";
+
+/// A notice lists this many names, since one line of a GPU's counters can have a hundred.
+const MOST_LISTED: usize = 12;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Counters {
@@ -58,22 +39,24 @@ pub enum PassOver {
 }
 
 pub fn parse(text: &str, catalog: &Catalog, pass_over: PassOver) -> Result<Counters, String> {
-    let mut counters = Counters::default();
-    let (mut gpu_lines, mut gpu_names, mut has_pmc_line) = (Vec::new(), Vec::new(), false);
+    let mut reader = SetReader::new(catalog, pass_over);
+    let (mut gpu_lines, mut has_pmc_line, mut has_thread_trace) = (Vec::new(), false, false);
     for (number, line) in
         (1..).zip(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\n', '\r']))
     {
         let line = line.split('#').next().unwrap_or_default().trim();
         let (key, list) = line.split_once(':').unwrap_or((line, ""));
         match key.trim().to_ascii_lowercase().as_str() {
-            _ if line.is_empty() => {}
+            _ if line.is_empty() || line.starts_with("//") => {}
             "pmc" => {
                 has_pmc_line = true;
-                let set = set(list, catalog, pass_over, &mut gpu_names)
-                    .map_err(|error| format!("line {number}: {error}"))?;
-                counters.sets.extend(set);
+                reader.add(list).map_err(|error| format!("line {number}: {error}"))?;
             }
-            key if GPU_LINES.contains(&key) => gpu_lines.push(format!("{key}:")),
+            key if GPU_LINES.contains(&key) || THREAD_TRACE_LINES.contains(&key) => {
+                has_thread_trace |= THREAD_TRACE_LINES.contains(&key);
+                gpu_lines.push(format!("{key}:"));
+            }
+            key if has_thread_trace && key.contains('=') => {}
             _ => {
                 let start: String = line.chars().take(40).collect();
                 return Err(format!(
@@ -81,55 +64,73 @@ pub fn parse(text: &str, catalog: &Catalog, pass_over: PassOver) -> Result<Count
                 ));
             }
         }
-        if counters.sets.len() > MAX_SETS {
-            return Err(format!("line {number}: {}", EventError::TooManySets));
-        }
     }
-    if !has_pmc_line {
+    if !has_pmc_line && gpu_lines.is_empty() {
         return Err("there is no `pmc:` line; write one like `pmc: task-clock page-faults`".into());
     }
-    for (mut passed, what) in
-        [(gpu_lines, "lines that are for a GPU"), (gpu_names, "counters that are no CPU events")]
-    {
-        passed.sort_unstable();
-        passed.dedup();
-        counters
-            .notices
-            .extend((!passed.is_empty()).then(|| format!("passing over {what}: {}", passed.join(" "))));
-    }
-    Ok(counters)
+    Ok(reader.finish("lines that are for a GPU", gpu_lines))
 }
 
-/// `None` if all its counters are passed over. A derived metric stands for the events that it needs.
-fn set(
-    list: &str,
-    catalog: &Catalog,
+/// Gathers the sets of a counter file, whatever its syntax.
+pub struct SetReader<'a> {
+    catalog: &'a Catalog,
     pass_over: PassOver,
-    passed: &mut Vec<String>,
-) -> Result<Option<Vec<Event>>, EventError> {
-    let items = split_outside_brackets(list, |c| is_between_events(c) || c == ';');
-    if items.len() > 4 * super::MAX_EVENTS {
-        return Err(EventError::TooMany);
+    sets: Vec<Vec<Event>>,
+    gpu_names: BTreeSet<String>,
+}
+
+impl<'a> SetReader<'a> {
+    pub fn new(catalog: &'a Catalog, pass_over: PassOver) -> Self {
+        Self { catalog, pass_over, sets: Vec::new(), gpu_names: BTreeSet::new() }
     }
-    let (mut kept, mut needed) = (Vec::new(), Vec::new());
-    for item in &items {
-        let is_gpus = || {
-            pass_over == PassOver::AllUnknown
-                || GPU_COUNTERS.iter().any(|start| item.to_ascii_uppercase().starts_with(start))
-        };
-        match (catalog.list(item), metric::events_of_builtin(item)) {
-            (Err(_), Some(events)) => needed.extend(events),
-            (Err(_), None) if is_gpus() => passed.push((*item).into()),
-            _ => kept.push(*item),
+
+    /// Adds the list's CPU events as a set, if it has any. A derived metric stands for the events that it needs.
+    pub fn add(&mut self, list: &str) -> Result<(), EventError> {
+        let items = split_outside_brackets(list, |c| is_between_events(c) || c == ';');
+        if items.len() > 4 * super::MAX_EVENTS {
+            return Err(EventError::TooMany);
         }
+        let (mut kept, mut needed) = (Vec::new(), Vec::new());
+        for item in items {
+            if self.gpu_names.contains(item) {
+                continue;
+            }
+            match (self.catalog.list(item), metric::events_of_builtin(item)) {
+                (Err(_), Some(events)) => needed.extend(events),
+                (Err(_), None) if self.is_passed_over(item) => _ = self.gpu_names.insert(item.into()),
+                _ => kept.push(item),
+            }
+        }
+        let mut events = if kept.is_empty() { Vec::new() } else { self.catalog.list(&kept.join(","))? };
+        crate::spec::add_missing(&mut events, needed);
+        if !events.is_empty() {
+            self.sets.push(events);
+        }
+        if self.sets.len() > MAX_SETS { Err(EventError::TooManySets) } else { Ok(()) }
     }
-    if kept.is_empty() && needed.is_empty() && !items.is_empty() {
-        return Ok(None);
+
+    fn is_passed_over(&self, unknown_name: &str) -> bool {
+        let name = unknown_name.to_ascii_uppercase();
+        self.pass_over == PassOver::AllUnknown || GPU_COUNTERS.split(' ').any(|start| name.starts_with(start))
     }
-    let mut events =
-        if kept.is_empty() && !needed.is_empty() { Vec::new() } else { catalog.list(&kept.join(","))? };
-    crate::spec::add_missing(&mut events, needed);
-    Ok(Some(events))
+
+    /// `others` are the parts of the file that the caller has passed over, and `kind` says what they are.
+    pub fn finish(self, kind: &str, others: Vec<String>) -> Counters {
+        let notices = [
+            notice(kind, others.into_iter().collect()),
+            notice("counters that are no CPU events", self.gpu_names),
+        ];
+        Counters { sets: self.sets, notices: notices.into_iter().flatten().collect() }
+    }
+}
+
+fn notice(kind: &str, passed: BTreeSet<String>) -> Option<String> {
+    let listed = passed.iter().take(MOST_LISTED).cloned().collect::<Vec<_>>().join(" ");
+    match passed.len() {
+        0 => None,
+        1..=MOST_LISTED => Some(format!("passing over {kind}: {listed}")),
+        count => Some(format!("passing over {kind}: {listed} and {} more", count - MOST_LISTED)),
+    }
 }
 
 #[cfg(test)]
@@ -172,7 +173,7 @@ mod tests {
         for (text, start) in [
             ("pmc: faults\npmc: cycels", "line 2: unknown event \"cycels\"; the nearest names are cycles"),
             ("\nfaults cycles", "line 2: \"faults cycles\" is not a list"),
-            ("pmc:", "line 1: no event"),
+            ("pmc: faults\nSE_MASK=1", "line 2: \"SE_MASK=1\" is not a list"),
             ("pmc: cs cs", "line 1: the event context-switches is given twice"),
             ("# nothing", "there is no `pmc:` line"),
         ] {

@@ -1,12 +1,11 @@
 //! The options that say what to measure. All of them are checked before anything opens.
 
-use std::fs::File;
-use std::io::Read;
+mod counter_file;
+
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use perftap_common::cpus::{self, Cpus};
-use perftap_common::event::pmc::{self, PassOver};
 use perftap_common::event::{Event, MAX_EVENTS};
 use perftap_common::metric;
 use perftap_common::spec::{self, Changes, Spec};
@@ -14,9 +13,7 @@ use perftap_common::spec::{self, Changes, Spec};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
-use crate::{console, vendor};
-
-const MOST_FILE_BYTES: u64 = 1 << 20;
+use crate::vendor;
 
 #[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
 #[command(next_help_heading = "What to measure")]
@@ -24,7 +21,7 @@ pub struct What {
     /// The events to count, in perf's syntax, separated by commas
     #[arg(short, long = "events", visible_alias = "event", value_name = "EVENTS")]
     pub events: Vec<String>,
-    /// A file of `pmc:` lines: sets of events that windows take in turn
+    /// Sets of events that windows take in turn: `pmc:` lines, or rocprofv3's YAML or JSON
     #[arg(short, long, value_name = "FILE", conflicts_with = "events")]
     input: Option<PathBuf>,
     /// The file's text, for a node that may not have the file.
@@ -33,10 +30,10 @@ pub struct What {
     /// A metric to derive, as in 'faults-per-ms=page-faults/task-clock*1e6'
     #[arg(long = "metric", value_name = "NAME=FORMULA")]
     pub metrics: Vec<String>,
-    /// Samples a second; 0 for counters only [default: 999]
+    /// Samples a second; max for the most that the kernel allows, 0 for counters only [default: 999]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = spec::parse_hertz)]
     pub frequency: Option<u64>,
-    /// Sample every so many events instead
+    /// Sample every so many events instead, as in 5000 or 1M
     #[arg(short = 'c', long, conflicts_with = "frequency", value_parser = spec::parse_period)]
     pub period: Option<u64>,
     /// The event to sample on [default: cpu-clock]
@@ -79,14 +76,14 @@ impl What {
     }
 
     fn text_of(&self, path: &Path) -> Result<String, String> {
-        self.input_text.clone().map_or_else(|| read_text(path), Ok)
+        self.input_text.clone().map_or_else(|| counter_file::read_text(path), Ok)
     }
 
     fn read(&self, defaults: &Spec) -> Result<Changes, String> {
         let sets = match &self.input {
             Some(path) => self
                 .text_of(path)
-                .and_then(|text| read_sets(path, &text))
+                .and_then(|text| counter_file::read_sets(path, &text))
                 .map_err(|why| format!("{}: {why}", path.display()))?,
             None if self.events.is_empty() => Vec::new(),
             None => vendor::catalog().sets(&self.events.join(",")).map_err(|error| error.to_string())?,
@@ -124,24 +121,4 @@ impl What {
 
 fn online_cpus() -> Option<std::collections::BTreeSet<u32>> {
     cpus::parse_list(&std::fs::read_to_string(cpus::ONLINE).ok()?)
-}
-
-fn read_text(path: &Path) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| format!("cannot read it: {error}"))? as u64 > MOST_FILE_BYTES {
-        return Err(
-            "it is larger than 1 MiB, so it is no list of counters; name a file of `pmc:` lines".into()
-        );
-    }
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
-}
-
-fn read_sets(path: &Path, text: &str) -> Result<Vec<Vec<Event>>, String> {
-    let counters = pmc::parse(text, &vendor::catalog(), PassOver::GpuNames)?;
-    counters.notices.iter().for_each(|notice| console::tell(&format!("{}: {notice}", path.display())));
-    if counters.sets.is_empty() {
-        console::tell(&format!("{} has no CPU event, so the usual ones are counted", path.display()));
-    }
-    Ok(counters.sets)
 }
