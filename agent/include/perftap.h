@@ -49,6 +49,13 @@ void perftap_region_end(void);
 uint64_t perftap_region_enter(const char *name);
 void perftap_region_leave(uint64_t region);
 
+/* For the Python package's coroutines; these three may change. Suspending takes a region off this
+ * thread's stack, and gives a handle that any thread may resume or discard, once. */
+enum { PERFTAP_SUSPEND_WAITING = 0, PERFTAP_SUSPEND_YIELDED = 1, PERFTAP_SUSPEND_UNOBSERVED = 2 };
+uint64_t perftap_region_suspend(uint64_t region, int reason);
+uint64_t perftap_region_resume(uint64_t handle, const char *name);
+void perftap_region_discard(uint64_t handle);
+
 /* Counters need no agent. Enable and disable come in pairs, which nest; each gives its own counts.
  * A set is not for two threads at once. */
 typedef struct perftap_counters perftap_counters;

@@ -1,4 +1,4 @@
-"""The Python package's decorator, counters and controller. The suite runs this with the wheel installed."""
+"""The Python package's counters and controller. The suite runs this with the wheel installed."""
 
 import os
 import subprocess
@@ -16,14 +16,6 @@ def in_a_thread(pages):
     thread = threading.Thread(target=regions.work, args=(pages,))
     thread.start()
     thread.join()
-
-
-class Decorating(unittest.TestCase):
-    def test_what_would_be_measured_as_nothing_is_refused(self):
-        async def stream():
-            yield
-
-        self.assertRaisesRegex(TypeError, "stream is an asynchronous", perftap.region("r"), stream)
 
 
 class Counting(unittest.TestCase):

@@ -147,6 +147,12 @@ fn a_panic_or_an_exception_leaves_the_tree_right() {
 }
 
 #[test]
+fn python_tasks_and_generators_have_regions_and_windows_of_their_own() {
+    let Some(python) = python() else { return };
+    each_user(|lab| _ = lab.sh(&format!("{python} -B {}", staged("test_coroutines.py"))));
+}
+
+#[test]
 fn recursion_is_followed_to_the_limit_and_then_folded() {
     let lab = Lab::new();
     let mut job = c_host(&lab);

@@ -15,8 +15,9 @@ From anywhere else::
 from . import instruction_counter
 from ._counters import Count, Counters, Counts, count
 from ._errors import Error, NoAnswer, NoSession, Unavailable, UsageError
-from ._inside import init, region, shutdown, start, stop, window
+from ._inside import init, shutdown, start, stop, window
 from ._recording import Recording, read
+from ._regions import region
 from ._session import Session, sessions
 
 __all__ = [

@@ -1,19 +1,18 @@
-"""The agent, windows and regions, from inside the job."""
+"""The agent and windows, from inside the job."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import inspect
+import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from threading import get_ident
-from typing import Any, TypeVar, cast
+from typing import Any, cast, overload
 
 from . import _library
-from ._library import encode, region_enter, region_leave
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from ._decorating import Function, unchanged, wrap_resumable
+from ._library import encode
 
 
 def init(session: str | None = None) -> None:
@@ -39,70 +38,77 @@ def stop() -> None:
     _library.stop()
 
 
-@contextmanager
-def window(label: str | None = None) -> Iterator[None]:
-    """A window around a block or a function. One that was open already is left open."""
+def _open(label: str | None) -> int:
+    """Returns what closes the window, or 0 if it was open already."""
     opened = ctypes.c_uint64()
     _library.window_open(encode(label), opened)
-    try:
-        yield
-    finally:
-        _library.window_close(opened)
+    return opened.value
 
 
-class region:
-    """A named part of the program: a context manager, or a decorator.
+class _SharedWindow:
+    """The window of decorated coroutines and generators. Their calls overlap, and the last one closes it."""
 
-    Regions belong to threads. One that ends also ends those that were opened inside it, such as
-    another coroutine's.
-    """
+    def __init__(self) -> None:
+        # The collector may close a generator while this thread holds the lock.
+        self._lock = threading.RLock()
+        self._calls = self._opened = 0
 
-    __slots__ = ("_name", "_tokens")
+    @contextmanager
+    def held(self, label: str | None) -> Iterator[Callable[[Any, bool], Any]]:
+        try:
+            with self._lock:
+                self._calls += 1
+                self._opened = _open(label) or self._opened
+            yield unchanged
+        finally:
+            with self._lock:
+                self._calls -= 1
+                if self._calls == 0:
+                    opened, self._opened = self._opened, 0
+                    _library.window_close(opened)
 
-    def __init__(self, name: str) -> None:
-        if not isinstance(name, str):
-            raise TypeError('a region needs a name, as in perftap.region("step")')
-        self._name = encode(name)
-        self._tokens: dict[int, list[int]] = {}
+
+_shared = _SharedWindow()
+
+
+def _forget_parents_window() -> None:
+    global _shared
+    _shared = _SharedWindow()
+
+
+os.register_at_fork(after_in_child=_forget_parents_window)
+
+
+class Window:
+    """What `window` returns: a context manager, and a decorator."""
+
+    def __init__(self, label: str | None) -> None:
+        self._label = label
+        self._opened: list[int] = []
 
     def __enter__(self) -> None:
-        self._tokens.setdefault(get_ident(), []).append(region_enter(self._name))
+        self._opened.append(_open(self._label))
 
     def __exit__(self, *_: object) -> None:
-        # A generator can be resumed by a thread that never entered.
-        if tokens := self._tokens.get(get_ident()):
-            region_leave(tokens.pop())
+        _library.window_close(self._opened.pop())
 
-    def __call__(self, function: _Function) -> _Function:
-        if inspect.isasyncgenfunction(function):
-            raise TypeError(
-                f"{function.__name__} is an asynchronous generator; put `with perftap.region(...)` inside it"
-            )
-        name = self._name
-
+    def __call__(self, function: Function) -> Function:
         def call(*arguments: Any, **keywords: Any) -> Any:
-            token = region_enter(name)
-            try:
+            with Window(self._label):
                 return function(*arguments, **keywords)
-            finally:
-                region_leave(token)
 
-        def generate(*arguments: Any, **keywords: Any) -> Any:
-            token = region_enter(name)
-            try:
-                return (yield from function(*arguments, **keywords))
-            finally:
-                region_leave(token)
+        resumable = wrap_resumable(function, lambda _: _shared.held(self._label))
+        return resumable or cast(Function, functools.wraps(function)(call))
 
-        async def wait(*arguments: Any, **keywords: Any) -> Any:
-            token = region_enter(name)
-            try:
-                return await function(*arguments, **keywords)
-            finally:
-                region_leave(token)
 
-        if inspect.iscoroutinefunction(function):
-            return cast(_Function, functools.wraps(function)(wait))
-        return cast(
-            _Function, functools.wraps(function)(generate if inspect.isgeneratorfunction(function) else call)
-        )
+@overload
+def window(label: str | None = None) -> Window: ...
+@overload
+def window(label: Function) -> Function: ...
+def window(label: str | Callable[..., Any] | None = None) -> Window | Callable[..., Any]:
+    """A window around a block or a function. One that was open already is left open.
+
+    Around a coroutine or a generator it lasts from the first step to the last, and calls that overlap
+    share one window.
+    """
+    return Window(None)(label) if callable(label) else Window(label)

@@ -64,6 +64,17 @@ window_open = _declare(_releasing, "window_open", c_int, c_char_p, POINTER(c_uin
 window_close = _declare(_releasing, "window_close", c_int, c_uint64)
 region_enter = _declare(_holding, "region_enter", c_uint64, c_char_p)
 region_leave = _declare(_holding, "region_leave", None, c_uint64)
+if hasattr(_holding, "perftap_region_suspend"):
+    region_suspend = _declare(_holding, "region_suspend", c_uint64, c_uint64, c_int)
+    region_resume = _declare(_holding, "region_resume", c_uint64, c_uint64, c_char_p)
+    region_discard = _declare(_holding, "region_discard", None, c_uint64)
+else:
+    # An older `perftap run` has preloaded its library, in which a region stays on its thread's stack.
+    def _keep(token: int, _: object) -> int:
+        return token
+
+    region_suspend = region_resume = _keep
+    region_discard = region_leave
 counters_open = _declare(
     _holding, "counters_open", c_int, POINTER(c_char_p), c_size_t, c_int, POINTER(c_void_p)
 )

@@ -173,3 +173,18 @@ extern "C" fn perftap_region_enter(name: Text) -> u64 {
 extern "C" fn perftap_region_leave(region: u64) {
     local::leave(region);
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn perftap_region_suspend(region: u64, reason: c_int) -> u64 {
+    crate::regions::coroutines::suspend(region, reason as usize)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn perftap_region_resume(handle: u64, name: Text) -> u64 {
+    crate::regions::coroutines::resume(handle, name.region_name())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn perftap_region_discard(handle: u64) {
+    crate::regions::coroutines::discard(handle);
+}

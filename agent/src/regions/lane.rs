@@ -44,6 +44,18 @@ pub struct Lane {
 }
 
 impl Lane {
+    /// A lane that belongs to no thread.
+    pub fn new() -> Option<Self> {
+        Some(Self {
+            sheet: Mapped::private()?,
+            desk: None,
+            turn: IDLE,
+            tally: None,
+            respite: 0,
+            last_look_ns: 0,
+        })
+    }
+
     /// A lane for the calling thread, with no open region.
     pub fn borrow() -> Option<Box<Self>> {
         let tid = current_tid().0;
@@ -52,17 +64,7 @@ impl Lane {
             let own = spare.iter().rposition(|lane| lane.sheet.tid.load(Relaxed) == tid);
             own.or(spare.len().checked_sub(1)).map(|at| spare.swap_remove(at))
         };
-        let new = || {
-            Some(Self {
-                sheet: Mapped::private()?,
-                desk: None,
-                turn: IDLE,
-                tally: None,
-                respite: 0,
-                last_look_ns: 0,
-            })
-        };
-        let mut lane = spare.or_else(|| new().map(Box::new))?;
+        let mut lane = spare.or_else(|| Self::new().map(Box::new))?;
         if lane.sheet.tid.load(Relaxed) != tid {
             lane.sheet.assign(tid);
             // Its counters are another thread's.
@@ -95,12 +97,17 @@ impl Lane {
                 // An agent that does not answer must not hold up every entry.
                 self.sheet.tripwire.store(0, Relaxed);
             }
-            self.catch_up();
         }
+        self.push(name, true)
+    }
+
+    /// Puts a region on the stack, and returns its token.
+    pub fn push(&mut self, name: &[u8], is_new_call: bool) -> u64 {
+        self.catch_up();
         if !self.read() {
             return self.sheet.push(name);
         }
-        self.tally.as_mut().map_or(0, |tally| tally.enter(&self.sheet, name))
+        self.tally.as_mut().map_or(0, |tally| tally.enter(&self.sheet, name, is_new_call))
     }
 
     /// Leaves `depth` regions open.
@@ -133,11 +140,15 @@ impl Lane {
         self.tally.is_some()
     }
 
-    pub fn catch_up(&mut self) {
+    pub fn find_agent(&mut self) {
         if self.sheet.signal.load(Acquire) == ALONE {
             (self.desk, self.tally, self.turn) = (None, None, IDLE);
             self.search();
         }
+    }
+
+    pub fn catch_up(&mut self) {
+        self.find_agent();
         match self.sheet.signal.load(Acquire) {
             IDLE | ALONE | WATCHED => self.tally = None,
             turn if turn != self.turn => self.join(),

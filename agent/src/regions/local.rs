@@ -96,6 +96,24 @@ pub fn leave(token: u64) {
     leave_to(move |sheet| sheet.depth_of(token));
 }
 
+/// The same, and returns the names of the region and those around it, outermost first.
+#[cfg(feature = "preload")]
+pub(super) fn leave_with_path(token: u64) -> Option<Vec<Vec<u8>>> {
+    let leave = |lane: &mut Lane| {
+        let depth = lane.sheet().depth_of(token)?;
+        let names = lane.sheet().names().take(depth + 1).collect();
+        lane.leave_to(depth);
+        Some(names)
+    };
+    with_lane(leave).flatten()
+}
+
+/// As [`enter`], for a call that has been counted already.
+#[cfg(feature = "preload")]
+pub(super) fn reenter(name: &[u8]) -> u64 {
+    with_lane(|lane| lane.push(name, false)).unwrap_or(0)
+}
+
 /// Ends the innermost region, if there is one.
 #[cfg(feature = "preload")]
 #[inline(always)]
@@ -125,6 +143,8 @@ pub fn look_for_agent() {
     if !shortcut::find().sheet.load(Relaxed).is_null() {
         with_lane(Lane::catch_up);
     }
+    #[cfg(feature = "preload")]
+    super::coroutines::look_for_agent();
 }
 
 /// In a forked child, which begins outside every region. The sheet is still its parent's.

@@ -8,10 +8,14 @@
 //! |---|---|---|
 //! | job | `local`, `shortcut`, `ranges` | Each thread's lane; lanes for ranges that any thread may end |
 //! | job | `lane`, `tally` | Finds the agent and follows its windows; reads the counters at each edge |
+//! | job | `coroutines` | Takes regions off a thread's stack, and puts them back |
+//! | both | `suspensions` | The table of those regions |
 //! | both | `sheet`, `mapped`, `wire` | The shared memory, and the socket over which it and the counters are handed out |
 //! | agent | `desk` | Answers on that socket, from the moment that some thread asks |
 //! | agent | `survey`, `gauges`, `tracks`, `spans` | One window's tree; its counters; the region of each sample; single calls |
 
+#[cfg(feature = "preload")]
+pub mod coroutines;
 pub mod desk;
 mod gauges;
 mod lane;
@@ -23,6 +27,7 @@ mod sheet;
 mod shortcut;
 mod spans;
 pub mod survey;
+mod suspensions;
 mod tally;
 mod tracks;
 mod wire;

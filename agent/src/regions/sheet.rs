@@ -19,6 +19,9 @@ pub const IDLE: u64 = 0;
 pub const ALONE: u64 = u64::MAX;
 pub const WATCHED: u64 = u64::MAX - 1;
 
+/// The value of [`Sheet::tallied_turn`] in a table of suspended regions.
+const TABLE: u64 = u64::MAX;
+
 const NODE_BITS: u32 = 17;
 
 /// At the fastest that a thread can change regions, this lasts some 30 ms.
@@ -225,6 +228,50 @@ impl Sheet {
         self.log.0[logged as usize % LOG_ENTRIES].store(time_ns << NODE_BITS | u64::from(node), Relaxed);
         self.logged.store(logged + 1, Release);
         logged < LOG_ENTRIES as u64 && logged.is_multiple_of(LOG_ENTRIES_IN_A_PAGE)
+    }
+}
+
+/// A table of suspended regions. A node has two copies of `N` words in place of its amounts, and the
+/// number of its updates in place of its calls. A writer that is preempted thus leaves one copy whole.
+impl Sheet {
+    pub fn is_table(&self) -> bool {
+        self.tallied_turn.load(Acquire) == TABLE
+    }
+
+    #[cfg(feature = "preload")]
+    pub fn mark_as_table(&self) {
+        self.tallied_turn.store(TABLE, Release);
+    }
+
+    #[cfg(feature = "preload")]
+    pub fn publish<const N: usize>(&self, node: Node, words: [u64; N]) {
+        let updates = &self.nodes[node as usize + 1];
+        let update = updates.load(Relaxed).wrapping_add(1);
+        fence(Release);
+        for (place, word) in self.copy::<N>(node, update).iter().zip(words) {
+            place.store(word, Relaxed);
+        }
+        updates.store(update, Release);
+    }
+
+    /// For a node that [`Sheet::node`] has found. `None` if it never keeps still.
+    pub fn published<const N: usize>(&self, node: Node) -> Option<[u64; N]> {
+        const ATTEMPTS: usize = 100;
+        let updates = &self.nodes[node as usize + 1];
+        for _ in 0..ATTEMPTS {
+            let update = updates.load(Acquire);
+            let copy = self.copy::<N>(node, update);
+            let words = std::array::from_fn(|place| copy[place].load(Relaxed));
+            fence(Acquire);
+            if updates.load(Relaxed) == update {
+                return Some(words);
+            }
+        }
+        None
+    }
+
+    fn copy<const N: usize>(&self, node: Node, update: u64) -> &[AtomicU64] {
+        &self.nodes[node as usize + NODE_HEAD_WORDS + (update % 2) as usize * N..][..N]
     }
 }
 

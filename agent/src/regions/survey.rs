@@ -10,13 +10,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use perftap_common::clock;
 use perftap_common::process::Tid;
-use perftap_common::recording::frame::{Counter, Frame, RegionName, RegionTotal, Regions, Span};
+use perftap_common::recording::frame::{Counter, Frame, RegionName, RegionTotal, Regions, Span, Suspension};
 
 use super::desk::{Filed, MOST_SHEETS};
 use super::gauges::Gauges;
 pub use super::gauges::Panel;
 use super::sheet::{MAX_DEPTH, MAX_PATHS, Node, ROOT, Sheet};
 use super::spans::Calls;
+use super::suspensions;
 use super::tracks::{Place, Tracks};
 use crate::collect::Sampled;
 
@@ -27,6 +28,8 @@ const MOST_REGIONS: usize = 16_384;
 struct Total {
     calls: u64,
     amounts: Vec<u64>,
+    /// The wall time on no stack, and the part of it that was not observed.
+    suspended_ns: [u64; 2],
 }
 
 #[derive(Clone, Default)]
@@ -41,6 +44,16 @@ impl Totals {
             total.amounts.resize(total.amounts.len().max(place + 1), 0);
             total.amounts[place] = total.amounts[place].saturating_add(amount);
         }
+    }
+
+    fn add_suspended(&mut self, found: Found, calls: u64, times_ns: [u64; 2]) {
+        let Some(region) = found.region.filter(|_| !found.is_folded && (calls, times_ns) != (0, [0; 2]))
+        else {
+            return;
+        };
+        let total = self.0.entry(region).or_default();
+        total.calls = total.calls.saturating_add(calls);
+        total.suspended_ns = [0, 1].map(|place| total.suspended_ns[place].saturating_add(times_ns[place]));
     }
 }
 
@@ -99,6 +112,9 @@ struct Followed {
     baseline: Option<Vec<u64>>,
     nodes: HashMap<Node, Found>,
     next_node: Node,
+    table: suspensions::Reader<Found>,
+    /// A table goes on counting these from one window to the next.
+    earlier_folded_calls: u64,
     steps_read: u64,
     last_step_ns: u64,
     /// When its process was last seen to have it.
@@ -114,6 +130,7 @@ pub struct Survey {
     settled: Totals,
     written: Totals,
     written_counters: Vec<Counter>,
+    unwritten_suspensions: Vec<Suspension>,
     start_ns: u64,
     tracks: Tracks,
     calls: Calls,
@@ -133,6 +150,7 @@ impl Survey {
             settled: Totals::default(),
             written: Totals::default(),
             written_counters: Vec::new(),
+            unwritten_suspensions: Vec::new(),
             start_ns,
             tracks: Tracks::default(),
             calls: Calls::default(),
@@ -157,6 +175,10 @@ impl Survey {
             gauges,
             nodes: HashMap::new(),
             next_node: ROOT,
+            table: suspensions::Reader::new(&filed.sheet, now_ns, |parent, name| {
+                self.tree.child(parent, name)
+            }),
+            earlier_folded_calls: filed.sheet.folded_calls.load(Relaxed),
             steps_read: 0,
             last_step_ns: now_ns,
             alive_ns: now_ns,
@@ -206,6 +228,13 @@ impl Survey {
         let Some(followed) = self.followed.get_mut(&number) else { return 0 };
         if is_alive {
             followed.alive_ns = clock::monotonic_ns();
+        }
+        if sheet.is_table() {
+            followed.table.update(sheet, |parent, name| self.tree.child(parent, name));
+            for (found, calls, times_ns) in followed.table.totals(followed.alive_ns) {
+                totals.add_suspended(found, calls, times_ns);
+            }
+            return sheet.folded_calls.load(Relaxed).wrapping_sub(followed.earlier_folded_calls);
         }
         let has_missed = sheet.missed_turn.load(Relaxed) == self.turn;
         self.has_missed_threads |= has_missed;
@@ -301,6 +330,10 @@ impl Survey {
             self.has_folded |= self.add_sheet(&mut totals, *number, filed, true) > 0;
         }
         let changed = totals.0.iter().filter(|(region, total)| self.written.0.get(region) != Some(total));
+        for (region, total) in changed.clone().filter(|(_, total)| total.suspended_ns != [0; 2]) {
+            let [wall_ns, unobserved_ns] = total.suspended_ns;
+            self.unwritten_suspensions.push(Suspension { region: *region, wall_ns, unobserved_ns });
+        }
         let total = |(region, total): (&u32, &Total)| {
             let mut amounts = total.amounts.clone();
             amounts.resize(self.panel.width(), 0);
@@ -325,7 +358,10 @@ impl Survey {
             regions.counters = Some(self.panel.counters.clone());
         }
         let spans = self.calls.take(clock::monotonic_ns() - self.start_ns).map(Frame::Spans);
-        (regions != Regions::default()).then_some(Frame::Regions(regions)).into_iter().chain(spans).collect()
+        let regions = (regions != Regions::default()).then_some(Frame::Regions(regions));
+        let suspensions = std::mem::take(&mut self.unwritten_suspensions);
+        let suspensions = (!suspensions.is_empty()).then_some(Frame::Suspensions(suspensions));
+        [regions, suspensions, spans].into_iter().flatten().collect()
     }
 
     pub fn caveats(&self) -> Vec<String> {
@@ -342,6 +378,12 @@ impl Survey {
                     "the regions of some threads are missing: more than {MOST_SHEETS} threads have regions, or one was out \
                      of descriptors or got no answer from the agent"
                 )
+            }),
+            self.written.0.values().any(|total| total.suspended_ns[1] > 0).then(|| {
+                "regions whose `with` block awaits or yields have calls and wall time, but no counters, and only \
+                 the samples of the regions inside them; put the block in a function, and use perftap.region as \
+                 its decorator"
+                    .into()
             }),
             (self.unplaced_samples > 0).then(|| {
                 format!("{} samples are in no region, since regions changed faster than they could be followed", self.unplaced_samples)

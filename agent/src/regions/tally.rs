@@ -130,14 +130,16 @@ impl Tally {
     }
 
     /// After [`Tally::read`]. Returns the region's token.
-    pub fn enter(&mut self, sheet: &Sheet, name: &[u8]) -> u64 {
+    pub fn enter(&mut self, sheet: &Sheet, name: &[u8], is_new_call: bool) -> u64 {
         let from = self.current();
         let is_followed = sheet.depth() < self.open.len().min(MAX_DEPTH);
         let child = is_followed.then(|| self.child(sheet, &name[..name.len().min(MAX_NAME_BYTES)])).flatten();
         match child {
             Some((path, _)) => {
                 self.open.push(path);
-                sheet.count_call(self.current());
+                if is_new_call {
+                    sheet.count_call(self.current());
+                }
             }
             None => sheet::add(&sheet.folded_calls, 1),
         }
