@@ -136,7 +136,8 @@ fn a_library_that_is_rewritten_in_place_never_gets_the_new_ones_names() {
 fn a_library_that_is_truncated_does_not_harm_the_job() {
     let lab = Lab::new();
     build_plugin(&lab, "alpha", "");
-    let mut job = lab.worker("");
+    // With no flush, its symbols are not copied while they are still there.
+    let mut job = lab.worker("--flush 1h");
     lab.start("");
     job.have_all_done(&["load ./alpha.so", "call 100", "unload", "system : > alpha.so", "split 100"]);
     assert_says(&lab.stop().warnings(), &["alpha.so has no names"]);
@@ -164,4 +165,111 @@ fn a_program_that_was_deleted_keeps_its_names_while_it_runs() {
     lab.start("");
     job.have_done("split 200");
     assert!(lab.stop().share_under("heavy") > 0.5);
+}
+
+/// `tests/hosts/jit.c` in an open window, and its perf map, which is removed at the end.
+struct Jit<'a> {
+    lab: &'a Lab,
+    job: Job,
+    map: String,
+    /// The addresses of its two pieces of code.
+    code: Vec<String>,
+}
+
+impl<'a> Jit<'a> {
+    fn new(lab: &'a Lab) -> Self {
+        let mut job = lab.run(&format!("--start --flush 20ms -- {}", host("jit")));
+        let code = job.line().split(' ').map(String::from).collect();
+        Self { lab, map: format!("/tmp/perf-{}.map", job.pid), job, code }
+    }
+
+    /// Runs a shell line in which `$map` is the map, and `$a` and `$b` begin a line for each piece.
+    fn sh(&self, line: &str) {
+        self.lab.sh(&format!("map={}; a='{} 100'; b='{} 100'; {line}", self.map, self.code[0], self.code[1]));
+    }
+
+    /// Runs a piece for 200 ms of CPU time, and waits until its samples are in the recording.
+    fn run(&mut self, piece: usize) {
+        self.job.have_done(&format!("{piece} 200"));
+        let length = || self.lab.report()[0]["duration_ns"].as_u64();
+        for _ in 0..2 {
+            let before = length();
+            wait_until("the window is flushed", || length() > before);
+        }
+    }
+}
+
+impl Drop for Jit<'_> {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.map);
+    }
+}
+
+#[test]
+fn a_perf_map_that_is_rewritten_gives_the_new_names() {
+    const PADDING: &str = "seq -f '%.0f0 8 padding' 1000 4000";
+    let long = |first, last| format!("(echo $a {first}; {PADDING}; {last}) > $map");
+    let cases = [
+        ("echo $a first > $map", "echo $a later > $map", 0),
+        ("echo $a first > $map", "echo $a later 1<> $map", 0),
+        ("echo $a first > $map", "(echo $a later; echo 10 8 more) > $map", 0),
+        ("(echo 10 8 more; echo $a first) > $map", "echo $a later > $map", 0),
+        ("echo $a first > $map", "echo $a later > $map.new; mv $map.new $map", 0),
+        ("echo $a first > $map", "rm $map; (echo $a later; echo 10 8 more) > $map", 0),
+        ("(echo $a first; echo $b later) > $map", "(echo $b later; echo $a first; echo 10 8 more) > $map", 1),
+        (&long("first", "true"), &long("later", "echo 10 8 more"), 0),
+    ];
+    for (before, rewrite, piece) in cases {
+        let lab = Lab::new();
+        let mut jit = Jit::new(&lab);
+        jit.sh(before);
+        jit.run(0);
+        jit.sh(rewrite);
+        jit.run(piece);
+        let window = lab.stop();
+        let [first, later] = ["first", "later"].map(|name| window.share_under(name));
+        assert!(
+            (0.4..0.6).contains(&first) && (0.3..0.6).contains(&later),
+            "after `{rewrite}` the shares are {first} and {later}"
+        );
+    }
+}
+
+#[test]
+fn a_perf_map_that_is_emptied_gives_no_names() {
+    let lab = Lab::new();
+    let mut jit = Jit::new(&lab);
+    jit.sh("echo $a first > $map");
+    jit.run(0);
+    jit.sh(": > $map");
+    jit.run(0);
+    assert!((0.4..0.6).contains(&lab.stop().share_under("first")));
+}
+
+#[test]
+fn only_the_end_of_a_huge_perf_map_is_read() {
+    each_user(|lab| {
+        let mut jit = Jit::new(lab);
+        jit.sh("echo $a first > $map; truncate -s 20G $map; (echo; echo $b later) >> $map");
+        jit.run(0);
+        jit.run(1);
+        let window = lab.stop();
+        window.assert_complete();
+        assert!(window.function("first", "total") == 0 && window.share_under("later") > 0.4);
+        assert_says(&window.warnings(), &[&jit.map, "only the functions in its last 32 MiB have names"]);
+        assert!(Footprint::of(jit.job.pid).peak_kib < 32 << 10);
+    });
+}
+
+#[test]
+fn functions_past_the_limit_of_perf_maps_are_said_to_have_no_names() {
+    let lab = Lab::new();
+    let mut jit = Jit::new(&lab);
+    jit.sh("(echo $a first; seq -f '%.0f0 8 padding' 200000; echo $b later) > $map");
+    jit.run(0);
+    jit.run(1);
+    let window = lab.stop();
+    assert!(window.function("first", "total") > 0, "{}", window.warnings());
+    assert_eq!(window.function("later", "total"), 0);
+    assert_says(&window.warnings(), &[&jit.map, "past 200000 functions"]);
 }

@@ -88,3 +88,95 @@ fn a_job_that_is_never_measured_leaves_nothing() {
     assert_eq!(lab.sh("perftap run -- ls -A").out, "");
     assert!(!lab.word().exists() && !lab.board().exists());
 }
+
+/// Two windows of `tests/hosts/worker.c`. Each command after that has a bound on its time and its memory.
+fn two_windows(lab: &Lab) -> impl Fn(&str) -> Ran {
+    lab.sh(&format!(
+        "for i in a b; do echo split 50 | perftap record -o out --label $i -- {}; done",
+        host("worker")
+    ));
+    |arguments| lab.try_to(&format!("ulimit -d 2000000; timeout 50 perftap {arguments}"))
+}
+
+fn windows_of(ran: &Ran) -> Vec<Window> {
+    Window::all(&serde_json::from_str(&ran.out).unwrap_or_else(|_| panic!("{ran:?}")))
+}
+
+#[test]
+fn a_stray_file_in_a_window_is_named_and_hides_nothing() {
+    let lab = Lab::new();
+    let perftap = two_windows(&lab);
+    let sound = windows_of(&perftap("report out --json"));
+    for make in
+        ["mkfifo", "ln -s /dev/zero", "ln -s nowhere", "mkdir", "install -m 0 /dev/null", "truncate -s 100G"]
+    {
+        for name in ["stray.rec", "stray.names", "label"] {
+            let path = format!("out/window-0002/{name}");
+            lab.sh(&format!("{make} {path}"));
+            let ran = perftap("report out --json");
+            let windows = windows_of(&ran);
+            // Only a file of samples makes the window incomplete.
+            let status = i32::from(name == "stray.rec");
+            assert_eq!((ran.status, &windows[0]), (status, &sound[0]), "{make} {name}");
+            assert_eq!(
+                (&windows[1]["functions"], &windows[1]["label"]),
+                (&sound[1]["functions"], &sound[1]["label"])
+            );
+            // Stored names that are damaged are simply looked up again.
+            if !(name == "stray.names" && make.starts_with("truncate")) {
+                assert_says(&windows[1].warnings(), &[&path]);
+            }
+            for arguments in ["diff out a b", "export out --format folded"] {
+                let ran = perftap(arguments);
+                assert!(ran.status == status && ran.out.contains("heavy"), "{make} {name}: {ran:?}");
+            }
+            lab.sh(&format!("rm -rf {path}"));
+        }
+    }
+}
+
+#[test]
+fn a_window_that_cannot_be_listed_hides_no_other() {
+    let lab = Lab::new();
+    let perftap = two_windows(&lab);
+    let sound = windows_of(&perftap("report out --json"));
+    for make in ["mkdir -m 0", "mkfifo", "touch", "ln -s nowhere"] {
+        lab.sh(&format!("{make} out/window-0003"));
+        let ran = perftap("report out --json");
+        assert_eq!((ran.status, &windows_of(&ran)[..2]), (1, &sound[..]));
+        assert_says(&ran.err, &["out/window-0003 cannot be read"]);
+        assert_says(&perftap("report out").out, &["heavy"]);
+        assert_eq!(perftap("diff out a b").status, 0);
+        lab.sh("rmdir out/window-0003 || rm out/window-0003");
+    }
+}
+
+#[test]
+fn a_file_with_a_huge_hole_at_its_end_is_read_up_to_there() {
+    let lab = Lab::new();
+    let perftap = two_windows(&lab);
+    let sound = windows_of(&perftap("report out --json"));
+    lab.sh("truncate -s 100G out/window-0002/*.rec out/window-0002/*.names");
+    let ran = perftap("report out --json");
+    assert_eq!((ran.status, &windows_of(&ran)[1]["functions"]), (1, &sound[1]["functions"]));
+    assert_says(&ran.err, &["is damaged at byte"]);
+}
+
+#[test]
+fn a_label_that_is_also_a_windows_number_is_pointed_out() {
+    let lab = Lab::new();
+    lab.sh("for label in first 1 3 label=9 9; do perftap run --start --label $label -- true; done");
+    let chosen = |wanted: &str| {
+        let ran = lab.sh(&format!("perftap report --json -w {wanted}"));
+        (windows_of(&ran)[0]["index"].as_u64().unwrap(), ran.err)
+    };
+    let (index, notice) = chosen("1");
+    assert_eq!(index, 1);
+    assert_says(&notice, &["window 2 is labelled \"1\"", "label=1"]);
+    for (wanted, index) in [("label=1", 2), ("2", 2), ("3", 3), ("label=first", 1), ("label=9", 4), ("9", 5)]
+    {
+        assert_eq!(chosen(wanted), (index, String::new()));
+    }
+    let diff = lab.json("perftap diff --json 1 label=1");
+    assert_eq!([&diff["a"]["index"], &diff["b"]["index"]], [1, 2]);
+}
