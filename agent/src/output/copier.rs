@@ -31,8 +31,10 @@ const STEP_BYTES: u64 = 4 << 20;
 const FILE_BYTES: u64 = 128 << 10;
 /// On a slow file system a step ends after this long, however little it has done.
 const STEP_TIMEOUT_NS: u64 = 50_000_000;
-/// The job's `exit` or `exec` waits this long for what is left to copy.
-const FINISH_TIMEOUT_NS: u64 = 250_000_000;
+/// The job's `exit` or `exec` waits while this much more is copied. The timeout is for a slow disk or
+/// an overloaded machine.
+const FINISH_BYTES: u64 = 128 << 20;
+const FINISH_TIMEOUT_NS: u64 = 1_000_000_000;
 /// We look again after this long at a copy that another agent is writing, since that one may die.
 const RETRY_DELAY_NS: u64 = 1_000_000_000;
 
@@ -123,7 +125,7 @@ impl Copier {
 
     /// Does as much as the job can be kept waiting for. A copy that is then half written is given up.
     pub fn finish(&mut self) {
-        self.work(u64::MAX, FINISH_TIMEOUT_NS);
+        self.work(FINISH_BYTES, FINISH_TIMEOUT_NS);
         if let Some(writing) = self.writing.take() {
             note!(Warn, "there was no time left to write {}", writing.path.display());
         }
