@@ -133,14 +133,16 @@ fn a_task_that_starts_ranks_is_a_launcher_and_a_wrapper_is_its_rank() {
     assert_eq!(status(lab)["agents"].as_array().unwrap().len(), 6);
     wait_until("all have worked", || lab.sh("grep -c done slurm-1.out || true").out == "4\n");
 
-    // The first window is the wrappers' agents', and the second the ranks' own.
-    let from_launch = lab.window(&format!("stop {JOB} --json"));
-    assert_near(from_launch.count("page-faults"), 88_000, 0.1);
-    for window in [from_launch, lab.window(&format!("record {JOB} --for 0.1s --json"))] {
-        assert_eq!(window["ranks"]["measured"], 4);
+    // Each wrapper's agent has opened a window of its own at launch. The third is the ranks' agents'.
+    lab.sh(&format!("perftap stop {JOB}; perftap record {JOB} --for 0.1s"));
+    let windows = report(lab);
+    assert_eq!(windows.len(), 3);
+    for (window, nodes) in windows.iter().zip([1, 1, 2]) {
+        assert!(nodes == 2 || (40_000..60_000).contains(&window.count("page-faults")));
+        assert_eq!(window["ranks"]["measured"], 2 * nodes);
         let processes = window.list("processes").iter();
         let launchers: Vec<&Value> = processes.filter(|process| process["command"] == "python3").collect();
-        assert!(launchers.len() == 2 && launchers.iter().all(|launcher| launcher["rank"].is_null()));
+        assert!(launchers.len() == nodes && launchers.iter().all(|launcher| launcher["rank"].is_null()));
     }
 }
 

@@ -203,6 +203,14 @@ fn an_exit_that_is_older_than_the_job_is_not_for_it() {
 }
 
 #[test]
+fn an_exit_that_was_typed_before_a_slow_launch_is_not_for_it() {
+    let lab = Lab::new();
+    lab.sh(&format!("umask 22; echo 6 > {}", lab.word().display()));
+    lab.sh("sleep 0.05; exec perftap run --start -- true");
+    lab.report()[0].assert_complete();
+}
+
+#[test]
 fn an_older_start_and_a_newer_exit_are_for_the_job() {
     let lab = Lab::new();
     let word = lab.word().display().to_string();

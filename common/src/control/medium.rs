@@ -51,7 +51,7 @@ pub trait Medium {
     fn write_word(&self, value: u32) -> Result<Word>;
     /// Removes the word if it is this user's but others may write it. Returns whether it did.
     fn remove_shared_word(&self) -> bool;
-    /// Whether the word that was last read was stored before `job` began.
+    /// Whether the word was stored before `job` began. This must be asked before the word is read.
     fn is_word_older_than(&self, job: ProcessId) -> bool;
 
     fn ring(&self, bell: Bell);

@@ -156,10 +156,9 @@ impl<M: Medium> Board<M> {
                  a command that comes before the job needs umask 022",
             );
         }
+        let is_older = self.medium.is_word_older_than(job);
         let mut word = self.medium.read_word(Word::default())?;
-        let is_stale = word.value != wanted.word
-            && matches!(word.value, STOP | EXIT)
-            && self.medium.is_word_older_than(job);
+        let is_stale = is_older && word.value != wanted.word && matches!(word.value, STOP | EXIT);
         if is_stale && word.value == EXIT && !after_death {
             wanted.add_notice("the command word held an exit from before the job began, which was ignored");
         }

@@ -82,9 +82,9 @@ impl WordFile {
         Ok((self.open.insert(file), metadata.ino()))
     }
 
-    /// How long ago the open file was last written.
+    /// How long ago the segment was last written. Reading a short one extends it, which counts as a write.
     pub fn age(&self) -> Option<Duration> {
-        self.open.as_ref()?.metadata().ok()?.modified().ok()?.elapsed().ok()
+        self.path.symlink_metadata().ok()?.modified().ok()?.elapsed().ok()
     }
 
     /// A writer under umask 002 creates such a file. Changing its mode would not do, since others
