@@ -128,7 +128,7 @@ fn a_task_that_starts_ranks_is_a_launcher_and_a_wrapper_is_its_rank() {
     std::fs::write(lab.path("rank.sh"), work).unwrap();
     std::fs::write(lab.path("wrapper.sh"), format!("python3 {} 2 sh rank.sh; true", staged("launcher.py")))
         .unwrap();
-    cluster.submit("--wrap 'srun --ntasks 2 --ntasks-per-node 1 perftap run --start -F 0 -- sh wrapper.sh'");
+    cluster.submit("--wrap 'srun --ntasks 2 --ntasks-per-node 1 perftap run --start -- sh wrapper.sh'");
     wait_until("only the ranks are ranks", || ranks(&status(lab)) == all_are("measuring"));
     assert_eq!(status(lab)["agents"].as_array().unwrap().len(), 6);
     wait_until("all have worked", || lab.sh("grep -c done slurm-1.out || true").out == "4\n");

@@ -23,10 +23,10 @@ impl Ranks {
         let mut launchers = HashSet::new();
         for (process, _) in self.looks.iter().filter(|(_, looks)| **looks <= LOOKS) {
             let Some(rank) = Rank::of_process(process.pid) else { continue };
-            let identity = rank::identity_of(process.pid);
+            let Some(identity) = rank::identity_of(process.pid) else { continue };
             let mut is_of_root = false;
             for ancestor in process::ancestors(process.pid) {
-                let is_same = rank::identity_of(ancestor.pid) == identity;
+                let is_same = rank::identity_of(ancestor.pid) == Some(identity);
                 if !self.looks.contains_key(&ancestor) {
                     is_of_root = is_same;
                     break;
