@@ -63,7 +63,14 @@ pub fn module(bytes: &[u8]) {
     let words = bytes.as_chunks().0;
     let last = Words(&words[words.len().saturating_sub(17)..]);
     let task = Task { pid: Pid(1), tid: Tid(1) };
-    let sample =
-        Sample { task, period: 0, kernel_chain: last, user_chain: last, registers: last, stack: bytes };
+    let sample = Sample {
+        task,
+        period: 0,
+        event: None,
+        kernel_chain: last,
+        user_chain: last,
+        registers: last,
+        stack: bytes,
+    };
     unwind::unwind(&sample, &mut Everywhere(image, bytes.len() as u64), &mut Vec::new());
 }
