@@ -238,6 +238,27 @@ fn what_a_filter_leaves_out_is_not_zero_and_changes_no_outlier() {
     assert_eq!(storing.region("rank0/storing")["samples"], whole.region("rank0/storing")["samples"]);
 }
 
+/// Every rank uses the same CPU time, and spends what it does not need in a library that is named like MPI's.
+#[test]
+fn time_outside_mpi_is_compared_by_all_samples_and_only_among_sampled_ranks() {
+    let lab = Lab::new();
+    fs::write(lab.path("wait.c"), "void entry(volatile long rounds) { while (rounds--); }").unwrap();
+    lab.sh("cc -shared -fPIC wait.c -o libmpi.so");
+    for (rank, (options, work_ms)) in
+        [("", 100), ("", 100), ("", 300), ("", 100), ("-F 0", 100)].iter().enumerate()
+    {
+        let work = format!("load ./libmpi.so\\nsplit {work_ms}\\ncall {}\\n", 310 - work_ms);
+        let record =
+            format!("OMPI_COMM_WORLD_RANK={rank} perftap record {options} -o r{rank} -- {}", host("worker"));
+        lab.sh(&format!("printf '{work}' | {record} && cp -rT r{rank} '{}'", lab.output().display()));
+    }
+    let outliers = |filter: &str| lab.window(&format!("report --json {filter}"))["ranks"]["outliers"].clone();
+    let whole = outliers("");
+    let [slow] = &whole.as_array().unwrap()[..] else { panic!("{whole}") };
+    assert!(slow["rank"] == 2 && (2.0..4.0).contains(&slow["ratio"].as_f64().unwrap()), "{slow}");
+    assert_eq!(["--rank 0", "--rank 2"].map(outliers), [whole.clone(), whole]);
+}
+
 #[test]
 fn a_rank_that_was_not_sampled_has_no_share_and_is_named() {
     let lab = Lab::new();
