@@ -49,7 +49,7 @@ void perftap_region_end(void);
 uint64_t perftap_region_enter(const char *name);
 void perftap_region_leave(uint64_t region);
 
-/* For the Python package's coroutines; these three may change. Suspending takes a region off this
+/* For the coroutines of a language binding, such as Python's. Suspending takes a region off this
  * thread's stack, and gives a handle that any thread may resume or discard, once. */
 enum { PERFTAP_SUSPEND_WAITING = 0, PERFTAP_SUSPEND_YIELDED = 1, PERFTAP_SUSPEND_UNOBSERVED = 2 };
 uint64_t perftap_region_suspend(uint64_t region, int reason);

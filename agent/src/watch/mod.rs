@@ -1,6 +1,7 @@
 //! The control thread's loop: sleep on the board, and bring this agent to the state it asks for.
 
 mod copies;
+mod departure;
 mod launcher;
 mod orders;
 mod retention;
@@ -12,8 +13,7 @@ use std::time::Duration;
 
 use perftap_common::clock;
 use perftap_common::control::{
-    self, Activity, Begins, Bell, EXIT, Error, Header, Medium, Member, Result, START, STOP, Wanted, exited,
-    forward,
+    self, Activity, Begins, Bell, EXIT, Error, Header, Medium, Member, Result, START, STOP, Wanted, forward,
 };
 use perftap_common::recording::directory;
 use perftap_common::recording::frame::Ending;
@@ -26,7 +26,7 @@ use self::vigil::Vigil;
 use crate::collect::tree::Tree;
 use crate::diagnostics::note;
 use crate::handover::Successor;
-use crate::kernel::{Kernel, Linux, attr, current_tid, seccomp};
+use crate::kernel::{Kernel, attr, current_tid, seccomp};
 use crate::mailbox::{MAILBOX, Request};
 use crate::main_thread::{self, MainThread};
 use crate::output::Copier;
@@ -193,14 +193,6 @@ impl<'a> Watch<'a> {
         };
         self.retire(farewell);
         true
-    }
-
-    fn note_survivor(&mut self) {
-        self.seat.slot.survivor = self.tree.survivor(&Linux);
-        if let Err(error) = self.seat.answer() {
-            note!(Warn, "{error}");
-        }
-        MAILBOX.done(Request::NoteSurvivor);
     }
 
     /// Returns the header that we acted on, so that sleeping on its bell misses nothing.
@@ -389,67 +381,5 @@ impl<'a> Watch<'a> {
         ];
         let waits = timers.into_iter().flatten().map(|at| Duration::from_nanos(at.saturating_sub(now_ns)));
         waits.fold(self.settings.poll, Duration::min)
-    }
-
-    /// If the `exec` fails, nothing needs undoing: the window simply goes on in the same file.
-    fn prepare_for_exec(&mut self) {
-        if let Some(mut window) = self.window.take() {
-            self.end(&mut window, Ending::Suspended, None);
-            self.window = Some(window);
-        }
-        self.copier.finish();
-        self.announce_absence();
-        MAILBOX.await_exec();
-    }
-
-    fn announce_absence(&mut self) {
-        if let Err(error) = self.seat.announce_absence() {
-            note!(Warn, "{error}");
-        }
-    }
-
-    /// Returns whether an outside agent has taken our slot, for the processes that outlive ours.
-    fn hand_over(&mut self) -> bool {
-        let Some(successor) = &self.successor else { return false };
-        // The successor needs the flight recorder's rings and breakpoints, and the address for regions.
-        (self.vigil, self.desk) = (Vigil::default(), None);
-        successor.take_over(&mut self.seat, &self.tree)
-    }
-
-    /// `farewell` is what the job asked for, or `None` after the exit command.
-    fn retire(&mut self, farewell: Option<Request>) {
-        let (ending, caveat) = match farewell {
-            Some(Request::EndWithJob) => (Ending::JobEnded, None),
-            Some(Request::StepAside) => (Ending::Suspended, None),
-            Some(_) => (Ending::Stopped, Some("the job ended its agent while the window was open")),
-            None => (Ending::Stopped, None),
-        };
-        self.window.take().into_iter().for_each(|mut window| self.end(&mut window, ending, caveat));
-        self.held = None;
-        if let Err(error) = self.remove_old_windows(true) {
-            note!(Warn, "{error}");
-        }
-        // This comes before the copying, since an open window is interrupted until the successor has it.
-        let is_handed_over = farewell == Some(Request::EndWithJob) && self.hand_over();
-        self.copier.finish();
-        match farewell {
-            Some(Request::StepAside) => return self.announce_absence(),
-            Some(_) if is_handed_over => return,
-            Some(_) => {}
-            None => {
-                exited::sweep();
-                // An orphan does not have the root among its ancestors, so it needs a mark of its own.
-                for process in self.tree.roots(&Linux).into_iter().filter(|process| process.is_running()) {
-                    if let Err(error) = exited::mark(&self.settings.segment, process) {
-                        note!(
-                            Warn,
-                            "cannot mark the exit, so a child of the job may begin the session anew: {error}"
-                        );
-                    }
-                }
-            }
-        }
-        note!(Info, "leaving {}", self.settings.segment);
-        self.seat.leave();
     }
 }

@@ -70,9 +70,10 @@ pub fn of(window: &Window) -> Panel {
     };
     let mut counters: Vec<_> = window.counters.iter().collect();
     counters.sort_by_key(|counter| counter.outcome.is_err());
+    let damage = window.damage.first().map(|fault| format!("; {fault}")).unwrap_or_default();
     Panel {
         title: format!(
-            "Window {}{label}: {state}{length}, {}",
+            "Window {}{label}: {state}{length}, {}{damage}",
             window.number,
             window.sample_count().map_or("not sampled".into(), |samples| plural(
                 samples as usize,
