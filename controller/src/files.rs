@@ -21,7 +21,7 @@ pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
 /// Opens a regular file for as many bytes as it has now. Anything else may block, or never end.
 pub fn open_regular(path: &Path) -> io::Result<Take<File>> {
     let length = |found: Metadata| {
-        found.is_file().then(|| found.len()).ok_or_else(|| io::Error::other("it is not a regular file"))
+        found.is_file().then_some(found.len()).ok_or_else(|| io::Error::other("it is not a regular file"))
     };
     // It is looked at first, since opening a device or a FIFO can have effects.
     length(path.metadata()?)?;

@@ -92,11 +92,11 @@ impl Lane {
     pub fn enter(&mut self, name: &[u8]) -> u64 {
         self.catch_up();
         let tripwire = self.sheet.tripwire.load(Relaxed);
-        if let Some((line, number)) = self.desk.filter(|_| tripwire != 0 && tripwire == fingerprint(name)) {
-            if line.ask(&[ENTER, number, tripwire]).is_err() {
-                // An agent that does not answer must not hold up every entry.
-                self.sheet.tripwire.store(0, Relaxed);
-            }
+        if let Some((line, number)) = self.desk.filter(|_| tripwire != 0 && tripwire == fingerprint(name))
+            && line.ask(&[ENTER, number, tripwire]).is_err()
+        {
+            // An agent that does not answer must not hold up every entry.
+            self.sheet.tripwire.store(0, Relaxed);
         }
         self.push(name, true)
     }
