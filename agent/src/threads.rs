@@ -46,13 +46,15 @@ unsafe impl Sync for Thread {}
 /// Starts a thread that has every signal blocked, so that it never takes one meant for the job.
 /// A panic on it is recorded in [`panics`].
 pub fn spawn(body: impl FnOnce() + Send + 'static) -> io::Result<Thread> {
+    let stack_bytes = (page_bytes() + STACK_BYTES + reserved_bytes()).next_multiple_of(page_bytes());
     let original = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let thread = as_agent_thread(|| create(Box::new(body)));
+    let thread = as_agent_thread(|| create(Box::new(body), stack_bytes));
     original.thread_set_mask()?;
     thread
 }
 
-fn create(body: Body) -> io::Result<Thread> {
+/// The lowest page of the stack is its guard.
+fn create(body: Body, stack_bytes: usize) -> io::Result<Thread> {
     extern "C" fn run(body: *mut c_void) -> *mut c_void {
         as_agent_thread(|| {
             let _ = nix::sys::prctl::set_name(&CString::new(THREAD_NAME).unwrap_or_default());
@@ -63,7 +65,6 @@ fn create(body: Body) -> io::Result<Thread> {
     }
 
     let guard_bytes = page_bytes();
-    let stack_bytes = (guard_bytes + STACK_BYTES + reserved_bytes()).next_multiple_of(guard_bytes);
     let stack = memory::map(stack_bytes)?;
     let body = Box::into_raw(Box::new(body));
     let (mut attributes, mut id) = (MaybeUninit::uninit(), MaybeUninit::uninit());
