@@ -67,6 +67,10 @@ impl Options {
             attr.set_use_clockid(1);
             attr.clockid = self.clock.id();
             if place == 0 {
+                // A window varies this period as it goes, and a program's sampler keeps the one it asked for.
+                if let Some(period_ns) = plan.nominal_period_ns {
+                    attr.__bindgen_anon_1.sample_period = period_ns;
+                }
                 layout = self.choose_fields(&mut attr, &spec);
             }
             let event = Linux.open_in_group(&attr, tid, cpu, events.first().map(AsFd::as_fd));

@@ -372,8 +372,8 @@ fn describe_samples(findings: &[Finding], parts: &[RecordedPart]) -> String {
             )
         }
         Cause::OtherClock => {
-            "the likely cause is very short-lived threads, or a clock that differs from the \
-                              kernel's, as in a time namespace"
+            "the likely cause is threads that each ran for less than a period, or a clock that differs \
+             from the kernel's, as in a time namespace"
                 .into()
         }
         Cause::TickAccounting => {

@@ -208,6 +208,8 @@ pub struct Rank {
     pub number: u32,
     pub host: String,
     pub cpu_ns: Option<u64>,
+    /// The part of that which was in the kernel, if the samples leave the kernel out.
+    pub unsampled_kernel_ns: u64,
     /// Whether some of that time comes from `/proc`, and not from a clock.
     pub is_in_ticks: bool,
     /// One for each of the window's counters.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::model::{self, Code, Outlier, Rank, RankProfile, Ranks, Spread, Unit, Window};
+use super::model::{self, Code, Outlier, Rank, RankProfile, Ranks, Source, Spread, Unit, Window};
 use crate::merge::Leaf;
 use crate::reading::RecordedPart;
 
@@ -21,6 +21,8 @@ pub const WORK: &str = "cpu-outside-mpi";
 /// `None` unless some process is a rank.
 pub fn of(window: &Window, parts: &[RecordedPart]) -> Option<Ranks> {
     let mut ranks: BTreeMap<u32, Rank> = BTreeMap::new();
+    let is_user_only =
+        window.sampling.as_ref().is_some_and(|sampling| sampling.source == Ok(Source::PerfUserOnly));
     for (number, process) in window.processes.iter().filter_map(|process| Some((process.rank?, process))) {
         let rank = ranks.entry(number).or_insert_with(|| Rank {
             number,
@@ -37,6 +39,10 @@ pub fn of(window: &Window, parts: &[RecordedPart]) -> Option<Ranks> {
             model::cpu_ns(&process.counters).is_some() && model::clock_ns(&process.counters).is_none();
         rank.cpu_ns =
             [rank.cpu_ns, model::cpu_ns(&process.counters)].into_iter().flatten().reduce(u64::saturating_add);
+        if is_user_only {
+            let system_ns = model::value(&process.counters, "system-time").unwrap_or(0);
+            rank.unsampled_kernel_ns = rank.unsampled_kernel_ns.saturating_add(system_ns);
+        }
         rank.values.resize(window.counters.len(), None);
         for (sum, counter) in rank.values.iter_mut().zip(&window.counters) {
             *sum = [*sum, model::value(&process.counters, &counter.name)]
@@ -70,7 +76,7 @@ pub fn of(window: &Window, parts: &[RecordedPart]) -> Option<Ranks> {
     };
     let derived = [
         spread(WORK, Unit::Nanoseconds, &each, |rank| {
-            Some((rank.cpu_ns? as f64 * rank.all.work_share()) as u64)
+            Some((rank.sampled_ns()? as f64 * rank.all.work_share()) as u64)
                 .filter(|_| has_mpi && rank.unsampled.is_none())
         }),
         spread("samples", Unit::Events, &each, |rank| rank.unsampled.is_none().then_some(rank.all.samples)),
@@ -82,6 +88,14 @@ pub fn of(window: &Window, parts: &[RecordedPart]) -> Option<Ranks> {
         expected,
         spread,
     })
+}
+
+impl Rank {
+    /// Returns the CPU time that the samples can divide. A rank that waits in MPI may spend much of its
+    /// time in the kernel, yielding or polling, and that must not pass for work.
+    fn sampled_ns(&self) -> Option<u64> {
+        Some(self.cpu_ns?.saturating_sub(self.unsampled_kernel_ns))
+    }
 }
 
 impl RankProfile {
@@ -140,7 +154,8 @@ fn outliers(ranks: &[Rank], has_mpi: bool, code: &Code) -> Vec<Outlier> {
         return Vec::new();
     }
     let used = |rank: &Rank| {
-        rank.cpu_ns.filter(|_| by_clock).unwrap_or(rank.all.samples) as f64 * rank.all.work_share()
+        let time_ns = if has_mpi { rank.sampled_ns() } else { rank.cpu_ns };
+        time_ns.filter(|_| by_clock).unwrap_or(rank.all.samples) as f64 * rank.all.work_share()
     };
     let samples = |rank: &Rank| rank.all.samples as f64 * rank.all.work_share();
     let median_of = |figure: &dyn Fn(&Rank) -> f64| median(ranks.iter().map(|rank| figure(rank)).collect());
@@ -215,6 +230,21 @@ mod tests {
     fn a_slow_rank_stands_out_though_the_others_spin() {
         assert_eq!(odd_ones(&[[400, 50], [410, 55], [395, 600], [405, 45]]), [(2, 1)]);
         assert_eq!(odd_ones(&[[400, 50], [10, 55], [395, 60], [405, 45]]), [(1, 0)]);
+    }
+
+    #[test]
+    fn kernel_time_that_was_not_sampled_is_not_taken_for_work() {
+        let rank = |(number, (work, kernel_ms)): (u32, (u64, u64))| Rank {
+            number,
+            cpu_ns: Some((600 + kernel_ms) * 1_000_000),
+            unsampled_kernel_ns: kernel_ms * 1_000_000,
+            all: RankProfile { samples: 600, weight: 600, work: vec![(0, work)] },
+            ..Rank::default()
+        };
+        let ranks: Vec<Rank> = (0..).zip([(200, 500), (200, 400), (600, 0), (200, 0)]).map(rank).collect();
+        let code = Code { functions: vec![Function::default()], ..Code::default() };
+        let found: Vec<_> = outliers(&ranks, true, &code).iter().map(|odd| (odd.rank, odd.ratio)).collect();
+        assert_eq!(found, [(2, 3.0)]);
     }
 
     #[test]

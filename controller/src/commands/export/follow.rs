@@ -77,7 +77,12 @@ impl Follower<'_> {
             }
             let is_over =
                 is_last || sessions.iter().all(|session| has_closed(session, number, window.is_complete));
-            if !is_over && window.start_unix_ns.is_none() {
+            // The agents of a snapshot write at once, and any of them may have the earliest start.
+            let is_snapshot = sessions
+                .iter()
+                .flat_map(|session| &session.wanted.snapshot)
+                .any(|snapshot| snapshot.window == number);
+            if !is_over && (window.start_unix_ns.is_none() || is_snapshot) {
                 return Ok(false);
             }
             let mut feed = self.open.take().map_or_else(|| Feed::begin(plugin, &window), Ok)?;
