@@ -6,12 +6,13 @@ use std::os::fd::IntoRawFd;
 use nix::fcntl::OFlag;
 use nix::sched::{CloneFlags, CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::stat::Mode;
+use perftap_common::recording::frame::Thread;
 
 use crate::kernel::{Kernel, current_tid, seccomp};
 
 /// Every thread of an agent has this name, from birth if another of them spawned it. That is how
 /// they are told from the job's.
-pub const THREAD_NAME: &str = "perftap-agent";
+pub const THREAD_NAME: &str = Thread::AGENT;
 
 /// Gives the calling thread an empty descriptor table of its own, with `/dev/null` on 0 to 2.
 ///

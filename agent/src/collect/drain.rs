@@ -31,6 +31,13 @@ impl Collector {
         if let (Some(lineage), Figures::Tree(meter)) = (&mut self.lineage, &mut self.figures) {
             for (task, row) in lineage.take_new_agents() {
                 meter.other_agents.add(task, Some(Ancestor::Row(row)));
+                // An earlier pass may have come between its birth and its name.
+                if let Some(off_cpu) = &mut self.off_cpu {
+                    off_cpu.forget(task);
+                }
+                if let Some(profiler) = &mut self.profiler {
+                    profiler.rename_as_agent(task);
+                }
             }
         }
         if let (Some(pacing), Some(sampler)) = (&mut self.pacing, &self.plan.sampler) {

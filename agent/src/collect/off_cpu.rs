@@ -91,6 +91,12 @@ impl OffCpu {
         self.threads.get(&task.tid).is_some_and(|thread| thread.row == task)
     }
 
+    /// Stops following a thread that has turned out not to be the job's.
+    pub fn forget(&mut self, task: Task) {
+        self.threads.remove(&task.tid);
+        self.totals.rows.remove(&task);
+    }
+
     pub fn note(&mut self, record: &Record<'_>, time_ns: u64) {
         match *record {
             Record::Born { task, creator } => {

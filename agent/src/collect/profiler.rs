@@ -66,6 +66,13 @@ impl Profiler {
             .get_or_insert_with(|| self.interner.thread(Thread { pid, tid, name: known.name.clone() }))
     }
 
+    /// If the recording has an entry for an agent's thread, adds one that says whose it is.
+    pub fn rename_as_agent(&mut self, task: Task) {
+        if self.threads.remove(&task.tid).is_some_and(|known| known.number.is_some()) {
+            self.interner.thread(Thread { pid: task.pid, tid: task.tid, name: Thread::AGENT.into() });
+        }
+    }
+
     /// Follows what the job does to its threads and its code.
     pub fn note(&mut self, record: &Record<'_>, time_ns: u64) {
         self.atlas.note(record, time_ns);

@@ -166,6 +166,11 @@ pub struct Thread {
     pub name: String,
 }
 
+impl Thread {
+    /// An agent's thread has an entry only if it was taken for the job's before it had this name.
+    pub const AGENT: &str = "perftap-agent";
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Module {
     /// As the kernel showed it; `[vdso]` and `[kernel]` have no file.

@@ -25,6 +25,7 @@ pub use ticks::TickErrors;
 
 use std::collections::BTreeMap;
 
+use perftap_common::recording::frame;
 use perftap_common::recording::part::Part;
 
 use crate::reading::{Recorded, RecordedPart};
@@ -53,7 +54,8 @@ pub fn window(mut recorded: Recorded, names: &Names) -> Window {
     let cpu_skew_ns = per_cpu.clone().map(|part| part.begin.start_span_ns).max();
     let processes = processes::of(&recorded.parts);
     let mut process_count = processes.len() as u64;
-    let mut thread_count: u64 = processes.iter().map(|process| process.threads.len() as u64).sum();
+    let threads = processes.iter().flat_map(|process| &process.threads);
+    let mut thread_count = threads.filter(|thread| thread.name != frame::Thread::AGENT).count() as u64;
     for births in parts.iter().filter_map(|part| part.births.as_ref()) {
         process_count = process_count.saturating_add(births.unlisted_processes);
         thread_count = thread_count.saturating_add(births.unlisted_threads);
