@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/capability.h>
+#include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <poll.h>
 #include <pthread.h>
@@ -188,6 +189,21 @@ static void end_under_seccomp(long call) {
     syscall(call, 7);
 }
 
+/* Leaves a child behind, and ends under a filter that kills the process if any thread starts another. */
+static void end_without_clone(void) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_clone, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_clone3, 1, 0),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+        BPF_STMT(BPF_RET, SECCOMP_RET_KILL_PROCESS),
+    };
+    struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};
+    if (!fork()) return;
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    exit(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter) ? 2 : 7);
+}
+
 static void *end_last(void *unused) {
     linger(1500);
     syscall(SYS_exit, 5);
@@ -223,6 +239,7 @@ int main(int count, char **arguments) {
     else if (IS("raw-capset")) setgid_without_capabilities();
     else if (IS("mlockall")) lock_memory();
     else if (IS("use-up-address-space")) use_up_address_space();
+    else if (IS("end-without-clone")) end_without_clone();
     else if (IS("raw-exit")) end_under_seccomp(SYS_exit);
     else if (IS("killed-by-seccomp")) end_under_seccomp(SYS_exit_group);
     else if (IS("raw-exit-of-main-first")) { gate(); pthread_create(&thread, NULL, end_last, NULL); syscall(SYS_exit, 7); }

@@ -212,3 +212,10 @@ fn a_helper_that_outlives_its_job_by_a_moment_leaves_the_window_whole() {
         wait_until("the session has gone", || !lab.board().exists());
     }
 }
+
+#[test]
+fn no_agent_is_started_for_survivors_under_a_filter_that_may_kill_for_it() {
+    let lab = Lab::new();
+    let line = format!("perftap run -- {} end-without-clone > /dev/null; echo $?; : > go", host("hazards"));
+    assert_eq!(lab.sh(&line).out, "7\n");
+}

@@ -6,7 +6,7 @@ use perftap_common::recording::frame::Ending;
 use super::Watch;
 use super::vigil::Vigil;
 use crate::diagnostics::note;
-use crate::kernel::Linux;
+use crate::kernel::{Linux, seccomp};
 use crate::mailbox::{MAILBOX, Request};
 
 impl Watch<'_> {
@@ -38,6 +38,10 @@ impl Watch<'_> {
     /// Returns whether an outside agent has taken our slot, for the processes that outlive ours.
     fn hand_over(&mut self) -> bool {
         let Some(successor) = &self.successor else { return false };
+        // A seccomp filter that the job has added may kill it for starting a process.
+        if seccomp::filters().is_some_and(|filters| Some(filters) != self.harmless_filters) {
+            return false;
+        }
         // The successor needs the flight recorder's rings and breakpoints, and the address for regions.
         (self.vigil, self.desk) = (Vigil::default(), None);
         successor.take_over(&mut self.seat, &self.tree)
