@@ -14,9 +14,9 @@ const LINK_ARGUMENTS: [&str; 5] = [
     // The agent's thread and its exit handlers must outlive any `dlclose`.
     "-Wl,-z,nodelete",
     "-Wl,--as-needed",
-    // The dynamic linker can run the library as an outside agent; see the agent's `preload/successor.rs`.
+    // The dynamic linker can run the library as an outside agent; see the agent's `cdylib/preload/successor.rs`.
     "-Wl,--entry=perftap_successor",
-    // These call the job's allocator; the agent's `preload/isolation/wrapped.rs` has the replacements.
+    // These call the job's allocator; the agent's `cdylib/preload/isolation/wrapped.rs` has the replacements.
     "-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free,\
      --wrap=opendir,--wrap=fdopendir,--wrap=readdir64,--wrap=dirfd,--wrap=closedir,\
      --wrap=__xpg_strerror_r,--wrap=__cxa_thread_atexit_impl",

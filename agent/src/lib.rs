@@ -25,57 +25,30 @@
 //! calls its logger. Set `PERFTAP_LOG` to a file to see what it does.
 #![warn(missing_docs)]
 
-mod collect;
-mod counters;
-mod coverage;
-mod cpu_claim;
-mod diagnostics;
-mod embedded;
-mod error;
+mod api;
 #[cfg(feature = "preload")]
-mod ffi;
-mod forks;
-mod guest;
-mod handover;
-mod history;
-mod inside;
-mod job_mark;
+mod cdylib;
+mod code;
 mod kernel;
-mod launch;
-mod mailbox;
-mod main_thread;
-mod measurement;
-mod memory;
-mod output;
-mod panics;
-mod poller;
-#[cfg(feature = "preload")]
-mod preload;
-mod regions;
-mod seat;
-mod threads;
-mod watch;
-mod window;
+mod perf;
+mod proc;
+mod record;
+mod runtime;
+mod session;
+mod sources;
+#[cfg(any(test, fuzzing))]
+mod testing;
+mod unwind;
 
-#[cfg(test)]
-mod properties;
-
+pub use api::agent::{Agent, Builder};
+pub use api::counters::{Count, Counters, Counts};
+pub use api::error::Error;
+pub use api::sampler::Sampler;
+pub use api::window::{Window, start, stop, window};
+pub use api::{instruction_counter, sampler};
+#[doc(hidden)]
+pub use api::{load, outside, probe};
+pub use sources::regions::{Region, region};
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
-pub mod fuzz;
-#[doc(hidden)]
-pub mod load;
-#[doc(hidden)]
-pub mod outside;
-#[doc(hidden)]
-pub mod probe;
-
-pub mod instruction_counter;
-pub mod sampler;
-
-pub use counters::{Count, Counters, Counts};
-pub use embedded::{Agent, Builder};
-pub use error::Error;
-pub use inside::{Window, start, stop, window};
-pub use regions::{Region, region};
-pub use sampler::Sampler;
+pub use testing::fuzz;

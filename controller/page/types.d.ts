@@ -1,4 +1,4 @@
-/** What `controller/src/page` puts into the page. */
+/** What `controller/src/output/html` puts into the page. */
 interface Data {
   windows: Measured[];
   /** Each one's name and module. */

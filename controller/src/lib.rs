@@ -25,42 +25,15 @@
 
 mod analysis;
 mod api;
-mod cache;
 mod cli;
-mod cluster;
-mod commands;
-mod console;
-mod export;
-mod failure;
-mod files;
-mod filter;
-mod gate;
 mod launch;
-mod library;
-mod loading;
-mod merge;
-mod page;
-mod program;
-mod reading;
-mod relay;
-mod render;
-mod sessions;
-mod symbols;
-mod table;
-mod top;
-mod units;
-mod vendor;
-mod view;
-mod what;
-mod when;
+mod load;
+mod output;
+mod recording;
+mod session;
+mod support;
 
-pub use api::{Error, Options, Recording, Session, records};
-use clap::Parser;
-
-/// The whole of the `perftap` command, and no API for others.
+pub use api::{Error, Options, Recording, Session};
 #[doc(hidden)]
-pub fn command_line() -> u8 {
-    console::prepare();
-    let outcome = std::panic::catch_unwind(|| commands::dispatch(cli::Cli::parse().command));
-    outcome.map_or(101, |outcome| outcome.unwrap_or_else(|error| failure::report(&error)))
-}
+pub use cli::command_line;
+pub use output::records;

@@ -13,8 +13,8 @@ use perftap_common::recording::part::Part;
 
 use super::counters;
 use super::model::{self, Counter, Missing, MissingStatus, Rate, Source, Unit};
-use crate::reading::RecordedPart;
-use crate::units::{amount, count, percent, ticks, time};
+use crate::recording::read::RecordedPart;
+use crate::support::units::{amount, count, percent, ticks, time};
 
 /// `/proc` counts user and system time in ticks of this length. It is also the longest scheduler tick.
 const TICK_NS: u64 = 10_000_000;

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use super::TickErrors;
 use super::model::{self, BLOCKS, Function, Unit, Window};
 use super::scripts::{self, ScriptName, Scripts};
-use crate::units::Estimate;
+use crate::support::units::Estimate;
 
 /// How often two like windows are to show any significant change at all.
 pub const FALSE_ALARMS: f64 = 0.01;

@@ -5,7 +5,7 @@ use perftap_common::metric::{self, BUILTIN, SECONDS};
 
 use super::TickErrors;
 use super::model::{self, Counter, Metric, MetricKind, Source, Unit};
-use crate::units::Estimate;
+use crate::support::units::Estimate;
 
 /// A clock rate is of no use if it can be wrong by more than this share of itself.
 const MAX_GHZ_ERROR: f64 = 0.1;

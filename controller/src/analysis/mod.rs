@@ -5,6 +5,7 @@ pub mod calls;
 mod counters;
 mod cross_check;
 pub mod diff;
+pub mod fail_if;
 pub mod hotness;
 mod metrics;
 mod model;
@@ -28,8 +29,8 @@ use std::collections::BTreeMap;
 use perftap_common::recording::frame;
 use perftap_common::recording::part::Part;
 
-use crate::reading::{Recorded, RecordedPart};
-use crate::symbols::Names;
+use crate::recording::read::{Recorded, RecordedPart};
+use crate::recording::symbols::Names;
 
 pub fn window(mut recorded: Recorded, names: &Names) -> Window {
     // This withdraws counters that lack much, so it comes before anything reads them.

@@ -10,8 +10,8 @@ pub use perftap_common::recording::frame::{Missing, MissingStatus, Source, Span,
 pub use perftap_common::spec::Rate;
 
 use super::{NoSamples, TickErrors};
-pub use crate::merge::{Amount, BLOCKS, Moment, Node, Site};
-use crate::units::{self, Estimate};
+pub use crate::recording::merge::{Amount, BLOCKS, Moment, Node, Site};
+use crate::support::units::{self, Estimate};
 
 pub struct Window {
     pub number: WindowNumber,

@@ -8,7 +8,7 @@ use perftap_common::recording::part::Part;
 use super::model::{Process, Thread, ThreadName};
 use super::{NoSamples, counters};
 
-use crate::reading::RecordedPart;
+use crate::recording::read::RecordedPart;
 
 #[derive(Default)]
 struct Seen<'a> {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::model::{self, Code, Outlier, Rank, RankProfile, Ranks, Source, Spread, Unit, Window};
-use crate::merge::Leaf;
-use crate::reading::RecordedPart;
+use crate::recording::merge::Leaf;
+use crate::recording::read::RecordedPart;
 
 /// An outlier is at least this factor from the median, and this many robust deviations.
 const LEAST_RATIO: f64 = 1.25;

@@ -7,7 +7,7 @@ use perftap_common::recording::frame;
 use super::NoSamples;
 use super::counters::{Total, weaker};
 use super::model::{Counter, Region};
-use crate::reading::RecordedPart;
+use crate::recording::read::RecordedPart;
 
 const UNOBSERVED: &str = "a `with` block that awaits or yields shares its thread with other code; \
                           put the block in a function, and use perftap.region as its decorator";

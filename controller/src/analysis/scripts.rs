@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 
 use super::model::{Amount, Code, Function, Profile};
-use crate::table::Table;
+use crate::support::table::Table;
 
 /// V8 gives these tags to its own machine code, which works for the function that called it.
 const V8_RUNTIME: [&str; 4] = ["Builtin", "BytecodeHandler", "Handler", "Stub"];

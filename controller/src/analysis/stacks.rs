@@ -8,9 +8,9 @@ use perftap_common::recording::frame::Location;
 use perftap_common::recording::part::Part;
 
 use super::model::{Amount, Code, Frame, Function, Place, Profile, Sampling, Site, Source};
-use crate::merge::Merged;
-use crate::symbols::Names;
-use crate::table::Table;
+use crate::recording::merge::Merged;
+use crate::recording::symbols::Names;
+use crate::support::table::Table;
 
 const UNKNOWN: &str = "[unknown]";
 

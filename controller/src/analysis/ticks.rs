@@ -8,7 +8,7 @@ use perftap_common::formula::Formula;
 use perftap_common::metric::{SYSTEM_TIME, USER_TIME};
 
 use super::model::{self, Counter, Window};
-use crate::units::{Estimate, TICK_NS};
+use crate::support::units::{Estimate, TICK_NS};
 
 #[derive(Clone, Copy)]
 pub struct TickErrors {

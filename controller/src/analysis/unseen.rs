@@ -7,8 +7,8 @@ use perftap_common::recording::codec::Flaw;
 use perftap_common::recording::frame::Ending;
 
 use super::model::{self, Source, Window};
-use crate::reading::{Recorded, RecordedPart};
-use crate::units::{count, percent, time};
+use crate::recording::read::{Recorded, RecordedPart};
+use crate::support::units::{count, percent, time};
 
 /// Returns whether every agent measured until the window closed, and where they did not.
 pub fn interruptions(recorded: &Recorded) -> (bool, Vec<String>) {

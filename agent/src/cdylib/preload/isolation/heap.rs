@@ -1,0 +1,188 @@
+//! The library's own heap, which never aborts the job for want of memory.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::cell::{Cell, UnsafeCell};
+use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use dlmalloc::Dlmalloc;
+
+use crate::kernel::page_bytes;
+use crate::runtime::{memory, threads};
+
+/// An agent holds this much unused address space, with which it closes its window when no more can be had.
+const SPARE_BYTES: usize = 512 * 1024;
+
+/// The job's threads cannot wait for memory, so they have this much for the hooks and the C API.
+const EMERGENCY_BYTES: usize = 128 * 1024;
+
+/// Freeing a block of this size gives unused pages back to the kernel.
+const TRIM_BYTES: usize = 128 * 1024;
+
+const RETRY_DELAY: Duration = Duration::from_millis(10);
+
+#[global_allocator]
+static HEAP: Heap = Heap {
+    lock: UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
+    forking_thread: AtomicUsize::new(0),
+    blocks: UnsafeCell::new(Dlmalloc::new_with_allocator(Pages { spare: Cell::new(None) })),
+};
+
+/// This is apart from [`HEAP`], so that it is all zeros and takes no room in the file.
+static EMERGENCY: Emergency =
+    Emergency { bytes: UnsafeCell::new([0; EMERGENCY_BYTES]), used: AtomicUsize::new(0) };
+
+struct Heap {
+    lock: UnsafeCell<libc::pthread_mutex_t>,
+    /// The thread that holds the lock across a `fork`, or 0. The job's fork handlers may call us on it.
+    forking_thread: AtomicUsize,
+    blocks: UnsafeCell<Dlmalloc<Pages>>,
+}
+
+// SAFETY: `blocks` is used only under the lock.
+unsafe impl Sync for Heap {}
+
+fn this_thread() -> usize {
+    // SAFETY: the call has no requirements.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// Has `fork` hold the heap's lock, so that the child gets a heap that no thread was changing.
+pub fn guard_against_forks() {
+    extern "C" fn before() {
+        // SAFETY: the mutex is initialized, and `after` unlocks it on this thread.
+        unsafe { libc::pthread_mutex_lock(HEAP.lock.get()) };
+        HEAP.forking_thread.store(this_thread(), Relaxed);
+    }
+    extern "C" fn after() {
+        HEAP.forking_thread.store(0, Relaxed);
+        // SAFETY: `before` has locked it on this thread, or on the one that this is the child of.
+        unsafe { libc::pthread_mutex_unlock(HEAP.lock.get()) };
+    }
+    // SAFETY: the handlers use only the mutex and an atomic, and the library is never unloaded.
+    unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
+}
+
+impl Heap {
+    fn locked<T>(&self, work: impl FnOnce(&mut Dlmalloc<Pages>) -> T) -> T {
+        let forking_thread = self.forking_thread.load(Relaxed);
+        let is_held = forking_thread != 0 && forking_thread == this_thread();
+        // SAFETY: this thread holds the lock while it uses the blocks, and `work` does not allocate.
+        unsafe {
+            if !is_held {
+                libc::pthread_mutex_lock(self.lock.get());
+            }
+            let outcome = work(&mut *self.blocks.get());
+            if !is_held {
+                libc::pthread_mutex_unlock(self.lock.get());
+            }
+            outcome
+        }
+    }
+}
+
+// SAFETY: dlmalloc and the emergency area both give disjoint blocks of the size and alignment asked for.
+unsafe impl GlobalAlloc for Heap {
+    /// Rust aborts the process when an allocation fails, so the agent's threads wait instead.
+    #[inline(never)]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        loop {
+            // SAFETY: the caller gives a layout that is not empty.
+            let block = self.locked(|blocks| unsafe { blocks.malloc(layout.size(), layout.align()) });
+            if !block.is_null() {
+                return block;
+            }
+            if !threads::is_agent_thread() {
+                return EMERGENCY.take(layout);
+            }
+            std::thread::sleep(RETRY_DELAY);
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        if EMERGENCY.holds(block) {
+            return;
+        }
+        // SAFETY: the caller gives a block of this heap, with its layout.
+        self.locked(|blocks| unsafe {
+            blocks.free(block, layout.size(), layout.align());
+            if layout.size() >= TRIM_BYTES {
+                blocks.trim(TRIM_BYTES);
+            }
+        });
+    }
+}
+
+/// The source of the heap's pages.
+struct Pages {
+    spare: Cell<Option<*mut u8>>,
+}
+
+// SAFETY: the spare mapping belongs to no particular thread.
+unsafe impl Send for Pages {}
+
+// SAFETY: every region is a fresh anonymous mapping of the size that is returned with it.
+unsafe impl dlmalloc::Allocator for Pages {
+    fn alloc(&self, bytes: usize) -> (*mut u8, usize, u32) {
+        if let Ok(region) = memory::map(bytes) {
+            if self.spare.get().is_none() && threads::is_agent_thread() {
+                self.spare.set(memory::map(SPARE_BYTES).ok());
+            }
+            return (region, bytes, 0);
+        }
+        memory::HAS_RUN_OUT.store(true, Relaxed);
+        let spare = if bytes <= SPARE_BYTES { self.spare.take() } else { None };
+        spare.map_or((ptr::null_mut(), 0, 0), |region| (region, SPARE_BYTES, 0))
+    }
+
+    fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {
+        ptr::null_mut()
+    }
+
+    fn free_part(&self, region: *mut u8, old_bytes: usize, new_bytes: usize) -> bool {
+        self.free(region.wrapping_add(new_bytes), old_bytes - new_bytes)
+    }
+
+    fn free(&self, region: *mut u8, bytes: usize) -> bool {
+        // SAFETY: dlmalloc gives back only pages that it got from `alloc` and no longer uses.
+        unsafe { memory::unmap(region, bytes) }
+    }
+
+    fn can_release_part(&self, _: u32) -> bool {
+        true
+    }
+
+    fn allocates_zeros(&self) -> bool {
+        true
+    }
+
+    fn page_size(&self) -> usize {
+        page_bytes()
+    }
+}
+
+/// Memory that is handed out once and never reused.
+struct Emergency {
+    bytes: UnsafeCell<[u8; EMERGENCY_BYTES]>,
+    used: AtomicUsize,
+}
+
+// SAFETY: each caller gets a range of its own.
+unsafe impl Sync for Emergency {}
+
+impl Emergency {
+    fn take(&self, layout: Layout) -> *mut u8 {
+        let room = layout.size() + layout.align();
+        let fits = |used: usize| used.checked_add(room).filter(|end| *end <= EMERGENCY_BYTES);
+        let Ok(offset) = self.used.fetch_update(Relaxed, Relaxed, fits) else { return ptr::null_mut() };
+        let start = self.bytes.get().cast::<u8>().wrapping_add(offset);
+        start.map_addr(|address| address.next_multiple_of(layout.align()))
+    }
+
+    fn holds(&self, block: *mut u8) -> bool {
+        block.addr().wrapping_sub(self.bytes.get().addr()) < EMERGENCY_BYTES
+    }
+}

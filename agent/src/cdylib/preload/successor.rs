@@ -1,0 +1,77 @@
+//! This library as a program: the outside agent that takes over from the agent of its parent.
+//!
+//! A job need not have the `perftap` command anywhere, but it has this library and a dynamic linker,
+//! which can run it. The controller's `build.rs` names the entry point.
+
+use std::ffi::{CString, OsStr};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::process::parent_id;
+
+use nix::sys::signal::{SigSet, Signal};
+use perftap_common::process::{Pid, Stat};
+use perftap_common::settings::{Settings, Variables};
+
+use super::objects;
+use crate::api::outside::{self, Outside};
+use crate::session::handover::Successor;
+
+/// Returns the command that runs this library with `variables`.
+pub fn command(variables: &Variables) -> Option<Successor> {
+    // The job may change its directory later.
+    let library = std::path::absolute(OsStr::from_bytes(objects::this_library()?.path.as_bytes())).ok()?;
+    let mut environment = Vec::new();
+    for (name, value) in &variables.0 {
+        environment.push(CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()).ok()?);
+    }
+    Some(Successor {
+        program: objects::dynamic_linker()?.path,
+        arguments: vec![c"perftap".into(), CString::new(library.into_os_string().into_vec()).ok()?],
+        environment,
+    })
+}
+
+std::arch::global_asm!(".hidden perftap_successor");
+
+/// On x86-64 a function expects a return address on the stack, and a process begins with none.
+#[cfg(target_arch = "x86_64")]
+#[unsafe(no_mangle)]
+#[unsafe(naked)]
+extern "C" fn perftap_successor() -> ! {
+    std::arch::naked_asm!("call {main}", main = sym main)
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+#[unsafe(no_mangle)]
+extern "C" fn perftap_successor() -> ! {
+    main()
+}
+
+extern "C" fn main() -> ! {
+    crate::runtime::panics::install_hook();
+    let status = if crate::runtime::panics::catch(serve).flatten().is_some() { 0 } else { 1 };
+    // SAFETY: the call takes no memory. libc's `_exit` is hooked, and those hooks are not set up here.
+    unsafe { libc::syscall(libc::SYS_exit_group, status) };
+    unreachable!("the process has ended");
+}
+
+fn serve() -> Option<()> {
+    let _ = nix::sys::prctl::set_name(c"perftap");
+    let _ = nix::unistd::chdir("/");
+    outside::raise_limits();
+    let variables = Variables::of_this_process();
+    let settings = Settings::new(variables.session().ok()??, &variables).ok()?;
+    let parent = Stat::read(Pid(parent_id()))?.id;
+    Outside::take_over(settings, parent).ok()??.wait(is_told_to_end);
+    Some(())
+}
+
+/// Signals stay blocked as they were inherited, so one that has come is still pending.
+fn is_told_to_end() -> bool {
+    let mut pending = *SigSet::empty().as_ref();
+    // SAFETY: the set is initialized, and the call only writes to it.
+    let pending = unsafe {
+        libc::sigpending(&raw mut pending);
+        SigSet::from_sigset_t_unchecked(pending)
+    };
+    [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().any(|signal| pending.contains(signal))
+}

@@ -1,0 +1,167 @@
+//! Keeps clock samples from falling in step with a loop of the job. Pure.
+//!
+//! A timer with a fixed period hits the same point of a loop that has that period, or a simple
+//! fraction or multiple of it. So each timer gets another period after every few dozen samples.
+//! Samples are then kept, dropped or doubled at random, in proportion to the period that they were
+//! taken with, so that each recorded sample stands for the period that was asked for.
+
+use crate::runtime::QuickMap;
+
+/// Periods lie within this share of the nominal one, either way. With a narrower range, more of
+/// them would be nearly in step with the same loop.
+pub const SPREAD: f64 = 0.2;
+
+/// A period lasts for this many samples at least, because each change loses part of one.
+const FEWEST_SAMPLES: u64 = 32;
+/// It also lasts for about this long at least, which bounds the system calls at high rates.
+const SHORTEST_RUN_NS: u64 = 32_000_000;
+
+/// Every thread that is born brings new timers, so those that we cannot set are dropped past this many.
+const MOST_TIMERS: usize = 8192;
+
+/// Steps of this size through the unit interval leave no large gap, however many are taken.
+const GOLDEN_STEP: f64 = 0.618_033_988_749_895;
+
+/// The timer of one sampling event, which is that of one thread on one CPU.
+#[derive(Default)]
+struct Timer {
+    /// The samples since its period last changed.
+    samples: u64,
+    change: Option<Change>,
+    /// The time that it had run towards its next sample when its period changed.
+    lost_ns: u64,
+}
+
+/// The kernel goes on reporting an event's first period in its samples, so later ones are kept here.
+#[derive(Clone, Copy)]
+struct Change {
+    time_ns: u64,
+    before_ns: Option<u64>,
+    after_ns: u64,
+    /// The place of the new period in the range, from 0 to 1.
+    position: f64,
+}
+
+pub struct Jitter {
+    nominal_ns: u64,
+    /// By the kernel's id of the event.
+    timers: QuickMap<u64, Timer>,
+    /// The timers that have had their period for long enough.
+    due: Vec<u64>,
+    random: Random,
+}
+
+impl Jitter {
+    pub fn new(nominal_ns: u64, seed: u64) -> Self {
+        Self { nominal_ns, timers: QuickMap::default(), due: Vec::new(), random: Random(seed) }
+    }
+
+    /// The period to open events with. It is never nearly the nominal one, with which a job's own
+    /// timers are the most likely to be in step.
+    pub fn first_period_ns(nominal_ns: u64, seed: u64) -> u64 {
+        (nominal_ns as f64 * (0.97 - 0.1 * Random(seed).fraction())) as u64
+    }
+
+    /// Returns how many samples to record for one that the kernel took: 0, 1 or 2.
+    pub fn copies(&mut self, event: u64, reported_period_ns: u64, time_ns: u64) -> u32 {
+        let timer = self.timers.entry(event).or_default();
+        timer.samples += 1;
+        if timer.samples == FEWEST_SAMPLES.max(SHORTEST_RUN_NS / self.nominal_ns) {
+            self.due.push(event);
+        }
+        let period_ns = match timer.change {
+            Some(change) if time_ns >= change.time_ns => change.after_ns + std::mem::take(&mut timer.lost_ns),
+            Some(change) => change.before_ns.unwrap_or(reported_period_ns),
+            None => reported_period_ns,
+        };
+        // Carrying the remainder over instead would select samples at the nominal period, in step again.
+        (period_ns as f64 / self.nominal_ns as f64 + self.random.fraction()) as u32
+    }
+
+    pub fn has_due_timers(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    /// Gives each due timer its next period. `set_period` takes an event and a period, and returns
+    /// the time of the change, or `None` for an inherited event. Returns whether there was such an event.
+    pub fn change_periods(&mut self, mut set_period: impl FnMut(u64, u64) -> Option<u64>) -> bool {
+        let mut has_inherited = false;
+        for event in self.due.drain(..) {
+            let Some(timer) = self.timers.get_mut(&event) else { continue };
+            timer.samples = 0;
+            let position = match timer.change {
+                Some(change) => (change.position + GOLDEN_STEP).fract(),
+                None => self.random.fraction(),
+            };
+            let after_ns = (self.nominal_ns as f64 * (1.0 + SPREAD * (2.0 * position - 1.0))) as u64;
+            match set_period(event, after_ns) {
+                Some(time_ns) => {
+                    let before_ns = timer.change.map(|change| change.after_ns);
+                    timer.change = Some(Change { time_ns, before_ns, after_ns, position });
+                    // The change restarts the timer. It tends to come soon after a sample has woken us.
+                    timer.lost_ns = self.nominal_ns / 3;
+                }
+                None => has_inherited = true,
+            }
+        }
+        if self.timers.len() > MOST_TIMERS {
+            self.timers.retain(|_, timer| timer.change.is_some());
+        }
+        has_inherited
+    }
+
+    /// To be called when the events have been closed.
+    pub fn forget_timers(&mut self) {
+        self.timers.clear();
+    }
+}
+
+/// A linear congruential generator with Knuth's constants, of which only the high bits are used.
+struct Random(u64);
+
+impl Random {
+    /// A number from 0 to just below 1.
+    fn fraction(&mut self) -> f64 {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        f64::from((self.0 >> 32) as u32) / 2_f64.powi(32)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOMINAL_NS: u64 = 1_001_001;
+
+    /// Samples 2 s of a loop. Returns the samples in its first quarter, and all samples.
+    fn sample_loop(loop_ns: u64, seed: u64) -> (u32, u32) {
+        let first_ns = Jitter::first_period_ns(NOMINAL_NS, seed);
+        let mut jitter = Jitter::new(NOMINAL_NS, seed);
+        let (mut period_ns, mut now_ns, mut in_quarter, mut all) = (first_ns, 0, 0, 0);
+        while now_ns < 2_000_000_000 {
+            now_ns += period_ns;
+            let copies = jitter.copies(1, first_ns, now_ns);
+            all += copies;
+            if now_ns % loop_ns < loop_ns / 4 {
+                in_quarter += copies;
+            }
+            jitter.change_periods(|_, new_ns| {
+                now_ns += NOMINAL_NS / 3;
+                period_ns = new_ns;
+                Some(now_ns)
+            });
+        }
+        (in_quarter, all)
+    }
+
+    #[test]
+    fn no_loop_is_in_step_and_each_sample_stands_for_the_nominal_period() {
+        let simple = (1..=8).flat_map(|above| (1..=8).map(move |below| NOMINAL_NS * above / below));
+        for (seed, loop_ns) in (0..).zip(simple.chain((200_000..3_000_000).step_by(2_500))) {
+            let (in_quarter, all) = sample_loop(loop_ns, seed);
+            let share = f64::from(in_quarter) / f64::from(all);
+            assert!((share - 0.25).abs() < 0.05, "a quarter of a loop of {loop_ns} ns has {share}");
+            assert!(all.abs_diff(1998) < 60, "{all} samples");
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Starts jobs and outside agents.
+
+pub mod job;
+pub mod program;
+pub mod signal_forwarding;

@@ -1,0 +1,9 @@
+//! Small helpers that know nothing of sessions or recordings.
+
+pub mod cache;
+pub mod console;
+pub mod failure;
+pub mod files;
+pub mod shared_library;
+pub mod table;
+pub mod units;

@@ -1,0 +1,1 @@
+//! The text reports and the JSON of the released recordings, against golden files.

@@ -1,0 +1,1 @@
+//! The Rust library's `Session`: triggers, snapshots and clusters.
