@@ -34,6 +34,43 @@ pub struct Owner<'a> {
     pub helper: Option<Tid>,
 }
 
+/// The CPUs of a per-CPU window cannot be measured. Any other measurement can always be armed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ArmError(String);
+
+/// A measurement whose events are open, and which has not started.
+pub struct ArmedMeasurement(Measurement, Option<server::Shared>);
+
+impl ArmedMeasurement {
+    pub fn arm(
+        owner: &Owner<'_>,
+        tree: Tree,
+        spec: &Spec,
+        may_wait_long: bool,
+        regions: Option<&server::Shared>,
+    ) -> Result<Self, ArmError> {
+        Ok(Self(Measurement::open(owner, tree, spec, may_wait_long).map_err(ArmError)?, regions.cloned()))
+    }
+
+    pub fn hold(&mut self) {
+        self.0.with_collector(Collector::hold);
+    }
+
+    pub fn refresh(&mut self) -> bool {
+        self.0.with_collector(Collector::look_again)
+    }
+
+    pub fn exclude_thread(&self, tid: Tid) {
+        self.0.exclude_thread(tid);
+    }
+
+    pub fn start(mut self, at_ns: Option<u64>) -> Measurement {
+        self.0.go(at_ns, self.1.as_ref());
+        self.0
+    }
+}
+
 pub struct Measurement {
     kernel: &'static dyn Kernel,
     /// With no window's number or label, and until it has begun no time or counters either.
@@ -47,7 +84,23 @@ pub struct Measurement {
 }
 
 impl Measurement {
-    /// Opens all the events. Fails only if whole CPUs cannot be had.
+    pub fn start_ns(&self) -> u64 {
+        self.start_ns
+    }
+
+    pub fn counters(&self) -> &[perftap_common::recording::frame::Counter] {
+        &self.begin.counters
+    }
+
+    pub fn finish_start(&self) {
+        self.settle_in();
+    }
+
+    pub fn exclude_thread(&self, tid: Tid) {
+        self.with_collector(|collector| collector.enlist(tid));
+    }
+
+    // SHIM: use ArmedMeasurement::arm
     pub fn open(owner: &Owner<'_>, tree: Tree, spec: &Spec, is_armed: bool) -> Result<Self, String> {
         let kernel = owner.kernel;
         let (mut collector, claim) = match &spec.cpus {

@@ -38,6 +38,10 @@ impl Window {
         Ok(Self { order: order.clone(), measurement, output, is_closed: false })
     }
 
+    pub fn queue_module_copies(&mut self, copier: &mut super::writer::Copier) {
+        copier.add(&mut self.output, |module| self.measurement.with_collector(|c| c.code()?.file(module)));
+    }
+
     pub fn flush(&mut self) -> io::Result<()> {
         self.output.append(&self.measurement.checkpoint(false))
     }

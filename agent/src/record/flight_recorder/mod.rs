@@ -3,7 +3,10 @@
 //! Counts are totals since the start, so what drops out is folded into a base, which is taken off
 //! again when the stretch is replayed as a recording of its own.
 
+mod recorder;
 mod replay;
+
+pub use recorder::FlightRecorder;
 
 use std::collections::{BTreeMap, VecDeque};
 

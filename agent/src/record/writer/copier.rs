@@ -54,6 +54,7 @@ struct Queued {
 }
 
 #[derive(Default)]
+// RENAME: ModuleCopier
 pub struct Copier {
     libraries: Libraries,
     /// The session's last window when they were last checked; `None` until they first have been.
