@@ -19,7 +19,7 @@ pub fn quantile(values: &[f64], share: f64) -> f64 {
     sorted[((sorted.len() - 1) as f64 * share).round() as usize]
 }
 
-/// The median, between the bounds of its 95% confidence interval. By rank, so no distribution is assumed.
+/// The median, between the bounds of its 95% confidence interval. The bounds are order statistics, so no distribution is assumed.
 pub fn median_with_confidence(values: &[f64]) -> [f64; 3] {
     let margin = 1.96 * 0.5 / (values.len() as f64).sqrt();
     [0.5 - margin, 0.5, 0.5 + margin].map(|share| quantile(values, share))

@@ -3,13 +3,13 @@
 //!     cargo run --release -p perftap-tests --bin bench [GROUP or NAME...]
 
 mod figures;
-mod guest;
+mod overhead;
 mod perf;
 mod regions;
 mod scale;
 mod versus;
 
-/// Each with its group and its name.
+/// Each benchmark's group, name and function.
 const BENCHMARKS: &[(&str, &str, fn())] = &[
     ("versus", "armed", versus::armed),
     ("versus", "answer", versus::answer),
@@ -17,14 +17,14 @@ const BENCHMARKS: &[(&str, &str, fn())] = &[
     ("versus", "slowdown", versus::slowdown),
     ("versus", "unarmed", versus::unarmed),
     ("versus", "loss", versus::loss),
-    ("guest", "idle", guest::idle),
-    ("guest", "script", guest::script),
-    ("guest", "programs", guest::real_programs),
-    ("guest", "kill", guest::kill),
-    ("guest", "amdsys", guest::amdsys),
-    ("guest", "windows", guest::windows),
-    ("guest", "hour", guest::hour),
-    ("guest", "regions", regions::cost),
+    ("overhead", "idle", overhead::idle),
+    ("overhead", "script", overhead::script),
+    ("overhead", "programs", overhead::real_programs),
+    ("overhead", "kill", overhead::kill),
+    ("overhead", "amdsys", overhead::amdsys),
+    ("overhead", "windows", overhead::windows),
+    ("overhead", "hour", overhead::hour),
+    ("overhead", "regions", regions::cost),
     ("scale", "skew", scale::skew),
     ("scale", "agents", scale::agents),
     ("scale", "merging", scale::merging),
@@ -38,7 +38,9 @@ fn main() {
         |word: &&String| BENCHMARKS.iter().any(|(group, name, _)| [group, name].contains(&&word.as_str()));
     if let Some(unknown) = chosen.iter().find(|word| !is_known(word)) {
         eprintln!("there is no benchmark {unknown:?}; choose groups or names from:");
-        BENCHMARKS.iter().for_each(|(group, name, _)| eprintln!("  {group:8}{name}"));
+        for (group, name, _) in BENCHMARKS {
+            eprintln!("  {group:8}{name}");
+        }
         std::process::exit(2);
     }
     for (group, name, benchmark) in BENCHMARKS {

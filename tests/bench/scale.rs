@@ -74,7 +74,7 @@ fn synthesize(output: &Path, rank: u32, ranks: u32, samples: u64) {
         is_per_cpu: false,
         start_span_ns: 0,
     };
-    // A trunk of 20 frames, and a binary tree above it.
+    // All stacks share 20 outer frames, and the inner ones form a binary tree.
     let trunk = (0..20).map(|depth| Node { caller_distance: depth.min(1), location: depth });
     let tree = (1..2 * STACKS).map(|n| Node { caller_distance: n - n / 2, location: 20 + n % 2000 });
     let tables = Profile {
@@ -89,7 +89,9 @@ fn synthesize(output: &Path, rank: u32, ranks: u32, samples: u64) {
         Frame::Ranks(vec![(pid, Rank { number: rank, of: Some(ranks) })]),
         Frame::Profile(tables),
     ];
-    heading.iter().for_each(|frame| frame.append_to(&mut file));
+    for frame in &heading {
+        frame.append_to(&mut file);
+    }
     let mut random = u64::from(rank);
     for flush in 1..=samples / 200 {
         let sample = |_| {
@@ -122,7 +124,9 @@ fn synthesize(output: &Path, rank: u32, ranks: u32, samples: u64) {
 /// Prints the time and the peak memory of `perftap report`.
 fn time_report(ranks: u32, samples: u64) {
     let lab = Lab::of(nix::unistd::geteuid().as_raw());
-    (0..ranks).for_each(|rank| synthesize(&lab.output(), rank, ranks, samples));
+    for rank in 0..ranks {
+        synthesize(&lab.output(), rank, ranks, samples);
+    }
     let peak = "import resource, subprocess; subprocess.run([\"perftap\", \"report\"], stdout=subprocess.DEVNULL, check=True); \
                 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)";
     let mib = lab.sh(&format!("python3 -c '{peak}'")).out;

@@ -30,7 +30,7 @@ pub fn armed() {
                 true => (Options::new(), perf::whole_stacks(&lab, 32 << 10)),
                 false => (Options::new().frequency(0).events(events), format!("perf stat -e {events}")),
             };
-            // Its twin, since perf would else measure the agent's threads too.
+            // perf gets a second copy of the job, since it would otherwise measure the agent's threads too.
             let mut twin = lab.spawn(&format!("exec {}", host("worker")));
             twin.expect("ready");
             twin.have_done(&format!("spin {busy}"));
@@ -141,7 +141,7 @@ pub fn cost() {
     });
 }
 
-/// Short turns, since the speed of a shared machine wanders by more than is to be measured.
+/// The cases alternate in short turns, since the speed of a shared machine wanders by more than is to be measured.
 pub fn slowdown() {
     const ROUNDS: usize = 101;
     const TURNS: usize = 8;
@@ -171,8 +171,10 @@ pub fn slowdown() {
         ("perf at 999 Hz", with_stacks),
         ("perf at 999 Hz, with no stacks", without_stacks),
     ];
-    // Between its turns a job is held still, so that no agent works in another job's time.
-    cases.iter().for_each(|(_, job)| job.suspend());
+    // Between its turns a job is suspended, so that no agent works in another job's time.
+    for (_, job) in &cases {
+        job.suspend();
+    }
     let turn = |job: &mut Job| {
         let taken = milliseconds(|| {
             signal(job.pid, Signal::SIGCONT);
@@ -184,7 +186,7 @@ pub fn slowdown() {
     let mut percents = cases.each_ref().map(|_| Vec::new());
     for _ in 0..ROUNDS {
         for ((_, job), percents) in cases.iter_mut().zip(&mut percents) {
-            // What fell due while the other cases ran is not this round's.
+            // Work that became due while the other cases ran does not count for this round.
             turn(job);
             let turns = (0..TURNS).map(|_| (turn(&mut alone), turn(job)));
             let (alone, own) = turns.fold((0.0, 0.0), |sums, turn| (sums.0 + turn.0, sums.1 + turn.1));

@@ -3,11 +3,11 @@
 use crate::{Job, Lab, Ran, compile, have_program, have_root, staged, wait_until};
 
 pub struct Cluster {
-    // First, so that its processes end before their directories go.
+    // This field is dropped first, so that the services end before their directories are removed.
     _services: Job,
-    /// An unprivileged user's on the head node, with no session chosen.
+    /// The lab of an unprivileged user on the head node, with no session chosen.
     pub lab: Lab,
-    /// Root's, which has the cluster's own files.
+    /// The lab of root, which holds the cluster's own files.
     pub site: Lab,
 }
 
@@ -19,7 +19,7 @@ pub fn solver(mpi: &str) -> String {
 }
 
 impl Cluster {
-    /// `None`, with the test skipped, if this machine cannot have one.
+    /// Starts the cluster. Returns `None`, with the test skipped, if this machine cannot run one.
     pub fn new() -> Option<Self> {
         let programs = ["slurmctld", "slurmd", "srun", "munged", "sshd", "ip", "mpicc.openmpi"];
         (have_root() && programs.into_iter().all(have_program)).then(|| {
@@ -64,7 +64,7 @@ impl Cluster {
         id
     }
 
-    /// Ranks that use no CPU, and outlive each other.
+    /// Submits ranks that use no CPU, and that go on when one of them dies.
     pub fn submit_idle(&self) -> u32 {
         let id = self.submit("--wrap \"srun --no-kill perftap run -- sh -c 'echo ready; exec sleep 600'\"");
         wait_until("every rank is there", || {

@@ -1,10 +1,10 @@
-//! What a process holds.
+//! The descriptors, mappings and memory that a process holds.
 
 use std::fs;
 
 #[derive(Debug)]
 pub struct Footprint {
-    /// In the table of its first thread, and in that of its agent.
+    /// The descriptors in the tables of its first thread and of its agent.
     pub descriptors: usize,
     pub mappings: usize,
     /// perf's buffers, which not every kernel counts as resident.

@@ -1,18 +1,19 @@
 //! A process that a test started, and talks to by lines.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
-use crate::Ran;
+use crate::{COMMAND_TIMEOUT, Ran, within};
 
 pub struct Job {
-    /// `None` once it has been waited for.
+    /// The process, until it has been waited for.
     child: Option<Child>,
-    out: BufReader<ChildStdout>,
+    /// Its standard output, except while a read has it on another thread.
+    out: Option<BufReader<ChildStdout>>,
     pub pid: u32,
 }
 
@@ -29,17 +30,36 @@ pub fn is_running(pid: u32) -> bool {
 }
 
 impl Job {
-    /// In a process group of its own, so that dropping it ends its children too.
+    /// Starts `command` in a process group of its own, so that dropping the job ends its children too.
     pub fn spawn(mut command: Command) -> Self {
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().unwrap();
-        Self { out: BufReader::new(child.stdout.take().unwrap()), pid: child.id(), child: Some(child) }
+        Self { out: child.stdout.take().map(BufReader::new), pid: child.id(), child: Some(child) }
+    }
+
+    #[track_caller]
+    fn read(
+        &mut self,
+        what: &str,
+        read: fn(&mut BufReader<ChildStdout>, &mut String) -> io::Result<usize>,
+    ) -> String {
+        let mut out = self.out.take().unwrap();
+        let outcome = within(COMMAND_TIMEOUT, move || {
+            let mut text = String::new();
+            read(&mut out, &mut text).unwrap();
+            (out, text)
+        });
+        let Some((out, text)) = outcome else {
+            panic!("gave up waiting for {what} from process {}", self.pid);
+        };
+        self.out = Some(out);
+        text
     }
 
     #[track_caller]
     pub fn line(&mut self) -> String {
-        let mut line = String::new();
-        if self.out.read_line(&mut line).unwrap() == 0 {
+        let line = self.read("a line", BufRead::read_line);
+        if line.is_empty() {
             panic!("the job ended early: {:?}", self.finish());
         }
         line.trim_end().into()
@@ -60,7 +80,7 @@ impl Job {
         self.line()
     }
 
-    /// Has the host do something, and waits until it has.
+    /// Gives the host a command, and waits until it has carried it out.
     #[track_caller]
     pub fn have_done(&mut self, line: &str) {
         assert_eq!(self.ask(line), "done");
@@ -68,7 +88,9 @@ impl Job {
 
     #[track_caller]
     pub fn have_all_done(&mut self, lines: &[&str]) {
-        lines.iter().for_each(|line| self.have_done(line));
+        for line in lines {
+            self.have_done(line);
+        }
     }
 
     /// Returns once every thread has stopped.
@@ -89,7 +111,7 @@ impl Job {
         crate::footprint::threads(self.pid)
     }
 
-    /// The process that `attach` or `run --outside` started for it.
+    /// The agent process that `attach` or `run --outside` has started for the job.
     pub fn outside_agent(&self) -> Option<u32> {
         let wanted = format!("perftap\0agent\0{}\0", self.pid);
         let mut pids = std::fs::read_dir("/proc")
@@ -101,13 +123,12 @@ impl Job {
         })
     }
 
-    /// Closes its input, and waits for its end and for the end of its output.
+    /// Closes the job's input, and waits for the end of its output and for its exit.
+    #[track_caller]
     pub fn finish(&mut self) -> Ran {
-        let mut child = self.child.take().unwrap();
-        drop(child.stdin.take());
-        let mut out = String::new();
-        self.out.read_to_string(&mut out).unwrap();
-        Ran { out, ..child.wait_with_output().unwrap().into() }
+        drop(self.child.as_mut().unwrap().stdin.take());
+        let out = self.read("the end of the output", Read::read_to_string);
+        Ran { out, ..Ran::wait_for(self.child.take().unwrap(), COMMAND_TIMEOUT) }
     }
 
     pub fn kill(&mut self) {

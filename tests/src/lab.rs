@@ -1,7 +1,7 @@
-//! A directory, a user and a session name of one test's own.
+//! The fixture of one test: its own directory, user and session name, and commands that run with them.
 
 use std::fs;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Job, Window, have_root, stage, until};
+use crate::{COMMAND_TIMEOUT, Job, Ran, Window, have_root, stage, until};
 
 const NOBODY: u32 = 65534;
 
@@ -17,35 +17,8 @@ pub struct Lab {
     directory: TempDir,
     pub uid: u32,
     pub session: String,
-    /// A command that takes the shell elsewhere, and makes it the user's there.
+    /// A prefix for every shell, which enters another node or namespace and switches to the user there.
     pub entry: Vec<String>,
-}
-
-/// What a finished command left.
-#[derive(Debug, PartialEq)]
-pub struct Ran {
-    /// The exit status, or minus the signal.
-    pub status: i32,
-    pub out: String,
-    pub err: String,
-}
-
-impl From<std::process::Output> for Ran {
-    fn from(output: std::process::Output) -> Self {
-        Self {
-            status: output.status.code().unwrap_or_else(|| -output.status.signal().unwrap()),
-            out: String::from_utf8_lossy(&output.stdout).into(),
-            err: String::from_utf8_lossy(&output.stderr).into(),
-        }
-    }
-}
-
-pub(crate) fn path() -> String {
-    format!(
-        "{}:/usr/sbin:/usr/bin:/sbin:/bin:{}",
-        stage::directory().display(),
-        std::env::var("PATH").unwrap()
-    )
 }
 
 /// Runs `test` as an unprivileged user, and as root.
@@ -63,7 +36,7 @@ impl Default for Lab {
 }
 
 impl Lab {
-    /// An unprivileged user's: ours, or `nobody`'s if we are root.
+    /// Makes a lab for an unprivileged user: the caller, or `nobody` if the caller is root.
     pub fn new() -> Self {
         let uid = nix::unistd::geteuid();
         Self::of(if uid.is_root() { NOBODY } else { uid.as_raw() })
@@ -90,6 +63,7 @@ impl Lab {
         self.path(&format!("perftap-{}", self.session))
     }
 
+    /// The file of the session's command word.
     pub fn word(&self) -> PathBuf {
         format!("/dev/shm/perftap.{}.{}", self.uid, self.session).into()
     }
@@ -106,7 +80,7 @@ impl Lab {
         command.args(&words[1..]).current_dir(self.directory.path()).stdin(Stdio::null());
         command
             .env_clear()
-            .env("PATH", path())
+            .env("PATH", stage::search_path())
             .env("HOME", self.directory.path())
             .env("PERFTAP_SESSION", &self.session);
         command.envs(std::env::vars().filter(|(name, _)| name.starts_with("OPENBLAS_")));
@@ -116,8 +90,10 @@ impl Lab {
         command
     }
 
+    /// Runs a line that may fail.
+    #[track_caller]
     pub fn try_to(&self, line: &str) -> Ran {
-        self.shell(line).output().unwrap().into()
+        Ran::of(&mut self.shell(line), COMMAND_TIMEOUT)
     }
 
     /// Runs a line that must succeed.
@@ -199,13 +175,13 @@ impl Lab {
         Job::spawn(self.shell(line))
     }
 
-    /// `perftap run ARGUMENTS` of a host, once it has said that it is ready.
+    /// Starts a host with `perftap run ARGUMENTS`, and waits until it says that it is ready.
     #[track_caller]
     pub fn run(&self, arguments: &str) -> Job {
         self.run_with("", arguments)
     }
 
-    /// The same with `variables`, as in `A=1 B=2`.
+    /// Does what [`Self::run`] does, with environment variables such as `A=1 B=2`.
     #[track_caller]
     pub fn run_with(&self, variables: &str, arguments: &str) -> Job {
         let mut job = self.spawn(&format!("{variables} exec perftap run {arguments}"));
@@ -232,7 +208,7 @@ impl Lab {
 }
 
 impl Drop for Lab {
-    /// Jobs are killed, and so leave their segments.
+    /// Removes the session's segments, which a killed job leaves behind.
     fn drop(&mut self) {
         let _ = fs::remove_file(self.word());
         let _ = fs::remove_file(self.board());

@@ -4,10 +4,10 @@ use std::net::TcpListener;
 
 use crate::{Job, Lab, have, have_program, staged, wait_until};
 
-/// The job comes first; the others load it.
+/// The measured job, followed by the processes that put load on it.
 pub type Running = Vec<Job>;
 
-/// `None` where the program is not installed.
+/// Starts a program, or returns `None` where it is not installed.
 pub type Launcher = fn(&Lab) -> Option<Running>;
 
 pub const ALL: [(&str, Launcher); 6] = [

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::{Ran, have, repository, staged};
+use crate::stage::once;
+use crate::{BUILD_TIMEOUT, Ran, have, repository, staged};
 
-/// Where `tests/run` installs things.
+/// The directory where `tests/install-tools` puts the tools that are no Debian packages.
 pub fn tools() -> PathBuf {
     let default = || format!("/var/tmp/perftap-test-tools-{}", nix::unistd::geteuid()).into();
     std::env::var_os("PERFTAP_TEST_TOOLS").map_or_else(default, PathBuf::from)
@@ -24,8 +25,8 @@ static ENVIRONMENT: LazyLock<Option<String>> = LazyLock::new(|| {
             "$1/python3" -c "$site" > "$("$2/bin/python3" -c "$site")/tools.pth""#;
         let mut install = Command::new("sh");
         install.args(["-c", script, "sh"]).arg(tools).arg(&environment).current_dir(repository());
-        let ran = Ran::from(install.output().unwrap());
-        assert_eq!(ran.status, 0, "{}", ran.err);
+        once("environment", || { let ran = Ran::of(&mut install, BUILD_TIMEOUT);
+        assert_eq!(ran.status, 0, "{}", ran.err); });
         format!("{environment}/bin/python3")
     })
 });

@@ -41,7 +41,7 @@ impl Window {
         self[field].as_array().unwrap()
     }
 
-    /// `field` is `self` or `total`; 0 if there is no such function.
+    /// A function's `self` or `total` samples, or 0 if there is no such function.
     pub fn function(&self, name: &str, field: &str) -> u64 {
         self.list("functions").iter().filter(|f| f["name"] == name).map(|f| f[field].as_u64().unwrap()).sum()
     }
@@ -52,7 +52,7 @@ impl Window {
         named.map(|f| f["total_share"].as_f64().unwrap()).fold(0.0, f64::max)
     }
 
-    /// Sorted, with slashes between the names.
+    /// The regions' paths, sorted, with slashes between the names.
     pub fn region_paths(&self) -> Vec<String> {
         let mut paths: Vec<String> = self.list("regions").iter().map(path_of).collect();
         paths.sort();

@@ -1,11 +1,10 @@
-//! In AMDSYS's place, and beside it.
+//! perftap replaces AMDSYS's agent or controller, and works beside them.
 
 use perftap_tests::*;
 
-/// A session name for AMD's controller that no other test has, and its segment.
-fn amd_session(lab: &Lab) -> (String, String) {
-    let own: u32 = lab.session.rsplit('-').next().unwrap().parse().unwrap();
-    let letters = std::process::id() % 50 * 500 + own + 1;
+/// Returns a session name that no other test has, and the segment that AMD's controller derives from it.
+fn amd_session() -> (String, String) {
+    let letters = Lock::reserve("amd-name-length", std::process::id() % 1000 + 1);
     ("a".repeat(letters as usize), (111 * letters).to_string())
 }
 
@@ -17,11 +16,13 @@ fn amds_controller_drives_every_process_however_slowly_it_runs() {
         ("unset PERFTAP_SESSION; ROCPROFILER_ENABLE_ROCSYS=SEGMENT LD_PRELOAD=$(perftap lib-path) exec", 0),
     ] {
         let lab = Lab::new();
-        let (name, segment) = amd_session(&lab);
+        let (name, segment) = amd_session();
         let launcher = launcher.replace("NAME", &name).replace("SEGMENT", &segment);
         let mut jobs =
             [(); 4].map(|()| lab.spawn(&format!("export PERFTAP_OUTPUT=out; {launcher} {}", host("worker"))));
-        jobs.iter_mut().for_each(|job| job.expect("ready"));
+        for job in &mut jobs {
+            job.expect("ready");
+        }
         let send = |command| lab.sh(&format!("{} send {segment} {command} {pause_ms}", host("amdsys")));
         let all_are = |state: &str| {
             wait_until(state, || {
@@ -34,7 +35,9 @@ fn amds_controller_drives_every_process_however_slowly_it_runs() {
         };
         send(4);
         all_are("measuring");
-        jobs.iter_mut().for_each(|job| job.have_done("touch 5000"));
+        for job in &mut jobs {
+            job.have_done("touch 5000");
+        }
         send(5);
         all_are("idle");
         assert_near(lab.window("report out --json").count("page-faults"), 20_000, 0.01);
@@ -76,7 +79,7 @@ fn an_output_with_no_session_is_measured_from_load_to_exit() {
 #[test]
 fn a_controller_forwards_its_own_commands() {
     let lab = Lab::new();
-    let (_, segment) = amd_session(&lab);
+    let (_, segment) = amd_session();
     let _job = lab.worker("");
     let mut amds = lab.spawn(&format!("exec {} agent {segment}", host("amdsys")));
     amds.expect("ready");
@@ -91,7 +94,7 @@ fn a_controller_forwards_its_own_commands() {
 #[test]
 fn a_session_forwards_every_command_once_and_leaves_amds_segment_alone() {
     let lab = Lab::new();
-    let (_, segment) = amd_session(&lab);
+    let (_, segment) = amd_session();
     let launch = format!(
         "ROCPROFILER_ENABLE_ROCSYS={segment} exec perftap run --poll 5ms --forward-shm {segment} -- {}",
         host("worker")
@@ -101,7 +104,9 @@ fn a_session_forwards_every_command_once_and_leaves_amds_segment_alone() {
         lab.spawn(&launch),
         lab.spawn(&format!("exec {} agent {segment}", host("amdsys"))),
     ];
-    jobs.iter_mut().for_each(|job| job.expect("ready"));
+    for job in &mut jobs {
+        job.expect("ready");
+    }
     let amds = &mut jobs[2];
     lab.start("--for 50ms");
     assert_eq!([amds.line(), amds.line()], ["4", "5"]);
@@ -114,7 +119,7 @@ fn a_session_forwards_every_command_once_and_leaves_amds_segment_alone() {
 #[test]
 fn a_command_that_nobody_takes_is_said_and_withdrawn() {
     let lab = Lab::new();
-    let (_, segment) = amd_session(&lab);
+    let (_, segment) = amd_session();
     let _job = lab.worker("");
     lab.start("");
     let ran = lab.fails(

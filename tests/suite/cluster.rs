@@ -110,7 +110,7 @@ fn ranks_below_perftap_run_get_agents_of_their_own() {
                 .map(|a| a["rank"].clone())
                 .collect();
             assert_eq!(numbers, [json!(null), json!(0), json!(1), json!(2)], "{mpi}");
-            // The window that was open at their birth is the launcher's, and knows them all the same.
+            // The window that was open when the ranks started is the launcher's, and still tells them apart.
             lab.start("");
             wait_until("every rank is in the window", || lab.report()[0]["ranks"]["measured"] == 3);
             lab.stop().assert_complete();

@@ -7,7 +7,7 @@ use perftap_tests::*;
 fn the_main_job_as_the_readme_has_it() {
     each_user(|lab| {
         let mut job = lab.spawn(&format!("exec perftap run -- {}", host("worker")));
-        // No waiting: `start` has to cope with a job that has only just been launched.
+        // The test does not wait, because `start` has to cope with a job that has only just been launched.
         lab.start("--label warm");
         job.expect("ready");
         assert_eq!(lab.agents(), [(job.pid, "measuring".into())]);
@@ -43,8 +43,8 @@ fn with_no_name_the_verbs_take_the_only_session() {
     if !have_root() {
         return;
     }
-    // A user that no other test has sessions of.
-    let lab = Lab::of(60_000 + std::process::id() % 1000);
+    // No other test has sessions of this user.
+    let lab = Lab::of(Lock::reserve("uid", 60_000 + std::process::id() % 1000));
     let unnamed = |line: &str| format!("unset PERFTAP_SESSION; {line}");
     lab.fails(&unnamed("perftap stop"), 3, &["no live session", "perftap run"]);
     let mut first = lab.spawn(&unnamed(&format!("exec perftap run -- {}", host("worker"))));
@@ -64,12 +64,18 @@ fn hundreds_of_ranks_that_come_and_go_at_once_all_have_agents() {
     let launch =
         |rank| lab.spawn(&format!("read go; PMI_RANK={rank} exec perftap run -- {}", host("worker")));
     let mut ranks: Vec<Job> = (0..256).map(launch).collect();
-    ranks.iter_mut().for_each(|rank| rank.tell("go"));
-    ranks.iter_mut().for_each(|rank| rank.expect("ready"));
+    for rank in &mut ranks {
+        rank.tell("go");
+    }
+    for rank in &mut ranks {
+        rank.expect("ready");
+    }
     lab.start("-F 0 -e task-clock --timeout 60s");
     assert_eq!(lab.agents().iter().filter(|(_, state)| state == "measuring").count(), 256);
     std::thread::scope(|scope| {
-        ranks.iter_mut().for_each(|rank| drop(scope.spawn(|| assert_eq!(rank.finish().err, ""))));
+        for rank in &mut ranks {
+            scope.spawn(|| assert_eq!(rank.finish().err, ""));
+        }
     });
     assert!(!lab.board().exists());
     assert_eq!(lab.report()[0]["ranks"]["measured"], 256);
@@ -122,7 +128,9 @@ fn a_bare_store_of_the_number_is_a_command() {
         };
         send(4);
         lab.wait_for_state("measuring");
-        jobs.iter_mut().for_each(|job| job.have_done("touch 5000"));
+        for job in &mut jobs {
+            job.have_done("touch 5000");
+        }
         send(5);
         lab.wait_for_state("idle");
         assert_near(lab.report()[0].count("page-faults"), 10_000, 0.01);
@@ -141,7 +149,7 @@ fn bare_and_native_commands_mix() {
         assert_eq!(std::fs::read(&word).unwrap()[..4], 4_u32.to_ne_bytes());
         lab.sh(&format!("echo 5 > {}", word.display()));
         lab.wait_for_state("idle");
-        // The controller takes the bare start in first, whether or not an agent has seen it.
+        // The controller first applies the start that is in the command word, whether or not an agent has seen it.
         lab.sh(&format!("echo 4 > {}", word.display()));
         lab.sh("perftap stop");
     }
@@ -320,6 +328,8 @@ fn a_closed_pipe_is_no_error() {
     lab.sh("perftap record -- true");
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let ran: Ran = lab.shell("exec perftap report").stdout(writer).output().unwrap().into();
+    let child =
+        lab.shell("exec perftap report").stdout(writer).stderr(std::process::Stdio::piped()).spawn().unwrap();
+    let ran = Ran::wait_for(child, COMMAND_TIMEOUT);
     assert_eq!((ran.status, ran.err.as_str()), (0, ""));
 }

@@ -88,7 +88,7 @@ fn sample_gaps(lab: &Lab) -> Vec<u64> {
     samples.iter().map(|sample| sample.after_us).collect()
 }
 
-/// The share of gaps that lie within 2% of the commonest, of those in which the thread kept its CPU.
+/// Among the gaps in which the thread kept its CPU, the share that lies within 2% of the commonest gap.
 fn share_of_commonest_period(gaps: &[u64]) -> f64 {
     let gaps: Vec<u64> = gaps.iter().copied().filter(|gap| (750..1250).contains(gap)).collect();
     let near = |gap: &u64| gaps.iter().filter(|other| other.abs_diff(*gap) <= 20).count();

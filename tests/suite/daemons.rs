@@ -1,4 +1,4 @@
-//! What was ordered of a job passes to the daemon that it leaves behind.
+//! A job's open window or schedule passes to the daemon that the job leaves behind.
 
 use perftap_tests::*;
 

@@ -31,7 +31,7 @@ fn copy_of(lab: &Lab, file: &str) -> std::path::PathBuf {
     lab.output().join(format!(".modules/{}.elf", build_id(lab, file)))
 }
 
-/// Takes a window over a command of the job with no controller, which would store its names.
+/// Takes a window over one command of the job. It uses no controller, since that would store the names.
 fn bare_window(lab: &Lab, job: &mut Job, command: &str) {
     lab.sh(&format!("echo 4 > {}", lab.word().display()));
     lab.wait_for_state("measuring");
@@ -264,7 +264,7 @@ fn the_service_recipe_holds_through_a_deploy_of_redis() {
             let load = "exec redis-benchmark -s redis.sock -t set -n 500000000 -P 64 -q > /dev/null";
             (server, lab.spawn(load))
         };
-        // A report stores names, so it is made of a duplicate. This returns a closed window of requests.
+        // A report stores names, so it is made from a copy of the recording. This returns a closed window of requests.
         let busy_window_after = |after: u64| {
             until("the schedule has taken a window under load", || {
                 let ran = lab.try_to("rm -rf twin; cp -r windows twin; perftap report --json twin");

@@ -1,4 +1,4 @@
-//! `diff`, and its gate.
+//! `diff`, and its `--fail-if`.
 
 use perftap_tests::*;
 use serde_json::Value;

@@ -8,7 +8,7 @@ use perftap_tests::*;
 fn the_quickstart_takes_two_windows_and_reports_them() {
     if have_program("xz") {
         let mut script = Command::new(repository().join("examples/quickstart.sh"));
-        let ran: Ran = script.env("PERFTAP", staged("perftap")).output().unwrap().into();
+        let ran = Ran::of(script.env("PERFTAP", staged("perftap")), COMMAND_TIMEOUT);
         assert_eq!(ran.status, 0, "{}", ran.err);
         assert_says(&ran.out, &["label warm steady", "liblzma"]);
     }
@@ -31,7 +31,7 @@ fn a_rust_program_carries_its_own_agent() {
     }
 }
 
-/// Copied into the lab, since its user may not be able to read the checkout.
+/// Copies an example into the lab, since its user may not be able to read the checkout.
 fn bring(lab: &Lab, files: &[&str]) {
     for file in files.iter().map(|file| repository().join("examples").join(file)) {
         std::fs::copy(&file, lab.path(file.file_name().unwrap().to_str().unwrap())).unwrap();

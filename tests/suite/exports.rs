@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 const FORMATS: [&str; 6] = ["pprof", "firefox", "perfetto", "folded", "csv", "json"];
 
-/// Short enough for a thread's name.
+/// Text with special characters, short enough for a thread's name.
 const ODD: &str = "=<b>\"a;\n\x1b[1m,'";
 
 /// What the format's reader sees in `perftap export OPTIONS`; `None`, with the test skipped, if it is missing.
@@ -381,7 +381,8 @@ fn goes_to_pipes_and_files_and_never_garbles_a_terminal() {
         lab.fails(&format!("{export} -o /dev/full"), 1, &["cannot write /dev/full"]);
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
-        let ran = Ran::from(lab.shell(&export).stdout(writer).output().unwrap());
+        let child = lab.shell(&export).stdout(writer).stderr(std::process::Stdio::piped()).spawn().unwrap();
+        let ran = Ran::wait_for(child, COMMAND_TIMEOUT);
         assert_eq!((ran.status, &*ran.err), (0, ""), "{format}");
         if have_program("script") {
             let ran = lab.try_to(&format!("script -qec '{export}' /dev/null"));

@@ -39,7 +39,7 @@ fn the_agent_has_few_dependencies() {
         "--prefix",
         "none",
     ]);
-    let tree = Ran::from(tree.current_dir(repository()).output().unwrap()).out;
+    let tree = Ran::of(tree.current_dir(repository()), BUILD_TIMEOUT).out;
     let names: BTreeSet<&str> = tree.lines().skip(1).filter_map(|line| line.split(' ').next()).collect();
     let expected = "dlmalloc env_logger foldhash gimli libc log nix object parking_lot perf-event-open-sys perftap-common thiserror";
     assert_eq!(names, expected.split(' ').collect());

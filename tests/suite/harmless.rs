@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use perftap_tests::*;
 
-/// What can be expected of the session once the host has done its thing.
+/// What can be expected of the session after the host's hazardous call.
 #[derive(Clone, Copy, PartialEq)]
 enum Session {
     Answers,
@@ -36,7 +36,7 @@ fn while_toggling<T>(lab: &Lab, work: impl FnOnce() -> T) -> T {
     })
 }
 
-/// Runs a host up to its gate and then to its end. `{}` in `line` stands for the launcher.
+/// Runs a host until it waits for the test, and then to its end. `{}` in `line` stands for the launcher.
 fn observe(lab: &Lab, line: &str, launcher: &str, must_answer: bool) -> Ran {
     std::fs::set_permissions(lab.path(""), std::fs::Permissions::from_mode(0o777)).unwrap();
     let mut job = lab.spawn(&line.replace("{}", launcher));

@@ -1,4 +1,4 @@
-//! The agent uses none of what is the job's, and its own troubles stay its own.
+//! The agent uses none of the job's resources, and its own failures do not reach the job.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -18,7 +18,7 @@ fn a_job_may_have_any_amount_of_static_tls() {
     }
 }
 
-/// The low limit on files makes the agent start keepers, and the libraries make each thread's table of
+/// The low limit on files makes the agent start descriptor holder threads, and the libraries make each thread's table of
 /// TLS blocks grow. With no launcher, the library comes by `dlopen`, and its own TLS is allocated late.
 #[test]
 fn the_agents_threads_never_call_the_jobs_allocator() {

@@ -1,4 +1,4 @@
-//! SIGKILL at any moment loses no closed window and wedges no session.
+//! SIGKILL at any moment loses no closed window and leaves no session stuck.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -12,7 +12,7 @@ fn killer(step: &str, nth: u32) -> String {
     format!("strace -f -qq -o /dev/null -e trace={step} -e inject={step}:signal=KILL:when={nth}")
 }
 
-/// Calls `attempt` with a killer for each step, until it reports that its victim got through.
+/// Calls `attempt` with a kill at each system call in turn, until it reports that the command finished unharmed.
 fn at_each_step(mut attempt: impl FnMut(&str) -> bool) {
     if have_program("strace") {
         let kills: usize =

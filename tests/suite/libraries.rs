@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::time::{ClockId, clock_gettime};
 use perftap::{Options, Recording, Session};
 use perftap_agent::sampler::{Clock, Field, Record};
@@ -23,7 +24,9 @@ impl Watched {
     }
 
     fn store(&self, times: u64) {
-        (0..times).for_each(|value| black_box(&self.0).store(value, Ordering::Relaxed));
+        for value in 0..times {
+            black_box(&self.0).store(value, Ordering::Relaxed);
+        }
     }
 }
 
@@ -42,7 +45,9 @@ fn pairs_nest_and_each_has_its_own_counts() {
     counters.enable().unwrap();
     watched.store(20);
     std::thread::scope(|scope| _ = scope.spawn(|| watched.store(7)));
-    (0..5).for_each(|_| std::thread::sleep(Duration::from_millis(1)));
+    for _ in 0..5 {
+        std::thread::sleep(Duration::from_millis(1));
+    }
     let (inner, outer) = (counters.disable().unwrap(), counters.disable().unwrap());
     assert_eq!([inner.get(&event), outer.get(&event)], [Ok(20), Ok(120)]);
     assert!(inner.get("cs").unwrap() >= 5 && inner.get("context-switches") == inner.get("cs"));
@@ -63,7 +68,9 @@ fn bad_names_are_errors_of_their_kind() {
 fn instructions_are_counted_or_the_error_names_the_pmu() {
     match instruction_counter::start() {
         Ok(handle) => {
-            (0..1_000_000).for_each(|n| _ = black_box(n));
+            for n in 0..1_000_000 {
+                black_box(n);
+            }
             assert!(instruction_counter::end(handle).unwrap() > 1_000_000);
         }
         Err(error) => {
@@ -148,7 +155,13 @@ fn a_batch_makes_the_descriptor_readable_or_sends_the_signal() {
     watched.store(9);
     assert_eq!(sampler.wait(Duration::from_millis(20)), Ok(false));
     watched.store(1);
-    assert_eq!(poll(&mut [PollFd::new(sampler.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE), Ok(1));
+    assert_eq!(
+        poll(
+            &mut [PollFd::new(sampler.as_fd(), PollFlags::POLLIN)],
+            PollTimeout::try_from(CONDITION_TIMEOUT).unwrap()
+        ),
+        Ok(1)
+    );
     drop(sampler);
 
     let signals = SigSet::from(Signal::SIGIO);
@@ -156,7 +169,11 @@ fn a_batch_makes_the_descriptor_readable_or_sends_the_signal() {
     let mut sampler = options.signal(Signal::SIGIO as i32).open().unwrap();
     sampler.start().unwrap();
     watched.store(10);
-    assert_eq!(signals.wait(), Ok(Signal::SIGIO));
+    let pending = SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC).unwrap();
+    assert_eq!(
+        until("the signal has come", || pending.read_signal().unwrap()).ssi_signo,
+        Signal::SIGIO as u32
+    );
     assert_eq!(sampler.batch().samples().count(), 10);
 }
 

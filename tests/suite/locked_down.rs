@@ -113,7 +113,7 @@ fn goes_outside_where_no_thread_can_have_a_table_of_its_own() {
 fn measures_a_thousand_threads_under_the_usual_limits() {
     // Locked memory is counted by user, so this one has a user of its own where it can.
     let lab = if nix::unistd::geteuid().is_root() {
-        Lab::of(61_000 + std::process::id() % 1000)
+        Lab::of(Lock::reserve("uid", 61_000 + std::process::id() % 1000))
     } else {
         Lab::new()
     };

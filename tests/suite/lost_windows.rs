@@ -102,7 +102,7 @@ fn a_snapshot_that_lacks_an_agent_replaces_none() {
     assert_eq!(lab.sh(&format!("ls {}", lab.output().display())).out, "window-0003\n");
 }
 
-/// Holds the job from the moment when its agent has got set and no longer listens, and stops the
+/// Suspends the job from the moment when its agent is armed and no longer reads commands, and stops the
 /// pending window. On a crowded machine that may come too early or too late, which does no harm.
 fn cancel_at_the_last_moment(lab: &Lab, job: &Job) {
     let due = SystemTime::now() + Duration::from_millis(300);

@@ -90,7 +90,9 @@ fn a_window_survives_whatever_happens_to_the_segments() {
         lab.sh(&mishap
             .replace("WORD", lab.word().to_str().unwrap())
             .replace("BOARD", lab.board().to_str().unwrap()));
-        jobs.iter_mut().for_each(|job| job.have_done("touch 10000"));
+        for job in &mut jobs {
+            job.have_done("touch 10000");
+        }
         wait_until("the session is back", || lab.agents().len() == 2 && lab.word().exists());
         let window = lab.stop();
         assert!(

@@ -9,7 +9,7 @@ fn build_plugin(lab: &Lab, name: &str, flags: &str) {
     ));
 }
 
-/// A window over a library's work.
+/// Takes a window while the job works in a library.
 fn call(lab: &Lab, job: &mut Job) -> Window {
     lab.start("");
     job.have_done("call 200");

@@ -1,4 +1,4 @@
-//! Nobody else gets in.
+//! Other users cannot command a session, read its recording or redirect its files.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -87,7 +87,7 @@ fn no_command_makes_an_agent_write_outside_its_directory() {
     let job = lab.worker("-o out");
     lab.sh("perftap record --for 1ms --label ../../escape");
 
-    // While the agent is held, its next window's directory becomes a link.
+    // While the agent is suspended, its next window's directory becomes a link.
     job.suspend();
     let mut controller = lab.spawn("perftap start --timeout 1m");
     wait_until("the directory is there", || lab.path("out/window-0002").exists());

@@ -2,7 +2,7 @@
 
 use perftap_tests::*;
 
-/// Its first 15 bytes, which are all that a thread's name keeps, hold one of each kind.
+/// Text with markup in it. A thread's name keeps only 15 bytes, so each special character comes within those.
 const AWKWARD: &str = "<b>\"';\n\u{1b}[31m</script><!--<img src=x onerror=alert(1)>&lt;\u{202e}";
 
 fn interpreter() -> String {

@@ -1,17 +1,14 @@
 //! Windows over whole CPUs, checked on counts and on our own job's samples.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use perftap_tests::*;
 
-/// A CPU belongs to one window at a time, and has few debug registers, so these tests take turns.
-pub fn take_turn() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+/// A CPU belongs to one window at a time, and has few debug registers, so these tests run one at a time.
+pub fn take_turn() -> Lock {
+    Lock::machine_wide("whole-cpus")
 }
 
-/// `None` without root.
-fn turn() -> Option<MutexGuard<'static, ()>> {
+/// Returns `None`, with the test skipped, without root.
+fn turn() -> Option<Lock> {
     have_root().then(take_turn)
 }
 

@@ -45,7 +45,8 @@ impl Follower {
     }
 
     fn wait_for(&mut self, kind: &str, window: u32) -> Value {
-        loop {
+        let began = std::time::Instant::now();
+        while began.elapsed() < CONDITION_TIMEOUT {
             self.lines.extend(parse(&self.job.line()));
             if let Some(line) =
                 self.lines.last().filter(|line| line["kind"] == kind && line["window"] == window)
@@ -53,6 +54,7 @@ impl Follower {
                 return line.clone();
             }
         }
+        panic!("gave up waiting for a record of kind {kind} in window {window}");
     }
 
     /// Waits for it to end well, with finalize as its last call.
@@ -65,7 +67,7 @@ impl Follower {
     }
 }
 
-/// Each record exactly once, and between its window's beginning and end.
+/// Asserts that each record comes exactly once, and between its window's beginning and end.
 #[track_caller]
 fn assert_as_an_export_afterwards(lab: &Lab, followed: &[Value]) {
     let sorted = |lines: &[Value]| {
@@ -120,7 +122,7 @@ fn the_example_has_the_totals_of_the_report_built_as_c_or_as_cpp() {
 #[test]
 fn every_kind_of_record_agrees_with_the_report() {
     let lab = with_tracer();
-    // More samples than a batch holds.
+    // The window has more samples than a batch holds.
     record(&lab, "-F 4999 --label '\"é;\n='", "nest\\nsplit 400");
     let window = &lab.report()[0];
     let lines = parse(&lab.sh("perftap export --plugin plugin.so").out);

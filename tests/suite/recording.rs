@@ -1,4 +1,4 @@
-//! What is on disk.
+//! The files of a recording: their numbering, their limits, and damage to them.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -2,7 +2,7 @@
 
 use perftap_tests::*;
 
-/// A tmux of the lab's own, whose one pane runs `perftap top` and then says how that ended.
+/// A tmux server of the lab's own, whose one pane runs `perftap top` and then says how that ended.
 struct Terminal<'a>(&'a Lab);
 
 impl<'a> Terminal<'a> {
@@ -65,7 +65,9 @@ fn keys_take_label_and_compare_windows() {
     lab.wait_for_state("measuring");
     terminal.press("q");
     terminal.shows(&["closed window 3", "ended with 0"]);
-    lab.report().iter().for_each(Window::assert_complete);
+    for window in lab.report() {
+        window.assert_complete();
+    }
     assert_eq!(lab.window("report --json -w slow")["index"], 2);
 }
 

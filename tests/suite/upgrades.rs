@@ -12,12 +12,16 @@ use serde_json::Value;
 fn assert_keeps(now: &Value, then: &Value, at: &str) {
     match then {
         Value::Object(fields) => {
-            fields.iter().for_each(|(name, then)| assert_keeps(&now[name], then, &format!("{at}.{name}")));
+            for (name, then) in fields {
+                assert_keeps(&now[name], then, &format!("{at}.{name}"));
+            }
         }
         Value::Array(items) => {
             assert_eq!(now.as_array().map(Vec::len), Some(items.len()), "{at}");
             let kept = items.iter().enumerate().filter(|_| !at.ends_with(".warnings"));
-            kept.for_each(|(index, then)| assert_keeps(&now[index], then, &format!("{at}[{index}]")));
+            for (index, then) in kept {
+                assert_keeps(&now[index], then, &format!("{at}[{index}]"));
+            }
         }
         _ => assert_eq!(now, then, "{at}"),
     }
@@ -29,7 +33,9 @@ fn a_recording_of_every_released_format_opens_whole() {
     let entries = fs::read_dir(repository().join("tests/recordings")).unwrap();
     let formats: Vec<_> = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect();
     assert!(!formats.is_empty());
-    formats.iter().for_each(|released| assert_opens_whole(released));
+    for released in &formats {
+        assert_opens_whole(released);
+    }
 }
 
 fn assert_opens_whole(released: &Path) {
@@ -38,7 +44,9 @@ fn assert_opens_whole(released: &Path) {
     let then = serde_json::from_slice(&fs::read(released.join("report.json")).unwrap()).unwrap();
     let now = lab.json("perftap report old --json");
     assert_keeps(&now, &then, &released.display().to_string());
-    Window::all(&now).iter().for_each(Window::assert_complete);
+    for window in Window::all(&now) {
+        window.assert_complete();
+    }
     for view in
         ["diff old 1 2", "report old --html -", "export old --format folded", "export old --format perfetto"]
     {
@@ -46,7 +54,7 @@ fn assert_opens_whole(released: &Path) {
     }
 }
 
-/// The job is held still, so that its board stays as another version would have it.
+/// The job is suspended, so that its board stays as another version would have it.
 #[test]
 fn a_controller_and_a_job_of_different_protocols_say_so_and_harm_nothing() {
     let lab = Lab::new();

@@ -11,7 +11,7 @@ fn mib(kib: u64) -> f64 {
     kib as f64 / 1024.0
 }
 
-/// Beside a thread that only sleeps as often, since waking up is most of the cost, and differs
+/// Compares an idle agent with a thread that only sleeps as often, since waking up is most of the cost, and differs
 /// greatly between machines.
 pub fn idle() {
     let cpu_ns = |task: &str| -> f64 {
@@ -32,8 +32,11 @@ pub fn idle() {
         std::thread::sleep(Duration::from_secs(1));
         let round = |_| {
             let before = (cpu_ns(&agent), cpu_ns("thread-self"));
-            let elapsed_ms =
-                milliseconds(|| (0..30).for_each(|_| std::thread::sleep(Duration::from_millis(100))));
+            let elapsed_ms = milliseconds(|| {
+                for _ in 0..30 {
+                    std::thread::sleep(Duration::from_millis(100));
+                }
+            });
             (
                 (cpu_ns(&agent) - before.0) / elapsed_ms / 1e4,
                 (cpu_ns("thread-self") - before.1) / elapsed_ms / 1e4,
@@ -133,7 +136,7 @@ pub fn windows() {
     job.have_done("spin 1");
     let mut taken = 0;
     for total in [100, 1000, 5000, 10_000] {
-        // `start` takes the bare stop in first, which spares printing ten thousand summaries.
+        // `start` first applies the stop that is in the command word, which spares printing ten thousand summaries.
         let toggle = format!("perftap start 2> /dev/null; echo 5 > {}", lab.word().display());
         lab.sh(&format!("for i in $(seq {}); do {toggle}; done; perftap stop", total - taken));
         taken = lab.json("perftap status --json")["last_window"].as_u64().unwrap();
@@ -147,7 +150,7 @@ pub fn windows() {
     }
 }
 
-/// The samples of an hour on two busy CPUs, taken faster, with stacks that hardly ever repeat and
+/// Takes the samples of an hour on two busy CPUs, at a higher rate, with stacks that hardly ever repeat and
 /// with threads that come and go.
 pub fn hour() {
     const SAMPLES: u64 = 2 * 3600 * 999;
