@@ -1,6 +1,7 @@
 //! Black-box tests of the built product, by feature. `tests/run` installs what they need.
 
 mod amdsys;
+mod architecture;
 mod attach;
 mod bad_input;
 mod cluster;
