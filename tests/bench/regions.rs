@@ -39,16 +39,16 @@ pub fn cost() {
     for _ in 0..ROUNDS {
         let reads = time(&mut bare, "reads", 50_000);
         let apart = time(&mut measured, "apart", 50_000) - time(&mut measured, "gaps", 50_000);
-        let ratios = [
+        let times = [
             time(&mut measured, "time", 50_000),
             time(&mut in_rust, "time", 50_000),
             apart,
             time(&mut bare, "papi", 50_000),
         ];
-        rounds
-            .iter_mut()
-            .zip([reads].into_iter().chain(ratios.map(|ns| ns / reads)))
-            .for_each(|(all, one)| all.push(one));
+        rounds[0].push(reads);
+        for (ratios, nanoseconds) in rounds[1..].iter_mut().zip(times) {
+            ratios.push(nanoseconds / reads);
+        }
     }
     let is_papi_running = rounds[4].iter().all(|ratio| *ratio > 0.0);
     let [reads, c, rust, apart, papi] = rounds.map(|values| spread(values, 2));

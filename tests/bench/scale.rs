@@ -135,9 +135,9 @@ fn time_report(ranks: u32, samples: u64) {
 }
 
 pub fn merging() {
-    [(1024, 10_000), (4096, 10_000), (1, 1_000_000), (1, 10_000_000)]
-        .into_iter()
-        .for_each(|(ranks, samples)| time_report(ranks, samples));
+    for (ranks, samples) in [(1024, 10_000), (4096, 10_000), (1, 1_000_000), (1, 10_000_000)] {
+        time_report(ranks, samples);
+    }
 }
 
 pub fn page() {

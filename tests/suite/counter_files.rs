@@ -134,7 +134,7 @@ fn periods_and_frequencies_are_read_alike_in_flags_and_variables() {
 #[test]
 fn rocprofv2s_flags_name_the_segment_that_amds_controller_writes() {
     // The other tests of AMD's controller have fewer letters than this.
-    let letters = 30_000 + std::process::id() % 20_000;
+    let letters = Lock::reserve("letters", 30_000);
     let (name, segment) = ("a".repeat(letters as usize), 111 * letters);
     for option in [format!("--roc-sys {segment}"), format!("--amd-sys {segment}"), format!("--amdsys {name}")]
     {

@@ -94,7 +94,7 @@ fn a_fifth_breakpoint_is_said_not_to_fit() {
     assert_says(&window.warnings(), &["mem:40:w: the CPU's breakpoint registers are all taken"]);
 }
 
-/// The main thread's figures, as the scheduler accounts for them.
+/// The main thread's context switches, as the scheduler counts them.
 fn switches(pid: u32) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let lines = status.lines().filter(|line| line.contains("ctxt_switches"));

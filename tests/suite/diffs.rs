@@ -61,23 +61,23 @@ fn functions_are_matched_by_name_across_a_rebuild() {
 }
 
 #[test]
-fn a_gate_fails_if_it_holds_or_cannot_be_judged() {
+fn fail_if_fails_when_its_condition_holds_or_cannot_be_judged() {
     let lab = Lab::new();
     record_a_shift(&lab);
-    let gate = |condition: &str| format!("perftap diff even tilted --fail-if '{condition}'");
+    let fail_if = |condition: &str| format!("perftap diff even tilted --fail-if '{condition}'");
     for holds in
         ["significant > 0", "largest-gain > 30", "b.page-faults > 2.5 * a.page-faults", "b.share:light > 0.5"]
     {
-        assert_says(&lab.fails(&gate(holds), 1, &["failed"]).out, &["heavy"]);
+        assert_says(&lab.fails(&fail_if(holds), 1, &["failed"]).out, &["heavy"]);
     }
     for does_not in
         ["largest-gain > 70", "b.page-faults > 3.5 * a.page-faults", "b.share:heavy > a.share:heavy"]
     {
-        lab.sh(&gate(does_not));
+        lab.sh(&fail_if(does_not));
     }
-    lab.fails(&gate("page-faults > 1"), 2, &["a.page-faults or b.page-faults"]);
-    lab.fails(&gate("b.page-fualts > 1"), 2, &["page-fualts"]);
-    lab.fails(&gate("b.share:havy > 0"), 2, &["havy"]);
+    lab.fails(&fail_if("page-faults > 1"), 2, &["a.page-faults or b.page-faults"]);
+    lab.fails(&fail_if("b.page-fualts > 1"), 2, &["page-fualts"]);
+    lab.fails(&fail_if("b.share:havy > 0"), 2, &["havy"]);
 
     lab.sh("perftap record -F 0 -- true");
     lab.fails("perftap diff 1 3 --fail-if 'significant > 0'", 1, &["cannot judge", "not measured"]);

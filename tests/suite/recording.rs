@@ -39,7 +39,7 @@ fn is_private_whatever_the_umask() {
 }
 
 #[test]
-fn a_second_run_into_the_same_directory_numbers_on() {
+fn a_second_run_into_the_same_directory_continues_the_numbering() {
     let lab = Lab::new();
     lab.sh("perftap run --start --label first -- true");
     let first = lab.files("rec").pop().unwrap();
