@@ -29,6 +29,12 @@ fn variable(name: &str) -> PathBuf {
 fn main() {
     let (agent, common) = (variable("DEP_PERFTAP_AGENT_DIR"), variable("DEP_PERFTAP_COMMON_DIR"));
     let (out, target) = (variable("OUT_DIR"), variable("TARGET"));
+    fs::copy(agent.join("include/perftap.h"), out.join("perftap.h")).expect("the agent has its header");
+    // No fuzz target launches a job, and a sanitizer's flags would break the library's build.
+    if env::var_os("CARGO_CFG_FUZZING").is_some() {
+        fs::write(out.join("libperftap.so"), "").expect("the build directory is writable");
+        return;
+    }
     let root = env::var_os("PERFTAP_LIBRARY_BUILD_DIR").map_or_else(|| out.join("preload"), PathBuf::from);
     for source in [&agent.join("src"), &agent.join("include"), &agent.join("Cargo.toml"), &common] {
         println!("cargo::rerun-if-changed={}", source.display());
@@ -67,7 +73,6 @@ fn main() {
     assert!(status.success(), "the preloaded library did not build");
     let built = root.join("target").join(target).join("release/libperftap.so");
     fs::copy(built, out.join("libperftap.so")).expect("the library was built");
-    fs::copy(agent.join("include/perftap.h"), out.join("perftap.h")).expect("the agent has its header");
 }
 
 fn manifest(agent: &Path, common: &Path) -> String {
@@ -100,7 +105,7 @@ strip = true
     )
 }
 
-/// An untouched file spares a rebuild.
+/// Leaves an unchanged file alone, because a new modification time would make Cargo rebuild the library.
 fn write_if_changed(path: &Path, text: &str) {
     if fs::read_to_string(path).ok().as_deref() != Some(text) {
         fs::write(path, text).expect("the build directory is writable");

@@ -61,7 +61,7 @@ impl Visit<'_> for SourceFile {
         for attribute in &module.attrs {
             let Ok(list) = attribute.meta.require_list() else { continue };
             let arguments = list.tokens.to_string();
-            if arguments == "test" {
+            if arguments == "test" || arguments.starts_with("all (test ,") {
                 return;
             }
             // A module with a file for each architecture is read as the first of them.
