@@ -1,4 +1,4 @@
-//! Taking times, and printing them.
+//! Takes times, and prints their medians and spreads.
 
 use std::borrow::Borrow;
 use std::time::Instant;

@@ -1,4 +1,4 @@
-//! What an agent costs its job, and what it holds on to.
+//! Measures the CPU time, memory and descriptors that an agent costs its job.
 
 use std::fs;
 use std::time::Duration;

@@ -1,17 +1,17 @@
-//! perf, in its best set-up.
+//! Runs perf with the options under which it does best.
 
 use std::fs::File;
 use std::io::{Read, Write};
 
 use perftap_tests::*;
 
-/// Without these it spends up to a second on build ids and on waiting for its BPF thread.
+/// The command that samples. Without these options perf spends up to a second on build ids and on waiting for its BPF thread.
 pub const RECORD: &str =
     "perf record --quiet -o perf.data --no-buildid --no-buildid-cache --no-bpf-event -e cpu-clock -F 999";
 
 pub const REPORT: &str = "perf report -i perf.data --stdio --no-inline > /dev/null 2>&1";
 
-/// With `size` bytes of stack in each sample; perf's default is 8 KiB and ours 32.
+/// Returns the command that copies `size` bytes of stack with each sample. perf's default is 8 KiB, and perftap's 32.
 pub fn whole_stacks(lab: &Lab, size: u32) -> String {
     format!("{RECORD} --call-graph dwarf,{size} {}", if lab.uid == 0 { "" } else { "--user-callchains" })
 }
@@ -35,7 +35,7 @@ impl Controlled {
         controlled
     }
 
-    /// Returns once perf has acknowledged it.
+    /// Sends a command, and returns once perf has acknowledged it.
     pub fn tell(&mut self, command: &str) {
         self.commands.write_all(format!("{command}\n").as_bytes()).unwrap();
         self.answers.read_exact(&mut [0; b"ack\n\0".len()]).unwrap();

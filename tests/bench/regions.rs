@@ -1,4 +1,4 @@
-//! What a region's begin and end cost together.
+//! Measures what a region's begin and end cost together.
 
 use perftap_tests::*;
 
@@ -10,7 +10,7 @@ fn time(job: &mut Job, what: &str, pairs: u32) -> f64 {
     job.ask(&format!("{what} {pairs}")).parse().unwrap()
 }
 
-/// Needs Debian's libpapi-dev.
+/// Compares a region's cost with bare reads and with PAPI, which needs Debian's libpapi-dev.
 pub fn cost() {
     let libraries =
         "-lpapi $(PKG_CONFIG_PATH=$(./perftap lib-path --include-dir) pkg-config --cflags --libs perftap)";

@@ -1,4 +1,4 @@
-//! Many nodes, many agents and large recordings.
+//! Measures perftap with many nodes, many agents and large recordings.
 
 use std::path::Path;
 use std::time::Duration;
@@ -45,7 +45,7 @@ pub fn agents() {
     }
 }
 
-/// One rank's file. Its samples fall on 4,096 stacks of 32 frames, the lower the number the more often.
+/// Writes one rank's window file. Its samples fall on 4,096 stacks of 32 frames, the lower the number the more often.
 fn synthesize(output: &Path, rank: u32, ranks: u32, samples: u64) {
     const STACKS: u32 = 4096;
     let (pid, host) = (Pid(1000 + rank % 64), format!("n{}", rank / 64));
@@ -152,7 +152,7 @@ pub fn page() {
     );
 }
 
-/// By its nature this fails now and then, so it is no test.
+/// Counts how often `diff` reports a change in a steady job. Some false alarms are expected, so this cannot be a test.
 pub fn alarms() {
     let programs: [(&str, programs::Launcher); 3] = [
         ("a steady 3:1 loop", |lab| {

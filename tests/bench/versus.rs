@@ -1,4 +1,4 @@
-//! perftap and perf on the same work, by turns.
+//! Compares perftap and perf, which measure the same work alternately.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use perftap_tests::*;
 use crate::figures::{cpus, median_with_confidence, milliseconds, quantile, ratios, spread};
 use crate::perf::{self, Controlled};
 
-/// The library reaches only this user's sessions.
+/// Returns a lab of the calling user, because the library reaches only that user's sessions.
 fn own_lab() -> Lab {
     Lab::of(nix::unistd::geteuid().as_raw())
 }
@@ -64,7 +64,7 @@ pub fn armed() {
     }
 }
 
-/// Redis with an agent in a process of its own, whose CPU time can be told from the job's.
+/// Starts Redis with an agent in a process of its own, whose CPU time can be told from the job's.
 fn attached_redis(lab: &Lab) -> Option<programs::Running> {
     let running = programs::redis(lab)?;
     lab.sh(&format!("perftap exit && perftap attach {}", running[0].pid));

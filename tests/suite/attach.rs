@@ -1,4 +1,4 @@
-//! The agent in a process of its own.
+//! Tests the agent in a process of its own, as `attach` and `run --outside` start it.
 
 use nix::sys::signal::Signal;
 use perftap_tests::*;

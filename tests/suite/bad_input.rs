@@ -28,7 +28,7 @@ fn a_name_that_no_segment_can_have() {
     lab.fails(&format!("perftap start -s {}", "x".repeat(300)), 2, &["too long"]);
     lab.fails("PERFTAP_SESSION=.. perftap status", 2, &["names a directory"]);
     assert!(!lab.path("ran").exists());
-    // With no launcher the job is already starting, so it is told and runs.
+    // Without a launcher the job is already starting, so the agent prints the error and lets the job run.
     let ran = lab.sh("LD_PRELOAD=$(perftap lib-path) PERFTAP_SESSION=a/b /bin/echo ran");
     assert!(ran.out == "ran\n" && ran.err.contains("contains '/'"));
 }

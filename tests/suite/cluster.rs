@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 /// On a crowded test machine, `srun` alone can take longer than the default.
 const JOB: &str = "--job 1 --timeout 30s";
 
-/// Each agent that has a rank: its rank, host and state.
+/// Returns the rank, host and state of each agent that has a rank.
 fn ranks(status: &Value) -> Vec<String> {
     let agents = status["agents"].as_array().unwrap().iter().filter(|agent| !agent["rank"].is_null());
     agents
@@ -110,7 +110,7 @@ fn ranks_below_perftap_run_get_agents_of_their_own() {
                 .map(|a| a["rank"].clone())
                 .collect();
             assert_eq!(numbers, [json!(null), json!(0), json!(1), json!(2)], "{mpi}");
-            // The window that was open when the ranks started is the launcher's, and still tells them apart.
+            // The launcher's agent measures the window that was open when the ranks started. It still tells the ranks apart.
             lab.start("");
             wait_until("every rank is in the window", || lab.report()[0]["ranks"]["measured"] == 3);
             lab.stop().assert_complete();
@@ -133,7 +133,7 @@ fn a_task_that_starts_ranks_is_a_launcher_and_a_wrapper_is_its_rank() {
     assert_eq!(status(lab)["agents"].as_array().unwrap().len(), 6);
     wait_until("all have worked", || lab.sh("grep -c done slurm-1.out || true").out == "4\n");
 
-    // Each wrapper's agent has opened a window of its own at launch. The third is the ranks' agents'.
+    // Each wrapper's agent has opened a window of its own at launch. The ranks' agents measure the third window.
     lab.sh(&format!("perftap stop {JOB}; perftap record {JOB} --for 0.1s"));
     let windows = report(lab);
     assert_eq!(windows.len(), 3);
@@ -262,7 +262,7 @@ fn over_ssh_with_no_shared_disk_the_copies_read_as_one() {
     wait_until("every rank is there", || {
         lab.try_to(&format!("perftap status {hosts}")).out.contains(": 4 ranks")
     });
-    // One node alone gets ahead in its numbers.
+    // A window on one node alone puts that node's numbering ahead of the other's.
     lab.sh("perftap record --hosts n2 --timeout 30s --for 0.1s");
     lab.sh(&format!("perftap arm {hosts} -e page-faults"));
     assert_eq!(ranks(&lab.json(&format!("perftap status {hosts} --json"))), all_are("armed"));

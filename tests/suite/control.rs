@@ -1,4 +1,4 @@
-//! The verbs, and the command word.
+//! Tests the verbs that command a session, and the command word.
 
 use nix::sys::signal::Signal;
 use perftap_tests::*;
@@ -111,7 +111,7 @@ fn a_bare_store_of_the_number_is_a_command() {
     let stores: [fn(&Lab, u32) -> String; 3] = [
         |lab, number| format!("printf '\\{number}\\0\\0\\0' > {}", lab.word().display()),
         |lab, number| format!("echo {number} > {}", lab.word().display()),
-        // This one unlinks the segment as it ends.
+        // This writer unlinks the segment as it ends.
         |lab, number| {
             let name = lab.word().file_name().unwrap().to_str().unwrap().to_owned();
             format!(
@@ -263,7 +263,7 @@ fn record_over_a_command_passes_signals_on_and_outlives_them() {
 #[test]
 fn a_signal_that_the_command_sends_its_parent_does_not_come_back() {
     let lab = Lab::new();
-    // The lower number would come back first.
+    // SIGUSR1 has the lower number, so the command would get it before SIGTERM if perftap sent it back.
     let mut recorder = lab.spawn("exec perftap record -- sh -c 'kill -USR1 $PPID; echo $$; exec cat'");
     let command: u32 = recorder.line().parse().unwrap();
     signal(recorder.pid, Signal::SIGTERM);

@@ -1,10 +1,10 @@
-//! What people bring from perf and from AMD's tools: counter files, quantities and flags.
+//! Tests the counter files, quantities and flags that people know from perf and from AMD's tools.
 
 use std::fs;
 
 use perftap_tests::*;
 
-/// The events that successive windows count under `-i`, and what the command said of the file.
+/// Returns the events that successive windows count under `-i`, and what the command said of the file.
 fn sets_of(lab: &Lab, file: &str, text: &str, windows: usize) -> (Vec<String>, String) {
     fs::write(lab.path(file), text).unwrap();
     let mut job = lab.worker(&format!("-F 0 -i {file}"));
@@ -133,7 +133,7 @@ fn periods_and_frequencies_are_read_alike_in_flags_and_variables() {
 
 #[test]
 fn rocprofv2s_flags_name_the_segment_that_amds_controller_writes() {
-    // The other tests of AMD's controller have fewer letters than this.
+    // The segment's name follows from the name's length, and the other tests of AMD's controller use shorter names.
     let letters = Lock::reserve("letters", 30_000);
     let (name, segment) = ("a".repeat(letters as usize), 111 * letters);
     for option in [format!("--roc-sys {segment}"), format!("--amd-sys {segment}"), format!("--amdsys {name}")]
@@ -157,7 +157,7 @@ fn a_groups_level_adds_to_its_members_as_in_perf() {
         return;
     }
     let lab = Lab::of(0);
-    // It writes to 1,024 fresh pages itself, and has the kernel write to 2,048.
+    // The program writes to 1,024 fresh pages itself, and has the kernel write to 2,048.
     let source = "#include <fcntl.h>\n#include <sys/mman.h>\n#include <unistd.h>\n\
         int main(void) {\n\
             char *pages = mmap(0, 3072 << 12, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);\n\

@@ -1,4 +1,4 @@
-//! Counters, against work whose size is known.
+//! Tests counters against work whose size is known.
 
 use perftap_tests::*;
 
@@ -38,7 +38,7 @@ fn gives_each_process_and_thread_its_own_share() {
         assert_near(faults(parents[0]), 6 * PAGES, 0.01);
         assert_near(faults(children[0]), PAGES, 0.01);
         assert_eq!(faults(parents[0]) + faults(children[0]), window.count("page-faults"));
-        // The agent's thread is not among them, and what the main thread spawned is in its row.
+        // The agent's thread has no row, and the main thread's row includes the threads that it spawned.
         let mut threads: Vec<u64> = parents[0]["threads"].as_array().unwrap().iter().map(faults).collect();
         threads.sort();
         assert_eq!(threads.len(), 2);
@@ -174,7 +174,7 @@ fn a_missing_pmu_is_said_and_a_present_one_counts() {
 fn processes_that_share_a_session_are_each_counted_once() {
     let lab = Lab::new();
     let mut apart = lab.worker("");
-    // The inner one has an agent of its own, below the shell's.
+    // The inner `perftap run` starts an agent of its own, in a child of the shell that has the outer agent.
     let mut nested = lab.run(&format!("-- sh -c 'perftap run -- {}; true'", host("worker")));
     assert_eq!(lab.agents().len(), 3);
     lab.start("");

@@ -81,14 +81,14 @@ fn samples_do_not_fall_in_step_with_a_loop() {
     }
 }
 
-/// The times from each of the busiest thread's samples to its next, in microseconds.
+/// Returns the times from each of the busiest thread's samples to its next, in microseconds.
 fn sample_gaps(lab: &Lab) -> Vec<u64> {
     let file = std::fs::read(lab.files("rec").last().unwrap()).unwrap();
     let samples = perftap_common::recording::part::Part::read(&file).unwrap().profile.samples;
     samples.iter().map(|sample| sample.after_us).collect()
 }
 
-/// Among the gaps in which the thread kept its CPU, the share that lies within 2% of the commonest gap.
+/// Among the gaps in which the thread kept its CPU, returns the share that lies within 2% of the commonest gap.
 fn share_of_commonest_period(gaps: &[u64]) -> f64 {
     let gaps: Vec<u64> = gaps.iter().copied().filter(|gap| (750..1250).contains(gap)).collect();
     let near = |gap: &u64| gaps.iter().filter(|other| other.abs_diff(*gap) <= 20).count();
@@ -224,7 +224,7 @@ fn assert_is_idle(window: &Window) {
         window["counters"]
     );
     assert!(cpu_ns(window) <= 40 * MS && window.count("write-bytes") < 100, "{}", window["counters"]);
-    // The time that a virtual machine's host takes from the agent's thread stays in.
+    // The time that a virtual machine's host steals from the agent's thread cannot be subtracted.
     assert!(window.count("task-clock") < 150 * MS, "{}", window["counters"]);
 }
 

@@ -2,14 +2,14 @@
 
 use perftap_tests::*;
 
-/// As on a crowded machine, the agent that takes over is slow to appear.
+/// A prefix that delays the successor agent, as a crowded machine would.
 const SLOW_TO_JOIN: &str = "strace -f -o /dev/null -e trace=chdir -e inject=chdir:delay_enter=400ms";
 
 const SLOW_TO_EXEC: &str = "strace -f -o /dev/null -e trace=execve -e inject=execve:delay_enter=400ms";
 
 const SLOW_TO_BEGIN: &str = "strace -f -o /dev/null -e trace=fallocate -e inject=fallocate:delay_enter=400ms";
 
-/// `{}` stands for the host.
+/// The ways to become a daemon. `{}` stands for the host.
 const DAEMONS: [&str; 5] = [
     "{} daemon",
     "{} double-fork",

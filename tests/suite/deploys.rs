@@ -26,7 +26,7 @@ fn rebuild(lab: &Lab, from: &str, to: &str, release: u8) {
     ));
 }
 
-/// Where the session's recording would have the copy of `file`.
+/// Returns where the session's recording would have the copy of `file`.
 fn copy_of(lab: &Lab, file: &str) -> std::path::PathBuf {
     lab.output().join(format!(".modules/{}.elf", build_id(lab, file)))
 }
@@ -115,7 +115,7 @@ fn a_library_that_the_job_may_unload_is_not_held_between_windows() {
         let held = lab.try_to(&held).out;
         held.contains("libc.so") && !held.contains("alpha.so")
     });
-    // Its copy also serves the windows that come after it has gone.
+    // The library's copy also serves the windows that are taken after the library is deleted.
     lab.sh("rm alpha.so");
     bare_window(&lab, &mut job, "call 100");
     for window in lab.report() {
@@ -136,7 +136,7 @@ fn a_flight_recorder_names_a_library_that_went_before_the_snapshot() {
     assert_named(&lab.window("snapshot --json"), "alpha");
 }
 
-/// A program with `mebibytes` more of debug information.
+/// Builds a program with `mebibytes` more of debug information.
 fn build_large(lab: &Lab, mebibytes: u32) {
     lab.sh(&format!(
         "truncate -s {mebibytes}M zeros; objcopy --add-section .debug_addr=zeros {} server",

@@ -8,7 +8,7 @@ fn significant(diff: &Value) -> Vec<&str> {
     functions.filter(|f| f["significant"] == true).map(|f| f["name"].as_str().unwrap()).collect()
 }
 
-/// Windows "even" at 3:1 and "tilted" at 1:3, which touch 10,000 and 30,000 pages.
+/// Records the windows "even", split 3:1, and "tilted", split 1:3, which touch 10,000 and 30,000 pages.
 fn record_a_shift(lab: &Lab) {
     let mut job = lab.worker("");
     for (label, work) in [("even", ["split 1500", "touch 10000"]), ("tilted", ["tilt 1500", "touch 30000"])] {

@@ -1,10 +1,10 @@
-//! Events in perf's syntax, against perf itself.
+//! Tests events in perf's syntax against perf itself.
 
 use std::collections::BTreeMap;
 
 use perftap_tests::*;
 
-/// Gives a line of root's a tracefs, in a mount namespace of its own.
+/// Wraps a command line of root so that it runs with tracefs mounted, in a mount namespace of its own.
 fn with_tracefs(line: &str) -> String {
     format!("exec unshare -m sh -c 'mount -t tracefs none /sys/kernel/tracing 2> /dev/null; {line}'")
 }
@@ -14,7 +14,7 @@ type Fields = BTreeMap<&'static str, u64>;
 const FIELDS: [&str; 7] =
     ["type", "config", "exclude_user", "exclude_kernel", "exclude_hv", "exclude_guest", "bp_type"];
 
-/// `value` gives a field's text; one that is absent is 0. strace writes a cache event as `a<<16|b<<8|c`.
+/// Parses the fields whose text `value` returns. An absent field is 0. strace writes a cache event as `a<<16|b<<8|c`.
 fn fields<'a>(value: impl Fn(&str) -> Option<&'a str>) -> Fields {
     let number = |text: &str| {
         text.strip_prefix("0x")
@@ -29,7 +29,7 @@ fn fields<'a>(value: impl Fn(&str) -> Option<&'a str>) -> Fields {
         .collect()
 }
 
-/// What the kernel is first asked for, as strace sees it.
+/// Returns the attributes of perftap's first counting `perf_event_open`, as strace sees them.
 fn our_fields(lab: &Lab, variables: &str, event: &str) -> Fields {
     let trace = "strace -f -qq -v -X raw -e trace=perf_event_open -o trace";
     lab.sh(&with_tracefs(&format!("{variables} {trace} perftap run --start -F 0 -e \"{event}\" -- true")));

@@ -1,4 +1,4 @@
-//! Exports, each opened by a reader that we did not write.
+//! Tests each export with a reader from another project.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -11,7 +11,7 @@ const FORMATS: [&str; 6] = ["pprof", "firefox", "perfetto", "folded", "csv", "js
 /// Text with special characters, short enough for a thread's name.
 const ODD: &str = "=<b>\"a;\n\x1b[1m,'";
 
-/// What the format's reader sees in `perftap export OPTIONS`; `None`, with the test skipped, if it is missing.
+/// Returns what the format's reader sees in `perftap export OPTIONS`. If the reader is missing, the test is skipped.
 fn read(lab: &Lab, format: &str, options: &str) -> Option<Value> {
     read_with(lab, format, options, "")
 }
@@ -35,7 +35,7 @@ fn read_with(lab: &Lab, format: &str, options: &str, reader_options: &str) -> Op
     })
 }
 
-/// Two windows with samples, the first with regions in several threads, and one of counters only.
+/// Records two windows with samples, the first with regions in several threads, and one of counters only.
 /// The program is gone by the time that they are read.
 fn three_windows() -> (Lab, Vec<Window>) {
     let lab = Lab::new();

@@ -1,4 +1,4 @@
-//! What the agent brings into a job, and that it does not pile up.
+//! Tests which symbols, libraries and resources the agent brings into a job, and that it leaks none.
 
 use std::collections::BTreeSet;
 

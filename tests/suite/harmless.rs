@@ -11,7 +11,7 @@ use perftap_tests::*;
 #[derive(Clone, Copy, PartialEq)]
 enum Session {
     Answers,
-    /// A limit that the docs list, and that `--outside` gets round.
+    /// The session answers only with `--outside`. `docs/limits.md` lists this limit.
     AnswersFromOutside,
 }
 use Session::*;

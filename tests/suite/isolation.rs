@@ -39,7 +39,7 @@ fn the_agents_threads_never_call_the_jobs_allocator() {
         }
         assert!(lab.stop().samples() > 0);
         lab.start("--off-cpu -e cs,faults,task-clock,cpu-clock,minor-faults,major-faults");
-        assert!(job.threads().len() > 4, "there is no keeper");
+        assert!(job.threads().len() > 4, "there is no descriptor holder thread");
         lab.sh("perftap stop; perftap record --every 50ms --for 10ms --count 3 --keep 1");
         lab.sh("perftap start --last 1s; perftap snapshot; perftap stop");
         lab.try_to("chmod 500 perftap-*/; perftap start; chmod 700 perftap-*/");

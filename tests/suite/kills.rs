@@ -7,7 +7,7 @@ use perftap_tests::*;
 /// Every call with which a process changes a segment or a recording.
 const STEPS: [&str; 7] = ["fcntl", "pwrite64", "futex", "mkdir", "ftruncate", "fallocate", "unlink"];
 
-/// A prefix that has the command killed on entering its `nth` call of that kind.
+/// Returns a prefix that has the command killed on entering its `nth` call of that kind.
 fn killer(step: &str, nth: u32) -> String {
     format!("strace -f -qq -o /dev/null -e trace={step} -e inject={step}:signal=KILL:when={nth}")
 }
@@ -63,7 +63,7 @@ fn a_controller_killed_at_any_step_of_start_opens_its_own_window_or_none() {
     let _job = lab.worker("--poll 2ms -F 0");
     at_each_step(|killer| {
         let ran = lab.try_to(&format!("{killer} perftap start --label mine --for 1h"));
-        // This takes the lock, and so finishes whatever the victim left half done.
+        // This command takes the lock, and so finishes whatever the killed one left half done.
         let after = lab.json("perftap start --json --label next");
         assert_eq!(after["label"], if after["opened"] == true { "next" } else { "mine" }, "{killer}");
         lab.stop().assert_complete();

@@ -14,7 +14,7 @@ use perftap_agent::sampler::{Clock, Field, Record};
 use perftap_agent::{Counters, Error, Sampler, instruction_counter};
 use perftap_tests::*;
 
-/// A word of one test's own, whose stores are an exact event.
+/// A word of memory that one test owns. A breakpoint counts the stores to it exactly.
 #[derive(Default)]
 struct Watched(AtomicU64);
 

@@ -1,4 +1,4 @@
-//! Machines that refuse things, and limits that are too low.
+//! Tests machines that forbid perf events, and resource limits that are too low.
 
 use nix::errno::Errno;
 use perftap_tests::*;
@@ -16,7 +16,7 @@ fn confined_worker(lab: &Lab, prefix: &str, options: &str) -> Job {
 
 #[test]
 fn without_perf_events_a_window_has_the_procfs_figures_and_the_reason() {
-    // The last of these is a filter that kills.
+    // The last case stands for a seccomp filter that kills the caller.
     for (errno, status, phrase) in [
         (Errno::EPERM, "denied", "seccomp"),
         (Errno::ENOSYS, "unsupported", "CONFIG_PERF_EVENTS"),
@@ -111,7 +111,7 @@ fn goes_outside_where_no_thread_can_have_a_table_of_its_own() {
 
 #[test]
 fn measures_a_thousand_threads_under_the_usual_limits() {
-    // Locked memory is counted by user, so this one has a user of its own where it can.
+    // Locked memory is counted by user, so this test has a user of its own where it can.
     let lab = if nix::unistd::geteuid().is_root() {
         Lab::of(Lock::reserve("uid", 61_000 + std::process::id() % 1000))
     } else {

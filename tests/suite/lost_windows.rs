@@ -18,7 +18,7 @@ fn wait_for_firings(lab: &Lab, firings: u64) {
     wait_until("the schedule has fired", || fired() >= goal);
 }
 
-/// The numbers of the whole windows that have `label`.
+/// Returns the numbers of the complete windows that have `label`.
 fn whole(lab: &Lab, label: &str) -> Vec<u64> {
     // A window may be removed while the report reads it.
     let report =
@@ -165,7 +165,7 @@ fn runs_that_share_a_directory_never_take_each_others_numbers() {
     stopped.while_suspended(|| drop(lab.fails("perftap start --timeout 0.1s", 4, &["no window was opened"])));
     assert_eq!(other.window("record --for 1ms --json")["index"], kept + 3);
 
-    // An armed number stays the session's when one of its processes ends.
+    // An armed window keeps its number when one of the session's processes ends.
     let mut leaver = lab.worker(&output);
     lab.sh("perftap arm");
     leaver.finish();

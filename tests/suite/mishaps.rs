@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use perftap_tests::*;
 
-/// A shell in a mount namespace of its own, where a test can fill small file systems.
+/// Starts a shell in a mount namespace of its own, where a test can fill small file systems.
 fn in_own_mounts(lab: &Lab, script: &str) -> Ran {
     let prelude = "set -e; export PERFTAP_LIBRARY_DIR=$PWD/library; mkfifo in out; ask() { echo $@ >&3; read answer <&4; }";
     std::fs::write(lab.path("script"), format!("{prelude}\n{}", script.replace("WORKER", &host("worker"))))

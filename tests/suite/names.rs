@@ -50,7 +50,7 @@ fn code_after_a_symbol_within_a_function_is_still_that_functions() {
     assert!(call(&lab, &mut job).function("outer", "self") > 150);
 }
 
-/// Clang writes no such index unless it is asked to.
+/// Clang writes no `.debug_aranges` unless it is asked to.
 #[test]
 fn finds_lines_in_debug_information_that_has_no_index_of_addresses() {
     let lab = Lab::new();
@@ -108,7 +108,7 @@ fn a_library_that_is_replaced_on_disk_never_gets_the_new_ones_names() {
             lab.sh("mv beta.so alpha.so");
             let window = call(lab, &mut job);
             assert_eq!(window.function("beta", "total"), 0);
-            // Its unwind rules are still in the job's memory, and root can still reach the file.
+            // The library's unwind rules are still in the job's memory, and root can still reach the file.
             assert!(window.whole_share() > 0.99 && window.share_under("main") > 0.99);
             match lab.uid {
                 0 => assert!(window.function("alpha", "self") > 150),
@@ -136,7 +136,7 @@ fn a_library_that_is_rewritten_in_place_never_gets_the_new_ones_names() {
 fn a_library_that_is_truncated_does_not_harm_the_job() {
     let lab = Lab::new();
     build_plugin(&lab, "alpha", "");
-    // With no flush, its symbols are not copied while they are still there.
+    // With no flush, the agent does not copy the library's symbols before the file is emptied.
     let mut job = lab.worker("--flush 1h");
     lab.start("");
     job.have_all_done(&["load ./alpha.so", "call 100", "unload", "system : > alpha.so", "split 100"]);

@@ -1,4 +1,4 @@
-//! `--html`, in Chromium. These make the recordings, and `tests/hosts/browse.py` checks their pages.
+//! Tests `--html` in Chromium. Each test makes a recording, and `tests/hosts/browse.py` checks its page.
 
 use perftap_tests::*;
 
@@ -14,7 +14,7 @@ fn have_browser(lab: &Lab) -> bool {
         && have(lab.try_to(&format!("{} -c 'import playwright'", interpreter())).status == 0, "playwright")
 }
 
-/// Runs the checks of that name on the session's recording.
+/// Writes the page of the session's recording, and runs the group `checks` of `browse.py` on it.
 #[track_caller]
 fn browse(lab: &Lab, checks: &str) {
     lab.sh("perftap report --json > report.json && perftap report --html report.html");

@@ -12,7 +12,7 @@ fn turn() -> Option<Lock> {
     have_root().then(take_turn)
 }
 
-/// A session with no job has nothing but `exit` to end it.
+/// A session with no job ends only with `exit`.
 struct Jobless(Lab);
 
 impl Jobless {
@@ -89,7 +89,7 @@ fn a_cpu_belongs_to_one_window_at_a_time() {
     assert_eq!(holder.0.stop().list("cpus").len(), 1);
     other.0.start("");
 
-    // A holder that is killed holds nothing.
+    // Killing the agent that has claimed a CPU releases the claim.
     let agent = other.0.agents()[0].0;
     signal(agent, nix::sys::signal::Signal::SIGKILL);
     wait_until("the agent has gone", || holder.0.try_to("perftap start").status == 0);

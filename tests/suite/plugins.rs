@@ -57,7 +57,7 @@ impl Follower {
         panic!("gave up waiting for a record of kind {kind} in window {window}");
     }
 
-    /// Waits for it to end well, with finalize as its last call.
+    /// Waits for the export to succeed, and asserts that `finalize` was the plugin's last call.
     fn finish(mut self) -> Vec<Value> {
         let ran = self.job.finish();
         assert_eq!((ran.status, &*ran.err), (0, ""));

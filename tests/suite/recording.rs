@@ -89,7 +89,7 @@ fn a_job_that_is_never_measured_leaves_nothing() {
     assert!(!lab.word().exists() && !lab.board().exists());
 }
 
-/// Two windows of `tests/hosts/worker.c`. Each command after that has a bound on its time and its memory.
+/// Records two windows of `tests/hosts/worker.c`. The returned function runs a command with limited time and memory.
 fn two_windows(lab: &Lab) -> impl Fn(&str) -> Ran {
     lab.sh(&format!(
         "for i in a b; do echo split 50 | perftap record -o out --label $i -- {}; done",
@@ -115,7 +115,7 @@ fn a_stray_file_in_a_window_is_named_and_hides_nothing() {
             lab.sh(&format!("{make} {path}"));
             let ran = perftap("report out --json");
             let windows = windows_of(&ran);
-            // Only a file of samples makes the window incomplete.
+            // Only damage to a window file makes the window incomplete.
             let status = i32::from(name == "stray.rec");
             assert_eq!((ran.status, &windows[0]), (status, &sound[0]), "{make} {name}");
             assert_eq!(

@@ -2,7 +2,7 @@
 
 use perftap_tests::*;
 
-/// The same host in each language.
+/// Returns the command lines of the same host in C, Rust and Python.
 fn hosts() -> Vec<String> {
     let in_python = python().map(|python| format!("{python} {}", staged("regions.py")));
     [linked_host("regions.c"), staged("regions-rs")].into_iter().chain(in_python).collect()

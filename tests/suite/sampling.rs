@@ -1,4 +1,4 @@
-//! Samples and their stacks.
+//! Tests samples and their stacks against work whose split is known.
 
 use perftap_tests::*;
 

@@ -154,7 +154,7 @@ fn an_idle_launcher_fires_no_condition_and_a_stalled_rank_does() {
         lab.sh("sleep 1");
         assert!(status(&lab)["last_window"].is_null());
 
-        // Its agent must run on, so the rank is made to wait for a child that is stopped.
+        // A signal to the rank would stop its agent too, so the test stops a child that the rank waits for.
         wait_until("a rank has stalled", || {
             lab.try_to(&format!("kill -STOP $(cat /proc/{0}/task/{0}/children)", pids[1]));
             status(&lab)["last_window"] == 1

@@ -12,14 +12,14 @@ use serde_json::{Value, json};
 
 const MS: u64 = 1_000_000;
 
-/// The words of the first line that has `word` among them.
+/// Returns the words of the first line that has `word` among them.
 #[track_caller]
 fn line_with<'a>(text: &'a str, word: &str) -> Vec<&'a str> {
     let mut lines = text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
     lines.find(|words| words.contains(&word)).unwrap_or_else(|| panic!("no {word} in:\n{text}"))
 }
 
-/// The `name`, `value` and `note` of the rows of that kind and measure. No name here has a comma.
+/// Returns the `name`, `value` and `note` of the rows of that kind and measure. No name here has a comma.
 fn csv_rows(lab: &Lab, options: &str, kind: &str, measure: &str) -> Vec<[String; 3]> {
     let text = lab.sh(&format!("perftap export --format csv {options}")).out;
     let rows = text.lines().map(|line| line.splitn(9, ',').collect::<Vec<_>>());
@@ -28,14 +28,14 @@ fn csv_rows(lab: &Lab, options: &str, kind: &str, measure: &str) -> Vec<[String;
         .collect()
 }
 
-/// The data that the page of `perftap report OPTIONS` shows of its first window.
+/// Returns the data that the page of `perftap report OPTIONS` shows of its first window.
 fn page_data(lab: &Lab, options: &str) -> Value {
     let page = lab.sh(&format!("perftap report --html - {options}")).out;
     let (_, rest) = page.split_once(r#"id="data">"#).unwrap();
     serde_json::from_str::<Value>(rest.split_once("</script>").unwrap().0).unwrap()["windows"][0].clone()
 }
 
-/// What a method of the Python package's `Recording` gives. Its source is enough, since reading needs no library.
+/// Calls a method of the Python package's `Recording`. The package's source is enough, since reading needs no library.
 fn python_rows(lab: &Lab, method: &str, options: &str) -> Option<Value> {
     have_program("python3").then(|| {
         let source = fs::read_to_string(repository().join("agent/python/perftap/_recording.py")).unwrap();
@@ -196,7 +196,7 @@ fn rank_samples(window: &Window) -> Vec<Option<u64>> {
     processes.into_iter().map(|process| process["samples"].as_u64()).collect()
 }
 
-/// The `samples` cell of each row of `--by rank`.
+/// Returns the `samples` cell of each row of `--by rank`.
 fn rank_shares(lab: &Lab, filter: &str) -> Vec<String> {
     let text = lab.sh(&format!("perftap report --by rank {filter}")).out;
     let rows = text.lines().skip_while(|line| *line != "By rank").skip(2).take(4);

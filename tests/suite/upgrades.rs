@@ -27,7 +27,7 @@ fn assert_keeps(now: &Value, then: &Value, at: &str) {
     }
 }
 
-/// `tests/recordings/README.md` says what these hold.
+/// `tests/recordings/README.md` says what these recordings hold.
 #[test]
 fn a_recording_of_every_released_format_opens_whole() {
     let entries = fs::read_dir(repository().join("tests/recordings")).unwrap();

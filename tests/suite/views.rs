@@ -11,7 +11,7 @@ fn assert_fits_a_terminal(text: &str) {
     }
 }
 
-/// The figures of the first line that has `name` as a word.
+/// Returns the figures of the first line that has `name` as a word.
 #[track_caller]
 fn figures(text: &str, name: &str) -> Vec<f64> {
     let line = text.lines().find(|line| line.split_whitespace().any(|word| word == name));
