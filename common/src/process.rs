@@ -1,4 +1,4 @@
-//! Who a process is, by its entry in `/proc`.
+//! Identifies processes and threads, and parses their files in `/proc`.
 
 use std::fmt;
 use std::fs::File;
@@ -23,11 +23,11 @@ macro_rules! task_number {
 }
 
 task_number! {
-    /// A process's number, which the kernel reuses once the process has ended.
+    /// A process id, which the kernel reuses once the process has ended.
     Pid
 }
 task_number! {
-    /// A thread's number.
+    /// A thread id.
     Tid
 }
 
@@ -41,23 +41,23 @@ impl Pid {
     }
 }
 
-/// One process for good: unlike a bare pid, it never comes to mean another. It survives `exec`.
+/// A pid with its start time. Unlike a bare pid, it never comes to mean another process. It survives `exec`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: Pid,
-    /// In clock ticks since boot, in the initial time namespace.
+    /// The start time in clock ticks since boot, in the initial time namespace.
     pub started: u64,
 }
 
 impl ProcessId {
-    /// `None` when `/proc` is missing, or belongs to another pid namespace.
+    /// Returns `None` when `/proc` is missing, or belongs to another pid namespace.
     pub fn current() -> Option<Self> {
         Stat::of_file(&File::open("/proc/self/stat").ok()?)
             .map(|stat| stat.id)
             .filter(|id| id.pid == Pid::current())
     }
 
-    /// How long ago it started, rounded up to a clock tick.
+    /// Returns how long ago the process started. The error is up to one clock tick too much.
     pub fn age_ns(self) -> u64 {
         clock::boot_ns().saturating_sub(self.started.saturating_mul(clock::tick_ns()))
     }
@@ -67,22 +67,22 @@ impl ProcessId {
     }
 }
 
-/// The name of this machine.
+/// Returns the name of this machine.
 pub fn host() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Empty if it cannot be read.
+/// Reads `/proc/PID/environ`. The result is empty if the file cannot be read.
 pub fn environ(pid: Pid) -> Vec<u8> {
     std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default()
 }
 
-/// The `NAME=VALUE`s of an environment as `/proc` shows it.
+/// Splits the contents of `/proc/PID/environ` into its `NAME=VALUE` entries.
 pub fn variables(environ: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     environ.split(|byte| *byte == 0)
 }
 
-/// The parent of `pid`, then its parent, up to init.
+/// Returns the parent of `pid`, then that one's parent, and so on up to init.
 pub fn ancestors(pid: Pid) -> impl Iterator<Item = ProcessId> {
     let mut next = Stat::read(pid).map(|stat| stat.parent);
     std::iter::from_fn(move || {
@@ -99,20 +99,25 @@ pub struct Stat {
     pub name: String,
     pub state: char,
     pub parent: Pid,
+    /// The kernel's `PF_*` task flags.
+    pub flags: u64,
+    /// The minor and major page faults together.
     pub faults: u64,
     pub user_ticks: u64,
     pub system_ticks: u64,
-    /// The same three, of children that were waited for.
+    /// This and the next two fields are the totals of the children that the process has waited for.
     pub reaped_faults: u64,
     pub reaped_user_ticks: u64,
     pub reaped_system_ticks: u64,
-    /// Its children then end without adding to those.
+    /// Whether SIGCHLD is ignored. Children then end without adding to the `reaped_*` totals.
     pub ignores_children: bool,
     pub threads: u64,
     pub resident_pages: u64,
     pub last_cpu: u32,
-    /// False while the process has no memory, or `exec` has not finished laying it out.
+    /// This is false while the process has no memory, or `exec` has not finished laying it out.
     pub has_environment: bool,
+    /// The status of a thread that has ended, in the form that `waitpid` reports.
+    pub exit_code: i32,
 }
 
 impl Stat {
@@ -121,7 +126,7 @@ impl Stat {
     }
 
     pub fn of_file(file: &File) -> Option<Self> {
-        // One read with no allocation: every short command of a preloaded script comes here.
+        // One read into a buffer on the stack is quickest, and every command of a preloaded script runs this.
         let mut buffer = [0; 1280];
         let length = file.read_at(&mut buffer, 0).ok()?;
         Self::parse(&buffer[..length])
@@ -133,13 +138,14 @@ impl Stat {
         let (pid, rest) = text.split_once(" (")?;
         let (name, rest) = rest.rsplit_once(") ")?;
         let fields: Vec<&str> = rest.split(' ').collect();
-        // Numbered as in proc_pid_stat(5).
+        // The fields are numbered as in proc_pid_stat(5).
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         Some(Self {
             id: ProcessId { pid: Pid(pid.parse().ok()?), started: clock::start_ticks(field(22)?) },
             name: name.into(),
             state: fields[0].chars().next()?,
             parent: Pid(field(4)?.try_into().ok()?),
+            flags: field(9)?,
             faults: field(10)?.checked_add(field(12)?)?,
             reaped_faults: field(11)?.checked_add(field(13)?)?,
             user_ticks: field(14)?,
@@ -150,12 +156,14 @@ impl Stat {
             threads: field(20)?,
             resident_pages: field(24)?,
             last_cpu: field(39)?.try_into().ok()?,
-            // Where the environment ends; for another user's process that is hidden, and its size is not.
+            // Field 51 is the end of the environment. For another user's process the kernel hides it, and
+            // shows 1 as the start of the code (26). Then only the size of the memory (23) tells.
             has_environment: field(51)? != 0 || (field(26)? == 1 && field(23)? != 0),
+            exit_code: fields.get(52 - 3).and_then(|last| last.trim_end().parse().ok()).unwrap_or(0),
         })
     }
 
-    /// A process whose main thread has left while others run shows as a zombie too.
+    /// Whether the whole process has ended. One whose main thread alone has ended shows as a zombie too.
     pub fn has_ended(&self) -> bool {
         matches!(self.state, 'Z' | 'X') && self.threads <= 1
     }
@@ -165,7 +173,7 @@ impl Stat {
     }
 }
 
-/// The value of `key` in a `key: value` file, such as `status`, `io` or `sched`.
+/// Returns the value of `key` in a `key: value` file, such as `status`, `io` or `sched`.
 pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(|line| Some(line.strip_prefix(key)?.trim_start().strip_prefix(':')?.trim()))
 }
@@ -180,6 +188,7 @@ mod tests {
         let stat = Stat::parse(format!("7 (a) Z (b) S {}\n", numbers.join(" ")).as_bytes()).unwrap();
         assert_eq!((stat.name.as_str(), stat.state, stat.parent), ("a) Z (b", 'S', Pid(4)));
         assert_eq!((stat.id.started, stat.faults, stat.last_cpu), (22, 10 + 12, 39));
+        assert_eq!((stat.flags, stat.exit_code), (9, 52));
     }
 
     #[test]

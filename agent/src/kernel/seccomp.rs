@@ -21,9 +21,16 @@ pub fn filters() -> Option<String> {
     Some(process::field(&status, "Seccomp_filters").unwrap_or("some").into())
 }
 
-/// The kernel that the calling thread may use, if `harmless` is what [`filters`] said when it was safe.
-pub fn kernel(harmless: Option<&str>) -> &'static dyn Kernel {
-    if filters().is_none_or(|now| Some(&*now) == harmless) { &Linux } else { &Filtered }
+/// Whether the calling thread is under no filter, or under the very filters that were tried.
+///
+/// `tried` is what [`filters`] returned when perftap's calls were seen to be harmless.
+pub fn is_absent_or_tried(tried: Option<&str>) -> bool {
+    filters().is_none_or(|now| Some(&*now) == tried)
+}
+
+/// Returns the real kernel if [`is_absent_or_tried`], and otherwise one that opens no event.
+pub fn kernel(tried: Option<&str>) -> &'static dyn Kernel {
+    if is_absent_or_tried(tried) { &Linux } else { &Filtered }
 }
 
 pub struct Filtered;

@@ -33,7 +33,7 @@ struct Orphans {
     adopters: Vec<Pid>,
     /// The session of the root's parent. Only a process outside it is searched for a job mark, because
     /// reading the mappings of all a launcher's ranks would take each of them seconds.
-    outer_session: Option<nix::unistd::Pid>,
+    outer_session: Option<Pid>,
     /// The children that the root had as it ended, if we saw that. They need no mark.
     last_children: Option<Vec<ProcessId>>,
 }
@@ -80,8 +80,10 @@ fn adopters_of(root: ProcessId) -> Vec<Pid> {
     adopters
 }
 
-fn session_of(pid: Pid) -> Option<nix::unistd::Pid> {
-    getsid(Some(nix::unistd::Pid::from_raw(pid.0.cast_signed()))).ok()
+/// Returns the leader of the POSIX session that `pid` is in.
+pub fn session_of(pid: Pid) -> Option<Pid> {
+    let leader = getsid(Some(nix::unistd::Pid::from_raw(pid.0.cast_signed()))).ok()?;
+    Some(Pid(leader.as_raw().cast_unsigned()))
 }
 
 impl Tree {
