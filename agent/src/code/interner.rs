@@ -1,75 +1,104 @@
-//! Gives each thread, location and stack a number, and remembers what the recording still lacks.
+//! Gives each thread, module, location and stack its number in the recording, and collects the entries
+//! that the recording does not have yet.
+//!
+//! Stacks form a tree. A *stack node* is a location together with the node of its caller.
 
 use perftap_common::recording::frame::{Location, Module, Node, Profile, Sample, Thread};
 
 use crate::runtime::QuickMap;
 
-/// Beyond these we forget what has been written, and write it again under new numbers when it comes
-/// up. That bounds memory however long a window lasts, and costs only some disk.
-const MOST_LOCATIONS: usize = 50_000;
-const MOST_NODES: usize = 400_000;
+/// A lookup table that reaches its limit is emptied, and its entries are written again under new numbers
+/// as they come up. That bounds memory however long a window lasts, and costs only some disk space.
+const MAX_LOCATIONS: usize = 50_000;
+const MAX_NODES: usize = 400_000;
 
 #[derive(Default)]
 pub struct Interner {
     locations: QuickMap<Location, u32>,
-    /// By the caller's node and the location.
-    nodes: QuickMap<(Option<u32>, u32), u32>,
-    /// How many threads, modules, locations and nodes were in the profiles taken so far.
-    taken: [u32; 4],
-    fresh: Profile,
+    nodes: QuickMap<NodeKey, u32>,
+    taken: TableLengths,
+    /// The entries that have been added since the last [`Interner::take`].
+    pending: Profile,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct NodeKey {
+    caller: Option<u32>,
+    location: u32,
+}
+
+/// The number of entries of each kind in all the profiles taken so far.
+#[derive(Default)]
+struct TableLengths {
+    threads: u32,
+    modules: u32,
+    locations: u32,
+    nodes: u32,
 }
 
 impl Interner {
+    /// Adds a thread and returns its number. Each call makes a new entry.
+    // RENAME: add_thread
     pub fn thread(&mut self, thread: Thread) -> u32 {
-        append(&mut self.fresh.threads, self.taken[0], thread)
+        append(&mut self.pending.threads, self.taken.threads, thread)
     }
 
+    /// Adds a module and returns its number. Each call makes a new entry.
+    // RENAME: add_module
     pub fn module(&mut self, module: Module) -> u32 {
-        append(&mut self.fresh.modules, self.taken[1], module)
+        append(&mut self.pending.modules, self.taken.modules, module)
     }
 
+    /// Returns the number of a location, and adds the location if it is new.
+    // RENAME: intern_location
     pub fn location(&mut self, location: Location) -> u32 {
-        if self.locations.len() >= MOST_LOCATIONS {
+        if self.locations.len() >= MAX_LOCATIONS {
             self.locations.clear();
         }
-        let Self { locations, fresh, taken, .. } = self;
+        let Self { locations, pending, taken, .. } = self;
         *locations
             .entry(location)
-            .or_insert_with_key(|new| append(&mut fresh.locations, taken[2], new.clone()))
+            .or_insert_with_key(|new| append(&mut pending.locations, taken.locations, new.clone()))
     }
 
-    /// The node of a stack, given innermost first. `None` for an empty one.
+    /// Returns the node of a stack whose locations are given innermost first, or `None` for an empty stack.
+    // RENAME: intern_stack
     pub fn stack(&mut self, locations: &[u32]) -> Option<u32> {
-        if self.nodes.len() >= MOST_NODES {
+        if self.nodes.len() >= MAX_NODES {
             self.nodes.clear();
         }
-        let Self { nodes, fresh, taken, .. } = self;
-        locations.iter().rev().fold(None, |caller, &location| {
-            Some(*nodes.entry((caller, location)).or_insert_with(|| {
-                let number = taken[3] + fresh.nodes.len() as u32;
-                fresh
-                    .nodes
-                    .push(Node { caller_distance: caller.map_or(0, |caller| number - caller), location });
+        let Self { nodes, pending, taken, .. } = self;
+        let mut caller = None;
+        for &location in locations.iter().rev() {
+            let node = *nodes.entry(NodeKey { caller, location }).or_insert_with(|| {
+                let number = taken.nodes + pending.nodes.len() as u32;
+                let caller_distance = caller.map_or(0, |caller| number - caller);
+                pending.nodes.push(Node { caller_distance, location });
                 number
-            }))
-        })
+            });
+            caller = Some(node);
+        }
+        caller
     }
 
+    // RENAME: add_sample
     pub fn sample(&mut self, sample: Sample) {
-        self.fresh.samples.push(sample);
+        self.pending.samples.push(sample);
     }
 
-    /// What has been added since the last call.
+    /// Returns what has been added since the last call.
     pub fn take(&mut self) -> Profile {
-        let profile = std::mem::take(&mut self.fresh);
-        let added =
-            [profile.threads.len(), profile.modules.len(), profile.locations.len(), profile.nodes.len()];
-        self.taken = std::array::from_fn(|table| self.taken[table] + added[table] as u32);
+        let profile = std::mem::take(&mut self.pending);
+        self.taken.threads += profile.threads.len() as u32;
+        self.taken.modules += profile.modules.len() as u32;
+        self.taken.locations += profile.locations.len() as u32;
+        self.taken.nodes += profile.nodes.len() as u32;
         profile
     }
 }
 
-fn append<T>(fresh: &mut Vec<T>, taken: u32, entry: T) -> u32 {
-    fresh.push(entry);
-    taken + fresh.len() as u32 - 1
+/// Appends an entry, and returns its number in a table of which `taken` entries have been taken already.
+fn append<T>(pending: &mut Vec<T>, taken: u32, entry: T) -> u32 {
+    pending.push(entry);
+    taken + pending.len() as u32 - 1
 }

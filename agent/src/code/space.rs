@@ -1,4 +1,4 @@
-//! The executable mappings of one process. Pure.
+//! The executable mappings of one process. This file does no I/O.
 //!
 //! The kernel reports no `munmap`. That is harmless: code cannot run at an address again until a
 //! new executable mapping, which is reported, has replaced the old one here.
@@ -9,12 +9,14 @@ use std::sync::{Arc, OnceLock};
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{FileOffset, Module};
 
-use super::Address;
+use crate::proc::Address;
 
+/// One executable mapping, from `start` up to but not including `end`.
 #[derive(Clone, Debug)]
 pub struct Mapping {
     pub start: Address,
     pub end: Address,
+    /// The offset in the file that `start` maps.
     pub offset: FileOffset,
     pub backing: Backing,
 }
@@ -22,17 +24,19 @@ pub struct Mapping {
 #[derive(Clone, Debug)]
 pub enum Backing {
     File(Arc<MappedFile>),
-    /// Code that was made at run time.
+    /// No file backs the mapping, so its code was generated at run time.
     Anonymous,
 }
 
+/// The file of a mapping. The pieces of a mapping that was split, and its forked copies, share it.
 #[derive(Debug)]
 pub struct MappedFile {
     pub path: Vec<u8>,
     pub inode: u64,
-    /// A time when the file was known to hold what was mapped, on the monotonic clock.
+    /// A time on the monotonic clock at which the file is known to have held the mapped bytes.
     pub seen_ns: u64,
-    /// Its module's number, once a sample has needed it; `None` if it is no ELF file.
+    /// The file's module number, which is set when a sample first needs it. It is `None` for a file
+    /// that is not ELF.
     pub module: OnceLock<Option<u32>>,
 }
 
@@ -56,6 +60,7 @@ impl Mapping {
         Self { start, end: Address(start.0.saturating_add(length)), offset, backing }
     }
 
+    /// Returns the offset in the file of an address in this mapping.
     pub fn offset_of(&self, address: Address) -> FileOffset {
         FileOffset(self.offset.0.wrapping_add(address.0 - self.start.0))
     }
@@ -72,13 +77,14 @@ pub struct MapsLine<'a> {
     pub path: &'a [u8],
 }
 
+/// Parses `/proc/PID/maps`, and skips any malformed line.
 pub fn parse_maps(maps: &[u8]) -> impl Iterator<Item = MapsLine<'_>> {
     maps.split(|byte| *byte == b'\n').filter_map(|line| {
         let mut fields = line.splitn(6, |byte| *byte == b' ');
-        let mut text = || str::from_utf8(fields.next()?).ok();
+        let mut next_field = || str::from_utf8(fields.next()?).ok();
         let hex = |digits| u64::from_str_radix(digits, 16).ok();
-        let (start, end) = text()?.split_once('-')?;
-        let (access, offset, _device, inode) = (text()?, text()?, text()?, text()?);
+        let (start, end) = next_field()?.split_once('-')?;
+        let (access, offset, _device, inode) = (next_field()?, next_field()?, next_field()?, next_field()?);
         let (start, end) = (Address(hex(start)?), Address(hex(end)?));
         (start < end).then_some(MapsLine {
             start,
@@ -91,21 +97,25 @@ pub fn parse_maps(maps: &[u8]) -> impl Iterator<Item = MapsLine<'_>> {
     })
 }
 
-pub struct Space {
-    /// By start, and never overlapping. Shared with forked children until one of them maps code.
+pub struct AddressSpace {
+    /// The mappings by their start. They never overlap. A forked child shares the map with its parent
+    /// until either maps code.
     mappings: Arc<BTreeMap<Address, Mapping>>,
-    /// Earlier samples may have run other code at the same addresses.
+    /// The time from which the mappings are known. Earlier samples may have run other code at these addresses.
     pub known_since_ns: u64,
+    /// The number of live threads. The address space is dropped when the last one exits.
     pub threads: u64,
-    /// The process that it may have inherited run-time code from.
+    /// The process from which this one may have inherited JIT code.
     pub parent: Option<Pid>,
 }
 
-impl Space {
+impl AddressSpace {
+    /// Returns the address space of a process that has just called `exec`.
     pub fn empty(known_since_ns: u64) -> Self {
         Self { mappings: Arc::default(), known_since_ns, threads: 1, parent: None }
     }
 
+    /// Builds the address space from the contents of `/proc/PID/maps`.
     pub fn from_maps(maps: &[u8], read_at_ns: u64, threads: u64, parent: Pid) -> Self {
         let mut space = Self { threads, parent: Some(parent), ..Self::empty(read_at_ns) };
         for line in parse_maps(maps).filter(|line| line.is_executable) {
@@ -121,7 +131,8 @@ impl Space {
         space
     }
 
-    pub fn forked(&self, parent: Pid) -> Self {
+    /// Returns the address space of a child that `parent` has just forked.
+    pub fn fork(&self, parent: Pid) -> Self {
         Self {
             mappings: Arc::clone(&self.mappings),
             parent: Some(parent),
@@ -129,7 +140,7 @@ impl Space {
         }
     }
 
-    /// Replaces whatever was in the mapping's range, and keeps what sticks out on either side.
+    /// Adds a mapping. Older mappings lose the range that it covers, and keep what lies on either side.
     pub fn map(&mut self, new: Mapping) {
         if new.start >= new.end {
             return;
@@ -157,6 +168,7 @@ impl Space {
         mappings.insert(new.start, new);
     }
 
+    /// Returns the mapping that contains `address`.
     pub fn find(&self, address: Address) -> Option<&Mapping> {
         self.mappings
             .range(..=address)
@@ -170,7 +182,7 @@ impl Space {
 mod tests {
     use super::*;
 
-    fn what_is_at(space: &Space, address: u64) -> Option<(String, u64)> {
+    fn file_and_offset_at(space: &AddressSpace, address: u64) -> Option<(String, u64)> {
         let mapping = space.find(Address(address))?;
         let Backing::File(file) = &mapping.backing else { return None };
         Some((String::from_utf8(file.path.clone()).unwrap(), mapping.offset_of(Address(address)).0))
@@ -179,13 +191,13 @@ mod tests {
     #[test]
     fn new_code_replaces_only_what_it_covers() {
         let maps = b"1000-5000 r-xp 00010000 fe:00 7    /lib/old name.so (deleted)\n5000-6000 rw-p 0 fe:00 7 /data\n";
-        let mut space = Space::from_maps(maps, 0, 1, Pid(1));
-        let child = space.forked(Pid(2));
+        let mut space = AddressSpace::from_maps(maps, 0, 1, Pid(1));
+        let child = space.fork(Pid(2));
         space.map(Mapping::new(Address(0x2000), 0x1000, FileOffset(0), 8, b"/lib/new.so", 0));
-        assert_eq!(what_is_at(&space, 0x1fff), Some(("/lib/old name.so".into(), 0x10fff)));
-        assert_eq!(what_is_at(&space, 0x2001), Some(("/lib/new.so".into(), 1)));
-        assert_eq!(what_is_at(&space, 0x3000), Some(("/lib/old name.so".into(), 0x12000)));
-        assert_eq!(what_is_at(&space, 0x5000), None);
-        assert_eq!(what_is_at(&child, 0x2001), Some(("/lib/old name.so".into(), 0x11001)));
+        assert_eq!(file_and_offset_at(&space, 0x1fff), Some(("/lib/old name.so".into(), 0x10fff)));
+        assert_eq!(file_and_offset_at(&space, 0x2001), Some(("/lib/new.so".into(), 1)));
+        assert_eq!(file_and_offset_at(&space, 0x3000), Some(("/lib/old name.so".into(), 0x12000)));
+        assert_eq!(file_and_offset_at(&space, 0x5000), None);
+        assert_eq!(file_and_offset_at(&child, 0x2001), Some(("/lib/old name.so".into(), 0x11001)));
     }
 }

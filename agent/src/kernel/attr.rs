@@ -1,4 +1,6 @@
-//! The kinds of event that the agent opens. `collect::record` decodes what they write.
+//! Builds the `perf_event_attr` of each kind of event that the agent opens.
+//!
+//! `perf::record` decodes the records that these events write.
 
 use perf_event_open_sys::bindings as sys;
 use perftap_common::event::Code;
@@ -6,23 +8,24 @@ use perftap_common::spec::Rate;
 
 pub type Attr = sys::perf_event_attr;
 
-/// Which privilege levels an event sees.
+/// The privilege levels in which an event counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sees {
+pub struct Privileges {
     pub user: bool,
     pub kernel: bool,
-    /// Left out whenever the user names the levels.
+    /// The hypervisor is left out whenever the user names the levels.
     hypervisor: bool,
 }
 
-impl Sees {
+impl Privileges {
     pub const USER: Self = Self { user: true, kernel: false, hypervisor: false };
     pub const KERNEL: Self = Self { user: false, kernel: true, hypervisor: false };
     pub const BOTH: Self = Self { user: true, kernel: true, hypervisor: false };
     pub const ALL: Self = Self { hypervisor: true, ..Self::BOTH };
 }
 
-fn event(code: Code, sees: Sees) -> Attr {
+/// Returns the attributes that all kinds of event have in common.
+fn base(code: Code, privileges: Privileges) -> Attr {
     let mut attr = Attr {
         size: size_of::<Attr>() as u32,
         type_: code.kind,
@@ -32,17 +35,18 @@ fn event(code: Code, sees: Sees) -> Attr {
     };
     attr.__bindgen_anon_3.config1 = code.config1;
     attr.__bindgen_anon_4.config2 = code.config2;
-    attr.set_exclude_user((!sees.user).into());
-    attr.set_exclude_kernel((!sees.kernel).into());
-    // As perf has them.
-    attr.set_exclude_hv((!sees.hypervisor).into());
-    attr.set_exclude_guest(sees.user.into());
+    attr.set_exclude_user((!privileges.user).into());
+    attr.set_exclude_kernel((!privileges.kernel).into());
+    // These two are set as `perf` sets them.
+    attr.set_exclude_hv((!privileges.hypervisor).into());
+    attr.set_exclude_guest(privileges.user.into());
     attr
 }
 
-/// Every record carries its thread and its time, on the clock that windows are cut by.
-fn recording(code: Code, sees: Sees) -> Attr {
-    let mut attr = event(code, sees);
+/// Returns an event that writes records. Each record carries its thread, and its time on the clock
+/// that also marks the start and the end of a window.
+fn with_ring_output(code: Code, privileges: Privileges) -> Attr {
+    let mut attr = base(code, privileges);
     attr.sample_type = u64::from(sys::PERF_SAMPLE_TID | sys::PERF_SAMPLE_TIME);
     attr.set_sample_id_all(1);
     attr.set_use_clockid(1);
@@ -50,20 +54,23 @@ fn recording(code: Code, sees: Sees) -> Attr {
     attr
 }
 
-/// Counts from the moment it is opened: enabling it later would race with new threads. It is read
-/// alone, because reading an inherited group fails while threads come and go.
-pub fn counter(code: Code, sees: Sees) -> Attr {
-    let mut attr = event(code, sees);
+/// Returns an inherited counter.
+///
+/// It counts from the moment it is opened, because enabling it later would race with new threads.
+/// It is read alone, because reading an inherited group fails while threads start and exit.
+pub fn counter(code: Code, privileges: Privileges) -> Attr {
+    let mut attr = base(code, privileges);
     attr.read_format = u64::from(sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING);
     attr.set_inherit(1);
     attr
 }
 
-/// Samples with the kernel's chain and, if `registers` names any, what unwinding needs.
-pub fn sampler(code: Code, sees: Sees, rate: Rate, registers: u64, stack_bytes: u32) -> Attr {
-    let mut attr = recording(code, sees);
+/// Returns an inherited sampling event. Its samples have the kernel's call chain. Unless the mask
+/// `registers` or `stack_bytes` is 0, they also have the user registers and stack that unwinding needs.
+pub fn sampler(code: Code, privileges: Privileges, rate: Rate, registers: u64, stack_bytes: u32) -> Attr {
+    let mut attr = with_ring_output(code, privileges);
     attr.set_inherit(1);
-    attr.set_exclude_callchain_kernel((!sees.kernel).into());
+    attr.set_exclude_callchain_kernel((!privileges.kernel).into());
     attr.sample_type |= u64::from(sys::PERF_SAMPLE_CALLCHAIN);
     attr.__bindgen_anon_1.sample_period = match rate {
         // With PERF_SAMPLE_PERIOD, a software event would sample every hit whatever its period.
@@ -83,44 +90,52 @@ pub fn sampler(code: Code, sees: Sees, rate: Rate, registers: u64, stack_bytes: 
     attr
 }
 
-/// Has a clock's samples say which event took them, and with which period that event began.
+/// Makes a clock's samples carry the id of the event that took them, and that event's first period.
 pub fn with_varying_period(attr: &mut Attr, first_period_ns: u64) {
     attr.sample_type |= u64::from(sys::PERF_SAMPLE_STREAM_ID | sys::PERF_SAMPLE_PERIOD);
     attr.__bindgen_anon_1.sample_period = first_period_ns;
 }
 
-/// Turns a thread's event into a CPU's. An idle CPU is counted, but not sampled.
+/// Turns a per-thread event into a per-CPU event. An idle CPU is then counted, but not sampled.
 pub fn for_whole_cpu(attr: &mut Attr) {
     attr.set_inherit(0);
     attr.set_exclude_idle((attr.sample_type != 0).into());
 }
 
-/// Reports births, names and deaths of threads, and what else is asked for.
-pub fn tracker(mappings: bool, switches: bool) -> Attr {
-    let mut attr = recording(Code::DUMMY, Sees::USER);
+/// The side-band records that a tracker writes besides `FORK`, `EXIT` and `COMM`.
+#[derive(Clone, Copy)]
+pub struct SideBand {
+    pub mmaps: bool,
+    pub switches: bool,
+}
+
+/// Returns a *tracker*: an inherited dummy event that writes side-band records and no samples.
+pub fn tracker(SideBand { mmaps, switches }: SideBand) -> Attr {
+    let mut attr = with_ring_output(Code::DUMMY, Privileges::USER);
     attr.set_inherit(1);
     attr.set_task(1);
-    attr.set_mmap(mappings.into());
-    attr.set_mmap2(mappings.into());
+    attr.set_mmap(mmaps.into());
+    attr.set_mmap2(mmaps.into());
     attr.set_comm(1);
     attr.set_comm_exec(1);
     attr.set_context_switch(switches.into());
     attr
 }
 
-/// Owns a ring that other events write to. It sits on the agent's own thread, since a ring whose
-/// owner has ended would make `poll` spin.
+/// Returns an event that owns a ring for other events to write to. It must be opened on the agent's
+/// own thread, because `poll` spins on a ring whose owner's thread has exited.
 pub fn ring_owner(wake_at_bytes: usize) -> Attr {
-    let mut attr = recording(Code::DUMMY, Sees::USER);
+    let mut attr = with_ring_output(Code::DUMMY, Privileges::USER);
     attr.set_disabled(1);
     attr.set_watermark(1);
     attr.__bindgen_anon_2.wakeup_watermark = wake_at_bytes as u32;
     attr
 }
 
-/// Does nothing. While any event exists, opening another skips a 7-31 ms wait in the kernel.
+/// Returns an event that does nothing. While any event exists, opening another skips a wait of
+/// 7 to 31 ms in the kernel.
 pub fn placeholder() -> Attr {
-    let mut attr = event(Code::DUMMY, Sees::USER);
+    let mut attr = base(Code::DUMMY, Privileges::USER);
     attr.set_disabled(1);
     attr
 }

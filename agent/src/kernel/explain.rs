@@ -1,25 +1,30 @@
-//! Turns the kernel's refusals into their cause and their remedy.
+//! Turns the errno of a failed perf call into a message with its cause and its remedy.
 
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use perftap_common::event::Code;
 use perftap_common::recording::frame::{Missing, MissingStatus};
 
-use super::{Kernel, seccomp};
+use super::calls::Kernel;
+use super::seccomp;
 
-/// What an event was being opened for.
+/// What an event was being opened on. The same errno has a different cause in each case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attempt {
+    /// The agent's own thread, in user mode only.
     OwnUserCode,
+    /// The agent's own thread, in kernel mode too.
     OwnKernelCode,
-    /// The same event has already been opened on the agent's own thread.
+    /// A thread of the job, after the same event has been opened on the agent's own thread.
     JobThread,
     WholeCpu,
 }
 
+/// Explains why `perf_event_open` failed with `errno`.
 pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) -> Missing {
     use MissingStatus::{Denied, NotCounted, Unsupported};
     let paranoid = kernel.sysctl("perf_event_paranoid").unwrap_or(0);
+    let has_core_pmu = || kernel.pmus().iter().any(|pmu| pmu.is_core);
     let (status, why) = match errno {
         Errno::EACCES | Errno::EPERM if attempt == Attempt::JobThread => (
             Denied,
@@ -68,7 +73,7 @@ pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) 
             Unsupported,
             "this kernel or sandbox has no perf_event_open (ENOSYS); it needs CONFIG_PERF_EVENTS".into(),
         ),
-        Errno::ENOENT | Errno::ENODEV | Errno::EOPNOTSUPP if code.needs_pmu() && !kernel.pmus().iter().any(|pmu| pmu.is_core) => (
+        Errno::ENOENT | Errno::ENODEV | Errno::EOPNOTSUPP if code.needs_pmu() && !has_core_pmu() => (
             Unsupported,
             "this machine has no hardware PMU; a virtual machine needs one passed through by its host".into(),
         ),
@@ -101,12 +106,12 @@ pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) 
     Missing { status, why }
 }
 
-/// Why an event that happens in the kernel cannot be had from a counter.
+/// Explains why this user cannot count an event that happens only in the kernel.
 pub fn hidden_kernel(kernel: &dyn Kernel, code: Code) -> Missing {
     refusal(kernel, Errno::EACCES, code, Attempt::OwnKernelCode)
 }
 
-/// Why not even the smallest ring could be mapped.
+/// Explains why not even the smallest ring could be mapped.
 pub fn ring_refusal(kernel: &dyn Kernel, errno: Errno) -> Missing {
     let why = match errno {
         Errno::EPERM => format!(

@@ -1,8 +1,11 @@
-//! Counters of one thread that are read together, with one call.
+//! Groups of counters on one thread, which are read together with one system call.
 //!
-//! The leader counts nothing. So whoever still holds it when the others have been closed holds no
-//! breakpoint register and no slot of the PMU.
+//! A group's leader is a dummy event. So a thread that still holds the leader after the members have
+//! been closed occupies no breakpoint register and no PMU counter.
+//!
+//! A *reading* of a group is the time enabled, the time running, and then each member's count.
 
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
@@ -10,64 +13,99 @@ use perf_event_open_sys::bindings as sys;
 use perftap_common::event::{Code, MAX_EVENTS};
 use perftap_common::process::Tid;
 
-use super::attr::{self, Sees};
-use super::{Attr, Kernel, held};
+use super::attr::{self, Attr, Privileges};
+use super::calls::{Kernel, Linux};
+use super::held::Held;
 
-/// A reading is the time enabled, the time running, and then each member's count.
+/// The number of times that a reading begins with.
+// RENAME: TIME_WORDS
 pub const TIMES: usize = 2;
 
-/// The kernel gives the number of events, the times, and a count and an id for each event.
-const HEAD_WORDS: usize = 5;
+/// The words that the kernel writes before the first member: the number of events, the two times,
+/// and the leader's count and id.
+const HEADER_WORDS: usize = 5;
+const LEADER_ID_INDEX: usize = HEADER_WORDS - 1;
+
+/// The kernel writes a count and an id for each member.
+const MEMBER_WORDS: usize = 2;
 
 pub struct Group {
+    kernel: &'static dyn Kernel,
     pub leader: OwnedFd,
+    /// The kernel's id of the leader.
     pub id: u64,
     pub members: Vec<OwnedFd>,
 }
 
 impl Group {
-    /// A member that is refused is told to `refused` by its place, and counts nothing.
+    /// Opens and enables a group that is not inherited.
+    ///
+    /// If the kernel refuses a member, `on_refusal` gets its index, and a dummy event takes its place.
     pub fn open(
-        kernel: &dyn Kernel,
+        kernel: &'static dyn Kernel,
         tid: Tid,
-        members: impl Iterator<Item = Attr>,
-        mut refused: impl FnMut(usize, Errno),
+        attrs: impl Iterator<Item = Attr>,
+        mut on_refusal: impl FnMut(usize, Errno),
     ) -> nix::Result<Self> {
-        let for_one_thread = |mut attr: Attr| {
-            attr.set_inherit(0);
-            attr.read_format |= u64::from(sys::PERF_FORMAT_GROUP | sys::PERF_FORMAT_ID);
-            attr
-        };
-        let nothing = for_one_thread(attr::counter(Code::DUMMY, Sees::USER));
-        // Members that join a running group may not start until its thread next switches.
-        let mut waiting = nothing;
-        waiting.set_disabled(1);
-        let leader = kernel.open_event(&waiting, tid, None)?;
-        let join = |attr: &Attr| kernel.open_in_group(attr, tid, None, Some(leader.as_fd()));
-        let members = members.enumerate().map(|(place, attr)| {
-            join(&for_one_thread(attr))
-                .inspect_err(|errno| refused(place, *errno))
-                .or_else(|_| join(&nothing))
-        });
-        let members = members.collect::<nix::Result<_>>()?;
+        let dummy = for_group(attr::counter(Code::DUMMY, Privileges::USER));
+        // The leader starts disabled, because a member that joins a running group may not start
+        // until its thread next switches.
+        let mut disabled_dummy = dummy;
+        disabled_dummy.set_disabled(1);
+        let leader = kernel.open_event(&disabled_dummy, tid, None)?;
+
+        let open_member = |attr: &Attr| kernel.open_in_group(attr, tid, None, Some(leader.as_fd()));
+        let mut members = Vec::new();
+        for (index, attr) in attrs.enumerate() {
+            members.push(match open_member(&for_group(attr)) {
+                Ok(member) => member,
+                Err(errno) => {
+                    on_refusal(index, errno);
+                    open_member(&dummy)?
+                }
+            });
+        }
         kernel.enable(leader.as_fd())?;
-        Ok(Self { id: held::event_id(leader.as_raw_fd()).ok_or(Errno::ENOTTY)?, leader, members })
+        let id = kernel.event_id(leader.as_raw_fd()).ok_or(Errno::ENOTTY)?;
+        Ok(Self { kernel, leader, id, members })
+    }
+
+    /// Fills `reading`. Returns false if the read fails, or if `reading` has the wrong length.
+    #[allow(dead_code)] // SHIM
+    pub fn read(&self, reading: &mut [u64]) -> bool {
+        read_through(self.kernel, self.leader.as_raw_fd(), self.id, reading)
     }
 }
 
-/// Fills `reading`, unless `leader` turns out not to be the group with that `id` and size.
+/// Fills `reading` on a thread of the job. Returns false if the descriptor turns out not to be that group.
+///
+/// The caller checks the descriptor first, since a read would take data from any file that the job
+/// has given the same number.
+#[allow(dead_code)] // SHIM
+pub fn read_in_job(leader: &Held, reading: &mut [u64]) -> bool {
+    read_through(&Linux, leader.number(), leader.id, reading)
+}
+
+// SHIM
 pub fn read(leader: RawFd, id: u64, reading: &mut [u64]) -> bool {
-    let mut buffer = [std::mem::MaybeUninit::<u64>::uninit(); HEAD_WORDS + 2 * MAX_EVENTS];
-    let Some(buffer) = buffer.get_mut(..HEAD_WORDS + 2 * (reading.len() - TIMES)) else { return false };
-    let bytes = size_of_val(buffer);
-    // Not libc's `read`, which is a point where the job could cancel its thread.
-    // SAFETY: the kernel writes at most `bytes`, which the buffer has.
-    if unsafe { libc::syscall(libc::SYS_read, leader, buffer.as_mut_ptr(), bytes) } != bytes as _ {
-        return false;
+    read_through(&Linux, leader, id, reading)
+}
+
+fn for_group(mut attr: Attr) -> Attr {
+    attr.set_inherit(0);
+    attr.read_format |= u64::from(sys::PERF_FORMAT_GROUP | sys::PERF_FORMAT_ID);
+    attr
+}
+
+/// This is generic so that the edge of a region pays for no dynamic call.
+fn read_through<K: Kernel + ?Sized>(kernel: &K, leader: RawFd, id: u64, reading: &mut [u64]) -> bool {
+    let (times, counts) = reading.split_at_mut(TIMES);
+    let mut buffer = [MaybeUninit::uninit(); HEADER_WORDS + MEMBER_WORDS * MAX_EVENTS];
+    let Some(buffer) = buffer.get_mut(..HEADER_WORDS + MEMBER_WORDS * counts.len()) else { return false };
+    let Some(words) = kernel.read_group(leader, buffer) else { return false };
+    times.copy_from_slice(&words[1..=TIMES]);
+    for (count, [value, _id]) in counts.iter_mut().zip(words[HEADER_WORDS..].as_chunks().0) {
+        *count = *value;
     }
-    // SAFETY: the kernel has written all of it.
-    let words = unsafe { std::slice::from_raw_parts(buffer.as_ptr().cast::<u64>(), buffer.len()) };
-    let counts = words[1..=TIMES].iter().chain(words[HEAD_WORDS..].iter().step_by(2));
-    reading.iter_mut().zip(counts).for_each(|(place, count)| *place = *count);
-    words[HEAD_WORDS - 1] == id
+    words[LEADER_ID_INDEX] == id
 }

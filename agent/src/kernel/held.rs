@@ -1,24 +1,29 @@
-//! A perf descriptor in the job's own table, where the job may close it and reuse its number.
+//! Perf descriptors in the job's own descriptor table, where the job may close one and reuse its number.
+//!
+//! Each such descriptor is *marked* by `F_SETSIG` with a signal that no program would choose. Reading
+//! the mark back is the cheapest way to check that the number still refers to one of our events.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::Resource;
-use perf_event_open_sys::ioctls;
 
-use super::{Kernel, Linux};
+use super::calls::{Kernel, Linux};
 
-/// Above the numbers that programs choose for themselves, and low enough to keep the table small.
+/// The lowest number that an event is moved to. It is above the numbers that programs choose for
+/// themselves, and low enough to keep the table small.
 const FIRST_NUMBER: u64 = 700;
 
-/// From `linux/fcntl.h`.
+/// These two requests are from `linux/fcntl.h`.
 const F_SETSIG: libc::c_int = 10;
 const F_GETSIG: libc::c_int = 11;
 
-/// Nobody asks for this signal when a file is ready, and it is never sent without `O_ASYNC`.
+/// No program asks for this signal when a file is ready, and it is never sent without `O_ASYNC`.
 const MARK: libc::c_int = libc::SIGSTOP;
 
+/// An event in the job's descriptor table. Dropping it closes the descriptor only if that is still the event.
 #[derive(Debug)]
+// RENAME: JobTableEvent
 pub struct Held {
     number: RawFd,
     /// The kernel's id of the event, which no other event ever has.
@@ -26,30 +31,33 @@ pub struct Held {
 }
 
 impl Held {
-    /// Moves the event out of the way of the numbers that the job would get.
+    /// Marks the event, and moves it above the numbers that the job would get next.
+    /// Returns `None` if the descriptor is not a perf event.
     pub fn new(event: OwnedFd) -> Option<Self> {
-        let id = event_id(event.as_raw_fd())?;
-        // SAFETY: the request takes no memory, and the descriptor is ours.
+        let id = Linux.event_id(event.as_raw_fd())?;
+        // SAFETY: the request takes no pointer, and we own the descriptor.
         unsafe { libc::fcntl(event.as_raw_fd(), F_SETSIG, MARK) };
         let first = FIRST_NUMBER.min(Linux.soft_limit(Resource::RLIMIT_NOFILE) / 2) as RawFd;
         let moved = fcntl(event.as_fd(), FcntlArg::F_DUPFD_CLOEXEC(first));
         Some(Self { number: moved.unwrap_or_else(|_| event.into_raw_fd()), id })
     }
 
-    /// Whether the number still means one of our events, by the cheapest call that tells.
+    /// Whether the number still refers to one of our events, though not necessarily to this one.
     pub fn is_marked(&self) -> bool {
-        // SAFETY: the request takes no memory and changes nothing, whatever the number means.
+        // SAFETY: the request takes no pointer and changes nothing, whatever the number refers to.
         unsafe { libc::syscall(libc::SYS_fcntl, self.number, F_GETSIG) == MARK.into() }
     }
 
-    /// `None` once the job has closed it.
+    /// Returns the descriptor, or `None` once the job has closed it.
     pub fn get(&self) -> Option<BorrowedFd<'_>> {
-        // SAFETY: the number has just been seen to be open, and ours.
-        (self.is_marked() && event_id(self.number) == Some(self.id))
-            .then(|| unsafe { BorrowedFd::borrow_raw(self.number) })
+        if !self.is_marked() || Linux.event_id(self.number) != Some(self.id) {
+            return None;
+        }
+        // SAFETY: the number has just been seen to refer to this event.
+        Some(unsafe { BorrowedFd::borrow_raw(self.number) })
     }
 
-    /// For a caller that has other grounds to trust it.
+    /// Returns the number without checking it, for a caller that has other grounds to trust it.
     pub fn number(&self) -> RawFd {
         self.number
     }
@@ -58,14 +66,8 @@ impl Held {
 impl Drop for Held {
     fn drop(&mut self) {
         if self.get().is_some() {
-            // SAFETY: it is still ours, and this is its last use.
+            // SAFETY: the descriptor is still ours, and this is its last use.
             unsafe { libc::close(self.number) };
         }
     }
-}
-
-pub fn event_id(event: RawFd) -> Option<u64> {
-    let mut id = 0;
-    // SAFETY: the request writes one word, to `id`.
-    (unsafe { ioctls::ID(event, &raw mut id) } == 0).then_some(id)
 }

@@ -1,4 +1,6 @@
-//! A perf ring buffer's memory.
+//! The mapped memory of a perf ring buffer.
+//!
+//! The kernel writes records at the *head*, and the reader frees them by advancing the *tail*.
 
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
@@ -9,12 +11,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use perf_event_open_sys::bindings::perf_event_mmap_page as ControlPage;
 
-use super::page_bytes;
+use super::system::page_bytes;
 
 #[derive(Debug)]
 pub struct Ring {
+    /// The event that the ring was mapped from.
     owner: OwnedFd,
-    /// A control page, and the data after it.
+    /// The start of the mapping: a control page, and then the data.
     base: NonNull<c_void>,
     page_bytes: usize,
     data_bytes: usize,
@@ -24,44 +27,46 @@ pub struct Ring {
 unsafe impl Send for Ring {}
 
 impl Ring {
-    /// `data_bytes` must be a power of two, and at least a page.
+    /// Implements `Kernel::map_ring`, which is its only caller.
     pub(super) fn map(owner: OwnedFd, data_bytes: usize) -> nix::Result<Self> {
         let page_bytes = page_bytes();
         let length = NonZeroUsize::new(page_bytes + data_bytes).ok_or(nix::Error::EINVAL)?;
-        // Being writable tells the kernel never to overwrite what we have not consumed.
+        // A writable mapping tells the kernel never to overwrite records that have not been consumed.
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel chooses the address, so no existing memory is affected.
         let base = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, &owner, 0) }?;
         Ok(Self { owner, base, page_bytes, data_bytes })
     }
 
+    /// Returns the size of the data in bytes.
     pub fn capacity(&self) -> usize {
         self.data_bytes
     }
 
-    fn position(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: both positions are aligned words of the control page, which lives as long as we do.
-        unsafe { AtomicU64::from_ptr(self.base.as_ptr().byte_add(offset).cast()) }
+    fn head(&self) -> &AtomicU64 {
+        // SAFETY: the field is an aligned word of the control page, which is mapped for as long as `self` lives.
+        unsafe { AtomicU64::from_ptr(&raw mut (*self.base.as_ptr().cast::<ControlPage>()).data_head) }
     }
 
     fn tail(&self) -> &AtomicU64 {
-        self.position(std::mem::offset_of!(ControlPage, data_tail))
+        // SAFETY: the field is an aligned word of the control page, which is mapped for as long as `self` lives.
+        unsafe { AtomicU64::from_ptr(&raw mut (*self.base.as_ptr().cast::<ControlPage>()).data_tail) }
     }
 
-    /// How many bytes of records are waiting.
-    pub fn waiting(&self) -> usize {
-        let head = self.position(std::mem::offset_of!(ControlPage, data_head)).load(Ordering::Acquire);
+    /// Returns the number of bytes that have been written and not yet consumed.
+    pub fn unread_bytes(&self) -> usize {
+        let head = self.head().load(Ordering::Acquire);
         (head.wrapping_sub(self.tail().load(Ordering::Relaxed)) as usize).min(self.data_bytes)
     }
 
-    /// The waiting bytes: those up to the ring's end, and those that wrapped to its start.
+    /// Returns the unread bytes: those up to the ring's end, and those that wrapped to its start.
     pub fn unread(&self) -> [&[u8]; 2] {
-        let (waiting, start) =
-            (self.waiting(), self.tail().load(Ordering::Relaxed) as usize % self.data_bytes);
-        let first = waiting.min(self.data_bytes - start);
-        [(start, first), (0, waiting - first)].map(|(offset, length)| {
-            // SAFETY: the range is inside the data. The kernel has finished it and leaves it alone
-            // until the tail moves, which no borrow of this outlasts.
+        let unread = self.unread_bytes();
+        let start = self.tail().load(Ordering::Relaxed) as usize % self.data_bytes;
+        let before_wrap = unread.min(self.data_bytes - start);
+        [(start, before_wrap), (0, unread - before_wrap)].map(|(offset, length)| {
+            // SAFETY: the range is inside the data. The kernel has finished writing it, and leaves it
+            // alone until the tail moves. No slice from here is used after that.
             unsafe {
                 std::slice::from_raw_parts(
                     self.base.as_ptr().byte_add(self.page_bytes + offset).cast(),
@@ -71,14 +76,16 @@ impl Ring {
         })
     }
 
-    /// Gives room back to the kernel.
+    /// Advances the tail, which lets the kernel reuse those bytes.
     pub fn consume(&mut self, bytes: usize) {
-        // SAFETY: nothing else borrows the ring.
+        // SAFETY: the borrow is exclusive, so no slice from `unread` is alive.
         unsafe { self.release(bytes) }
     }
 
+    /// Does the same as [`Ring::consume`] through a shared borrow.
+    ///
     /// # Safety
-    /// What [`Ring::unread`] gave must not be used again.
+    /// No slice that [`Ring::unread`] has returned may be used again.
     pub unsafe fn release(&self, bytes: usize) {
         let tail = self.tail().load(Ordering::Relaxed);
         self.tail().store(tail.wrapping_add(bytes as u64), Ordering::Release);

@@ -1,25 +1,19 @@
-//! Keeps the agent from a call that a seccomp filter might answer by killing the job.
+//! Keeps the agent from making a call that a seccomp filter might answer by killing the job.
 //!
-//! Nothing tells what a filter does short of trying it. The controller tries in a throwaway
-//! process; under any other filter than the one that it tried, no perf event is opened.
+//! The only way to learn what a filter does is to make the call. The controller does that in a
+//! throwaway process. Under any filters but those that it tried, the agent opens no perf event.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
-use perftap_common::process::{self, Tid};
+use perftap_common::process::Tid;
 
-use super::{Attr, Kernel, Linux};
+use super::attr::Attr;
+pub use super::calls::seccomp_filters as filters;
+use super::calls::{Kernel, Linux};
 
-/// What [`Filtered`] refuses with. The real call never gives it.
+/// The error for an event that was not opened because the filters are untried. The real call never gives it.
 pub const UNTRIED: Errno = Errno::ECANCELED;
-
-/// The calling thread's filters, as far as they can be told apart; `None` if it has none.
-pub fn filters() -> Option<String> {
-    let status = (&Linux as &dyn Kernel).read_text("/proc/thread-self/status").ok()?;
-    process::field(&status, "Seccomp").filter(|mode| *mode != "0")?;
-    // Counted since Linux 5.9.
-    Some(process::field(&status, "Seccomp_filters").unwrap_or("some").into())
-}
 
 /// Whether the calling thread is under no filter, or under the very filters that were tried.
 ///
@@ -30,12 +24,13 @@ pub fn is_absent_or_tried(tried: Option<&str>) -> bool {
 
 /// Returns the real kernel if [`is_absent_or_tried`], and otherwise one that opens no event.
 pub fn kernel(tried: Option<&str>) -> &'static dyn Kernel {
-    if is_absent_or_tried(tried) { &Linux } else { &Filtered }
+    if is_absent_or_tried(tried) { &Linux } else { &UnderUntriedFilter }
 }
 
-pub struct Filtered;
+/// The real kernel, except that opening an event fails with [`UNTRIED`].
+struct UnderUntriedFilter;
 
-impl Kernel for Filtered {
+impl Kernel for UnderUntriedFilter {
     fn open_in_group(
         &self,
         _: &Attr,

@@ -1,9 +1,10 @@
-//! Opens a plan's events on every thread of a tree.
+//! Opens a plan's events on every thread of a process tree.
 //!
-//! An event is inherited by threads that are born later, but not by those that exist. A thread born
-//! while we work may or may not have inherited, and nothing tells which. So we list, open and list
-//! again, and start over if anyone is new.
+//! An event is inherited by threads that are created later, but not by those that exist. A thread that
+//! is created while the events are being opened may or may not have inherited them, and nothing tells
+//! which. So we list the threads, open the events and list again, and start over if any thread is new.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
@@ -12,69 +13,90 @@ use perftap_common::event::Code;
 use perftap_common::process::{Pid, ProcessId, Stat, Tid};
 use perftap_common::recording::frame::{Missing, MissingStatus};
 
-use super::descriptor_pool::{Refusal, Shelf, Stocker};
-use super::event_set::{Piece, Role, Target};
+use super::descriptor_pool::{OpenFailure, PoolBuilder, Shelf};
+use super::event_set::{EventRole, EventTarget};
+use super::open_order::{self, OpenStep, ThreadPlacement};
 use super::plan::Plan;
-use super::route;
 use super::streams::{Kind, Streams};
+use crate::kernel::Kernel;
+use crate::kernel::attr::{self, SideBand};
 use crate::kernel::explain::{self, Attempt};
-use crate::kernel::{Kernel, attr};
 use crate::proc::tree::{Listing, Tree, read_thread_stat};
 use crate::runtime::isolation::THREAD_NAME;
 
-/// For how long we start over before we go on and say what may be missing.
-const PATIENCE: Duration = Duration::from_millis(500);
+/// After this long we stop starting over, and a caveat says how many threads may be missing.
+const ATTACH_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Each costs the kernel over a kilobyte, and every new thread a copy of its creator's.
-const MOST_STREAM_EVENTS: usize = 65_536;
+/// The limit on events that write to rings. Each costs the kernel over a kilobyte, and every new
+/// thread gets a copy of each of its creator's.
+const MAX_RING_WRITERS: usize = 65_536;
 
-/// A thread that was there at the start.
+/// A caveat names no more than this many of the processes that could not be measured.
+const MAX_LISTED_PIDS: usize = 8;
+
+/// A thread that existed when the events were opened. Its counters include all that it creates later.
 #[derive(Clone, Debug)]
+// RENAME: InitialThread
 pub struct Founder {
     pub pid: Pid,
     pub tid: Tid,
     pub stat: Stat,
 }
 
+/// The open events of a tree, and an account of what could not be opened.
 pub struct Attached {
     pub listing: Listing,
+    /// The threads that the events are on. A thread's index here is its row in the pool.
+    // RENAME: initial_threads
     pub founders: Vec<Founder>,
+    // RENAME: pool
     pub shelf: Shelf,
-    /// Threads that came while the events were being opened.
-    latecomers: usize,
-    /// Founders that have counters but no sampler or tracker.
-    unwatched: usize,
-    refused: BTreeSet<Pid>,
-    failures: HashMap<Part, Errno>,
+    /// The number of threads that appeared while the events were being opened.
+    late_threads: usize,
+    /// The number of initial threads that have counters, but no sampler and no tracker.
+    threads_without_rings: usize,
+    /// The processes that this user may not observe.
+    denied: BTreeSet<Pid>,
+    /// The first error of each kind of event, apart from those of the denied processes.
+    failures: HashMap<FailedEvent, Errno>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Part {
+enum FailedEvent {
+    /// The counter with this index in the plan.
     Counter(usize),
-    Streams,
+    /// Any sampler or tracker.
+    RingWriter,
 }
 
+/// The arguments of [`Attacher::attach`].
 pub struct Attacher<'a> {
     pub kernel: &'static dyn Kernel,
     pub tree: &'a Tree,
     pub roots: &'a [ProcessId],
     pub plan: &'a Plan,
+    // RENAME: rings
     pub streams: &'a mut Streams,
 }
 
+/// Each thread's `stat`, or `None` if it could not be read. It is kept between attempts to keep them short.
+type StatCache = HashMap<Tid, Option<Stat>>;
+
 impl Attacher<'_> {
+    /// Opens the events, beginning with the threads of `listing`. Failures are noted in the result.
     pub fn attach(mut self, mut listing: Listing) -> Attached {
         let began = Instant::now();
-        // Kept between attempts, to make each as short as can be.
-        let mut stats = HashMap::new();
+        let mut stats = StatCache::new();
         loop {
-            let mut attached = self.attempt(listing, &mut stats);
+            let mut attached = self.open_on_listed(listing, &mut stats);
             self.streams.discard(|kind| kind == Kind::Tracker);
-            listing = self.tree.list(self.kernel, self.roots);
             let known: HashSet<_> = attached.listing.threads().collect();
-            let new = listing.threads().filter(|thread| !known.contains(thread));
-            attached.latecomers = new.filter(|thread| self.founder(*thread, &mut stats).is_some()).count();
-            if attached.latecomers == 0 || began.elapsed() > PATIENCE {
+            for (pid, tid) in self.tree.list(self.kernel, self.roots).threads() {
+                if !known.contains(&(pid, tid)) && self.read_job_thread(pid, tid, &mut stats).is_some() {
+                    attached.late_threads += 1;
+                }
+            }
+            if attached.late_threads == 0 || began.elapsed() > ATTACH_TIMEOUT {
                 return attached;
             }
             drop(attached);
@@ -82,51 +104,65 @@ impl Attacher<'_> {
         }
     }
 
-    /// `None` for a thread that has ended, or is an agent's.
-    fn founder(&self, (pid, tid): (Pid, Tid), stats: &mut HashMap<Tid, Option<Stat>>) -> Option<Founder> {
+    /// Returns `None` for a thread that has exited, or that belongs to an agent.
+    fn read_job_thread(&self, pid: Pid, tid: Tid, stats: &mut StatCache) -> Option<Founder> {
         let stat = stats.entry(tid).or_insert_with(|| read_thread_stat(self.kernel, pid, tid)).clone()?;
         (stat.name != THREAD_NAME && !matches!(stat.state, 'Z' | 'X')).then_some(Founder { pid, tid, stat })
     }
 
-    fn attempt(&mut self, listing: Listing, stats: &mut HashMap<Tid, Option<Stat>>) -> Attached {
-        let mut founders: Vec<Founder> =
-            listing.threads().filter_map(|thread| self.founder(thread, stats)).collect();
-        // If not all can be sampled, those that have worked the most come first.
-        founders.sort_unstable_by_key(|Founder { pid, tid, stat }| {
-            (std::cmp::Reverse(stat.user_ticks + stat.system_ticks), *pid, *tid)
+    fn open_on_listed(&mut self, listing: Listing, stats: &mut StatCache) -> Attached {
+        let mut threads: Vec<Founder> =
+            listing.threads().filter_map(|(pid, tid)| self.read_job_thread(pid, tid, stats)).collect();
+        // If not all threads can be sampled, those that have used the most CPU time come first.
+        threads.sort_unstable_by_key(|Founder { pid, tid, stat }| {
+            (Reverse(stat.user_ticks + stat.system_ticks), *pid, *tid)
         });
-        let streams = self.streams.iter().len();
-        let tracker = attr::tracker(self.plan.needs_profiler(), self.plan.needs_switch_records());
-        let stocker = Stocker::new(self.kernel, self.plan, self.streams, &tracker);
-        let counters = stocker.kit.counter_events() * founders.len();
-        let room_for_streams = stocker.capacity().saturating_sub(counters).min(MOST_STREAM_EVENTS);
-        let watched = room_for_streams.checked_div(streams).unwrap_or(usize::MAX).min(founders.len());
-        let threads = founders.iter().map(|founder| (founder.stat.last_cpu, founder.stat.state == 'R'));
-        let pieces: Vec<Piece> = (route::through(&Vec::from_iter(threads)).into_iter())
-            .flat_map(|(cpu, row)| {
-                stocker.kit.pieces(row, Target::Thread(founders[row].tid), row < watched, cpu)
-            })
-            .collect();
-        let (shelf, refusals) = stocker.stock(&pieces);
 
-        let (mut refused, mut failures) = (BTreeSet::new(), HashMap::new());
-        for Refusal { row, role, errno } in refusals {
-            let part =
-                if let Role::Counter((_, counter)) = role { Part::Counter(counter) } else { Part::Streams };
-            match (errno, founders[row].pid) {
-                // A thread that has ended does nothing in the window.
-                (Errno::ESRCH, _) => {}
-                (Errno::EACCES | Errno::EPERM, pid) if pid != self.tree.root.pid => _ = refused.insert(pid),
-                _ => _ = failures.entry(part).or_insert(errno),
+        let ring_count = self.streams.iter().len();
+        let side_band =
+            SideBand { mmaps: self.plan.needs_profiler(), switches: self.plan.needs_switch_records() };
+        let builder = PoolBuilder::new(self.kernel, self.plan, self.streams, &attr::tracker(side_band));
+        let counter_events = builder.event_set.counter_events_per_row() * threads.len();
+        let max_ring_writers = builder.capacity().saturating_sub(counter_events).min(MAX_RING_WRITERS);
+        let threads_with_rings =
+            max_ring_writers.checked_div(ring_count).unwrap_or(usize::MAX).min(threads.len());
+
+        let placements = threads.iter().map(|Founder { stat, .. }| ThreadPlacement {
+            last_cpu: stat.last_cpu,
+            is_running: stat.state == 'R',
+        });
+        let mut requests = Vec::new();
+        for OpenStep { thread: row, from_cpu } in open_order::choose(placements) {
+            let target = EventTarget::Thread(threads[row].tid);
+            requests.extend(builder.event_set.requests_for(row, target, row < threads_with_rings, from_cpu));
+        }
+        let (pool, open_failures) = builder.open(&requests);
+
+        let (mut denied, mut failures) = (BTreeSet::new(), HashMap::new());
+        for OpenFailure { row, role, errno } in open_failures {
+            let pid = threads[row].pid;
+            match errno {
+                // A thread that has exited does nothing in the window.
+                Errno::ESRCH => {}
+                Errno::EACCES | Errno::EPERM if pid != self.tree.root.pid => {
+                    denied.insert(pid);
+                }
+                _ => {
+                    let event = match role {
+                        EventRole::Counter(key) => FailedEvent::Counter(key.counter),
+                        EventRole::RingWriter(_) => FailedEvent::RingWriter,
+                    };
+                    failures.entry(event).or_insert(errno);
+                }
             }
         }
         Attached {
             listing,
-            unwatched: founders.len() - watched,
-            founders,
-            shelf,
-            latecomers: 0,
-            refused,
+            threads_without_rings: threads.len() - threads_with_rings,
+            founders: threads,
+            shelf: pool,
+            late_threads: 0,
+            denied,
             failures,
         }
     }
@@ -134,45 +170,54 @@ impl Attacher<'_> {
 
 impl Attached {
     /// Whether every thread has all its events.
+    // RENAME: is_complete
     pub fn is_whole(&self) -> bool {
-        self.latecomers + self.unwatched + self.refused.len() + self.failures.len() == 0
+        self.late_threads == 0
+            && self.threads_without_rings == 0
+            && self.denied.is_empty()
+            && self.failures.is_empty()
     }
 
-    /// Writes what could not be opened into the plan. A sum that lacks some threads would be a
-    /// wrong number, so such a counter is withdrawn whole.
+    /// Notes in the plan what could not be opened.
+    ///
+    /// A sum that lacks some threads would be a wrong number, so such a counter is withdrawn altogether.
+    // RENAME: note_failures_in
     pub fn report_to(&self, kernel: &dyn Kernel, plan: &mut Plan) {
-        let explain = |part, code| {
-            self.failures.get(&part).map(|e| explain::refusal(kernel, *e, code, Attempt::JobThread))
+        let explain_failure = |event, code| {
+            let errno = *self.failures.get(&event)?;
+            Some(explain::refusal(kernel, errno, code, Attempt::JobThread))
         };
-        for (counter, planned) in plan.counters.iter_mut().enumerate() {
-            if let Some(missing) = explain(Part::Counter(counter), planned.code) {
+        for (index, planned) in plan.counters.iter_mut().enumerate() {
+            if let Some(missing) = explain_failure(FailedEvent::Counter(index), planned.code) {
                 planned.counter.source = Err(missing);
             }
         }
-        if let Some(missing) = explain(Part::Streams, plan.sampled_code()) {
+        if let Some(missing) = explain_failure(FailedEvent::RingWriter, plan.sampled_code()) {
             plan.lose_streams(&missing);
-        } else if self.unwatched > 0 {
+        } else if self.threads_without_rings > 0 {
             let why = format!(
                 "{} of {} threads, the least busy so far, were not watched, since each needs descriptors on every \
                  CPU; raise `ulimit -n` before launching, or bind the job to fewer CPUs",
-                self.unwatched,
+                self.threads_without_rings,
                 self.founders.len()
             );
-            plan.lose_switch_records(&Missing { status: MissingStatus::NotCounted, why: why.clone() });
-            plan.caveats.extend(plan.sampler.as_ref().map(|_| format!("samples are missing: {why}")));
+            if plan.sampler.is_some() {
+                plan.caveats.push(format!("samples are missing: {why}"));
+            }
+            plan.withdraw_switch_counters(&Missing { status: MissingStatus::NotCounted, why });
         }
-        if self.latecomers > 0 {
+        if self.late_threads > 0 {
             plan.caveats.push(format!(
                 "the job kept starting threads while the window opened; up to {} of them may not be measured",
-                self.latecomers
+                self.late_threads
             ));
         }
-        if !self.refused.is_empty() {
-            let pids: Vec<String> = self.refused.iter().take(8).map(Pid::to_string).collect();
+        if !self.denied.is_empty() {
+            let pids: Vec<String> = self.denied.iter().take(MAX_LISTED_PIDS).map(Pid::to_string).collect();
             let why = explain::refusal(kernel, Errno::EACCES, Code::DUMMY, Attempt::JobThread).why;
             plan.caveats.push(format!(
                 "{} processes were not measured (pid {}): {why}",
-                self.refused.len(),
+                self.denied.len(),
                 pids.join(", ")
             ));
         }

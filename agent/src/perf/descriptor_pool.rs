@@ -1,311 +1,386 @@
-//! Opens and holds more descriptors than one table may.
+//! Opens and holds more descriptors than one descriptor table may.
 //!
-//! A window needs threads × CPUs of them, and the limit on open files is the job's to set, not ours.
-//! But that limit holds for each table apart. So what ours has no room for is shared out among keeper
-//! threads, which have a table each, and open their shares side by side.
+//! A window needs threads × CPUs of them, and the limit on open files belongs to the job, so the agent
+//! does not raise it. But that limit applies to each table separately. So the events that do not fit the
+//! calling thread's table are shared out among *holder threads*. Each holder has a table of its own, and
+//! they open their shares in parallel.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use perftap_common::process::Tid;
 
-use super::event_set::{Key, Kit, Piece, Role};
+use super::event_set::{CounterKey, EventRole, EventSet, Key, OpenRequest, OpenedEvent};
 use super::plan::Plan;
 use super::streams::{Kind, Streams};
-use crate::kernel::held::event_id;
 use crate::kernel::{Attr, Count, Kernel, current_tid};
 use crate::runtime::QuickMap;
 use crate::runtime::isolation;
 use crate::runtime::threads::{self, Thread};
 
-/// Keepers count against the job's limit on threads, so there is an end to them.
-const MOST_KEEPERS: usize = 64;
-/// Nobody drains yet, and a ring that filled now would report losses from before the window.
-const EMPTY_RINGS_EVERY: Duration = Duration::from_millis(1);
+/// Holders count against the job's limit on threads, so their number is bounded.
+const MAX_HOLDERS: usize = 64;
 
+/// How often the rings are emptied while holders open events. Nothing drains them yet, and a ring that
+/// filled now would report losses from before the window.
+const DISCARD_INTERVAL: Duration = Duration::from_millis(1);
+
+const SAMPLER: EventRole = EventRole::RingWriter(Kind::Samples);
+
+// SHIM
 pub type Readings = Vec<(Key, nix::Result<Count>)>;
 
-/// An event that could not be had.
-pub struct Refusal {
+/// The result of reading one counter of one thread or CPU.
+pub struct CounterReading {
+    pub key: CounterKey,
+    pub count: nix::Result<Count>,
+}
+
+/// An event that could not be opened.
+pub struct OpenFailure {
     pub row: usize,
-    pub role: Role,
+    pub role: EventRole,
     pub errno: Errno,
 }
 
-/// What a table's thread answers. One type serves all, since each type of channel is 12 KiB of code.
+/// The result of a task on one table. One type serves all tasks, because each type of channel adds
+/// 12 KiB of code to the preloaded library.
 #[derive(Default)]
-struct Report {
-    readings: Readings,
-    refusals: Vec<Refusal>,
-    /// Each sampling event's id, and where it is.
-    samplers: Vec<(u64, Place)>,
+struct TableReply {
+    readings: Vec<CounterReading>,
+    failures: Vec<OpenFailure>,
+    /// The kernel's id of each sampling event, and where that event is.
+    samplers: Vec<(u64, EventPosition)>,
 }
 
 #[derive(Clone, Copy)]
-struct Place {
-    /// The thread that has answered for the table.
+struct EventPosition {
+    /// The thread that replied for the table. If that is no holder, the table is the local one.
     thread: Tid,
     index: usize,
 }
 
-/// How many descriptors are left free for `/proc`, the recording and the job's modules.
+/// Returns how many descriptors of each table are left free for `/proc`, the recording and the job's modules.
 pub fn spare_descriptors(kernel: &dyn Kernel) -> usize {
     (kernel.soft_limit(Resource::RLIMIT_NOFILE) / 2).min(256) as usize
 }
 
-/// A shelf that is yet to be filled.
-pub struct Stocker<'a> {
-    pub kit: Arc<Kit>,
-    streams: &'a mut Streams,
-    /// For events, in each table.
-    room: usize,
+/// Works out how many events a pool can hold, and then opens them.
+pub struct PoolBuilder<'a> {
+    pub event_set: Arc<EventSet>,
+    rings: &'a mut Streams,
+    max_events_per_table: usize,
 }
 
-impl<'a> Stocker<'a> {
-    pub fn new(kernel: &'static dyn Kernel, plan: &Plan, streams: &'a mut Streams, tracker: &Attr) -> Self {
+impl<'a> PoolBuilder<'a> {
+    pub fn new(kernel: &'static dyn Kernel, plan: &Plan, rings: &'a mut Streams, tracker: &Attr) -> Self {
         let limit = usize::try_from(kernel.soft_limit(Resource::RLIMIT_NOFILE)).unwrap_or(usize::MAX);
-        let taken = streams.iter().len() + plan.trials.len() + spare_descriptors(kernel);
-        let kit = Arc::new(Kit::new(kernel, plan, streams, tracker));
-        Self { kit, streams, room: limit.saturating_sub(taken).max(1) }
+        let reserved = rings.iter().len() + plan.trials.len() + spare_descriptors(kernel);
+        let event_set = Arc::new(EventSet::new(kernel, plan, rings, tracker));
+        Self { event_set, rings, max_events_per_table: limit.saturating_sub(reserved).max(1) }
     }
 
-    /// How many descriptors the shelf can hold.
+    /// Returns how many descriptors the pool can hold.
     pub fn capacity(&self) -> usize {
-        self.largest_share().saturating_mul(MOST_KEEPERS + 1)
+        self.max_share().saturating_mul(MAX_HOLDERS + 1)
     }
 
-    /// A share runs over by the rest of its last piece.
-    fn largest_share(&self) -> usize {
-        self.room.saturating_sub(self.kit.counter_events()).max(1)
+    /// Returns the largest share to aim at for one table. A share can exceed it by its last request.
+    fn max_share(&self) -> usize {
+        self.max_events_per_table.saturating_sub(self.event_set.counter_events_per_row()).max(1)
     }
 
-    pub fn stock(self, mut pieces: &[Piece]) -> (Shelf, Vec<Refusal>) {
-        let (largest_share, Self { kit, streams, room }) = (self.largest_share(), self);
-        let total: usize = pieces.iter().map(|piece| kit.descriptors_of(piece)).sum();
-        let wanted = if total > room { total.div_ceil(largest_share) - 1 } else { 0 };
-        let keepers: Vec<Keeper> =
-            (0..wanted.min(MOST_KEEPERS)).map_while(|_| Keeper::start(kit.kernel)).collect();
+    /// Opens the requested events, on as many holders as they need and on the calling thread.
+    pub fn open(self, mut requests: &[OpenRequest]) -> (Shelf, Vec<OpenFailure>) {
+        let max_share = self.max_share();
+        let Self { event_set, rings, max_events_per_table } = self;
+        let total: usize = requests.iter().map(|request| event_set.descriptors_for(request)).sum();
+        let holders_needed = if total > max_events_per_table { total.div_ceil(max_share) - 1 } else { 0 };
+        let holders: Vec<Holder> =
+            (0..holders_needed.min(MAX_HOLDERS)).map_while(|_| Holder::start(event_set.kernel)).collect();
 
-        let (report, reports) = mpsc::channel();
-        for keeper in &keepers {
-            let mut left = total.div_ceil(keepers.len() + 1);
-            let has_room = |piece: &&Piece| {
-                let has_room = left > 0;
-                left = left.saturating_sub(kit.descriptors_of(piece));
-                has_room
-            };
-            let share: Vec<Piece> = pieces.iter().take_while(has_room).copied().collect();
-            let (kit, report) = (Arc::clone(&kit), report.clone());
-            pieces = &pieces[share.len()..];
-            // SAFETY: the keeper has copied our table since the kit was made.
-            keeper.ask(move |table| drop(report.send(unsafe { table.open(&kit, &share, room, &mut || {}) })));
+        let (sender, replies) = mpsc::channel();
+        for holder in &holders {
+            let share = take_share(&event_set, &mut requests, total.div_ceil(holders.len() + 1)).to_vec();
+            let (event_set, sender) = (Arc::clone(&event_set), sender.clone());
+            holder.submit(move |table| {
+                // SAFETY: the holder copied our table, with the rings in it, after the set was made.
+                let reply = unsafe { table.open(&event_set, &share, max_events_per_table, &mut || {}) };
+                let _ = sender.send(reply);
+            });
         }
-        drop(report);
+        drop(sender);
 
-        let mut near = Table { kernel: kit.kernel, events: Vec::new() };
-        let mut empty_rings = || streams.discard(|_| true);
-        // SAFETY: we have held the rings since the kit was made.
-        let mut refusals = unsafe { near.open(&kit, pieces, room, &mut empty_rings) }.refusals;
+        let mut local = EventTable::new(event_set.kernel);
+        let mut discard_records = || rings.discard(|_| true);
+        // SAFETY: the builder has borrowed the rings ever since the set was made.
+        let reply = unsafe { local.open(&event_set, requests, max_events_per_table, &mut discard_records) };
+        let mut failures = reply.failures;
         loop {
-            match reports.recv_timeout(EMPTY_RINGS_EVERY) {
-                Ok(more) => refusals.extend(more.refusals),
+            match replies.recv_timeout(DISCARD_INTERVAL) {
+                Ok(reply) => failures.extend(reply.failures),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => {
-                    return (Shelf { near, keepers, room, samplers: None }, refusals);
+                    return (Shelf { local, holders, max_events_per_table, samplers: None }, failures);
                 }
             }
-            empty_rings();
+            discard_records();
         }
     }
 }
 
+/// Splits requests off the front until they take at least `descriptors`, or none is left.
+fn take_share<'a>(
+    event_set: &EventSet,
+    requests: &mut &'a [OpenRequest],
+    descriptors: usize,
+) -> &'a [OpenRequest] {
+    let (mut length, mut taken) = (0, 0);
+    while taken < descriptors && length < requests.len() {
+        taken += event_set.descriptors_for(&requests[length]);
+        length += 1;
+    }
+    let (share, rest) = requests.split_at(length);
+    *requests = rest;
+    share
+}
+
+/// All the open events of a window, in however many descriptor tables they need.
+// RENAME: DescriptorPool
 pub struct Shelf {
-    near: Table,
-    keepers: Vec<Keeper>,
-    /// How many events a table may hold.
-    room: usize,
-    /// The sampling events by their ids, once one has been asked for.
-    samplers: Option<QuickMap<u64, Place>>,
+    /// The events in the table of the thread that built the pool.
+    local: EventTable,
+    holders: Vec<Holder>,
+    max_events_per_table: usize,
+    /// The sampling events by the kernel's ids. The index is built when it is first needed.
+    samplers: Option<QuickMap<u64, EventPosition>>,
 }
 
 impl Shelf {
+    // SHIM
     pub fn read(&self) -> Readings {
-        let mut readings = self.on_every_table(Table::read).readings;
-        readings.sort_unstable_by_key(|(key, _)| *key);
-        readings.dedup_by(|(key, other), (kept_key, kept)| {
-            if key == kept_key {
-                *kept = kept.and_then(|kept| other.map(|other| kept.with_other_core(other)));
+        self.read_counters()
+            .into_iter()
+            .map(|CounterReading { key, count }| ((key.row, key.counter), count))
+            .collect()
+    }
+
+    /// Reads every counter, and returns the readings in the order of their keys. On a hybrid CPU, the
+    /// events of one counter are added up.
+    pub fn read_counters(&self) -> Vec<CounterReading> {
+        let mut readings = self.run_on_every_table(EventTable::read_counters).readings;
+        readings.sort_unstable_by_key(|reading| reading.key);
+        readings.dedup_by(|next, kept| {
+            let is_same_counter = next.key == kept.key;
+            if is_same_counter {
+                kept.count = kept.count.and_then(|count| Ok(count.with_other_core(next.count?)));
             }
-            key == kept_key
+            is_same_counter
         });
         readings
     }
 
-    /// The other events always run.
-    pub fn switch_samplers(&self, is_on: bool) {
-        self.on_every_table(move |table| {
-            table.switch_samplers(is_on);
-            Report::default()
+    /// Enables or disables the events that take samples. Counters and trackers always run.
+    // RENAME: set_samplers_enabled
+    pub fn switch_samplers(&self, is_enabled: bool) {
+        self.run_on_every_table(move |table| {
+            table.set_samplers_enabled(is_enabled);
+            TableReply::default()
         });
     }
 
-    /// Changes the period of a sampling event. Returns false unless `id` is that of one that we opened.
+    /// Changes the period of a sampling event. Returns false if `id` is not in the pool, which is the
+    /// case for an inherited copy.
     pub fn set_period(&mut self, id: u64, period: u64) -> bool {
         if self.samplers.is_none() {
-            self.samplers = Some(self.on_every_table(Table::list_samplers).samplers.into_iter().collect());
+            self.samplers =
+                Some(self.run_on_every_table(EventTable::list_samplers).samplers.into_iter().collect());
         }
-        let Some(&Place { thread, index }) = self.samplers.as_ref().and_then(|all| all.get(&id)) else {
+        let Some(&EventPosition { thread, index }) = self.samplers.as_ref().and_then(|by_id| by_id.get(&id))
+        else {
             return false;
         };
-        // It fails only for a period that is out of range.
-        let set = move |table: &mut Table| _ = table.kernel.set_period(table.events[index].1.as_fd(), period);
-        match self.keepers.iter().find(|keeper| keeper.tid == thread) {
-            Some(keeper) => keeper.ask(set),
-            None => set(&mut self.near),
+        let set_period = move |table: &mut EventTable| {
+            // The call fails only for a period that is out of range.
+            let _ = table.kernel.set_period(table.events[index].1.as_fd(), period);
+        };
+        match self.holders.iter().find(|holder| holder.tid == thread) {
+            Some(holder) => holder.submit(set_period),
+            None => set_period(&mut self.local),
         }
         true
     }
 
-    /// How many events the calling thread may open for [`Shelf::replace_samplers`].
+    /// Returns how many events the calling thread may open for [`Shelf::replace_samplers`].
+    // RENAME: max_new_samplers
     pub fn room_for_samplers(&self) -> usize {
-        if self.keepers.is_empty() { self.room.saturating_sub(self.near.events.len()) } else { 0 }
+        if self.holders.is_empty() {
+            self.max_events_per_table.saturating_sub(self.local.events.len())
+        } else {
+            0
+        }
     }
 
-    /// Enables `new`, and closes the sampling events that they take the place of.
+    /// Enables the sampling events `new`, and closes those that they replace.
     pub fn replace_samplers(&mut self, new: Vec<OwnedFd>) {
-        let role = Role::Feed(Kind::Samples);
-        let mut new =
-            Table { kernel: self.near.kernel, events: new.into_iter().map(|new| (role, new)).collect() };
-        new.switch_samplers(true);
-        self.near.events.retain(|(other, _)| *other != role);
-        self.near.events.append(&mut new.events);
+        let events = new.into_iter().map(|event| (SAMPLER, event)).collect();
+        let mut new = EventTable { kernel: self.local.kernel, events };
+        new.set_samplers_enabled(true);
+        self.local.events.retain(|(role, _)| *role != SAMPLER);
+        self.local.events.append(&mut new.events);
         self.samplers = None;
     }
 
-    fn on_every_table(&self, task: impl Fn(&Table) -> Report + Copy + Send + 'static) -> Report {
-        if self.keepers.is_empty() {
-            return task(&self.near);
-        }
-        let (report, reports) = mpsc::channel();
-        for (keeper, report) in self.keepers.iter().zip(std::iter::repeat_n(report, self.keepers.len())) {
-            keeper.ask(move |table| drop(report.send(task(table))));
-        }
-        let mut all = task(&self.near);
-        for report in reports {
-            all.readings.extend(report.readings);
-            all.samplers.extend(report.samplers);
-        }
-        all
+    // RENAME: holder_threads
+    pub fn keeper_threads(&self) -> impl Iterator<Item = Tid> {
+        self.holders.iter().map(|holder| holder.tid)
     }
 
-    pub fn keeper_threads(&self) -> impl Iterator<Item = Tid> {
-        self.keepers.iter().map(|keeper| keeper.tid)
+    /// Runs `task` on all tables in parallel, and joins their readings and their samplers.
+    fn run_on_every_table(
+        &self,
+        task: impl Fn(&EventTable) -> TableReply + Copy + Send + 'static,
+    ) -> TableReply {
+        if self.holders.is_empty() {
+            return task(&self.local);
+        }
+        let (sender, replies) = mpsc::channel();
+        for holder in &self.holders {
+            let sender = sender.clone();
+            holder.submit(move |table| drop(sender.send(task(table))));
+        }
+        drop(sender);
+        let mut joined = task(&self.local);
+        for reply in replies {
+            joined.readings.extend(reply.readings);
+            joined.samplers.extend(reply.samplers);
+        }
+        joined
     }
 }
 
 impl Drop for Shelf {
     fn drop(&mut self) {
-        let threads: Vec<_> = self.keepers.drain(..).map(|keeper| keeper.thread).collect();
-        // Each has lost its sender by now, so they all end side by side.
-        threads.into_iter().for_each(Thread::join);
+        // Every holder loses its sender before any is joined, so they close their events in parallel.
+        let threads: Vec<Thread> = self.holders.drain(..).map(|holder| holder.thread).collect();
+        for thread in threads {
+            thread.join();
+        }
     }
 }
 
 /// The events in one thread's descriptor table.
-struct Table {
+struct EventTable {
     kernel: &'static dyn Kernel,
-    events: Vec<(Role, OwnedFd)>,
+    events: Vec<(EventRole, OwnedFd)>,
 }
 
-impl Table {
+impl EventTable {
+    fn new(kernel: &'static dyn Kernel) -> Self {
+        Self { kernel, events: Vec::new() }
+    }
+
+    /// Opens the requested events, and calls `after_each` after each request.
+    ///
     /// # Safety
-    /// As for [`Kit::open`].
+    /// The requirement of [`EventSet::open`] applies.
     unsafe fn open(
         &mut self,
-        kit: &Kit,
-        pieces: &[Piece],
-        room: usize,
+        event_set: &EventSet,
+        requests: &[OpenRequest],
+        max_events: usize,
         after_each: &mut dyn FnMut(),
-    ) -> Report {
-        let (mut refusals, mut place) = (Vec::new(), None);
-        for piece in pieces {
-            if let Some(cpu) = piece.best_from.filter(|cpu| place.replace(*cpu) != Some(*cpu)) {
+    ) -> TableReply {
+        let mut failures = Vec::new();
+        let mut current_cpu = None;
+        for request in requests {
+            if let Some(cpu) = request.from_cpu
+                && current_cpu != Some(cpu)
+            {
                 isolation::move_to(cpu);
+                current_cpu = Some(cpu);
             }
-            // SAFETY: the caller vouches for the rings.
-            for (role, event) in unsafe { kit.open(piece) } {
-                match event.and_then(|event| (self.events.len() < room).then_some(event).ok_or(Errno::EMFILE))
-                {
-                    Ok(event) => self.events.push((role, event)),
-                    Err(errno) => refusals.push(Refusal { row: piece.row, role, errno }),
+            // SAFETY: the caller guarantees that this table has the rings.
+            for OpenedEvent { role, event } in unsafe { event_set.open(request) } {
+                match event {
+                    Ok(event) if self.events.len() < max_events => self.events.push((role, event)),
+                    Ok(_) => failures.push(OpenFailure { row: request.row, role, errno: Errno::EMFILE }),
+                    Err(errno) => failures.push(OpenFailure { row: request.row, role, errno }),
                 }
             }
             after_each();
         }
-        Report { refusals, ..Report::default() }
+        TableReply { failures, ..TableReply::default() }
     }
 
-    fn read(&self) -> Report {
-        let reading = |(role, event): &(Role, OwnedFd)| match role {
-            Role::Counter(key) => Some((*key, self.kernel.read_event(event.as_fd()))),
-            Role::Feed(_) => None,
-        };
-        Report { readings: self.events.iter().filter_map(reading).collect(), ..Report::default() }
-    }
-
-    fn list_samplers(&self) -> Report {
-        let (mut samplers, thread) = (Vec::new(), current_tid());
-        for (index, (role, event)) in self.events.iter().enumerate() {
-            if *role == Role::Feed(Kind::Samples)
-                && let Some(id) = event_id(event.as_raw_fd())
-            {
-                samplers.push((id, Place { thread, index }));
+    fn read_counters(&self) -> TableReply {
+        let mut readings = Vec::new();
+        for (role, event) in &self.events {
+            if let EventRole::Counter(key) = *role {
+                readings.push(CounterReading { key, count: self.kernel.read_event(event.as_fd()) });
             }
         }
-        Report { samplers, ..Report::default() }
+        TableReply { readings, ..TableReply::default() }
     }
 
-    fn switch_samplers(&self, is_on: bool) {
-        let samplers = self
-            .events
-            .iter()
-            .filter(|(role, _)| matches!(role, Role::Feed(Kind::Samples | Kind::Departures)));
-        // Twice, since a thread that is born meanwhile can copy the old state and be missed.
-        for (_, event) in samplers.clone().chain(samplers) {
-            let _ =
-                if is_on { self.kernel.enable(event.as_fd()) } else { self.kernel.disable(event.as_fd()) };
+    fn list_samplers(&self) -> TableReply {
+        let thread = current_tid();
+        let mut samplers = Vec::new();
+        for (index, (role, event)) in self.events.iter().enumerate() {
+            if *role == SAMPLER
+                && let Some(id) = self.kernel.event_id(event.as_raw_fd())
+            {
+                samplers.push((id, EventPosition { thread, index }));
+            }
+        }
+        TableReply { samplers, ..TableReply::default() }
+    }
+
+    fn set_samplers_enabled(&self, is_enabled: bool) {
+        // There are two rounds, because a thread that is created during the first can inherit the old state.
+        for _ in 0..2 {
+            for (role, event) in &self.events {
+                if matches!(role, EventRole::RingWriter(Kind::Samples | Kind::Departures)) {
+                    let event = event.as_fd();
+                    let _ = if is_enabled { self.kernel.enable(event) } else { self.kernel.disable(event) };
+                }
+            }
         }
     }
 }
 
-type Task = Box<dyn FnOnce(&mut Table) + Send>;
+type HolderTask = Box<dyn FnOnce(&mut EventTable) + Send>;
 
-struct Keeper {
+/// A thread with a descriptor table of its own, which runs tasks on the events in that table.
+struct Holder {
     tid: Tid,
-    tasks: Sender<Task>,
+    tasks: Sender<HolderTask>,
     thread: Thread,
 }
 
-impl Keeper {
-    /// Returns once the keeper has its copy of our table.
+impl Holder {
+    /// Starts a holder, and returns once it has its copy of the calling thread's table.
     fn start(kernel: &'static dyn Kernel) -> Option<Self> {
-        let (tasks, inbox): (_, Receiver<Task>) = mpsc::channel();
-        let (report, ready) = mpsc::channel();
+        let (tasks, submitted) = mpsc::channel::<HolderTask>();
+        let (announce, ready) = mpsc::channel();
         let thread = threads::spawn(move || {
-            if isolation::copy_table(kernel).is_ok() && report.send(current_tid()).is_ok() {
-                let mut table = Table { kernel, events: Vec::new() };
-                inbox.into_iter().for_each(|task| task(&mut table));
+            if isolation::copy_table(kernel).is_ok() && announce.send(current_tid()).is_ok() {
+                let mut table = EventTable::new(kernel);
+                for task in submitted {
+                    task(&mut table);
+                }
             }
         });
         Some(Self { thread: thread.ok()?, tid: ready.recv().ok()?, tasks })
     }
 
-    fn ask(&self, task: impl FnOnce(&mut Table) + Send + 'static) {
-        // A keeper ends only with its sender.
+    /// Queues a task, and does not wait for it.
+    fn submit(&self, task: impl FnOnce(&mut EventTable) + Send + 'static) {
+        // Sending cannot fail, because a holder runs until this sender is dropped.
         let _ = self.tasks.send(Box::new(task));
     }
 }

@@ -1,114 +1,187 @@
-//! The events that each thread or CPU of a window gets, in a form that any of our threads can open.
+//! The events that each thread or CPU of a window gets, in a form that any of the agent's threads can open.
+//!
+//! Each measured thread or CPU is a *row*. A row has the plan's counters, and one *ring writer* (a
+//! sampler or a tracker) for each ring that it can reach.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use perftap_common::process::Tid;
 
-use super::plan::{self, Plan, Planned};
+use super::plan::{Plan, Planned};
 use super::streams::{Kind, Streams};
 use crate::kernel::{Attr, EVERY_THREAD, Kernel};
 use crate::proc::pending_exec;
 
-/// A counter of one thread or CPU: that one's row in the window, and the counter's place.
+// SHIM
 pub type Key = (usize, usize);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Counter(Key),
-    /// Writes to a ring.
-    Feed(Kind),
+/// Identifies one counter of one thread or CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CounterKey {
+    /// The index of the thread among the initial threads, or of the CPU among the window's CPUs.
+    pub row: usize,
+    /// The index of the counter in the plan.
+    pub counter: usize,
 }
 
+/// What an open event is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum EventRole {
+    Counter(CounterKey),
+    RingWriter(Kind),
+}
+
+/// What a row's events are opened on.
 #[derive(Clone, Copy)]
-pub enum Target {
+pub enum EventTarget {
     Thread(Tid),
     Cpu(u32),
 }
 
-/// As much of a row as must be in one descriptor table: all its counters, or one of its feeds.
+/// Events that must be opened in the same descriptor table: all of a row's counters, since they may
+/// form groups, or one of its ring writers.
 #[derive(Clone, Copy)]
-pub struct Piece {
+pub struct OpenRequest {
     pub row: usize,
-    target: Target,
-    feed: Option<usize>,
-    /// The CPU from which it is quickest to open, if that is worth a move.
-    pub best_from: Option<u32>,
+    target: EventTarget,
+    /// The index of the ring writer, or `None` for the counters.
+    ring_writer: Option<usize>,
+    /// The CPU from which the events are quickest to open, if moving there pays.
+    pub from_cpu: Option<u32>,
 }
 
-struct Feed {
+/// The outcome of opening one event.
+pub struct OpenedEvent {
+    pub role: EventRole,
+    pub event: nix::Result<OwnedFd>,
+}
+
+struct RingWriter {
     kind: Kind,
     cpu: u32,
     attr: Attr,
     ring: RawFd,
 }
 
-pub struct Kit {
+/// Identifies one kernel group among a row's counters. On a hybrid CPU a user's group becomes one for
+/// each kind of core, because no kernel group can span two.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct GroupKey {
+    group: u8,
+    /// The number of variants that the counter has, and the index of this one.
+    variants: usize,
+    variant: usize,
+}
+
+pub struct EventSet {
     pub kernel: &'static dyn Kernel,
     counters: Vec<Planned>,
-    feeds: Vec<Feed>,
+    ring_writers: Vec<RingWriter>,
     begins_at_exec: bool,
 }
 
-impl Kit {
-    pub fn new(kernel: &'static dyn Kernel, plan: &Plan, streams: &Streams, tracker: &Attr) -> Self {
-        let feeds = streams.iter().filter_map(|stream| {
-            let mut attr = *match plan.samplers().find(|(kind, _)| *kind == stream.kind) {
-                Some((_, sampler)) => sampler.on(Some(stream.cpu)).next()?,
-                None => tracker,
+impl EventSet {
+    pub fn new(kernel: &'static dyn Kernel, plan: &Plan, rings: &Streams, tracker: &Attr) -> Self {
+        let mut ring_writers = Vec::new();
+        for ring in rings.iter() {
+            let attr = match plan.samplers().find(|(kind, _)| *kind == ring.kind) {
+                Some((_, sampler)) => sampler.on(Some(ring.cpu)).next(),
+                None => Some(tracker),
             };
+            let Some(mut attr) = attr.copied() else { continue };
             if plan.begins_at_exec {
                 pending_exec::enable_on_exec(&mut attr);
             }
-            Some(Feed { kind: stream.kind, cpu: stream.cpu, attr, ring: stream.fd().as_raw_fd() })
-        });
-        Self {
-            kernel,
-            counters: plan.counters.clone(),
-            feeds: feeds.collect(),
-            begins_at_exec: plan.begins_at_exec,
+            ring_writers.push(RingWriter {
+                kind: ring.kind,
+                cpu: ring.cpu,
+                attr,
+                ring: ring.fd().as_raw_fd(),
+            });
         }
+        Self { kernel, counters: plan.counters.clone(), ring_writers, begins_at_exec: plan.begins_at_exec }
     }
 
-    /// The most descriptors that a row's counters take.
-    pub fn counter_events(&self) -> usize {
-        self.counters.iter().flat_map(|planned| &planned.opener).flat_map(|opener| opener.on(None)).count()
+    /// Returns the most descriptors that one row's counters can take.
+    pub fn counter_events_per_row(&self) -> usize {
+        self.counters.iter().flat_map(|planned| &planned.opener).flat_map(|attrs| attrs.on(None)).count()
     }
 
-    pub fn descriptors_of(&self, piece: &Piece) -> usize {
-        if piece.feed.is_some() { 1 } else { self.counter_events() }
+    /// Returns the most descriptors that a request can take.
+    pub fn descriptors_for(&self, request: &OpenRequest) -> usize {
+        if request.ring_writer.is_some() { 1 } else { self.counter_events_per_row() }
     }
 
-    pub fn pieces(
+    /// Returns the requests of one row: its counters, and then its ring writers if it is to have those.
+    pub fn requests_for(
         &self,
         row: usize,
-        target: Target,
-        has_feeds: bool,
-        best_from: Option<u32>,
-    ) -> impl Iterator<Item = Piece> {
-        let feeds = (0..self.feeds.len()).filter(move |feed| match target {
-            Target::Thread(_) => has_feeds,
-            Target::Cpu(cpu) => has_feeds && cpu == self.feeds[*feed].cpu,
+        target: EventTarget,
+        has_ring_writers: bool,
+        from_cpu: Option<u32>,
+    ) -> impl Iterator<Item = OpenRequest> {
+        let ring_writers = (0..self.ring_writers.len()).filter(move |index| match target {
+            EventTarget::Thread(_) => has_ring_writers,
+            EventTarget::Cpu(cpu) => has_ring_writers && cpu == self.ring_writers[*index].cpu,
         });
-        [None].into_iter().chain(feeds.map(Some)).map(move |feed| Piece { row, target, feed, best_from })
+        let request = move |ring_writer| OpenRequest { row, target, ring_writer, from_cpu };
+        std::iter::once(None).chain(ring_writers.map(Some)).map(request)
     }
 
+    /// Opens the events of a request.
+    ///
     /// # Safety
     /// The calling thread's descriptor table must have the rings, under the numbers that they had
-    /// when this was made.
-    pub unsafe fn open(&self, piece: &Piece) -> Vec<(Role, nix::Result<OwnedFd>)> {
-        let (tid, cpu) = match piece.target {
-            Target::Thread(tid) => (tid, None),
-            Target::Cpu(cpu) => (EVERY_THREAD, Some(cpu)),
+    /// when this set was made.
+    pub unsafe fn open(&self, request: &OpenRequest) -> Vec<OpenedEvent> {
+        let (tid, cpu) = match request.target {
+            EventTarget::Thread(tid) => (tid, None),
+            EventTarget::Cpu(cpu) => (EVERY_THREAD, Some(cpu)),
         };
-        let Some(feed) = piece.feed.map(|feed| &self.feeds[feed]) else {
-            let opened =
-                plan::open_counters(self.kernel, &self.counters, tid, cpu, self.begins_at_exec).into_iter();
-            return opened.map(|(counter, event)| (Role::Counter((piece.row, counter)), event)).collect();
-        };
-        // SAFETY: the caller vouches for the number.
-        let ring = unsafe { BorrowedFd::borrow_raw(feed.ring) };
-        let event = self.kernel.open_event(&feed.attr, tid, Some(feed.cpu));
+        let Some(index) = request.ring_writer else { return self.open_counters(request.row, tid, cpu) };
+        let writer = &self.ring_writers[index];
+        // SAFETY: the caller guarantees that the number refers to the ring.
+        let ring = unsafe { BorrowedFd::borrow_raw(writer.ring) };
+        let event = self.kernel.open_event(&writer.attr, tid, Some(writer.cpu));
         let event = event.and_then(|event| self.kernel.redirect(event.as_fd(), ring).map(|()| event));
-        vec![(Role::Feed(feed.kind), event)]
+        vec![OpenedEvent { role: EventRole::RingWriter(writer.kind), event }]
+    }
+
+    /// Opens every counter on one thread or CPU. A group only schedules its members together, and each
+    /// is still read alone.
+    fn open_counters(&self, row: usize, tid: Tid, cpu: Option<u32>) -> Vec<OpenedEvent> {
+        let mut opened: Vec<OpenedEvent> = Vec::new();
+        // Each group's leader, as an index into `opened`.
+        let mut leaders: HashMap<GroupKey, usize> = HashMap::new();
+        for (counter, planned) in self.counters.iter().enumerate() {
+            let variants: Vec<&Attr> = planned.opener.iter().flat_map(|attrs| attrs.on(cpu)).collect();
+            for (variant, &&(mut attr)) in variants.iter().enumerate() {
+                let group = planned.group.map(|group| GroupKey { group, variants: variants.len(), variant });
+                let leader = group.and_then(|group| opened[*leaders.get(&group)?].event.as_ref().ok());
+                let new_group = group.filter(|_| leader.is_none());
+                // A leader starts disabled, because a member that joins a running group may not
+                // start until its thread next switches.
+                attr.set_disabled(new_group.is_some().into());
+                if self.begins_at_exec && leader.is_none() {
+                    pending_exec::enable_on_exec(&mut attr);
+                }
+                let event = self.kernel.open_in_group(&attr, tid, cpu, leader.map(AsFd::as_fd));
+                if let Some(group) = new_group {
+                    leaders.insert(group, opened.len());
+                }
+                opened.push(OpenedEvent { role: EventRole::Counter(CounterKey { row, counter }), event });
+            }
+        }
+        if !self.begins_at_exec {
+            for index in leaders.into_values() {
+                if let Ok(leader) = &opened[index].event
+                    && let Err(errno) = self.kernel.enable(leader.as_fd())
+                {
+                    opened[index].event = Err(errno);
+                }
+            }
+        }
+        opened
     }
 }

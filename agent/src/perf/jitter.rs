@@ -1,9 +1,9 @@
-//! Keeps clock samples from falling in step with a loop of the job. Pure.
+//! Keeps clock samples from falling in step with a loop of the job. This file does no I/O.
 //!
 //! A timer with a fixed period hits the same point of a loop that has that period, or a simple
 //! fraction or multiple of it. So each timer gets another period after every few dozen samples.
 //! Samples are then kept, dropped or doubled at random, in proportion to the period that they were
-//! taken with, so that each recorded sample stands for the period that was asked for.
+//! taken with, so that each recorded sample stands for the *nominal* period, which was asked for.
 
 use crate::runtime::QuickMap;
 
@@ -11,13 +11,13 @@ use crate::runtime::QuickMap;
 /// them would be nearly in step with the same loop.
 pub const SPREAD: f64 = 0.2;
 
-/// A period lasts for this many samples at least, because each change loses part of one.
-const FEWEST_SAMPLES: u64 = 32;
-/// It also lasts for about this long at least, which bounds the system calls at high rates.
-const SHORTEST_RUN_NS: u64 = 32_000_000;
+/// A timer keeps its period for at least this many samples, because each change loses part of one.
+const MIN_SAMPLES_PER_PERIOD: u64 = 32;
+/// It also keeps it for at least about this long, which bounds the system calls at high rates.
+const MIN_CHANGE_INTERVAL_NS: u64 = 32_000_000;
 
-/// Every thread that is born brings new timers, so those that we cannot set are dropped past this many.
-const MOST_TIMERS: usize = 8192;
+/// Every new thread brings new timers, so beyond this many we forget those that were never changed.
+const MAX_TIMERS: usize = 8192;
 
 /// Steps of this size through the unit interval leave no large gap, however many are taken.
 const GOLDEN_STEP: f64 = 0.618_033_988_749_895;
@@ -25,28 +25,31 @@ const GOLDEN_STEP: f64 = 0.618_033_988_749_895;
 /// The timer of one sampling event, which is that of one thread on one CPU.
 #[derive(Default)]
 struct Timer {
-    /// The samples since its period last changed.
+    /// The number of samples since its period last changed.
     samples: u64,
-    change: Option<Change>,
+    /// The latest change, if there has been one.
+    change: Option<PeriodChange>,
     /// The time that it had run towards its next sample when its period changed.
     lost_ns: u64,
 }
 
-/// The kernel goes on reporting an event's first period in its samples, so later ones are kept here.
+/// A change of a timer's period. Samples go on reporting their event's first period, so later ones are kept here.
 #[derive(Clone, Copy)]
-struct Change {
+struct PeriodChange {
     time_ns: u64,
-    before_ns: Option<u64>,
-    after_ns: u64,
-    /// The place of the new period in the range, from 0 to 1.
+    /// This is `None` if the old period was the event's first.
+    old_period_ns: Option<u64>,
+    new_period_ns: u64,
+    /// The position of the new period in the range, from 0 to 1.
     position: f64,
 }
 
+/// Chooses the periods of a window's timers, and how often each sample is recorded.
 pub struct Jitter {
     nominal_ns: u64,
-    /// By the kernel's id of the event.
+    /// The timers, by the kernel's id of their event.
     timers: QuickMap<u64, Timer>,
-    /// The timers that have had their period for long enough.
+    /// The ids of the timers that have had their period for long enough.
     due: Vec<u64>,
     random: Random,
 }
@@ -56,28 +59,32 @@ impl Jitter {
         Self { nominal_ns, timers: QuickMap::default(), due: Vec::new(), random: Random(seed) }
     }
 
-    /// The period to open events with. It is never nearly the nominal one, with which a job's own
+    /// Returns the period to open events with. It is never close to the nominal one, with which a job's own
     /// timers are the most likely to be in step.
     pub fn first_period_ns(nominal_ns: u64, seed: u64) -> u64 {
         (nominal_ns as f64 * (0.97 - 0.1 * Random(seed).fraction())) as u64
     }
 
     /// Returns how many samples to record for one that the kernel took: 0, 1 or 2.
+    // RENAME: copies_of_sample
     pub fn copies(&mut self, event: u64, reported_period_ns: u64, time_ns: u64) -> u32 {
         let timer = self.timers.entry(event).or_default();
         timer.samples += 1;
-        if timer.samples == FEWEST_SAMPLES.max(SHORTEST_RUN_NS / self.nominal_ns) {
+        if timer.samples == MIN_SAMPLES_PER_PERIOD.max(MIN_CHANGE_INTERVAL_NS / self.nominal_ns) {
             self.due.push(event);
         }
         let period_ns = match timer.change {
-            Some(change) if time_ns >= change.time_ns => change.after_ns + std::mem::take(&mut timer.lost_ns),
-            Some(change) => change.before_ns.unwrap_or(reported_period_ns),
+            Some(change) if time_ns >= change.time_ns => {
+                change.new_period_ns + std::mem::take(&mut timer.lost_ns)
+            }
+            Some(change) => change.old_period_ns.unwrap_or(reported_period_ns),
             None => reported_period_ns,
         };
         // Carrying the remainder over instead would select samples at the nominal period, in step again.
         (period_ns as f64 / self.nominal_ns as f64 + self.random.fraction()) as u32
     }
 
+    /// Whether [`Jitter::change_periods`] has anything to do.
     pub fn has_due_timers(&self) -> bool {
         !self.due.is_empty()
     }
@@ -93,24 +100,24 @@ impl Jitter {
                 Some(change) => (change.position + GOLDEN_STEP).fract(),
                 None => self.random.fraction(),
             };
-            let after_ns = (self.nominal_ns as f64 * (1.0 + SPREAD * (2.0 * position - 1.0))) as u64;
-            match set_period(event, after_ns) {
+            let new_period_ns = (self.nominal_ns as f64 * (1.0 + SPREAD * (2.0 * position - 1.0))) as u64;
+            match set_period(event, new_period_ns) {
                 Some(time_ns) => {
-                    let before_ns = timer.change.map(|change| change.after_ns);
-                    timer.change = Some(Change { time_ns, before_ns, after_ns, position });
+                    let old_period_ns = timer.change.map(|change| change.new_period_ns);
+                    timer.change = Some(PeriodChange { time_ns, old_period_ns, new_period_ns, position });
                     // The change restarts the timer. It tends to come soon after a sample has woken us.
                     timer.lost_ns = self.nominal_ns / 3;
                 }
                 None => has_inherited = true,
             }
         }
-        if self.timers.len() > MOST_TIMERS {
+        if self.timers.len() > MAX_TIMERS {
             self.timers.retain(|_, timer| timer.change.is_some());
         }
         has_inherited
     }
 
-    /// To be called when the events have been closed.
+    /// Forgets all timers. The caller does this when it has closed their events.
     pub fn forget_timers(&mut self) {
         self.timers.clear();
     }
@@ -120,7 +127,7 @@ impl Jitter {
 struct Random(u64);
 
 impl Random {
-    /// A number from 0 to just below 1.
+    /// Returns a number from 0 to just below 1.
     fn fraction(&mut self) -> f64 {
         self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         f64::from((self.0 >> 32) as u32) / 2_f64.powi(32)

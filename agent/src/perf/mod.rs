@@ -1,15 +1,29 @@
-//! Opens perf events, and reads their counts and rings.
+//! Opens perf events on a job or on whole CPUs, and reads their counts and their rings.
+//!
+//! Opening takes four steps:
+//!
+//! 1. `plan` tries each event of a spec, to learn how it can be measured here.
+//! 2. `ring_cpus` chooses the CPUs that get ring buffers, and `rings` maps those.
+//! 3. `event_set` lists the events that each thread or CPU gets.
+//! 4. `attach` opens them on a process tree, or `per_cpu` on CPUs. The result is a `descriptor_pool`.
+//!
+//! Reading has three levels: `ring_bytes` finds records in a ring, `raw_record` decodes samples as the
+//! kernel lays them out, and `record` gives the records in the form that the agent uses.
+//!
+//! This layer knows nothing of sessions, of unwinding or of files on disk.
 
 pub mod attach;
 pub mod cpu_claim;
 pub mod descriptor_pool;
 pub mod event_set;
 pub mod jitter;
+mod open_order;
 pub mod per_cpu;
 pub mod plan;
 pub mod raw_record;
 pub mod record;
+pub mod registers;
 pub mod ring_bytes;
 pub mod ring_cpus;
-pub mod route;
+// RENAME: rings
 pub mod streams;

@@ -1,95 +1,116 @@
-//! Opens a plan's events on whole CPUs, and reads how busy each was.
+//! Opens a plan's events on whole CPUs, for a *per-CPU window* (`-a` or `-C`).
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
+use perftap_common::cpus::{self, Cpus};
 use perftap_common::event::Code;
-use perftap_common::recording::frame::{Counter, Scope, Source, Unit};
-use perftap_common::{clock, cpus, metric};
+use perftap_common::recording::frame::{Counter, Scope};
 
-use super::descriptor_pool::{Shelf, Stocker};
-use super::event_set::{Piece, Role, Target};
+use super::descriptor_pool::{PoolBuilder, Shelf};
+use super::event_set::{EventRole, EventTarget};
 use super::plan::Plan;
 use super::streams::Streams;
+use crate::kernel::attr::{self, SideBand};
 use crate::kernel::explain::{self, Attempt};
-use crate::kernel::{EVERY_THREAD, Kernel, attr};
+use crate::kernel::{EVERY_THREAD, Kernel};
+use crate::proc::cpu_times::CpuTimeMeter;
 
-/// The CPUs that `wanted` means here, if this user may measure them.
-pub fn resolve(kernel: &dyn Kernel, wanted: &cpus::Cpus) -> Result<BTreeSet<u32>, String> {
-    let online = kernel.online_cpus();
-    let chosen = wanted.among(&online.ok_or_else(|| format!("cannot read {}; mount /sys", cpus::ONLINE))?)?;
-    let trial = kernel.open_event(&attr::placeholder(), EVERY_THREAD, chosen.first().copied());
-    trial.map(|_| chosen).map_err(|errno| explain::refusal(kernel, errno, Code::DUMMY, Attempt::WholeCpu).why)
+/// Why whole CPUs cannot be measured.
+#[derive(Debug, thiserror::Error)]
+pub enum PerCpuError {
+    #[error("cannot read {}; mount /sys", cpus::ONLINE)]
+    NoOnlineList,
+    #[error("{0}")]
+    Offline(String),
+    /// The kernel refuses even a dummy event on a whole CPU.
+    #[error("{why}")]
+    Unavailable { why: String },
+    #[error("CPU {cpu} refuses {event}: {why}")]
+    EventRefused { cpu: u32, event: String, why: String },
+    #[error("cannot claim the CPUs in {directory}: {0}", directory = perftap_common::name::SHM_DIRECTORY)]
+    CannotClaim(std::io::Error),
+    #[error(
+        "CPU {} is being measured by {holder} of uid {uid}; stop that window, or choose other CPUs with -C",
+        cpus::spell(.cpus)
+    )]
+    AlreadyClaimed { cpus: BTreeSet<u32>, holder: String, uid: u32 },
 }
 
-/// All or nothing: if one CPU refuses an event that another has taken, none stays open.
+// SHIM
+impl From<PerCpuError> for String {
+    fn from(error: PerCpuError) -> Self {
+        error.to_string()
+    }
+}
+
+// SHIM
+pub fn resolve(kernel: &dyn Kernel, wanted: &Cpus) -> Result<BTreeSet<u32>, String> {
+    Ok(resolve_typed(kernel, wanted)?)
+}
+
+/// Returns the CPUs that `wanted` means on this machine, if this user may measure them.
+fn resolve_typed(kernel: &dyn Kernel, wanted: &Cpus) -> Result<BTreeSet<u32>, PerCpuError> {
+    let online = kernel.online_cpus().ok_or(PerCpuError::NoOnlineList)?;
+    let chosen = wanted.among(&online).map_err(PerCpuError::Offline)?;
+    match kernel.open_event(&attr::placeholder(), EVERY_THREAD, chosen.first().copied()) {
+        Ok(_) => Ok(chosen),
+        Err(errno) => Err(PerCpuError::Unavailable {
+            why: explain::refusal(kernel, errno, Code::DUMMY, Attempt::WholeCpu).why,
+        }),
+    }
+}
+
+/// Opens the events on every CPU or on none: if one CPU refuses an event, nothing stays open.
 pub fn open(
     kernel: &'static dyn Kernel,
     cpus: &BTreeSet<u32>,
     plan: &Plan,
-    streams: &mut Streams,
-) -> Result<Shelf, String> {
-    let mut tracker = attr::tracker(true, false);
+    rings: &mut Streams,
+) -> Result<Shelf, PerCpuError> {
+    let mut tracker = attr::tracker(SideBand { mmaps: true, switches: false });
     tracker.set_inherit(0);
-    let stocker = Stocker::new(kernel, plan, streams, &tracker);
+    let builder = PoolBuilder::new(kernel, plan, rings, &tracker);
     let cpus: Vec<u32> = cpus.iter().copied().collect();
-    let pieces: Vec<Piece> = (cpus.iter().enumerate())
-        .flat_map(|(row, cpu)| stocker.kit.pieces(row, Target::Cpu(*cpu), true, None))
-        .collect();
-    let (shelf, refusals) = stocker.stock(&pieces);
-    let Some(first) = refusals.into_iter().min_by_key(|refusal| refusal.row) else { return Ok(shelf) };
-    let (what, code) = match first.role {
-        Role::Counter((_, counter)) => (&*plan.counters[counter].counter.name, plan.counters[counter].code),
-        Role::Feed(_) => ("sampling", plan.sampled_code()),
+    let mut requests = Vec::new();
+    for (row, cpu) in cpus.iter().enumerate() {
+        requests.extend(builder.event_set.requests_for(row, EventTarget::Cpu(*cpu), true, None));
+    }
+    let (pool, failures) = builder.open(&requests);
+    let Some(first) = failures.into_iter().min_by_key(|failure| failure.row) else { return Ok(pool) };
+    let (event, code) = match first.role {
+        EventRole::Counter(key) => {
+            let planned = &plan.counters[key.counter];
+            (planned.counter.name.clone(), planned.code)
+        }
+        EventRole::RingWriter(_) => ("sampling".into(), plan.sampled_code()),
     };
     let why = explain::refusal(kernel, first.errno, code, Attempt::WholeCpu).why;
-    Err(format!("CPU {} refuses {what}: {why}", cpus[first.row]))
+    Err(PerCpuError::EventRefused { cpu: cpus[first.row], event, why })
 }
 
-/// User and system time by CPU. A per-CPU clock event counts idle time too, so only these tell
-/// how busy a CPU was.
-pub struct Meter {
-    kernel: &'static dyn Kernel,
-    cpus: BTreeSet<u32>,
-    before: HashMap<u32, [u64; 2]>,
-}
+// SHIM
+pub struct Meter(CpuTimeMeter);
 
+// SHIM
 impl Meter {
     pub fn new(kernel: &'static dyn Kernel, cpus: BTreeSet<u32>) -> Self {
-        Self { kernel, cpus, before: HashMap::new() }
+        Self(CpuTimeMeter::new(kernel, cpus))
     }
 
     pub fn start(&mut self) {
-        self.before = ticks(self.kernel).into_iter().filter(|(cpu, _)| self.cpus.contains(cpu)).collect();
+        self.0.start();
     }
 
     pub fn counters() -> Vec<Counter> {
-        let counter = |name: &&str| Counter {
-            name: (*name).into(),
-            unit: Unit::Nanoseconds,
-            source: Ok(Source::Procfs),
-        };
-        metric::FIGURES[..2].iter().map(counter).collect()
+        CpuTimeMeter::counters()
     }
 
     pub fn read(&self) -> Vec<(Scope, usize, u64)> {
-        let used = ticks(self.kernel).into_iter().filter_map(|(cpu, now)| {
-            let before = self.before.get(&cpu)?;
-            Some(
-                [0, 1].map(|at| (Scope::Cpu(cpu), at, now[at].saturating_sub(before[at]) * clock::tick_ns())),
-            )
-        });
-        used.flatten().collect()
+        let times = self.0.read().into_iter();
+        times
+            .flat_map(|time| {
+                [(Scope::Cpu(time.cpu), 0, time.user_ns), (Scope::Cpu(time.cpu), 1, time.system_ns)]
+            })
+            .collect()
     }
-}
-
-fn ticks(kernel: &dyn Kernel) -> Vec<(u32, [u64; 2])> {
-    let of_cpu = |line: &str| {
-        let numbers: Vec<u64> =
-            line.strip_prefix("cpu")?.split(' ').map_while(|field| field.parse().ok()).collect();
-        let [cpu, user, nice, system, _idle, _waiting, interrupts, deferred, ..] = numbers[..] else {
-            return None;
-        };
-        Some((cpu as u32, [user + nice, system + interrupts + deferred]))
-    };
-    kernel.read_text("/proc/stat").unwrap_or_default().lines().filter_map(of_cpu).collect()
 }

@@ -1,95 +1,125 @@
-//! Finds out how each part of a spec can be measured here, by trying it on the agent's own thread,
-//! or for a per-CPU window on one of its CPUs.
+//! Finds out how each event of a spec can be measured here.
+//!
+//! Each event is opened once as a *trial*: on the agent's own thread, or for a per-CPU window on one of
+//! its CPUs. The plan keeps the attributes that the kernel accepted, or the reason why it accepted none.
 
-use std::collections::{BTreeSet, HashMap};
-use std::os::fd::{AsFd, OwnedFd};
+use std::collections::BTreeSet;
+use std::os::fd::OwnedFd;
 
 use nix::errno::Errno;
 use perftap_common::clock;
 use perftap_common::event::{Code, Event, Level};
 use perftap_common::metric::OFF_CPU;
-use perftap_common::process::Tid;
 use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Sampling, Source, Unit};
 use perftap_common::spec::{Rate, Spec};
 
 use super::jitter::{self, Jitter};
+use super::registers::REGISTER_MASK;
 use super::streams::Kind;
-use crate::kernel::attr::{self, Sees};
+use crate::kernel::attr::{self, Privileges};
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{Attr, EVERY_THREAD, Kernel, Pmu, current_tid};
-use crate::proc::pending_exec;
-use crate::unwind;
 
+/// A blocked stack is copied at every context switch, and those can come far faster than samples.
+const MAX_BLOCKED_STACK_BYTES: u32 = 16 * 1024;
+
+/// How a window's events are to be opened, and which of them cannot be.
 pub struct Plan {
-    /// One for each counter of the spec, in its order.
+    /// The counters of the spec in its order, and then those of off-CPU time.
     pub counters: Vec<Planned>,
+    /// What the recording says about sampling, or `None` if the spec asks for none.
     pub sampling: Option<Sampling>,
+    /// The sampling event, if the spec has one and it can be opened.
     pub sampler: Option<Opener>,
-    /// The period that a clock's samples stand for, if that of its timers is varied.
+    /// The period that each sample stands for, if the sampler is a clock whose period is varied.
     pub nominal_period_ns: Option<u64>,
     /// Whether the job's events are to be enabled by its next `exec`.
     pub begins_at_exec: bool,
+    /// Whether off-CPU time is measured.
     pub is_off_cpu: bool,
-    /// Takes the stacks that threads block in, if this user may.
-    departures: Option<Opener>,
+    /// The event that samples the stack in which a thread blocks, if this user may open it.
+    blocked_stack_sampler: Option<Opener>,
+    /// The caveats that the recording does not have yet.
     pub caveats: Vec<String>,
-    /// Held together, so that breakpoints compete for their registers as they will on the job.
+    /// The trial events. They stay open together, so that breakpoints compete for their registers as
+    /// they will on the job.
     pub trials: Vec<OwnedFd>,
+    /// The machine's PMUs. They are read only if some event needs one.
     pmus: Vec<Pmu>,
-    /// Those of a per-CPU window.
+    /// The CPUs of a per-CPU window.
     cpus: Option<BTreeSet<u32>>,
 }
 
+/// One counter of a plan.
 #[derive(Clone)]
+// RENAME: PlannedCounter
 pub struct Planned {
     pub counter: Counter,
     pub code: Code,
-    /// Present if it is a perf counter.
+    /// This is `None` if the counter is missing, or is derived from switch records.
+    // RENAME: attrs
     pub opener: Option<Opener>,
-    group: Option<u8>,
-    /// Whether running for less time than it was enabled means that it took turns.
+    /// The number of the user's `{group}` that the counter is in.
+    pub(super) group: Option<u8>,
+    /// Whether running for less time than it was enabled means that the counter was multiplexed.
+    // RENAME: may_be_multiplexed
     pub may_take_turns: bool,
 }
 
-/// The perf events that make up one of ours: one, or one for each kind of core.
+/// The accepted attributes of one event. It has one *variant*, or on a hybrid CPU one for each kind of core.
 #[derive(Clone)]
+// RENAME: EventAttrs
 pub struct Opener {
     pub code: Code,
-    /// Each with the CPUs that its PMU serves, unless it serves all.
-    variants: Vec<(Attr, Option<BTreeSet<u32>>)>,
+    variants: Vec<Variant>,
+}
+
+#[derive(Clone)]
+struct Variant {
+    attr: Attr,
+    /// The CPUs that the variant's PMU serves, or `None` for all.
+    cpus: Option<BTreeSet<u32>>,
+}
+
+/// A variant that has not been tried yet.
+struct Candidate {
+    code: Code,
+    cpus: Option<BTreeSet<u32>>,
 }
 
 impl Opener {
-    /// What all variants have in common, such as the layout of their samples.
+    /// Returns the first variant, for what all have in common, such as the layout of their samples.
     pub fn attr(&self) -> &Attr {
-        &self.variants[0].0
+        &self.variants[0].attr
     }
 
-    /// The variants that count on `cpu`, or anywhere.
+    /// Returns the variants that count on `cpu`, or all of them for `None`.
+    // RENAME: for_cpu
     pub fn on(&self, cpu: Option<u32>) -> impl Iterator<Item = &Attr> {
-        let serves = move |cpus: &Option<BTreeSet<u32>>| {
-            cpu.zip(cpus.as_ref()).is_none_or(|(cpu, cpus)| cpus.contains(&cpu))
+        let serves_cpu = move |variant: &&Variant| match (cpu, &variant.cpus) {
+            (Some(cpu), Some(cpus)) => cpus.contains(&cpu),
+            _ => true,
         };
-        self.variants.iter().filter(move |(_, cpus)| serves(cpus)).map(|(attr, _)| attr)
+        self.variants.iter().filter(serves_cpu).map(|variant| &variant.attr)
     }
 }
 
 impl Plan {
+    /// Tries the events of `spec`, for a per-CPU window if `cpus` are given and otherwise for a job.
     pub fn new(kernel: &dyn Kernel, spec: &Spec, cpus: Option<&BTreeSet<u32>>) -> Self {
         let needs_pmus =
             spec.counters.iter().chain([&spec.sample_event]).any(|event| event.code.needs_slot());
-        let pmus = if needs_pmus { kernel.pmus() } else { Vec::new() };
         let mut plan = Self {
-            counters: vec![],
+            counters: Vec::new(),
             sampling: None,
             sampler: None,
             nominal_period_ns: None,
             begins_at_exec: false,
             is_off_cpu: spec.off_cpu && cpus.is_none(),
-            departures: None,
-            caveats: vec![],
-            trials: vec![],
-            pmus,
+            blocked_stack_sampler: None,
+            caveats: Vec::new(),
+            trials: Vec::new(),
+            pmus: if needs_pmus { kernel.pmus() } else { Vec::new() },
             cpus: cpus.cloned(),
         };
         for event in &spec.counters {
@@ -104,67 +134,74 @@ impl Plan {
         plan
     }
 
+    /// Returns each event that takes samples, with the kind of ring that it writes to.
     pub fn samplers(&self) -> impl Iterator<Item = (Kind, &Opener)> {
-        let samplers = [(Kind::Samples, &self.sampler), (Kind::Departures, &self.departures)];
-        samplers.into_iter().filter_map(|(kind, opener)| Some((kind, opener.as_ref()?)))
+        let samplers = [(Kind::Samples, &self.sampler), (Kind::Departures, &self.blocked_stack_sampler)];
+        samplers.into_iter().filter_map(|(kind, attrs)| Some((kind, attrs.as_ref()?)))
     }
 
-    /// To explain a refusal of what writes to the rings.
+    /// Returns the event to blame when the kernel refuses a sampler or a tracker.
     pub fn sampled_code(&self) -> Code {
         self.sampler.as_ref().map_or(Code::DUMMY, |sampler| sampler.code)
     }
 
-    /// Off the CPU, threads that are never sampled need their names too.
+    /// Whether the job's threads and mappings must be followed. Off-CPU time needs the names even of
+    /// threads that are never sampled.
     pub fn needs_profiler(&self) -> bool {
         self.sampler.is_some() || self.is_off_cpu
     }
 
+    /// Whether some counter is derived from `PERF_RECORD_SWITCH`.
     pub fn needs_switch_records(&self) -> bool {
         self.counters.iter().any(|planned| planned.counter.source == Ok(Source::SwitchRecords))
     }
 
-    /// Gives up all that needs rings.
+    /// Marks everything that needs a ring as missing.
+    // RENAME: withdraw_ring_events
     pub fn lose_streams(&mut self, missing: &Missing) {
-        self.lose_switch_records(missing);
-        self.departures = None;
+        self.withdraw_switch_counters(missing);
+        self.blocked_stack_sampler = None;
         if let (Some(_), Some(sampling)) = (self.sampler.take(), &mut self.sampling) {
             sampling.source = Err(missing.clone());
         }
     }
 
-    pub fn lose_switch_records(&mut self, missing: &Missing) {
-        let derived =
-            self.counters.iter_mut().filter(|planned| planned.counter.source == Ok(Source::SwitchRecords));
-        derived.for_each(|planned| planned.counter.source = Err(missing.clone()));
+    /// Marks the counters that are derived from switch records as missing.
+    pub fn withdraw_switch_counters(&mut self, missing: &Missing) {
+        for planned in &mut self.counters {
+            if planned.counter.source == Ok(Source::SwitchRecords) {
+                planned.counter.source = Err(missing.clone());
+            }
+        }
     }
 
     fn add_counter(&mut self, kernel: &dyn Kernel, event: &Event) {
         let code = event.code;
-        let (source, opener) = match self.try_out(kernel, event, attr::counter) {
-            // These happen in the kernel, so a counter that is blind to it would say 0.
-            Ok((_, opener))
-                if is_switching(code) && opener.attr().exclude_kernel() != 0 && self.cpus.is_none() =>
+        let (source, attrs) = match self.try_event(kernel, event, attr::counter) {
+            // Switches and migrations happen in the kernel, so a counter that excludes it would read 0.
+            Ok((_, attrs))
+                if is_scheduler_event(code) && attrs.attr().exclude_kernel() != 0 && self.cpus.is_none() =>
             {
                 (Ok(Source::SwitchRecords), None)
             }
-            // Clocks count the kernel's share whatever they are told.
-            Ok((_, opener)) if code.is_clock() => (Ok(Source::Perf), Some(opener)),
-            Ok((source, opener)) => (Ok(source), Some(opener)),
+            // A clock counts time in the kernel even if it is told to exclude that.
+            Ok((_, attrs)) if code.is_clock() => (Ok(Source::Perf), Some(attrs)),
+            Ok((source, attrs)) => (Ok(source), Some(attrs)),
             Err(missing) => (Err(missing), None),
         };
-        // Time on the other kind of core looks just like waiting for a slot.
-        let is_of_one_kind =
-            self.cpus.is_none() && self.kinds_of_core().iter().any(|pmu| pmu.kind == code.kind);
-        if is_of_one_kind && source.is_ok() {
+        // For an event of one kind of core, time on the other kind looks just like multiplexing.
+        let is_of_one_core_kind =
+            self.cpus.is_none() && self.hybrid_pmus().iter().any(|pmu| pmu.kind == code.kind);
+        if is_of_one_core_kind && source.is_ok() {
             self.caveats.push(format!("{} counts on one kind of core only, and is not scaled", event.name));
         }
         let unit = if code.is_clock() { Unit::Nanoseconds } else { Unit::Events };
         self.counters.push(Planned {
             counter: Counter { name: event.name.clone(), unit, source },
             code,
-            opener,
+            opener: attrs,
             group: event.group,
-            may_take_turns: (code.needs_slot() || event.group.is_some()) && !is_of_one_kind,
+            may_take_turns: (code.needs_slot() || event.group.is_some()) && !is_of_one_core_kind,
         });
     }
 
@@ -179,11 +216,11 @@ impl Plan {
                 "sampled at {limit} Hz and not {asked}, the most that kernel.perf_event_max_sample_rate allows"
             ));
         }
-        if is_switching(event.code) {
+        if is_scheduler_event(event.code) {
             event.level = Level::Both;
         }
-        // The kernel itself varies the period of any other event that is given a frequency. Near
-        // its limit, it would throttle the shorter periods.
+        // Only a clock's period is varied, since the kernel itself varies that of any other event with a
+        // frequency. Near the limit on the rate it is not, since the shorter periods would be throttled.
         if let Rate::Hertz(hertz @ 1..) = rate
             && event.code.is_clock()
             && limit.is_none_or(|limit| hertz as f64 <= limit as f64 * (1.0 - jitter::SPREAD))
@@ -193,180 +230,159 @@ impl Plan {
         let first_period_ns = self
             .nominal_period_ns
             .map(|nominal_ns| Jitter::first_period_ns(nominal_ns, clock::monotonic_ns()));
-        let build = |code, sees| {
-            let mut attr = attr::sampler(code, sees, rate, unwind::REGISTER_MASK, spec.stack_bytes);
+        let build_attr = |code, privileges| {
+            let mut attr = attr::sampler(code, privileges, rate, REGISTER_MASK, spec.stack_bytes);
             if let Some(period_ns) = first_period_ns {
                 attr::with_varying_period(&mut attr, period_ns);
             }
             attr
         };
-        let outcome = self.try_out(kernel, &event, build);
-        self.sampler = outcome.as_ref().ok().map(|(_, opener)| opener.clone());
-        self.sampling = Some(Sampling { event: event.name, rate, source: outcome.map(|(source, _)| source) });
+        let source = match self.try_event(kernel, &event, build_attr) {
+            Ok((source, attrs)) => {
+                self.sampler = Some(attrs);
+                Ok(source)
+            }
+            Err(missing) => Err(missing),
+        };
+        self.sampling = Some(Sampling { event: event.name, rate, source });
     }
 
     fn add_off_cpu(&mut self, kernel: &dyn Kernel, spec: &Spec) {
-        self.counters.extend(OFF_CPU.map(|name| Planned {
-            counter: Counter {
-                name: name.into(),
-                unit: Unit::Nanoseconds,
-                source: Ok(Source::SwitchRecords),
-            },
-            code: Code::DUMMY,
-            opener: None,
-            group: None,
-            may_take_turns: false,
-        }));
-        // There is one for each switch, and those can come far faster than samples.
-        let stack_bytes = spec.stack_bytes.min(16 * 1024);
-        let switch =
+        for name in OFF_CPU {
+            self.counters.push(Planned {
+                counter: Counter {
+                    name: name.into(),
+                    unit: Unit::Nanoseconds,
+                    source: Ok(Source::SwitchRecords),
+                },
+                code: Code::DUMMY,
+                opener: None,
+                group: None,
+                may_take_turns: false,
+            });
+        }
+        let stack_bytes = spec.stack_bytes.min(MAX_BLOCKED_STACK_BYTES);
+        if stack_bytes == 0 {
+            return;
+        }
+        let switches =
             Event { name: String::new(), code: Code::CONTEXT_SWITCHES, level: Level::Both, group: None };
-        let build =
-            |code, sees| attr::sampler(code, sees, Rate::Period(1), unwind::REGISTER_MASK, stack_bytes);
-        match (stack_bytes > 0).then(|| self.try_out(kernel, &switch, build)) {
-            Some(Ok((_, opener))) => self.departures = Some(opener),
-            Some(Err(missing)) => {
-                self.caveats.push(format!("the stacks that threads blocked in: {}", missing.why))
-            }
-            None => {}
+        let build_attr =
+            |code, privileges| attr::sampler(code, privileges, Rate::Period(1), REGISTER_MASK, stack_bytes);
+        match self.try_event(kernel, &switches, build_attr) {
+            Ok((_, attrs)) => self.blocked_stack_sampler = Some(attrs),
+            Err(missing) => self.caveats.push(format!("the stacks that threads blocked in: {}", missing.why)),
         }
     }
 
-    /// Empty unless the CPU is hybrid.
-    fn kinds_of_core(&self) -> Vec<&Pmu> {
-        Some(self.pmus.iter().filter(|pmu| pmu.is_core).collect::<Vec<_>>())
-            .filter(|kinds| kinds.len() > 1)
-            .unwrap_or_default()
+    /// Returns the PMU of each kind of core, or nothing unless the CPU is hybrid.
+    fn hybrid_pmus(&self) -> Vec<&Pmu> {
+        let core_pmus: Vec<&Pmu> = self.pmus.iter().filter(|pmu| pmu.is_core).collect();
+        if core_pmus.len() > 1 { core_pmus } else { Vec::new() }
     }
 
-    /// Each variant's code, and the CPUs that it is for.
-    fn variants(&self, code: Code) -> Vec<(Code, Option<BTreeSet<u32>>)> {
-        let on_cores: Vec<_> = self
-            .kinds_of_core()
-            .iter()
-            .filter_map(|pmu| Some((code.on_core(pmu.kind)?, pmu.cpus.clone())))
-            .collect();
-        let own = self.pmus.iter().find(|pmu| pmu.kind == code.kind).and_then(|pmu| pmu.cpus.clone());
-        if on_cores.is_empty() { vec![(code, own)] } else { on_cores }
+    /// Returns the variants of an event whose PMUs serve some CPU of the window.
+    fn candidates(&self, code: Code) -> Vec<Candidate> {
+        let mut candidates = Vec::new();
+        for pmu in self.hybrid_pmus() {
+            if let Some(code) = code.on_core(pmu.kind) {
+                candidates.push(Candidate { code, cpus: pmu.cpus.clone() });
+            }
+        }
+        if candidates.is_empty() {
+            let pmu = self.pmus.iter().find(|pmu| pmu.kind == code.kind);
+            candidates.push(Candidate { code, cpus: pmu.and_then(|pmu| pmu.cpus.clone()) });
+        }
+        if let Some(window_cpus) = &self.cpus {
+            candidates.retain(|candidate| {
+                candidate.cpus.as_ref().is_none_or(|cpus| !cpus.is_disjoint(window_cpus))
+            });
+        }
+        candidates
     }
 
-    fn try_out(
+    /// Tries an event at the levels that the user named. If the user named none and the kernel is
+    /// hidden from this user, it falls back to user mode.
+    fn try_event(
         &mut self,
         kernel: &dyn Kernel,
         event: &Event,
-        build: impl Fn(Code, Sees) -> Attr,
+        build_attr: impl Fn(Code, Privileges) -> Attr,
     ) -> Result<(Source, Opener), Missing> {
-        let mut variants = self.variants(event.code);
-        let is_of_package =
+        let candidates = self.candidates(event.code);
+        let is_uncore =
             self.pmus.iter().any(|pmu| pmu.kind == event.code.kind && !pmu.is_core && pmu.cpus.is_some());
-        variants.retain(|(_, own)| {
-            own.as_ref().zip(self.cpus.as_ref()).is_none_or(|(own, cpus)| !own.is_disjoint(cpus))
-        });
-        if variants.is_empty() || (is_of_package && self.cpus.is_none()) {
+        if candidates.is_empty() || (is_uncore && self.cpus.is_none()) {
             let why = "its PMU counts whole CPUs, and only some of them; measure with -a".into();
             return Err(Missing { status: MissingStatus::Unsupported, why });
         }
-        let mut open = |sees: Sees| -> nix::Result<Opener> {
-            let tried = variants.iter().map(|(code, own)| {
-                Ok((self.try_one(kernel, build(*code, sees), own.as_ref())?, own.clone()))
-            });
-            Ok(Opener { code: event.code, variants: tried.collect::<nix::Result<_>>()? })
+        let mut try_at = |privileges: Privileges| -> nix::Result<Opener> {
+            let mut variants = Vec::new();
+            for Candidate { code, cpus } in &candidates {
+                let attr = self.open_trial(kernel, build_attr(*code, privileges), cpus.as_ref())?;
+                variants.push(Variant { attr, cpus: cpus.clone() });
+            }
+            Ok(Opener { code: event.code, variants })
         };
-        let sees = match event.level {
-            Level::User => Sees::USER,
-            Level::Kernel => Sees::KERNEL,
-            Level::Both => Sees::BOTH,
-            Level::Permitted => Sees::ALL,
+        let privileges = match event.level {
+            Level::User => Privileges::USER,
+            Level::Kernel => Privileges::KERNEL,
+            Level::Both => Privileges::BOTH,
+            Level::Permitted => Privileges::ALL,
         };
         let explain = |errno, attempt| explain::refusal(kernel, errno, event.code, attempt);
-        match open(sees) {
-            Ok(opener) => Ok((Source::Perf, opener)),
-            // A tracepoint that is blind to the kernel would say 0.
-            Err(refusal @ (Errno::EACCES | Errno::EPERM))
+        match try_at(privileges) {
+            Ok(attrs) => Ok((Source::Perf, attrs)),
+            // A tracepoint has no such fallback, because it would count 0 in user mode.
+            Err(denial @ (Errno::EACCES | Errno::EPERM))
                 if event.level == Level::Permitted && !event.code.is_tracepoint() =>
             {
-                open(Sees::USER).map(|opener| (Source::PerfUserOnly, opener)).map_err(|errno| match errno {
-                    // This PMU cannot leave the kernel out.
-                    Errno::EINVAL if event.code.needs_slot() && !event.code.needs_pmu() => {
-                        explain(refusal, Attempt::OwnKernelCode)
+                match try_at(Privileges::USER) {
+                    Ok(attrs) => Ok((Source::PerfUserOnly, attrs)),
+                    // This PMU cannot exclude the kernel, so the first error is the real cause.
+                    Err(Errno::EINVAL) if event.code.needs_slot() && !event.code.needs_pmu() => {
+                        Err(explain(denial, Attempt::OwnKernelCode))
                     }
-                    errno => explain(errno, Attempt::OwnUserCode),
-                })
+                    Err(errno) => Err(explain(errno, Attempt::OwnUserCode)),
+                }
             }
-            Err(errno) => {
-                Err(explain(errno, if sees.kernel { Attempt::OwnKernelCode } else { Attempt::OwnUserCode }))
-            }
+            Err(errno) if privileges.kernel => Err(explain(errno, Attempt::OwnKernelCode)),
+            Err(errno) => Err(explain(errno, Attempt::OwnUserCode)),
         }
     }
 
-    /// Returns the attributes that the kernel has accepted.
-    fn try_one(
+    /// Opens one trial event, and returns the attributes that the kernel has accepted.
+    fn open_trial(
         &mut self,
         kernel: &dyn Kernel,
         mut attr: Attr,
-        own: Option<&BTreeSet<u32>>,
+        pmu_cpus: Option<&BTreeSet<u32>>,
     ) -> nix::Result<Attr> {
-        let cpu = self.cpus.iter().flatten().copied().find(|cpu| own.is_none_or(|own| own.contains(cpu)));
+        let cpu =
+            self.cpus.iter().flatten().copied().find(|cpu| pmu_cpus.is_none_or(|cpus| cpus.contains(cpu)));
         if cpu.is_some() {
             attr::for_whole_cpu(&mut attr);
         }
-        let open = |mut trial: Attr| {
-            trial.set_disabled(1);
-            trial.set_inherit(0);
-            kernel.open_event(&trial, cpu.map_or_else(current_tid, |_| EVERY_THREAD), cpu)
+        let tid = if cpu.is_some() { EVERY_THREAD } else { current_tid() };
+        let open_disabled = |mut attr: Attr| {
+            attr.set_disabled(1);
+            attr.set_inherit(0);
+            kernel.open_event(&attr, tid, cpu)
         };
-        let trial = open(attr).or_else(|errno| match errno {
+        let trial = match open_disabled(attr) {
             // Some PMUs can exclude nothing at all.
-            Errno::EINVAL | Errno::EOPNOTSUPP if attr.exclude_guest() != 0 => {
+            Err(Errno::EINVAL | Errno::EOPNOTSUPP) if attr.exclude_guest() != 0 => {
                 attr.set_exclude_guest(0);
                 attr.set_exclude_idle(0);
-                open(attr)
+                open_disabled(attr)?
             }
-            errno => Err(errno),
-        });
-        self.trials.push(trial?);
+            outcome => outcome?,
+        };
+        self.trials.push(trial);
         Ok(attr)
     }
 }
 
-/// Opens every counter on one thread or CPU, and returns each event with its counter's place.
-/// A group only schedules its members together; each is still read alone.
-pub fn open_counters(
-    kernel: &dyn Kernel,
-    counters: &[Planned],
-    tid: Tid,
-    cpu: Option<u32>,
-    begins_at_exec: bool,
-) -> Vec<(usize, nix::Result<OwnedFd>)> {
-    let mut opened: Vec<(usize, nix::Result<OwnedFd>)> = Vec::new();
-    // No group spans two kinds of core.
-    let mut leaders: HashMap<(u8, usize, usize), usize> = HashMap::new();
-    for (counter, planned) in counters.iter().enumerate() {
-        let attrs: Vec<&Attr> = planned.opener.iter().flat_map(|opener| opener.on(cpu)).collect();
-        for (variant, mut attr) in attrs.iter().map(|attr| **attr).enumerate() {
-            let group = planned.group.map(|group| (group, attrs.len(), variant));
-            let leader = group.and_then(|group| opened[*leaders.get(&group)?].1.as_ref().ok());
-            let is_leader = group.is_some() && leader.is_none();
-            // Members that join a running group may not start until its thread next switches.
-            attr.set_disabled(is_leader.into());
-            if begins_at_exec && leader.is_none() {
-                pending_exec::enable_on_exec(&mut attr);
-            }
-            let event = kernel.open_in_group(&attr, tid, cpu, leader.map(AsFd::as_fd));
-            leaders.extend(group.filter(|_| is_leader).map(|group| (group, opened.len())));
-            opened.push((counter, event));
-        }
-    }
-    for leader in leaders.into_values().filter(|_| !begins_at_exec) {
-        if let Some(errno) =
-            opened[leader].1.as_ref().ok().and_then(|event| kernel.enable(event.as_fd()).err())
-        {
-            opened[leader].1 = Err(errno);
-        }
-    }
-    opened
-}
-
-fn is_switching(code: Code) -> bool {
+fn is_scheduler_event(code: Code) -> bool {
     code == Code::CONTEXT_SWITCHES || code == Code::CPU_MIGRATIONS
 }

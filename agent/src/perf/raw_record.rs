@@ -1,23 +1,25 @@
-//! Samples and the records around them, laid out as in perf_event_open(2). Pure.
+//! Decodes samples with any choice of fields, as perf_event_open(2) lays them out.
+//!
+//! The types here are public, as part of `perftap_agent::sampler`. This file does no I/O.
 
 use perf_event_open_sys::bindings as sys;
 
-use super::ring_bytes::{Fields, Words};
+use super::ring_bytes::{FieldReader, RecordParts, Words};
 use crate::kernel::Attr;
 
-/// What the kernel writes to a [`Sampler`](crate::api::sampler::Sampler)'s buffer.
+/// What the kernel writes to a [`Sampler`](crate::Sampler)'s buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-// A sample is borrowed and made on the fly, where a box would cost an allocation for each.
+// Boxing the large variant would cost an allocation for each sample.
 #[allow(clippy::large_enum_variant)]
 pub enum Record<'a> {
     /// One sample.
     Sample(Sample<'a>),
     /// This many samples were dropped, because the buffer was full.
     Lost(u64),
-    /// The kernel has paused sampling, because it came too fast.
+    /// The kernel has paused sampling, because samples came too fast.
     Throttled,
-    /// It has resumed.
+    /// The kernel has resumed sampling.
     Unthrottled,
     /// Any other record, with its `PERF_RECORD_` type and its body.
     Other(u32, &'a [u8]),
@@ -29,11 +31,11 @@ pub enum Record<'a> {
 pub struct Sample<'a> {
     /// The instruction pointer.
     pub ip: Option<u64>,
-    /// The process.
+    /// The id of the process.
     pub pid: Option<u32>,
-    /// The thread.
+    /// The id of the thread.
     pub tid: Option<u32>,
-    /// Nanoseconds on the sampler's [`Clock`](crate::api::sampler::Clock).
+    /// The time in nanoseconds, on the sampler's [`Clock`](crate::sampler::Clock).
     pub time: Option<u64>,
     /// The data address, of a page fault or a breakpoint for example.
     pub address: Option<u64>,
@@ -41,7 +43,7 @@ pub struct Sample<'a> {
     pub id: Option<u64>,
     /// The id of the event that wrote the sample, where that is an inherited copy.
     pub stream_id: Option<u64>,
-    /// The CPU.
+    /// The CPU on which the sample was taken.
     pub cpu: Option<u32>,
     /// How many events the sample stands for.
     pub period: Option<u64>,
@@ -59,41 +61,43 @@ pub struct Sample<'a> {
     pub user_stack: Option<&'a [u8]>,
 }
 
-/// Counts since the sampler was opened.
+/// The counts since the sampler was opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ReadValues<'a> {
-    /// For how long the events were wanted.
+    /// The time for which the events were enabled.
     pub enabled_ns: u64,
-    /// For how long they counted, which is less if they took turns on the PMU.
+    /// The time for which they counted, which is less if they were multiplexed on the PMU.
     pub running_ns: u64,
     /// The sampled event's count, and then the others' in the order in which they were named.
     pub values: Words<'a>,
 }
 
-/// Return addresses, innermost first.
+/// The return addresses that the kernel found, innermost first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CallChain<'a>(Words<'a>);
 
 impl<'a> CallChain<'a> {
-    /// Empty unless the sample was taken in the kernel, and this user may see that.
+    /// Returns the kernel's frames. There are none unless the sample was taken in the kernel, and this
+    /// user may see the kernel.
     pub fn kernel(self) -> Words<'a> {
         self.after(sys::PERF_CONTEXT_KERNEL)
     }
 
-    /// As far as frame pointers lead.
+    /// Returns the user frames, as far as frame pointers lead.
     pub fn user(self) -> Words<'a> {
         self.after(sys::PERF_CONTEXT_USER)
     }
 
+    /// Returns the addresses between a `PERF_CONTEXT_*` marker and the next marker.
     fn after(self, marker: u64) -> Words<'a> {
-        let Some(at) = self.0.iter().position(|word| word == marker) else { return Words::default() };
-        let rest = Words(&self.0.0[at + 1..]);
+        let Some(index) = self.0.iter().position(|word| word == marker) else { return Words::default() };
+        let rest = Words(&self.0.0[index + 1..]);
         Words(&rest.0[..rest.iter().take_while(|word| *word < sys::PERF_CONTEXT_MAX).count()])
     }
 }
 
-/// Branches, the latest first.
+/// The branches that the CPU recorded, the latest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BranchStack<'a>(Words<'a>);
 
@@ -101,18 +105,18 @@ pub struct BranchStack<'a>(Words<'a>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Branch {
-    /// The branching instruction.
+    /// The address of the branch instruction.
     pub from: u64,
-    /// Its target.
+    /// The address of its target.
     pub to: u64,
     /// Whether it was mispredicted, if the CPU tells.
     pub is_mispredicted: Option<bool>,
-    /// Cycles since the branch before it, if the CPU tells.
+    /// The cycles since the branch before it, if the CPU tells.
     pub cycles: Option<u16>,
 }
 
 impl<'a> BranchStack<'a> {
-    /// The latest first.
+    /// Returns the branches, the latest first.
     pub fn iter(self) -> impl ExactSizeIterator<Item = Branch> + use<'a> {
         self.0.0.as_chunks::<3>().0.iter().map(|entry| {
             let [from, to, flags] = entry.map(u64::from_ne_bytes);
@@ -130,15 +134,15 @@ impl<'a> BranchStack<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Registers<'a> {
-    /// False for a 32-bit program's.
+    /// This is false for the registers of a 32-bit program.
     pub are_64_bit: bool,
-    /// One for each bit of the sampler's mask, from the lowest.
+    /// A value for each bit of the sampler's mask, beginning with the lowest bit.
     pub values: Words<'a>,
     mask: u64,
 }
 
 impl Registers<'_> {
-    /// By its number in the kernel's `asm/perf_regs.h`; on x86-64, 7 is `rsp` and 8 is `rip`.
+    /// Returns a register by its number in the kernel's `asm/perf_regs.h`. On x86-64, 7 is `rsp` and 8 is `rip`.
     pub fn get(self, number: u32) -> Option<u64> {
         let bit = 1_u64.checked_shl(number).filter(|bit| self.mask & bit != 0)?;
         self.values.get((self.mask & (bit - 1)).count_ones() as usize)
@@ -147,8 +151,11 @@ impl Registers<'_> {
 
 /// The fields that a sampler was opened with.
 #[derive(Clone, Copy, Debug, Default)]
+// RENAME: SampleLayout
 pub(crate) struct Layout {
+    /// The event's `sample_type`.
     pub fields: u64,
+    /// The event's `sample_regs_user`.
     pub registers: u64,
     /// A period that never changes, which the kernel is not asked to repeat in each sample.
     pub fixed_period: Option<u64>,
@@ -161,81 +168,77 @@ impl Layout {
 }
 
 impl<'a> Record<'a> {
-    /// `None` if the bytes are not a record.
+    /// Returns `None` if the bytes are not a well-formed record.
     pub(crate) fn decode(bytes: &'a [u8], layout: Layout) -> Option<Self> {
-        let (kind, _, mut fields) = Fields::of_record(bytes)?;
+        let RecordParts { kind, mut body, .. } = RecordParts::of(bytes)?;
         Some(match kind {
-            sys::PERF_RECORD_SAMPLE => Self::Sample(sample(fields, layout)?),
-            sys::PERF_RECORD_LOST => Self::Lost(fields.u64().and_then(|_id| fields.u64())?),
-            sys::PERF_RECORD_LOST_SAMPLES => Self::Lost(fields.u64()?),
+            sys::PERF_RECORD_SAMPLE => Self::Sample(read_sample(body, layout)?),
+            sys::PERF_RECORD_LOST => Self::Lost(body.u64().and_then(|_id| body.u64())?),
+            sys::PERF_RECORD_LOST_SAMPLES => Self::Lost(body.u64()?),
             sys::PERF_RECORD_THROTTLE => Self::Throttled,
             sys::PERF_RECORD_UNTHROTTLE => Self::Unthrottled,
-            other => Self::Other(other, fields.0),
+            other => Self::Other(other, body.0),
         })
     }
 }
 
-fn sample(mut fields: Fields<'_>, layout: Layout) -> Option<Sample<'_>> {
+fn read_sample(mut body: FieldReader<'_>, layout: Layout) -> Option<Sample<'_>> {
+    // This reads a field only if the layout has it.
     macro_rules! field {
         ($name:ident, $value:expr) => {
             if layout.fields & u64::from(sys::$name) != 0 { Some($value) } else { None }
         };
     }
-    let ip = field!(PERF_SAMPLE_IP, fields.u64()?);
-    let (pid, tid) = field!(PERF_SAMPLE_TID, (fields.u32()?, fields.u32()?)).unzip();
-    // These are evaluated in the order in which they are written, which is the kernel's.
+    let ip = field!(PERF_SAMPLE_IP, body.u64()?);
+    let (pid, tid) = field!(PERF_SAMPLE_TID, (body.u32()?, body.u32()?)).unzip();
+    // The fields are evaluated in the order in which they are written, which is the kernel's.
     Some(Sample {
         ip,
         pid,
         tid,
-        time: field!(PERF_SAMPLE_TIME, fields.u64()?),
-        address: field!(PERF_SAMPLE_ADDR, fields.u64()?).filter(|address| *address != 0),
-        id: field!(PERF_SAMPLE_ID, fields.u64()?),
-        stream_id: field!(PERF_SAMPLE_STREAM_ID, fields.u64()?),
-        cpu: field!(PERF_SAMPLE_CPU, (fields.u32()?, fields.u32()?).0),
-        period: field!(PERF_SAMPLE_PERIOD, fields.u64()?).or(layout.fixed_period),
+        time: field!(PERF_SAMPLE_TIME, body.u64()?),
+        address: field!(PERF_SAMPLE_ADDR, body.u64()?).filter(|address| *address != 0),
+        id: field!(PERF_SAMPLE_ID, body.u64()?),
+        stream_id: field!(PERF_SAMPLE_STREAM_ID, body.u64()?),
+        cpu: field!(PERF_SAMPLE_CPU, (body.u32()?, body.u32()?).0),
+        period: field!(PERF_SAMPLE_PERIOD, body.u64()?).or(layout.fixed_period),
         read: field!(PERF_SAMPLE_READ, {
-            let count = fields.u64()?;
-            ReadValues { enabled_ns: fields.u64()?, running_ns: fields.u64()?, values: fields.words(count)? }
+            let count = body.u64()?;
+            ReadValues { enabled_ns: body.u64()?, running_ns: body.u64()?, values: body.words(count)? }
         }),
-        call_chain: field!(
-            PERF_SAMPLE_CALLCHAIN,
-            CallChain(fields.u64().and_then(|count| fields.words(count))?)
-        ),
+        call_chain: field!(PERF_SAMPLE_CALLCHAIN, CallChain(body.u64().and_then(|count| body.words(count))?)),
         // An event that has no data of its own gives four bytes of padding.
-        raw: field!(PERF_SAMPLE_RAW, fields.u32().and_then(|length| fields.bytes(length.into()))?)
+        raw: field!(PERF_SAMPLE_RAW, body.u32().and_then(|length| body.bytes(length.into()))?)
             .filter(|raw| *raw != [0; 4]),
         branch_stack: field!(
             PERF_SAMPLE_BRANCH_STACK,
-            BranchStack(fields.u64().and_then(|count| fields.words(count.checked_mul(3)?))?)
+            BranchStack(body.u64().and_then(|count| body.words(count.checked_mul(3)?))?)
         ),
-        registers: field!(PERF_SAMPLE_REGS_USER, registers(&mut fields, layout.registers)?).flatten(),
-        user_stack: field!(PERF_SAMPLE_STACK_USER, stack(&mut fields)?).filter(|stack| !stack.is_empty()),
+        registers: field!(PERF_SAMPLE_REGS_USER, read_registers(&mut body, layout.registers)?)
+            .filter(|registers| registers.mask != 0),
+        user_stack: field!(PERF_SAMPLE_STACK_USER, read_stack(&mut body)?).filter(|stack| !stack.is_empty()),
     })
 }
 
-/// A kernel thread has none.
-fn registers<'a>(fields: &mut Fields<'a>, mask: u64) -> Option<Option<Registers<'a>>> {
-    Some(match fields.u64()? {
-        0 => None,
-        abi => Some(Registers {
-            are_64_bit: abi == u64::from(sys::PERF_SAMPLE_REGS_ABI_64),
-            values: fields.words(mask.count_ones().into())?,
-            mask,
-        }),
-    })
+/// Reads the user registers. A kernel thread has none, and then the result has an empty mask.
+fn read_registers<'a>(body: &mut FieldReader<'a>, mask: u64) -> Option<Registers<'a>> {
+    let abi = body.u64()?;
+    let mask = if abi == u64::from(sys::PERF_SAMPLE_REGS_ABI_NONE) { 0 } else { mask };
+    let values = body.words(mask.count_ones().into())?;
+    Some(Registers { are_64_bit: abi == u64::from(sys::PERF_SAMPLE_REGS_ABI_64), values, mask })
 }
 
-fn stack<'a>(fields: &mut Fields<'a>) -> Option<&'a [u8]> {
-    let room = fields.u64().and_then(|length| fields.bytes(length))?;
-    if room.is_empty() { Some(room) } else { room.get(..usize::try_from(fields.u64()?).ok()?) }
+/// Reads the user stack. The kernel writes the size reserved, that many bytes, and then the size it filled.
+fn read_stack<'a>(body: &mut FieldReader<'a>) -> Option<&'a [u8]> {
+    let reserved = body.u64().and_then(|length| body.bytes(length))?;
+    if reserved.is_empty() { Some(reserved) } else { reserved.get(..usize::try_from(body.u64()?).ok()?) }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Few machines can record branches, so these come from the manual.
+    /// Few machines can record branches, so the bytes are built as perf_event_open(2) describes them.
     #[test]
     fn reads_a_branch_stack_between_its_neighbours() {
         let fields = sys::PERF_SAMPLE_RAW | sys::PERF_SAMPLE_BRANCH_STACK | sys::PERF_SAMPLE_REGS_USER;

@@ -1,91 +1,131 @@
-//! The records that the events of `kernel::attr` write, as the collector needs them. Pure.
+//! Decodes the records that a window's events write, into the form that the agent uses.
+//!
+//! The layouts are those that `kernel::attr` asks for. This file does no I/O.
 
 use perf_event_open_sys::bindings as sys;
 use perftap_common::process::{Pid, Tid};
 
-use super::raw_record::Layout;
-use super::ring_bytes::{Backlog, Fields};
-use crate::api::sampler;
-use crate::api::sampler::Words;
-use crate::code::Address;
+use super::raw_record::{self, Layout};
+use super::ring_bytes::{Backlog, FieldReader, RecordParts, Words};
+use crate::proc::Address;
 
+/// A thread, with the process that it is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Task {
     pub pid: Pid,
     pub tid: Tid,
 }
 
+/// A record from a window's ring. The variants are named after perf's `PERF_RECORD_*` types.
 #[derive(Debug, PartialEq, Eq)]
+// RENAME: PerfRecord
 pub enum Record<'a> {
     Sample(Sample<'a>),
-    Mapped { pid: Pid, start: Address, length: u64, offset: u64, inode: u64, path: &'a [u8] },
-    Named { task: Task, name: &'a [u8], by_exec: bool },
-    Born { task: Task, creator: Task },
+    /// A process has made an executable mapping of `path`, from `offset` in that file.
+    // RENAME: Mmap
+    Mapped {
+        pid: Pid,
+        start: Address,
+        length: u64,
+        offset: u64,
+        inode: u64,
+        path: &'a [u8],
+    },
+    /// A thread has a new name, either by `exec` or by setting it.
+    // RENAME: Comm
+    Named {
+        task: Task,
+        name: &'a [u8],
+        by_exec: bool,
+    },
+    /// `creator` has created a thread or a process.
+    // RENAME: Fork
+    Born {
+        task: Task,
+        creator: Task,
+    },
+    /// A thread has exited.
+    // RENAME: Exit
     Died(Task),
-    Switched { task: Task, out: bool, is_preempted: bool },
+    /// A thread has left a CPU if `out` is true, and otherwise has got one.
+    // RENAME: Switch
+    Switched {
+        task: Task,
+        out: bool,
+        is_preempted: bool,
+    },
+    /// The kernel has dropped this many records, because the ring was full.
     Lost(u64),
+    /// The kernel has paused sampling, because samples came too fast.
+    // RENAME: Throttle
     Throttled,
     Other,
 }
 
+/// A sample as the kernel took it, before unwinding. It borrows from its ring.
 #[derive(Debug, PartialEq, Eq)]
+// RENAME: PerfSample
 pub struct Sample<'a> {
     pub task: Task,
+    /// The period that the kernel reports, or 0 if it was not asked to.
     pub period: u64,
-    /// The id of the event that took it, if its period varies.
+    /// The id of the event that took the sample. It is present only if that event's period is varied.
+    // RENAME: event_id
     pub event: Option<u64>,
-    /// The kernel's own walk, innermost first: through the kernel, and by frame pointer.
+    /// The kernel's call chain through its own code, innermost first.
     pub kernel_chain: Words<'a>,
+    /// The kernel's walk of the user stack by frame pointer, innermost first.
     pub user_chain: Words<'a>,
-    /// Empty unless the thread has a 64-bit user side.
+    /// The user registers. There are none for a kernel thread or a 32-bit program.
     pub registers: Words<'a>,
+    /// The copy of the user stack, from the stack pointer upwards.
     pub stack: &'a [u8],
 }
 
 impl<'a> Record<'a> {
-    /// `None` if the bytes are not a record.
+    /// Returns `None` if the bytes are not a well-formed record.
     pub fn decode(bytes: &'a [u8], layout: Layout) -> Option<Self> {
-        let (kind, misc, mut fields) = Fields::of_record(bytes)?;
+        let RecordParts { kind, misc, mut body } = RecordParts::of(bytes)?;
         Some(match kind {
             sys::PERF_RECORD_MMAP2 => {
-                let pid = task(&mut fields)?.pid;
-                let (start, length, offset) = (Address(fields.u64()?), fields.u64()?, fields.u64()?);
-                let (_device, inode) = (fields.u64()?, fields.u64()?);
-                let _generation_and_flags = fields.bytes(16)?;
-                Self::Mapped { pid, start, length, offset, inode, path: fields.text()? }
+                let pid = read_task(&mut body)?.pid;
+                let (start, length, offset) = (Address(body.u64()?), body.u64()?, body.u64()?);
+                let (_device, inode) = (body.u64()?, body.u64()?);
+                let _generation_and_flags = body.bytes(16)?;
+                Self::Mapped { pid, start, length, offset, inode, path: body.c_string()? }
             }
             sys::PERF_RECORD_COMM => Self::Named {
-                task: task(&mut fields)?,
-                name: fields.text()?,
+                task: read_task(&mut body)?,
+                name: body.c_string()?,
                 by_exec: misc & sys::PERF_RECORD_MISC_COMM_EXEC != 0,
             },
             sys::PERF_RECORD_FORK | sys::PERF_RECORD_EXIT => {
-                let (pid, creator_pid) = (Pid(fields.u32()?), Pid(fields.u32()?));
-                let task = Task { pid, tid: Tid(fields.u32()?) };
-                let creator = Task { pid: creator_pid, tid: Tid(fields.u32()?) };
+                let (pid, creator_pid) = (Pid(body.u32()?), Pid(body.u32()?));
+                let task = Task { pid, tid: Tid(body.u32()?) };
+                let creator = Task { pid: creator_pid, tid: Tid(body.u32()?) };
                 if kind == sys::PERF_RECORD_FORK { Self::Born { task, creator } } else { Self::Died(task) }
             }
             sys::PERF_RECORD_SWITCH => Self::Switched {
-                task: task(&mut fields)?,
+                task: read_task(&mut body)?,
                 out: misc & sys::PERF_RECORD_MISC_SWITCH_OUT != 0,
                 is_preempted: misc & sys::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT != 0,
             },
-            _ => match sampler::Record::decode(bytes, layout)? {
-                sampler::Record::Sample(sample) => Self::Sample(Sample::of(&sample)?),
-                sampler::Record::Lost(count) => Self::Lost(count),
-                sampler::Record::Throttled => Self::Throttled,
+            _ => match raw_record::Record::decode(bytes, layout)? {
+                raw_record::Record::Sample(sample) => Self::Sample(Sample::from_raw(&sample)?),
+                raw_record::Record::Lost(count) => Self::Lost(count),
+                raw_record::Record::Throttled => Self::Throttled,
                 _ => Self::Other,
             },
         })
     }
 }
 
-fn task(fields: &mut Fields<'_>) -> Option<Task> {
-    Some(Task { pid: Pid(fields.u32()?), tid: Tid(fields.u32()?) })
+fn read_task(body: &mut FieldReader<'_>) -> Option<Task> {
+    Some(Task { pid: Pid(body.u32()?), tid: Tid(body.u32()?) })
 }
 
 impl<'a> Sample<'a> {
-    fn of(sample: &sampler::Sample<'a>) -> Option<Self> {
+    fn from_raw(sample: &raw_record::Sample<'a>) -> Option<Self> {
         let registers = sample.registers.filter(|registers| registers.are_64_bit);
         Some(Self {
             task: Task { pid: Pid(sample.pid?), tid: Tid(sample.tid?) },
@@ -99,42 +139,39 @@ impl<'a> Sample<'a> {
     }
 }
 
-/// Enough of a record to put it in order.
+/// The time and the length of a record, which are enough to put it in order without decoding it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Front {
+pub struct RecordHeader {
     pub time_ns: u64,
     pub length: usize,
 }
 
-impl Front {
-    /// `None` if no whole record is waiting.
+impl RecordHeader {
+    /// Reads the first record of a backlog. Returns `None` if no complete record is there.
     pub fn of(backlog: Backlog<'_>, layout: Layout) -> Option<Self> {
-        const AFTER_HEADER_AND_THREAD: usize = 16;
-        let length = backlog.first_length().filter(|length| *length > AFTER_HEADER_AND_THREAD)?;
-        // A sample has its time after its thread; every other record ends with it, or with it and an id.
-        let from_end = if layout.fields & u64::from(sys::PERF_SAMPLE_STREAM_ID) != 0 { 16 } else { 8 };
+        // A sample has its time after its header and its thread.
+        const SAMPLE_TIME_OFFSET: usize = 16;
+        let length = backlog.first_length().filter(|length| *length > SAMPLE_TIME_OFFSET)?;
+        // Every other record ends with its time, or with its time and a stream id.
+        let time_from_end = if layout.fields & u64::from(sys::PERF_SAMPLE_STREAM_ID) != 0 { 16 } else { 8 };
         let is_sample = backlog.word(0)?.starts_with(&sys::PERF_RECORD_SAMPLE.to_ne_bytes());
-        let time = backlog.word(if is_sample { AFTER_HEADER_AND_THREAD } else { length - from_end })?;
+        let time = backlog.word(if is_sample { SAMPLE_TIME_OFFSET } else { length - time_from_end })?;
         Some(Self { time_ns: u64::from_ne_bytes(time), length })
     }
 }
 
-/// The threads that have taken `name` in the waiting records of a tracker, other than by `exec`.
-pub fn threads_named(backlog: Backlog<'_>, name: &str) -> Vec<Task> {
-    let (mut found, mut rest, mut scratch) = (Vec::new(), backlog, Vec::new());
-    while let Some(length) = rest.first_length() {
-        if rest.word(0).is_some_and(|header| header.starts_with(&sys::PERF_RECORD_COMM.to_ne_bytes()))
-            && let Some(Record::Named { task, name: taken, by_exec: false }) =
-                Record::decode(rest.bytes(length, &mut scratch), Layout::default())
-            && taken == name.as_bytes()
+/// Returns the threads that take `name` in a tracker's backlog, other than by `exec`.
+pub fn threads_named(mut backlog: Backlog<'_>, name: &str) -> Vec<Task> {
+    let (mut found, mut scratch) = (Vec::new(), Vec::new());
+    while let Some(length) = backlog.first_length() {
+        if backlog.word(0).is_some_and(|header| header.starts_with(&sys::PERF_RECORD_COMM.to_ne_bytes()))
+            && let Some(Record::Named { task, name: new_name, by_exec: false }) =
+                Record::decode(backlog.bytes(length, &mut scratch), Layout::default())
+            && new_name == name.as_bytes()
         {
             found.push(task);
         }
-        let [first, second] = rest.0;
-        rest = Backlog(match first.get(length..) {
-            Some(after) => [after, second],
-            None => [&second[length - first.len()..], &[]],
-        });
+        backlog = backlog.skip(length);
     }
     found
 }

@@ -1,13 +1,14 @@
-//! Finds records in a ring's bytes, and fields in a record's. Pure.
+//! Finds the records in a ring's bytes, and the fields in a record's. This file does no I/O.
 
+/// The size of `perf_event_header`.
 const HEADER_BYTES: usize = 8;
 
-/// 64-bit numbers, read where they lie in the buffer.
+/// A sequence of 64-bit numbers that is read in place, in the buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Words<'a>(pub(crate) &'a [[u8; 8]]);
 
 impl<'a> Words<'a> {
-    /// In the order in which the kernel wrote them.
+    /// Returns the numbers in the order in which the kernel wrote them.
     pub fn iter(self) -> impl ExactSizeIterator<Item = u64> + Clone + use<'a> {
         self.0.iter().copied().map(u64::from_ne_bytes)
     }
@@ -17,16 +18,28 @@ impl<'a> Words<'a> {
     }
 }
 
-/// What is left of a record.
-pub struct Fields<'a>(pub &'a [u8]);
+/// A record, split into the fields of its `perf_event_header` and its body.
+pub struct RecordParts<'a> {
+    /// The record's `PERF_RECORD_*` type.
+    pub kind: u32,
+    /// Its `PERF_RECORD_MISC_*` bits.
+    pub misc: u32,
+    pub body: FieldReader<'a>,
+}
 
-impl<'a> Fields<'a> {
-    /// The record's type, its `misc` bits, and its body.
-    pub fn of_record(bytes: &'a [u8]) -> Option<(u32, u32, Self)> {
-        let mut fields = Self(bytes);
-        Some((fields.u32()?, u16::from_ne_bytes(*fields.bytes(4)?.first_chunk()?).into(), fields))
+impl<'a> RecordParts<'a> {
+    pub fn of(record: &'a [u8]) -> Option<Self> {
+        let mut reader = FieldReader(record);
+        let kind = reader.u32()?;
+        let misc_and_size = reader.bytes(4)?;
+        Some(Self { kind, misc: u16::from_ne_bytes(*misc_and_size.first_chunk()?).into(), body: reader })
     }
+}
 
+/// The unread rest of a record. Each method returns `None` if the record is too short.
+pub struct FieldReader<'a>(pub &'a [u8]);
+
+impl<'a> FieldReader<'a> {
     pub fn bytes(&mut self, length: u64) -> Option<&'a [u8]> {
         self.0.split_off(..usize::try_from(length).ok()?)
     }
@@ -43,26 +56,28 @@ impl<'a> Fields<'a> {
         Some(Words(self.bytes(count.checked_mul(8)?)?.as_chunks().0))
     }
 
-    pub fn text(&self) -> Option<&'a [u8]> {
+    /// Returns the bytes up to the next NUL, without consuming them.
+    pub fn c_string(&self) -> Option<&'a [u8]> {
         Some(&self.0[..self.0.iter().position(|byte| *byte == 0)?])
     }
 }
 
-/// The records that wait in a ring, whose bytes may wrap from its end to its start.
+/// The unread records of a ring: the bytes up to its end, and those that have wrapped to its start.
 #[derive(Clone, Copy)]
 pub struct Backlog<'a>(pub [&'a [u8]; 2]);
 
 impl<'a> Backlog<'a> {
-    /// Records are aligned to words, so a word never wraps.
-    pub fn word(self, at: usize) -> Option<[u8; 8]> {
+    /// Returns the word at `offset`. Records are aligned to words, so a word never wraps.
+    pub fn word(self, offset: usize) -> Option<[u8; 8]> {
         let [first, second] = self.0;
-        at.checked_sub(first.len())
-            .map_or_else(|| first.get(at..), |at| second.get(at..))?
-            .first_chunk()
-            .copied()
+        let bytes = match offset.checked_sub(first.len()) {
+            Some(offset_in_second) => second.get(offset_in_second..)?,
+            None => first.get(offset..)?,
+        };
+        bytes.first_chunk().copied()
     }
 
-    /// The length of the first record; `None` if no whole one is waiting.
+    /// Returns the length of the first record, or `None` if no complete record is there.
     pub fn first_length(self) -> Option<usize> {
         let [.., low, high] = self.word(0)?;
         let length = usize::from(u16::from_ne_bytes([low, high]));
@@ -70,18 +85,29 @@ impl<'a> Backlog<'a> {
             .then_some(length)
     }
 
-    /// The first `length` bytes, copied only if they wrap.
+    /// Returns the first `length` bytes. They are copied to `scratch` only if they wrap.
     pub fn bytes(self, length: usize, scratch: &'a mut Vec<u8>) -> &'a [u8] {
         let [first, second] = self.0;
-        first.get(..length).unwrap_or_else(|| {
-            scratch.clear();
-            scratch.extend_from_slice(first);
-            scratch.extend_from_slice(&second[..length - first.len()]);
-            scratch
+        if let Some(bytes) = first.get(..length) {
+            return bytes;
+        }
+        scratch.clear();
+        scratch.extend_from_slice(first);
+        scratch.extend_from_slice(&second[..length - first.len()]);
+        scratch
+    }
+
+    /// Returns the backlog without its first `length` bytes.
+    pub fn skip(self, length: usize) -> Self {
+        let [first, second] = self.0;
+        Self(match first.get(length..) {
+            Some(rest) => [rest, second],
+            None => [&second[length - first.len()..], &[]],
         })
     }
 
-    /// Runs of whole records: those before the wrap, the one across it, and those after.
+    /// Returns three runs of complete records: those before the wrap, the one across it, and those after it.
+    /// Only the middle one is copied, to `scratch`.
     pub fn unwrapped(self, scratch: &'a mut Vec<u8>) -> [&'a [u8]; 3] {
         let [first, second] = self.0;
         let mut rest = first;

@@ -1,7 +1,7 @@
-//! The rings of a window, and reading them in order of time.
+//! Maps the ring buffers of a window, and reads their records in order of time.
 //!
-//! Each CPU has a ring for samples and another for everything else, so that a flood of samples
-//! cannot push out the records that give them their names.
+//! Each CPU has one ring for each kind of sample and another for the tracker's side-band records. So a
+//! flood of samples cannot push out the records that give those samples their names.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -12,177 +12,245 @@ use nix::sys::resource::Resource;
 use perftap_common::event::Code;
 use perftap_common::recording::frame::Missing;
 
-use super::record::{self, Front, Record, Task};
+use super::raw_record::Layout;
+use super::record::{self, Record, RecordHeader, Task};
+use super::ring_bytes::Backlog;
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{Attr, Kernel, Ring, attr, current_tid, page_bytes};
 
-use super::raw_record::Layout;
-use super::ring_bytes::Backlog;
-
 const KIB: usize = 1024;
 
-/// At 999 Hz, with 32 KiB of stack in each sample, this is 64 ms for the drain thread to get a CPU.
-const LARGEST_SAMPLE_RING: usize = 2048 * KIB;
-/// Rings stop shrinking here because of their number, though not for want of lockable memory.
-const USUAL_SAMPLE_RING: usize = 256 * KIB;
-const ALL_RINGS: usize = 16 * 1024 * KIB;
+/// At 999 Hz, with 32 KiB of stack in each sample, this gives the drain thread 64 ms to get a CPU.
+const MAX_SAMPLE_RING_BYTES: usize = 2048 * KIB;
+/// With many CPUs, the sample rings shrink so that together they stay within this size.
+const SAMPLE_RINGS_BUDGET_BYTES: usize = 16 * 1024 * KIB;
+/// That budget shrinks no ring below this size. Only a lack of lockable memory does.
+const MIN_BUDGETED_RING_BYTES: usize = 256 * KIB;
+/// No sample ring is smaller than this, or than two samples.
+const MIN_SAMPLE_RING_BYTES: usize = 64 * KIB;
 
-/// A mapping's record holds a path.
-const LARGEST_TRACKER_RECORD: usize = 4096 + 128;
+/// The tracker's longest record is that of a mapping, which holds a path.
+const MAX_TRACKER_RECORD_BYTES: usize = 4096 + 128;
 
+/// What a ring holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// RENAME: RingKind
 pub enum Kind {
     Samples,
     /// The stacks in which threads leave their CPU.
+    // RENAME: BlockedStacks
     Departures,
+    /// Side-band records: forks, exits, names, mappings and context switches.
     Tracker,
 }
 
-pub struct Stream {
+/// One ring of one CPU.
+pub struct CpuRing {
     pub kind: Kind,
     pub cpu: u32,
-    ring: Ring,
+    buffer: Ring,
     layout: Layout,
-    largest_record: usize,
-    /// The ring has been seen full, and the kernel has not yet said what that cost.
-    owes_loss: bool,
+    max_record_bytes: usize,
+    /// Whether the ring has been seen full, and the kernel has not yet said how many records that cost.
+    has_unreported_loss: bool,
 }
 
-impl Stream {
+impl CpuRing {
     pub fn fd(&self) -> BorrowedFd<'_> {
-        self.ring.as_fd()
+        self.buffer.as_fd()
+    }
+
+    fn backlog(&self) -> Backlog<'_> {
+        Backlog(self.buffer.unread())
+    }
+
+    /// Returns the time of the next record, unless that is after `horizon_ns`.
+    fn next_time_until(&self, horizon_ns: u64) -> Option<u64> {
+        let header = RecordHeader::of(self.backlog(), self.layout)?;
+        (header.time_ns <= horizon_ns).then_some(header.time_ns)
+    }
+
+    /// If the ring is so full that a record may have been dropped, returns the bytes before that gap.
+    fn bytes_before_gap(&self) -> Option<usize> {
+        let unread = self.buffer.unread_bytes();
+        (unread + self.max_record_bytes > self.buffer.capacity()).then_some(unread)
     }
 }
 
-/// What a pass over the rings brings, in order of time.
+/// What a pass over the rings delivers.
+// RENAME: RingItem
 pub enum Item<'a> {
     Record(Record<'a>),
-    /// The ring was full here, so records may be missing from now until the pass began.
+    /// The ring was full here, so records may be missing from this time until the pass began.
     Gap,
 }
 
+/// The ring that an item comes from, and its time.
+// RENAME: ItemOrigin
 pub struct Origin {
     pub kind: Kind,
     pub cpu: u32,
     pub time_ns: u64,
 }
 
+/// The description of a ring that each CPU is to get.
+#[derive(Clone, Copy)]
+struct RingShape {
+    kind: Kind,
+    bytes: usize,
+    max_record_bytes: usize,
+    layout: Layout,
+}
+
+struct RingFailure {
+    errno: Errno,
+    explanation: Missing,
+}
+
+/// All the rings of a window.
 #[derive(Default)]
+// RENAME: Rings
 pub struct Streams {
-    streams: Vec<Stream>,
+    rings: Vec<CpuRing>,
+    /// The space into which a record is copied if it wraps round the end of its ring.
     scratch: Vec<u8>,
 }
 
 impl Streams {
-    /// Maps the largest rings that our share of lockable memory allows, and halves them while the
-    /// kernel refuses: the job and its other ranks draw on the same allowance.
+    /// Maps a tracker's ring on each CPU, and a ring for each of `samplers`.
+    ///
+    /// It begins with the largest rings that our share of lockable memory allows, and halves them while
+    /// the kernel refuses, because the job and its other ranks draw on the same allowance.
     pub fn open(kernel: &dyn Kernel, cpus: &[u32], samplers: &[(Kind, &Attr)]) -> Result<Self, Missing> {
-        let largest_sample = |attr: &Attr| attr.sample_stack_user as usize + 2 * KIB;
-        let smallest = samplers
-            .iter()
-            .map(|(_, attr)| 2 * largest_sample(attr))
-            .fold(64 * KIB, usize::max)
-            .next_power_of_two();
-        let mut size = (first_size(kernel, cpus.len()) / samplers.len().max(1)).max(smallest);
+        let max_sample_bytes = |attr: &Attr| attr.sample_stack_user as usize + 2 * KIB;
+        let two_samples = samplers.iter().map(|(_, attr)| 2 * max_sample_bytes(attr)).max().unwrap_or(0);
+        let min_bytes = two_samples.max(MIN_SAMPLE_RING_BYTES).next_power_of_two();
+        let mut bytes = (preferred_ring_bytes(kernel, cpus.len()) / samplers.len().max(1)).max(min_bytes);
         loop {
-            let tracker =
-                (Kind::Tracker, (size / 4).max(page_bytes()), LARGEST_TRACKER_RECORD, Layout::default());
-            let sampled =
-                samplers.iter().map(|(kind, attr)| (*kind, size, largest_sample(attr), Layout::of(attr)));
-            let kinds: Vec<_> = [tracker].into_iter().chain(sampled).collect();
-            let rings = cpus.iter().flat_map(|cpu| kinds.iter().map(move |kind| (*cpu, *kind)));
-            let streams = rings.map(|(cpu, (kind, bytes, largest_record, layout))| {
-                let owner =
-                    kernel.open_event(&attr::ring_owner(bytes / 4), current_tid(), Some(cpu)).map_err(
-                        |errno| (errno, explain::refusal(kernel, errno, Code::DUMMY, Attempt::OwnUserCode)),
-                    )?;
-                let ring = kernel
-                    .map_ring(owner, bytes)
-                    .map_err(|errno| (errno, explain::ring_refusal(kernel, errno)))?;
-                Ok(Stream { kind, cpu, ring, layout, largest_record, owes_loss: false })
-            });
-            match streams.collect() {
-                Ok(streams) => return Ok(Self { streams, scratch: vec![] }),
+            let mut shapes = vec![RingShape {
+                kind: Kind::Tracker,
+                bytes: (bytes / 4).max(page_bytes()),
+                max_record_bytes: MAX_TRACKER_RECORD_BYTES,
+                layout: Layout::default(),
+            }];
+            for &(kind, attr) in samplers {
+                shapes.push(RingShape {
+                    kind,
+                    bytes,
+                    max_record_bytes: max_sample_bytes(attr),
+                    layout: Layout::of(attr),
+                });
+            }
+            match map_rings(kernel, cpus, &shapes) {
+                Ok(rings) => return Ok(Self { rings, scratch: Vec::new() }),
                 // EAGAIN comes after mlockall(MCL_FUTURE), which charges a mapping to RLIMIT_MEMLOCK in full.
-                Err((Errno::EPERM | Errno::ENOMEM | Errno::EAGAIN, _)) if size > smallest => size /= 2,
-                Err((_, missing)) => return Err(missing),
+                Err(RingFailure { errno: Errno::EPERM | Errno::ENOMEM | Errno::EAGAIN, .. })
+                    if bytes > min_bytes =>
+                {
+                    bytes /= 2;
+                }
+                Err(failure) => return Err(failure.explanation),
             }
         }
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Stream> {
-        self.streams.iter()
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &CpuRing> {
+        self.rings.iter()
     }
 
     pub fn largest_ring_bytes(&self) -> usize {
-        self.streams.iter().map(|stream| stream.ring.capacity()).max().unwrap_or(0)
+        self.rings.iter().map(|ring| ring.buffer.capacity()).max().unwrap_or(0)
     }
 
-    /// Drops what has come before the window.
-    pub fn discard(&mut self, is_dropped: fn(Kind) -> bool) {
-        for stream in self.streams.iter_mut().filter(|stream| is_dropped(stream.kind)) {
-            stream.ring.consume(stream.ring.waiting());
+    /// Empties the rings of the chosen kinds, without reading their records.
+    pub fn discard(&mut self, is_chosen: fn(Kind) -> bool) {
+        for ring in self.rings.iter_mut().filter(|ring| is_chosen(ring.kind)) {
+            ring.buffer.consume(ring.buffer.unread_bytes());
         }
     }
 
-    /// Whether samples may have been lost that the kernel has not counted for us yet.
+    /// Whether samples may have been lost that the kernel has not reported yet.
+    // RENAME: has_unreported_lost_samples
     pub fn owes_lost_samples(&self) -> bool {
-        self.streams.iter().any(|stream| stream.kind == Kind::Samples && stream.owes_loss)
+        self.rings.iter().any(|ring| ring.kind == Kind::Samples && ring.has_unreported_loss)
     }
 
-    /// Looks ahead for the threads that take `name` in records that are yet to be drained.
+    /// Returns the threads that take `name` in records that have not been drained yet.
     pub fn threads_named(&self, name: &str) -> Vec<Task> {
-        let trackers = self.streams.iter().filter(|stream| stream.kind == Kind::Tracker);
-        trackers.flat_map(|stream| record::threads_named(Backlog(stream.ring.unread()), name)).collect()
+        let trackers = self.rings.iter().filter(|ring| ring.kind == Kind::Tracker);
+        trackers.flat_map(|ring| record::threads_named(ring.backlog(), name)).collect()
     }
 
-    /// Delivers the records up to `horizon_ns`, a time taken before this call.
+    /// Delivers the records up to `horizon_ns` in order of time. That time must have been read before this call.
     ///
-    /// One rule makes that order right: the kernel finishes a record before the call that caused it
+    /// One rule makes the order right: the kernel finishes a record before the call that caused it
     /// returns. So whatever a sample before the horizon depends on is in some ring by now.
     pub fn drain(&mut self, horizon_ns: u64, mut deliver: impl FnMut(Origin, Item<'_>)) {
-        let due = |stream: &Stream| {
-            Front::of(Backlog(stream.ring.unread()), stream.layout)
-                .filter(|front| front.time_ns <= horizon_ns)
-        };
-        let mut queue: BinaryHeap<_> = (self.streams.iter().enumerate())
-            .filter_map(|(index, stream)| Some(Reverse((due(stream)?.time_ns, index))))
-            .collect();
-        // For each ring that is full: how many bytes lie before the gap.
-        let mut gaps: Vec<Option<usize>> = (self.streams.iter())
-            .map(|s| Some(s.ring.waiting()).filter(|waiting| waiting + s.largest_record > s.ring.capacity()))
-            .collect();
+        // The queue has each ring's next time and its index, with the earliest time on top.
+        let mut queue = BinaryHeap::new();
+        for (index, ring) in self.rings.iter().enumerate() {
+            if let Some(time_ns) = ring.next_time_until(horizon_ns) {
+                queue.push(Reverse((time_ns, index)));
+            }
+        }
+        let mut bytes_before_gaps: Vec<Option<usize>> =
+            self.rings.iter().map(CpuRing::bytes_before_gap).collect();
         while let Some(Reverse((time_ns, index))) = queue.pop() {
-            let stream = &mut self.streams[index];
-            let origin = || Origin { kind: stream.kind, cpu: stream.cpu, time_ns };
-            let backlog = Backlog(stream.ring.unread());
-            let Some(front) = Front::of(backlog, stream.layout) else { continue };
-            if let Some(record) =
-                Record::decode(backlog.bytes(front.length, &mut self.scratch), stream.layout)
+            let ring = &mut self.rings[index];
+            let origin = || Origin { kind: ring.kind, cpu: ring.cpu, time_ns };
+            let backlog = Backlog(ring.buffer.unread());
+            let Some(header) = RecordHeader::of(backlog, ring.layout) else { continue };
+            if let Some(record) = Record::decode(backlog.bytes(header.length, &mut self.scratch), ring.layout)
             {
                 // The kernel puts its count of losses before the first record that fits again.
-                stream.owes_loss = false;
+                ring.has_unreported_loss = false;
                 deliver(origin(), Item::Record(record));
             }
-            gaps[index] = gaps[index].map(|before| before.saturating_sub(front.length));
-            if gaps[index].take_if(|before| *before == 0).is_some() {
-                stream.owes_loss = true;
-                deliver(origin(), Item::Gap);
+            if let Some(before_gap) = &mut bytes_before_gaps[index] {
+                *before_gap = before_gap.saturating_sub(header.length);
+                if *before_gap == 0 {
+                    bytes_before_gaps[index] = None;
+                    ring.has_unreported_loss = true;
+                    deliver(origin(), Item::Gap);
+                }
             }
-            stream.ring.consume(front.length);
-            queue.extend(due(stream).map(|front| Reverse((front.time_ns, index))));
+            ring.buffer.consume(header.length);
+            if let Some(time_ns) = ring.next_time_until(horizon_ns) {
+                queue.push(Reverse((time_ns, index)));
+            }
         }
     }
 }
 
-/// The size of sample ring to try first: a power of two.
-fn first_size(kernel: &dyn Kernel, cpus: usize) -> usize {
+/// Maps a ring of each shape on each CPU. After a failure, none stays mapped.
+fn map_rings(kernel: &dyn Kernel, cpus: &[u32], shapes: &[RingShape]) -> Result<Vec<CpuRing>, RingFailure> {
+    let mut rings = Vec::new();
+    for &cpu in cpus {
+        for &RingShape { kind, bytes, max_record_bytes, layout } in shapes {
+            let owner = kernel.open_event(&attr::ring_owner(bytes / 4), current_tid(), Some(cpu)).map_err(
+                |errno| RingFailure {
+                    errno,
+                    explanation: explain::refusal(kernel, errno, Code::DUMMY, Attempt::OwnUserCode),
+                },
+            )?;
+            let buffer = kernel
+                .map_ring(owner, bytes)
+                .map_err(|errno| RingFailure { errno, explanation: explain::ring_refusal(kernel, errno) })?;
+            rings.push(CpuRing { kind, cpu, buffer, layout, max_record_bytes, has_unreported_loss: false });
+        }
+    }
+    Ok(rings)
+}
+
+/// Returns the size to try first for one CPU's samples. It is a power of two.
+fn preferred_ring_bytes(kernel: &dyn Kernel, cpus: usize) -> usize {
     let cpus = cpus.max(1);
-    let wanted = (ALL_RINGS / cpus).clamp(USUAL_SAMPLE_RING, LARGEST_SAMPLE_RING);
-    // The kernel grants each user so much for every CPU, and charges the rest to RLIMIT_MEMLOCK.
+    let wanted = (SAMPLE_RINGS_BUDGET_BYTES / cpus).clamp(MIN_BUDGETED_RING_BYTES, MAX_SAMPLE_RING_BYTES);
+    // The kernel grants each user this much for every CPU, and charges the rest to RLIMIT_MEMLOCK.
     let granted = kernel.sysctl("perf_event_mlock_kb").unwrap_or(516).max(0) as usize * KIB;
+    // Half of that limit is left to the job.
     let our_half = usize::try_from(kernel.soft_limit(Resource::RLIMIT_MEMLOCK) / 2).unwrap_or(usize::MAX / 2);
-    let share = if nix::unistd::geteuid().is_root() { usize::MAX } else { granted + our_half / cpus };
-    // The tracker's ring takes a fifth.
-    1 << wanted.min(share / 5 * 4).max(1).ilog2()
+    let lockable = if nix::unistd::geteuid().is_root() { usize::MAX } else { granted + our_half / cpus };
+    // The tracker's ring takes a fifth of what can be locked.
+    1 << wanted.min(lockable / 5 * 4).max(1).ilog2()
 }

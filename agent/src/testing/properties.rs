@@ -8,9 +8,10 @@ use proptest::test_runner::RngSeed;
 
 use super::fuzz;
 use crate::perf::raw_record::Layout;
-use crate::perf::record::{Front, Record, Task};
+use crate::perf::record::{Record, RecordHeader, Task};
 use crate::perf::ring_bytes::Backlog;
 
+/// Returns a configuration with a fixed seed, so that a failure can be repeated.
 pub fn seeded() -> ProptestConfig {
     ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
 }
@@ -21,8 +22,8 @@ const FIELDS: u32 = sys::PERF_SAMPLE_TID
     | sys::PERF_SAMPLE_REGS_USER
     | sys::PERF_SAMPLE_STACK_USER;
 
-/// A sample as perf_event_open(2) lays it out.
-fn encode(time: u64, kernel: &[u64], user: &[u64], stack: &[u64], used: usize) -> Vec<u8> {
+/// Encodes a sample as perf_event_open(2) lays it out. The kernel has filled `used` bytes of `stack`.
+fn encode_sample(time: u64, kernel: &[u64], user: &[u64], stack: &[u64], used: usize) -> Vec<u8> {
     let chain = [&[sys::PERF_CONTEXT_KERNEL], kernel, &[sys::PERF_CONTEXT_USER], user].concat();
     let copied: &[u64] = if stack.is_empty() { &[] } else { &[used as u64] };
     let abi = sys::PERF_SAMPLE_REGS_ABI_64.into();
@@ -30,14 +31,14 @@ fn encode(time: u64, kernel: &[u64], user: &[u64], stack: &[u64], used: usize) -
         [&[time, chain.len() as u64], &chain[..], &[abi, 11, 22, 8 * stack.len() as u64], stack, copied]
             .concat();
     let length = (16 + 8 * words.len()) as u16;
-    let head = [
+    let prefix = [
         &sys::PERF_RECORD_SAMPLE.to_ne_bytes()[..],
         &[0, 0],
         &length.to_ne_bytes(),
         &7_u32.to_ne_bytes(),
         &8_u32.to_ne_bytes(),
     ];
-    head.concat().into_iter().chain(words.into_iter().flat_map(u64::to_ne_bytes)).collect()
+    prefix.concat().into_iter().chain(words.into_iter().flat_map(u64::to_ne_bytes)).collect()
 }
 
 proptest! {
@@ -53,12 +54,12 @@ proptest! {
         wrap: prop::sample::Index,
     ) {
         let used = used.index(8 * stack.len() + 1);
-        let bytes = encode(time, &kernel, &user, &stack, used);
+        let bytes = encode_sample(time, &kernel, &user, &stack, used);
         let backlog = Backlog(bytes.split_at(8 * wrap.index(bytes.len() / 8 + 1)).into());
-        let (front, mut scratch) = (Front::of(backlog, Layout::default()).unwrap(), Vec::new());
-        prop_assert_eq!((front.time_ns, front.length), (time, bytes.len()));
+        let (header, mut scratch) = (RecordHeader::of(backlog, Layout::default()).unwrap(), Vec::new());
+        prop_assert_eq!((header.time_ns, header.length), (time, bytes.len()));
         let layout = Layout { fields: FIELDS.into(), registers: 0b11, fixed_period: None };
-        let record = Record::decode(backlog.bytes(front.length, &mut scratch), layout);
+        let record = Record::decode(backlog.bytes(header.length, &mut scratch), layout);
         let Some(Record::Sample(sample)) = record else { panic!("{record:?}") };
         prop_assert_eq!(sample.task, Task { pid: Pid(7), tid: Tid(8) });
         prop_assert_eq!(sample.kernel_chain.iter().collect::<Vec<_>>(), kernel);
@@ -69,14 +70,14 @@ proptest! {
     }
 
     #[test]
-    fn a_record_that_is_not_all_there_is_not_read(cut in 1..11_usize) {
-        let bytes = encode(1, &[1], &[2], &[3], 8);
-        prop_assert_eq!(Front::of(Backlog([&bytes[..bytes.len() - 8 * cut], &[]]), Layout::default()), None);
+    fn an_incomplete_record_is_not_read(cut in 1..11_usize) {
+        let bytes = encode_sample(1, &[1], &[2], &[3], 8);
+        prop_assert_eq!(RecordHeader::of(Backlog([&bytes[..bytes.len() - 8 * cut], &[]]), Layout::default()), None);
     }
 
     #[test]
     fn only_the_record_across_the_wrap_is_copied(wrap in 0..=36_usize) {
-        let record = encode(1, &[1], &[2], &[], 0);
+        let record = encode_sample(1, &[1], &[2], &[], 0);
         let (bytes, mut scratch) = (record.repeat(3), Vec::new());
         let runs = Backlog(bytes.split_at(8 * wrap).into()).unwrapped(&mut scratch);
         prop_assert_eq!(runs[1].len(), if 8 * wrap % record.len() == 0 { 0 } else { record.len() });
@@ -85,21 +86,25 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_ring_is_survived(choices: [u8; 2], damage in vec(any::<(prop::sample::Index, u8)>(), 0..6)) {
-        let mut bytes = [&(FIELDS as u16).to_le_bytes()[..], &choices[..], &encode(1, &[1], &[2, 3], &[4, 5], 9).repeat(3)].concat();
-        damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
+    fn a_damaged_ring_causes_no_panic(choices: [u8; 2], damage in vec(any::<(prop::sample::Index, u8)>(), 0..6)) {
+        let mut bytes = [&(FIELDS as u16).to_le_bytes()[..], &choices[..], &encode_sample(1, &[1], &[2, 3], &[4, 5], 9).repeat(3)].concat();
+        for (index, byte) in damage {
+            *index.get_mut(&mut bytes) = byte;
+        }
         fuzz::ring(&bytes);
     }
 
     #[test]
-    fn any_text_is_survived(text in "(([0-9a-f]{1,17}[- ,]){1,3}(r-xp 0 0:0 7 /)?[ -~]{0,5}\n){0,8}") {
+    fn no_text_makes_a_parser_of_maps_panic(text in "(([0-9a-f]{1,17}[- ,]){1,3}(r-xp 0 0:0 7 /)?[ -~]{0,5}\n){0,8}") {
         fuzz::text(text.as_bytes());
     }
 
     #[test]
-    fn a_damaged_module_is_survived(damage in vec((0..1024_usize, any::<u8>()), 0..8), registers in vec(any::<u8>(), 136)) {
+    fn a_damaged_module_causes_no_panic(damage in vec((0..1024_usize, any::<u8>()), 0..8), registers in vec(any::<u8>(), 136)) {
         let mut bytes = std::fs::read("/bin/true").unwrap();
-        damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+        for (index, byte) in damage {
+            bytes[index] = byte;
+        }
         bytes.extend(registers);
         fuzz::module(&bytes);
     }

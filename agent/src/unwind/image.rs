@@ -1,7 +1,7 @@
-//! An ELF file, read piece by piece with `pread`.
+//! Reads an ELF file piece by piece, with `pread`.
 //!
-//! Nothing is mapped, since a mapped file that someone truncates would be a SIGBUS in the job, and
-//! next to nothing is kept, so a library of any size costs the same.
+//! Nothing is mapped, because a mapped file that someone truncates would raise SIGBUS in the job.
+//! Only the file header and the program headers are kept, so a library of any size costs the same memory.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -12,35 +12,39 @@ use object::read::elf::{Dyn, FileHeader, NoteIterator, ProgramHeader, SectionHea
 use object::{NativeEndian as Native, Pod};
 use perftap_common::recording::frame::FileOffset;
 
-use super::Index;
-use crate::code::Address;
+use crate::proc::Address;
 
-/// No header table, note or unwind entry of a sound file is longer.
-const LONGEST_PIECE: u64 = 1 << 20;
-const LONGEST_LIBRARY_NAME: u64 = 1024;
+/// No header table, note or CFI entry of a well-formed file is longer than this.
+const MAX_READ_BYTES: u64 = 1 << 20;
+const MAX_LIBRARY_NAME_BYTES: u64 = 1024;
 
-/// An address as the file itself gives it, before the loader moves it.
+/// A virtual address as the ELF file states it, before the loader adds its bias.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LinkAddress(pub u64);
 
+/// Where the bytes of an image are read from.
+// RENAME: ImageSource
 pub enum Source {
     File(Arc<File>),
-    /// A process's memory, for a file that is no longer on disk.
+    /// A process's memory, for the vDSO or a file that is no longer on disk.
     Memory {
+        /// The process's `/proc/PID/mem`.
         memory: File,
+        /// The address at which the ELF header is mapped.
         header: Address,
     },
-    #[cfg(any(test, fuzzing))]
+    #[cfg(any(test, feature = "fuzzing"))]
     Bytes(Vec<u8>),
 }
 
+/// An open ELF file.
 pub struct Image {
     source: Source,
     pub header: FileHeader64<Native>,
     pub segments: Vec<ProgramHeader64<Native>>,
-    pub index: Option<Index>,
 }
 
+/// The section headers of an image, with their string table.
 pub struct Sections {
     pub headers: Vec<SectionHeader64<Native>>,
     names: Vec<u8>,
@@ -52,7 +56,7 @@ impl Sections {
     }
 }
 
-/// What the dynamic section says of libraries.
+/// The `DT_SONAME` and `DT_NEEDED` entries of a dynamic section.
 #[derive(Default)]
 pub struct Linkage {
     pub soname: Option<Vec<u8>>,
@@ -60,58 +64,55 @@ pub struct Linkage {
 }
 
 impl Image {
-    /// `None` unless it is a 64-bit ELF file of this machine's byte order.
-    pub fn new(source: Source) -> Option<Self> {
-        let mut image = Self::without_index(source)?;
-        image.index = Index::of(&image);
-        Some(image)
-    }
-
-    /// Reads the headers alone, since indexing a static program takes a read for each function.
+    /// Reads the headers. Returns `None` unless the source is a 64-bit ELF file of this machine's byte order.
+    // RENAME: open
     pub fn without_index(source: Source) -> Option<Self> {
-        let header = *read_table::<FileHeader64<Native>>(&source, 0, 1)?.first()?;
+        let header = *read_array::<FileHeader64<Native>>(&source, 0, 1)?.first()?;
         if !header.is_supported() || header.endian().is_err() {
             return None;
         }
-        let segments = read_table(&source, header.e_phoff(Native), header.e_phnum(Native).into())?;
-        Some(Self { source, header, segments, index: None })
+        let segments = read_array(&source, header.e_phoff(Native), header.e_phnum(Native).into())?;
+        Some(Self { source, header, segments })
     }
 
+    /// Returns the file, unless the image is read from memory.
     pub fn file(&self) -> Option<&Arc<File>> {
         if let Source::File(file) = &self.source { Some(file) } else { None }
     }
 
-    pub fn entry(&self) -> LinkAddress {
+    pub fn entry_point(&self) -> LinkAddress {
         LinkAddress(self.header.e_entry(Native))
     }
 
-    fn loads(&self) -> impl Iterator<Item = &ProgramHeader64<Native>> {
+    fn load_segments(&self) -> impl Iterator<Item = &ProgramHeader64<Native>> {
         self.segments.iter().filter(|segment| segment.p_type(Native) == elf::PT_LOAD)
     }
 
+    /// Translates an offset in the file. Returns `None` if no segment loads that offset.
     pub fn link_address(&self, offset: FileOffset) -> Option<LinkAddress> {
-        self.loads().find_map(|load| {
-            let within =
-                offset.0.checked_sub(load.p_offset(Native)).filter(|at| *at < load.p_filesz(Native))?;
-            load.p_vaddr(Native).checked_add(within).map(LinkAddress)
+        self.load_segments().find_map(|segment| {
+            let within = offset.0.checked_sub(segment.p_offset(Native))?;
+            if within >= segment.p_filesz(Native) {
+                return None;
+            }
+            segment.p_vaddr(Native).checked_add(within).map(LinkAddress)
         })
     }
 
-    /// Reads up to `length` bytes, fewer where their segment ends.
+    /// Reads `length` bytes, or fewer if their segment ends sooner.
     pub fn read(&self, address: LinkAddress, length: u64) -> Option<Vec<u8>> {
-        let (load, within) = self.loads().find_map(|load| {
-            Some((
-                load,
-                address.0.checked_sub(load.p_vaddr(Native)).filter(|at| *at < load.p_filesz(Native))?,
-            ))
+        let (segment, within) = self.load_segments().find_map(|segment| {
+            let within = address.0.checked_sub(segment.p_vaddr(Native))?;
+            (within < segment.p_filesz(Native)).then_some((segment, within))
         })?;
         let position = match self.source {
             Source::Memory { .. } => address.0.checked_sub(self.link_address(FileOffset(0))?.0)?,
-            _ => load.p_offset(Native).checked_add(within)?,
+            _ => segment.p_offset(Native).checked_add(within)?,
         };
-        self.source.read(position, length.min(load.p_filesz(Native) - within))
+        self.source.read(position, length.min(segment.p_filesz(Native) - within))
     }
 
+    /// Returns the contents of the GNU build id note.
     pub fn build_id(&self) -> Option<Vec<u8>> {
         self.segments.iter().filter(|segment| segment.p_type(Native) == elf::PT_NOTE).find_map(|segment| {
             let bytes = self.read(LinkAddress(segment.p_vaddr(Native)), segment.p_filesz(Native))?;
@@ -124,44 +125,46 @@ impl Image {
         })
     }
 
+    /// Returns the address of `.eh_frame_hdr`.
     pub fn eh_frame_hdr(&self) -> Option<LinkAddress> {
         let segment = self.segments.iter().find(|segment| segment.p_type(Native) == elf::PT_GNU_EH_FRAME)?;
         Some(LinkAddress(segment.p_vaddr(Native)))
     }
 
-    /// Where `.eh_frame` is, and its length.
+    /// Returns the address and the length of `.eh_frame`.
     pub fn eh_frame(&self) -> Option<(LinkAddress, u64)> {
         let sections = self.sections()?;
         let section = sections.headers.iter().find(|section| sections.name(section) == b".eh_frame")?;
         Some((LinkAddress(section.sh_addr(Native)), section.sh_size(Native)))
     }
 
-    /// Only a file has section headers.
+    /// Reads the section headers. An image in memory has none, because they are not loaded.
     pub fn sections(&self) -> Option<Sections> {
         if matches!(self.source, Source::Memory { .. }) {
             return None;
         }
         let headers: Vec<SectionHeader64<Native>> =
-            read_table(&self.source, self.header.e_shoff(Native), self.header.e_shnum(Native).into())?;
+            read_array(&self.source, self.header.e_shoff(Native), self.header.e_shnum(Native).into())?;
         let names = headers.get(usize::from(self.header.e_shstrndx(Native).0))?;
         let names = self.source.read(names.sh_offset(Native), names.sh_size(Native))?;
         Some(Sections { headers, names })
     }
 
-    /// `None` for a static program.
+    /// Reads the dynamic section. Returns `None` for a static program.
     pub fn linkage(&self) -> Option<Linkage> {
         let segment = self.segments.iter().find(|segment| segment.p_type(Native) == elf::PT_DYNAMIC)?;
         let bytes = self.read(LinkAddress(segment.p_vaddr(Native)), segment.p_filesz(Native))?;
         let entries: &[Dyn64<Native>] = object::slice_from_all_bytes(&bytes).ok()?;
-        let values = |tag| entries.iter().filter(move |e| e.tag(Native) == tag).map(|e| e.val(Native));
-        let strings = values(elf::DT_STRTAB).next()?;
-        let string = |offset| {
-            let bytes = self.read(LinkAddress(strings.checked_add(offset)?), LONGEST_LIBRARY_NAME)?;
+        let values =
+            |tag| entries.iter().filter(move |entry| entry.tag(Native) == tag).map(|entry| entry.val(Native));
+        let string_table = values(elf::DT_STRTAB).next()?;
+        let read_string = |offset| {
+            let bytes = self.read(LinkAddress(string_table.checked_add(offset)?), MAX_LIBRARY_NAME_BYTES)?;
             Some(until_nul(&bytes).to_vec())
         };
         Some(Linkage {
-            soname: values(elf::DT_SONAME).find_map(string),
-            needed: values(elf::DT_NEEDED).filter_map(string).collect(),
+            soname: values(elf::DT_SONAME).find_map(read_string),
+            needed: values(elf::DT_NEEDED).filter_map(read_string).collect(),
         })
     }
 }
@@ -172,20 +175,23 @@ fn until_nul(bytes: &[u8]) -> &[u8] {
 
 impl Source {
     fn read(&self, position: u64, length: u64) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; (length <= LONGEST_PIECE).then_some(length as usize)?];
+        if length > MAX_READ_BYTES {
+            return None;
+        }
+        let mut bytes = vec![0; length as usize];
         match self {
             Self::File(file) => file.read_exact_at(&mut bytes, position).ok()?,
             Self::Memory { memory, header } => {
                 memory.read_exact_at(&mut bytes, header.0.checked_add(position)?).ok()?
             }
-            #[cfg(any(test, fuzzing))]
+            #[cfg(any(test, feature = "fuzzing"))]
             Self::Bytes(all) => bytes.copy_from_slice(all.get(position as usize..)?.get(..length as usize)?),
         }
         Some(bytes)
     }
 }
 
-fn read_table<T: Pod>(source: &Source, position: u64, count: usize) -> Option<Vec<T>> {
+fn read_array<T: Pod>(source: &Source, position: u64, count: usize) -> Option<Vec<T>> {
     let bytes = source.read(position, (count * size_of::<T>()) as u64)?;
     object::slice_from_all_bytes(&bytes).ok().map(<[T]>::to_vec)
 }

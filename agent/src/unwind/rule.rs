@@ -1,35 +1,43 @@
-//! One row of DWARF call frame information: how to get from a frame to its caller's.
+//! Decodes and applies one row of DWARF call frame information (CFI).
 //!
-//! All registers are followed, not just three. Signal frames, the dynamic linker's resolver and
-//! hand-written numerical code all keep their frame's address in some other one.
+//! A row says how to compute the canonical frame address (CFA), which is the caller's stack pointer,
+//! and where the caller's other registers are. All general registers are tracked, and not only the
+//! stack and frame pointers. Signal frames, the dynamic linker's resolver and hand-written numerical
+//! code all keep their frame's address in some other register.
 
 use gimli::{CfaRule, EvaluationResult, Expression, NativeEndian, RegisterRule, UnwindContext, Value};
 
 use super::arch::{REGISTER_COUNT, STACK_POINTER};
 use super::image::LinkAddress;
-use super::index::Entry;
-use super::{Registers, Stack};
+use super::index::{CfiEntry, ParsedEntry};
+use super::state::{FrameRegisters, StackCopy};
 
+/// A DWARF expression can loop, so its evaluation stops after this many operations.
+const MAX_EXPRESSION_STEPS: u32 = 100;
+
+/// A row of CFI in a form that owns its data, so that it can be cached.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Rule {
-    /// The canonical frame address: the caller's stack pointer.
     pub cfa: Cfa,
-    /// Registers that are not named keep their values.
+    /// Where each register is saved, by its DWARF number. A register that is not listed keeps its value.
     pub saved: Vec<(usize, Saved)>,
+    /// The DWARF number of the register that holds the return address.
     pub return_address: usize,
-    /// The "caller" was interrupted, so its address is not one after a call.
+    /// Whether the next frame was interrupted by a signal, so that its address is not a return address.
     pub is_signal_frame: bool,
 }
 
+/// How to compute the canonical frame address.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Cfa {
-    Offset { register: usize, by: i64 },
+    Offset { register: usize, offset: i64 },
     Expression(Vec<u8>),
 }
 
+/// Where the caller's value of a register is. `At` gives the value's address, and `Is` the value itself.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Saved {
-    Nowhere,
+    Unknown,
     AtCfa(i64),
     IsCfa(i64),
     InRegister(usize),
@@ -37,80 +45,82 @@ pub enum Saved {
     IsExpression(Vec<u8>),
 }
 
-/// What an entry says of an address.
-pub enum Finding {
+/// What a CFI entry says about one address.
+pub enum CfiRow {
     Rule(Rule),
-    /// There is no caller.
+    /// The return address is undefined, which means that there is no caller.
     Root,
 }
 
-impl Finding {
-    /// `None` if the entry does not cover the address.
-    pub fn at(entry: &Entry, address: LinkAddress) -> Option<Self> {
-        let (section, bases, description) = entry.parse()?;
+impl CfiRow {
+    /// Returns `None` if the entry does not cover the address.
+    pub fn find(entry: &CfiEntry, address: LinkAddress) -> Option<Self> {
+        let ParsedEntry { section, bases, fde } = entry.parse()?;
         let mut context = UnwindContext::new();
-        let row = description.unwind_info_for_address(&section, &bases, &mut context, address.0).ok()?;
-        let return_address = description.cie().return_address_register();
+        let row = fde.unwind_info_for_address(&section, &bases, &mut context, address.0).ok()?;
+        let return_address = fde.cie().return_address_register();
         if row.register(return_address) == Some(RegisterRule::Undefined) {
             return Some(Self::Root);
         }
-        let code =
+        let bytecode_of =
             |expression: &gimli::UnwindExpression<usize>| Some(expression.get(&section).ok()?.0.to_vec());
         let cfa = match row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => {
-                Cfa::Offset { register: register.0.into(), by: *offset }
+                Cfa::Offset { register: register.0.into(), offset: *offset }
             }
-            CfaRule::Expression(expression) => Cfa::Expression(code(expression)?),
+            CfaRule::Expression(expression) => Cfa::Expression(bytecode_of(expression)?),
         };
-        let saved = row.registers().filter(|(register, _)| usize::from(register.0) < REGISTER_COUNT);
-        let saved = saved.filter_map(|(register, rule)| {
-            let saved = match rule {
-                RegisterRule::SameValue => return None,
+        let mut saved = Vec::new();
+        for (register, rule) in row.registers() {
+            let register = usize::from(register.0);
+            if register >= REGISTER_COUNT {
+                continue;
+            }
+            let location = match rule {
+                RegisterRule::SameValue => continue,
                 RegisterRule::Offset(offset) => Saved::AtCfa(*offset),
                 RegisterRule::ValOffset(offset) => Saved::IsCfa(*offset),
                 RegisterRule::Register(other) => Saved::InRegister(other.0.into()),
                 RegisterRule::Expression(expression) => {
-                    code(expression).map_or(Saved::Nowhere, Saved::AtExpression)
+                    bytecode_of(expression).map_or(Saved::Unknown, Saved::AtExpression)
                 }
                 RegisterRule::ValExpression(expression) => {
-                    code(expression).map_or(Saved::Nowhere, Saved::IsExpression)
+                    bytecode_of(expression).map_or(Saved::Unknown, Saved::IsExpression)
                 }
-                _ => Saved::Nowhere,
+                _ => Saved::Unknown,
             };
-            Some((register.0.into(), saved))
-        });
-        Some(Self::Rule(Rule {
-            cfa,
-            saved: saved.collect(),
-            return_address: return_address.0.into(),
-            is_signal_frame: description.is_signal_trampoline(),
-        }))
+            saved.push((register, location));
+        }
+        let is_signal_frame = fde.is_signal_trampoline();
+        Some(Self::Rule(Rule { cfa, saved, return_address: return_address.0.into(), is_signal_frame }))
     }
 }
 
 impl Rule {
-    /// The caller's registers, if its stack pointer and address can be found.
-    pub fn apply(&self, registers: &Registers, stack: &Stack<'_>) -> Option<Registers> {
+    /// Returns the caller's registers, if its stack pointer and its program counter can be found.
+    pub fn apply(&self, registers: &FrameRegisters, stack: &StackCopy<'_>) -> Option<FrameRegisters> {
         let cfa = match &self.cfa {
-            Cfa::Offset { register, by } => registers.get(*register)?.checked_add_signed(*by)?,
-            Cfa::Expression(code) => evaluate(code, None, registers, stack)?,
+            Cfa::Offset { register, offset } => registers.get(*register)?.checked_add_signed(*offset)?,
+            Cfa::Expression(bytecode) => evaluate(bytecode, None, registers, stack)?,
         };
         let mut caller = *registers;
         caller.set(STACK_POINTER, Some(cfa));
         caller.set(self.return_address, None);
         for (register, saved) in &self.saved {
             let load = |address: u64| match stack.read(address) {
-                // In an epilogue the row still names the slot that has just been popped.
+                // In an epilogue the row still names a word that has just been popped into the register.
                 None if address < stack.start && *register != self.return_address => registers.get(*register),
                 value => value,
             };
             let value = match saved {
-                Saved::Nowhere => None,
+                Saved::Unknown => None,
                 Saved::AtCfa(offset) => cfa.checked_add_signed(*offset).and_then(load),
                 Saved::IsCfa(offset) => cfa.checked_add_signed(*offset),
                 Saved::InRegister(other) => registers.get(*other),
-                Saved::AtExpression(code) => evaluate(code, Some(cfa), registers, stack).and_then(load),
-                Saved::IsExpression(code) => evaluate(code, Some(cfa), registers, stack),
+                Saved::AtExpression(bytecode) => {
+                    evaluate(bytecode, Some(cfa), registers, stack).and_then(load)
+                }
+                Saved::IsExpression(bytecode) => evaluate(bytecode, Some(cfa), registers, stack),
             };
             caller.set(*register, value);
         }
@@ -118,15 +128,22 @@ impl Rule {
     }
 }
 
-fn evaluate(code: &[u8], cfa: Option<u64>, registers: &Registers, stack: &Stack<'_>) -> Option<u64> {
+/// Evaluates a DWARF expression, with `cfa` on its stack at first if that is given.
+fn evaluate(
+    bytecode: &[u8],
+    cfa: Option<u64>,
+    registers: &FrameRegisters,
+    stack: &StackCopy<'_>,
+) -> Option<u64> {
     let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
-    let mut evaluation = Expression(gimli::EndianSlice::new(code, NativeEndian)).evaluation(encoding);
-    // An expression can loop.
-    evaluation.set_max_iterations(100);
-    cfa.into_iter().for_each(|cfa| evaluation.set_initial_value(cfa));
-    let mut need = evaluation.evaluate().ok()?;
+    let mut evaluation = Expression(gimli::EndianSlice::new(bytecode, NativeEndian)).evaluation(encoding);
+    evaluation.set_max_iterations(MAX_EXPRESSION_STEPS);
+    if let Some(cfa) = cfa {
+        evaluation.set_initial_value(cfa);
+    }
+    let mut progress = evaluation.evaluate().ok()?;
     loop {
-        need = match need {
+        progress = match progress {
             EvaluationResult::Complete => break,
             EvaluationResult::RequiresRegister { register, .. } => {
                 evaluation.resume_with_register(Value::Generic(registers.get(register.0.into())?))

@@ -1,54 +1,60 @@
-//! Builds stacks whose frames are known, and walks them.
+//! Builds stacks whose frames are known, and checks that the unwinder finds those frames.
+
+use std::sync::Arc;
 
 use perftap_common::process::{Pid, Tid};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::rule::{Cfa, Saved};
-use super::*;
-use crate::api::sampler::Words;
-use crate::perf::record::Task;
+use super::arch::{self, FRAME_POINTER, PROGRAM_COUNTER, REGISTER_COUNT, STACK_POINTER};
+use super::rule::{Cfa, Rule, Saved};
+use super::{CodeLookup, CodePoint, Step, unwind};
+use crate::perf::record::{Sample, Task};
+use crate::perf::ring_bytes::Words;
+use crate::proc::Address;
 use crate::testing::properties::seeded;
 
 const STACK_START: u64 = 0x7000_0000;
 const RBX: usize = 3;
 
-/// The ways in which a function can lay out its frame, each with so many words of locals.
+/// The ways in which a function can lay out its frame. Each number is the words of local variables.
 #[derive(Clone, Copy, Debug)]
-enum Layout {
+enum FrameLayout {
     ByStackPointer(u64),
-    /// As the dynamic linker's resolver does.
+    /// The CFA is relative to `rbx`, as in the dynamic linker's resolver.
     ByRbx(u64),
     ByFramePointer(u64),
-    /// As JIT code does.
+    /// There is a frame pointer but no CFI, as in JIT code.
     WithoutRules(u64),
-    PythonStub,
+    PythonTrampoline,
 }
 
-/// Function `n` is at `n * 0x100`, counted from 1 at the innermost; the root comes after the last.
+/// The step of each function. Function `n` is at `n * 0x100`; the innermost is 1, and the root is the last.
 struct Program(Vec<Step>);
 
-impl Code for Program {
-    fn place(&mut self, address: Address) -> Option<Place> {
+impl CodeLookup for Program {
+    fn look_up(&mut self, address: Address) -> Option<CodePoint> {
         let location = u32::try_from(address.0 / 0x100).ok()?;
-        Some(Place { location, step: self.0.get(location.checked_sub(1)? as usize)?.clone() })
+        Some(CodePoint { location, step: self.0.get(location.checked_sub(1)? as usize)?.clone() })
     }
 
-    fn unknown(&mut self) -> u32 {
+    fn unknown_location(&mut self) -> u32 {
         0
     }
 }
 
-struct Scene {
+struct SimulatedThread {
     program: Program,
     stack: Vec<u64>,
     registers: [u64; REGISTER_COUNT],
 }
 
-fn rule(register: usize, by: u64, pushed: Option<usize>) -> Step {
-    let saved =
-        [(PROGRAM_COUNTER, Saved::AtCfa(-8))].into_iter().chain(pushed.map(|at| (at, Saved::AtCfa(-16))));
-    let cfa = Cfa::Offset { register, by: by as i64 };
+/// Returns a rule whose CFA is `register + offset`, for a function that may have pushed one register.
+fn rule(register: usize, offset: u64, pushed: Option<usize>) -> Step {
+    let saved = [(PROGRAM_COUNTER, Saved::AtCfa(-8))]
+        .into_iter()
+        .chain(pushed.map(|register| (register, Saved::AtCfa(-16))));
+    let cfa = Cfa::Offset { register, offset: offset as i64 };
     Step::Rule(Arc::new(Rule {
         cfa,
         saved: saved.collect(),
@@ -57,12 +63,14 @@ fn rule(register: usize, by: u64, pushed: Option<usize>) -> Step {
     }))
 }
 
-/// Plays the calls, from the root inwards, on a stack that ends at [`STACK_START`].
-fn play(layouts: &[Layout]) -> Scene {
-    let words = |layout: &Layout| match layout {
-        Layout::ByStackPointer(locals) => locals + 1,
-        Layout::ByRbx(locals) | Layout::ByFramePointer(locals) | Layout::WithoutRules(locals) => locals + 2,
-        Layout::PythonStub => 2,
+/// Simulates the calls from the root inwards, so that the stack pointer ends up at [`STACK_START`].
+fn simulate_calls(layouts: &[FrameLayout]) -> SimulatedThread {
+    let words = |layout: &FrameLayout| match layout {
+        FrameLayout::ByStackPointer(locals) => locals + 1,
+        FrameLayout::ByRbx(locals)
+        | FrameLayout::ByFramePointer(locals)
+        | FrameLayout::WithoutRules(locals) => locals + 2,
+        FrameLayout::PythonTrampoline => 2,
     };
     let mut sp = STACK_START + 8 * layouts.iter().map(words).sum::<u64>();
     let (mut stack, mut steps, mut registers) = (Vec::new(), vec![Step::Root], [1; REGISTER_COUNT]);
@@ -73,30 +81,30 @@ fn play(layouts: &[Layout]) -> Scene {
         let mut point_at_frame =
             |register: usize| stack.push(std::mem::replace(&mut registers[register], top - 16));
         steps.push(match layout {
-            Layout::ByStackPointer(_) => rule(STACK_POINTER, top - sp, None),
-            Layout::ByRbx(_) => {
+            FrameLayout::ByStackPointer(_) => rule(STACK_POINTER, top - sp, None),
+            FrameLayout::ByRbx(_) => {
                 point_at_frame(RBX);
                 rule(RBX, 16, Some(RBX))
             }
-            Layout::ByFramePointer(_) => {
+            FrameLayout::ByFramePointer(_) => {
                 point_at_frame(FRAME_POINTER);
                 rule(FRAME_POINTER, 16, Some(FRAME_POINTER))
             }
-            Layout::WithoutRules(_) => {
+            FrameLayout::WithoutRules(_) => {
                 point_at_frame(FRAME_POINTER);
                 Step::frame_pointer()
             }
-            Layout::PythonStub => Step::python_stub(5, 11),
+            FrameLayout::PythonTrampoline => Step::in_python_trampoline(5, 11),
         });
         stack.resize(layouts[index..].iter().map(words).sum::<u64>() as usize, 0xdead_0000);
     }
     stack.reverse();
     steps.reverse();
     (registers[STACK_POINTER], registers[PROGRAM_COUNTER]) = (sp, 0x110);
-    Scene { program: Program(steps), stack, registers }
+    SimulatedThread { program: Program(steps), stack, registers }
 }
 
-impl Scene {
+impl SimulatedThread {
     /// Unwinds from a copy of `copied` words, and the chain that the kernel would have walked.
     fn unwind(&mut self, copied: usize) -> (Vec<u32>, bool) {
         let word = |address: u64| self.stack.get((address.checked_sub(STACK_START)? / 8) as usize).copied();
@@ -104,7 +112,7 @@ impl Scene {
         let returns = records.map_while(|fp| word(fp.wrapping_add(8)));
         let bytes = |words: &mut dyn Iterator<Item = u64>| words.map(u64::to_ne_bytes).collect::<Vec<_>>();
         let chain = bytes(&mut [self.registers[PROGRAM_COUNTER]].into_iter().chain(returns));
-        let registers = bytes(&mut arch::SAMPLED_ORDER.into_iter().map(|at| self.registers[at]));
+        let registers = bytes(&mut arch::SAMPLED_ORDER.into_iter().map(|register| self.registers[register]));
         let stack = bytes(&mut self.stack.iter().copied().take(copied));
         let sample = Sample {
             task: Task { pid: Pid(1), tid: Tid(1) },
@@ -121,20 +129,23 @@ impl Scene {
     }
 }
 
-fn truth(layouts: &[Layout]) -> Vec<u32> {
+fn expected_frames(layouts: &[FrameLayout]) -> Vec<u32> {
     (1..=layouts.len() as u32 + 1).collect()
 }
 
-fn framed() -> impl Strategy<Value = Layout> {
-    prop_oneof![(0..6_u64).prop_map(Layout::ByFramePointer), (0..6_u64).prop_map(Layout::WithoutRules)]
+fn frame_pointer_layout() -> impl Strategy<Value = FrameLayout> {
+    prop_oneof![
+        (0..6_u64).prop_map(FrameLayout::ByFramePointer),
+        (0..6_u64).prop_map(FrameLayout::WithoutRules)
+    ]
 }
 
-fn any_layout() -> impl Strategy<Value = Layout> {
+fn any_layout() -> impl Strategy<Value = FrameLayout> {
     prop_oneof![
-        framed(),
-        (0..6_u64).prop_map(Layout::ByStackPointer),
-        (0..6_u64).prop_map(Layout::ByRbx),
-        Just(Layout::PythonStub)
+        frame_pointer_layout(),
+        (0..6_u64).prop_map(FrameLayout::ByStackPointer),
+        (0..6_u64).prop_map(FrameLayout::ByRbx),
+        Just(FrameLayout::PythonTrampoline)
     ]
 }
 
@@ -143,34 +154,34 @@ proptest! {
 
     #[test]
     fn finds_every_frame_of_a_whole_copy(mut layouts in vec(any_layout(), 0..30)) {
-        // Code without rules does not say where it has put its caller's rbx.
-        let first_without = layouts.iter().position(|layout| matches!(layout, Layout::WithoutRules(_)));
+        // Code without CFI does not say where it has saved its caller's rbx.
+        let first_without = layouts.iter().position(|layout| matches!(layout, FrameLayout::WithoutRules(_)));
         let outer = layouts.split_off(first_without.unwrap_or(layouts.len()));
-        layouts.extend(outer.into_iter().filter(|layout| !matches!(layout, Layout::ByRbx(_))));
-        prop_assert_eq!(play(&layouts).unwind(usize::MAX), (truth(&layouts), true));
+        layouts.extend(outer.into_iter().filter(|layout| !matches!(layout, FrameLayout::ByRbx(_))));
+        prop_assert_eq!(simulate_calls(&layouts).unwind(usize::MAX), (expected_frames(&layouts), true));
     }
 
     #[test]
-    fn a_short_copy_gives_the_true_innermost_frames_and_says_if_it_is_cut(layouts in vec(any_layout(), 0..30), copied in 0..150_usize) {
-        let (frames, is_whole) = play(&layouts).unwind(copied);
-        prop_assert!(truth(&layouts).starts_with(&frames), "{frames:?}");
-        prop_assert_eq!(is_whole, frames == truth(&layouts));
+    fn a_short_copy_gives_the_true_innermost_frames_and_says_if_it_is_truncated(layouts in vec(any_layout(), 0..30), copied in 0..150_usize) {
+        let (frames, is_whole) = simulate_calls(&layouts).unwind(copied);
+        prop_assert!(expected_frames(&layouts).starts_with(&frames), "{frames:?}");
+        prop_assert_eq!(is_whole, frames == expected_frames(&layouts));
     }
 
     #[test]
-    fn the_kernels_chain_completes_frames_that_all_keep_a_frame_pointer(layouts in vec(framed(), 0..30), copied in 0..150_usize) {
-        prop_assert_eq!(play(&layouts).unwind(copied), (truth(&layouts), true));
+    fn the_kernels_chain_completes_frames_that_all_keep_a_frame_pointer(layouts in vec(frame_pointer_layout(), 0..30), copied in 0..150_usize) {
+        prop_assert_eq!(simulate_calls(&layouts).unwind(copied), (expected_frames(&layouts), true));
     }
 
     #[test]
-    fn a_scrambled_stack_is_survived(
+    fn unwinding_a_scrambled_stack_ends_without_a_panic(
         layouts in vec(any_layout(), 1..30),
         damage in vec((any::<prop::sample::Index>(), prop_oneof![any::<u64>(), STACK_START..STACK_START + 400, 0..0x2000_u64]), 1..12),
     ) {
-        let mut scene = play(&layouts);
-        for (at, word) in damage {
-            *at.get_mut(&mut scene.stack) = word;
+        let mut thread = simulate_calls(&layouts);
+        for (index, word) in damage {
+            *index.get_mut(&mut thread.stack) = word;
         }
-        prop_assert!(scene.unwind(usize::MAX).0.len() <= scene.stack.len() + 128);
+        prop_assert!(thread.unwind(usize::MAX).0.len() <= thread.stack.len() + 128);
     }
 }
