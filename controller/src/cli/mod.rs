@@ -3,6 +3,7 @@
 pub mod arguments;
 pub mod commands;
 pub mod top;
+mod value_enums;
 
 use clap::Parser;
 

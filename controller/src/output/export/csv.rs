@@ -1,165 +1,229 @@
-//! One long table, which a spreadsheet or a data frame can pivot.
+//! CSV in long form, which a spreadsheet or a data frame can pivot.
+//!
+//! Each row holds one value. Its first five columns give the subject, such as a function in a window, and
+//! the others say what was measured of that subject.
 
 use std::io::{self, Write};
 
-use super::{caveats, reason, why_no_samples};
-use crate::analysis::{
-    Counter, Metric, NoSamples, Process, Samples, Source, Thread, Unit, Window, hotness, scripts,
-    thread_title,
+use super::exporter::{ExportRequest, Exporter};
+use super::shared::caveats;
+use crate::analysis::{Counter, Metric, NoSamples, Process, Region, Samples, Thread, Window, thread_title};
+use crate::output::json::{Availability, CounterJson, FunctionJson, ScriptFunctionJson, describe_missing};
+use crate::support::terminal::printable;
+
+pub const EXPORTER: Exporter = Exporter {
+    name: "csv",
+    help: "Counters, metrics, functions, regions, processes and threads, a value a row",
+    has_timeline: false,
+    needs_stacks: false,
+    mixes_samples: false,
+    is_binary: false,
+    supports_off_cpu: false,
+    write,
 };
-use crate::output::text::terminal::printable;
-use crate::support::units::is_in_ticks;
 
 const COLUMNS: [&str; 9] = ["window", "label", "kind", "name", "where", "measure", "value", "unit", "note"];
 
-/// A spreadsheet would run a cell that begins like a formula.
-fn inert(text: &str) -> String {
+fn write(request: &ExportRequest<'_>, out: &mut dyn Write) -> io::Result<()> {
+    let mut writer = CsvWriter {
+        out: csv::Writer::from_writer(out),
+        window: Default::default(),
+        subject: Default::default(),
+    };
+    writer.out.write_record(COLUMNS)?;
+    for window in request.windows {
+        writer.write_window(window)?;
+    }
+    writer.out.flush()
+}
+
+/// Escapes control codes, and puts a quote before text that a spreadsheet would run as a formula.
+fn escape(text: &str) -> String {
     let text = printable(text);
     if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
 }
 
-struct Table<'a> {
+struct CsvWriter<'a> {
     out: csv::Writer<&'a mut dyn Write>,
-    /// The window, its label, and the kind, name and place of what the next rows are about.
-    subject: [String; 5],
+    /// The `window` and `label` columns of the next rows.
+    window: [String; 2],
+    /// The `kind`, `name` and `where` columns of the next rows.
+    subject: [String; 3],
 }
 
-impl Table<'_> {
-    fn about(&mut self, kind: &str, name: &str, place: &str) {
-        self.subject[2..].clone_from_slice(&[kind, name, place].map(inert));
+impl CsvWriter<'_> {
+    fn write_window(&mut self, window: &Window) -> io::Result<()> {
+        self.window = [window.number.to_string(), escape(window.label.as_deref().unwrap_or_default())];
+        self.write_totals(window)?;
+        self.write_functions(window)?;
+        for region in &window.regions {
+            self.write_region(window, region)?;
+        }
+        for process in &window.processes {
+            self.write_process(process)?;
+        }
+        for (cpu, counters) in &window.cpus {
+            self.set_subject("cpu", &cpu.to_string(), "");
+            self.write_counters("", counters)?;
+        }
+        Ok(())
     }
 
-    /// What was not measured has an empty value.
-    fn row(&mut self, measure: &str, value: Option<impl ToString>, unit: &str, note: &str) -> io::Result<()> {
-        let rest = [
-            inert(measure),
-            value.map(|value| value.to_string()).unwrap_or_default(),
-            unit.into(),
-            inert(note),
-        ];
-        self.out.write_record(self.subject.iter().chain(&rest)).map_err(|error| match error.into_kind() {
-            csv::ErrorKind::Io(error) => error,
-            other => io::Error::other(format!("{other:?}")),
-        })
+    fn write_totals(&mut self, window: &Window) -> io::Result<()> {
+        self.set_subject("window", &window.session, "");
+        self.write_row("start", window.start_unix_ns, "unix ns", "")?;
+        self.write_row(
+            "duration",
+            window.duration_ns,
+            "ns",
+            if window.is_complete { "" } else { "incomplete" },
+        )?;
+        self.write_samples("samples", window.sample_count())?;
+        let lost = match window.sample_count() {
+            Ok(_) | Err(NoSamples::Filtered) => Ok(window.lost_samples),
+            unsampled => unsampled,
+        };
+        self.write_samples("lost", lost)?;
+        self.write_counters("", &window.counters)?;
+        for metric in window.metrics() {
+            self.write_metric(&metric)?;
+        }
+        for caveat in caveats(window) {
+            self.write_row("warning", None::<u64>, "", &caveat)?;
+        }
+        Ok(())
     }
 
-    fn counters(&mut self, prefix: &str, counters: &[Counter]) -> io::Result<()> {
-        counters.iter().try_for_each(|counter| {
-            let note = match &counter.outcome {
-                Ok(count) => {
-                    let is_user_only = count.source == Source::PerfUserOnly;
-                    let notes = [
-                        count.scaling.map(|_| "scaled"),
-                        is_user_only.then_some("user only"),
-                        is_in_ticks(&counter.name).then_some("in steps of 10 ms"),
-                    ];
-                    notes.into_iter().flatten().collect::<Vec<_>>().join(", ")
-                }
-                Err(missing) => reason(missing),
-            };
-            let value = counter.outcome.as_ref().ok().map(|count| count.value);
-            self.row(&format!("{prefix}{}", counter.name), value, Unit::symbol(counter.unit), &note)
-        })
+    fn write_functions(&mut self, window: &Window) -> io::Result<()> {
+        for function in FunctionJson::all(&window.profile) {
+            self.set_subject("function", function.name, function.module);
+            self.write_row("self", Some(function.self_samples), "samples", "")?;
+            self.write_row("total", Some(function.total_samples), "samples", "")?;
+        }
+        for script in ScriptFunctionJson::all(&window.profile) {
+            let line = script.line.map(|line| format!(":{line}")).unwrap_or_default();
+            self.set_subject(
+                "script function",
+                script.name,
+                &format!("{}{line}", script.file.unwrap_or_default()),
+            );
+            self.write_row(
+                "self",
+                Some(script.self_samples),
+                "samples",
+                "with the native code that it calls",
+            )?;
+            self.write_row("total", Some(script.total_samples), "samples", "")?;
+        }
+        Ok(())
     }
 
-    fn samples(&mut self, measure: &str, samples: Samples) -> io::Result<()> {
-        let why = samples.as_ref().err().map(why_no_samples);
-        self.row(measure, samples.ok(), "samples", &why.unwrap_or_default())
+    fn write_region(&mut self, window: &Window, region: &Region) -> io::Result<()> {
+        self.set_subject("region", &region.name, &window.path(region).join("/"));
+        self.write_row("calls", Some(region.calls), "", "")?;
+        self.write_row("wall", Some(region.wall_ns), "ns", "")?;
+        self.write_row("self wall", Some(region.self_wall_ns), "ns", "")?;
+        for (measure, samples) in
+            [("samples", region.sample_count()), ("self samples", region.self_sample_count())]
+        {
+            if region.has_all_samples {
+                self.write_samples(measure, samples)?;
+            } else {
+                self.write_row(measure, None::<u64>, "samples", "its `with` block awaits or yields")?;
+            }
+        }
+        self.write_counters("", &region.counters)?;
+        self.write_counters("self ", &region.self_counters)
     }
 
-    fn metric(&mut self, metric: &Metric) -> io::Result<()> {
+    fn write_process(&mut self, process: &Process) -> io::Result<()> {
+        self.set_subject("process", &process.command, &format!("{}:{}", process.host, process.pid));
+        if process.rank.is_some() {
+            self.write_row("rank", process.rank, "", "")?;
+        }
+        self.write_samples("samples", process.sample_count())?;
+        self.write_counters("", &process.counters)?;
+        for thread in &process.threads {
+            self.write_thread(process, thread)?;
+        }
+        Ok(())
+    }
+
+    /// A renamed thread has its samples under each of its names, and its counters under all names together.
+    fn write_thread(&mut self, process: &Process, thread: &Thread) -> io::Result<()> {
+        let location = format!("{}:{}:{}", process.host, process.pid, thread.tid);
+        if thread.is_renamed() {
+            for name in &thread.names {
+                self.set_subject("thread", &name.name, &location);
+                self.write_samples("samples", name.sample_count())?;
+            }
+            self.set_subject("thread", &thread_title([thread]), &location);
+        } else {
+            self.set_subject("thread", &thread.name, &location);
+            self.write_samples("samples", thread.sample_count(process))?;
+        }
+        self.write_counters("", &thread.counters)
+    }
+
+    fn write_counters(&mut self, prefix: &str, counters: &[Counter]) -> io::Result<()> {
+        for counter in counters {
+            let json = CounterJson::of(counter);
+            let measure = format!("{prefix}{}", counter.name);
+            self.write_row(&measure, json.value, counter.unit.symbol(), &counter_note(&json))?;
+        }
+        Ok(())
+    }
+
+    fn write_samples(&mut self, measure: &str, samples: Samples) -> io::Result<()> {
+        let note = match &samples {
+            Ok(_) => String::new(),
+            Err(NoSamples::Failed(missing)) => describe_missing(missing),
+            Err(NoSamples::Off | NoSamples::Filtered) => Availability::of_samples(&samples).to_string(),
+        };
+        self.write_row(measure, samples.ok(), "samples", &note)
+    }
+
+    fn write_metric(&mut self, metric: &Metric) -> io::Result<()> {
         let note = match metric.value {
             Some(estimate) if !estimate.is_exact() => format!("margin {}", estimate.margin),
             None if metric.lacks_ticks => "too few ticks".into(),
             _ => String::new(),
         };
-        self.row(&metric.name, metric.value.map(|estimate| estimate.value), "", &note)
+        self.write_row(&metric.name, metric.value.map(|estimate| estimate.value), "", &note)
     }
 
-    /// A renamed thread has its samples under each name, and its counters under all of them together.
-    fn thread(&mut self, process: &Process, thread: &Thread) -> io::Result<()> {
-        let place = format!("{}:{}:{}", process.host, process.pid, thread.tid);
-        if thread.is_renamed() {
-            for named in &thread.names {
-                self.about("thread", &named.name, &place);
-                self.samples("samples", named.sample_count())?;
-            }
-            self.about("thread", &thread_title([thread]), &place);
-        } else {
-            self.about("thread", &thread.name, &place);
-            self.samples("samples", thread.sample_count(process))?;
-        }
-        self.counters("", &thread.counters)
+    fn set_subject(&mut self, kind: &str, name: &str, location: &str) {
+        self.subject = [kind, name, location].map(escape);
     }
 
-    fn window(&mut self, window: &Window) -> io::Result<()> {
-        self.subject[..2].clone_from_slice(&[
-            window.number.to_string(),
-            inert(window.label.as_deref().unwrap_or_default()),
-        ]);
-        self.about("window", &window.session, "");
-        self.row("start", window.start_unix_ns, "unix ns", "")?;
-        self.row("duration", window.duration_ns, "ns", if window.is_complete { "" } else { "incomplete" })?;
-        self.samples("samples", window.sample_count())?;
-        let lost = match window.sample_count() {
-            Ok(_) | Err(NoSamples::Filtered) => Ok(window.lost_samples),
-            unsampled => unsampled,
-        };
-        self.samples("lost", lost)?;
-        self.counters("", &window.counters)?;
-        window.metrics().iter().try_for_each(|metric| self.metric(metric))?;
-        caveats(window).try_for_each(|caveat| self.row("warning", None::<u64>, "", &caveat))?;
-        for hotness in hotness::of(&window.profile) {
-            self.about("function", &hotness.function.name, &hotness.function.module);
-            self.row("self", Some(hotness.innermost.samples), "samples", "")?;
-            self.row("total", Some(hotness.total.samples), "samples", "")?;
-        }
-        for script in scripts::functions(&window.profile) {
-            let line = script.name.line.map(|line| format!(":{line}")).unwrap_or_default();
-            self.about(
-                "script function",
-                script.name.name,
-                &format!("{}{line}", script.name.file.unwrap_or_default()),
-            );
-            self.row("self", Some(script.own.samples), "samples", "with the native code that it calls")?;
-            self.row("total", Some(script.total.samples), "samples", "")?;
-        }
-        for region in &window.regions {
-            self.about("region", &region.name, &window.path(region).join("/"));
-            self.row("calls", Some(region.calls), "", "")?;
-            self.row("wall", Some(region.wall_ns), "ns", "")?;
-            self.row("self wall", Some(region.self_wall_ns), "ns", "")?;
-            for (measure, samples) in
-                [("samples", region.sample_count()), ("self samples", region.self_sample_count())]
-            {
-                if region.has_all_samples {
-                    self.samples(measure, samples)?;
-                } else {
-                    self.row(measure, None::<u64>, "samples", "its `with` block awaits or yields")?;
-                }
-            }
-            self.counters("", &region.counters)?;
-            self.counters("self ", &region.self_counters)?;
-        }
-        for process in &window.processes {
-            self.about("process", &process.command, &format!("{}:{}", process.host, process.pid));
-            process.rank.iter().try_for_each(|rank| self.row("rank", Some(rank), "", ""))?;
-            self.samples("samples", process.sample_count())?;
-            self.counters("", &process.counters)?;
-            for thread in &process.threads {
-                self.thread(process, thread)?;
-            }
-        }
-        window.cpus.iter().try_for_each(|(cpu, counters)| {
-            self.about("cpu", &cpu.to_string(), "");
-            self.counters("", counters)
+    /// Writes a row about the current subject. The value of something that was not measured is empty.
+    fn write_row(
+        &mut self,
+        measure: &str,
+        value: Option<impl ToString>,
+        unit: &str,
+        note: &str,
+    ) -> io::Result<()> {
+        let value = value.map(|value| value.to_string()).unwrap_or_default();
+        let measurement = [escape(measure), value, unit.into(), escape(note)];
+        let cells = self.window.iter().chain(&self.subject).chain(&measurement);
+        // An I/O error keeps its kind, by which the command recognises a closed pipe.
+        self.out.write_record(cells).map_err(|error| match error.into_kind() {
+            csv::ErrorKind::Io(error) => error,
+            other => io::Error::other(format!("{other:?}")),
         })
     }
 }
 
-pub fn write(windows: &[Window], out: &mut dyn Write) -> io::Result<()> {
-    let mut table = Table { out: csv::Writer::from_writer(out), subject: Default::default() };
-    table.out.write_record(COLUMNS)?;
-    windows.iter().try_for_each(|window| table.window(window))?;
-    table.out.flush()
+/// Returns why a counter has no value, or else what limits the accuracy of its value.
+fn counter_note(counter: &CounterJson<'_>) -> String {
+    if let Some(reason) = counter.describe_missing() {
+        return reason;
+    }
+    let limits = [
+        counter.scaling.is_some().then_some("scaled"),
+        counter.user_only.then_some("user only"),
+        counter.resolution.is_some().then_some("in steps of 10 ms"),
+    ];
+    limits.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

@@ -1,4 +1,4 @@
-//! The Firefox Profiler's processed format. Windows and regions are markers.
+//! The Firefox Profiler's processed profile format. Windows and regions become markers.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, Write};
@@ -10,18 +10,289 @@ use fxprof_processed_profile::{
     SamplingInterval, StackHandle, StaticSchemaMarker, StaticSchemaMarkerField, StringHandle, ThreadHandle,
     Timestamp,
 };
-use perftap_common::process::{Pid, Tid};
+use perftap_common::process::Pid;
 
-use super::{CUT, ThreadKey, caveats, qualified, sample_ns, thread_titles, title};
-use crate::analysis::{Code, Counter, Site, Timeline, Window};
-use crate::output::json;
+use super::exporter::{ExportRequest, Exporter};
+use super::shared::{
+    ThreadKey, caveats, cpu_ns_per_sample, first_start_unix_ns, session_name, thread_titles, window_title,
+};
+use crate::analysis::{Code, Counter, Process, Site, Timeline, Window};
+use crate::output::json::Availability;
+use crate::output::stacks::{TRUNCATED_FRAME, frame_name};
 
-const OPENING: &str = r#"{"meta":{"#;
+pub const EXPORTER: Exporter = Exporter {
+    name: "firefox",
+    help: "For profiler.firefox.com",
+    has_timeline: true,
+    needs_stacks: true,
+    mixes_samples: true,
+    is_binary: false,
+    supports_off_cpu: false,
+    write,
+};
 
-/// Its name, and then its fields.
-struct Marker<const IS_WINDOW: bool>([StringHandle; 3]);
+/// The format needs a sampling interval even if no window sampled a clock.
+const DEFAULT_SAMPLING_INTERVAL_NS: u64 = 1_000_000;
 
-const fn field(key: &'static str, label: &'static str) -> StaticSchemaMarkerField {
+/// The text with which the library's JSON begins.
+const JSON_PREFIX: &str = r#"{"meta":{"#;
+
+fn write(request: &ExportRequest<'_>, out: &mut dyn Write) -> io::Result<()> {
+    let windows = request.windows;
+    let mut builder = ProfileBuilder::new(windows);
+    for window in windows {
+        builder.add_window(window);
+    }
+    let mut sampled = windows.iter().filter(|window| !window.profile.stacks.is_empty());
+    let json = if sampled.all(|window| cpu_ns_per_sample(window).is_some()) {
+        serde_json::to_vec(&builder.profile)?
+    } else {
+        serialize_without_cpu_time(&builder.profile)?
+    };
+    // The library cannot say when profiling began and ended, so those two fields are spliced in. Without
+    // them the profiler shows only the time from the first sample to the last, and hides a window that has
+    // no samples.
+    let ends_ns = windows.iter().filter_map(|window| window.start_unix_ns?.checked_add(window.duration_ns?));
+    match (ends_ns.max(), json.strip_prefix(JSON_PREFIX.as_bytes())) {
+        (Some(end_unix_ns), Some(rest)) => {
+            let end_ms = (end_unix_ns - builder.origin_unix_ns) as f64 / 1e6;
+            write!(out, r#"{JSON_PREFIX}"profilingStartTime":0,"profilingEndTime":{end_ms},"#)?;
+            out.write_all(rest)
+        }
+        _ => out.write_all(&json),
+    }
+}
+
+/// Samples of an event that is not a clock say nothing about CPU time, which the library would write as 0.
+fn serialize_without_cpu_time(profile: &Profile) -> serde_json::Result<Vec<u8>> {
+    let mut profile = serde_json::to_value(profile)?;
+    for thread in profile["threads"].as_array_mut().into_iter().flatten() {
+        if let Some(samples) = thread["samples"].as_object_mut() {
+            samples.remove("threadCPUDelta");
+        }
+    }
+    if let Some(meta) = profile["meta"].as_object_mut() {
+        meta.remove("sampleUnits");
+    }
+    serde_json::to_vec(&profile)
+}
+
+/// The stacks of one window that the profile has already. The format has a stack table for each thread.
+type StackCache = HashMap<(ThreadHandle, Site), Option<StackHandle>>;
+
+struct ProfileBuilder<'a> {
+    profile: Profile,
+    /// The time that all timestamps are relative to.
+    origin_unix_ns: u64,
+    user_category: CategoryHandle,
+    kernel_category: CategoryHandle,
+    script_category: CategoryHandle,
+    /// The processes by host and pid.
+    processes: HashMap<(&'a str, Pid), ProcessHandle>,
+    threads: HashMap<ThreadKey<'a>, ThreadHandle>,
+    thread_titles: HashMap<ThreadKey<'a>, String>,
+}
+
+impl<'a> ProfileBuilder<'a> {
+    fn new(windows: &'a [Window]) -> Self {
+        let origin_unix_ns = first_start_unix_ns(windows);
+        let interval_ns = windows.iter().find_map(cpu_ns_per_sample).unwrap_or(DEFAULT_SAMPLING_INTERVAL_NS);
+        let mut profile = Profile::new(
+            session_name(windows),
+            ReferenceTimestamp::from_duration_since_unix_epoch(Duration::from_nanos(origin_unix_ns)),
+            SamplingInterval::from_nanos(interval_ns),
+        );
+        profile.set_symbolicated(true);
+        Self {
+            user_category: profile.add_category("User", CategoryColor::Yellow),
+            kernel_category: profile.add_category("Kernel", CategoryColor::Orange),
+            script_category: profile.add_category("Script", CategoryColor::Green),
+            profile,
+            origin_unix_ns,
+            processes: HashMap::new(),
+            threads: HashMap::new(),
+            thread_titles: thread_titles(windows),
+        }
+    }
+
+    fn add_window(&mut self, window: &'a Window) {
+        for process in &window.processes {
+            self.add_process(process, window);
+        }
+        self.add_window_markers(window);
+        let mut stacks = StackCache::new();
+        for timeline in &window.timelines {
+            self.add_samples(timeline, window, &mut stacks);
+            self.add_region_markers(timeline, window);
+        }
+    }
+
+    /// Adds a process and its threads if they are new, and gives them their names.
+    fn add_process(&mut self, process: &'a Process, window: &Window) {
+        let (host, pid) = (&*process.host, process.pid);
+        for thread in &process.threads {
+            let key = ThreadKey { host, pid, tid: thread.tid };
+            let handle = self.intern_thread(key, window);
+            self.profile.set_thread_name(handle, &self.thread_titles[&key]);
+        }
+        // The profiler shows the name of the process on the track of its main thread.
+        let main_title = &self.thread_titles[&ThreadKey { host, pid, tid: process.main_thread().tid }];
+        self.profile.set_process_name(self.processes[&(host, pid)], &process.title_as(main_title));
+    }
+
+    /// Marks the window on the first thread of each process, since a marker must belong to a thread. A
+    /// window that only counted on CPUs has no processes, and is marked on the threads of its agents.
+    fn add_window_markers(&mut self, window: &'a Window) {
+        let (Some(start_unix_ns), Some(duration_ns)) = (window.start_unix_ns, window.duration_ns) else {
+            return;
+        };
+        let counters: Vec<String> = window.counters.iter().map(describe_counter).collect();
+        let marker = WindowMarker {
+            title: self.profile.intern_string(&window_title(window)),
+            counters: self.profile.intern_string(&counters.join(", ")),
+            caveats: self.profile.intern_string(&caveats(window).join(". ")),
+        };
+        let mut marked_threads = BTreeSet::new();
+        for process in &window.processes {
+            marked_threads.insert(ThreadKey {
+                host: &process.host,
+                pid: process.pid,
+                tid: process.threads[0].tid,
+            });
+        }
+        if marked_threads.is_empty() {
+            for series in &window.series {
+                marked_threads.insert(ThreadKey {
+                    host: &series.host,
+                    pid: series.pid,
+                    tid: series.pid.main_thread(),
+                });
+            }
+        }
+        for key in marked_threads {
+            let thread = self.intern_thread(key, window);
+            self.profile.add_marker(thread, self.interval(start_unix_ns, duration_ns), marker);
+        }
+    }
+
+    fn add_samples(&mut self, timeline: &'a Timeline, window: &Window, stacks: &mut StackCache) {
+        let cpu_delta = CpuDelta::from_nanos(cpu_ns_per_sample(window).unwrap_or(0));
+        for sample in &timeline.moments {
+            let (pid, tid) = timeline.threads[sample.thread as usize];
+            let thread = self.intern_thread(ThreadKey { host: &timeline.host, pid, tid }, window);
+            let stack = *stacks
+                .entry((thread, sample.site))
+                .or_insert_with(|| self.intern_stack(thread, sample.site, &window.profile.code));
+            let time = self.timestamp(timeline.start_unix_ns.saturating_add(sample.after_ns));
+            let weight = sample.weight.try_into().unwrap_or(i32::MAX);
+            self.profile.add_sample(thread, time, stack, cpu_delta, weight);
+        }
+    }
+
+    fn add_region_markers(&mut self, timeline: &'a Timeline, window: &Window) {
+        for span in &timeline.spans {
+            let thread =
+                self.intern_thread(ThreadKey { host: &timeline.host, pid: span.pid, tid: span.tid }, window);
+            let name = self.profile.intern_string(&timeline.region_names[span.region as usize]);
+            let timing = self.interval(timeline.start_unix_ns.saturating_add(span.start_ns), span.length_ns);
+            self.profile.add_marker(thread, timing, RegionMarker { name });
+        }
+    }
+
+    /// Returns a thread's handle, and adds the thread and its process if they are new. They are called by
+    /// their ids at first, since a window has names only for the threads that it began with or sampled.
+    fn intern_thread(&mut self, key: ThreadKey<'a>, window: &Window) -> ThreadHandle {
+        let ThreadKey { host, pid, tid } = key;
+        let start = self.timestamp(window.start_unix_ns.unwrap_or(0));
+        *self.threads.entry(key).or_insert_with(|| {
+            let process = *self
+                .processes
+                .entry((host, pid))
+                .or_insert_with(|| self.profile.add_process(&format!("process {pid}"), pid.0, start));
+            let thread = self.profile.add_thread(process, tid.0, start, tid == pid.main_thread());
+            self.profile.set_thread_name(thread, &format!("thread {tid}"));
+            thread
+        })
+    }
+
+    fn intern_stack(&mut self, thread: ThreadHandle, site: Site, code: &Code) -> Option<StackHandle> {
+        let mut frames = Vec::new();
+        for frame in code.frames(site.node) {
+            let function = &code.functions[frame.function];
+            let category = if function.is_kernels() {
+                self.kernel_category
+            } else if function.is_jit {
+                self.script_category
+            } else {
+                self.user_category
+            };
+            frames.push(self.label_frame(&frame_name(function), category));
+        }
+        if !site.is_whole {
+            frames.push(self.label_frame(TRUNCATED_FRAME, self.user_category));
+        }
+        self.profile.intern_stack_frames(thread, frames.into_iter().rev())
+    }
+
+    /// Returns a frame that has only a name, so that the profiler does not try to symbolicate it.
+    fn label_frame(&mut self, name: &str, category: CategoryHandle) -> FrameInfo {
+        FrameInfo {
+            frame: Frame::Label(self.profile.intern_string(name)),
+            category_pair: category.into(),
+            flags: FrameFlags::empty(),
+        }
+    }
+
+    fn timestamp(&self, unix_ns: u64) -> Timestamp {
+        Timestamp::from_nanos_since_reference(unix_ns.saturating_sub(self.origin_unix_ns))
+    }
+
+    fn interval(&self, start_unix_ns: u64, duration_ns: u64) -> MarkerTiming {
+        let end_unix_ns = start_unix_ns.saturating_add(duration_ns);
+        MarkerTiming::Interval(self.timestamp(start_unix_ns), self.timestamp(end_unix_ns))
+    }
+}
+
+fn describe_counter(counter: &Counter) -> String {
+    match &counter.outcome {
+        Ok(count) => format!("{} {} {}", counter.name, count.value, counter.unit.symbol()).trim_end().into(),
+        Err(missing) => format!("{} {}", counter.name, Availability::of_missing(missing)),
+    }
+}
+
+/// The marker of a window, which also appears in the overview at the top of the profiler.
+#[derive(Clone, Copy)]
+struct WindowMarker {
+    title: StringHandle,
+    counters: StringHandle,
+    caveats: StringHandle,
+}
+
+impl StaticSchemaMarker for WindowMarker {
+    const UNIQUE_MARKER_TYPE_NAME: &'static str = "Window";
+    const LOCATIONS: MarkerLocations = RegionMarker::LOCATIONS.union(MarkerLocations::TIMELINE_OVERVIEW);
+    const CHART_LABEL: Option<&'static str> = Some("{marker.name}");
+    const FIELDS: &'static [StaticSchemaMarkerField] =
+        &[string_field("counters", "Counters"), string_field("unseen", "Not seen")];
+
+    fn name(&self, _: &mut Profile) -> StringHandle {
+        self.title
+    }
+
+    fn category(&self, _: &mut Profile) -> CategoryHandle {
+        CategoryHandle::OTHER
+    }
+
+    fn string_field_value(&self, field_index: u32) -> StringHandle {
+        [self.counters, self.caveats][field_index as usize]
+    }
+
+    fn number_field_value(&self, _: u32) -> f64 {
+        unreachable!("a window's marker has no number fields")
+    }
+}
+
+const fn string_field(key: &'static str, label: &'static str) -> StaticSchemaMarkerField {
     StaticSchemaMarkerField {
         key,
         label,
@@ -30,197 +301,30 @@ const fn field(key: &'static str, label: &'static str) -> StaticSchemaMarkerFiel
     }
 }
 
-impl<const IS_WINDOW: bool> StaticSchemaMarker for Marker<IS_WINDOW> {
-    const UNIQUE_MARKER_TYPE_NAME: &'static str = if IS_WINDOW { "Window" } else { "Region" };
-    const LOCATIONS: MarkerLocations = MarkerLocations::MARKER_CHART
-        .union(MarkerLocations::MARKER_TABLE)
-        .union(if IS_WINDOW { MarkerLocations::TIMELINE_OVERVIEW } else { MarkerLocations::empty() });
+/// The marker of one call of a region.
+struct RegionMarker {
+    name: StringHandle,
+}
+
+impl StaticSchemaMarker for RegionMarker {
+    const UNIQUE_MARKER_TYPE_NAME: &'static str = "Region";
+    const LOCATIONS: MarkerLocations = MarkerLocations::MARKER_CHART.union(MarkerLocations::MARKER_TABLE);
     const CHART_LABEL: Option<&'static str> = Some("{marker.name}");
-    const FIELDS: &'static [StaticSchemaMarkerField] =
-        if IS_WINDOW { &[field("counters", "Counters"), field("unseen", "Not seen")] } else { &[] };
+    const FIELDS: &'static [StaticSchemaMarkerField] = &[];
 
     fn name(&self, _: &mut Profile) -> StringHandle {
-        self.0[0]
+        self.name
     }
 
     fn category(&self, _: &mut Profile) -> CategoryHandle {
         CategoryHandle::OTHER
     }
 
-    fn string_field_value(&self, index: u32) -> StringHandle {
-        self.0[1 + index as usize]
+    fn string_field_value(&self, _: u32) -> StringHandle {
+        unreachable!("a region's marker has no fields")
     }
 
     fn number_field_value(&self, _: u32) -> f64 {
-        0.0
+        unreachable!("a region's marker has no fields")
     }
-}
-
-fn describe(counter: &Counter) -> String {
-    match &counter.outcome {
-        Ok(count) => format!("{} {} {}", counter.name, count.value, counter.unit.symbol()).trim_end().into(),
-        Err(missing) => format!("{} {}", counter.name, json::status(missing)),
-    }
-}
-
-struct Writer<'a> {
-    profile: Profile,
-    first_ns: u64,
-    /// For the program's code, the kernel's, and a script's.
-    categories: [CategoryHandle; 3],
-    processes: HashMap<(&'a str, Pid), ProcessHandle>,
-    threads: HashMap<ThreadKey<'a>, ThreadHandle>,
-    thread_titles: HashMap<ThreadKey<'a>, String>,
-}
-
-impl<'a> Writer<'a> {
-    fn time(&self, unix_ns: u64) -> Timestamp {
-        Timestamp::from_nanos_since_reference(unix_ns.saturating_sub(self.first_ns))
-    }
-
-    fn during(&self, start_unix_ns: u64, length_ns: u64) -> MarkerTiming {
-        MarkerTiming::Interval(self.time(start_unix_ns), self.time(start_unix_ns.saturating_add(length_ns)))
-    }
-
-    /// A window names only the threads that it began with or sampled. The others go by their numbers.
-    fn thread(&mut self, host: &'a str, pid: Pid, tid: Tid, window: &Window) -> ThreadHandle {
-        let (start, profile) = (self.time(window.start_unix_ns.unwrap_or(0)), &mut self.profile);
-        *self.threads.entry((host, pid, tid)).or_insert_with(|| {
-            let new = || profile.add_process(&format!("process {pid}"), pid.0, start);
-            let process = *self.processes.entry((host, pid)).or_insert_with(new);
-            let thread = profile.add_thread(process, tid.0, start, tid == pid.main_thread());
-            profile.set_thread_name(thread, &format!("thread {tid}"));
-            thread
-        })
-    }
-
-    fn window(&mut self, window: &'a Window) {
-        for process in &window.processes {
-            for tid in process.threads.iter().map(|thread| thread.tid) {
-                let thread = self.thread(&process.host, process.pid, tid, window);
-                self.profile
-                    .set_thread_name(thread, &self.thread_titles[&(&*process.host, process.pid, tid)]);
-            }
-            // The main thread's track shows the name of its process.
-            let name = &self.thread_titles[&(&*process.host, process.pid, process.main_thread().tid)];
-            self.profile
-                .set_process_name(self.processes[&(&*process.host, process.pid)], &process.title_as(name));
-        }
-        self.mark(window);
-        let mut stacks = HashMap::new();
-        window.timelines.iter().for_each(|timeline| self.timeline(timeline, window, &mut stacks));
-    }
-
-    /// A marker needs a thread: each process's first, or the agents' where only CPUs were counted.
-    fn mark(&mut self, window: &'a Window) {
-        let Some((start_ns, length_ns)) = window.start_unix_ns.zip(window.duration_ns) else { return };
-        let counters = window.counters.iter().map(describe).collect::<Vec<_>>().join(", ");
-        let texts = [title(window), counters, caveats(window).collect::<Vec<_>>().join(". ")];
-        let texts = texts.map(|text| self.profile.intern_string(&text));
-        let firsts =
-            window.processes.iter().map(|process| (&process.host, process.pid, process.threads[0].tid));
-        let agents = window.series.iter().map(|series| (&series.host, series.pid, series.pid.main_thread()));
-        let bearers: BTreeSet<_> =
-            if window.processes.is_empty() { agents.collect() } else { firsts.collect() };
-        for (host, pid, tid) in bearers {
-            let thread = self.thread(host, pid, tid, window);
-            self.profile.add_marker(thread, self.during(start_ns, length_ns), Marker::<true>(texts));
-        }
-    }
-
-    fn timeline(
-        &mut self,
-        timeline: &'a Timeline,
-        window: &Window,
-        stacks: &mut HashMap<(ThreadHandle, Site), Option<StackHandle>>,
-    ) {
-        let (code, cpu_ns) = (&window.profile.code, sample_ns(window).unwrap_or(0));
-        for moment in &timeline.moments {
-            let (pid, tid) = timeline.threads[moment.thread as usize];
-            let thread = self.thread(&timeline.host, pid, tid, window);
-            let stack =
-                *stacks.entry((thread, moment.site)).or_insert_with(|| self.stack(thread, moment.site, code));
-            let time = self.time(timeline.start_unix_ns.saturating_add(moment.after_ns));
-            self.profile.add_sample(
-                thread,
-                time,
-                stack,
-                CpuDelta::from_nanos(cpu_ns),
-                moment.weight.try_into().unwrap_or(i32::MAX),
-            );
-        }
-        for span in &timeline.spans {
-            let thread = self.thread(&timeline.host, span.pid, span.tid, window);
-            let name = self.profile.intern_string(&timeline.region_names[span.region as usize]);
-            let timing = self.during(timeline.start_unix_ns.saturating_add(span.start_ns), span.length_ns);
-            self.profile.add_marker(thread, timing, Marker::<false>([name; 3]));
-        }
-    }
-
-    fn stack(&mut self, thread: ThreadHandle, site: Site, code: &Code) -> Option<StackHandle> {
-        let functions = code.frames(site.node).map(|frame| &code.functions[frame.function]);
-        let named = functions.map(|function| {
-            (qualified(function), if function.is_kernels() { 1 } else { 2 * usize::from(function.is_jit) })
-        });
-        let frame = |(name, category): (String, usize)| FrameInfo {
-            frame: Frame::Label(self.profile.intern_string(&name)),
-            category_pair: self.categories[category].into(),
-            flags: FrameFlags::empty(),
-        };
-        let frames: Vec<FrameInfo> =
-            named.chain((!site.is_whole).then(|| (CUT.into(), 0))).map(frame).collect();
-        self.profile.intern_stack_frames(thread, frames.into_iter().rev())
-    }
-}
-
-pub fn write(windows: &[Window], out: &mut dyn Write) -> io::Result<()> {
-    let first_ns = windows.iter().filter_map(|window| window.start_unix_ns).min().unwrap_or(0);
-    let mut profile = Profile::new(
-        windows.last().map_or("", |window| &window.session),
-        ReferenceTimestamp::from_duration_since_unix_epoch(Duration::from_nanos(first_ns)),
-        SamplingInterval::from_nanos(windows.iter().find_map(sample_ns).unwrap_or(1_000_000)),
-    );
-    profile.set_symbolicated(true);
-    let categories = [
-        ("User", CategoryColor::Yellow),
-        ("Kernel", CategoryColor::Orange),
-        ("Script", CategoryColor::Green),
-    ];
-    let categories = categories.map(|(name, colour)| profile.add_category(name, colour));
-    let mut writer = Writer {
-        profile,
-        first_ns,
-        categories,
-        processes: HashMap::new(),
-        threads: HashMap::new(),
-        thread_titles: thread_titles(windows),
-    };
-    windows.iter().for_each(|window| writer.window(window));
-    let mut sampled = windows.iter().filter(|window| !window.profile.stacks.is_empty());
-    let text = if sampled.all(|window| sample_ns(window).is_some()) {
-        serde_json::to_vec(&writer.profile)?
-    } else {
-        without_cpu_time(&writer.profile)?
-    };
-    // The library cannot say when profiling began and ended. Without that the profiler shows only from
-    // the first sample to the last, and hides a window that has none.
-    let ends = windows.iter().filter_map(|window| window.start_unix_ns?.checked_add(window.duration_ns?));
-    match ends.max().zip(text.strip_prefix(OPENING.as_bytes())) {
-        Some((end_ns, rest)) => {
-            let end_ms = (end_ns - first_ns) as f64 / 1e6;
-            write!(out, r#"{OPENING}"profilingStartTime":0,"profilingEndTime":{end_ms},"#)?;
-            out.write_all(rest)
-        }
-        None => out.write_all(&text),
-    }
-}
-
-/// Samples of an event that is no clock say nothing of CPU time, which the library would write as 0.
-fn without_cpu_time(profile: &Profile) -> serde_json::Result<Vec<u8>> {
-    let mut profile = serde_json::to_value(profile)?;
-    for thread in profile["threads"].as_array_mut().into_iter().flatten() {
-        thread["samples"].as_object_mut().and_then(|samples| samples.remove("threadCPUDelta"));
-    }
-    profile["meta"].as_object_mut().and_then(|meta| meta.remove("sampleUnits"));
-    serde_json::to_vec(&profile)
 }

@@ -1,35 +1,51 @@
-//! Folded stacks: `thread;outer;inner 12`, one line for each distinct stack.
+//! Folded stacks, which flame graph tools read: a line such as `thread;outer;inner 12` for each stack.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use super::{CUT, qualified};
-use crate::analysis::Profile;
-use crate::output::text::terminal::printable;
+use super::exporter::{ExportRequest, Exporter};
+use super::shared::profile_of;
+use crate::output::stacks::{TRUNCATED_FRAME, frame_name};
+use crate::support::terminal::printable;
 
-pub fn write<'a>(profiles: impl Iterator<Item = &'a Profile>, out: &mut dyn Write) -> io::Result<()> {
-    let mut lines: BTreeMap<String, u64> = BTreeMap::new();
-    for profile in profiles {
+pub const EXPORTER: Exporter = Exporter {
+    name: "folded",
+    help: "One line for each stack, as flame graph tools read",
+    has_timeline: false,
+    needs_stacks: true,
+    mixes_samples: true,
+    is_binary: false,
+    supports_off_cpu: true,
+    write,
+};
+
+fn write(request: &ExportRequest<'_>, out: &mut dyn Write) -> io::Result<()> {
+    let mut weights: BTreeMap<String, u64> = BTreeMap::new();
+    for window in request.windows {
+        let profile = profile_of(window, request.is_off_cpu);
+        let code = &profile.code;
         let names: Vec<String> =
-            profile.code.functions.iter().map(|function| field(&qualified(function))).collect();
-        for (stack, amount) in &profile.stacks {
-            let thread = field(&profile.code.thread_names[stack.thread_name as usize]);
-            let frames = profile
-                .code
-                .frames(stack.node)
-                .collect::<Vec<_>>()
-                .into_iter()
-                .rev()
-                .map(|frame| names[frame.function].as_str());
-            let line: Vec<&str> =
-                [thread.as_str()].into_iter().chain((!stack.is_whole).then_some(CUT)).chain(frames).collect();
-            let weight = lines.entry(line.join(";")).or_default();
+            code.functions.iter().map(|function| escape(&frame_name(function))).collect();
+        for (site, amount) in &profile.stacks {
+            let thread = escape(&code.thread_names[site.thread_name as usize]);
+            // The fields are gathered innermost first, and written outermost first.
+            let mut fields: Vec<&str> = code.frames(site.node).map(|frame| &*names[frame.function]).collect();
+            if !site.is_whole {
+                fields.push(TRUNCATED_FRAME);
+            }
+            fields.push(&thread);
+            fields.reverse();
+            let weight = weights.entry(fields.join(";")).or_default();
             *weight = weight.saturating_add(amount.weight);
         }
     }
-    lines.iter().try_for_each(|(stack, weight)| writeln!(out, "{stack} {weight}"))
+    for (stack, weight) in weights {
+        writeln!(out, "{stack} {weight}")?;
+    }
+    Ok(())
 }
 
-fn field(name: &str) -> String {
+/// Makes a name safe as a field: not empty, on one line, and without the separator.
+fn escape(name: &str) -> String {
     if name.is_empty() { "[unknown]".into() } else { printable(name).replace(';', ":") }
 }

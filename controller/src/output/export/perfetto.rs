@@ -1,4 +1,8 @@
-//! A Perfetto trace: windows and regions as slices, counters as tracks, and samples with their stacks.
+//! A Perfetto trace. Windows and regions become slices, counters become counter tracks, and samples keep
+//! their stacks.
+//!
+//! In Perfetto a track is a row of the timeline, and a slice is an interval on a track. The slices of one
+//! track must nest.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -6,261 +10,369 @@ use std::io::{self, Write};
 
 use prost::Message;
 
-use super::proto::trace::{
-    self, COUNTER, Event, INSTANT, Interned, Note, Packet, SLICE_BEGIN, SLICE_END, Text, Trace, Track,
+use super::exporter::{ExportRequest, Exporter};
+use super::proto::trace::{self as proto, Annotation, Event, Interned, Packet, Track};
+use super::shared::{ThreadKey, caveats, thread_titles, window_title};
+use crate::analysis::{Process, Series, Site, Span, Timeline, Unit, Window};
+use crate::output::json::CounterJson;
+use crate::output::stacks::{FastIndexSet, TRUNCATED_FRAME, frame_name};
+
+pub const EXPORTER: Exporter = Exporter {
+    name: "perfetto",
+    help: "For ui.perfetto.dev: windows, regions, counters and samples on a time line",
+    has_timeline: true,
+    needs_stacks: false,
+    mixes_samples: true,
+    is_binary: true,
+    supports_off_cpu: false,
+    write,
 };
-use super::{CUT, ThreadKey, caveats, qualified, reason, thread_titles, title};
-use crate::analysis::{Series, Site, Span, Timeline, Unit, Window};
-use crate::support::table::Table;
 
-/// Above every pid. Each further host's are shifted by this, since a trace has one machine's.
-const PIDS: u32 = 1 << 22;
+/// The kernel's `PID_MAX_LIMIT`, which is above every pid. A trace has the pids of only one machine, so
+/// those of each further host are shifted by this much.
+const PIDS_PER_HOST: u32 = 1 << 22;
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-enum Key {
-    Windows(usize),
-    Process(u32),
-    Thread(u32),
-    /// A thread's regions, or one of its ranges, which may overlap those.
-    Lane(u32, u32, usize),
-    Counter(u32, String),
+fn write(request: &ExportRequest<'_>, out: &mut dyn Write) -> io::Result<()> {
+    let mut writer = TraceWriter::new(request.windows, out);
+    writer.write_defaults()?;
+    let mut windows: Vec<&Window> = request.windows.iter().collect();
+    windows.sort_by_key(|window| window.start_unix_ns);
+    for window in windows {
+        writer.write_window(window)?;
+    }
+    Ok(())
 }
 
-struct Writer<'a> {
+/// Identifies a track. Its pids and tids are those of the trace, which [`TraceWriter::task_id`] gives.
+#[derive(PartialEq, Eq, Hash)]
+enum TrackKey {
+    Windows {
+        row: usize,
+    },
+    Process {
+        pid: u32,
+    },
+    Thread {
+        tid: u32,
+    },
+    /// The spans of one lane nest. A thread has a lane for its regions, and further lanes for its ranges,
+    /// which may overlap those.
+    Regions {
+        tid: u32,
+        lane: u32,
+        window_row: usize,
+    },
+    Counter {
+        pid: u32,
+        name: String,
+    },
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct FrameKey {
+    name: String,
+    module_id: u32,
+}
+
+/// The id of each stack of one window that the trace has already.
+type StackIds = foldhash::HashMap<Site, u32>;
+
+/// Writes a trace packet by packet. The id of a track, a module or a frame is its index plus 1.
+struct TraceWriter<'a> {
     out: &'a mut dyn Write,
-    tracks: Table<Key>,
-    hosts: Table<String>,
-    modules: Table<String>,
-    frames: Table<(String, u32)>,
-    stacks: u32,
-    /// When the last window of each row ends. Snapshots may overlap, and the slices of a track may not.
-    rows: Vec<u64>,
-    /// The samples on each CPU so far.
-    counts: foldhash::HashMap<u32, u64>,
+    thread_titles: HashMap<ThreadKey<'a>, String>,
+    tracks: FastIndexSet<TrackKey>,
+    hosts: FastIndexSet<&'a str>,
+    modules: FastIndexSet<&'a str>,
+    frames: FastIndexSet<FrameKey>,
+    last_stack_id: u32,
+    /// When the last window of each row ends. Snapshots may overlap, so windows may need several tracks.
+    row_ends_ns: Vec<u64>,
+    /// The number of samples that have been written for each CPU.
+    samples_by_cpu: foldhash::HashMap<u32, u64>,
 }
 
-impl Writer<'_> {
-    /// Traces that follow each other are one trace.
-    fn put(&mut self, packet: Packet) -> io::Result<()> {
-        self.out.write_all(&Trace { packets: vec![Packet { sequence: 1, ..packet }] }.encode_to_vec())
-    }
-
-    fn event(&mut self, time_ns: u64, event: Event) -> io::Result<()> {
-        self.put(Packet { time_ns: Some(time_ns), event: Some(event), ..Packet::default() })
-    }
-
-    /// Describes the track when it first comes.
-    fn track(&mut self, key: Key, track: impl FnOnce() -> Track) -> io::Result<u64> {
-        let (known, number) = (self.tracks.all.len(), self.tracks.number(key));
-        let id = u64::from(number) + 1;
-        if number as usize == known {
-            self.put(Packet { track: Some(Track { id, ..track() }), ..Packet::default() })?;
+impl<'a> TraceWriter<'a> {
+    fn new(windows: &'a [Window], out: &'a mut dyn Write) -> Self {
+        Self {
+            out,
+            thread_titles: thread_titles(windows),
+            tracks: FastIndexSet::default(),
+            hosts: FastIndexSet::default(),
+            modules: FastIndexSet::default(),
+            frames: FastIndexSet::default(),
+            last_stack_id: 0,
+            row_ends_ns: Vec::new(),
+            samples_by_cpu: foldhash::HashMap::default(),
         }
-        Ok(id)
     }
 
-    fn task(&mut self, host: &str, id: u32) -> u32 {
-        id.wrapping_add(PIDS.wrapping_mul(self.hosts.number(host.into()))) & i32::MAX.cast_unsigned()
+    /// Perfetto makes a counter track of the samples, and without a name would show it as a `cpu-clock` of 0.
+    fn write_defaults(&mut self) -> io::Result<()> {
+        let timebase = Some(proto::Timebase { name: "samples".into() });
+        let defaults = Some(proto::Defaults { samples: Some(proto::SampleDefaults { timebase }) });
+        self.write_packet(Packet { flags: proto::STATE_CLEARED, defaults, ..Packet::default() })
     }
 
-    fn process(&mut self, pid: u32, name: String) -> io::Result<u64> {
-        self.track(Key::Process(pid), || Track {
-            process: Some(trace::Process { pid, name }),
-            ..Track::default()
-        })
-    }
-
-    fn slice(&mut self, start_ns: u64, end_ns: u64, event: Event) -> io::Result<()> {
-        let track = event.track;
-        self.event(start_ns, Event { kind: SLICE_BEGIN, ..event })?;
-        self.event(end_ns, Event { kind: SLICE_END, track, ..Event::default() })
-    }
-
-    /// Writes the window's own slice, and returns its row.
-    fn heading(&mut self, window: &Window, start_ns: u64) -> io::Result<usize> {
-        let gap_ns = self.rows.iter().max().copied().filter(|end_ns| *end_ns < start_ns);
-        let row = self.rows.iter().position(|end_ns| *end_ns <= start_ns).unwrap_or(self.rows.len());
-        self.rows.resize(self.rows.len().max(row + 1), 0);
-        self.rows[row] = start_ns.saturating_add(window.duration_ns.unwrap_or(0));
-        let track = self.track(Key::Windows(row), || Track { name: "windows".into(), ..Track::default() })?;
-        // A counter track cannot have a gap, so this says where its line means nothing.
-        if let Some(gap_ns) = gap_ns {
-            self.slice(gap_ns, start_ns, Event { track, name: "not measured".into(), ..Event::default() })?;
+    fn write_window(&mut self, window: &'a Window) -> io::Result<()> {
+        let Some(start_ns) = window.start_unix_ns else { return Ok(()) };
+        let row = self.write_window_slice(window, start_ns)?;
+        for process in &window.processes {
+            self.write_process(process)?;
         }
-        let totals = window.counters.iter().map(|counter| Note {
-            name: counter.name.clone(),
-            number: counter.outcome.as_ref().ok().map(|count| count.value),
-            text: counter.outcome.as_ref().err().map(reason),
-        });
-        let caveats = (1..).zip(caveats(window)).map(|(n, text)| Note {
-            name: format!("not seen {n}"),
-            number: None,
-            text: Some(text),
-        });
+        for series in &window.series {
+            self.write_counters(window, series, start_ns)?;
+        }
+        let mut stack_ids = StackIds::default();
+        for timeline in &window.timelines {
+            self.write_regions(timeline, row)?;
+            self.write_samples(window, timeline, &mut stack_ids)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the window's own slice in the first row that is free at its start, and returns that row.
+    fn write_window_slice(&mut self, window: &Window, start_ns: u64) -> io::Result<usize> {
+        let previous_end_ns = self.row_ends_ns.iter().max().copied();
+        let end_ns = start_ns.saturating_add(window.duration_ns.unwrap_or(0));
+        let row =
+            self.row_ends_ns.iter().position(|row_end_ns| *row_end_ns <= start_ns).unwrap_or_else(|| {
+                self.row_ends_ns.push(0);
+                self.row_ends_ns.len() - 1
+            });
+        self.row_ends_ns[row] = end_ns;
+        let track = self
+            .intern_track(TrackKey::Windows { row }, Track { name: "windows".into(), ..Track::default() })?;
+
+        // A counter track cannot have a gap, so a slice marks the time in which its line means nothing.
+        if let Some(gap_start_ns) = previous_end_ns.filter(|previous_end_ns| *previous_end_ns < start_ns) {
+            let gap = Event { track, name: "not measured".into(), ..Event::default() };
+            self.write_slice(gap_start_ns, start_ns, gap)?;
+        }
         let event = Event {
-            kind: INSTANT,
             track,
-            name: title(window),
-            notes: totals.chain(caveats).collect(),
-            value: None,
+            name: window_title(window),
+            annotations: window_annotations(window),
+            ..Event::default()
         };
         match window.duration_ns {
-            Some(_) => self.slice(start_ns, self.rows[row], event)?,
-            None => self.event(start_ns, event)?,
+            Some(_) => self.write_slice(start_ns, end_ns, event)?,
+            None => self.write_event(start_ns, Event { kind: proto::INSTANT, ..event })?,
         }
         Ok(row)
     }
 
-    fn window(&mut self, window: &Window, thread_titles: &HashMap<ThreadKey<'_>, String>) -> io::Result<()> {
-        let Some(start_ns) = window.start_unix_ns else { return Ok(()) };
-        let row = self.heading(window, start_ns)?;
-        for process in &window.processes {
-            let pid = self.task(&process.host, process.pid.0);
-            self.process(pid, process.title())?;
-            for thread in &process.threads {
-                let tid = self.task(&process.host, thread.tid.0);
-                let name = thread_titles[&(&*process.host, process.pid, thread.tid)].clone();
-                self.track(Key::Thread(tid), || Track {
-                    thread: Some(trace::Thread { pid, tid, name }),
-                    ..Track::default()
-                })?;
-            }
-        }
-        window.series.iter().try_for_each(|series| self.counters(window, series, start_ns))?;
-        let mut stacks = foldhash::HashMap::default();
-        for timeline in &window.timelines {
-            self.regions(timeline, row)?;
-            for moment in &timeline.moments {
-                let mut interned = None;
-                let stack = *stacks
-                    .entry(moment.site)
-                    .or_insert_with(|| self.stack(window, moment.site, interned.insert(Interned::default())));
-                let (pid, tid) = timeline.threads[moment.thread as usize];
-                let count = self.counts.entry(moment.cpu).or_default();
-                *count += 1;
-                let sample = trace::Sample {
-                    timebase_count: *count,
-                    cpu: Some(moment.cpu),
-                    pid: self.task(&timeline.host, pid.0),
-                    tid: self.task(&timeline.host, tid.0),
-                    stack,
-                };
-                let time_ns = Some(timeline.start_unix_ns.saturating_add(moment.after_ns));
-                self.put(Packet {
-                    time_ns,
-                    sample: Some(sample),
-                    interned,
-                    flags: trace::NEEDS_STATE,
-                    ..Packet::default()
-                })?;
-            }
+    /// Writes the tracks of a process and of its threads, unless an earlier window has done so.
+    fn write_process(&mut self, process: &'a Process) -> io::Result<()> {
+        let pid = self.task_id(&process.host, process.pid.0);
+        self.intern_process_track(pid, process.title())?;
+        for thread in &process.threads {
+            let tid = self.task_id(&process.host, thread.tid.0);
+            let key = ThreadKey { host: &process.host, pid: process.pid, tid: thread.tid };
+            let thread = Some(proto::Thread { pid, tid, name: self.thread_titles[&key].clone() });
+            self.intern_track(TrackKey::Thread { tid }, Track { thread, ..Track::default() })?;
         }
         Ok(())
     }
 
-    /// Rates, each from the start of its interval. The last comes again, to say where that ends.
-    fn counters(&mut self, window: &Window, series: &Series, window_start_ns: u64) -> io::Result<()> {
-        let pid = self.task(&series.host, series.pid.0);
-        let parent = self.process(pid, String::new())?;
+    /// Writes each counter's rate at the start of each interval. The last rate is repeated at the end of its
+    /// interval, to show where that ends.
+    fn write_counters(
+        &mut self,
+        window: &Window,
+        series: &'a Series,
+        window_start_ns: u64,
+    ) -> io::Result<()> {
+        let pid = self.task_id(&series.host, series.pid.0);
+        let parent = self.intern_process_track(pid, String::new())?;
         for (name, amounts) in &series.counters {
             let unit = window.unit_of(name);
-            let label =
-                if unit == Unit::BytesHeld { unit.symbol().into() } else { format!("{}/s", unit.symbol()) };
-            let counter = Some(trace::Counter { unit: label });
-            let track = self.track(Key::Counter(pid, name.clone()), || Track {
-                name: name.clone(),
-                parent,
-                counter,
-                ..Track::default()
-            })?;
-            let point = |((from_ns, to_ns), amount): ((u64, u64), &u64)| {
-                let seconds = to_ns.saturating_sub(from_ns).max(1) as f64 / 1e9;
-                (from_ns, if unit == Unit::BytesHeld { *amount as f64 } else { *amount as f64 / seconds })
+            let is_level = unit == Unit::BytesHeld;
+            let unit_name = if is_level { unit.symbol().into() } else { format!("{}/s", unit.symbol()) };
+            let counter = Some(proto::Counter { unit: unit_name });
+            let track = self.intern_track(
+                TrackKey::Counter { pid, name: name.clone() },
+                Track { name: name.clone(), parent, counter, ..Track::default() },
+            )?;
+            let mut write_value = |time_ns: u64, value: f64| {
+                let event = Event { kind: proto::COUNTER, track, value: Some(value), ..Event::default() };
+                self.write_event(window_start_ns.saturating_add(time_ns), event)
             };
-            let mut points: Vec<(u64, f64)> = series.intervals().zip(amounts).map(point).collect();
-            points.extend(series.end_ns.last().copied().zip(points.last().map(|(_, value)| *value)));
-            for (time_ns, value) in points {
-                self.event(
-                    window_start_ns.saturating_add(time_ns),
-                    Event { kind: COUNTER, track, value: Some(value), ..Event::default() },
-                )?;
+            let mut last_value = None;
+            for ((start_ns, end_ns), amount) in series.intervals().zip(amounts) {
+                let seconds = end_ns.saturating_sub(start_ns).max(1) as f64 / 1e9;
+                let value = if is_level { *amount as f64 } else { *amount as f64 / seconds };
+                write_value(start_ns, value)?;
+                last_value = Some(value);
+            }
+            if let (Some(end_ns), Some(value)) = (series.end_ns.last(), last_value) {
+                write_value(*end_ns, value)?;
             }
         }
         Ok(())
     }
 
-    fn regions(&mut self, timeline: &Timeline, row: usize) -> io::Result<()> {
+    /// Writes a track for each lane of each thread.
+    fn write_regions(&mut self, timeline: &'a Timeline, window_row: usize) -> io::Result<()> {
         let mut spans: Vec<&Span> = timeline.spans.iter().collect();
+        // Of two spans that start together, the longer one encloses the other, and must begin first.
         spans.sort_by_key(|span| (span.lane, span.tid, span.start_ns, Reverse(span.length_ns), span.region));
-        let end_ns = |span: &Span| span.start_ns.saturating_add(span.length_ns);
-        for lane in spans.chunk_by(|a, b| (a.lane, a.tid) == (b.lane, b.tid)) {
-            let (pid, tid) =
-                (self.task(&timeline.host, lane[0].pid.0), self.task(&timeline.host, lane[0].tid.0));
-            let parent = self.process(pid, String::new())?;
-            let name = format!("regions of thread {}", lane[0].tid);
-            let track =
-                self.track(Key::Lane(tid, lane[0].lane, row), || Track { name, parent, ..Track::default() })?;
-            let mut open: Vec<u64> = Vec::new();
-            for next in lane.iter().map(Some).chain([None]) {
-                while let Some(end_ns) =
-                    open.pop_if(|end_ns| next.is_none_or(|next| *end_ns <= next.start_ns))
-                {
-                    self.event(
-                        timeline.start_unix_ns.saturating_add(end_ns),
-                        Event { kind: SLICE_END, track, ..Event::default() },
-                    )?;
-                }
-                let Some(span) = next else { break };
-                open.push(end_ns(span));
-                let name = timeline.region_names[span.region as usize].clone();
-                self.event(
-                    timeline.start_unix_ns.saturating_add(span.start_ns),
-                    Event { kind: SLICE_BEGIN, track, name, ..Event::default() },
-                )?;
-            }
+        for lane_spans in spans.chunk_by(|a, b| (a.lane, a.tid) == (b.lane, b.tid)) {
+            let first = lane_spans[0];
+            let pid = self.task_id(&timeline.host, first.pid.0);
+            let tid = self.task_id(&timeline.host, first.tid.0);
+            let parent = self.intern_process_track(pid, String::new())?;
+            let track = self.intern_track(
+                TrackKey::Regions { tid, lane: first.lane, window_row },
+                Track { name: format!("regions of thread {}", first.tid), parent, ..Track::default() },
+            )?;
+            self.write_nested_slices(timeline, lane_spans, track)?;
         }
         Ok(())
     }
 
-    /// Puts the stack, and what is new in it, into `interned`.
-    fn stack(&mut self, window: &Window, site: Site, interned: &mut Interned) -> u32 {
+    /// Writes the beginnings and the ends of nested spans in the order of time. `spans` is sorted by start.
+    fn write_nested_slices(&mut self, timeline: &Timeline, spans: &[&Span], track: u64) -> io::Result<()> {
+        let to_unix_ns = |time_ns: u64| timeline.start_unix_ns.saturating_add(time_ns);
+        let mut open_ends_ns: Vec<u64> = Vec::new();
+        for span in spans {
+            while let Some(end_ns) = open_ends_ns.pop_if(|end_ns| *end_ns <= span.start_ns) {
+                self.write_slice_end(to_unix_ns(end_ns), track)?;
+            }
+            open_ends_ns.push(span.start_ns.saturating_add(span.length_ns));
+            let name = timeline.region_names[span.region as usize].clone();
+            let begin = Event { kind: proto::SLICE_BEGIN, track, name, ..Event::default() };
+            self.write_event(to_unix_ns(span.start_ns), begin)?;
+        }
+        for end_ns in open_ends_ns.into_iter().rev() {
+            self.write_slice_end(to_unix_ns(end_ns), track)?;
+        }
+        Ok(())
+    }
+
+    fn write_samples(
+        &mut self,
+        window: &'a Window,
+        timeline: &'a Timeline,
+        stack_ids: &mut StackIds,
+    ) -> io::Result<()> {
+        for sample in &timeline.moments {
+            // The first packet that uses a stack also defines it.
+            let mut interned = None;
+            let stack = *stack_ids.entry(sample.site).or_insert_with(|| {
+                self.define_stack(window, sample.site, interned.insert(Interned::default()))
+            });
+            let samples_on_cpu = self.samples_by_cpu.entry(sample.cpu).or_default();
+            *samples_on_cpu += 1;
+            let (pid, tid) = timeline.threads[sample.thread as usize];
+            let perf_sample = proto::Sample {
+                timebase_count: *samples_on_cpu,
+                cpu: Some(sample.cpu),
+                pid: self.task_id(&timeline.host, pid.0),
+                tid: self.task_id(&timeline.host, tid.0),
+                stack,
+            };
+            self.write_packet(Packet {
+                time_ns: Some(timeline.start_unix_ns.saturating_add(sample.after_ns)),
+                sample: Some(perf_sample),
+                interned,
+                flags: proto::NEEDS_STATE,
+                ..Packet::default()
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Adds a stack to `interned`, with those of its frames and modules that are new, and returns its id.
+    fn define_stack(&mut self, window: &'a Window, site: Site, interned: &mut Interned) -> u32 {
         let code = &window.profile.code;
-        let named = code
-            .frames(site.node)
-            .map(|frame| &code.functions[frame.function])
-            .map(|function| (qualified(function), &*function.module));
-        let frame = |(name, module_name): (String, &str)| {
-            let (known, module) =
-                (self.modules.all.len() as u32, self.modules.number(module_name.into()) + 1);
-            if module > known {
-                interned.module_names.push(Text { id: module, text: module_name.into() });
-                interned.modules.push(trace::Module { id: module, name: module });
-            }
-            let (known, id) = (self.frames.all.len() as u32, self.frames.number((name.clone(), module)) + 1);
-            if id > known {
-                interned.function_names.push(Text { id, text: name });
-                interned.frames.push(trace::Frame { id, name: id, module, offset: id });
-            }
-            id
-        };
-        let mut frames: Vec<u32> =
-            named.chain((!site.is_whole).then(|| (CUT.into(), CUT))).map(frame).collect();
+        let mut frames = Vec::new();
+        for frame in code.frames(site.node) {
+            let function = &code.functions[frame.function];
+            frames.push(self.intern_frame(frame_name(function), &function.module, interned));
+        }
+        if !site.is_whole {
+            frames.push(self.intern_frame(TRUNCATED_FRAME.into(), TRUNCATED_FRAME, interned));
+        }
         frames.reverse();
-        self.stacks += 1;
-        interned.stacks.push(trace::Stack { id: self.stacks, frames });
-        self.stacks
+        self.last_stack_id += 1;
+        interned.stacks.push(proto::Stack { id: self.last_stack_id, frames });
+        self.last_stack_id
+    }
+
+    /// Returns the id of a frame, and adds the frame and its module to `interned` if they are new.
+    fn intern_frame(&mut self, name: String, module: &'a str, interned: &mut Interned) -> u32 {
+        let (module_index, is_new_module) = self.modules.insert_full(module);
+        let module_id = module_index as u32 + 1;
+        if is_new_module {
+            interned.module_names.push(proto::InternedString { id: module_id, text: module.into() });
+            interned.modules.push(proto::Module { id: module_id, name: module_id });
+        }
+        let (index, is_new_frame) = self.frames.insert_full(FrameKey { name, module_id });
+        let id = index as u32 + 1;
+        if is_new_frame {
+            interned.function_names.push(proto::InternedString { id, text: self.frames[index].name.clone() });
+            interned.frames.push(proto::Frame { id, name: id, module: module_id, offset: id });
+        }
+        id
+    }
+
+    /// Returns the pid or the tid that a task of this host has in the trace, where it is a signed number.
+    fn task_id(&mut self, host: &'a str, id: u32) -> u32 {
+        let (host_index, _) = self.hosts.insert_full(host);
+        id.wrapping_add(PIDS_PER_HOST.wrapping_mul(host_index as u32)) & i32::MAX.cast_unsigned()
+    }
+
+    /// Returns the id of a process's track. The name is used only if the track is new.
+    fn intern_process_track(&mut self, pid: u32, name: String) -> io::Result<u64> {
+        let process = Some(proto::Process { pid, name });
+        self.intern_track(TrackKey::Process { pid }, Track { process, ..Track::default() })
+    }
+
+    /// Returns the id of a track, and writes its descriptor if the track is new.
+    fn intern_track(&mut self, key: TrackKey, descriptor: Track) -> io::Result<u64> {
+        let (index, is_new) = self.tracks.insert_full(key);
+        let id = index as u64 + 1;
+        if is_new {
+            self.write_packet(Packet { track: Some(Track { id, ..descriptor }), ..Packet::default() })?;
+        }
+        Ok(id)
+    }
+
+    fn write_slice(&mut self, start_ns: u64, end_ns: u64, event: Event) -> io::Result<()> {
+        let track = event.track;
+        self.write_event(start_ns, Event { kind: proto::SLICE_BEGIN, ..event })?;
+        self.write_slice_end(end_ns, track)
+    }
+
+    fn write_slice_end(&mut self, time_ns: u64, track: u64) -> io::Result<()> {
+        self.write_event(time_ns, Event { kind: proto::SLICE_END, track, ..Event::default() })
+    }
+
+    fn write_event(&mut self, time_ns: u64, event: Event) -> io::Result<()> {
+        self.write_packet(Packet { time_ns: Some(time_ns), event: Some(event), ..Packet::default() })
+    }
+
+    /// Writes a trace of one packet. Concatenated traces are one trace, so nothing needs to be buffered.
+    fn write_packet(&mut self, packet: Packet) -> io::Result<()> {
+        let trace = proto::Trace { packets: vec![Packet { sequence: 1, ..packet }] };
+        self.out.write_all(&trace.encode_to_vec())
     }
 }
 
-pub fn write(windows: &[Window], out: &mut dyn Write) -> io::Result<()> {
-    let (tracks, hosts, modules, frames, rows, counts) = Default::default();
-    let mut writer = Writer { out, tracks, hosts, modules, frames, stacks: 0, rows, counts };
-    // Perfetto makes a counter track of the samples, and without this would show a `cpu-clock` of 0.
-    let timebase = Some(trace::Timebase { name: "samples".into() });
-    let defaults = Some(trace::Defaults { samples: Some(trace::SampleDefaults { timebase }) });
-    writer.put(Packet { flags: trace::STATE_CLEARED, defaults, ..Packet::default() })?;
-    let thread_titles = thread_titles(windows);
-    let mut windows: Vec<&Window> = windows.iter().collect();
-    windows.sort_by_key(|window| window.start_unix_ns);
-    windows.into_iter().try_for_each(|window| writer.window(window, &thread_titles))
+/// Returns the totals and the caveats that Perfetto shows when the window's slice is selected.
+fn window_annotations(window: &Window) -> Vec<Annotation> {
+    let mut annotations = Vec::new();
+    for counter in &window.counters {
+        let json = CounterJson::of(counter);
+        annotations.push(Annotation {
+            name: counter.name.clone(),
+            number: json.value,
+            text: json.describe_missing(),
+        });
+    }
+    for (number, caveat) in (1..).zip(caveats(window)) {
+        annotations.push(Annotation { name: format!("not seen {number}"), number: None, text: Some(caveat) });
+    }
+    annotations
 }

@@ -1,4 +1,4 @@
-//! A pprof profile, gzipped. Windows and threads are labels of the samples.
+//! pprof's gzipped protocol buffer. The window and the thread of a sample become its labels.
 
 use std::io::{self, Write};
 
@@ -6,145 +6,228 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
 
-use super::proto::profile::{Function, Label, Line, Location, Mapping, Profile, Sample, ValueType};
-use super::{CUT, caveats, profile_of, qualified, sample_ns};
-use crate::analysis::{Place, Rate, Window};
-use crate::output::text::terminal::printable;
-use crate::support::table::Table;
+use super::exporter::{ExportRequest, Exporter};
+use super::proto::profile as proto;
+use super::shared::{caveats, cpu_ns_per_sample, first_start_unix_ns, profile_of};
+use crate::analysis::{Rate, Window};
+use crate::output::stacks::{FastIndexSet, TRUNCATED_FRAME, frame_name};
+use crate::support::terminal::printable;
 
-/// Ids count from 1, and strings from an empty one.
-#[derive(Default)]
-struct Tables {
-    strings: Table<String>,
-    modules: Table<u32>,
-    functions: Table<(u32, u32)>,
-    locations: Table<(u32, Vec<Line>)>,
+pub const EXPORTER: Exporter = Exporter {
+    name: "pprof",
+    help: "For `go tool pprof`",
+    has_timeline: false,
+    needs_stacks: true,
+    mixes_samples: false,
+    is_binary: true,
+    supports_off_cpu: true,
+    write,
+};
+
+fn write(request: &ExportRequest<'_>, out: &mut dyn Write) -> io::Result<()> {
+    let mut gzip = GzEncoder::new(out, Compression::fast());
+    gzip.write_all(&build_profile(request).encode_to_vec())?;
+    gzip.finish()?;
+    Ok(())
 }
 
-impl Tables {
-    fn text(&mut self, text: &str) -> u32 {
-        self.strings.number(text.into())
+fn build_profile(request: &ExportRequest<'_>) -> proto::Profile {
+    let &ExportRequest { windows, is_off_cpu } = request;
+    let sampled: Vec<(&Window, Weighting<'_>)> =
+        windows.iter().filter_map(|window| Some((window, Weighting::of(window, is_off_cpu)?))).collect();
+
+    let mut builder = ProfileBuilder::default();
+    // pprof requires the first string to be empty, and takes the first mapping for the main program.
+    builder.intern_string("");
+    if let Some(program) = guess_main_program(request) {
+        builder.intern_mapping(program);
+    }
+    // Every sample has a value for every type, so all types must be known before the first sample.
+    builder
+        .sample_types
+        .insert(SampleType { name: if is_off_cpu { "waits" } else { "samples" }, unit: "count" });
+    builder.sample_types.extend(sampled.iter().map(|(_, weighting)| weighting.sample_type));
+    for (window, weighting) in &sampled {
+        builder.add_samples(window, is_off_cpu, weighting);
     }
 
-    fn location(
-        &mut self,
-        module: &str,
-        names: impl Iterator<Item = String>,
-        mut source: Option<&(String, u32)>,
-    ) -> u32 {
-        let line = |name: String| {
-            let (file, line) = source.take().map_or(("", 0), |(file, line)| (file, *line));
-            let function = (self.text(&name), self.text(file));
-            Line { function: self.functions.number(function) + 1, line }
-        };
-        let (lines, module) = (names.map(line).collect(), self.text(module));
-        self.locations.number((self.modules.number(module) + 1, lines)) + 1
+    let mut comments = Vec::new();
+    for window in windows {
+        // pprof prints comments as they are, so they are escaped here.
+        let caveats = caveats(window).into_iter();
+        comments.extend(caveats.map(|caveat| format!("window {}: {}", window.number, printable(&caveat))));
     }
-
-    fn label(&mut self, key: &str, text: &str) -> Label {
-        Label { key: self.text(key), text: self.text(text) }
+    let durations_ns = sampled.iter().filter_map(|(window, _)| window.duration_ns);
+    proto::Profile {
+        time_ns: first_start_unix_ns(windows),
+        duration_ns: durations_ns.fold(0, u64::saturating_add),
+        ..builder.finish(&comments)
     }
 }
 
-/// What a window's weights are, and how many of that unit each stands for.
-fn measure(window: &Window, is_off_cpu: bool) -> Option<(&str, &'static str, u64)> {
-    if is_off_cpu {
-        return Some(("blocked", "nanoseconds", 1));
-    }
-    let sampling = window.sampled()?;
-    Some(match (sample_ns(window), sampling.rate) {
-        (Some(ns), _) => ("cpu", "nanoseconds", ns),
-        (None, Rate::Period(period)) => (&sampling.event, "count", period),
-        (None, Rate::Hertz(_)) => (&sampling.event, "count", 1),
-    })
-}
-
-/// The module at the root of the heaviest stack, preferring the main threads'.
-fn program(windows: &[Window], is_off_cpu: bool) -> Option<&str> {
-    let roots = windows.iter().map(|window| profile_of(window, is_off_cpu)).flat_map(|profile| {
-        profile.stacks.iter().filter_map(|(site, amount)| {
-            let root = &profile.code.functions[profile.code.frames(site.node).last()?.function];
-            Some((!root.module.contains(".so") && site.is_whole, amount.weight, &*root.module))
-        })
-    });
-    roots.max().map(|(.., module)| module)
-}
-
-pub fn write(windows: &[Window], is_off_cpu: bool, out: &mut dyn Write) -> io::Result<()> {
-    let (mut tables, mut samples, mut kinds) = (Tables::default(), Vec::new(), Table::default());
-    tables.text("");
-    // pprof takes the first mapping for the program.
-    if let Some(program) = program(windows, is_off_cpu) {
-        let name = tables.text(program);
-        tables.modules.number(name);
-    }
-    kinds.number((if is_off_cpu { "waits" } else { "samples" }, "count"));
-    windows
-        .iter()
-        .filter_map(|window| measure(window, is_off_cpu))
-        .for_each(|(name, unit, _)| _ = kinds.number((name, unit)));
-    for (window, (name, unit, scale)) in
-        windows.iter().filter_map(|window| Some((window, measure(window, is_off_cpu)?)))
-    {
-        let profile = profile_of(window, is_off_cpu);
-        let code = &profile.code;
-        let location = |place: &Place| {
-            let names = place.frames.iter().map(|frame| qualified(&code.functions[frame.function]));
-            tables.location(&code.functions[place.frames[0].function].module, names, place.line.as_ref())
-        };
-        let locations: Vec<u32> = code.places.iter().map(location).collect();
-        let mut labels = vec![tables.label("window", &window.number.to_string())];
-        labels.extend(window.label.iter().map(|label| tables.label("label", label)));
+/// Returns the module at the root of the heaviest stack. Whole stacks that do not begin in a shared library
+/// are preferred, since those are the stacks of main threads.
+fn guess_main_program<'a>(request: &ExportRequest<'a>) -> Option<&'a str> {
+    let mut best = None;
+    for window in request.windows {
+        let profile = profile_of(window, request.is_off_cpu);
         for (site, amount) in &profile.stacks {
-            let cut = (!site.is_whole).then(|| tables.location(CUT, [CUT.into()].into_iter(), None));
-            let mut values = vec![0; kinds.all.len()];
-            (values[0], values[kinds.number((name, unit)) as usize]) =
-                (amount.samples, amount.weight.saturating_mul(scale));
-            samples.push(Sample {
-                locations: code
-                    .locations(site.node)
-                    .map(|location| locations[location as usize])
-                    .chain(cut)
-                    .collect(),
-                values,
-                labels: labels
-                    .iter()
-                    .cloned()
-                    .chain([tables.label("thread", &code.thread_names[site.thread_name as usize])])
-                    .collect(),
-            });
+            let Some(root) = profile.code.frames(site.node).last() else { continue };
+            let module = profile.code.functions[root.function].module.as_str();
+            let is_main_thread = site.is_whole && !module.contains(".so");
+            best = best.max(Some((is_main_thread, amount.weight, module)));
         }
     }
-    // pprof prints these as they are.
-    let warnings = windows.iter().flat_map(|window| {
-        caveats(window).map(|caveat| format!("window {}: {}", window.number, printable(&caveat)))
-    });
-    let sampled = windows.iter().filter(|window| measure(window, is_off_cpu).is_some());
-    let profile = Profile {
-        sample_types: kinds
-            .all
-            .iter()
-            .map(|(name, unit)| ValueType { name: tables.text(name), unit: tables.text(unit) })
-            .collect(),
-        samples,
-        comments: warnings.map(|warning| tables.text(&warning)).collect(),
-        mappings: (1..)
-            .zip(tables.modules.all)
-            .map(|(id, file)| Mapping { id, file, has_functions: true })
-            .collect(),
-        locations: (1..)
-            .zip(tables.locations.all)
-            .map(|(id, (mapping, lines))| Location { id, mapping, lines })
-            .collect(),
-        functions: (1..)
-            .zip(tables.functions.all)
-            .map(|(id, (name, file))| Function { id, name, file })
-            .collect(),
-        strings: tables.strings.all,
-        time_ns: windows.iter().filter_map(|window| window.start_unix_ns).min().unwrap_or(0),
-        duration_ns: sampled.filter_map(|window| window.duration_ns).fold(0, u64::saturating_add),
-    };
-    let mut zipped = GzEncoder::new(out, Compression::fast());
-    zipped.write_all(&profile.encode_to_vec())?;
-    zipped.finish().map(drop)
+    best.map(|(_, _, module)| module)
+}
+
+/// One of the values that each sample has, such as CPU time in nanoseconds.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct SampleType<'a> {
+    name: &'a str,
+    unit: &'static str,
+}
+
+/// What the weights of a window's stacks measure.
+struct Weighting<'a> {
+    sample_type: SampleType<'a>,
+    /// The amount, in the unit of the sample type, that a weight of 1 stands for.
+    scale: u64,
+}
+
+impl<'a> Weighting<'a> {
+    /// Returns `None` for a window that was not sampled.
+    fn of(window: &'a Window, is_off_cpu: bool) -> Option<Self> {
+        let new = |name, unit, scale| Self { sample_type: SampleType { name, unit }, scale };
+        if is_off_cpu {
+            return Some(new("blocked", "nanoseconds", 1));
+        }
+        let sampling = window.sampled()?;
+        Some(match (cpu_ns_per_sample(window), sampling.rate) {
+            (Some(cpu_ns), _) => new("cpu", "nanoseconds", cpu_ns),
+            (None, Rate::Period(period)) => new(&sampling.event, "count", period),
+            (None, Rate::Hertz(_)) => new(&sampling.event, "count", 1),
+        })
+    }
+}
+
+/// A function, as two indexes into the string table.
+#[derive(PartialEq, Eq, Hash)]
+struct FunctionKey {
+    name: u32,
+    file: u32,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct LocationKey {
+    mapping: u32,
+    lines: Vec<proto::Line>,
+}
+
+/// The tables of a profile. A string is referred to by its index, and an entry of any other table by its
+/// id, which is its index plus 1.
+#[derive(Default)]
+struct ProfileBuilder<'a> {
+    strings: FastIndexSet<String>,
+    /// The name of each module, as an index into `strings`.
+    mappings: FastIndexSet<u32>,
+    functions: FastIndexSet<FunctionKey>,
+    locations: FastIndexSet<LocationKey>,
+    /// The first type is the number of samples.
+    sample_types: FastIndexSet<SampleType<'a>>,
+    samples: Vec<proto::Sample>,
+}
+
+impl<'a> ProfileBuilder<'a> {
+    fn add_samples(&mut self, window: &Window, is_off_cpu: bool, weighting: &Weighting<'a>) {
+        let profile = profile_of(window, is_off_cpu);
+        let code = &profile.code;
+        let mut location_ids = Vec::with_capacity(code.places.len());
+        for place in &code.places {
+            let module = &code.functions[place.frames[0].function].module;
+            let names = place.frames.iter().map(|frame| frame_name(&code.functions[frame.function]));
+            let source = place.line.as_ref().map(|(file, line)| (file.as_str(), *line));
+            location_ids.push(self.intern_location(module, names, source));
+        }
+        let mut window_labels = vec![self.label("window", &window.number.to_string())];
+        if let Some(label) = &window.label {
+            window_labels.push(self.label("label", label));
+        }
+        let (weight_index, _) = self.sample_types.insert_full(weighting.sample_type);
+        for (site, amount) in &profile.stacks {
+            let mut locations: Vec<u32> =
+                code.locations(site.node).map(|location| location_ids[location as usize]).collect();
+            if !site.is_whole {
+                locations.push(self.intern_location(TRUNCATED_FRAME, [TRUNCATED_FRAME.into()], None));
+            }
+            let mut values = vec![0; self.sample_types.len()];
+            values[0] = amount.samples;
+            values[weight_index] = amount.weight.saturating_mul(weighting.scale);
+            let thread_label = self.label("thread", &code.thread_names[site.thread_name as usize]);
+            let labels = window_labels.iter().cloned().chain([thread_label]).collect();
+            self.samples.push(proto::Sample { locations, values, labels });
+        }
+    }
+
+    /// Returns the id of the location that has these functions, innermost first. `source` is the file and
+    /// the line of the innermost function. Those of the functions that it was inlined into are not known.
+    fn intern_location(
+        &mut self,
+        module: &str,
+        function_names: impl IntoIterator<Item = String>,
+        mut source: Option<(&str, u32)>,
+    ) -> u32 {
+        let mut lines = Vec::new();
+        for name in function_names {
+            let (file, line) = source.take().unwrap_or(("", 0));
+            let function = FunctionKey { name: self.intern_string(&name), file: self.intern_string(file) };
+            lines.push(proto::Line { function: self.functions.insert_full(function).0 as u32 + 1, line });
+        }
+        let mapping = self.intern_mapping(module);
+        self.locations.insert_full(LocationKey { mapping, lines }).0 as u32 + 1
+    }
+
+    fn intern_mapping(&mut self, module: &str) -> u32 {
+        let name = self.intern_string(module);
+        self.mappings.insert_full(name).0 as u32 + 1
+    }
+
+    fn intern_string(&mut self, text: &str) -> u32 {
+        self.strings.get_index_of(text).unwrap_or_else(|| self.strings.insert_full(text.into()).0) as u32
+    }
+
+    fn label(&mut self, key: &str, text: &str) -> proto::Label {
+        proto::Label { key: self.intern_string(key), text: self.intern_string(text) }
+    }
+
+    /// Returns the profile, without its start and its duration.
+    fn finish(mut self, comments: &[String]) -> proto::Profile {
+        let mut sample_types = Vec::new();
+        for SampleType { name, unit } in std::mem::take(&mut self.sample_types) {
+            sample_types
+                .push(proto::ValueType { name: self.intern_string(name), unit: self.intern_string(unit) });
+        }
+        let comments = comments.iter().map(|comment| self.intern_string(comment)).collect();
+        // `has_functions` keeps pprof from looking for the binary.
+        let mappings =
+            (1..).zip(self.mappings).map(|(id, file)| proto::Mapping { id, file, has_functions: true });
+        let locations = (1..)
+            .zip(self.locations)
+            .map(|(id, LocationKey { mapping, lines })| proto::Location { id, mapping, lines });
+        let functions = (1..).zip(self.functions).map(|(id, FunctionKey { name, file })| proto::Function {
+            id,
+            name,
+            file,
+        });
+        proto::Profile {
+            sample_types,
+            samples: self.samples,
+            mappings: mappings.collect(),
+            locations: locations.collect(),
+            functions: functions.collect(),
+            strings: self.strings.into_iter().collect(),
+            comments,
+            ..proto::Profile::default()
+        }
+    }
 }

@@ -1,44 +1,65 @@
-//! A window's counters over time, summed over its agents.
+//! The page's curves. A curve is one counter over the time of a window, summed over the window's agents.
 
-use serde_json::{Value, json};
+use serde::Serialize;
 
-use crate::analysis::{TickErrors, Unit, Window};
+use crate::analysis::{Counter, TickErrors, Unit, Window};
+use crate::output::json::ByName;
 
-const MOST_STEPS: usize = 240;
+const MAX_STEPS: usize = 240;
 
-/// Agents read at different moments, so each interval is spread evenly over the steps that it overlaps.
-/// A step that none overlaps is null.
-pub fn of(window: &Window) -> Value {
-    let steps = window.series.iter().map(|series| series.end_ns.len()).max().unwrap_or(0).min(MOST_STEPS);
-    let Some(step_ns) =
-        window.duration_ns.filter(|ns| *ns > 0 && steps > 0).map(|ns| ns as f64 / steps as f64)
-    else {
-        return json!({});
-    };
-    let ticks = TickErrors::of(window);
-    let measured = window.counters.iter().filter(|counter| counter.outcome.is_ok());
-    let curves = measured.map(|counter| {
-        let mut rates = vec![None::<f64>; steps];
-        for series in &window.series {
-            let amounts = series
-                .counters
-                .iter()
-                .find(|(name, _)| *name == counter.name)
-                .map_or(&[][..], |(_, amounts)| amounts);
-            for ((from_ns, to_ns), amount) in series.intervals().zip(amounts) {
-                let (from, to) = (from_ns as f64 / step_ns, to_ns as f64 / step_ns);
-                let rate = *amount as f64
-                    * if counter.unit == Unit::BytesHeld {
-                        1.0
-                    } else {
-                        1e9 / to_ns.saturating_sub(from_ns).max(1) as f64
-                    };
-                for (step, sum) in rates.iter_mut().enumerate().take(to.ceil() as usize).skip(from as usize) {
-                    *sum.get_or_insert(0.0) += rate * (to.min(step as f64 + 1.0) - from.max(step as f64));
-                }
+#[derive(Serialize)]
+pub struct Curve {
+    /// Whether the values are levels, such as the resident memory, and not rates per second.
+    held: bool,
+    /// The approximate error of the counter's total.
+    margin: f64,
+    /// A value for each of the equal steps into which the window is divided. It is null where no agent
+    /// has a reading.
+    values: Vec<Option<f64>>,
+}
+
+impl Curve {
+    /// Returns a curve for each counter that was measured.
+    pub fn all(window: &Window) -> ByName<Self> {
+        let mut curves = ByName::default();
+        let steps = window.series.iter().map(|series| series.end_ns.len()).max().unwrap_or(0).min(MAX_STEPS);
+        let duration_ns = window.duration_ns.unwrap_or(0);
+        if steps == 0 || duration_ns == 0 {
+            return curves;
+        }
+        let tick_errors = TickErrors::of(window);
+        for counter in window.counters.iter().filter(|counter| counter.outcome.is_ok()) {
+            let curve = Self {
+                held: counter.unit == Unit::BytesHeld,
+                margin: tick_errors.margin(&counter.name),
+                values: resample(window, counter, steps, duration_ns as f64 / steps as f64),
+            };
+            curves.insert(&counter.name, curve);
+        }
+        curves
+    }
+}
+
+/// Sums a counter's series in common steps. Agents read their counters at different times, so each of
+/// their intervals is spread evenly over the steps that it overlaps.
+fn resample(window: &Window, counter: &Counter, steps: usize, step_ns: f64) -> Vec<Option<f64>> {
+    let mut sums = vec![None; steps];
+    for series in &window.series {
+        let Some((_, amounts)) = series.counters.iter().find(|(name, _)| *name == counter.name) else {
+            continue;
+        };
+        for ((start_ns, end_ns), amount) in series.intervals().zip(amounts) {
+            let mut value = *amount as f64;
+            if counter.unit != Unit::BytesHeld {
+                value *= 1e9 / end_ns.saturating_sub(start_ns).max(1) as f64;
+            }
+            // These two are in steps, with a fraction.
+            let (start, end) = (start_ns as f64 / step_ns, end_ns as f64 / step_ns);
+            for (step, sum) in sums.iter_mut().enumerate().take(end.ceil() as usize).skip(start as usize) {
+                let overlap = end.min(step as f64 + 1.0) - start.max(step as f64);
+                *sum.get_or_insert(0.0) += value * overlap;
             }
         }
-        (counter.name.clone(), json!({"held": counter.unit == Unit::BytesHeld, "margin": ticks.margin(&counter.name), "values": rates}))
-    });
-    Value::Object(curves.collect())
+    }
+    sums
 }

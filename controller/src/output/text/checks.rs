@@ -1,33 +1,23 @@
-//! `doctor`.
-
-use serde_json::{Value, json};
-
-use super::terminal::{self, Style};
-use crate::output::json::SCHEMA;
+// SHIM
+use crate::output::{checks, json::ChecksJson};
 
 pub struct Check {
     pub name: &'static str,
-    /// What works, or what does not and the change that would mend it.
     pub outcome: Result<String, String>,
 }
 
-pub fn json(checks: &[Check]) -> Value {
-    let check = |check: &Check| {
-        let (Ok(detail) | Err(detail)) = &check.outcome;
-        json!({"name": check.name, "ok": check.outcome.is_ok(), "detail": detail})
+fn convert(checks: &[Check]) -> Vec<checks::Check> {
+    let convert = |check: &Check| {
+        let (Ok(detail) | Err(detail)) = check.outcome.clone();
+        checks::Check { name: check.name, works: check.outcome.is_ok(), detail }
     };
-    json!({"schema": SCHEMA, "checks": checks.iter().map(check).collect::<Vec<_>>()})
+    checks.iter().map(convert).collect()
 }
 
-pub fn render(checks: &[Check], style: Style) -> String {
-    let width = checks.iter().map(|check| check.name.len()).max().unwrap_or(0);
-    let lines = checks.iter().flat_map(|check| match &check.outcome {
-        Ok(detail) => terminal::wrapped(&format!("yes  {:width$}  ", check.name), detail),
-        Err(detail) => {
-            let mut lines = terminal::wrapped(&format!("no   {:width$}  ", check.name), detail);
-            lines[0].replace_range(..2, &style.warning("no"));
-            lines
-        }
-    });
-    terminal::joined(lines.collect())
+pub fn json(checks: &[Check]) -> serde_json::Value {
+    serde_json::json!(ChecksJson::of(&convert(checks)))
+}
+
+pub fn render(checks: &[Check], style: crate::support::terminal::Style) -> String {
+    super::doctor::render(&convert(checks), style)
 }

@@ -1,40 +1,167 @@
-//! `diff`.
+//! The text of `perftap diff`. The two windows are called A and B.
 
-use serde_json::{Map, Value, json};
 use unicode_width::UnicodeWidthStr;
 
-use super::terminal::{self, Style, fit};
-use crate::analysis::diff::{Change, Diff, FALSE_ALARMS, Shift};
+use super::layout::{self, fit, or_dash};
+use crate::analysis::diff::{Diff, FALSE_ALARMS, Shift};
 use crate::analysis::{NoSamples, Window};
-use crate::output::json::{SCHEMA, samples_status};
+use crate::support::terminal::Style;
 use crate::support::units::{
     Estimate, FEW_SAMPLES, count, estimated_per_second, number, plural, share, time,
 };
 
-const INSIGNIFICANT: usize = 3;
+/// The number of functions that are shown although their change could be chance.
+const MAX_INSIGNIFICANT: usize = 3;
 
-fn value_of(figure: Option<Estimate>) -> Option<f64> {
-    figure.map(|figure| figure.rounded().value)
+/// The columns that the name of a function and the name of its module have between them.
+const NAME_AND_MODULE_WIDTH: usize = 43;
+
+// SHIM
+pub fn json(diff: &Diff<'_>) -> serde_json::Value {
+    serde_json::json!(crate::output::json::DiffJson::of(diff))
 }
 
-fn side(name: &str, window: &Window, style: Style) -> String {
+/// Renders the comparison, with at most `max_functions` significant changes.
+pub fn render(diff: &Diff<'_>, max_functions: usize, style: Style) -> String {
+    let [a, b] = diff.windows;
+    let mut heading = vec![describe_window("A", a, style), describe_window("B", b, style)];
+    if let Some(filter) = &a.filter {
+        heading.extend(layout::wrap("  ", &format!("samples in {filter}")));
+    }
+    let warnings = diff.warnings.iter().flat_map(|warning| layout::wrap("  ! ", warning)).collect();
+    layout::join_sections([
+        heading,
+        render_functions(diff, max_functions, style),
+        render_counters(diff, style),
+        warnings,
+    ])
+}
+
+fn describe_window(letter: &str, window: &Window, style: Style) -> String {
     let label = window.label.as_ref().map(|label| format!(" \"{}\"", fit(label, 18))).unwrap_or_default();
-    let length = window.duration_ns.map(|ns| format!(", {}", time(ns))).unwrap_or_default();
+    let session = fit(&window.session, 14);
+    let duration =
+        window.duration_ns.map(|duration_ns| format!(", {}", time(duration_ns))).unwrap_or_default();
     let samples = match window.sample_count() {
         Ok(samples) => plural(samples as usize, "sample", "samples"),
         Err(NoSamples::Filtered) => "none chosen".into(),
         Err(_) => "not sampled".into(),
     };
-    format!(
-        "{} window {}{label} of {}{length}, {samples}",
-        style.bold(name),
-        window.number,
-        fit(&window.session, 14)
-    )
+    format!("{} window {}{label} of {session}{duration}, {samples}", style.bold(letter), window.number)
 }
 
-/// The change between two figures of which one at least has a margin.
-fn roughly_relative(a: Estimate, b: Estimate) -> String {
+/// Renders the significant changes, and then, dimmed, the largest changes that could be chance.
+fn render_functions(diff: &Diff<'_>, max_functions: usize, style: Style) -> Vec<String> {
+    if diff.functions.is_empty() {
+        return Vec::new();
+    }
+    let (mut significant, mut insignificant): (Vec<&Shift<'_>>, Vec<_>) =
+        diff.functions.iter().partition(|shift| shift.is_significant());
+    let changed = significant.len();
+    significant.truncate(max_functions);
+    insignificant.truncate(MAX_INSIGNIFICANT);
+    let shown = [&significant[..], &insignificant[..]].concat();
+
+    let title = match changed {
+        0 => "No function's share has changed by more than chance".into(),
+        _ => format!("{} changed", plural(changed, "function's share has", "functions' shares have")),
+    };
+    // Both groups are laid out as one table, so that their columns line up.
+    let mut table = layout::table(">>>><<", function_rows(diff, &shown), style);
+    let insignificant_lines = table.split_off(1 + significant.len());
+
+    let mut lines = vec![style.bold(&title)];
+    lines.extend(table);
+    if changed > max_functions {
+        lines.push(format!("  and {} more; --top shows them", changed - max_functions));
+    }
+    if !significant.is_empty() && !insignificant.is_empty() {
+        lines.push("  The largest that could be chance:".into());
+    }
+    lines.extend(insignificant_lines.iter().map(|line| style.dim(line)));
+    if shown.iter().any(|shift| shift.is_script) {
+        lines.push(style.dim("  A script function's share includes the native code that it calls."));
+    }
+    lines.push(style.dim(&format!(
+        "  The margins hold with {:.0}% confidence for all {} functions at once.",
+        100.0 * (1.0 - FALSE_ALARMS),
+        count(diff.functions.len() as u64)
+    )));
+    lines
+}
+
+/// Returns a heading, and a row for each function.
+fn function_rows(diff: &Diff<'_>, shifts: &[&Shift<'_>]) -> Vec<Vec<String>> {
+    let names: Vec<String> = shifts.iter().map(|shift| fit(&shift.function.name, 30)).collect();
+    let name_width = names.iter().map(|name| name.width()).fold("function".len(), usize::max);
+    let [samples_a, samples_b] = diff.windows.map(|window| window.profile.samples());
+    let decimals = usize::from(samples_a.min(samples_b) > FEW_SAMPLES);
+    let mut rows = vec![layout::row(&["points", "", "A", "B", "function", "module"])];
+    for (shift, name) in shifts.iter().zip(names) {
+        rows.push(vec![
+            format!("{:+.decimals$}", 100.0 * shift.change()),
+            format!("±{:.decimals$}", 100.0 * shift.margin),
+            format_fraction(shift.shares[0], samples_a),
+            format_fraction(shift.shares[1], samples_b),
+            name,
+            fit(&shift.function.module, NAME_AND_MODULE_WIDTH - name_width),
+        ]);
+    }
+    rows
+}
+
+/// Formats a number from 0 to 1 as a percentage, with the digits that this many samples justify.
+fn format_fraction(fraction: f64, samples: u64) -> String {
+    const SCALE: u64 = 1_000_000_000_000;
+    share((fraction * SCALE as f64) as u64, SCALE, samples)
+}
+
+/// Renders the metrics, and then the counters as rates, since the windows may differ in length.
+fn render_counters(diff: &Diff<'_>, style: Style) -> Vec<String> {
+    let mut rows = vec![layout::row(&["", "A", "B", "change"])];
+    for (name, values) in &diff.metrics {
+        rows.extend(comparison_row(name, *values, Estimate::brief));
+    }
+    for change in &diff.counters {
+        rows.extend(comparison_row(&change.name, change.rates, |rate| {
+            estimated_per_second(rate, change.unit)
+        }));
+    }
+    layout::table("<>>>", rows, style)
+}
+
+/// Returns `None` for a figure that is zero or missing in both windows.
+fn comparison_row(
+    name: &str,
+    values: [Option<Estimate>; 2],
+    format_value: impl Fn(Estimate) -> String,
+) -> Option<Vec<String>> {
+    if values.iter().flatten().all(|estimate| estimate.value == 0.0) {
+        return None;
+    }
+    let change = match values {
+        [Some(a), Some(b)] if a.is_exact() && b.is_exact() => Some(describe_exact_change(a.value, b.value)),
+        [Some(a), Some(b)] => Some(describe_estimated_change(a, b)),
+        _ => None,
+    };
+    let [a, b] = values.map(|value| or_dash(value.map(&format_value)));
+    Some(vec![fit(name, 30), a, b, or_dash(change)])
+}
+
+fn describe_exact_change(a: f64, b: f64) -> String {
+    if a == b {
+        "same".into()
+    } else if a == 0.0 {
+        "from 0".into()
+    } else if b / a >= 2.0 {
+        format!("{}x", number(b / a))
+    } else {
+        format!("{:+.1}%", 100.0 * (b - a) / a.abs())
+    }
+}
+
+/// Describes the change between two figures, no more precisely than their margins allow.
+fn describe_estimated_change(a: Estimate, b: Estimate) -> String {
     if (b.value - a.value).abs() <= a.margin + b.margin {
         return "unclear".into();
     }
@@ -43,151 +170,11 @@ fn roughly_relative(a: Estimate, b: Estimate) -> String {
             format!("{}x", ratio.brief())
         }
         Some(ratio) if ratio.margin < (ratio.value - 1.0).abs() && a.value > 0.0 => {
-            let change = Estimate { value: ratio.value - 1.0, ..ratio }.times(100.0);
-            let decimals = usize::from(change.margin < 1.0);
-            format!("~{:+.decimals$}%", change.rounded().value)
+            let percent = Estimate { value: ratio.value - 1.0, ..ratio }.times(100.0);
+            let decimals = usize::from(percent.margin < 1.0);
+            format!("~{:+.decimals$}%", percent.rounded().value)
         }
         _ if b.value > a.value => "more".into(),
         _ => "less".into(),
     }
-}
-
-fn relative(values: [Option<Estimate>; 2]) -> String {
-    if let [Some(a), Some(b)] = values
-        && !(a.is_exact() && b.is_exact())
-    {
-        return roughly_relative(a, b);
-    }
-    match values.map(value_of) {
-        [Some(a), Some(b)] if a == b => "same".into(),
-        [Some(0.0), Some(_)] => "from 0".into(),
-        [Some(a), Some(b)] if b / a >= 2.0 => format!("{}x", number(b / a)),
-        [Some(a), Some(b)] => format!("{:+.1}%", 100.0 * (b - a) / a.abs()),
-        _ => "-".into(),
-    }
-}
-
-fn counters(diff: &Diff<'_>, style: Style) -> Vec<String> {
-    let row = |name: &str, values: [Option<Estimate>; 2], show: &dyn Fn(Estimate) -> String| {
-        let [a, b] = values.map(|value| value.map_or("-".into(), show));
-        values
-            .iter()
-            .flatten()
-            .any(|value| value.value != 0.0)
-            .then(|| vec![fit(name, 30), a, b, relative(values)])
-    };
-    let of_counter =
-        |change: &Change| row(&change.name, change.rates, &|rate| estimated_per_second(rate, change.unit));
-    let metrics = diff.metrics.iter().filter_map(|(name, values)| row(name, *values, &Estimate::brief));
-    let rows = [["", "A", "B", "change"].map(String::from).into()]
-        .into_iter()
-        .chain(metrics)
-        .chain(diff.counters.iter().filter_map(of_counter));
-    terminal::table("<>>>", rows.collect(), style)
-}
-
-fn functions(diff: &Diff<'_>, most: usize, style: Style) -> Vec<String> {
-    if diff.functions.is_empty() {
-        return Vec::new();
-    }
-    let (real, noise): (Vec<&Shift<'_>>, Vec<_>) =
-        diff.functions.iter().partition(|shift| shift.is_significant());
-    let title = match real.len() {
-        0 => style.bold("No function's share has changed by more than chance"),
-        changed => style
-            .bold(&format!("{} changed", plural(changed, "function's share has", "functions' shares have"))),
-    };
-    let (shown, small) = (&real[..real.len().min(most)], &noise[..noise.len().min(INSIGNIFICANT)]);
-    let name = |shift: &&Shift<'_>| fit(&shift.function.name, 30);
-    let module_width = 43 - shown.iter().chain(small).map(|shift| name(shift).width()).fold(8, usize::max);
-    let samples = diff.windows.map(|window| window.profile.samples());
-    let row = |shift: &&Shift<'_>| {
-        let [a, b] =
-            [0, 1].map(|side| share((shift.shares[side] * 1e12) as u64, 1_000_000_000_000, samples[side]));
-        let decimals = usize::from(samples.iter().all(|samples| *samples > FEW_SAMPLES));
-        let change = format!("{:+.decimals$}", 100.0 * shift.change());
-        let margin = format!("±{:.decimals$}", 100.0 * shift.margin);
-        vec![change, margin, a, b, name(shift), fit(&shift.function.module, module_width)]
-    };
-    let heading = ["points", "", "A", "B", "function", "module"].map(String::from).into();
-    let mut lines = terminal::table(
-        ">>>><<",
-        [heading].into_iter().chain(shown.iter().chain(small).map(row)).collect(),
-        style,
-    );
-    let mut rest = lines.split_off(1 + shown.len());
-    rest.iter_mut().for_each(|line| *line = style.dim(line));
-    lines.extend((real.len() > most).then(|| format!("  and {} more; --top shows them", real.len() - most)));
-    lines.extend(
-        (!shown.is_empty() && !rest.is_empty()).then(|| "  The largest that could be chance:".into()),
-    );
-    let note = format!(
-        "  The margins hold with {:.0}% confidence for all {} functions at once.",
-        100.0 * (1.0 - FALSE_ALARMS),
-        count(diff.functions.len() as u64)
-    );
-    let has_scripts = shown.iter().chain(small).any(|shift| shift.is_script);
-    let overlap =
-        has_scripts.then(|| style.dim("  A script function's share includes the native code that it calls."));
-    [title].into_iter().chain(lines).chain(rest).chain(overlap).chain([style.dim(&note)]).collect()
-}
-
-pub fn render(diff: &Diff<'_>, most: usize, style: Style) -> String {
-    let mut heading = vec![side("A", diff.windows[0], style), side("B", diff.windows[1], style)];
-    heading.extend(
-        diff.windows[0]
-            .filter
-            .iter()
-            .flat_map(|filter| terminal::wrapped("  ", &format!("samples in {filter}"))),
-    );
-    let warnings = diff.warnings.iter().flat_map(|warning| terminal::wrapped("  ! ", warning)).collect();
-    terminal::sections([heading, functions(diff, most, style), counters(diff, style), warnings])
-}
-
-/// A figure that is not exact gets a second field, for its margin.
-fn set_figure(fields: &mut Value, name: &str, figure: Option<Estimate>) {
-    fields[name] = value_of(figure).into();
-    if let Some(figure) = figure.filter(|figure| !figure.is_exact()) {
-        fields[format!("{name}_margin")] = figure.rounded().margin.into();
-    }
-}
-
-pub fn json(diff: &Diff<'_>) -> Value {
-    let window = |window: &Window| json!({"session": window.session, "index": window.number, "label": window.label, "duration_ns": window.duration_ns, "samples": window.profile.samples(), "samples_status": samples_status(&window.sample_count())});
-    let counter = |change: &Change| {
-        let ([a, b], [rate_a, rate_b]) = (change.values, change.rates);
-        let mut fields = json!({"a": a, "b": b});
-        for (name, figure) in [("rate_a", rate_a), ("rate_b", rate_b), ("ratio", change.ratio())] {
-            set_figure(&mut fields, name, figure);
-        }
-        (change.name.clone(), fields)
-    };
-    let metric = |(name, [a, b]): &(String, [Option<Estimate>; 2])| {
-        let mut fields = json!({});
-        set_figure(&mut fields, "a", *a);
-        set_figure(&mut fields, "b", *b);
-        (name.clone(), fields)
-    };
-    let function = |shift: &Shift<'_>| {
-        json!({
-            "name": shift.function.name,
-            "module": shift.function.module,
-            "script": shift.is_script,
-            "share_a": shift.shares[0],
-            "share_b": shift.shares[1],
-            "significant": shift.is_significant(),
-            "change": shift.change(),
-            "interval": [shift.change() - shift.margin, shift.change() + shift.margin],
-        })
-    };
-    json!({
-        "schema": SCHEMA,
-        "a": window(diff.windows[0]),
-        "b": window(diff.windows[1]),
-        "filter": diff.windows[0].filter,
-        "counters": diff.counters.iter().map(counter).collect::<Map<_, _>>(),
-        "metrics": diff.metrics.iter().map(metric).collect::<Map<_, _>>(),
-        "functions": diff.functions.iter().map(function).collect::<Vec<_>>(),
-        "warnings": diff.warnings,
-    })
 }

@@ -1,15 +1,30 @@
-//! Turns the model into text and JSON. Nothing here writes to the terminal or reads a recording.
+//! Reports as text for a terminal that is 80 columns wide. The functions here return text and print nothing.
+//!
+//! A report consists of sections. A section is a `Vec<String>` of lines, which is empty if the section has
+//! nothing to show.
 #![forbid(unsafe_code)]
 
-pub mod catalog;
-pub mod checks;
-pub mod detail;
+pub mod breakdown;
+pub mod calls;
+mod counters;
 pub mod diff;
-pub mod off_cpu;
+pub mod doctor;
+mod functions;
+pub mod layout;
+pub mod list;
+mod off_cpu;
 pub mod overview;
 pub mod ranks;
 pub mod regions;
 pub mod status;
 pub mod summary;
 mod tasks;
+
+// SHIM
+pub mod catalog;
+// SHIM
+pub mod checks;
+// SHIM
+pub mod detail;
+// SHIM
 pub mod terminal;

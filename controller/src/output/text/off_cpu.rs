@@ -1,91 +1,103 @@
-//! Where a window's threads were when they were not on a CPU.
+//! The sections of a summary that show how long threads were off the CPU, and where they blocked.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use perftap_common::metric::OFF_CPU;
-use serde_json::{Value, json};
 
-use super::terminal::{self, Style, fit};
-use crate::analysis::{self, Amount, Window, hotness};
+use super::layout::{self, fit};
+use crate::analysis::{self, Amount, Function, Profile, Site, Thread, Window};
+use crate::support::terminal::Style;
 use crate::support::units::{count, time};
 
-/// The `most` threads that were off their CPU the longest, those that waited for one first.
-pub fn threads(window: &Window, most: usize, style: Style) -> Vec<String> {
-    let times = |thread: &analysis::Thread| {
-        Some([analysis::value(&thread.counters, OFF_CPU[0])?, analysis::value(&thread.counters, OFF_CPU[1])?])
-    };
-    let all = window.processes.iter().flat_map(|process| &process.threads);
-    let mut threads: Vec<_> = all.filter_map(|thread| Some((thread, times(thread)?))).collect();
+/// A module whose name begins with one of these is a system library, and not the program's own code.
+const SYSTEM_MODULE_PREFIXES: [&str; 5] = ["libc.", "libc-", "libpthread", "libstdc++", "[vdso]"];
+
+struct OffCpuThread<'a> {
+    thread: &'a Thread,
+    blocked_ns: u64,
+    /// The time in which the thread was runnable, but had no CPU.
+    cpu_wait_ns: u64,
+}
+
+impl<'a> OffCpuThread<'a> {
+    /// Returns `None` if the thread's off-CPU time was not measured.
+    fn of(thread: &'a Thread) -> Option<Self> {
+        let [blocked_ns, cpu_wait_ns] = OFF_CPU.map(|counter| analysis::value(&thread.counters, counter));
+        Some(Self { thread, blocked_ns: blocked_ns?, cpu_wait_ns: cpu_wait_ns? })
+    }
+}
+
+/// Renders the threads that were off the CPU for longest. Threads that have samples come first, since a
+/// thread that never runs would otherwise always be at the top.
+pub fn render_threads(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
+    let all_threads = window.processes.iter().flat_map(|process| &process.threads);
+    let mut threads: Vec<OffCpuThread<'_>> = all_threads.filter_map(OffCpuThread::of).collect();
     if threads.is_empty() {
         return Vec::new();
     }
-    threads.sort_by_key(|(thread, [blocked, ready])| {
-        Reverse((thread.all_samples > 0, blocked.saturating_add(*ready)))
+    threads.sort_by_key(|OffCpuThread { thread, blocked_ns, cpu_wait_ns }| {
+        Reverse((thread.all_samples > 0, blocked_ns.saturating_add(*cpu_wait_ns)))
     });
-    let some = if threads.len() > most {
-        format!(" ({most} of {} threads)", count(threads.len() as u64))
-    } else {
-        String::new()
-    };
-    let rows = threads.iter().take(most).map(|(thread, [blocked, ready])| {
-        vec![
-            thread.tid.to_string(),
-            fit(&analysis::thread_title([*thread]), 24),
-            time(*blocked),
-            time(*ready),
-        ]
-    });
-    let heading = ["tid", "name", "blocked", "waited for a CPU"].map(String::from).into();
-    [style.bold("Off the CPU") + &some]
-        .into_iter()
-        .chain(terminal::table("><>>", [heading].into_iter().chain(rows).collect(), style))
-        .collect()
+    let mut title = style.bold("Off the CPU");
+    if threads.len() > max_rows {
+        title += &format!(" ({max_rows} of {} threads)", count(threads.len() as u64));
+    }
+    let mut rows = vec![layout::row(&["tid", "name", "blocked", "waited for a CPU"])];
+    for OffCpuThread { thread, blocked_ns, cpu_wait_ns } in threads.into_iter().take(max_rows) {
+        let name = fit(&analysis::thread_title([thread]), 24);
+        rows.push(vec![thread.tid.to_string(), name, time(blocked_ns), time(cpu_wait_ns)]);
+    }
+    layout::titled_table(title, "><>>", rows, style)
 }
 
-/// By the call that blocked, and the program's own function that led to it.
-pub fn stacks(window: &Window, most: usize, style: Style) -> Vec<String> {
-    let code = &window.blocked.code;
-    let is_system = |function: &usize| {
-        ["libc.", "libc-", "libpthread", "libstdc++", "[vdso]"]
-            .iter()
-            .any(|name| code.functions[*function].module.starts_with(name))
-    };
-    let mut places: HashMap<[Option<usize>; 2], Amount> = HashMap::new();
-    for (site, amount) in &window.blocked.stacks {
-        let user = || {
-            code.frames(site.node)
-                .map(|frame| frame.function)
-                .filter(|function| !code.functions[*function].is_kernels())
-        };
-        *places
-            .entry([user().find(|function| !is_system(function)), user().take_while(is_system).last()])
-            .or_default() += *amount;
-    }
-    let mut places: Vec<_> = places.into_iter().collect();
-    places.sort_by_key(|(functions, amount)| (Reverse(amount.weight), *functions));
-    let row = |(functions, amount): &([Option<usize>; 2], Amount)| {
-        let names: Vec<&str> =
-            functions.iter().flatten().map(|function| &*code.functions[*function].name).collect();
-        vec![time(amount.weight), count(amount.samples), fit(&names.join(" > "), 54)]
-    };
-    let heading = ["blocked", "times", "in"].map(String::from).into();
-    let table = terminal::table(
-        ">><",
-        [heading].into_iter().chain(places.iter().take(most).map(row)).collect(),
-        style,
-    );
-    if places.is_empty() {
-        Vec::new()
-    } else {
-        [style.bold("Longest blocked")].into_iter().chain(table).collect()
+/// The two functions of a stack that best say where a thread blocked, as indexes into the function table.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct BlockingCall {
+    /// The innermost function of the program's own code.
+    caller: Option<usize>,
+    /// The function of a system library that it called.
+    callee: Option<usize>,
+}
+
+impl BlockingCall {
+    fn of(blocked: &Profile, site: &Site) -> Self {
+        let mut callee = None;
+        for frame in blocked.code.frames(site.node) {
+            let function = &blocked.code.functions[frame.function];
+            if function.is_kernels() {
+                continue;
+            }
+            if !is_in_system_library(function) {
+                return Self { caller: Some(frame.function), callee };
+            }
+            callee = Some(frame.function);
+        }
+        Self { caller: None, callee }
     }
 }
 
-/// Every function that is on a stack that some thread blocked in.
-pub fn json(window: &Window) -> Vec<Value> {
-    let mut functions = hotness::of(&window.blocked);
-    functions.sort_by_key(|hotness| Reverse(hotness.total.weight));
-    let function = |hotness: &hotness::Hotness<'_>| json!({"name": hotness.function.name, "module": hotness.function.module, "times": hotness.total.samples, "blocked_ns": hotness.total.weight});
-    functions.iter().map(function).collect()
+fn is_in_system_library(function: &Function) -> bool {
+    SYSTEM_MODULE_PREFIXES.iter().any(|prefix| function.module.starts_with(prefix))
+}
+
+/// Renders the calls in which threads were blocked for longest.
+pub fn render_stacks(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
+    let blocked = &window.blocked;
+    if blocked.stacks.is_empty() {
+        return Vec::new();
+    }
+    let mut amounts: HashMap<BlockingCall, Amount> = HashMap::new();
+    for (site, amount) in &blocked.stacks {
+        *amounts.entry(BlockingCall::of(blocked, site)).or_default() += *amount;
+    }
+    let mut calls = Vec::from_iter(amounts);
+    calls.sort_by_key(|(call, amount)| (Reverse(amount.weight), *call));
+    let mut rows = vec![layout::row(&["blocked", "times", "in"])];
+    for (call, amount) in calls.into_iter().take(max_rows) {
+        let functions = [call.caller, call.callee].into_iter().flatten();
+        let names: Vec<&str> = functions.map(|function| &*blocked.code.functions[function].name).collect();
+        rows.push(vec![time(amount.weight), count(amount.samples), fit(&names.join(" > "), 54)]);
+    }
+    layout::titled_table(style.bold("Longest blocked"), ">><", rows, style)
 }

@@ -1,156 +1,200 @@
-//! Several windows side by side.
+//! The report of several windows: a column for each, or a row for each if there are many.
 
 use std::collections::HashMap;
 
-use super::terminal::{self, Style, fit};
-use crate::analysis::{self, MetricKind, Window, hotness, scripts};
+use indexmap::IndexSet;
+
+use super::layout::{self, SCREEN_WIDTH, fit, or_dash};
+use crate::analysis::{Metric, MetricKind, Unit, Window, hotness, scripts};
+use crate::support::terminal::Style;
 use crate::support::units::{Estimate, brief, count, is_in_ticks, ticks, time};
 
-const COLUMNS: usize = 5;
-const FUNCTIONS: usize = 8;
+const WINDOWS_PER_TABLE: usize = 5;
+const MAX_FUNCTIONS: usize = 8;
 
-/// Past this many, each window gets a row in place of a column.
-const MOST_SIDE_BY_SIDE: usize = 3 * COLUMNS;
+/// With more windows than this, each window gets a row instead of a column.
+const MAX_SIDE_BY_SIDE: usize = 3 * WINDOWS_PER_TABLE;
 
-const ABSENT: &str = "-";
+const FOOTNOTE: &str = "A dash is for what was not measured, or was left out by a filter. -w WINDOW shows one \
+                        in depth, with all that it could not see; `perftap diff` compares two.";
 
 pub fn render(windows: &[Window], style: Style) -> String {
     let session = windows.last().map(|window| fit(&window.session, 40)).unwrap_or_default();
-    let chosen = windows
-        .iter()
-        .find_map(|window| window.filter.as_ref())
-        .map(|filter| format!(", samples in {}", fit(filter, 24)));
-    let mut sections = vec![vec![
-        style.bold(&format!("{} windows of {session}", count(windows.len() as u64)))
-            + &chosen.unwrap_or_default(),
-    ]];
-    if windows.len() > MOST_SIDE_BY_SIDE {
-        sections.push(list(windows, style));
-    } else {
-        sections.extend(windows.chunks(COLUMNS).map(|windows| side_by_side(windows, style)));
+    let mut title = style.bold(&format!("{} windows of {session}", count(windows.len() as u64)));
+    if let Some(filter) = windows.iter().find_map(|window| window.filter.as_ref()) {
+        title += &format!(", samples in {}", fit(filter, 24));
     }
+    let mut sections = vec![vec![title]];
+    if windows.len() > MAX_SIDE_BY_SIDE {
+        sections.push(render_as_rows(windows, style));
+    } else {
+        sections.extend(windows.chunks(WINDOWS_PER_TABLE).map(|windows| render_as_columns(windows, style)));
+    }
+
     let incomplete: Vec<String> =
         windows.iter().filter(|window| !window.is_complete).map(|window| window.number.to_string()).collect();
-    let mut notes = Vec::from_iter((!incomplete.is_empty()).then(|| style.warning("Incomplete")));
-    notes
-        .extend(incomplete.first().into_iter().flat_map(|_| terminal::wrapped("  ", &incomplete.join(", "))));
-    notes.extend(terminal::wrapped("", "A dash is for what was not measured, or was left out by a filter. -w WINDOW shows one in depth, with all that it could not see; `perftap diff` compares two."));
+    let mut notes = Vec::new();
+    if !incomplete.is_empty() {
+        notes.push(style.warning("Incomplete"));
+        notes.extend(layout::wrap("  ", &incomplete.join(", ")));
+    }
+    notes.extend(layout::wrap("", FOOTNOTE));
     sections.push(notes);
-    terminal::sections(sections)
+    layout::join_sections(sections)
 }
 
-fn cpus(window: &Window) -> Option<String> {
-    window.metrics().into_iter().find(|metric| metric.name == "cpus")?.value.map(Estimate::brief)
+fn render_as_rows(windows: &[Window], style: Style) -> Vec<String> {
+    let first_start_ns = windows.iter().filter_map(|window| window.start_unix_ns).min().unwrap_or(0);
+    let mut rows = vec![layout::row(&["window", "label", "at", "length", "cpus", "hottest function"])];
+    for window in windows {
+        rows.push(vec![
+            window.number.to_string(),
+            fit(window.label.as_deref().unwrap_or_default(), 10),
+            or_dash(window.start_unix_ns.map(|start_ns| time(start_ns - first_start_ns))),
+            or_dash(window.duration_ns.map(time)),
+            or_dash(metric_cell(&window.metrics(), "cpus")),
+            or_dash(hottest_function_cell(window)),
+        ]);
+    }
+    layout::table("><>>><", rows, style)
 }
 
-/// Each name once, in the order in which they first come.
-fn union<'a>(names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
-    let mut seen = std::collections::HashSet::new();
-    names.filter(|name| seen.insert(*name)).collect()
-}
-
-fn side_by_side(windows: &[Window], style: Style) -> Vec<String> {
-    let name_width = (terminal::WIDTH - 2 - 11 * windows.len()).min(44);
-    let cell_width = (terminal::WIDTH - 2 - name_width) / windows.len() - 2;
-    let row = |name: &str, cell: &dyn Fn(usize, &Window) -> Option<String>| -> Vec<String> {
-        let cells = windows
-            .iter()
-            .enumerate()
-            .map(|(index, window)| fit(&cell(index, window).unwrap_or_else(|| ABSENT.into()), cell_width));
-        [fit(name, name_width)].into_iter().chain(cells).collect()
-    };
-    let mut rows = vec![row("window", &|_, window| Some(window.number.to_string()))];
+fn render_as_columns(windows: &[Window], style: Style) -> Vec<String> {
+    let mut table = SideBySide::new(windows);
+    table.add_row("window", windows.iter().map(|window| Some(window.number.to_string())));
     if windows.iter().any(|window| window.label.is_some()) {
-        rows.push(row("label", &|_, window| Some(window.label.clone().unwrap_or_default())));
+        table.add_row("label", windows.iter().map(|window| Some(window.label.clone().unwrap_or_default())));
     }
-    rows.push(row("length", &|_, window| window.duration_ns.map(time)));
-    let metrics: Vec<_> = windows.iter().map(Window::metrics).collect();
-    let derived = metrics.iter().flatten().filter(|metric| {
-        metric.kind != MetricKind::Rate && (metric.value.is_some() || metric.kind == MetricKind::Own)
-    });
-    for name in union(derived.map(|metric| &*metric.name)) {
-        rows.push(row(name, &|index, _| {
-            metrics[index].iter().find(|metric| metric.name == name)?.value.map(Estimate::brief)
-        }));
-    }
-    let counters = || windows.iter().flat_map(|window| &window.counters);
-    for name in union(counters().filter(|counter| counter.outcome.is_ok()).map(|counter| &*counter.name)) {
-        rows.push(row(name, &|_, window| {
-            let counter = window.counters.iter().find(|counter| counter.name == name)?;
-            let count = counter.outcome.as_ref().ok()?;
-            Some(format!(
-                "{}{}",
-                if count.scaling.is_some() { "~" } else { "" },
-                if is_in_ticks(name) { ticks(count.value) } else { brief(count.value, counter.unit) }
-            ))
-        }));
-    }
-    rows.push(row("samples", &|_, window| {
-        window.sample_count().ok().map(|samples| brief(samples, analysis::Unit::Events))
-    }));
+    table.add_row("length", windows.iter().map(|window| window.duration_ns.map(time)));
+    table.add_metrics();
+    table.add_counters();
+    let samples = windows.iter().map(|window| Some(brief(window.sample_count().ok()?, Unit::Events)));
+    table.add_row("samples", samples);
+    table.add_functions(None, native_weights(windows));
+    table.add_functions(Some("with native code:"), script_weights(windows));
+    layout::table("<>>>>>", table.rows, style)
+}
 
-    let (mut native, mut scripted) = (Weights::new(), HashMap::new());
+/// A table that has a column of names, and then a column for each window.
+struct SideBySide<'a> {
+    windows: &'a [Window],
+    name_width: usize,
+    cell_width: usize,
+    rows: Vec<Vec<String>>,
+}
+
+impl<'a> SideBySide<'a> {
+    fn new(windows: &'a [Window]) -> Self {
+        // Every column has two spaces before it, and a window's cells need at least nine more.
+        let name_width = (SCREEN_WIDTH - 2 - 11 * windows.len()).min(44);
+        let cell_width = (SCREEN_WIDTH - 2 - name_width) / windows.len() - 2;
+        Self { windows, name_width, cell_width, rows: Vec::new() }
+    }
+
+    fn add_row(&mut self, name: &str, cells: impl Iterator<Item = Option<String>>) {
+        let mut row = vec![fit(name, self.name_width)];
+        row.extend(cells.map(|cell| fit(&or_dash(cell), self.cell_width)));
+        self.rows.push(row);
+    }
+
+    /// Adds the user's own metrics, and the built-in metrics that have a value in some window.
+    fn add_metrics(&mut self) {
+        let is_shown = |metric: &&Metric| match metric.kind {
+            MetricKind::Builtin => metric.value.is_some(),
+            MetricKind::Own => true,
+            MetricKind::Rate => false,
+        };
+        let by_window: Vec<Vec<Metric>> = self.windows.iter().map(Window::metrics).collect();
+        let names: IndexSet<&str> =
+            by_window.iter().flatten().filter(is_shown).map(|metric| &*metric.name).collect();
+        for name in names {
+            self.add_row(name, by_window.iter().map(|metrics| metric_cell(metrics, name)));
+        }
+    }
+
+    /// Adds the counters that were measured in some window.
+    fn add_counters(&mut self) {
+        let windows = self.windows;
+        let counters = windows.iter().flat_map(|window| &window.counters);
+        let names: IndexSet<&str> =
+            counters.filter(|counter| counter.outcome.is_ok()).map(|counter| &*counter.name).collect();
+        for name in names {
+            self.add_row(name, windows.iter().map(|window| counter_cell(window, name)));
+        }
+    }
+
+    /// Adds the functions that reach the largest shares in any of the windows.
+    fn add_functions(&mut self, heading: Option<&str>, weights: FunctionWeights) {
+        let totals: Vec<u64> = self.windows.iter().map(|window| window.profile.weight()).collect();
+        let largest_share = |weights: &[u64]| {
+            let shares =
+                weights.iter().zip(&totals).map(|(weight, total)| *weight as f64 / (*total).max(1) as f64);
+            shares.fold(0.0, f64::max)
+        };
+        let mut hottest: Vec<_> =
+            weights.into_iter().filter(|(_, weights)| largest_share(weights) > 0.0).collect();
+        if hottest.is_empty() {
+            return;
+        }
+        hottest.sort_by(|(name_a, weights_a), (name_b, weights_b)| {
+            largest_share(weights_b).total_cmp(&largest_share(weights_a)).then(name_a.cmp(name_b))
+        });
+        self.rows.push(Vec::new());
+        if let Some(heading) = heading {
+            self.rows.push(layout::row(&[heading]));
+        }
+        let formatters: Vec<_> = self.windows.iter().map(|window| window.profile.shares()).collect();
+        for (name, weights) in hottest.into_iter().take(MAX_FUNCTIONS) {
+            let share_cell =
+                |window: usize| (totals[window] > 0).then(|| formatters[window](weights[window]));
+            self.add_row(&name, (0..weights.len()).map(share_cell));
+        }
+    }
+}
+
+/// The own weight of each function in each window, by the name that the table shows for it.
+type FunctionWeights = HashMap<String, Vec<u64>>;
+
+fn native_weights(windows: &[Window]) -> FunctionWeights {
+    let mut functions = FunctionWeights::new();
     for (index, window) in windows.iter().enumerate() {
         for hotness in hotness::of(&window.profile) {
             let (name, module) = hotness.function.identity();
             let title = format!("{name} {module}").trim_end().into();
-            native.entry(title).or_insert_with(|| vec![0; windows.len()])[index] += hotness.own_code.weight;
+            let weights = functions.entry(title).or_insert_with(|| vec![0; windows.len()]);
+            weights[index] += hotness.own_code.weight;
         }
+    }
+    functions
+}
+
+/// Script functions are matched by their source, since each window may have another compiled version.
+fn script_weights(windows: &[Window]) -> FunctionWeights {
+    let mut functions = HashMap::new();
+    for (index, window) in windows.iter().enumerate() {
         for script in scripts::functions(&window.profile) {
-            let new = || (script.symbol.name.clone(), vec![0; windows.len()]);
-            scripted.entry(script.name).or_insert_with(new).1[index] += script.own.weight;
+            let (_title, weights) = functions
+                .entry(script.name)
+                .or_insert_with(|| (script.symbol.name.clone(), vec![0; windows.len()]));
+            weights[index] += script.own.weight;
         }
     }
-    let shares: Vec<_> = windows.iter().map(|window| window.profile.shares()).collect();
-    let wholes: Vec<u64> = windows.iter().map(|window| window.profile.weight()).collect();
-    for (heading, weights) in [(None, native), (Some("with native code:"), scripted.into_values().collect())]
-    {
-        let hottest = hottest(weights, &wholes);
-        if !hottest.is_empty() {
-            rows.push(Vec::new());
-            rows.extend(heading.map(|heading| vec![heading.into()]));
-        }
-        for (name, own) in hottest {
-            rows.push(row(&name, &|index, _| (wholes[index] > 0).then(|| shares[index](own[index]))));
-        }
-    }
-    terminal::table("<>>>>>", rows, style)
+    functions.into_values().collect()
 }
 
-/// Each function's own weight in each window.
-type Weights = HashMap<String, Vec<u64>>;
-
-/// The functions that have the largest share of some window, whose whole weights are `wholes`.
-fn hottest(weights: Weights, wholes: &[u64]) -> Vec<(String, Vec<u64>)> {
-    let most = |own: &[u64]| {
-        own.iter().zip(wholes).map(|(own, whole)| *own as f64 / (*whole).max(1) as f64).fold(0.0, f64::max)
-    };
-    let mut hottest: Vec<_> = weights.into_iter().filter(|(_, own)| most(own) > 0.0).collect();
-    hottest.sort_by(|a, b| most(&b.1).total_cmp(&most(&a.1)).then(a.0.cmp(&b.0)));
-    hottest.truncate(FUNCTIONS);
-    hottest
+fn metric_cell(metrics: &[Metric], name: &str) -> Option<String> {
+    metrics.iter().find(|metric| metric.name == name)?.value.map(Estimate::brief)
 }
 
-fn list(windows: &[Window], style: Style) -> Vec<String> {
-    let first_ns = windows.iter().filter_map(|window| window.start_unix_ns).min().unwrap_or(0);
-    let row = |window: &Window| {
-        let hottest = hotness::of(&window.profile).into_iter().max_by_key(|hotness| hotness.own_code.weight);
-        let cells = [
-            Some(window.number.to_string()),
-            Some(fit(window.label.as_deref().unwrap_or_default(), 10)),
-            window.start_unix_ns.map(|start_ns| time(start_ns - first_ns)),
-            window.duration_ns.map(time),
-            cpus(window),
-            hottest.map(|hottest| {
-                format!(
-                    "{:>6} {}",
-                    window.profile.shares()(hottest.own_code.weight),
-                    fit(&hottest.function.name, 23)
-                )
-            }),
-        ];
-        cells.map(|cell| cell.unwrap_or_else(|| ABSENT.into())).to_vec()
-    };
-    let heading = ["window", "label", "at", "length", "cpus", "hottest function"].map(String::from).into();
-    terminal::table("><>>><", [heading].into_iter().chain(windows.iter().map(row)).collect(), style)
+fn counter_cell(window: &Window, name: &str) -> Option<String> {
+    let counter = window.counters.iter().find(|counter| counter.name == name)?;
+    let count = counter.outcome.as_ref().ok()?;
+    let value = if is_in_ticks(name) { ticks(count.value) } else { brief(count.value, counter.unit) };
+    Some(if count.scaling.is_some() { format!("~{value}") } else { value })
+}
+
+fn hottest_function_cell(window: &Window) -> Option<String> {
+    let hottest = hotness::of(&window.profile).into_iter().max_by_key(|hotness| hotness.own_code.weight)?;
+    let format_share = window.profile.shares();
+    Some(format!("{:>6} {}", format_share(hottest.own_code.weight), fit(&hottest.function.name, 23)))
 }

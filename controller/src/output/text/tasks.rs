@@ -1,105 +1,110 @@
-//! Tables of a window's processes or threads.
+//! Tables of a window's tasks. As in the kernel, a task is a process or a thread.
 
 use std::cmp::Reverse;
 
-use super::terminal::fit;
+use super::layout::{self, fit, or_dash};
 use crate::analysis::{self, Counter, Samples, ThreadName, Window};
+use crate::support::terminal::Style;
 use crate::support::units::{count, plural, share, ticks, time};
-
-pub const ALIGNMENT: &str = "><>>>";
 
 const NAME_WIDTH: usize = 28;
 
 struct Task<'a> {
+    /// The pid or the tid.
     id: u32,
     name: String,
     host: &'a str,
     samples: Samples,
     counters: &'a [Counter],
-    /// The names that a renamed thread was sampled under; empty for any other task.
+    /// The names under which a renamed thread was sampled. Any other task has none.
     names: &'a [ThreadName],
 }
 
-/// The busiest first.
-pub struct Tasks<'a> {
+/// The processes or the threads of a window, busiest first.
+pub struct TaskTable<'a> {
     window: &'a Window,
     id_heading: &'static str,
-    all: Vec<Task<'a>>,
+    tasks: Vec<Task<'a>>,
 }
 
-impl<'a> Tasks<'a> {
-    pub fn processes(window: &'a Window) -> Self {
-        let all = window.processes.iter().map(|process| Task {
+impl<'a> TaskTable<'a> {
+    pub fn of_processes(window: &'a Window) -> Self {
+        let tasks = window.processes.iter().map(|process| Task {
             id: process.pid.0,
             name: analysis::thread_title([process.main_thread()]),
             host: &process.host,
             samples: process.sample_count(),
-            names: &[],
             counters: &process.counters,
+            names: &[],
         });
-        Self::ranked(window, "pid", all.collect())
+        Self::sorted(window, "pid", tasks.collect())
     }
 
-    pub fn threads(window: &'a Window) -> Self {
-        let all = window.processes.iter().flat_map(|process| {
-            process.threads.iter().map(|thread| Task {
+    pub fn of_threads(window: &'a Window) -> Self {
+        let mut tasks = Vec::new();
+        for process in &window.processes {
+            tasks.extend(process.threads.iter().map(|thread| Task {
                 id: thread.tid.0,
                 name: thread.name.clone(),
                 host: &process.host,
                 samples: thread.sample_count(process),
-                names: if thread.is_renamed() { &thread.names } else { &[] },
                 counters: &thread.counters,
-            })
+                names: if thread.is_renamed() { &thread.names } else { &[] },
+            }));
+        }
+        Self::sorted(window, "tid", tasks)
+    }
+
+    fn sorted(window: &'a Window, id_heading: &'static str, mut tasks: Vec<Task<'a>>) -> Self {
+        tasks.sort_by_key(|task| {
+            Reverse((task.samples.clone().unwrap_or(0), analysis::cpu_ns(task.counters)))
         });
-        Self::ranked(window, "tid", all.collect())
+        Self { window, id_heading, tasks }
     }
 
-    fn ranked(window: &'a Window, id_heading: &'static str, mut all: Vec<Task<'a>>) -> Self {
-        all.sort_by_key(|task| Reverse((task.samples.clone().unwrap_or(0), analysis::cpu_ns(task.counters))));
-        Self { window, id_heading, all }
+    pub fn task_count(&self) -> usize {
+        self.tasks.len()
     }
 
-    pub fn heading(&self) -> [&'static str; 5] {
-        [self.id_heading, "name", "samples", "CPU time", "page-faults"]
-    }
-
-    pub fn count(&self) -> usize {
-        self.all.len()
-    }
-
-    /// The rows of the first `most` tasks. A renamed thread has one for each of its `most_names` busiest names too.
-    pub fn rows(&self, most: usize, most_names: usize) -> Vec<Vec<String>> {
-        let whole = self.window.profile.samples();
-        let share =
-            |samples: Samples| samples.ok().filter(|_| whole > 0).map(|part| share(part, whole, whole));
-        let cell = |text: Option<String>| text.unwrap_or_else(|| "-".into());
-        let mut rows = Vec::new();
-        for task in self.all.iter().take(most) {
-            let mut name = match task.names.len() {
-                0 => task.name.clone(),
-                1 => "(renamed)".into(),
-                names => format!("({})", plural(names, "name", "names")),
-            };
-            if self.window.hosts > 1 {
-                name = format!("{name} on {}", task.host);
-            }
+    /// Renders the `max_tasks` busiest tasks. A renamed thread also gets a row for each of its busiest
+    /// names, up to the same number.
+    pub fn render(&self, title: String, max_tasks: usize, style: Style) -> Vec<String> {
+        let total_samples = self.window.profile.samples();
+        let share_cell = |samples: Samples| match samples {
+            Ok(samples) if total_samples > 0 => share(samples, total_samples, total_samples),
+            _ => or_dash(None),
+        };
+        let mut rows = vec![layout::row(&[self.id_heading, "name", "samples", "CPU time", "page-faults"])];
+        for task in self.tasks.iter().take(max_tasks) {
             let cpu_time = analysis::clock_ns(task.counters)
                 .map(time)
                 .or_else(|| analysis::cpu_ns(task.counters).map(ticks));
             rows.push(vec![
                 task.id.to_string(),
-                fit(&name, NAME_WIDTH),
-                cell(share(task.samples.clone())),
-                cell(cpu_time),
-                cell(analysis::value(task.counters, "page-faults").map(count)),
+                self.name_cell(task),
+                share_cell(task.samples.clone()),
+                or_dash(cpu_time),
+                or_dash(analysis::value(task.counters, "page-faults").map(count)),
             ]);
             let mut names: Vec<&ThreadName> = task.names.iter().collect();
-            names.sort_by_key(|named| Reverse(named.samples));
-            for named in names.into_iter().take(most_names) {
-                let name = format!("  {}", fit(&named.name, NAME_WIDTH - 2));
-                rows.push(vec![task.id.to_string(), name, cell(share(named.sample_count()))]);
+            names.sort_by_key(|name| Reverse(name.samples));
+            for name in names.into_iter().take(max_tasks) {
+                let indented = format!("  {}", fit(&name.name, NAME_WIDTH - 2));
+                rows.push(vec![task.id.to_string(), indented, share_cell(name.sample_count())]);
             }
         }
-        rows
+        layout::titled_table(title, "><>>>", rows, style)
+    }
+
+    fn name_cell(&self, task: &Task<'_>) -> String {
+        let mut name = match task.names.len() {
+            0 => task.name.clone(),
+            1 => "(renamed)".into(),
+            names => format!("({})", plural(names, "name", "names")),
+        };
+        if self.window.hosts > 1 {
+            name = format!("{name} on {}", task.host);
+        }
+        fit(&name, NAME_WIDTH)
     }
 }

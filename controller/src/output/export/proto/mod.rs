@@ -1,11 +1,7 @@
-//! The parts of other tools' protocol buffers that we write.
-
-macro_rules! messages {
-    ($($name:ident { $($field:ident: $type:ty = $tag:literal $($kind:ident)+,)* })*) => {$(
-        #[derive(Clone, prost::Message)]
-        pub struct $name { $(#[prost($($kind),+, tag = $tag)] pub $field: $type,)* }
-    )*};
-}
+//! The protocol buffer messages of other tools, with only the fields that perftap writes.
+//!
+//! They are declared here so that the build needs no `protoc`. Only the field numbers reach the output, so
+//! some names are shorter than those in the `.proto` files.
 
 pub mod profile;
 pub mod trace;

@@ -1,29 +1,85 @@
-//! pprof's `profile.proto`.
+//! The messages of pprof's `profile.proto`. Every name, unit, key, text, file and comment is an index into
+//! [`Profile::strings`].
 
-messages! {
-    Profile {
-        sample_types: Vec<ValueType> = "1" message repeated,
-        samples: Vec<Sample> = "2" message repeated,
-        mappings: Vec<Mapping> = "3" message repeated,
-        locations: Vec<Location> = "4" message repeated,
-        functions: Vec<Function> = "5" message repeated,
-        strings: Vec<String> = "6" string repeated,
-        time_ns: u64 = "9" uint64,
-        duration_ns: u64 = "10" uint64,
-        comments: Vec<u32> = "13" uint32 repeated,
-    }
-    ValueType { name: u32 = "1" uint32, unit: u32 = "2" uint32, }
-    Sample {
-        locations: Vec<u32> = "1" uint32 repeated,
-        values: Vec<u64> = "2" uint64 repeated,
-        labels: Vec<Label> = "3" message repeated,
-    }
-    Label { key: u32 = "1" uint32, text: u32 = "2" uint32, }
-    // `has_functions` keeps pprof from looking for the binary.
-    Mapping { id: u32 = "1" uint32, file: u32 = "5" uint32, has_functions: bool = "7" bool, }
-    // Its lines are innermost first.
-    Location { id: u32 = "1" uint32, mapping: u32 = "2" uint32, lines: Vec<Line> = "4" message repeated, }
-    Function { id: u32 = "1" uint32, name: u32 = "2" uint32, file: u32 = "4" uint32, }
+#[derive(Clone, prost::Message)]
+pub struct Profile {
+    #[prost(message, repeated, tag = "1")]
+    pub sample_types: Vec<ValueType>,
+    #[prost(message, repeated, tag = "2")]
+    pub samples: Vec<Sample>,
+    #[prost(message, repeated, tag = "3")]
+    pub mappings: Vec<Mapping>,
+    #[prost(message, repeated, tag = "4")]
+    pub locations: Vec<Location>,
+    #[prost(message, repeated, tag = "5")]
+    pub functions: Vec<Function>,
+    #[prost(string, repeated, tag = "6")]
+    pub strings: Vec<String>,
+    #[prost(uint64, tag = "9")]
+    pub time_ns: u64,
+    #[prost(uint64, tag = "10")]
+    pub duration_ns: u64,
+    #[prost(uint32, repeated, tag = "13")]
+    pub comments: Vec<u32>,
+}
+
+#[derive(Clone, prost::Message)]
+pub struct ValueType {
+    #[prost(uint32, tag = "1")]
+    pub name: u32,
+    #[prost(uint32, tag = "2")]
+    pub unit: u32,
+}
+
+#[derive(Clone, prost::Message)]
+pub struct Sample {
+    /// The ids of the locations, innermost first.
+    #[prost(uint32, repeated, tag = "1")]
+    pub locations: Vec<u32>,
+    /// A value for each of [`Profile::sample_types`].
+    #[prost(uint64, repeated, tag = "2")]
+    pub values: Vec<u64>,
+    #[prost(message, repeated, tag = "3")]
+    pub labels: Vec<Label>,
+}
+
+#[derive(Clone, prost::Message)]
+pub struct Label {
+    #[prost(uint32, tag = "1")]
+    pub key: u32,
+    #[prost(uint32, tag = "2")]
+    pub text: u32,
+}
+
+#[derive(Clone, prost::Message)]
+pub struct Mapping {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(uint32, tag = "5")]
+    pub file: u32,
+    #[prost(bool, tag = "7")]
+    pub has_functions: bool,
+}
+
+#[derive(Clone, prost::Message)]
+pub struct Location {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(uint32, tag = "2")]
+    pub mapping: u32,
+    /// A line for each function at this address, innermost first.
+    #[prost(message, repeated, tag = "4")]
+    pub lines: Vec<Line>,
+}
+
+#[derive(Clone, prost::Message)]
+pub struct Function {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(uint32, tag = "2")]
+    pub name: u32,
+    #[prost(uint32, tag = "4")]
+    pub file: u32,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, prost::Message)]

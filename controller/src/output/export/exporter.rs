@@ -1,0 +1,34 @@
+//! What each export format declares about itself.
+
+use std::io::{self, Write};
+
+use crate::analysis::Window;
+
+/// The description of a format, and the function that writes it. No field has a default, so that a new
+/// format must answer every question that the command asks.
+pub struct Exporter {
+    /// The value of `--format` that chooses the format.
+    pub name: &'static str,
+    /// The format's line in `--help`.
+    pub help: &'static str,
+    /// Whether the format shows when each sample was taken and each region ran. Windows have
+    /// `Window::timelines` only for such a format, since these take much memory.
+    pub has_timeline: bool,
+    /// Whether the format is useless without stacks. The command then warns if there are none.
+    pub needs_stacks: bool,
+    /// Whether the format adds up the samples of several windows, whatever each sample stands for. The
+    /// command then warns if the windows were sampled in different ways.
+    pub mixes_samples: bool,
+    /// Whether the output is not text. The command then refuses to write it to a terminal.
+    pub is_binary: bool,
+    /// Whether the format can show the stacks in which threads blocked, for `--off-cpu`.
+    pub supports_off_cpu: bool,
+    pub(super) write: fn(&ExportRequest<'_>, &mut dyn Write) -> io::Result<()>,
+}
+
+/// What an exporter is asked to write.
+pub(super) struct ExportRequest<'a> {
+    pub windows: &'a [Window],
+    /// Whether to write the blocked time instead of the samples. See [`Exporter::supports_off_cpu`].
+    pub is_off_cpu: bool,
+}

@@ -1,0 +1,72 @@
+//! The facts about a window that several export formats need.
+
+use std::collections::HashMap;
+
+use perftap_common::process::{Pid, Tid};
+
+use crate::analysis::{Profile, Rate, Thread, Window, thread_title};
+
+/// Returns the stacks in which threads blocked if `is_off_cpu`, and otherwise the stacks of the samples.
+pub fn profile_of(window: &Window, is_off_cpu: bool) -> &Profile {
+    if is_off_cpu { &window.blocked } else { &window.profile }
+}
+
+/// Returns the name of the last window's session. An output directory can hold those of several sessions.
+pub fn session_name(windows: &[Window]) -> &str {
+    windows.last().map_or("", |window| &window.session)
+}
+
+/// Returns the start of the earliest window, or 0 if no window's start is known.
+pub fn first_start_unix_ns(windows: &[Window]) -> u64 {
+    windows.iter().filter_map(|window| window.start_unix_ns).min().unwrap_or(0)
+}
+
+pub fn window_title(window: &Window) -> String {
+    match &window.label {
+        Some(label) => format!("window {}: {label}", window.number),
+        None => format!("window {}", window.number),
+    }
+}
+
+/// Returns the CPU time that each sample stands for, if the sampled event is a clock.
+pub fn cpu_ns_per_sample(window: &Window) -> Option<u64> {
+    let sampling = window.sampling.as_ref().filter(|sampling| sampling.event.contains("-clock"))?;
+    Some(match sampling.rate {
+        Rate::Period(period) => period,
+        Rate::Hertz(hertz) => 1_000_000_000 / hertz.max(1),
+    })
+}
+
+/// Returns sentences that say what an export of the window leaves out, and what the window could not see.
+pub fn caveats(window: &Window) -> Vec<String> {
+    let mut caveats = Vec::new();
+    if let Some(filter) = &window.filter {
+        caveats.push(format!("only the samples of {filter} are here"));
+    }
+    if window.sampling.is_none() {
+        caveats.push("no samples were taken".into());
+    }
+    caveats.extend_from_slice(&window.warnings);
+    caveats
+}
+
+/// Identifies a thread across hosts and windows.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ThreadKey<'a> {
+    pub host: &'a str,
+    pub pid: Pid,
+    pub tid: Tid,
+}
+
+/// Returns a title for each thread. A timeline has one track for a thread, so the title covers the names
+/// that the thread had in all of the windows.
+pub fn thread_titles(windows: &[Window]) -> HashMap<ThreadKey<'_>, String> {
+    let mut appearances: HashMap<ThreadKey<'_>, Vec<&Thread>> = HashMap::new();
+    for process in windows.iter().flat_map(|window| &window.processes) {
+        for thread in &process.threads {
+            let key = ThreadKey { host: &process.host, pid: process.pid, tid: thread.tid };
+            appearances.entry(key).or_default().push(thread);
+        }
+    }
+    appearances.into_iter().map(|(key, threads)| (key, thread_title(threads))).collect()
+}

@@ -1,0 +1,76 @@
+//! The page's heat map, which has a column for each rank, and rows for CPU time and the hottest functions.
+
+use std::cmp::Reverse;
+
+use serde::Serialize;
+
+use crate::analysis::{Rank, Window};
+use crate::support::units::TICK_NS;
+
+const MAX_FUNCTIONS: usize = 10;
+
+#[derive(Serialize)]
+pub struct HeatMap<'a> {
+    ranks: Vec<u32>,
+    hosts: Vec<&'a str>,
+    rows: Vec<HeatRow<'a>>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum HeatRow<'a> {
+    CpuTime {
+        name: &'static str,
+        unit: &'static str,
+        /// The length of a clock tick, if the time of some rank comes from `/proc`.
+        resolution: Option<u64>,
+        values: Vec<u64>,
+    },
+    /// The weight in a function's own code outside MPI. It is null for a rank that has no count of samples.
+    Function { name: &'a str, unit: &'static str, values: Vec<Option<u64>> },
+}
+
+impl<'a> HeatMap<'a> {
+    /// Returns `None` unless the window has several ranks.
+    pub fn of(window: &'a Window) -> Option<Self> {
+        let ranks = &window.ranks.as_ref()?.each;
+        if ranks.len() < 2 {
+            return None;
+        }
+        let mut rows = Vec::new();
+        if let Some(values) = ranks.iter().map(|rank| rank.cpu_ns).collect() {
+            let resolution = ranks.iter().any(|rank| rank.is_in_ticks).then_some(TICK_NS);
+            rows.push(HeatRow::CpuTime { name: "CPU time", unit: "ns", resolution, values });
+        }
+        let functions = &window.profile.code.functions;
+        for function in hottest_functions(ranks, functions.len()) {
+            let values = ranks.iter().map(|rank| weight_outside_mpi(rank, function)).collect();
+            rows.push(HeatRow::Function { name: &functions[function].name, unit: "", values });
+        }
+        Some(Self {
+            ranks: ranks.iter().map(|rank| rank.number).collect(),
+            hosts: ranks.iter().map(|rank| &*rank.host).collect(),
+            rows,
+        })
+    }
+}
+
+/// Returns the indexes of the functions that reach the highest weights outside MPI in any one rank.
+fn hottest_functions(ranks: &[Rank], function_count: usize) -> Vec<usize> {
+    let mut peak_weights = vec![0; function_count];
+    for (function, weight) in ranks.iter().flat_map(|rank| &rank.chosen.work) {
+        peak_weights[*function] = peak_weights[*function].max(*weight);
+    }
+    let mut hottest: Vec<usize> =
+        (0..function_count).filter(|function| peak_weights[*function] > 0).collect();
+    hottest.sort_by_key(|function| Reverse(peak_weights[*function]));
+    hottest.truncate(MAX_FUNCTIONS);
+    hottest
+}
+
+/// Returns `None` if the rank was not sampled, or if the filter left it out.
+fn weight_outside_mpi(rank: &Rank, function: usize) -> Option<u64> {
+    let work = &rank.chosen.work;
+    let weight = work.binary_search_by_key(&function, |(other, _)| *other).map_or(0, |index| work[index].1);
+    rank.sample_count().is_ok().then_some(weight)
+}

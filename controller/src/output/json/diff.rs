@@ -1,0 +1,160 @@
+//! The document that `diff --json` prints. The two windows are called A and B.
+
+use perftap_common::recording::WindowNumber;
+use serde::Serialize;
+
+use super::availability::Availability;
+use super::by_name::ByName;
+use super::schema::SCHEMA;
+use crate::analysis::Window;
+use crate::analysis::diff::{Change, Diff, Shift};
+use crate::support::units::Estimate;
+
+#[derive(Serialize)]
+pub struct DiffJson<'a> {
+    schema: u32,
+    a: ComparedWindowJson<'a>,
+    b: ComparedWindowJson<'a>,
+    filter: Option<&'a str>,
+    counters: ByName<CounterChangeJson>,
+    metrics: ByName<MetricChangeJson>,
+    /// The functions, with the largest change first.
+    pub functions: Vec<FunctionChangeJson<'a>>,
+    warnings: &'a [String],
+}
+
+impl<'a> DiffJson<'a> {
+    pub fn of(diff: &'a Diff<'_>) -> Self {
+        let [a, b] = diff.windows;
+        let counters =
+            diff.counters.iter().map(|change| (change.name.clone(), CounterChangeJson::of(change)));
+        let metrics = diff.metrics.iter().map(|(name, values)| (name.clone(), MetricChangeJson::of(*values)));
+        Self {
+            schema: SCHEMA,
+            a: ComparedWindowJson::of(a),
+            b: ComparedWindowJson::of(b),
+            filter: a.filter.as_deref(),
+            counters: counters.collect(),
+            metrics: metrics.collect(),
+            functions: diff.functions.iter().map(FunctionChangeJson::of).collect(),
+            warnings: &diff.warnings,
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct ComparedWindowJson<'a> {
+    session: &'a str,
+    index: WindowNumber,
+    label: Option<&'a str>,
+    duration_ns: Option<u64>,
+    samples: u64,
+    samples_status: Availability,
+}
+
+impl<'a> ComparedWindowJson<'a> {
+    fn of(window: &'a Window) -> Self {
+        Self {
+            session: &window.session,
+            index: window.number,
+            label: window.label.as_deref(),
+            duration_ns: window.duration_ns,
+            samples: window.profile.samples(),
+            samples_status: Availability::of_samples(&window.sample_count()),
+        }
+    }
+}
+
+/// A counter's totals and its rates per second in both windows, and B's rate divided by A's.
+#[derive(Serialize)]
+struct CounterChangeJson {
+    a: Option<u64>,
+    b: Option<u64>,
+    rate_a: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rate_a_margin: Option<f64>,
+    rate_b: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rate_b_margin: Option<f64>,
+    ratio: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ratio_margin: Option<f64>,
+}
+
+impl CounterChangeJson {
+    fn of(change: &Change) -> Self {
+        let ([a, b], [rate_a, rate_b]) = (change.values, change.rates);
+        Self {
+            a,
+            b,
+            rate_a: rounded_value(rate_a),
+            rate_a_margin: rounded_margin(rate_a),
+            rate_b: rounded_value(rate_b),
+            rate_b_margin: rounded_margin(rate_b),
+            ratio: rounded_value(change.ratio()),
+            ratio_margin: rounded_margin(change.ratio()),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct MetricChangeJson {
+    a: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    a_margin: Option<f64>,
+    b: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    b_margin: Option<f64>,
+}
+
+impl MetricChangeJson {
+    fn of([a, b]: [Option<Estimate>; 2]) -> Self {
+        Self {
+            a: rounded_value(a),
+            a_margin: rounded_margin(a),
+            b: rounded_value(b),
+            b_margin: rounded_margin(b),
+        }
+    }
+}
+
+fn rounded_value(estimate: Option<Estimate>) -> Option<f64> {
+    estimate.map(|estimate| estimate.rounded().value)
+}
+
+/// Returns `None` for an exact figure, which has no `*_margin` field.
+fn rounded_margin(estimate: Option<Estimate>) -> Option<f64> {
+    estimate.filter(|estimate| !estimate.is_exact()).map(|estimate| estimate.rounded().margin)
+}
+
+/// The change in a function's share of the samples.
+#[derive(Serialize)]
+pub struct FunctionChangeJson<'a> {
+    name: &'a str,
+    module: &'a str,
+    /// Whether this is a script function, whose share includes the native code that it calls.
+    script: bool,
+    share_a: f64,
+    share_b: f64,
+    pub significant: bool,
+    change: f64,
+    /// The confidence interval of `change`.
+    interval: [f64; 2],
+}
+
+impl<'a> FunctionChangeJson<'a> {
+    fn of(shift: &'a Shift<'_>) -> Self {
+        let [share_a, share_b] = shift.shares;
+        let change = shift.change();
+        Self {
+            name: &shift.function.name,
+            module: &shift.function.module,
+            script: shift.is_script,
+            share_a,
+            share_b,
+            significant: shift.is_significant(),
+            change,
+            interval: [change - shift.margin, change + shift.margin],
+        }
+    }
+}

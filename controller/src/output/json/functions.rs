@@ -1,0 +1,187 @@
+//! Where the samples fell, in the JSON: functions, source lines, callers and callees, and whole stacks.
+
+use std::cmp::Reverse;
+
+use serde::Serialize;
+
+use crate::analysis::calls::{self, Neighbours};
+use crate::analysis::{Amount, Profile, hotness, scripts};
+
+#[derive(Serialize)]
+pub struct FunctionJson<'a> {
+    pub name: &'a str,
+    pub module: &'a str,
+    /// The samples in which this is the innermost function, whether it was inlined or not.
+    #[serde(rename = "self")]
+    pub self_samples: u64,
+    /// The samples in which the function is anywhere on the stack.
+    #[serde(rename = "total")]
+    pub total_samples: u64,
+    /// The samples in the function's own machine code, which includes what was inlined into it.
+    pub self_with_inlined: u64,
+    pub self_share: f64,
+    pub total_share: f64,
+}
+
+impl<'a> FunctionJson<'a> {
+    /// Returns every function that is on some stack, hottest first.
+    pub fn all(profile: &'a Profile) -> Vec<Self> {
+        let total_weight = profile.weight() as f64;
+        let functions = hotness::of(profile).into_iter().map(|hotness| Self {
+            name: &hotness.function.name,
+            module: &hotness.function.module,
+            self_samples: hotness.innermost.samples,
+            total_samples: hotness.total.samples,
+            self_with_inlined: hotness.own_code.samples,
+            self_share: hotness.innermost.weight as f64 / total_weight,
+            total_share: hotness.total.weight as f64 / total_weight,
+        });
+        functions.collect()
+    }
+}
+
+/// A function of Python, JavaScript or a similar runtime. Its `self` includes the native code that it calls.
+#[derive(Serialize)]
+pub struct ScriptFunctionJson<'a> {
+    pub name: &'a str,
+    pub file: Option<&'a str>,
+    pub line: Option<u32>,
+    /// The name that the function has in stacks and in `functions`.
+    pub symbol: &'a str,
+    #[serde(rename = "self")]
+    pub self_samples: u64,
+    #[serde(rename = "total")]
+    pub total_samples: u64,
+    pub self_share: f64,
+    pub total_share: f64,
+}
+
+impl<'a> ScriptFunctionJson<'a> {
+    /// Returns every script function that is on some stack, hottest first.
+    pub fn all(profile: &'a Profile) -> Vec<Self> {
+        let total_weight = profile.weight() as f64;
+        let functions = scripts::functions(profile).into_iter().map(|script| Self {
+            name: script.name.name,
+            file: script.name.file,
+            line: script.name.line,
+            symbol: &script.symbol.name,
+            self_samples: script.own.samples,
+            total_samples: script.total.samples,
+            self_share: script.own.weight as f64 / total_weight,
+            total_share: script.total.weight as f64 / total_weight,
+        });
+        functions.collect()
+    }
+}
+
+#[derive(Serialize)]
+pub struct SourceLineJson<'a> {
+    file: &'a str,
+    line: u32,
+    function: &'a str,
+    #[serde(rename = "self")]
+    self_samples: u64,
+}
+
+impl<'a> SourceLineJson<'a> {
+    /// Returns every source line that has samples, hottest first.
+    pub fn all(profile: &'a Profile) -> Vec<Self> {
+        let lines = calls::lines(profile, None).into_iter().map(|((file, line, function), amount)| Self {
+            file,
+            line,
+            function: &profile.code.functions[function].name,
+            self_samples: amount.samples,
+        });
+        lines.collect()
+    }
+}
+
+/// A function that was on the stack of a thread when the thread blocked.
+#[derive(Serialize)]
+pub struct BlockedFunctionJson<'a> {
+    name: &'a str,
+    module: &'a str,
+    times: u64,
+    blocked_ns: u64,
+}
+
+impl<'a> BlockedFunctionJson<'a> {
+    /// Returns every function of a profile of blocked time, longest blocked first.
+    pub fn all(blocked: &'a Profile) -> Vec<Self> {
+        let mut functions = hotness::of(blocked);
+        functions.sort_by_key(|hotness| Reverse(hotness.total.weight));
+        let functions = functions.into_iter().map(|hotness| Self {
+            name: &hotness.function.name,
+            module: &hotness.function.module,
+            times: hotness.total.samples,
+            blocked_ns: hotness.total.weight,
+        });
+        functions.collect()
+    }
+}
+
+/// The function that `report -f` names, with its callers and callees.
+#[derive(Serialize)]
+pub struct NeighboursJson<'a> {
+    #[serde(flatten)]
+    function: CallJson<'a>,
+    callers: Vec<CallJson<'a>>,
+    callees: Vec<CallJson<'a>>,
+}
+
+/// A caller or a callee. Its name is null for a caller that was not found, and for the function's own code.
+#[derive(Serialize)]
+struct CallJson<'a> {
+    name: Option<&'a str>,
+    module: Option<&'a str>,
+    samples: u64,
+}
+
+impl<'a> NeighboursJson<'a> {
+    pub fn of(profile: &'a Profile, neighbours: &Neighbours) -> Self {
+        let call = |index: Option<usize>, amount: Amount| {
+            let function = index.map(|index| &profile.code.functions[index]);
+            CallJson {
+                name: function.map(|function| function.name.as_str()),
+                module: function.map(|function| function.module.as_str()),
+                samples: amount.samples,
+            }
+        };
+        Self {
+            function: call(Some(neighbours.function), neighbours.total),
+            callers: neighbours.callers.iter().map(|(index, amount)| call(*index, *amount)).collect(),
+            callees: neighbours.callees.iter().map(|(index, amount)| call(*index, *amount)).collect(),
+        }
+    }
+}
+
+/// One distinct stack in the threads of one name.
+#[derive(Serialize)]
+pub struct StackJson<'a> {
+    thread: &'a str,
+    /// Indexes into the window's `functions`, innermost first.
+    frames: Vec<usize>,
+    /// False if the stack is truncated.
+    whole: bool,
+    samples: u64,
+    weight: u64,
+}
+
+impl<'a> StackJson<'a> {
+    pub fn all(profile: &'a Profile) -> Vec<Self> {
+        let code = &profile.code;
+        // `functions` is in the order of hotness, which is not the order of the profile's own table.
+        let mut json_indexes = vec![0; code.functions.len()];
+        for (json_index, hotness) in hotness::of(profile).iter().enumerate() {
+            json_indexes[hotness.index] = json_index;
+        }
+        let stacks = profile.stacks.iter().map(|(site, amount)| Self {
+            thread: &code.thread_names[site.thread_name as usize],
+            frames: code.frames(site.node).map(|frame| json_indexes[frame.function]).collect(),
+            whole: site.is_whole,
+            samples: amount.samples,
+            weight: amount.weight,
+        });
+        stacks.collect()
+    }
+}

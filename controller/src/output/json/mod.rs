@@ -1,0 +1,45 @@
+//! The typed model of perftap's results, which serialises to the JSON that `--json` prints.
+//!
+//! Each `*Json` struct is one JSON object, with its fields in the order in which they are printed. The HTML
+//! page, the plugins and the Rust library's `records` are made from the same structs. Scripts rely on the
+//! names, so a field may be added, but never renamed or removed. `docs/reports.md` describes each field.
+
+mod availability;
+mod by_name;
+mod catalog;
+mod checks;
+mod counter;
+mod diff;
+mod functions;
+mod process;
+mod ranks;
+mod region;
+mod report;
+mod schema;
+mod window;
+
+pub use availability::{Availability, describe_missing};
+pub use by_name::ByName;
+pub use catalog::CatalogJson;
+pub use checks::ChecksJson;
+pub use counter::{CounterJson, CountersJson};
+pub use diff::DiffJson;
+pub use functions::{FunctionJson, ScriptFunctionJson};
+pub use process::{ProcessJson, ThreadJson};
+pub use region::RegionJson;
+pub use report::ReportJson;
+pub use schema::SCHEMA;
+pub use window::{WindowJson, WindowSummaryJson};
+
+// SHIM
+pub fn report(session: &str, windows: &[crate::analysis::Window]) -> serde_json::Value {
+    serde_json::json!(ReportJson::new(session, windows))
+}
+
+// SHIM
+pub fn window(window: &crate::analysis::Window) -> serde_json::Value {
+    serde_json::json!(WindowJson::of(window))
+}
+
+// SHIM
+pub use functions::NeighboursJson;

@@ -1,0 +1,82 @@
+//! The comparison of a window's ranks, in the JSON.
+
+use serde::Serialize;
+
+use super::by_name::ByName;
+use crate::analysis::{Function, Outlier, Ranks, Spread};
+
+#[derive(Serialize)]
+pub struct RanksJson<'a> {
+    /// The number of ranks that took part in the window.
+    measured: usize,
+    /// The number of ranks that the job has, according to its launcher.
+    expected: Option<u32>,
+    spread: ByName<SpreadJson>,
+    outliers: Vec<OutlierJson<'a>>,
+}
+
+impl<'a> RanksJson<'a> {
+    /// `functions` is the function table of the window's profile.
+    pub fn of(ranks: &'a Ranks, functions: &'a [Function]) -> Self {
+        Self {
+            measured: ranks.each.len(),
+            expected: ranks.expected,
+            spread: ranks.spread.iter().map(|spread| (spread.name.clone(), SpreadJson::of(spread))).collect(),
+            outliers: ranks.outliers.iter().map(|outlier| OutlierJson::of(outlier, functions)).collect(),
+        }
+    }
+}
+
+/// How one counter varies across the ranks.
+#[derive(Serialize)]
+struct SpreadJson {
+    min: u64,
+    min_rank: u32,
+    median: u64,
+    max: u64,
+    max_rank: u32,
+}
+
+impl SpreadJson {
+    fn of(spread: &Spread) -> Self {
+        let ((min, min_rank), (max, max_rank)) = (spread.min, spread.max);
+        Self { min, min_rank, median: spread.median, max, max_rank }
+    }
+}
+
+/// A rank that used much more or much less CPU time than the median rank.
+#[derive(Serialize)]
+struct OutlierJson<'a> {
+    rank: u32,
+    host: &'a str,
+    /// The rank's CPU time divided by the median rank's. It is printed as null if it is infinite.
+    ratio: f64,
+    /// Whether the time in MPI calls was left out of the comparison.
+    outside_mpi: bool,
+    functions: Vec<OutlierFunctionJson<'a>>,
+}
+
+/// A function, with its share of the difference between an outlier and the other ranks.
+#[derive(Serialize)]
+struct OutlierFunctionJson<'a> {
+    name: &'a str,
+    module: &'a str,
+    share: f64,
+}
+
+impl<'a> OutlierJson<'a> {
+    fn of(outlier: &'a Outlier, functions: &'a [Function]) -> Self {
+        let differing = outlier.functions.iter().map(|&(index, share)| OutlierFunctionJson {
+            name: &functions[index].name,
+            module: &functions[index].module,
+            share,
+        });
+        Self {
+            rank: outlier.rank,
+            host: &outlier.host,
+            ratio: outlier.ratio,
+            outside_mpi: outlier.is_outside_mpi,
+            functions: differing.collect(),
+        }
+    }
+}

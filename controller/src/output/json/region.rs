@@ -1,0 +1,41 @@
+//! Regions in the JSON.
+
+use serde::Serialize;
+
+use super::availability::{Availability, samples_field};
+use super::counter::{CounterJson, CountersJson};
+use crate::analysis::{Region, Window};
+
+/// The totals of a region over all threads. The fields without `self_` include the region's children.
+#[derive(Serialize)]
+pub struct RegionJson<'a> {
+    /// The names of the enclosing regions, outermost first, and last the region's own.
+    pub path: Vec<&'a str>,
+    pub calls: u64,
+    pub wall_ns: u64,
+    pub self_wall_ns: u64,
+    pub samples: Option<u64>,
+    pub self_samples: Option<u64>,
+    /// False if the region may have run unobserved, so that its samples are only those of its children.
+    pub has_all_samples: bool,
+    pub samples_status: Availability,
+    pub counters: CountersJson<'a>,
+    pub self_counters: CountersJson<'a>,
+}
+
+impl<'a> RegionJson<'a> {
+    pub fn of(region: &'a Region, window: &'a Window, window_has_samples: bool) -> Self {
+        Self {
+            path: window.path(region),
+            calls: region.calls,
+            wall_ns: region.wall_ns,
+            self_wall_ns: region.self_wall_ns,
+            samples: samples_field(region.sample_count(), window_has_samples),
+            self_samples: samples_field(region.self_sample_count(), window_has_samples),
+            has_all_samples: region.has_all_samples,
+            samples_status: Availability::of_samples(&region.sample_count()),
+            counters: CounterJson::by_name(&region.counters),
+            self_counters: CounterJson::by_name(&region.self_counters),
+        }
+    }
+}
