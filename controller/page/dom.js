@@ -1,8 +1,10 @@
-// Elements and numbers. Names come from jobs, so they only ever become text nodes.
+// Helpers that make elements and format numbers, and the page's data.
+//
+// Names come from jobs and may hold markup, so they only ever become text nodes.
 
-const grouped = new Intl.NumberFormat("en");
+const withSeparators = new Intl.NumberFormat("en");
 
-/** With this many samples or fewer, whole percents tell each count from the next. */
+/** With this many samples or fewer, whole percentages are enough to tell any two counts apart. */
 const FEW_SAMPLES = 100;
 
 /** @param {string} id */
@@ -11,10 +13,10 @@ function byId(id) {
 }
 
 /**
- * Spells out the characters that would be invisible, break the line or turn it round.
+ * Escapes the characters that would be invisible, break the line, or reverse its direction.
  * @param {string} text
  */
-function visible(text) {
+function printable(text) {
   return text.replace(/[\p{Cc}\u2028-\u202e\u2066-\u2069]/gu, (character) =>
     character === "\n" ? "\\n" : `\\u{${character.charCodeAt(0).toString(16)}}`,
   );
@@ -25,19 +27,19 @@ function visible(text) {
  * @param {string} className
  * @param {...(Node | string)} children
  */
-function make(tag, className, ...children) {
+function makeElement(tag, className, ...children) {
   const element = document.createElement(tag);
   if (className) element.className = className;
-  element.append(...children.map((child) => (typeof child === "string" ? visible(child) : child)));
+  element.append(...children.map((child) => (typeof child === "string" ? printable(child) : child)));
   return element;
 }
 
 /**
- * A cell for a name, which may not fit in it.
+ * Makes a cell for a name. The name is also its tooltip, since it may not fit.
  * @param {...(Node | string)} children
  */
-function nameCell(...children) {
-  const cell = make("td", "text", ...children);
+function makeNameCell(...children) {
+  const cell = makeElement("td", "text", ...children);
   cell.title = cell.lastChild?.textContent ?? "";
   return cell;
 }
@@ -46,53 +48,59 @@ function nameCell(...children) {
  * @param {string} className
  * @param {(HTMLElement | string)[]} cells
  */
-function row(className, cells) {
-  return make(
+function makeRow(className, cells) {
+  return makeElement(
     "tr",
     className,
-    ...cells.map((cell) => (typeof cell === "string" ? make("td", "", cell) : cell)),
+    ...cells.map((cell) => (typeof cell === "string" ? makeElement("td", "", cell) : cell)),
   );
 }
 
 /**
  * @param {string[]} names The headings of the columns of names, which come first.
- * @param {string[]} numbers
+ * @param {string[]} numbers The headings of the columns of numbers.
  * @param {HTMLElement[]} rows
  */
-function table(names, numbers, rows) {
+function makeTable(names, numbers, rows) {
   const cells = [
-    ...names.map((text) => make("th", "text", text)),
-    ...numbers.map((text) => make("th", "", text)),
+    ...names.map((text) => makeElement("th", "text", text)),
+    ...numbers.map((text) => makeElement("th", "", text)),
   ];
-  return make("table", "", make("thead", "", row("", cells)), make("tbody", "", ...rows));
+  return makeElement(
+    "table",
+    "",
+    makeElement("thead", "", makeRow("", cells)),
+    makeElement("tbody", "", ...rows),
+  );
 }
 
 /**
- * Without spreading them into arguments, of which there can only be so many.
+ * Returns the largest value, or 0. `Math.max(...values)` would fail for a very long array.
  * @param {(number | null)[]} values
  */
-function highest(values) {
-  let most = 0;
-  for (const value of values) most = Math.max(most, value ?? 0);
-  return most;
+function maxOf(values) {
+  let maximum = 0;
+  for (const value of values) maximum = Math.max(maximum, value ?? 0);
+  return maximum;
 }
 
 /**
+ * Sets the length of the element's bar, or the strength of its colour, to a share from 0 to 1.
  * @param {HTMLElement} element
  * @param {number} share
  */
-function shaded(element, share) {
+function shade(element, share) {
   element.style.setProperty("--strength", `${100 * Math.min(1, share || 0)}%`);
   return element;
 }
 
 /**
- * Three significant digits, in the largest unit that leaves some before the point.
+ * Formats three significant digits, in the largest unit that leaves a digit before the point.
  * @param {number} value
  * @param {number} step
  * @param {string[]} units
  */
-function scaled(value, step, units) {
+function formatScaled(value, step, units) {
   let power = 0;
   while (power < units.length - 1 && Math.abs(value) / step ** power >= 999.5) power++;
   const number = value / step ** power;
@@ -103,37 +111,37 @@ function scaled(value, step, units) {
  * @param {number | null | undefined} value
  * @param {string} [unit]
  */
-function amount(value, unit) {
+function formatAmount(value, unit) {
   if (value === null || value === undefined) return "not measured";
-  if (unit === "ns") return duration(value);
-  if (unit === "bytes") return scaled(value, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
+  if (unit === "ns") return formatDuration(value);
+  if (unit === "bytes") return formatScaled(value, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
   return Number.isInteger(value) && value < 1e6
-    ? grouped.format(value)
-    : scaled(value, 1000, ["", "k", "M", "G", "T"]);
+    ? withSeparators.format(value)
+    : formatScaled(value, 1000, ["", "k", "M", "G", "T"]);
 }
 
 /** @param {number} ns */
-function duration(ns) {
-  if (ns < 6e11) return scaled(ns, 1000, [" ns", " µs", " ms", " s"]);
-  return ns < 72e11 ? scaled(ns / 6e10, 1, [" min"]) : scaled(ns / 36e11, 1, [" h"]);
+function formatDuration(ns) {
+  if (ns < 6e11) return formatScaled(ns, 1000, [" ns", " µs", " ms", " s"]);
+  return ns < 72e11 ? formatScaled(ns / 6e10, 1, [" min"]) : formatScaled(ns / 36e11, 1, [" h"]);
 }
 
 /**
- * A time that moves in steps, with no digit below one.
+ * Formats a time that is counted in clock ticks of `step` nanoseconds, with no digit finer than a tick.
  * @param {number} ns
  * @param {number} step
  */
-function stepped(ns, step) {
+function formatTicks(ns, step) {
   if (ns === 0) return `<${step / 1e6} ms`;
-  return ns < 1e9 ? `${Math.round(ns / 1e6)} ms` : duration(ns);
+  return ns < 1e9 ? `${Math.round(ns / 1e6)} ms` : formatDuration(ns);
 }
 
 /**
- * Down to the first digit of its margin.
+ * Formats a value down to the first digit of its margin of error.
  * @param {number} value
  * @param {number} margin
  */
-function roughly(value, margin) {
+function formatEstimate(value, margin) {
   const place = Math.floor(Math.log10(margin) + 1e-9);
   const digits = (/** @type {number} */ steps) =>
     (steps * 10 ** place).toFixed(Math.min(20, Math.max(0, -place)));
@@ -143,16 +151,19 @@ function roughly(value, margin) {
 
 /**
  * @param {number} share
- * @param {number} [samples] How many it rests on.
+ * @param {number} [samples] The number of samples that the share is based on.
  */
-function percent(share, samples = Infinity) {
+function formatPercent(share, samples = Infinity) {
   if (samples <= FEW_SAMPLES) return share > 0 && share < 0.005 ? "<1%" : `${(100 * share).toFixed(0)}%`;
   return share > 0 && share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
 }
 
-/** @param {number} change */
-function points(change) {
+/**
+ * Formats a change of a share in percentage points.
+ * @param {number} change
+ */
+function formatPoints(change) {
   return `${change < 0 ? "−" : "+"}${Math.abs(100 * change).toFixed(1)}`;
 }
 
-const data = /** @type {Data} */ (JSON.parse(byId("data").textContent ?? ""));
+const data = /** @type {PageData} */ (JSON.parse(byId("data").textContent ?? ""));

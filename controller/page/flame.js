@@ -1,58 +1,62 @@
-// The flame graph: drawing, zooming, and moving about by key.
+// The flame graph: its layout, its colours, zooming, and navigation by keyboard.
 
 const ROW_PIXELS = 19;
-const NARROWEST_PIXELS = 2;
-const NARROWEST_NAMED_PIXELS = 28;
+const MIN_BOX_PIXELS = 2;
+const MIN_NAMED_BOX_PIXELS = 28;
 
-/** More would take the browser too long to lay out. */
-const MOST_BOXES = 4000;
+/** More boxes than this would take the browser too long to lay out. */
+const MAX_BOXES = 4000;
 
-/** A change of this share has the full colour. */
-const FULL_CHANGE = 0.15;
+/** In a comparison, a box whose share has changed by this much has the full colour. */
+const FULL_COLOUR_CHANGE = 0.15;
 
-/** For modules, in the order that they are first seen. Blue is the kernel's and green is scripts'. */
+/** The hues of modules, in the order in which they are first seen. Blue and green are reserved. */
 const HUES = [28, 46, 8, 340, 165, 78];
 
-/** @typedef {{call: Call, other: Call | undefined, depth: number, left: number}} Place */
+/**
+ * A box of the graph. `left` is a share of the graph's width, and `baseCall` is the same call in the tree
+ * that the graph is compared with.
+ * @typedef {{call: Call, baseCall: Call | undefined, depth: number, left: number}} Box
+ */
 
-class Flame {
-  /** @type {boolean[]} By function. */
+class FlameGraph {
+  /** @type {boolean[]} Whether each function matches the search. */
   matches = [];
-  /** @type {Place[]} Outermost first, and from left to right. The element's children are in the same order. */
-  places = [];
-  /** The place that the keys move from. */
+  /** @type {Box[]} The boxes, outermost first and from left to right, as are the element's children. */
+  boxes = [];
+  /** The index of the box that the arrow keys move from. */
   current = 0;
 
   /**
    * @param {HTMLElement} element
-   * @param {Picture} picture
+   * @param {FlameView} view
    */
-  constructor(element, picture) {
+  constructor(element, view) {
     this.element = element;
-    this.picture = picture;
-    this.zoomed = picture.tree.root;
-    element.addEventListener("click", (event) => this.at(event, (place) => this.zoom(place.call)));
-    element.addEventListener("mouseover", (event) => this.at(event, (place) => this.describe(place)));
-    element.addEventListener("mouseleave", () => this.describe(this.places[this.current]));
-    element.addEventListener("keydown", (event) => this.press(event));
+    this.view = view;
+    this.zoomed = view.tree.root;
+    element.addEventListener("click", (event) => this.withBoxAt(event, (box) => this.zoom(box.call)));
+    element.addEventListener("mouseover", (event) => this.withBoxAt(event, (box) => this.showDetail(box)));
+    element.addEventListener("mouseleave", () => this.showDetail(this.boxes[this.current]));
+    element.addEventListener("keydown", (event) => this.handleKey(event));
     addEventListener("resize", () => this.draw());
   }
 
   /**
-   * Stays zoomed in on the same path, as far as the new picture has it.
-   * @param {Picture} picture
+   * Shows another view. The graph stays zoomed in on the same path, as far as the new tree has it.
+   * @param {FlameView} view
    */
-  show(picture) {
-    const { tree } = picture;
+  show(view) {
+    const { tree } = view;
+    const isSameDirection = tree.isInverted === this.view.tree.isInverted;
+    const zoomedPath = isSameDirection ? pathTo(this.zoomed).slice(1) : [];
     let call = tree.root;
-    for (const { name } of tree.isInverted === this.picture.tree.isInverted
-      ? pathTo(this.zoomed).slice(1)
-      : []) {
+    for (const { name } of zoomedPath) {
       const next = tree.childrenOf(call).get(name);
       if (!next) break;
       call = next;
     }
-    this.picture = picture;
+    this.view = view;
     this.zoom(call);
   }
 
@@ -60,116 +64,126 @@ class Flame {
   zoom(call) {
     this.zoomed = call;
     this.draw(call);
-    const top = this.places[this.current].depth * ROW_PIXELS;
+    const top = this.boxes[this.current].depth * ROW_PIXELS;
     if (top < this.element.scrollTop) this.element.scrollTop = top;
   }
 
   zoomOut() {
-    this.zoom(this.picture.tree.root);
+    this.zoom(this.view.tree.root);
   }
 
   /**
+   * Calls `action` with the box on which a mouse event happened, if there is one.
    * @param {Event} event
-   * @param {(place: Place) => void} act
+   * @param {(box: Box) => void} action
    */
-  at(event, act) {
-    const place = this.places[[...this.element.children].indexOf(/** @type {Element} */ (event.target))];
-    if (place) act(place);
+  withBoxAt(event, action) {
+    const box = this.boxes[[...this.element.children].indexOf(/** @type {Element} */ (event.target))];
+    if (box) action(box);
   }
 
   /**
-   * Gives up, with null, if there would be too many.
-   * @param {Call[]} path To the call that is zoomed in on.
-   * @param {number} narrowest
+   * Returns the boxes to draw, or null if there would be too many.
+   * @param {Call[]} path The calls from the root to the one that is zoomed in on.
+   * @param {number} minWeight The least weight that gets a box.
    */
-  arrange(path, narrowest) {
-    const { tree, base } = this.picture;
-    /** @type {Place[]} */
-    const places = [{ call: tree.root, other: base?.root, depth: 0, left: 0 }];
-    for (const { call, other, depth, left } of places) {
+  layOut(path, minWeight) {
+    const { tree, base } = this.view;
+    /** @type {Box[]} */
+    const boxes = [{ call: tree.root, baseCall: base?.root, depth: 0, left: 0 }];
+    // This loop also visits what it appends, which makes it a breadth-first search.
+    for (const { call, baseCall, depth, left } of boxes) {
       const children = depth + 1 < path.length ? [path[depth + 1]] : [...tree.childrenOf(call).values()];
-      let next = left;
-      for (const child of children
-        .filter(({ total }) => total >= narrowest)
-        .sort((a, b) => b.total - a.total)) {
-        places.push({
+      const wideChildren = children.filter(({ total }) => total >= minWeight);
+      let nextLeft = left;
+      for (const child of wideChildren.sort((a, b) => b.total - a.total)) {
+        boxes.push({
           call: child,
-          other: other && base?.childrenOf(other).get(child.name),
+          baseCall: baseCall && base?.childrenOf(baseCall).get(child.name),
           depth: depth + 1,
-          left: next,
+          left: nextLeft,
         });
-        next += child.total / this.zoomed.total;
+        nextLeft += child.total / this.zoomed.total;
       }
       // A single stack is drawn however deep it is.
-      if (places.length > MOST_BOXES && 2 * narrowest <= this.zoomed.total) return null;
+      if (boxes.length > MAX_BOXES && 2 * minWeight <= this.zoomed.total) return null;
     }
-    return places;
+    return boxes;
   }
 
-  /** @param {Call} [current] */
-  draw(current = this.places[this.current]?.call) {
-    const [path, pixels] = [pathTo(this.zoomed), Math.max(this.element.clientWidth, 100)];
-    let places = null;
-    for (let least = NARROWEST_PIXELS; !places; least *= 2) {
-      places = this.arrange(path, (this.zoomed.total * least) / pixels);
+  /**
+   * Draws the graph, and selects the box of `current`. It leaves out ever wider boxes until few enough
+   * remain.
+   * @param {Call} [current]
+   */
+  draw(current = this.boxes[this.current]?.call) {
+    const [path, graphPixels] = [pathTo(this.zoomed), Math.max(this.element.clientWidth, 100)];
+    let boxes = null;
+    for (let minPixels = MIN_BOX_PIXELS; !boxes; minPixels *= 2) {
+      boxes = this.layOut(path, (this.zoomed.total * minPixels) / graphPixels);
     }
-    this.places = places;
-    const boxes = document.createDocumentFragment();
-    for (const place of places) boxes.append(this.box(place, pixels, place.depth + 1 < path.length));
-    this.element.replaceChildren(boxes);
-    this.element.style.height = `${(places[places.length - 1].depth + 1) * ROW_PIXELS}px`;
-    const index = places.findIndex(({ call }) => call === current);
+    this.boxes = boxes;
+    const fragment = document.createDocumentFragment();
+    for (const box of boxes) fragment.append(this.makeBox(box, graphPixels, box.depth + 1 < path.length));
+    this.element.replaceChildren(fragment);
+    this.element.style.height = `${(boxes[boxes.length - 1].depth + 1) * ROW_PIXELS}px`;
+    const index = boxes.findIndex(({ call }) => call === current);
     this.select(index < 0 ? path.length - 1 : index);
   }
 
   /**
-   * @param {Place} place
-   * @param {number} pixels
-   * @param {boolean} isAbove
+   * @param {Box} box
+   * @param {number} graphPixels The width of the graph.
+   * @param {boolean} isAncestor Whether the call is an ancestor of the one that is zoomed in on.
    */
-  box(place, pixels, isAbove) {
-    const { call, depth, left } = place;
+  makeBox(box, graphPixels, isAncestor) {
+    const { call, depth, left } = box;
     const [name, module] = functionOf(call);
     const width = call.total < this.zoomed.total ? call.total / this.zoomed.total : 1;
-    const box = make(
+    const element = makeElement(
       "div",
-      isAbove ? "frame above" : "frame",
-      width * pixels > NARROWEST_NAMED_PIXELS ? name : "",
+      isAncestor ? "frame above" : "frame",
+      width * graphPixels > MIN_NAMED_BOX_PIXELS ? name : "",
     );
-    box.style.cssText = `top: ${depth * ROW_PIXELS}px; left: ${100 * left}%; width: calc(${100 * width}% - 1px)`;
+    element.style.cssText = `top: ${depth * ROW_PIXELS}px; left: ${100 * left}%; width: calc(${100 * width}% - 1px)`;
     if (this.matches[call.name]) {
-      box.classList.add("found");
-    } else if (this.picture.base) {
-      const change = this.change(place);
-      shaded(box, Math.sqrt(Math.abs(change) / FULL_CHANGE)).classList.add(
+      element.classList.add("found");
+    } else if (this.view.base) {
+      const change = this.shareChange(box);
+      shade(element, Math.sqrt(Math.abs(change) / FULL_COLOUR_CHANGE)).classList.add(
         change > 0 ? "more" : change < 0 ? "less" : "plain",
       );
     } else {
-      // A little of the name's own, to tell neighbours apart.
-      painted(box, module, ((name.length * 5) % 9) - 4);
+      // The hue varies a little with the name, so that neighbouring boxes can be told apart.
+      paintByModule(element, module, ((name.length * 5) % 9) - 4);
     }
-    return box;
+    return element;
   }
 
-  /** @param {Place} place */
-  change({ call, other }) {
+  /**
+   * Returns how much larger the call's share is than in the tree that it is compared with.
+   * @param {Box} box
+   */
+  shareChange({ call, baseCall }) {
     return (
-      call.total / this.picture.tree.root.total - (other?.total ?? 0) / (this.picture.base?.root.total || 1)
+      call.total / this.view.tree.root.total - (baseCall?.total ?? 0) / (this.view.base?.root.total || 1)
     );
   }
 
-  /** @param {Place} place */
-  describe(place) {
-    const { call } = place;
-    const { tree, base } = this.picture;
+  /** @param {Box} box */
+  showDetail(box) {
+    const { call } = box;
+    const { tree, base } = this.view;
     const [name, module] = functionOf(call);
-    const { samples } = this.picture;
-    const facts = [`${percent(call.total / tree.root.total, samples)} (${this.picture.amount(call.total)})`];
-    if (call.own > 0) facts.push(`${percent(call.own / tree.root.total, samples)} its own`);
-    if (base && call.parent) facts.push(`${points(this.change(place))} points`);
+    const { samples } = this.view;
+    const facts = [
+      `${formatPercent(call.total / tree.root.total, samples)} (${this.view.formatWeight(call.total)})`,
+    ];
+    if (call.own > 0) facts.push(`${formatPercent(call.own / tree.root.total, samples)} its own`);
+    if (base && call.parent) facts.push(`${formatPoints(this.shareChange(box))} points`);
     byId("detail").replaceChildren(
-      make("b", "", name),
-      visible(`${module && ` in ${module}`}: ${facts.join(", ")}`),
+      makeElement("b", "", name),
+      printable(`${module && ` in ${module}`}: ${facts.join(", ")}`),
     );
   }
 
@@ -178,10 +192,13 @@ class Flame {
     this.element.children[this.current]?.classList.remove("current");
     this.element.children[index].classList.add("current");
     this.current = index;
-    this.describe(this.places[index]);
+    this.showDetail(this.boxes[index]);
   }
 
-  /** @param {number} index Or -1, to stay. */
+  /**
+   * Selects a box and scrolls to it. An index of -1 changes nothing.
+   * @param {number} index
+   */
   moveTo(index) {
     if (index < 0) return;
     this.select(index);
@@ -189,55 +206,60 @@ class Flame {
   }
 
   nextMatch() {
-    const found = this.places.flatMap(({ call }, index) => (this.matches[call.name] ? [index] : []));
+    const found = this.boxes.flatMap(({ call }, index) => (this.matches[call.name] ? [index] : []));
     this.element.focus();
     this.moveTo(found.find((index) => index > this.current) ?? found[0] ?? -1);
   }
 
   /** @param {KeyboardEvent} event */
-  press(event) {
-    const { call, depth } = this.places[this.current];
+  handleKey(event) {
+    const { call, depth } = this.boxes[this.current];
     /** @param {number} index */
-    const beside = (index) => this.moveTo(this.places[index]?.depth === depth ? index : -1);
-    const act = new Map([
-      ["ArrowUp", () => this.moveTo(this.places.findIndex((place) => place.call === call.parent))],
-      ["ArrowDown", () => this.moveTo(this.places.findIndex((place) => place.call.parent === call))],
-      ["ArrowLeft", () => beside(this.current - 1)],
-      ["ArrowRight", () => beside(this.current + 1)],
+    const moveSideways = (index) => this.moveTo(this.boxes[index]?.depth === depth ? index : -1);
+    const action = new Map([
+      ["ArrowUp", () => this.moveTo(this.boxes.findIndex((box) => box.call === call.parent))],
+      ["ArrowDown", () => this.moveTo(this.boxes.findIndex((box) => box.call.parent === call))],
+      ["ArrowLeft", () => moveSideways(this.current - 1)],
+      ["ArrowRight", () => moveSideways(this.current + 1)],
       ["Enter", () => this.zoom(call)],
       ["Escape", () => this.zoomOut()],
     ]).get(event.key);
-    if (!act || event.altKey || event.metaKey) return;
+    if (!action || event.altKey || event.metaKey) return;
     event.preventDefault();
-    act();
+    action();
   }
 }
 
-/** @param {Call} call */
+/**
+ * Returns the name and the module of a call's function.
+ * @param {Call} call
+ */
 function functionOf(call) {
   return call.parent ? data.functions[call.name] : ["all", ""];
 }
 
-const hues = new Map([
+/** The hue of each module that has been seen. The kernel is blue, and scripts are green. */
+const moduleHues = new Map([
   ["[kernel]", 200],
   ["[jit]", 125],
 ]);
 
 /** @param {string} module */
 function hueOf(module) {
-  const hue = hues.get(module) ?? HUES[(hues.size - 2) % HUES.length];
-  hues.set(module, hue);
+  const hue = moduleHues.get(module) ?? HUES[(moduleHues.size - 2) % HUES.length];
+  moduleHues.set(module, hue);
   return hue;
 }
 
 /**
+ * Gives an element the colour of a module.
  * @param {HTMLElement} element
  * @param {string} module
- * @param {number} shift Of the hue.
+ * @param {number} hueShift
  */
-function painted(element, module, shift) {
+function paintByModule(element, module, hueShift) {
   if (module) {
-    element.style.setProperty("--hue", String(hueOf(module) + shift));
+    element.style.setProperty("--hue", String(hueOf(module) + hueShift));
   } else {
     element.classList.add("plain");
   }

@@ -1,26 +1,34 @@
-// The page's controls, and what they show.
+// The page's state, its controls and keyboard shortcuts, and the first drawing.
 
-const LEGEND_MODULES = 6;
+const MAX_LEGEND_MODULES = 6;
 
 const [search, invert, blocked] = ["search", "invert", "blocked"].map(
   (id) => /** @type {HTMLInputElement} */ (byId(id)),
 );
 const compare = /** @type {HTMLSelectElement} */ (byId("compare"));
-const nothing = { parent: [], name: [], own: [], folded: [], strays: [] };
-const flame = new Flame(byId("flame"), { tree: new Tree(nothing, false), base: null, amount, samples: 0 });
+const emptyTree = { parent: [], name: [], own: [], folded: [], strays: [] };
+const flame = new FlameGraph(byId("flame"), {
+  tree: new Tree(emptyTree, false),
+  base: null,
+  formatWeight: formatAmount,
+  samples: 0,
+});
 
-/** Places in `data.windows`. The second is -1 when nothing is compared. */
-let [chosen, against] = [0, -1];
+/** These are indexes into `data.windows`. The second is -1 while nothing is compared. */
+let [chosenIndex, comparedIndex] = [0, -1];
 
 /** @type {Map<number, number>} Each function's own weight in the graph. */
 let weights = new Map();
 
-/** @param {Measured} measured */
-function flatOf(measured) {
-  return blocked.checked ? measured.blocked : measured.tree;
+/**
+ * Returns the window's tree of samples or of blocked time, whichever the user has chosen.
+ * @param {PageWindow} pageWindow
+ */
+function flatTreeOf(pageWindow) {
+  return blocked.checked ? pageWindow.blocked : pageWindow.tree;
 }
 
-/** @param {Measured} measured */
+/** @param {PageWindow} pageWindow */
 function whyNoStacks({ samples }) {
   if (samples.filtered) return "The filter leaves out all of this window's samples.";
   if (samples.status === "off") return "Not measured: this window was not sampled.";
@@ -28,26 +36,27 @@ function whyNoStacks({ samples }) {
 }
 
 function showFlame() {
-  const [measured, other] = [data.windows[chosen], data.windows[against]];
-  const tree = new Tree(flatOf(measured), invert.checked);
+  const [pageWindow, other] = [data.windows[chosenIndex], data.windows[comparedIndex]];
+  const tree = new Tree(flatTreeOf(pageWindow), invert.checked);
   const isEmpty = tree.root.total === 0;
   byId("flame-body").hidden = byId("flame-controls").hidden = isEmpty;
-  const event = measured.samples.event ?? "samples";
-  byId("flame-title").textContent = visible(
-    isEmpty ? whyNoStacks(measured) : blocked.checked ? "blocked time" : event,
+  const event = pageWindow.samples.event ?? "samples";
+  byId("flame-title").textContent = printable(
+    isEmpty ? whyNoStacks(pageWindow) : blocked.checked ? "blocked time" : event,
   );
   weights = ownWeights(tree.flat);
-  const samples = blocked.checked ? Infinity : measured.samples.count;
+  const samples = blocked.checked ? Infinity : pageWindow.samples.count;
   showHottest(weights, tree.root.total, samples);
   if (isEmpty) return;
-  const unit = tree.root.total === measured.samples.count ? "samples" : "events";
-  // The busiest get the first hues.
+  const unit = tree.root.total === pageWindow.samples.count ? "samples" : "events";
+  // This gives the first hues to the busiest modules.
   for (const [module] of busiestModules()) hueOf(module);
   flame.show({
     tree,
     samples,
-    base: other && flatOf(other).name.length ? new Tree(flatOf(other), invert.checked) : null,
-    amount: (weight) => (blocked.checked ? duration(weight) : `${grouped.format(weight)} ${unit}`),
+    base: other && flatTreeOf(other).name.length ? new Tree(flatTreeOf(other), invert.checked) : null,
+    formatWeight: (weight) =>
+      blocked.checked ? formatDuration(weight) : `${withSeparators.format(weight)} ${unit}`,
   });
   showLegend();
 }
@@ -59,38 +68,41 @@ function busiestModules() {
     const [, module] = data.functions[index];
     if (module) modules.set(module, (modules.get(module) ?? 0) + weight);
   }
-  return [...modules].sort((a, b) => b[1] - a[1]).slice(0, LEGEND_MODULES);
+  return [...modules].sort((a, b) => b[1] - a[1]).slice(0, MAX_LEGEND_MODULES);
 }
 
 function showLegend() {
-  const { tree, base, samples } = flame.picture;
-  const [whole, other] = [tree.root.total, data.windows[against]];
+  const { tree, base, samples } = flame.view;
+  const [whole, other] = [tree.root.total, data.windows[comparedIndex]];
   const folded = tree.flat.strays.reduce((sum, [, weight]) => sum + weight, 0);
   const legend = byId("legend");
   /** @type {(...parts: (Node | string)[]) => void} */
-  const add = (...parts) => legend.append(make("span", "", ...parts));
+  const add = (...parts) => legend.append(makeElement("span", "", ...parts));
   legend.replaceChildren();
   if (search.value) {
-    const share = percent(matchedWeight(tree.flat, flame.matches) / whole, samples);
-    add(make("i", "swatch found"), `${folded ? "at least " : ""}${share} matches`);
+    const share = formatPercent(matchedWeight(tree.flat, flame.matches) / whole, samples);
+    add(makeElement("i", "swatch found"), `${folded ? "at least " : ""}${share} matches`);
   }
   if (base) {
-    add(make("i", "swatch more"), `larger share than in ${titleOf(other)}`);
-    add(make("i", "swatch less"), "smaller share");
+    add(makeElement("i", "swatch more"), `larger share than in ${titleOf(other)}`);
+    add(makeElement("i", "swatch less"), "smaller share");
     add("Swap the two to see what has vanished.");
   } else {
     for (const [module, weight] of busiestModules()) {
-      add(painted(make("i", "swatch"), module, 0), `${module} ${percent(weight / whole, samples)}`);
+      add(
+        paintByModule(makeElement("i", "swatch"), module, 0),
+        `${module} ${formatPercent(weight / whole, samples)}`,
+      );
     }
-    if (other) add(make("span", "warn", `${titleOf(other)} has no such stacks to compare with.`));
+    if (other) add(makeElement("span", "warn", `${titleOf(other)} has no such stacks to compare with.`));
   }
   if (folded) {
     const lacking = tree.isInverted ? "callers" : "innermost frames";
     add(
-      make(
+      makeElement(
         "span",
         "warn",
-        `${percent(folded / whole)} is in stacks too rare to keep, whose ${lacking} are not drawn.`,
+        `${formatPercent(folded / whole)} is in stacks too rare to keep, whose ${lacking} are not drawn.`,
       ),
     );
   }
@@ -98,80 +110,84 @@ function showLegend() {
 
 function showSearch() {
   const wanted = search.value.toLowerCase();
-  flame.matches = wanted ? data.functions.map(([name]) => visible(name).toLowerCase().includes(wanted)) : [];
+  flame.matches = wanted
+    ? data.functions.map(([name]) => printable(name).toLowerCase().includes(wanted))
+    : [];
   flame.draw();
   showLegend();
 }
 
 /** @param {string} name */
 function searchFor(name) {
-  search.value = visible(name);
+  search.value = printable(name);
   flame.zoomOut();
   showSearch();
   flame.nextMatch();
 }
 
 /**
+ * Shows the window at `index`, and compares it with the one at `other` unless that is -1.
  * @param {number} index
  * @param {number} other
  */
-function choose(index, other = against) {
-  const measured = data.windows[index];
-  if (!measured) return;
+function chooseWindow(index, other = comparedIndex) {
+  const pageWindow = data.windows[index];
+  if (!pageWindow) return;
   // Choosing the window that is compared with swaps the two.
-  [chosen, against] = [index, other === index ? chosen : other];
-  if (against === chosen) against = -1;
+  [chosenIndex, comparedIndex] = [index, other === index ? chosenIndex : other];
+  if (comparedIndex === chosenIndex) comparedIndex = -1;
   const hadFocus = byId("windows").contains(document.activeElement);
-  byId("windows")
-    .querySelectorAll("button")
-    .forEach((button, place) => {
-      button.ariaPressed = String(place === chosen);
-      // One stop for the Tab key, however many windows there are.
-      button.tabIndex = place === chosen ? 0 : -1;
-      byId("timeline").children[place].classList.toggle("chosen", place === chosen);
-      compare.options[place + 1].disabled = place === chosen;
-    });
-  const button = /** @type {HTMLElement} */ (byId("windows").children[chosen]);
+  for (const [position, button] of byId("windows").querySelectorAll("button").entries()) {
+    const isChosen = position === chosenIndex;
+    button.ariaPressed = String(isChosen);
+    // The Tab key stops at only one button, however many windows there are.
+    button.tabIndex = isChosen ? 0 : -1;
+    byId("timeline").children[position].classList.toggle("chosen", isChosen);
+    compare.options[position + 1].disabled = isChosen;
+  }
+  const button = /** @type {HTMLElement} */ (byId("windows").children[chosenIndex]);
   byId("windows").scrollLeft = button.offsetLeft - innerWidth / 2;
   if (hadFocus) button.focus();
-  compare.value = String(against);
-  byId("session").textContent = visible(measured.session);
-  document.title = visible(`perftap: ${measured.session}`);
-  byId("blocked-choice").hidden = !measured.blocked.name.length;
-  blocked.checked = measured.blocked.name.length > 0 && (blocked.checked || !measured.tree.name.length);
-  for (const show of [showFacts, showScripts, showThreads, showRegions, showRanks]) show(measured);
-  showCounters(measured, data.windows[against]);
+  compare.value = String(comparedIndex);
+  byId("session").textContent = printable(pageWindow.session);
+  document.title = printable(`perftap: ${pageWindow.session}`);
+  byId("blocked-choice").hidden = !pageWindow.blocked.name.length;
+  blocked.checked = pageWindow.blocked.name.length > 0 && (blocked.checked || !pageWindow.tree.name.length);
+  for (const show of [showFacts, showScripts, showThreads, showRegions, showRanks]) show(pageWindow);
+  showCounters(pageWindow, data.windows[comparedIndex]);
   showFlame();
 }
 
+/** Makes the timeline of all windows, and the controls that choose among them. */
 function showWindows() {
   const first = data.windows.reduce(
     (least, { start_unix_ns }) => Math.min(least, start_unix_ns ?? least),
     Infinity,
   );
-  const after = (/** @type {Measured} */ { start_unix_ns }) =>
+  const offsetOf = (/** @type {PageWindow} */ { start_unix_ns }) =>
     start_unix_ns === null ? 0 : start_unix_ns - first;
-  const span = highest(data.windows.map((measured) => after(measured) + (measured.duration_ns ?? 0)));
+  const span = maxOf(data.windows.map((pageWindow) => offsetOf(pageWindow) + (pageWindow.duration_ns ?? 0)));
   const busy = data.windows.map(({ curves }) => curves["task-clock"]?.values ?? []);
-  const top = highest(busy.map(highest));
+  const top = maxOf(busy.map(maxOf));
   compare.append(new Option("nothing", "-1"));
-  data.windows.forEach((measured, index) => {
-    const title = titleOf(measured);
+  for (const [index, pageWindow] of data.windows.entries()) {
+    const title = titleOf(pageWindow);
     const [mark, button] = [
-      make("div", "", make("span", "", measured.label ?? String(measured.index))),
-      make("button", "window", title),
+      makeElement("div", "", makeElement("span", "", pageWindow.label ?? String(pageWindow.index))),
+      makeElement("button", "window", title),
     ];
-    if (busy[index].length) mark.appendChild(chart(busy[index], top, "CPUs busy")).classList.add("activity");
-    mark.style.cssText = `left: ${(100 * after(measured)) / span}%; width: ${(100 * (measured.duration_ns ?? 0)) / span}%`;
-    mark.title = `${title}, at ${duration(after(measured))}`;
-    mark.hidden = measured.start_unix_ns === null;
-    for (const element of [mark, button]) element.addEventListener("click", () => choose(index));
+    if (busy[index].length)
+      mark.appendChild(makeChart(busy[index], top, "CPUs busy")).classList.add("activity");
+    mark.style.cssText = `left: ${(100 * offsetOf(pageWindow)) / span}%; width: ${(100 * (pageWindow.duration_ns ?? 0)) / span}%`;
+    mark.title = `${title}, at ${formatDuration(offsetOf(pageWindow))}`;
+    mark.hidden = pageWindow.start_unix_ns === null;
+    for (const element of [mark, button]) element.addEventListener("click", () => chooseWindow(index));
     byId("timeline").append(mark);
     byId("windows").append(button);
     compare.append(new Option(title, String(index)));
-  });
-  const axis = ["0", top ? `CPUs busy, up to ${(top / 1e9).toFixed(2)}` : "", duration(span)];
-  byId("axis").replaceChildren(...axis.map((text) => make("span", "", text)));
+  }
+  const axis = ["0", top ? `CPUs busy, up to ${(top / 1e9).toFixed(2)}` : "", formatDuration(span)];
+  byId("axis").replaceChildren(...axis.map((text) => makeElement("span", "", text)));
   byId("window-choice").hidden = byId("compare-choice").hidden = data.windows.length < 2;
 }
 
@@ -184,26 +200,30 @@ function switchTheme() {
 }
 
 /**
+ * Runs an action for each of these keys, unless the key is typed text or one of the browser's shortcuts.
  * @param {EventTarget} target
- * @param {Record<string, () => void>} acts
+ * @param {Record<string, () => void>} actions
  */
-function onKeys(target, acts) {
-  target.addEventListener("keydown", (any) => {
-    const event = /** @type {KeyboardEvent} */ (any);
+function bindKeys(target, actions) {
+  target.addEventListener("keydown", (anyEvent) => {
+    const event = /** @type {KeyboardEvent} */ (anyEvent);
     const isTyping = event.target === search && target !== search;
     // Many keyboards type brackets with AltGr, which reads as Ctrl and Alt together.
-    const isBrowsers =
+    const isBrowserShortcut =
       event.metaKey ||
       (event.ctrlKey && !event.altKey) ||
       (event.altKey && /^(Arrow|[a-z]$)/.test(event.key));
-    if (isTyping || isBrowsers || !Object.hasOwn(acts, event.key)) return;
+    if (isTyping || isBrowserShortcut || !Object.hasOwn(actions, event.key)) return;
     event.preventDefault();
-    acts[event.key]();
+    actions[event.key]();
   });
 }
 
-const [earlier, later] = [() => choose(chosen - 1), () => choose(chosen + 1)];
-onKeys(document, {
+const [chooseEarlier, chooseLater] = [
+  () => chooseWindow(chosenIndex - 1),
+  () => chooseWindow(chosenIndex + 1),
+];
+bindKeys(document, {
   "/": () => {
     search.focus();
     search.select();
@@ -211,32 +231,31 @@ onKeys(document, {
   f: () => flame.element.focus(),
   n: () => flame.nextMatch(),
   i: () => invert.click(),
-  "[": earlier,
-  "]": later,
-  d: () => choose(chosen, against >= 0 || data.windows.length < 2 ? -1 : Math.abs(chosen - 1)),
-  x: () => choose(against),
+  "[": chooseEarlier,
+  "]": chooseLater,
+  d: () =>
+    chooseWindow(chosenIndex, comparedIndex >= 0 || data.windows.length < 2 ? -1 : Math.abs(chosenIndex - 1)),
+  x: () => chooseWindow(comparedIndex),
   t: switchTheme,
 });
-onKeys(byId("windows"), { ArrowLeft: earlier, ArrowRight: later });
-onKeys(search, { Enter: () => flame.nextMatch(), Escape: () => searchFor("") });
+bindKeys(byId("windows"), { ArrowLeft: chooseEarlier, ArrowRight: chooseLater });
+bindKeys(search, { Enter: () => flame.nextMatch(), Escape: () => searchFor("") });
 search.addEventListener("input", showSearch);
 for (const control of [invert, blocked]) control.addEventListener("change", showFlame);
-compare.addEventListener("change", () => choose(chosen, Number(compare.value)));
+compare.addEventListener("change", () => chooseWindow(chosenIndex, Number(compare.value)));
 byId("reset").addEventListener("click", () => flame.zoomOut());
 byId("theme").addEventListener("click", switchTheme);
 
 showWindows();
 showChanges();
-if (data.diff) choose(1, 0);
-else if (!data.windows.length)
+if (data.diff) {
+  chooseWindow(1, 0);
+} else if (data.windows.length) {
+  const lastSampled = data.windows.findLastIndex(({ samples }) => samples.count > 0);
+  chooseWindow(Math.max(0, lastSampled));
+} else {
   document.querySelector("main")?.replaceChildren("This recording has no window.");
-else
-  choose(
-    Math.max(
-      0,
-      data.windows.findLastIndex(({ samples }) => samples.count > 0),
-    ),
-  );
+}
 
-// The first moment after the page has been painted.
+// This marks the first moment after the page has been painted, so that its loading can be timed.
 requestAnimationFrame(() => setTimeout(() => performance.mark("drawn")));

@@ -1,29 +1,34 @@
-// All that is on the page besides the flame graph.
+// The panels of the page other than the flame graph. Each `show…` function fills one of them.
 
-const HOTTEST = 10;
-const MOST_CARDS_ACROSS = 6;
+const MAX_HOTTEST_FUNCTIONS = 10;
+const MAX_CARDS_PER_ROW = 6;
 
-/** Past this many, a column of the heat map stands for several ranks. */
-const HEAT_COLUMNS = 128;
+/** With more ranks than this, a column of the heat map stands for several ranks. */
+const MAX_HEAT_COLUMNS = 128;
 
-/** Past this many, its cells have no room for numbers. */
-const NUMBERED_COLUMNS = 12;
+/** With more columns than this, the cells of the heat map have no room for numbers. */
+const MAX_NUMBERED_COLUMNS = 12;
 
-/** @param {Measured} measured */
-function titleOf(measured) {
-  const { index, label, session } = measured;
-  // Two recordings may have the same session, numbers and labels.
-  const side = data.diff ? `${"AB"[data.windows.indexOf(measured)]}: window` : "Window";
-  const isAlone = data.windows[0].session === data.windows.at(-1)?.session;
-  return visible(`${side} ${index}${label === null ? "" : ` “${label}”`}${isAlone ? "" : ` of ${session}`}`);
+/** @param {PageWindow} pageWindow */
+function titleOf(pageWindow) {
+  const { index, label, session } = pageWindow;
+  // A diff calls its windows A and B, since two recordings may have the same session, numbers and labels.
+  const side = data.diff ? `${"AB"[data.windows.indexOf(pageWindow)]}: window` : "Window";
+  const isOneSession = data.windows[0].session === data.windows.at(-1)?.session;
+  return printable(
+    `${side} ${index}${label === null ? "" : ` “${label}”`}${isOneSession ? "" : ` of ${session}`}`,
+  );
 }
 
-/** @param {Measured} measured */
-function showFacts(measured) {
-  const { start_unix_ns, duration_ns, metrics, samples, trigger, filter, warnings } = measured;
+/**
+ * Shows the window's title, its main figures and its warnings.
+ * @param {PageWindow} pageWindow
+ */
+function showFacts(pageWindow) {
+  const { start_unix_ns, duration_ns, metrics, samples, trigger, filter, warnings } = pageWindow;
   byId("title").replaceChildren(
-    titleOf(measured),
-    measured.complete ? "" : make("span", "warn", " (incomplete)"),
+    titleOf(pageWindow),
+    pageWindow.complete ? "" : makeElement("span", "warn", " (incomplete)"),
   );
   const derived = Object.entries(metrics).filter(
     ([name, value]) => value !== null && !name.endsWith("-per-second"),
@@ -32,78 +37,84 @@ function showFacts(measured) {
     start_unix_ns === null
       ? ""
       : new Date(start_unix_ns / 1e6).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" }),
-    duration_ns === null ? "" : duration(duration_ns),
+    duration_ns === null ? "" : formatDuration(duration_ns),
     ...derived.map(([name, value]) => {
-      const margin = measured.metric_margins[name];
-      const rough = typeof margin === "number" ? roughly(value ?? 0, margin) : null;
+      const margin = pageWindow.metric_margins[name];
+      const rough = typeof margin === "number" ? formatEstimate(value ?? 0, margin) : null;
       return name === "cpus"
         ? `${rough ?? value?.toFixed(2)} CPUs busy`
-        : `${name} ${rough ?? amount(value)}`;
+        : `${name} ${rough ?? formatAmount(value)}`;
     }),
     samples.status === "ok" || samples.count
-      ? `${grouped.format(samples.count)} samples${filter ? ` in ${filter}` : ""}`
+      ? `${withSeparators.format(samples.count)} samples${filter ? ` in ${filter}` : ""}`
       : "not sampled",
   ];
-  const lost = samples.lost ? ` · ${amount(samples.lost)} lost` : "";
-  byId("facts").replaceChildren(visible(facts.filter(Boolean).join(" · ")), make("span", "warn", lost));
-  const lines = [...(trigger ? [`fired by ${trigger}`] : []), ...measured.headline];
-  byId("headline").replaceChildren(...lines.map((line) => make("p", "", line)));
+  const lost = samples.lost ? ` · ${formatAmount(samples.lost)} lost` : "";
+  byId("facts").replaceChildren(
+    printable(facts.filter(Boolean).join(" · ")),
+    makeElement("span", "warn", lost),
+  );
+  const lines = [...(trigger ? [`fired by ${trigger}`] : []), ...pageWindow.headline];
+  byId("headline").replaceChildren(...lines.map((line) => makeElement("p", "", line)));
   const caveats = warnings.length ? warnings : ["Nothing that perftap knows of."];
-  byId("caveats").replaceChildren(...caveats.map((caveat) => make("li", "", caveat)));
+  byId("caveats").replaceChildren(...caveats.map((caveat) => makeElement("li", "", caveat)));
 }
 
 /**
- * Steps, with gaps where nothing was read.
+ * Makes a step chart, which has gaps where a value is null.
  * @param {(number | null)[]} values
- * @param {number} top
+ * @param {number} top The value at the top of the chart.
  * @param {string} description
  */
-function chart(values, top, description) {
+function makeChart(values, top, description) {
   /** @type {(tag: string, attributes: Record<string, string>) => SVGElement} */
-  const shape = (tag, attributes) => {
+  const makeShape = (tag, attributes) => {
     const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
     for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
     return element;
   };
   let [area, edge] = ["M0 100", ""];
-  values.forEach((value, step) => {
+  for (const [step, value] of values.entries()) {
     const y = (100 - (94 * (value ?? 0)) / (top || 1)).toFixed(1);
     area += `V${y}H${step + 1}`;
     if (value !== null)
       edge += `${step > 0 && values[step - 1] !== null ? "L" : "M"}${step} ${y}H${step + 1}`;
-  });
-  const svg = shape("svg", {
+  }
+  const svg = makeShape("svg", {
     viewBox: `0 0 ${values.length} 100`,
     preserveAspectRatio: "none",
     role: "img",
     "aria-label": description,
   });
-  svg.append(shape("path", { class: "area", d: `${area}V100` }), shape("path", { class: "edge", d: edge }));
+  svg.append(
+    makeShape("path", { class: "area", d: `${area}V100` }),
+    makeShape("path", { class: "edge", d: edge }),
+  );
   return svg;
 }
 
 /** @param {Counter | undefined} counter */
-function reading(counter) {
-  if (counter?.resolution && counter.value !== null) return stepped(counter.value, counter.resolution);
-  return `${counter?.status === "scaled" ? "~" : ""}${amount(counter?.value, counter?.unit)}`;
+function formatCounter(counter) {
+  if (counter?.resolution && counter.value !== null) return formatTicks(counter.value, counter.resolution);
+  return `${counter?.status === "scaled" ? "~" : ""}${formatAmount(counter?.value, counter?.unit)}`;
 }
 
 /**
- * For each second, since windows differ in length; what is held is as it is.
- * @param {Measured} measured
+ * Returns a counter's rate per second, since windows differ in length. A level is returned as it is.
+ * @param {PageWindow} pageWindow
  * @param {string} name
  */
 function rateOf({ counters, curves, duration_ns }, name) {
   const value = counters[name]?.value ?? null;
-  // Only its curve tells a level from a sum.
+  // Only the counter's curve says whether its value is a level or a sum.
   if (value === null || !curves[name]) return null;
   if (curves[name].held) return value;
   return duration_ns ? (1e9 * value) / duration_ns : null;
 }
 
 /**
- * About how far off a counter's rate can be.
- * @param {Measured} measured
+ * Returns the approximate error of a counter's rate.
+ * @param {PageWindow} pageWindow
  * @param {string} name
  */
 function rateMarginOf({ curves, duration_ns }, name) {
@@ -111,164 +122,181 @@ function rateMarginOf({ curves, duration_ns }, name) {
 }
 
 /**
- * @param {Measured} measured
- * @param {Measured} other
+ * Describes how a counter's rate differs from that in `other`, no more precisely than the margins allow.
+ * @param {PageWindow} pageWindow
+ * @param {PageWindow} other
  * @param {string} name
  */
-function relative(measured, other, name) {
-  const [now, before] = [rateOf(measured, name), rateOf(other, name)];
+function formatRateChange(pageWindow, other, name) {
+  const [now, before] = [rateOf(pageWindow, name), rateOf(other, name)];
   if (now === null || before === null) return "not compared";
-  const [nowMargin, beforeMargin] = [rateMarginOf(measured, name), rateMarginOf(other, name)];
+  const [nowMargin, beforeMargin] = [rateMarginOf(pageWindow, name), rateMarginOf(other, name)];
   if (nowMargin + beforeMargin > 0) {
     if (Math.abs(now - before) <= nowMargin + beforeMargin) return "unclear";
     const change = Math.abs(now / before - 1);
     const margin = (nowMargin + (now / before) * beforeMargin) / (before - beforeMargin);
     const arrow = now > before ? "▲" : "▼";
     return before > beforeMargin && margin < change
-      ? `${arrow} ${roughly(100 * change, 100 * margin)}%`
+      ? `${arrow} ${formatEstimate(100 * change, 100 * margin)}%`
       : arrow;
   }
   if (now === before) return "same";
   if (before === 0) return "▲ from 0";
-  if (now >= 2 * before) return `▲ ${amount(now / before)}×`;
-  return `${now > before ? "▲" : "▼"} ${percent(Math.abs(now / before - 1))}`;
+  if (now >= 2 * before) return `▲ ${formatAmount(now / before)}×`;
+  return `${now > before ? "▲" : "▼"} ${formatPercent(Math.abs(now / before - 1))}`;
 }
 
 /**
- * @param {Measured} measured
+ * Makes the card of one counter: its total, its rate or its change against `other`, and its curve.
+ * @param {PageWindow} pageWindow
  * @param {string} name
- * @param {Measured | undefined} other
+ * @param {PageWindow | undefined} other
  */
-function card(measured, name, other) {
-  const [counter, curve, rate] = [measured.counters[name], measured.curves[name], rateOf(measured, name)];
-  const total = make("data", "", reading(counter));
+function makeCard(pageWindow, name, other) {
+  const [counter, curve, rate] = [
+    pageWindow.counters[name],
+    pageWindow.curves[name],
+    rateOf(pageWindow, name),
+  ];
+  const total = makeElement("data", "", formatCounter(counter));
   total.setAttribute("value", String(counter.value));
-  const margin = rateMarginOf(measured, name);
-  const perSecond = margin ? `${roughly((rate ?? 0) / 1e6, margin / 1e6)} ms` : amount(rate, counter.unit);
-  const own = curve?.held ? "at its peak" : rate === null ? "" : `${perSecond}/s`;
-  const element = make(
+  const margin = rateMarginOf(pageWindow, name);
+  const perSecond = margin
+    ? `${formatEstimate((rate ?? 0) / 1e6, margin / 1e6)} ms`
+    : formatAmount(rate, counter.unit);
+  const rateNote = curve?.held ? "at its peak" : rate === null ? "" : `${perSecond}/s`;
+  const element = makeElement(
     "div",
     "card",
-    make("p", "note", `${name}${counter.user_only ? " (user only)" : ""}`),
-    make("p", "", total, make("span", "note", other ? relative(measured, other, name) : own)),
+    makeElement("p", "note", `${name}${counter.user_only ? " (user only)" : ""}`),
+    makeElement(
+      "p",
+      "",
+      total,
+      makeElement("span", "note", other ? formatRateChange(pageWindow, other, name) : rateNote),
+    ),
   );
   if (curve?.values) {
-    const top = highest(curve.values);
-    // The highest step of a time that moves in ticks is mostly rounding.
-    const peak = margin ? "" : `, up to ${amount(top, counter.unit)}${curve.held ? "" : "/s"}`;
-    element.title = visible(`${name} over the window${peak}`);
-    element.append(chart(curve.values, top, element.title));
+    const top = maxOf(curve.values);
+    // No peak is given for a time that is counted in clock ticks, since it would be mostly rounding error.
+    const peak = margin ? "" : `, up to ${formatAmount(top, counter.unit)}${curve.held ? "" : "/s"}`;
+    element.title = printable(`${name} over the window${peak}`);
+    element.append(makeChart(curve.values, top, element.title));
   }
   return element;
 }
 
 /**
- * @param {Measured} measured
- * @param {Measured | undefined} other
+ * Shows a card for each counter that is not zero, and lists the other counters in a note.
+ * @param {PageWindow} pageWindow
+ * @param {PageWindow | undefined} other
  */
-function showCounters(measured, other) {
-  const { counters } = measured;
+function showCounters(pageWindow, other) {
+  const { counters } = pageWindow;
   const names = Object.keys(counters);
   const shown = names.filter(
     (name) => counters[name].value || (counters[name].value === 0 && other?.counters[name]?.value),
   );
-  // Rows of equal length.
-  const across = Math.max(4, Math.ceil(shown.length / Math.ceil(shown.length / MOST_CARDS_ACROSS)) || 0);
-  byId("counters").style.setProperty("--card-width", `max(160px, ${100 / across}% - 8px)`);
-  byId("counters").replaceChildren(...shown.map((name) => card(measured, name, other)));
+  // The cards are spread over rows of about equal length.
+  const cardsPerRow = Math.max(4, Math.ceil(shown.length / Math.ceil(shown.length / MAX_CARDS_PER_ROW)) || 0);
+  byId("counters").style.setProperty("--card-width", `max(160px, ${100 / cardsPerRow}% - 8px)`);
+  byId("counters").replaceChildren(...shown.map((name) => makeCard(pageWindow, name, other)));
   const rest = names.filter((name) => !shown.includes(name));
-  /** @type {(heading: string, holds: (counter: Counter) => boolean) => string} */
-  const those = (heading, holds) => {
-    const found = rest.filter((name) => holds(counters[name]));
+  /** @type {(heading: string, predicate: (counter: Counter) => boolean) => string} */
+  const listWhere = (heading, predicate) => {
+    const found = rest.filter((name) => predicate(counters[name]));
     return found.length ? `${heading}: ${found.join(", ")}. ` : "";
   };
-  byId("uncounted").textContent = visible(
+  byId("uncounted").textContent = printable(
     (other ? `Changes are of rates, against ${titleOf(other)}. ` : "") +
-      those("Too short to register", ({ value, unit }) => value === 0 && unit === "ns") +
-      those("Zero", ({ value, unit }) => value === 0 && unit !== "ns") +
-      those("Not measured", ({ value }) => value === null),
+      listWhere("Too short to register", ({ value, unit }) => value === 0 && unit === "ns") +
+      listWhere("Zero", ({ value, unit }) => value === 0 && unit !== "ns") +
+      listWhere("Not measured", ({ value }) => value === null),
   );
 }
 
 /**
- * A function's name, which finds it in the flame graph.
+ * Makes a cell with a function's name. A click on it searches the flame graph for the function.
  * @param {string} name
- * @param {string} [symbol] What the graph calls it.
+ * @param {string} [symbol] The name that the function has in the graph.
  */
-function functionCell(name, symbol = name) {
-  const button = make("button", "", name);
+function makeFunctionCell(name, symbol = name) {
+  const button = makeElement("button", "", name);
   button.addEventListener("click", () => searchFor(symbol));
-  return nameCell(button);
+  return makeNameCell(button);
 }
 
 /**
  * @param {Map<number, number>} weights
- * @param {number} whole
+ * @param {number} whole The weight of all stacks.
  * @param {number} samples
  */
 function showHottest(weights, whole, samples) {
-  const hottest = [...weights].sort((a, b) => b[1] - a[1]).slice(0, HOTTEST);
+  const hottest = [...weights].sort((a, b) => b[1] - a[1]).slice(0, MAX_HOTTEST_FUNCTIONS);
   const rows = hottest.map(([index, weight]) => {
     const [name, module] = data.functions[index];
-    return row("", [
-      functionCell(name),
-      nameCell(module),
-      shaded(make("td", "share", percent(weight / whole, samples)), weight / hottest[0][1]),
+    return makeRow("", [
+      makeFunctionCell(name),
+      makeNameCell(module),
+      shade(makeElement("td", "share", formatPercent(weight / whole, samples)), weight / hottest[0][1]),
     ]);
   });
   byId("hottest-section").hidden = rows.length === 0;
-  byId("hottest").replaceChildren(table(["function", "module"], ["self"], rows));
+  byId("hottest").replaceChildren(makeTable(["function", "module"], ["self"], rows));
 }
 
-/** @param {Measured} measured */
+/** @param {PageWindow} pageWindow */
 function showScripts({ script_functions, samples }) {
   const hottest = script_functions.filter(({ self_share }) => self_share > 0);
   const rows = hottest.map(({ name, file, symbol, self_share, total_share }) =>
-    row("", [
-      functionCell(name, symbol),
-      nameCell(file ?? ""),
-      percent(total_share, samples.count),
-      shaded(make("td", "share", percent(self_share, samples.count)), self_share / hottest[0].self_share),
+    makeRow("", [
+      makeFunctionCell(name, symbol),
+      makeNameCell(file ?? ""),
+      formatPercent(total_share, samples.count),
+      shade(
+        makeElement("td", "share", formatPercent(self_share, samples.count)),
+        self_share / hottest[0].self_share,
+      ),
     ]),
   );
   byId("scripts-section").hidden = rows.length === 0;
-  byId("scripts").replaceChildren(table(["function", "file"], ["total", "self"], rows));
+  byId("scripts").replaceChildren(makeTable(["function", "file"], ["total", "self"], rows));
 }
 
-/** @param {Measured} measured */
+/** @param {PageWindow} pageWindow */
 function showThreads({ threads }) {
   const rows = threads.map(({ name, process, tid, samples }) =>
-    row("", [
-      nameCell(name),
-      nameCell(process),
+    makeRow("", [
+      makeNameCell(name),
+      makeNameCell(process),
       String(tid),
-      shaded(make("td", "share", amount(samples)), samples / threads[0].samples),
+      shade(makeElement("td", "share", formatAmount(samples)), samples / threads[0].samples),
     ]),
   );
   byId("threads-section").hidden = rows.length === 0;
-  byId("threads").replaceChildren(table(["thread", "process"], ["tid", "samples"], rows));
+  byId("threads").replaceChildren(makeTable(["thread", "process"], ["tid", "samples"], rows));
 }
 
-/** @param {Measured} measured */
+/** @param {PageWindow} pageWindow */
 function showRegions({ regions, regions_left_out }) {
   byId("regions-section").hidden = regions.length === 0;
   const measuredIn = (/** @type {Region} */ { counters }) =>
     Object.keys(counters).filter((name) => counters[name].value !== null);
   const columns = [...new Set(regions.flatMap(measuredIn))];
-  const longest = highest(regions.map(({ wall_ns }) => wall_ns));
+  const longest = maxOf(regions.map(({ wall_ns }) => wall_ns));
   /** @type {Set<number>} */
   const closed = new Set();
   const hideClosed = () => {
-    let closedAt = Infinity;
-    regions.forEach(({ depth }, index) => {
-      rows[index].hidden = depth > closedAt;
-      if (depth <= closedAt) closedAt = closed.has(index) ? depth : Infinity;
-    });
+    let closedDepth = Infinity;
+    for (const [index, { depth }] of regions.entries()) {
+      rows[index].hidden = depth > closedDepth;
+      if (depth <= closedDepth) closedDepth = closed.has(index) ? depth : Infinity;
+    }
   };
   /** @param {number} index */
-  const opener = (index) => {
-    const button = make("button", "opener", "▾");
-    button.ariaLabel = `Children of ${visible(regions[index].name)}`;
+  const makeToggle = (index) => {
+    const button = makeElement("button", "opener", "▾");
+    button.ariaLabel = `Children of ${printable(regions[index].name)}`;
     button.ariaExpanded = "true";
     button.style.visibility = regions[index + 1]?.depth > regions[index].depth ? "" : "hidden";
     button.addEventListener("click", () => {
@@ -280,90 +308,94 @@ function showRegions({ regions, regions_left_out }) {
     return button;
   };
   const rows = regions.map(({ name, depth, calls, wall_ns, self_wall_ns, counters }, index) => {
-    const title = nameCell(opener(index), name);
+    const title = makeNameCell(makeToggle(index), name);
     title.style.paddingLeft = `${14 * Math.min(depth, 12)}px`;
     title.style.minWidth = `${130 + 14 * Math.min(depth, 12)}px`;
-    const wall = shaded(make("td", "share", duration(wall_ns)), wall_ns / longest);
-    return row("", [
+    const wall = shade(makeElement("td", "share", formatDuration(wall_ns)), wall_ns / longest);
+    return makeRow("", [
       title,
       wall,
-      duration(self_wall_ns),
-      amount(calls),
-      ...columns.map((column) => reading(counters[column])),
+      formatDuration(self_wall_ns),
+      formatAmount(calls),
+      ...columns.map((column) => formatCounter(counters[column])),
     ]);
   });
-  const leftOut = regions_left_out ? ` The ${amount(regions_left_out)} shortest are not shown.` : "";
+  const leftOut = regions_left_out ? ` The ${formatAmount(regions_left_out)} shortest are not shown.` : "";
   byId("regions-note").textContent = `Summed over threads, with their children.${leftOut}`;
-  byId("regions").replaceChildren(table(["region"], ["wall", "self", "calls", ...columns], rows));
+  byId("regions").replaceChildren(makeTable(["region"], ["wall", "self", "calls", ...columns], rows));
 }
 
-/** @param {Measured} measured */
+/**
+ * Shows the heat map. Rows with the same unit share a colour scale, and negligible rows are left out.
+ * @param {PageWindow} pageWindow
+ */
 function showRanks({ heat }) {
   byId("ranks-section").hidden = !heat?.rows.length;
   if (!heat) return;
-  const size = Math.ceil(heat.ranks.length / HEAT_COLUMNS);
-  const starts = [...heat.ranks.keys()].filter((index) => index % size === 0);
-  const isDense = starts.length > NUMBERED_COLUMNS;
+  const ranksPerColumn = Math.ceil(heat.ranks.length / MAX_HEAT_COLUMNS);
+  const starts = [...heat.ranks.keys()].filter((index) => index % ranksPerColumn === 0);
+  const isDense = starts.length > MAX_NUMBERED_COLUMNS;
   const rows = heat.rows.flatMap(({ name, unit, resolution, values }) => {
-    const text = (/** @type {number} */ value) =>
-      resolution ? stepped(value, resolution) : amount(value, unit);
-    const scale = highest(
-      heat.rows.filter((other) => other.unit === unit).map((other) => highest(other.values)),
-    );
+    const format = (/** @type {number} */ value) =>
+      resolution ? formatTicks(value, resolution) : formatAmount(value, unit);
+    const scale = maxOf(heat.rows.filter((other) => other.unit === unit).map((other) => maxOf(other.values)));
     const known = values.filter((value) => value !== null);
-    const [top, median] = [highest(known), known.toSorted((a, b) => a - b)[(known.length - 1) >> 1]];
+    const [top, median] = [maxOf(known), known.toSorted((a, b) => a - b)[(known.length - 1) >> 1]];
     if (top < scale / 100) return [];
     const cells = starts.map((start) => {
-      if (values.slice(start, start + size).every((value) => value === null)) {
-        const cell = make("td", "rank", isDense ? "" : "–");
+      if (values.slice(start, start + ranksPerColumn).every((value) => value === null)) {
+        const cell = makeElement("td", "rank", isDense ? "" : "–");
         cell.title = `rank ${heat.ranks[start]}: not sampled, or left out by the filter`;
         return cell;
       }
-      // The highest of its ranks, so that no slow one is hidden.
-      const value = highest(values.slice(start, start + size));
+      // A column shows the highest value of its ranks, so that no slow rank is hidden.
+      const value = maxOf(values.slice(start, start + ranksPerColumn));
       const index = values.indexOf(value, start);
-      const cell = shaded(make("td", "heat", isDense ? "" : text(value)), value / scale);
+      const cell = shade(makeElement("td", "heat", isDense ? "" : format(value)), value / scale);
       cell.classList.toggle("outlier", value > 1.25 * median && value - median > scale / 5);
-      cell.title = visible(`rank ${heat.ranks[index]} on ${heat.hosts[index]}: ${text(value)}`);
+      cell.title = printable(`rank ${heat.ranks[index]} on ${heat.hosts[index]}: ${format(value)}`);
       return cell;
     });
-    return [row("", [nameCell(name), ...cells, `${text(top)}, rank ${heat.ranks[values.indexOf(top)]}`])];
+    return [
+      makeRow("", [makeNameCell(name), ...cells, `${format(top)}, rank ${heat.ranks[values.indexOf(top)]}`]),
+    ];
   });
   const numbers = starts.map((start, column) => (isDense && column % 8 ? "" : String(heat.ranks[start])));
-  const map = table(["rank"], [...numbers, "highest"], rows);
+  const map = makeTable(["rank"], [...numbers, "highest"], rows);
   for (const cell of map.querySelectorAll("th:not(.text, :last-child)")) cell.className = "rank";
   map.classList.toggle("dense", isDense);
   map.style.setProperty("--columns", String(starts.length));
   byId("ranks").replaceChildren(map);
 }
 
+/** Shows the functions whose shares differ, on the page of a diff. */
 function showChanges() {
   byId("changes-section").hidden = !data.diff;
   if (!data.diff) return;
   const { functions, warnings } = data.diff;
-  const largest = highest(functions.map(({ change }) => Math.abs(change)));
+  const largest = maxOf(functions.map(({ change }) => Math.abs(change)));
   const shifts = functions.toSorted((a, b) => Number(b.significant) - Number(a.significant));
   const rows = shifts.map(({ name, share_a, share_b, change, interval, significant }) => {
-    const bar = shaded(make("td", "share", ""), significant ? Math.abs(change) / largest : 0);
+    const bar = shade(makeElement("td", "share", ""), significant ? Math.abs(change) / largest : 0);
     bar.classList.add(change > 0 ? "gain" : "loss");
     bar.textContent = significant ? "" : "could be chance";
     const margin = `± ${(100 * (interval[1] - change)).toFixed(1)}`;
-    return row(significant ? "" : "noise", [
-      functionCell(name),
-      percent(share_a, data.windows[0].samples.count),
-      percent(share_b, data.windows[1].samples.count),
-      points(change),
+    return makeRow(significant ? "" : "noise", [
+      makeFunctionCell(name),
+      formatPercent(share_a, data.windows[0].samples.count),
+      formatPercent(share_b, data.windows[1].samples.count),
+      formatPoints(change),
       margin,
       bar,
     ]);
   });
   const isSame = rows.length > 0 && !shifts[0].significant;
   byId("changes").replaceChildren(
-    ...warnings.map((warning) => make("p", "warn", warning)),
-    isSame ? make("p", "", "No function's share has changed by more than chance.") : "",
-    rows.length ? table(["function"], [...data.windows.map(titleOf), "points", "margin", ""], rows) : "",
+    ...warnings.map((warning) => makeElement("p", "warn", warning)),
+    isSame ? makeElement("p", "", "No function's share has changed by more than chance.") : "",
+    rows.length ? makeTable(["function"], [...data.windows.map(titleOf), "points", "margin", ""], rows) : "",
     functions.some(({ script }) => script)
-      ? make("p", "note", "A script function's share includes the native code that it calls.")
+      ? makeElement("p", "note", "A script function's share includes the native code that it calls.")
       : "",
   );
 }

@@ -1,16 +1,18 @@
-// Call trees, from the root down or from the innermost functions up.
+// Call trees, either from the outermost functions down, or inverted, from the innermost functions up.
+//
+// A frame is an index into the arrays of a `FlatTree`. A `Call` is a node of the tree that is drawn.
 
-/** Most of a large tree is never wide enough to draw, so each level is made when it is first needed. */
+/** A call tree. Most of a large tree is never wide enough to draw, so children are made on demand. */
 class Tree {
   /**
-   * @param {Flat} flat
+   * @param {FlatTree} flat
    * @param {boolean} isInverted
    */
   constructor(flat, isInverted) {
     this.flat = flat;
     this.isInverted = isInverted;
     const count = flat.name.length;
-    // These three are by frame plus one, which gives the root a place.
+    // These three arrays are indexed by the frame plus one, so that the root, which is frame -1, has an entry.
     this.totals = new Float64Array(count + 1);
     this.firstCallee = new Int32Array(count + 1).fill(-1);
     this.nextCallee = new Int32Array(count + 1).fill(-1);
@@ -25,65 +27,72 @@ class Tree {
     this.root = { name: -1, parent: null, total: this.totals[0], own: 0, frames: [-1], children: null };
   }
 
-  /** @param {Call} call */
+  /**
+   * Returns a call's children by their functions.
+   * @param {Call} call
+   */
   childrenOf(call) {
     if (call.children) return call.children;
     /** @type {Map<number, Call>} */
     const children = new Map();
     /** @param {number} name */
-    const child = (name) => {
-      let found = children.get(name);
-      if (!found) {
-        found = { name, parent: call, total: 0, own: 0, frames: [], children: null };
-        children.set(name, found);
+    const childNamed = (name) => {
+      let child = children.get(name);
+      if (!child) {
+        child = { name, parent: call, total: 0, own: 0, frames: [], children: null };
+        children.set(name, child);
       }
-      return found;
+      return child;
     };
-    if (this.isInverted) this.findCallers(call, child);
-    else this.findCallees(call, child);
+    if (this.isInverted) this.findCallers(call, childNamed);
+    else this.findCallees(call, childNamed);
     call.children = children;
     call.frames = [];
     return children;
   }
 
   /**
+   * Makes the children in a tree that is not inverted, where each call has exactly one frame.
    * @param {Call} call
-   * @param {(name: number) => Call} child
+   * @param {(name: number) => Call} childNamed
    */
-  findCallees(call, child) {
+  findCallees(call, childNamed) {
     for (let frame = this.firstCallee[call.frames[0] + 1]; frame >= 0; frame = this.nextCallee[frame + 1]) {
-      const found = child(this.flat.name[frame]);
-      found.total = this.totals[frame + 1];
-      found.own = this.flat.own[frame];
-      found.frames.push(frame);
+      const child = childNamed(this.flat.name[frame]);
+      child.total = this.totals[frame + 1];
+      child.own = this.flat.own[frame];
+      child.frames.push(frame);
     }
   }
 
   /**
-   * Here a call's frames come in pairs: where a stack ends, and how far up it has been followed.
+   * Makes the children in an inverted tree. A call's frames then come in pairs: the frame in which a stack
+   * ends, and the frame up to which that stack has been followed.
    * @param {Call} call
-   * @param {(name: number) => Call} child
+   * @param {(name: number) => Call} childNamed
    */
-  findCallers(call, child) {
+  findCallers(call, childNamed) {
     const { name, own, parent, strays } = this.flat;
     /** @type {(end: number, frame: number) => void} */
     const follow = (end, frame) => {
       if (frame < 0 || own[end] === 0) return;
-      const found = child(name[frame]);
-      found.total += own[end];
-      found.frames.push(end, frame);
+      const child = childNamed(name[frame]);
+      child.total += own[end];
+      child.frames.push(end, frame);
     };
     if (call.parent) {
-      for (let at = 0; at < call.frames.length; at += 2) follow(call.frames[at], parent[call.frames[at + 1]]);
+      for (let pair = 0; pair < call.frames.length; pair += 2) {
+        follow(call.frames[pair], parent[call.frames[pair + 1]]);
+      }
     } else {
       for (let frame = 0; frame < name.length; frame++) follow(frame, frame);
-      for (const [stray, weight] of strays) child(stray).total += weight;
+      for (const [stray, weight] of strays) childNamed(stray).total += weight;
     }
   }
 }
 
 /**
- * The root, and each call from there down to this one.
+ * Returns the calls from the root down to this one.
  * @param {Call} call
  */
 function pathTo(call) {
@@ -93,8 +102,8 @@ function pathTo(call) {
 }
 
 /**
- * Each function's own weight, wherever it was called from.
- * @param {Flat} flat
+ * Returns each function's own weight, wherever it was called from.
+ * @param {FlatTree} flat
  */
 function ownWeights({ name, own, strays }) {
   const weights = new Map(strays);
@@ -105,9 +114,9 @@ function ownWeights({ name, own, strays }) {
 }
 
 /**
- * The weight of the stacks that have a matching function, each counted once. Of those that were too
- * small to keep, only the innermost function is known, so with them it is a lower bound.
- * @param {Flat} flat
+ * Returns the weight of the stacks that have a matching function, each counted once. Only the innermost
+ * function of a pruned stack is known, so the result is a lower bound if any were pruned.
+ * @param {FlatTree} flat
  * @param {boolean[]} matches
  */
 function matchedWeight({ name, parent, own, folded, strays }, matches) {

@@ -1,12 +1,12 @@
-/** What `controller/src/output/html` puts into the page. */
-interface Data {
-  windows: Measured[];
-  /** Each one's name and module. */
+/** The data that `controller/src/output/html/data.rs` embeds in the page, as far as the scripts use it. */
+interface PageData {
+  windows: PageWindow[];
+  /** The name and the module of each function that the trees refer to. */
   functions: [string, string][];
-  diff: { functions: Shift[]; warnings: string[] } | null;
+  diff: { functions: FunctionChange[]; warnings: string[] } | null;
 }
 
-interface Measured {
+interface PageWindow {
   index: number;
   session: string;
   label: string | null;
@@ -22,13 +22,13 @@ interface Measured {
   script_functions: ScriptFunction[];
   samples: { count: number; filtered: number; lost: number; status: string; event?: string; why?: string };
   warnings: string[];
-  tree: Flat;
-  blocked: Flat;
+  tree: FlatTree;
+  blocked: FlatTree;
   curves: Record<string, Curve>;
   threads: { name: string; tid: number; process: string; samples: number }[];
   regions: Region[];
   regions_left_out: number;
-  heat: Heat | null;
+  heat: HeatMap | null;
 }
 
 interface Counter {
@@ -36,7 +36,7 @@ interface Counter {
   value: number | null;
   unit?: string;
   user_only?: boolean;
-  /** The step that the value moves in. */
+  /** The step in which the value moves. */
   resolution?: number;
 }
 
@@ -51,21 +51,23 @@ interface ScriptFunction {
 interface Curve {
   /** Whether the values are levels, such as of memory, and not rates. */
   held: boolean;
-  /** About how far off the counter's total can be. */
+  /** The approximate error of the counter's total. */
   margin: number;
-  /** For equal steps of the window; null where nothing was read. */
+  /** A value for each equal step of the window. It is null where nothing was read. */
   values: (number | null)[];
 }
 
-/** A call tree, with an element in each array for each frame. */
-interface Flat {
-  /** An earlier frame, or -1. */
+/** A call tree as parallel arrays. All arrays but `strays` have an element for each frame. */
+interface FlatTree {
+  /** The index of the calling frame, which comes earlier, or -1. */
   parent: number[];
+  /** The function's index in `PageData.functions`. */
   name: number[];
+  /** The weight of the stacks that end in the frame. */
   own: number[];
-  /** The weight of callees that were too small to keep. */
+  /** The weight of the frame's callees that were pruned for being too small. */
   folded: number[];
-  /** Functions, and their own weight in the frames that were too small to keep. */
+  /** Pairs of a function and its own weight in all the frames that were pruned. */
   strays: [number, number][];
 }
 
@@ -78,14 +80,14 @@ interface Region {
   counters: Record<string, Counter>;
 }
 
-interface Heat {
+interface HeatMap {
   ranks: number[];
   hosts: string[];
   /** A value is null for a rank that was not sampled, or that the filter left out. */
   rows: { name: string; unit: string; resolution?: number | null; values: (number | null)[] }[];
 }
 
-interface Shift {
+interface FunctionChange {
   name: string;
   script: boolean;
   share_a: number;
@@ -95,9 +97,9 @@ interface Shift {
   significant: boolean;
 }
 
-/** A function at one place in a call tree. */
+/** A node of a drawn tree: one function under one chain of callers, or of callees if it is inverted. */
 interface Call {
-  /** Its place in `Data.functions`, or -1 for the root. */
+  /** The function's index in `PageData.functions`, or -1 for the root. */
   name: number;
   parent: Call | null;
   total: number;
@@ -107,11 +109,12 @@ interface Call {
   children: Map<number, Call> | null;
 }
 
-interface Picture {
+/** What the flame graph shows. */
+interface FlameView {
   tree: Tree;
   /** The tree to compare with. */
   base: Tree | null;
-  amount(weight: number): string;
-  /** How many samples its shares rest on. */
+  formatWeight(weight: number): string;
+  /** The number of samples that the shares are based on. */
   samples: number;
 }
