@@ -14,7 +14,7 @@ use super::space::{AddressSpace, Backing, Mapping};
 use crate::kernel::Kernel;
 use crate::perf::record::Record;
 use crate::proc::Address;
-use crate::proc::tree::read_stat;
+use crate::proc::tasks::read_stat;
 use crate::runtime::QuickMap;
 use crate::unwind::{CodeLookup, CodePoint, Step};
 

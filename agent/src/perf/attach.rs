@@ -21,7 +21,8 @@ use super::streams::{Kind, Streams};
 use crate::kernel::Kernel;
 use crate::kernel::attr::{self, SideBand};
 use crate::kernel::explain::{self, Attempt};
-use crate::proc::tree::{Listing, Tree, read_thread_stat};
+use crate::proc::tasks::read_thread_stat;
+use crate::proc::tree::{Listing, Tree};
 use crate::runtime::isolation::THREAD_NAME;
 
 /// After this long we stop starting over, and a caveat says how many threads may be missing.

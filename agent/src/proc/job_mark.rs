@@ -1,12 +1,13 @@
-//! A mapping that says which job a daemon belongs to.
+//! Sets and reads the *job mark*: a mapping of an empty memfd, whose name says which job a daemon belongs to.
 //!
-//! An orphan is otherwise known by a variable in its environment, which daemons overwrite to set their
+//! An orphan is otherwise recognised by a variable in its environment, which daemons overwrite to set their
 //! title. A mapping passes to forked children too, shows in `/proc`, and needs no cleaning up.
 
 use perftap_common::process::{Pid, ProcessId};
 
 use crate::kernel::Kernel;
 
+/// The memfd's name is this prefix, the pid of the job's first process, a dot and that process's start time.
 const PREFIX: &str = "perftap-job.";
 
 /// Marks this process, until its next `exec`, as part of the job whose first process is `root`.

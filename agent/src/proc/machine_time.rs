@@ -5,7 +5,7 @@ use perftap_common::recording::frame::MachineTime;
 
 use crate::kernel::Kernel;
 
-/// The totals since boot.
+/// Returns the totals since boot.
 pub fn read(kernel: &dyn Kernel) -> Option<MachineTime> {
     let text = kernel.read_text("/proc/stat").ok()?;
     let fields = text.lines().next()?.strip_prefix("cpu ")?.split_whitespace();
@@ -14,10 +14,11 @@ pub fn read(kernel: &dyn Kernel) -> Option<MachineTime> {
     Some(MachineTime { steal_ns: steal * clock::tick_ns(), irq_ns: (irq + softirq) * clock::tick_ns() })
 }
 
-pub fn since(kernel: &dyn Kernel, then: MachineTime) -> Option<MachineTime> {
+/// Returns what the totals have gained since `earlier` was read.
+pub fn since(kernel: &dyn Kernel, earlier: MachineTime) -> Option<MachineTime> {
     let now = read(kernel)?;
     Some(MachineTime {
-        steal_ns: now.steal_ns.saturating_sub(then.steal_ns),
-        irq_ns: now.irq_ns.saturating_sub(then.irq_ns),
+        steal_ns: now.steal_ns.saturating_sub(earlier.steal_ns),
+        irq_ns: now.irq_ns.saturating_sub(earlier.irq_ns),
     })
 }

@@ -1,6 +1,9 @@
-//! What `/proc` says about a job's processes and threads.
+//! Reads from `/proc` which processes and threads belong to a job, and which agent covers them.
+//!
+//! This layer opens no perf event, and knows nothing of windows.
 
 mod address;
+mod children;
 pub mod coverage;
 pub mod cpu_times;
 pub mod job_mark;
@@ -8,6 +11,7 @@ pub mod machine_time;
 pub mod open_files;
 pub mod pending_exec;
 pub mod ranks;
+pub mod tasks;
 pub mod tree;
 
 pub use address::Address;

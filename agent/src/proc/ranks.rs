@@ -5,37 +5,44 @@ use std::collections::{HashMap, HashSet};
 use perftap_common::process::{self, Pid, ProcessId};
 use perftap_common::rank::{self, Rank};
 
-/// The first look may come between a rank's `fork` and its `exec`.
-const LOOKS: u8 = 2;
+/// Each process is examined twice, because the first time may fall between a rank's `fork` and its `exec`.
+const MAX_EXAMINATIONS: u8 = 2;
 
 #[derive(Default)]
+// RENAME: RankFinder
 pub struct Ranks {
-    looks: HashMap<ProcessId, u8>,
+    /// For each process that existed at the latest call, the number of calls that have seen it.
+    times_seen: HashMap<ProcessId, u8>,
 }
 
 impl Ranks {
-    /// `processes` are all that there are now, but for the root.
+    /// Returns the ranks among the processes that are new. `processes` are all that the tree has now,
+    /// except its root.
+    // RENAME: find_new
     pub fn news(&mut self, processes: impl Iterator<Item = ProcessId>) -> Vec<(Pid, Rank)> {
-        let looks =
-            processes.map(|process| (process, self.looks.get(&process).map_or(1, |n| n.saturating_add(1))));
-        self.looks = looks.collect();
+        let times_seen = |process| self.times_seen.get(&process).map_or(1, |times| times.saturating_add(1));
+        self.times_seen = processes.map(|process| (process, times_seen(process))).collect();
+
         let mut ranks = Vec::new();
+        // A process with a different rank below it is a launcher, whatever its own variables say.
         let mut launchers = HashSet::new();
-        for (process, _) in self.looks.iter().filter(|(_, looks)| **looks <= LOOKS) {
+        for (process, _) in self.times_seen.iter().filter(|(_, times)| **times <= MAX_EXAMINATIONS) {
             let Some(rank) = Rank::of_process(process.pid) else { continue };
             let Some(identity) = rank::identity_of(process.pid) else { continue };
-            let mut is_of_root = false;
+            let mut is_roots_rank = false;
             for ancestor in process::ancestors(process.pid) {
-                let is_same = rank::identity_of(ancestor.pid) == Some(identity);
-                if !self.looks.contains_key(&ancestor) {
-                    is_of_root = is_same;
+                let is_same_rank = rank::identity_of(ancestor.pid) == Some(identity);
+                let is_root = !self.times_seen.contains_key(&ancestor);
+                if is_root {
+                    is_roots_rank = is_same_rank;
                     break;
-                } else if !is_same {
+                }
+                if !is_same_rank {
                     launchers.insert(ancestor.pid);
                 }
             }
-            // A helper of the tree's root has the root's rank, or none if that is a launcher.
-            if !is_of_root {
+            // A helper process of the root has the root's rank, or none if the root is a launcher.
+            if !is_roots_rank {
                 ranks.push((process.pid, rank));
             }
         }

@@ -1,52 +1,70 @@
-//! Lists the processes and threads that an agent covers.
+//! Lists the processes and threads that an agent covers: a root process and its descendants.
+//!
+//! An *orphan* is a descendant whose parent has exited. The kernel gives it to an *adopter*, which is
+//! init or a subreaper among the root's ancestors. There it is recognised by `PERFTAP_LAUNCH` in its
+//! environment, or else by its [`job_mark`].
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::time::Duration;
 
 use nix::unistd::getsid;
 use perftap_common::process::{self, Pid, ProcessId, Stat, Tid};
 use perftap_common::settings::Launch;
 
+use super::children::ChildLister;
 use super::job_mark;
+// SHIM
+pub use super::tasks::{read_stat, read_thread_stat, threads_of};
 use crate::kernel::Kernel;
 
-/// A millisecond apart; other programs can keep the looks from ever agreeing.
-const SURVIVOR_LOOKS: usize = 200;
+/// The search for a running descendant gives up after this many scans. Other programs that share an
+/// adopter with the job can keep two scans from ever agreeing.
+const MAX_DESCENDANT_SCANS: usize = 200;
+const DESCENDANT_SCAN_INTERVAL: Duration = Duration::from_millis(1);
 
-/// Each has a list of children to read, so it pays to ask first whether there are any.
-const MANY_THREADS: usize = 8;
-
-/// A process and its descendants.
+/// A process and its descendants. It holds no list of them: each question reads `/proc` again.
 #[derive(Clone, Debug)]
+// RENAME: ProcessTree
 pub struct Tree {
     pub root: ProcessId,
-    /// Subtrees that other agents of the session cover.
+    /// The roots of the subtrees that other agents of the session cover.
     pub foreign: Vec<ProcessId>,
-    orphans: Option<Orphans>,
+    /// This is `None` if another agent covers the job's orphans.
+    orphans: Option<OrphanSearch>,
 }
 
-/// Descendants whose parent has ended. The kernel gives them to one of the root's ancestors. They are
-/// known there by the launch in their environment, or else by their [`job_mark`].
+/// Where a tree's orphans are looked for, and how they are recognised.
 #[derive(Clone, Debug)]
-struct Orphans {
+struct OrphanSearch {
     launch: Option<Launch>,
     adopters: Vec<Pid>,
-    /// The session of the root's parent. Only a process outside it is searched for a job mark, because
-    /// reading the mappings of all a launcher's ranks would take each of them seconds.
+    /// The POSIX session of the root's parent. Only a process outside it is searched for a job mark,
+    /// because reading the mappings of all a launcher's ranks would take each of them seconds.
     outer_session: Option<Pid>,
-    /// The children that the root had as it ended, if we saw that. They need no mark.
+    /// The children that the root had when it exited, if we saw that. They need no mark.
     last_children: Option<Vec<ProcessId>>,
 }
 
+/// Whether a child of the root or of an adopter is one of the tree's processes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Belonging {
+    Yes,
+    No,
+    /// The process shows no environment at the moment, because it is exiting or is inside `exec`.
+    Undecided,
+}
+
+/// The processes and threads that a tree had at one time.
 #[derive(Debug, Default)]
 pub struct Listing {
-    /// Parents come before their children.
+    /// Each parent comes before its children.
     pub processes: Vec<Process>,
-    /// Roots of foreign subtrees that were met on the way.
+    /// The roots of the foreign subtrees that were found, and not entered.
     pub foreign: Vec<Stat>,
 }
 
 #[derive(Debug)]
+// RENAME: ListedProcess
 pub struct Process {
     pub stat: Stat,
     pub threads: Vec<Tid>,
@@ -60,44 +78,25 @@ impl Listing {
     }
 }
 
-pub fn read_stat(kernel: &dyn Kernel, pid: Pid) -> Option<Stat> {
-    Stat::of_file(&kernel.open(&format!("/proc/{pid}/stat")).ok()?)
-}
-
-pub fn read_thread_stat(kernel: &dyn Kernel, pid: Pid, tid: Tid) -> Option<Stat> {
-    Stat::of_file(&kernel.open(&format!("/proc/{pid}/task/{tid}/stat")).ok()?)
-}
-
-pub fn threads_of(kernel: &dyn Kernel, pid: Pid) -> Vec<Tid> {
-    kernel.list(&format!("/proc/{pid}/task")).unwrap_or_default().into_iter().map(Tid).collect()
-}
-
-fn adopters_of(root: ProcessId) -> Vec<Pid> {
-    let mut adopters: Vec<Pid> = process::ancestors(root.pid).map(|ancestor| ancestor.pid).collect();
-    if !adopters.contains(&Pid(1)) {
-        adopters.push(Pid(1));
-    }
-    adopters
-}
-
-/// Returns the leader of the POSIX session that `pid` is in.
-pub fn session_of(pid: Pid) -> Option<Pid> {
-    let leader = getsid(Some(nix::unistd::Pid::from_raw(pid.0.cast_signed()))).ok()?;
-    Some(Pid(leader.as_raw().cast_unsigned()))
-}
-
 impl Tree {
-    /// Orphans are left to the agent of the launched process, if that is not the root.
+    /// Returns the tree below `root`. It includes orphans, unless `launch` names another process, whose
+    /// agent then covers them.
     pub fn new(root: ProcessId, launch: Option<Launch>) -> Self {
         let orphans = launch.is_none_or(|launch| launch.process == root).then(|| {
             let adopters = adopters_of(root);
-            Orphans { launch, outer_session: session_of(adopters[0]), adopters, last_children: None }
+            OrphanSearch {
+                launch,
+                outer_session: posix_session_of(adopters[0]),
+                adopters,
+                last_children: None,
+            }
         });
         Self { root, foreign: Vec::new(), orphans }
     }
 
-    /// Returns the tree of a root that is about to end.
+    /// Returns the tree of a root that is about to exit. It remembers the root's present children.
     #[cfg(feature = "preload")]
+    // RENAME: of_exiting_root
     pub fn left_by(kernel: &dyn Kernel, root: ProcessId, launch: Option<Launch>) -> Self {
         let mut tree = Self::new(root, launch);
         let children = tree.running_children(kernel);
@@ -107,6 +106,7 @@ impl Tree {
         tree
     }
 
+    // RENAME: includes_orphans
     pub fn adopts_orphans(&self) -> bool {
         self.orphans.is_some()
     }
@@ -116,131 +116,27 @@ impl Tree {
         self.orphans.as_ref().is_some_and(|orphans| orphans.last_children.is_some())
     }
 
-    /// The root, whether or not it still exists, and the orphans.
+    /// Returns the root, whether or not it still exists, and then the orphans.
     pub fn roots(&self, kernel: &dyn Kernel) -> Vec<ProcessId> {
-        let orphans =
-            self.adopted(kernel).into_iter().filter(|stat| self.is_marked(kernel, stat) == Some(true));
-        [self.root].into_iter().chain(orphans.map(|stat| stat.id)).collect()
-    }
-
-    /// Returns the root, or once that has ended, some other process of the tree that still runs.
-    pub fn survivor(&self, kernel: &dyn Kernel) -> Option<ProcessId> {
-        if !self.has_outlived_root() && self.root.is_running() {
-            return Some(self.root);
-        }
-        self.running_descendant(kernel, |_| true)
-    }
-
-    /// Returns a child or an orphan that runs and passes `is_it`. A process's children reach their adopter
-    /// only as it ends, and a list of children can skip one while another is reaped. So "none" takes two
-    /// looks that agree.
-    pub fn running_descendant(
-        &self,
-        kernel: &dyn Kernel,
-        is_it: impl Fn(ProcessId) -> bool,
-    ) -> Option<ProcessId> {
-        let mut last_look = None;
-        for _ in 0..SURVIVOR_LOOKS {
-            let mut marks: Vec<_> =
-                self.running_children(kernel).into_iter().map(|id| (id, Some(true))).collect();
-            for stat in self.adopted(kernel) {
-                marks.push((
-                    stat.id,
-                    if stat.has_ended() { Some(false) } else { self.is_marked(kernel, &stat) },
-                ));
-            }
-            if let Some((process, _)) = marks.iter().find(|(id, mark)| *mark == Some(true) && is_it(*id)) {
-                return Some(*process);
-            }
-            let is_settled = marks.iter().all(|(_, mark)| mark.is_some());
-            if is_settled && last_look.as_ref() == Some(&marks) {
-                break;
-            }
-            if !is_settled || last_look.is_some() {
-                std::thread::sleep(Duration::from_millis(1));
-            }
-            last_look = Some(marks);
-        }
-        None
-    }
-
-    /// An outside agent may be a child of its target, and is left out.
-    fn running_children(&self, kernel: &dyn Kernel) -> Vec<ProcessId> {
-        if !self.root.is_running() {
-            return Vec::new();
-        }
-        let children = Family::new(kernel).children(self.root.pid, &threads_of(kernel, self.root.pid));
-        let stats = children
-            .into_iter()
-            .filter(|pid| *pid != Pid::current())
-            .filter_map(|pid| read_stat(kernel, pid));
-        stats.filter(|stat| !stat.has_ended()).map(|stat| stat.id).collect()
-    }
-
-    /// The adopters' children that are young enough to descend from the root.
-    fn adopted(&self, kernel: &dyn Kernel) -> Vec<Stat> {
-        let Some(Orphans { adopters, .. }) = &self.orphans else { return Vec::new() };
-        // Else each of a launcher's many ranks would look at all the others.
-        if self.is_childless(kernel) {
-            return Vec::new();
-        }
-        let family = Family::new(kernel);
-        // An orphan goes to its adopter's first thread.
-        let children = adopters.iter().flat_map(|pid| family.children(*pid, &[pid.main_thread()]));
-        let stats = children.filter(|pid| *pid != Pid::current()).filter_map(|pid| read_stat(kernel, pid));
-        stats.filter(|stat| stat.id != self.root && stat.id.started >= self.root.started).collect()
-    }
-
-    /// `None` while the process shows no environment because it is ending, or is inside `exec`.
-    fn is_marked(&self, kernel: &dyn Kernel, stat: &Stat) -> Option<bool> {
-        let (orphans, pid) = (self.orphans.as_ref()?, stat.id.pid);
-        if orphans.last_children.iter().flatten().any(|child| *child == stat.id) {
-            return Some(true);
-        }
-        if let Some(launch) = orphans.launch {
-            let environ = kernel.read(&format!("/proc/{pid}/environ")).unwrap_or_default();
-            if let Some(carried) = Launch::carried_by(&environ) {
-                return Some(carried == launch);
-            }
-            if environ.is_empty() && !read_stat(kernel, pid)?.has_environment {
-                return None;
+        let mut roots = vec![self.root];
+        for candidate in self.orphan_candidates(kernel) {
+            if self.classify_candidate(kernel, &candidate) == Belonging::Yes {
+                roots.push(candidate.id);
             }
         }
-        Some(session_of(pid) != orphans.outer_session && job_mark::read(kernel, pid) == Some(self.root))
+        roots
     }
 
-    /// Whether the root has any child or orphan.
-    pub fn has_more_than_root(&self, kernel: &dyn Kernel) -> bool {
-        !self.is_childless(kernel) && (self.has_children(kernel) || self.roots(kernel).len() > 1)
-    }
-
-    /// Whether it runs, and shows no sign of ever having had a child.
-    pub fn is_childless(&self, kernel: &dyn Kernel) -> bool {
-        let is_untouched = |stat: Stat| {
-            stat.id == self.root && !stat.has_ended() && stat.reaped_faults == 0 && !stat.ignores_children
-        };
-        // The cheap look comes first, and again last for a child that was waited for meanwhile.
-        let looks_untouched = || read_stat(kernel, self.root.pid).is_some_and(is_untouched);
-        looks_untouched() && !self.has_children(kernel) && looks_untouched()
-    }
-
-    fn has_children(&self, kernel: &dyn Kernel) -> bool {
-        !Family::new(kernel).children(self.root.pid, &threads_of(kernel, self.root.pid)).is_empty()
-    }
-
-    /// Everything at or below `roots`.
+    /// Lists every process at or below `roots`, apart from the foreign subtrees.
     pub fn list(&self, kernel: &dyn Kernel, roots: &[ProcessId]) -> Listing {
-        let family = Family::new(kernel);
+        let lister = ChildLister::new(kernel);
         let mut listing = Listing::default();
         let mut seen = HashSet::new();
-        let mut queue: Vec<Stat> = roots
-            .iter()
-            .rev()
-            .filter_map(|id| read_stat(kernel, id.pid).filter(|stat| stat.id == *id))
-            .collect();
-        while let Some(stat) = queue.pop() {
+        let read_if_same = |id: &ProcessId| read_stat(kernel, id.pid).filter(|stat| stat.id == *id);
+        let mut pending: Vec<Stat> = roots.iter().rev().filter_map(read_if_same).collect();
+        while let Some(stat) = pending.pop() {
             let pid = stat.id.pid;
-            // An agent in a process of its own may have been started from within its target.
+            // An outside agent may have been started from within its target.
             let is_this_agent = pid == Pid::current() && stat.id != self.root;
             if !seen.insert(pid) || is_this_agent {
                 continue;
@@ -250,106 +146,322 @@ impl Tree {
                 continue;
             }
             let threads = threads_of(kernel, pid);
-            queue.extend(
-                family.children(pid, &threads).into_iter().filter_map(|child| read_stat(kernel, child)),
+            pending.extend(
+                lister.children(pid, &threads).into_iter().filter_map(|child| read_stat(kernel, child)),
             );
             listing.processes.push(Process { stat, threads });
         }
         listing
     }
-}
 
-/// Answers who a process's children are.
-struct Family<'a> {
-    kernel: &'a dyn Kernel,
-    /// Every process by its parent, where the kernel was built without `children` files.
-    by_parent: Option<HashMap<Pid, Vec<Pid>>>,
-}
+    /// Returns the root while that runs, and after that any other process of the tree that still runs.
+    // RENAME: find_survivor
+    pub fn survivor(&self, kernel: &dyn Kernel) -> Option<ProcessId> {
+        if !self.has_outlived_root() && self.root.is_running() {
+            return Some(self.root);
+        }
+        self.running_descendant(kernel, |_| true)
+    }
 
-impl<'a> Family<'a> {
-    fn new(kernel: &'a dyn Kernel) -> Self {
-        let by_parent = kernel.open("/proc/thread-self/children").is_err().then(|| {
-            let mut by_parent: HashMap<Pid, Vec<Pid>> = HashMap::new();
-            let everyone = kernel.list("/proc").unwrap_or_default();
-            for stat in everyone.into_iter().filter_map(|pid| read_stat(kernel, Pid(pid))) {
-                by_parent.entry(stat.parent).or_default().push(stat.id.pid);
+    /// Returns a child or an orphan that is running and passes `is_wanted`.
+    ///
+    /// One scan can miss a process. Children reach their adopter only as their parent exits, and a
+    /// `children` file can skip one while another is reaped. So the answer is `None` only after two scans agree.
+    // RENAME: find_running_descendant
+    pub fn running_descendant(
+        &self,
+        kernel: &dyn Kernel,
+        is_wanted: impl Fn(ProcessId) -> bool,
+    ) -> Option<ProcessId> {
+        let mut previous_scan = None;
+        for _ in 0..MAX_DESCENDANT_SCANS {
+            let scan = self.scan_children_and_orphans(kernel);
+            for &(process, belonging) in &scan {
+                if belonging == Belonging::Yes && is_wanted(process) {
+                    return Some(process);
+                }
             }
-            by_parent
-        });
-        Self { kernel, by_parent }
+            let is_decided = scan.iter().all(|(_, belonging)| *belonging != Belonging::Undecided);
+            if is_decided && previous_scan.as_ref() == Some(&scan) {
+                break;
+            }
+            // The usual case takes two decided scans, and the second follows the first at once.
+            if !is_decided || previous_scan.is_some() {
+                std::thread::sleep(DESCENDANT_SCAN_INTERVAL);
+            }
+            previous_scan = Some(scan);
+        }
+        None
     }
 
-    fn children(&self, pid: Pid, threads: &[Tid]) -> Vec<Pid> {
-        if let Some(by_parent) = &self.by_parent {
-            return by_parent.get(&pid).cloned().unwrap_or_default();
-        }
-        let mut children = Vec::new();
-        if threads.len() > MANY_THREADS && pid == Pid::current() && self.kernel.is_childless() {
-            return children;
-        }
-        for tid in threads {
-            let text = self.kernel.read_text(&format!("/proc/{pid}/task/{tid}/children")).unwrap_or_default();
-            children.extend(text.split_whitespace().filter_map(|child| child.parse().ok().map(Pid)));
-        }
-        children
+    /// Whether the root has any child or orphan now.
+    // RENAME: has_descendants
+    pub fn has_more_than_root(&self, kernel: &dyn Kernel) -> bool {
+        !self.is_childless(kernel)
+            && (!self.children_of_root(kernel).is_empty() || self.roots(kernel).len() > 1)
     }
+
+    /// Whether the root is running and is known never to have had a child, so that it has no orphan either.
+    // RENAME: has_never_forked
+    pub fn is_childless(&self, kernel: &dyn Kernel) -> bool {
+        // Every child has page faults, which are added to its parent's totals when it is reaped.
+        let has_reaped_none = || {
+            read_stat(kernel, self.root.pid).is_some_and(|stat| {
+                stat.id == self.root && !stat.has_ended() && stat.reaped_faults == 0 && !stat.ignores_children
+            })
+        };
+        // The cheap check comes first. It is repeated for a child that was reaped in the meantime.
+        has_reaped_none() && self.children_of_root(kernel).is_empty() && has_reaped_none()
+    }
+
+    /// Returns the root's running children and the candidates for orphans, each with whether it is a
+    /// running process of the tree.
+    fn scan_children_and_orphans(&self, kernel: &dyn Kernel) -> Vec<(ProcessId, Belonging)> {
+        let mut scan: Vec<_> =
+            self.running_children(kernel).into_iter().map(|id| (id, Belonging::Yes)).collect();
+        for candidate in self.orphan_candidates(kernel) {
+            let belonging = if candidate.has_ended() {
+                Belonging::No
+            } else {
+                self.classify_candidate(kernel, &candidate)
+            };
+            scan.push((candidate.id, belonging));
+        }
+        scan
+    }
+
+    /// Returns all the root's children, including zombies.
+    fn children_of_root(&self, kernel: &dyn Kernel) -> Vec<Pid> {
+        ChildLister::new(kernel).children(self.root.pid, &threads_of(kernel, self.root.pid))
+    }
+
+    fn running_children(&self, kernel: &dyn Kernel) -> Vec<ProcessId> {
+        if !self.root.is_running() {
+            return Vec::new();
+        }
+        let children = read_stats_of_others(kernel, self.children_of_root(kernel));
+        children.filter(|stat| !stat.has_ended()).map(|stat| stat.id).collect()
+    }
+
+    /// Returns those children of the adopters that are young enough to descend from the root.
+    fn orphan_candidates(&self, kernel: &dyn Kernel) -> Vec<Stat> {
+        let Some(OrphanSearch { adopters, .. }) = &self.orphans else { return Vec::new() };
+        // Without this shortcut, each of a launcher's many ranks would examine all the others.
+        if self.is_childless(kernel) {
+            return Vec::new();
+        }
+        let lister = ChildLister::new(kernel);
+        // The kernel gives an orphan to its adopter's main thread.
+        let children = adopters.iter().flat_map(|pid| lister.children(*pid, &[pid.main_thread()]));
+        read_stats_of_others(kernel, children)
+            .filter(|stat| stat.id != self.root && stat.id.started >= self.root.started)
+            .collect()
+    }
+
+    /// Decides whether a child of an adopter is an orphan of this tree.
+    fn classify_candidate(&self, kernel: &dyn Kernel, candidate: &Stat) -> Belonging {
+        let Some(orphans) = &self.orphans else { return Belonging::No };
+        let decided = |belongs| if belongs { Belonging::Yes } else { Belonging::No };
+        if orphans.last_children.as_ref().is_some_and(|children| children.contains(&candidate.id)) {
+            return Belonging::Yes;
+        }
+        let pid = candidate.id.pid;
+        if let Some(launch) = orphans.launch {
+            let environ = kernel.read(&format!("/proc/{pid}/environ")).unwrap_or_default();
+            if let Some(carried) = Launch::carried_by(&environ) {
+                return decided(carried == launch);
+            }
+            if environ.is_empty() && read_stat(kernel, pid).is_none_or(|stat| !stat.has_environment) {
+                return Belonging::Undecided;
+            }
+        }
+        decided(
+            posix_session_of(pid) != orphans.outer_session && job_mark::read(kernel, pid) == Some(self.root),
+        )
+    }
+}
+
+/// Reads the `stat` of each process except this one. An outside agent may be a child of its target.
+fn read_stats_of_others(
+    kernel: &dyn Kernel,
+    pids: impl IntoIterator<Item = Pid>,
+) -> impl Iterator<Item = Stat> {
+    pids.into_iter().filter(|pid| *pid != Pid::current()).filter_map(move |pid| read_stat(kernel, pid))
+}
+
+/// Returns the processes that may adopt the root's orphans, beginning with the root's parent.
+fn adopters_of(root: ProcessId) -> Vec<Pid> {
+    let mut adopters: Vec<Pid> = process::ancestors(root.pid).map(|ancestor| ancestor.pid).collect();
+    if !adopters.contains(&Pid(1)) {
+        adopters.push(Pid(1));
+    }
+    adopters
+}
+
+/// Returns the leader of the POSIX session that `pid` is in.
+fn posix_session_of(pid: Pid) -> Option<Pid> {
+    let leader = getsid(Some(nix::unistd::Pid::from_raw(pid.0.cast_signed()))).ok()?;
+    Some(Pid(leader.as_raw().cast_unsigned()))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
     use std::fs::File;
     use std::io::{self, BufRead, BufReader, Write};
-    use std::process::{Command, Stdio};
+    use std::process::{Child, Command, Stdio};
     use std::sync::atomic::{AtomicUsize, Ordering};
+    use std::time::Instant;
 
     use nix::sys::signal::{Signal, kill};
 
     use super::*;
+    use crate::kernel::Linux;
 
-    fn end(process: ProcessId) {
-        if process.is_running() {
-            kill(nix::unistd::Pid::from_raw(process.pid.0.cast_signed()), Signal::SIGKILL).unwrap();
-        }
-        while process.is_running() {
-            std::thread::yield_now();
-        }
+    /// Four generations of shells. Each outlives its child, and exits when their common input closes.
+    struct Job {
+        shell: Child,
+        launch: Launch,
+        root: ProcessId,
+        child: ProcessId,
+        grandchild: ProcessId,
+        leaf: ProcessId,
     }
 
-    /// Ends each process just before the file of that number is opened.
-    struct Deaths([(usize, ProcessId); 2], AtomicUsize);
-
-    impl Kernel for Deaths {
-        fn open(&self, path: &str) -> io::Result<File> {
-            let step = self.1.fetch_add(1, Ordering::Relaxed);
-            self.0.iter().filter(|(at, _)| *at == step).for_each(|(_, process)| end(*process));
-            File::open(path)
-        }
-    }
-
-    #[test]
-    fn a_descendant_is_found_whenever_the_processes_above_it_end() {
-        // Four generations, each of which outlives its child and ends with the pipe.
-        let script = r#"echo $$; [ $1 = 3 ] && read PERFTAP_LAUNCH && export PERFTAP_LAUNCH; if [ $1 != 0 ]; then sh -c "$0" "$0" $(($1 - 1)); fi; read line"#;
-        let steps = (0..24).flat_map(|first| [0, 5, 11].map(|gap| [first, first + gap]));
-        for [upper_at, lower_at] in steps.flat_map(|[a, b]| [[a, b], [b, a]]) {
-            let mut job = Command::new("sh")
+    impl Job {
+        fn start() -> Self {
+            let script = r#"echo $$; [ $1 = 3 ] && read PERFTAP_LAUNCH && export PERFTAP_LAUNCH; if [ $1 != 0 ]; then sh -c "$0" "$0" $(($1 - 1)); fi; read line"#;
+            let mut shell = Command::new("sh")
                 .args(["-c", script, script, "3"])
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 .stderr(Stdio::null())
                 .spawn()
                 .unwrap();
-            let mut lines = BufReader::new(job.stdout.take().unwrap()).lines().map_while(Result::ok);
+            let mut lines = BufReader::new(shell.stdout.take().unwrap()).lines().map_while(Result::ok);
             let mut next_process = || Stat::read(Pid(lines.next().unwrap().parse().unwrap())).unwrap().id;
             let root = next_process();
             let launch = Launch::of(root);
-            writeln!(job.stdin.as_ref().unwrap(), "{launch}").unwrap();
-            let [upper, lower, last] = [(); 3].map(|()| next_process());
-            let kernel = Deaths([(upper_at, upper), (lower_at, lower)], AtomicUsize::new(0));
-            let survivor = Tree::new(root, Some(launch)).running_descendant(&kernel, |_| true);
-            let is_found = survivor.is_some_and(|survivor| [upper, lower, last].contains(&survivor));
-            job.wait().unwrap();
-            assert!(is_found, "with deaths at steps {upper_at} and {lower_at}");
+            writeln!(shell.stdin.as_ref().unwrap(), "{launch}").unwrap();
+            Self {
+                launch,
+                root,
+                child: next_process(),
+                grandchild: next_process(),
+                leaf: next_process(),
+                shell,
+            }
         }
+
+        fn tree(&self) -> Tree {
+            Tree::new(self.root, Some(self.launch))
+        }
+    }
+
+    impl Drop for Job {
+        fn drop(&mut self) {
+            // `wait` closes the input first.
+            let _ = self.shell.wait();
+        }
+    }
+
+    fn kill_and_wait(process: ProcessId) {
+        if process.is_running() {
+            kill(nix::unistd::Pid::from_raw(process.pid.0.cast_signed()), Signal::SIGKILL).unwrap();
+        }
+        wait_until(|| !process.is_running());
+    }
+
+    #[track_caller]
+    fn wait_until(condition: impl Fn() -> bool) {
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while !condition() {
+            assert!(Instant::now() < deadline, "the condition never held");
+            std::thread::yield_now();
+        }
+    }
+
+    fn listed(tree: &Tree) -> Vec<ProcessId> {
+        tree.list(&Linux, &tree.roots(&Linux)).processes.iter().map(|process| process.stat.id).collect()
+    }
+
+    /// Kills each victim just before the file with that ordinal number is opened.
+    struct KillingKernel {
+        victims: [(usize, ProcessId); 2],
+        files_opened: AtomicUsize,
+    }
+
+    impl Kernel for KillingKernel {
+        fn open(&self, path: &str) -> io::Result<File> {
+            let step = self.files_opened.fetch_add(1, Ordering::Relaxed);
+            for (kill_step, victim) in self.victims {
+                if kill_step == step {
+                    kill_and_wait(victim);
+                }
+            }
+            File::open(path)
+        }
+    }
+
+    #[test]
+    fn a_descendant_is_found_whenever_the_processes_above_it_exit() {
+        let mut generations_found = BTreeSet::new();
+        let pairs = (0..24).flat_map(|first| [0, 5, 11].map(|gap| [first, first + gap]));
+        let child_alone = (0..4).map(|step| [step, usize::MAX]);
+        for [child_step, grandchild_step] in pairs.flat_map(|[a, b]| [[a, b], [b, a]]).chain(child_alone) {
+            let job = Job::start();
+            let victims = [(child_step, job.child), (grandchild_step, job.grandchild)];
+            let kernel = KillingKernel { victims, files_opened: AtomicUsize::new(0) };
+            let found = job.tree().running_descendant(&kernel, |_| true);
+
+            let steps = format!("with kills at steps {child_step} and {grandchild_step}");
+            let generation = [job.child, job.grandchild, job.leaf].iter().position(|id| Some(*id) == found);
+            let generation = generation.unwrap_or_else(|| panic!("found {found:?} {steps}"));
+            // The child comes first while it runs, and a process is an orphan only once its parent has exited.
+            assert!(generation == 0 || !job.child.is_running(), "{steps}");
+            assert!(generation < 2 || !job.grandchild.is_running(), "{steps}");
+            generations_found.insert(generation);
+        }
+        assert_eq!(
+            generations_found,
+            BTreeSet::from([0, 1, 2]),
+            "the kills must reach the search for orphans"
+        );
+    }
+
+    #[test]
+    fn no_descendant_is_found_once_all_have_exited_or_if_none_is_wanted() {
+        let job = Job::start();
+        let tree = job.tree();
+        assert_eq!(tree.running_descendant(&Linux, |process| process != job.child), None);
+        for process in [job.leaf, job.grandchild, job.child] {
+            kill_and_wait(process);
+        }
+        assert_eq!(tree.running_descendant(&Linux, |_| true), None);
+        assert_eq!(tree.survivor(&Linux), Some(job.root));
+        assert!(!tree.is_childless(&Linux));
+    }
+
+    #[test]
+    fn a_listing_has_its_own_orphans_but_no_foreign_subtree() {
+        let (job, other_job) = (Job::start(), Job::start());
+        let mut tree = job.tree();
+        assert_eq!(listed(&tree), [job.root, job.child, job.grandchild, job.leaf]);
+        assert!(tree.has_more_than_root(&Linux));
+
+        kill_and_wait(job.child);
+        kill_and_wait(other_job.child);
+        // One scan can miss an orphan while its adopter reaps another child, as it does for other tests.
+        wait_until(|| tree.roots(&Linux) == [job.root, job.grandchild]);
+
+        tree.foreign.push(job.leaf);
+        wait_until(|| listed(&tree) == [job.root, job.grandchild]);
+    }
+
+    #[test]
+    fn a_process_that_has_never_forked_has_no_descendants() {
+        let job = Job::start();
+        let tree = Tree::new(job.leaf, Some(job.launch));
+        assert!(tree.is_childless(&Linux) && !tree.has_more_than_root(&Linux) && !tree.adopts_orphans());
     }
 }

@@ -1,0 +1,24 @@
+//! Reads the basic facts about one process or thread, through [`Kernel`] so that a test can replace them.
+
+use perftap_common::process::{Pid, Stat, Tid};
+
+use crate::kernel::Kernel;
+
+/// Reads a process's `stat`, whose times and faults are sums over its threads.
+pub fn read_stat(kernel: &dyn Kernel, pid: Pid) -> Option<Stat> {
+    read_stat_file(kernel, &format!("/proc/{pid}/stat"))
+}
+
+/// Reads the `stat` of one thread alone.
+pub fn read_thread_stat(kernel: &dyn Kernel, pid: Pid, tid: Tid) -> Option<Stat> {
+    read_stat_file(kernel, &format!("/proc/{pid}/task/{tid}/stat"))
+}
+
+fn read_stat_file(kernel: &dyn Kernel, path: &str) -> Option<Stat> {
+    Stat::of_file(&kernel.open(path).ok()?)
+}
+
+/// Returns the threads of a process, or none if it has exited.
+pub fn threads_of(kernel: &dyn Kernel, pid: Pid) -> Vec<Tid> {
+    kernel.list(&format!("/proc/{pid}/task")).unwrap_or_default().into_iter().map(Tid).collect()
+}
