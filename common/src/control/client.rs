@@ -1,64 +1,82 @@
 //! Gives a session its commands, and waits until every agent has carried them out.
 
-use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use super::{
-    Begins, Bell, Board, Error, Header, Issued, Medium, Member, Order, Presence, Request, Result, Session,
-    Shm, Wanted, forward,
-};
+use super::error::{Error, Result};
+use super::protocol::board::Board;
+use super::protocol::layout::Header;
+use super::protocol::slot::{Member, Presence};
+use super::protocol::state::{Begins, Order, Wanted};
+use super::protocol::transaction::Issued;
+use super::protocol::transition::Request;
+use super::session::{Session, describe_agent};
+use super::shm::forward;
+use super::shm::medium::Shm;
 use crate::clock;
 use crate::name::Segment;
 use crate::process::Stat;
 use crate::recording::numbering::Agreed;
 use crate::recording::{WindowNumber, directory};
 
-/// Nobody rings when an agent dies, so we look this often.
-const LOOK_EVERY: Duration = Duration::from_millis(20);
-
-/// The agents close a timed window themselves. If they are this late, we do.
-const OVERDUE_NS: u64 = 1_000_000_000;
-
-/// How long a command waits for the agents, unless it is told.
+/// How long a command waits for the agents by default.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// An agent that dies wakes nobody, so a client that waits for answers reads all slots at this interval.
+const ANSWER_POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// A client that waits for a window to close checks the job and the user's wish at this interval.
+const WINDOW_POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The agents close a timed window themselves. If they are this late, the client does it.
+const OVERDUE_TIMEOUT_NS: u64 = 1_000_000_000;
+
+/// A message names at most this many of the agents that did not answer.
+const MAX_NAMED_AGENTS: usize = 8;
+
+/// A controller's connection to one session on this machine.
 pub struct Client {
     pub session: Session,
     /// The state that the last command found.
     pub before: Wanted,
     pub timeout: Duration,
-    /// Slots whose agents have been waited for in vain, and are not again in the same start.
-    given_up: Vec<usize>,
-    /// Where we send commands on to, if the session's agents do not.
+    /// The slots whose agents have timed out. Undoing the same command does not wait for them again.
+    timed_out_slots: Vec<usize>,
+    /// The segment that this client forwards commands to, if the session's agents do not.
     forward: Option<Segment>,
-    /// Told what went wrong while no controller was there.
-    tell: Option<fn(&str)>,
+    /// Receives warnings, and what went wrong while no controller was there.
+    notice_handler: Option<fn(&str)>,
 }
 
+/// The outcome of a start.
 pub struct Started {
-    /// `None` if the start waits for a time or a trigger.
+    /// This is `None` if the start waits for a time or a trigger.
     pub order: Option<Order>,
-    /// The order's or the schedule's.
+    /// The id of the order or the schedule.
     pub id: u64,
-    /// False if that was there already.
+    /// This is false if the session had that order or schedule already.
     pub is_new: bool,
-    /// For one that waits, the last window that was on disk before it.
+    /// For a schedule, the last window that was on disk before it.
+    // RENAME: previous_window
     pub after: Option<WindowNumber>,
 }
 
 impl Started {
-    /// For [`Client::stop`] to close just its window, or with none its schedule too.
+    /// Returns the argument for [`Client::stop`] that undoes this start.
     pub fn order_id(&self) -> Option<u64> {
         self.order.as_ref().map(|order| order.id)
     }
 
+    /// Fails if the session had the order or schedule already.
+    // RENAME: require_new
     pub fn if_new(self) -> Result<Self> {
-        let what = self
-            .order
-            .as_ref()
-            .map_or("a start is pending".into(), |order| format!("window {} is open", order.window));
-        let refusal = Error::Declined(format!("{what} already; close it with `perftap stop` first"));
-        self.is_new.then_some(self).ok_or(refusal)
+        if self.is_new {
+            return Ok(self);
+        }
+        let obstacle = match &self.order {
+            Some(order) => format!("window {} is open", order.window),
+            None => "a start is pending".into(),
+        };
+        Err(Error::Declined(format!("{obstacle} already; close it with `perftap stop` first")))
     }
 }
 
@@ -68,46 +86,50 @@ impl Client {
             before: session.wanted.clone(),
             session,
             timeout,
-            given_up: Vec::new(),
+            timed_out_slots: Vec::new(),
             forward: None,
-            tell: None,
+            notice_handler: None,
         }
     }
 
-    pub fn telling(self, tell: fn(&str)) -> Self {
-        Self { tell: Some(tell), ..self }
+    /// Has notices passed to `handler`. A client without one leaves them on the board.
+    // RENAME: with_notice_handler
+    pub fn telling(self, handler: fn(&str)) -> Self {
+        Self { notice_handler: Some(handler), ..self }
     }
 
+    /// Has [`Client::forward`] send to `segment`, unless the session's agents do that already.
     pub fn forwarding_to(self, segment: Option<&Segment>) -> Self {
         let by_agents = self.session.wanted.session.forward.clone();
         Self { forward: segment.filter(|segment| Some(segment.to_string()) != by_agents).cloned(), ..self }
     }
 
+    /// Returns whether this client forwards commands to AMD's agent, instead of the session's agents.
     pub fn forwards_itself(&self) -> bool {
         self.forward.is_some()
     }
 
-    /// Sends on a command that our own agents have carried out, or finds out how they fared with it.
+    /// Forwards a command that the session has carried out, or reports whether its agents could.
     pub fn forward(&self, command: u32) -> Result<()> {
-        let outcome = match &self.forward {
+        let failure = match &self.forward {
             Some(segment) if *segment == self.session.segment => {
-                Err(format!("{segment} is the session's own segment; name AMD's"))
+                Some(format!("{segment} is the session's own segment; name AMD's"))
             }
-            Some(segment) => forward::send(segment, command, self.timeout),
-            None => self
-                .session
-                .members
-                .iter()
-                .find_map(|member| member.slot.unforwarded.clone())
-                .map_or(Ok(()), Err),
+            Some(segment) => {
+                forward::send(segment, command, self.timeout).err().map(|error| error.to_string())
+            }
+            None => self.session.members.iter().find_map(|member| member.slot.unforwarded.clone()),
         };
-        outcome.map_err(|why| Error::Silent(format!("perftap has obeyed, but {why}")))
+        match failure {
+            Some(why) => Err(Error::Silent(format!("perftap has obeyed, but {why}"))),
+            None => Ok(()),
+        }
     }
 
-    /// All or nothing, unless the request is partial: if an agent fails or is silent, or a rank has
-    /// been killed, the others undo their start.
+    /// Starts a window or a schedule on all agents or on none. If an agent fails or is silent, or a rank
+    /// has been killed, the others undo their start. A partial request goes on without such agents.
     pub fn start(&mut self, request: &Request) -> Result<Started> {
-        self.given_up.clear();
+        self.timed_out_slots.clear();
         let killed = self.session.killed_ranks();
         if !killed.is_empty() && !request.is_partial {
             return Err(Error::Silent(format!(
@@ -115,15 +137,19 @@ impl Client {
                 killed.join("; ")
             )));
         }
-        let after =
-            request.timing.as_ref().and_then(|_| directory::windows(self.session.output()).ok()?.pop());
+        let previous_window = match request.timing {
+            Some(_) => directory::windows(self.session.output()).unwrap_or_default().pop(),
+            None => None,
+        };
         let Issued { wanted, changed, .. } = self.issue(|board| board.start(request))?;
-        let order = wanted.order.clone().filter(|_| request.timing.is_none());
-        let id =
-            order.as_ref().map(|order| order.id).or(wanted.schedule.as_ref().map(|schedule| schedule.id));
-        let id = id.ok_or_else(|| Error::Declined("the session did not take the start".into()))?;
-        let started = Started { order, id, is_new: changed, after };
-        self.confirm(&started, wanted.sequence, request.is_partial)?;
+        let order = wanted.order.filter(|_| request.timing.is_none());
+        let id = match (&order, &wanted.schedule) {
+            (Some(order), _) => order.id,
+            (None, Some(schedule)) => schedule.id,
+            (None, None) => return Err(Error::Declined("the session did not take the start".into())),
+        };
+        let started = Started { order, id, is_new: changed, after: previous_window };
+        self.confirm_start(&started, wanted.sequence, request.is_partial)?;
         Ok(started)
     }
 
@@ -136,7 +162,7 @@ impl Client {
                 "no window was opened: it was called off before it could begin".into(),
             ));
         }
-        self.confirm(started, wanted.sequence, wanted.order.is_some_and(|order| order.is_partial))
+        self.confirm_start(started, wanted.sequence, wanted.order.is_some_and(|order| order.is_partial))
     }
 
     /// Undoes a start, and removes what it has recorded.
@@ -145,38 +171,126 @@ impl Client {
         self.wait_for_answers(issued.wanted.sequence)
     }
 
-    fn confirm(&mut self, started: &Started, sequence: u32, is_partial: bool) -> Result<()> {
+    /// Saves the flight recorder. Returns the window, and an error beside it if some agents did not
+    /// answer, because the others have saved their files all the same.
+    pub fn snapshot(
+        &mut self,
+        label: Option<&str>,
+        agreed: Option<Agreed>,
+    ) -> Result<(WindowNumber, Result<()>)> {
+        self.timed_out_slots.clear();
+        let Issued { wanted, retention, .. } = self.issue(|board| board.snapshot(label, agreed))?;
+        let window = wanted
+            .last_window
+            .ok_or_else(|| Error::Declined("the session did not take the snapshot".into()))?;
+        let answers = self.wait_for_answers(wanted.sequence);
+        if let (Some(retention), Ok(())) = (&retention, &answers) {
+            let has_failed = !self.failures_in(window).is_empty();
+            self.session.board.apply_retention(retention, self.session.output(), has_failed);
+        }
+        Ok((window, answers.map_err(|error| error.with_consequence("the snapshot lacks some agents"))))
+    }
+
+    /// Closes the window and cancels the schedule, or with `only` just that order. Returns whether there
+    /// was anything to stop.
+    pub fn stop(&mut self, only: Option<u64>) -> Result<bool> {
+        self.timed_out_slots.clear();
+        let Issued { wanted, changed, .. } = self.issue(|board| board.stop(only))?;
+        self.wait_for_answers(wanted.sequence)
+            .map_err(|error| error.with_consequence("the window will close when it runs again"))?;
+        Ok(changed)
+    }
+
+    /// Closes the window, and waits until the agents have left.
+    pub fn exit(&mut self) -> Result<()> {
+        self.timed_out_slots.clear();
+        let issued = self.issue(Board::exit)?;
+        self.wait_for_answers(issued.wanted.sequence)?;
+        // This waits for the last agent's lock, so that the segments are gone when the command returns.
+        let _ = self.session.board.remove_if_dead();
+        Ok(())
+    }
+
+    /// Returns once a timed window has closed, or all the windows of a schedule have. It stops them
+    /// earlier if `is_cancelled` says so, or if the job ends.
+    // RENAME: wait_until_finished
+    pub fn see_through(&mut self, started: &Started, is_cancelled: impl Fn() -> bool) -> Result<()> {
+        let duration_ns = started.order.as_ref().and_then(|order| order.duration_ns);
+        let overdue_ns = duration_ns
+            .map(|duration_ns| clock::monotonic_ns().saturating_add(duration_ns) + OVERDUE_TIMEOUT_NS);
+        loop {
+            let header = self.read_board()?;
+            let wanted = &self.session.wanted;
+            let is_active = match started.order {
+                Some(_) => wanted.has_order(started.id),
+                None => wanted.schedule.is_some() || wanted.begun().is_some(),
+            };
+            if !is_active
+                || !self.session.is_live()
+                || is_cancelled()
+                || overdue_ns.is_some_and(|overdue_ns| clock::monotonic_ns() > overdue_ns)
+            {
+                break;
+            }
+            self.session.board.wait_for_command(&header, WINDOW_POLL_INTERVAL);
+        }
+        match self.stop(started.order_id()) {
+            Ok(_) | Err(Error::Absent(_)) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Reads the session again, and fails if it has ended.
+    pub fn refresh(&mut self) -> Result<()> {
+        self.read_board()?;
+        if self.session.is_live() { Ok(()) } else { Err(self.explain_absence()) }
+    }
+
+    /// Fails if an agent could not write all of `window`.
+    pub fn check_whole(&self, window: WindowNumber) -> Result<()> {
+        match self.failures_in(window).last() {
+            Some(why) => Err(Error::Declined(format!("window {window} is not whole: {why}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Fails if a rank has been killed.
+    pub fn check_ranks(&self) -> Result<()> {
+        let killed = self.session.killed_ranks();
+        if killed.is_empty() { Ok(()) } else { Err(Error::Silent(killed.join("; "))) }
+    }
+
+    /// Waits for the answers to a start, and undoes it if they do not allow it to stand.
+    fn confirm_start(&mut self, started: &Started, sequence: u32, is_partial: bool) -> Result<()> {
         match self.wait_for_answers(sequence) {
             Err(Error::Silent(who)) if is_partial && self.has_any_answer(sequence) => {
-                self.say(&format!("going on though {who}"))
+                self.notify(&format!("going on though {who}"))
             }
-            Err(silence) if started.is_new => {
-                // Those that have opened it remove their files before we say that there is none.
+            Err(error) if started.is_new => {
+                // The agents that have opened the window remove their files before the error is reported.
                 let _ = self.abandon(started, "an agent did not answer");
-                return Err(silence.context("no window was opened"));
+                return Err(error.with_consequence("no window was opened"));
             }
             outcome => outcome?,
         }
-        if let Some(why) = self.session.wanted.abandonment(started.id) {
+        if let Some(why) = self.session.wanted.why_abandoned(started.id) {
             return Err(Error::Declined(format!("no window was opened: {why}")));
         }
         let Some(window) = started.order.as_ref().map(|order| order.window) else { return Ok(()) };
-        let failures = self.failures(window);
-        if !failures.is_empty()
-            && failures.len() == self.session.members.iter().filter(|member| member.is_serving()).count()
-        {
+        let failures = self.failures_in(window);
+        let serving = self.session.members.iter().filter(|member| member.is_serving()).count();
+        if !failures.is_empty() && failures.len() == serving {
             let _ = self.abandon(started, "no agent could take part");
             return Err(Error::Declined(format!("no window was opened: {}", failures.join("; "))));
         }
-        failures
-            .iter()
-            .chain(&self.session.killed_ranks())
-            .for_each(|why| self.say(&format!("going on though {why}")));
-        // A job that ended the moment after it began measuring has still left its window.
+        for why in failures.iter().chain(&self.session.killed_ranks()) {
+            self.notify(&format!("going on though {why}"));
+        }
+        // A job that ended just after it began measuring has still left its window.
         if self.session.is_live() || directory::has_parts(self.session.output(), window) {
             Ok(())
         } else {
-            Err(self.absence())
+            Err(self.explain_absence())
         }
     }
 
@@ -184,131 +298,53 @@ impl Client {
         self.session.members.iter().any(|member| member.is_serving() && member.slot.has_carried_out(sequence))
     }
 
-    fn say(&self, notice: &str) {
-        self.tell.iter().for_each(|tell| tell(notice));
-    }
-
-    /// Returns the window, which the agents that answer have saved, with the silence of the others.
-    pub fn snapshot(
-        &mut self,
-        label: Option<&str>,
-        agreed: Option<Agreed>,
-    ) -> Result<(WindowNumber, Result<()>)> {
-        self.given_up.clear();
-        let retention = Cell::new(None);
-        let Issued { wanted, .. } = self.issue(|board| {
-            let (issued, added) = board.snapshot(label, agreed)?;
-            retention.set(added);
-            Ok(issued)
-        })?;
-        let window = wanted
-            .last_window
-            .ok_or_else(|| Error::Declined("the session did not take the snapshot".into()))?;
-        let answers = self.wait_for_answers(wanted.sequence);
-        if let Some(retention) = retention.take().filter(|_| answers.is_ok()) {
-            retention.apply(self.session.output(), !self.failures(window).is_empty());
-        }
-        Ok((window, answers.map_err(|silence| silence.context("the snapshot lacks some agents"))))
-    }
-
-    /// Closes the open window, or with `only` just that order's. Returns whether there was one.
-    pub fn stop(&mut self, only: Option<u64>) -> Result<bool> {
-        self.given_up.clear();
-        let Issued { wanted, changed, .. } = self.issue(|board| board.stop(only))?;
-        self.wait_for_answers(wanted.sequence)
-            .map_err(|silence| silence.context("the window will close when it runs again"))?;
-        Ok(changed)
-    }
-
-    pub fn exit(&mut self) -> Result<()> {
-        self.given_up.clear();
-        let issued = self.issue(Board::exit)?;
-        self.wait_for_answers(issued.wanted.sequence)?;
-        // Waits for the last agent's lock, so that the segments are gone when we return.
-        let _ = self.session.board.remove_if_dead();
-        Ok(())
-    }
-
-    /// Returns once a timed window has closed, or all of a schedule's have. That is early if
-    /// `is_cancelled`, or the job ends.
-    pub fn see_through(&mut self, started: &Started, is_cancelled: impl Fn() -> bool) -> Result<()> {
-        let duration_ns = started.order.as_ref().and_then(|order| order.duration_ns);
-        let overdue_ns =
-            duration_ns.map(|duration_ns| clock::monotonic_ns().saturating_add(duration_ns) + OVERDUE_NS);
-        loop {
-            let bell = self.look()?.command_bell;
-            let wanted = &self.session.wanted;
-            let is_on = if started.order.is_some() {
-                wanted.is_open(started.id)
-            } else {
-                wanted.schedule.is_some() || wanted.begun().is_some()
-            };
-            if !is_on
-                || !self.session.is_live()
-                || is_cancelled()
-                || overdue_ns.is_some_and(|at_ns| clock::monotonic_ns() > at_ns)
-            {
-                break;
-            }
-            self.session.board.medium.wait(Bell::Command, bell, 5 * LOOK_EVERY);
-        }
-        match self.stop(started.order_id()) {
-            Err(Error::Absent(_)) => Ok(()),
-            outcome => outcome.map(drop),
+    fn notify(&self, notice: &str) {
+        if let Some(handler) = self.notice_handler {
+            handler(notice);
         }
     }
 
-    pub fn refresh(&mut self) -> Result<()> {
-        self.look()?;
-        if self.session.is_live() { Ok(()) } else { Err(self.absence()) }
+    fn failures_in(&self, window: WindowNumber) -> Vec<String> {
+        self.session
+            .members
+            .iter()
+            .filter_map(|member| member.slot.failure_in(window))
+            .map(Into::into)
+            .collect()
     }
 
-    /// Fails if an agent could not write all of `window`.
-    pub fn check_whole(&self, window: WindowNumber) -> Result<()> {
-        self.failures(window)
-            .pop()
-            .map_or(Ok(()), |why| Err(Error::Declined(format!("window {window} is not whole: {why}"))))
-    }
-
-    /// Fails if a rank has been killed.
-    pub fn check_ranks(&self) -> Result<()> {
-        Some(self.session.killed_ranks())
-            .filter(|killed| !killed.is_empty())
-            .map_or(Ok(()), |killed| Err(Error::Silent(killed.join("; "))))
-    }
-
-    fn failures(&self, window: WindowNumber) -> Vec<String> {
-        let failures = self.session.members.iter().filter_map(|member| member.slot.failure.clone());
-        failures.filter(|(failed, _)| *failed == window).map(|(_, why)| why).collect()
-    }
-
+    /// Gives a command, on the board's replacement if the board has been removed, and reports notices.
     fn issue(&mut self, command: impl Fn(&Board<Shm>) -> Result<Issued>) -> Result<Issued> {
-        let issued = match command(&self.session.board) {
+        let outcome = match command(&self.session.board) {
             Err(Error::Gone) if self.reopen() => command(&self.session.board),
             outcome => outcome,
         };
-        let issued = issued.map_err(|error| match error {
-            Error::Gone | Error::Exiting => self.absence(),
+        let issued = outcome.map_err(|error| match error {
+            Error::Gone | Error::Exiting => self.explain_absence(),
             other => other,
         })?;
-        (self.session.wanted, self.before) = (issued.wanted.clone(), issued.before.clone());
+        self.session.wanted = issued.wanted.clone();
+        self.before = issued.before.clone();
         // A window that was called off before its instant was never more than armed, and has nothing to show.
         if let Some(order) = &mut self.before.order
-            && issued.wanted.abandonment(order.id).is_some()
+            && issued.wanted.why_abandoned(order.id).is_some()
         {
             order.begins = Begins::Held { until_ns: None };
         }
-        let Some(tell) = self.tell else { return Ok(issued) };
-        if let Some(notice) = &issued.wanted.notice {
-            tell(&format!("earlier, {notice}"));
-            // It is shown again next time if this fails.
-            let _ = self.session.board.dismiss_notice();
+        if let Some(handler) = self.notice_handler {
+            if let Some(notice) = &issued.wanted.notice {
+                handler(&format!("earlier, {notice}"));
+                // If this fails, the next controller shows the notice again.
+                let _ = self.session.board.dismiss_notice();
+            }
+            for message in self.session.losses() {
+                handler(&message);
+            }
         }
-        self.session.losses().iter().for_each(|loss| tell(loss));
         Ok(issued)
     }
 
-    /// Follows the board that a live agent puts in the place of one that was removed.
+    /// Opens the board that a live agent puts in the place of a removed one. Returns whether it could.
     fn reopen(&mut self) -> bool {
         let began = Instant::now();
         loop {
@@ -316,95 +352,108 @@ impl Client {
                 self.session = session;
                 return true;
             }
-            let may_come_back =
-                self.session.board.members().is_ok_and(|members| members.iter().any(Member::is_live));
-            if !may_come_back || began.elapsed() > self.timeout {
+            let has_live_agent = self.session.board.count_live_members().is_ok_and(|count| count > 0);
+            if !has_live_agent || began.elapsed() > self.timeout {
                 return false;
             }
-            self.session.board.medium.ring(Bell::Command);
+            self.session.board.wake_agents();
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 
-    fn look(&mut self) -> Result<Header> {
-        if self.session.board.medium.is_unlinked() {
+    /// Brings `self.session` up to date, and returns the header from just before.
+    fn read_board(&mut self) -> Result<Header> {
+        if self.session.board.is_unlinked() {
             self.reopen();
         }
         let board = &self.session.board;
         let header = board.header()?;
-        // In this order: an agent that calls an order off does so before it answers.
+        // The slots are read first, because an agent that calls an order off does so before it answers.
         (self.session.members, self.session.wanted) = (board.members()?, board.wanted()?);
         Ok(header)
     }
 
+    /// Waits until every agent has carried out the state `sequence`, or fails with [`Error::Silent`].
     fn wait_for_answers(&mut self, sequence: u32) -> Result<()> {
         let began = Instant::now();
-        let asked: Vec<_> =
-            self.session.members.iter().filter(|m| m.is_serving()).map(|m| m.slot.process).collect();
+        let serving = self.session.members.iter().filter(|member| member.is_serving());
+        let asked: Vec<_> = serving.map(|member| member.slot.process).collect();
+        // A killed process drops its claim just before it ends, so a lost agent is waited for too. It then
+        // either turns out to be dead, or is reported.
+        let is_awaited = |member: &&Member| {
+            let was_lost = member.presence == Presence::Lost && asked.contains(&member.slot.process);
+            !member.slot.has_carried_out(sequence) && (member.is_serving() || was_lost)
+        };
         loop {
-            let bell = self.look()?.answer_bell;
-            let silent = self.session.members.iter().filter(|member| !member.slot.has_carried_out(sequence));
-            let was_lost =
-                |member: &&Member| member.presence == Presence::Lost && asked.contains(&member.slot.process);
-            // A killed process drops its claim a moment before it ends, so a loss must last to count.
-            let waiting: Vec<&Member> =
-                silent.filter(|member| member.is_serving() || was_lost(member)).collect();
-            if waiting.is_empty() {
+            let header = self.read_board()?;
+            let awaited: Vec<&Member> = self.session.members.iter().filter(is_awaited).collect();
+            if awaited.is_empty() {
                 return Ok(());
             }
-            let has_hope = waiting.iter().any(|member| !self.given_up.contains(&member.index));
-            let Some(left) = self.timeout.checked_sub(began.elapsed()).filter(|_| has_hope) else {
-                let silent = waiting.iter().map(|member| member.index).collect();
-                let reasons: Vec<String> =
-                    waiting.iter().take(8).map(|member| self.silence(member)).collect();
-                let timeout = humantime::format_duration(self.timeout);
-                let message = format!(
-                    "{} of {} agents did not answer in {timeout}: {}",
-                    waiting.len(),
-                    asked.len().max(waiting.len()),
-                    reasons.join("; ")
-                );
-                self.given_up = silent;
-                return Err(Error::Silent(message));
-            };
-            self.wait_for_slots(waiting, sequence, bell, left.min(LOOK_EVERY))?;
+            let slots: Vec<usize> = awaited.iter().map(|member| member.index).collect();
+            let may_answer = slots.iter().any(|index| !self.timed_out_slots.contains(index));
+            match self.timeout.checked_sub(began.elapsed()) {
+                Some(left) if may_answer => {
+                    self.wait_for_slots(slots, sequence, header, left.min(ANSWER_POLL_INTERVAL))?;
+                }
+                _ => {
+                    let error = self.explain_timeout(&awaited, asked.len());
+                    self.timed_out_slots = slots;
+                    return Err(error);
+                }
+            }
         }
     }
 
-    /// Reads one slot for each answer, where a whole look would take longer than hundreds of agents do.
+    /// Waits until `slots` have answered. It reads about one slot for each answer, because reading all of
+    /// them each time would take longer than hundreds of agents take to answer.
     fn wait_for_slots(
         &self,
-        mut waiting: Vec<&Member>,
+        mut slots: Vec<usize>,
         sequence: u32,
-        mut bell: u32,
+        mut header: Header,
         timeout: Duration,
     ) -> Result<()> {
         let (board, began) = (&self.session.board, Instant::now());
-        while let Some((_, left)) = waiting.last().zip(timeout.checked_sub(began.elapsed())) {
-            board.medium.wait(Bell::Answer, bell, left);
-            let Ok(header) = board.header() else { break };
-            bell = header.answer_bell;
-            while let Some(member) = waiting.last()
-                && board.slot(member.index)?.is_none_or(|slot| slot.has_carried_out(sequence))
+        while !slots.is_empty()
+            && let Some(left) = timeout.checked_sub(began.elapsed())
+        {
+            board.wait_for_answer(&header, left);
+            let Ok(latest) = board.header() else { break };
+            header = latest;
+            while let Some(index) = slots.last()
+                && board.slot(*index)?.is_none_or(|slot| slot.has_carried_out(sequence))
             {
-                waiting.pop();
+                slots.pop();
             }
         }
         Ok(())
     }
 
-    fn silence(&self, member: &Member) -> String {
-        let (pid, who) = (member.slot.process.pid, member.slot.who());
+    fn explain_timeout(&self, silent: &[&Member], asked: usize) -> Error {
+        let reasons: Vec<String> =
+            silent.iter().take(MAX_NAMED_AGENTS).map(|member| self.describe_silent_agent(member)).collect();
+        Error::Silent(format!(
+            "{} of {} agents did not answer in {}: {}",
+            silent.len(),
+            asked.max(silent.len()),
+            humantime::format_duration(self.timeout),
+            reasons.join("; ")
+        ))
+    }
+
+    fn describe_silent_agent(&self, member: &Member) -> String {
+        let (pid, who) = (member.slot.process.pid, describe_agent(&member.slot));
         if !member.slot.outside && Stat::read(pid).is_some_and(|stat| stat.is_stopped()) {
             format!("{who} is stopped; continue it with `kill -CONT {pid}`")
         } else if member.presence == Presence::Here {
             format!("the agent of {who} is busy or stopped; try a longer --timeout")
         } else {
-            self.session.describe_loss(member)
+            self.session.describe_lost_agent(member)
         }
     }
 
-    fn absence(&self) -> Error {
+    fn explain_absence(&self) -> Error {
         Session::absence(self.session.name(), &self.session.segment)
     }
 }

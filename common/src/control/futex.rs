@@ -1,7 +1,7 @@
-//! Sleeping on, and waking, a 32-bit word.
+//! The futex system calls, which sleep on a 32-bit word and wake those who sleep on it.
 //!
-//! These take any address: only the kernel touches it, and a bad one is an error, not a signal.
-//! They are safe to call from a signal handler.
+//! [`wait`] and [`wake`] are safe with any address. Only the kernel accesses it, it writes nothing
+//! there, and a bad address gives an error instead of a signal. A signal handler may call both.
 
 use std::ptr;
 use std::time::Duration;
@@ -17,6 +17,7 @@ pub fn wait(address: usize, seen: u32, timeout: Duration) {
     };
 }
 
+/// Wakes all who sleep on the word.
 pub fn wake(address: usize) {
     // SAFETY: the kernel uses `address` as a key, and neither reads nor writes it.
     unsafe { libc::syscall(libc::SYS_futex, address, libc::FUTEX_WAKE, i32::MAX) };
@@ -26,9 +27,9 @@ pub fn wake(address: usize) {
 ///
 /// # Safety
 /// Where `address` is mapped, it must be a word that nothing but the kernel accesses.
-pub(super) unsafe fn bump_and_wake(address: usize) {
+pub(super) unsafe fn increment_and_wake(address: usize) {
     let add_one = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 1, libc::FUTEX_OP_CMP_EQ, 0);
-    // SAFETY: the caller vouches for the word that the kernel writes.
+    // SAFETY: the caller guarantees that no Rust code accesses the word which the kernel writes.
     unsafe {
         libc::syscall(libc::SYS_futex, address, libc::FUTEX_WAKE_OP, i32::MAX, 0_usize, address, add_one)
     };

@@ -1,13 +1,25 @@
-//! A session as a controller sees it, and which sessions there are.
+//! A session as a controller reads it, and the messages that explain what has become of one.
 
 use std::path::Path;
 
-use super::{Board, Error, Member, Presence, Result, Shm, Wanted, exited};
-use crate::name::{SHM_DIRECTORY, Segment, SessionName};
+use super::error::{Error, Result};
+use super::protocol::board::Board;
+use super::protocol::slot::{Member, Presence, Slot};
+use super::protocol::state::Wanted;
+use super::shm::medium::Shm;
+use super::shm::{exited, files};
+use crate::name::{Segment, SessionName};
+use crate::{process, rank};
 
+/// The remedy in a message that says that there is no session.
 pub const HOW_TO_BEGIN: &str = "begin one with `perftap run -- CMD` or `perftap attach PID`";
 
-/// A session as it was when we looked.
+/// Returns the name by which messages call an agent: its rank, host and process.
+pub fn describe_agent(slot: &Slot) -> String {
+    rank::who(slot.rank.map(|rank| rank.number), &process::host(), slot.shown_process().pid)
+}
+
+/// A session's board, and what it held when it was last read.
 pub struct Session {
     pub segment: Segment,
     pub board: Board<Shm>,
@@ -21,15 +33,17 @@ impl Session {
         Ok(Self { segment: segment.clone(), wanted: board.wanted()?, members: board.members()?, board })
     }
 
-    /// This user's.
+    /// Returns this user's sessions that have a live agent.
     pub fn all_live() -> Vec<Self> {
-        segments().iter().filter_map(|segment| Self::read(segment).ok()).filter(Self::is_live).collect()
+        let segments = files::segments();
+        segments.iter().filter_map(|segment| Self::read(segment).ok()).filter(Self::is_live).collect()
     }
 
     pub fn name(&self) -> &SessionName {
         &self.wanted.session.name
     }
 
+    /// Returns the recording's directory.
     pub fn output(&self) -> &Path {
         self.wanted.session.output()
     }
@@ -38,27 +52,32 @@ impl Session {
         self.members.iter().any(Member::is_live)
     }
 
-    /// Says of each process that runs on without its agent what happened and what to do.
+    /// Returns a message for each process that is still running without its agent.
+    // RENAME: describe_lost_agents
     pub fn losses(&self) -> Vec<String> {
         let lost = self.members.iter().filter(|member| member.presence == Presence::Lost);
-        lost.map(|member| self.describe_loss(member)).collect()
+        lost.map(|member| self.describe_lost_agent(member)).collect()
     }
 
-    /// A process that ends in any other way frees its slot. A rank that has been started anew is not missed.
+    /// Returns a message for each rank that was killed and has not been started again. A dead slot
+    /// means a kill, because a process that ends in any other way frees its slot.
+    // RENAME: describe_killed_ranks
     pub fn killed_ranks(&self) -> Vec<String> {
-        let number = |member: &Member| member.slot.rank.map(|rank| rank.number);
-        let is_replaced = |dead: &Member| {
-            self.members.iter().any(|member| member.is_live() && number(member) == number(dead))
-        };
-        let dead = self
-            .members
-            .iter()
-            .filter(|member| member.presence == Presence::Dead && member.slot.rank.is_some());
-        dead.filter(|dead| !is_replaced(dead)).map(|dead| format!("{} was killed", dead.slot.who())).collect()
+        let rank_of = |member: &Member| member.slot.rank.map(|rank| rank.number);
+        let is_running =
+            |rank| self.members.iter().any(|member| member.is_live() && rank_of(member) == Some(rank));
+        let mut messages = Vec::new();
+        for member in &self.members {
+            if member.presence == Presence::Dead && rank_of(member).is_some_and(|rank| !is_running(rank)) {
+                messages.push(format!("{} was killed", describe_agent(&member.slot)));
+            }
+        }
+        messages
     }
 
-    pub(super) fn describe_loss(&self, member: &Member) -> String {
-        let (pid, who, session) = (member.slot.shown_process().pid, member.slot.who(), self.name());
+    pub(super) fn describe_lost_agent(&self, member: &Member) -> String {
+        let (pid, who, session) =
+            (member.slot.shown_process().pid, describe_agent(&member.slot), self.name());
         let cause = match &member.slot.panic {
             Some(panic) => &format!("{panic}; please report that"),
             None if member.slot.outside => "its agent's process was killed",
@@ -67,46 +86,41 @@ impl Session {
         format!("{who} runs on without an agent: {cause}; `perftap attach -s {session} {pid}` gives it one")
     }
 
+    /// Returns the sessions' names, separated by commas.
+    // RENAME: join_names
     pub fn names(sessions: &[Self]) -> String {
         sessions.iter().map(|session| session.name().as_str()).collect::<Vec<_>>().join(", ")
     }
 
-    /// Says why a session is not there, as exactly as its remains allow.
+    /// Returns an [`Error::Absent`] that says why a session is not there, as far as its files still tell.
+    // RENAME: explain_absence
     pub fn absence(name: &SessionName, segment: &Segment) -> Error {
-        let report = |directory: &Path| format!("`perftap report {}` shows its windows", directory.display());
+        let suggest_report =
+            |directory: &Path| format!("`perftap report {}` shows its windows", directory.display());
         let message = if let Some(process) = exited::survivor(segment) {
             let pid = process.pid;
             format!(
                 "session {name} has ended with `perftap exit`; `perftap attach -s {name} {pid}` measures its job again"
             )
-        } else if let Ok(remains) = Self::read(segment) {
-            let windows = remains.wanted.last_window.map(|_| report(remains.output()) + ", and ");
-            remains.losses().pop().unwrap_or_else(|| {
-                format!(
-                    "the job of session {name} has ended; {}`perftap clean` removes its segments",
-                    windows.unwrap_or_default()
-                )
+        } else if let Ok(dead) = Self::read(segment) {
+            let report = match dead.wanted.last_window {
+                Some(_) => suggest_report(dead.output()) + ", and ",
+                None => String::new(),
+            };
+            dead.losses().pop().unwrap_or_else(|| {
+                format!("the job of session {name} has ended; {report}`perftap clean` removes its segments")
             })
-        } else if name.default_output().is_dir() {
-            format!("there is no session {name}, or its job has ended; {}", report(&name.default_output()))
         } else {
-            let others = Self::all_live();
-            let remedy = if others.is_empty() {
-                HOW_TO_BEGIN.into()
+            let remedy = if name.default_output().is_dir() {
+                suggest_report(&name.default_output())
             } else {
-                format!("the live ones are {}", Self::names(&others))
+                match &Self::all_live()[..] {
+                    [] => HOW_TO_BEGIN.into(),
+                    others => format!("the live ones are {}", Self::names(others)),
+                }
             };
             format!("there is no session {name}, or its job has ended; {remedy}")
         };
         Error::Absent(message)
     }
-}
-
-/// The segments that have a board, whoever's and in whatever state.
-pub fn segments() -> Vec<Segment> {
-    let entries = std::fs::read_dir(SHM_DIRECTORY).into_iter().flatten().flatten();
-    let mut segments: Vec<Segment> =
-        entries.filter_map(|e| Segment::from_board_name(e.file_name().to_str()?)).collect();
-    segments.sort_unstable();
-    segments
 }

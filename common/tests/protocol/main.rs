@@ -1,5 +1,5 @@
-//! Model-checks the control protocol: the real `Board`, under every interleaving of its steps with
-//! up to two preemptions.
+//! Model-checks the control protocol. loom runs the real `Board` under every interleaving of its steps
+//! that has up to two preemptions.
 
 mod world;
 
@@ -12,8 +12,8 @@ use perftap_common::process::{Pid, ProcessId};
 use perftap_common::settings::{Settings, Variables};
 use world::{Process, World, mortal, process};
 
-/// More than any one operation changes things.
-const LONGEST_LIFE: usize = 14;
+/// No operation on the board makes this many changes, so a process with this lifetime finishes it.
+const MAX_LIFETIME: usize = 14;
 
 fn check(scenario: impl Fn(&Arc<World>) + Send + Sync + 'static) {
     let mut model = loom::model::Builder::new();
@@ -25,7 +25,7 @@ fn check(scenario: impl Fn(&Arc<World>) + Send + Sync + 'static) {
     });
 }
 
-/// loom's usual stacks are too small for unoptimized code.
+/// Spawns a thread with a larger stack, because loom's default is too small for unoptimized code.
 fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
     loom::thread::Builder::new().stack_size(1 << 15).spawn(body).unwrap()
 }
@@ -43,9 +43,9 @@ fn agent(world: &Arc<World>, pid: u32) -> Board<Process> {
     board
 }
 
-/// One turn of an agent's loop.
+/// Reads the board as an agent does in each iteration of its loop.
 fn poll(board: &Board<Process>) -> Wanted {
-    board.promote(&board.header().unwrap()).unwrap();
+    board.import_bare_command(&board.header().unwrap()).unwrap();
     board.wanted().unwrap()
 }
 
@@ -53,8 +53,9 @@ fn labelled(label: &str) -> Request {
     Request { label: Some(label.into()), ..Request::default() }
 }
 
-fn label(wanted: &Wanted) -> Option<Option<&str>> {
-    wanted.order.as_ref().map(|order| order.label.as_deref())
+/// Returns the label of the open window. A window that a bare command has opened has an empty one.
+fn label(wanted: &Wanted) -> Option<&str> {
+    wanted.order.as_ref().map(|order| order.label.as_deref().unwrap_or_default())
 }
 
 #[test]
@@ -70,7 +71,7 @@ fn two_controllers_open_one_window() {
 }
 
 #[test]
-fn two_agents_promote_a_bare_start_once() {
+fn two_agents_import_a_bare_start_once() {
     check(|world| {
         let (first, second) = (agent(world, 1), agent(world, 2));
         world.state().word = START;
@@ -82,13 +83,13 @@ fn two_agents_promote_a_bare_start_once() {
 }
 
 #[test]
-fn our_own_stores_are_never_taken_for_bare_commands() {
+fn perftaps_own_stores_are_never_taken_for_bare_commands() {
     check(|world| {
         let (agent, controller) = (agent(world, 1), process(world, 2));
         let polling = spawn(move || [poll(&agent), poll(&agent)]);
         assert!(controller.start(&labelled("ours")).unwrap().changed);
         assert!(controller.stop(None).unwrap().changed);
-        assert!(polling.join().unwrap().iter().all(|seen| matches!(label(seen), None | Some(Some("ours")))));
+        assert!(polling.join().unwrap().iter().all(|seen| matches!(label(seen), None | Some("ours"))));
         assert_eq!(label(&poll(&controller)), None);
         assert_eq!(world.state().windows_reserved, 1);
     });
@@ -108,16 +109,16 @@ fn no_wake_up_is_lost_in_either_direction() {
                 if wanted.order.is_some() {
                     return agent;
                 }
-                agent.medium.wait(Bell::Command, header.command_bell, Duration::MAX);
+                agent.wait_for_command(&header, Duration::MAX);
             }
         });
         let sequence = controller.start(&Request::default()).unwrap().wanted.sequence;
         loop {
-            let bell = controller.header().unwrap().answer_bell;
+            let header = controller.header().unwrap();
             if controller.members().unwrap()[0].slot.has_carried_out(sequence) {
                 break;
             }
-            controller.medium.wait(Bell::Answer, bell, Duration::MAX);
+            controller.wait_for_answer(&header, Duration::MAX);
         }
         serving.join().unwrap();
     });
@@ -125,26 +126,23 @@ fn no_wake_up_is_lost_in_either_direction() {
 
 #[test]
 fn a_controller_that_dies_has_given_its_whole_command_or_none() {
-    for (lifetime, is_stop) in (0..LONGEST_LIFE).flat_map(|lifetime| [(lifetime, false), (lifetime, true)]) {
+    for (lifetime, is_stop) in (0..MAX_LIFETIME).flat_map(|lifetime| [(lifetime, false), (lifetime, true)]) {
         check(move |world| {
             let (agent, controller) = (agent(world, 1), mortal(world, 2, lifetime));
             agent.start(&labelled("earlier")).unwrap();
             if !is_stop {
                 agent.stop(None).unwrap();
             }
+            let observer = Arc::clone(world);
             let commanding = spawn(move || {
                 let issued =
                     if is_stop { controller.stop(None) } else { controller.start(&labelled("mine")) };
-                assert!(
-                    lifetime < LONGEST_LIFE - 1 || !controller.medium.has_died(),
-                    "LONGEST_LIFE is too short"
-                );
+                assert!(lifetime < MAX_LIFETIME - 1 || !observer.has_died(2), "MAX_LIFETIME is too short");
                 issued.is_ok()
             });
             poll(&agent);
             let was_given = commanding.join().unwrap();
-            let (before, after) =
-                if is_stop { (Some(Some("earlier")), None) } else { (None, Some(Some("mine"))) };
+            let (before, after) = if is_stop { (Some("earlier"), None) } else { (None, Some("mine")) };
             let wanted = poll(&agent);
             assert!(label(&wanted) == after || (label(&wanted) == before && !was_given), "{wanted:?}");
             assert_eq!(world.state().word, if wanted.order.is_some() { START } else { STOP });
@@ -154,12 +152,12 @@ fn a_controller_that_dies_has_given_its_whole_command_or_none() {
 }
 
 #[test]
-fn a_bare_command_outlives_an_agent_that_dies_promoting_it() {
-    for lifetime in 0..LONGEST_LIFE {
+fn a_bare_command_outlives_an_agent_that_dies_importing_it() {
+    for lifetime in 0..MAX_LIFETIME {
         check(move |world| {
             let (survivor, victim) = (agent(world, 1), mortal(world, 2, lifetime));
             world.state().word = START;
-            let dying = spawn(move || drop(victim.promote(&victim.header().unwrap())));
+            let dying = spawn(move || drop(victim.import_bare_command(&victim.header().unwrap())));
             let seen = poll(&survivor);
             dying.join().unwrap();
             assert!(seen.order.is_some() && poll(&survivor).order == seen.order);
@@ -168,7 +166,7 @@ fn a_bare_command_outlives_an_agent_that_dies_promoting_it() {
 }
 
 #[test]
-fn the_last_one_out_never_removes_the_board_under_a_newcomer() {
+fn the_last_agent_to_leave_never_removes_the_board_under_a_newcomer() {
     check(|world| {
         let (leaver, newcomer) = (agent(world, 1), process(world, 2));
         let leaving = spawn(move || leaver.leave(0).unwrap());
@@ -181,7 +179,7 @@ fn the_last_one_out_never_removes_the_board_under_a_newcomer() {
 
 #[test]
 fn a_first_agent_that_dies_while_it_begins_the_session_is_not_in_the_way() {
-    for lifetime in 0..LONGEST_LIFE {
+    for lifetime in 0..MAX_LIFETIME {
         check(move |world| {
             let (victim, other) = (mortal(world, 1, lifetime), process(world, 2));
             let dying = spawn(move || drop(join(&victim, 1)));
@@ -201,7 +199,7 @@ fn a_slot_is_live_all_through_an_exec() {
         let (index, mut slot) = join(&agent, 1).unwrap();
         let replacing = spawn(move || {
             agent.announce_absence(index, &mut slot).unwrap();
-            agent.medium.release();
+            agent.release_claim();
             assert_eq!(join(&agent, 1).unwrap().0, index);
             agent
         });

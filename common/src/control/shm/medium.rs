@@ -1,8 +1,8 @@
-//! The real medium: two files in `/dev/shm`.
+//! The real medium: two files in `/dev/shm`, and the recording's directory.
 //!
-//! The board is mapped so that processes can sleep on its bells, but only the kernel ever touches
-//! the mapping. All else is `pread` and `pwrite`, so neither a truncated board nor a full tmpfs
-//! can raise SIGBUS in a job. Locks belong to a descriptor that is never mapped, because a mapping
+//! The board is mapped so that processes can sleep on its futexes, but only the kernel ever accesses
+//! the mapping. Everything else is `pread` and `pwrite`, so neither a truncated board nor a full tmpfs
+//! can raise SIGBUS in a job. The locks belong to a descriptor that is never mapped, because a mapping
 //! would keep them alive in forked children.
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -16,38 +16,44 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl, posix_fallocate};
 use shared_memory::{Shmem, ShmemConf};
 
+use super::files::open_segment;
 use super::word::WordFile;
-use super::{Bell, Error, Medium, Result, Word, futex};
+use crate::control::error::{Error, Result};
+use crate::control::futex;
+use crate::control::protocol::layout::futex_offset;
+use crate::control::protocol::medium::{CommandWord, Hosts, Medium, WakeChannel, WindowStore};
 use crate::name::Segment;
 use crate::process::{self, Pid, ProcessId};
-use crate::recording::{WindowNumber, numbering};
+use crate::recording::numbering::{self, Agreed};
+use crate::recording::{WindowNumber, directory};
 use crate::settings::Launch;
 use crate::{clock, private};
 
-/// The lock is held for moments, so only a stopped holder leaves the board unwritten for this long.
+/// The lock is held only briefly, so a board that goes unwritten for this long has a stopped holder.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// For a lock that does change hands, as when all the ranks of a node are launched at once.
+/// The longest wait for a lock that does change hands, as when all ranks of a node are launched at once.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The byte whose lock is the board's. The bytes after it stand for the slots' claims.
+/// The pause between two attempts to lock grows up to this, because hundreds of processes that tried
+/// often would take the CPUs from the holder.
+const MAX_LOCK_RETRY_DELAY: Duration = Duration::from_millis(50);
+
+/// A process that cannot map the board cannot be woken, and so polls at this interval.
+const UNMAPPED_POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// The board's lock is a file lock on this byte. The slots' claims are locks on later bytes.
 const LOCK_BYTE: usize = 0;
 
+/// One process's handle on a session's segments.
 pub struct Shm {
     segment: Segment,
     board: File,
-    /// Made on first use, so that a process which only looks at the board maps nothing.
+    /// The board is mapped on first use, so that a process which only reads it maps nothing.
     mapping: OnceCell<Shmem>,
     word: RefCell<WordFile>,
+    /// The slot that this handle has claimed. The kernel reports only the locks of other descriptors.
     claimed: Cell<Option<usize>>,
-}
-
-pub(super) fn open_segment(path: &Path, create: bool) -> Result<File> {
-    private::open(path, create).map_err(|why| match why.kind() {
-        io::ErrorKind::NotFound if !create => Error::Gone,
-        _ if why.raw_os_error().is_none() => Error::Refused { path: path.into(), why },
-        _ => why.into(),
-    })
 }
 
 impl Shm {
@@ -71,27 +77,14 @@ impl Shm {
         })
     }
 
-    /// Where the bell is in this process, for [`futex::wake`].
-    pub fn bell_address(&self, bell: Bell) -> Option<usize> {
-        if self.mapping.get().is_none() {
-            let mut mapping = ShmemConf::new().os_id(self.segment.board_name()).open().ok()?;
-            mapping.set_owner(false);
-            // While our file is still linked, it is what the name led to.
-            if !self.is_unlinked() {
-                let _ = self.mapping.set(mapping);
-            }
-        }
-        Some(self.mapping.get()?.as_ptr().addr() + bell.offset())
-    }
-
     fn set_lock(&self, byte: usize, kind: libc::c_int) -> nix::Result<()> {
         fcntl(&self.board, FcntlArg::F_OFD_SETLK(&byte_lock(byte, kind))).map(drop)
     }
 
     fn is_worth_waiting(&self, waited: Duration) -> bool {
-        let unwritten = || self.board.metadata().ok()?.modified().ok()?.elapsed().ok();
+        let time_since_write = || self.board.metadata().ok()?.modified().ok()?.elapsed().ok();
         waited < LOCK_TIMEOUT
-            || (waited < QUEUE_TIMEOUT && unwritten().is_some_and(|time| time < LOCK_TIMEOUT))
+            || (waited < QUEUE_TIMEOUT && time_since_write().is_some_and(|time| time < LOCK_TIMEOUT))
     }
 
     fn clear_lock(&self, byte: usize) {
@@ -104,7 +97,8 @@ fn byte_lock(byte: usize, kind: libc::c_int) -> libc::flock {
     libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: byte as _, l_len: 1, l_pid: 0 }
 }
 
-/// Bytes apart, so that the kernel never merges a claim with the board's lock.
+/// Returns the byte of a slot's claim. One byte is left out, so that the kernel never merges a claim
+/// with the board's lock.
 fn claim_byte(slot: usize) -> usize {
     LOCK_BYTE + 2 + slot
 }
@@ -140,8 +134,7 @@ impl Medium for Shm {
                 Err(Errno::EAGAIN | Errno::EACCES) => std::thread::sleep(pause),
                 outcome => return Ok(outcome?),
             }
-            // Hundreds that tried often would take the CPUs from the holder.
-            pause = (pause * 3 / 2).min(Duration::from_millis(50));
+            pause = (pause * 3 / 2).min(MAX_LOCK_RETRY_DELAY);
         }
     }
 
@@ -155,7 +148,7 @@ impl Medium for Shm {
         Ok(())
     }
 
-    fn release(&self) {
+    fn release_claim(&self) {
         if let Some(slot) = self.claimed.take() {
             self.clear_lock(claim_byte(slot));
         }
@@ -168,11 +161,11 @@ impl Medium for Shm {
                 && lock.l_type != libc::F_UNLCK as _)
     }
 
-    fn read_word(&self, known: Word) -> Result<Word> {
+    fn read_word(&self, known: CommandWord) -> Result<CommandWord> {
         self.word.borrow_mut().read(known)
     }
 
-    fn write_word(&self, value: u32) -> Result<Word> {
+    fn write_word(&self, value: u32) -> Result<CommandWord> {
         self.word.borrow_mut().write(value)
     }
 
@@ -185,24 +178,36 @@ impl Medium for Shm {
         let is_launched = Launch::carried_by(&process::environ(Pid::current())).is_some();
         let agent = ProcessId::current().filter(|_| !is_launched);
         let age_ns = agent.map_or(job.age_ns(), |agent| agent.age_ns().min(job.age_ns()));
-        // A start time is known only to a tick. Within that the word counts as older, since a script
-        // launches its next job right after a command, and obeying would lose all that job's windows.
+        // A start time is known only to a clock tick. Within that the word counts as older, because a script
+        // launches its next job right after a command, and obeying it would lose all that job's windows.
         let certain_age = Duration::from_nanos(age_ns.saturating_sub(clock::tick_ns()));
         self.word.borrow().age().is_some_and(|age| age > certain_age)
     }
 
-    fn ring(&self, bell: Bell) {
-        if let Some(address) = self.bell_address(bell) {
-            // SAFETY: the address is in our mapping of the board, which no code reads or writes.
-            unsafe { futex::bump_and_wake(address) };
+    fn wake(&self, channel: WakeChannel) {
+        if let Some(address) = self.wake_address(channel) {
+            // SAFETY: the address is in this handle's mapping of the board, which no code reads or writes.
+            unsafe { futex::increment_and_wake(address) };
         }
     }
 
-    fn wait(&self, bell: Bell, seen: u32, timeout: Duration) {
-        match self.bell_address(bell) {
+    fn wait(&self, channel: WakeChannel, seen: u32, timeout: Duration) {
+        match self.wake_address(channel) {
             Some(address) => futex::wait(address, seen, timeout),
-            None => std::thread::sleep(timeout.min(Duration::from_millis(10))),
+            None => std::thread::sleep(timeout.min(UNMAPPED_POLL_INTERVAL)),
         }
+    }
+
+    fn wake_address(&self, channel: WakeChannel) -> Option<usize> {
+        if self.mapping.get().is_none() {
+            let mut mapping = ShmemConf::new().os_id(self.segment.board_name()).open().ok()?;
+            mapping.set_owner(false);
+            // The mapping was opened by name, so it is of the same file only if that is still linked.
+            if !self.is_unlinked() {
+                let _ = self.mapping.set(mapping);
+            }
+        }
+        Some(self.mapping.get()?.as_ptr().addr() + futex_offset(channel))
     }
 
     fn is_unlinked(&self) -> bool {
@@ -214,7 +219,7 @@ impl Medium for Shm {
     }
 
     fn unlink_board(&self) {
-        // Whoever else removed it has done the job.
+        // Another process may have removed it first.
         let _ = std::fs::remove_file(self.segment.board_path());
     }
 
@@ -225,8 +230,49 @@ impl Medium for Shm {
     fn is_running(&self, process: ProcessId) -> bool {
         process.is_running()
     }
+}
 
-    fn reserve_window(&self, output: &Path, last: Option<WindowNumber>) -> io::Result<WindowNumber> {
-        numbering::reserve(output, last)
+impl WindowStore for Shm {
+    fn reserve_window(
+        &self,
+        output: &Path,
+        agreed: Option<Agreed>,
+        last: Option<WindowNumber>,
+    ) -> io::Result<WindowNumber> {
+        match agreed {
+            Some(agreed) => numbering::reserve_agreed(output, agreed, last),
+            None => numbering::reserve(output, last),
+        }
+    }
+
+    fn give_back_window(&self, output: &Path, window: WindowNumber) {
+        numbering::give_back(output, window);
+    }
+
+    fn cancel_window(&self, output: &Path, window: WindowNumber) {
+        numbering::cancel(output, window);
+    }
+
+    fn remove_window(&self, output: &Path, window: WindowNumber, hosts: Hosts) {
+        directory::remove(output, window, host_name(hosts).as_deref());
+    }
+
+    fn list_windows(&self, output: &Path) -> io::Result<Vec<WindowNumber>> {
+        directory::windows(output)
+    }
+
+    fn is_window_empty(&self, output: &Path, window: WindowNumber) -> bool {
+        directory::parts(output, window).is_ok_and(|files| files.is_empty())
+    }
+
+    fn is_window_whole(&self, output: &Path, window: WindowNumber, hosts: Hosts) -> bool {
+        directory::is_whole(output, window, host_name(hosts).as_deref())
+    }
+}
+
+fn host_name(hosts: Hosts) -> Option<String> {
+    match hosts {
+        Hosts::All => None,
+        Hosts::This => Some(process::host()),
     }
 }

@@ -1,0 +1,322 @@
+//! What each command does to the wanted state.
+//!
+//! A transition gets the state and the time, and changes the state. Its only other effect is to take
+//! and free window numbers in a [`WindowStore`]. The caller holds the board's lock.
+//!
+//! | the order is | `start` | `stop` |
+//! |---|---|---|
+//! | absent | orders a window | does nothing |
+//! | armed | lets it begin, or replaces it if it measures something else | gives its number back |
+//! | to begin at a later instant | does nothing | abandons it, and its number stays used |
+//! | open | does nothing | closes it |
+
+use super::medium::{EXIT, START, STOP, WindowStore};
+use super::retention::Retention;
+use super::schedule::{Schedule, Snapshot, Timing};
+use super::state::{Abandoned, Begins, Order, Wanted};
+use crate::control::error::{Error, Result};
+use crate::control::limits::truncate_message;
+use crate::recording::frame::ClockOffset;
+use crate::recording::numbering::Agreed;
+use crate::recording::{WindowNumber, directory};
+use crate::spec::{Changes, Spec};
+
+/// What a start asks for, beyond the session's defaults.
+#[derive(Clone, Debug, Default)]
+// RENAME: StartRequest
+pub struct Request {
+    pub label: Option<String>,
+    pub changes: Changes,
+    pub duration_ns: Option<u64>,
+    /// With this, the start becomes a schedule instead of an order.
+    pub timing: Option<Timing>,
+    /// When the window begins, if not at once. [`Begins::Held`] only arms it.
+    pub begins: Option<Begins>,
+    /// Whether the window goes on without an agent that cannot take part.
+    pub is_partial: bool,
+    /// The window number that the nodes of a job have agreed on.
+    pub agreed: Option<Agreed>,
+    /// How this node's clock differs from the controller's.
+    pub clock: Option<ClockOffset>,
+}
+
+/// What a transition has changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Change {
+    Nothing,
+    /// The state has changed, and the command word stays as it is.
+    State,
+    /// The state has changed, and the command word is to get this value.
+    StateAndWord(u32),
+}
+
+/// One change of the wanted state, at one time.
+pub(super) struct Transition<'a, S> {
+    wanted: &'a mut Wanted,
+    store: &'a S,
+    now_ns: u64,
+    /// The removal that is due after a window which this transition has added to a schedule.
+    pub retention: Option<Retention>,
+}
+
+impl<'a, S: WindowStore> Transition<'a, S> {
+    pub fn new(wanted: &'a mut Wanted, store: &'a S, now_ns: u64) -> Self {
+        Self { wanted, store, now_ns, retention: None }
+    }
+
+    /// Orders a window, or sets a schedule if the request has a timing.
+    pub fn start(&mut self, request: &Request) -> Result<Change> {
+        if self.wanted.exit {
+            return Err(Error::Exiting);
+        }
+        // A start with no options of its own measures what was armed, not the defaults.
+        let spec = match self.wanted.armed() {
+            Some(order) if request.changes == Changes::default() => order.spec.clone(),
+            _ => self.wanted.session.defaults.with(&request.changes),
+        };
+        let has_begun = self.wanted.begun().is_some();
+        match &request.timing {
+            None if has_begun => return Ok(Change::Nothing),
+            None if self.wanted.is_recording() => {
+                return Err(Error::Declined(
+                    "a flight recorder is running; save it with `perftap snapshot`, or end it with `perftap stop`"
+                        .into(),
+                ));
+            }
+            None => self.order_window(request, spec, None)?,
+            Some(_) if self.wanted.schedule.is_some() => return Ok(Change::Nothing),
+            Some(timing) if has_begun && timing.last_ns.is_some() => {
+                return Err(Error::Declined("a window is open; close it with `perftap stop` first".into()));
+            }
+            Some(timing) => self.set_schedule(request, timing, spec),
+        }
+        Ok(self.change_with_word())
+    }
+
+    /// Lets an armed order begin.
+    pub fn release(&mut self, order_id: u64, begins: Begins) -> Change {
+        match &mut self.wanted.order {
+            Some(order) if order.id == order_id && order.begins_ns().is_none() => {
+                order.begins = begins;
+                Change::StateAndWord(START)
+            }
+            _ => Change::Nothing,
+        }
+    }
+
+    /// Closes the window and cancels the schedule. With `only`, it affects just that order or schedule.
+    pub fn stop(&mut self, only: Option<u64>) -> Change {
+        let is_meant = |id: u64| only.is_none_or(|only| only == id);
+        let had_schedule = self.wanted.schedule.take_if(|schedule| is_meant(schedule.id)).is_some();
+        match self.wanted.order {
+            Some(Order { id, begins, .. }) if is_meant(id) => match begins {
+                Begins::Held { .. } => self.disarm(),
+                // Agents stop reading the board just before the instant, so some may still open the
+                // window. They must then remove their files.
+                Begins::At(at_ns) if self.now_ns < at_ns => {
+                    self.abandon(id, "it was stopped before it could begin", false);
+                }
+                Begins::At(_) | Begins::Now(_) => self.wanted.order = None,
+            },
+            _ if had_schedule => {}
+            _ => return Change::Nothing,
+        }
+        self.change_with_word()
+    }
+
+    /// Stops everything, and tells the agents to leave.
+    pub fn exit(&mut self) -> Change {
+        self.stop(None);
+        let had_exited = std::mem::replace(&mut self.wanted.exit, true);
+        if had_exited { Change::Nothing } else { Change::StateAndWord(EXIT) }
+    }
+
+    /// Calls off the order or schedule `id`. `is_unwritten` says that no agent will write for the order.
+    pub fn abandon(&mut self, id: u64, why: &str, is_unwritten: bool) -> Change {
+        let was_current = self.withdraw_order(id, is_unwritten)
+            || self.wanted.schedule.take_if(|schedule| schedule.id == id).is_some();
+        if !was_current {
+            return Change::Nothing;
+        }
+        self.wanted.abandoned = Some(Abandoned { id, why: truncate_message(why.into()) });
+        self.change_with_word()
+    }
+
+    /// Returns whether there is an order, and no other node takes part in it.
+    pub fn has_local_order(&self) -> bool {
+        self.wanted.order.as_ref().is_some_and(|order| order.clock.is_none())
+    }
+
+    /// Orders the schedule's next window or snapshot. Nothing happens while a window is open, or if the
+    /// schedule has not fired exactly `fired` times, because then another agent has been quicker.
+    ///
+    /// If the firing fails, the next controller is told, and the schedule goes on.
+    pub fn fire(&mut self, schedule_id: u64, fired: u32, cause: Option<String>) -> Change {
+        let has_begun = self.wanted.begun().is_some();
+        let is_due =
+            |schedule: &mut Schedule| !has_begun && schedule.id == schedule_id && schedule.fired == fired;
+        let Some(mut schedule) = self.wanted.schedule.take_if(is_due) else { return Change::Nothing };
+
+        let firing = schedule.advance(self.now_ns);
+        let command_id = Some(self.wanted.schedule_command_id);
+        let agreed = firing.window.map(|window| Agreed { window, command_id });
+        let (label, cause) = (schedule.label.clone(), cause.map(truncate_message));
+        let outcome = if schedule.is_flight_recorder() {
+            self.order_snapshot(label, agreed, cause)
+        } else {
+            let request = Request {
+                label,
+                duration_ns: schedule.duration_ns,
+                begins: (firing.begins_ns > self.now_ns).then_some(Begins::At(firing.begins_ns)),
+                // No controller is there to try again without an agent that fails.
+                is_partial: true,
+                agreed,
+                clock: schedule.clock,
+                ..Request::default()
+            };
+            self.order_window(&request, schedule.spec.clone(), cause)
+        };
+        match outcome {
+            Ok(()) => self.add_last_window_to(&mut schedule),
+            Err(error) => self.wanted.notice = Some(truncate_message(error.to_string())),
+        }
+        if schedule.can_fire() || schedule.is_flight_recorder() {
+            self.wanted.schedule = Some(schedule);
+        }
+        self.change_with_word()
+    }
+
+    /// Orders a snapshot of the flight recorder, which does not count as a firing.
+    pub fn snapshot(&mut self, label: Option<&str>, agreed: Option<Agreed>) -> Result<Change> {
+        let Some(mut schedule) = self.wanted.schedule.clone().filter(Schedule::is_flight_recorder) else {
+            return Err(Error::Declined(
+                "no flight recorder is running; start one with `perftap start --last 30s`".into(),
+            ));
+        };
+        self.order_snapshot(label.map(Into::into).or(schedule.label.clone()), agreed, None)?;
+        self.add_last_window_to(&mut schedule);
+        self.wanted.schedule = Some(schedule);
+        Ok(Change::State)
+    }
+
+    /// Removes the notice, after a controller has shown it.
+    pub fn dismiss_notice(&mut self) -> Change {
+        if self.wanted.notice.take().is_some() { Change::State } else { Change::Nothing }
+    }
+
+    /// Carries out a value that another program has stored in the command word.
+    pub fn obey_bare_command(&mut self, value: u32) -> Result<Change> {
+        match value {
+            START => self.start(&Request::default()),
+            STOP => Ok(self.stop(None)),
+            EXIT => Ok(self.exit()),
+            other => Err(Error::Declined(format!(
+                "the command word was set to {other}, which was ignored; \
+                 store 4 to start, 5 to stop or 6 to exit"
+            ))),
+        }
+    }
+
+    /// While a window is open or a schedule is pending the word holds a start, so that a bare stop is a
+    /// change of its value.
+    fn change_with_word(&self) -> Change {
+        let is_active = self.wanted.begun().is_some() || self.wanted.schedule.is_some();
+        Change::StateAndWord(if is_active { START } else { STOP })
+    }
+
+    fn set_schedule(&mut self, request: &Request, timing: &Timing, spec: Spec) {
+        self.disarm();
+        self.wanted.schedule = Some(Schedule {
+            id: self.now_ns,
+            timing: timing.clone(),
+            fired: 0,
+            label: request.label.clone(),
+            spec,
+            duration_ns: request.duration_ns,
+            clock: request.clock,
+            next_window: request.agreed.map(|agreed| agreed.window),
+            kept: Vec::new(),
+        });
+        self.wanted.schedule_command_id = request.agreed.and_then(|agreed| agreed.command_id).unwrap_or(0);
+    }
+
+    /// An armed order that measures the same keeps its id, so that agents use the events they have opened.
+    fn order_window(&mut self, request: &Request, spec: Spec, cause: Option<String>) -> Result<()> {
+        let is_reusable = |order: &&Order| {
+            order.spec == spec && request.agreed.is_none_or(|agreed| agreed.window == order.window)
+        };
+        let (id, window, spec) = match self.wanted.order.as_ref().filter(is_reusable) {
+            Some(armed) => (armed.id, armed.window, spec),
+            None => {
+                self.disarm();
+                let window = self.reserve_window(request.agreed)?;
+                let turn = self.wanted.counter_set_turn;
+                if !spec.later_sets.is_empty() {
+                    self.wanted.counter_set_turn = turn.wrapping_add(1);
+                }
+                (self.now_ns, window, spec.for_window(turn as usize))
+            }
+        };
+        self.wanted.order = Some(Order {
+            id,
+            window,
+            label: request.label.clone(),
+            spec,
+            duration_ns: request.duration_ns,
+            begins: request.begins.unwrap_or(Begins::Now(self.now_ns)),
+            is_partial: request.is_partial,
+            clock: request.clock,
+            cause,
+        });
+        Ok(())
+    }
+
+    fn order_snapshot(
+        &mut self,
+        label: Option<String>,
+        agreed: Option<Agreed>,
+        cause: Option<String>,
+    ) -> Result<()> {
+        let window = self.reserve_window(agreed)?;
+        self.wanted.snapshot = Some(Snapshot { id: self.now_ns, window, label, cause });
+        Ok(())
+    }
+
+    fn reserve_window(&mut self, agreed: Option<Agreed>) -> Result<WindowNumber> {
+        let output = self.wanted.session.output();
+        let window = self.store.reserve_window(output, agreed, self.wanted.last_window);
+        let window = window.map_err(|error| Error::Declined(directory::explain(output, &error)))?;
+        self.wanted.previous_window = self.wanted.last_window.replace(window);
+        Ok(window)
+    }
+
+    fn add_last_window_to(&mut self, schedule: &mut Schedule) {
+        if let Some(window) = self.wanted.last_window {
+            self.retention =
+                Retention::add_window(schedule, self.store, self.wanted.session.output(), window);
+        }
+    }
+
+    fn disarm(&mut self) {
+        if let Some(id) = self.wanted.armed().map(|order| order.id) {
+            self.withdraw_order(id, false);
+        }
+    }
+
+    /// Takes the order `id` back, and returns whether it was the current one. Its number is free again
+    /// only if no agent can write under it: if the order was only armed, or if it `is_unwritten`.
+    fn withdraw_order(&mut self, id: u64, is_unwritten: bool) -> bool {
+        let Some(order) = self.wanted.order.take_if(|order| order.id == id) else { return false };
+        let output = self.wanted.session.output();
+        if is_unwritten || order.begins_ns().is_none() {
+            self.store.give_back_window(output, order.window);
+        } else {
+            self.store.cancel_window(output, order.window);
+        }
+        self.wanted.last_window = self.wanted.previous_window;
+        if let Some(schedule) = &mut self.wanted.schedule {
+            schedule.kept.retain(|window| *window != order.window);
+        }
+        true
+    }
+}
