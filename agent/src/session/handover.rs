@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::spawn::{PosixSpawnAttr, PosixSpawnFlags};
 use nix::unistd::{self, getsid};
-use perftap_common::control::{Medium, Member, Presence};
+use perftap_common::control::{Member, Presence};
 use perftap_common::process::{Pid, ProcessId, Stat};
 
 use super::membership::Seat;
@@ -33,7 +33,7 @@ impl Successor {
         if !has_survivor(seat, tree) || seat.announce_absence().is_err() {
             return false;
         }
-        seat.board.medium.release();
+        seat.board.release_claim();
         let successor = match self.spawn() {
             Ok(pid) => pid,
             Err(errno) => {

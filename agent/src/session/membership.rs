@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use perftap_common::control::{Bell, Board, Error, Medium, Member, Remains, Result, Shm, Slot, Wanted};
+use perftap_common::control::{Board, Error, Member, Remains, Result, Shm, Slot, Wanted};
 use perftap_common::name::Segment;
 use perftap_common::process::ProcessId;
 use perftap_common::rank::Rank;
@@ -65,7 +65,7 @@ impl Seat {
     }
 
     fn listen(&self) {
-        MAILBOX.wake_me_at(self.board.medium.bell_address(Bell::Command).unwrap_or(0));
+        MAILBOX.wake_me_at(self.board.command_futex_address().unwrap_or(0));
     }
 
     /// Puts a board in the place of ours, or joins the one that another agent has put there.
@@ -110,6 +110,6 @@ impl Seat {
         if let Err(error) = self.board.leave(self.index) {
             note!(Warn, "cannot leave {} tidily: {error}", self.segment);
         }
-        self.board.medium.release();
+        self.board.release_claim();
     }
 }

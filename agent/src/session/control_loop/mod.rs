@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use perftap_common::clock;
 use perftap_common::control::{
-    self, Activity, Begins, Bell, EXIT, Error, Header, Medium, Member, Result, START, STOP, Wanted, forward,
+    self, Activity, Begins, EXIT, Error, Header, Member, Result, START, STOP, Wanted, forward,
 };
 use perftap_common::recording::directory;
 use perftap_common::recording::frame::Ending;
@@ -132,7 +132,7 @@ impl<'a> Watch<'a> {
         {
             // A window says why it has ended as it is dropped. The slot stays, for `status` to show.
             self.window = None;
-            self.seat.slot.note_panic(panic);
+            self.seat.slot.set_panic(panic);
             let _ = self.seat.answer();
         }
     }
@@ -180,9 +180,7 @@ impl<'a> Watch<'a> {
                 None => {}
             }
             match turn {
-                Ok(header) => {
-                    self.seat.board.medium.wait(Bell::Command, header.command_bell, self.time_to_sleep())
-                }
+                Ok(header) => self.seat.board.wait_for_command(&header, self.time_to_sleep()),
                 Err(error) => {
                     if std::mem::replace(&mut last_error, error.to_string()) != last_error {
                         note!(Warn, "{error}");
@@ -200,7 +198,7 @@ impl<'a> Watch<'a> {
         // Whatever ails the board, the window is still written, and ends on time.
         let is_tripped = self.regions.lock().is_tripped;
         let timers = self.keep_time(is_tripped);
-        let outcome = match self.seat.board.medium.is_unlinked() {
+        let outcome = match self.seat.board.is_unlinked() {
             true => Err(Error::Gone),
             false => self.follow_board(),
         };
@@ -217,12 +215,12 @@ impl<'a> Watch<'a> {
 
     fn follow_board(&mut self) -> Result<Header> {
         let header = self.seat.board.header()?;
-        if header.wants_desks && self.desk.is_none() {
+        if header.wants_region_servers && self.desk.is_none() {
             self.open_desk();
         }
         self.give_up_rank_if_launcher(&header)?;
         // A word that we must refuse does not keep us from obeying the board.
-        let promoted = self.seat.board.promote(&header);
+        let promoted = self.seat.board.import_bare_command(&header);
         if header.sequence != self.seat.slot.acknowledged || self.has_lost_cover()? {
             self.seat.wanted = self.seat.board.wanted()?;
             self.converge()?;
@@ -252,12 +250,12 @@ impl<'a> Watch<'a> {
 
     fn converge(&mut self) -> Result<()> {
         let wanted = self.seat.wanted.clone();
-        match self.window.take_if(|window| !wanted.is_open(window.order.id)) {
-            Some(window) if wanted.abandonment(window.order.id).is_some() => window.discard(),
+        match self.window.take_if(|window| !wanted.has_order(window.order.id)) {
+            Some(window) if wanted.why_abandoned(window.order.id).is_some() => window.discard(),
             Some(window) => self.stop(window),
             None => {}
         }
-        self.held.take_if(|held| !wanted.is_open(held.order_id));
+        self.held.take_if(|held| !wanted.has_order(held.order_id));
         self.wind_down_vigil();
         self.remove_old_windows(false)?;
         (self.under, self.deadline_ns) = (None, self.deadline_ns.filter(|_| self.window.is_some()));
@@ -305,7 +303,9 @@ impl<'a> Watch<'a> {
             let mut commands =
                 [was_open.map(|_| STOP), start, wanted.exit.then_some(EXIT)].into_iter().flatten();
             let outcome = commands.try_for_each(|command| forward::send(segment, command, FORWARD_PATIENCE));
-            self.seat.slot.note_forwarding(outcome.inspect_err(|why| note!(Warn, "{why}")));
+            self.seat.slot.set_forward_error(
+                outcome.inspect_err(|why| note!(Warn, "{why}")).err().map(|why| why.to_string()),
+            );
         }
         Ok(())
     }
@@ -320,7 +320,7 @@ impl<'a> Watch<'a> {
         if let Err(error) = window.end(ending, caveat) {
             let why = directory::explain(&self.seat.output, &error);
             note!(Error, "{why}");
-            self.seat.slot.fail(window.order.window, why);
+            self.seat.slot.set_failure(window.order.window, why);
         }
         copies::copy_last(&mut self.copier, &mut window.output, &window.measurement);
     }
@@ -332,7 +332,7 @@ impl<'a> Watch<'a> {
         {
             // The drain thread may be waiting for memory, so the window is dropped only after the answer.
             window.abort(OUT_OF_MEMORY.into());
-            self.seat.slot.fail(window.order.window, OUT_OF_MEMORY.into());
+            self.seat.slot.set_failure(window.order.window, OUT_OF_MEMORY.into());
             self.seat.answer()?;
         }
         if self.deadline_ns.is_some_and(|deadline| now_ns >= deadline) {

@@ -155,7 +155,7 @@ impl Watch<'_> {
         } else {
             why.into()
         };
-        self.seat.slot.fail(order.window, why.clone());
+        self.seat.slot.set_failure(order.window, why.clone());
         let is_alone = || {
             self.seat.board.members().is_ok_and(|members| members.iter().filter(|m| m.is_live()).count() <= 1)
         };

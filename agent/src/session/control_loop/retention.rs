@@ -62,7 +62,7 @@ impl Watch<'_> {
             let is_closed = is_leaving
                 || others.iter().all(|other| !other.is_live() || other.slot.has_carried_out(sequence));
             if is_closed {
-                fired.retention.apply(&seat.output, fired.has_failed);
+                seat.board.apply_retention(&fired.retention, &seat.output, fired.has_failed);
             }
             !is_closed
         });

@@ -119,11 +119,13 @@ impl Watch<'_> {
     pub(super) fn vigil_due_ns(&self) -> Option<u64> {
         let schedule = self.seat.wanted.schedule.as_ref().filter(|_| self.seat.wanted.begun().is_none())?;
         match &schedule.timing.trigger {
-            None => Some(schedule.due_ns()?.saturating_sub(if self.seat.wanted.is_recording() {
-                0
-            } else {
-                LEAD_NS
-            })),
+            None => Some(
+                schedule
+                    .timing
+                    .due_ns
+                    .filter(|_| schedule.can_fire())?
+                    .saturating_sub(if self.seat.wanted.is_recording() { 0 } else { LEAD_NS }),
+            ),
             Some(Trigger::Region { .. })
                 if self.vigil.wired_at != Some(schedule.fired) && schedule.can_fire() =>
             {
@@ -169,7 +171,7 @@ impl Watch<'_> {
         };
         // If a window is in the way, the entries are counted anew.
         self.vigil.wired_at = None;
-        if let Some(retention) = self.seat.board.fire(schedule.id, schedule.fired, cause)? {
+        if let Some(retention) = self.seat.board.fire(schedule.id, schedule.fired, cause)?.retention {
             self.await_window(retention);
         }
         Ok(())
@@ -224,7 +226,7 @@ impl Watch<'_> {
         if let Err(error) = saved {
             let why = directory::explain(&self.seat.output, &error);
             note!(Error, "{why}");
-            self.seat.slot.fail(snapshot.window, why);
+            self.seat.slot.set_failure(snapshot.window, why);
         }
     }
 }

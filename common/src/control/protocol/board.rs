@@ -243,7 +243,8 @@ impl<M: Medium> Board<M> {
     pub fn join(&self, initial: &Remains, slot: &mut Slot) -> Result<Option<usize>> {
         let locked = self.layout.lock()?;
         // Other agents wait for the lock meanwhile, so this looks up the presence of as few as it can.
-        let find_own = || Ok(self.members_where(|other| other.process == slot.process)?.pop());
+        let find_own =
+            || -> Result<_> { Ok(self.members_where(|other| other.process == slot.process)?.pop()) };
         let begin_session = |follows_dead_board| {
             self.begin_session(&locked, initial, slot.process, follows_dead_board)?;
             find_own()

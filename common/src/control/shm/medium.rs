@@ -18,6 +18,7 @@ use shared_memory::{Shmem, ShmemConf};
 
 use super::files::open_segment;
 use super::word::WordFile;
+use crate::clock;
 use crate::control::error::{Error, Result};
 use crate::control::futex;
 use crate::control::protocol::layout::futex_offset;
@@ -27,7 +28,6 @@ use crate::process::{self, Pid, ProcessId};
 use crate::recording::numbering::{self, Agreed};
 use crate::recording::{WindowNumber, directory};
 use crate::settings::Launch;
-use crate::{clock, private};
 
 /// The lock is held only briefly, so a board that goes unwritten for this long has a stopped holder.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
