@@ -62,14 +62,19 @@ fn differing_lines(expected: &str, actual: &str) -> String {
     shown
 }
 
-#[track_caller]
-fn assert_matches_transcript(name: &str) {
+/// Returns a lab that holds copies of the recordings `phases` and `mixed`.
+fn lab_with_recordings() -> Lab {
     let tests = repository().join("tests");
-    // The lab is our own user's, because the checkout may be closed to others.
+    // The lab belongs to the current user, because other users may be unable to read the checkout.
     let lab = Lab::of(nix::unistd::geteuid().as_raw());
     lab.sh(&format!("cp -r '{0}/recordings/format-1' phases && cp -r '{0}/golden/mixed' .", tests.display()));
+    lab
+}
 
-    let path = tests.join("golden").join(name);
+#[track_caller]
+fn assert_matches_transcript(name: &str) {
+    let lab = lab_with_recordings();
+    let path = repository().join("tests/golden").join(name);
     let entries = entries(&fs::read_to_string(&path).unwrap());
     assert!(!entries.is_empty(), "{name} has no commands");
     let mut transcript = String::new();
@@ -125,6 +130,18 @@ fn exports_are_unchanged() {
 #[test]
 fn the_data_of_the_html_page_is_unchanged() {
     assert_matches_transcript("page.txt");
+}
+
+#[test]
+fn the_rust_library_reads_the_same_windows_as_the_json_has() {
+    let lab = lab_with_recordings();
+    for name in ["phases", "mixed"] {
+        let printed = lab.json(&format!("perftap report {name} --json"))["windows"].take();
+        let printed: Vec<perftap::records::Window> = serde_json::from_value(printed).unwrap();
+        // Both sides are parsed from text, since serde_json may parse the last digit of a float inexactly.
+        let read = serde_json::to_string(&perftap::Recording::open(lab.path(name)).unwrap().windows).unwrap();
+        assert_eq!(serde_json::from_str::<Vec<perftap::records::Window>>(&read).unwrap(), printed, "{name}");
+    }
 }
 
 #[test]
