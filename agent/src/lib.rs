@@ -36,19 +36,19 @@ mod record;
 mod runtime;
 mod session;
 mod sources;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 mod testing;
 mod unwind;
 
 pub use api::agent::{Agent, Builder};
 pub use api::counters::{Count, Counters, Counts};
 pub use api::error::Error;
+pub use api::region::{Region, region};
 pub use api::sampler::Sampler;
 pub use api::window::{Window, start, stop, window};
 pub use api::{instruction_counter, sampler};
 #[doc(hidden)]
 pub use api::{load, outside, probe};
-pub use sources::regions::{Region, region};
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub use testing::fuzz;

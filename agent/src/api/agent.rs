@@ -13,7 +13,7 @@ use super::error::Error;
 use crate::proc::coverage;
 use crate::runtime::mailbox::{MAILBOX, Request};
 use crate::session::launch::{self, Failure, Role, Started};
-use crate::sources::regions;
+use crate::sources::regions::job_side;
 
 /// A running agent. It measures this process and its descendants whenever its session says so.
 ///
@@ -46,7 +46,7 @@ impl Agent {
 
     /// Starts the thread again, after it has had to step aside.
     #[cfg(feature = "preload")]
-    pub(crate) fn resume(&self) {
+    pub(crate) fn restart(&self) {
         if let Some((settings, process)) = self.settings.clone().zip(ProcessId::current()) {
             let _ = launch::start(settings, Role::Inside { process, successor: None });
         }
@@ -117,7 +117,7 @@ impl Builder {
         static AT_EXIT: Once = Once::new();
         // SAFETY: the handler takes nothing, and returns.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(launch::end_with_job) });
-        regions::look_for_agent();
+        job_side::connect_to_agent();
         Ok(Agent { settings: (started == Started::Serving).then_some(settings) })
     }
 }

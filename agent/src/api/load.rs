@@ -1,4 +1,4 @@
-//! What a job uses while no window is open, by `/proc`. For the `perftap` command, and no API for others.
+//! Reads from `/proc` what a job uses while no window is open. Only the `perftap` command uses this.
 
 use std::time::{Duration, Instant};
 
@@ -9,15 +9,24 @@ use crate::kernel::Linux;
 use crate::proc::tree::Tree;
 use crate::sources::cpu::usage::Meter;
 
-/// Follows the processes that some agents cover.
+/// Follows the CPU and memory use of some process trees.
 pub struct Load {
     meter: Meter,
-    /// When it was last read, and the CPU time by then.
-    last: (Instant, u64),
+    last_read: Instant,
+    /// The CPU time that the processes had used at `last_read`.
+    last_cpu_ns: u64,
+}
+
+/// What the processes of a [`Load`] use.
+pub struct Usage {
+    /// The average number of CPUs that they have kept busy since the previous reading.
+    pub busy_cpus: f64,
+    pub resident_bytes: u64,
 }
 
 impl Load {
-    /// `None` if there are no `roots`. One that is below another counts once.
+    /// Starts to follow the trees below `roots`, or returns `None` if there are none. A root that is in
+    /// the tree of another is counted once.
     pub fn of(roots: &[ProcessId]) -> Option<Self> {
         let tree = |root: &ProcessId| Tree::new(*root, Launch::carried_by(&process::environ(root.pid)));
         let trees: Vec<Tree> = roots.iter().map(tree).collect();
@@ -26,17 +35,24 @@ impl Load {
         let listing = first.list(&Linux, &with_orphans);
         let mut meter = Meter::new(&Linux, first);
         meter.start(&listing, &[]);
-        Some(Self { meter, last: (Instant::now(), 0) })
+        Some(Self { meter, last_read: Instant::now(), last_cpu_ns: 0 })
     }
 
     pub fn since_last_read(&self) -> Duration {
-        self.last.0.elapsed()
+        self.last_read.elapsed()
     }
 
-    /// How many CPUs they have kept busy since the last call, and the bytes that they hold now.
-    pub fn read(&mut self) -> (f64, u64) {
+    /// Takes a reading.
+    pub fn usage(&mut self) -> Usage {
         let (cpu_ns, resident_bytes) = self.meter.totals();
-        let (then, cpu_then_ns) = std::mem::replace(&mut self.last, (Instant::now(), cpu_ns));
-        (cpu_ns.saturating_sub(cpu_then_ns) as f64 / then.elapsed().as_nanos() as f64, resident_bytes)
+        let used_ns = cpu_ns.saturating_sub(std::mem::replace(&mut self.last_cpu_ns, cpu_ns));
+        let elapsed = std::mem::replace(&mut self.last_read, Instant::now()).elapsed();
+        Usage { busy_cpus: used_ns as f64 / elapsed.as_nanos() as f64, resident_bytes }
+    }
+
+    // SHIM: use usage
+    pub fn read(&mut self) -> (f64, u64) {
+        let usage = self.usage();
+        (usage.busy_cpus, usage.resident_bytes)
     }
 }

@@ -10,5 +10,6 @@ pub mod load;
 pub mod outside;
 #[doc(hidden)]
 pub mod probe;
+pub mod region;
 pub mod sampler;
 pub mod window;

@@ -1,4 +1,5 @@
-//! The agent in a process of its own. For the `perftap` command, and no API for others.
+//! Runs an outside agent, which measures a job from a process of its own. Only the `perftap` command and
+//! the shared library use this.
 
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -12,12 +13,17 @@ use perftap_common::settings::Settings;
 use crate::kernel::{Kernel, Linux};
 use crate::proc::tree::Tree;
 use crate::runtime::mailbox::{MAILBOX, Request};
-use crate::session::launch::{self, Role, Started};
+use crate::session::launch::{self, Failure, Role, Started};
 use crate::session::membership::Seat;
 
-/// How often we look whether the agent has exited, and on old kernels whether the target has ended.
-const LOOK_EVERY: Duration = Duration::from_millis(20);
-const LOOK_EVERY_WITH_PIDFD: Duration = Duration::from_millis(500);
+/// How often a wait checks whether it is still wanted and, without a pidfd, whether its process has ended.
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+const CHECK_INTERVAL_WITH_PIDFD: Duration = Duration::from_millis(500);
+
+/// The reason that an outside agent could not start.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct StartError(Failure);
 
 /// An agent that measures another process. Dropping it closes an open window.
 pub struct Outside {
@@ -25,29 +31,29 @@ pub struct Outside {
 }
 
 impl Outside {
-    /// `None` if the target has an agent in the session already.
-    pub fn start(settings: Settings, target: ProcessId) -> Result<Option<Self>, String> {
+    /// Starts the agent. Returns `None` if the target has an agent in the session already.
+    pub fn start(settings: Settings, target: ProcessId) -> Result<Option<Self>, StartError> {
         let tree = Tree::new(target, settings.launch);
         Self::measure(settings, tree)
     }
 
-    /// Takes the place of the agent of `root`, a process that is ending and waits for this.
+    /// Takes over the slot of the agent of `root`, a process that is ending and waits for this call.
     #[cfg(feature = "preload")]
-    pub(crate) fn take_over(settings: Settings, root: ProcessId) -> Result<Option<Self>, String> {
+    pub(crate) fn take_over(settings: Settings, root: ProcessId) -> Result<Option<Self>, StartError> {
         let tree = Tree::left_by(&Linux, root, settings.launch);
         Self::measure(settings, tree)
     }
 
-    fn measure(settings: Settings, tree: Tree) -> Result<Option<Self>, String> {
+    fn measure(settings: Settings, tree: Tree) -> Result<Option<Self>, StartError> {
         match launch::start(settings, Role::Outside(tree.clone())) {
             Ok(Started::Serving) => Ok(Some(Self { tree })),
             Ok(Started::Redundant) => Ok(None),
-            Err(failure) => Err(failure.to_string()),
+            Err(failure) => Err(StartError(failure)),
         }
     }
 
-    /// Returns after `exit`, when the target and the orphans that it left have all ended, or soon
-    /// after `is_cancelled`.
+    /// Waits until `perftap exit` ends the agent, the target and all its orphans have ended, or
+    /// `is_cancelled` returns true.
     pub fn wait(self, is_cancelled: impl Fn() -> bool) {
         let is_wanted = || MAILBOX.has_agent() && !is_cancelled();
         while let Some(process) = self.tree.survivor(&Linux).filter(|_| is_wanted()) {
@@ -59,7 +65,7 @@ impl Outside {
     }
 }
 
-/// Raises the soft limits that the process has inherited from the job, since they are not meant for us.
+/// Raises the soft limits that the process has inherited from the job, since they are meant for the job.
 pub fn raise_limits() {
     for resource in [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK] {
         // The agent also works within the limits as they are.
@@ -73,16 +79,17 @@ impl Drop for Outside {
     }
 }
 
+/// Waits until `process` has ended, or `is_wanted` returns false.
 pub(crate) fn wait_for_end(kernel: &dyn Kernel, process: ProcessId, is_wanted: impl Fn() -> bool) {
-    let handle = kernel.open_process(process.pid).ok();
-    // Checked after the handle is opened, which proves that it is of the right process.
+    let pidfd = kernel.open_process(process.pid).ok();
+    // The process is checked after its pidfd is opened, which proves that the pid has not been reused.
     while process.is_running() && is_wanted() {
-        match &handle {
-            Some(handle) => {
-                let timeout = PollTimeout::try_from(LOOK_EVERY_WITH_PIDFD).unwrap_or(PollTimeout::MAX);
-                let _ = poll(&mut [PollFd::new(handle.as_fd(), PollFlags::POLLIN)], timeout);
+        match &pidfd {
+            Some(pidfd) => {
+                let timeout = PollTimeout::try_from(CHECK_INTERVAL_WITH_PIDFD).unwrap_or(PollTimeout::MAX);
+                let _ = poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], timeout);
             }
-            None => std::thread::sleep(LOOK_EVERY),
+            None => std::thread::sleep(CHECK_INTERVAL),
         }
     }
 }
@@ -92,13 +99,14 @@ pub(crate) fn wait_for_end(kernel: &dyn Kernel, process: ProcessId, is_wanted: i
 pub struct Reservation(Seat);
 
 impl Reservation {
-    /// `None` if the process has an agent in the session already.
+    /// Reserves a slot. Returns `None` if the process has an agent in the session already.
     pub fn new(settings: &Settings, process: ProcessId) -> control::Result<Option<Self>> {
-        let seat = Seat::take(settings, process, false)?;
-        seat.map(|mut seat| seat.announce_absence().map(|()| Self(seat))).transpose()
+        let Some(mut membership) = Seat::take(settings, process, false)? else { return Ok(None) };
+        membership.announce_absence()?;
+        Ok(Some(Self(membership)))
     }
 
-    /// For when the `exec` has failed.
+    /// Gives the slot up, after the `exec` has failed.
     pub fn cancel(self) {
         self.0.leave();
     }

@@ -1,4 +1,4 @@
-//! Tries out what an agent would need. For the `perftap` command, and no API for others.
+//! Finds out what an agent could do on this machine, by trying it. Only the `perftap` command uses this.
 
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
@@ -14,61 +14,102 @@ use crate::perf::streams::{Kind, Streams};
 use crate::perf::{per_cpu, ring_cpus};
 use crate::runtime::isolation;
 
-pub struct Abilities {
+/// What this user can measure of a [`Spec`] on this machine.
+pub struct Measurable {
     pub counters: Vec<Counter>,
     pub sampling: Option<Sampling>,
-    /// How many CPUs have buffers, and how many bytes each has for samples.
-    pub buffers: Option<Result<(usize, usize), Missing>>,
+    /// The ring buffers that sampling would get. This is `None` if nothing would be sampled.
+    pub rings: Option<Result<Rings, Missing>>,
 }
 
-/// What this user could measure of `spec` on this machine.
-pub fn abilities(spec: &Spec) -> Abilities {
+/// The ring buffers for samples, of which each CPU in use has one.
+pub struct Rings {
+    pub cpus: usize,
+    pub bytes_each: usize,
+}
+
+/// Opens the events of `spec` on the calling thread, and reports which of them work.
+pub fn measurable(spec: &Spec) -> Measurable {
     let kernel = seccomp::kernel(Some(&harmless_filters()));
     let plan = Plan::new(kernel, spec, None);
-    let buffers = plan.sampler.as_ref().map(|sampler| {
+    let rings = plan.sampler.as_ref().map(|sampler| {
         let cpus = ring_cpus::choose(kernel, [(Pid::current(), current_tid())].into_iter()).cpus;
-        Streams::open(kernel, &cpus, &[(Kind::Samples, sampler.attr())])
-            .map(|streams| (cpus.len(), streams.largest_ring_bytes()))
+        let streams = Streams::open(kernel, &cpus, &[(Kind::Samples, sampler.attr())])?;
+        Ok(Rings { cpus: cpus.len(), bytes_each: streams.largest_ring_bytes() })
     });
-    Abilities {
-        counters: plan.counters.into_iter().map(|p| p.counter).collect(),
+    Measurable {
+        counters: plan.counters.into_iter().map(|planned| planned.counter).collect(),
         sampling: plan.sampling,
-        buffers,
+        rings,
     }
 }
 
-/// Says why this user cannot measure these whole CPUs, if that is so.
-pub fn check_cpus(wanted: &Cpus) -> Result<(), String> {
-    per_cpu::resolve(seccomp::kernel(Some(&harmless_filters())), wanted).map(drop)
+// SHIM: use Measurable
+pub struct Abilities {
+    pub counters: Vec<Counter>,
+    pub sampling: Option<Sampling>,
+    pub buffers: Option<Result<(usize, usize), Missing>>,
 }
 
-/// The value for `PERFTAP_SECCOMP`. The process must have one thread.
+// SHIM: use measurable
+pub fn abilities(spec: &Spec) -> Abilities {
+    let Measurable { counters, sampling, rings } = measurable(spec);
+    Abilities { counters, sampling, buffers: rings.map(|rings| rings.map(|r| (r.cpus, r.bytes_each))) }
+}
+
+/// Fails with the reason if this user cannot measure these whole CPUs.
+pub fn check_cpus(wanted: &Cpus) -> Result<(), String> {
+    per_cpu::resolve(seccomp::kernel(Some(&harmless_filters())), wanted)
+        .map(drop)
+        .map_err(|error| error.to_string())
+}
+
+/// Returns the value for `PERFTAP_SECCOMP`. It identifies this process's seccomp filters if a process
+/// survives `perf_event_open` under them, and is `none` otherwise.
 pub fn harmless_filters() -> String {
+    let Some(filters) = seccomp::filters() else { return "none".into() };
+    let placeholder = attr::placeholder();
     let open = || {
-        drop(Linux.open_event(&attr::placeholder(), current_tid(), None));
+        drop(Linux.open_event(&placeholder, current_tid(), None));
         true
     };
-    seccomp::filters().filter(|_| in_throwaway_process(open)).unwrap_or_else(|| "none".into())
+    // SAFETY: `open` only makes system calls, so it is async-signal-safe.
+    if unsafe { succeeds_in_child(open) } { filters } else { "none".into() }
 }
 
-/// Whether a thread can keep its descriptors apart from its process's, as an agent inside a job must.
-/// The process must have one thread.
+// SHIM: use can_isolate_thread
 pub fn can_run_inside() -> bool {
-    // Only a filter ever refuses.
-    seccomp::filters().is_none() || in_throwaway_process(|| isolation::withdraw(&Linux).is_ok())
+    // SAFETY: the callers' process has one thread.
+    unsafe { can_isolate_thread() }
 }
 
-/// False if the trial fails, or kills the process that makes it.
-fn in_throwaway_process(trial: impl FnOnce() -> bool) -> bool {
-    // SAFETY: the callers' process has one thread.
+/// Returns whether a thread can have a descriptor table of its own, which an agent inside a job needs.
+///
+/// # Safety
+/// The process must have one thread, because this may fork a child that allocates.
+pub unsafe fn can_isolate_thread() -> bool {
+    // Only a seccomp filter ever refuses it.
+    if seccomp::filters().is_none() {
+        return true;
+    }
+    // SAFETY: the process has one thread, and the child exits without using any of its descriptors.
+    unsafe { succeeds_in_child(|| isolation::isolate_thread(&Linux).is_ok()) }
+}
+
+/// Runs `trial` in a forked child. Returns false if it fails, or if a seccomp filter kills the child.
+///
+/// # Safety
+/// Either the process must have one thread, or `trial` must be async-signal-safe.
+unsafe fn succeeds_in_child(trial: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the caller vouches for `trial`, and the child makes only system calls besides.
     match unsafe { fork() } {
         Ok(ForkResult::Child) => {
-            // Being killed must leave no core file.
+            // A child that is killed must leave no core file.
             let _ = nix::sys::prctl::set_dumpable(false);
-            // SAFETY: ends the child without running the parent's exit handlers.
+            // SAFETY: this ends the child without running the parent's exit handlers.
             unsafe { libc::_exit((!trial()).into()) }
         }
-        // If SIGCHLD is ignored there is no status, and we take the worst for true.
+        // If SIGCHLD is ignored there is no status, and the trial counts as failed.
         Ok(ForkResult::Parent { child }) => matches!(waitpid(child, None), Ok(WaitStatus::Exited(_, 0))),
         Err(_) => false,
     }

@@ -4,7 +4,7 @@ use perftap_common::control::{Client, DEFAULT_TIMEOUT, Request, Started, parse_l
 
 use super::error::Error;
 use crate::proc::coverage;
-use crate::sources::regions;
+use crate::sources::regions::job_side;
 
 /// Opens a window with the session's settings, as `perftap start` does, and returns once every
 /// agent of the session measures. If one is open already, that goes on.
@@ -64,7 +64,7 @@ fn connect() -> Result<Client, Error> {
 /// Returns the order's id, unless a window was open already.
 pub(crate) fn open(label: Option<&str>) -> Result<Option<u64>, Error> {
     let label = label.map(parse_label).transpose().map_err(Error::Setting)?;
-    regions::look_for_agent();
+    job_side::connect_to_agent();
     let Started { id, is_new, .. } = connect()?.start(&Request { label, ..Request::default() })?;
     Ok(is_new.then_some(id))
 }

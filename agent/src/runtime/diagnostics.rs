@@ -1,7 +1,7 @@
-//! The agent's log, kept in the file that `PERFTAP_LOG` names.
+//! Writes the agent's log to the file that `PERFTAP_LOG` names.
 //!
-//! The logger is private to the control thread. The job's own would write to descriptor numbers
-//! that mean other files here.
+//! The logger is private to the control thread. That thread has a descriptor table of its own, so the
+//! job's logger would write to descriptor numbers that mean other files there.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -15,6 +15,7 @@ thread_local! {
     static LOGGER: RefCell<Option<env_logger::Logger>> = const { RefCell::new(None) };
 }
 
+/// Logs a formatted message at a [`Level`], as in `note!(Warn, "cannot open {path}")`.
 macro_rules! note {
     ($level:ident, $($message:tt)+) => {
         $crate::runtime::diagnostics::write(log::Level::$level, format_args!($($message)+))
@@ -22,6 +23,7 @@ macro_rules! note {
 }
 pub(crate) use note;
 
+/// Opens the log for the calling thread. If there is no path, or it cannot be opened, nothing is logged.
 pub fn open(path: Option<&Path>) {
     let Some(file) = path.and_then(|path| private::options().append(true).create(true).open(path).ok())
     else {

@@ -1,4 +1,4 @@
-//! How the agent's threads keep out of the job's way.
+//! Separates the agent's threads from the job's descriptors and directory, and sets how they are scheduled.
 
 use std::io;
 use std::os::fd::IntoRawFd;
@@ -10,27 +10,38 @@ use perftap_common::recording::frame::Thread;
 
 use crate::kernel::{Kernel, current_tid, seccomp};
 
-/// Every thread of an agent has this name, from birth if another of them spawned it. That is how
-/// they are told from the job's.
+/// The name by which an agent's threads are told from the job's. A thread that another agent thread
+/// spawns has it from the start.
 pub const THREAD_NAME: &str = Thread::AGENT;
 
-/// Gives the calling thread an empty descriptor table of its own, with `/dev/null` on 0 to 2.
-///
-/// The job can then neither close our descriptors nor run short because of them. In return this
-/// thread must never run the job's code, nor call `exit`: the job's numbers mean other files here.
+// SHIM: use isolate_thread
 pub fn withdraw(kernel: &dyn Kernel) -> io::Result<()> {
+    // SAFETY: the one caller is the control thread, which has just started.
+    unsafe { isolate_thread(kernel) }
+}
+
+/// Gives the calling thread an empty descriptor table of its own, with `/dev/null` on 0 to 2. If the
+/// kernel allows it, the thread also gets a working directory and a umask of its own.
+///
+/// The job can then neither close the agent's descriptors nor run short because of them.
+///
+/// # Safety
+/// This closes every descriptor, as the calling thread sees them. From then on, that thread and the
+/// threads that it spawns must not use or drop a descriptor that was opened earlier. So they must
+/// neither run the job's code nor call `exit`, which runs the job's exit handlers.
+pub unsafe fn isolate_thread(kernel: &dyn Kernel) -> io::Result<()> {
     if kernel.unshare_descriptors_below(0).is_err() {
         kernel.unshare(CloneFlags::CLONE_FILES)?;
         // A copy of the job's pipe that stayed open here would keep its reader from ever seeing the end.
         for fd in kernel.list(&format!("/proc/self/task/{}/fd", current_tid()))? {
-            // SAFETY: the table is now this thread's alone, and nothing on it uses these copies.
+            // SAFETY: the table is now this thread's alone, and the caller gives up these copies.
             unsafe { libc::close(fd.cast_signed()) };
         }
     }
     for _ in 0..=2 {
         let _ = nix::fcntl::open("/dev/null", OFlag::O_RDWR, Mode::empty()).map(IntoRawFd::into_raw_fd);
     }
-    // Where this is refused we share the job's directory, root and umask, which harms neither.
+    // If this is refused, the agent shares the job's directory, root and umask, which harms neither.
     if kernel.unshare(CloneFlags::CLONE_FS).is_ok() {
         nix::sys::stat::umask(Mode::S_IRWXG | Mode::S_IRWXO);
         // The job may later want to unmount the directory that it was started in.
@@ -39,11 +50,12 @@ pub fn withdraw(kernel: &dyn Kernel) -> io::Result<()> {
     Ok(())
 }
 
-/// Asks for short turns on the CPU, which come soon after a wake-up even on a busy machine. That
-/// needs no privilege, and takes no more of the job's time. Kernels before 6.12 ignore it.
+/// Asks the scheduler for short time slices, so that the calling thread runs soon after a wake-up even
+/// on a busy machine. That needs no privilege and takes no more CPU time. Kernels before 6.12 ignore it.
+// RENAME: request_short_time_slices
 pub fn take_short_turns() {
     const SLICE_NS: u64 = 100_000;
-    // SAFETY: it is plain data, for which all zeros is a value. Both calls get its size, and it outlives them.
+    // SAFETY: `sched_attr` is plain data, so all zeros is valid. Both calls know its size, and it outlives them.
     unsafe {
         let mut attr: libc::sched_attr = std::mem::zeroed();
         let is_read = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size_of_val(&attr), 0) == 0;
@@ -55,20 +67,22 @@ pub fn take_short_turns() {
 }
 
 /// Moves the calling thread to `cpu` if it may run there, and leaves the scheduler free to move it on.
+// RENAME: move_to_cpu
 pub fn move_to(cpu: u32) {
-    let (us, mut only) = (nix::unistd::Pid::from_raw(0), CpuSet::new());
-    // A filter may kill for a call that it does not expect.
+    let (this_thread, mut only) = (nix::unistd::Pid::from_raw(0), CpuSet::new());
+    // A seccomp filter may kill the job for a call that it does not expect.
     if seccomp::filters().is_none()
-        && let Ok(allowed) = sched_getaffinity(us)
+        && let Ok(allowed) = sched_getaffinity(this_thread)
         && allowed.is_set(cpu as usize) == Ok(true)
-        && only.set(cpu as usize).and_then(|()| sched_setaffinity(us, &only)).is_ok()
+        && only.set(cpu as usize).and_then(|()| sched_setaffinity(this_thread, &only)).is_ok()
     {
-        // That fails only if none of them is left to us, and then the kernel has chosen others.
-        let _ = sched_setaffinity(us, &allowed);
+        // This fails only if none of those CPUs is allowed any more, and then the kernel has chosen others.
+        let _ = sched_setaffinity(this_thread, &allowed);
     }
 }
 
-/// Gives the calling thread a copy of the table that it shares.
+/// Gives the calling thread a private copy of the descriptor table that it shares.
+// RENAME: unshare_descriptor_table
 pub fn copy_table(kernel: &dyn Kernel) -> nix::Result<()> {
     kernel.unshare_descriptors_below(u32::MAX).or_else(|_| kernel.unshare(CloneFlags::CLONE_FILES))
 }

@@ -1,4 +1,5 @@
-//! The agent's threads and memory, and what keeps them out of the job's way.
+//! What the agent needs to run inside another program without disturbing it: threads, memory, a log,
+//! and the handling of panics and forks. Nothing here knows what is measured.
 
 pub mod diagnostics;
 pub mod forks;
@@ -9,5 +10,6 @@ pub mod panics;
 pub mod poller;
 pub mod threads;
 
-/// A map for what is looked up at every sample. Its seed is fixed, because a `fork` could interrupt the making of a random one.
+/// A hash map for lookups that happen at every sample. Its seed is fixed, because a `fork` could
+/// interrupt the initialization of a random one.
 pub type QuickMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;

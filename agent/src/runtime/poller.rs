@@ -1,4 +1,4 @@
-//! A thread that does something whenever one of some descriptors becomes readable.
+//! Runs a callback on a thread of its own whenever one of a set of descriptors becomes readable.
 
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,24 +12,25 @@ use perftap_common::process::{Pid, Tid};
 use super::threads::{self, Thread};
 use crate::kernel::current_tid;
 
-/// Dropping it ends the thread, and waits for that.
+/// A polling thread. Dropping this ends the thread and joins it.
 #[derive(Debug)]
 pub struct Poller {
     pub tid: Tid,
     process: Pid,
-    bell: Arc<Bell>,
+    waker: Arc<Waker>,
     thread: Option<Thread>,
 }
 
+/// The owner's way to wake the thread.
 #[derive(Debug)]
-struct Bell {
+struct Waker {
     event: EventFd,
-    is_the_end: AtomicBool,
+    must_end: AtomicBool,
 }
 
 impl Poller {
-    /// `serve` runs once at first, and returns how long it may be left waiting. The thread shares
-    /// the caller's descriptor table, and ends by itself when a descriptor hangs up.
+    /// Starts the thread. `serve` runs once at the start and then after each wake-up, and returns the timeout
+    /// of the next `poll`. The thread shares the caller's descriptor table, and ends when a descriptor hangs up.
     ///
     /// # Safety
     /// The descriptors must stay open for as long as the poller, or `serve`, lives.
@@ -38,40 +39,45 @@ impl Poller {
         mut serve: impl FnMut() -> PollTimeout + Send + 'static,
     ) -> std::io::Result<Self> {
         let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
-        let bell = Arc::new(Bell { event, is_the_end: false.into() });
-        let (heard, (report, started)) = (Arc::clone(&bell), mpsc::channel());
+        let waker = Arc::new(Waker { event, must_end: false.into() });
+        let (thread_waker, (report, started)) = (Arc::clone(&waker), mpsc::channel());
         let thread = threads::spawn(move || {
             let _ = report.send(current_tid());
-            // SAFETY: the caller keeps them open.
+            // SAFETY: the caller keeps the descriptors open.
             let watched = descriptors.iter().map(|fd| unsafe { BorrowedFd::borrow_raw(*fd) });
-            let all = [heard.event.as_fd()].into_iter().chain(watched);
+            let all = [thread_waker.event.as_fd()].into_iter().chain(watched);
             let mut waits: Vec<PollFd<'_>> = all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-            let is_gone = |wait: &PollFd<'_>| {
+            let has_hung_up = |wait: &PollFd<'_>| {
                 wait.revents()
                     .is_some_and(|events| events.intersects(PollFlags::POLLHUP | PollFlags::POLLNVAL))
             };
-            while matches!(poll(&mut waits, serve()), Ok(_) | Err(Errno::EINTR))
-                && (waits[0].any() != Some(true) || heard.event.read().is_ok())
-                && !heard.is_the_end.load(Ordering::SeqCst)
-                && !waits.iter().any(is_gone)
-            {}
+            while let Ok(_) | Err(Errno::EINTR) = poll(&mut waits, serve()) {
+                // Reading the eventfd resets it.
+                if waits[0].any() == Some(true) && thread_waker.event.read().is_err() {
+                    break;
+                }
+                if thread_waker.must_end.load(Ordering::SeqCst) || waits.iter().any(has_hung_up) {
+                    break;
+                }
+            }
         })?;
         let tid = started.recv().map_err(std::io::Error::other)?;
-        Ok(Self { tid, process: Pid::current(), bell, thread: Some(thread) })
+        Ok(Self { tid, process: Pid::current(), waker, thread: Some(thread) })
     }
 
-    /// Has `serve` run now.
+    /// Makes the thread run `serve` now.
+    // RENAME: wake
     pub fn nudge(&self) {
-        let _ = self.bell.event.write(1);
+        let _ = self.waker.event.write(1);
     }
 }
 
 impl Drop for Poller {
     fn drop(&mut self) {
-        self.bell.is_the_end.store(true, Ordering::SeqCst);
+        self.waker.must_end.store(true, Ordering::SeqCst);
         // A forked child has no such thread.
         if let Some(thread) = self.thread.take().filter(|_| self.process == Pid::current())
-            && self.bell.event.write(1).is_ok()
+            && self.waker.event.write(1).is_ok()
         {
             thread.join();
         }

@@ -19,8 +19,8 @@ use crate::kernel::page_bytes;
 /// The stack is small, because a job that has called `mlockall` pays for all of it.
 const STACK_BYTES: usize = 512 * 1024;
 
-/// The value of this key is null on the job's threads, and points to [`Destructors`] on ours. It is
-/// not a thread-local, because the dynamic linker asks for it while it allocates those.
+/// The value of this key is null on the job's threads, and points to [`Destructors`] on the agent's.
+/// It is not a thread-local, because it is read while the dynamic linker allocates thread-locals.
 static KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
 
 pub type Destructor = unsafe extern "C" fn(*mut c_void);
@@ -31,6 +31,7 @@ type Destructors = RefCell<Vec<(Destructor, *mut c_void)>>;
 type Body = Box<dyn FnOnce() + Send>;
 
 /// A running thread. If this is dropped, the thread runs on and its stack is never freed.
+// RENAME: AgentThread
 #[derive(Debug)]
 pub struct Thread {
     id: libc::pthread_t,
@@ -53,9 +54,11 @@ pub fn spawn(body: impl FnOnce() + Send + 'static) -> io::Result<Thread> {
     thread
 }
 
-/// The lowest page of the stack is its guard.
+/// Maps a stack, whose lowest page is a guard page, and runs `body` on it.
 fn create(body: Body, stack_bytes: usize) -> io::Result<Thread> {
-    extern "C" fn run(body: *mut c_void) -> *mut c_void {
+    /// # Safety
+    /// `body` must be a leaked `Box<Body>` that nothing else uses.
+    unsafe extern "C" fn run(body: *mut c_void) -> *mut c_void {
         as_agent_thread(|| {
             let _ = nix::sys::prctl::set_name(&CString::new(THREAD_NAME).unwrap_or_default());
             // SAFETY: `create` has leaked this box for this thread alone.
@@ -64,6 +67,10 @@ fn create(body: Body, stack_bytes: usize) -> io::Result<Thread> {
         ptr::null_mut()
     }
 
+    type Start = extern "C" fn(*mut c_void) -> *mut c_void;
+    // SAFETY: the libc crate declares the start routine as a safe function, which has the same ABI. Only
+    // `pthread_create` gets it, together with the leaked body.
+    let start = unsafe { std::mem::transmute::<unsafe extern "C" fn(_) -> _, Start>(run) };
     let guard_bytes = page_bytes();
     let stack = memory::map(stack_bytes)?;
     let body = Box::into_raw(Box::new(body));
@@ -75,7 +82,7 @@ fn create(body: Body, stack_bytes: usize) -> io::Result<Thread> {
         libc::pthread_attr_init(attributes.as_mut_ptr());
         let (lowest, length) = (stack.add(guard_bytes).cast(), stack_bytes - guard_bytes);
         let errno = match libc::pthread_attr_setstack(attributes.as_mut_ptr(), lowest, length) {
-            0 => libc::pthread_create(id.as_mut_ptr(), attributes.as_ptr(), run, body.cast()),
+            0 => libc::pthread_create(id.as_mut_ptr(), attributes.as_ptr(), start, body.cast()),
             errno => errno,
         };
         libc::pthread_attr_destroy(attributes.as_mut_ptr());
@@ -152,15 +159,16 @@ fn own_destructors() -> *const Destructors {
     KEY.get().map_or(ptr::null(), |key| unsafe { libc::pthread_getspecific(*key) }.cast_const().cast())
 }
 
-/// This neither allocates nor uses a thread-local.
+/// Returns whether the calling thread is one of the agent's. This neither allocates nor uses a thread-local.
 pub fn is_agent_thread() -> bool {
     !own_destructors().is_null()
 }
 
-/// Has `destructor` called when the calling thread ends. Returns false on a thread of the job's.
+/// Registers `destructor` to be called when the calling thread ends. On one of the job's threads this
+/// does nothing and returns false.
 ///
 /// # Safety
-/// The call must be valid at that time.
+/// It must be safe to call `destructor` with `argument` at that time.
 #[cfg(feature = "preload")]
 pub unsafe fn call_at_end(destructor: Destructor, argument: *mut c_void) -> bool {
     // SAFETY: a value that is not null points into a frame of `as_agent_thread` that is still running.

@@ -42,7 +42,7 @@ impl Options {
         let cpus = listed
             .map(|cpus| per_cpu::resolve(&Linux, &cpus))
             .transpose()
-            .map_err(|why| unavailable(0, why))?;
+            .map_err(|error| unavailable(0, error.to_string()))?;
         let mut plan = Plan::new(&Linux, &spec, cpus.as_ref());
         plan.trials.clear();
 
@@ -108,7 +108,9 @@ impl Options {
             Rate::Hertz(hertz) if !(1..=limit).contains(&hertz) => Some(format!(
                 "{hertz} is not a frequency; give 1 to {limit}, which is kernel.perf_event_max_sample_rate"
             )),
-            Rate::Period(period) => spec::parse_period(&period.to_string()).err(),
+            Rate::Period(period) => {
+                spec::parse_period(&period.to_string()).err().map(|error| error.to_string())
+            }
             Rate::Hertz(_) => None,
         };
         let faults = [
@@ -128,7 +130,8 @@ impl Options {
         {
             return Err(Error::Setting(fault));
         }
-        let stack_bytes = spec::parse_stack_bytes(&self.stack_bytes.to_string()).map_err(Error::Setting)?;
+        let stack_bytes = spec::parse_stack_bytes(&self.stack_bytes.to_string())
+            .map_err(|error| Error::Setting(error.to_string()))?;
         let mut events = counters::parse(&self.events)?;
         Ok(Spec {
             sample_event: events.remove(0),

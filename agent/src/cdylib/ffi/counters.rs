@@ -1,107 +1,159 @@
-//! Counters, for C.
+//! The C functions that count events with no agent.
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::sync::OnceLock;
 
-use super::{Out, Text, c_string, required, status};
-use crate::api::counters::Counters;
+use super::errors::{non_null, run_to_status};
+use super::strings;
+use crate::api::counters::{Count, Counters};
 use crate::api::error::Error;
 use crate::api::instruction_counter::{self, Handle};
 
-/// The reasons that counts have pointed to. They are few, and callers print them after closing the set.
-struct Reasons(OnceLock<(CString, Box<Reasons>)>);
+const THIS_THREAD: c_int = 0;
+const WHOLE_PROCESS: c_int = 1;
 
-fn for_ever(why: &str) -> &'static CStr {
-    static REASONS: Reasons = Reasons(OnceLock::new());
-    let (why, mut list) = (c_string(why), &REASONS);
-    loop {
-        match list.0.get_or_init(|| (why.clone(), Box::new(Reasons(OnceLock::new())))) {
-            (known, _) if *known == why => return known,
-            (_, rest) => list = rest,
-        }
-    }
-}
-
+/// The `perftap_count` of `perftap.h`.
 #[repr(C)]
-struct Count {
+pub struct CCount {
     why: *const c_char,
     value: u64,
     share_of_time: f64,
     is_user_only: c_int,
 }
 
+#[cfg(target_pointer_width = "64")]
+const _: () = assert!(size_of::<CCount>() == 32);
+
+impl From<&Count> for CCount {
+    fn from(count: &Count) -> Self {
+        let (value, why) = match &count.value {
+            Ok(value) => (*value, std::ptr::null()),
+            Err(error) => (0, intern(&error.to_string()).as_ptr()),
+        };
+        Self { why, value, share_of_time: count.share_of_time, is_user_only: count.is_user_only.into() }
+    }
+}
+
+/// An append-only list of distinct messages.
+struct MessageList(OnceLock<(CString, Box<MessageList>)>);
+
+/// Returns a copy of `message` that is never freed, since callers print it after they have closed their
+/// counters. There are few distinct messages.
+fn intern(message: &str) -> &'static CStr {
+    static MESSAGES: MessageList = MessageList(OnceLock::new());
+    let (message, mut list) = (strings::to_c_string(message), &MESSAGES);
+    loop {
+        match list.0.get_or_init(|| (message.clone(), Box::new(MessageList(OnceLock::new())))) {
+            (known, _) if *known == message => return known,
+            (_, rest) => list = rest,
+        }
+    }
+}
+
+/// Opens a set of counters, and stores it in `counters`.
+///
+/// # Safety
+/// `names` must be null or point to `length` pointers, each of which is null or a C string. `counters` must
+/// be null or valid for a write.
 #[unsafe(no_mangle)]
-extern "C" fn perftap_counters_open(
-    names: *const Text,
+pub unsafe extern "C" fn perftap_counters_open(
+    names: *const *const c_char,
     length: usize,
     scope: c_int,
-    set: Out<'_, Box<Counters>>,
+    counters: *mut *mut Counters,
 ) -> c_int {
-    status(|| {
-        let set = required(set)?;
-        // SAFETY: the caller has `length` names there.
-        let names = (0..length).take_while(|_| !names.is_null()).map(|at| unsafe { *names.add(at) });
-        let names: Vec<String> = names.map(|name| name.string().unwrap_or_default()).collect();
-        let counters = match scope {
-            0 => Counters::for_thread(&names),
-            1 => Counters::for_process(&names),
+    run_to_status(|| {
+        let counters = non_null(counters)?;
+        let length = if names.is_null() { 0 } else { length };
+        // SAFETY: the caller gives `length` pointers, each of which is null or a C string.
+        let name_at = |index| unsafe { strings::to_string(*names.add(index)) }.unwrap_or_default();
+        let names: Vec<String> = (0..length).map(name_at).collect();
+        let opened = match scope {
+            THIS_THREAD => Counters::for_thread(&names),
+            WHOLE_PROCESS => Counters::for_process(&names),
             _ => Err(Error::Setting(
                 "the scope is neither PERFTAP_THIS_THREAD nor PERFTAP_WHOLE_PROCESS".into(),
             )),
-        };
-        set.write(Box::new(counters?));
+        }?;
+        // SAFETY: the caller gives a place for the set.
+        unsafe { counters.write(Box::into_raw(Box::new(opened))) };
         Ok(())
     })
 }
 
+/// Begins an interval of counting.
+///
+/// # Safety
+/// `counters` must be null, or an open set that no other thread is using.
 #[unsafe(no_mangle)]
-extern "C" fn perftap_counters_enable(set: Option<&mut Counters>) -> c_int {
-    status(|| required(set)?.enable())
+pub unsafe extern "C" fn perftap_counters_enable(counters: *mut Counters) -> c_int {
+    // SAFETY: the caller has the set to itself.
+    run_to_status(|| unsafe { non_null(counters)?.as_mut() }.enable())
 }
 
+/// Ends the innermost interval, and stores up to `length` counts in the order of their names.
+///
+/// # Safety
+/// `counters` must be null, or an open set that no other thread is using. `counts` must be null, or valid
+/// for writes of `length` counts.
 #[unsafe(no_mangle)]
-extern "C" fn perftap_counters_disable(
-    set: Option<&mut Counters>,
-    places: *mut Count,
+pub unsafe extern "C" fn perftap_counters_disable(
+    counters: *mut Counters,
+    counts: *mut CCount,
     length: usize,
 ) -> c_int {
-    status(|| {
-        for (at, count) in required(set)?.disable()?.iter().enumerate().take(length) {
-            let count = Count {
-                why: count
-                    .value
-                    .as_ref()
-                    .err()
-                    .map_or(std::ptr::null(), |why| for_ever(&why.to_string()).as_ptr()),
-                value: count.value.clone().unwrap_or(0),
-                share_of_time: count.share_of_time,
-                is_user_only: count.is_user_only.into(),
-            };
-            // SAFETY: the caller has room for `length` counts there.
-            unsafe { required(std::ptr::NonNull::new(places))?.add(at).write(count) };
+    run_to_status(|| {
+        // SAFETY: the caller has the set to itself.
+        let counted = unsafe { non_null(counters)?.as_mut() }.disable()?;
+        for (index, count) in counted.iter().enumerate().take(length) {
+            // SAFETY: the caller has room for `length` counts.
+            unsafe { non_null(counts)?.add(index).write(count.into()) };
         }
         Ok(())
     })
 }
 
+/// Closes a set of counters.
+///
+/// # Safety
+/// `counters` must be null, or an open set that is not used again.
 #[unsafe(no_mangle)]
-extern "C" fn perftap_counters_close(set: Option<Box<Counters>>) {
-    drop(set);
+pub unsafe extern "C" fn perftap_counters_close(counters: *mut Counters) {
+    if !counters.is_null() {
+        // SAFETY: `perftap_counters_open` has leaked this box, and the caller gives it up.
+        drop(unsafe { Box::from_raw(counters) });
+    }
 }
 
+/// Starts to count this thread's instructions, and stores a handle for [`perftap_instructions_end`].
+///
+/// # Safety
+/// `handle` must be null or valid for a write.
 #[unsafe(no_mangle)]
-extern "C" fn perftap_instructions_start(handle: Out<'_, Box<Handle>>) -> c_int {
-    status(|| {
-        let (handle, room) = (required(handle)?, Box::new_uninit());
-        handle.write(Box::write(room, instruction_counter::start()?));
+pub unsafe extern "C" fn perftap_instructions_start(handle: *mut *mut Handle) -> c_int {
+    run_to_status(|| {
+        // The box is allocated first, so that the allocation is not counted.
+        let (handle, empty_box) = (non_null(handle)?, Box::new_uninit());
+        let started = Box::write(empty_box, instruction_counter::start()?);
+        // SAFETY: the caller gives a place for the handle.
+        unsafe { handle.write(Box::into_raw(started)) };
         Ok(())
     })
 }
 
+/// Stores the number of instructions in `count`. This frees the handle, whatever it returns.
+///
+/// # Safety
+/// `handle` must be null, or come from [`perftap_instructions_start`] and not be used again. `count` must be
+/// null or valid for a write.
 #[unsafe(no_mangle)]
-extern "C" fn perftap_instructions_end(handle: Option<Box<Handle>>, count: Out<'_, u64>) -> c_int {
-    status(|| {
-        instruction_counter::end(*required(handle)?)
-            .and_then(|counted| required(count).map(|count| _ = count.write(counted)))
+pub unsafe extern "C" fn perftap_instructions_end(handle: *mut Handle, count: *mut u64) -> c_int {
+    run_to_status(|| {
+        // SAFETY: `perftap_instructions_start` has leaked this box, and the caller gives it up.
+        let handle = unsafe { Box::from_raw(non_null(handle)?.as_ptr()) };
+        let instructions = instruction_counter::end(*handle)?;
+        // SAFETY: the caller gives a place for the count.
+        unsafe { non_null(count)?.write(instructions) };
+        Ok(())
     })
 }

@@ -1,39 +1,46 @@
-//! NVTX's ranges and marks, as regions.
+//! Turns NVTX's ranges and marks into regions.
 //!
-//! NVTX is a header, compiled into each library that uses it. At its first call it loads the library
-//! that `NVTX_INJECTION64_PATH` names, and lets that fill in its tables of functions.
+//! NVTX is a header that is compiled into each library that uses it. At its first call it loads the library
+//! that `NVTX_INJECTION64_PATH` names, and lets that fill in its tables of callbacks.
+//!
+//! Every callback that takes a message has the same safety contract as [`NvtxMessage::name`].
 
 use std::borrow::Cow;
 use std::collections::HashSet;
-use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 
-use super::{Text, UNNAMED, pushed};
+use super::push_pop;
+use super::strings::{NULL_NAME, region_name};
 use crate::runtime::forks::PerProcess;
-use crate::sources::regions::{MAX_NAME_BYTES, ranges};
+use crate::sources::regions::MAX_NAME_BYTES;
+use crate::sources::regions::job_side::ranges;
 
-/// Registered names and domains live as long as the process, so there is an end to them.
-const MOST_REGISTERED: usize = 1 << 16;
+/// Registered strings and domains are never freed, so their number is limited.
+const MAX_REGISTERED: usize = 1 << 16;
 
+/// `NVTX_ETID_CALLBACKS`.
 const CALLBACKS_TABLE: u32 = 1;
+/// `NVTX_CB_MODULE_CORE` and `NVTX_CB_MODULE_CORE2`.
 const CORE_MODULE: c_int = 1;
 const DOMAINS_MODULE: c_int = 5;
+/// The values of `nvtxMessageType_t`.
+const ASCII_MESSAGE: i32 = 1;
+const WIDE_MESSAGE: i32 = 2;
+const REGISTERED_MESSAGE: i32 = 3;
+
 const DEFAULT_DOMAIN: usize = 0;
 
-/// `NvtxExportTableCallbacks`.
+/// NVTX's `NvtxExportTableCallbacks`.
 #[repr(C)]
-struct Callbacks {
+pub struct ExportTable {
     size: usize,
-    functions_of: Option<unsafe extern "C" fn(c_int, *mut *const *mut *const c_void, *mut c_uint) -> c_int>,
+    get_module_functions:
+        Option<unsafe extern "C" fn(c_int, *mut *const *mut *const c_void, *mut c_uint) -> c_int>,
 }
 
-/// A wide C string, or null.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Wide(*const libc::wchar_t);
-
-/// `nvtxEventAttributes_t`, whose own size says how much of it is there.
+/// NVTX's `nvtxEventAttributes_t`. Its `size` says how much of it the caller's version has.
 #[repr(C)]
-struct Attributes {
+struct EventAttributes {
     version: u16,
     size: u16,
     category_colour_and_payload: [u32; 7],
@@ -41,137 +48,175 @@ struct Attributes {
     message: *const c_void,
 }
 
-trait Message: Copy {
-    fn name<'a>(self) -> Cow<'a, [u8]>;
+#[cfg(target_pointer_width = "64")]
+const _: () = assert!(size_of::<EventAttributes>() == 48);
+
+// NVTX has most calls in three forms, whose names end in `A`, `W` and `Ex`.
+type Ascii = *const c_char;
+type Wide = *const libc::wchar_t;
+type Extended = *const EventAttributes;
+
+/// One of the forms in which NVTX passes a name.
+trait NvtxMessage: Copy {
+    /// # Safety
+    /// The pointer must be null, or point to what NVTX documents for its type, which must live for `'a`.
+    unsafe fn name<'a>(self) -> Cow<'a, [u8]>;
 }
 
-impl Message for Text {
-    fn name<'a>(self) -> Cow<'a, [u8]> {
-        self.region_name().into()
+impl NvtxMessage for Ascii {
+    unsafe fn name<'a>(self) -> Cow<'a, [u8]> {
+        // SAFETY: the caller gives null or a C string.
+        unsafe { region_name(self) }.into()
     }
 }
 
-impl Message for Wide {
-    fn name<'a>(self) -> Cow<'a, [u8]> {
-        if self.0.is_null() {
-            return UNNAMED.into();
+impl NvtxMessage for Wide {
+    unsafe fn name<'a>(self) -> Cow<'a, [u8]> {
+        if self.is_null() {
+            return NULL_NAME.into();
         }
-        // SAFETY: it is a string, and we stop at its end.
-        let units = (0..MAX_NAME_BYTES).map(|at| unsafe { *self.0.add(at) }).take_while(|unit| *unit != 0);
-        let characters = units.map(|unit| char::from_u32(unit as u32).unwrap_or(char::REPLACEMENT_CHARACTER));
-        characters.collect::<String>().into_bytes().into()
+        let mut name = String::new();
+        for index in 0..MAX_NAME_BYTES {
+            // SAFETY: the caller gives a wide C string, and the loop stops at its terminator.
+            match unsafe { *self.add(index) } {
+                0 => break,
+                unit => name.push(char::from_u32(unit as u32).unwrap_or(char::REPLACEMENT_CHARACTER)),
+            }
+        }
+        name.into_bytes().into()
     }
 }
 
-impl Message for *const Attributes {
-    fn name<'a>(self) -> Cow<'a, [u8]> {
-        // SAFETY: every version begins with its size, and we read the rest only if it is there.
-        let attributes = unsafe {
-            (!self.is_null() && usize::from((*self).size) >= size_of::<Attributes>()).then(|| &*self)
-        };
-        match attributes.map(|attributes| (attributes.message_type, attributes.message)) {
-            // A registered string's handle is its text.
-            Some((1 | 3, text)) => Text(text.cast()).name(),
-            Some((2, text)) => Wide(text.cast()).name(),
-            _ => UNNAMED.into(),
+impl NvtxMessage for Extended {
+    unsafe fn name<'a>(self) -> Cow<'a, [u8]> {
+        // SAFETY: every version of the struct starts with its size, and the rest is read only if it is
+        // there. The message is of the type that the struct says.
+        unsafe {
+            if self.is_null() || usize::from((*self).size) < size_of::<EventAttributes>() {
+                return NULL_NAME.into();
+            }
+            let message = (*self).message;
+            match (*self).message_type {
+                // The handle that `register` returns for a string is the address of its text.
+                ASCII_MESSAGE | REGISTERED_MESSAGE => message.cast::<c_char>().name(),
+                WIDE_MESSAGE => message.cast::<libc::wchar_t>().name(),
+                _ => NULL_NAME.into(),
+            }
         }
     }
 }
 
-extern "C" fn mark<N: Message>(name: N) {
-    pushed::mark(&*name.name());
+unsafe extern "C" fn mark<M: NvtxMessage>(message: M) {
+    // SAFETY: the caller gives a valid message.
+    push_pop::mark(&unsafe { message.name() });
 }
 
-extern "C" fn start<N: Message>(name: N) -> u64 {
-    ranges::start(&name.name(), None)
+unsafe extern "C" fn start_range<M: NvtxMessage>(message: M) -> u64 {
+    // SAFETY: the caller gives a valid message.
+    ranges::start(&unsafe { message.name() }, None)
 }
 
-extern "C" fn end(id: u64) {
+extern "C" fn end_range(id: u64) {
     ranges::end(id);
 }
 
-extern "C" fn push<N: Message>(name: N) -> c_int {
-    pushed::push(DEFAULT_DOMAIN, &*name.name())
+unsafe extern "C" fn push<M: NvtxMessage>(message: M) -> c_int {
+    // SAFETY: the caller gives a valid message.
+    push_pop::push(DEFAULT_DOMAIN, &unsafe { message.name() })
 }
 
 extern "C" fn pop() -> c_int {
-    pushed::pop(DEFAULT_DOMAIN)
+    push_pop::pop(DEFAULT_DOMAIN)
 }
 
-extern "C" fn mark_in(_domain: usize, attributes: *const Attributes) {
-    mark(attributes);
-}
-
-extern "C" fn start_in(_domain: usize, attributes: *const Attributes) -> u64 {
-    start(attributes)
-}
-
-extern "C" fn end_in(_domain: usize, id: u64) {
-    end(id);
-}
-
-extern "C" fn push_in(domain: usize, attributes: *const Attributes) -> c_int {
-    pushed::push(domain, &*attributes.name())
-}
-
-extern "C" fn pop_in(domain: usize) -> c_int {
-    pushed::pop(domain)
-}
-
-/// The same name gets the same handle.
-extern "C" fn create<N: Message>(name: N) -> Text {
+/// Registers a string or creates a domain. Equal names get the same handle, which points to a copy.
+unsafe extern "C" fn register<M: NvtxMessage>(message: M) -> *const c_char {
     static REGISTERED: PerProcess<HashSet<&'static CStr>> = PerProcess::new();
-    let name = std::ffi::CString::new(name.name()).unwrap_or_default();
+    // SAFETY: the caller gives a valid message.
+    let name = CString::new(unsafe { message.name() }).unwrap_or_default();
     let mut registered = REGISTERED.lock();
-    let kept = match registered.get(&*name) {
-        Some(kept) => *kept,
-        None if registered.len() == MOST_REGISTERED => c"(past 65,536 registered names)",
-        None => {
-            let kept: &CStr = Box::leak(name.into_boxed_c_str());
-            registered.insert(kept);
-            kept
-        }
-    };
-    Text(kept.as_ptr())
+    if let Some(known) = registered.get(&*name) {
+        return known.as_ptr();
+    }
+    if registered.len() == MAX_REGISTERED {
+        return c"(past 65,536 registered names)".as_ptr();
+    }
+    let copy: &CStr = Box::leak(name.into_boxed_c_str());
+    registered.insert(copy);
+    copy.as_ptr()
 }
 
-extern "C" fn register_in<N: Message>(_domain: usize, name: N) -> Text {
-    create(name)
+unsafe extern "C" fn domain_mark(_domain: usize, message: Extended) {
+    // SAFETY: the caller gives a valid message.
+    unsafe { mark(message) };
 }
 
-macro_rules! table {
+unsafe extern "C" fn domain_start_range(_domain: usize, message: Extended) -> u64 {
+    // SAFETY: the caller gives a valid message.
+    unsafe { start_range(message) }
+}
+
+extern "C" fn domain_end_range(_domain: usize, id: u64) {
+    end_range(id);
+}
+
+unsafe extern "C" fn domain_push(domain: usize, message: Extended) -> c_int {
+    // SAFETY: the caller gives a valid message.
+    push_pop::push(domain, &unsafe { message.name() })
+}
+
+extern "C" fn domain_pop(domain: usize) -> c_int {
+    push_pop::pop(domain)
+}
+
+unsafe extern "C" fn domain_register<M: NvtxMessage>(_domain: usize, message: M) -> *const c_char {
+    // SAFETY: the caller gives a valid message.
+    unsafe { register(message) }
+}
+
+/// Builds an array of pairs of a callback's id and its address.
+macro_rules! callbacks {
     ($($id:literal => $function:expr,)*) => { [$(($id, $function as *const c_void),)*] };
 }
 
-/// Returns 0 if it cannot, upon which NVTX does nothing.
+/// Installs the callbacks in one copy of NVTX. Returns 0 if it cannot, and that copy then does nothing.
+///
+/// # Safety
+/// `get_export_table` must be null, or the function that NVTX passes to an injection library.
 #[unsafe(no_mangle)]
 #[allow(non_snake_case)]
-extern "C" fn InitializeInjectionNvtx2(
-    export_table: Option<extern "C" fn(u32) -> *const Callbacks>,
+pub unsafe extern "C" fn InitializeInjectionNvtx2(
+    get_export_table: Option<unsafe extern "C" fn(u32) -> *const ExportTable>,
 ) -> c_int {
-    // By `NvtxCallbackIdCore` and `NvtxCallbackIdCore2`.
-    let core = table! {
-        1 => mark::<*const Attributes>, 2 => mark::<Text>, 3 => mark::<Wide>,
-        4 => start::<*const Attributes>, 5 => start::<Text>, 6 => start::<Wide>, 7 => end,
-        8 => push::<*const Attributes>, 9 => push::<Text>, 10 => push::<Wide>, 11 => pop,
+    // The ids are those of `NvtxCallbackIdCore` and `NvtxCallbackIdCore2`.
+    let core = callbacks! {
+        1 => mark::<Extended>, 2 => mark::<Ascii>, 3 => mark::<Wide>,
+        4 => start_range::<Extended>, 5 => start_range::<Ascii>, 6 => start_range::<Wide>, 7 => end_range,
+        8 => push::<Extended>, 9 => push::<Ascii>, 10 => push::<Wide>, 11 => pop,
     };
-    let domains = table! {
-        1 => mark_in, 2 => start_in, 3 => end_in, 4 => push_in, 5 => pop_in,
-        10 => register_in::<Text>, 11 => register_in::<Wide>, 12 => create::<Text>, 13 => create::<Wide>,
+    let domains = callbacks! {
+        1 => domain_mark, 2 => domain_start_range, 3 => domain_end_range, 4 => domain_push, 5 => domain_pop,
+        10 => domain_register::<Ascii>, 11 => domain_register::<Wide>,
+        12 => register::<Ascii>, 13 => register::<Wide>,
     };
-    // SAFETY: NVTX gives null or its table, which lives as long as its library.
-    let callbacks = export_table.and_then(|table| unsafe { table(CALLBACKS_TABLE).as_ref() });
-    let Some(functions_of) = callbacks.and_then(|callbacks| callbacks.functions_of) else { return 0 };
-    for (module, functions) in [(CORE_MODULE, &core[..]), (DOMAINS_MODULE, &domains[..])] {
-        let (mut places, mut length) = (std::ptr::null(), 0);
-        // SAFETY: NVTX gives an array of `length` places for functions, each null or writable, and
-        // each of ours has the signature that its id stands for.
+    // SAFETY: NVTX returns null or its table, which lives as long as its library.
+    let table = get_export_table.and_then(|get| unsafe { get(CALLBACKS_TABLE).as_ref() });
+    let Some(get_module_functions) = table.and_then(|table| table.get_module_functions) else { return 0 };
+    for (module, callbacks) in [(CORE_MODULE, &core[..]), (DOMAINS_MODULE, &domains[..])] {
+        let (mut destinations, mut length) = (std::ptr::null(), 0);
+        // SAFETY: NVTX gives an array of `length` pointers, each null or pointing to a writable function
+        // pointer. Each callback has the signature that its id stands for.
         unsafe {
-            if functions_of(module, &raw mut places, &raw mut length) == 0 || places.is_null() {
+            if get_module_functions(module, &raw mut destinations, &raw mut length) == 0
+                || destinations.is_null()
+            {
                 continue;
             }
-            for (id, function) in functions.iter().filter(|(id, _)| *id < length as usize) {
-                (*places.add(*id)).as_mut().into_iter().for_each(|place| *place = *function);
+            for (id, callback) in callbacks.iter().filter(|(id, _)| *id < length as usize) {
+                let destination = *destinations.add(*id);
+                if !destination.is_null() {
+                    destination.write(*callback);
+                }
             }
         }
     }

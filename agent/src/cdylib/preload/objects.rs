@@ -3,32 +3,36 @@
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ops::Range;
 
-pub struct Object {
+/// An ELF object that the dynamic linker has loaded.
+pub struct LoadedObject {
     pub path: CString,
     /// The addresses that the dynamic linker has made read-only after relocating them.
     pub relro: Range<usize>,
 }
 
-pub fn dynamic_linker() -> Option<Object> {
+pub fn dynamic_linker() -> Option<LoadedObject> {
     unsafe extern "C" {
         fn __tls_get_addr();
     }
     containing((__tls_get_addr as *const ()).addr())
 }
 
-pub fn libc() -> Option<Object> {
+pub fn libc() -> Option<LoadedObject> {
     containing((libc::gnu_get_libc_version as *const ()).addr())
 }
 
-pub fn this_library() -> Option<Object> {
+pub fn this_library() -> Option<LoadedObject> {
     containing((this_library as *const ()).addr())
 }
 
-fn containing(address: usize) -> Option<Object> {
+/// Returns the object that has `address` in one of its segments.
+fn containing(address: usize) -> Option<LoadedObject> {
     struct Search {
         address: usize,
-        found: Option<Object>,
+        found: Option<LoadedObject>,
     }
+    /// # Safety
+    /// Only `dl_iterate_phdr` may call this, with a pointer to a `Search`.
     unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
         // SAFETY: libc describes a loaded object, and passes on the pointer that it was given below.
         let (object, search) = unsafe { (&*object, &mut *search.cast::<Search>()) };
@@ -46,7 +50,7 @@ fn containing(address: usize) -> Option<Object> {
             })
         };
         if segments(libc::PT_LOAD).any(|segment| segment.contains(&search.address)) {
-            search.found = Some(Object {
+            search.found = Some(LoadedObject {
                 path: path.into(),
                 relro: segments(libc::PT_GNU_RELRO).next().unwrap_or_default(),
             });
@@ -54,7 +58,7 @@ fn containing(address: usize) -> Option<Object> {
         search.found.is_some().into()
     }
     let mut search = Search { address, found: None };
-    // SAFETY: `search` outlives the call, and is of the type that `visit` takes it for.
+    // SAFETY: `search` outlives the call, and has the type that `visit` expects.
     unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
     search.found
 }

@@ -1,7 +1,8 @@
-//! This library as a program: the outside agent that takes over from the agent of its parent.
+//! Runs this library as a program, the *successor*. That is an outside agent which takes over from the agent
+//! of its parent, when the parent ends before the rest of the job.
 //!
-//! A job need not have the `perftap` command anywhere, but it has this library and a dynamic linker,
-//! which can run it. The controller's `build.rs` names the entry point.
+//! The job's machine may not have the `perftap` command, but it has this library and a dynamic linker that
+//! can run it. The controller's `build.rs` names the entry point.
 
 use std::ffi::{CString, OsStr};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -13,11 +14,12 @@ use perftap_common::settings::{Settings, Variables};
 
 use super::objects;
 use crate::api::outside::{self, Outside};
+use crate::runtime::panics;
 use crate::session::handover::Successor;
 
-/// Returns the command that runs this library with `variables`.
+/// Returns the command that runs this library with `variables` as its environment.
 pub fn command(variables: &Variables) -> Option<Successor> {
-    // The job may change its directory later.
+    // The path is made absolute now, because the job may change its directory later.
     let library = std::path::absolute(OsStr::from_bytes(objects::this_library()?.path.as_bytes())).ok()?;
     let mut environment = Vec::new();
     for (name, value) in &variables.0 {
@@ -32,7 +34,8 @@ pub fn command(variables: &Variables) -> Option<Successor> {
 
 std::arch::global_asm!(".hidden perftap_successor");
 
-/// On x86-64 a function expects a return address on the stack, and a process begins with none.
+/// The program's entry point. On x86-64 a function expects a return address on the stack, and a process
+/// starts with none, so this makes a call.
 #[cfg(target_arch = "x86_64")]
 #[unsafe(no_mangle)]
 #[unsafe(naked)]
@@ -47,13 +50,14 @@ extern "C" fn perftap_successor() -> ! {
 }
 
 extern "C" fn main() -> ! {
-    crate::runtime::panics::install_hook();
-    let status = if crate::runtime::panics::catch(serve).flatten().is_some() { 0 } else { 1 };
-    // SAFETY: the call takes no memory. libc's `_exit` is hooked, and those hooks are not set up here.
+    panics::install_hook();
+    let status = if panics::catch(serve).flatten().is_some() { 0 } else { 1 };
+    // SAFETY: the call takes no pointer. It is not `_exit`, whose hook has not been set up in this program.
     unsafe { libc::syscall(libc::SYS_exit_group, status) };
     unreachable!("the process has ended");
 }
 
+/// Measures what is left of the job until that ends. Returns `None` if the takeover has failed.
 fn serve() -> Option<()> {
     let _ = nix::sys::prctl::set_name(c"perftap");
     let _ = nix::unistd::chdir("/");
@@ -61,12 +65,12 @@ fn serve() -> Option<()> {
     let variables = Variables::of_this_process();
     let settings = Settings::new(variables.session().ok()??, &variables).ok()?;
     let parent = Stat::read(Pid(parent_id()))?.id;
-    Outside::take_over(settings, parent).ok()??.wait(is_told_to_end);
+    Outside::take_over(settings, parent).ok()??.wait(has_termination_signal);
     Some(())
 }
 
-/// Signals stay blocked as they were inherited, so one that has come is still pending.
-fn is_told_to_end() -> bool {
+/// The process has inherited a mask that blocks every signal, so one that has been sent is still pending.
+fn has_termination_signal() -> bool {
     let mut pending = *SigSet::empty().as_ref();
     // SAFETY: the set is initialized, and the call only writes to it.
     let pending = unsafe {

@@ -1,71 +1,31 @@
-//! Named parts of a program.
+//! Measures regions, which are the parts of a program that the program itself names.
 //!
-//! A thread keeps its open regions on a [`sheet`] of memory that it shares with its agent, which
-//! may be in another process. In a window it also tallies there what each region has used. So a
-//! thread never writes a file, and what it has tallied outlives any way that it may end.
+//! A thread keeps its open regions in a *region buffer*: memory that it shares with its agent, which
+//! may be in another process. During a window the thread also reads its own counters whenever it
+//! enters or leaves a region, and keeps the totals in that buffer. So a thread never writes a file, and
+//! its totals survive however it ends.
 //!
-//! | side | module | job |
+//! A *path* is a region's name together with the names of the regions around it. Totals are kept by path.
+//!
+//! | folder | runs on | job |
 //! |---|---|---|
-//! | job | `local`, `shortcut`, `ranges` | Each thread's lane; lanes for ranges that any thread may end |
-//! | job | `lane`, `tally` | Finds the agent and follows its windows; reads the counters at each edge |
-//! | job | `coroutines` | Takes regions off a thread's stack, and puts them back |
-//! | both | `suspensions` | The table of those regions |
-//! | both | `sheet`, `mapped`, `wire` | The shared memory, and the socket over which it and the counters are handed out |
-//! | agent | `desk` | Answers on that socket, from the moment that some thread asks |
-//! | agent | `survey`, `gauges`, `tracks`, `spans` | One window's tree; its counters; the region of each sample; single calls |
+//! | [`job_side`] | The job's threads | Enters and leaves regions, and keeps each thread's totals |
+//! | [`shared`] | Both | Defines the buffer, and the protocol by which a thread gets it and its counters |
+//! | [`agent_side`] | The agent's threads | Hands out buffers, and merges them into a window's recording frames |
+//!
+//! The two sides do not import each other.
 
-pub mod aggregator;
-pub mod buffer;
+mod agent_side;
+pub mod job_side;
+mod shared;
+
+pub use agent_side::registry::SharedRegistry;
+pub use agent_side::server::RegionServer;
 #[cfg(feature = "preload")]
-pub mod coroutines;
-pub mod local;
-mod mapped;
-#[cfg(feature = "preload")]
-pub mod ranges;
-pub mod server;
-mod shortcut;
-mod spans;
-pub mod stack;
-mod suspensions;
-pub mod thread_counters;
-pub mod totals;
-mod tracks;
-mod wire;
+pub use shared::name::MAX_NAME_BYTES;
 
-use std::marker::PhantomData;
-
-#[cfg(feature = "preload")]
-pub use buffer::{MAX_NAME_BYTES, Name};
-pub use local::{forget_parent, look_for_agent};
-
-/// Opens a region on this thread, which lasts as long as the guard.
-///
-/// ```
-/// for _ in 0..3 {
-///     let _step = perftap_agent::region("step");
-///     let _solve = perftap_agent::region("solve");
-/// }
-/// ```
-///
-/// Each window reports a tree of regions with their calls, wall time and counters. While none is
-/// open a region makes no system call. It needs no [`Agent`](crate::api::agent::Agent) of the program's own:
-/// one that `perftap run` or `perftap attach` has given this process, or one above it, will do.
-#[inline]
-pub fn region(name: &str) -> Region {
-    Region { token: local::enter(name.as_bytes()), thread: PhantomData }
-}
-
-/// An open region. Dropping it ends the region, and any inside it that are still open.
-#[derive(Debug)]
-#[must_use = "the region ends when this is dropped"]
-pub struct Region {
-    token: u64,
-    thread: PhantomData<*const ()>,
-}
-
-impl Drop for Region {
-    #[inline]
-    fn drop(&mut self) {
-        local::leave(self.token);
-    }
+// SHIM: use SharedRegistry and RegionServer
+pub mod server {
+    pub use super::agent_side::registry::SharedRegistry as Shared;
+    pub use super::agent_side::server::RegionServer as Desk;
 }

@@ -1,18 +1,22 @@
-//! C's allocation functions over the library's heap. Their blocks can be told from the job's.
+//! Implements C's allocation functions on the library's heap. Each block has a header with a tag, by which
+//! it can be told from a block of the job's allocator.
 
 use std::alloc::Layout;
 use std::ffi::c_void;
 use std::ptr;
 
-/// A block begins half way into this alignment, after its header. So the header of any pointer that
-/// lies so is in the same page, and can be read whoever has allocated it.
+/// A header has this alignment, so its block starts half way between two multiples of it. For any pointer
+/// at such an address, the bytes before it are in the same page, and can be read whoever has allocated it.
 const ALIGNMENT: usize = 2 * size_of::<Header>();
 
 #[repr(C, align(16))]
 struct Header {
+    /// The block's address, mixed with a constant.
     tag: usize,
     bytes: usize,
 }
+
+const _: () = assert!(size_of::<Header>() == 16);
 
 fn tag_of(block: *mut c_void) -> usize {
     block.addr() ^ 0x7065_7266_7461_7021_u64 as usize
@@ -26,6 +30,8 @@ fn layout_of(bytes: usize) -> Option<Layout> {
     Layout::from_size_align(bytes.checked_add(size_of::<Header>())?, ALIGNMENT).ok()
 }
 
+/// Returns whether `block` comes from this module.
+///
 /// # Safety
 /// `block` must be null, or a live block of some allocator.
 pub unsafe fn owns(block: *mut c_void) -> bool {
@@ -34,6 +40,7 @@ pub unsafe fn owns(block: *mut c_void) -> bool {
         && unsafe { (&raw const (*header_of(block)).tag).read_volatile() } == tag_of(block)
 }
 
+/// Allocates a block of zeros, or returns null.
 pub fn malloc(bytes: usize) -> *mut c_void {
     let Some(layout) = layout_of(bytes) else { return ptr::null_mut() };
     // SAFETY: the layout is not empty, and has room and alignment for the header.
@@ -53,11 +60,11 @@ pub fn calloc(count: usize, bytes: usize) -> *mut c_void {
 }
 
 /// # Safety
-/// `block` must be null, or a live block of ours.
+/// `block` must be null, or a live block from this module.
 pub unsafe fn realloc(block: *mut c_void, bytes: usize) -> *mut c_void {
     let moved = malloc(bytes);
     if !block.is_null() && !moved.is_null() {
-        // SAFETY: both blocks are ours, and hold at least as much as is copied.
+        // SAFETY: both blocks come from this module, and hold at least as much as is copied.
         unsafe {
             moved.copy_from_nonoverlapping(block, bytes.min((*header_of(block)).bytes));
             free(block);
@@ -67,12 +74,12 @@ pub unsafe fn realloc(block: *mut c_void, bytes: usize) -> *mut c_void {
 }
 
 /// # Safety
-/// `block` must be a live block of ours.
+/// `block` must be a live block from this module.
 pub unsafe fn free(block: *mut c_void) {
     let header = header_of(block);
     // SAFETY: `malloc` has allocated the header with this layout.
     unsafe {
-        // The job's allocator may get these pages later, and its block must not pass for ours.
+        // The job's allocator may get these pages later, and a stale tag could then match its block.
         (&raw mut (*header).tag).write_volatile(0);
         if let Some(layout) = layout_of((*header).bytes) {
             std::alloc::dealloc(header.cast(), layout);

@@ -1,4 +1,5 @@
-//! The library's own heap, which never aborts the job for want of memory.
+//! The library's own heap, which is Rust's global allocator there. It is dlmalloc on pages of its own, and it
+//! avoids aborting the job when memory runs out.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::{Cell, UnsafeCell};
@@ -12,10 +13,10 @@ use dlmalloc::Dlmalloc;
 use crate::kernel::page_bytes;
 use crate::runtime::{memory, threads};
 
-/// An agent holds this much unused address space, with which it closes its window when no more can be had.
+/// An agent holds this much unused address space, so that it can still close its window when `mmap` fails.
 const SPARE_BYTES: usize = 512 * 1024;
 
-/// The job's threads cannot wait for memory, so they have this much for the hooks and the C API.
+/// The job's threads cannot wait for memory, so this much is set aside for the hooks and the C API.
 const EMERGENCY_BYTES: usize = 128 * 1024;
 
 /// Freeing a block of this size gives unused pages back to the kernel.
@@ -27,18 +28,18 @@ const RETRY_DELAY: Duration = Duration::from_millis(10);
 static HEAP: Heap = Heap {
     lock: UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
     forking_thread: AtomicUsize::new(0),
-    blocks: UnsafeCell::new(Dlmalloc::new_with_allocator(Pages { spare: Cell::new(None) })),
+    blocks: UnsafeCell::new(Dlmalloc::new_with_allocator(PageSource { spare: Cell::new(None) })),
 };
 
-/// This is apart from [`HEAP`], so that it is all zeros and takes no room in the file.
-static EMERGENCY: Emergency =
-    Emergency { bytes: UnsafeCell::new([0; EMERGENCY_BYTES]), used: AtomicUsize::new(0) };
+/// This is separate from [`HEAP`], so that it is all zeros and takes no room in the file.
+static EMERGENCY: EmergencyArena =
+    EmergencyArena { bytes: UnsafeCell::new([0; EMERGENCY_BYTES]), used: AtomicUsize::new(0) };
 
 struct Heap {
     lock: UnsafeCell<libc::pthread_mutex_t>,
-    /// The thread that holds the lock across a `fork`, or 0. The job's fork handlers may call us on it.
+    /// The thread that holds the lock across a `fork`, or 0. The job's fork handlers may allocate on it.
     forking_thread: AtomicUsize,
-    blocks: UnsafeCell<Dlmalloc<Pages>>,
+    blocks: UnsafeCell<Dlmalloc<PageSource>>,
 }
 
 // SAFETY: `blocks` is used only under the lock.
@@ -49,8 +50,8 @@ fn this_thread() -> usize {
     unsafe { libc::pthread_self() as usize }
 }
 
-/// Has `fork` hold the heap's lock, so that the child gets a heap that no thread was changing.
-pub fn guard_against_forks() {
+/// Makes `fork` hold the heap's lock, so that the child gets a heap that no thread was changing.
+pub fn install_fork_handlers() {
     extern "C" fn before() {
         // SAFETY: the mutex is initialized, and `after` unlocks it on this thread.
         unsafe { libc::pthread_mutex_lock(HEAP.lock.get()) };
@@ -58,7 +59,7 @@ pub fn guard_against_forks() {
     }
     extern "C" fn after() {
         HEAP.forking_thread.store(0, Relaxed);
-        // SAFETY: `before` has locked it on this thread, or on the one that this is the child of.
+        // SAFETY: `before` has locked it on this thread, or on its counterpart in the parent.
         unsafe { libc::pthread_mutex_unlock(HEAP.lock.get()) };
     }
     // SAFETY: the handlers use only the mutex and an atomic, and the library is never unloaded.
@@ -66,7 +67,7 @@ pub fn guard_against_forks() {
 }
 
 impl Heap {
-    fn locked<T>(&self, work: impl FnOnce(&mut Dlmalloc<Pages>) -> T) -> T {
+    fn with_lock<T>(&self, work: impl FnOnce(&mut Dlmalloc<PageSource>) -> T) -> T {
         let forking_thread = self.forking_thread.load(Relaxed);
         let is_held = forking_thread != 0 && forking_thread == this_thread();
         // SAFETY: this thread holds the lock while it uses the blocks, and `work` does not allocate.
@@ -83,19 +84,19 @@ impl Heap {
     }
 }
 
-// SAFETY: dlmalloc and the emergency area both give disjoint blocks of the size and alignment asked for.
+// SAFETY: dlmalloc and the emergency arena both give disjoint blocks of the size and alignment asked for.
 unsafe impl GlobalAlloc for Heap {
     /// Rust aborts the process when an allocation fails, so the agent's threads wait instead.
     #[inline(never)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         loop {
             // SAFETY: the caller gives a layout that is not empty.
-            let block = self.locked(|blocks| unsafe { blocks.malloc(layout.size(), layout.align()) });
+            let block = self.with_lock(|blocks| unsafe { blocks.malloc(layout.size(), layout.align()) });
             if !block.is_null() {
                 return block;
             }
             if !threads::is_agent_thread() {
-                return EMERGENCY.take(layout);
+                return EMERGENCY.allocate(layout);
             }
             std::thread::sleep(RETRY_DELAY);
         }
@@ -103,11 +104,11 @@ unsafe impl GlobalAlloc for Heap {
 
     #[inline(never)]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        if EMERGENCY.holds(block) {
+        if EMERGENCY.contains(block) {
             return;
         }
         // SAFETY: the caller gives a block of this heap, with its layout.
-        self.locked(|blocks| unsafe {
+        self.with_lock(|blocks| unsafe {
             blocks.free(block, layout.size(), layout.align());
             if layout.size() >= TRIM_BYTES {
                 blocks.trim(TRIM_BYTES);
@@ -116,39 +117,40 @@ unsafe impl GlobalAlloc for Heap {
     }
 }
 
-/// The source of the heap's pages.
-struct Pages {
+/// Maps and unmaps pages for dlmalloc.
+struct PageSource {
+    /// A mapping of [`SPARE_BYTES`] that is used only once `mmap` has failed.
     spare: Cell<Option<*mut u8>>,
 }
 
 // SAFETY: the spare mapping belongs to no particular thread.
-unsafe impl Send for Pages {}
+unsafe impl Send for PageSource {}
 
-// SAFETY: every region is a fresh anonymous mapping of the size that is returned with it.
-unsafe impl dlmalloc::Allocator for Pages {
+// SAFETY: each result is a fresh anonymous mapping of the size that is returned with it.
+unsafe impl dlmalloc::Allocator for PageSource {
     fn alloc(&self, bytes: usize) -> (*mut u8, usize, u32) {
-        if let Ok(region) = memory::map(bytes) {
+        if let Ok(pages) = memory::map(bytes) {
             if self.spare.get().is_none() && threads::is_agent_thread() {
                 self.spare.set(memory::map(SPARE_BYTES).ok());
             }
-            return (region, bytes, 0);
+            return (pages, bytes, 0);
         }
         memory::HAS_RUN_OUT.store(true, Relaxed);
         let spare = if bytes <= SPARE_BYTES { self.spare.take() } else { None };
-        spare.map_or((ptr::null_mut(), 0, 0), |region| (region, SPARE_BYTES, 0))
+        spare.map_or((ptr::null_mut(), 0, 0), |pages| (pages, SPARE_BYTES, 0))
     }
 
     fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {
         ptr::null_mut()
     }
 
-    fn free_part(&self, region: *mut u8, old_bytes: usize, new_bytes: usize) -> bool {
-        self.free(region.wrapping_add(new_bytes), old_bytes - new_bytes)
+    fn free_part(&self, pages: *mut u8, old_bytes: usize, new_bytes: usize) -> bool {
+        self.free(pages.wrapping_add(new_bytes), old_bytes - new_bytes)
     }
 
-    fn free(&self, region: *mut u8, bytes: usize) -> bool {
+    fn free(&self, pages: *mut u8, bytes: usize) -> bool {
         // SAFETY: dlmalloc gives back only pages that it got from `alloc` and no longer uses.
-        unsafe { memory::unmap(region, bytes) }
+        unsafe { memory::unmap(pages, bytes) }
     }
 
     fn can_release_part(&self, _: u32) -> bool {
@@ -165,24 +167,24 @@ unsafe impl dlmalloc::Allocator for Pages {
 }
 
 /// Memory that is handed out once and never reused.
-struct Emergency {
+struct EmergencyArena {
     bytes: UnsafeCell<[u8; EMERGENCY_BYTES]>,
     used: AtomicUsize,
 }
 
 // SAFETY: each caller gets a range of its own.
-unsafe impl Sync for Emergency {}
+unsafe impl Sync for EmergencyArena {}
 
-impl Emergency {
-    fn take(&self, layout: Layout) -> *mut u8 {
-        let room = layout.size() + layout.align();
-        let fits = |used: usize| used.checked_add(room).filter(|end| *end <= EMERGENCY_BYTES);
+impl EmergencyArena {
+    fn allocate(&self, layout: Layout) -> *mut u8 {
+        let padded_bytes = layout.size() + layout.align();
+        let fits = |used: usize| used.checked_add(padded_bytes).filter(|end| *end <= EMERGENCY_BYTES);
         let Ok(offset) = self.used.fetch_update(Relaxed, Relaxed, fits) else { return ptr::null_mut() };
         let start = self.bytes.get().cast::<u8>().wrapping_add(offset);
         start.map_addr(|address| address.next_multiple_of(layout.align()))
     }
 
-    fn holds(&self, block: *mut u8) -> bool {
+    fn contains(&self, block: *mut u8) -> bool {
         block.addr().wrapping_sub(self.bytes.get().addr()) < EMERGENCY_BYTES
     }
 }

@@ -1,8 +1,8 @@
 //! Keeps the library off the job's allocator.
 //!
-//! A program with one thread may have a `malloc` that is not thread-safe. glibc's own reserves 64 MiB
-//! of address space for each thread that calls it, which makes `mlockall` fail. There are three ways
-//! to the allocator:
+//! A program with one thread may have a `malloc` that is not thread-safe. Even glibc's reserves 64 MiB
+//! of address space for each thread that calls it, which makes `mlockall` fail. Three kinds of caller
+//! would reach that allocator:
 //!
 //! | caller | where it goes instead |
 //! |---|---|

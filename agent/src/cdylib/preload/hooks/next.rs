@@ -1,16 +1,17 @@
-//! The functions that ours stand in front of: libc's, or those of another preloaded library.
+//! Finds the *next* definition of each hooked function, which is libc's or another preloaded library's.
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub struct Next {
+pub struct NextFunction {
     name: &'static CStr,
     address: AtomicPtr<c_void>,
 }
 
-impl Next {
-    /// Looked up here only if another library's constructor calls it before ours has run.
+impl NextFunction {
+    /// Returns the function's address. After [`resolve_all`] this makes no call, but another library's
+    /// constructor can call a hook before that has run.
     pub fn address(&self) -> *mut c_void {
         if self.address.load(Relaxed).is_null() {
             // SAFETY: the name is a C string.
@@ -22,9 +23,10 @@ impl Next {
 
 macro_rules! functions {
     ($($item:ident = $name:literal,)*) => {
-        $(pub static $item: Next = Next { name: $name, address: AtomicPtr::new(std::ptr::null_mut()) };)*
+        $(pub static $item: NextFunction = NextFunction { name: $name, address: AtomicPtr::new(std::ptr::null_mut()) };)*
 
-        /// Done at load, because `dlsym` is safe neither in a signal handler nor after `vfork`.
+        /// Looks up every function. That is done at load, because a hook may run in a signal handler or after
+        /// `vfork`, where `dlsym` is not safe.
         pub fn resolve_all() {
             $($item.address();)*
         }
@@ -59,13 +61,13 @@ functions! {
     EXECLP = c"execlp",
 }
 
-/// Calls the next function of that name, which the caller vouches has this signature.
+/// Calls the next definition of a function, which exists because libc defines them all. This is unsafe: the
+/// signature must be libc's, and the arguments must be valid for it.
 macro_rules! call_next {
     ($item:ident($($argument:ident: $type:ty),*) -> $output:ty) => {{
         type Function = unsafe extern "C" fn($($type),*) -> $output;
-        // SAFETY: libc defines every name in the table, with the signature that our hook of the same
-        // name has, and the arguments are the caller's own.
-        unsafe { std::mem::transmute::<*mut std::ffi::c_void, Function>($crate::cdylib::preload::next::$item.address())($($argument),*) }
+        let address = $crate::cdylib::preload::hooks::next::$item.address();
+        std::mem::transmute::<*mut std::ffi::c_void, Function>(address)($($argument),*)
     }};
 }
 pub(super) use call_next;

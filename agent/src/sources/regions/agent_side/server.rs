@@ -1,0 +1,115 @@
+//! The region server: the agent's thread that gives buffers and counters to the job's threads.
+//!
+//! It starts only once some thread of the session has asked for it on the board. Until then, which in
+//! most jobs is for ever, regions cost the agent no thread, no socket and no system call.
+
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::PollTimeout;
+use parking_lot::MutexGuard;
+use perftap_common::control::Slot;
+use perftap_common::process::{Pid, ProcessId, Stat, Tid};
+use perftap_common::settings::Launch;
+
+use super::registry::SharedRegistry;
+use crate::proc::coverage;
+use crate::runtime::mailbox::MAILBOX;
+use crate::runtime::poller::Poller;
+use crate::sources::regions::shared::protocol::{self, Message, REPLY_TIMEOUT, ThreadRequest};
+
+/// How often the control thread is woken while a thread waits for it to act on the entry trigger.
+const WAKE_INTERVAL: Duration = Duration::from_micros(200);
+
+/// A running server. Dropping this ends its thread.
+pub struct RegionServer {
+    poller: Poller,
+}
+
+impl RegionServer {
+    /// Starts to serve the process of `slot`, and the processes below it.
+    pub fn start(slot: &Slot, launch: Option<Launch>, registry: &SharedRegistry) -> std::io::Result<Self> {
+        let handler = RequestHandler {
+            socket: protocol::bind(&protocol::server_address(slot)?)?,
+            root: slot.process,
+            launch,
+            registry: Arc::clone(registry),
+        };
+        let descriptors = vec![handler.socket.as_raw_fd()];
+        let serve = move || {
+            match protocol::receive_request(&handler.socket) {
+                Ok(message) => handler.handle(&message),
+                Err(Errno::EAGAIN) => return PollTimeout::NONE,
+                Err(_) => {}
+            }
+            PollTimeout::ZERO
+        };
+        // SAFETY: `serve` owns the socket.
+        let poller = unsafe { Poller::start(descriptors, serve) }?;
+        Ok(Self { poller })
+    }
+
+    /// Returns the id of the server's thread.
+    pub fn tid(&self) -> Tid {
+        self.poller.tid
+    }
+}
+
+struct RequestHandler {
+    socket: OwnedFd,
+    /// The topmost process that the agent covers.
+    root: ProcessId,
+    launch: Option<Launch>,
+    registry: SharedRegistry,
+}
+
+impl RequestHandler {
+    fn handle(&self, message: &Message) {
+        let reply = |words: &[u64], descriptors: &[RawFd]| {
+            // A thread that does not take its reply has stopped waiting for it.
+            let _ = protocol::send(&self.socket, message.reply_address.as_ref(), words, descriptors);
+        };
+        let pid = Pid(message.sender.pid().cast_unsigned());
+        match ThreadRequest::decode(&message.words) {
+            Some(ThreadRequest::NewBuffer) => {
+                let process = self.covered_process(message.sender.uid(), pid);
+                match process.and_then(|process| self.registry.lock().create_buffer(process)) {
+                    Some((id, file)) => reply(&[id.0], &[file.as_raw_fd()]),
+                    None => reply(&[], &[]),
+                }
+            }
+            Some(ThreadRequest::JoinWindow(buffer)) => {
+                // The lock is held until the reply has been sent, since that keeps its descriptors open.
+                let mut registry = self.registry.lock();
+                let counters = registry.join_window(pid, buffer).unwrap_or_default();
+                reply(&counters.words, &counters.descriptors);
+            }
+            Some(ThreadRequest::ReportEntry { buffer, name_hash }) => {
+                let began = Instant::now();
+                let mut registry = self.registry.lock();
+                registry.count_entry(pid, buffer, name_hash);
+                // The reply holds the thread back until the control thread has acted on the trigger.
+                while registry.has_entry_trigger_fired() && began.elapsed() < REPLY_TIMEOUT / 2 {
+                    MutexGuard::unlocked(&mut registry, || {
+                        MAILBOX.wake();
+                        std::thread::sleep(WAKE_INTERVAL);
+                    });
+                }
+                reply(&[], &[]);
+            }
+            None => reply(&[], &[]),
+        }
+    }
+
+    /// Returns the sender's process, if it runs as the agent's user and the agent covers it.
+    fn covered_process(&self, uid: u32, pid: Pid) -> Option<ProcessId> {
+        if uid != nix::unistd::geteuid().as_raw() {
+            return None;
+        }
+        let process = Stat::read(pid)?.id;
+        let is_covered = process == self.root || coverage::above(process, self.launch).contains(&self.root);
+        is_covered.then_some(process)
+    }
+}

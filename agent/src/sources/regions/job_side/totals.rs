@@ -1,0 +1,207 @@
+//! Keeps a region stack's totals during a window.
+//!
+//! Whenever a thread enters or leaves a region, it reads its counters once, and charges what they have
+//! gained to the region that it was in. If this bookkeeping may itself have caused page faults, the
+//! thread reads them again and charges the difference to no region.
+
+use std::collections::HashMap;
+
+use perftap_common::clock;
+
+use crate::kernel::group;
+use crate::kernel::held::Held;
+use crate::sources::regions::shared::buffer::{
+    MAX_DEPTH, MAX_PATHS, MAX_WIDTH, NodeOffset, ROOT, RegionBuffer,
+};
+use crate::sources::regions::shared::name::MAX_NAME_BYTES;
+use crate::sources::regions::shared::protocol::Message;
+
+/// The counters that the agent gives to a thread which joins a window.
+pub struct WindowCounters {
+    pub generation: u64,
+    groups: Vec<CounterGroup>,
+}
+
+struct CounterGroup {
+    /// The number of words that the group has in a reading.
+    width: usize,
+    /// This is `None` if the agent could not open the group, which then reads as zeros.
+    leader: Option<Held>,
+}
+
+impl WindowCounters {
+    /// Decodes the reply to a request to join. Returns `None` if it is a refusal, or malformed.
+    pub fn from_reply(reply: Message) -> Option<Self> {
+        let (generation, group_words) = reply.words.split_first()?;
+        let mut leaders = reply.descriptors.into_iter();
+        let mut counters = Self { generation: *generation, groups: Vec::new() };
+        for [width, event_id] in group_words.as_chunks().0 {
+            let width =
+                usize::try_from(*width).ok().filter(|width| (group::TIMES..MAX_WIDTH).contains(width))?;
+            let leader = if *event_id == 0 { None } else { Some(Held::new(leaders.next()?)?) };
+            counters.groups.push(CounterGroup { width, leader });
+        }
+        (counters.width() <= MAX_WIDTH).then_some(counters)
+    }
+
+    fn width(&self) -> usize {
+        1 + self.groups.iter().map(|group| group.width).sum::<usize>()
+    }
+
+    fn leaders(&self) -> impl Iterator<Item = &Held> {
+        self.groups.iter().filter_map(|group| group.leader.as_ref())
+    }
+
+    fn event_ids(&self) -> Vec<u64> {
+        self.leaders().map(|leader| leader.id).collect()
+    }
+}
+
+/// The thread's private index of one node of its buffer's path tree.
+struct IndexedPath {
+    node: NodeOffset,
+    /// The index in [`WindowTotals::paths`] of each child, by name.
+    children: HashMap<Box<[u8]>, usize>,
+}
+
+pub struct WindowTotals {
+    counters: WindowCounters,
+    /// The ids of the groups that the buffer's last reading came from.
+    event_ids: Vec<u64>,
+    /// Every path that has a node. The first is the root.
+    paths: Vec<IndexedPath>,
+    /// The indexes in `paths` of the root, and of each open region that is within the limits.
+    open_paths: Vec<usize>,
+    /// The latest reading, whose first word is its time.
+    reading: Vec<u64>,
+    /// A time that is shorter than any system call takes on this machine.
+    min_syscall_ns: u64,
+}
+
+impl WindowTotals {
+    /// Starts the totals of a window. For the regions that are open already, the agent has counted the
+    /// calls and what they have used so far.
+    pub fn begin(buffer: &RegionBuffer, counters: WindowCounters) -> Self {
+        buffer.reset_totals(counters.width());
+        let mut totals = Self {
+            reading: vec![0; counters.width()],
+            event_ids: counters.event_ids(),
+            counters,
+            paths: vec![IndexedPath { node: ROOT, children: HashMap::new() }],
+            open_paths: vec![0],
+            min_syscall_ns: 0,
+        };
+        for name in buffer.open_names() {
+            let Some(path) = totals.find_or_add_child(buffer, &name) else { break };
+            totals.open_paths.push(path);
+        }
+        totals.take_baseline(buffer);
+        totals
+    }
+
+    pub fn close_counters(&mut self) {
+        self.counters.groups.clear();
+    }
+
+    /// Continues with new descriptors. If they are of the same groups as the old ones, nothing that those
+    /// have counted meanwhile is lost.
+    pub fn replace_counters(&mut self, buffer: &RegionBuffer, counters: WindowCounters) {
+        let event_ids = counters.event_ids();
+        self.counters = counters;
+        if event_ids != self.event_ids {
+            self.event_ids = event_ids;
+            self.take_baseline(buffer);
+        }
+    }
+
+    fn take_baseline(&mut self, buffer: &RegionBuffer) {
+        let time_syscall = |leader: &Held| {
+            let began_ns = clock::monotonic_ns();
+            leader.is_marked();
+            clock::monotonic_ns() - began_ns
+        };
+        let syscall_times = self.counters.leaders().flat_map(|leader| [leader; 3]).map(time_syscall);
+        self.min_syscall_ns = syscall_times.min().unwrap_or(0) / 2;
+        // The buffer is written before the reading too, so that its page faults are not counted.
+        buffer.log_transition(self.current_node(), clock::monotonic_ns());
+        buffer.switch_node(None, self.current_node(), &self.reading);
+        self.read_counters();
+        buffer.switch_node(None, self.current_node(), &self.reading);
+    }
+
+    /// Takes a reading. Returns false if a descriptor no longer refers to its group.
+    ///
+    /// The job may have closed a descriptor and reused its number, and a read would then take data from
+    /// the job's file. So each number is checked first. A successful read proves the same, and that proof
+    /// holds until there has been time for a system call.
+    pub fn read_counters(&mut self) -> bool {
+        let is_proven = clock::monotonic_ns() - self.reading[0] < self.min_syscall_ns;
+        let mut rest = &mut self.reading[1..];
+        for CounterGroup { width, leader } in &self.counters.groups {
+            let (Some(words), Some(leader)) = (rest.split_off_mut(..*width), leader) else { continue };
+            if !((is_proven || leader.is_marked()) && group::read(leader.number(), leader.id, words)) {
+                self.reading[0] = 0;
+                return false;
+            }
+        }
+        self.reading[0] = clock::monotonic_ns();
+        true
+    }
+
+    /// Enters a region as of the latest reading, and returns its token.
+    pub fn enter(&mut self, buffer: &RegionBuffer, name: &[u8], is_new_call: bool) -> u64 {
+        let (from, known_paths) = (self.current_node(), self.paths.len());
+        // A region inside one that is past a limit is past the limit too.
+        let is_within_limits = buffer.depth() < self.open_paths.len().min(MAX_DEPTH);
+        if is_within_limits
+            && let Some(path) = self.find_or_add_child(buffer, &name[..name.len().min(MAX_NAME_BYTES)])
+        {
+            self.open_paths.push(path);
+            if is_new_call {
+                buffer.count_call(self.current_node());
+            }
+        } else {
+            buffer.count_folded_call();
+        }
+        let token = buffer.push(name);
+        self.record_transition(buffer, from, self.paths.len() > known_paths);
+        token
+    }
+
+    /// Leaves all regions but the outermost `depth`, as of the latest reading.
+    pub fn leave_to(&mut self, buffer: &RegionBuffer, depth: usize) {
+        let from = self.current_node();
+        self.open_paths.truncate(depth + 1);
+        self.record_transition(buffer, from, false);
+    }
+
+    fn current_node(&self) -> NodeOffset {
+        self.open_paths.last().map_or(ROOT, |path| self.paths[*path].node)
+    }
+
+    /// Returns the index of the path that `name` has inside the current region, or `None` past the limit.
+    fn find_or_add_child(&mut self, buffer: &RegionBuffer, name: &[u8]) -> Option<usize> {
+        let (parent, new_path) = (*self.open_paths.last()?, self.paths.len());
+        if let Some(known) = self.paths[parent].children.get(name) {
+            return Some(*known);
+        }
+        if new_path > MAX_PATHS {
+            return None;
+        }
+        let node = buffer.add_node(self.current_node(), name, self.reading.len())?;
+        self.paths[parent].children.insert(name.into(), new_path);
+        self.paths.push(IndexedPath { node, children: HashMap::new() });
+        Some(new_path)
+    }
+
+    fn record_transition(&mut self, buffer: &RegionBuffer, from: NodeOffset, has_allocated: bool) {
+        let (to, time_ns) = (self.current_node(), self.reading[0]);
+        buffer.switch_node(Some(from), to, &self.reading);
+        let has_touched_new_page = to != from && buffer.log_transition(to, time_ns);
+        if (has_allocated || has_touched_new_page) && self.read_counters() {
+            // No wall time is dropped, so that the children's never exceeds their parent's.
+            self.reading[0] = time_ns;
+            buffer.switch_node(None, to, &self.reading);
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The datagrams between a thread and its agent's region server. Each has a few words, and may carry
+//! descriptors. An empty reply is a refusal, unless the request expects no words.
+//!
+//! The socket is in the abstract namespace, so it leaves no file, but anyone can write to it. Each side
+//! therefore checks the sender's credentials, which the kernel attaches.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{
+    self, AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, UnixAddr,
+    UnixCredentials, sockopt,
+};
+use perftap_common::control::Slot;
+
+/// The longest that a thread waits for an agent that does not answer.
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// A thread has one counter group for the events that need no PMU, and one for each kind of core.
+pub const MAX_GROUPS: usize = 4;
+
+const MAX_WORDS: usize = 4 + 2 * MAX_GROUPS;
+
+/// The number by which an agent knows one of the buffers that it has handed out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BufferId(pub u64);
+
+/// What a thread asks of its agent.
+#[derive(Clone, Copy)]
+pub enum ThreadRequest {
+    /// Asks for a buffer. The reply is its id, together with its file.
+    NewBuffer,
+    /// Asks to take part in the open window. The reply is the window's generation, followed by the width
+    /// and the event id of each counter group. It carries the leader of each group whose id is not 0.
+    JoinWindow(BufferId),
+    /// Reports that the thread is about to enter the trigger's region. The reply is empty, and comes once
+    /// any window that this entry triggers is open.
+    ReportEntry { buffer: BufferId, name_hash: u64 },
+}
+
+impl ThreadRequest {
+    const NEW_BUFFER: u64 = 1;
+    const JOIN_WINDOW: u64 = 2;
+    const REPORT_ENTRY: u64 = 3;
+
+    fn encode(self) -> Vec<u64> {
+        match self {
+            Self::NewBuffer => vec![Self::NEW_BUFFER],
+            Self::JoinWindow(buffer) => vec![Self::JOIN_WINDOW, buffer.0],
+            Self::ReportEntry { buffer, name_hash } => vec![Self::REPORT_ENTRY, buffer.0, name_hash],
+        }
+    }
+
+    pub fn decode(words: &[u64]) -> Option<Self> {
+        match *words {
+            [Self::NEW_BUFFER] => Some(Self::NewBuffer),
+            [Self::JOIN_WINDOW, id] => Some(Self::JoinWindow(BufferId(id))),
+            [Self::REPORT_ENTRY, id, name_hash] => {
+                Some(Self::ReportEntry { buffer: BufferId(id), name_hash })
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A reply that is yet to be sent. Its descriptors must stay open until then.
+#[derive(Default)]
+pub struct Reply {
+    pub words: Vec<u64>,
+    pub descriptors: Vec<RawFd>,
+}
+
+/// A datagram that has been received.
+pub struct Message {
+    pub words: Vec<u64>,
+    pub descriptors: Vec<OwnedFd>,
+    pub sender: UnixCredentials,
+    pub reply_address: Option<UnixAddr>,
+}
+
+/// Returns the address of the region server of the agent that has `slot`.
+pub fn server_address(slot: &Slot) -> nix::Result<UnixAddr> {
+    let name = format!("perftap-regions.{}.{}.{}", slot.process.pid, slot.process.started, slot.joined_ns);
+    UnixAddr::new_abstract(name.as_bytes())
+}
+
+/// Opens a non-blocking socket that receives its senders' credentials.
+pub fn bind(address: &UnixAddr) -> nix::Result<OwnedFd> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let socket = socket::socket(AddressFamily::Unix, SockType::Datagram, flags, None)?;
+    socket::setsockopt(&socket, sockopt::PassCred, &true)?;
+    socket::bind(socket.as_raw_fd(), address)?;
+    Ok(socket)
+}
+
+pub fn send(
+    socket: &OwnedFd,
+    to: Option<&UnixAddr>,
+    words: &[u64],
+    descriptors: &[RawFd],
+) -> nix::Result<()> {
+    let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
+    let rights = [ControlMessage::ScmRights(descriptors)];
+    socket::sendmsg(socket.as_raw_fd(), &[IoSlice::new(&bytes)], &rights, MsgFlags::MSG_NOSIGNAL, to)?;
+    Ok(())
+}
+
+/// Receives a request. If it carries descriptors, the kernel drops them, and this fails.
+pub fn receive_request(socket: &OwnedFd) -> nix::Result<Message> {
+    receive(socket, &mut nix::cmsg_space!(UnixCredentials))
+}
+
+fn receive_reply(socket: &OwnedFd) -> nix::Result<Message> {
+    receive(socket, &mut nix::cmsg_space!(UnixCredentials, [RawFd; MAX_GROUPS]))
+}
+
+fn receive(socket: &OwnedFd, control_space: &mut [u8]) -> nix::Result<Message> {
+    let mut bytes = [[0; 8]; MAX_WORDS];
+    let mut slices = [IoSliceMut::new(bytes.as_flattened_mut())];
+    let received =
+        socket::recvmsg(socket.as_raw_fd(), &mut slices, Some(control_space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let (mut sender, mut descriptors) = (None, Vec::new());
+    for control in received.cmsgs()? {
+        match control {
+            ControlMessageOwned::ScmCredentials(credentials) => sender = Some(credentials),
+            ControlMessageOwned::ScmRights(numbers) => {
+                // SAFETY: the kernel has just created these descriptors, so nothing else owns them.
+                descriptors.extend(numbers.into_iter().map(|number| unsafe { OwnedFd::from_raw_fd(number) }));
+            }
+            _ => {}
+        }
+    }
+    let (length, reply_address) = (received.bytes / 8, received.address);
+    let words = bytes[..length].iter().copied().map(u64::from_ne_bytes).collect();
+    Ok(Message { words, descriptors, sender: sender.ok_or(Errno::EPROTO)?, reply_address })
+}
+
+/// Sends a thread's requests to a region server. It holds no descriptor between two requests.
+#[derive(Clone, Copy)]
+pub struct RegionClient {
+    server: UnixAddr,
+    /// The user that replies must come from.
+    uid: u32,
+}
+
+impl RegionClient {
+    /// Returns a client for the agent that has `slot`, which must run as the same user as the caller.
+    pub fn new(slot: &Slot) -> nix::Result<Self> {
+        Ok(Self { server: server_address(slot)?, uid: nix::unistd::geteuid().as_raw() })
+    }
+
+    /// Sends a request and waits for the reply. Fails with `ECONNREFUSED` if the server is not running.
+    pub fn request(&self, request: ThreadRequest) -> nix::Result<Message> {
+        // The kernel makes up an address for an unnamed socket, to which the reply can go.
+        let socket = bind(&UnixAddr::new_unnamed())?;
+        socket::connect(socket.as_raw_fd(), &self.server)?;
+        let (words, deadline) = (request.encode(), Instant::now() + REPLY_TIMEOUT);
+        retry_until(deadline, &socket, PollFlags::POLLOUT, || send(&socket, None, &words, &[]))?;
+        let reply = retry_until(deadline, &socket, PollFlags::POLLIN, || receive_reply(&socket))?;
+        if reply.sender.uid() == self.uid { Ok(reply) } else { Err(Errno::EACCES) }
+    }
+}
+
+/// Repeats `attempt` while it would block, and waits for `event` on the socket in between.
+fn retry_until<T>(
+    deadline: Instant,
+    socket: &OwnedFd,
+    event: PollFlags,
+    attempt: impl Fn() -> nix::Result<T>,
+) -> nix::Result<T> {
+    loop {
+        match (attempt(), deadline.checked_duration_since(Instant::now())) {
+            (Err(Errno::EAGAIN), Some(left)) => {
+                let timeout = PollTimeout::try_from(left).unwrap_or(PollTimeout::ZERO);
+                let _ = poll(&mut [PollFd::new(socket.as_fd(), event)], timeout);
+            }
+            (outcome, _) => return outcome,
+        }
+    }
+}
