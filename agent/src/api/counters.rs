@@ -15,7 +15,7 @@ use crate::kernel::explain::{self, Attempt};
 use crate::kernel::held::Held;
 use crate::kernel::{self, Attr, Kernel, Linux, current_tid};
 use crate::perf::plan::{Plan, Planned};
-use crate::proc::tree::{read_thread_stat, threads_of};
+use crate::proc::tasks::{read_thread_stat, threads_of};
 use crate::runtime::isolation::THREAD_NAME;
 
 /// For how long we start over because threads were born while the events were being opened.

@@ -1,6 +1,6 @@
 //! Opening and closing windows from inside the program.
 
-use perftap_common::control::{Client, DEFAULT_TIMEOUT, Request, Started, parse_label};
+use perftap_common::control::{Client, DEFAULT_TIMEOUT, Request, Started, validate_label};
 
 use super::error::Error;
 use crate::proc::coverage;
@@ -63,7 +63,7 @@ fn connect() -> Result<Client, Error> {
 
 /// Returns the order's id, unless a window was open already.
 pub(crate) fn open(label: Option<&str>) -> Result<Option<u64>, Error> {
-    let label = label.map(parse_label).transpose().map_err(Error::Setting)?;
+    let label = label.map(validate_label).transpose().map_err(|error| Error::Setting(error.to_string()))?;
     job_side::connect_to_agent();
     let Started { id, is_new, .. } = connect()?.start(&Request { label, ..Request::default() })?;
     Ok(is_new.then_some(id))

@@ -30,7 +30,8 @@ pub fn withdraw(kernel: &dyn Kernel) -> io::Result<()> {
 /// threads that it spawns must not use or drop a descriptor that was opened earlier. So they must
 /// neither run the job's code nor call `exit`, which runs the job's exit handlers.
 pub unsafe fn isolate_thread(kernel: &dyn Kernel) -> io::Result<()> {
-    if kernel.unshare_descriptors_below(0).is_err() {
+    // SAFETY: the caller gives up every descriptor.
+    if unsafe { kernel.unshare_and_close_from(0) }.is_err() {
         kernel.unshare(CloneFlags::CLONE_FILES)?;
         // A copy of the job's pipe that stayed open here would keep its reader from ever seeing the end.
         for fd in kernel.list(&format!("/proc/self/task/{}/fd", current_tid()))? {
@@ -84,5 +85,6 @@ pub fn move_to(cpu: u32) {
 /// Gives the calling thread a private copy of the descriptor table that it shares.
 // RENAME: unshare_descriptor_table
 pub fn copy_table(kernel: &dyn Kernel) -> nix::Result<()> {
-    kernel.unshare_descriptors_below(u32::MAX).or_else(|_| kernel.unshare(CloneFlags::CLONE_FILES))
+    // SAFETY: no descriptor has so high a number, so none is closed.
+    unsafe { kernel.unshare_and_close_from(u32::MAX) }.or_else(|_| kernel.unshare(CloneFlags::CLONE_FILES))
 }

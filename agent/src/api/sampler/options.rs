@@ -3,7 +3,7 @@
 use perf_event_open_sys::bindings as sys;
 use perftap_common::spec::{DEFAULT_RATE, Rate};
 
-use crate::unwind;
+use crate::perf::registers::REGISTER_MASK;
 
 /// A field that samples can have. See [`Sample`](super::Sample).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,7 +105,7 @@ impl Options {
             target: Target::OpeningThread,
             clock: Clock::Monotonic,
             fields: 0,
-            registers: unwind::REGISTER_MASK,
+            registers: REGISTER_MASK,
             stack_bytes: 8192,
             buffer_bytes: 256 * 1024,
             batch: 1,

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use nix::sys::signal::kill;
 use nix::unistd::{self, getpgid, getpgrp, getpid, getppid, getsid};
-use perftap_common::control::exited;
+use perftap_common::control::{self, exited};
 use perftap_common::name::Segment;
 use perftap_common::process::{self, ProcessId};
 use perftap_common::rank::Rank;
@@ -101,7 +101,7 @@ fn find_implicit_session() -> Option<String> {
     let is_first = |process: &ProcessId| {
         let Ok(name) = implicit_session_name(*process).parse() else { return false };
         let segment = Segment::of(unistd::geteuid().as_raw(), &name);
-        segment.board_path().exists() || exited::is_marked(&segment, *process)
+        control::has_board(&segment) || exited::is_marked(&segment, *process)
     };
     Some(implicit_session_name(process::ancestors(this_process.pid).find(is_first).unwrap_or(this_process)))
 }

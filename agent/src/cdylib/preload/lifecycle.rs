@@ -113,7 +113,7 @@ pub(super) fn remove_exit_mark() {
         && let Some(session) = environment::session()
         && let Some(process) = ProcessId::current()
     {
-        let _ = std::fs::remove_file(exited::path(&session.segment, process));
+        exited::unmark(&session.segment, process);
     }
 }
 

@@ -14,10 +14,10 @@ use perftap_common::process::Tid;
 use perftap_common::recording::frame::{Counter, Reading};
 
 use crate::kernel::explain::{self, Attempt};
-use crate::kernel::group::{self, Group, TIMES};
+use crate::kernel::group::{Group, TIMES};
 use crate::kernel::{Attr, Count, Kernel};
 use crate::perf::plan::Plan;
-use crate::sources::cpu::spare_descriptors;
+use crate::perf::descriptor_pool::spare_descriptors;
 use crate::sources::regions::shared::buffer::MAX_WIDTH;
 use crate::sources::regions::shared::protocol::{MAX_GROUPS, Reply};
 
@@ -162,7 +162,7 @@ impl ThreadCounters {
             let start = reading.len();
             reading.resize(start + width, 0);
             if let Some(group) = group {
-                group::read(group.leader.as_raw_fd(), group.id, &mut reading[start..]);
+                group.read(&mut reading[start..]);
             }
         }
         reading

@@ -139,7 +139,7 @@ impl WindowTotals {
         let mut rest = &mut self.reading[1..];
         for CounterGroup { width, leader } in &self.counters.groups {
             let (Some(words), Some(leader)) = (rest.split_off_mut(..*width), leader) else { continue };
-            if !((is_proven || leader.is_marked()) && group::read(leader.number(), leader.id, words)) {
+            if !((is_proven || leader.is_marked()) && group::read_in_job(leader, words)) {
                 self.reading[0] = 0;
                 return false;
             }
