@@ -26,6 +26,11 @@ pub use shared::name::MAX_NAME_BYTES;
 
 // SHIM: use SharedRegistry and RegionServer
 pub mod server {
+    pub use super::agent_side::registry::BufferRegistry as Register;
     pub use super::agent_side::registry::SharedRegistry as Shared;
     pub use super::agent_side::server::RegionServer as Desk;
+}
+// SHIM
+pub mod aggregator {
+    pub use super::agent_side::registry::Panel;
 }

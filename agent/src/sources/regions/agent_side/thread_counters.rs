@@ -16,8 +16,8 @@ use perftap_common::recording::frame::{Counter, Reading};
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::group::{Group, TIMES};
 use crate::kernel::{Attr, Count, Kernel};
-use crate::perf::plan::Plan;
 use crate::perf::descriptor_pool::spare_descriptors;
+use crate::perf::plan::Plan;
 use crate::sources::regions::shared::buffer::MAX_WIDTH;
 use crate::sources::regions::shared::protocol::{MAX_GROUPS, Reply};
 
