@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds perftap, runs xz under it, takes two windows and reports them.
-# Set PERFTAP to a perftap that is already built to skip the build.
+# To skip the build, set PERFTAP to the path of a perftap that is already built.
 set -euo pipefail
 
 for tool in xz ${PERFTAP:-cargo cc}; do
@@ -16,7 +16,7 @@ if [ -z "${PERFTAP:-}" ]; then
     PERFTAP=$(realpath "${CARGO_TARGET_DIR:-target}/release/perftap")
 fi
 
-# Shows each command as you would type it.
+# Runs perftap, after printing the command as you would type it.
 perftap() {
     echo "\$ perftap $*" >&2
     "$PERFTAP" "$@"
@@ -25,11 +25,11 @@ perftap() {
 work=$(mktemp -d)
 session=demo-$$
 job=
-finish() {
+clean_up() {
     if [ -n "$job" ]; then kill "$job"; fi
     rm -rf "$work"
 }
-trap finish EXIT
+trap clean_up EXIT
 
 echo "\$ seq 1000000000 | perftap run -s $session -o $work -- xz -T2 > /dev/null &" >&2
 seq 1000000000 | "$PERFTAP" run -s "$session" -o "$work" -- xz -T2 > /dev/null &

@@ -1,9 +1,13 @@
-/* perftap from C and C++: windows, regions and counters.
+/* The C and C++ interface of perftap, for use inside the program that is measured.
+ *
+ * An agent is the thread that measures a process and its descendants. A session is a named group of
+ * agents that obey the same commands. A window is one measured period of a session. A region is a part
+ * of the program that the program itself names, and for which each window has separate figures.
  *
  *     cc job.c $(PKG_CONFIG_PATH=$(perftap lib-path --include-dir) pkg-config --cflags --libs perftap)
  *
- * Every function may be called from any thread. One that returns int gives 0, or a negative
- * PERFTAP_ERROR_, and then perftap_last_error() names the cause and the remedy. */
+ * Every function may be called from any thread. A function that returns int gives 0 for success, or
+ * else a negative PERFTAP_ERROR_ code. perftap_last_error() then names the cause and the remedy. */
 #ifndef PERFTAP_H
 #define PERFTAP_H
 
@@ -14,70 +18,127 @@
 extern "C" {
 #endif
 
+/* ---- Errors ---- */
+
 enum {
-    PERFTAP_ERROR_SYSTEM = -1,      /* the system refused something */
-    PERFTAP_ERROR_ARGUMENT = -2,    /* a name, a label or a PERFTAP_ variable cannot be used */
-    PERFTAP_ERROR_NO_AGENT = -3,    /* no agent measures this process */
-    PERFTAP_ERROR_NO_ANSWER = -4,   /* some agent of the session did not answer */
-    PERFTAP_ERROR_UNAVAILABLE = -5, /* this machine cannot count the event, or this user may not */
-    PERFTAP_ERROR_MISUSE = -6       /* calls in the wrong order, or from the wrong thread */
+    PERFTAP_ERROR_SYSTEM = -1,      /* The operating system refused something. */
+    PERFTAP_ERROR_ARGUMENT = -2,    /* An argument or a PERFTAP_ variable is not valid. */
+    PERFTAP_ERROR_NO_AGENT = -3,    /* No agent measures this process. */
+    PERFTAP_ERROR_NO_ANSWER = -4,   /* An agent of the session did not answer. */
+    PERFTAP_ERROR_UNAVAILABLE = -5, /* This machine cannot count the event, or this user may not. */
+    PERFTAP_ERROR_MISUSE = -6       /* Calls came in the wrong order, or from the wrong thread. */
 };
 
-/* This thread's latest error, until its next. Never null. */
+/* Returns the message of this thread's latest error. It is never NULL, and is valid until the
+ * thread's next error. */
 const char *perftap_last_error(void);
 
-/* Gives this process an agent in `session`; with NULL, in PERFTAP_SESSION or else one named after
- * the program. Does nothing if it has one, as under `perftap run`. */
+/* ---- The agent ---- */
+
+/* Starts an agent for this process in the named session. If `session` is NULL, the name is that in
+ * PERFTAP_SESSION, or else the program's. The call does nothing if the process already has an agent,
+ * as it does under `perftap run`. */
 int perftap_init(const char *session);
 
-/* Closes an open window, and ends the agent that perftap_init started. The program's end does too. */
+/* Closes an open window, and ends the agent that perftap_init started. The same happens when the
+ * program ends. */
 void perftap_shutdown(void);
 
-/* As `perftap start` and `perftap stop`, on the session of the nearest agent. `label` may be NULL. */
+/* ---- Windows ----
+ *
+ * These functions act on the session of the nearest agent, which is this process's or an ancestor's. */
+
+/* Opens a window, as `perftap start` does. `label` may be NULL. If a window is already open, it stays open. */
 int perftap_start(const char *label);
+
+/* Closes the open window, as `perftap stop` does, and returns once it is on disk. */
 int perftap_stop(void);
 
-/* The same, but closing leaves a window open that somebody else had opened. */
+/* Opens a window like perftap_start, and stores in `*window` a value for perftap_window_close. */
 int perftap_window_open(const char *label, uint64_t *window);
+
+/* Closes the window only if the matching perftap_window_open opened it. A window that somebody else
+ * had opened stays open. */
 int perftap_window_close(uint64_t window);
 
-/* A region of this thread. The name is copied, up to 255 bytes. An end with no region does nothing. */
+/* ---- Regions ----
+ *
+ * Each thread has a stack of open regions. A region's name is copied, up to its first 255 bytes. */
+
+/* Begins a region in this thread. */
 void perftap_region_begin(const char *name);
+
+/* Ends this thread's innermost region. It does nothing if no region is open. */
 void perftap_region_end(void);
 
-/* The same, but leaving ends that very region, with any that were left open inside it. */
+/* Begins a region like perftap_region_begin, and returns a token for perftap_region_leave. */
 uint64_t perftap_region_enter(const char *name);
+
+/* Ends the region that has this token, and any regions that were left open inside it. */
 void perftap_region_leave(uint64_t region);
 
-/* For the coroutines of a language binding, such as Python's. Suspending takes a region off this
- * thread's stack, and gives a handle that any thread may resume or discard, once. */
-enum { PERFTAP_SUSPEND_WAITING = 0, PERFTAP_SUSPEND_YIELDED = 1, PERFTAP_SUSPEND_UNOBSERVED = 2 };
+/* ---- Regions in coroutines ----
+ *
+ * These functions are for language bindings, such as Python's. A suspended region is still open, but is
+ * on no thread's stack, so it gets no counts and no samples. */
+
+/* The reasons for which a region can be suspended. */
+enum {
+    PERFTAP_SUSPEND_WAITING = 0,   /* It is waiting, and the time counts as its wall time. */
+    PERFTAP_SUSPEND_YIELDED = 1,   /* It has yielded a value, and the time belongs to its consumer. */
+    PERFTAP_SUSPEND_UNOBSERVED = 2 /* The binding cannot tell whether it is running or waiting. */
+};
+
+/* Takes the region that has this token off this thread's stack, and returns a handle. Any thread may
+ * then resume or discard the handle, once. */
 uint64_t perftap_region_suspend(uint64_t region, int reason);
+
+/* Puts a suspended region on this thread's stack, without counting a new call. Returns its new token. */
 uint64_t perftap_region_resume(uint64_t handle, const char *name);
+
+/* Ends a suspended region. */
 void perftap_region_discard(uint64_t handle);
 
-/* Counters need no agent. Enable and disable come in pairs, which nest; each gives its own counts.
- * A set is not for two threads at once. */
+/* ---- Counters ----
+ *
+ * Counters need no agent. Calls that enable and disable a set come in pairs. The pairs can nest, and
+ * each gives its own counts. */
+
+/* A set of counters. Two threads must not use one set at the same time. */
 typedef struct perftap_counters perftap_counters;
 
+/* The scopes of a set, which say whose events it counts. */
 enum { PERFTAP_THIS_THREAD = 0, PERFTAP_WHOLE_PROCESS = 1 };
 
+/* The count of one event. */
 typedef struct perftap_count {
-    const char *why;      /* NULL, or why there is no value; valid for ever */
-    uint64_t value;       /* clocks count nanoseconds */
-    double share_of_time; /* below 1 if the value is an estimate, as the event took turns on the PMU */
-    int is_user_only;     /* the kernel's share is left out, because this user may not see it */
+    const char *why;      /* NULL, or the reason that there is no value. The text is never freed. */
+    uint64_t value;       /* The number of events. Clocks count nanoseconds. */
+    double share_of_time; /* Below 1 if the event was multiplexed, which makes the value an estimate. */
+    int is_user_only;     /* Not 0 if the kernel's share is left out, because this user may not measure it. */
 } perftap_count;
 
+/* Opens a set of the `length` events in `names`, which are written as for `perftap start -e`, and
+ * stores it in `*counters`. */
 int perftap_counters_open(const char *const *names, size_t length, int scope, perftap_counters **counters);
+
+/* Begins a pair. */
 int perftap_counters_enable(perftap_counters *counters);
-/* `counts` gets an entry for each name, in their order, up to `length`. */
+
+/* Ends the innermost pair. `counts` receives what each event has counted since the pair began, in the
+ * order of the names, up to `length` entries. */
 int perftap_counters_disable(perftap_counters *counters, perftap_count *counts, size_t length);
+
+/* Frees the set. */
 void perftap_counters_close(perftap_counters *counters);
 
-/* Instructions that this thread retires in user space. Ending frees the handle, whatever it returns. */
+/* A running count of the instructions that one thread retires in user space. */
 typedef struct perftap_instructions perftap_instructions;
+
+/* Starts to count this thread's instructions, and stores the running count in `*handle`. */
 int perftap_instructions_start(perftap_instructions **handle);
+
+/* Stores the number of instructions since the start in `*count`. It frees the handle, even if it fails. */
 int perftap_instructions_end(perftap_instructions *handle, uint64_t *count);
 
 #ifdef __cplusplus
@@ -85,7 +146,7 @@ int perftap_instructions_end(perftap_instructions *handle, uint64_t *count);
 
 namespace perftap {
 
-/* A region that lasts until the end of its scope, however that is left. */
+/* A region that ends with its scope, even if an exception leaves that scope. */
 class Region {
 public:
     explicit Region(const char *name) : region_(perftap_region_enter(name)) {}

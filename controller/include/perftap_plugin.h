@@ -1,8 +1,9 @@
-/* An output plugin: a shared library that `perftap export --plugin LIB` feeds with records.
- * It runs in the controller, never in the job, and is called from one thread.
+/* The interface of an output plugin, which is a shared library that receives a recording as a stream of
+ * records from `perftap export --plugin LIB`. A plugin runs in that command, never in the measured job,
+ * and all its functions are called from one thread.
  *
- * A minor version only adds kinds of record, and fields at the end of perftap_record. A plugin that
- * reads a later minor version's field checks `minor`, or the record's `size`. */
+ * A new minor version only adds kinds of record, and fields at the end of perftap_record. Before a plugin
+ * reads a field that a later minor version added, it must check `minor` or the record's `size`. */
 #ifndef PERFTAP_PLUGIN_H
 #define PERFTAP_PLUGIN_H
 
@@ -16,45 +17,62 @@ extern "C" {
 #define PERFTAP_PLUGIN_VERSION_MAJOR 1
 #define PERFTAP_PLUGIN_VERSION_MINOR 0
 
-/* What perftap_plugin_initialize returns for a version that the plugin was not written for. */
+/* perftap_plugin_initialize returns this if the plugin was not written for the version that it is given. */
 #define PERFTAP_PLUGIN_WRONG_VERSION (-1)
 
-/* A window's records come between its BEGIN and its END. Pass over kinds that you do not know. */
+/* The kinds of record. All the records of a window, which is one measured period, come between its BEGIN
+ * and its END. A plugin should skip any kind that it does not know. */
 enum {
-    PERFTAP_RECORD_BEGIN = 1,    /* name: the label, if any */
-    PERFTAP_RECORD_SAMPLE = 2,   /* name: the thread's; value: the weight; frames; host, pid, tid, rank */
-    PERFTAP_RECORD_INTERVAL = 3, /* name: a counter's; value: what one agent counted in duration_ns; host, pid, rank */
-    PERFTAP_RECORD_COUNTER = 4,  /* name: a counter's; value: the total in duration_ns, unless there is a why */
-    PERFTAP_RECORD_REGION = 5,   /* name; frames: the path; value: the calls; duration_ns: the wall time */
-    PERFTAP_RECORD_WARNING = 6,  /* why: something that the window could not see */
-    PERFTAP_RECORD_END = 7       /* name: the label by now; duration_ns; value: 1 if the window is complete */
+    /* A window begins. `name` is its label, if it has one. */
+    PERFTAP_RECORD_BEGIN = 1,
+    /* One sample. `name` is the thread's name, `value` is the sample's weight and `frames` is its stack.
+     * `host`, `pid`, `tid` and `rank` say where it was taken. */
+    PERFTAP_RECORD_SAMPLE = 2,
+    /* One counter in one interval. `name` is the counter's name, and `value` is what one agent counted
+     * in `duration_ns`. `host`, `pid` and `rank` identify the process that the agent measures. */
+    PERFTAP_RECORD_INTERVAL = 3,
+    /* One counter over the whole window. `name` is the counter's name, and `value` is its total in
+     * `duration_ns`. If there is no total, `why` gives the reason. */
+    PERFTAP_RECORD_COUNTER = 4,
+    /* One region over the whole window. `name` is its name, `frames` is its path, `value` is the number
+     * of calls and `duration_ns` is their wall time. */
+    PERFTAP_RECORD_REGION = 5,
+    /* A warning. `why` describes something that the window could not see. */
+    PERFTAP_RECORD_WARNING = 6,
+    /* The window ends. `name` is its label, which may have changed since BEGIN, and `duration_ns` is its
+     * length. `value` is 1 if the window is complete. */
+    PERFTAP_RECORD_END = 7
 };
 
-/* It and its strings, which are UTF-8, last until the call returns. What a kind lacks is 0 or NULL. */
+/* One record. The record and its strings, which are UTF-8, are valid only until the call returns. A field
+ * that the kind of record does not use is 0 or NULL. */
 typedef struct perftap_record {
-    uint32_t size; /* of this structure, as perftap has it */
-    uint32_t kind;
-    uint32_t window;
+    uint32_t size;   /* The size of this structure in the perftap that is running. */
+    uint32_t kind;   /* One of the PERFTAP_RECORD_ constants. */
+    uint32_t window; /* The window's number. */
     uint32_t pid, tid;
-    int32_t rank; /* -1 if there is none */
-    uint64_t time_unix_ns; /* of the sample, or of the start of the interval or else the window */
+    int32_t rank;          /* The rank of the process, or -1 if there is none. */
+    uint64_t time_unix_ns; /* The time of a sample, the start of an interval, or else the window's start. */
     uint64_t duration_ns, value;
     const char *host, *name, *why;
-    const char *const *frames; /* innermost first */
+    const char *const *frames; /* The names of `frame_count` functions or regions, innermost first. */
     size_t frame_count;
 } perftap_record;
 
-/* A plugin has all four. Each returns 0, or else an error, which ends the export. */
+/* A plugin defines all four of these functions. Each returns 0 for success. Any other value is an error,
+ * and ends the export. */
 #pragma GCC visibility push(default)
 
-/* `output` is what -o has named, and "-" by default. Once this has succeeded, finalize is called
- * even after an error. */
+/* Prepares the plugin. `major` and `minor` are perftap's version of this interface. `output` is the
+ * argument of -o, which is "-" by default. */
 int perftap_plugin_initialize(uint32_t major, uint32_t minor, const char *output);
 
-/* Any kind of record may come by either of these. A batch is never empty. */
+/* These receive a batch of records, which is never empty, or a single record. Any kind of record may
+ * arrive through either. */
 int perftap_plugin_write_records(const perftap_record *const *records, size_t count);
 int perftap_plugin_write_record(const perftap_record *record);
 
+/* Ends the export. If perftap_plugin_initialize has succeeded, this is called even after an error. */
 int perftap_plugin_finalize(void);
 
 #pragma GCC visibility pop

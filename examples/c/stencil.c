@@ -1,4 +1,5 @@
-/* A C program that takes a window of its own, with regions in it.
+/* A C program that starts its own agent, opens a window and marks regions. It simulates heat
+ * spreading over a plate.
  *
  *     export PKG_CONFIG_PATH=$(perftap lib-path --include-dir)
  *     cc -O2 -g stencil.c $(pkg-config --cflags --libs perftap) -o stencil
@@ -21,8 +22,10 @@ static void heat_edge(void) {
 }
 
 int main(void) {
-    /* The job matters more than its measurement, so it goes on either way. */
-    if (perftap_init(NULL) || perftap_start("heat")) fprintf(stderr, "not measured: %s\n", perftap_last_error());
+    /* The job matters more than its measurement, so it continues even if perftap fails. */
+    if (perftap_init(NULL) != 0 || perftap_start("heat") != 0) {
+        fprintf(stderr, "not measured: %s\n", perftap_last_error());
+    }
     for (int step = 0; step < STEPS; step++) {
         perftap_region_begin("step");
         heat_edge();

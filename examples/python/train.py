@@ -1,4 +1,4 @@
-"""A numpy training loop that carries its own agent. It trains until it is interrupted.
+"""A numpy training loop that starts its own agent and marks regions. It trains until it is interrupted.
 
 Start it with `python train.py`, and run `python watch.py` in another terminal.
 """
@@ -21,16 +21,17 @@ def load(random: np.random.Generator) -> tuple[Matrix, Matrix]:
 
 def train() -> None:
     random = np.random.default_rng(0)
-    first, second = random.normal(size=(64, 256)) / 8, random.normal(size=(256, 1)) / 16
+    hidden_weights = random.normal(size=(64, 256)) / 8
+    output_weights = random.normal(size=(256, 1)) / 16
     while True:
         with perftap.region("step"):
             inputs, targets = load(random)
             with perftap.region("forward"):
-                hidden = np.tanh(inputs @ first)
-                error = (hidden @ second - targets) / len(inputs)
+                hidden = np.tanh(inputs @ hidden_weights)
+                error = (hidden @ output_weights - targets) / len(inputs)
             with perftap.region("backward"):
-                first -= 0.01 * inputs.T @ (error @ second.T * (1 - hidden**2))
-                second -= 0.01 * hidden.T @ error
+                hidden_weights -= 0.01 * inputs.T @ (error @ output_weights.T * (1 - hidden**2))
+                output_weights -= 0.01 * hidden.T @ error
 
 
 if __name__ == "__main__":

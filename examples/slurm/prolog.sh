@@ -1,14 +1,15 @@
 #!/bin/sh
 # A site's Prolog, which Slurm runs as root on each node before a job. With task-prolog.sh and
-# epilog.sh it counts every job from its first moment to its last.
+# epilog.sh, it counts the events of every job from beginning to end.
 #
-# A prolog that fails drains its node, so this one never does.
+# Slurm drains a node whose prolog fails, so this script always exits with 0.
 recordings=${RECORDINGS:-/var/spool/perftap}
 
 mkdir -p "$recordings"
 install -d -m 700 -o "$SLURM_JOB_UID" "$recordings/$SLURM_JOB_ID"
 
-# A session ends with its last process, so one that only sleeps keeps it open between the job's steps.
+# A session ends with its last process, so a process that only sleeps keeps it open between the job's steps.
+# In these commands, $0 is perftap, $1 is the session and $2 is the recording.
 # shellcheck disable=SC2016
 /usr/sbin/runuser -u "$SLURM_JOB_USER" -- sh -c '
     setsid sleep infinity &

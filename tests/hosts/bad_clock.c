@@ -1,5 +1,6 @@
-/* A library to preload. Once the file that $BAD_CLOCK names exists, it gives an impossible monotonic time
- * to the agent's control thread, or to its other threads if $BAD_CLOCK_HELPERS is set. Rust panics on that. */
+/* A preloaded library that makes an agent panic. Once the file that $BAD_CLOCK names exists, it returns an
+ * impossible monotonic time, on which Rust's standard library panics. It does so in the agent's control
+ * thread or, if $BAD_CLOCK_HELPERS is set, in the agent's other threads. */
 #define _GNU_SOURCE
 #include <stdlib.h>
 #include <string.h>
@@ -14,8 +15,11 @@ int clock_gettime(clockid_t clock, struct timespec *time) {
     prctl(PR_GET_NAME, name);
     if (clock == CLOCK_MONOTONIC && !strcmp(name, "perftap-agent")) {
         long thread = syscall(SYS_gettid);
+        /* The control thread is the first of the agent's threads to read the clock. */
         if (!control_thread) control_thread = thread;
-        if ((thread != control_thread) == (getenv("BAD_CLOCK_HELPERS") != NULL) && !access(getenv("BAD_CLOCK"), F_OK)) {
+        int is_helper = thread != control_thread;
+        int targets_helpers = getenv("BAD_CLOCK_HELPERS") != NULL;
+        if (is_helper == targets_helpers && !access(getenv("BAD_CLOCK"), F_OK)) {
             *time = (struct timespec){-1, 2000000000};
             return 0;
         }

@@ -1,4 +1,4 @@
-"""Uses perftap's pages in Chromium.
+"""Tests perftap's HTML pages in Chromium.
 
 browse.py CLASS       checks report.html and diff.html against report.json and known answers
 browse.py open FILE   prints the seconds from navigation until the flame graph has been painted
@@ -14,15 +14,15 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-# Reached only when a check is about to fail.
-PATIENCE_MS = 60_000
+# The timeout is long because only a check that is about to fail ever reaches it.
+TIMEOUT_MS = 60_000
 
-expect.set_options(timeout=PATIENCE_MS)
+expect.set_options(timeout=TIMEOUT_MS)
 
 
 @contextmanager
 def chromium():
-    # Playwright leaves out the sandbox, which containers often forbid. The pages are our own.
+    # Playwright turns off the sandbox, which containers often forbid. That is safe with our own pages.
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         yield browser
@@ -30,36 +30,38 @@ def chromium():
 
 
 def load(page, file):
-    """Returns the seconds until it was painted."""
-    page.set_default_timeout(PATIENCE_MS)
+    """Opens a file, and returns the seconds until its flame graph was painted."""
+    page.set_default_timeout(TIMEOUT_MS)
     page.goto(Path(file).resolve().as_uri())
-    painted = """(patience) => new Promise((resolve, reject) => {
-        setTimeout(() => reject(new Error("the page's script did not finish")), patience);
+    painted = """(timeout) => new Promise((resolve, reject) => {
+        setTimeout(() => reject(new Error("the page's script did not finish")), timeout);
         new PerformanceObserver((marks) => resolve(marks.getEntries()[0].startTime))
             .observe({type: "mark", buffered: true});
     })"""
-    return page.evaluate(painted, PATIENCE_MS) / 1000
+    return page.evaluate(painted, TIMEOUT_MS) / 1000
 
 
-def function(window, name):
+def find_function(window, name):
     return next(function for function in window["functions"] if function["name"] == name)
 
 
 class Checks(unittest.TestCase):
+    """The helpers that all groups of checks share."""
+
     @classmethod
     def setUpClass(cls):
         cls.browser = cls.enterClassContext(chromium())
         cls.windows = json.loads(Path("report.json").read_text())["windows"]
 
     def open(self, file="report.html", **options):
-        """Every check also holds the page to no message, no dialog and no request."""
+        """Opens a page. The test then fails if the page logs a message, opens a dialog or makes a request."""
         self.page = self.browser.new_page(**options)
-        faults, requests = [], []
-        self.page.on("console", lambda message: faults.append(message.text))
-        self.page.on("pageerror", lambda error: faults.append(error.stack))
-        self.page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        errors, requests = [], []
+        self.page.on("console", lambda message: errors.append(message.text))
+        self.page.on("pageerror", lambda error: errors.append(error.stack))
+        self.page.on("dialog", lambda dialog: (errors.append(dialog.message), dialog.dismiss()))
         self.page.on("request", lambda request: requests.append(request.url))
-        self.addCleanup(lambda: self.assertEqual((faults, requests), ([], [Path(file).resolve().as_uri()])))
+        self.addCleanup(lambda: self.assertEqual((errors, requests), ([], [Path(file).resolve().as_uri()])))
         self.addCleanup(self.page.close)
         load(self.page, file)
 
@@ -74,12 +76,12 @@ class Checks(unittest.TestCase):
                 return
         self.fail(f"Tab does not reach {selector}")
 
-    def find(self, text):
+    def search(self, text):
         self.press("/")
         self.page.keyboard.type(text)
         self.press("Enter")
 
-    def says(self, selector, text):
+    def assert_says(self, selector, text):
         expect(self.page.locator(selector)).to_contain_text(text)
 
     def frame(self, name):
@@ -89,21 +91,25 @@ class Checks(unittest.TestCase):
         rows = self.page.locator(f"{selector} tbody tr:visible").all()
         return [row.locator("td").all_text_contents() for row in rows]
 
-    def is_at(self, name, samples):
+    def assert_selected(self, name, samples):
         detail = rf"^{re.escape(name)}( in \S+)?: [\d.]+% \({samples:,} samples\)"
         expect(self.page.locator("#detail")).to_have_text(re.compile(detail))
 
 
 class Phases(Checks):
-    """Two ranks, of which 0 does four times the work. solve to store is 3:1, then 1:3, then not sampled."""
+    """Checks three windows on two ranks, of which rank 0 does four times as much work as rank 1.
 
-    def test_totals_are_the_reports(self):
+    The time of `solve` to that of `store` is 3:1 in the first window and 1:3 in the second. The third window
+    is not sampled.
+    """
+
+    def test_totals_match_the_report(self):
         self.open()
         self.press("[")
         for window in self.windows[:2]:
-            self.says("#title", window["label"])
-            self.says("#facts", f"{window['samples']['count']:,} samples")
-            self.is_at("all", window["samples"]["count"])
+            self.assert_says("#title", window["label"])
+            self.assert_says("#facts", f"{window['samples']['count']:,} samples")
+            self.assert_selected("all", window["samples"]["count"])
             cards = {
                 card.locator("p").first.inner_text().split()[0]: card.locator("data").get_attribute("value")
                 for card in self.page.locator(".card").all()
@@ -113,7 +119,7 @@ class Phases(Checks):
             self.assertEqual(self.page.locator(".card svg").count(), len(cards))
             for name, _, share in self.rows("#hottest")[:2]:
                 self.assertAlmostEqual(
-                    float(share[:-1]), 100 * function(window, name)["self_share"], delta=0.051
+                    float(share[:-1]), 100 * find_function(window, name)["self_share"], delta=0.051
                 )
             threads = [thread for process in window["processes"] for thread in process["threads"]]
             self.assertEqual(
@@ -121,22 +127,22 @@ class Phases(Checks):
                 {str(thread["tid"]): f"{thread['samples']:,}" for thread in threads if thread["samples"]},
             )
             for warning in window["warnings"]:
-                self.says("#caveats", warning)
+                self.assert_says("#caveats", warning)
             self.press("]")
 
-    def test_what_was_not_measured_is_said(self):
+    def test_the_page_says_what_was_not_measured(self):
         self.open()
         self.press("]")
-        self.says("#facts", "not sampled")
-        self.says("#flame-title", "Not measured")
+        self.assert_says("#facts", "not sampled")
+        self.assert_says("#flame-title", "Not measured")
         expect(self.page.locator("#flame")).to_be_hidden()
         for name, counter in self.windows[2]["counters"].items():
             if counter["value"] is None:
-                self.says("#uncounted", re.compile(f"Not measured: .*{name}"))
+                self.assert_says("#uncounted", re.compile(f"Not measured: .*{name}"))
 
     def test_keys_choose_the_window(self):
         self.open()
-        self.says("#title", "after")
+        self.assert_says("#title", "after")
         self.tab_to(".window")
         for key, label in [
             ("ArrowLeft", "before"),
@@ -146,7 +152,7 @@ class Phases(Checks):
         ]:
             self.press(key)
             for selector in ["#title", "#timeline .chosen", ".window:focus"]:
-                self.says(selector, label)
+                self.assert_says(selector, label)
 
     def test_keys_move_and_zoom(self):
         self.open()
@@ -155,15 +161,15 @@ class Phases(Checks):
         for _ in range(20):
             if self.page.locator(".current").inner_text() != "store":
                 self.press("ArrowDown")
-        self.is_at("store", function(after, "store")["total"])
+        self.assert_selected("store", find_function(after, "store")["total"])
         self.press("ArrowRight", "Enter")
-        self.is_at("solve", function(after, "solve")["total"])
+        self.assert_selected("solve", find_function(after, "solve")["total"])
         self.assertEqual(
             self.frame("solve").bounding_box()["width"], self.frame("all").bounding_box()["width"]
         )
         expect(self.frame("store")).to_have_count(0)
         self.press("[")
-        self.is_at("solve", function(self.windows[0], "solve")["total"])
+        self.assert_selected("solve", find_function(self.windows[0], "solve")["total"])
         self.press("Escape")
         expect(self.frame("store")).to_have_count(1)
 
@@ -176,27 +182,27 @@ class Phases(Checks):
 
     def test_keys_search(self):
         self.open()
-        store = function(self.windows[1], "store")
-        # Its letters are shortcuts elsewhere.
-        self.find("nit[dx")
-        self.says("#legend", "0.0% matches")
-        self.says("#title", "after")
-        self.find("STORE")
+        store = find_function(self.windows[1], "store")
+        # Outside the search field, each of these characters is a shortcut.
+        self.search("nit[dx")
+        self.assert_says("#legend", "0.0% matches")
+        self.assert_says("#title", "after")
+        self.search("STORE")
         expect(self.frame("store")).to_have_class("frame found current")
-        self.is_at("store", store["total"])
+        self.assert_selected("store", store["total"])
         self.press("/", "Escape")
         expect(self.page.locator(".found")).to_have_count(0)
-        self.find("main")
+        self.search("main")
         share = re.search(r"([\d.]+)% matches", self.page.locator("#legend").inner_text())
         self.assertTrue(95 < float(share[1]) <= 100, "a stack with several matches counts once")
 
     def test_keys_invert(self):
         self.open()
-        own = function(self.windows[1], "store")["self"]
+        own = find_function(self.windows[1], "store")["self"]
         self.press("i", "f", "ArrowDown")
-        self.is_at("store", own)
+        self.assert_selected("store", own)
         self.press("ArrowDown")
-        self.is_at("phase", own)
+        self.assert_selected("phase", own)
 
     def test_the_differential_graph_marks_what_grew(self):
         for file, keys in [("report.html", ["d"]), ("diff.html", [])]:
@@ -223,7 +229,7 @@ class Phases(Checks):
     def test_the_heat_map_marks_the_busy_rank(self):
         self.open()
         _, first, second, highest = next(row for row in self.rows("#ranks") if row[0] == "store")
-        self.assertEqual(int(first) + int(second), function(self.windows[1], "store")["self"])
+        self.assertEqual(int(first) + int(second), find_function(self.windows[1], "store")["self"])
         self.assertEqual(highest, f"{first}, rank 0")
         marked = self.page.locator("#ranks tr", has_text=re.compile("^store")).locator(".outlier")
         expect(marked).to_have_text(first)
@@ -233,9 +239,9 @@ class Phases(Checks):
             colours = self.page.evaluate(
                 "['backgroundColor', 'color'].map((name) => getComputedStyle(document.body)[name])"
             )
-            ground, ink = (sum(map(int, re.findall(r"\d+", colour))) for colour in colours)
-            self.assertGreater(abs(ground - ink), 400)
-            return ground < ink
+            background, foreground = (sum(map(int, re.findall(r"\d+", colour))) for colour in colours)
+            self.assertGreater(abs(background - foreground), 400)
+            return background < foreground
 
         for scheme in ["light", "dark"]:
             self.open(color_scheme=scheme)
@@ -250,7 +256,10 @@ class Phases(Checks):
 
 
 class Names(Checks):
-    """The file `name` holds the name of both windows, of a region, of a thread and of a function."""
+    """Checks a name that looks like markup.
+
+    The file `name` holds it. It is the name of both windows, of a region, of a thread and of a function.
+    """
 
     def test_they_stay_plain_text(self):
         def shown(name):
@@ -259,7 +268,7 @@ class Names(Checks):
         name = Path("name").read_text(encoding="utf-8")
         for file in ["report.html", "diff.html"]:
             self.open(file)
-            self.find("</script>")
+            self.search("</script>")
             for selector in [
                 "#title",
                 "#windows",
@@ -269,23 +278,25 @@ class Names(Checks):
                 "#hottest",
                 "#detail",
             ]:
-                self.says(selector, shown(name))
+                self.assert_says(selector, shown(name))
             expect(self.page.locator(".frame.found")).to_have_text(shown(name))
             self.assertEqual(self.rows("#threads")[0][0], shown(name[:15]))
             expect(self.page.locator("img, b:not(#detail > b)")).to_have_count(0)
             expect(self.page.locator("script")).to_have_count(2)
-        self.says("#changes", shown(name))
+        self.assert_says("#changes", shown(name))
 
 
 class ManyStacks(Checks):
-    def test_totals_are_exact_and_the_rest_is_said(self):
+    """Checks a window with more distinct stacks than the page keeps."""
+
+    def test_totals_are_exact_and_the_page_says_what_it_left_out(self):
         self.open()
         window = self.windows[0]
-        self.is_at("all", window["samples"]["count"])
-        self.says("#legend", "too rare to keep")
+        self.assert_selected("all", window["samples"]["count"])
+        self.assert_says("#legend", "too rare to keep")
         hottest = max(window["functions"], key=lambda function: function["self"])
         self.press("i", "f", "ArrowDown")
-        self.is_at(hottest["name"], hottest["self"])
+        self.assert_selected(hottest["name"], hottest["self"])
 
 
 if __name__ == "__main__":

@@ -1,22 +1,24 @@
 #!/bin/bash
-# A private cluster with Slurm and sshd: head, n1 and n2, each with its own network, name and /dev/shm.
-# No link leads to the machine's network. It needs root.
+# Runs a private cluster with Slurm and sshd. Its nodes head, n1 and n2 are namespaces, each with its own
+# network, host name and /dev/shm. They are not connected to the machine's network. The script needs root.
 #
-#   cluster.sh up DIR                    says "ready", and lasts until its input ends
-#   cluster.sh on DIR NODE UID CMD...    runs a command there
+#   cluster.sh up DIR                    starts the cluster, prints "ready", and stops it when its input ends
+#   cluster.sh on DIR NODE UID CMD...    runs a command on a node, as that user
 #
-# Slurm runs DIR/prolog.sh, DIR/task-prolog.sh and DIR/epilog.sh if they are there.
+# Slurm runs DIR/prolog.sh, DIR/task-prolog.sh and DIR/epilog.sh if they exist.
 set -euo pipefail
 verb=$1 dir=$2
 shift 2
 export SLURM_CONF=$dir/slurm.conf
 
+# Runs a command in a node's namespaces.
 within() {
     local node=$1
     shift
     nsenter --target "$(cat "$dir/$node.pid")" --net --mount --uts --wd="$PWD" "$@"
 }
 
+# Repeats a command until it succeeds. It gives up once the script has run for a minute.
 await() {
     until "$@" > /dev/null 2>&1; do
         if [ "$SECONDS" -gt 60 ]; then
@@ -28,6 +30,7 @@ await() {
     done
 }
 
+# Writes the keys and the configuration files.
 configure() {
     mkdir -p "$dir"/{munge,state,spool,tmp/n1,tmp/n2}
     chmod 1777 "$dir"/tmp/*
@@ -67,12 +70,13 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 END
 }
 
+# Creates a node's namespaces, which a sleeping process keeps alive, and connects it to the head's bridge.
 make_node() {
     local node=$1 address=10.77.0.$2/24 holder
     unshare --net --mount --uts sleep infinity &
     holder=$!
     echo "$holder" > "$dir/$node.pid"
-    # Until then, what follows would change the namespaces that we are in.
+    # Until unshare has executed sleep, the commands below would change this script's own namespaces.
     await grep -qx sleep "/proc/$holder/comm"
     within "$node" sh -ec "hostname $node; ip link set lo up
         mount -t tmpfs tmpfs /dev/shm; mount -t tmpfs -o mode=755 tmpfs /run; mkdir /run/sshd
@@ -90,7 +94,7 @@ both_nodes_are_idle() { [ "$(within head sinfo --noheader --states=idle --format
 
 case $verb in
     up)
-        # All that the cluster ever starts ends with the first process of its pid namespace.
+        # The cluster has its own pid namespace, so everything that it starts ends with its first process.
         echo $$ > "$dir/outer.pid"
         exec unshare --pid --fork --kill-child --mount-proc "$0" serve "$dir"
         ;;

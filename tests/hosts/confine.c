@@ -1,5 +1,8 @@
-/* confine CALL=ERRNO... -- CMD...: runs CMD under a seccomp filter, as a container or an old kernel
- * would have it. An ERRNO of 0 kills the process, as systemd's filters do. */
+/* Runs a command under a seccomp filter, to imitate a container or an old kernel.
+ *
+ *   confine CALL=ERRNO... -- CMD...
+ *
+ * Each CALL fails with its ERRNO. An ERRNO of 0 kills the process instead, as systemd's filters do. */
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <stddef.h>
@@ -24,10 +27,12 @@ int main(int count, char **arguments) {
     for (arguments++; --count && strcmp(*arguments, "--"); arguments++) {
         unsigned call = number_of(strtok(*arguments, "=")), error = atoi(strtok(NULL, ""));
         rules[filter.len++] = (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1);
-        rules[filter.len++] = (struct sock_filter)BPF_STMT(BPF_RET, error ? SECCOMP_RET_ERRNO | error : SECCOMP_RET_KILL_PROCESS);
+        rules[filter.len++] = (struct sock_filter)BPF_STMT(BPF_RET, error ? SECCOMP_RET_ERRNO | error
+                                                                          : SECCOMP_RET_KILL_PROCESS);
     }
     rules[filter.len++] = (struct sock_filter)BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW);
-    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)) return 125;
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter))
+        return 125;
     execvp(arguments[1], arguments + 1);
     return 127;
 }

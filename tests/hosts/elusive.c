@@ -1,4 +1,5 @@
-/* Work that sampling or /proc finds hard to see. Reads a verb and two numbers a line, and answers each. */
+/* Does work that sampling or /proc can easily miss, such as periodic loops, short threads and children that
+ * nobody waits for. Each line of input is a command and two numbers, and is answered with "done". */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -14,7 +15,8 @@
 #define NOINLINE __attribute__((noinline, noclone))
 #define MS 1000000L
 
-static long first, second;
+/* The two numbers of the current command. */
+static long first_number, second_number;
 static volatile long sink;
 
 static long cpu_ns(void) {
@@ -23,45 +25,63 @@ static long cpu_ns(void) {
     return now.tv_sec * 1000 * MS + now.tv_nsec;
 }
 
-/* The thread's own clock keeps a loop's period true on a loaded machine. */
+/* Spins by the thread's CPU clock, which keeps a loop's period exact on a loaded machine. */
 static inline __attribute__((always_inline)) void spin_until(long end_ns) {
-    while (cpu_ns() < end_ns) for (int i = 0; i < 2000; i++) __asm__ volatile("");
+    while (cpu_ns() < end_ns)
+        for (int i = 0; i < 2000; i++) __asm__ volatile("");
 }
 
-NOINLINE void quarter(long end_ns) { spin_until(end_ns); sink++; }
-NOINLINE void rest(long end_ns) { spin_until(end_ns); sink--; }
+NOINLINE void quarter(long end_ns) {
+    spin_until(end_ns);
+    sink++;
+}
 
-/* A loop with a period of `first` nanoseconds, for `second` milliseconds. */
+NOINLINE void rest(long end_ns) {
+    spin_until(end_ns);
+    sink--;
+}
+
+/* Runs a loop with a period of `first_number` ns, for `second_number` ms. The first quarter of each period
+ * is spent in `quarter`, and the remainder in `rest`. */
 static void *loop(void *unused) {
-    for (long at = cpu_ns(), end = at + second * MS; at < end; at += first) {
-        quarter(at + first / 4);
-        rest(at + first);
+    for (long at = cpu_ns(), end = at + second_number * MS; at < end; at += first_number) {
+        quarter(at + first_number / 4);
+        rest(at + first_number);
     }
     return unused;
 }
 
-static void *brief(void *unused) { rest(cpu_ns() + second * 1000); return unused; }
-static void *sleep_for_ever(void *unused) { for (;;) pause(); return unused; }
+/* Spins for `second_number` microseconds. */
+static void *work_briefly(void *unused) {
+    rest(cpu_ns() + second_number * 1000);
+    return unused;
+}
+
+static void *sleep_for_ever(void *unused) {
+    for (;;) pause();
+    return unused;
+}
 
 static pthread_t spawn(void *(*body)(void *)) {
     pthread_t thread;
-    pthread_attr_t small;
-    pthread_attr_init(&small);
-    pthread_attr_setstacksize(&small, 256 * 1024);
-    if (pthread_create(&thread, &small, body, NULL)) abort();
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, 256 * 1024);
+    if (pthread_create(&thread, &attributes, body, NULL)) abort();
     return thread;
 }
 
-/* Reads 1 MiB, and runs for `second` milliseconds. */
+/* Reads 1 MiB, and spins until the thread has used `second_number` ms. */
 static void work(void) {
     static char buffer[1 << 20];
     if (read(open("/dev/zero", O_RDONLY), buffer, sizeof buffer) < 0) abort();
-    rest(second * MS);
+    rest(second_number * MS);
 }
 
-/* Starts `first` children in turn. A pipe tells of each one's end, so that none need be waited for. */
-static void children(int are_orphaned) {
-    for (long i = 0; i < first; i++) {
+/* Runs `first_number` children, one after another. A pipe shows when each has ended, which also works for
+ * children that cannot be waited for. */
+static void run_children(int are_orphaned) {
+    for (long i = 0; i < first_number; i++) {
         int ends[2];
         char nothing;
         if (pipe(ends)) abort();
@@ -76,10 +96,11 @@ static void children(int are_orphaned) {
     }
 }
 
-/* Does what an agent's thread might, but much more of it. */
-static void *pose_as_agent(void *unused) {
+/* Takes the name of an agent's thread, and uses far more memory, I/O and CPU time than an agent would. It
+ * does one round for each byte from the descriptor `first_number`, and answers on `second_number`. */
+static void *imitate_agent(void *unused) {
     pthread_setname_np(pthread_self(), "perftap-agent");
-    for (char byte; read(first, &byte, 1) == 1;) {
+    for (char byte; read(first_number, &byte, 1) == 1;) {
         size_t length = 5000 * (size_t)getpagesize();
         char *memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         madvise(memory, length, MADV_NOHUGEPAGE);
@@ -87,35 +108,46 @@ static void *pose_as_agent(void *unused) {
         if (write(open("/dev/null", O_WRONLY), memory, length) < 0) abort();
         for (int i = 0; i < 1000; i++) usleep(10);
         quarter(cpu_ns() + 300 * MS);
-        if (write(second, "", 1) < 0) abort();
+        if (write(second_number, "", 1) < 0) abort();
     }
     return unused;
 }
 
+/* Carries out one command. */
 static void obey(const char *verb) {
     static int to_agent[2], from_agent[2];
     char byte;
 #define IS(name) !strcmp(verb, name)
     if (IS("loop")) loop(NULL);
     else if (IS("loop-in-thread")) pthread_join(spawn(loop), NULL);
-    else if (IS("loop-in-child")) { if (!fork()) { loop(NULL); _exit(0); } wait(NULL); }
-    else if (IS("brief-threads")) for (long i = 0; i < first; i++) pthread_join(spawn(brief), NULL);
-    else if (IS("sleepers")) for (long i = 0; i < first; i++) spawn(sleep_for_ever);
-    else if (IS("waited")) children(0);
-    else if (IS("ignored")) { signal(SIGCHLD, SIG_IGN); children(0); }
-    else if (IS("orphaned")) children(1);
+    else if (IS("loop-in-child")) {
+        if (!fork()) {
+            loop(NULL);
+            _exit(0);
+        }
+        wait(NULL);
+    } else if (IS("brief-threads"))
+        for (long i = 0; i < first_number; i++) pthread_join(spawn(work_briefly), NULL);
+    else if (IS("sleepers"))
+        for (long i = 0; i < first_number; i++) spawn(sleep_for_ever);
+    else if (IS("waited")) run_children(0);
+    else if (IS("ignored")) {
+        signal(SIGCHLD, SIG_IGN);
+        run_children(0);
+    } else if (IS("orphaned")) run_children(1);
     else if (IS("agent")) {
         if (pipe(to_agent) || pipe(from_agent)) abort();
-        first = to_agent[0], second = from_agent[1];
-        spawn(pose_as_agent);
+        first_number = to_agent[0];
+        second_number = from_agent[1];
+        spawn(imitate_agent);
         if (write(to_agent[1], "", 1) < 0 || read(from_agent[0], &byte, 1) < 0) abort();
-    }
-    else if (IS("agent-again")) {
-        first = to_agent[0], second = from_agent[1];
+    } else if (IS("agent-again")) {
+        first_number = to_agent[0];
+        second_number = from_agent[1];
         if (write(to_agent[1], "", 1) < 0 || read(from_agent[0], &byte, 1) < 0) abort();
-    }
-    else if (IS("mlockall")) { if (mlockall(MCL_FUTURE)) abort(); }
-    else abort();
+    } else if (IS("mlockall")) {
+        if (mlockall(MCL_FUTURE)) abort();
+    } else abort();
 }
 
 int main(void) {
@@ -123,7 +155,7 @@ int main(void) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     puts("ready");
     while (fgets(line, sizeof line, stdin)) {
-        sscanf(line, "%31s %ld %ld", verb, &first, &second);
+        sscanf(line, "%31s %ld %ld", verb, &first_number, &second_number);
         obey(verb);
         puts("done");
     }

@@ -1,4 +1,5 @@
-/* A user's own preloaded library, which stands in front of a call that perftap's also does. */
+/* A user's own preloaded library, which must keep working beside perftap's. It prints a line at each
+ * `fork`. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <unistd.h>

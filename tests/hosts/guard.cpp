@@ -1,4 +1,4 @@
-// Throws through regions. Answers as regions.c does.
+// Throws an exception through open regions, once for each line of input. It answers as regions.c does.
 #include <iostream>
 #include <perftap.h>
 #include <string>

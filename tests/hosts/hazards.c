@@ -1,5 +1,8 @@
-/* Does one thing that could go wrong with a guest in the process, and prints all that it can observe.
- * Then it creates the file "waiting", and ends once there is a file "go". */
+/* Does one thing that could go wrong when an agent is in the process, and prints everything that it can
+ * observe. Its argument chooses the thing. The tests compare its output with and without an agent.
+ *
+ * At the end it creates "waiting" in its first working directory, and exits once the test has created
+ * "go". */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -22,26 +25,31 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static char waiting[4200], go[4200];
+static char waiting_path[4200], go_path[4200];
 
-/* Leaves time for windows to open and close, and reports a sleep that is interrupted. */
-static void linger(int ms) {
+/* Sleeps, so that windows have time to open and close. It prints a line if the sleep is interrupted. */
+static void sleep_ms(int ms) {
     if (poll(NULL, 0, ms)) printf("interrupted: %s\n", strerror(errno));
 }
 
-static void gate(void) {
+/* Tells the test that the work is done, and waits for its permission to continue. */
+static void wait_for_test(void) {
     fflush(stdout);
-    mkdir(waiting, 0777);
-    while (access(go, F_OK)) linger(5);
+    mkdir(waiting_path, 0777);
+    while (access(go_path, F_OK)) sleep_ms(5);
 }
 
-static void describe(void) {
+/* Prints the signal dispositions, resource limits, umask, children and descriptors. */
+static void print_process_state(void) {
     sigset_t mask;
     sigprocmask(SIG_SETMASK, NULL, &mask);
     for (int number = 1; number < NSIG; number++) {
         struct sigaction action = {0};
         sigaction(number, NULL, &action);
-        putchar(action.sa_handler == SIG_IGN ? 'i' : action.sa_handler ? 'h' : sigismember(&mask, number) ? 'b' : '.');
+        putchar(action.sa_handler == SIG_IGN ? 'i'
+                : action.sa_handler          ? 'h'
+                : sigismember(&mask, number) ? 'b'
+                                             : '.');
     }
     for (int resource = 0; resource < RLIM_NLIMITS; resource++) {
         struct rlimit limit;
@@ -49,50 +57,71 @@ static void describe(void) {
         printf(" %ld/%ld", (long)limit.rlim_cur, (long)limit.rlim_max);
     }
     printf("\numask %o, children %d, descriptors", umask(022), waitpid(-1, NULL, WNOHANG));
-    for (int fd = 0; fd < 1024; fd++) if (fcntl(fd, F_GETFD) >= 0) printf(" %d", fd);
+    for (int fd = 0; fd < 1024; fd++)
+        if (fcntl(fd, F_GETFD) >= 0) printf(" %d", fd);
     puts("");
 }
 
-static void forks(void) {
+static void fork_many(void) {
     long sum = 0;
     fflush(stdout);
     for (int i = 0, status; i < 3000; i++) {
-        if (!fork()) { free(malloc(100)); (i % 2 ? exit : _exit)(i % 7); }
+        if (!fork()) {
+            free(malloc(100));
+            (i % 2 ? exit : _exit)(i % 7);
+        }
         wait(&status);
         sum += WEXITSTATUS(status);
     }
     printf("%ld\n", sum);
 }
 
-/* Null before glibc 2.34. */
+/* This is null before glibc 2.34, which added the function. */
 __attribute__((weak)) int execveat(int, const char *, char *const[], char *const[], int);
 
-static void execs(char **arguments) {
-    int left = arguments[2] ? atoi(arguments[2]) : 24;
+/* Executes this program again and again, with each function of the exec family in turn. */
+static void exec_repeatedly(char **arguments) {
+    int remaining = arguments[2] ? atoi(arguments[2]) : 24;
     char next[16], *self = arguments[0], *list[] = {self, "execs", next, "a", "b", "c", "d", NULL};
-    snprintf(next, sizeof next, "%d", left - 1);
+    snprintf(next, sizeof next, "%d", remaining - 1);
     for (char **argument = arguments + 2; *argument; argument++) printf("%s ", *argument);
-    /* Not every time, since it prepares the agent for the next call too. */
-    if (left % 2 == 0 && execl("/no/such/program", "x", NULL)) printf("%s\n", strerror(errno));
+    /* A failing exec comes only every other time, because it also prepares the agent for the next exec. */
+    if (remaining % 2 == 0 && execl("/no/such/program", "x", NULL)) printf("%s\n", strerror(errno));
     fflush(stdout);
-    linger(10);
-    if (left) switch (left % 9) {
-        case 0: execl(self, self, "execs", next, "a", "b", "c", "d", NULL); break;
-        case 1: execle(self, self, "execs", next, "a", "b", "c", "d", NULL, environ); break;
-        case 2: execlp(self, self, "execs", next, NULL); break;
-        case 3: execv(self, list); break;
-        case 4: execvp(self, list); break;
-        case 5: execve(self, list, environ); break;
-        case 6: execvpe(self, list, environ); break;
-        case 7: if (execveat) execveat(AT_FDCWD, self, list, environ, 0); /* fall through */
-        default: fexecve(open(self, O_RDONLY | O_CLOEXEC), list, environ);
-    }
+    sleep_ms(10);
+    if (remaining) switch (remaining % 9) {
+        case 0:
+            execl(self, self, "execs", next, "a", "b", "c", "d", NULL);
+            break;
+        case 1:
+            execle(self, self, "execs", next, "a", "b", "c", "d", NULL, environ);
+            break;
+        case 2:
+            execlp(self, self, "execs", next, NULL);
+            break;
+        case 3:
+            execv(self, list);
+            break;
+        case 4:
+            execvp(self, list);
+            break;
+        case 5:
+            execve(self, list, environ);
+            break;
+        case 6:
+            execvpe(self, list, environ);
+            break;
+        case 7:
+            if (execveat) execveat(AT_FDCWD, self, list, environ, 0); /* fall through */
+        default:
+            fexecve(open(self, O_RDONLY | O_CLOEXEC), list, environ);
+        }
 }
 
 static void close_everything(void) {
     for (int round = 0; round < 30; round++) {
         for (int fd = 3; fd < 1024; fd++) round % 2 ? close(fd) : dup2(1, fd % 64 + 3);
-        linger(10);
+        sleep_ms(10);
     }
 }
 
@@ -100,14 +129,19 @@ static void use_up_descriptors(void) {
     struct rlimit few = {64, 64};
     int opened = 0;
     setrlimit(RLIMIT_NOFILE, &few);
-    while (open("/dev/null", O_RDONLY) >= 0) { opened++; linger(3); }
+    while (open("/dev/null", O_RDONLY) >= 0) {
+        opened++;
+        sleep_ms(3);
+    }
     printf("%d opened\n", opened);
 }
 
 static void close_stdio(void) {
     int out = dup(1);
-    close(0), close(1), close(2);
-    linger(200);
+    close(0);
+    close(1);
+    close(2);
+    sleep_ms(200);
     int first = open("/dev/null", O_RDONLY);
     dup2(out, 1);
     printf("next descriptor %d\n", first);
@@ -115,11 +149,13 @@ static void close_stdio(void) {
 
 static void wait_for_signals(void) {
     sigset_t set;
-    sigemptyset(&set), sigaddset(&set, SIGTERM), sigaddset(&set, SIGUSR1);
+    sigemptyset(&set);
+    sigaddset(&set, SIGTERM);
+    sigaddset(&set, SIGUSR1);
     sigprocmask(SIG_BLOCK, &set, NULL);
     for (int i = 0, number; i < 60; i++) {
         kill(getpid(), i % 2 ? SIGTERM : SIGUSR1);
-        linger(3);
+        sleep_ms(3);
         sigwait(&set, &number);
         printf("%d ", number);
     }
@@ -131,7 +167,7 @@ static void sleep_in_epoll(void) {
 }
 
 static void *outlive_main(void *unused) {
-    gate();
+    wait_for_test();
     puts("flushed by the last thread's exit");
     return unused;
 }
@@ -140,14 +176,15 @@ static void exit_now(int number) { _exit(number); }
 
 static void exit_from_a_handler(void) {
     signal(SIGALRM, exit_now);
-    gate();
+    wait_for_test();
     ualarm(20000, 0);
     for (;;) free(realloc(malloc(5000), 50000));
 }
 
 int capset(cap_user_header_t header, const struct __user_cap_data_struct *data);
 
-/* The kernel refuses an unknown version, and writes its own there, with which a second call would succeed. */
+/* The kernel refuses an unknown version, and writes its own into the header. If the agent repeated the call
+ * with that header, it would wrongly succeed. */
 static void capset_of_unknown_version(void) {
     struct __user_cap_header_struct header = {1, 0};
     struct __user_cap_data_struct none[2] = {0};
@@ -155,7 +192,8 @@ static void capset_of_unknown_version(void) {
     printf("%d %s\n", outcome, strerror(errno));
 }
 
-/* After the raw call only this thread lacks CAP_SETGID, so only here does `setgid` fail. */
+/* After the raw system call only this thread lacks CAP_SETGID, so `setgid` would fail here but succeed in the
+ * agent's thread. */
 static void setgid_without_capabilities(void) {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
     struct __user_cap_data_struct none[2] = {0};
@@ -164,10 +202,11 @@ static void setgid_without_capabilities(void) {
 }
 
 static void lock_memory(void) {
-    linger(100);
+    sleep_ms(100);
     printf("%d\n", mlockall(MCL_CURRENT | MCL_FUTURE));
-    linger(200);
-    printf("%d\n", mmap(NULL, 1 << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
+    sleep_ms(200);
+    printf("%d\n",
+           mmap(NULL, 1 << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
 }
 
 static void use_up_address_space(void) {
@@ -178,13 +217,14 @@ static void use_up_address_space(void) {
             while (mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED) {}
         }
         for (volatile int spin = 0; spin < 1000000; spin++) {}
-        linger(5);
+        sleep_ms(5);
     }
 }
 
-/* Strict seccomp allows `exit` but not `exit_group`, and kills the thread for the latter. */
+/* Ends with the given system call under strict seccomp, which allows `exit` but kills the thread for
+ * `exit_group`. */
 static void end_under_seccomp(long call) {
-    gate();
+    wait_for_test();
     prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT);
     syscall(call, 7);
 }
@@ -204,8 +244,8 @@ static void end_without_clone(void) {
     exit(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter) ? 2 : 7);
 }
 
-static void *end_last(void *unused) {
-    linger(1500);
+static void *exit_after_main(void *unused) {
+    sleep_ms(1500);
     syscall(SYS_exit, 5);
     return unused;
 }
@@ -214,37 +254,58 @@ int main(int count, char **arguments) {
     char here[4096];
     pthread_t thread;
     if (count < 2 || !getcwd(here, sizeof here)) return 2;
-    snprintf(waiting, sizeof waiting, "%s/waiting", here);
-    snprintf(go, sizeof go, "%s/go", here);
+    snprintf(waiting_path, sizeof waiting_path, "%s/waiting", here);
+    snprintf(go_path, sizeof go_path, "%s/go", here);
     printf("errno %d\n", errno);
     fflush(stdout);
 #define IS(name) !strcmp(arguments[1], name)
-    if (IS("nothing")) linger(100);
-    else if (IS("forks")) forks();
-    else if (IS("execs")) execs(arguments);
+    if (IS("nothing")) sleep_ms(100);
+    else if (IS("forks")) fork_many();
+    else if (IS("execs")) exec_repeatedly(arguments);
     else if (IS("close-everything")) close_everything();
     else if (IS("use-up-descriptors")) use_up_descriptors();
     else if (IS("close-stdio")) close_stdio();
     else if (IS("sigwait")) wait_for_signals();
     else if (IS("epoll")) sleep_in_epoll();
     else if (IS("daemon")) printf("%d %s\n", daemon(0, 1), getcwd(here, sizeof here) ? "" : "no directory");
-    else if (IS("double-fork")) { if (fork()) _exit(0); setsid(); if (fork()) _exit(0); }
-    else if (IS("pthread-exit")) { linger(100); pthread_create(&thread, NULL, outlive_main, NULL); pthread_exit(NULL); }
-    else if (IS("exit-from-a-handler")) exit_from_a_handler();
-    else if (IS("crash")) { gate(); raise(SIGSEGV); }
-    else if (IS("chdir")) { linger(50); printf("%d %d\n", chdir("/"), umask(0777)); linger(100); }
-    else if (IS("setuid")) { linger(50); printf("%d", setgid(65534)); printf(" %d\n", setuid(65534)); linger(100); }
-    else if (IS("unshare")) { linger(50); printf("%d\n", unshare(CLONE_NEWUSER)); linger(100); }
-    else if (IS("capset")) capset_of_unknown_version();
+    else if (IS("double-fork")) {
+        if (fork()) _exit(0);
+        setsid();
+        if (fork()) _exit(0);
+    } else if (IS("pthread-exit")) {
+        sleep_ms(100);
+        pthread_create(&thread, NULL, outlive_main, NULL);
+        pthread_exit(NULL);
+    } else if (IS("exit-from-a-handler")) exit_from_a_handler();
+    else if (IS("crash")) {
+        wait_for_test();
+        raise(SIGSEGV);
+    } else if (IS("chdir")) {
+        sleep_ms(50);
+        printf("%d %d\n", chdir("/"), umask(0777));
+        sleep_ms(100);
+    } else if (IS("setuid")) {
+        sleep_ms(50);
+        printf("%d", setgid(65534));
+        printf(" %d\n", setuid(65534));
+        sleep_ms(100);
+    } else if (IS("unshare")) {
+        sleep_ms(50);
+        printf("%d\n", unshare(CLONE_NEWUSER));
+        sleep_ms(100);
+    } else if (IS("capset")) capset_of_unknown_version();
     else if (IS("raw-capset")) setgid_without_capabilities();
     else if (IS("mlockall")) lock_memory();
     else if (IS("use-up-address-space")) use_up_address_space();
     else if (IS("end-without-clone")) end_without_clone();
     else if (IS("raw-exit")) end_under_seccomp(SYS_exit);
     else if (IS("killed-by-seccomp")) end_under_seccomp(SYS_exit_group);
-    else if (IS("raw-exit-of-main-first")) { gate(); pthread_create(&thread, NULL, end_last, NULL); syscall(SYS_exit, 7); }
-    else return 2;
-    describe();
-    gate();
+    else if (IS("raw-exit-of-main-first")) {
+        wait_for_test();
+        pthread_create(&thread, NULL, exit_after_main, NULL);
+        syscall(SYS_exit, 7);
+    } else return 2;
+    print_process_state();
+    wait_for_test();
     return 7;
 }

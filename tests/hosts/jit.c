@@ -1,5 +1,5 @@
-/* Has two pieces of code in anonymous memory, as a JIT does, and prints their addresses. Each line
-   of input, "PIECE MS", runs one for so much CPU time. Whoever runs it writes its perf map. */
+/* Puts two pieces of code in anonymous memory, as a JIT compiler does, and prints their addresses. Each line
+ * of input, "PIECE MS", runs one piece for that much CPU time. The test writes the program's perf map. */
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -7,6 +7,7 @@
 
 #define PIECE_BYTES 256
 
+/* The linker defines these around the section that holds `spin`. */
 extern const char __start_template[], __stop_template[];
 
 __attribute__((used, section("template"))) static void spin(long rounds) {
@@ -14,7 +15,8 @@ __attribute__((used, section("template"))) static void spin(long rounds) {
 }
 
 int main(void) {
-    char *code = mmap(NULL, 2 * PIECE_BYTES, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *code =
+        mmap(NULL, 2 * PIECE_BYTES, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     for (int piece = 0; piece < 2; piece++)
         memcpy(code + piece * PIECE_BYTES, __start_template, __stop_template - __start_template);
     __builtin___clear_cache(code, code + 2 * PIECE_BYTES);

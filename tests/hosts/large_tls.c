@@ -1,4 +1,5 @@
-/* Has more static TLS than a small stack has room for, as an OpenMP `threadprivate` array gives it. */
+/* Has TLS_BYTES of static thread-local storage, as a program with an OpenMP `threadprivate` array does. That
+ * can be more than fits on a thread's stack if the stack is small. */
 #include <stdio.h>
 
 static __thread volatile char scratch[TLS_BYTES];

@@ -1,4 +1,4 @@
-"""Starts ranks and waits for them, as torchrun does: launcher.py RANKS COMMAND..."""
+"""`launcher.py RANKS COMMAND...` starts that many ranks and waits for them, as torchrun does."""
 
 import os
 import subprocess

@@ -1,19 +1,20 @@
-"""Detaches as a server does, and forks a worker as soon as the first process has gone.
+"""Detaches as a server does, and forks a worker as soon as the first process has ended.
 
-The worker prints its master's pid. Both end with their input.
+The worker prints its master's pid. Both end when their input does.
 """
 
 import os
 import sys
 
-first = os.getpid()
-has_detached, tell = os.pipe()
+first_pid = os.getpid()
+read_end, write_end = os.pipe()
 if os.fork():
-    os.read(has_detached, 1)
+    # The first process ends only once the master has detached.
+    os.read(read_end, 1)
     os._exit(0)
 os.setsid()
-os.write(tell, b".")
-while os.getppid() == first:
+os.write(write_end, b".")
+while os.getppid() == first_pid:
     pass
 if not os.fork():
     print(os.getppid(), flush=True)

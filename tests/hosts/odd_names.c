@@ -1,4 +1,4 @@
-/* Gives its argument to its thread and to a region as their name, and works there in `renamed`. */
+/* Names its thread and a region after its argument, and spends its time in the function `renamed`. */
 #define _GNU_SOURCE
 #include <perftap.h>
 #include <sys/prctl.h>

@@ -1,6 +1,8 @@
-/* Has an allocator for one thread only, and counts the calls that it gets from any other.
- * For each line of input it loads the library that the line names, or with an empty line prints the count.
- * If that is libperftap.so, it starts an agent and enters a region. */
+/* Replaces malloc with an allocator that is safe only for the main thread, and counts the calls from other
+ * threads.
+ *
+ * An empty line of input prints that count. Any other line names a library to load. If the library is
+ * libperftap.so, the program also starts an agent and begins a region. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -18,6 +20,7 @@ static void check_thread(void) {
     if (syscall(SYS_gettid) != getpid()) foreign_calls++;
 }
 
+/* Takes the next free bytes of the arena, and stores the size before them for `realloc`. */
 void *aligned_alloc(size_t alignment, size_t size) {
     check_thread();
     size_t start = (used + sizeof size + alignment - 1) / alignment * alignment;
@@ -28,10 +31,16 @@ void *aligned_alloc(size_t alignment, size_t size) {
 }
 
 void *malloc(size_t size) { return aligned_alloc(16, size); }
-void *calloc(size_t count, size_t size) { return aligned_alloc(16, count * size); }
-void *memalign(size_t alignment, size_t size) { return aligned_alloc(alignment, size); }
-int posix_memalign(void **block, size_t alignment, size_t size) { return (*block = aligned_alloc(alignment, size)) ? 0 : ENOMEM; }
 
+void *calloc(size_t count, size_t size) { return aligned_alloc(16, count * size); }
+
+void *memalign(size_t alignment, size_t size) { return aligned_alloc(alignment, size); }
+
+int posix_memalign(void **block, size_t alignment, size_t size) {
+    return (*block = aligned_alloc(alignment, size)) ? 0 : ENOMEM;
+}
+
+/* Frees nothing, but exits if the block comes from another allocator. */
 void free(void *block) {
     check_thread();
     if (block && (size_t)((char *)block - arena) >= sizeof arena) _exit(99);

@@ -1,5 +1,6 @@
-/* For each line "SOLVE_MS STORE_MS", spends that much CPU time in two functions, each in a region,
- * and answers. Its thread and the outer region are named argv[1]. */
+/* Divides its time between two functions, each in its own region. Each line of input, "SOLVE_MS STORE_MS",
+ * gives their CPU times, and is answered with "done". The thread and the outer region are named after
+ * argv[1]. */
 #define _GNU_SOURCE
 #include <perftap.h>
 #include <stdio.h>
@@ -8,8 +9,13 @@
 
 #define NOINLINE __attribute__((noinline, noclone))
 
-NOINLINE void solve(long rounds) { while (rounds--) __asm__ volatile(""); }
-NOINLINE void store(long rounds) { while (rounds--) __asm__ volatile("nop"); }
+NOINLINE void solve(long rounds) {
+    while (rounds--) __asm__ volatile("");
+}
+
+NOINLINE void store(long rounds) {
+    while (rounds--) __asm__ volatile("nop");
+}
 
 static long cpu_ms(void) {
     struct timespec now;

@@ -1,4 +1,7 @@
-"""Uses multiprocessing and subprocess in each of their ways of starting a process."""
+"""Starts processes in each of the ways that multiprocessing and subprocess have.
+
+Like hazards.c, it then creates the file "waiting", and ends once there is a file "go".
+"""
 
 import multiprocessing
 import pathlib

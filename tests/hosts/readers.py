@@ -1,6 +1,6 @@
-"""`readers.py FORMAT FILE` opens an export with a reader that we did not write, and prints what it saw.
+"""`readers.py FORMAT FILE` opens an export with a third-party reader, and prints what it saw as JSON.
 
-Each gives `self` and `total`, the samples by function, and what else its format has.
+Every format gives `self` and `total`, which map functions to their samples. Some formats give more fields.
 """
 
 import csv
@@ -15,18 +15,18 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 
-def attempt(*command):
+def try_command(*command):
     return subprocess.run(command, check=False, capture_output=True)
 
 
-def output(*command):
-    ran = attempt(*command)
+def run_command(*command):
+    ran = try_command(*command)
     assert ran.returncode == 0, ran
     return ran.stdout.decode()
 
 
-def tally(stacks):
-    """Of pairs of a stack, outermost first, and its samples."""
+def count_samples(stacks):
+    """Returns `self` and `total` for pairs of a stack, outermost frame first, and its number of samples."""
     own, total = Counter(), Counter()
     for stack, samples in stacks:
         own[stack[-1]] += samples
@@ -36,7 +36,7 @@ def tally(stacks):
 
 def read_pprof(path, *options):
     every = ["-nodefraction=0", "-nodecount=100000", "-sample_index=0"]
-    text = output("go", "tool", "pprof", "-top", *every, *options, path)
+    text = run_command("go", "tool", "pprof", "-top", *every, *options, path)
     own, total = Counter(), Counter()
     rows = re.split(r"\n *(\d+)[mn]?s? +\S+% +\S+% +(\d+)[mn]?s? +\S+%  ", text.rstrip("\n"))
     for flat, cumulative, name in zip(rows[1::3], rows[2::3], rows[3::3]):
@@ -47,7 +47,7 @@ def read_pprof(path, *options):
 
 
 def read_folded(path):
-    """speedscope, in Chromium, saves what it has understood in its own format."""
+    """Opens the file in speedscope, in Chromium, and reads what speedscope exports in its own format."""
     from playwright.sync_api import sync_playwright
 
     page_path = Path(shutil.which("speedscope")).resolve().parents[1] / "dist/release/index.html"
@@ -69,20 +69,22 @@ def read_folded(path):
             stack.append(saved["shared"]["frames"][event["frame"]]["name"])
         else:
             stack.pop()
-    return tally((stack[1:], n) for stack, n in stacks) | {"threads": sorted({s[0] for s, _ in stacks})}
+    return count_samples((stack[1:], n) for stack, n in stacks) | {
+        "threads": sorted({s[0] for s, _ in stacks})
+    }
 
 
 def read_firefox(path):
     os.environ["PROFILER_CLI_NO_SYMBOLICATE"] = "1"
 
     def ask(*words):
-        return json.loads(output("profiler-cli", *words, "--session", "test", "--json"))
+        return json.loads(run_command("profiler-cli", *words, "--session", "test", "--json"))
 
-    # `load` gives its daemon only half a second to start, which a busy machine overruns.
-    loaded = attempt("profiler-cli", "load", "--session", "test", path)
+    # `load` gives its daemon only half a second to start, which is too little on a busy machine.
+    loaded = try_command("profiler-cli", "load", "--session", "test", path)
     try:
         deadline = time.monotonic() + 60
-        while loaded.returncode and attempt("profiler-cli", "status", "--session", "test").returncode:
+        while loaded.returncode and try_command("profiler-cli", "status", "--session", "test").returncode:
             assert b"did not become ready" in loaded.stderr and time.monotonic() < deadline, loaded
         threads, own, total = ask("thread", "list")["threads"], Counter(), Counter()
         for thread in threads:
@@ -102,7 +104,7 @@ def read_firefox(path):
             "first_window": json.dumps(ask("marker", "info", windows[0]["handle"])),
         }
     finally:
-        attempt("profiler-cli", "stop", "test")
+        try_command("profiler-cli", "stop", "test")
 
 
 def read_perfetto(path):
@@ -147,13 +149,14 @@ def read_perfetto(path):
         elif event.type == TrackEvent.TYPE_COUNTER:
             points[event.track_uuid].append((packet.timestamp, event.double_counter_value))
     assert not any(begun.values())
+    # A counter track holds rates, so the area under it is the counter's total.
     areas = Counter()
     for uuid, line in points.items():
         areas[tracks[uuid].name] += sum(
             rate * (end - start) / 1e9 for (start, rate), (end, _) in zip(line, line[1:])
         )
     threads = [track.thread.thread_name for track in tracks.values() if track.HasField("thread")]
-    return tally(stacks) | {"slices": slices, "threads": threads, "areas": areas}
+    return count_samples(stacks) | {"slices": slices, "threads": threads, "areas": areas}
 
 
 def read_csv(path):
@@ -171,8 +174,8 @@ def read_csv(path):
 
 def read_json(path):
     def name(function):
-        is_placed = function["name"] == "[unknown]" != function["module"]
-        return f"[unknown in {function['module']}]" if is_placed else function["name"]
+        has_only_module = function["name"] == "[unknown]" != function["module"]
+        return f"[unknown in {function['module']}]" if has_only_module else function["name"]
 
     report = json.loads(Path(path).read_text())
     stacks = [
@@ -180,7 +183,7 @@ def read_json(path):
         for window in report["windows"]
         for stack in window.pop("stacks")
     ]
-    return tally(stacks) | {"report": report}
+    return count_samples(stacks) | {"report": report}
 
 
 print(json.dumps(globals()[f"read_{sys.argv[1]}"](*sys.argv[2:])))

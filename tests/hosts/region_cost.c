@@ -1,4 +1,12 @@
-/* Times regions, and what they are compared with. Reads "WHAT PAIRS", and answers in ns a pair. */
+/* Times pairs of calls for the `regions` benchmark. Each line of input is "CASE PAIRS", and the answer is the
+ * time of one pair in nanoseconds, or -1 if a call failed. The cases are:
+ *
+ *   time    the beginning and end of a region
+ *   calls   two calls of a library function that does almost nothing
+ *   apart   a region, with a system call after its beginning and after its end
+ *   gaps    only those two system calls
+ *   reads   two reads of a group of counters
+ *   papi    the beginning and end of a high-level region of PAPI */
 #define _GNU_SOURCE
 #include <gnu/libc-version.h>
 #include <linux/perf_event.h>
@@ -11,7 +19,8 @@
 #include <unistd.h>
 
 static int open_counter(int config, int leader) {
-    struct perf_event_attr attr = {.size = sizeof attr, .type = PERF_TYPE_SOFTWARE, .config = config, .exclude_kernel = 1};
+    struct perf_event_attr attr = {
+        .size = sizeof attr, .type = PERF_TYPE_SOFTWARE, .config = config, .exclude_kernel = 1};
     attr.read_format = PERF_FORMAT_GROUP | PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING;
     return syscall(SYS_perf_event_open, &attr, 0, -1, leader, 0);
 }
@@ -31,13 +40,33 @@ int main(void) {
     puts("ready");
     while (scanf("%15s %ld", what, &pairs) == 2) {
         double began = now_ns();
-#define CASE(name, body) if (!strcmp(what, name)) for (long i = 0; i < pairs; i++) { body; }
-        CASE("time", perftap_region_begin("solve"); perftap_region_end())
-        CASE("calls", (void)!gnu_get_libc_release(); (void)!gnu_get_libc_release())
-        CASE("apart", perftap_region_begin("solve"); getppid(); perftap_region_end(); getppid())
-        CASE("gaps", getppid(); getppid())
-        CASE("reads", failed |= read(group, counts, sizeof counts) < 0 || read(group, counts, sizeof counts) < 0)
-        CASE("papi", failed |= PAPI_hl_region_begin("solve") != PAPI_OK || PAPI_hl_region_end("solve") != PAPI_OK)
+#define CASE(name)                                                                                           \
+    if (!strcmp(what, name))                                                                                 \
+        for (long i = 0; i < pairs; i++)
+        CASE("time") {
+            perftap_region_begin("solve");
+            perftap_region_end();
+        }
+        CASE("calls") {
+            (void)!gnu_get_libc_release();
+            (void)!gnu_get_libc_release();
+        }
+        CASE("apart") {
+            perftap_region_begin("solve");
+            getppid();
+            perftap_region_end();
+            getppid();
+        }
+        CASE("gaps") {
+            getppid();
+            getppid();
+        }
+        CASE("reads") {
+            failed |= read(group, counts, sizeof counts) < 0 || read(group, counts, sizeof counts) < 0;
+        }
+        CASE("papi") {
+            failed |= PAPI_hl_region_begin("solve") != PAPI_OK || PAPI_hl_region_end("solve") != PAPI_OK;
+        }
         printf("%f\n", failed ? -1 : (now_ns() - began) / pairs);
         failed = 0;
     }

@@ -1,4 +1,5 @@
-/* Does known amounts of work in regions. Reads one command a line, and answers each with a line. */
+/* Does known amounts of work in regions. Each line of input is a command, and is answered with "done".
+ * The command "address" is instead answered with the address of `watched`, for a breakpoint event. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -16,14 +17,26 @@
 #include <unistd.h>
 
 #define NOINLINE __attribute__((noinline, noclone))
-#define REGION(name, body) do { perftap_region_begin(name); body; perftap_region_end(); } while (0)
-#define CHECK(holds) do { if (!(holds)) { printf("line %d: %s\n", __LINE__, perftap_last_error()); exit(1); } } while (0)
+#define REGION(name, body)                                                                                   \
+    do {                                                                                                     \
+        perftap_region_begin(name);                                                                          \
+        body;                                                                                                \
+        perftap_region_end();                                                                                \
+    } while (0)
+#define CHECK(holds)                                                                                         \
+    do {                                                                                                     \
+        if (!(holds)) {                                                                                      \
+            printf("line %d: %s\n", __LINE__, perftap_last_error());                                         \
+            exit(1);                                                                                         \
+        }                                                                                                    \
+    } while (0)
 
 static volatile long watched;
 
-/* A page fault for each page, and a store to the watched word for every five. */
+/* Causes one page fault for each page, and one store to `watched` for every five pages. */
 static void work(long pages) {
-    volatile char *memory = mmap(NULL, pages * 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    volatile char *memory =
+        mmap(NULL, pages * 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     madvise((void *)memory, pages * 4096, MADV_NOHUGEPAGE);
     for (long page = 0; page < pages; page++) memory[page * 4096] = 1;
     munmap((void *)memory, pages * 4096);
@@ -31,9 +44,13 @@ static void work(long pages) {
 }
 
 static void *nest(void *unused) {
-    for (int i = 0; i < 3; i++)
-        REGION("outer", work(1000); REGION("inner", work(2000); REGION("leaf", work(500)));
-                                    REGION("inner", work(250); REGION("leaf", work(500))));
+    for (int i = 0; i < 3; i++) {
+        perftap_region_begin("outer");
+        work(1000);
+        REGION("inner", work(2000); REGION("leaf", work(500)));
+        REGION("inner", work(250); REGION("leaf", work(500)));
+        perftap_region_end();
+    }
     return unused;
 }
 
@@ -59,9 +76,15 @@ static long now_ns(clockid_t clock) {
     return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-NOINLINE void heavy(long rounds) { for (long i = 0; i < 3 * rounds; i++) __asm__ volatile(""); }
-NOINLINE void light(long rounds) { for (long i = 0; i < rounds; i++) __asm__ volatile("nop"); }
+NOINLINE void heavy(long rounds) {
+    for (long i = 0; i < 3 * rounds; i++) __asm__ volatile("");
+}
 
+NOINLINE void light(long rounds) {
+    for (long i = 0; i < rounds; i++) __asm__ volatile("nop");
+}
+
+/* Divides `ms` of CPU time 3:1 between two regions. The random lengths keep samples from falling in step. */
 static void split(long ms) {
     for (long end = now_ns(CLOCK_THREAD_CPUTIME_ID) + ms * 1000000; now_ns(CLOCK_THREAD_CPUTIME_ID) < end;) {
         long rounds = 50000 + random() % 50000;
@@ -69,7 +92,8 @@ static void split(long ms) {
     }
 }
 
-/* Gives every number to a file of our own, and sees that regions neither read nor close it. */
+/* Reuses every descriptor number for a file of its own, and checks that regions neither read nor close that
+ * file. */
 static void reuse_descriptors(void) {
     syscall(SYS_close_range, 3, ~0U, 0);
     CHECK(open("/proc/self/exe", O_RDONLY) == 3);
@@ -79,25 +103,28 @@ static void reuse_descriptors(void) {
     for (int fd = 3; fd < 900; fd++) CHECK(close(fd) == 0);
 }
 
-static void abuse(void) {
-    char vast[5000] = {0};
+/* Checks that null pointers, invalid names and unmatched calls give errors and do no harm. */
+static void misuse_api(void) {
+    char long_name[5000] = {0};
     perftap_counters *set;
     perftap_region_end();
     perftap_region_leave(12345);
     errno = EDOM;
-    REGION(NULL, REGION("\xff\xfe", REGION("", REGION(memset(vast, 'x', sizeof vast - 1), ))));
+    REGION(NULL, REGION("\xff\xfe", REGION("", REGION(memset(long_name, 'x', sizeof long_name - 1), ))));
     CHECK(errno == EDOM);
-    CHECK(perftap_start(vast) == PERFTAP_ERROR_ARGUMENT && strstr(perftap_last_error(), "shorten"));
+    CHECK(perftap_start(long_name) == PERFTAP_ERROR_ARGUMENT && strstr(perftap_last_error(), "shorten"));
     CHECK(perftap_init("a/b") == PERFTAP_ERROR_ARGUMENT);
     CHECK(perftap_window_open("x", NULL) == PERFTAP_ERROR_ARGUMENT);
     CHECK(perftap_counters_open(NULL, 3, PERFTAP_THIS_THREAD, &set) == PERFTAP_ERROR_ARGUMENT);
-    CHECK(perftap_counters_open((const char *[]){NULL, "\xff"}, 2, PERFTAP_THIS_THREAD, &set) == PERFTAP_ERROR_ARGUMENT);
+    CHECK(perftap_counters_open((const char *[]){NULL, "\xff"}, 2, PERFTAP_THIS_THREAD, &set) ==
+          PERFTAP_ERROR_ARGUMENT);
     CHECK(perftap_counters_enable(NULL) < 0 && perftap_counters_disable(NULL, NULL, 1) < 0);
     CHECK(perftap_instructions_start(NULL) < 0 && perftap_instructions_end(NULL, NULL) < 0);
     perftap_counters_close(NULL);
 }
 
-static void count(void) {
+/* Checks that nested pairs of enable and disable each give their own exact counts. */
+static void check_counters(void) {
     char name[64];
     perftap_counters *set;
     perftap_count inner[2], outer[2];
@@ -113,6 +140,7 @@ static void count(void) {
     perftap_counters_close(set);
 }
 
+/* Carries out one command. */
 static void obey(const char *verb, const char *text) {
     long number = atol(text);
     char name[32];
@@ -125,22 +153,40 @@ static void obey(const char *verb, const char *text) {
     else if (IS("thread-leaves-open")) in_threads(1, leave_open);
     else if (IS("recurse")) recurse(number);
     else if (IS("split")) split(number);
-    else if (IS("killed-child")) { if (!fork()) { nest(NULL); leave_open(NULL); raise(SIGKILL); } wait(NULL); }
-    else if (IS("system")) CHECK(!system(text));
-    else if (IS("names")) while (number--) { sprintf(name, "name %ld", number); REGION(name, ); }
-    else if (IS("steps")) for (long i = 1; i <= number; i++) REGION("step", work(5 * i));
+    else if (IS("killed-child")) {
+        if (!fork()) {
+            nest(NULL);
+            leave_open(NULL);
+            raise(SIGKILL);
+        }
+        wait(NULL);
+    } else if (IS("system")) CHECK(!system(text));
+    else if (IS("names"))
+        while (number--) {
+            sprintf(name, "name %ld", number);
+            REGION(name, );
+        }
+    else if (IS("steps"))
+        for (long i = 1; i <= number; i++) REGION("step", work(5 * i));
     else if (IS("reuse-descriptors")) reuse_descriptors();
-    else if (IS("first-descriptor")) { int fd = dup(0); CHECK(fd == 3); close(fd); }
-    else if (IS("abuse")) abuse();
-    else if (IS("count")) count();
+    else if (IS("first-descriptor")) {
+        int fd = dup(0);
+        CHECK(fd == 3);
+        close(fd);
+    } else if (IS("abuse")) misuse_api();
+    else if (IS("count")) check_counters();
     else if (IS("unshare")) CHECK(!unshare(CLONE_NEWUTS));
     else if (IS("init")) CHECK(!perftap_init(text));
     else if (IS("shutdown")) perftap_shutdown();
     else if (IS("start")) CHECK(!perftap_start(text));
     else if (IS("stop")) CHECK(!perftap_stop());
     else if (IS("start-fails")) CHECK(perftap_start(NULL) == PERFTAP_ERROR_NO_AGENT);
-    else if (IS("window")) { uint64_t id; CHECK(!perftap_window_open(text, &id)); nest(NULL); CHECK(!perftap_window_close(id)); }
-    else abort();
+    else if (IS("window")) {
+        uint64_t id;
+        CHECK(!perftap_window_open(text, &id));
+        nest(NULL);
+        CHECK(!perftap_window_close(id));
+    } else abort();
 }
 
 int main(void) {
@@ -150,6 +196,9 @@ int main(void) {
     while (fgets(line, sizeof line, stdin)) {
         char *verb = strtok(line, " \n"), *text = strtok(NULL, "\n");
         if (!strcmp(verb, "address")) printf("%p\n", (void *)&watched);
-        else obey(verb, text ? text : ""), puts("done");
+        else {
+            obey(verb, text ? text : "");
+            puts("done");
+        }
     }
 }

@@ -1,4 +1,7 @@
-"""Does known amounts of work in regions. Answers as regions.c does, to fewer commands."""
+"""Does known amounts of work in regions. It takes some of the commands of regions.c, and answers like it.
+
+A command is the name of a function here, which receives the rest of the line.
+"""
 
 import asyncio
 import contextlib
@@ -13,6 +16,7 @@ watched = ctypes.c_long()
 
 
 def work(pages):
+    """Causes one page fault for each page, and one store to `watched` for every five pages."""
     with mmap.mmap(-1, pages * 4096, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_NOHUGEPAGE)
         for page in range(pages):
@@ -37,6 +41,8 @@ def nest(_=None):
 
 
 def unwind(_):
+    """Raises an exception through a region, while a generator's region is suspended inside it."""
+
     @perftap.region("forgotten")
     def generator():
         yield

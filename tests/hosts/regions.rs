@@ -1,4 +1,4 @@
-//! Does known amounts of work in regions. Answers as `regions.c` does, to fewer commands.
+//! Does known amounts of work in regions. It takes some of the commands of `regions.c`, and answers like it.
 
 use std::hint::black_box;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -6,19 +6,24 @@ use std::time::Instant;
 
 use perftap_agent::{Agent, region};
 
+/// The word that the tests watch with a breakpoint event.
 static WATCHED: AtomicI64 = AtomicI64::new(0);
 
-/// A page fault for each page, and a store to the watched word for every five.
+/// Causes one page fault for each page, and one store to [`WATCHED`] for every five pages.
 fn work(pages: usize) {
     let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
     // SAFETY: the memory is mapped here, written within its length, and unmapped.
     unsafe {
         let memory = libc::mmap(std::ptr::null_mut(), pages * 4096, access, kind, -1, 0);
         libc::madvise(memory, pages * 4096, libc::MADV_NOHUGEPAGE);
-        (0..pages).for_each(|page| memory.cast::<u8>().add(page * 4096).write_volatile(1));
+        for page in 0..pages {
+            memory.cast::<u8>().add(page * 4096).write_volatile(1);
+        }
         libc::munmap(memory, pages * 4096);
     }
-    (0..pages / 5).for_each(|_| black_box(&WATCHED).store(1, Ordering::Relaxed));
+    for _ in 0..pages / 5 {
+        black_box(&WATCHED).store(1, Ordering::Relaxed);
+    }
 }
 
 fn nest() {
@@ -34,6 +39,7 @@ fn nest() {
     }
 }
 
+/// Panics through a region that has a leaked region open inside it.
 fn unwind() {
     let _outer = region("outer");
     let _ = std::panic::catch_unwind(|| {
@@ -42,6 +48,15 @@ fn unwind() {
         std::panic::resume_unwind(Box::new(()));
     });
     drop(region("after"));
+}
+
+/// Returns the average time of a region's beginning and end, in nanoseconds.
+fn time_regions(pairs: u32) -> f64 {
+    let began = Instant::now();
+    for _ in 0..pairs {
+        drop(region(black_box("solve")));
+    }
+    began.elapsed().as_secs_f64() * 1e9 / f64::from(pairs)
 }
 
 fn main() {
@@ -58,12 +73,11 @@ fn main() {
             "shutdown" => drop(agent.take()),
             "start" => perftap_agent::start(Some(text)).unwrap(),
             "stop" => perftap_agent::stop().unwrap(),
-            "window" => perftap_agent::window(text).map(|_window| nest()).unwrap(),
-            "time" => {
-                let (pairs, began) = (text.parse::<u32>().unwrap(), Instant::now());
-                (0..pairs).for_each(|_| drop(region(black_box("solve"))));
-                answer = (began.elapsed().as_secs_f64() * 1e9 / f64::from(pairs)).to_string();
+            "window" => {
+                let _window = perftap_agent::window(text).unwrap();
+                nest();
             }
+            "time" => answer = time_regions(text.parse().unwrap()).to_string(),
             _ => panic!("{line}"),
         }
         println!("{answer}");

@@ -1,22 +1,39 @@
-/* With -DLIBRARY, a stand-in for ROCTx that says what it is told, as a vendor's tool would hear it.
- * Without, a program that is annotated with ROCTx. */
+/* With -DLIBRARY, this imitates the ROCTx library and prints each call, to show what a vendor's tool would
+ * receive. Otherwise it is a program with ROCTx annotations. */
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 
 #ifdef LIBRARY
 static __thread int level;
+
 void roctxMarkA(const char *name) { printf("mark %s\n", name); }
-int roctxRangePushA(const char *name) { printf("push %s\n", name); return level++; }
-int roctxRangePop(void) { puts("pop"); return level ? --level : -1; }
-uint64_t roctxRangeStartA(const char *name) { printf("start %s\n", name); return 77; }
+
+int roctxRangePushA(const char *name) {
+    printf("push %s\n", name);
+    return level++;
+}
+
+int roctxRangePop(void) {
+    puts("pop");
+    return level ? --level : -1;
+}
+
+uint64_t roctxRangeStartA(const char *name) {
+    printf("start %s\n", name);
+    return 77;
+}
+
 void roctxRangeStop(uint64_t id) { printf("stop %d\n", (int)id); }
 #else
 void roctxMarkA(const char *), roctxRangeStop(uint64_t);
 int roctxRangePushA(const char *), roctxRangePop(void);
 uint64_t roctxRangeStartA(const char *);
 
-static void *stop(void *id) { roctxRangeStop(*(uint64_t *)id); return NULL; }
+static void *stop(void *id) {
+    roctxRangeStop(*(uint64_t *)id);
+    return NULL;
+}
 
 int annotated(void) {
     pthread_t thread;

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Pipelines, subshells, traps, background jobs and exec, as scripts use them.
+# Uses pipelines, subshells, traps, background jobs and exec, as real scripts do. Like hazards.c, it then
+# creates the file "waiting", and ends once there is a file "go".
 trap 'echo trapped' USR1
 for i in $(seq 200); do echo "$i"; done | sort -n | tail -n 2
 (cd / && pwd)

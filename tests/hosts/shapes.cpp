@@ -5,4 +5,5 @@ template <typename T> __attribute__((noinline)) void grind(T rounds) {
 }
 }
 
+// The number of rounds depends on the arguments, so that the compiler cannot specialize the function.
 int main(int count, char **) { geometry::grind<long>(300000000L * count); }

@@ -1,5 +1,5 @@
-/* An MPI program in which one rank, argv[1], has more to do than the others. It says so once all
- * are at work, and goes on until a file named "done" appears. */
+/* An MPI program in which the rank argv[1] has more work than the others. It prints "ready" once all ranks
+ * are working, and continues until a file named "done" appears. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,8 +7,13 @@
 
 #define NOINLINE __attribute__((noinline, noclone))
 
-NOINLINE void relax(long rounds) { while (rounds--) __asm__ volatile(""); }
-NOINLINE void pack_halo(long rounds) { while (rounds--) __asm__ volatile("nop"); }
+NOINLINE void relax(long rounds) {
+    while (rounds--) __asm__ volatile("");
+}
+
+NOINLINE void pack_halo(long rounds) {
+    while (rounds--) __asm__ volatile("nop");
+}
 
 int main(int count, char **arguments) {
     int rank, is_done = 0;
@@ -19,7 +24,10 @@ int main(int count, char **arguments) {
         pack_halo(rank == atoi(arguments[1]) ? 30000000 : 100000);
         int sees_done = !access("done", F_OK);
         MPI_Allreduce(&sees_done, &is_done, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
-        if (!step && !rank) puts("ready"), fflush(stdout);
+        if (step == 0 && rank == 0) {
+            puts("ready");
+            fflush(stdout);
+        }
     }
     MPI_Finalize();
 }

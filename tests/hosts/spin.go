@@ -1,4 +1,4 @@
-// Spins until its input ends.
+// A Go program that spins in the function grind until its input ends.
 package main
 
 import (

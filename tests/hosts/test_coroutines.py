@@ -1,6 +1,7 @@
-"""Regions and windows in coroutines and generators. The suite runs this with the wheel installed.
+"""Tests regions and windows in coroutines and generators. The suite runs this with the wheel installed.
 
-Page faults are the known answers. A wall time is checked against clocks read inside and outside its region.
+Each test causes a known number of page faults, and checks which regions count them. A region's wall time is
+checked against clocks that are read just inside and just outside it.
 """
 
 import asyncio
@@ -37,12 +38,15 @@ def by_path(window):
 
 
 def measure(body):
+    """Calls `body` in a window, and returns the window's regions by path."""
     with perftap.window():
         body()
     return by_path(last_window())
 
 
-def together(task, count=4):
+def run_tasks(task, count=4):
+    """Returns a function that runs `count` concurrent calls of a coroutine function."""
+
     async def main():
         await asyncio.gather(*(task() for _ in range(count)))
 
@@ -50,7 +54,8 @@ def together(task, count=4):
 
 
 @contextlib.contextmanager
-def clocked(times):
+def timed(times):
+    """Appends the block's duration, in nanoseconds, to `times`."""
     began = time.monotonic_ns()
     yield
     times.append(time.monotonic_ns() - began)
@@ -58,7 +63,7 @@ def clocked(times):
 
 class Case(unittest.TestCase):
     def check(self, regions, expected):
-        """`expected` has every path's calls, and its pages or None if it must have no counters."""
+        """`expected` maps each path to its calls and its page faults, or None if it must have no counters."""
         self.assertEqual(
             {path: region["calls"] for path, region in regions.items()},
             {path: calls for path, (calls, _) in expected.items()},
@@ -90,15 +95,15 @@ class Tasks(Case):
                 perftap.region("decode")(work)(200)
 
         async def request():
-            with clocked(outside), shared, clocked(inside):
+            with timed(outside), shared, timed(inside):
                 with perftap.region("parse"):
                     work(500)
                 await query()
                 work(1000)
 
         def serve():
-            with clocked(whole), perftap.region("serve"):
-                together(request)()
+            with timed(whole), perftap.region("serve"):
+                run_tasks(request)()
 
         regions = measure(serve)
         self.check(
@@ -129,17 +134,17 @@ class Tasks(Case):
 
         @perftap.region("request")
         async def request():
-            with clocked(inside):
+            with timed(inside):
                 work(500)
                 self.assertEqual(await query(), 7)
                 work(300)
 
         async def client():
-            with clocked(outside):
+            with timed(outside):
                 await request()
             work(1000)
 
-        regions = measure(together(client))
+        regions = measure(run_tasks(client))
         self.check(regions, {"request": (4, 4000), "request/query": (4, 800)})
         self.check_wall(regions["request"], inside, outside)
 
@@ -166,14 +171,14 @@ class Tasks(Case):
         async def parent():
             await asyncio.ensure_future(perftap.region("child")(asyncio.sleep)(0))
 
-        self.check(measure(together(parent)), {"parent": (4, 0), "child": (4, 0)})
+        self.check(measure(run_tasks(parent)), {"parent": (4, 0), "child": (4, 0)})
 
     def test_more_tasks_than_there_may_be_threads(self):
         async def request():
             with perftap.region("request"):
                 await asyncio.sleep(0)
 
-        self.check(measure(together(request, 3000)), {"request": (3000, None)})
+        self.check(measure(run_tasks(request, 3000)), {"request": (3000, None)})
 
     def test_a_cancelled_task_stays_in_its_regions(self):
         @perftap.region("query")
@@ -194,7 +199,7 @@ class Tasks(Case):
             with self.assertRaises(asyncio.CancelledError):
                 await task
 
-        self.check(measure(together(main)), {"request": (4, None), "request/query": (4, 2000)})
+        self.check(measure(run_tasks(main)), {"request": (4, None), "request/query": (4, 2000)})
         self.check(measure(lambda: None), {})
 
     def test_a_wait_is_clipped_to_the_window(self):
@@ -211,7 +216,7 @@ class Tasks(Case):
 
             tasks = asyncio.gather(block(), block(), call())
             await asyncio.sleep(0.2)
-            with perftap.window(), clocked(inside):
+            with perftap.window(), timed(inside):
                 await asyncio.sleep(0.05)
             windows.append(last_window())
             with perftap.window():
@@ -245,7 +250,7 @@ class Tasks(Case):
             with perftap.region("block"):
                 await asyncio.sleep(0.2)
                 perftap.init()
-                with perftap.window(), clocked(inside):
+                with perftap.window(), timed(inside):
                     await asyncio.sleep(0.05)
 
         inside = []
@@ -283,7 +288,7 @@ class Wrappers(Case):
         paths = ["phase", "phase/decorated", "phase/decorated/stacked"]
         self.check(measure(body), dict.fromkeys(paths, (1, 500)))
 
-    def test_and_so_in_tasks(self):
+    def test_a_context_manager_holds_its_region_in_tasks_too(self):
         async def request():
             async with connection(), contextlib.AsyncExitStack() as stack:
                 stack.enter_context(phase("stacked"))
@@ -304,7 +309,7 @@ class Wrappers(Case):
                         await asyncio.sleep(0)
 
         self.check(
-            measure(together(request)),
+            measure(run_tasks(request)),
             {
                 "connection": (4, None),
                 "connection/stacked": (4, None),
@@ -331,7 +336,7 @@ class Generators(Case):
                 yield
 
         def body():
-            with clocked(whole):
+            with timed(whole):
                 self.consume(load())
 
         whole = []
@@ -380,11 +385,11 @@ class Generators(Case):
             async for _ in stream():
                 self.consume([None])
 
-        self.check(measure(together(client)), {"stream": (4, 1600), "train": (8, 8000)})
+        self.check(measure(run_tasks(client)), {"stream": (4, 1600), "train": (8, 8000)})
 
 
 class Transparency(unittest.TestCase):
-    """A decorated function behaves as it does bare."""
+    """Checks that a function behaves the same with and without a decorator."""
 
     DECORATORS = (lambda function: function, perftap.region("r"), perftap.window("w"))
 
@@ -478,7 +483,7 @@ class Windows(Case):
             work(1000)
 
         turns = iter(range(1, 5))
-        together(request)()
+        run_tasks(request)()
         self.check_window("coroutine", 4000)
 
     def test_an_asynchronous_generator_that_fails(self):
@@ -493,7 +498,7 @@ class Windows(Case):
             async for _ in stream():
                 pass
 
-        self.assertRaises(KeyError, together(client, 1))
+        self.assertRaises(KeyError, run_tasks(client, 1))
         self.check_window("stream", 2000)
 
 

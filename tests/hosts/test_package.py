@@ -1,4 +1,4 @@
-"""The Python package's counters and controller. The suite runs this with the wheel installed."""
+"""Tests the Python package's counters and controller. The suite runs this with the wheel installed."""
 
 import os
 import subprocess

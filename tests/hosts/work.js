@@ -1,4 +1,4 @@
-// Spends its time in named functions, for ever.
+// A node program that spends its time in named functions, until it is killed.
 function fibonacci(n) {
   return n < 2 ? n : fibonacci(n - 1) + fibonacci(n - 2);
 }

@@ -1,4 +1,4 @@
-"""Spends its time in named functions, for ever: in pure Python, or in numpy."""
+"""Spends its time in named functions, until it is killed. Its argument is `pure` for Python, or `numpy`."""
 
 import json
 import sys

@@ -1,12 +1,16 @@
 """Open and close measured windows on a running job.
 
-Inside the job::
+A *window* is one measured period of a job. An *agent* is the thread that does the measuring, and a *session*
+is a named group of agents that obey the same commands. A *region* is a part of the program that has its own
+figures.
+
+Inside the job, start an agent and name the program's parts::
 
     perftap.init("train")
     with perftap.region("step"):
         ...
 
-From anywhere else::
+From any other process, take a window and read it::
 
     recording = perftap.Session("train").record(seconds=10)
     pandas.DataFrame(recording.functions())

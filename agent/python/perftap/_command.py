@@ -1,4 +1,4 @@
-"""The `perftap` command, which is the controller."""
+"""Runs the `perftap` command with `--json`, to control sessions and to read recordings."""
 
 from __future__ import annotations
 
@@ -11,31 +11,49 @@ from typing import Any
 
 from ._errors import Error, NoAnswer, NoSession, UsageError
 
-_ERRORS: dict[int, type[Error]] = {2: UsageError, 3: NoSession, 4: NoAnswer}
+_ERRORS_BY_EXIT_STATUS: dict[int, type[Error]] = {2: UsageError, 3: NoSession, 4: NoAnswer}
 
 
 @functools.cache
-def _program() -> str:
-    """The one that came with this package, whether or not its environment is activated."""
-    files = metadata.files("perftap") or []
-    return next((str(file.locate()) for file in files if file.parts[-2:] == ("bin", "perftap")), "perftap")
+def _find_program() -> str:
+    """Returns the command that was installed with this package, even if its environment is not activated."""
+    for file in metadata.files("perftap") or []:
+        if file.parts[-2:] == ("bin", "perftap"):
+            return str(file.locate())
+    return "perftap"
+
+
+def _format_option(name: str, value: object) -> list[str]:
+    """Returns the command-line arguments for one keyword argument."""
+    flag = "--" + name.replace("_", "-")
+    if value is None or value is False:
+        return []
+    if value is True:
+        return [flag]
+    values = value if isinstance(value, (list, tuple)) else [value]
+    return [f"{flag}={item}" for item in values]
 
 
 def run(verb: str, *operands: str, **options: object) -> Any:
-    """Each option is a flag with its underscores as hyphens. None and False leave it out."""
-    line = [_program(), verb, "--json"]
+    """Runs `perftap VERB`, and returns the JSON that it prints.
+
+    Each option becomes a long flag, with hyphens for its underscores. A value of None or False leaves the
+    flag out, and a list or tuple repeats it.
+    """
+    command = [_find_program(), verb, "--json"]
     for name, value in options.items():
-        flag = "--" + name.replace("_", "-")
-        if value is True:
-            line.append(flag)
-        elif value is not None and value is not False:
-            line += [f"{flag}={each}" for each in (value if isinstance(value, (list, tuple)) else [value])]
-    line += ["--", *operands] if operands else []
-    ran = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", check=False)
-    said = ran.stderr.strip().removeprefix("perftap: ")
-    # What is sound in a damaged recording is printed, and its windows say what is not.
-    if ran.returncode != 0 and not (verb == "report" and ran.stdout):
-        raise _ERRORS.get(ran.returncode, Error)(said)
-    if said:
-        logging.getLogger("perftap").info("%s", said)
-    return json.loads(ran.stdout)
+        command += _format_option(name, value)
+    if operands:
+        command += ["--", *operands]
+    result = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", check=False
+    )
+    message = result.stderr.strip().removeprefix("perftap: ")
+    # `report` fails on a damaged recording, but still prints the undamaged parts, with warnings about the
+    # rest.
+    has_report = verb == "report" and bool(result.stdout)
+    if result.returncode != 0 and not has_report:
+        raise _ERRORS_BY_EXIT_STATUS.get(result.returncode, Error)(message)
+    if message:
+        logging.getLogger("perftap").info("%s", message)
+    return json.loads(result.stdout)

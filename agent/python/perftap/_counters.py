@@ -1,4 +1,4 @@
-"""Counting events with no agent."""
+"""Counts events over a piece of code, with no agent."""
 
 from __future__ import annotations
 
@@ -14,19 +14,24 @@ from ._errors import Unavailable, UsageError
 
 @dataclass(frozen=True)
 class Count:
-    """One event's count. Clocks count nanoseconds."""
+    """The count of one event."""
 
     value: int | None
+    """The number of events, or None if they could not be counted. Clocks count nanoseconds."""
     why: str | None
-    """Why there is no value."""
+    """The reason that there is no value."""
     share_of_time: float
-    """Below 1 if the value is an estimate, because the event took turns on the PMU."""
+    """The share of the time that the event ran. Below 1, it was multiplexed, and `value` is an estimate."""
     user_only: bool
-    """The kernel's share is left out, because this user may not see it."""
+    """Whether the kernel's share is left out, because this user may not measure it."""
 
 
 class Counts(Mapping[str, int]):
-    """The events that were counted, by name. Asking for one that could not be raises `Unavailable`."""
+    """A mapping from the names of events to their counts.
+
+    Looking up an event that could not be counted raises `Unavailable`. `details` has a `Count` for every
+    event.
+    """
 
     def __init__(self) -> None:
         self.details: dict[str, Count] = {}
@@ -34,48 +39,49 @@ class Counts(Mapping[str, int]):
     def __getitem__(self, name: str) -> int:
         if not self.details:
             raise UsageError("the counts are not there until the `with` block has ended")
-        found = self.details[name]
-        if found.value is None:
-            raise Unavailable(found.why)
-        return found.value
+        detail = self.details[name]
+        if detail.value is None:
+            raise Unavailable(detail.why)
+        return detail.value
 
     def __contains__(self, name: object) -> bool:
         return name in list(self)
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name, found in self.details.items() if found.value is not None)
+        return (name for name, detail in self.details.items() if detail.value is not None)
 
     def __len__(self) -> int:
         return len(list(iter(self)))
 
     def __repr__(self) -> str:
-        shown = {name: found.why or found.value for name, found in self.details.items()}
+        shown = {name: detail.why or detail.value for name, detail in self.details.items()}
         return f"Counts({shown})"
 
 
 class Counters:
-    """A set of events, counted between `enable` and `disable`. The pairs nest, and each gives its own counts.
+    """A set of events that are counted between `enable` and `disable`.
 
-    It counts the thread that makes it, or with `process` every thread of this process.
+    Pairs of those calls can nest, and each pair gives its own counts. The set counts the thread that creates
+    it or, with `process=True`, every thread of this process.
     """
 
     def __init__(self, *events: str, process: bool = False) -> None:
         self._events = events
         self._handle = ctypes.c_void_p()
-        self._raw = (_library.RawCount * len(events))()
+        self._raw_counts = (_library.RawCount * len(events))()
         names = (ctypes.c_char_p * len(events))(*map(_library.encode, events))
         _library.counters_open(names, len(events), process, self._handle)
         self._release = weakref.finalize(self, _library.counters_close, self._handle.value)
 
     def enable(self) -> None:
-        """Begins a pair."""
-        _library.counters_enable(self._checked())
+        """Begins a pair, which the matching `disable` ends."""
+        _library.counters_enable(self._require_open())
 
     def disable(self) -> Counts:
         """Ends the innermost pair, and returns what was counted since it began."""
-        _library.counters_disable(self._checked(), self._raw, len(self._events))
+        _library.counters_disable(self._require_open(), self._raw_counts, len(self._events))
         counts = Counts()
-        for name, raw in zip(self._events, self._raw):
+        for name, raw in zip(self._events, self._raw_counts):
             why = raw.why.decode() if raw.why else None
             counts.details[name] = Count(
                 None if why else raw.value, why, raw.share_of_time, bool(raw.is_user_only)
@@ -83,10 +89,11 @@ class Counters:
         return counts
 
     def close(self) -> None:
-        """Gives the events back to the kernel, as collecting the set also does."""
+        """Closes the perf events. This also happens when the set is garbage-collected."""
         self._release()
 
-    def _checked(self) -> ctypes.c_void_p:
+    def _require_open(self) -> ctypes.c_void_p:
+        """Returns the library's handle, or raises `UsageError` if the set has been closed."""
         if not self._release.alive:
             raise UsageError("these counters are closed; make a new set")
         return self._handle
@@ -94,7 +101,10 @@ class Counters:
 
 @contextmanager
 def count(*events: str, process: bool = False) -> Iterator[Counts]:
-    """Counts events over a block: in this thread, or with `process` in every thread of this process."""
+    """Counts events over a `with` block. The counts are available once the block has ended.
+
+    It counts this thread or, with `process=True`, every thread of this process.
+    """
     counts = Counts()
     with closing(Counters(*events, process=process)) as counters:
         counters.enable()

@@ -1,4 +1,9 @@
-"""Wraps a coroutine or a generator, so that a scope lasts while its body runs, and not only while it is made."""
+"""Wraps coroutine and generator functions for the decorators `region` and `window`.
+
+Calling such a function only creates an object, and its body runs later, in steps. A *step* lasts from one
+resumption of the body to its next suspension. An ordinary wrapper would cover only the creation, so the
+wrappers here are themselves coroutines or generators, which hold a scope open until the body has finished.
+"""
 
 from __future__ import annotations
 
@@ -12,57 +17,67 @@ from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# It is given the wrapper's frame. Entering it gives a function that is handed each generator to yield
-# from or object to await, with whether it is awaited, and returns the one to use in its place.
-Scope = Callable[[FrameType], AbstractContextManager[Callable[[Any, bool], Any]]]
+# An interceptor lets a scope observe the steps. It receives the generator or the awaitable that the wrapper
+# is about to run, and whether that will be awaited. It returns the object to run instead.
+Interceptor = Callable[[Any, bool], Any]
+
+# A scope receives the wrapper's frame, and returns a context manager that stays open while the body runs.
+Scope = Callable[[FrameType], AbstractContextManager[Interceptor]]
 
 
-def unchanged(steps: Any, _is_awaited: bool) -> Any:
-    return steps
+def pass_through(resumable: Any, _is_awaited: bool) -> Any:
+    """Returns its argument. This is the interceptor of a scope that does not observe steps."""
+    return resumable
 
 
 def wrap_resumable(function: Function, scope: Scope) -> Function | None:
-    """Returns a function of the same kind, or None for a plain function."""
+    """Returns a wrapper of the same kind that runs `function` in `scope`, or None for a plain function."""
 
-    def generate(*arguments: Any, **keywords: Any) -> Any:
-        with scope(sys._getframe()) as follow:
-            return (yield from follow(function(*arguments, **keywords), False))
+    def generator_wrapper(*arguments: Any, **keywords: Any) -> Any:
+        with scope(sys._getframe()) as intercept:
+            return (yield from intercept(function(*arguments, **keywords), False))
 
-    async def wait(*arguments: Any, **keywords: Any) -> Any:
-        with scope(sys._getframe()) as follow:
-            return await follow(function(*arguments, **keywords), True)
+    async def coroutine_wrapper(*arguments: Any, **keywords: Any) -> Any:
+        with scope(sys._getframe()) as intercept:
+            return await intercept(function(*arguments, **keywords), True)
 
-    async def stream(*arguments: Any, **keywords: Any) -> Any:
-        with scope(sys._getframe()) as follow:
+    # Python has no `yield from` for asynchronous generators, so this forwards each operation itself.
+    async def async_generator_wrapper(*arguments: Any, **keywords: Any) -> Any:
+        with scope(sys._getframe()) as intercept:
             generator = function(*arguments, **keywords)
-            step = _first_step(generator)
+            next_item = _start_without_hooks(generator)
             while True:
                 try:
-                    # The list lets go of the item as it is yielded, so that its consumer can free it.
-                    item = [await follow(step, True)]
+                    # The item is popped from a list as it is yielded. A variable would keep a reference to
+                    # it, and its consumer could not free it.
+                    holder = [await intercept(next_item, True)]
                 except StopAsyncIteration:
                     return
                 try:
-                    step = generator.asend((yield item.pop()))
+                    next_item = generator.asend((yield holder.pop()))
                 except GeneratorExit:
                     await generator.aclose()
                     raise
-                except BaseException as error:  # noqa: BLE001 - It is passed on.
-                    step = generator.athrow(error)
+                except BaseException as error:  # noqa: BLE001 - The wrapped generator receives the exception.
+                    next_item = generator.athrow(error)
 
-    wrappers: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
-        (inspect.isgeneratorfunction, generate),
-        (inspect.iscoroutinefunction, wait),
-        (inspect.isasyncgenfunction, stream),
-    ]
-    for is_of_kind, wrapper in wrappers:
-        if is_of_kind(function):
-            return cast(Function, functools.wraps(function)(wrapper))
-    return None
+    wrapper: Callable[..., Any]
+    if inspect.isgeneratorfunction(function):
+        wrapper = generator_wrapper
+    elif inspect.iscoroutinefunction(function):
+        wrapper = coroutine_wrapper
+    elif inspect.isasyncgenfunction(function):
+        wrapper = async_generator_wrapper
+    else:
+        return None
+    return cast(Function, functools.wraps(function)(wrapper))
 
 
-def _first_step(generator: AsyncGenerator[Any, Any]) -> Any:
-    """Hides the generator from the event loop, which would else close it at the same time as its wrapper does."""
+def _start_without_hooks(generator: AsyncGenerator[Any, Any]) -> Any:
+    """Returns the awaitable for the generator's first item, and hides the generator from the event loop.
+
+    The event loop would otherwise close the generator at the same time as its wrapper does.
+    """
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
     try:

@@ -1,12 +1,12 @@
-"""What can go wrong. Each message names the cause and the remedy."""
+"""The package's exceptions. The message of each names the cause and the remedy."""
 
 
 class Error(RuntimeError):
-    """Anything that perftap could not do."""
+    """perftap could not do something. This is the base class of its other exceptions."""
 
 
 class UsageError(Error, ValueError):
-    """A name or an option cannot be used, or calls came in the wrong order."""
+    """A name or an option is not valid, or calls came in the wrong order."""
 
 
 class NoSession(Error):
@@ -14,7 +14,7 @@ class NoSession(Error):
 
 
 class NoAnswer(Error):
-    """Some agent did not answer."""
+    """An agent of the session did not answer."""
 
 
 class Unavailable(Error):

@@ -1,4 +1,4 @@
-"""The agent and windows, from inside the job."""
+"""Starts the agent and opens windows from inside the job."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from contextlib import contextmanager
 from typing import Any, cast, overload
 
 from . import _library
-from ._decorating import Function, unchanged, wrap_resumable
+from ._decorating import Function, Interceptor, pass_through, wrap_resumable
 from ._library import encode
 
 
 def init(session: str | None = None) -> None:
-    """Gives this process an agent, unless it has one.
+    """Starts an agent for this process, unless it already has one.
 
-    By default the session is PERFTAP_SESSION, or else is named after the interpreter.
+    By default the session's name is that in PERFTAP_SESSION, or else the interpreter's.
     """
     _library.init(encode(session))
 
 
 def shutdown() -> None:
-    """Closes an open window, and ends the agent that `init` started. The program's end does too."""
+    """Closes an open window, and ends the agent that `init` started. Ending the program does the same."""
     _library.shutdown()
 
 
 def start(label: str | None = None) -> None:
-    """Opens a window, as `perftap start` does. If one is open already, that goes on."""
+    """Opens a window, as `perftap start` does. If a window is already open, it stays open."""
     _library.start(encode(label))
 
 
@@ -38,67 +38,71 @@ def stop() -> None:
     _library.stop()
 
 
-def _open(label: str | None) -> int:
-    """Returns what closes the window, or 0 if it was open already."""
-    opened = ctypes.c_uint64()
-    _library.window_open(encode(label), opened)
-    return opened.value
+def _open_window(label: str | None) -> int:
+    """Opens a window, and returns its id for `window_close`. Returns 0 if a window was already open."""
+    window_id = ctypes.c_uint64()
+    _library.window_open(encode(label), window_id)
+    return window_id.value
 
 
 class _SharedWindow:
-    """The window of decorated coroutines and generators. Their calls overlap, and the last one closes it."""
+    """The window that overlapping calls of decorated coroutines and generators share. The last closes it."""
 
     def __init__(self) -> None:
-        # The collector may close a generator while this thread holds the lock.
+        # The lock is reentrant because the garbage collector may close a generator while this thread holds
+        # it.
         self._lock = threading.RLock()
-        self._calls = self._opened = 0
+        self._active_calls = 0
+        self._window_id = 0
 
     @contextmanager
-    def held(self, label: str | None) -> Iterator[Callable[[Any, bool], Any]]:
+    def hold_open(self, label: str | None) -> Iterator[Interceptor]:
+        """Keeps the window open during one call."""
         try:
             with self._lock:
-                self._calls += 1
-                self._opened = _open(label) or self._opened
-            yield unchanged
+                self._active_calls += 1
+                self._window_id = _open_window(label) or self._window_id
+            yield pass_through
         finally:
             with self._lock:
-                self._calls -= 1
-                if self._calls == 0:
-                    opened, self._opened = self._opened, 0
-                    _library.window_close(opened)
+                self._active_calls -= 1
+                if self._active_calls == 0:
+                    window_id, self._window_id = self._window_id, 0
+                    _library.window_close(window_id)
 
 
-_shared = _SharedWindow()
+_shared_window = _SharedWindow()
 
 
 def _forget_parents_window() -> None:
-    global _shared
-    _shared = _SharedWindow()
+    global _shared_window
+    _shared_window = _SharedWindow()
 
 
 os.register_at_fork(after_in_child=_forget_parents_window)
 
 
 class Window:
-    """What `window` returns: a context manager, and a decorator."""
+    """The context manager and decorator that `window` returns."""
 
     def __init__(self, label: str | None) -> None:
         self._label = label
-        self._opened: list[int] = []
+        # The same object may be entered again before it has been exited.
+        self._window_ids: list[int] = []
 
     def __enter__(self) -> None:
-        self._opened.append(_open(self._label))
+        self._window_ids.append(_open_window(self._label))
 
     def __exit__(self, *_: object) -> None:
-        _library.window_close(self._opened.pop())
+        _library.window_close(self._window_ids.pop())
 
     def __call__(self, function: Function) -> Function:
-        def call(*arguments: Any, **keywords: Any) -> Any:
+        def function_wrapper(*arguments: Any, **keywords: Any) -> Any:
             with Window(self._label):
                 return function(*arguments, **keywords)
 
-        resumable = wrap_resumable(function, lambda _: _shared.held(self._label))
-        return resumable or cast(Function, functools.wraps(function)(call))
+        resumable_wrapper = wrap_resumable(function, lambda _: _shared_window.hold_open(self._label))
+        return resumable_wrapper or cast(Function, functools.wraps(function)(function_wrapper))
 
 
 @overload
@@ -106,9 +110,9 @@ def window(label: str | None = None) -> Window: ...
 @overload
 def window(label: Function) -> Function: ...
 def window(label: str | Callable[..., Any] | None = None) -> Window | Callable[..., Any]:
-    """A window around a block or a function. One that was open already is left open.
+    """Opens a window for the length of a `with` block, or of each call of a decorated function.
 
-    Around a coroutine or a generator it lasts from the first step to the last, and calls that overlap
-    share one window.
+    If a window is already open, that one is used and left open. For a coroutine or a generator, the window
+    opens when the body first runs and closes when it has finished. Calls that overlap share one window.
     """
     return Window(None)(label) if callable(label) else Window(label)

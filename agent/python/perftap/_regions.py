@@ -1,9 +1,16 @@
-"""Regions, in functions, coroutines and generators.
+"""Implements `region` for functions, coroutines and generators.
 
-The library keeps a stack of regions for each thread, and charges the thread's counters and samples to
-it. A coroutine or a generator shares its thread, so its regions are on that stack only while it is known
-to run. A decorator sees each of its steps. A `with` block that awaits or yields sees none, so it is on the
-stack only around the regions inside it, and has a wall time but no counters.
+The shared library keeps a stack of regions for each thread, and charges the thread's counters and samples to
+that stack. Coroutines and generators share their thread, so their regions must be on the stack only while
+they are known to be running. At other times such a region is *suspended*. The library identifies a region on
+the stack by a *token*, and a suspended one by a *handle*.
+
+There are three cases:
+
+- A plain function, or a `with` block that never awaits or yields, stays on the stack from beginning to end.
+- A decorator sees each step of its coroutine or generator, and resumes the region for just that step.
+- A `with` block that awaits or yields cannot see the steps. It stays suspended, except while a region inside
+  it is running, so it has a wall time but no counters.
 """
 
 from __future__ import annotations
@@ -18,51 +25,60 @@ from types import FrameType
 from typing import Any, Union, cast
 
 from . import _frames
-from ._decorating import Function, unchanged, wrap_resumable
+from ._decorating import Function, Interceptor, pass_through, wrap_resumable
 from ._library import encode, region_discard, region_enter, region_leave, region_resume, region_suspend
 
-# Why a region is suspended, as perftap.h numbers it.
+# The reasons for suspending a region. They match the PERFTAP_SUSPEND_ constants of perftap.h.
 _WAITING, _YIELDED, _UNOBSERVED = range(3)
 
 
-class _Block:
-    """An open `with` block that awaits or yields."""
+class _SuspendingBlock:
+    """An open `with` block that awaits or yields. `token` is None while its region is suspended."""
 
     __slots__ = ("code", "frame_id", "handle", "is_open", "name", "token")
 
     def __init__(self, name: bytes | None, frame: FrameType) -> None:
-        # Holding the frame itself would keep an abandoned generator from being collected.
-        self.frame_id, self.code = id(frame), frame.f_code
-        self.name, self.is_open = name, True
+        # A reference to the frame itself would keep an abandoned generator from being collected.
+        self.frame_id = id(frame)
+        self.code = frame.f_code
+        self.name = name
+        self.is_open = True
         self.token: int | None = None
-        outer = _resume(_blocks_around(frame))
+        # The enclosing blocks must be on the stack when the region is entered, since they determine its path.
+        enclosing = _resume_blocks(_find_enclosing_blocks(frame))
         self.handle = region_suspend(region_enter(name), _UNOBSERVED)
-        _suspend(outer)
-        _blocks.setdefault(self.frame_id, []).append(self)
+        _suspend_blocks(enclosing)
+        _open_blocks.setdefault(self.frame_id, []).append(self)
 
     def end(self) -> None:
+        """Ends the block's region, and removes the block from `_open_blocks`."""
         self.is_open = False
         if self.token is None:
             region_discard(self.handle)
         else:
             region_leave(self.token)
-        siblings = _blocks.get(self.frame_id, [])
-        if self in siblings:
-            siblings.remove(self)
-            if not siblings:
-                del _blocks[self.frame_id]
+        blocks_of_frame = _open_blocks.get(self.frame_id, [])
+        if self in blocks_of_frame:
+            blocks_of_frame.remove(self)
+            if not blocks_of_frame:
+                del _open_blocks[self.frame_id]
 
 
-# By the id of the frame that has them, outermost first. A forked child begins outside all regions.
-_blocks: dict[int, list[_Block]] = {}
-os.register_at_fork(after_in_child=_blocks.clear)
+# The open blocks of each frame, outermost first, keyed by the frame's id.
+_open_blocks: dict[int, list[_SuspendingBlock]] = {}
+# A forked child begins outside all regions.
+os.register_at_fork(after_in_child=_open_blocks.clear)
 
 
-def _blocks_around(frame: FrameType | None) -> list[_Block]:
-    """Those of the frame and its callers that are not on the thread's stack, innermost first."""
-    found: list[_Block] = []
-    while _blocks and frame is not None:
-        for block in reversed(_blocks.get(id(frame), ())):
+def _find_enclosing_blocks(frame: FrameType | None) -> list[_SuspendingBlock]:
+    """Returns the suspended blocks of a frame and its callers, innermost first.
+
+    The search stops at the first block that is already on the thread's stack.
+    """
+    found: list[_SuspendingBlock] = []
+    while _open_blocks and frame is not None:
+        for block in reversed(_open_blocks.get(id(frame), ())):
+            # Another frame may have reused the id of the block's frame.
             if block.code is frame.f_code:
                 if block.token is not None:
                     return found
@@ -71,22 +87,23 @@ def _blocks_around(frame: FrameType | None) -> list[_Block]:
     return found
 
 
-def _resume(blocks: list[_Block]) -> list[_Block]:
-    """Returns those that it has put on the thread's stack."""
+def _resume_blocks(blocks: list[_SuspendingBlock]) -> list[_SuspendingBlock]:
+    """Puts the blocks that are suspended on the thread's stack, and returns those, innermost first."""
     resumed = [block for block in blocks if block.is_open and block.token is None]
     for block in reversed(resumed):
         block.token = region_resume(block.handle, block.name)
     return resumed
 
 
-def _suspend(blocks: Sequence[_Block]) -> None:
+def _suspend_blocks(blocks: Sequence[_SuspendingBlock]) -> None:
+    """Takes the blocks that `_resume_blocks` returned off the thread's stack again."""
     for block in blocks:
         if block.is_open:
             block.handle, block.token = region_suspend(block.token, _UNOBSERVED), None
 
 
-class _Call:
-    """One call of a decorated coroutine or generator."""
+class _ResumableCall:
+    """The scope of one call of a decorated coroutine or generator. `handle` is set between its steps."""
 
     __slots__ = ("handle", "name")
 
@@ -94,23 +111,27 @@ class _Call:
         self.name = name
         self.handle: int | None = None
 
-    def __enter__(self) -> Callable[[Any, bool], Any]:
-        return functools.partial(_Steps, self)
+    def __enter__(self) -> Interceptor:
+        return functools.partial(_StepProxy, self)
 
     def __exit__(self, *_: object) -> None:
         if self.handle is not None:
             region_discard(self.handle)
 
 
-class _Steps:
-    """Stands in for a generator or a coroutine, and has the region on the stack during each of its steps."""
+class _StepProxy:
+    """A proxy for a generator or a coroutine, which puts the call's region on the stack during each step."""
 
-    __slots__ = ("_blocks", "_call", "_is_awaited", "_steps")
+    __slots__ = ("_call", "_enclosing", "_is_awaited", "_target")
 
-    def __init__(self, call: _Call, steps: Any, is_awaited: bool) -> None:
-        self._call, self._steps, self._is_awaited = call, steps, is_awaited
-        # What awaits a coroutine never changes, and is not among its callers while it is being cancelled.
-        self._blocks = _blocks_around(sys._getframe()) if is_awaited else None
+    def __init__(self, call: _ResumableCall, target: Any, is_awaited: bool) -> None:
+        self._call = call
+        self._target = target
+        self._is_awaited = is_awaited
+        # A coroutine's enclosing blocks are found once, here. The frame that awaits it never changes, and is
+        # not among its callers while it is being cancelled. Anyone may resume a generator, so each step looks
+        # again.
+        self._enclosing = _find_enclosing_blocks(sys._getframe()) if is_awaited else None
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -118,21 +139,23 @@ class _Steps:
     __await__ = __iter__
 
     def __next__(self) -> Any:
-        return self._step(self._steps.send, None)
+        return self._run_step(self._target.send, None)
 
     def send(self, value: Any) -> Any:
-        return self._step(self._steps.send, value)
+        return self._run_step(self._target.send, value)
 
     def throw(self, *error: Any) -> Any:
-        return self._step(self._steps.throw, *error)
+        return self._run_step(self._target.throw, *error)
 
     def close(self) -> None:
-        # The collector may call this from anywhere, so the region is not put inside those that are open there.
-        self._steps.close()
+        # This does not resume the region. The garbage collector may call it from anywhere, and the region
+        # would then appear inside whichever regions are open there.
+        self._target.close()
 
-    def _step(self, method: Callable[..., Any], *arguments: Any) -> Any:
+    def _run_step(self, method: Callable[..., Any], *arguments: Any) -> Any:
         call, reason = self._call, _YIELDED
-        outer = _resume(_blocks_around(sys._getframe(1)) if self._blocks is None else self._blocks)
+        blocks = _find_enclosing_blocks(sys._getframe(1)) if self._enclosing is None else self._enclosing
+        enclosing = _resume_blocks(blocks)
         handle, call.handle = call.handle, None
         token = region_enter(call.name) if handle is None else region_resume(handle, call.name)
         try:
@@ -142,101 +165,111 @@ class _Steps:
             return yielded
         finally:
             call.handle = region_suspend(token, reason)
-            _suspend(outer)
+            _suspend_blocks(enclosing)
 
 
-# A block that may be suspended, or else a region's token with the blocks that were resumed around it.
-_Entry = Union[_Block, tuple[int, Sequence[_Block]]]
+# What `__enter__` leaves for `__exit__`. For a block that cannot be suspended, this is the region's token and
+# the enclosing blocks that were resumed for it. That is a plain tuple because most `with` statements create
+# one.
+_Entry = Union[_SuspendingBlock, tuple[int, Sequence[_SuspendingBlock]]]
 
 
 class region:
-    """A named part of the program: a context manager, or a decorator.
+    """A named part of the program, for use as a context manager or as a decorator.
 
-    Each asyncio task and each generator has its own regions. As a decorator of a coroutine or a
-    generator, it counts and samples only while that runs. A `with` block that awaits or yields has
+    Each asyncio task and each generator has its own regions. When it decorates a coroutine or a generator,
+    a region is counted and sampled only while that is running. A `with` block that awaits or yields has
     calls and wall time, but no counters or samples of its own.
     """
 
-    __slots__ = ("_by_frame", "_by_thread", "_name")
+    __slots__ = ("_entries_by_frame", "_entries_by_thread", "_name")
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
             raise TypeError('a region needs a name, as in perftap.region("step")')
         self._name = encode(name)
-        # The open entries of plain functions, and those of coroutines and generators by their frame's id.
-        self._by_thread: dict[int, list[_Entry]] = {}
-        self._by_frame: dict[int, list[_Entry]] = {}
+        # One object may be entered by many threads and tasks at once. The open entries of plain functions are
+        # keyed by the thread's id, and those of coroutines and generators by the id of their frame.
+        self._entries_by_thread: dict[int, list[_Entry]] = {}
+        self._entries_by_frame: dict[int, list[_Entry]] = {}
 
     def __enter__(self) -> None:
         caller = sys._getframe(1)
-        owner = _frames.resumable_owner(caller)
+        owner = _frames.find_resumable_owner(caller)
         if owner is None:
-            entries = self._by_thread.setdefault(get_ident(), [])
+            entries = self._entries_by_thread.setdefault(get_ident(), [])
         else:
-            entries = self._by_frame.setdefault(id(owner), [])
+            entries = self._entries_by_frame.setdefault(id(owner), [])
             if _frames.may_suspend(caller) and _frames.may_suspend(owner):
-                entries.append(_Block(self._name, owner))
+                entries.append(_SuspendingBlock(self._name, owner))
                 return
-        outer = _resume(_blocks_around(caller)) if _blocks else ()
-        entries.append((region_enter(self._name), outer))
+        enclosing = _resume_blocks(_find_enclosing_blocks(caller)) if _open_blocks else ()
+        entries.append((region_enter(self._name), enclosing))
 
     def __exit__(self, *_: object) -> None:
-        entry = self._pop_frames_entry(sys._getframe().f_back) if self._by_frame else None
+        entry = self._pop_frame_entry(sys._getframe().f_back) if self._entries_by_frame else None
         if entry is None:
-            entries = self._by_thread.get(get_ident())
+            entries = self._entries_by_thread.get(get_ident())
             if not entries:
                 return
             entry = entries.pop()
-        if isinstance(entry, _Block):
+        if isinstance(entry, _SuspendingBlock):
             entry.end()
             return
-        token, outer = entry
+        token, enclosing = entry
         region_leave(token)
-        if outer:
-            _suspend(outer)
+        if enclosing:
+            _suspend_blocks(enclosing)
 
-    def _pop_frames_entry(self, caller: FrameType | None) -> _Entry | None:
-        """Returns None if the entry to end is the thread's."""
-        key = id(_frames.resumable_owner(caller))
-        if key not in self._by_frame:
-            if self._by_thread.get(get_ident()):
+    def _pop_frame_entry(self, caller: FrameType | None) -> _Entry | None:
+        """Pops the entry of the caller's frame. Returns None if the entry to end is the thread's instead."""
+        frame_id = id(_frames.find_resumable_owner(caller))
+        if frame_id not in self._entries_by_frame:
+            if self._entries_by_thread.get(get_ident()):
                 return None
-            # One function has entered it by hand, and another leaves it.
-            key = next(reversed(list(self._by_frame)), key)
-        entries = self._by_frame.get(key)
+            # One function has called `__enter__` by hand and another is calling `__exit__`, so the best guess
+            # is the frame that was added last.
+            frame_id = next(reversed(list(self._entries_by_frame)), frame_id)
+        entries = self._entries_by_frame.get(frame_id)
         entry = entries.pop() if entries else None
         if not entries:
-            self._by_frame.pop(key, None)
+            self._entries_by_frame.pop(frame_id, None)
         return entry
 
     def __call__(self, function: Function) -> Function:
         name = self._name
 
-        def scope(wrapper: FrameType) -> AbstractContextManager[Callable[[Any, bool], Any]]:
-            return _WholeCall(self) if _frames.is_context_manager(wrapper) else _Call(name)
+        def make_scope(wrapper_frame: FrameType) -> AbstractContextManager[Interceptor]:
+            if _frames.is_context_manager(wrapper_frame):
+                return _ContextManagerCall(self)
+            return _ResumableCall(name)
 
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            outer = _resume(_blocks_around(sys._getframe())) if _blocks else None
+        def function_wrapper(*arguments: Any, **keywords: Any) -> Any:
+            enclosing = _resume_blocks(_find_enclosing_blocks(sys._getframe())) if _open_blocks else None
             token = region_enter(name)
             try:
                 return function(*arguments, **keywords)
             finally:
                 region_leave(token)
-                if outer:
-                    _suspend(outer)
+                if enclosing:
+                    _suspend_blocks(enclosing)
 
-        return wrap_resumable(function, scope) or cast(Function, functools.wraps(function)(call))
+        resumable_wrapper = wrap_resumable(function, make_scope)
+        return resumable_wrapper or cast(Function, functools.wraps(function)(function_wrapper))
 
 
-class _WholeCall:
-    """For a generator that contextlib has made a context manager: the region includes its user's block."""
+class _ContextManagerCall:
+    """The scope of a decorated generator that contextlib runs as a context manager.
 
-    def __init__(self, whole: region) -> None:
-        self._region = whole
+    The region stays open across the generator's `yield`, so that it includes its user's `with` block.
+    """
 
-    def __enter__(self) -> Callable[[Any, bool], Any]:
+    def __init__(self, decorator: region) -> None:
+        self._region = decorator
+
+    def __enter__(self) -> Interceptor:
         self._region.__enter__()
-        return unchanged
+        return pass_through
 
     def __exit__(self, *_: object) -> None:
         self._region.__exit__()

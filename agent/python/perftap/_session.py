@@ -1,4 +1,4 @@
-"""Controlling a job from another process."""
+"""Controls a job's session from another process, by running the `perftap` command."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ from ._recording import Recording, Row
 
 
 def sessions() -> list[Session]:
-    """This user's live sessions on this machine."""
-    return [Session(found["session"]) for found in _command.run("ls")["sessions"]]
+    """Returns this user's live sessions on this machine."""
+    return [Session(status["session"]) for status in _command.run("ls")["sessions"]]
 
 
 class Session:
-    """A session, by its name; with none, the one that the `perftap` command would take.
+    """A controller for one session. With no name, it uses the one that the command would choose.
 
-    Options are the command's long flags, with underscores for hyphens: `label="warm"`,
-    `events="page-faults"`, `frequency=0`. Those given here, such as `shm`, `job` or `hosts`, go with every call.
+    Options are the command's long flags, with underscores for hyphens, such as `label="warm"`,
+    `events="page-faults"` or `frequency=0`. Options that are given to the constructor, such as `shm`, `job`
+    or `hosts`, apply to every call.
     """
 
     def __init__(self, name: str | None = None, **options: object) -> None:
@@ -28,11 +29,11 @@ class Session:
         return f"Session({self.name!r})"
 
     def status(self) -> Row:
-        """What `perftap status --json` says."""
+        """Returns the output of `perftap status --json`."""
         return dict(self._run("status", {}))
 
     def arm(self, **options: object) -> None:
-        """Opens everything now, so that the next start is immediate."""
+        """Opens the perf events now, so that the next start is immediate."""
         self._run("arm", options)
 
     def snapshot(self, label: str | None = None, **options: object) -> Recording:
@@ -40,24 +41,27 @@ class Session:
         return Recording(self._run("snapshot", {"label": label, **options}))
 
     def start(self, label: str | None = None, seconds: float | None = None, **options: object) -> int | None:
-        """Returns the window's number once every agent measures, or None if it waits for a trigger."""
+        """Opens a window, which closes after `seconds` if that is given.
+
+        Returns the window's number once every agent is measuring, or None if the window waits for a trigger.
+        """
         number: int | None = self._run("start", {"label": label, "for": seconds, **options})["window"]
         return number
 
     def stop(self, **options: object) -> Recording:
-        """Closes the open window and returns it. With none open, returns the last one."""
+        """Closes the open window and returns it. If none is open, it returns the last window."""
         return Recording(self._run("stop", options))
 
     def record(self, seconds: float, label: str | None = None, **options: object) -> Recording:
-        """Takes one window and returns it."""
+        """Opens a window, waits until it closes after `seconds`, and returns it."""
         return Recording(self._run("record", {"label": label, "for": seconds, **options}))
 
     def exit(self, **options: object) -> Recording:
-        """Retires the agents, and returns the window that was open. The job goes on."""
+        """Ends the agents, and returns the window that was open. The job keeps running."""
         return Recording(self._run("exit", options))
 
     def read(self, window: int | str | None = None, **options: object) -> Recording:
-        """What the session has recorded. Options are those of `perftap report`."""
+        """Returns the windows that the session has recorded. The options are those of `perftap report`."""
         return Recording(_command.run("report", self.status()["output"], window=window, **options))
 
     def _run(self, verb: str, options: dict[str, object]) -> Any:
