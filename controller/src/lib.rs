@@ -20,12 +20,19 @@
 //! # Ok::<(), perftap::Error>(())
 //! ```
 //!
-//! What goes inside a job, such as regions, is in the `perftap-agent` crate.
+//! A [`Schedule`] has the agents open windows by themselves, or run a flight recorder. A [`Cluster`] reaches
+//! a session on every node of a Slurm job, or on a list of hosts.
+//!
+//! The library prints nothing, and sends its warnings to the `log` crate. What goes inside a job, such as
+//! regions, is in the `perftap-agent` crate.
 #![warn(missing_docs)]
 
 mod analysis;
 mod api;
 mod cli;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod launch;
 mod load;
 mod output;
@@ -33,7 +40,7 @@ mod recording;
 mod session;
 mod support;
 
-pub use api::{Error, Options, Recording, Session};
+pub use api::{Cluster, Error, Options, Recording, Schedule, Session};
 #[doc(hidden)]
 pub use cli::command_line;
 pub use output::records;

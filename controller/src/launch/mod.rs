@@ -1,5 +1,13 @@
-//! Starts jobs and outside agents.
+//! Begins sessions: launches a job with an agent, or gives a running process one.
+//!
+//! An agent is either *preloaded*, as a thread inside the job, or *outside*, in a process of its own.
 
-pub mod job;
+pub mod attach;
+pub mod checks;
+mod exec;
+pub mod outside_agent;
+pub mod plan;
 pub mod program;
-pub mod signal_forwarding;
+pub mod record;
+pub mod run;
+mod signal_forwarding;

@@ -1,25 +1,62 @@
-//! Looks at a program before it is launched: where it is, and whether it can be preloaded.
+//! Inspects a program before it is launched: where it is, and whether the library can be preloaded into it.
 
 use std::ffi::OsStr;
+use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use object::read::ReadCache;
 use object::read::elf::{Dyn, ElfFile64, ProgramHeader};
-use object::{Endianness, Object};
+use object::read::{ReadCache, ReadRef};
+use object::{Endianness, FileKind, Object};
 
 use crate::support::failure::Failure;
 
-/// As deep as the kernel follows `#!` lines.
-const MOST_INTERPRETERS: usize = 5;
+/// The longest chain of files that the kernel follows through `#!` lines.
+const MAX_INTERPRETER_CHAIN: usize = 5;
 
+/// The number of bytes in which the kernel looks for a `#!` line.
+const MAX_SHEBANG_BYTES: u64 = 256;
+
+/// The directories that `execvp` searches if there is no `PATH`.
+const DEFAULT_PATH: &str = "/bin:/usr/bin";
+
+const SANITIZER_LIBRARIES: [&[u8]; 3] = [b"libasan.", b"libtsan.", b"libclang_rt."];
+
+/// Why the library cannot or should not be preloaded into a program. Its text follows the program's name.
+#[derive(Clone, Copy, Debug)]
+pub enum PreloadObstacle {
+    Unreadable,
+    /// The loader ignores `LD_PRELOAD` for such a program.
+    GainsPrivileges,
+    Elf32,
+    Go,
+    Static,
+    Musl,
+    /// A sanitizer's runtime aborts unless it is the first library, and it supervises every thread.
+    Sanitizer,
+}
+
+impl fmt::Display for PreloadObstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Unreadable => "cannot be read",
+            Self::GainsPrivileges => "gains privileges when it starts",
+            Self::Elf32 => "is a 32-bit program",
+            Self::Go => "is a Go program",
+            Self::Static => "is statically linked",
+            Self::Musl => "is linked with musl",
+            Self::Sanitizer => "is built with a sanitizer",
+        })
+    }
+}
+
+/// Returns the file that `execvp` would execute for `command`.
 pub fn locate(command: &OsStr) -> Result<PathBuf, Failure> {
-    // With no PATH, `execvp` searches these.
-    let path = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
-    which::which_in(command, Some(path), ".").map_err(|_| {
+    let search_path = std::env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
+    which::which_in(command, Some(search_path), ".").map_err(|_| {
         let name = command.display();
         if command.as_bytes().contains(&b'/') && Path::new(command).exists() {
             Failure::NotExecutable(format!("{name} is not executable; try `chmod +x {name}`"))
@@ -29,66 +66,67 @@ pub fn locate(command: &OsStr) -> Result<PathBuf, Failure> {
     })
 }
 
-/// Why the library cannot, or had better not, go into this program.
-pub fn obstacle_to_preloading(program: &Path) -> Option<&'static str> {
-    let scripts = std::iter::successors(Some(program.to_path_buf()), |path| interpreter(path));
-    let executable = scripts.take(MOST_INTERPRETERS).last()?;
+/// Returns the obstacle in `program` or, if that is a script, in its interpreter.
+pub fn obstacle_to_preloading(program: &Path) -> Option<PreloadObstacle> {
+    let chain = std::iter::successors(Some(program.to_path_buf()), |path| read_interpreter(path));
+    let executable = chain.take(MAX_INTERPRETER_CHAIN).last()?;
     let Ok(file) = File::open(&executable) else {
-        // A missing interpreter is for `exec` to report.
-        return executable.exists().then_some("cannot be read");
+        // A missing interpreter is left for `exec` to report.
+        return executable.exists().then_some(PreloadObstacle::Unreadable);
     };
-    if changes_rights(&executable, &file) {
-        return Some("gains privileges when it starts");
+    if gains_privileges(&executable, &file) {
+        return Some(PreloadObstacle::GainsPrivileges);
     }
-    let cache = ReadCache::new(file);
-    match ElfFile64::<Endianness, _>::parse(&cache) {
-        Ok(elf) => obstacle_in(&elf),
-        Err(_) => matches!(object::FileKind::parse(&cache), Ok(object::FileKind::Elf32))
-            .then_some("is a 32-bit program"),
-    }
+    obstacle_in_elf(&ReadCache::new(file))
 }
 
-fn interpreter(script: &Path) -> Option<PathBuf> {
-    let mut start = Vec::new();
-    File::open(script).ok()?.take(256).read_to_end(&mut start).ok()?;
-    let name = start.strip_prefix(b"#!")?.trim_ascii_start().split(u8::is_ascii_whitespace).next()?;
+fn read_interpreter(script: &Path) -> Option<PathBuf> {
+    let mut beginning = Vec::new();
+    File::open(script).ok()?.take(MAX_SHEBANG_BYTES).read_to_end(&mut beginning).ok()?;
+    parse_shebang(&beginning)
+}
+
+/// Returns the interpreter that a file names, if its `beginning` is a `#!` line.
+pub fn parse_shebang(beginning: &[u8]) -> Option<PathBuf> {
+    let name = beginning.strip_prefix(b"#!")?.trim_ascii_start().split(u8::is_ascii_whitespace).next()?;
     Some(OsStr::from_bytes(name).into())
 }
 
-/// The loader ignores `LD_PRELOAD` for such a program.
-fn changes_rights(path: &Path, file: &File) -> bool {
+/// Returns whether executing the file would change this process's user, group or capabilities.
+fn gains_privileges(path: &Path, file: &File) -> bool {
     let (uid, gid) = (nix::unistd::getuid(), nix::unistd::getgid());
-    let sets_id = file.metadata().is_ok_and(|found| {
-        (found.mode() & libc::S_ISUID != 0 && found.uid() != uid.as_raw())
-            || (found.mode() & libc::S_ISGID != 0 && found.gid() != gid.as_raw())
+    let changes_id = file.metadata().is_ok_and(|metadata| {
+        (metadata.mode() & libc::S_ISUID != 0 && metadata.uid() != uid.as_raw())
+            || (metadata.mode() & libc::S_ISGID != 0 && metadata.gid() != gid.as_raw())
     });
-    sets_id
-        || (!uid.is_root()
-            && xattr::get_deref(path, "security.capability").is_ok_and(|found| found.is_some()))
+    let has_capabilities =
+        || xattr::get_deref(path, "security.capability").is_ok_and(|value| value.is_some());
+    changes_id || (!uid.is_root() && has_capabilities())
 }
 
-fn obstacle_in<'a>(elf: &ElfFile64<'a, Endianness, &'a ReadCache<File>>) -> Option<&'static str> {
-    let (endian, data) = (elf.endian(), elf.data());
-    if elf.section_by_name(".go.buildinfo").or_else(|| elf.section_by_name(".note.go.buildid")).is_some() {
-        return Some("is a Go program");
-    }
-    let Some(loader) =
-        elf.elf_program_headers().iter().find_map(|segment| segment.interpreter(endian, data).ok()?)
-    else {
-        return Some("is statically linked");
+/// Returns the obstacle in the executable whose contents are `data`. A file that is not ELF has none.
+pub fn obstacle_in_elf<'a>(data: impl ReadRef<'a>) -> Option<PreloadObstacle> {
+    let Ok(elf) = ElfFile64::<Endianness, _>::parse(data) else {
+        return matches!(FileKind::parse(data), Ok(FileKind::Elf32)).then_some(PreloadObstacle::Elf32);
     };
+    let endian = elf.endian();
+    if [".go.buildinfo", ".note.go.buildid"].iter().any(|name| elf.section_by_name(name).is_some()) {
+        return Some(PreloadObstacle::Go);
+    }
+    let loader =
+        elf.elf_program_headers().iter().find_map(|segment| segment.interpreter(endian, data).ok()?);
+    let Some(loader) = loader else { return Some(PreloadObstacle::Static) };
     if String::from_utf8_lossy(loader).contains("musl") {
-        return Some("is linked with musl");
+        return Some(PreloadObstacle::Musl);
     }
-    // A sanitizer's runtime aborts unless it is the first library, and supervises every thread.
-    let (entries, names) = elf.elf_section_table().dynamic(endian, data).ok()??;
-    let names = elf.elf_section_table().strings(endian, data, names).ok()?;
-    let mut needed = entries
-        .iter()
-        .filter(|entry| entry.d_tag(endian) == object::elf::DT_NEEDED)
-        .filter_map(|e| e.string(endian, names).ok());
-    let is_sanitizer = |name: &[u8]| {
-        [&b"libasan."[..], b"libtsan.", b"libclang_rt."].iter().any(|prefix| name.starts_with(prefix))
-    };
-    needed.any(is_sanitizer).then_some("is built with a sanitizer")
+    let (entries, strings_index) = elf.elf_section_table().dynamic(endian, data).ok()??;
+    let strings = elf.elf_section_table().strings(endian, data, strings_index).ok()?;
+    for entry in entries.iter().filter(|entry| entry.d_tag(endian) == object::elf::DT_NEEDED) {
+        if let Ok(library) = entry.string(endian, strings)
+            && SANITIZER_LIBRARIES.iter().any(|prefix| library.starts_with(prefix))
+        {
+            return Some(PreloadObstacle::Sanitizer);
+        }
+    }
+    None
 }

@@ -9,4 +9,5 @@ pub mod html;
 pub mod json;
 pub mod records;
 mod stacks;
+pub mod status;
 pub mod text;

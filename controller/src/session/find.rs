@@ -1,106 +1,128 @@
-//! Finds out which session a command means.
+//! Finds the session on this node that the options and the environment select.
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use perftap_common::control::{self, Board, HOW_TO_BEGIN, Session, Shm, exited};
+use perftap_common::control::{self, HOW_TO_BEGIN, Session, exited};
 use perftap_common::name::{Segment, SessionName};
 use perftap_common::settings::{self, Variables};
 
-use crate::cli::arguments::Which;
 use crate::support::console;
 use crate::support::failure::Failure;
 
-/// `perftap run ... & perftap start` must work, however the two are scheduled.
-pub const LAUNCH_GRACE: Duration = Duration::from_secs(1);
+/// How long to wait for a session whose job may just have been launched. `perftap run ... & perftap start`
+/// must work in whichever order the two are scheduled.
+pub const LAUNCH_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Enough for an agent to notice that its segments are gone, at the default poll interval.
-pub const GRACE: Duration = Duration::from_millis(250);
+/// How long to wait for a session whose segments may have been removed. At the default poll interval, that
+/// is enough for an agent to notice and restore them.
+pub const RESTORE_TIMEOUT: Duration = Duration::from_millis(250);
 
-/// The session that flags or the environment name.
-#[derive(Clone)]
-pub struct Named {
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Selects a session. What it leaves open is taken from the environment: perftap's variables, and then the
+/// Slurm job. If those name nothing either, it selects the only live session.
+#[derive(Clone, Default)]
+pub struct SessionSelector {
+    pub name: Option<SessionName>,
+    /// The shared memory segment that holds the session's command word.
+    pub segment: Option<Segment>,
+}
+
+/// A session that a selector or the environment names, whether or not it exists.
+pub struct NamedSession {
     pub name: SessionName,
     pub segment: Segment,
 }
 
-/// The environment's settings, with the flags that choose a session put over them.
-pub fn variables(which: &Which) -> Variables {
-    variables_in_job(which, own_job())
-}
-
-pub fn own_job() -> Option<String> {
+/// Returns the id of the Slurm job that this process runs in.
+pub fn enclosing_slurm_job() -> Option<String> {
     std::env::var("SLURM_JOB_ID").ok()
 }
 
-pub fn variables_in_job(which: &Which, job: Option<String>) -> Variables {
-    let mut variables = Variables::of_this_process();
-    if let Some(name) = &which.session {
-        variables.set_session(name.as_str());
-    } else if let (None, Some(job)) = (variables.get(settings::SESSION), job) {
-        variables.set_session(&format!("slurm-{job}"));
+impl SessionSelector {
+    /// Returns perftap's variables of this process, overridden by the selector.
+    pub fn variables(&self) -> Variables {
+        self.variables_in_job(enclosing_slurm_job().as_deref())
     }
-    if let Some(segment) = which.segment() {
-        variables.set(settings::SHM, segment.to_string());
-    }
-    variables
-}
 
-pub fn named(which: &Which) -> Result<Option<Named>, Failure> {
-    let variables = variables(which);
-    let named = variables
-        .session()
-        .and_then(|name| name.map(|name| Ok(Named { segment: variables.segment(&name)?, name })).transpose());
-    let mut named = named.map_err(|error| Failure::Usage(error.to_string()))?;
-    // A session that watches a segment of another name is still known by its own.
-    if let Some(named) =
-        named.as_mut().filter(|named| which.segment().is_none() && !named.segment.board_path().exists())
-        && let Some(session) = Session::all_live().into_iter().find(|session| *session.name() == named.name)
-    {
-        named.segment = session.segment;
-    }
-    Ok(named)
-}
-
-/// Finds the live session that `which` means. It is waited for during `grace`, since its job may
-/// have been launched a moment ago, or be putting its segments back.
-pub fn find(which: &Which, grace: Duration) -> Result<Session> {
-    let began = Instant::now();
-    loop {
-        let is_last_try = began.elapsed() >= grace;
-        match &named(which)? {
-            Some(named) => match Session::read(&named.segment) {
-                Ok(session) if session.is_live() => return Ok(session),
-                Ok(_) | Err(control::Error::Gone) if is_last_try => {
-                    return Err(Session::absence(&named.name, &named.segment).into());
-                }
-                Err(error @ control::Error::Damaged) if is_last_try => return Err(error.into()),
-                Ok(_) | Err(control::Error::Gone | control::Error::Damaged) => {}
-                Err(error) => return Err(error.into()),
-            },
-            None => match <[Session; 1]>::try_from(Session::all_live()) {
-                Ok([only]) => return Ok(only),
-                Err(several) if !several.is_empty() => {
-                    let message = format!(
-                        "there are several sessions ({}); choose one with -s NAME",
-                        Session::names(&several)
-                    );
-                    return Err(Failure::Usage(message).into());
-                }
-                Err(_) if is_last_try => {
-                    tell_of_other_versions();
-                    return Err(
-                        Failure::NoSession(format!("there is no live session; {HOW_TO_BEGIN}")).into()
-                    );
-                }
-                Err(_) => {}
-            },
+    /// Returns the same as [`Self::variables`] would inside the Slurm job `job_id`.
+    pub fn variables_in_job(&self, job_id: Option<&str>) -> Variables {
+        let mut variables = Variables::of_this_process();
+        if let Some(name) = &self.name {
+            variables.set_session(name.as_str());
+        } else if let (None, Some(job_id)) = (variables.get(settings::SESSION), job_id) {
+            variables.set_session(&format!("slurm-{job_id}"));
         }
-        std::thread::sleep(Duration::from_millis(5));
+        if let Some(segment) = &self.segment {
+            variables.set(settings::SHM, segment.to_string());
+        }
+        variables
+    }
+
+    /// Returns the session that is named, or `None` if neither the selector nor the environment names one.
+    pub fn named(&self) -> Result<Option<NamedSession>, Failure> {
+        let variables = self.variables();
+        let Some(name) = variables.session().map_err(Failure::usage)? else { return Ok(None) };
+        let mut segment = variables.segment(&name).map_err(Failure::usage)?;
+        // A session that was given a segment of another name can still be selected by its own name.
+        if self.segment.is_none()
+            && !segment.board_path().exists()
+            && let Some(session) = Session::all_live().into_iter().find(|session| *session.name() == name)
+        {
+            segment = session.segment;
+        }
+        Ok(Some(NamedSession { name, segment }))
+    }
+
+    /// Returns the selected session once it is live, and fails if it is not after `timeout`.
+    pub fn find(&self, timeout: Duration) -> Result<Session> {
+        let began = Instant::now();
+        loop {
+            let is_last_try = began.elapsed() >= timeout;
+            let found = match self.named()? {
+                Some(named) => try_named(&named, is_last_try)?,
+                None => try_only_live(is_last_try)?,
+            };
+            if let Some(session) = found {
+                return Ok(session);
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        }
+    }
+
+    /// Returns the name of the selected session if `perftap exit` has ended it, and its job still runs.
+    pub fn name_if_exited(&self) -> Option<SessionName> {
+        let named = self.named().ok()??;
+        exited::survivor(&named.segment).map(|_| named.name)
     }
 }
 
-/// A job that another version of perftap has launched would else seem not to be there.
+/// Returns `None` if the session is not live, but another try may find it.
+fn try_named(named: &NamedSession, is_last_try: bool) -> control::Result<Option<Session>> {
+    match Session::read(&named.segment) {
+        Ok(session) if session.is_live() => Ok(Some(session)),
+        Ok(_) | Err(control::Error::Gone | control::Error::Damaged) if !is_last_try => Ok(None),
+        Ok(_) | Err(control::Error::Gone) => Err(Session::absence(&named.name, &named.segment)),
+        Err(error) => Err(error),
+    }
+}
+
+/// Returns `None` if no session is live, but another try may find one.
+fn try_only_live(is_last_try: bool) -> Result<Option<Session>, Failure> {
+    let mut sessions = Session::all_live();
+    if sessions.len() > 1 {
+        let names = Session::names(&sessions);
+        return Err(Failure::Usage(format!("there are several sessions ({names}); choose one with -s NAME")));
+    }
+    if sessions.is_empty() && is_last_try {
+        tell_of_other_versions();
+        return Err(Failure::NoSession(format!("there is no live session; {HOW_TO_BEGIN}")));
+    }
+    Ok(sessions.pop())
+}
+
+/// Tells of each session that speaks another version of the protocol, and so would seem not to exist.
 pub fn tell_of_other_versions() {
     for segment in control::segments() {
         if let Err(error @ control::Error::Version(_)) = Session::read(&segment) {
@@ -109,12 +131,17 @@ pub fn tell_of_other_versions() {
     }
 }
 
-/// Removes what dead jobs have left, and returns the sessions' segments.
-pub fn clean() -> Vec<String> {
+/// Removes what dead jobs have left on this node, and returns the segments of the removed sessions.
+pub fn remove_dead_sessions() -> Vec<String> {
     exited::sweep();
     perftap_agent::probe::sweep_cpu_claims();
-    // Boards that cannot be opened are other users', and those that cannot be locked are in use.
-    let is_removed =
-        |segment: &_| Shm::open(segment).and_then(|shm| Board::new(shm).remove_if_dead()).unwrap_or(false);
-    control::segments().into_iter().filter(is_removed).map(|segment| segment.to_string()).collect()
+    let mut removed = Vec::new();
+    for segment in control::segments() {
+        // A board that cannot be opened is another user's, and one that cannot be locked is in use.
+        let removal = control::Shm::open(&segment).and_then(|shm| control::Board::new(shm).remove_if_dead());
+        if removal.unwrap_or(false) {
+            removed.push(segment.to_string());
+        }
+    }
+    removed
 }

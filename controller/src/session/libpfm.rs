@@ -1,6 +1,6 @@
-//! The CPU makers' own event names, through libpfm4 where it is installed.
+//! Looks up the CPU vendors' own event names in libpfm4, where that is installed.
 //!
-//! It is loaded here at run time, and never into a job: the agent gets numbers.
+//! Only the controller loads the library, at run time. It never enters a job: agents get encoded events.
 
 use std::ffi::{CString, c_char, c_int};
 use std::sync::LazyLock;
@@ -9,11 +9,14 @@ use libloading::Library;
 use perf_event_open_sys::bindings::perf_event_attr;
 use perftap_common::event::{Catalog, Code};
 
+/// `PFM_SUCCESS`.
 const SUCCESS: c_int = 0;
+/// `PFM_PLM0 | PFM_PLM3`: the privilege levels of an event that names none.
 const KERNEL_AND_USER: c_int = 0x01 | 0x08;
+/// `PFM_OS_PERF_EVENT`.
 const OS_PERF_EVENT: c_int = 1;
 
-/// `pfm_perf_encode_arg_t`.
+/// libpfm's `pfm_perf_encode_arg_t`.
 #[repr(C)]
 struct Encoding {
     attr: *mut perf_event_attr,
@@ -23,7 +26,7 @@ struct Encoding {
 }
 
 static LIBPFM: LazyLock<Option<Library>> = LazyLock::new(|| {
-    // SAFETY: libpfm has no constructors, and this is its `pfm_initialize`.
+    // SAFETY: Loading libpfm runs no constructors, and the type given is that of its `pfm_initialize`.
     unsafe {
         let library = Library::new("libpfm.so.4").ok()?;
         let outcome = library.get::<unsafe extern "C" fn() -> c_int>(b"pfm_initialize").ok()?();
@@ -35,6 +38,7 @@ pub fn is_installed() -> bool {
     LIBPFM.is_some()
 }
 
+/// Returns the catalog of events, which includes the vendors' names.
 pub fn catalog() -> Catalog {
     Catalog { vendor: look_up, ..Catalog::default() }
 }
@@ -49,12 +53,12 @@ fn look_up(name: &str) -> Option<Code> {
         size: size_of::<Encoding>(),
         outputs: [0; 4],
     };
-    // SAFETY: that is the function's signature, both pointers outlive the call, and the attributes
-    // that it fills are plain numbers, whichever member of a union is read.
+    // SAFETY: `Encode` is the function's signature, and both pointers outlive the call. The attributes
+    // that it fills in are plain numbers, whichever member of a union is read.
     unsafe {
         let encode = LIBPFM.as_ref()?.get::<Encode>(b"pfm_get_os_event_encoding").ok()?;
         let outcome = encode(name.as_ptr(), KERNEL_AND_USER, OS_PERF_EVENT, &raw mut encoding);
-        // A level that is given in libpfm's way would be lost here, and the count be wrong.
+        // A privilege level in libpfm's syntax is refused: the result cannot hold it, so the count would be wrong.
         (outcome == SUCCESS && attr.exclude_user() == 0 && attr.exclude_kernel() == 0).then_some(Code {
             kind: attr.type_,
             config: attr.config,

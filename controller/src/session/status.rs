@@ -1,231 +1,141 @@
-//! What a live session is doing, as `status` shows it and as nodes tell it to the controller.
-
-use std::collections::BTreeSet;
+//! Builds the status of a session on this node from its board and from `/proc`.
 
 use perftap_common::clock;
-use perftap_common::control::{Activity, Member, Order, Schedule, Session, Trigger, Wanted};
+use perftap_common::control::{Activity, Order, Schedule, Session, Slot, Trigger, Wanted};
 use perftap_common::process::{self, Stat};
-use perftap_common::recording::WindowNumber;
-use serde::{Deserialize, Serialize};
 
 use crate::output::json::SCHEMA;
-use crate::support::units::{plural, time};
+use crate::output::records::Pending;
+use crate::output::status::{AgentStatus, OpenWindow, SessionStatus};
+use crate::support::units::time;
 
-/// A session on one node or on several, as `status --json` has it.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct View {
-    schema: u32,
-    pub session: String,
-    pub segment: String,
-    pub output: String,
-    pub window: Option<OpenWindow>,
-    pub armed: bool,
-    pub pending: Option<Pending>,
-    pub last_window: Option<WindowNumber>,
-    pub ranks_expected: Option<u32>,
-    pub agents: Vec<Agent>,
-    pub warnings: Vec<String>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct OpenWindow {
-    pub index: WindowNumber,
-    pub label: Option<String>,
-    elapsed_ns: u64,
-    duration_ns: Option<u64>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Pending {
-    pub description: String,
-    label: Option<String>,
-    next_unix_ns: Option<u64>,
-    fired: u32,
-    count: Option<u32>,
-    last_ns: Option<u64>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Agent {
-    pub host: String,
-    pub pid: u32,
-    pub rank: Option<u32>,
-    pub state: String,
-    pub command: Option<String>,
-    pub outside: bool,
-}
-
-impl View {
-    pub fn of(session: &Session) -> Self {
-        let (host, serving) =
-            (process::host(), || session.members.iter().filter(|member| member.is_serving()));
-        let stat = |member: &Member| {
-            let process = member.slot.shown_process();
-            Stat::read(process.pid).filter(|stat| stat.id == process)
-        };
-        let mut stopped = Vec::new();
-        let agent = |member: &Member| {
-            let (slot, stat) = (&member.slot, stat(member));
-            stopped.extend(
-                stat.iter().filter(|stat| stat.is_stopped()).map(|_| format!("{} is stopped", slot.who())),
-            );
-            let state = match slot.activity {
-                Activity::Measuring => "measuring",
-                Activity::Armed => "armed",
-                Activity::Waiting => "waiting",
-                Activity::Idle | Activity::Leaving => "idle",
-            };
-            let (rank, command) = (slot.rank.map(|rank| rank.number), stat.map(|stat| stat.name));
-            Agent {
-                host: host.clone(),
-                pid: slot.shown_process().pid.0,
-                rank,
-                state: state.into(),
-                command,
-                outside: slot.outside,
-            }
-        };
-        let mut agents: Vec<Agent> = serving().map(agent).collect();
-        agents.sort_by_key(|agent| agent.rank);
-        let failures = serving().filter_map(|member| {
-            let (window, why) = member.slot.failure.as_ref()?;
-            Some(format!("pid {}, window {window}: {why}", member.slot.shown_process().pid))
-        });
-        let unforwarded = serving().filter_map(|member| member.slot.unforwarded.clone());
-        let notices = session.wanted.notice.iter().cloned().chain(failures).chain(unforwarded);
-        Self {
-            ranks_expected: serving().filter_map(|member| member.slot.rank?.of).max(),
-            agents,
-            warnings: notices.chain(session.losses()).chain(session.killed_ranks()).chain(stopped).collect(),
-            ..Self::heading(session)
+/// Returns the status of `session` with its agents, which takes a read of `/proc` for each.
+pub fn with_agents(session: &Session) -> SessionStatus {
+    let mut status = without_agents(session, &session.wanted);
+    let serving = session.members.iter().filter(|member| member.is_serving());
+    let slots: Vec<&Slot> = serving.map(|member| &member.slot).collect();
+    let host = process::host();
+    let mut failures = Vec::new();
+    let mut stopped = Vec::new();
+    for slot in &slots {
+        let process = slot.shown_process();
+        let stat = Stat::read(process.pid).filter(|stat| stat.id == process);
+        if stat.as_ref().is_some_and(Stat::is_stopped) {
+            stopped.push(format!("{} is stopped", slot.who()));
         }
+        if let Some((window, why)) = &slot.failure {
+            failures.push(format!("pid {}, window {window}: {why}", process.pid));
+        }
+        status.agents.push(AgentStatus {
+            host: host.clone(),
+            pid: process.pid.0,
+            rank: slot.rank.map(|rank| rank.number),
+            state: state_name(slot.activity).into(),
+            command: stat.map(|stat| stat.name),
+            outside: slot.outside,
+        });
     }
+    status.agents.sort_by_key(|agent| agent.rank);
+    status.ranks_expected = slots.iter().filter_map(|slot| slot.rank?.of).max();
+    status.warnings.extend(session.wanted.notice.clone());
+    status.warnings.extend(failures);
+    status.warnings.extend(slots.iter().filter_map(|slot| slot.unforwarded.clone()));
+    status.warnings.extend(session.losses());
+    status.warnings.extend(session.killed_ranks());
+    status.warnings.extend(stopped);
+    status
+}
 
-    /// With no agents, which takes no look at `/proc`.
-    pub fn heading(session: &Session) -> Self {
-        Self::of_state(session, &session.wanted)
-    }
+/// Returns the status that `session` has in the state `wanted`, with no agents and no warnings.
+pub fn without_agents(session: &Session, wanted: &Wanted) -> SessionStatus {
+    let mut status = SessionStatus {
+        schema: SCHEMA,
+        session: session.name().to_string(),
+        segment: session.segment.to_string(),
+        output: session.output().to_string_lossy().into(),
+        pending: wanted.schedule.as_ref().map(pending_schedule),
+        last_window: wanted.last_begun(),
+        ..SessionStatus::default()
+    };
+    set_window(&mut status, wanted.order.as_ref());
+    status
+}
 
-    pub fn of_state(session: &Session, wanted: &Wanted) -> Self {
-        let mut view = Self {
-            schema: SCHEMA,
-            session: session.name().to_string(),
-            segment: session.segment.to_string(),
-            output: session.output().to_string_lossy().into(),
-            pending: wanted.schedule.as_ref().map(Pending::of),
-            last_window: wanted.last_begun(),
-            ..Self::default()
-        };
-        view.show_order(wanted.order.as_ref());
-        view
-    }
+/// Makes `status` show the window of `order`: open if it has begun, and otherwise armed.
+pub fn set_window(status: &mut SessionStatus, order: Option<&Order>) {
+    status.window = order.and_then(open_window);
+    status.armed = order.is_some() && status.window.is_none();
+}
 
-    pub fn show_order(&mut self, order: Option<&Order>) {
-        let window = |order: &Order| {
-            let elapsed_ns = clock::monotonic_ns().saturating_sub(order.begins_ns()?);
-            Some(OpenWindow {
-                index: order.window,
-                label: order.label.clone(),
-                elapsed_ns,
-                duration_ns: order.duration_ns,
-            })
-        };
-        self.window = order.and_then(window);
-        self.armed = order.is_some() && self.window.is_none();
-    }
+fn open_window(order: &Order) -> Option<OpenWindow> {
+    Some(OpenWindow {
+        index: order.window,
+        label: order.label.clone(),
+        elapsed_ns: clock::monotonic_ns().saturating_sub(order.begins_ns()?),
+        duration_ns: order.duration_ns,
+    })
+}
 
-    /// `None` if there are none.
-    pub fn join(views: Vec<Self>) -> Option<Self> {
-        let mut joined = views.into_iter().reduce(|mut all, view| {
-            all.agents.extend(view.agents);
-            all.warnings.extend(view.warnings);
-            Self {
-                window: all.window.or(view.window),
-                armed: all.armed || view.armed,
-                pending: all.pending.or(view.pending),
-                last_window: all.last_window.max(view.last_window),
-                ranks_expected: all.ranks_expected.max(view.ranks_expected),
-                ..all
-            }
-        })?;
-        joined.agents.sort_by_key(|agent| agent.rank);
-        Some(joined)
-    }
-
-    pub fn ranks(&self) -> usize {
-        self.agents.iter().filter_map(|agent| agent.rank).collect::<BTreeSet<_>>().len()
-    }
-
-    pub fn hosts(&self) -> usize {
-        self.agents.iter().map(|agent| &agent.host).collect::<BTreeSet<_>>().len()
-    }
-
-    /// As in `8 ranks on 2 nodes`.
-    pub fn census(&self) -> String {
-        let who = match (self.ranks(), self.ranks_expected) {
-            (0, _) => plural(self.agents.len(), "agent", "agents"),
-            (ranks, Some(expected)) if ranks < expected as usize => format!("{ranks} of {expected} ranks"),
-            (ranks, _) => plural(ranks, "rank", "ranks"),
-        };
-        format!("{who} on {}", plural(self.hosts(), "node", "nodes"))
-    }
-
-    pub fn doing(&self) -> String {
-        let Some(window) = &self.window else {
-            let state = if self.armed {
-                "armed"
-            } else if self.pending.is_some() {
-                "waiting"
-            } else {
-                "idle"
-            };
-            return self.last_window.map_or(state.into(), |last| format!("{state} after window {last}"));
-        };
-        let label = window.label.as_ref().map(|label| format!(" \"{label}\"")).unwrap_or_default();
-        let limit = window.duration_ns.map(|limit| format!(" of {}", time(limit))).unwrap_or_default();
-        format!("measuring window {}{label}, {}{limit}", window.index, time(window.elapsed_ns))
+fn state_name(activity: Activity) -> &'static str {
+    match activity {
+        Activity::Measuring => "measuring",
+        Activity::Armed => "armed",
+        Activity::Waiting => "waiting",
+        Activity::Idle | Activity::Leaving => "idle",
     }
 }
 
-impl Pending {
-    fn of(schedule: &Schedule) -> Self {
-        let (timing, can_fire) = (&schedule.timing, schedule.can_fire());
-        let wait_ns =
-            timing.due_ns.filter(|_| can_fire).map(|due_ns| due_ns.saturating_sub(clock::monotonic_ns()));
-        let what = match (timing.last_ns, schedule.duration_ns) {
-            (Some(last_ns), _) if !can_fire => {
-                format!("the last {} in memory, for `perftap snapshot`", time(last_ns))
-            }
-            (Some(last_ns), _) => format!("the last {} in memory, to be saved", time(last_ns)),
-            (None, Some(duration_ns)) => format!("a window of {}", time(duration_ns)),
-            (None, None) => "a window".into(),
-        };
-        let trigger = timing.trigger.as_ref().filter(|_| can_fire).map(|trigger| match trigger {
-            Trigger::When(condition) => format!(" when {condition}"),
-            Trigger::Region { name, entries } => format!(" at entry {entries} of region {name}"),
-        });
-        let wait = wait_ns.map(|wait_ns| match (timing.every_ns, &trigger) {
+fn pending_schedule(schedule: &Schedule) -> Pending {
+    let timing = &schedule.timing;
+    let due_ns = timing.due_ns.filter(|_| schedule.can_fire());
+    let wait_ns = due_ns.map(|due_ns| due_ns.saturating_sub(clock::monotonic_ns()));
+    Pending {
+        description: describe_schedule(schedule, wait_ns),
+        label: schedule.label.clone(),
+        next_unix_ns: wait_ns.map(|wait_ns| clock::unix_ns().saturating_add(wait_ns)),
+        fired: schedule.fired,
+        count: timing.count,
+        last_ns: timing.last_ns,
+    }
+}
+
+/// Describes a schedule that is next due in `wait_ns`, as in `a window of 5 s every 10 min, keeping 3`.
+fn describe_schedule(schedule: &Schedule, wait_ns: Option<u64>) -> String {
+    let timing = &schedule.timing;
+    let can_fire = schedule.can_fire();
+    let mut text = match (timing.last_ns, schedule.duration_ns) {
+        (Some(last_ns), _) if can_fire => format!("the last {} in memory, to be saved", time(last_ns)),
+        (Some(last_ns), _) => format!("the last {} in memory, for `perftap snapshot`", time(last_ns)),
+        (None, Some(duration_ns)) => format!("a window of {}", time(duration_ns)),
+        (None, None) => "a window".into(),
+    };
+    let trigger = timing.trigger.as_ref().filter(|_| can_fire);
+    if let Some(trigger) = trigger {
+        text += &describe_trigger(trigger);
+    }
+    if let Some(wait_ns) = wait_ns {
+        text += &match (timing.every_ns, trigger) {
             (Some(every_ns), _) if wait_ns == 0 => format!(" every {}, beginning now", time(every_ns)),
             (Some(every_ns), _) => format!(" every {}, the next in {}", time(every_ns), time(wait_ns)),
             (None, None) => format!(" in {}", time(wait_ns)),
             (None, Some(_)) if wait_ns > 0 => format!(", from {} on", time(wait_ns)),
             (None, Some(_)) => String::new(),
-        });
-        let left = match timing.count {
-            Some(count @ 2..) if can_fire => {
-                Some(format!(", {} to go", count.saturating_sub(schedule.fired)))
-            }
-            None if trigger.is_some() => Some(", each time".into()),
-            _ => None,
         };
-        let kept = timing.keep.map(|keep| format!(", keeping {keep}"));
-        Self {
-            description: [Some(what), trigger, wait, left, kept].into_iter().flatten().collect(),
-            label: schedule.label.clone(),
-            next_unix_ns: wait_ns.map(|wait_ns| clock::unix_ns().saturating_add(wait_ns)),
-            fired: schedule.fired,
-            count: timing.count,
-            last_ns: timing.last_ns,
-        }
+    }
+    match timing.count {
+        Some(count @ 2..) if can_fire => text += &format!(", {} to go", count.saturating_sub(schedule.fired)),
+        None if trigger.is_some() => text += ", each time",
+        _ => {}
+    }
+    if let Some(keep) = timing.keep {
+        text += &format!(", keeping {keep}");
+    }
+    text
+}
+
+fn describe_trigger(trigger: &Trigger) -> String {
+    match trigger {
+        Trigger::When(condition) => format!(" when {condition}"),
+        Trigger::Region { name, entries } => format!(" at entry {entries} of region {name}"),
     }
 }

@@ -1,45 +1,62 @@
-//! Standard output, which is for results, and standard error, which is for everything else.
+//! Writes to the standard streams: results to standard output, and notices to standard error.
+//!
+//! A notice is any message that is not a result, such as a warning. In a program that uses this crate as a
+//! library, notices go to the `log` crate instead, and no progress bar is drawn.
 
+use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::fd::{AsRawFd, IntoRawFd};
-
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
-use crate::output::text::terminal;
+use super::terminal::printable;
 
-/// False in a program that uses us as a library.
+/// Fewer bytes than this are read too quickly for a progress bar to be of use.
+const MIN_PROGRESS_BYTES: u64 = 16 << 20;
+
+/// Whether this process is the `perftap` command, and so may write to its standard error.
+static IS_COMMAND: AtomicBool = AtomicBool::new(false);
 static SHOWS_PROGRESS: AtomicBool = AtomicBool::new(false);
 
-pub fn prepare() {
+/// Takes the standard streams over for the `perftap` command.
+pub fn init_for_command() {
+    IS_COMMAND.store(true, Ordering::Relaxed);
     SHOWS_PROGRESS.store(true, Ordering::Relaxed);
-    // A closed standard descriptor would go to the next file we open, and our messages into that.
-    // These close again at `exec`.
-    while let Some(filler) = std::fs::File::open("/dev/null").ok().filter(|file| file.as_raw_fd() <= 2) {
-        let _ = filler.into_raw_fd();
+    // The next file opened would take the number of a closed standard descriptor, and messages would
+    // be written into that file. These placeholders close at `exec`, so a job inherits none of them.
+    while let Ok(placeholder) = File::open("/dev/null")
+        && placeholder.as_raw_fd() <= libc::STDERR_FILENO
+    {
+        let _ = placeholder.into_raw_fd();
     }
     env_logger::Builder::from_env(env_logger::Env::new().filter("PERFTAP_VERBOSE")).init();
 }
 
-/// Says something that is no result.
-pub fn tell(message: &str) {
-    // With standard error gone there is nobody to tell.
-    let _ = writeln!(io::stderr(), "perftap: {}", terminal::printable(message));
+/// Gives the user a notice.
+pub fn tell(notice: &str) {
+    if IS_COMMAND.load(Ordering::Relaxed) {
+        // If standard error is closed, there is nowhere to report that.
+        let _ = writeln!(io::stderr(), "perftap: {}", printable(notice));
+    } else {
+        log::warn!("{notice}");
+    }
 }
 
-/// From now on a write to a reader that has gone fails, and does not end us. No job may be launched after this.
+/// Ignores SIGPIPE, so that a write to a closed pipe fails instead of killing this process.
+///
+/// No job may be launched afterwards, since it would inherit the ignored signal.
+// RENAME: ignore_sigpipe
 pub fn survive_closed_pipes() {
-    // SAFETY: ignoring a signal installs no code.
+    // SAFETY: Ignoring a signal installs no handler.
     let _ = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
 }
 
-/// Writes a result. A reader that has seen enough and gone is no error.
+/// Writes a result to standard output. It is not an error if the reader has closed the pipe, as `head` does.
 pub fn emit(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
     survive_closed_pipes();
     let mut out = BufWriter::new(io::stdout().lock());
@@ -49,59 +66,46 @@ pub fn emit(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Res
     }
 }
 
-/// To a file that only this user can read, or with `-` to standard output.
+/// Writes a result to a file that only this user can read, or to standard output if `path` is `-`.
 pub fn emit_to(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
     if path == Path::new("-") {
         return emit(write);
     }
-    let file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
     let written = file.map(BufWriter::new).and_then(|mut out| write(&mut out).and_then(|()| out.flush()));
     written.with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Tells whether Ctrl-C has been pressed. A second one ends us.
-pub fn watch_for_interrupt() -> io::Result<impl Fn() -> bool> {
-    watch_for(&[libc::SIGINT])
+/// Writes `value` to standard output as indented JSON.
+pub fn emit_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    emit(|out| {
+        serde_json::to_writer_pretty(&mut *out, value)?;
+        writeln!(out)
+    })
 }
 
-pub fn watch_for(signals: &[libc::c_int]) -> io::Result<impl Fn() -> bool + use<>> {
-    let has_come = Arc::new(AtomicBool::new(false));
-    for signal in signals {
-        // One hang-up can bring two of these, the shell's and the kernel's.
-        if *signal != libc::SIGHUP {
-            signal_hook::flag::register_conditional_default(*signal, Arc::clone(&has_come))?;
-        }
-        signal_hook::flag::register(*signal, Arc::clone(&has_come))?;
-    }
-    Ok(move || has_come.load(Ordering::Relaxed))
-}
-
-pub fn hide_progress() {
-    SHOWS_PROGRESS.store(false, Ordering::Relaxed);
-}
-
-pub fn emit_json(value: &serde_json::Value) -> anyhow::Result<()> {
-    emit(|out| writeln!(out, "{value:#}"))
-}
-
+/// Writes `text` to standard output.
 pub fn emit_text(text: &str) -> anyhow::Result<()> {
     emit(|out| out.write_all(text.as_bytes()))
 }
 
-/// A bar for reading many bytes, on the command's terminal. It goes when it is dropped.
-pub fn progress(bytes: impl FnOnce() -> u64) -> ProgressBar {
-    const QUICK_BYTES: u64 = 16 << 20;
-    let is_seen = SHOWS_PROGRESS.load(Ordering::Relaxed) && io::stderr().is_terminal();
-    let Some(bytes) = is_seen.then(bytes).filter(|bytes| *bytes > QUICK_BYTES) else {
+/// Turns progress bars off, for a verb that reads recordings repeatedly.
+pub fn hide_progress() {
+    SHOWS_PROGRESS.store(false, Ordering::Relaxed);
+}
+
+/// Returns a progress bar for reading `total_bytes`, which is erased when it is dropped.
+///
+/// The bar is hidden unless the command's standard error is a terminal, and only then is `total_bytes` called.
+pub fn progress(total_bytes: impl FnOnce() -> u64) -> ProgressBar {
+    if !SHOWS_PROGRESS.load(Ordering::Relaxed) || !io::stderr().is_terminal() {
         return ProgressBar::hidden();
-    };
+    }
+    let bytes = total_bytes();
+    if bytes <= MIN_PROGRESS_BYTES {
+        return ProgressBar::hidden();
+    }
     let style = ProgressStyle::with_template("{msg:8} {wide_bar} {percent:>3}%")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
     ProgressBar::new(bytes).with_style(style).with_message("reading").with_finish(ProgressFinish::AndClear)
-}
-
-pub fn style() -> terminal::Style {
-    let is_unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-    let is_dumb = std::env::var_os("TERM").is_some_and(|terminal| terminal == "dumb");
-    terminal::Style { colour: io::stdout().is_terminal() && !is_unwanted && !is_dumb }
 }

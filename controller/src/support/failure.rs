@@ -1,9 +1,44 @@
-//! Exit statuses. An error means 1 unless it is one of these.
+//! Maps errors to the command's exit statuses, which also choose the variant of the library's error.
+
+use std::fmt::Display;
 
 use perftap_common::control;
+use serde::{Deserialize, Serialize};
 
 use super::console;
 
+/// The status that the command exits with. Scripts rely on these numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct ExitStatus(pub u8);
+
+impl ExitStatus {
+    pub const SUCCESS: Self = Self(0);
+    pub const FAILED: Self = Self(1);
+    pub const USAGE: Self = Self(2);
+    pub const NO_SESSION: Self = Self(3);
+    pub const NO_ANSWER: Self = Self(4);
+    /// The status of any Rust program that panics.
+    pub const PANICKED: Self = Self(101);
+    /// A shell's status for a program that cannot be executed.
+    pub const NOT_EXECUTABLE: Self = Self(126);
+    /// A shell's status for a program that does not exist.
+    pub const NOT_FOUND: Self = Self(127);
+
+    /// Returns the status that `error` calls for.
+    pub fn of(error: &anyhow::Error) -> Self {
+        if let Some(failure) = error.downcast_ref::<Failure>() {
+            return failure.status();
+        }
+        match error.downcast_ref() {
+            Some(control::Error::Absent(_)) => Self::NO_SESSION,
+            Some(control::Error::Silent(_) | control::Error::Busy) => Self::NO_ANSWER,
+            _ => Self::FAILED,
+        }
+    }
+}
+
+/// An error that has an exit status of its own.
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("{0}")]
@@ -14,33 +49,33 @@ pub enum Failure {
     NotExecutable(String),
     #[error("{0}")]
     NotFound(String),
-    /// With the status that it has had there.
-    #[error("{1}")]
-    OnNodes(u8, String),
+    /// The command has failed on other nodes, where it would have exited with `status`.
+    #[error("{message}")]
+    OnNodes { status: ExitStatus, message: String },
 }
 
-/// What a command that did its work exits with.
-pub type Outcome = anyhow::Result<u8>;
-
-pub const USAGE: u8 = 2;
-pub const NO_SESSION: u8 = 3;
-pub const NO_ANSWER: u8 = 4;
-
-/// Says what went wrong, and returns the exit status.
-pub fn report(error: &anyhow::Error) -> u8 {
-    console::tell(&format!("{error:#}"));
-    status(error)
-}
-
-pub fn status(error: &anyhow::Error) -> u8 {
-    match (error.downcast_ref(), error.downcast_ref()) {
-        (Some(Failure::Usage(_)), _) => USAGE,
-        (Some(Failure::NoSession(_)), _) | (_, Some(control::Error::Absent(_))) => NO_SESSION,
-        (_, Some(control::Error::Silent(_) | control::Error::Busy)) => NO_ANSWER,
-        (Some(Failure::OnNodes(status, _)), _) => *status,
-        // As in a shell.
-        (Some(Failure::NotExecutable(_)), _) => 126,
-        (Some(Failure::NotFound(_)), _) => 127,
-        _ => 1,
+impl Failure {
+    /// Returns a usage error that has `reason` as its message.
+    pub fn usage(reason: impl Display) -> Self {
+        Self::Usage(reason.to_string())
     }
+
+    pub fn status(&self) -> ExitStatus {
+        match self {
+            Self::Usage(_) => ExitStatus::USAGE,
+            Self::NoSession(_) => ExitStatus::NO_SESSION,
+            Self::NotExecutable(_) => ExitStatus::NOT_EXECUTABLE,
+            Self::NotFound(_) => ExitStatus::NOT_FOUND,
+            Self::OnNodes { status, .. } => *status,
+        }
+    }
+}
+
+/// The result of a verb. A verb that did its work may still exit with a failure, as `diff --fail-if` does.
+pub type Outcome = anyhow::Result<ExitStatus>;
+
+/// Tells the user of `error`, and returns the status to exit with.
+pub fn report(error: &anyhow::Error) -> ExitStatus {
+    console::tell(&format!("{error:#}"));
+    ExitStatus::of(error)
 }

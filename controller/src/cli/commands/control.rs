@@ -1,213 +1,158 @@
-//! `arm`, `start`, `stop`, `snapshot` and `exit`.
-
-use std::time::Duration;
+//! The verbs that command a live session: `arm`, `start`, `record`, `stop`, `snapshot` and `exit`.
 
 use anyhow::Result;
-use perftap_common::control::{self, Begins, Client, EXIT, Request, START, STOP, exited};
-use perftap_common::recording::{WindowNumber, directory};
-use perftap_common::spec::Spec;
-use serde_json::json;
+use serde::Serialize;
 
-use super::across::Spread;
-use super::report;
-use crate::cli::arguments::{Control, Format, Snapshot, Start};
-use crate::load;
+use crate::cli::arguments::{ArmArgs, RecordArgs, SnapshotArgs, StartArgs};
+use crate::cli::flags::ControlFlags;
+use crate::cli::{print, signals};
 use crate::output::json::SCHEMA;
-use crate::session::cluster::Cluster;
-use crate::session::find;
-use crate::session::find::{GRACE, LAUNCH_GRACE};
-use crate::session::status::View;
+use crate::output::records::Pending;
+use crate::output::status::SessionStatus;
+use crate::session::connect;
+use crate::session::options::{ScheduleOptions, StartOptions};
+use crate::session::verbs::{Closed, Opened, StartMode, Verbs};
 use crate::support::console;
-use crate::support::failure::{Failure, Outcome};
+use crate::support::failure::{ExitStatus, Failure, Outcome};
 
-/// `None` if the command is for this machine.
-pub fn spread(control: &Control, grace: Duration) -> Result<Option<Spread>> {
-    if control.forward.forward_shm.is_some() && control.place.is_elsewhere() {
-        return Err(Failure::Usage(
-            "other nodes' commands are forwarded by their agents; give --forward-shm to `perftap run`".into(),
-        )
-        .into());
-    }
-    let cluster = Cluster::reach(&control.place, control.timeout)?;
-    cluster.map(|cluster| Spread::open(cluster, &control.which, grace)).transpose()
+pub const RECORD_WITH_LAST: &str = "a flight recorder has no end to wait for; use `perftap start --last`";
+
+/// What `start --json` and `arm --json` print.
+#[derive(Serialize)]
+struct StartJson<'a> {
+    schema: u32,
+    session: &'a str,
+    window: Option<u32>,
+    label: &'a Option<String>,
+    /// Whether this command has opened the window.
+    opened: bool,
+    pending: &'a Option<Pending>,
 }
 
-fn connect(control: &Control, grace: Duration) -> Result<Client> {
-    let session = find::find(&control.which, grace.min(control.timeout))?;
-    Ok(Client::new(session, control.timeout)
-        .telling(console::tell)
-        .forwarding_to(control.forward.forward_shm.as_ref()))
+pub fn arm(args: &ArmArgs) -> Outcome {
+    let options = StartOptions { measure: args.measure.options(), ..StartOptions::default() };
+    start_or_arm(&args.control, &options, StartMode::Arm)
 }
 
-/// Finds the session, and checks the options against its defaults.
-pub fn prepare(start: &Start) -> Result<(Client, Request)> {
-    let client = connect(&start.control, LAUNCH_GRACE);
-    let defaults = client
-        .as_ref()
-        .map_or_else(|_| Spec::default(), |client| client.session.wanted.session.defaults.clone());
-    // Wrong usage is said first, whether or not there is a session.
-    let request = start.when.request(&defaults, start.what.changes(&defaults)?, 0)?;
-    let client = client?;
-    if client.forwards_itself() && request.timing.is_some() {
-        return Err(Failure::Usage(
-            "nobody would be here to forward the start; give --forward-shm to `perftap run`".into(),
-        )
-        .into());
-    }
-    Ok((client, Request { is_partial: start.control.partial, ..request }))
+pub fn start(args: &StartArgs) -> Outcome {
+    start_or_arm(&args.control, &args.options(), StartMode::Measure)
 }
 
-pub fn start(start: &Start, is_arming: bool) -> Outcome {
-    start.when.check()?;
-    if let Some(spread) = spread(&start.control, LAUNCH_GRACE)? {
-        return spread.start(start, is_arming);
-    }
-    let (mut client, request) = prepare(start)?;
-    if client.forwards_itself() && request.duration_ns.is_some() {
-        let message = "nobody would be here to forward the stop; use `perftap record --for`, or give --forward-shm to `perftap run`";
-        return Err(Failure::Usage(message.into()).into());
-    }
-    let started =
-        client.start(&Request { begins: is_arming.then_some(Begins::Held { until_ns: None }), ..request })?;
-    let mut view = View::heading(&client.session);
-    // A short window may have closed by now.
-    view.show_order(started.order.as_ref());
-    announce(&view, start, started.is_new)?;
-    if !is_arming {
-        client.forward(START)?;
-    }
-    Ok(0)
+fn start_or_arm(flags: &ControlFlags, options: &StartOptions, mode: StartMode) -> Outcome {
+    let mut session = connect::connect_to_start(&flags.options(), flags.nodes.prepare().as_ref(), options)?;
+    let opened = session.start(options, mode)?;
+    print_opened(&opened, &options.schedule, flags)?;
+    print::faults(opened.faults)
 }
 
-pub fn announce(view: &View, start: &Start, is_new: bool) -> Result<()> {
-    let window = view.window.as_ref().filter(|_| !start.when.is_pending());
-    let name = &view.session;
-    let ranks = Some(view.census())
-        .filter(|_| start.control.place.is_elsewhere())
-        .map(|census| format!(" for {census}"))
-        .unwrap_or_default();
-    let news = match (window, &view.pending) {
-        (Some(window), _) if is_new => format!("window {} of {name} is open{ranks}", window.index),
+fn print_opened(opened: &Opened, schedule: &ScheduleOptions, flags: &ControlFlags) -> Result<()> {
+    let Opened { status, is_new, .. } = opened;
+    // A window that is open beside a new schedule is not this command's.
+    let window = status.window.as_ref().filter(|_| !schedule.is_deferred());
+    if flags.format.json {
+        console::emit_json(&StartJson {
+            schema: SCHEMA,
+            session: &status.session,
+            window: window.map(|window| window.index.0),
+            label: window.map_or(&schedule.label, |window| &window.label),
+            opened: *is_new && window.is_some(),
+            pending: &status.pending,
+        })?;
+        if *is_new {
+            return Ok(());
+        }
+    }
+    let name = &status.session;
+    let size =
+        if flags.nodes.is_remote() { format!(" for {}", status.describe_size()) } else { String::new() };
+    console::tell(&match (window, &status.pending) {
+        (Some(window), _) if *is_new => format!("window {} of {name} is open{size}", window.index),
         (Some(window), _) => {
             format!("window {} of {name} was open already, and goes on as it was", window.index)
         }
-        (None, _) if view.armed => format!("{name} is armed{ranks}; `perftap start` begins its window"),
-        (None, Some(pending)) if is_new => format!("{name} is waiting{ranks}: {}", pending.description),
+        (None, _) if status.armed => format!("{name} is armed{size}; `perftap start` begins its window"),
+        (None, Some(pending)) if *is_new => format!("{name} is waiting{size}: {}", pending.description),
         (None, Some(pending)) => {
             format!("{name} was waiting already, and goes on as it was: {}", pending.description)
         }
         (None, None) => format!("{name} has fired already"),
-    };
-    if start.control.format.json {
-        console::emit_json(&json!({
-            "schema": SCHEMA,
-            "session": name,
-            "window": window.map(|window| window.index),
-            "label": window.map_or(&start.when.label, |window| &window.label),
-            "opened": is_new && window.is_some(),
-            "pending": view.pending,
-        }))?;
-    }
-    if !start.control.format.json || !is_new {
-        console::tell(&news);
-    }
+    });
     Ok(())
 }
 
-pub fn stop(control: &Control) -> Outcome {
-    if let Some(spread) = spread(control, GRACE)? {
-        return spread.stop(control);
+/// Takes a timed window of a live session, or the windows of a schedule.
+pub fn record(args: &RecordArgs) -> Outcome {
+    let (flags, options) = (&args.start.control, args.start.options());
+    if options.schedule.last.is_some() {
+        return Err(Failure::usage(RECORD_WITH_LAST).into());
     }
-    let mut client = connect(control, GRACE)?;
-    let (was_changed, silence) = match client.stop(None) {
-        // The ranks that have answered have their share on disk.
-        Err(silence @ control::Error::Silent(_)) if client.session.members.len() > 1 => (true, Err(silence)),
-        outcome => (outcome?, Ok(())),
-    };
-    let forwarded = client.forward(STOP);
-    let before = View::of_state(&client.session, &client.before);
-    let (was_open, last) = (was_changed && before.window.is_some(), tell_what_stopped(&before));
-    let summary = match summarize(&client, last.as_slice(), control.format) {
-        // Stopping when stopped is done, whatever has become of the last window since.
-        Err(error) if !was_open && last.is_some_and(|last| client.check_whole(last).is_ok()) => {
-            console::tell(&format!("{error:#}"));
-            summarize(&client, &[], control.format)
-        }
-        outcome => outcome,
-    };
-    excuse(silence.and(if was_open { client.check_ranks() } else { Ok(()) }), control).and(forwarded)?;
-    summary
+    if options.schedule.duration.is_none() {
+        return Err(Failure::usage("say what to record: --for TIME on a session's job, or -- CMD").into());
+    }
+    if args.setup.is_any_given() {
+        let message = "-o, --poll and --flush are fixed when a session begins; \
+                       give them to `perftap run` or `perftap attach`";
+        return Err(Failure::usage(message).into());
+    }
+    // Ctrl-C closes the window early, and it is still printed.
+    let is_interrupted = signals::catch(&[libc::SIGINT])?;
+    let mut session = connect::connect_to_start(&flags.options(), flags.nodes.prepare().as_ref(), &options)?;
+    let closed = session.record(&options, &is_interrupted)?;
+    print_closed(&*session, closed, flags)
 }
 
-/// With `--partial`, agents that are silent or gone are only told of.
-pub fn excuse(outcome: control::Result<()>, control: &Control) -> control::Result<()> {
-    match outcome {
-        Err(control::Error::Silent(who)) if control.partial => console::tell(&who),
-        outcome => outcome?,
-    }
-    Ok(())
+pub fn stop(flags: &ControlFlags) -> Outcome {
+    let mut session = connect_as(flags)?;
+    let stopped = session.stop()?;
+    tell_what_was_stopped(&stopped.before);
+    print_closed(&*session, stopped.closed, flags)
 }
 
-/// Says what a stop has found, unless just an open window. Returns the window to show.
-pub fn tell_what_stopped(before: &View) -> Option<WindowNumber> {
+/// Tells what a stop has found. An open window needs no notice, since its summary follows.
+fn tell_what_was_stopped(before: &SessionStatus) {
     let name = &before.session;
     if let Some(pending) = &before.pending {
         console::tell(&format!("cancelled for {name}: {}", pending.description));
     }
-    match (&before.window, before.last_window) {
-        (Some(window), _) => return Some(window.index),
-        (None, _) if before.armed => console::tell(&format!("{name} is no longer armed")),
-        (None, _) if before.pending.is_some() => {}
-        (None, Some(window)) => {
-            console::tell(&format!("no window of {name} is open; the last one was {window}"));
-            return Some(window);
-        }
-        (None, None) => console::tell(&format!("no window of {name} is open; `perftap start` opens one")),
+    if before.window.is_some() {
+        return;
     }
-    None
+    if before.armed {
+        console::tell(&format!("{name} is no longer armed"));
+    } else if before.pending.is_none() {
+        console::tell(&match before.last_window {
+            Some(window) => format!("no window of {name} is open; the last one was {window}"),
+            None => format!("no window of {name} is open; `perftap start` opens one"),
+        });
+    }
 }
 
-pub fn snapshot(Snapshot { control, label }: &Snapshot) -> Outcome {
-    if let Some(spread) = spread(control, GRACE)? {
-        return spread.snapshot(label.as_deref(), control);
-    }
-    let mut client = connect(control, GRACE)?;
-    let (window, answers) = client.snapshot(label.as_deref(), None)?;
-    let summary = summarize(&client, &[window], control.format);
-    excuse(answers, control)?;
-    summary
+pub fn snapshot(args: &SnapshotArgs) -> Outcome {
+    let mut session = connect_as(&args.control)?;
+    let closed = session.snapshot(args.label.as_deref())?;
+    print_closed(&*session, closed, &args.control)
 }
 
-pub fn exit(control: &Control) -> Outcome {
-    if let Some(spread) = spread(control, GRACE)? {
-        return spread.exit(control);
-    }
-    let mut client = match (connect(control, GRACE), find::named(&control.which)?) {
-        (Err(_), Some(named)) if exited::survivor(&named.segment).is_some() => {
-            console::tell(&format!("session {} has exited already", named.name));
-            return report::print(named.name.as_str(), &[], control.format).map(|()| 0);
+pub fn exit(flags: &ControlFlags) -> Outcome {
+    let mut session = match connect_as(flags) {
+        Ok(session) => session,
+        Err(error) if flags.nodes.is_remote() => return Err(error),
+        Err(error) => {
+            let name = flags.session.selector().name_if_exited().ok_or(error)?;
+            console::tell(&format!("session {name} has exited already"));
+            print::windows(name.as_str(), &[], flags.format)?;
+            return Ok(ExitStatus::SUCCESS);
         }
-        (client, _) => client?,
     };
-    client.exit()?;
-    let open = client.before.begun().map(|order| order.window);
-    let forwarded = client.forward(EXIT);
-    console::tell(&format!("session {} has ended; its job goes on", client.session.name()));
-    forwarded.map_err(Into::into).and(summarize(&client, open.as_slice(), control.format))
+    let closed = session.exit()?;
+    console::tell(&format!("session {} has ended; its job goes on", session.name()));
+    print_closed(&*session, closed, flags)
 }
 
-/// The windows that a schedule has opened since `after`, and that are still kept.
-pub fn windows_after(client: &Client, after: Option<WindowNumber>) -> Vec<WindowNumber> {
-    let mut windows = directory::windows(client.session.output()).unwrap_or_default();
-    windows.retain(|window| Some(*window) > after && Some(*window) <= client.session.wanted.last_begun());
-    windows
+fn connect_as(flags: &ControlFlags) -> Result<Box<dyn Verbs>> {
+    connect::connect(&flags.options(), flags.nodes.prepare().as_ref())
 }
 
-/// Prints windows that have closed. It is a failure if an agent could not write all of them.
-pub fn summarize(client: &Client, windows: &[WindowNumber], format: Format) -> Outcome {
-    let session = &client.session;
-    let loaded = load::load(session.output(), windows, &Default::default());
-    let printed = loaded.and_then(|windows| report::print(session.name().as_str(), &windows, format));
-    windows.iter().try_for_each(|window| client.check_whole(*window))?;
-    printed.map(|()| 0)
+fn print_closed(session: &dyn Verbs, closed: Closed, flags: &ControlFlags) -> Outcome {
+    print::summary(session.name(), session.read(closed), flags.format)
 }

@@ -1,4 +1,4 @@
-//! `completions` and `man`, both made from the command line's own definition.
+//! The verbs `completions` and `man`, which generate their output from the definition of the command line.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use clap_complete::Shell;
 
 use crate::cli::arguments::Cli;
 use crate::support::console;
-use crate::support::failure::Outcome;
+use crate::support::failure::{ExitStatus, Outcome};
 
 pub fn completions(shell: Shell) -> Outcome {
     let all = Cli::command();
@@ -18,7 +18,7 @@ pub fn completions(shell: Shell) -> Outcome {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut public, "perftap", &mut script);
     console::emit(|out| out.write_all(&script))?;
-    Ok(0)
+    Ok(ExitStatus::SUCCESS)
 }
 
 pub fn man(directory: &Path) -> Outcome {
@@ -27,5 +27,5 @@ pub fn man(directory: &Path) -> Outcome {
         std::fs::create_dir_all(directory).and_then(|()| clap_mangen::generate_to(Cli::command(), directory));
     written.with_context(|| format!("cannot write in {shown}; name a directory of your own"))?;
     console::tell(&format!("wrote perftap.1, and a page for each verb, in {shown}"));
-    Ok(0)
+    Ok(ExitStatus::SUCCESS)
 }

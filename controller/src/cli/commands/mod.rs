@@ -1,66 +1,58 @@
-//! One function for each verb.
+//! One function for each verb. It converts the arguments, calls a lower layer, and prints the result.
 
-mod across;
-mod agent;
-mod attach;
 mod control;
 mod diff;
 mod doctor;
 mod export;
-mod inspect;
+mod launch;
+mod lib_path;
 mod list;
 mod manual;
-mod record;
 mod report;
-mod run;
 mod selection;
-
-use std::os::unix::ffi::OsStrExt;
+mod status;
 
 use perftap_common::process::Pid;
-use serde_json::json;
 
-use super::arguments::{Command, LibPath};
-use crate::output::json::SCHEMA;
-use crate::support::failure::Outcome;
-use crate::support::{console, shared_library};
+use super::arguments::Verb;
+use super::top;
+use crate::launch::outside_agent;
+use crate::session::cluster::helper;
+use crate::support::failure::{ExitStatus, Outcome};
 
-pub fn dispatch(command: Command) -> Outcome {
-    match command {
-        Command::Run(run) => run::run(&run),
-        Command::Attach(attach) => attach::attach(&attach),
-        Command::Agent { pid } => agent::serve(pid.map(Pid)),
-        Command::Start(start) => control::start(&start, false),
-        Command::Arm(arm) => control::start(&arm.into(), true),
-        Command::Snapshot(snapshot) => control::snapshot(&snapshot),
-        Command::Node => crate::session::cluster::node::serve(),
-        Command::Stop(control) => control::stop(&control),
-        Command::Exit(control) => control::exit(&control),
-        Command::Record(record) => record::record(&record),
-        Command::Ls(everywhere) => inspect::ls(&everywhere),
-        Command::Status(status) => inspect::status(&status),
-        Command::Clean(everywhere) => inspect::clean(&everywhere),
-        Command::Report(report) => report::report(&report),
-        Command::Export(export) => export::export(&export),
-        Command::Diff(diff) => diff::diff(&diff),
-        Command::Top(which) => super::top::top(&which),
-        Command::List(list) => list::list(&list),
-        Command::Doctor(format) => doctor::doctor(format),
-        Command::Completions { shell } => manual::completions(shell),
-        Command::Man { directory } => manual::man(&directory),
-        Command::LibPath(arguments) => lib_path(&arguments),
+/// Runs `verb`.
+///
+/// # Safety
+///
+/// The process must have only one thread, and nothing in it may own a descriptor above 2.
+pub unsafe fn dispatch(verb: Verb) -> Outcome {
+    match verb {
+        // SAFETY: The caller guarantees that the process has only one thread.
+        Verb::Run(args) => unsafe { launch::run(&args) },
+        Verb::Attach(args) => launch::attach(&args),
+        Verb::Arm(args) => control::arm(&args),
+        Verb::Start(args) => control::start(&args),
+        Verb::Stop(flags) => control::stop(&flags),
+        Verb::Snapshot(args) => control::snapshot(&args),
+        Verb::Exit(flags) => control::exit(&flags),
+        Verb::Record(args) if args.command.is_empty() => control::record(&args),
+        // SAFETY: The caller guarantees that the process has only one thread.
+        Verb::Record(args) => unsafe { launch::record(&args) },
+        Verb::Ls(args) => status::ls(&args),
+        Verb::Status(args) => status::status(&args),
+        Verb::Clean(args) => status::clean(&args),
+        Verb::Report(args) => report::report(&args),
+        Verb::Diff(args) => diff::diff(&args),
+        Verb::Top(flags) => top::top(&flags.selector()),
+        Verb::Export(args) => export::export(&args),
+        Verb::List(args) => list::list(&args),
+        // SAFETY: The caller guarantees that the process has only one thread.
+        Verb::Doctor(format) => unsafe { doctor::doctor(format) },
+        Verb::LibPath(args) => lib_path::lib_path(&args),
+        Verb::Completions { shell } => manual::completions(shell),
+        Verb::Man { directory } => manual::man(&directory),
+        // SAFETY: The caller guarantees that there is one thread, and that nothing owns a descriptor.
+        Verb::Agent { pid } => unsafe { outside_agent::serve(pid.map(Pid)) }.map(|()| ExitStatus::SUCCESS),
+        Verb::Node => helper::serve().map(|()| ExitStatus::SUCCESS),
     }
-}
-
-fn lib_path(arguments: &LibPath) -> Outcome {
-    let mut path = shared_library::path()?;
-    if arguments.include_dir {
-        path.pop();
-    }
-    if arguments.format.json {
-        console::emit_json(&json!({"schema": SCHEMA, "path": path.to_string_lossy()}))?;
-    } else {
-        console::emit(|out| out.write_all(&[path.as_os_str().as_bytes(), b"\n"].concat()))?;
-    }
-    Ok(0)
 }

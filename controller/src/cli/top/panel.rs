@@ -1,20 +1,18 @@
-//! One window, as `top` shows it.
+//! Turns a window into the rows that `top` shows of it.
 
+use std::cmp::Reverse;
+
+use super::scene::{CounterRow, FunctionRow, WindowPanel};
 use crate::analysis::{Counter, Series, TickErrors, Unit, Window, hotness};
 use crate::support::units::{Estimate, estimated_per_second, plural, reading, time};
 
-const FUNCTIONS: usize = 100;
+const MAX_FUNCTIONS: usize = 100;
 
-#[derive(Clone)]
-pub struct Panel {
-    pub title: String,
-    /// Name, total, and the latest rate.
-    pub counters: Vec<[String; 3]>,
-    /// Each with its share of samples: self, total, name and module.
-    pub functions: Vec<(f64, [String; 4])>,
+pub fn of(window: &Window) -> WindowPanel {
+    WindowPanel { title: title(window), counters: counter_rows(window), functions: function_rows(window) }
 }
 
-pub fn of(window: &Window) -> Panel {
+fn title(window: &Window) -> String {
     let label = window.label.as_ref().map(|label| format!(" \"{label}\"")).unwrap_or_default();
     let state = if window.is_being_written {
         "open"
@@ -23,65 +21,74 @@ pub fn of(window: &Window) -> Panel {
     } else {
         "incomplete"
     };
-    let length = window.duration_ns.map(|ns| format!(", {}", time(ns))).unwrap_or_default();
-    let last_intervals = window.series.iter().filter_map(|series| series.intervals().last());
-    let latest_ns = last_intervals.map(|(from_ns, to_ns)| to_ns.saturating_sub(from_ns)).min();
-    let rated_ns = if window.is_being_written { latest_ns } else { window.duration_ns };
+    let length = window.duration_ns.map(|duration_ns| format!(", {}", time(duration_ns))).unwrap_or_default();
+    let samples = match window.sample_count() {
+        Ok(count) => plural(count as usize, "sample", "samples"),
+        Err(_) => "not sampled".into(),
+    };
+    let damage = window.damage.first().map(|damage| format!("; {damage}")).unwrap_or_default();
+    format!("Window {}{label}: {state}{length}, {samples}{damage}", window.number)
+}
+
+/// Returns a row for each counter, with those that have no count last.
+fn counter_rows(window: &Window) -> Vec<CounterRow> {
     let tick_errors = TickErrors::of(window);
-    let margin = |name: &str| tick_errors.margin(name) * 1e9 / rated_ns.unwrap_or(1).max(1) as f64;
-    let counter = |counter: &Counter| {
-        let latest = |series: &Series| {
-            let ((from_ns, to_ns), (_, amounts)) =
-                (series.intervals().last()?, series.counters.iter().find(|(name, _)| *name == counter.name)?);
-            Some(*amounts.last()? as f64 * 1e9 / to_ns.saturating_sub(from_ns).max(1) as f64)
-        };
-        let total = counter.outcome.as_ref().ok().map(|count| count.value);
-        // An open window has its latest rate, and a closed one its mean.
-        let mean = || Some(total? as f64 * 1e9 / window.duration_ns?.max(1) as f64);
-        let rate = if window.is_being_written {
-            window.series.iter().filter_map(latest).reduce(|a, b| a + b)
-        } else {
-            mean()
-        };
-        let rate = rate
-            .filter(|_| counter.unit != Unit::BytesHeld)
-            .map(|rate| {
-                estimated_per_second(Estimate { value: rate, margin: margin(&counter.name) }, counter.unit)
-            })
-            .unwrap_or_default();
-        [
-            counter.name.clone(),
-            total.map_or("-".into(), |total| reading(&counter.name, total, counter.unit)),
-            rate,
-        ]
+    // The interval that the rates are taken over, which their margins of error depend on.
+    let interval_ns = if window.is_being_written {
+        window.series.iter().filter_map(latest_interval_ns).min()
+    } else {
+        window.duration_ns
     };
-    let (whole, mut hottest) = (window.profile.weight(), hotness::of(&window.profile));
-    let share = window.profile.shares();
-    hottest.retain(|hotness| hotness.own_code.samples > 0);
-    hottest.sort_by_key(|hotness| std::cmp::Reverse(hotness.own_code.weight));
-    let function = |hotness: &hotness::Hotness<'_>| {
-        let cells = [
-            share(hotness.own_code.weight),
-            share(hotness.total.weight),
-            hotness.function.name.clone(),
-            hotness.function.module.clone(),
-        ];
-        (hotness.own_code.weight as f64 / whole as f64, cells)
-    };
-    let mut counters: Vec<_> = window.counters.iter().collect();
+    let mut counters: Vec<&Counter> = window.counters.iter().collect();
     counters.sort_by_key(|counter| counter.outcome.is_err());
-    let damage = window.damage.first().map(|fault| format!("; {fault}")).unwrap_or_default();
-    Panel {
-        title: format!(
-            "Window {}{label}: {state}{length}, {}{damage}",
-            window.number,
-            window.sample_count().map_or("not sampled".into(), |samples| plural(
-                samples as usize,
-                "sample",
-                "samples"
-            ))
-        ),
-        counters: counters.into_iter().map(counter).collect(),
-        functions: hottest.iter().take(FUNCTIONS).map(function).collect(),
+    let mut rows = Vec::new();
+    for counter in counters {
+        let total = counter.outcome.as_ref().ok().map(|count| count.value);
+        let rate = if counter.unit == Unit::BytesHeld {
+            None
+        } else if window.is_being_written {
+            window.series.iter().filter_map(|series| latest_rate(series, &counter.name)).reduce(|a, b| a + b)
+        } else {
+            total.zip(window.duration_ns).map(|(total, duration_ns)| per_second(total as f64, duration_ns))
+        };
+        let margin = per_second(tick_errors.margin(&counter.name), interval_ns.unwrap_or(1));
+        rows.push(CounterRow {
+            name: counter.name.clone(),
+            total: total.map_or("-".into(), |total| reading(&counter.name, total, counter.unit)),
+            rate: rate
+                .map(|value| estimated_per_second(Estimate { value, margin }, counter.unit))
+                .unwrap_or_default(),
+        });
     }
+    rows
+}
+
+fn per_second(amount: f64, interval_ns: u64) -> f64 {
+    amount * 1e9 / interval_ns.max(1) as f64
+}
+
+fn latest_interval_ns(series: &Series) -> Option<u64> {
+    let (from_ns, to_ns) = series.intervals().last()?;
+    Some(to_ns.saturating_sub(from_ns))
+}
+
+fn latest_rate(series: &Series, counter: &str) -> Option<f64> {
+    let (_, amounts) = series.counters.iter().find(|(name, _)| name == counter)?;
+    Some(per_second(*amounts.last()? as f64, latest_interval_ns(series)?))
+}
+
+fn function_rows(window: &Window) -> Vec<FunctionRow> {
+    let total_weight = window.profile.weight();
+    let format_share = window.profile.shares();
+    let mut hottest = hotness::of(&window.profile);
+    hottest.retain(|hotness| hotness.own_code.samples > 0);
+    hottest.sort_by_key(|hotness| Reverse(hotness.own_code.weight));
+    let row = |hotness: &hotness::Hotness<'_>| FunctionRow {
+        bar_length: hotness.own_code.weight as f64 / total_weight as f64,
+        self_share: format_share(hotness.own_code.weight),
+        total_share: format_share(hotness.total.weight),
+        name: hotness.function.name.clone(),
+        module: hotness.function.module.clone(),
+    };
+    hottest.iter().take(MAX_FUNCTIONS).map(row).collect()
 }

@@ -1,219 +1,218 @@
-//! All that `top` reads and commands, on a thread of its own so that keys are never kept waiting.
+//! Reads and commands the sessions for `top`, on a thread of its own so that keys never wait for that.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use perftap_common::control::{Client, DEFAULT_TIMEOUT, Request, Session, parse_label};
+use perftap_common::control::{Session, parse_label};
 use perftap_common::name::Segment;
 use perftap_common::recording::{WindowNumber, directory};
 
-use super::gauge::Gauge;
-use super::panel::{self, Panel};
+use super::keys::Action;
+use super::panel;
+use super::scene::{Scene, SessionRow, WindowPanel};
+use super::usage::UsageMeter;
 use crate::analysis::diff;
 use crate::load;
+use crate::output::status::SessionStatus;
 use crate::output::text;
-use crate::output::text::terminal::Style;
 use crate::recording::read::Choice;
-use crate::session::status::View;
+use crate::session::status;
+use crate::session::toggle::{self, OwnWindow, Toggled};
+use crate::support::terminal::Style;
+use crate::support::units;
 
-const REFRESH: Duration = Duration::from_millis(400);
+const MIN_REFRESH_INTERVAL: Duration = Duration::from_millis(400);
 
-pub enum Command {
-    Move(isize),
-    Toggle,
-    Label(String),
-    Diff,
-    Quit,
-}
+/// The pause after a refresh is at least this many times as long as the refresh took, which bounds the
+/// share of a CPU that `top` takes.
+const PAUSE_FACTOR: u32 = 3;
 
-/// All that is on the screen, as text.
-#[derive(Default)]
-pub struct Scene {
-    /// Name, agents, CPUs busy, memory and state.
-    pub sessions: Vec<[String; 5]>,
-    pub selected: usize,
-    pub panel: Option<Panel>,
-    pub diff: Option<String>,
-    pub message: String,
-}
+const MAX_DIFF_FUNCTIONS: usize = 8;
 
-/// A session that is live, or was while we watched.
-struct Seen {
-    view: View,
-    output: PathBuf,
-    has_ended: bool,
-    gauge: Gauge,
-    /// The order that we have given.
-    opened: Option<u64>,
-}
-
-#[derive(Default)]
-struct Worker {
-    sessions: BTreeMap<Segment, Seen>,
-    selected: Option<Segment>,
-    /// A closed window is read once.
-    closed: Option<(PathBuf, WindowNumber, Panel)>,
-    diff: Option<String>,
-    next_label: Option<String>,
-    message: String,
-}
-
-/// Returns what to say once the screen is gone.
-pub fn serve(first: Option<Segment>, commands: &Receiver<Command>, scenes: &Sender<Scene>) -> Vec<String> {
-    let mut worker = Worker { selected: first, ..Worker::default() };
+/// Sends scenes and performs actions until the sender of `actions` is dropped. Then it closes the windows
+/// that it has opened, and returns the notices to print once the terminal is restored.
+pub fn serve(selected: Option<Segment>, actions: &Receiver<Action>, scenes: &Sender<Scene>) -> Vec<String> {
+    let mut worker = Worker { selected, ..Worker::default() };
     loop {
         let began = Instant::now();
-        let _ = scenes.send(worker.look());
-        match commands.recv_timeout(REFRESH.max(3 * began.elapsed())) {
-            Ok(command) => worker.message = worker.obey(command).unwrap_or_else(|error| format!("{error:#}")),
+        worker.refresh_sessions();
+        let _ = scenes.send(worker.scene());
+        match actions.recv_timeout(MIN_REFRESH_INTERVAL.max(PAUSE_FACTOR * began.elapsed())) {
+            Ok(action) => {
+                worker.message = worker.perform(action).unwrap_or_else(|error| format!("{error:#}"))
+            }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return worker.close_own_windows(),
         }
     }
 }
 
-impl Seen {
+/// A session that is live, or that has ended while `top` was running.
+#[derive(Default)]
+struct WatchedSession {
+    status: SessionStatus,
+    output: PathBuf,
+    has_ended: bool,
+    meter: UsageMeter,
+    /// The latest window that `top` has opened in it.
+    own_window: Option<OwnWindow>,
+}
+
+impl WatchedSession {
     fn update(&mut self, session: &Session) {
-        self.gauge.update(session);
-        (self.view, self.output, self.has_ended) = (View::of(session), session.output().into(), false);
+        self.meter.update(session);
+        self.status = status::with_agents(session);
+        self.output = session.output().into();
+        self.has_ended = false;
     }
 
-    fn row(&self) -> [String; 5] {
-        let [cpus, memory] = self.gauge.cells.clone().unwrap_or_else(|| ["-".into(), "-".into()]);
-        let (agents, doing) = if self.has_ended {
-            (0, "its job has ended".into())
-        } else {
-            (self.view.agents.len(), self.view.doing())
-        };
-        [self.view.session.clone(), agents.to_string(), cpus, memory, doing]
+    fn row(&self) -> SessionRow {
+        let usage = self.meter.usage.as_ref();
+        SessionRow {
+            name: self.status.session.clone(),
+            agents: if self.has_ended { 0 } else { self.status.agents.len() }.to_string(),
+            busy_cpus: usage.map_or("-".into(), |usage| format!("{:.2}", usage.busy_cpus)),
+            memory: usage.map_or("-".into(), |usage| units::bytes(usage.resident_bytes)),
+            state: if self.has_ended { "its job has ended".into() } else { self.status.describe_state() },
+        }
     }
 
-    /// The latest last.
+    /// Returns the windows on disk, the latest last.
     fn windows(&self) -> Vec<WindowNumber> {
         load::select(&self.output, None).unwrap_or_default()
     }
+
+    fn render_diff_of_last_two(&self) -> Result<String> {
+        let numbers = self.windows();
+        let last_two =
+            numbers.last_chunk::<2>().context("a diff needs two windows; space opens and closes one")?;
+        let windows = load::load(&self.output, last_two, &Choice { has_blocks: true, ..Choice::default() })?;
+        let diff = diff::of([&windows[0], &windows[1]]);
+        Ok(text::diff::render(&diff, MAX_DIFF_FUNCTIONS, Style { colour: false }))
+    }
+}
+
+/// The panel of a closed window, which is kept so that the window is read only once.
+struct CachedPanel {
+    output: PathBuf,
+    window: WindowNumber,
+    panel: WindowPanel,
+}
+
+#[derive(Default)]
+struct Worker {
+    sessions: BTreeMap<Segment, WatchedSession>,
+    selected: Option<Segment>,
+    cached_panel: Option<CachedPanel>,
+    diff: Option<String>,
+    /// A label that was typed before there was any window.
+    next_label: Option<String>,
+    /// The result of the last action.
+    message: String,
 }
 
 impl Worker {
-    fn look(&mut self) -> Scene {
-        self.sessions.values_mut().for_each(|seen| seen.has_ended = true);
-        for session in Session::all_live() {
-            let new = || Seen {
-                view: View::default(),
-                output: PathBuf::new(),
-                has_ended: false,
-                gauge: Gauge::default(),
-                opened: None,
-            };
-            self.sessions.entry(session.segment.clone()).or_insert_with(new).update(&session);
+    fn refresh_sessions(&mut self) {
+        for watched in self.sessions.values_mut() {
+            watched.has_ended = true;
         }
-        // A gauge holds descriptors, and sessions that have ended stay on the list.
-        self.sessions
-            .values_mut()
-            .filter(|seen| seen.has_ended)
-            .for_each(|seen| seen.gauge = Gauge::default());
-        self.selected = self.selected.take().or_else(|| self.sessions.keys().next().cloned());
+        for session in Session::all_live() {
+            self.sessions.entry(session.segment.clone()).or_default().update(&session);
+        }
+        // A session that has ended stays on the list, so the descriptors of its meter are released here.
+        for watched in self.sessions.values_mut().filter(|watched| watched.has_ended) {
+            watched.meter = UsageMeter::default();
+        }
+        if self.selected.is_none() {
+            self.selected = self.sessions.keys().next().cloned();
+        }
+    }
+
+    fn scene(&mut self) -> Scene {
         Scene {
-            sessions: self.sessions.values().map(Seen::row).collect(),
-            selected: self.position(),
-            panel: self.panel(),
+            sessions: self.sessions.values().map(WatchedSession::row).collect(),
+            selected: self.selected_index(),
+            panel: self.latest_panel(),
             diff: self.diff.clone(),
             message: self.message.clone(),
         }
     }
 
-    fn position(&self) -> usize {
+    fn selected_index(&self) -> usize {
         self.sessions.keys().position(|segment| Some(segment) == self.selected.as_ref()).unwrap_or(0)
     }
 
-    fn panel(&mut self) -> Option<Panel> {
-        let seen = self.sessions.get(self.selected.as_ref()?)?;
-        let number = seen.windows().pop()?;
-        if let Some((.., panel)) =
-            self.closed.as_ref().filter(|(output, closed, _)| (output, *closed) == (&seen.output, number))
+    fn latest_panel(&mut self) -> Option<WindowPanel> {
+        let watched = self.sessions.get(self.selected.as_ref()?)?;
+        let number = watched.windows().pop()?;
+        if let Some(cached) = &self.cached_panel
+            && cached.output == watched.output
+            && cached.window == number
         {
-            return Some(panel.clone());
+            return Some(cached.panel.clone());
         }
-        let window = load::load_live(&seen.output, number, &Choice::default())?;
+        let window = load::load_live(&watched.output, number, &Choice::default())?;
         let panel = panel::of(&window);
-        self.closed = (!window.is_being_written && seen.view.window.is_none())
-            .then(|| (seen.output.clone(), number, panel.clone()));
+        let is_closed = !window.is_being_written && watched.status.window.is_none();
+        self.cached_panel = is_closed.then(|| CachedPanel {
+            output: watched.output.clone(),
+            window: number,
+            panel: panel.clone(),
+        });
         Some(panel)
     }
 
-    /// Returns what to tell the user.
-    fn obey(&mut self, command: Command) -> Result<String> {
+    /// Performs `action`, and returns the message to show. Any action hides the diff.
+    fn perform(&mut self, action: Action) -> Result<String> {
         let had_diff = self.diff.take().is_some();
-        if let Command::Move(step) = command {
-            self.selected = self
-                .sessions
-                .keys()
-                .nth(self.position().saturating_add_signed(step))
-                .cloned()
-                .or(self.selected.take());
+        let index = self.selected_index();
+        if let Action::MoveSelection(step) = action {
+            if let Some(segment) = self.sessions.keys().nth(index.saturating_add_signed(step)) {
+                self.selected = Some(segment.clone());
+            }
             return Ok(String::new());
         }
-        let position = self.position();
-        let (segment, seen) = self
+        let (segment, watched) = self
             .sessions
             .iter_mut()
-            .nth(position)
+            .nth(index)
             .context("there is no session; launch a job with `perftap run`")?;
-        match command {
-            Command::Toggle if seen.has_ended => bail!("its job has ended"),
-            Command::Toggle => {
-                let mut client = Client::new(Session::read(segment)?, DEFAULT_TIMEOUT);
-                if let Some(order) = client.session.wanted.begun().cloned() {
-                    client.stop(Some(order.id))?;
-                    client.check_whole(order.window)?;
-                    return Ok(format!("closed window {}", order.window));
-                }
-                let started =
-                    client.start(&Request { label: self.next_label.take(), ..Request::default() })?;
-                seen.opened = started.is_new.then_some(started.id);
-                Ok(String::new())
-            }
-            Command::Label(text) => {
+        match action {
+            Action::ToggleWindow if watched.has_ended => bail!("its job has ended"),
+            Action::ToggleWindow => match toggle::toggle(segment, &mut self.next_label)? {
+                Toggled::Closed(window) => return Ok(format!("closed window {window}")),
+                Toggled::Opened(own_window) => watched.own_window = own_window,
+            },
+            Action::Label(text) => {
                 let label = parse_label(&text).map_err(anyhow::Error::msg)?;
-                let Some(number) = seen.windows().pop() else {
+                let Some(number) = watched.windows().pop() else {
                     self.next_label = Some(label);
                     return Ok("the first window will have that label".into());
                 };
-                self.closed = None;
-                load::relabel(&directory::window_path(&seen.output, number), &label)?;
-                Ok(format!("labelled window {number}"))
+                self.cached_panel = None;
+                load::relabel(&directory::window_path(&watched.output, number), &label)?;
+                return Ok(format!("labelled window {number}"));
             }
-            Command::Diff if !had_diff => {
-                self.diff = Some(last_two(&seen.output, &seen.windows())?);
-                Ok(String::new())
-            }
-            Command::Diff | Command::Move(_) | Command::Quit => Ok(String::new()),
+            Action::ToggleDiff if !had_diff => self.diff = Some(watched.render_diff_of_last_two()?),
+            Action::ToggleDiff | Action::MoveSelection(_) | Action::Quit => {}
         }
+        Ok(String::new())
     }
 
-    /// A window that somebody else has opened is left open.
+    /// Closes the windows that `top` has opened, but nobody else's, and returns a notice for each.
     fn close_own_windows(&self) -> Vec<String> {
-        let close = |(segment, seen): (&Segment, &Seen)| {
-            let (id, session) = (seen.opened?, Session::read(segment).ok()?);
-            let (window, name) = (
-                session.wanted.order.as_ref().filter(|order| order.id == id)?.window,
-                session.name().clone(),
-            );
-            Some(
-                Client::new(session, DEFAULT_TIMEOUT)
-                    .stop(Some(id))
-                    .map_or_else(|error| error.to_string(), |_| format!("closed window {window} of {name}")),
-            )
-        };
-        self.sessions.iter().filter_map(close).collect()
+        let mut notices = Vec::new();
+        for (segment, watched) in &self.sessions {
+            let Some(own_window) = watched.own_window else { continue };
+            match own_window.close(segment) {
+                Ok(Some((session, window))) => notices.push(format!("closed window {window} of {session}")),
+                Ok(None) => {}
+                Err(error) => notices.push(error.to_string()),
+            }
+        }
+        notices
     }
-}
-
-fn last_two(output: &Path, windows: &[WindowNumber]) -> Result<String> {
-    let two = windows.last_chunk::<2>().context("a diff needs two windows; space opens and closes one")?;
-    let windows = load::load(output, two, &Choice { has_blocks: true, ..Choice::default() })?;
-    Ok(text::diff::render(&diff::of([&windows[0], &windows[1]]), 8, Style { colour: false }))
 }

@@ -1,55 +1,73 @@
-//! `status`, `ls` and `clean`.
+//! Renders the text of `status`, `ls` and `clean`.
 
 use perftap_common::name::SHM_DIRECTORY;
 
-use super::terminal::{self, Style, printable};
-use crate::session::status::{Agent, View};
+use super::layout::{self, or_dash, row};
+use crate::output::status::{AgentStatus, SessionStatus};
+use crate::support::terminal::{Style, printable};
 
-/// Past this, only the agents that are not in step with the rest are listed.
-const MOST_ROWS: usize = 32;
+/// The most agents that are listed. Of more, only the first [`FIRST_AGENTS`] and those in an unusual state are.
+const MAX_AGENT_ROWS: usize = 32;
+const FIRST_AGENTS: usize = 4;
 
-pub fn describe(view: &View, style: Style) -> String {
-    let is_spread = view.ranks() > 0 || view.hosts() > 1;
-    let census = if is_spread { view.census() + ", " } else { String::new() };
-    let mut lines =
-        vec![format!("{}: {census}{}", style.bold(&printable(&view.session)), printable(&view.doing()))];
+/// Renders one session with its agents.
+pub fn render_session(status: &SessionStatus, style: Style) -> String {
+    let is_parallel = status.ranks() > 0 || status.hosts() > 1;
+    let size = if is_parallel { status.describe_size() + ", " } else { String::new() };
+    let name = style.bold(&printable(&status.session));
+    let mut lines = vec![format!("{name}: {size}{}", printable(&status.describe_state()))];
     let mut facts = vec![
-        vec!["records in".into(), view.output.clone()],
-        vec!["command word".into(), format!("{SHM_DIRECTORY}/{}", view.segment)],
+        row(&["records in", &status.output]),
+        row(&["command word", &format!("{SHM_DIRECTORY}/{}", status.segment)]),
     ];
-    facts.extend(view.pending.iter().map(|pending| vec!["pending".into(), pending.description.clone()]));
-    lines.extend(terminal::columns("<<", facts));
+    if let Some(pending) = &status.pending {
+        facts.push(row(&["pending", &pending.description]));
+    }
+    lines.extend(layout::columns("<<", facts));
     lines.push(String::new());
+    lines.extend(render_agents(&status.agents, is_parallel, style));
+    for warning in &status.warnings {
+        lines.extend(layout::wrap("  ! ", warning));
+    }
+    layout::join_lines(lines)
+}
 
-    let row = |agent: &Agent| {
-        let rank = agent.rank.map_or("-".into(), |rank| rank.to_string());
-        let command = agent.command.clone().unwrap_or_else(|| "(ended)".into());
+/// Renders the table of agents, which has their ranks and hosts only if the job `is_parallel`.
+fn render_agents(agents: &[AgentStatus], is_parallel: bool, style: Style) -> Vec<String> {
+    let first_column = if is_parallel { 0 } else { 2 };
+    let usual_state = agents.get(agents.len() / 2).map(|agent| &agent.state);
+    let is_listed = |(index, agent): &(usize, &AgentStatus)| {
+        agents.len() <= MAX_AGENT_ROWS || *index < FIRST_AGENTS || Some(&agent.state) != usual_state
+    };
+    let mut rows = vec![row(&["rank", "host", "pid", "command", "agent", "state"][first_column..])];
+    let mut unlisted = agents.len();
+    for (_, agent) in agents.iter().enumerate().filter(is_listed).take(MAX_AGENT_ROWS) {
+        let rank = or_dash(agent.rank.map(|rank| rank.to_string()));
+        let command = agent.command.as_deref().unwrap_or("(ended)");
         let place = if agent.outside { "outside" } else { "inside" };
-        vec![rank, agent.host.clone(), agent.pid.to_string(), command, place.into(), agent.state.clone()]
-    };
-    let usual = view.agents.get(view.agents.len() / 2).map(|agent| &agent.state);
-    let is_shown = |(index, agent): &(usize, &Agent)| {
-        view.agents.len() <= MOST_ROWS || *index < 4 || Some(&agent.state) != usual
-    };
-    let heading = ["rank", "host", "pid", "command", "agent", "state"].map(String::from).to_vec();
-    let rows = view.agents.iter().enumerate().filter(is_shown).take(MOST_ROWS).map(|(_, agent)| row(agent));
-    let skipped = if is_spread { 0 } else { 2 };
-    let rows: Vec<_> = [heading].into_iter().chain(rows).map(|mut row| row.split_off(skipped)).collect();
-    let more = view.agents.len() + 1 - rows.len();
-    lines.extend(terminal::table(&"><><<<"[skipped..], rows, style));
-    lines.extend((more > 0).then(|| format!("  and {more} more, which --json lists")));
-    lines.extend(view.warnings.iter().flat_map(|warning| terminal::wrapped("  ! ", warning)));
-    terminal::joined(lines)
+        rows.push(row(
+            &[&*rank, &agent.host, &agent.pid.to_string(), command, place, &agent.state][first_column..]
+        ));
+        unlisted -= 1;
+    }
+    let mut lines = layout::table(&"><><<<"[first_column..], rows, style);
+    if unlisted > 0 {
+        lines.push(format!("  and {unlisted} more, which --json lists"));
+    }
+    lines
 }
 
-pub fn list(views: &[View], style: Style) -> String {
-    let mut rows = vec![["session", "agents", "state", "records in"].map(String::from).to_vec()];
-    rows.extend(views.iter().map(|view| {
-        vec![view.session.clone(), view.agents.len().to_string(), view.doing(), view.output.clone()]
-    }));
-    terminal::joined(terminal::table("<><<", rows, style))
+/// Renders a table with one row for each session.
+pub fn render_list(statuses: &[SessionStatus], style: Style) -> String {
+    let mut rows = vec![row(&["session", "agents", "state", "records in"])];
+    for status in statuses {
+        let agents = status.agents.len().to_string();
+        rows.push(row(&[&status.session, &agents, &status.describe_state(), &status.output]));
+    }
+    layout::join_lines(layout::table("<><<", rows, style))
 }
 
-pub fn removed(segments: &[String]) -> String {
-    terminal::joined(segments.iter().map(|segment| format!("removed {}", printable(segment))).collect())
+/// Renders the segments that `clean` has removed.
+pub fn render_removed(segments: &[String]) -> String {
+    layout::join_lines(segments.iter().map(|segment| format!("removed {}", printable(segment))).collect())
 }

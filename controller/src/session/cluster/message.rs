@@ -1,5 +1,8 @@
-//! What the controller and its helper on each node say to each other: a line of JSON each way.
-//! All that a user has typed travels here, and none of it on a command line.
+//! The messages between the controller and its helpers, each of which is one line of JSON.
+//!
+//! Everything that the user has typed travels in these messages and never on a command line, where a
+//! remote shell would interpret it. Builds of one version must understand each other, so the serialized
+//! names stay as they are when the Rust names change.
 
 use std::time::Duration;
 
@@ -7,99 +10,132 @@ use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::ClockOffset;
 use serde::{Deserialize, Serialize};
 
-use crate::session::measure_options::What;
-use crate::session::schedule_options::When;
-use crate::session::status::View;
-use crate::support::failure;
+use crate::output::status::SessionStatus;
+use crate::session::options::{MeasureOptions, ScheduleOptions};
+use crate::support::failure::ExitStatus;
 
-/// The messages may change from one version to the next, so both ends must be the same.
+/// The messages may change between versions, so both ends must have the same one.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+/// A message from the controller to every helper on a link.
 #[derive(Serialize, Deserialize)]
-pub struct Question {
+pub struct NodeRequest {
     pub version: String,
+    /// The number of the request. A response repeats it, so that a late one can be ignored.
     pub serial: u64,
-    pub ask: Ask,
+    #[serde(rename = "ask")]
+    pub command: NodeCommand,
 }
 
-#[derive(Serialize, Deserialize)]
-pub enum Ask {
-    Time,
+/// What a helper is to do.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum NodeCommand {
+    /// Reads the node's clock. This also shows that the helper is running.
+    #[serde(rename = "Time")]
+    ReadClock,
+    /// Lists the live sessions.
     List,
+    /// Removes what dead jobs have left.
     Clean,
-    /// Finds the session that the rest is about.
-    Open(Target),
-    Look,
-    /// Arms a window or sets a schedule, which is undone unless `Go` or `Keep` follows.
+    /// Finds the session that the commands below apply to.
+    Open(SessionQuery),
+    /// Reads the status of the session again.
+    #[serde(rename = "Look")]
+    Refresh,
+    /// Arms a window or sets a schedule. This is the first phase of a start, and is undone unless
+    /// `BeginAt` or `Commit` follows.
     Prepare(Box<Preparation>),
-    /// At this time on the controller's clock.
-    Go(u64),
-    Keep,
+    /// Begins the prepared window at this time, in nanoseconds since 1970 on the controller's clock.
+    #[serde(rename = "Go")]
+    BeginAt(u64),
+    /// Leaves the prepared schedule or armed window in place.
+    #[serde(rename = "Keep")]
+    Commit,
+    /// Undoes what was prepared.
     Abort,
-    /// With true, only what this helper has prepared.
+    /// Stops the session. With `true`, it closes only the window that this helper has prepared.
     Stop(bool),
     Exit,
+    /// Saves the flight recorders with this label, as the window of this number.
     Snapshot(Option<String>, WindowNumber),
-    /// Stores the names of this node's share of some windows, since only it may have the binaries.
-    Name(Vec<WindowNumber>),
+    /// Stores the symbols for the node's files of these windows, since only it may have the binaries.
+    #[serde(rename = "Name")]
+    StoreSymbols(Vec<WindowNumber>),
 }
 
+/// How a helper finds the session on its node.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Target {
+pub struct SessionQuery {
     pub session: Option<String>,
     pub segment: Option<String>,
-    /// For a job whose session is not named after it.
+    /// The id of the Slurm job, which finds a session that is not named after its job.
     pub job: Option<String>,
+    /// How long to wait for the agents.
     pub timeout: Duration,
-    pub grace: Duration,
-    /// Tells this command's windows from others' in a directory that the nodes share.
+    /// How long to wait for the session to appear.
+    #[serde(rename = "grace")]
+    pub find_timeout: Duration,
+    /// Distinguishes this verb's windows from those of other runs, in a directory that the nodes share.
     #[serde(default)]
     pub command_id: u64,
 }
 
+/// The first phase of a start.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Preparation {
-    pub what: What,
-    pub when: When,
+    #[serde(rename = "what")]
+    pub measure: MeasureOptions,
+    #[serde(rename = "when")]
+    pub schedule: ScheduleOptions,
+    /// The number that the window has on every node.
     pub window: WindowNumber,
     pub is_partial: bool,
+    /// Whether the window stays armed, as for `perftap arm`.
     pub is_arming: bool,
     /// Whether some node has armed a window of that number already.
     #[serde(default)]
     pub is_armed: bool,
-    /// By the nodes' names. A helper that has a link to itself gets just its own.
+    /// The clock offset of each node by its name. A helper that has a link to itself gets only its own.
     pub clocks: Vec<(String, ClockOffset)>,
 }
 
+/// A message from one helper to the controller.
 #[derive(Serialize, Deserialize)]
-pub struct Answer {
+pub struct NodeResponse {
     pub node: String,
     pub serial: u64,
     pub notices: Vec<String>,
-    pub outcome: Result<Reply, Refusal>,
+    pub outcome: Result<NodeReply, NodeError>,
 }
 
+/// The result of a command that a helper has carried out. Each command fills in only some fields.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Reply {
+pub struct NodeReply {
+    /// The reading of the node's clock.
     pub unix_ns: u64,
-    /// The session as it is afterwards, or for `List` all that there are.
-    pub views: Vec<View>,
+    /// The status of the session after the command or, for `List`, of every session.
+    #[serde(rename = "views")]
+    pub statuses: Vec<SessionStatus>,
     /// The number that the session's next window would have.
     pub next_window: u32,
+    /// The segments that `Clean` has removed.
     pub removed: Vec<String>,
-    /// What went wrong though the rest was done.
-    pub trouble: Option<Refusal>,
+    /// What has gone wrong with some of the node's agents, while the others carried the command out.
+    #[serde(rename = "trouble")]
+    pub fault: Option<NodeError>,
 }
 
+/// An error on one node.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Refusal {
-    /// The exit status that it would have had on the node.
-    pub status: u8,
-    pub why: String,
+pub struct NodeError {
+    /// The status that the verb would have exited with on that node.
+    pub status: ExitStatus,
+    #[serde(rename = "why")]
+    pub message: String,
 }
 
-impl From<anyhow::Error> for Refusal {
+impl From<anyhow::Error> for NodeError {
     fn from(error: anyhow::Error) -> Self {
-        Self { status: failure::status(&error), why: format!("{error:#}") }
+        Self { status: ExitStatus::of(&error), message: format!("{error:#}") }
     }
 }

@@ -1,103 +1,115 @@
-//! What Slurm says of a job, and how a command gets onto its nodes.
+//! Asks Slurm for the nodes of a job, and builds the `srun` command that reaches them.
 
 use std::process::{Command, Stdio};
+use std::str::FromStr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
-use super::hosts;
+use super::hosts::HostList;
 use crate::support::failure::Failure;
 
-pub fn parse_id(text: &str) -> Result<String, String> {
-    let is_number =
-        |part: &str| part.parse::<u32>().is_ok() && part.bytes().all(|byte| byte.is_ascii_digit());
-    match text.trim() {
-        id if id.splitn(2, ['_', '+']).all(is_number) => Ok(id.into()),
-        _ => Err("it is not a Slurm job's id; give one as `squeue` shows it, such as 42 or 42_7".into()),
+/// The variables of Slurm's that say how to reach the cluster, as opposed to describing a job or step.
+const CLUSTER_VARIABLES: [&str; 4] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"];
+const VARIABLE_PREFIXES: [&str; 3] = ["SLURM", "SRUN_", "SQUEUE_"];
+
+/// The id of a Slurm job as `squeue` shows it: `42`, `42_7` in an array, or `42+1` in a heterogeneous job.
+#[derive(Clone, Debug)]
+pub struct JobId(String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("it is not a Slurm job's id; give one as `squeue` shows it, such as 42 or 42_7")]
+pub struct JobIdError;
+
+impl JobId {
+    pub fn as_str(&self) -> &str {
+        &self.0
     }
 }
 
-pub struct Job {
-    /// Its own number, which a task of an array also has.
-    pub id: String,
+impl FromStr for JobId {
+    type Err = JobIdError;
+
+    fn from_str(text: &str) -> Result<Self, JobIdError> {
+        let is_number = |text: &str| text.parse::<u32>().is_ok() && text.bytes().all(|b| b.is_ascii_digit());
+        let id = text.trim();
+        if id.splitn(2, ['_', '+']).all(is_number) { Ok(Self(id.into())) } else { Err(JobIdError) }
+    }
+}
+
+/// A running Slurm job.
+#[derive(Clone)]
+pub struct SlurmJob {
+    /// The plain number of the job, which each task of an array also has.
+    pub id: JobId,
     pub nodes: Vec<String>,
 }
 
-/// With none of the settings of a job or step that we may be running in.
-fn command(program: &str) -> Command {
-    let mut command = Command::new(program);
-    let is_kept =
-        |name: &str| ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"].contains(&name);
-    let is_slurms = |name: &str| ["SLURM", "SRUN_", "SQUEUE_"].iter().any(|prefix| name.starts_with(prefix));
-    for (name, _) in std::env::vars_os()
-        .filter(|(name, _)| name.to_str().is_some_and(|name| is_slurms(name) && !is_kept(name)))
-    {
-        command.env_remove(name);
+impl SlurmJob {
+    /// Looks the job up, and fails unless it is running.
+    pub fn find(id: &JobId) -> Result<Self> {
+        Self::from_listing(id.as_str(), &run_squeue(id.as_str())?)
     }
-    command
-}
 
-impl Job {
-    /// Fails unless it is running.
-    pub fn find(id: &str) -> Result<Self> {
-        let mut squeue = command("squeue");
-        let asked = squeue
-            .args(["--noheader", "--states=all", "--format=%A|%T|%N", "--jobs", id])
-            .stdin(Stdio::null())
-            .output();
-        let asked = asked
-            .context("cannot run squeue; --job needs Slurm's commands on PATH, and --hosts does without")?;
-        let (listing, said) =
-            (String::from_utf8_lossy(&asked.stdout), String::from_utf8_lossy(&asked.stderr));
-        if !asked.status.success() && !said.contains("Invalid job id") {
-            bail!("squeue failed: {}", said.trim());
-        }
+    /// Reads the job `id` from what `squeue` has printed for it.
+    pub fn from_listing(id: &str, listing: &str) -> Result<Self> {
+        let rows: Vec<Vec<&str>> = listing.lines().map(|line| line.trim().split('|').collect()).collect();
         let report = "`perftap report DIR` shows its windows";
-        let jobs: Vec<Vec<&str>> = listing.lines().map(|line| line.trim().split('|').collect()).collect();
-        let absence = match jobs.iter().map(Vec::as_slice).collect::<Vec<_>>()[..] {
-            [[own, "RUNNING", nodes]] => {
-                let nodes = hosts::parse(nodes)
-                    .map_err(|why| anyhow::anyhow!("squeue's list of nodes cannot be read: {why}"))?;
-                return Ok(Self { id: (*own).into(), nodes: nodes.0 });
+        let failure = match rows.iter().map(Vec::as_slice).collect::<Vec<_>>()[..] {
+            [[number, "RUNNING", nodes]] => {
+                let HostList(nodes) = nodes
+                    .parse()
+                    .map_err(|error| anyhow!("squeue's list of nodes cannot be read: {error}"))?;
+                return Ok(Self { id: JobId((*number).into()), nodes });
             }
-            [] => {
-                format!("Slurm knows no job {id}; `squeue --me` lists yours, and if it has ended, {report}")
-            }
+            [] => Failure::NoSession(format!(
+                "Slurm knows no job {id}; `squeue --me` lists yours, and if it has ended, {report}"
+            )),
             [[_, state @ ("PENDING" | "CONFIGURING" | "SUSPENDED"), _]] => {
-                format!("job {id} is {state}; try again once it runs")
+                Failure::NoSession(format!("job {id} is {state}; try again once it runs"))
             }
-            [[_, state, _]] => format!("job {id} has ended ({state}); {report}"),
-            _ => {
-                return Err(Failure::Usage(format!(
-                    "{id} is several jobs; name one, as in {id}_0 or {id}+0"
-                ))
-                .into());
-            }
+            [[_, state, _]] => Failure::NoSession(format!("job {id} has ended ({state}); {report}")),
+            _ => Failure::Usage(format!("{id} is several jobs; name one, as in {id}_0 or {id}+0")),
         };
-        Err(Failure::NoSession(absence).into())
+        Err(failure.into())
     }
 
-    /// One task on each of `nodes`, beside the job's own. Without `--overlap` it would wait for them to end.
+    /// Returns an `srun` that starts one task on each of `nodes`, and lacks only the command to run.
     pub fn srun(&self, nodes: &[String]) -> Command {
-        let mut srun = command("srun");
-        srun.args([
-            "--overlap",
-            "--quiet",
-            "--no-kill",
-            "--wait=0",
-            "--kill-on-bad-exit=0",
-            "--input=all",
-            "--job-name=perftap",
-        ]);
-        srun.args([
-            "--mpi=none",
-            "--cpu-bind=none",
-            "--cpus-per-task=1",
-            "--mem=0",
-            "--chdir=/",
-            "--ntasks-per-node=1",
-        ]);
-        srun.args(["--jobid", &self.id, "--nodelist", &nodes.join(",")]);
-        srun.args(["--nodes", &nodes.len().to_string(), "--ntasks", &nodes.len().to_string()]);
+        let count = nodes.len().to_string();
+        let mut srun = slurm_command("srun");
+        // Without `--overlap`, the step would wait for the job's own tasks to end.
+        srun.args(["--overlap", "--quiet", "--no-kill", "--wait=0", "--kill-on-bad-exit=0", "--input=all"]);
+        srun.args(["--job-name=perftap", "--mpi=none", "--cpu-bind=none", "--cpus-per-task=1", "--mem=0"]);
+        srun.args(["--chdir=/", "--ntasks-per-node=1", "--jobid", self.id.as_str()]);
+        srun.args(["--nodelist", &nodes.join(","), "--nodes", &count, "--ntasks", &count]);
         srun
     }
+}
+
+/// Returns a line `NUMBER|STATE|NODES` for each job that `id` names.
+fn run_squeue(id: &str) -> Result<String> {
+    let output = slurm_command("squeue")
+        .args(["--noheader", "--states=all", "--format=%A|%T|%N", "--jobs", id])
+        .stdin(Stdio::null())
+        .output()
+        .context("cannot run squeue; --job needs Slurm's commands on PATH, and --hosts does without")?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    if !output.status.success() && !complaint.contains("Invalid job id") {
+        bail!("squeue failed: {}", complaint.trim());
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Returns a command that inherits no setting of a job or step that the controller may be running in.
+fn slurm_command(program: &str) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in std::env::vars_os() {
+        if let Some(name) = name.to_str()
+            && VARIABLE_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+            && !CLUSTER_VARIABLES.contains(&name)
+        {
+            command.env_remove(name);
+        }
+    }
+    command
 }

@@ -1,0 +1,74 @@
+//! The verbs that begin a session: `run`, `attach`, and `record` with a command.
+
+use perftap_common::process::Pid;
+
+use super::control::RECORD_WITH_LAST;
+use crate::cli::arguments::{AttachArgs, RecordArgs, RunArgs, StartArgs};
+use crate::cli::print;
+use crate::launch;
+use crate::launch::run::RunOptions;
+use crate::session::status;
+use crate::support::console;
+use crate::support::failure::{ExitStatus, Failure, Outcome};
+
+/// Becomes the job, and returns only if that fails.
+///
+/// # Safety
+///
+/// The process must have only one thread.
+pub unsafe fn run(args: &RunArgs) -> Outcome {
+    let options = RunOptions {
+        command: args.command.clone(),
+        launch: args.setup.options(&args.session, &args.forward, &args.measure),
+        starts: args.start,
+        schedule: args.schedule.options(),
+        is_outside: args.outside,
+    };
+    // SAFETY: The caller guarantees that the process has only one thread.
+    let Err(error) = unsafe { launch::run::run(&options) };
+    Err(error)
+}
+
+pub fn attach(args: &AttachArgs) -> Outcome {
+    let options = args.setup.options(&args.session, &args.forward, &args.measure);
+    let session = launch::attach::attach(args.pid.map(Pid), &options)?;
+    if args.format.json {
+        console::emit_json(&status::with_agents(&session))?;
+    } else {
+        let (name, output) = (session.name(), session.output().display());
+        console::tell(&format!(
+            "session {name} is ready, and records in {output}; try `perftap record -s {name} --for 5s`"
+        ));
+    }
+    Ok(ExitStatus::SUCCESS)
+}
+
+/// Measures a command from beginning to end, and exits with the command's status.
+///
+/// # Safety
+///
+/// The process must have only one thread.
+pub unsafe fn record(args: &RecordArgs) -> Outcome {
+    let StartArgs { control, schedule, measure } = &args.start;
+    let schedule = schedule.options();
+    if control.forward.forward_shm.is_some() {
+        let message = "AMD's agent is not there before its job is; use `perftap run --forward-shm`";
+        return Err(Failure::usage(message).into());
+    }
+    if schedule.last.is_some() {
+        return Err(Failure::usage(RECORD_WITH_LAST).into());
+    }
+    if control.nodes.is_remote() {
+        let message = "--job and --hosts are for a job that is running; launch its ranks with `srun perftap run -- CMD`";
+        return Err(Failure::usage(message).into());
+    }
+    let options = args.setup.options(&control.session, &control.forward, measure);
+    // SAFETY: The caller guarantees that the process has only one thread.
+    let recorded =
+        unsafe { launch::record::record_command(&args.command, &options, &schedule, &control.options()) }?;
+    // A script asks about the command's status, so perftap's own failures are only reported.
+    if let Err(error) = print::summary(&recorded.session, recorded.summary, control.format) {
+        console::tell(&format!("{error:#}"));
+    }
+    Ok(recorded.status)
+}

@@ -1,0 +1,105 @@
+//! The process of an outside agent: [`spawn`] starts it, and it runs [`serve`] as the hidden verb `agent`.
+//!
+//! The agent takes its settings from its environment. It writes either [`READY`] or an error message to
+//! its standard output, and then closes that.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::RawFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, anyhow, bail};
+use nix::sys::signal::SigSet;
+use nix::unistd::{ForkResult, fork, setsid};
+use perftap_agent::outside::{Outside, raise_limits};
+use perftap_common::process::{Pid, Stat};
+use perftap_common::settings::{Settings, Variables};
+
+use crate::support::console;
+
+/// What the agent writes once controllers can reach it.
+const READY: &str = "ready";
+
+/// Starts an agent for the process `target`, or for no process, and waits until it is ready.
+pub fn spawn(variables: &Variables, target: Option<Pid>) -> Result<()> {
+    let (answer, agent_output) = io::pipe()?;
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("perftap").arg("agent").args(target.map(|pid| pid.to_string()));
+    command.env_clear().envs(variables.0.iter().cloned()).current_dir("/");
+    command.stdin(Stdio::null()).stdout(agent_output).stderr(Stdio::null());
+    let mut child = command.spawn().context("cannot start the agent's process")?;
+    // The command holds the pipe's write end, which would keep the read below from ending.
+    drop(command);
+    // The child forks and exits at once. The wait fails if SIGCHLD is ignored, which does no harm.
+    let _ = child.wait();
+    match io::read_to_string(answer)?.as_str() {
+        READY => Ok(()),
+        "" => bail!("the agent's process ended before it was ready; set PERFTAP_LOG to a file to see why"),
+        error => bail!("{error}"),
+    }
+}
+
+/// Forks. The parent returns at once, and the child is the agent of `target` until its work is done.
+///
+/// # Safety
+///
+/// The process must have only one thread, and nothing in it may own a descriptor above 2.
+pub unsafe fn serve(target: Option<Pid>) -> Result<()> {
+    // The agent must be an orphan, since a child of the job would turn up in the job's `wait`.
+    // SAFETY: The caller guarantees that the process has only one thread.
+    if let ForkResult::Parent { .. } = unsafe { fork() }? {
+        return Ok(());
+    }
+    let is_terminated = Arc::new(AtomicBool::new(false));
+    // SAFETY: The caller guarantees that nothing owns a descriptor above 2.
+    let agent =
+        unsafe { daemonize(&is_terminated) }.and_then(|()| start(target.unwrap_or_else(Pid::current)));
+    match &agent {
+        Ok(_) => console::emit_text(READY)?,
+        Err(error) => console::emit_text(&format!("{error:#}"))?,
+    }
+    nix::unistd::dup2_stdout(File::open("/dev/null")?)?;
+    if let Ok(Some(agent)) = agent {
+        agent.wait(|| is_terminated.load(Ordering::Relaxed));
+    }
+    Ok(())
+}
+
+/// Gives up the terminal, descriptors, signal mask and soft limits that were inherited from the job. A
+/// signal to terminate sets `is_terminated` from now on.
+///
+/// # Safety
+///
+/// Nothing in the process may own a descriptor above 2, since all of them are closed.
+unsafe fn daemonize(is_terminated: &Arc<AtomicBool>) -> Result<()> {
+    setsid()?;
+    // The process was started as /proc/self/exe, so `top` and `pgrep` would show it as "exe". Nothing
+    // else depends on its name.
+    let _ = nix::sys::prctl::set_name(c"perftap");
+    // A pipe of the job's that stayed open here would keep its reader waiting.
+    let open: Vec<RawFd> = std::fs::read_dir("/proc/self/fd")?
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect();
+    for fd in open.into_iter().filter(|fd| *fd > libc::STDERR_FILENO) {
+        // SAFETY: The caller guarantees that nothing owns the descriptor.
+        unsafe { libc::close(fd) };
+    }
+    SigSet::empty().thread_set_mask()?;
+    for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
+        signal_hook::flag::register(signal, Arc::clone(is_terminated))?;
+    }
+    raise_limits();
+    Ok(())
+}
+
+/// Returns `None` if `target` has an agent in the session already.
+fn start(target: Pid) -> Result<Option<Outside>> {
+    let variables = Variables::of_this_process();
+    let settings = Settings::new(variables.session()?.context("no session is named")?, &variables)?;
+    let target = Stat::read(target).with_context(|| format!("process {target} has ended"))?;
+    Outside::start(settings, target.id).map_err(|error| anyhow!(error))
+}

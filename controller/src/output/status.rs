@@ -1,0 +1,125 @@
+//! What a live session is doing, as plain data.
+//!
+//! `status --json` and `ls --json` print these types, and nodes send them to the controller, so the names
+//! of their fields are only ever added to.
+
+use std::collections::BTreeSet;
+
+use perftap_common::recording::WindowNumber;
+use serde::{Deserialize, Serialize};
+
+use super::records::{self, Pending};
+use crate::support::units::{plural, time};
+
+/// The state of a session, on one node or on several.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct SessionStatus {
+    pub schema: u32,
+    pub session: String,
+    pub segment: String,
+    /// The directory that the session records in.
+    pub output: String,
+    pub window: Option<OpenWindow>,
+    pub armed: bool,
+    pub pending: Option<Pending>,
+    /// The latest window that has begun, which may still be open.
+    pub last_window: Option<WindowNumber>,
+    /// The number of ranks that the job has, if its launcher says.
+    pub ranks_expected: Option<u32>,
+    /// The agents, in the order of their ranks.
+    pub agents: Vec<AgentStatus>,
+    pub warnings: Vec<String>,
+}
+
+/// The window that a session is measuring.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct OpenWindow {
+    pub index: WindowNumber,
+    pub label: Option<String>,
+    pub elapsed_ns: u64,
+    /// The length after which the agents close the window themselves.
+    pub duration_ns: Option<u64>,
+}
+
+/// One agent of a session.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AgentStatus {
+    pub host: String,
+    /// The process that the agent measures.
+    pub pid: u32,
+    pub rank: Option<u32>,
+    pub state: String,
+    /// The name of the process, or `None` if it has ended.
+    pub command: Option<String>,
+    /// Whether the agent runs in a process of its own.
+    pub outside: bool,
+}
+
+impl SessionStatus {
+    /// Combines the statuses of one session on several nodes. Returns `None` if there are none.
+    pub fn merge(statuses: Vec<Self>) -> Option<Self> {
+        let mut statuses = statuses.into_iter();
+        let mut merged = statuses.next()?;
+        for status in statuses {
+            merged.agents.extend(status.agents);
+            merged.warnings.extend(status.warnings);
+            merged.window = merged.window.or(status.window);
+            merged.armed |= status.armed;
+            merged.pending = merged.pending.or(status.pending);
+            merged.last_window = merged.last_window.max(status.last_window);
+            merged.ranks_expected = merged.ranks_expected.max(status.ranks_expected);
+        }
+        merged.agents.sort_by_key(|agent| agent.rank);
+        Some(merged)
+    }
+
+    /// Returns the number of ranks that have an agent.
+    pub fn ranks(&self) -> usize {
+        self.agents.iter().filter_map(|agent| agent.rank).collect::<BTreeSet<_>>().len()
+    }
+
+    /// Returns the number of hosts that have an agent.
+    pub fn hosts(&self) -> usize {
+        self.agents.iter().map(|agent| &agent.host).collect::<BTreeSet<_>>().len()
+    }
+
+    /// Describes the size of the session, as in `8 ranks on 2 nodes`.
+    pub fn describe_size(&self) -> String {
+        let members = match (self.ranks(), self.ranks_expected) {
+            (0, _) => plural(self.agents.len(), "agent", "agents"),
+            (ranks, Some(expected)) if ranks < expected as usize => format!("{ranks} of {expected} ranks"),
+            (ranks, _) => plural(ranks, "rank", "ranks"),
+        };
+        format!("{members} on {}", plural(self.hosts(), "node", "nodes"))
+    }
+
+    /// Describes the state of the session, as in `idle after window 3`.
+    pub fn describe_state(&self) -> String {
+        let Some(window) = &self.window else {
+            let state = if self.armed {
+                "armed"
+            } else if self.pending.is_some() {
+                "waiting"
+            } else {
+                "idle"
+            };
+            return self.last_window.map_or(state.into(), |last| format!("{state} after window {last}"));
+        };
+        let label = window.label.as_ref().map(|label| format!(" \"{label}\"")).unwrap_or_default();
+        let limit = window.duration_ns.map(|limit| format!(" of {}", time(limit))).unwrap_or_default();
+        format!("measuring window {}{label}, {}{limit}", window.index, time(window.elapsed_ns))
+    }
+}
+
+impl From<SessionStatus> for records::Status {
+    fn from(status: SessionStatus) -> Self {
+        let agent = |AgentStatus { host, pid, rank, state, .. }| records::Agent { host, pid, rank, state };
+        Self {
+            session: status.session,
+            last_window: status.last_window.map(|window| window.0),
+            agents: status.agents.into_iter().map(agent).collect(),
+            warnings: status.warnings,
+            pending: status.pending,
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! The helper that carries out the controller's commands on one node, as the hidden verb `perftap node`.
+
+use std::cell::RefCell;
+use std::io::BufRead;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use perftap_common::control::{self, Begins, Client, Member, Request, Session, Started};
+use perftap_common::recording::WindowNumber;
+use perftap_common::recording::frame::ClockOffset;
+use perftap_common::recording::numbering::{self, Agreed};
+use perftap_common::{clock, process};
+
+use super::message::{NodeCommand, NodeReply, NodeRequest, NodeResponse, Preparation, SessionQuery, VERSION};
+use crate::load;
+use crate::session::find::{self, SessionSelector};
+use crate::session::status;
+use crate::support::console;
+
+/// The agents cancel a prepared window after this many times the verb's timeout, in case the helper has
+/// been killed together with the controller.
+const PREPARED_TIMEOUT_FACTOR: u32 = 6;
+
+thread_local! {
+    /// The client's notices since the last response. Its callback is a plain function, which has no state.
+    static NOTICES: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Answers requests from standard input until that ends.
+pub fn serve() -> Result<()> {
+    let node = std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| process::host());
+    let mut helper = Helper { node, ..Helper::default() };
+    for line in std::io::stdin().lock().lines().map_while(Result::ok) {
+        let response = helper.respond(&line);
+        console::emit_text(&(serde_json::to_string(&response)? + "\n"))?;
+    }
+    // The controller may have died between the two phases of a start.
+    if !helper.is_committed {
+        helper.abort()?;
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Helper {
+    /// The name of this node.
+    node: String,
+    /// The session, once `Open` has found it.
+    client: Option<Client>,
+    /// See [`SessionQuery::command_id`].
+    command_id: u64,
+    /// How far this node's clock is ahead of the controller's.
+    clock_ahead_ns: i64,
+    /// The result of the first phase of a start.
+    prepared: Option<Started>,
+    /// Whether the second phase has followed.
+    is_committed: bool,
+}
+
+impl Helper {
+    fn respond(&mut self, line: &str) -> NodeResponse {
+        // The request of another version may not parse, but still has these two fields.
+        let fields: serde_json::Value = serde_json::from_str(line).unwrap_or_default();
+        let outcome = match serde_json::from_str::<NodeRequest>(line) {
+            Ok(request) if request.version == VERSION => self.execute(request.command),
+            _ => Err(anyhow!(
+                "it has perftap {VERSION}, and the controller {}; install the same on both",
+                fields["version"]
+            )),
+        };
+        NodeResponse {
+            node: self.node.clone(),
+            serial: fields["serial"].as_u64().unwrap_or(0),
+            notices: NOTICES.take(),
+            outcome: outcome.map_err(Into::into),
+        }
+    }
+
+    fn execute(&mut self, command: NodeCommand) -> Result<NodeReply> {
+        let empty = NodeReply::default();
+        let mut fault = None;
+        match command {
+            NodeCommand::ReadClock => return Ok(NodeReply { unix_ns: clock::unix_ns(), ..empty }),
+            NodeCommand::List => {
+                let statuses = Session::all_live().iter().map(status::with_agents).collect();
+                return Ok(NodeReply { statuses, ..empty });
+            }
+            NodeCommand::Clean => return Ok(NodeReply { removed: find::remove_dead_sessions(), ..empty }),
+            NodeCommand::StoreSymbols(windows) => {
+                load::name_own_share(self.client()?.session.output(), &windows)?;
+                return Ok(empty);
+            }
+            NodeCommand::Open(query) => self.open(&query)?,
+            NodeCommand::Refresh => self.client()?.refresh()?,
+            NodeCommand::Prepare(preparation) => self.prepare(&preparation)?,
+            NodeCommand::BeginAt(unix_ns) => self.begin_at(unix_ns)?,
+            NodeCommand::Commit => self.is_committed = true,
+            NodeCommand::Abort => self.abort()?,
+            NodeCommand::Stop(only_prepared) => {
+                let order_id = self.prepared.as_ref().and_then(Started::order_id).filter(|_| only_prepared);
+                fault = close_window(self.client()?, |client| client.stop(order_id).map(drop)).err();
+            }
+            NodeCommand::Exit => fault = close_window(self.client()?, Client::exit).err(),
+            NodeCommand::Snapshot(label, window) => {
+                let agreed = Agreed { window, command_id: Some(self.command_id) };
+                let client = self.client()?;
+                let (window, answers) = client.snapshot(label.as_deref(), Some(agreed))?;
+                fault = answers.and_then(|()| client.check_whole(window)).err();
+            }
+        }
+        let session = &self.client()?.session;
+        Ok(NodeReply {
+            statuses: vec![status::with_agents(session)],
+            next_window: next_window(session).0,
+            fault: fault.map(|fault| anyhow::Error::from(fault).into()),
+            ..empty
+        })
+    }
+
+    fn client(&mut self) -> Result<&mut Client> {
+        self.client.as_mut().context("it has no session")
+    }
+
+    fn open(&mut self, query: &SessionQuery) -> Result<()> {
+        let selector = SessionSelector {
+            name: query.session.as_deref().map(str::parse).transpose()?,
+            segment: query.segment.as_deref().map(str::parse).transpose()?,
+        };
+        let found = selector.find(Duration::ZERO).ok().or_else(|| find_session_of_job(query.job.as_ref()?));
+        let session = match found {
+            Some(session) => session,
+            None => selector.find(query.find_timeout)?,
+        };
+        let keep_notice = |notice: &str| NOTICES.with_borrow_mut(|notices| notices.push(notice.into()));
+        self.command_id = query.command_id;
+        self.client = Some(Client::new(session, query.timeout).telling(keep_notice));
+        Ok(())
+    }
+
+    fn prepare(&mut self, preparation: &Preparation) -> Result<()> {
+        let Preparation { measure, schedule, window, is_partial, is_arming, is_armed, clocks } = preparation;
+        // The directory of an armed window was reserved by an earlier verb, under that verb's id.
+        let command_id = (!is_armed || schedule.is_deferred()).then_some(self.command_id);
+        // A node has no offset if the controller has given up on it. It gets this command only because
+        // its link is shared.
+        let clock = self.own_offset(clocks).context("it answered too late to take part")?;
+        self.clock_ahead_ns = clock.ahead_ns;
+        let client = self.client()?;
+        let defaults = &client.session.wanted.session.defaults;
+        let prepared_timeout = client.timeout.saturating_mul(PREPARED_TIMEOUT_FACTOR);
+        let until_ns = (!is_arming).then(|| clock::monotonic_ns() + clock::nanos(prepared_timeout));
+        let request = Request {
+            begins: Some(Begins::Held { until_ns }),
+            is_partial: *is_partial,
+            agreed: Some(Agreed { window: *window, command_id }),
+            clock: Some(clock),
+            ..schedule.request(defaults, measure.changes(defaults)?, clock.ahead_ns)?
+        };
+        self.prepared = Some(client.start(&request)?.if_new()?);
+        Ok(())
+    }
+
+    fn own_offset(&self, clocks: &[(String, ClockOffset)]) -> Option<ClockOffset> {
+        match clocks {
+            [(_, only)] => Some(*only),
+            _ => clocks.iter().find(|(node, _)| *node == self.node).map(|(_, offset)| *offset),
+        }
+    }
+
+    fn begin_at(&mut self, unix_ns: u64) -> Result<()> {
+        let (Some(client), Some(started)) = (&mut self.client, &self.prepared) else {
+            bail!("it has prepared no window")
+        };
+        client.release(started, clock::monotonic_at(unix_ns.saturating_add_signed(self.clock_ahead_ns)))?;
+        self.is_committed = true;
+        Ok(())
+    }
+
+    fn abort(&mut self) -> Result<()> {
+        if let (Some(client), Some(started)) = (&mut self.client, self.prepared.take()) {
+            client.abandon(&started, "another node could not take part")?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns the live session that has a process of the Slurm job `job_id`, if there is exactly one.
+fn find_session_of_job(job_id: &str) -> Option<Session> {
+    let variable = format!("SLURM_JOB_ID={job_id}");
+    let is_in_job = |member: &Member| {
+        let environment = process::environ(member.slot.process.pid);
+        process::variables(&environment).any(|entry| entry == variable.as_bytes())
+    };
+    let mut sessions = Session::all_live();
+    sessions.retain(|session| session.members.iter().any(is_in_job));
+    if sessions.len() == 1 { sessions.pop() } else { None }
+}
+
+/// Issues a command that closes the open window, and checks that every rank has written all of it.
+fn close_window(
+    client: &mut Client,
+    command: impl FnOnce(&mut Client) -> control::Result<()>,
+) -> control::Result<()> {
+    let open_window = client.session.wanted.begun().map(|order| order.window);
+    command(client)?;
+    if let Some(window) = open_window {
+        client.check_ranks()?;
+        client.check_whole(window)?;
+    }
+    Ok(())
+}
+
+/// Returns the number that the session's next window would have. An armed window keeps its number.
+fn next_window(session: &Session) -> WindowNumber {
+    if let Some(armed) = session.wanted.armed() {
+        return armed.window;
+    }
+    let on_disk = numbering::highest(session.output()).unwrap_or_default();
+    let highest = on_disk.max(session.wanted.last_window).map_or(0, |window| window.0);
+    WindowNumber(highest.saturating_add(1))
+}

@@ -1,0 +1,67 @@
+//! Lists the events and metrics that perftap knows, and tries whether this user can measure each here.
+
+use perftap_agent::probe;
+use perftap_common::event::{self, Event, Level};
+use perftap_common::metric;
+use perftap_common::recording::frame::{Missing, Source};
+use perftap_common::spec::Spec;
+
+use super::libpfm;
+use crate::output::catalog::{Catalog, CatalogEntry};
+
+/// Returns the events and metrics that have `pattern` in their name or description, ignoring case.
+pub fn search(pattern: &str) -> Catalog {
+    let pattern = pattern.to_lowercase();
+    let is_wanted = |name: &str, description: &str| {
+        name.to_lowercase().contains(&pattern) || description.to_lowercase().contains(&pattern)
+    };
+    let mut catalog = Catalog { events: Vec::new(), metrics: Vec::new(), has_libpfm: libpfm::is_installed() };
+    for (event, description) in known_events() {
+        if is_wanted(&event.name, &description) {
+            let name = event.name.clone();
+            catalog.events.push(CatalogEntry {
+                name,
+                description,
+                formula: None,
+                source: try_events(vec![event]),
+            });
+        }
+    }
+    for (name, formula, description) in metric::BUILTIN.iter().copied() {
+        if is_wanted(name, description) {
+            catalog.metrics.push(CatalogEntry {
+                name: name.into(),
+                description: description.into(),
+                formula: Some(formula.into()),
+                source: try_events(metric::events_of_builtin(name).unwrap_or_default()),
+            });
+        }
+    }
+    catalog
+}
+
+/// Returns perf's generic events and those that a PMU names in sysfs, each with its description.
+fn known_events() -> Vec<(Event, String)> {
+    let mut events = Vec::new();
+    for (name, code, description) in event::basic() {
+        events.push((Event { name, code, level: Level::Permitted, group: None }, description));
+    }
+    let names = libpfm::catalog();
+    for (pmu, name) in names.named_in_sysfs() {
+        if let Ok(event) = names.event(&format!("{pmu}/{name}/")) {
+            events.push((event, format!("named by the {pmu} PMU")));
+        }
+    }
+    events
+}
+
+/// Opens the events, and returns the most limited way in which any of them can be counted.
+fn try_events(counters: Vec<Event>) -> Result<Source, Missing> {
+    let mut most_limited = Source::Perf;
+    for counter in probe::measurable(&Spec { counters, rate: None, ..Spec::default() }).counters {
+        if counter.source? == Source::PerfUserOnly {
+            most_limited = Source::PerfUserOnly;
+        }
+    }
+    Ok(most_limited)
+}
