@@ -87,7 +87,7 @@ impl Options {
         if let Some(event) = &self.sample_event {
             measure.sample_event = Some(libpfm::catalog().event(event).map_err(Failure::usage)?);
         }
-        let label = self.label.as_deref().map(control::parse_label).transpose().map_err(Failure::usage)?;
+        let label = self.label.as_deref().map(control::validate_label).transpose().map_err(Failure::usage)?;
         let schedule = ScheduleOptions { label, duration: self.duration, ..schedule };
         schedule.check()?;
         Ok(StartOptions { measure, schedule })

@@ -146,7 +146,8 @@ impl Session {
     ///
     /// It fails unless a schedule with [`Schedule::last`] is pending.
     pub fn snapshot(&mut self, label: Option<&str>) -> Result<Window, Error> {
-        let label = classify(|| Ok(label.map(control::parse_label).transpose().map_err(Failure::usage)?))?;
+        let label =
+            classify(|| Ok(label.map(control::validate_label).transpose().map_err(Failure::usage)?))?;
         self.call(|verbs| {
             let closed = verbs.snapshot(label.as_deref())?;
             read_window(verbs, closed)?.context("no window was saved")

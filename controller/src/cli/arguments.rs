@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 use perftap_common::clock::parse_duration;
-use perftap_common::control::parse_label;
+use perftap_common::control::validate_label;
 
 use super::flags::{
     ControlFlags, FilterFlags, ForwardFlag, JsonFlag, MeasureFlags, NodeFlags, ScheduleFlags, SelectionFlags,
@@ -149,7 +149,7 @@ pub struct SnapshotArgs {
     #[command(flatten)]
     pub control: ControlFlags,
     /// A name for the window
-    #[arg(short, long, value_parser = parse_label)]
+    #[arg(short, long, value_parser = validate_label)]
     pub label: Option<String>,
 }
 

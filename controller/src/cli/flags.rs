@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::Args;
 use perftap_common::clock::parse_duration;
-use perftap_common::control::{MAX_KEPT, parse_label};
+use perftap_common::control::{MAX_KEPT, validate_label};
 use perftap_common::cpus::{self, Cpus};
 use perftap_common::event::Event;
 use perftap_common::name::{Segment, SessionName};
@@ -210,7 +210,7 @@ impl MeasureFlags {
 #[command(next_help_heading = "When to measure")]
 pub struct ScheduleFlags {
     /// A name for the window
-    #[arg(short, long, value_parser = parse_label)]
+    #[arg(short, long, value_parser = validate_label)]
     label: Option<String>,
     /// Have the agents close the window after this long, as in 10s
     #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]

@@ -67,7 +67,7 @@ impl SessionSelector {
         let mut segment = variables.segment(&name).map_err(Failure::usage)?;
         // A session that was given a segment of another name can still be selected by its own name.
         if self.segment.is_none()
-            && !segment.board_path().exists()
+            && !control::has_board(&segment)
             && let Some(session) = Session::all_live().into_iter().find(|session| *session.name() == name)
         {
             segment = session.segment;

@@ -1,7 +1,7 @@
 //! Builds the status of a session on this node from its board and from `/proc`.
 
 use perftap_common::clock;
-use perftap_common::control::{Activity, Order, Schedule, Session, Slot, Trigger, Wanted};
+use perftap_common::control::{self, Activity, Order, Schedule, Session, Slot, Wanted};
 use perftap_common::process::{self, Stat};
 
 use crate::output::json::SCHEMA;
@@ -21,7 +21,7 @@ pub fn with_agents(session: &Session) -> SessionStatus {
         let process = slot.shown_process();
         let stat = Stat::read(process.pid).filter(|stat| stat.id == process);
         if stat.as_ref().is_some_and(Stat::is_stopped) {
-            stopped.push(format!("{} is stopped", slot.who()));
+            stopped.push(format!("{} is stopped", control::describe_agent(slot)));
         }
         if let Some((window, why)) = &slot.failure {
             failures.push(format!("pid {}, window {window}: {why}", process.pid));
@@ -111,7 +111,7 @@ fn describe_schedule(schedule: &Schedule, wait_ns: Option<u64>) -> String {
     };
     let trigger = timing.trigger.as_ref().filter(|_| can_fire);
     if let Some(trigger) = trigger {
-        text += &describe_trigger(trigger);
+        text += &format!(" {}", trigger.describe_pending());
     }
     if let Some(wait_ns) = wait_ns {
         text += &match (timing.every_ns, trigger) {
@@ -131,11 +131,4 @@ fn describe_schedule(schedule: &Schedule, wait_ns: Option<u64>) -> String {
         text += &format!(", keeping {keep}");
     }
     text
-}
-
-fn describe_trigger(trigger: &Trigger) -> String {
-    match trigger {
-        Trigger::When(condition) => format!(" when {condition}"),
-        Trigger::Region { name, entries } => format!(" at entry {entries} of region {name}"),
-    }
 }

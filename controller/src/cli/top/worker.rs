@@ -6,7 +6,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use perftap_common::control::{Session, parse_label};
+use perftap_common::control::{Session, validate_label};
 use perftap_common::name::Segment;
 use perftap_common::recording::{WindowNumber, directory};
 
@@ -187,7 +187,7 @@ impl Worker {
                 Toggled::Opened(own_window) => watched.own_window = own_window,
             },
             Action::Label(text) => {
-                let label = parse_label(&text).map_err(anyhow::Error::msg)?;
+                let label = validate_label(&text)?;
                 let Some(number) = watched.windows().pop() else {
                     self.next_label = Some(label);
                     return Ok("the first window will have that label".into());

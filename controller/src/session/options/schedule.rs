@@ -140,19 +140,24 @@ impl ScheduleOptions {
         })
     }
 
+    /// Returns the trigger that the options ask for, and checks that it can fire while `spec` is measured.
     fn trigger(&self, spec: &Spec) -> Result<Option<Trigger>, Failure> {
-        if let Some(text) = &self.condition {
+        let trigger = if let Some(text) = &self.condition {
             let counters = [spec.counter_names(), metric::OFF_CPU.into()].concat();
             let resolve = &mut |name: &str| metric::resolve(name, &counters, &spec.metrics);
-            return Ok(Some(Trigger::When(Condition::parse(text, resolve).map_err(Failure::usage)?)));
+            Trigger::When(Condition::parse(text, resolve).map_err(Failure::usage)?)
+        } else if let Some(RegionEntry { name, number }) = self.at_region.clone() {
+            Trigger::Region { name, entries: number }
+        } else {
+            return Ok(None);
+        };
+        // There is no wildcard here, so that a new kind of trigger does not compile until it has an option.
+        match trigger {
+            Trigger::Region { .. } if spec.cpus.is_some() && self.last.is_some() => {
+                Err(Failure::usage("a flight recorder of whole CPUs has no regions; leave out -a and -C"))
+            }
+            Trigger::When(_) | Trigger::Region { .. } => Ok(Some(trigger)),
         }
-        let Some(RegionEntry { name, number }) = self.at_region.clone() else { return Ok(None) };
-        if spec.cpus.is_some() && self.last.is_some() {
-            return Err(Failure::usage(
-                "a flight recorder of whole CPUs has no regions; leave out -a and -C",
-            ));
-        }
-        Ok(Some(Trigger::Region { name, entries: number }))
     }
 }
 
