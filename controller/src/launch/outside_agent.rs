@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use nix::sys::signal::SigSet;
 use nix::unistd::{ForkResult, fork, setsid};
 use perftap_agent::outside::{Outside, raise_limits};
@@ -101,5 +101,5 @@ fn start(target: Pid) -> Result<Option<Outside>> {
     let variables = Variables::of_this_process();
     let settings = Settings::new(variables.session()?.context("no session is named")?, &variables)?;
     let target = Stat::read(target).with_context(|| format!("process {target} has ended"))?;
-    Outside::start(settings, target.id).map_err(|error| anyhow!(error))
+    Ok(Outside::start(settings, target.id)?)
 }

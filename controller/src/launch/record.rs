@@ -8,7 +8,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use nix::unistd::{ForkResult, fork};
 use perftap_agent::outside::{Outside, raise_limits};
 use perftap_common::control::Session;
@@ -64,7 +64,7 @@ pub unsafe fn record_command(
     raise_limits();
     let target =
         Stat::read(Pid(child.pid.as_raw().cast_unsigned())).context("/proc is not mounted; mount it")?;
-    let agent = Outside::start(plan.settings.clone(), target.id).map_err(|error| anyhow!(error))?;
+    let agent = Outside::start(plan.settings.clone(), target.id)?;
     let mut session = LocalSession::new(Session::read(&plan.settings.segment)?, control);
     let started = session.issue_start(&request)?;
     child.release()?;
