@@ -44,7 +44,7 @@ pub unsafe fn run_all() -> Result<Vec<Check>> {
         check_libpfm(),
         check(
             "kernel names",
-            symbols::kernel::check_kallsyms_access().map(|()| "/proc/kallsyms is readable"),
+            symbols::kernel::check_access().map(|()| "/proc/kallsyms is readable"),
         ),
     ])
 }
