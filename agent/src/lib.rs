@@ -1,7 +1,4 @@
-//! The thread inside a job that opens and closes perftap's measured windows.
-//!
-//! `perftap run` puts this agent into any program without recompiling it. A Rust program can also
-//! carry it, and is then ready for `perftap start` and `perftap stop` however it is launched:
+//! Measures a running Rust program with perftap, from inside the program.
 //!
 //! ```
 //! use perftap_agent::Agent;
@@ -9,20 +6,28 @@
 //! # let name = format!("doc-{}", std::process::id());
 //! # let name = name.as_str();
 //! let agent = Agent::start(name)?;
-//! // The program's work. Meanwhile, in another terminal: perftap record -s NAME --for 5s
+//! // The program does its work here. Meanwhile, in another terminal: perftap record -s NAME --for 5s
 //! drop(agent);
 //! # Ok::<(), perftap_agent::Error>(())
 //! ```
 //!
+//! An *agent* is a thread that waits for perftap's commands. When it is told to, it opens a *window*, which
+//! is a period in which it counts events and samples stacks. A *session* is a named group of agents that
+//! open their windows together.
+//!
+//! `perftap run` puts an agent into any program without recompiling it. A program that starts its own, as
+//! above, is ready for `perftap start` and `perftap stop` however it is launched.
+//!
 //! | to | use |
 //! |---|---|
-//! | Open and close windows from inside | [`window()`], or [`start`] and [`stop`] |
-//! | Have each window say which part of the program did what | [`region`] |
-//! | Count events, with no agent | [`Counters`], [`instruction_counter`] |
-//! | Take samples, with no agent | [`Sampler`] |
+//! | Start an agent | [`Agent`] |
+//! | Open and close windows from inside the program | [`window()`], or [`start`] and [`stop`] |
+//! | See which part of the program did what in each window | [`region`] |
+//! | Count events with no agent | [`Counters`], [`instruction_counter`] |
+//! | Take samples with no agent | [`Sampler`] |
 //!
-//! The agent installs no signal handler, holds none of the program's descriptor numbers, and never
-//! calls its logger. Set `PERFTAP_LOG` to a file to see what it does.
+//! The agent installs no signal handler, uses none of the program's descriptor numbers, and never calls
+//! the program's logger. To see what it does, set `PERFTAP_LOG` to the path of a file.
 #![warn(missing_docs)]
 
 mod api;

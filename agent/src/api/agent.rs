@@ -1,4 +1,4 @@
-//! The agent as a Rust program starts it.
+//! Starts an agent from a Rust program.
 
 use std::path::PathBuf;
 use std::sync::Once;
@@ -15,40 +15,52 @@ use crate::runtime::mailbox::{MAILBOX, Request};
 use crate::session::launch::{self, Failure, Role, Started};
 use crate::sources::regions::job_side;
 
-/// A running agent. It measures this process and its descendants whenever its session says so.
+/// A running agent, which measures this process and its descendants whenever its session opens a window.
 ///
-/// Dropping it closes an open window and ends its thread, and so does the program's end.
+/// ```no_run
+/// let agent = perftap_agent::Agent::start("solver")?;
+/// // From now on, `perftap start -s solver` measures this program.
+/// drop(agent);
+/// # Ok::<(), perftap_agent::Error>(())
+/// ```
 ///
-/// A process has one agent. If `perftap run` or `perftap attach` has given it one, that one carries
-/// on in its own session. So does one of the same session in a process above this one.
+/// Dropping the agent closes an open window and ends the agent's thread. The same happens when the program
+/// exits.
+///
+/// A process has at most one agent. If `perftap run` or `perftap attach` has already given it one, that
+/// agent carries on in its own session, and this value starts no other. The same is true if an ancestor of
+/// this process has an agent in the same session.
 #[derive(Debug)]
 #[must_use = "the agent ends when it is dropped"]
 pub struct Agent {
-    /// What our own thread was started with, if there is one.
+    /// The settings of the thread that this value has started. This is `None` if it relies on another agent.
     settings: Option<Settings>,
 }
 
 impl Agent {
-    /// Joins or begins the session `name`, and returns once controllers can reach it.
+    /// Starts an agent in the session `name`, and creates that session if it does not exist. This is short for
+    /// `Agent::builder().session(name).start()`.
     pub fn start(name: &str) -> Result<Self, Error> {
         Self::builder().session(name).start()
     }
 
-    /// For other settings. What is not set comes from the `PERFTAP_` variables.
+    /// Returns a builder for an agent with more settings.
     pub fn builder() -> Builder {
         Builder { variables: Variables::of_this_process() }
     }
 
-    /// False once `perftap exit` has ended this agent's thread.
+    /// Returns false once `perftap exit` has ended this agent's thread.
     pub fn is_running(&self) -> bool {
         self.settings.is_none() || MAILBOX.has_agent()
     }
 
-    /// Starts the thread again, after it has had to step aside.
+    /// Starts the agent's thread again, after a hook has ended it for a call such as `unshare`.
     #[cfg(feature = "preload")]
     pub(crate) fn restart(&self) {
-        if let Some((settings, process)) = self.settings.clone().zip(ProcessId::current()) {
-            let _ = launch::start(settings, Role::Inside { process, successor: None });
+        if let Some(settings) = &self.settings
+            && let Some(process) = ProcessId::current()
+        {
+            let _ = launch::start(settings.clone(), Role::Inside { process, successor: None });
         }
     }
 }
@@ -61,7 +73,14 @@ impl Drop for Agent {
     }
 }
 
-/// The settings of an [`Agent`] that is yet to start.
+/// The settings of an [`Agent`] that has not started yet.
+///
+/// ```no_run
+/// let agent = perftap_agent::Agent::builder().session("solver").output("/scratch/profile").start()?;
+/// # Ok::<(), perftap_agent::Error>(())
+/// ```
+///
+/// A setting that is not given here comes from the `PERFTAP_` environment variables.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -69,31 +88,32 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// The session's name. By default `PERFTAP_SESSION`, or else the program's name.
+    /// Sets the session's name. The default is `PERFTAP_SESSION`, or else the program's name.
     pub fn session(mut self, name: &str) -> Self {
-        // An empty variable would count as unset, where an empty name is a mistake.
+        // An empty name must be refused, but an empty variable would count as unset.
         self.variables.set_session(if name.is_empty() { " " } else { name });
         self
     }
 
-    /// The directory to record in, if this agent begins the session. By default `perftap-NAME`.
+    /// Sets the directory to record in, if this agent creates the session. The default is `perftap-NAME`.
     pub fn output(mut self, directory: impl Into<PathBuf>) -> Self {
         self.variables.set(settings::OUTPUT, directory.into());
         self
     }
 
-    /// How often to look for a bare command. `perftap` itself wakes the agent at once.
+    /// Sets how often the agent checks for a command that another tool has written to the session's command
+    /// word. This does not delay the `perftap` command, which wakes the agent at once.
     pub fn poll_interval(mut self, interval: Duration) -> Self {
         self.variables.set(settings::POLL, interval.as_secs_f64().to_string());
         self
     }
 
-    /// Joins or begins the session, and returns once controllers can reach it. If other processes keep
-    /// the session busy for seconds, this returns sooner, and the agent joins when it can.
+    /// Starts the agent, and returns once `perftap` commands can reach it. If other processes keep the
+    /// session busy for seconds, this returns earlier, and the agent joins the session when it can.
     pub fn start(self) -> Result<Agent, Error> {
-        let after_program = || SessionName::after_program(&std::env::current_exe().unwrap_or_default());
+        let default_name = || SessionName::after_program(&std::env::current_exe().unwrap_or_default());
         let settings = (self.variables.session())
-            .and_then(|session| Settings::new(session.unwrap_or_else(after_program), &self.variables))
+            .and_then(|session| Settings::new(session.unwrap_or_else(default_name), &self.variables))
             .map_err(|error| Error::Setting(error.to_string()))?;
         if let Some(fault) = settings.faults.first() {
             return Err(Error::Setting(fault.clone()));
@@ -101,10 +121,10 @@ impl Builder {
         if MAILBOX.has_agent() {
             return Err(Error::AlreadyRunning);
         }
-        let will_do = |(session, member): &(Session, Member)| {
+        let makes_new_agent_redundant = |(session, member): &(Session, Member)| {
             member.slot.process.pid == Pid::current() || session.segment == settings.segment
         };
-        if coverage::nearest_agents().iter().any(will_do) {
+        if coverage::nearest_agents().iter().any(makes_new_agent_redundant) {
             return Ok(Agent { settings: None });
         }
         let started = ProcessId::current()
@@ -115,8 +135,10 @@ impl Builder {
                 other => Error::System(other.to_string()),
             })?;
         static AT_EXIT: Once = Once::new();
-        // SAFETY: the handler takes nothing, and returns.
-        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(launch::end_with_job) });
+        AT_EXIT.call_once(|| {
+            // SAFETY: the handler returns normally, and does not call `exit`.
+            unsafe { libc::atexit(launch::end_with_job) };
+        });
         job_side::connect_to_agent();
         Ok(Agent { settings: (started == Started::Serving).then_some(settings) })
     }

@@ -1,16 +1,17 @@
-//! Counting events with no agent.
+//! Counts events with no agent. An *interval* lasts from a call of `enable` to the matching `disable`.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::resource::{UsageWho, getrusage};
-use perftap_common::event::{self, Code, Event};
+use perftap_common::event::Code;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{Reading, Source};
 use perftap_common::spec::Spec;
 
 use super::error::Error;
+use super::event_names;
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::held::Held;
 use crate::kernel::{self, Attr, Kernel, Linux, current_tid};
@@ -18,11 +19,10 @@ use crate::perf::plan::{Plan, Planned};
 use crate::proc::tasks::{read_thread_stat, threads_of};
 use crate::runtime::isolation::THREAD_NAME;
 
-/// For how long we start over because threads were born while the events were being opened.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// Opening starts over if a thread is created meanwhile, and gives up after this long.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A set of events that are counted between [`enable`](Self::enable) and [`disable`](Self::disable).
-/// The pairs nest, and each gives its own counts.
 ///
 /// ```
 /// use perftap_agent::Counters;
@@ -40,141 +40,166 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// # Ok::<(), perftap_agent::Error>(())
 /// ```
 ///
-/// Names are spelled as for `perftap start -e`. An event that this machine lacks is no error until
-/// its count is asked for.
+/// Calls of `enable` and `disable` can be nested, and each pair returns its own counts.
+///
+/// Events have the same names as in `perftap start -e`. If this machine cannot count one, opening the set
+/// still succeeds, and [`Counts::get`] returns the reason for that event.
 #[derive(Debug)]
 pub struct Counters {
     process: Pid,
-    /// `None` for the whole process.
+    /// The thread that is counted, or `None` for the whole process.
     thread: Option<Tid>,
-    counters: Vec<Counter>,
-    /// What each pair that is still open began with.
-    open: Vec<Vec<kernel::Count>>,
+    counters: Vec<EventCounter>,
+    /// The values at the start of each open interval, outermost first.
+    baselines: Vec<Vec<kernel::Count>>,
 }
 
 #[derive(Debug)]
-struct Counter {
-    given: String,
-    name: String,
+struct EventCounter {
+    /// The name as the caller has spelled it.
+    given_name: String,
+    /// The name that reports use.
+    canonical_name: String,
     is_user_only: bool,
-    may_take_turns: bool,
-    meter: Result<Meter, String>,
+    may_be_multiplexed: bool,
+    source: Result<CountSource, Unavailable>,
 }
+
+/// The reason that an event cannot be counted.
+#[derive(Debug)]
+struct Unavailable(String);
 
 #[derive(Debug)]
-enum Meter {
-    /// For each thread, an event for each kind of core.
+enum CountSource {
+    /// Each thread has one perf event for each kind of core.
     Perf(Vec<Vec<Held>>),
-    /// The kernel's own counter of context switches says 0 to an ordinary user.
-    Usage,
+    /// Context switches come from `getrusage`, because perf's count of them is 0 for an ordinary user.
+    Rusage,
 }
 
-/// What one pair of [`Counters::enable`] and [`Counters::disable`] has counted.
+/// The counts between one call of [`Counters::enable`] and the matching [`Counters::disable`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Counts(Vec<Count>);
 
-/// One event's count.
+/// The count of one event.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Count {
-    /// The event, as it was named.
+    /// The name that the caller gave for the event.
     pub name: String,
-    /// The count, or why there is none. Clocks count nanoseconds.
+    /// The count, or the reason that there is none. Clocks count nanoseconds.
     pub value: Result<u64, Error>,
-    /// Below 1 if the event took turns on the PMU. The value is then an estimate from this share of the time.
+    /// The share of the time in which the event was counted. It is below 1 if the event was multiplexed with
+    /// others on the PMU, and the value is then an estimate for the whole time.
     pub share_of_time: f64,
-    /// Whether the kernel's share is left out, because this user may not see it.
+    /// Whether events in the kernel are left out, because this user is not allowed to count them.
     pub is_user_only: bool,
-    usual_name: String,
+    canonical_name: String,
 }
 
 impl Counts {
-    /// The count of an event, by the name that it was given, or the one that reports use.
+    /// Returns the count of an event. `name` can be the name that it was opened with, or the one that
+    /// perftap's reports use for it.
     pub fn get(&self, name: &str) -> Result<u64, Error> {
-        let count = self.0.iter().find(|count| count.name == name || count.usual_name == name);
+        let count = self.0.iter().find(|count| count.name == name || count.canonical_name == name);
         let absent = || Error::UnknownEvent(format!("{name:?} was not counted; add it to the set"));
         count.ok_or_else(absent)?.value.clone()
     }
 
-    /// In the order in which the events were named.
+    /// Returns the counts in the order in which the events were named.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &Count> {
         self.0.iter()
     }
 }
 
 impl Counters {
-    /// Counts the calling thread alone, which is also the one to enable and disable them.
+    /// Opens counters for the calling thread alone. Only that thread can enable and disable them.
     pub fn for_thread(names: &[impl AsRef<str>]) -> Result<Self, Error> {
         Self::open(names, Some(current_tid()))
     }
 
-    /// Counts every thread of this process, also those born later. Before Linux 5.13 that includes
-    /// child processes that are born later.
+    /// Opens counters for every thread of this process, including threads that are created later. Before
+    /// Linux 5.13, they also count child processes that are created later.
     pub fn for_process(names: &[impl AsRef<str>]) -> Result<Self, Error> {
         Self::open(names, None)
     }
 
     fn open(names: &[impl AsRef<str>], thread: Option<Tid>) -> Result<Self, Error> {
-        let mut plan =
-            Plan::new(&Linux, &Spec { counters: parse(names)?, rate: None, ..Spec::default() }, None);
+        let mut plan = Plan::new(
+            &Linux,
+            &Spec { counters: event_names::parse(names)?, rate: None, ..Spec::default() },
+            None,
+        );
         plan.trials.clear();
-        let listing = || thread.map_or_else(own_threads, |tid| [tid].into());
+        let list_threads = || thread.map_or_else(program_threads, |tid| [tid].into());
         let began = Instant::now();
         loop {
-            let threads = listing();
-            let counter = |(planned, given): (&Planned, &_)| Counter {
-                given: AsRef::<str>::as_ref(given).into(),
-                name: planned.counter.name.clone(),
-                is_user_only: planned.counter.source == Ok(Source::PerfUserOnly),
-                may_take_turns: planned.may_take_turns,
-                meter: Meter::open(planned, &threads, thread.is_none()),
-            };
-            let counters = plan.counters.iter().zip(names).map(counter).collect();
-            // A thread that was born meanwhile may or may not have inherited, and nothing tells which.
-            if listing().is_subset(&threads) {
-                return Ok(Self { process: Pid::current(), thread, counters, open: Vec::new() });
+            let threads = list_threads();
+            let mut counters = Vec::new();
+            for (planned, name) in plan.counters.iter().zip(names) {
+                counters.push(EventCounter {
+                    given_name: name.as_ref().into(),
+                    canonical_name: planned.counter.name.clone(),
+                    is_user_only: planned.counter.source == Ok(Source::PerfUserOnly),
+                    may_be_multiplexed: planned.may_take_turns,
+                    source: CountSource::open(planned, &threads, thread.is_none()),
+                });
             }
-            if began.elapsed() > PATIENCE {
+            // A thread that was created meanwhile may or may not have inherited the events, and nothing
+            // tells which.
+            if list_threads().is_subset(&threads) {
+                return Ok(Self { process: Pid::current(), thread, counters, baselines: Vec::new() });
+            }
+            if began.elapsed() > OPEN_TIMEOUT {
                 let why = "threads kept being born while the counters opened; open them at a quieter moment";
                 return Err(Error::System(why.into()));
             }
         }
     }
 
-    /// Begins a pair.
+    /// Begins to count.
     pub fn enable(&mut self) -> Result<(), Error> {
-        // All that allocates comes before the read, so that none of it is counted.
-        self.open.reserve(1);
-        let mut counts = self.room();
+        // Every allocation comes before the read, so that none is counted.
+        self.baselines.reserve(1);
+        let mut counts = self.allocate_values();
         self.read(&mut counts)?;
-        self.open.push(counts);
+        self.baselines.push(counts);
         Ok(())
     }
 
-    /// Ends the innermost pair, and returns what was counted since it began.
+    /// Returns what has been counted since the latest call of [`enable`](Self::enable) that has not been
+    /// matched yet.
     pub fn disable(&mut self) -> Result<Counts, Error> {
         let unbalanced = || Error::Misuse("the counters are not enabled; call enable first".into());
-        let mut counts = self.open.pop().ok_or_else(unbalanced)?;
+        let mut counts = self.baselines.pop().ok_or_else(unbalanced)?;
+        // The baselines move to the second half, and the new values are read into the first.
         let half = counts.len() / 2;
         counts.copy_within(..half, half);
         self.read(&mut counts)?;
         let (now, then) = counts.split_at(half);
-        let mut deltas = now.iter().zip(then);
-        let count = |counter: &Counter| {
-            let own = deltas.by_ref().take(counter.meter.as_ref().map_or(0, Meter::readings));
-            counter
-                .count(&own.map(|(now, then)| now.since(*then, counter.may_take_turns)).collect::<Vec<_>>())
-        };
-        Ok(Counts(self.counters.iter().map(count).collect()))
+        let mut pairs = now.iter().zip(then);
+        let mut results = Vec::with_capacity(self.counters.len());
+        for counter in &self.counters {
+            let own_pairs = pairs.by_ref().take(counter.source.as_ref().map_or(0, CountSource::value_count));
+            let readings: Vec<Reading> =
+                own_pairs.map(|(now, then)| now.since(*then, counter.may_be_multiplexed)).collect();
+            results.push(counter.sum(&readings));
+        }
+        Ok(Counts(results))
     }
 
-    /// Twice what a read takes, and written once, so that `disable` touches no new page.
-    fn room(&self) -> Vec<kernel::Count> {
-        let readings: usize =
-            self.counters.iter().flat_map(|counter| &counter.meter).map(Meter::readings).sum();
-        vec![kernel::Count { value: 1, ..kernel::Count::default() }; 2 * readings]
+    fn sources(&self) -> impl Iterator<Item = &CountSource> {
+        self.counters.iter().filter_map(|counter| counter.source.as_ref().ok())
     }
 
+    /// Allocates room for the values at both ends of an interval. It is not filled with zeros, so that its
+    /// pages are touched now and `disable` causes no page fault.
+    fn allocate_values(&self) -> Vec<kernel::Count> {
+        let values: usize = self.sources().map(CountSource::value_count).sum();
+        vec![kernel::Count { value: 1, ..kernel::Count::default() }; 2 * values]
+    }
+
+    /// Reads every source into the start of `counts`.
     fn read(&self, counts: &mut [kernel::Count]) -> Result<(), Error> {
         if self.process != Pid::current() || self.thread.is_some_and(|thread| thread != current_tid()) {
             return Err(Error::Misuse(
@@ -183,17 +208,17 @@ impl Counters {
         }
         let closed =
             || Error::Misuse("the program has closed the counters' descriptors; open a new set".into());
-        let mut places = counts.iter_mut();
-        for meter in self.counters.iter().flat_map(|counter| &counter.meter) {
-            match meter {
-                Meter::Usage => places.by_ref().take(1).for_each(|place| place.value = self.switches()),
-                Meter::Perf(threads) => {
-                    for (events, place) in threads.iter().zip(&mut places) {
-                        let counts = events.iter().map(|event| Linux.read_event(event.get()?).ok());
-                        *place = counts
-                            .reduce(|a, b| Some(a?.with_other_core(b?)))
-                            .flatten()
-                            .ok_or_else(closed)?;
+        let mut outputs = counts.iter_mut();
+        for source in self.sources() {
+            match source {
+                CountSource::Rusage => {
+                    if let Some(output) = outputs.next() {
+                        output.value = self.context_switches();
+                    }
+                }
+                CountSource::Perf(threads) => {
+                    for (events, output) in threads.iter().zip(&mut outputs) {
+                        *output = read_all_cores(events).ok_or_else(closed)?;
                     }
                 }
             }
@@ -201,7 +226,7 @@ impl Counters {
         Ok(())
     }
 
-    fn switches(&self) -> u64 {
+    fn context_switches(&self) -> u64 {
         let usage =
             getrusage(if self.thread.is_some() { UsageWho::RUSAGE_THREAD } else { UsageWho::RUSAGE_SELF });
         usage.map_or(0, |usage| {
@@ -210,79 +235,92 @@ impl Counters {
     }
 }
 
-impl Counter {
-    fn count(&self, readings: &[Reading]) -> Count {
-        let shares = readings.iter().filter_map(|reading| reading.shared);
-        let (enabled, running) = shares.fold((0, 0), |sum, share| (sum.0 + share.0, sum.1 + share.1));
+/// Reads one thread's events for each kind of core as one count. Returns `None` if the job has closed one.
+fn read_all_cores(events: &[Held]) -> Option<kernel::Count> {
+    let mut sum: Option<kernel::Count> = None;
+    for event in events {
+        let count = Linux.read_event(event.get()?).ok()?;
+        sum = Some(sum.map_or(count, |sum| sum.with_other_core(count)));
+    }
+    sum
+}
+
+impl EventCounter {
+    /// Adds up the readings of all threads.
+    fn sum(&self, readings: &[Reading]) -> Count {
+        let (mut enabled, mut running) = (0, 0);
+        for (enabled_ns, running_ns) in readings.iter().filter_map(|reading| reading.shared) {
+            enabled += enabled_ns;
+            running += running_ns;
+        }
         let value = readings.iter().map(|reading| reading.estimate()).sum();
-        let value = match &self.meter {
-            Err(why) => Err(why.clone()),
+        let value = match &self.source {
+            Err(Unavailable(why)) => Err(why.clone()),
             Ok(_) if enabled > 0 && running == 0 && value == 0 => Err(Reading::NEVER_SCHEDULED.into()),
             Ok(_) => Ok(value),
         };
         Count {
-            name: self.given.clone(),
-            value: value.map_err(|why| Error::Unavailable { event: self.given.clone(), why }),
+            name: self.given_name.clone(),
+            value: value.map_err(|why| Error::Unavailable { event: self.given_name.clone(), why }),
             share_of_time: if enabled == 0 { 1.0 } else { running as f64 / enabled as f64 },
             is_user_only: self.is_user_only,
-            usual_name: self.name.clone(),
+            canonical_name: self.canonical_name.clone(),
         }
     }
 }
 
-impl Meter {
-    fn open(planned: &Planned, threads: &BTreeSet<Tid>, with_later_threads: bool) -> Result<Self, String> {
+impl CountSource {
+    fn open(
+        planned: &Planned,
+        threads: &BTreeSet<Tid>,
+        with_later_threads: bool,
+    ) -> Result<Self, Unavailable> {
         let opener = match (&planned.counter.source, &planned.opener) {
-            (Err(missing), _) => return Err(missing.why.clone()),
+            (Err(missing), _) => return Err(Unavailable(missing.why.clone())),
             (Ok(_), Some(opener)) => opener,
-            (Ok(_), None) if planned.code == Code::CONTEXT_SWITCHES => return Ok(Self::Usage),
-            (Ok(_), None) => return Err(explain::hidden_kernel(&Linux, planned.code).why),
+            (Ok(_), None) if planned.code == Code::CONTEXT_SWITCHES => return Ok(Self::Rusage),
+            (Ok(_), None) => return Err(Unavailable(explain::hidden_kernel(&Linux, planned.code).why)),
         };
         let open = |mut attr: Attr, tid: Tid| {
             attr.set_inherit(with_later_threads.into());
             let mut without_children = attr;
             without_children.set_inherit_thread(with_later_threads.into());
+            // Kernels before 5.13 refuse `inherit_thread`.
             let event = Linux
                 .open_event(&without_children, tid, None)
                 .or_else(|_| Linux.open_event(&attr, tid, None));
             Held::new(event?).ok_or(Errno::ENOTTY)
         };
-        let of_threads = threads.iter().map(|tid| opener.on(None).map(|attr| open(*attr, *tid)).collect());
-        // A thread that has ended counts nothing.
-        let events =
-            of_threads.filter(|events| !matches!(events, Err(Errno::ESRCH))).collect::<nix::Result<_>>();
-        events
-            .map(Self::Perf)
-            .map_err(|errno| explain::refusal(&Linux, errno, planned.code, Attempt::OwnUserCode).why)
+        let mut events_by_thread = Vec::new();
+        for tid in threads {
+            match opener.on(None).map(|attr| open(*attr, *tid)).collect() {
+                Ok(events) => events_by_thread.push(events),
+                // A thread that has ended has nothing to count.
+                Err(Errno::ESRCH) => {}
+                Err(errno) => {
+                    return Err(Unavailable(
+                        explain::refusal(&Linux, errno, planned.code, Attempt::OwnUserCode).why,
+                    ));
+                }
+            }
+        }
+        Ok(Self::Perf(events_by_thread))
     }
 
-    fn readings(&self) -> usize {
+    /// Returns the number of values that one read yields.
+    fn value_count(&self) -> usize {
         match self {
             Self::Perf(threads) => threads.len(),
-            Self::Usage => 1,
+            Self::Rusage => 1,
         }
     }
 }
 
-/// One event for each name.
-pub(crate) fn parse(names: &[impl AsRef<str>]) -> Result<Vec<Event>, Error> {
-    let names: Vec<&str> = names.iter().map(|name| name.as_ref().trim()).collect();
-    if names.contains(&"") {
-        return Err(Error::NoEvent);
-    }
-    let events = event::parse_list(&names.join(","))?;
-    if events.len() != names.len() {
-        return Err(Error::UnknownEvent(
-            "a name holds several events; give each as a name of its own".into(),
-        ));
-    }
-    Ok(events)
-}
-
-fn own_threads() -> BTreeSet<Tid> {
+/// Returns the threads of this process, other than an agent's.
+fn program_threads() -> BTreeSet<Tid> {
     let threads = threads_of(&Linux, Pid::current()).into_iter();
-    let is_agents = |tid: &Tid| {
+    let is_agent_thread = |tid: &Tid| {
         read_thread_stat(&Linux, Pid::current(), *tid).is_some_and(|stat| stat.name == THREAD_NAME)
     };
-    threads.filter(|tid| !is_agents(tid)).chain([current_tid()]).collect()
+    threads.filter(|tid| !is_agent_thread(tid)).chain([current_tid()]).collect()
 }

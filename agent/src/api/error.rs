@@ -1,16 +1,17 @@
-//! What can go wrong in a call of this crate.
+//! The error type of the public API.
 
 use perftap_common::control;
 use perftap_common::event::EventError;
 
-/// Why a call failed. Each message names the cause and the remedy. The program itself is unharmed.
+/// The reason that a call has failed. Each message names the cause and the remedy, and the program can carry
+/// on after any of these errors.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A name, a label, an option or a `PERFTAP_` variable cannot be used.
     #[error("{0}")]
     Setting(String),
-    /// The program has started an [`Agent`](super::agent::Agent) that is still running.
+    /// The program has started an [`Agent`](crate::Agent) that is still running.
     #[error("this program has started an agent already; drop that one first")]
     AlreadyRunning,
     /// The system refused something that is needed, such as a thread, shared memory or the disk.
@@ -22,19 +23,19 @@ pub enum Error {
     /// Some agent of the session did not answer in time.
     #[error("{0}")]
     NoAnswer(String),
-    /// No event is named, or a name is empty.
+    /// The list of events is empty, or one of its names is.
     #[error("no event is given, or a name is empty; name some, such as task-clock and page-faults")]
     NoEvent,
-    /// A name is not that of an event.
+    /// A name does not refer to a known event.
     #[error("{0}")]
     UnknownEvent(String),
     /// An event is named twice, perhaps in two spellings.
     #[error("the event {0} is given twice; remove one")]
     DuplicateEvent(String),
-    /// This machine cannot measure the event, or this user may not.
+    /// This machine cannot measure the event, or this user is not allowed to.
     #[error("{event}: {why}")]
     Unavailable {
-        /// The event, as it was named.
+        /// The name that the caller gave for the event.
         event: String,
         /// The cause and the remedy.
         why: String,

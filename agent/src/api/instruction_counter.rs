@@ -15,22 +15,23 @@ use super::error::Error;
 
 const EVENT: &str = "instructions:u";
 
-/// A count that is under way.
+/// A count that has been started. Pass it to [`end`] on the same thread.
 #[derive(Debug)]
 #[must_use]
 pub struct Handle(Counters);
 
-/// Fails with [`Error::Unavailable`] on a machine with no hardware PMU.
+/// Starts to count. This fails with [`Error::Unavailable`] on a machine with no hardware PMU.
 pub fn start() -> Result<Handle, Error> {
     let mut counters = Counters::for_thread(&[EVENT])?;
-    // An empty pair finds out whether it can be counted, and pages in the code that does it.
+    // An empty interval finds out whether the event can be counted, and pages in the code.
     counters.enable()?;
     counters.disable()?.get(EVENT)?;
     counters.enable()?;
     Ok(Handle(counters))
 }
 
-/// The count is exact, or else an error: it is never an estimate.
+/// Returns the number of instructions since [`start`]. The count is never an estimate: if the event was
+/// multiplexed with others on the PMU, this fails with [`Error::Unavailable`].
 pub fn end(Handle(mut counters): Handle) -> Result<u64, Error> {
     let counts = counters.disable()?;
     if counts.iter().any(|count| count.share_of_time < 1.0) {

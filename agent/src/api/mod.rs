@@ -1,8 +1,10 @@
-//! The Rust API, and the entry points that the controller calls.
+//! The crate's public API, which `lib.rs` re-exports. The hidden modules serve only the `perftap` command,
+//! which pins this crate's exact version, so they may change in any release.
 
 pub mod agent;
 pub mod counters;
 pub mod error;
+mod event_names;
 pub mod instruction_counter;
 #[doc(hidden)]
 pub mod load;

@@ -1,0 +1,20 @@
+//! Parses the names of events that a program passes to the API.
+
+use perftap_common::event::{self, Event};
+
+use super::error::Error;
+
+/// Returns exactly one event for each name, in the same order.
+pub fn parse(names: &[impl AsRef<str>]) -> Result<Vec<Event>, Error> {
+    let names: Vec<&str> = names.iter().map(|name| name.as_ref().trim()).collect();
+    if names.contains(&"") {
+        return Err(Error::NoEvent);
+    }
+    let events = event::parse_list(&names.join(","))?;
+    if events.len() != names.len() {
+        return Err(Error::UnknownEvent(
+            "a name holds several events; give each as a name of its own".into(),
+        ));
+    }
+    Ok(events)
+}
