@@ -1,4 +1,4 @@
-//! Property tests of the recording's reader.
+//! Property tests of the reader of window files.
 
 use perftap_common::process::{Pid, ProcessId, Tid};
 use perftap_common::recording::WindowNumber;
@@ -30,7 +30,7 @@ fn begin() -> Frame {
     }))
 }
 
-/// Frames that refer only to what they bring themselves, or with `reach` also to what may not exist.
+/// Generates frames whose references are at most `reach`. With 0 they are all valid.
 fn frame(reach: u32) -> impl Strategy<Value = Frame> {
     let profile = (0..=reach, 0..=reach, 0..=reach, 0..=reach, any::<u64>()).prop_map(
         |(distance, location, thread, node, after_us)| {
@@ -50,13 +50,16 @@ fn frame(reach: u32) -> impl Strategy<Value = Frame> {
     prop_oneof![profile, counts, ".{0,9}".prop_map(Frame::Caveat), Just(Frame::End(Ending::Suspended))]
 }
 
+/// Encodes a window file that has `frames` after its first.
 fn file(frames: &[Frame]) -> Vec<u8> {
     let mut file = codec::header();
-    [begin()].iter().chain(frames).for_each(|frame| frame.append_to(&mut file));
+    for frame in [begin()].iter().chain(frames) {
+        frame.append_to(&mut file);
+    }
     file
 }
 
-/// What a reader should make of the frames that lie wholly before `offset`.
+/// Reads only those frames that end at or before `offset`.
 fn before(frames: &[Frame], offset: usize) -> Option<Part> {
     let whole = (0..=frames.len()).rev().find(|count| file(&frames[..*count]).len() <= offset)?;
     Part::read(&file(&frames[..whole])).ok()
@@ -67,22 +70,22 @@ proptest! {
 
     #[test]
     fn everything_that_is_written_is_read(frames in vec(frame(0), 0..12)) {
-        let part = Part::read(&file(&frames)).unwrap();
+        let contents = Part::read(&file(&frames)).unwrap();
         let samples = frames.iter().filter_map(|frame| if let Frame::Profile(p) = frame { Some(p.samples[0]) } else { None });
         let last_count = frames.iter().rev().find_map(|frame| if let Frame::Counts(c) = frame { Some(c.elapsed_ns) } else { None });
-        prop_assert_eq!(&part.profile.samples, &samples.collect::<Vec<_>>());
-        prop_assert_eq!(part.readings.values().next().map(|reading| reading.value), last_count);
-        prop_assert_eq!(part.ending.is_some(), matches!(frames.last(), Some(Frame::End(_))));
-        prop_assert_eq!(part.flaw, None);
+        prop_assert_eq!(&contents.profile.samples, &samples.collect::<Vec<_>>());
+        prop_assert_eq!(contents.readings.values().next().map(|reading| reading.value), last_count);
+        prop_assert_eq!(contents.ending.is_some(), matches!(frames.last(), Some(Frame::End(_))));
+        prop_assert_eq!(contents.flaw, None);
     }
 
     #[test]
     fn a_file_that_is_cut_anywhere_keeps_every_frame_before_the_cut(frames in vec(frame(0), 0..12), cut: Index) {
         let file = file(&frames);
         let cut = cut.index(file.len());
-        let part = Part::read(&file[..cut]).ok();
-        prop_assert!(part.iter().all(|part| !matches!(part.flaw, Some(Flaw::Damaged { .. }))), "a cut is no damage");
-        prop_assert_eq!(part.map(|part| Part { flaw: None, ..part }), before(&frames, cut));
+        let contents = Part::read(&file[..cut]).ok();
+        prop_assert!(contents.iter().all(|contents| !matches!(contents.flaw, Some(Flaw::Damaged { .. }))), "a cut is no damage");
+        prop_assert_eq!(contents.map(|contents| Part { flaw: None, ..contents }), before(&frames, cut));
     }
 
     #[test]
@@ -90,28 +93,28 @@ proptest! {
         let mut file = file(&frames);
         let at = at.index(file.len());
         file[at] ^= 1_u8 << bit;
-        let part = Part::read(&file).ok();
-        prop_assert!(part.iter().all(|part| part.flaw.is_some()));
-        prop_assert_eq!(part.map(|part| Part { flaw: None, ..part }), before(&frames, at));
+        let contents = Part::read(&file).ok();
+        prop_assert!(contents.iter().all(|contents| contents.flaw.is_some()));
+        prop_assert_eq!(contents.map(|contents| Part { flaw: None, ..contents }), before(&frames, at));
     }
 
     #[test]
-    fn a_kind_of_frame_from_a_later_version_is_passed_over(frames in vec(frame(0), 0..12), kind in 15_u8.., payload: Vec<u8>) {
-        let mut with_news = file(&[]);
+    fn a_kind_of_frame_from_a_later_version_is_skipped(frames in vec(frame(0), 0..12), kind in 15_u8.., payload: Vec<u8>) {
+        let mut with_unknown_kinds = file(&[]);
         for frame in &frames {
-            codec::append(&mut with_news, kind, &payload);
-            frame.append_to(&mut with_news);
+            codec::append(&mut with_unknown_kinds, kind, &payload);
+            frame.append_to(&mut with_unknown_kinds);
         }
-        prop_assert_eq!(Part::read(&with_news), Part::read(&file(&frames)));
+        prop_assert_eq!(Part::read(&with_unknown_kinds), Part::read(&file(&frames)));
     }
 
     #[test]
     fn nothing_that_is_read_refers_to_what_is_not_there(frames in vec(frame(3), 0..12)) {
-        let part = Part::read(&file(&frames)).unwrap();
-        for sample in &part.profile.samples {
-            prop_assert!((sample.thread as usize) < part.profile.threads.len());
-            prop_assert!(part.profile.stack(sample.node).all(|location| (location as usize) < part.profile.locations.len()));
+        let contents = Part::read(&file(&frames)).unwrap();
+        for sample in &contents.profile.samples {
+            prop_assert!((sample.thread as usize) < contents.profile.threads.len());
+            prop_assert!(contents.profile.stack(sample.node).all(|location| (location as usize) < contents.profile.locations.len()));
         }
-        prop_assert!(part.readings.keys().all(|(_, counter)| *counter == 0));
+        prop_assert!(contents.readings.keys().all(|(_, counter)| *counter == 0));
     }
 }

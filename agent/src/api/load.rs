@@ -7,11 +7,11 @@ use perftap_common::settings::Launch;
 
 use crate::kernel::Linux;
 use crate::proc::tree::Tree;
-use crate::sources::cpu::usage::Meter;
+use crate::sources::usage::meter::TreeMeter;
 
 /// Follows the CPU and memory use of some process trees.
 pub struct Load {
-    meter: Meter,
+    meter: TreeMeter,
     last_read: Instant,
     /// The CPU time that the processes had used at `last_read`.
     last_cpu_ns: u64,
@@ -33,7 +33,7 @@ impl Load {
         let with_orphans: Vec<ProcessId> = trees.iter().flat_map(|tree| tree.roots(&Linux)).collect();
         let first = trees.into_iter().next()?;
         let listing = first.list(&Linux, &with_orphans);
-        let mut meter = Meter::new(&Linux, first);
+        let mut meter = TreeMeter::new(&Linux, first);
         meter.start(&listing, &[]);
         Some(Self { meter, last_read: Instant::now(), last_cpu_ns: 0 })
     }

@@ -49,7 +49,7 @@ pub fn resolve(kernel: &dyn Kernel, wanted: &Cpus) -> Result<BTreeSet<u32>, Stri
 }
 
 /// Returns the CPUs that `wanted` means on this machine, if this user may measure them.
-fn resolve_typed(kernel: &dyn Kernel, wanted: &Cpus) -> Result<BTreeSet<u32>, PerCpuError> {
+pub fn resolve_typed(kernel: &dyn Kernel, wanted: &Cpus) -> Result<BTreeSet<u32>, PerCpuError> {
     let online = kernel.online_cpus().ok_or(PerCpuError::NoOnlineList)?;
     let chosen = wanted.among(&online).map_err(PerCpuError::Offline)?;
     match kernel.open_event(&attr::placeholder(), EVERY_THREAD, chosen.first().copied()) {

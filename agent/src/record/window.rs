@@ -1,4 +1,4 @@
-//! An open window: a measurement, and the file that it goes to.
+//! An open window: a measurement, and the window file that its frames are appended to.
 
 use std::io;
 use std::path::Path;
@@ -7,80 +7,89 @@ use perftap_common::control::Order;
 use perftap_common::recording::frame::{Begin, Ending, Frame};
 
 use super::measurement::Measurement;
-use super::writer::Output;
+use super::writer::{Copier, WindowFileWriter};
 use crate::runtime::panics;
-use crate::sources::cpu::Collector;
+use crate::sources::source::CheckpointKind;
 
+// RENAME: OpenWindow
 pub struct Window {
     pub order: Order,
     pub measurement: Measurement,
-    pub output: Output,
+    file: WindowFileWriter,
+    /// Whether the file has its final ending, so that nothing more may be appended.
     is_closed: bool,
 }
 
 impl Window {
+    /// Creates the window file in the recording `directory`. After a failure no file is left.
     pub fn open(
         measurement: Measurement,
         order: &Order,
         directory: &Path,
         joined_late: bool,
     ) -> io::Result<Self> {
-        let begin = Begin {
-            window: order.window,
-            label: order.label.clone(),
-            joined_late,
-            ..measurement.begin.clone()
-        };
-        let mut output = Output::create(directory, order.window, &begin.host, begin.process.pid)?;
+        let begin = Begin { joined_late, ..measurement.begin(order.window, order.label.clone()) };
+        let mut file = WindowFileWriter::create(directory, order.window, &begin.host, begin.process.pid)?;
         let mut frames = measurement.heading(begin, order.clock, order.cause.clone());
-        frames.extend(measurement.with_collector(Collector::take_news));
-        output.append(&frames).inspect_err(|_| output.discard())?;
-        Ok(Self { order: order.clone(), measurement, output, is_closed: false })
+        frames.extend(measurement.take_pending_frames());
+        if let Err(error) = file.append(&frames) {
+            file.discard();
+            return Err(error);
+        }
+        Ok(Self { order: order.clone(), measurement, file, is_closed: false })
     }
 
-    pub fn queue_module_copies(&mut self, copier: &mut super::writer::Copier) {
-        copier.add(&mut self.output, |module| self.measurement.with_collector(|c| c.code()?.file(module)));
-    }
-
+    /// Appends a checkpoint.
     pub fn flush(&mut self) -> io::Result<()> {
-        self.output.append(&self.measurement.checkpoint(false))
+        self.file.append(&self.measurement.checkpoint(CheckpointKind::Flush))
     }
 
-    /// Makes the file whole as of now. The events stay open until the window is dropped, which can
-    /// then wait until the controller has its answer.
+    /// Gives `copier` the modules that have been sampled for the first time since the last call.
+    pub fn queue_module_copies(&mut self, copier: &mut Copier) {
+        copier.queue_new_modules(&mut self.file, |module| self.measurement.module_file(module));
+    }
+
+    /// Completes the file as of now. The events stay open until the window is dropped, so that the slow
+    /// work of closing them can wait until the controller has its answer.
     pub fn end(&mut self, ending: Ending, caveat: Option<&str>) -> io::Result<()> {
-        let mut frames = self.measurement.checkpoint(true);
-        // What another thread has lost in a panic is missing from these frames.
+        let mut frames = self.measurement.checkpoint(CheckpointKind::Last);
+        frames.extend(self.measurement.final_caveats());
+        // If another thread has panicked, the frames lack whatever it was working on.
         if panics::first().is_some() {
             return Err(io::Error::other("the agent has panicked"));
         }
-        self.is_closed = ending != Ending::Suspended;
         frames.extend(caveat.map(|text| Frame::Caveat(text.into())));
         frames.push(Frame::End(ending));
-        if ending != Ending::Suspended {
-            // Before the answer, upon which another session may want these CPUs.
+        self.is_closed = ending != Ending::Suspended;
+        if self.is_closed {
+            // Another session may ask for these CPUs as soon as the controller has its answer.
             self.measurement.release_cpus();
         }
-        self.output.restore().and(self.output.append(&frames))
+        let restored = self.file.restore();
+        let appended = self.file.append(&frames);
+        restored.and(appended)
     }
 
     /// Ends the window at its last flush, without touching a measurement that may be stuck or broken.
     pub fn abort(&mut self, why: String) {
         self.is_closed = true;
-        // The caller reports the cause elsewhere too, which matters more than a failure to write it here.
-        let _ = self.output.append(&[Frame::Caveat(why), Frame::End(Ending::Aborted)]);
+        // The caller reports the cause elsewhere too, and that matters more than a failure to write it here.
+        let _ = self.file.append(&[Frame::Caveat(why), Frame::End(Ending::Aborted)]);
     }
 
+    /// Removes the file of a window that has been cancelled.
     pub fn discard(self) {
-        self.output.discard();
+        self.file.discard();
     }
 }
 
 impl Drop for Window {
-    /// A panic may unwind past the window, so this is the one place that can always tell of it.
+    /// Writes a panic into the file. A panic may unwind past the window, so only this place can always do that.
     fn drop(&mut self) {
         let unwinding = || std::thread::panicking().then(|| "the agent panicked".into());
-        if let Some(panic) = panics::first().or_else(unwinding).filter(|_| !self.is_closed) {
+        if !self.is_closed
+            && let Some(panic) = panics::first().or_else(unwinding)
+        {
             self.abort(format!("{panic}; please report that"));
         }
     }

@@ -1,4 +1,31 @@
-//! What a window measures. Each source of data has one folder.
+//! Measures a process tree or whole CPUs, and turns what it finds into recording frames. It knows
+//! nothing of sessions, commands or files.
+//!
+//! A *source* is one kind of data, such as samples or regions, and has one folder here. The rest is the
+//! machinery that all sources share.
+//!
+//! | module | job |
+//! |---|---|
+//! | `source` | The interface that every source implements |
+//! | `list` | The list of all sources |
+//! | `collector` | Takes the sources through their life: arm, start, checkpoint, stop |
+//! | `dispatcher` | Drains the rings, passes each record to the sources, and polls them |
+//! | `context` | What sources share: the perf events, the job's threads, and the stack tables |
+//! | `counters` | Source: perf counters, and context switches that are counted from records |
+//! | `usage` | Source: CPU time, I/O and memory from `/proc`, and the ranks of processes |
+//! | `samples` | Source: sampled stacks |
+//! | `off_cpu` | Source: the time that threads are blocked or wait for a CPU, and where they block |
+//! | `regions` | Source: named parts of the program. It also has the side that runs in the job |
 
-pub mod cpu;
+pub mod collector;
+pub mod context;
+mod counters;
+mod dispatcher;
+pub mod list;
+mod off_cpu;
 pub mod regions;
+mod samples;
+pub mod source;
+#[cfg(test)]
+mod tests;
+pub mod usage;

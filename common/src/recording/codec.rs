@@ -1,4 +1,5 @@
-//! The container: a header, then frames that each carry a kind, a length and a checksum.
+//! Encodes and decodes the container: a file header, and then recording frames that each carry a
+//! checksum, a length and a kind. It does not know what any kind means.
 
 use std::io::{self, BufRead, Read};
 
@@ -7,6 +8,9 @@ use serde::Serialize;
 pub const MAGIC: &[u8; 8] = b"PERFTAP\0";
 pub const VERSION: u32 = 1;
 
+/// The magic and the version.
+const FILE_HEADER_BYTES: usize = MAGIC.len() + 4;
+/// The checksum (4 bytes), the payload's length (4) and the kind (1).
 const FRAME_HEAD_BYTES: usize = 9;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,6 +23,7 @@ pub enum HeaderError {
     Version(u32),
 }
 
+/// Returns the bytes that every file begins with.
 pub fn header() -> Vec<u8> {
     [MAGIC.as_slice(), &VERSION.to_le_bytes()].concat()
 }
@@ -36,24 +41,22 @@ pub fn append(file: &mut Vec<u8>, kind: u8, payload: &impl Serialize) {
     frame[..4].copy_from_slice(&checksum.to_le_bytes());
 }
 
-/// Why the frames stopped before the file did.
+/// The reason why a file cannot be read to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flaw {
-    /// The last frame is not all there, as when its writer died or is still writing.
-    Torn {
-        offset: usize,
-    },
-    Damaged {
-        offset: usize,
-    },
+    /// The last frame is incomplete, as when its writer died or is still writing.
+    Torn { offset: usize },
+    /// A frame fails its checksum, cannot be decoded, or refers to something that is missing.
+    Damaged { offset: usize },
 }
 
-/// The frames of a file, up to the first flaw.
+/// An iterator over the frames of a file, which ends at the first flaw.
 pub struct Frames<'a> {
     file: &'a [u8],
     offset: usize,
 }
 
+/// A frame whose checksum is right, and whose payload is not yet decoded.
 pub struct RawFrame<'a> {
     pub offset: usize,
     pub kind: u8,
@@ -66,7 +69,7 @@ impl<'a> Frames<'a> {
             return Err(HeaderError::Foreign);
         }
         match le_u32(file, MAGIC.len()).ok_or(HeaderError::Short)? {
-            VERSION => Ok(Self { file, offset: MAGIC.len() + 4 }),
+            VERSION => Ok(Self { file, offset: FILE_HEADER_BYTES }),
             other => Err(HeaderError::Version(other)),
         }
     }
@@ -90,7 +93,7 @@ impl<'a> Iterator for Frames<'a> {
 }
 
 impl<'a> RawFrame<'a> {
-    /// Bytes after the fields that this version knows are left for the version that wrote them.
+    /// Decodes the payload. Trailing bytes are ignored, because a later version may have added fields.
     pub fn decode<T: serde::Deserialize<'a>>(&self) -> Result<T, Flaw> {
         postcard::from_bytes(self.payload).map_err(|_| Flaw::Damaged { offset: self.offset })
     }
@@ -98,8 +101,8 @@ impl<'a> RawFrame<'a> {
 
 /// Finds the first flaw of a file of `length` bytes that has a header, without holding any frame in memory.
 pub fn first_flaw(mut file: impl BufRead, length: u64) -> io::Result<Option<Flaw>> {
-    let mut offset = MAGIC.len() + 4;
-    file.read_exact(&mut [0; MAGIC.len() + 4])?;
+    let mut offset = FILE_HEADER_BYTES;
+    file.read_exact(&mut [0; FILE_HEADER_BYTES])?;
     while (offset as u64) < length {
         let Some(room) = (length - offset as u64).checked_sub(FRAME_HEAD_BYTES as u64) else {
             return Ok(Some(Flaw::Torn { offset }));

@@ -1,35 +1,25 @@
-//! Where a recording's files are: `DIR/window-0001/HOST-PID-PART.rec`.
-
-use std::fmt;
+//! Finds, creates and removes window files, whose paths are `DIR/window-0001/HOST-PID-SEQUENCE.rec`.
+//!
+//! `DIR` is called `output` here. The sequence number counts from 1, and grows with each `exec`.
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-
+use super::WindowNumber;
 use super::frame::{Ending, Frame};
 use crate::private;
 use crate::process::Pid;
 
 pub(super) const WINDOW_PREFIX: &str = "window-";
-const PART_EXTENSION: &str = "rec";
+const WINDOW_FILE_EXTENSION: &str = "rec";
 
-/// A window's place in its recording, from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct WindowNumber(pub u32);
-
-impl fmt::Display for WindowNumber {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
+/// Returns the path of a window's directory.
 pub fn window_path(output: &Path, window: WindowNumber) -> PathBuf {
     output.join(format!("{WINDOW_PREFIX}{window:04}"))
 }
 
-/// The windows in `output`, in order.
+/// Returns the windows in `output`, in order.
 pub fn windows(output: &Path) -> io::Result<Vec<WindowNumber>> {
     let number = |entry: fs::DirEntry| {
         let window = WindowNumber(entry.file_name().to_str()?.strip_prefix(WINDOW_PREFIX)?.parse().ok()?);
@@ -40,62 +30,69 @@ pub fn windows(output: &Path) -> io::Result<Vec<WindowNumber>> {
     Ok(windows)
 }
 
-/// The agents' files of one window, in order.
+/// Returns the files of one window, in order.
+// RENAME: window_files
 pub fn parts(output: &Path, window: WindowNumber) -> io::Result<Vec<PathBuf>> {
     let paths = fs::read_dir(window_path(output, window))?.flatten().map(|entry| entry.path());
-    let mut parts: Vec<_> =
-        paths.filter(|path| path.extension().is_some_and(|e| e == PART_EXTENSION)).collect();
-    parts.sort_unstable();
-    Ok(parts)
+    let mut files: Vec<_> =
+        paths.filter(|path| path.extension().is_some_and(|found| found == WINDOW_FILE_EXTENSION)).collect();
+    files.sort_unstable();
+    Ok(files)
 }
 
+// RENAME: has_window_files
 pub fn has_parts(output: &Path, window: WindowNumber) -> bool {
-    parts(output, window).is_ok_and(|parts| !parts.is_empty())
+    parts(output, window).is_ok_and(|files| !files.is_empty())
 }
 
-/// The files that the agents of `host` have written.
-pub fn parts_of_host(output: &Path, window: WindowNumber, host: &str) -> Vec<PathBuf> {
+/// Returns the files of one window that the agents of `host` have written.
+pub(super) fn files_of_host(output: &Path, window: WindowNumber, host: &str) -> Vec<PathBuf> {
     let prefix = host_prefix(host);
-    let mut parts = parts(output, window).unwrap_or_default();
-    parts.retain(|path| PartName::of(path).is_some_and(|name| name.host == prefix));
-    parts
+    let mut files = parts(output, window).unwrap_or_default();
+    files.retain(|path| FileName::of(path).is_some_and(|name| name.host == prefix));
+    files
 }
 
-/// The fields of `HOST-PID-PART.rec`.
-struct PartName<'a> {
+/// The fields of `HOST-PID-SEQUENCE.rec`.
+struct FileName<'a> {
     host: &'a str,
     pid: &'a str,
-    part: u64,
+    sequence: u64,
 }
 
-impl<'a> PartName<'a> {
+impl<'a> FileName<'a> {
     fn of(path: &'a Path) -> Option<Self> {
-        let (writer, part) = path.file_stem()?.to_str()?.rsplit_once('-')?;
+        let (writer, sequence) = path.file_stem()?.to_str()?.rsplit_once('-')?;
         let (host, pid) = writer.rsplit_once('-')?;
-        Some(Self { host, pid, part: part.parse().ok()? })
+        Some(Self { host, pid, sequence: sequence.parse().ok()? })
     }
 }
 
-/// Whether a window has files, and each was written to its end. With `host`, only its files count.
+/// Returns whether a window has files, and each was written to its end. With `host`, only that host's
+/// files count.
 pub fn is_whole(output: &Path, window: WindowNumber, host: Option<&str>) -> bool {
-    let parts = match host {
-        Some(host) => parts_of_host(output, window, host),
+    let files = match host {
+        Some(host) => files_of_host(output, window, host),
         None => parts(output, window).unwrap_or_default(),
     };
     let is_continued = |path: &Path| {
-        PartName::of(path).is_some_and(|PartName { host, pid, part }| {
-            path.with_file_name(format!("{host}-{pid}-{}.{PART_EXTENSION}", part.saturating_add(1))).exists()
+        FileName::of(path).is_some_and(|FileName { host, pid, sequence }| {
+            path.with_file_name(format!(
+                "{host}-{pid}-{}.{WINDOW_FILE_EXTENSION}",
+                sequence.saturating_add(1)
+            ))
+            .exists()
         })
     };
-    !parts.is_empty()
-        && parts.iter().all(|path| match ending(path) {
+    !files.is_empty()
+        && files.iter().all(|path| match ending(path) {
             Some(Ending::Stopped | Ending::JobEnded) => true,
             Some(Ending::Suspended) => is_continued(path),
             _ => false,
         })
 }
 
-/// `None` unless the file's last frame is an orderly end.
+/// Returns how a file ends, or `None` unless its last frame is an orderly end.
 fn ending(path: &Path) -> Option<Ending> {
     let file = private::options().write(false).open(path).ok()?;
     let length = file.metadata().ok()?.len();
@@ -108,10 +105,10 @@ fn ending(path: &Path) -> Option<Ending> {
 }
 
 /// Removes a window that is no longer to be kept. With `host`, other hosts' files stay, and the
-/// directory goes with the last of those.
+/// directory is removed only when the last of those is.
 pub fn remove(output: &Path, window: WindowNumber, host: Option<&str>) {
     if let Some(host) = host {
-        for path in parts_of_host(output, window, host) {
+        for path in files_of_host(output, window, host) {
             let _ = fs::remove_file(path);
         }
         if has_parts(output, window) {
@@ -121,17 +118,13 @@ pub fn remove(output: &Path, window: WindowNumber, host: Option<&str>) {
     let _ = fs::remove_dir_all(window_path(output, window));
 }
 
-/// Removes the directory of a window that has no files. Its number stays used.
-pub fn release(output: &Path, window: WindowNumber) {
-    super::numbering::cancel(output, window);
-}
-
-/// What the names of a host's files begin with.
+/// Returns the text that the names of a host's files begin with.
 pub fn host_prefix(host: &str) -> String {
     host.replace('/', "_")
 }
 
-/// Creates an agent's file, beside any that the same process wrote before an `exec`.
+/// Creates a window file, beside any that the same process wrote before an `exec`.
+// RENAME: create_window_file
 pub fn create_part(output: &Path, window: WindowNumber, host: &str, pid: Pid) -> io::Result<(PathBuf, File)> {
     let directory = window_path(output, window);
     if !directory.symlink_metadata().is_ok_and(|found| found.is_dir()) {
@@ -142,10 +135,10 @@ pub fn create_part(output: &Path, window: WindowNumber, host: &str, pid: Pid) ->
         }
     }
     let host = host_prefix(host);
-    let mut part = 0_u64;
+    let mut sequence = 0_u64;
     loop {
-        part += 1;
-        let path = directory.join(format!("{host}-{pid}-{part}.{PART_EXTENSION}"));
+        sequence += 1;
+        let path = directory.join(format!("{host}-{pid}-{sequence}.{WINDOW_FILE_EXTENSION}"));
         match private::options().create_new(true).open(&path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             outcome => return outcome.map(|file| (path, file)),
@@ -153,7 +146,8 @@ pub fn create_part(output: &Path, window: WindowNumber, host: &str, pid: Pid) ->
     }
 }
 
-/// Says why `output` cannot be written, and what to do about it.
+/// Returns a message that says why `output` cannot be written, and what to do about it.
+// RENAME: explain_write_error
 pub fn explain(output: &Path, error: &io::Error) -> String {
     let remedy = match error.raw_os_error() {
         Some(libc::ENOSPC | libc::EDQUOT) => "free some space there",

@@ -1,7 +1,8 @@
-//! What the frames of an agent's file hold.
+//! Defines the kinds of recording frame, and their payloads.
 //!
-//! Payloads are postcard, which goes by position. Released recordings must keep opening, so never
-//! reorder or remove a field or a variant here: new facts get a new kind of frame.
+//! Payloads are encoded with postcard, which identifies fields and variants by position. Released
+//! recordings must keep opening, so never reorder or remove a field or a variant here. A new fact gets
+//! a new kind of frame, which the compiler then asks for in `window_file.rs` and `replay.rs`.
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
@@ -17,19 +18,21 @@ use crate::spec::Rate;
 
 macro_rules! frames {
     ($($kind:literal => $name:ident($payload:ty),)*) => {
+        /// One recording frame of a window file.
         #[derive(Clone, Debug, PartialEq)]
         pub enum Frame {
             $($name($payload),)*
         }
 
         impl Frame {
+            /// Encodes the frame at the end of `file`.
             pub fn append_to(&self, file: &mut Vec<u8>) {
                 match self {
                     $(Self::$name(payload) => codec::append(file, $kind, payload),)*
                 }
             }
 
-            /// `None` for a kind that a later version added.
+            /// Returns `None` for a kind that a later version of perftap added.
             pub fn decode(raw: &RawFrame<'_>) -> Result<Option<Self>, Flaw> {
                 match raw.kind {
                     $($kind => raw.decode().map(Self::$name).map(Some),)*
@@ -57,7 +60,7 @@ frames! {
     14 => Suspensions(Vec<Suspension>),
 }
 
-/// The first frame: who measured what, from when.
+/// The first frame of a window file, which says who measured what, and from when.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Begin {
     pub session: String,
@@ -66,21 +69,22 @@ pub struct Begin {
     pub host: String,
     /// The root of the measured tree.
     pub process: ProcessId,
-    /// The process that writes this file: the same one, unless the agent is outside.
+    /// The process that writes this file. It is `process`, unless the agent runs outside the job.
     pub writer: ProcessId,
     pub rank: Option<u32>,
     pub start_unix_ns: u64,
-    /// Whether the window was already open when this agent came.
+    /// Whether the window was already open when this agent joined the session.
     pub joined_late: bool,
     pub counters: Vec<Counter>,
     pub sampling: Option<Sampling>,
     pub metrics: Vec<Metric>,
     /// Whether whole CPUs were measured, and not the process.
     pub is_per_cpu: bool,
-    /// How long it took to read the first counter and the last, which is how far apart they began.
+    /// The time from reading the first counter's baseline to reading the last, which bounds their skew.
     pub start_span_ns: u64,
 }
 
+/// The description of a counter: its name, its unit, and how it is measured or why it is not.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Counter {
     pub name: String,
@@ -93,7 +97,7 @@ pub enum Unit {
     Events,
     Nanoseconds,
     Bytes,
-    /// Bytes held at one time, where the others are amounts that grow through a window.
+    /// Bytes held at one instant. The other units are amounts that grow through a window.
     BytesHeld,
 }
 
@@ -107,16 +111,18 @@ impl Unit {
     }
 }
 
+/// The kernel interface that a counter or a sample comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
     Perf,
     /// A perf counter that leaves out the kernel's share, because this user may not see it.
     PerfUserOnly,
+    /// The agent derives the counter from `PERF_RECORD_SWITCH` records.
     SwitchRecords,
     Procfs,
 }
 
-/// Why something was not measured.
+/// The reason why something was not measured.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Missing {
     pub status: MissingStatus,
@@ -130,6 +136,7 @@ pub enum MissingStatus {
     Denied,
 }
 
+/// The event and the rate at which stacks are sampled.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
     pub event: String,
@@ -137,8 +144,8 @@ pub struct Sampling {
     pub source: Result<Source, Missing>,
 }
 
-/// Additions to the file's tables, and samples that refer to them. A table's entries are numbered
-/// from 0 in the order in which the file brings them.
+/// Additions to the file's four stack tables, and samples that refer to them. The entries of a table
+/// are numbered from 0, in the order in which they appear in the file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
     pub threads: Vec<Thread>,
@@ -149,17 +156,20 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// The locations of the stack that `node` stands for, innermost first. The tables must be whole.
+    /// Returns the locations of the stack that ends in `node`, innermost first. `self` must hold the
+    /// tables from their first entries on.
     pub fn stack(&self, node: u32) -> impl Iterator<Item = u32> {
         let caller = |&index: &u32| {
-            Some(self.nodes[index as usize].caller_distance).filter(|d| *d > 0).map(|d| index - d)
+            let distance = self.nodes[index as usize].caller_distance;
+            (distance > 0).then(|| index - distance)
         };
         std::iter::successors(Some(node), caller).map(|index| self.nodes[index as usize].location)
     }
 }
 
-/// A thread under one name. A thread that is renamed gets another entry.
+/// An entry of the thread table. A thread that is renamed gets another entry.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+// RENAME: ThreadEntry
 pub struct Thread {
     pub pid: Pid,
     pub tid: Tid,
@@ -167,13 +177,15 @@ pub struct Thread {
 }
 
 impl Thread {
-    /// An agent's thread has an entry only if it was taken for the job's before it had this name.
+    /// The name of an agent's thread. Such a thread has an entry only if it was mistaken for one of the
+    /// job's before it took this name.
     pub const AGENT: &str = "perftap-agent";
 }
 
+/// An executable or a shared library that the job had mapped, or the kernel.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Module {
-    /// As the kernel showed it; `[vdso]` and `[kernel]` have no file.
+    /// The path as the kernel showed it. `[vdso]` and `[kernel]` have no file.
     pub path: Vec<u8>,
     pub identity: Identity,
     /// A process that had it mapped, through which a deleted file may still be reached.
@@ -185,7 +197,7 @@ impl Module {
     pub const VDSO: &str = "[vdso]";
 }
 
-/// How to tell that a file is the one that the job ran.
+/// The evidence by which a file is later recognised as the one that the job ran.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Identity {
     BuildId(Vec<u8>),
@@ -201,23 +213,24 @@ pub enum Identity {
 }
 
 impl Identity {
-    /// For a file that has no build id.
+    /// Identifies a file that has no build id.
     pub fn of_file(metadata: &Metadata) -> Self {
         Self::File { inode: metadata.ino(), size: metadata.len(), changed_unix_ns: changed_unix_ns(metadata) }
     }
 }
 
-/// When a file last changed in any way. Unlike the time of modification, nobody can set it back.
+/// Returns a file's ctime. Unlike the mtime, nobody can set it back.
 pub fn changed_unix_ns(metadata: &Metadata) -> u64 {
     (metadata.ctime().max(0) as u64)
         .saturating_mul(1_000_000_000)
         .saturating_add(metadata.ctime_nsec() as u64)
 }
 
-/// Where in a module's file an instruction is; for the kernel, its address.
+/// The offset of an instruction in its module's file. For the kernel it is the instruction's address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct FileOffset(pub u64);
 
+/// The code that one stack frame was executing.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Location {
     /// For a caller, the offset is that of the call, one byte before the return address.
@@ -225,18 +238,21 @@ pub enum Location {
         module: u32,
         offset: FileOffset,
     },
+    /// Generated code, under the name that the job's perf map gives it.
     Jit(String),
     Unknown,
 }
 
-/// A stack: a location on top of its caller's stack.
+/// A node of the tree of stacks. It stands for a location on top of its caller's stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+// RENAME: StackNode
 pub struct Node {
-    /// How many nodes back the caller's is, or 0 for the outermost frame that was found.
+    /// How many entries earlier the caller's node is, or 0 for the outermost stack frame that was found.
     pub caller_distance: u32,
     pub location: u32,
 }
 
+/// One sampled stack. `thread` and `node` are numbers in the file's tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sample {
     /// Microseconds after the file's previous sample, or after its start.
@@ -250,28 +266,30 @@ pub struct Sample {
     pub weight: u64,
 }
 
-/// Totals since the start. Only the rows that have changed are written again.
+/// The counters' totals since the start. Only the rows that have changed are written again.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counts {
     pub elapsed_ns: u64,
-    /// As [`Begin::start_span_ns`], for these readings.
+    /// The time from the first of these readings to the last, like [`Begin::start_span_ns`].
     pub span_ns: u64,
     pub lost_samples: u64,
     pub agent_cpu_ns: u64,
     pub rows: Vec<Row>,
-    /// Counters that have turned out to be unreliable, by their place in [`Begin::counters`].
+    /// Counters that have turned out to be unreliable, by their index in [`Begin::counters`].
     pub withdrawn: Vec<(u32, Missing)>,
 }
 
+/// The reading of one counter in one scope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Row {
     pub scope: Scope,
+    /// An index in [`Begin::counters`].
     pub counter: u32,
     pub reading: Reading,
 }
 
-/// A task that was there at the start, with all that it spawned since. A process's total is its
-/// own row where it has one, and otherwise the sum of its threads' rows.
+/// What a row counts: a CPU, or a task that existed at the start together with all that it has spawned
+/// since. A process's total is its own row where it has one, and otherwise the sum of its threads' rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Scope {
     Process(Pid),
@@ -280,11 +298,12 @@ pub enum Scope {
     Cpu(u32),
 }
 
+/// A counter's raw value, with the times that are needed to scale it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reading {
     pub value: u64,
-    /// For how long the event was wanted and for how long it ran, if it is one that may take turns.
-    /// They are there even if equal, since sums over threads and differences over time need them.
+    /// The event's time enabled and time running, if it may be multiplexed. They are present even when
+    /// equal, since sums over threads and differences over time need them.
     pub shared: Option<(u64, u64)>,
 }
 
@@ -296,7 +315,16 @@ impl Reading {
         Self { value, shared: None }
     }
 
-    /// What it would have counted with a slot of its own.
+    /// Returns the growth since the `earlier` reading of the same counter.
+    pub fn since(self, earlier: Self) -> Self {
+        let (enabled_then, running_then) = earlier.shared.unwrap_or_default();
+        let shared = self.shared.map(|(enabled, running)| {
+            (enabled.saturating_sub(enabled_then), running.saturating_sub(running_then))
+        });
+        Self { value: self.value.saturating_sub(earlier.value), shared }
+    }
+
+    /// Returns the value scaled to what the event would have counted without multiplexing.
     pub fn estimate(self) -> u64 {
         match self.shared {
             Some((enabled, running @ 1..)) if running < enabled => {
@@ -308,7 +336,7 @@ impl Reading {
 }
 
 /// How many threads and processes the job has started since the window began. A process's first
-/// thread counts as both. A file has no such frame if its agent could not follow births.
+/// thread counts as both. A file has no such frame if its agent could not track every fork.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Births {
     pub threads: u64,
@@ -332,7 +360,7 @@ pub struct MachineTime {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClockOffset {
     pub ahead_ns: i64,
-    /// The most that that can be wrong by.
+    /// The largest possible error of `ahead_ns`.
     pub doubt_ns: u64,
 }
 
@@ -342,7 +370,7 @@ pub struct Wait {
     pub thread: u32,
     pub node: u32,
     pub whole: bool,
-    /// How many waits began there.
+    /// The number of waits that began in this stack.
     pub times: u64,
     pub blocked_ns: u64,
 }
@@ -351,17 +379,18 @@ pub struct Wait {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Spans {
     pub ended: Vec<Span>,
-    /// As far as they have got. These take the place of the last such frame's.
+    /// The calls that are still open, with their lengths so far. They replace the previous frame's.
     pub open: Vec<Span>,
-    /// How many were too short to be kept.
+    /// The number of calls that were too short to be kept.
     pub left_out: u64,
 }
 
+/// One call of a region.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Span {
     pub pid: Pid,
     pub tid: Tid,
-    /// The spans of one lane nest.
+    /// The number of the region stack that the call was on. Spans with the same number nest.
     pub lane: u32,
     pub region: u32,
     pub start_ns: u64,
@@ -372,22 +401,23 @@ pub struct Span {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Regions {
     pub names: Vec<RegionName>,
-    /// What [`RegionTotal::readings`] are of, at first and whenever one is withdrawn.
+    /// The counters of [`RegionTotal::readings`]. They are given once, and again whenever one is withdrawn.
     pub counters: Option<Vec<Counter>>,
     pub totals: Vec<RegionTotal>,
-    /// Samples and a region that each is in. A sample is given by how far it is in the file after
-    /// the one before it in this list.
+    /// Samples, each with a region that it is in. A sample's number is given as the difference from the
+    /// previous one in this list.
     pub sample_steps: Vec<(u64, u32)>,
 }
 
 impl Regions {
-    /// Each sample's number in the file, in order, with its region.
+    /// Stores samples, each given as its number in the file and its region. They must be in order.
     pub fn set_samples(&mut self, samples: impl Iterator<Item = (u64, u32)>) {
         let mut last = 0;
         self.sample_steps =
             samples.map(|(number, region)| (number - std::mem::replace(&mut last, number), region)).collect();
     }
 
+    /// Returns each sample's number in the file, with its region.
     pub fn samples(&self) -> impl Iterator<Item = (u64, u32)> {
         self.sample_steps.iter().scan(0_u64, |number, (step, region)| {
             *number = number.saturating_add(*step);
@@ -396,13 +426,14 @@ impl Regions {
     }
 }
 
+/// An entry of the tree of regions.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RegionName {
     pub parent: Option<u32>,
     pub name: String,
 }
 
-/// Since the start, in all threads, and without the region's children.
+/// What a region has used since the start, in all threads, not counting its children.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RegionTotal {
     pub region: u32,
@@ -421,13 +452,14 @@ pub struct Suspension {
     pub unobserved_ns: u64,
 }
 
+/// The reason why a window file ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Ending {
     Stopped,
     JobEnded,
-    /// The agent expects to go on in another file, as after an `exec`. If that does not come to
-    /// pass it may go on in this one, so more frames can follow.
+    /// The agent expects to continue in another file, as after an `exec`. If the `exec` fails it
+    /// continues in this one, so more frames can follow.
     Suspended,
-    /// The agent could not go on, for the reason in the caveat before this.
+    /// The agent could not continue. The preceding caveat gives the reason.
     Aborted,
 }

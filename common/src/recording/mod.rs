@@ -1,11 +1,17 @@
-//! The recording format: a directory of windows, each with one append-only file per agent.
-//! `docs/recording.md` describes it.
+//! The recording format, which `docs/recording.md` describes.
+//!
+//! A recording is a directory of windows. A window is a directory that holds one append-only
+//! *window file* for each agent. A window file is a sequence of *recording frames*, each of which is
+//! a checksummed message. They have nothing to do with stack frames.
 
 pub mod codec;
 pub mod copies;
 pub mod directory;
 pub mod frame;
 pub mod numbering;
+// RENAME: window_file
 pub mod part;
+pub mod replay;
+mod window_number;
 
-pub use directory::WindowNumber;
+pub use window_number::WindowNumber;

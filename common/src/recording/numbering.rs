@@ -1,7 +1,9 @@
 //! Gives each window a number that no other has had, whichever runs and nodes share the directory.
 //!
-//! A number is taken by creating its directory, and is above all that are there. One that agents may
-//! have written under stays used when its window is cancelled: an empty `.cancelled-N` file says so.
+//! A number is reserved by creating its window's directory, and is higher than any that exists. If a
+//! window is cancelled after agents may have written to it, an empty `.cancelled-N` file keeps its
+//! number used. A *claim* is an empty file in a window's directory, which says that one node has
+//! reserved the number for one command.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
@@ -9,25 +11,28 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::directory::{self, WINDOW_PREFIX, WindowNumber, window_path};
+use super::WindowNumber;
+use super::directory::{self, WINDOW_PREFIX, window_path};
 use crate::{private, process};
 
 const CANCELLED_PREFIX: &str = ".cancelled-";
 const CLAIM_SUFFIX: &str = ".claim";
 
-/// How long a node may take between creating a window's directory and claiming it. We wait under
-/// the board's lock, for which others wait a second.
+/// How long a node may take between creating a window's directory and claiming it. The caller holds the
+/// board's lock meanwhile, so this must be less than the second for which others wait for that lock.
 const CLAIM_TIMEOUT: Duration = Duration::from_millis(700);
 
 /// A number that the nodes of a job have agreed on. They may or may not share their directory.
 #[derive(Clone, Copy, Debug)]
+// RENAME: AgreedNumber
 pub struct Agreed {
     pub window: WindowNumber,
-    /// The same on all nodes for one command. `None` if the job has armed a window of that number.
+    /// An id that is the same on all nodes for one command, or `None` if the job has already armed a
+    /// window of this number.
     pub command_id: Option<u64>,
 }
 
-/// The highest number that has been used in `output`.
+/// Returns the highest number that has been used in `output`.
 pub fn highest(output: &Path) -> io::Result<Option<WindowNumber>> {
     let number = |entry: fs::DirEntry| {
         let name = entry.file_name().into_string().ok()?;
@@ -37,28 +42,28 @@ pub fn highest(output: &Path) -> io::Result<Option<WindowNumber>> {
     Ok(fs::read_dir(output)?.flatten().filter_map(number).max())
 }
 
-/// Takes the next number. It is also above the session's `last`, whose directory may have been removed.
+/// Reserves the next number. It is also above the session's `last`, whose directory may have been removed.
 pub fn reserve(output: &Path, last: Option<WindowNumber>) -> io::Result<WindowNumber> {
     private::create_directories(output)?;
-    let mut window = after(highest(output)?.max(last))?;
-    while !try_to_take(output, window)? {
-        window = after(Some(window))?;
+    let mut window = next_number(highest(output)?.max(last))?;
+    while !try_reserve(output, window)? {
+        window = next_number(Some(window))?;
     }
     Ok(window)
 }
 
-/// Takes the agreed number, or a later one if another window has had that meanwhile. Each node puts
-/// a claim in the window's directory, by which the others know it as the same window.
+/// Reserves the agreed number, or a later one if another window has taken that meanwhile. Each node puts
+/// a claim in the window's directory, by which the other nodes recognise it as the same window.
 pub fn reserve_agreed(output: &Path, agreed: Agreed, last: Option<WindowNumber>) -> io::Result<WindowNumber> {
     let Some(command_id) = agreed.command_id else {
         return private::create_directories(&window_path(output, agreed.window)).map(|()| agreed.window);
     };
     private::create_directories(output)?;
     let claim_ending = format!(".{command_id:x}-{}{CLAIM_SUFFIX}", agreed.window);
-    let (lowest, began) = (agreed.window.max(after(last)?), Instant::now());
+    let (lowest, began) = (agreed.window.max(next_number(last)?), Instant::now());
     let window = 'search: loop {
-        // Read first, so that a directory which appears later is in the way of ours.
-        let next = lowest.max(after(highest(output)?)?);
+        // This is read before the listing, so that a directory which appears later makes `try_reserve` fail.
+        let next = lowest.max(next_number(highest(output)?)?);
         let mut may_be_claimed_soon = false;
         for window in directory::windows(output)?.into_iter().filter(|window| *window >= lowest) {
             let names = file_names(&window_path(output, window));
@@ -69,7 +74,7 @@ pub fn reserve_agreed(output: &Path, agreed: Agreed, last: Option<WindowNumber>)
         }
         if may_be_claimed_soon && began.elapsed() < CLAIM_TIMEOUT {
             std::thread::sleep(Duration::from_millis(2));
-        } else if try_to_take(output, next)? {
+        } else if try_reserve(output, next)? {
             break next;
         }
     };
@@ -79,6 +84,7 @@ pub fn reserve_agreed(output: &Path, agreed: Agreed, last: Option<WindowNumber>)
 }
 
 /// Frees a number that no agent of this node has written under, or ever will.
+// RENAME: release
 pub fn give_back(output: &Path, window: WindowNumber) {
     let (path, host) = (window_path(output, window), directory::host_prefix(&process::host()));
     for name in file_names(&path) {
@@ -91,9 +97,9 @@ pub fn give_back(output: &Path, window: WindowNumber) {
     let _ = fs::remove_dir(path);
 }
 
-/// Keeps a number used for good, and removes its directory unless some agent's file is in it.
+/// Keeps a number used forever, and removes its directory unless some window file is in it.
 pub fn cancel(output: &Path, window: WindowNumber) {
-    // Where the mark cannot be made, the empty directory stays in its place.
+    // If the `.cancelled-N` file cannot be created, the empty directory stays and keeps the number used.
     if private::options().create(true).truncate(false).open(cancelled_path(output, window)).is_err() {
         return;
     }
@@ -103,23 +109,24 @@ pub fn cancel(output: &Path, window: WindowNumber) {
             let _ = fs::remove_file(output.join(name));
         }
     }
-    if directory::parts_of_host(output, window, &process::host()).is_empty() {
+    if directory::files_of_host(output, window, &process::host()).is_empty() {
         give_back(output, window);
     }
 }
 
-fn after(window: Option<WindowNumber>) -> io::Result<WindowNumber> {
+fn next_number(window: Option<WindowNumber>) -> io::Result<WindowNumber> {
     let next = window.map_or(0, |window| window.0).checked_add(1);
     next.map(WindowNumber).ok_or_else(|| io::Error::other("no window numbers are left"))
 }
 
-fn try_to_take(output: &Path, window: WindowNumber) -> io::Result<bool> {
+/// Creates the window's directory. Returns false if the number has been used already.
+fn try_reserve(output: &Path, window: WindowNumber) -> io::Result<bool> {
     let path = window_path(output, window);
     match DirBuilder::new().mode(0o700).create(&path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(false),
         outcome => outcome?,
     }
-    // Another run may have taken and cancelled it since we listed the directory.
+    // Another run may have taken and cancelled it since the directory was listed.
     let was_cancelled = cancelled_path(output, window).exists();
     if was_cancelled {
         let _ = fs::remove_dir(path);
@@ -150,7 +157,7 @@ mod tests {
     }
 
     #[test]
-    fn a_number_that_is_given_back_is_free_and_a_cancelled_one_is_not() {
+    fn a_released_number_is_free_and_a_cancelled_one_is_not() {
         let output = tempfile::tempdir().unwrap();
         let next = || reserve(output.path(), None).unwrap();
         give_back(output.path(), next());

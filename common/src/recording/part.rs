@@ -1,4 +1,4 @@
-//! Reads one agent's file into tables whose references are all known to be valid.
+//! Reads a window file into tables in which every reference is known to be valid.
 
 use std::collections::BTreeMap;
 
@@ -7,14 +7,15 @@ use super::frame::{
     Begin, Births, ClockOffset, Counter, Counts, Ending, Frame, Location, MachineTime, Missing, Profile,
     Reading, RegionName, RegionTotal, Regions, Scope, Source, Spans, Suspension, Wait,
 };
-
 use crate::process::Pid;
 use crate::rank::Rank;
 
-/// Far more than any window has. It keeps a small file from describing a vast series.
-const MOST_COUNTERS: usize = 1024;
+/// This is far more than any window has. The limit keeps a small file from describing a vast series.
+const MAX_COUNTERS: usize = 1024;
 
+/// The reason why nothing at all can be read from a file.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
+// RENAME: WindowFileError
 pub enum PartError {
     #[error(transparent)]
     Header(#[from] HeaderError),
@@ -22,21 +23,23 @@ pub enum PartError {
     NoBeginning,
 }
 
-/// All that a file holds up to its first flaw.
+/// The contents of a window file, which is one agent's share of a window, up to its first flaw.
 #[derive(Debug, PartialEq)]
+// RENAME: WindowFile
 pub struct Part {
     pub begin: Begin,
     pub profile: Profile,
-    /// The latest reading of each counter, by scope and place in [`Begin::counters`].
+    /// The latest reading of each counter, by scope and index in [`Begin::counters`].
     pub readings: BTreeMap<(Scope, u32), Reading>,
-    /// `None` until the counters have been written once.
+    /// The time of the last checkpoint, or `None` if the counters were never written.
     pub elapsed_ns: Option<u64>,
     pub span_ns: u64,
-    /// Each time that the counters were written, and every counter's total by then.
+    /// The time of each checkpoint, with every counter's total by then.
     pub series: Vec<(u64, Vec<u64>)>,
     pub lost_samples: u64,
     pub agent_cpu_ns: u64,
-    /// Processes whose times and I/O from `/proc` have been found to lack much. No frame says this.
+    /// Processes whose times and I/O from `/proc` have been found to be far too low. No frame
+    /// holds this: the controller's cross-checks fill it in.
     pub incomplete_usage: BTreeMap<Pid, Missing>,
     pub births: Option<Births>,
     pub machine_time: Option<MachineTime>,
@@ -44,33 +47,42 @@ pub struct Part {
     pub waits: Vec<Wait>,
     pub ranks: BTreeMap<Pid, Rank>,
     pub clock: Option<ClockOffset>,
-    /// What made the window open itself.
+    /// The trigger that opened the window.
     pub cause: Option<String>,
     pub caveats: Vec<String>,
     pub ending: Option<Ending>,
     pub flaw: Option<Flaw>,
 }
 
+/// The regions of a window file. A region's number is its index in `names`.
 #[derive(Debug, Default, PartialEq)]
 pub struct RegionTree {
     /// A parent comes before its children.
     pub names: Vec<RegionName>,
     pub counters: Vec<Counter>,
-    /// One for each name.
+    /// One total for each name.
     pub totals: Vec<RegionTotal>,
-    /// Places in the profile's samples, and a region that each is in.
+    /// Indices in the profile's samples, each with a region that the sample is in.
     pub samples: Vec<(usize, u32)>,
     pub spans: Spans,
-    /// The latest, by region.
+    /// The latest suspended time of each region.
     pub suspensions: BTreeMap<u32, Suspension>,
+}
+
+/// A frame refers to something that the file does not have, or is a second `Begin`.
+struct InvalidFrame;
+
+fn require(is_valid: bool) -> Result<(), InvalidFrame> {
+    if is_valid { Ok(()) } else { Err(InvalidFrame) }
 }
 
 impl Part {
     /// Reads the first frame alone, for which the beginning of the file is enough.
+    // RENAME: read_begin
     pub fn begin(file: &[u8]) -> Result<Begin, PartError> {
         let first = Frames::of(file)?.next().and_then(|raw| Frame::decode(&raw.ok()?).ok()?);
         match first {
-            Some(Frame::Begin(begin)) if begin.counters.len() <= MOST_COUNTERS => Ok(*begin),
+            Some(Frame::Begin(begin)) if begin.counters.len() <= MAX_COUNTERS => Ok(*begin),
             _ => Err(PartError::NoBeginning),
         }
     }
@@ -79,9 +91,10 @@ impl Part {
         Self::read_with(file, |_| {})
     }
 
-    /// Tells `progress` of each frame's length.
+    /// Reads a file, and calls `progress` with the length of each frame's payload.
+    // RENAME: read_with_progress
     pub fn read_with(file: &[u8], progress: impl Fn(usize)) -> Result<Self, PartError> {
-        let mut part = Self {
+        let mut contents = Self {
             begin: Self::begin(file)?,
             profile: Profile::default(),
             readings: BTreeMap::new(),
@@ -102,62 +115,70 @@ impl Part {
             ending: None,
             flaw: None,
         };
-        let outcome = Frames::of(file)?.skip(1).try_for_each(|raw| {
-            let raw = raw?;
-            progress(raw.payload.len());
-            match Frame::decode(&raw)? {
-                Some(frame) => part.add(frame).ok_or(Flaw::Damaged { offset: raw.offset }),
-                None => Ok(()),
-            }
-        });
-        part.flaw = outcome.err();
-        Ok(part)
+        contents.flaw = contents.add_frames(Frames::of(file)?, progress).err();
+        Ok(contents)
     }
 
-    /// `None`, with nothing added, if the frame refers to something that is not there.
-    fn add(&mut self, frame: Frame) -> Option<()> {
+    /// Adds all frames after the first, and skips those of unknown kinds.
+    fn add_frames(&mut self, frames: Frames<'_>, progress: impl Fn(usize)) -> Result<(), Flaw> {
+        for raw in frames.skip(1) {
+            let raw = raw?;
+            progress(raw.payload.len());
+            if let Some(frame) = Frame::decode(&raw)? {
+                self.add(frame).map_err(|InvalidFrame| Flaw::Damaged { offset: raw.offset })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds one frame. Nothing of an invalid frame is added.
+    fn add(&mut self, frame: Frame) -> Result<(), InvalidFrame> {
         self.ending = None;
         match frame {
-            Frame::Begin(_) => return None,
+            Frame::Begin(_) => return Err(InvalidFrame),
             Frame::Profile(profile) => self.add_profile(profile)?,
             Frame::Counts(counts) => self.add_counts(counts)?,
             Frame::Regions(regions) => self.add_regions(regions)?,
-            Frame::Suspensions(new) => {
-                let RegionTree { names, suspensions, .. } = &mut self.regions;
-                if new.iter().any(|suspension| suspension.region as usize >= names.len()) {
-                    return None;
-                }
-                suspensions.extend(new.into_iter().map(|suspension| (suspension.region, suspension)));
-            }
-            Frame::Spans(new) => {
-                let RegionTree { names, spans, .. } = &mut self.regions;
-                new.ended
-                    .iter()
-                    .chain(&new.open)
-                    .all(|span| (span.region as usize) < names.len())
-                    .then_some(())?;
-                spans.ended.extend(new.ended);
-                (spans.open, spans.left_out) = (new.open, spans.left_out.saturating_add(new.left_out));
-            }
+            Frame::Suspensions(suspensions) => self.add_suspensions(suspensions)?,
+            Frame::Spans(spans) => self.add_spans(spans)?,
+            Frame::Waits(waits) => self.add_waits(waits)?,
             Frame::Ranks(ranks) => self.add_ranks(ranks),
             Frame::Births(births) => self.births = Some(births),
             Frame::MachineTime(time) => self.machine_time = Some(time),
             Frame::Clock(clock) => self.clock = Some(clock),
             Frame::Cause(cause) => self.cause = Some(cause),
-            Frame::Waits(waits) => {
-                let Profile { threads, nodes, .. } = &self.profile;
-                let is_valid = |wait: &Wait| {
-                    (wait.thread as usize) < threads.len() && (wait.node as usize) < nodes.len()
-                };
-                waits.iter().all(is_valid).then(|| self.waits.extend(waits))?;
-            }
             Frame::Caveat(text) => self.caveats.push(text),
             Frame::End(ending) => self.ending = Some(ending),
         }
-        Some(())
+        Ok(())
     }
 
-    /// A root that turns out to have other ranks below it is their launcher, and no rank itself.
+    fn add_suspensions(&mut self, new: Vec<Suspension>) -> Result<(), InvalidFrame> {
+        let RegionTree { names, suspensions, .. } = &mut self.regions;
+        require(new.iter().all(|suspension| (suspension.region as usize) < names.len()))?;
+        suspensions.extend(new.into_iter().map(|suspension| (suspension.region, suspension)));
+        Ok(())
+    }
+
+    fn add_spans(&mut self, new: Spans) -> Result<(), InvalidFrame> {
+        let RegionTree { names, spans, .. } = &mut self.regions;
+        require(new.ended.iter().chain(&new.open).all(|span| (span.region as usize) < names.len()))?;
+        spans.ended.extend(new.ended);
+        spans.open = new.open;
+        spans.left_out = spans.left_out.saturating_add(new.left_out);
+        Ok(())
+    }
+
+    fn add_waits(&mut self, new: Vec<Wait>) -> Result<(), InvalidFrame> {
+        let Profile { threads, nodes, .. } = &self.profile;
+        for wait in &new {
+            require((wait.thread as usize) < threads.len() && (wait.node as usize) < nodes.len())?;
+        }
+        self.waits.extend(new);
+        Ok(())
+    }
+
+    /// Adds ranks. A root that turns out to have other ranks below it is their launcher, and loses its rank.
     fn add_ranks(&mut self, ranks: Vec<(Pid, Rank)>) {
         let root = self.begin.process.pid;
         if self.ranks.get(&root).is_some_and(|own| ranks.iter().any(|(_, rank)| rank != own)) {
@@ -167,69 +188,72 @@ impl Part {
         self.ranks.extend(ranks);
     }
 
-    fn add_profile(&mut self, new: Profile) -> Option<()> {
+    fn add_profile(&mut self, new: Profile) -> Result<(), InvalidFrame> {
         let old = &mut self.profile;
         let threads = old.threads.len() + new.threads.len();
         let modules = old.modules.len() + new.modules.len();
         let locations = old.locations.len() + new.locations.len();
         let nodes = old.nodes.len() + new.nodes.len();
-        let is_valid = new.locations.iter().all(|location| match location {
-            Location::Native { module, .. } => (*module as usize) < modules,
-            Location::Jit(_) | Location::Unknown => true,
-        }) && (old.nodes.len()..).zip(&new.nodes).all(|(index, node)| {
-            node.caller_distance as usize <= index && (node.location as usize) < locations
-        }) && new
-            .samples
-            .iter()
-            .all(|sample| (sample.thread as usize) < threads && (sample.node as usize) < nodes);
-        is_valid.then(|| {
-            old.threads.extend(new.threads);
-            old.modules.extend(new.modules);
-            old.locations.extend(new.locations);
-            old.nodes.extend(new.nodes);
-            old.samples.extend(new.samples);
-        })
-    }
-
-    fn add_regions(&mut self, new: Regions) -> Option<()> {
-        let tree = &mut self.regions;
-        let is_named = |region: u32| (region as usize) < tree.names.len() + new.names.len();
-        let is_valid = (tree.names.len()..)
-            .zip(&new.names)
-            .all(|(at, name)| name.parent.is_none_or(|up| (up as usize) < at))
-            && new.counters.as_ref().is_none_or(|counters| counters.len() <= MOST_COUNTERS)
-            && new.totals.iter().all(|total| is_named(total.region))
-            && new
-                .samples()
-                .all(|(sample, region)| sample < self.profile.samples.len() as u64 && is_named(region));
-        is_valid.then(|| {
-            tree.samples.extend(new.samples().map(|(sample, region)| (sample as usize, region)));
-            tree.names.extend(new.names);
-            tree.totals.resize(tree.names.len(), RegionTotal::default());
-            new.counters.into_iter().for_each(|counters| tree.counters = counters);
-            new.totals.into_iter().for_each(|total| tree.totals[total.region as usize].clone_from(&total));
-        })
-    }
-
-    fn add_counts(&mut self, counts: Counts) -> Option<()> {
-        let mut named = counts.rows.iter().map(|row| row.counter).chain(counts.withdrawn.iter().map(|w| w.0));
-        if named.any(|counter| counter as usize >= self.begin.counters.len()) {
-            return None;
+        for location in &new.locations {
+            match location {
+                Location::Native { module, .. } => require((*module as usize) < modules)?,
+                Location::Jit(_) | Location::Unknown => {}
+            }
         }
+        for (index, node) in (old.nodes.len()..).zip(&new.nodes) {
+            require(node.caller_distance as usize <= index && (node.location as usize) < locations)?;
+        }
+        for sample in &new.samples {
+            require((sample.thread as usize) < threads && (sample.node as usize) < nodes)?;
+        }
+        old.threads.extend(new.threads);
+        old.modules.extend(new.modules);
+        old.locations.extend(new.locations);
+        old.nodes.extend(new.nodes);
+        old.samples.extend(new.samples);
+        Ok(())
+    }
+
+    fn add_regions(&mut self, new: Regions) -> Result<(), InvalidFrame> {
+        let tree = &mut self.regions;
+        let regions = tree.names.len() + new.names.len();
+        for (index, name) in (tree.names.len()..).zip(&new.names) {
+            require(name.parent.is_none_or(|parent| (parent as usize) < index))?;
+        }
+        require(new.counters.as_ref().is_none_or(|counters| counters.len() <= MAX_COUNTERS))?;
+        require(new.totals.iter().all(|total| (total.region as usize) < regions))?;
+        for (sample, region) in new.samples() {
+            require(sample < self.profile.samples.len() as u64 && (region as usize) < regions)?;
+        }
+        tree.samples.extend(new.samples().map(|(sample, region)| (sample as usize, region)));
+        tree.names.extend(new.names);
+        tree.totals.resize(regions, RegionTotal::default());
+        if let Some(counters) = new.counters {
+            tree.counters = counters;
+        }
+        for total in new.totals {
+            let region = total.region as usize;
+            tree.totals[region] = total;
+        }
+        Ok(())
+    }
+
+    fn add_counts(&mut self, counts: Counts) -> Result<(), InvalidFrame> {
+        let counters = self.begin.counters.len();
+        require(counts.rows.iter().all(|row| (row.counter as usize) < counters))?;
+        require(counts.withdrawn.iter().all(|(counter, _)| (*counter as usize) < counters))?;
         self.elapsed_ns = Some(counts.elapsed_ns);
         self.lost_samples = counts.lost_samples;
         self.agent_cpu_ns = counts.agent_cpu_ns;
         self.span_ns = counts.span_ns;
-        let mut totals =
-            self.series.last().map_or_else(|| vec![0; self.begin.counters.len()], |last| last.1.clone());
+        let mut totals = self.series.last().map_or_else(|| vec![0; counters], |(_, totals)| totals.clone());
         for row in &counts.rows {
             let before = self.readings.insert((row.scope, row.counter), row.reading).unwrap_or_default();
-            // A thread's figure from /proc is in its process's already.
             let counter = row.counter as usize;
-            if !matches!(
-                (row.scope, &self.begin.counters[counter].source),
-                (Scope::Thread(..), Ok(Source::Procfs))
-            ) {
+            // A thread's count from /proc is already included in its process's row.
+            let is_in_process_row = matches!(row.scope, Scope::Thread(..))
+                && self.begin.counters[counter].source == Ok(Source::Procfs);
+            if !is_in_process_row {
                 totals[counter] =
                     totals[counter].wrapping_add(row.reading.estimate()).wrapping_sub(before.estimate());
             }
@@ -238,27 +262,36 @@ impl Part {
         for (counter, missing) in counts.withdrawn {
             self.begin.counters[counter as usize].source = Err(missing);
         }
-        Some(())
+        Ok(())
     }
 
-    /// A process with no rank of its own has that of the agent's, whose helper it is.
+    /// Returns the rank of a process. One with no rank of its own is a helper of the root, and has its rank.
     pub fn rank_of(&self, pid: Pid) -> Option<u32> {
         self.ranks.get(&pid).map(|rank| rank.number).or(self.begin.rank)
     }
 
-    /// Those that stay keep their times and their regions.
+    /// Removes each sample whose entry in `is_kept` is false. The others keep their times and regions.
     pub fn retain_samples(&mut self, is_kept: &[bool]) {
-        let (mut verdicts, mut skipped_us) = (is_kept.iter(), 0_u64);
+        let mut verdicts = is_kept.iter();
+        let mut since_last_kept_us = 0_u64;
         self.profile.samples.retain_mut(|sample| {
-            skipped_us = skipped_us.saturating_add(sample.after_us);
+            since_last_kept_us = since_last_kept_us.saturating_add(sample.after_us);
             let is_kept = verdicts.next() == Some(&true);
-            sample.after_us = if is_kept { std::mem::take(&mut skipped_us) } else { 0 };
+            if is_kept {
+                sample.after_us = std::mem::take(&mut since_last_kept_us);
+            }
             is_kept
         });
-        let count =
-            |kept: &mut usize, is_kept: &bool| Some(std::mem::replace(kept, *kept + usize::from(*is_kept)));
-        let places: Vec<usize> = is_kept.iter().scan(0, count).collect();
+
+        let mut new_indices = Vec::with_capacity(is_kept.len());
+        let mut kept = 0;
+        for is_kept in is_kept {
+            new_indices.push(kept);
+            kept += usize::from(*is_kept);
+        }
         self.regions.samples.retain(|(sample, _)| is_kept[*sample]);
-        self.regions.samples.iter_mut().for_each(|(sample, _)| *sample = places[*sample]);
+        for (sample, _) in &mut self.regions.samples {
+            *sample = new_indices[*sample];
+        }
     }
 }

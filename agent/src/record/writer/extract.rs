@@ -1,5 +1,5 @@
 //! Plans the copy of a module: an ELF file with the module's headers, and with the contents of only
-//! those sections that naming reads. The others become `SHT_NOBITS`, as in a separate debug file.
+//! those sections that symbolization reads. The others become `SHT_NOBITS`, as in a separate debug file.
 
 use object::NativeEndian as Native;
 use object::elf::{self, SectionHeader64};
@@ -8,9 +8,9 @@ use object::read::elf::SectionHeader;
 use crate::unwind::image::Image;
 
 /// A module whose symbol tables and unwind entries take more than this gets no copy.
-const MOST_SYMBOL_BYTES: u64 = 256 << 20;
+const MAX_SYMBOL_BYTES: u64 = 256 << 20;
 /// Debug information that takes more than this is left out of the copy.
-const MOST_DEBUG_BYTES: u64 = 32 << 20;
+const MAX_DEBUG_BYTES: u64 = 32 << 20;
 
 /// The DWARF sections that give inlined functions and source lines.
 const DEBUG_SECTIONS: [&[u8]; 10] = [
@@ -26,54 +26,65 @@ const DEBUG_SECTIONS: [&[u8]; 10] = [
     b"str_offsets",
 ];
 
-/// Bytes of the module, and where in the copy they go.
+/// The reason why a module gets no copy.
+#[derive(Debug, thiserror::Error)]
+pub enum ExtractError {
+    #[error("it has no section headers")]
+    NoSections,
+    #[error("its symbol tables are too large")]
+    TooLarge,
+}
+
+/// A range of bytes, with its offset in the module and its offset in the copy.
 pub struct Piece {
     pub from: u64,
     pub to: u64,
     pub length: u64,
 }
 
+/// The layout of a copy.
 pub struct Extract {
-    /// The copy begins with these.
+    /// The file header, the program headers and the section headers, with which the copy begins.
     pub headers: Vec<u8>,
     pub pieces: Vec<Piece>,
     pub length: u64,
 }
 
+/// What symbolization needs a section for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Use {
+enum Purpose {
     Symbols,
     Debug,
     None,
 }
 
-fn use_of(section: &SectionHeader64<Native>, name: &[u8]) -> Use {
+fn purpose_of(section: &SectionHeader64<Native>, name: &[u8]) -> Purpose {
     let dwarf = name.strip_prefix(b".debug_").or_else(|| name.strip_prefix(b".zdebug_"));
     match section.sh_type(Native) {
-        elf::SHT_NULL | elf::SHT_NOBITS => Use::None,
+        elf::SHT_NULL | elf::SHT_NOBITS => Purpose::None,
         elf::SHT_SYMTAB | elf::SHT_DYNSYM | elf::SHT_SYMTAB_SHNDX | elf::SHT_STRTAB | elf::SHT_NOTE => {
-            Use::Symbols
+            Purpose::Symbols
         }
         // Unwind entries delimit stripped functions, and the links lead to separate debug files.
-        _ if matches!(name, b".eh_frame" | b".gnu_debuglink" | b".gnu_debugaltlink") => Use::Symbols,
-        _ if dwarf.is_some_and(|name| DEBUG_SECTIONS.contains(&name)) => Use::Debug,
-        _ => Use::None,
+        _ if matches!(name, b".eh_frame" | b".gnu_debuglink" | b".gnu_debugaltlink") => Purpose::Symbols,
+        _ if dwarf.is_some_and(|name| DEBUG_SECTIONS.contains(&name)) => Purpose::Debug,
+        _ => Purpose::None,
     }
 }
 
 impl Extract {
-    /// Fails with the reason why the module gets no copy.
-    pub fn of(image: &Image) -> Result<Self, &'static str> {
-        let sections = image.sections().ok_or("it has no section headers")?;
-        let uses: Vec<Use> = sections.headers.iter().map(|s| use_of(s, sections.name(s))).collect();
+    pub fn of(image: &Image) -> Result<Self, ExtractError> {
+        let sections = image.sections().ok_or(ExtractError::NoSections)?;
+        let purposes: Vec<Purpose> =
+            sections.headers.iter().map(|section| purpose_of(section, sections.name(section))).collect();
         let bytes_of = |wanted| {
-            let chosen = sections.headers.iter().zip(&uses).filter(|(_, used)| **used == wanted);
+            let chosen = sections.headers.iter().zip(&purposes).filter(|(_, purpose)| **purpose == wanted);
             chosen.fold(0_u64, |sum, (section, _)| sum.saturating_add(section.sh_size(Native)))
         };
-        if bytes_of(Use::Symbols) > MOST_SYMBOL_BYTES {
-            return Err("its symbol tables are too large");
+        if bytes_of(Purpose::Symbols) > MAX_SYMBOL_BYTES {
+            return Err(ExtractError::TooLarge);
         }
-        let has_debug = bytes_of(Use::Debug) <= MOST_DEBUG_BYTES;
+        let has_debug = bytes_of(Purpose::Debug) <= MAX_DEBUG_BYTES;
 
         let (mut header, mut sections) = (image.header, sections.headers);
         let segments = object::bytes_of_slice(&image.segments);
@@ -82,8 +93,8 @@ impl Extract {
         header.e_shoff.set(Native, sections_at as u64);
         let mut end = (sections_at + size_of_val(&sections[..])) as u64;
         let mut pieces = Vec::new();
-        for (section, used) in sections.iter_mut().zip(uses) {
-            if used == Use::Symbols || (used == Use::Debug && has_debug) {
+        for (section, purpose) in sections.iter_mut().zip(purposes) {
+            if purpose == Purpose::Symbols || (purpose == Purpose::Debug && has_debug) {
                 let (to, length) = (end.next_multiple_of(8), section.sh_size(Native));
                 pieces.push(Piece { from: section.sh_offset(Native), to, length });
                 section.sh_offset.set(Native, to);

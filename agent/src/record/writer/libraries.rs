@@ -1,7 +1,7 @@
 //! Holds open the libraries that a program is linked with. Once a deploy has replaced one, an
 //! ordinary user has no other way to its file.
 //!
-//! Libraries from `dlopen` are not held. The job may unload those, and our descriptor would then
+//! Libraries from `dlopen` are not held. The job may unload those, and a descriptor would then
 //! keep it from unmounting their file system.
 
 use std::fs::{File, Metadata};
@@ -13,24 +13,35 @@ use perftap_common::process::Pid;
 use crate::code::modules::{open_if, open_inode, paths_to};
 use crate::code::space::parse_maps;
 use crate::kernel::Kernel;
-use crate::sources::cpu::spare_descriptors;
+use crate::perf::descriptor_pool::spare_descriptors;
 use crate::unwind::image::{Image, Linkage, Source};
 
-/// Only so many of a process's mappings are examined.
-const MOST_MAPPINGS: usize = 1024;
+/// Only this many of a process's executable mappings are examined.
+const MAX_MAPPINGS: usize = 1024;
 
 #[derive(Default)]
 pub struct Libraries {
-    /// The device and inode of the program that they belong to.
-    program: Option<(u64, u64)>,
-    /// Each with its path.
-    held: Vec<(Vec<u8>, Arc<File>)>,
+    /// The program that the libraries belong to.
+    program: Option<FileId>,
+    held: Vec<HeldLibrary>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct FileId {
+    device: u64,
+    inode: u64,
+}
+
+struct HeldLibrary {
+    path: Vec<u8>,
+    file: Arc<File>,
 }
 
 impl Libraries {
-    /// Does nothing more than a `stat` unless the process has another program than at the last call.
+    /// Opens the libraries of the program that `pid` runs. If that is the same program as at the last call,
+    /// this costs only a `stat`.
     pub fn hold(&mut self, kernel: &dyn Kernel, pid: Pid) {
-        let id = |metadata: &Metadata| Some((metadata.dev(), metadata.ino()));
+        let id = |metadata: &Metadata| Some(FileId { device: metadata.dev(), inode: metadata.ino() });
         let is_new = |metadata: &Metadata| id(metadata) != self.program;
         let Some((program, metadata)) = open_if(format!("/proc/{pid}/exe").into(), is_new) else { return };
         *self = Self { program: id(&metadata), held: Vec::new() };
@@ -39,14 +50,14 @@ impl Libraries {
         let open = |path, inode| paths_to(pid, path).into_iter().find_map(|path| open_inode(path, inode));
         let code = parse_maps(&maps).filter(|line| line.is_executable && line.inode != 0);
         let mut mapped = Vec::new();
-        for line in code.take(MOST_MAPPINGS) {
+        for line in code.take(MAX_MAPPINGS) {
             if let Some((file, _)) = open(line.path, line.inode) {
-                mapped.push((line, linkage(file)));
+                mapped.push((line, read_linkage(file)));
             }
         }
 
         // The search is breadth first, so that the limit leaves out the most indirect libraries.
-        let (mut needed, mut next) = (linkage(program).needed, 0);
+        let (mut needed, mut next) = (read_linkage(program).needed, 0);
         while next < needed.len() && self.held.len() < spare_descriptors(kernel) / 4 {
             let name = &needed[next];
             next += 1;
@@ -59,18 +70,19 @@ impl Libraries {
             let (line, linkage) = mapped.swap_remove(at);
             needed.extend(linkage.needed);
             if let Some((file, _)) = open(line.path, line.inode) {
-                self.held.push((line.path.into(), Arc::new(file)));
+                self.held.push(HeldLibrary { path: line.path.into(), file: Arc::new(file) });
             }
         }
     }
 
-    /// The file that `path` had when it was opened.
+    /// Returns the file that `path` named when the libraries were opened.
     pub fn file(&self, path: &[u8]) -> Option<Arc<File>> {
-        self.held.iter().find(|(held, _)| held == path).map(|(_, file)| Arc::clone(file))
+        self.held.iter().find(|library| library.path == path).map(|library| Arc::clone(&library.file))
     }
 }
 
-fn linkage(file: File) -> Linkage {
+/// Reads a file's soname and the libraries that it needs.
+fn read_linkage(file: File) -> Linkage {
     Image::without_index(Source::File(Arc::new(file))).and_then(|image| image.linkage()).unwrap_or_default()
 }
 

@@ -1,4 +1,4 @@
-//! The windows' lists of the copies that they use, and the removal of copies that no list has.
+//! Keeps each window's list of the module copies that it uses, and removes the copies that are in no list.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 use perftap_common::private;
 use perftap_common::recording::{WindowNumber, copies, directory};
 
-use super::writing::{self, LOCK_EXTENSION, TEMPORARY_EXTENSION};
+use super::copy_writer::{self, LOCK_EXTENSION, TEMPORARY_EXTENSION};
 
-/// That is room for more than 20,000 build ids.
-const LONGEST_LIST: u64 = 1 << 20;
+/// The most of a list that is read. It is room for more than 20,000 build ids.
+const MAX_LIST_BYTES: u64 = 1 << 20;
 
 fn read(list: &File) -> io::Result<String> {
-    io::read_to_string(list.take(LONGEST_LIST))
+    io::read_to_string(list.take(MAX_LIST_BYTES))
 }
 
-/// Adds the names that the list lacks. The ranks of a host mostly have the same ones.
+/// Appends the names that the list at `path` lacks. The ranks of one host mostly have the same modules.
 pub fn add<'a>(path: &Path, names: impl Iterator<Item = &'a str>) -> io::Result<()> {
     let mut list = private::options().append(true).create(true).open(path)?;
     let old = read(&list)?;
@@ -26,12 +26,13 @@ pub fn add<'a>(path: &Path, names: impl Iterator<Item = &'a str>) -> io::Result<
     list.write_all(new.as_bytes())
 }
 
-/// Goes through a recording's windows, one at a time, and then removes the copies that none uses.
+/// A pass that reads the lists of a recording's windows, one window at a time, and then removes the copies
+/// that none of them uses.
 pub struct Pruning {
     output: PathBuf,
-    /// The copies that no list has had so far.
+    /// The copies that were in none of the lists read so far.
     unused: BTreeSet<String>,
-    /// The windows to be read, the next one last.
+    /// The windows that are still to be read. The next one is at the end.
     windows: Vec<WindowNumber>,
 }
 
@@ -39,7 +40,7 @@ impl Pruning {
     /// How many of the latest windows are read again at the end, as they may be open or new.
     const LATEST_WINDOWS: usize = 4;
 
-    /// Also removes what killed agents have left.
+    /// Lists the copies and the windows. It also removes the locks and temporary files of killed agents.
     pub fn begin(output: &Path) -> io::Result<Self> {
         let mut unused = BTreeSet::new();
         for entry in fs::read_dir(copies::directory(output))? {
@@ -48,7 +49,7 @@ impl Pruning {
                 Some(copies::EXTENSION) => {
                     unused.extend(path.file_name().and_then(|name| name.to_str()).map(String::from))
                 }
-                Some(LOCK_EXTENSION | TEMPORARY_EXTENSION) if writing::is_abandoned(&path) => {
+                Some(LOCK_EXTENSION | TEMPORARY_EXTENSION) if copy_writer::is_abandoned(&path) => {
                     let _ = fs::remove_file(path);
                 }
                 _ => {}
@@ -57,13 +58,14 @@ impl Pruning {
         Ok(Self { output: output.into(), unused, windows: directory::windows(output)? })
     }
 
-    /// Returns whether it has finished. After an error nothing has been removed.
+    /// Takes one step, and returns whether the pass has finished. After an error no copy has been removed.
     pub fn advance(&mut self) -> io::Result<bool> {
         if self.unused.is_empty() {
             return Ok(true);
         }
         if let Some(window) = self.windows.pop() {
-            return self.read_window(window).map(|()| false);
+            self.read_window(window)?;
+            return Ok(false);
         }
         for window in directory::windows(&self.output)?.into_iter().rev().take(Self::LATEST_WINDOWS) {
             self.read_window(window)?;
@@ -76,7 +78,7 @@ impl Pruning {
 
     fn read_window(&mut self, window: WindowNumber) -> io::Result<()> {
         match self.read_lists(&directory::window_path(&self.output, window)) {
-            // `--keep` has removed it meanwhile, or it is no window at all.
+            // `--keep` has removed the window meanwhile, or it is a plain file with a window's name.
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
                 Ok(())
             }

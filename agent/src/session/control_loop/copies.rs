@@ -3,8 +3,8 @@
 use perftap_common::clock;
 
 use super::Watch;
-use crate::record::measurement::Measurement;
-use crate::record::writer::{Copier, Output};
+use crate::record::window::Window;
+use crate::record::writer::Copier;
 
 /// A job that ends sooner never pays for having its libraries held.
 const HOLD_LIBRARIES_AFTER_NS: u64 = 50_000_000;
@@ -14,13 +14,9 @@ const DEADLINE_MARGIN_NS: u64 = 20_000_000;
 
 /// Has the modules of a file that is complete copied. The first step comes before the answer, so
 /// that a script which goes on to move the recording finds small ones there already.
-pub(super) fn copy_last(copier: &mut Copier, output: &mut Output, measurement: &Measurement) {
-    add(copier, output, measurement);
+pub(super) fn copy_last(copier: &mut Copier, window: &mut Window) {
+    window.queue_module_copies(copier);
     copier.step();
-}
-
-fn add(copier: &mut Copier, output: &mut Output, measurement: &Measurement) {
-    copier.add(output, |module| measurement.with_collector(|collector| collector.code()?.file(module)));
 }
 
 impl Watch<'_> {
@@ -32,7 +28,7 @@ impl Watch<'_> {
             self.copier.hold_libraries(self.seat.slot.shown_process().pid, window);
         }
         if let Some(window) = &mut self.window {
-            add(&mut self.copier, &mut window.output, &window.measurement);
+            window.queue_module_copies(&mut self.copier);
         }
         if self.copies_due_ns().is_some_and(|due_ns| due_ns <= now_ns) {
             self.copier.step();

@@ -241,11 +241,11 @@ impl<'a> Watch<'a> {
         let desk =
             self.desk.insert(desk.inspect_err(|error| note!(Error, "regions cannot reach us: {error}")).ok());
         let open = self.window.iter().map(|window| &window.measurement);
-        let measurements =
-            open.chain(self.held.iter().map(|held| &held.measurement)).chain(self.vigil.measurement());
-        measurements
-            .zip(desk)
-            .for_each(|(measurement, desk)| measurement.with_collector(|c| c.enlist(desk.thread())));
+        if let (Some(held), Some(desk)) = (&self.held, &desk) {
+            held.measurement.exclude_thread(desk.thread());
+        }
+        let measurements = open.chain(self.vigil.measurement());
+        measurements.zip(desk).for_each(|(measurement, desk)| measurement.exclude_thread(desk.thread()));
     }
 
     fn converge(&mut self) -> Result<()> {
@@ -286,7 +286,7 @@ impl<'a> Watch<'a> {
         self.seat.slot.acknowledged = wanted.sequence;
         // After `exit`, leaving is the answer.
         let answered = if wanted.exit { Ok(()) } else { self.seat.answer() };
-        self.window.iter().for_each(|window| window.measurement.settle_in());
+        self.window.iter().for_each(|window| window.measurement.finish_start());
         answered
     }
 
@@ -322,7 +322,7 @@ impl<'a> Watch<'a> {
             note!(Error, "{why}");
             self.seat.slot.set_failure(window.order.window, why);
         }
-        copies::copy_last(&mut self.copier, &mut window.output, &window.measurement);
+        copies::copy_last(&mut self.copier, window);
     }
 
     fn keep_time(&mut self, is_tripped: bool) -> Result<()> {

@@ -12,10 +12,10 @@ use super::Watch;
 use crate::kernel::Linux;
 use crate::proc::coverage;
 use crate::proc::tree::Tree;
-use crate::record::measurement::{Measurement, Owner};
+use crate::record::measurement::{ArmedMeasurement, Owner};
 use crate::record::window::Window;
 use crate::runtime::diagnostics::note;
-use crate::sources::cpu::Collector;
+
 use crate::sources::regions::server::Desk;
 
 /// A timed window runs its full length from when it opens, unless opening took longer than this.
@@ -30,7 +30,7 @@ const LOOK_SHARE: u32 = 100;
 /// An order's events, which are open and wait.
 pub struct Held {
     pub order_id: u64,
-    pub measurement: Measurement,
+    pub measurement: ArmedMeasurement,
     next_look: Instant,
 }
 
@@ -100,16 +100,22 @@ impl Watch<'_> {
         let is_late = order.begins_ns().is_some_and(|begins_ns| {
             begins_ns < self.joined_ns || (order.is_partial && now_ns > begins_ns + OPENING_ALLOWANCE_NS)
         });
-        let held = match self.held.take() {
+        let mut held = match self.held.take() {
             Some(held) => held,
             None => match self.part(order.id, &order.spec)? {
                 Part::Ours(tree) => {
                     let is_armed = matches!(order.begins, Begins::Held { until_ns: None });
-                    match Measurement::open(&self.owner(), tree, &order.spec, is_armed) {
+                    match ArmedMeasurement::arm(
+                        &self.owner(),
+                        tree,
+                        &order.spec,
+                        is_armed,
+                        Some(&self.regions),
+                    ) {
                         Ok(measurement) => {
                             Held { order_id: order.id, measurement, next_look: Instant::now() }
                         }
-                        Err(why) => return self.refuse(order, is_late, &why),
+                        Err(why) => return self.refuse(order, is_late, &why.to_string()),
                     }
                 }
                 Part::Anothers => {
@@ -126,15 +132,14 @@ impl Watch<'_> {
             Begins::Now(_) => None,
             Begins::At(at_ns) if clock::monotonic_ns() + GET_SET_NS >= at_ns => Some(at_ns),
             Begins::At(_) | Begins::Held { .. } => {
-                held.measurement.with_collector(Collector::hold);
+                held.measurement.hold();
                 self.held = Some(held);
                 return Ok(order.begins_ns().is_none());
             }
         };
         self.attempted = Some(order.id);
-        let mut measurement = held.measurement;
-        measurement.go(at_ns, Some(&self.regions));
-        let start_ns = measurement.start_ns;
+        let measurement = held.measurement.start(at_ns);
+        let start_ns = measurement.start_ns();
         match Window::open(measurement, order, &self.seat.output, is_late) {
             Ok(window) => self.window = Some(window),
             Err(error) => return self.refuse(order, is_late, &directory::explain(&self.seat.output, &error)),
@@ -179,7 +184,7 @@ impl Watch<'_> {
                 self.seat.board.abandon(order.id, "the controller that armed it has gone")?;
             }
             Begins::Held { until_ns: None } if began >= held.next_look => {
-                if !held.measurement.with_collector(Collector::look_again) {
+                if !held.measurement.refresh() {
                     self.held = None;
                     self.carry_out(&order)?;
                 }

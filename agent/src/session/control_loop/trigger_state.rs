@@ -4,13 +4,12 @@ use perftap_common::clock;
 use perftap_common::condition::Condition;
 use perftap_common::control::{Result, Schedule, Snapshot, Trigger};
 use perftap_common::recording::directory;
-use perftap_common::recording::frame::{Begin, Ending, Frame};
+use perftap_common::recording::frame::Counter;
 
 use super::Watch;
 use super::orders::Part;
-use crate::record::flight_recorder::History;
-use crate::record::measurement::Measurement;
-use crate::record::writer::Output;
+use crate::record::flight_recorder::FlightRecorder;
+use crate::record::measurement::{ArmedMeasurement, Measurement};
 use crate::runtime::diagnostics::note;
 
 /// A window is ordered this long before its time, so that it can be armed and begin on the dot.
@@ -21,7 +20,7 @@ const LEAD_NS: u64 = 100_000_000;
 pub struct Vigil {
     id: u64,
     /// `Some` once it has been tried.
-    probe: Option<Option<Probe>>,
+    probe: Option<Option<FlightRecorder>>,
     /// Since when the condition has held.
     holding_since_ns: Option<u64>,
     /// How often the schedule had fired when the condition last did not hold. One stall fires once.
@@ -32,23 +31,9 @@ pub struct Vigil {
     is_covered: bool,
 }
 
-/// A measurement that goes to memory.
-struct Probe {
-    measurement: Measurement,
-    history: History,
-}
-
-impl Probe {
-    fn tick(&mut self) {
-        let is_crowded = self.history.is_crowded();
-        let frames = self.measurement.checkpoint_and(false, |collector| collector.forget_past(is_crowded));
-        self.history.push(frames, is_crowded);
-    }
-}
-
 impl Vigil {
     pub fn measurement(&self) -> Option<&Measurement> {
-        Some(&self.probe.as_ref()?.as_ref()?.measurement)
+        Some(self.probe.as_ref()?.as_ref()?.measurement())
     }
 }
 
@@ -103,11 +88,13 @@ impl Watch<'_> {
         };
         (self.vigil.probe, self.vigil.is_covered) = (None, self.under.is_some());
         let spec = schedule.spec.for_watching(condition(&schedule), last_ns.is_some());
-        let probe = Measurement::open(&self.owner(), tree, &spec, false).and_then(|mut measurement| {
-            measurement.go(None, last_ns.map(|_| &self.regions));
-            measurement.settle_in();
-            condition(&schedule).map_or(Ok(()), |condition| check_measured(condition, &measurement.begin))?;
-            Ok(Probe { history: History::new(&measurement.begin, last_ns.unwrap_or(0)), measurement })
+        let armed = ArmedMeasurement::arm(&self.owner(), tree, &spec, false, last_ns.map(|_| &self.regions));
+        let probe = armed.map_err(|error| error.to_string()).and_then(|armed| {
+            let measurement = armed.start(None);
+            measurement.finish_start();
+            condition(&schedule)
+                .map_or(Ok(()), |condition| check_measured(condition, measurement.counters()))?;
+            Ok(FlightRecorder::new(measurement, last_ns.unwrap_or(0)))
         });
         self.next_flush_ns = clock::monotonic_ns() + clock::nanos(self.settings.flush);
         let why = probe.as_ref().err().cloned();
@@ -185,44 +172,27 @@ impl Watch<'_> {
         else {
             return false;
         };
-        probe.tick();
+        probe.checkpoint();
         let Some(condition) =
             condition(schedule).filter(|_| schedule.timing.due_ns.is_none_or(|due_ns| now_ns >= due_ns))
         else {
             return false;
         };
-        if !condition.evaluate(&|name| probe.history.latest(name)).is_some_and(|(holds, _)| holds) {
+        if !condition.evaluate(&|name| probe.latest(name)).is_some_and(|(holds, _)| holds) {
             (vigil.holding_since_ns, vigil.cleared_at) = (None, schedule.fired);
             return false;
         }
         let since_ns =
-            *vigil.holding_since_ns.get_or_insert(now_ns.saturating_sub(probe.history.latest_interval_ns()));
+            *vigil.holding_since_ns.get_or_insert(now_ns.saturating_sub(probe.latest_interval_ns()));
         vigil.cleared_at == schedule.fired && now_ns - since_ns >= condition.lasting_ns
     }
 
     fn save(&mut self, snapshot: &Snapshot) {
         let (Some(Some(probe)), false) = (&mut self.vigil.probe, self.vigil.is_covered) else { return };
-        probe.tick();
-        let (skipped_ns, stretch) = probe.history.replay();
-        let begin = Begin {
-            window: snapshot.window,
-            label: snapshot.label.clone(),
-            start_unix_ns: probe.measurement.begin.start_unix_ns + skipped_ns,
-            counters: probe.history.counters.clone(),
-            ..probe.measurement.begin.clone()
-        };
-        let output = Output::create(&self.seat.output, snapshot.window, &begin.host, begin.process.pid);
         let clock = self.seat.wanted.schedule.as_ref().and_then(|schedule| schedule.clock);
-        let mut frames = probe.measurement.heading(begin, clock, snapshot.cause.clone());
-        frames.extend(
-            stretch.into_iter().chain(probe.measurement.caveats()).chain([Frame::End(Ending::Stopped)]),
-        );
         self.seat.slot.failure = None;
-        let saved = output.and_then(|mut output| {
-            output.append(&frames)?;
-            super::copies::copy_last(&mut self.copier, &mut output, &probe.measurement);
-            Ok(())
-        });
+        let saved =
+            probe.save(snapshot, clock, &self.seat.output, &mut self.copier).map(|()| self.copier.step());
         if let Err(error) = saved {
             let why = directory::explain(&self.seat.output, &error);
             note!(Error, "{why}");
@@ -232,14 +202,9 @@ impl Watch<'_> {
 }
 
 /// A condition on what cannot be measured would never fire, and nobody would know.
-fn check_measured(condition: &Condition, begin: &Begin) -> std::result::Result<(), String> {
+fn check_measured(condition: &Condition, counters: &[Counter]) -> std::result::Result<(), String> {
     for name in condition.names().iter().filter(|name| *name != perftap_common::metric::SECONDS) {
-        let why = match begin
-            .counters
-            .iter()
-            .find(|counter| counter.name == *name)
-            .map(|counter| &counter.source)
-        {
+        let why = match counters.iter().find(|counter| counter.name == *name).map(|counter| &counter.source) {
             Some(Ok(_)) => continue,
             Some(Err(missing)) => &missing.why,
             None => "a window of this kind does not have it; use another counter",

@@ -18,6 +18,7 @@
 mod agent_side;
 pub mod job_side;
 mod shared;
+pub mod source;
 
 pub use agent_side::registry::SharedRegistry;
 pub use agent_side::server::RegionServer;

@@ -19,7 +19,7 @@ use super::thread_counters::{CounterLayout, ThreadCounters};
 use super::timelines::{Position, PositionChange, Timelines};
 use super::totals::MergedTotals;
 use super::tree::{MAX_REGIONS, RegionTree, ResolvedPath};
-use crate::sources::cpu::Sampled;
+use crate::sources::context::stacks::RecordedSample;
 use crate::sources::regions::shared::buffer::{
     MAX_DEPTH, MAX_PATHS, NewTransitions, NodeOffset, ROOT, RegionBuffer,
 };
@@ -271,7 +271,7 @@ impl RegionAggregator {
 
     /// Finds the regions of `samples`, once the transitions of every buffer have been read. No sample from
     /// before `horizon_ns` may be passed to a later call.
-    pub fn attribute_samples(&mut self, samples: &[Sampled], horizon_ns: u64) {
+    pub fn attribute_samples(&mut self, samples: &[RecordedSample], horizon_ns: u64) {
         for sample in samples {
             for position in self.timelines.positions_at(sample.tid, sample.time_ns) {
                 match position {

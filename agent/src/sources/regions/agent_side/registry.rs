@@ -15,7 +15,7 @@ use super::registered_buffer::{MAX_BUFFERS, RegisteredBuffer};
 use super::thread_counters::CounterLayout;
 use crate::kernel::Kernel;
 use crate::perf::plan::Plan;
-use crate::sources::cpu::Sampled;
+use crate::sources::context::stacks::RecordedSample;
 use crate::sources::regions::shared::buffer::{IDLE, RegionBuffer, TRIGGER_ONLY};
 use crate::sources::regions::shared::name;
 use crate::sources::regions::shared::protocol::{BufferId, Reply};
@@ -72,7 +72,7 @@ impl BufferRegistry {
 
     /// Reads the threads' transition logs, and finds the regions of `samples`. No sample from before
     /// `horizon_ns` may be passed to a later call.
-    pub fn attribute_samples(&mut self, samples: &[Sampled], horizon_ns: u64) {
+    pub fn attribute_samples(&mut self, samples: &[RecordedSample], horizon_ns: u64) {
         if let Some(aggregator) = &mut self.survey {
             for registered in self.sheets.values() {
                 aggregator.read_transitions(registered);
@@ -238,7 +238,7 @@ impl RegionAggregator {
     pub fn place(
         &mut self,
         all: &BTreeMap<BufferId, RegisteredBuffer>,
-        samples: &[Sampled],
+        samples: &[RecordedSample],
         horizon_ns: u64,
     ) {
         for registered in all.values() {

@@ -1,8 +1,8 @@
 //! Writes the copy of one module, a chunk at a time.
 //!
-//! The copy gets its name by a rename once it is whole, so no reader sees a torn one. A lock file
-//! keeps the other agents that share the directory from doing the same work. It only saves work:
-//! each agent has a temporary file of its own, so two that both believe they hold it do no harm.
+//! The copy gets its name by a rename once it is complete, so no reader sees a partial one. A lock file
+//! keeps the other agents that share the directory from doing the same work. The lock only saves work:
+//! each agent has a temporary file of its own, so no harm is done if two believe that they hold it.
 
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -23,51 +23,55 @@ pub const TEMPORARY_EXTENSION: &str = "tmp";
 
 const CHUNK_BYTES: u64 = 64 << 10;
 /// A lock or temporary file that has not been written for this long belongs to an agent that has gone.
-const ABANDONED_AFTER: Duration = Duration::from_secs(10);
-/// A copy is made only if it leaves this much free, and as much again as it takes. Windows come first.
+const ABANDONMENT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A copy is made only if it leaves this much free, and as much again as it takes, so that window files have room.
 const RESERVED_BYTES: u64 = 16 << 20;
 
 /// A file that is removed when this is dropped.
-struct Scratch {
+struct TemporaryFile {
     path: PathBuf,
     file: File,
 }
 
-impl Scratch {
+impl TemporaryFile {
     fn create(path: PathBuf) -> io::Result<Self> {
         Ok(Self { file: private::options().create_new(true).open(&path)?, path })
     }
 }
 
-impl Drop for Scratch {
+impl Drop for TemporaryFile {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }
 }
 
-pub struct Writing {
+/// A copy that is being written. Dropping it removes its temporary file and its lock.
+pub struct CopyWriter {
+    /// The path that the copy gets when it is complete.
     pub path: PathBuf,
     source: Arc<File>,
     source_before: Metadata,
+    /// The bytes that are still to be copied.
     pieces: Vec<Piece>,
-    temporary: Scratch,
-    lock: Scratch,
+    temporary: TemporaryFile,
+    lock: TemporaryFile,
 }
 
-/// A crash of the machine can leave an empty file under a copy's name.
+/// Returns whether a copy exists. An empty file does not count, since a crash of the machine can leave one.
 pub fn exists(copy: &Path) -> bool {
     copy.symlink_metadata().is_ok_and(|found| found.is_file() && found.len() > 0)
 }
 
+/// Returns whether a lock or a temporary file belongs to an agent that has gone.
 pub fn is_abandoned(path: &Path) -> bool {
     let Ok(written) = path.symlink_metadata().and_then(|found| found.modified()) else { return false };
     // A time in the future comes from another machine's clock.
-    written.elapsed().unwrap_or_else(|ahead| ahead.duration()) > ABANDONED_AFTER
+    written.elapsed().unwrap_or_else(|ahead| ahead.duration()) > ABANDONMENT_TIMEOUT
 }
 
-impl Writing {
-    /// `None` if another agent is writing the copy, or just has. `source_before` dates from before
-    /// `source` was identified.
+impl CopyWriter {
+    /// Returns `None` if another agent is writing the copy, or has just finished it. `source_before` must
+    /// date from before `source` was identified, so that any later change to the file is noticed.
     pub fn begin(
         path: &Path,
         source: Arc<File>,
@@ -78,7 +82,7 @@ impl Writing {
         if is_abandoned(&lock_path) {
             let _ = fs::remove_file(&lock_path);
         }
-        let lock = match Scratch::create(lock_path) {
+        let lock = match TemporaryFile::create(lock_path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(None),
             lock => lock?,
         };
@@ -93,14 +97,15 @@ impl Writing {
         }
         let writer = format!("{}-{}.{TEMPORARY_EXTENSION}", host_prefix(&process::host()), Pid::current());
         let temporary_path = path.with_extension(writer);
-        // An earlier process with our pid may have been killed while it wrote.
+        // An earlier process with the same pid may have been killed while it wrote.
         let _ = fs::remove_file(&temporary_path);
-        let temporary = Scratch::create(temporary_path)?;
+        let temporary = TemporaryFile::create(temporary_path)?;
         temporary.file.write_all_at(&extract.headers, 0)?;
         Ok(Some(Self { path: path.into(), source, source_before, pieces: extract.pieces, temporary, lock }))
     }
 
-    /// Copies up to `bytes` more, and takes those off. Returns whether the copy is now in its place.
+    /// Copies about `bytes` more, and subtracts what it has copied from `bytes`. Returns whether the copy is
+    /// complete and has its name.
     pub fn advance(&mut self, bytes: &mut u64) -> io::Result<bool> {
         // Each write shows the other agents that the lock is still in use.
         self.lock.file.write_all_at(b"\n", 0)?;
@@ -123,11 +128,13 @@ impl Writing {
         if !has_same_contents(&self.source_before, &self.source.metadata()?) {
             return Err(io::Error::other("its file changed while it was read"));
         }
-        fs::rename(&self.temporary.path, &self.path).map(|()| true)
+        fs::rename(&self.temporary.path, &self.path)?;
+        Ok(true)
     }
 }
 
-/// Removing a file changes its ctime too, but a file with no name is not what a deploy overwrites.
+/// Returns whether a file is unchanged. Removing a file changes its ctime too, but a deploy cannot overwrite
+/// a file that has no name.
 fn has_same_contents(before: &Metadata, now: &Metadata) -> bool {
     (before.len(), before.mtime(), before.mtime_nsec()) == (now.len(), now.mtime(), now.mtime_nsec())
         && (changed_unix_ns(before) == changed_unix_ns(now) || now.nlink() == 0)

@@ -17,17 +17,18 @@ use crate::kernel::Kernel;
 use crate::perf::plan::Opener;
 use crate::perf::record::{Record, Task};
 use crate::perf::streams::{Kind, Streams};
-use crate::proc::tree::read_thread_stat;
+use crate::proc::tasks::read_thread_stat;
 use crate::runtime::QuickMap;
 
-/// Nobody drains the rings while this many events are enabled and closed, so there is a limit.
-pub const MOST_EVENTS: usize = 2048;
+/// The most events that one attempt may open. The rings are not drained while the new events are enabled
+/// and the old ones closed, so that must not take long.
+pub const MAX_EVENTS: usize = 2048;
 
 /// Events are opened for this long at a time, and the rings are drained in between.
-const SLICE_NS: u64 = 1_000_000;
+const MAX_STEP_NS: u64 = 1_000_000;
 
-/// How long after the last event was opened an attempt is given up.
-const TIMEOUT_NS: u64 = 300_000_000;
+/// An attempt is given up this long after its last event was opened.
+const ATTEMPT_TIMEOUT_NS: u64 = 300_000_000;
 
 pub enum Progress {
     Waiting,
@@ -36,14 +37,22 @@ pub enum Progress {
     Failed,
 }
 
-/// One attempt.
+/// A thread that may be in the middle of a `clone` that began before it got the new events.
+struct Unconfirmed {
+    task: Task,
+    /// When the thread got the new events, or `None` if it has not yet.
+    opened_ns: Option<u64>,
+}
+
+/// One attempt to replace the events of all threads.
 pub struct Reopening {
     unopened: Vec<Task>,
-    /// The threads whose next child may lack the new events, each with the time from which it has had them.
-    unconfirmed: QuickMap<Tid, (Task, u64)>,
-    /// Those of them that were asleep at the last step. Their records up to then come before the next.
+    /// The threads whose next child may lack the new events.
+    unconfirmed: QuickMap<Tid, Unconfirmed>,
+    /// Those of them that were asleep at the last step, and so not in `clone`. They are confirmed at the
+    /// next step, when their earlier fork records have been seen.
     asleep: Vec<Tid>,
-    /// Live threads that may lack the new events.
+    /// The live threads that may lack the new events.
     in_doubt: Vec<Tid>,
     events: Vec<OwnedFd>,
     last_opened_ns: u64,
@@ -52,7 +61,10 @@ pub struct Reopening {
 impl Reopening {
     pub fn new(threads: Vec<Task>) -> Self {
         Self {
-            unconfirmed: threads.iter().map(|task| (task.tid, (*task, u64::MAX))).collect(),
+            unconfirmed: threads
+                .iter()
+                .map(|task| (task.tid, Unconfirmed { task: *task, opened_ns: None }))
+                .collect(),
             unopened: threads,
             asleep: Vec::new(),
             in_doubt: Vec::new(),
@@ -61,6 +73,7 @@ impl Reopening {
         }
     }
 
+    /// Handles a record of a tracker or of a sampling event.
     pub fn note(&mut self, record: &Record<'_>, time_ns: u64) {
         match record {
             Record::Born { task, creator } => {
@@ -73,8 +86,9 @@ impl Reopening {
                 self.unconfirmed.remove(&task.tid);
                 self.in_doubt.retain(|tid| *tid != task.tid);
             }
-            // The thread may have changed its number, and so have been taken for one that had ended.
+            // An `exec` may have changed the thread's tid, so that it was skipped as one that had ended.
             Record::Named { task, by_exec: true, .. } => self.in_doubt.push(task.tid),
+            // A thread that was sampled in user space was not in `clone`.
             Record::Sample(sample) if sample.kernel_chain.iter().len() == 0 => {
                 self.confirm(sample.task.tid, time_ns);
             }
@@ -82,15 +96,16 @@ impl Reopening {
         }
     }
 
-    /// At `time_ns` the thread was not in the middle of creating a child.
+    /// Notes that the thread was not in the middle of creating a child at `time_ns`.
     fn confirm(&mut self, tid: Tid, time_ns: u64) {
-        if self.unconfirmed.get(&tid).is_some_and(|(_, opened_ns)| *opened_ns < time_ns) {
+        let opened_ns = self.unconfirmed.get(&tid).and_then(|thread| thread.opened_ns);
+        if opened_ns.is_some_and(|opened_ns| opened_ns < time_ns) {
             self.unconfirmed.remove(&tid);
         }
     }
 
-    /// To be called after each pass over the rings.
-    pub fn step(&mut self, kernel: &dyn Kernel, sampler: &Opener, streams: &Streams) -> Progress {
+    /// Opens some more events, and checks whether the attempt is over. Call it after each pass over the rings.
+    pub fn step(&mut self, kernel: &dyn Kernel, sampler: &Opener, rings: &Streams) -> Progress {
         for tid in self.asleep.drain(..) {
             self.unconfirmed.remove(&tid);
         }
@@ -98,21 +113,22 @@ impl Reopening {
             return Progress::Ready(std::mem::take(&mut self.events));
         }
         let began_ns = clock::monotonic_ns();
-        while clock::monotonic_ns() < began_ns + SLICE_NS
+        while clock::monotonic_ns() < began_ns + MAX_STEP_NS
             && let Some(task) = self.unopened.pop()
         {
-            if self.open(kernel, sampler, streams, task).is_err_and(|errno| errno != Errno::ESRCH) {
+            if self.open(kernel, sampler, rings, task).is_err_and(|errno| errno != Errno::ESRCH) {
                 return Progress::Failed;
             }
             self.last_opened_ns = clock::monotonic_ns();
-            if let Some((_, opened_ns)) = self.unconfirmed.get_mut(&task.tid) {
-                *opened_ns = self.last_opened_ns;
+            if let Some(thread) = self.unconfirmed.get_mut(&task.tid) {
+                thread.opened_ns = Some(self.last_opened_ns);
             }
         }
-        if began_ns > self.last_opened_ns + TIMEOUT_NS {
+        if began_ns > self.last_opened_ns + ATTEMPT_TIMEOUT_NS {
             return Progress::Failed;
         }
-        for (task, _) in self.unconfirmed.values().filter(|(_, opened_ns)| *opened_ns != u64::MAX) {
+        for Unconfirmed { task, .. } in self.unconfirmed.values().filter(|thread| thread.opened_ns.is_some())
+        {
             let stat = read_thread_stat(kernel, task.pid, task.tid);
             if stat.is_none_or(|stat| !matches!(stat.state, 'R' | 'D')) {
                 self.asleep.push(task.tid);
@@ -121,20 +137,21 @@ impl Reopening {
         Progress::Waiting
     }
 
+    /// Opens a disabled sampling event for one thread on each CPU.
     fn open(
         &mut self,
         kernel: &dyn Kernel,
         sampler: &Opener,
-        streams: &Streams,
+        rings: &Streams,
         task: Task,
     ) -> nix::Result<()> {
-        // The number of a thread that has ended may have gone to another process.
+        // The tid of a thread that has ended may have been reused by another process.
         read_thread_stat(kernel, task.pid, task.tid).ok_or(Errno::ESRCH)?;
         let mut attr = *sampler.attr();
         attr.set_disabled(1);
-        for stream in streams.iter().filter(|stream| stream.kind == Kind::Samples) {
-            let event = kernel.open_event(&attr, task.tid, Some(stream.cpu))?;
-            kernel.redirect(event.as_fd(), stream.fd())?;
+        for ring in rings.iter().filter(|ring| ring.kind == Kind::Samples) {
+            let event = kernel.open_event(&attr, task.tid, Some(ring.cpu))?;
+            kernel.redirect(event.as_fd(), ring.fd())?;
             self.events.push(event);
         }
         Ok(())

@@ -1,4 +1,8 @@
-//! Follows the births and deaths of a job's threads, from the tracker's records. Pure.
+//! Follows which threads are alive and whom they descend from, from the trackers' fork and exit records.
+//! It tells the job's threads from those that other agents start inside the job. It does no I/O.
+//!
+//! A new thread is *unlisted* until it gets an entry in the recording's thread table, usually with its
+//! first sample.
 
 use std::collections::HashSet;
 
@@ -10,39 +14,47 @@ use crate::perf::record::{Record, Task};
 use crate::runtime::QuickMap;
 
 #[derive(Clone, Copy)]
-struct Thread {
+struct LiveThread {
     pid: Pid,
-    /// The row of the founder that it is or descends from.
+    /// The row of the initial thread that this one is, or descends from.
     row: usize,
+}
+
+/// A thread of another agent that has inherited events.
+pub struct AgentThread {
+    pub task: Task,
+    /// The row that the inherited events count in.
+    pub row: usize,
 }
 
 #[derive(Default)]
 pub struct Lineage {
     /// The job's live threads.
-    threads: QuickMap<Tid, Thread>,
-    /// Live threads of other agents that have inherited our events.
+    threads: QuickMap<Tid, LiveThread>,
+    /// The live threads of other agents that have inherited events.
     agents: QuickMap<Tid, Pid>,
-    /// Those of them whose birth is yet to be taken, each with the row that it counts in.
-    new_agents: Vec<(Task, usize)>,
+    /// Those of them that [`Lineage::take_new_agents`] has not returned yet.
+    new_agents: Vec<AgentThread>,
     births: Births,
-    /// The threads and processes in the counts of the unlisted that may still get an entry.
+    /// The unlisted threads and processes that may still get an entry.
     unlisted_threads: HashSet<Tid>,
     unlisted_processes: HashSet<Pid>,
     pub has_lost_records: bool,
 }
 
 impl Lineage {
-    pub fn new(founders: &[Founder]) -> Self {
-        let thread = |(row, founder): (usize, &Founder)| (founder.tid, Thread { pid: founder.pid, row });
-        Self { threads: founders.iter().enumerate().map(thread).collect(), ..Self::default() }
+    pub fn new(initial_threads: &[Founder]) -> Self {
+        let live = |(row, thread): (usize, &Founder)| (thread.tid, LiveThread { pid: thread.pid, row });
+        Self { threads: initial_threads.iter().enumerate().map(live).collect(), ..Self::default() }
     }
 
-    /// Marks a thread as an agent's. It has its name only after its birth, so the caller looks ahead.
+    /// Marks a thread as an agent's. A thread takes its name only after its fork, so the caller looks
+    /// ahead in the rings for the name.
     pub fn mark_agent(&mut self, task: Task) {
         self.agents.insert(task.tid, task.pid);
         if let Some(thread) = self.threads.remove(&task.tid) {
-            // Its birth came in an earlier pass, and was taken for that of a thread of the job.
-            self.new_agents.push((task, thread.row));
+            // The fork came in an earlier pass over the rings, and was counted as the job's.
+            self.new_agents.push(AgentThread { task, row: thread.row });
             if self.unlisted_threads.remove(&task.tid) {
                 self.births.unlisted_threads -= 1;
             }
@@ -53,7 +65,7 @@ impl Lineage {
         self.agents.get(&task.tid) == Some(&task.pid)
     }
 
-    /// Returns whether the record is about the job, and not about an agent's thread.
+    /// Handles a tracker's record. Returns whether it is about the job, and not about an agent's thread.
     pub fn note(&mut self, record: &Record<'_>, is_in_window: bool) -> bool {
         match *record {
             Record::Born { task, creator } => {
@@ -62,12 +74,12 @@ impl Lineage {
                     self.agents.insert(task.tid, task.pid);
                 }
                 if self.is_agent(task) {
-                    self.new_agents.extend(row.map(|row| (task, row)));
+                    self.new_agents.extend(row.map(|row| AgentThread { task, row }));
                     return false;
                 }
-                self.threads.insert(task.tid, Thread { pid: task.pid, row: row.unwrap_or(0) });
+                self.threads.insert(task.tid, LiveThread { pid: task.pid, row: row.unwrap_or(0) });
                 if is_in_window {
-                    self.count_birth(task);
+                    self.count_fork(task);
                 }
                 true
             }
@@ -75,9 +87,9 @@ impl Lineage {
                 self.threads.remove(&task.tid);
                 self.agents.remove(&task.tid).is_none()
             }
-            // A thread that calls `exec` takes over the number of its process's first thread.
+            // A thread that calls `exec` takes over the tid of its process's main thread.
             Record::Named { task, by_exec: true, .. } => {
-                self.threads.entry(task.tid).or_insert(Thread { pid: task.pid, row: 0 });
+                self.threads.entry(task.tid).or_insert(LiveThread { pid: task.pid, row: 0 });
                 true
             }
             Record::Named { task, .. } | Record::Switched { task, .. } => !self.is_agent(task),
@@ -89,7 +101,7 @@ impl Lineage {
         }
     }
 
-    fn count_birth(&mut self, task: Task) {
+    fn count_fork(&mut self, task: Task) {
         self.births.threads += 1;
         self.births.unlisted_threads += 1;
         self.unlisted_threads.insert(task.tid);
@@ -100,7 +112,7 @@ impl Lineage {
         }
     }
 
-    /// Takes in the new entries of the recording's table of threads.
+    /// Takes the new entries of the recording's thread table out of the counts of the unlisted.
     pub fn note_listed(&mut self, listed: &[frame::Thread]) {
         for thread in listed {
             self.births.unlisted_threads -= u64::from(self.unlisted_threads.remove(&thread.tid));
@@ -115,15 +127,17 @@ impl Lineage {
         self.births
     }
 
+    /// Returns the job's live threads.
     pub fn threads(&self) -> impl ExactSizeIterator<Item = Task> {
         self.threads.iter().map(|(tid, thread)| Task { pid: thread.pid, tid: *tid })
     }
 
+    /// Returns the job's processes whose main thread is alive.
     pub fn processes(&self) -> impl Iterator<Item = Pid> {
         self.threads().filter(|task| task.tid == task.pid.main_thread()).map(|task| task.pid)
     }
 
-    pub fn take_new_agents(&mut self) -> Vec<(Task, usize)> {
+    pub fn take_new_agents(&mut self) -> Vec<AgentThread> {
         std::mem::take(&mut self.new_agents)
     }
 }

@@ -1,4 +1,4 @@
-//! The collector on machines that this one is not, played through the kernel seam.
+//! Tests of the collector on simulated machines, whose limits and refusals come through the `Kernel` trait.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, Write};
@@ -12,20 +12,27 @@ use nix::sys::resource::Resource;
 use parking_lot::Mutex;
 use perftap_common::cpus::{self, Cpus};
 use perftap_common::event::{Code, parse_list};
-use perftap_common::process::{Pid, Stat};
-use perftap_common::recording::frame::Location;
+use perftap_common::process::{Pid, Stat, Tid};
+use perftap_common::recording::frame::{
+    Frame, Location, MissingStatus, Reading, Row, Sampling, Scope, Source,
+};
 use perftap_common::spec::Spec;
 
-use super::*;
+use super::collector::{ArmedCollector, Collector};
+use super::context::Context;
+use super::list::arm_all;
+use super::source::CheckpointKind;
 use crate::code::interner::Interner;
-use crate::kernel::{Attr, EVERY_THREAD, Linux, Pmu, Ring, current_tid};
+use crate::kernel::{Attr, Count, EVERY_THREAD, Kernel, Linux, Pmu, Ring, current_tid};
+use crate::perf::per_cpu;
+use crate::perf::plan::Plan;
 use crate::proc::tree::Tree;
 
-/// Says how a machine differs from the real one.
+/// A simulated machine. Its fields say how it differs from the real one.
 #[derive(Default)]
 struct Machine {
     refuse: Option<fn(&Attr) -> Option<Errno>>,
-    /// The contents of files whose paths end so; `None` for one that does not exist.
+    /// The ends of paths, each with its file's contents, or with `None` if the file does not exist.
     files: Vec<(&'static str, Option<&'static str>)>,
     largest_ring: Option<usize>,
     /// The job has called `mlockall(MCL_FUTURE)`, so a larger ring fails with another errno.
@@ -33,7 +40,7 @@ struct Machine {
     most_descriptors: Option<u64>,
     /// No thread can have a descriptor table of its own.
     has_one_table: bool,
-    /// Its events run a quarter of the time.
+    /// Events are multiplexed, and run a quarter of the time.
     has_crowded_pmu: bool,
     pmus: Vec<Pmu>,
     broken_cpu: Option<u32>,
@@ -58,14 +65,14 @@ impl Kernel for Machine {
         }
         self.cpus_opened.lock().extend(cpu);
         self.configs_opened.lock().push((attr.config, cpu));
-        // A whole CPU is played by our own thread, so that no test needs the privilege.
+        // The calling thread stands in for a whole CPU, so that no test needs the privilege.
         let tid = if tid == EVERY_THREAD { current_tid() } else { tid };
         let mut attr = *attr;
         if self.has_crowded_pmu {
             (attr.type_, attr.config) = (Code::DUMMY.kind, Code::DUMMY.config);
         }
         attr.set_exclude_kernel(1);
-        // Every CPU of the machine is the real one's first.
+        // The real CPU 0 stands in for every simulated CPU.
         Linux.open_event(&attr, tid, cpu.map(|_| 0))
     }
 
@@ -106,8 +113,12 @@ impl Kernel for Machine {
         }
     }
 
-    fn unshare_descriptors_below(&self, first: u32) -> nix::Result<()> {
-        if self.has_one_table { Err(Errno::ENOSYS) } else { Linux.unshare_descriptors_below(first) }
+    unsafe fn unshare_and_close_from(&self, first: u32) -> nix::Result<()> {
+        if self.has_one_table {
+            return Err(Errno::ENOSYS);
+        }
+        // SAFETY: the caller meets the same conditions.
+        unsafe { Linux.unshare_and_close_from(first) }
     }
 
     fn unshare(&self, what: CloneFlags) -> nix::Result<()> {
@@ -115,7 +126,7 @@ impl Kernel for Machine {
     }
 }
 
-/// A shell, and below it one that waits for its input.
+/// A job of two processes: a shell, and a child shell that waits for input.
 struct Job(Child);
 
 impl Job {
@@ -133,9 +144,7 @@ impl Job {
     fn measure(&self, machine: Machine, spec: &Spec) -> (Collector, &'static Machine) {
         let machine = Box::leak(Box::new(machine));
         let tree = Tree::new(Stat::read(Pid(self.0.id())).unwrap().id, None);
-        let mut collector = Collector::for_tree(machine, tree, spec, false);
-        collector.go(None);
-        (collector, machine)
+        (start(Context::for_tree(machine, tree, spec, false), spec), machine)
     }
 }
 
@@ -146,12 +155,21 @@ impl Drop for Job {
     }
 }
 
+fn start(context: Context, spec: &Spec) -> Collector {
+    let sources = arm_all(&context, spec, None);
+    ArmedCollector::new(context, sources).start(None)
+}
+
+fn sampling(collector: &Collector) -> Option<Sampling> {
+    collector.inspect(|context| context.events.plan.sampling.clone())
+}
+
 fn counting(events: &str) -> Spec {
     Spec { counters: parse_list(events).unwrap(), rate: None, ..Spec::default() }
 }
 
 fn rows(collector: &mut Collector, counter: u32) -> Vec<Row> {
-    let counts = collector.checkpoint(true).into_iter().find_map(|frame| match frame {
+    let counts = collector.checkpoint(CheckpointKind::Last).into_iter().find_map(|frame| match frame {
         Frame::Counts(counts) => Some(counts),
         _ => None,
     });
@@ -163,7 +181,7 @@ fn paranoid(level: &'static str) -> Vec<(&'static str, Option<&'static str>)> {
 }
 
 #[test]
-fn each_refusal_gets_its_own_explanation_and_procfs_figures_remain() {
+fn each_refusal_gets_its_own_explanation_and_procfs_counters_remain() {
     use MissingStatus::*;
     type Refuse = fn(&Attr) -> Option<Errno>;
     let cases: [(Refuse, _, _, _, _); 9] = [
@@ -182,7 +200,7 @@ fn each_refusal_gets_its_own_explanation_and_procfs_figures_remain() {
     for (refuse, level, event, status, phrase) in cases {
         let machine = Machine { refuse: Some(refuse), files: paranoid(level), ..Machine::default() };
         let (mut collector, _) = job.measure(machine, &counting(event));
-        let counters = collector.counters();
+        let counters = collector.counters().to_vec();
         let missing = counters[0].source.clone().unwrap_err();
         assert!(missing.status == status && missing.why.contains(phrase), "{phrase}: {missing:?}");
         assert_eq!((counters[1].name.as_str(), rows(&mut collector, 1).is_empty()), ("user-time", false));
@@ -195,7 +213,7 @@ fn an_ordinary_user_gets_user_counts_and_switch_records() {
     let machine = Machine { refuse: Some(refuse), files: paranoid("2"), ..Machine::default() };
     let (collector, _) = Job::new().measure(machine, &counting("task-clock,faults,cs"));
     let sources: Vec<_> =
-        collector.counters().into_iter().take(3).map(|counter| counter.source.unwrap()).collect();
+        collector.counters().iter().take(3).map(|counter| counter.source.clone().unwrap()).collect();
     assert_eq!(sources, [Source::Perf, Source::PerfUserOnly, Source::SwitchRecords]);
 }
 
@@ -206,11 +224,11 @@ fn rings_shrink_to_the_lockable_memory_and_then_say_so() {
         let machine =
             |bytes| Machine { largest_ring: Some(bytes), locks_future_memory, ..Machine::default() };
         let (collector, _) = job.measure(machine(200 << 10), &Spec::default());
-        assert_eq!(collector.streams.largest_ring_bytes(), 128 << 10);
-        assert!(collector.sampling().unwrap().source.is_ok());
+        assert_eq!(collector.inspect(|context| context.events.rings.largest_ring_bytes()), 128 << 10);
+        assert!(sampling(&collector).unwrap().source.is_ok());
 
         let (collector, _) = job.measure(machine(0), &Spec::default());
-        let why = collector.sampling().unwrap().source.unwrap_err().why;
+        let why = sampling(&collector).unwrap().source.unwrap_err().why;
         assert!(
             why.contains("raise `ulimit -l`") && why.contains("mlockall") == locks_future_memory,
             "{why}"
@@ -228,7 +246,7 @@ fn a_large_machine_gets_rings_only_where_the_job_may_run() {
     let machine = Machine { files, largest_ring: Some(128 << 10), ..Machine::default() };
     let (collector, machine) = Job::new().measure(machine, &Spec::default());
     assert_eq!(Vec::from_iter(machine.cpus_opened.lock().clone()), [3, 127, 129, 256]);
-    assert!(collector.sampling().unwrap().source.is_ok());
+    assert!(sampling(&collector).unwrap().source.is_ok());
 }
 
 #[test]
@@ -273,20 +291,16 @@ fn both_kinds_of_core_are_summed_and_each_is_sampled_on_its_own_cpus() {
 #[test]
 fn an_event_of_one_kind_of_core_is_not_stretched_over_the_other() {
     let (mut collector, _) = Job::new().measure(hybrid(), &counting("10/config=1/,20/config=1/"));
-    assert!(collector.plan.caveats[0].contains("one kind of core"));
+    assert!(collector.inspect(|context| context.events.plan.caveats[0].contains("one kind of core")));
     assert!(rows(&mut collector, 0).iter().all(|row| row.reading.shared.is_none()));
     assert!(collector.counters()[1].source.clone().unwrap_err().why.contains("measure with -a"));
 }
 
 fn on_cpus(machine: Machine, events: &str) -> Result<Collector, String> {
     let machine = Box::leak(Box::new(machine));
-    let mut collector = Collector::for_cpus(
-        machine,
-        crate::perf::per_cpu::resolve(machine, &Cpus::Online)?,
-        &counting(events),
-    )?;
-    collector.go(None);
-    Ok(collector)
+    let (cpus, spec) = (per_cpu::resolve(machine, &Cpus::Online).unwrap(), counting(events));
+    let context = Context::for_cpus(machine, cpus, &spec).map_err(|error| error.to_string())?;
+    Ok(start(context, &spec))
 }
 
 #[test]
@@ -319,7 +333,7 @@ fn cpus_that_need_more_descriptors_than_a_table_holds_are_all_counted_or_none_is
         ..Machine::default()
     };
     let mut collector = on_cpus(cramped(), "faults,task-clock").unwrap();
-    assert!(collector.shelf.keeper_threads().count() >= 200 / 64);
+    assert!(collector.inspect(|context| context.events.pool.keeper_threads().count()) >= 200 / 64);
     let scopes: Vec<Scope> = rows(&mut collector, 1).into_iter().map(|row| row.scope).collect();
     assert_eq!(scopes, Vec::from_iter((0..100).map(Scope::Cpu)));
 
@@ -333,7 +347,8 @@ fn a_kernel_without_children_files_or_io_accounts_still_finds_the_tree() {
     let machine = Machine { files: vec![("/children", None), ("/io", None)], ..Machine::default() };
     let (mut collector, _) = job.measure(machine, &counting("faults"));
     assert_eq!(rows(&mut collector, 0).len(), 2);
-    let read_bytes = collector.counters().into_iter().find(|counter| counter.name == "read-bytes").unwrap();
+    let read_bytes =
+        collector.counters().iter().find(|counter| counter.name == "read-bytes").unwrap().clone();
     assert!(read_bytes.source.unwrap_err().why.contains("CONFIG_TASK_IO_ACCOUNTING"));
 }
 
@@ -351,11 +366,11 @@ fn asks_for_nothing_that_linux_4_18_lacks() {
     let (collector, _) =
         Job::new().measure(machine, &Spec { rate: Spec::default().rate, ..counting("task-clock,faults,cs") });
     assert!(collector.counters().iter().all(|counter| counter.source.is_ok()));
-    assert!(collector.sampling().unwrap().source.is_ok());
+    assert!(sampling(&collector).unwrap().source.is_ok());
 }
 
 #[test]
-fn a_rate_above_the_kernels_limit_is_lowered_and_said() {
+fn a_rate_above_the_kernels_limit_is_lowered_with_a_caveat() {
     let files = vec![("perf_event_max_sample_rate", Some("500\n"))];
     let spec =
         Spec { sample_event: perftap_common::event::parse_event("faults").unwrap(), ..Spec::default() };

@@ -1,7 +1,7 @@
 //! Finds other agents' threads in the measured processes, and reads what they use.
 //!
-//! `/proc` counts such a thread in its process. If a thread of the job started it after our events were
-//! opened, it has also inherited those. Either way its use has to be subtracted from the job's.
+//! `/proc` counts such a thread in its process. If a thread of the job started it after this agent's events
+//! were opened, it has also inherited those. In both cases its usage must be subtracted from the job's.
 
 use std::collections::{HashMap, HashSet};
 
@@ -9,24 +9,32 @@ use perftap_common::clock;
 use perftap_common::event::Code;
 use perftap_common::process::{self, Pid, Tid};
 
-use super::usage_accounting::Usage;
-use crate::kernel::{Attr, Kernel};
-use crate::perf::record::Task;
-use crate::proc::tree::{Listing, read_thread_stat};
-use crate::runtime::isolation::THREAD_NAME;
+use perftap_common::recording::frame::{Row, Scope};
 
-/// The events that `/proc` counts for each thread as perf does.
+use super::accounting::Usage;
+use crate::kernel::{Attr, Kernel};
+use crate::perf::plan::Plan;
+use crate::perf::record::Task;
+use crate::proc::tasks::read_thread_stat;
+use crate::proc::tree::Listing;
+use crate::runtime::isolation::THREAD_NAME;
+use crate::sources::context::events::PerfEvents;
+
+/// Work of other agents that cannot be subtracted is worth a caveat only from this much CPU time on.
+const MIN_REPORTED_CPU_MS: u64 = 10;
+
+/// The events that `/proc` counts for each thread in the same way as perf.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Events {
-    pub cpu_ns: u64,
+struct EventCounts {
+    cpu_ns: u64,
     faults: u64,
     switches: u64,
     migrations: u64,
 }
 
-impl Events {
-    /// The count that a perf event has of them; `None` if `/proc` does not tell.
-    pub fn count_of(self, code: Code, attr: &Attr) -> Option<u64> {
+impl EventCounts {
+    /// Returns how much these add to a perf event, or `None` if `/proc` cannot tell.
+    fn count_of(self, code: Code, attr: &Attr) -> Option<u64> {
         let (sees_user, sees_kernel) = (attr.exclude_user() == 0, attr.exclude_kernel() == 0);
         match code {
             _ if code.is_clock() => Some(self.cpu_ns),
@@ -47,30 +55,33 @@ impl Events {
     }
 }
 
-/// Where a thread's inherited events count.
+/// The initial thread or process from which an agent's thread has inherited events.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Ancestor {
+    /// The initial thread that has this row of the descriptor pool.
     Row(usize),
-    /// In some thread's row of this founding process, since no tracker saw the birth.
+    /// Some thread of this initial process. No tracker saw the fork, so it is not known which.
     Process(Pid),
 }
 
-struct Thread {
+struct OtherThread {
     pid: Pid,
-    /// `None` if it has none of our events.
+    /// This is `None` if the thread has inherited no events.
     ancestor: Option<Ancestor>,
+    /// The thread's lifetime totals when it was last read.
     usage: Usage,
-    events: Events,
+    events: EventCounts,
 }
 
 pub struct OtherAgents {
     kernel: &'static dyn Kernel,
-    threads: HashMap<Tid, Thread>,
-    /// Threads whose names need not be read again.
+    threads: HashMap<Tid, OtherThread>,
+    /// The threads that are known to be the job's, whose names need not be read again.
     of_the_job: HashSet<Tid>,
     /// What the threads have used since the start, by their process.
     usage: HashMap<Pid, Usage>,
-    events: HashMap<Ancestor, Events>,
+    /// What the threads have added to inherited events since the start.
+    events: HashMap<Ancestor, EventCounts>,
 }
 
 impl OtherAgents {
@@ -84,11 +95,12 @@ impl OtherAgents {
         }
     }
 
-    pub fn exclude(&mut self, threads_of_the_job: impl Iterator<Item = Tid>) {
+    /// Marks threads as the job's.
+    pub fn rule_out(&mut self, threads_of_the_job: impl Iterator<Item = Tid>) {
         self.of_the_job.extend(threads_of_the_job);
     }
 
-    /// Looks at the listing's new threads. `ancestor` tells where a process's new threads count.
+    /// Checks the names of the listing's new threads. `ancestor` says whose events a process's new threads have.
     pub fn search(&mut self, listing: &Listing, ancestor: impl Fn(Pid) -> Option<Ancestor>) {
         let (known, own_pid) = (std::mem::take(&mut self.of_the_job), Pid::current());
         for (pid, tid) in listing.threads() {
@@ -105,16 +117,18 @@ impl OtherAgents {
         }
     }
 
+    /// Starts following an agent's thread.
     pub fn add(&mut self, task: Task, ancestor: Option<Ancestor>) {
         // An agent's later threads are started by its first, and inherit only what that one has.
-        let is_first = |tid: &Tid, thread: &Thread| {
+        let is_first = |tid: &Tid, thread: &OtherThread| {
             thread.pid == task.pid && read_thread_stat(self.kernel, task.pid, *tid).is_some()
         };
         let first = self.threads.iter().find(|(tid, thread)| is_first(tid, thread));
         let ancestor = first.map_or(ancestor, |(_, first)| first.ancestor);
-        let new = Thread { pid: task.pid, ancestor, usage: Usage::default(), events: Events::default() };
+        let new =
+            OtherThread { pid: task.pid, ancestor, usage: Usage::default(), events: EventCounts::default() };
         self.threads.entry(task.tid).or_insert(new);
-        // It may be gone by the next update.
+        // The thread is read at once, because it may be gone by the next update.
         self.read(task.tid);
     }
 
@@ -125,6 +139,7 @@ impl OtherAgents {
         self.events.clear();
     }
 
+    /// Reads every thread, and forgets those that have ended.
     pub fn update(&mut self) {
         for tid in Vec::from_iter(self.threads.keys().copied()) {
             self.read(tid);
@@ -148,27 +163,66 @@ impl OtherAgents {
         *total = *total + growth;
 
         let Some(ancestor) = thread.ancestor else { return };
-        let numbers: Vec<u64> = file("schedstat").split_whitespace().map_while(|n| n.parse().ok()).collect();
+        let numbers: Vec<u64> =
+            file("schedstat").split_whitespace().map_while(|word| word.parse().ok()).collect();
         let [cpu_ns, _delay_ns, switches] = numbers[..] else { return };
-        let migrations = process::field(&file("sched"), "se.nr_migrations").and_then(|n| n.parse().ok());
+        let migrations =
+            process::field(&file("sched"), "se.nr_migrations").and_then(|word| word.parse().ok());
         let migrations = migrations.unwrap_or(thread.events.migrations);
-        let now = Events { cpu_ns, faults: stat.faults, switches, migrations };
+        let now = EventCounts { cpu_ns, faults: stat.faults, switches, migrations };
         self.events.entry(ancestor).or_default().add_growth(thread.events, now);
         thread.events = now;
     }
 
-    /// What the threads in a process have used since the start.
+    /// Returns what the agents' threads in a process have used since the start.
     pub fn usage_in(&self, pid: Pid) -> Usage {
         self.usage.get(&pid).copied().unwrap_or_default()
     }
 
-    /// Keeps the usage of only the processes that pass `is_live`, whose numbers may be used again.
+    /// Forgets the usage in processes that have ended, because their pids may be reused.
     pub fn retain_processes(&mut self, is_live: impl Fn(Pid) -> bool) {
         self.usage.retain(|pid, _| is_live(*pid));
     }
 
-    /// What the threads have added to our perf events since the start.
-    pub fn events(&self) -> impl Iterator<Item = (Ancestor, Events)> {
-        self.events.iter().map(|(ancestor, events)| (*ancestor, *events))
+    /// Subtracts what the threads have added to inherited counters from the job's `rows`.
+    pub fn subtract_from(&self, rows: &mut [Row], perf: &PerfEvents) {
+        for (ancestor, events) in &self.events {
+            let is_ancestor = |scope: Scope| match *ancestor {
+                Ancestor::Row(row) => perf.scopes.get(row) == Some(&scope),
+                Ancestor::Process(ancestor) => matches!(scope, Scope::Thread(pid, _) if pid == ancestor),
+            };
+            for (counter, planned) in perf.plan.counters.iter().enumerate() {
+                let Some(attrs) = &planned.opener else { continue };
+                let Some(count) = events.count_of(planned.code, attrs.attr()) else { continue };
+                let candidates =
+                    rows.iter_mut().filter(|row| row.counter as usize == counter && is_ancestor(row.scope));
+                // If the exact thread is unknown, the process's largest row is the most likely to hold the count.
+                if let Some(row) = candidates.max_by_key(|row| row.reading.value) {
+                    row.reading.value = row.reading.value.saturating_sub(count);
+                }
+            }
+        }
+    }
+
+    /// Names the counters from which the threads' work cannot be subtracted, if there was much of it.
+    pub fn caveat(&self, plan: &Plan) -> Option<String> {
+        let events = self.events.values().next()?;
+        let cpu_ms = self.events.values().map(|events| events.cpu_ns).sum::<u64>() / 1_000_000;
+        let mut names = Vec::new();
+        for planned in &plan.counters {
+            if planned.counter.source.is_ok()
+                && let Some(attrs) = &planned.opener
+                && events.count_of(planned.code, attrs.attr()).is_none()
+            {
+                names.push(planned.counter.name.as_str());
+            }
+        }
+        (cpu_ms >= MIN_REPORTED_CPU_MS && !names.is_empty()).then(|| {
+            format!(
+                "{}: {cpu_ms} ms of work by agents that began in the window is included; open the window \
+                 after they have begun",
+                names.join(", ")
+            )
+        })
     }
 }

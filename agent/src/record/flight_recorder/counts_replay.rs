@@ -1,0 +1,57 @@
+//! Rewrites the `Counts` frames of retained checkpoints so that they count from the start of a replay.
+
+use std::collections::HashSet;
+
+use perftap_common::recording::frame::{Counter, Counts, Row, Unit};
+
+use super::checkpoint::{CountTotals, RetainedCheckpoint, sum_of};
+
+pub struct CountsReplay<'a> {
+    expired: &'a CountTotals,
+    /// The totals as of the last checkpoint that was added.
+    totals: CountTotals,
+    /// The index of the counter of resident memory, which is a level and not a total.
+    memory_counter: Option<u32>,
+    peak_bytes: u64,
+    is_first: bool,
+}
+
+impl<'a> CountsReplay<'a> {
+    pub fn new(counters: &[Counter], expired: &'a CountTotals) -> Self {
+        let memory_counter = counters.iter().position(|counter| counter.unit == Unit::BytesHeld);
+        let memory_counter = memory_counter.map(|index| index as u32);
+        Self { expired, totals: expired.clone(), memory_counter, peak_bytes: 0, is_first: true }
+    }
+
+    /// Returns the counts of the next checkpoint. The first has every row, and later ones have the rows
+    /// that changed. Memory is written only when it reaches a new peak, as it is in any window.
+    pub fn add(&mut self, checkpoint: &RetainedCheckpoint) -> Counts {
+        self.totals.add(checkpoint);
+        let (totals, expired) = (&self.totals, self.expired);
+        let is_first = std::mem::take(&mut self.is_first);
+        let held_bytes = self.memory_counter.map_or(0, |counter| sum_of(&totals.readings, counter));
+        let is_peak = held_bytes > self.peak_bytes;
+        self.peak_bytes = self.peak_bytes.max(held_bytes);
+
+        let changed: HashSet<_> = checkpoint.counts.rows.iter().map(|row| (row.scope, row.counter)).collect();
+        let mut rows = Vec::new();
+        for (key @ &(scope, counter), &reading) in &totals.readings {
+            if Some(counter) == self.memory_counter {
+                if is_peak {
+                    rows.push(Row { scope, counter, reading });
+                }
+            } else if is_first || changed.contains(key) {
+                let before = expired.readings.get(key).copied().unwrap_or_default();
+                rows.push(Row { scope, counter, reading: reading.since(before) });
+            }
+        }
+        Counts {
+            elapsed_ns: totals.elapsed_ns - expired.elapsed_ns,
+            span_ns: checkpoint.counts.span_ns,
+            lost_samples: totals.lost_samples - expired.lost_samples,
+            agent_cpu_ns: totals.agent_cpu_ns.saturating_sub(expired.agent_cpu_ns),
+            rows,
+            withdrawn: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! The state that all sources of one measurement share: the perf events, the job's threads, and the
+//! stack tables. The context sees each record before the sources do.
+
+pub mod events;
+pub mod lineage;
+pub mod stacks;
+pub mod stage;
+pub mod threads;
+
+use std::collections::BTreeSet;
+
+use perftap_common::process::Pid;
+use perftap_common::recording::frame::{Frame, Profile};
+use perftap_common::spec::Spec;
+
+use crate::kernel::Kernel;
+use crate::perf::per_cpu::PerCpuError;
+use crate::perf::record::Record;
+use crate::perf::ring_cpus;
+use crate::perf::streams::{Kind, Origin};
+use crate::proc::tree::Tree;
+use events::PerfEvents;
+use lineage::AgentThread;
+use stacks::Stacks;
+use threads::JobThreads;
+
+/// What a measurement covers.
+pub enum Target {
+    Tree(Tree),
+    Cpus(BTreeSet<u32>),
+}
+
+pub struct Context {
+    pub kernel: &'static dyn Kernel,
+    pub target: Target,
+    pub events: PerfEvents,
+    pub threads: JobThreads,
+    /// This is `None` if the plan takes no stacks.
+    pub stacks: Option<Stacks>,
+    /// The time of the start, on the monotonic clock. Until then it is `u64::MAX`, so that no record
+    /// counts as being in the window.
+    pub start_ns: u64,
+    /// All records up to this time have been observed.
+    pub drained_until_ns: u64,
+}
+
+impl Context {
+    /// Opens events on every thread of `tree`. This never fails: the recording says what is missing.
+    ///
+    /// With `may_wait_long` the threads get trackers even if `spec` needs none, so that the start can tell
+    /// whether the job has changed without reading `/proc`.
+    pub fn for_tree(kernel: &'static dyn Kernel, tree: Tree, spec: &Spec, may_wait_long: bool) -> Self {
+        let (events, threads) = PerfEvents::open_on_tree(kernel, &tree, spec, may_wait_long);
+        Self::new(kernel, Target::Tree(tree), events, threads)
+    }
+
+    /// Opens events on whole CPUs. Fails, with nothing left open, unless all CPUs accept the same events.
+    pub fn for_cpus(
+        kernel: &'static dyn Kernel,
+        cpus: BTreeSet<u32>,
+        spec: &Spec,
+    ) -> Result<Self, PerCpuError> {
+        let events = PerfEvents::open_on_cpus(kernel, &cpus, spec)?;
+        Ok(Self::new(kernel, Target::Cpus(cpus), events, JobThreads::default()))
+    }
+
+    fn new(kernel: &'static dyn Kernel, target: Target, events: PerfEvents, mut threads: JobThreads) -> Self {
+        threads.agent_threads.extend(events.pool.keeper_threads());
+        let mut context =
+            Self { kernel, target, events, threads, stacks: None, start_ns: u64::MAX, drained_until_ns: 0 };
+        context.read_address_spaces();
+        context
+    }
+
+    pub fn is_per_cpu(&self) -> bool {
+        matches!(self.target, Target::Cpus(_))
+    }
+
+    /// Reads the mappings and thread names, which the trackers' records then keep up to date.
+    fn read_address_spaces(&mut self) {
+        if !self.events.plan.needs_profiler() {
+            return;
+        }
+        let processes = match self.target {
+            Target::Tree(_) => {
+                self.threads.listing.processes.iter().map(|process| process.stat.id.pid).collect()
+            }
+            Target::Cpus(_) => self.kernel.list("/proc").unwrap_or_default().into_iter().map(Pid).collect(),
+        };
+        let mut stacks = Stacks::new(self.kernel, processes, &self.threads.initial);
+        if let Some(old) = self.stacks.take() {
+            stacks.stages = old.stages;
+        }
+        self.stacks = Some(stacks);
+    }
+
+    /// Returns false only if the trackers show that the job's threads are as they were last read.
+    pub(super) fn may_be_out_of_date(&self) -> bool {
+        let sees_every_change = self.threads.has_all_trackers && !self.events.ring_cpus.is_narrowed;
+        self.threads.has_changed || !sees_every_change
+    }
+
+    /// Reads the job from `/proc` again, before the start. Returns whether it has the same threads as before.
+    pub(super) fn reload(&mut self) -> bool {
+        let has_same_threads = match &self.target {
+            Target::Tree(tree) => self.threads.relist(self.kernel, tree),
+            Target::Cpus(_) => true,
+        };
+        self.read_address_spaces();
+        has_same_threads
+    }
+
+    /// Follows the job's threads and mappings. Returns false if the record is about an agent's thread.
+    pub(super) fn note_record(&mut self, record: &Record<'_>, origin: &Origin, is_in_window: bool) -> bool {
+        let lineage = self.threads.lineage.as_mut();
+        if origin.kind != Kind::Tracker {
+            let Record::Sample(sample) = record else { return true };
+            return !lineage.is_some_and(|lineage| lineage.is_agent(sample.task));
+        }
+        if lineage.is_some_and(|lineage| !lineage.note(record, is_in_window)) {
+            return false;
+        }
+        self.threads.has_changed |= !matches!(record, Record::Switched { .. } | Record::Mapped { .. });
+        if let Some(stacks) = &mut self.stacks {
+            stacks.note(record, origin.time_ns);
+        }
+        true
+    }
+
+    pub(super) fn note_tracker_gap(&mut self) {
+        self.threads.has_changed = true;
+        if let Some(lineage) = &mut self.threads.lineage {
+            lineage.has_lost_records = true;
+        }
+        if let Some(stacks) = &mut self.stacks {
+            stacks.forget_mappings();
+        }
+    }
+
+    /// Ends a pass over the rings. Returns the threads of other agents that the pass has discovered.
+    pub(super) fn end_pass(&mut self, horizon_ns: u64) -> Vec<AgentThread> {
+        self.drained_until_ns = horizon_ns;
+        let agents =
+            self.threads.lineage.as_mut().map(|lineage| lineage.take_new_agents()).unwrap_or_default();
+        if let Some(stacks) = &mut self.stacks {
+            stacks.end_pass();
+            for agent in &agents {
+                stacks.rename_as_agent(agent.task);
+            }
+        }
+        agents
+    }
+
+    /// Forgets the new samples, once every source has been polled.
+    pub(super) fn forget_new_samples(&mut self) {
+        if let Some(stacks) = &mut self.stacks {
+            stacks.new_samples.clear();
+        }
+    }
+
+    /// Returns the table entries, samples and caveats of the plan that the recording does not have yet.
+    pub(super) fn take_pending_frames(&mut self) -> Vec<Frame> {
+        let profile = match &mut self.stacks {
+            Some(stacks) => stacks.take_profile(),
+            None => Profile { threads: self.threads.take_unwritten_names(), ..Profile::default() },
+        };
+        if let Some(lineage) = &mut self.threads.lineage {
+            lineage.note_listed(&profile.threads);
+        }
+        let mut frames = Vec::new();
+        if profile != Profile::default() {
+            frames.push(Frame::Profile(profile));
+        }
+        frames.extend(self.events.plan.caveats.drain(..).map(Frame::Caveat));
+        frames
+    }
+
+    /// Returns whether an initial thread may now run on a CPU that has no rings.
+    pub fn has_left_ring_cpus(&self) -> bool {
+        let with_rings = &self.events.ring_cpus;
+        if !with_rings.is_narrowed {
+            return false;
+        }
+        let threads = self.threads.initial.iter().map(|thread| (thread.pid, thread.tid));
+        ring_cpus::choose(self.kernel, threads).cpus.iter().any(|cpu| !with_rings.cpus.contains(cpu))
+    }
+
+    pub(super) fn caveats(&self) -> Vec<String> {
+        let mut caveats = self.stacks.as_ref().map(Stacks::caveats).unwrap_or_default();
+        if let Some(lineage) = &self.threads.lineage
+            && lineage.has_lost_records
+            && lineage.births().threads > 0
+        {
+            caveats.push(
+                "news of threads came faster than it could be read, so there may have been more than are counted".into(),
+            );
+        }
+        caveats
+    }
+}

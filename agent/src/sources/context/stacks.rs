@@ -1,0 +1,223 @@
+//! Unwinds the kernel's samples, and interns their stacks in the recording's tables. Only locations
+//! remain of a sample, so none of the job's data reaches the recording.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use perftap_common::process::{Pid, Tid};
+use perftap_common::recording::frame::{self, Location, Module, Profile, Thread};
+
+use super::stage::{StackStage, UnwoundStack};
+use crate::code::Atlas;
+use crate::code::interner::Interner;
+use crate::kernel::Kernel;
+use crate::perf::attach::Founder;
+use crate::perf::record::{Record, Sample, Task};
+use crate::perf::streams::Origin;
+use crate::proc::Address;
+use crate::proc::tasks::read_thread_stat;
+use crate::runtime::QuickMap;
+use crate::unwind;
+
+/// A thread and its stack, as numbers in the recording's tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct InternedStack {
+    pub thread: u32,
+    pub node: u32,
+    /// Whether the stack reaches the thread's root.
+    pub is_whole: bool,
+}
+
+/// A sample that has been added to the recording.
+pub struct RecordedSample {
+    /// The sample's position among all samples of the measurement.
+    pub number: u64,
+    pub tid: Tid,
+    pub time_ns: u64,
+}
+
+struct NamedThread {
+    name: String,
+    /// The thread's number in the recording, which it gets when something first refers to it.
+    number: Option<u32>,
+}
+
+pub struct Stacks {
+    kernel: &'static dyn Kernel,
+    code: Atlas,
+    tables: Interner,
+    threads: QuickMap<Tid, NamedThread>,
+    pub stages: Vec<Box<dyn StackStage>>,
+    /// The stack that is being unwound. It is kept to save an allocation for each sample.
+    locations: Vec<u32>,
+    sample_count: u64,
+    last_sample_us: u64,
+    /// The samples that have been recorded since the sources were last polled.
+    pub new_samples: Vec<RecordedSample>,
+}
+
+impl Stacks {
+    pub(super) fn new(kernel: &'static dyn Kernel, processes: Vec<Pid>, initial_threads: &[Founder]) -> Self {
+        let mut stacks = Self {
+            kernel,
+            code: Atlas::new(kernel, processes.into_iter()),
+            tables: Interner::default(),
+            threads: QuickMap::default(),
+            stages: Vec::new(),
+            locations: Vec::new(),
+            sample_count: 0,
+            last_sample_us: 0,
+            new_samples: Vec::new(),
+        };
+        // Initial threads have rows of counts, so they need names even if they are never sampled.
+        for thread in initial_threads {
+            stacks.set_name(thread.tid, thread.stat.name.clone());
+            stacks.intern_thread(Task { pid: thread.pid, tid: thread.tid });
+        }
+        stacks
+    }
+
+    fn set_name(&mut self, tid: Tid, name: String) {
+        self.threads.insert(tid, NamedThread { name, number: None });
+    }
+
+    /// Returns a thread's number in the recording, and adds an entry if it has none under its current name.
+    pub fn intern_thread(&mut self, Task { pid, tid }: Task) -> u32 {
+        let thread = self.threads.entry(tid).or_insert_with(|| NamedThread {
+            name: read_thread_stat(self.kernel, pid, tid).map(|stat| stat.name).unwrap_or_default(),
+            number: None,
+        });
+        *thread
+            .number
+            .get_or_insert_with(|| self.tables.thread(Thread { pid, tid, name: thread.name.clone() }))
+    }
+
+    /// Unwinds a sample, runs the stages on its stack, and interns the result.
+    pub fn intern_stack(&mut self, sample: &Sample<'_>, origin: &Origin) -> Option<InternedStack> {
+        let Self { code, tables, locations, stages, .. } = self;
+        locations.clear();
+        for (depth, address) in sample.kernel_chain.iter().enumerate() {
+            // A caller's entry is a return address, and its call is just before that.
+            let address = Address(address.wrapping_sub(u64::from(depth > 0)));
+            locations.push(code.kernel_location(address, tables));
+        }
+        let mut is_whole =
+            unwind::unwind(sample, &mut code.of(sample.task.pid, origin.time_ns, tables), locations);
+        // A kernel thread has no user side, so its kernel stack is the whole stack.
+        is_whole |= !locations.is_empty() && sample.registers.0.is_empty() && sample.user_chain.0.is_empty();
+        for stage in stages {
+            stage.amend(&mut UnwoundStack {
+                sample,
+                origin,
+                locations,
+                is_whole: &mut is_whole,
+                code,
+                tables,
+            });
+        }
+        if locations.is_empty() {
+            locations.push(tables.location(Location::Unknown));
+        }
+        let thread = self.intern_thread(sample.task);
+        Some(InternedStack { thread, node: self.tables.stack(&self.locations)?, is_whole })
+    }
+
+    /// Adds a sample to the recording `copies` times. `start_ns` is the start of the measurement.
+    pub fn record_sample(&mut self, sample: &Sample<'_>, origin: &Origin, start_ns: u64, copies: u32) {
+        if copies == 0 {
+            return;
+        }
+        let Some(InternedStack { thread, node, is_whole: whole }) = self.intern_stack(sample, origin) else {
+            return;
+        };
+        let at_us = ((origin.time_ns - start_ns) / 1000).max(self.last_sample_us);
+        // If the period is varied, the number of copies has already made up for it.
+        let weight = if sample.event.is_some() { 0 } else { sample.period };
+        for _ in 0..copies {
+            let after_us = at_us - std::mem::replace(&mut self.last_sample_us, at_us);
+            self.tables.sample(frame::Sample { after_us, thread, cpu: origin.cpu, node, whole, weight });
+            self.new_samples.push(RecordedSample {
+                number: self.sample_count,
+                tid: sample.task.tid,
+                time_ns: origin.time_ns,
+            });
+            self.sample_count += 1;
+        }
+    }
+
+    /// Follows the job's mappings and the names of its threads, from a tracker's record.
+    pub(super) fn note(&mut self, record: &Record<'_>, time_ns: u64) {
+        self.code.note(record, time_ns);
+        match *record {
+            Record::Named { task, name, by_exec } => {
+                let has_entry = self.threads.get(&task.tid).is_some_and(|thread| thread.number.is_some());
+                self.set_name(task.tid, String::from_utf8_lossy(name).into());
+                // The thread may never be sampled again, and must not keep its old program's name.
+                if has_entry && by_exec {
+                    self.intern_thread(task);
+                }
+            }
+            Record::Born { task, creator } => {
+                if let Some(creator) = self.threads.get(&creator.tid) {
+                    self.set_name(task.tid, creator.name.clone());
+                } else {
+                    self.threads.remove(&task.tid);
+                }
+            }
+            Record::Died(task) => {
+                self.threads.remove(&task.tid);
+            }
+            _ => {}
+        }
+    }
+
+    /// Marks a thread as an agent's, if the recording already lists it as one of the job's.
+    pub(super) fn rename_as_agent(&mut self, task: Task) {
+        if self.threads.remove(&task.tid).is_some_and(|thread| thread.number.is_some()) {
+            self.tables.thread(Thread { pid: task.pid, tid: task.tid, name: Thread::AGENT.into() });
+        }
+    }
+
+    /// Forgets the job's mappings, which may be out of date because records are missing.
+    pub(super) fn forget_mappings(&mut self) {
+        self.code.forget();
+    }
+
+    pub(super) fn end_pass(&mut self) {
+        self.code.end_pass();
+    }
+
+    /// Returns the table entries and samples that have been added since the last call.
+    pub(super) fn take_profile(&mut self) -> Profile {
+        self.tables.take()
+    }
+
+    /// Starts empty tables, in which everything is numbered from 0 again.
+    pub fn start_new_tables(&mut self) {
+        self.code = self.code.anew();
+        self.tables = Interner::default();
+        for thread in self.threads.values_mut() {
+            thread.number = None;
+        }
+        for stage in &mut self.stages {
+            stage.forget_locations();
+        }
+    }
+
+    /// Returns the file of a sampled module, if it is still open.
+    pub fn module_file(&self, module: &Module) -> Option<Arc<File>> {
+        self.code.file(module)
+    }
+
+    /// Returns the reasons why some code has no name.
+    pub(super) fn caveats(&self) -> Vec<String> {
+        let mut caveats = Vec::new();
+        if self.code.has_forgotten {
+            caveats.push(
+                "news of loaded code came faster than it could be read, so some samples have no names".into(),
+            );
+        }
+        caveats.extend(self.code.caveats());
+        caveats
+    }
+}

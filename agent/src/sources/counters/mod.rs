@@ -1,0 +1,128 @@
+//! The source of perf counts: the counters that the user chose, as totals since the start.
+
+mod switches;
+
+use std::collections::HashMap;
+
+use perftap_common::metric::OFF_CPU;
+use perftap_common::recording::frame::{Missing, MissingStatus, Reading, Source};
+
+use super::context::Context;
+use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
+use crate::kernel::Count;
+use crate::perf::descriptor_pool::CounterReading;
+use crate::perf::event_set::CounterKey;
+use crate::perf::plan::{Plan, Planned};
+use crate::perf::streams::Kind;
+use switches::SwitchCounter;
+
+pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
+    Some(Box::new(ArmedCounters { switches: new_switch_counter(context) }))
+}
+
+fn new_switch_counter(context: &Context) -> Option<SwitchCounter> {
+    context.events.plan.needs_switch_records().then(|| SwitchCounter::new(&context.threads.initial))
+}
+
+fn count_switches(switches: &mut Option<SwitchCounter>, event: &Event<'_>) {
+    let Some(switches) = switches else { return };
+    match *event {
+        Event::Record { record, origin, is_in_window } if origin.kind == Kind::Tracker => {
+            switches.note(record, origin.cpu, is_in_window);
+        }
+        Event::TrackerGap => switches.has_lost_records = true,
+        _ => {}
+    }
+}
+
+struct ArmedCounters {
+    switches: Option<SwitchCounter>,
+}
+
+impl ArmedSource for ArmedCounters {
+    fn observe(&mut self, event: &Event<'_>) {
+        count_switches(&mut self.switches, event);
+    }
+
+    fn reload(&mut self, context: &Context) {
+        self.switches = new_switch_counter(context);
+    }
+
+    fn start(self: Box<Self>, _context: &mut Context, start: &mut Start) -> Box<dyn RunningSource> {
+        let baseline =
+            start.perf_counts.iter().filter_map(|reading| Some((reading.key, reading.count.ok()?))).collect();
+        Box::new(RunningCounters { baseline, switches: self.switches })
+    }
+}
+
+struct RunningCounters {
+    /// The count of each event at the start. An event that could not be read then has none.
+    baseline: HashMap<CounterKey, Count>,
+    /// This is `None` unless some counter is derived from switch records.
+    switches: Option<SwitchCounter>,
+}
+
+impl RunningSource for RunningCounters {
+    fn observe(&mut self, _context: &mut Context, event: &Event<'_>) {
+        count_switches(&mut self.switches, event);
+    }
+
+    fn checkpoint(&mut self, context: &mut Context, checkpoint: &mut Checkpoint) {
+        self.add_perf_rows(context, checkpoint);
+        if let Some(switches) = &self.switches {
+            add_switch_rows(switches, context, checkpoint);
+        }
+    }
+}
+
+impl RunningCounters {
+    fn add_perf_rows(&self, context: &mut Context, checkpoint: &mut Checkpoint) {
+        let events = &mut context.events;
+        for CounterReading { key, count } in std::mem::take(&mut checkpoint.perf_counts) {
+            let CounterKey { row, counter } = key;
+            if let (Ok(now), Some(then)) = (count, self.baseline.get(&key)) {
+                let reading = now.since(*then, events.plan.counters[counter].may_take_turns);
+                checkpoint.add_row(events.scopes[row], counter, reading);
+            } else {
+                withdraw(&mut events.plan, counter, "the kernel failed a read of the counter", checkpoint);
+            }
+        }
+    }
+}
+
+/// Adds the counts of switches and migrations. If switch records are missing, it instead withdraws every
+/// counter that is derived from them, including those of off-CPU time.
+fn add_switch_rows(switches: &SwitchCounter, context: &mut Context, checkpoint: &mut Checkpoint) {
+    let why_incomplete = if switches.has_lost_records {
+        Some("the job switched faster than its records could be read; raise `ulimit -l`, or measure as root")
+    } else if checkpoint.is_last() && context.has_left_ring_cpus() {
+        Some("the job moved to CPUs that were not watched; open the window after it has bound itself")
+    } else {
+        None
+    };
+    let events = &mut context.events;
+    for counter in 0..events.plan.counters.len() {
+        let Planned { counter: description, code, .. } = &events.plan.counters[counter];
+        if description.source != Ok(Source::SwitchRecords) {
+            continue;
+        }
+        let is_off_cpu_time = events.plan.is_off_cpu && OFF_CPU.contains(&description.name.as_str());
+        if let Some(why) = why_incomplete {
+            withdraw(&mut events.plan, counter, why, checkpoint);
+        } else if !is_off_cpu_time {
+            for (scope, count) in events.scopes.iter().zip(switches.counts(*code)) {
+                checkpoint.add_row(*scope, counter, Reading::exact(count));
+            }
+        }
+    }
+}
+
+/// Marks a counter as unreliable, in the plan and in the recording, unless it is missing already.
+fn withdraw(plan: &mut Plan, counter: usize, why: &str, checkpoint: &mut Checkpoint) {
+    let source = &mut plan.counters[counter].counter.source;
+    if source.is_ok() {
+        let missing = Missing { status: MissingStatus::NotCounted, why: why.into() };
+        *source = Err(missing.clone());
+        checkpoint.counts.withdrawn.push((counter as u32, missing));
+    }
+}

@@ -1,0 +1,75 @@
+//! Counts context switches and CPU migrations from switch records. It does no I/O.
+//!
+//! For an ordinary user the kernel's own counters of these read 0, and `/proc` forgets a thread's counts
+//! when it ends. Switch records are exact, and any user may have them for their own threads.
+
+use perftap_common::event::Code;
+use perftap_common::process::Tid;
+
+use crate::perf::attach::Founder;
+use crate::perf::record::Record;
+use crate::runtime::QuickMap;
+
+#[derive(Clone, Copy, Default)]
+struct RowCounts {
+    switches: u64,
+    migrations: u64,
+}
+
+/// The default is for a thread whose fork was not seen, which counts in the first row.
+#[derive(Default)]
+struct LiveThread {
+    /// The row of the initial thread that this one is, or descends from.
+    row: usize,
+    last_cpu: Option<u32>,
+}
+
+pub struct SwitchCounter {
+    threads: QuickMap<Tid, LiveThread>,
+    /// One row for each initial thread.
+    rows: Vec<RowCounts>,
+    pub has_lost_records: bool,
+}
+
+impl SwitchCounter {
+    pub fn new(initial_threads: &[Founder]) -> Self {
+        let live = |(row, thread): (usize, &Founder)| {
+            (thread.tid, LiveThread { row, last_cpu: Some(thread.stat.last_cpu) })
+        };
+        Self {
+            threads: initial_threads.iter().enumerate().map(live).collect(),
+            rows: vec![RowCounts::default(); initial_threads.len()],
+            has_lost_records: false,
+        }
+    }
+
+    /// Handles a tracker's record from `cpu`. One from before the window only updates the threads' state.
+    pub fn note(&mut self, record: &Record<'_>, cpu: u32, is_in_window: bool) {
+        match *record {
+            Record::Born { task, creator } => {
+                let row = self.threads.get(&creator.tid).map_or(0, |creator| creator.row);
+                self.threads.insert(task.tid, LiveThread { row, last_cpu: None });
+            }
+            Record::Died(task) => {
+                self.threads.remove(&task.tid);
+            }
+            Record::Switched { task, out, .. } => {
+                let thread = self.threads.entry(task.tid).or_default();
+                let has_moved = thread.last_cpu.replace(cpu).is_some_and(|last| last != cpu);
+                if is_in_window && let Some(counts) = self.rows.get_mut(thread.row) {
+                    counts.switches += u64::from(out);
+                    counts.migrations += u64::from(has_moved && !out);
+                }
+            }
+            Record::Lost(_) => self.has_lost_records = true,
+            _ => {}
+        }
+    }
+
+    /// Returns each row's count of the event `code`, which is either migrations or switches.
+    pub fn counts(&self, code: Code) -> impl Iterator<Item = u64> {
+        self.rows
+            .iter()
+            .map(move |row| if code == Code::CPU_MIGRATIONS { row.migrations } else { row.switches })
+    }
+}

@@ -1,0 +1,146 @@
+//! Drains the rings, and passes each record to the context and then to every source.
+//!
+//! The *drain thread* does this whenever a ring is filling. The control thread does it at each checkpoint.
+
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::poll::PollTimeout;
+use parking_lot::{Mutex, MutexGuard};
+use perftap_common::clock;
+
+use super::context::Context;
+use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
+use crate::perf::record::Record;
+use crate::perf::streams::{Item, Kind, Origin};
+use crate::runtime::isolation::THREAD_NAME;
+use crate::runtime::poller::Poller;
+
+pub struct Dispatcher {
+    /// The sources before the start, which moves each of them to `running`.
+    pub armed: Vec<Box<dyn ArmedSource>>,
+    pub running: Vec<Box<dyn RunningSource>>,
+    pub context: Context,
+}
+
+impl Dispatcher {
+    pub fn start_sources(&mut self, start: &mut Start) {
+        for source in self.armed.drain(..) {
+            self.running.push(source.start(&mut self.context, start));
+        }
+    }
+
+    /// Makes one pass over the rings, up to `horizon_ns`, which is a time taken before this call.
+    pub fn drain(&mut self, horizon_ns: u64) {
+        // A thread takes its name only after its fork, so the names of agents' threads are looked up ahead.
+        if let Some(lineage) = &mut self.context.threads.lineage {
+            for task in self.context.events.rings.threads_named(THREAD_NAME) {
+                if task.tid != task.pid.main_thread() {
+                    lineage.mark_agent(task);
+                }
+            }
+        }
+        let mut rings = std::mem::take(&mut self.context.events.rings);
+        rings.drain(horizon_ns, |origin, item| match item {
+            Item::Record(record) => self.dispatch_record(&record, &origin),
+            Item::Gap if origin.kind == Kind::Tracker => {
+                self.context.note_tracker_gap();
+                self.dispatch(&Event::TrackerGap);
+            }
+            Item::Gap => {}
+        });
+        self.context.events.rings = rings;
+
+        for agent in self.context.end_pass(horizon_ns) {
+            self.dispatch(&Event::AgentThread { task: agent.task, row: agent.row });
+        }
+    }
+
+    fn dispatch_record(&mut self, record: &Record<'_>, origin: &Origin) {
+        let is_in_window = origin.time_ns >= self.context.start_ns;
+        if self.context.note_record(record, origin, is_in_window) {
+            self.dispatch(&Event::Record { record, origin, is_in_window });
+        }
+    }
+
+    fn dispatch(&mut self, event: &Event<'_>) {
+        for source in &mut self.armed {
+            source.observe(event);
+        }
+        for source in &mut self.running {
+            source.observe(&mut self.context, event);
+        }
+    }
+
+    /// Polls every source, and returns the shortest delay that any of them asks for.
+    fn poll(&mut self) -> Option<Duration> {
+        let delay = self.running.iter_mut().filter_map(|source| source.poll(&mut self.context)).min();
+        self.context.forget_new_samples();
+        delay
+    }
+
+    /// Drains the rings up to the checkpoint's time, and has every source add to the checkpoint.
+    pub fn fill(&mut self, checkpoint: &mut Checkpoint) {
+        self.drain(checkpoint.time_ns);
+        // Each source is polled only when its turn comes, so that no poll delays an earlier source's readings.
+        for source in &mut self.running {
+            source.poll(&mut self.context);
+            source.checkpoint(&mut self.context, checkpoint);
+        }
+        self.context.forget_new_samples();
+    }
+}
+
+impl Drop for Dispatcher {
+    fn drop(&mut self) {
+        for source in &mut self.running {
+            source.stop();
+        }
+    }
+}
+
+/// A dispatcher that the control thread shares with the drain thread.
+pub struct SharedDispatcher {
+    // This is declared first, so that the thread ends before the rings that it polls are closed.
+    drain_thread: Option<Poller>,
+    dispatcher: Arc<Mutex<Dispatcher>>,
+}
+
+impl SharedDispatcher {
+    /// Starts the drain thread, if there are rings. If the thread cannot be started, the rings are drained
+    /// only at checkpoints, and the records that this loses are reported.
+    pub fn new(dispatcher: Dispatcher) -> Self {
+        let dispatcher = Arc::new(Mutex::new(dispatcher));
+        Self { drain_thread: start_drain_thread(&dispatcher), dispatcher }
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Dispatcher> {
+        self.dispatcher.lock()
+    }
+
+    /// Makes the drain thread poll the sources now.
+    pub fn wake(&self) {
+        if let Some(thread) = &self.drain_thread {
+            thread.nudge();
+        }
+    }
+}
+
+fn start_drain_thread(dispatcher: &Arc<Mutex<Dispatcher>>) -> Option<Poller> {
+    let rings: Vec<_> =
+        dispatcher.lock().context.events.rings.iter().map(|ring| ring.fd().as_raw_fd()).collect();
+    if rings.is_empty() {
+        return None;
+    }
+    let shared = Arc::clone(dispatcher);
+    let drain = move || {
+        let mut dispatcher = shared.lock();
+        dispatcher.drain(clock::monotonic_ns());
+        dispatcher.poll().and_then(|delay| delay.try_into().ok()).unwrap_or(PollTimeout::NONE)
+    };
+    // SAFETY: the descriptors are the dispatcher's, which `drain` keeps alive.
+    let thread = unsafe { Poller::start(rings, drain) }.ok()?;
+    dispatcher.lock().context.threads.agent_threads.push(thread.tid);
+    Some(thread)
+}

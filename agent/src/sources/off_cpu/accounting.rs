@@ -1,0 +1,237 @@
+//! Accounts for the time that each thread spends off its CPU, from switch records. It does no I/O.
+//!
+//! The records tell a thread that was preempted from one that blocked, but not when a blocked one became
+//! ready again. So all the time until it runs is first counted as blocked. The *run delay*, which is the
+//! scheduler's own total of a thread's time on the run queue, then shows how much of that was a wait for
+//! a CPU.
+
+use std::collections::{BTreeMap, HashMap};
+
+use perftap_common::process::Tid;
+use perftap_common::recording::frame::Wait;
+
+use crate::perf::record::{Record, Task};
+use crate::sources::context::stacks::InternedStack;
+
+/// Once there are this many rows, a new thread counts in its creator's.
+const MAX_ROWS: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ThreadState {
+    Running,
+    /// The thread could run, but has no CPU.
+    Ready,
+    Blocked,
+}
+
+struct LiveThread {
+    task: Task,
+    /// The thread whose row this one counts in.
+    row: Task,
+    state: ThreadState,
+    /// The thread's time has been accounted for until then.
+    since_ns: u64,
+    /// The stack in which the thread last left its CPU.
+    stack: Option<InternedStack>,
+    /// How much of the thread's run delay is accounted for, or is from before the window.
+    known_delay_ns: u64,
+    /// Whether the thread has woken since its run delay was last read.
+    has_woken: bool,
+}
+
+impl LiveThread {
+    fn new(task: Task, row: Task, state: ThreadState, since_ns: u64) -> Self {
+        Self { task, row, state, since_ns, stack: None, known_delay_ns: 0, has_woken: false }
+    }
+}
+
+#[derive(Default)]
+struct RowTimes {
+    blocked_ns: u64,
+    ready_ns: u64,
+}
+
+#[derive(Default)]
+struct StackWaits {
+    count: u64,
+    blocked_ns: u64,
+}
+
+#[derive(Default)]
+struct Totals {
+    /// The times since the start.
+    rows: BTreeMap<Task, RowTimes>,
+    /// The waits since the last checkpoint.
+    stacks: HashMap<InternedStack, StackWaits>,
+}
+
+impl Totals {
+    /// Accounts for the time that `thread` has spent in its present state, up to `until_ns`.
+    fn charge(&mut self, thread: &mut LiveThread, until_ns: u64) {
+        let spent_ns = until_ns.saturating_sub(thread.since_ns);
+        thread.since_ns += spent_ns;
+        let row = self.rows.entry(thread.row).or_default();
+        match thread.state {
+            ThreadState::Running => {}
+            ThreadState::Ready => {
+                row.ready_ns += spent_ns;
+                thread.known_delay_ns += spent_ns;
+            }
+            ThreadState::Blocked => {
+                row.blocked_ns += spent_ns;
+                if let Some(stack) = thread.stack {
+                    self.stacks.entry(stack).or_default().blocked_ns += spent_ns;
+                }
+            }
+        }
+    }
+}
+
+pub struct OffCpuAccounts {
+    start_ns: u64,
+    threads: HashMap<Tid, LiveThread>,
+    totals: Totals,
+}
+
+impl OffCpuAccounts {
+    pub fn new(start_ns: u64) -> Self {
+        Self { start_ns, threads: HashMap::new(), totals: Totals::default() }
+    }
+
+    /// Adds a thread with the state and the run delay that it has at the start.
+    pub fn add_initial_thread(&mut self, task: Task, state: ThreadState, run_delay_ns: u64) {
+        let thread =
+            LiveThread { known_delay_ns: run_delay_ns, ..LiveThread::new(task, task, state, self.start_ns) };
+        self.threads.insert(task.tid, thread);
+    }
+
+    pub fn has_own_row(&self, task: Task) -> bool {
+        self.threads.get(&task.tid).is_some_and(|thread| thread.row == task)
+    }
+
+    /// Stops following a thread that has turned out not to be the job's.
+    pub fn forget_thread(&mut self, task: Task) {
+        self.threads.remove(&task.tid);
+        self.totals.rows.remove(&task);
+    }
+
+    /// Handles a tracker's record.
+    pub fn note(&mut self, record: &Record<'_>, time_ns: u64) {
+        match *record {
+            Record::Born { task, creator } => {
+                let row = match self.threads.get(&creator.tid) {
+                    Some(creator) if self.totals.rows.len() >= MAX_ROWS => creator.row,
+                    _ => task,
+                };
+                self.totals.rows.entry(row).or_default();
+                self.threads.insert(
+                    task.tid,
+                    LiveThread::new(task, row, ThreadState::Ready, time_ns.max(self.start_ns)),
+                );
+            }
+            Record::Died(task) => {
+                self.threads.remove(&task.tid);
+            }
+            Record::Switched { task, out: true, is_preempted } => {
+                self.switch_out(task.tid, is_preempted, time_ns)
+            }
+            Record::Switched { task, out: false, .. } => self.switch_in(task.tid, time_ns),
+            _ => {}
+        }
+    }
+
+    fn switch_out(&mut self, tid: Tid, is_preempted: bool, time_ns: u64) {
+        let Some(thread) = self.threads.get_mut(&tid) else { return };
+        // The thread was running until now, whatever `/proc` said at the start, so nothing is charged.
+        thread.since_ns = thread.since_ns.max(time_ns);
+        thread.state = if is_preempted { ThreadState::Ready } else { ThreadState::Blocked };
+        if !is_preempted && let Some(stack) = thread.stack {
+            self.totals.stacks.entry(stack).or_default().count += 1;
+        }
+    }
+
+    fn switch_in(&mut self, tid: Tid, time_ns: u64) {
+        let Some(thread) = self.threads.get_mut(&tid) else { return };
+        // `/proc` shows an initial thread that is only ready as running.
+        if thread.state == ThreadState::Running {
+            thread.state = ThreadState::Ready;
+        }
+        self.totals.charge(thread, time_ns);
+        thread.has_woken |= thread.state == ThreadState::Blocked;
+        thread.state = ThreadState::Running;
+        thread.stack = None;
+    }
+
+    /// Sets the stack in which a thread is about to leave its CPU.
+    pub fn set_stack(&mut self, tid: Tid, stack: InternedStack) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.stack = Some(stack);
+        }
+    }
+
+    /// Forgets the threads' stacks, because their numbers are no longer valid.
+    pub fn forget_stacks(&mut self) {
+        for thread in self.threads.values_mut() {
+            thread.stack = None;
+        }
+    }
+
+    /// Brings the rows up to `now_ns`, and moves the waits that followed wake-ups out of the blocked time.
+    pub fn advance_to(&mut self, now_ns: u64, read_run_delay_ns: impl Fn(Task) -> Option<u64>) {
+        for thread in self.threads.values_mut() {
+            self.totals.charge(thread, now_ns);
+            if std::mem::take(&mut thread.has_woken)
+                && let Some(delay_ns) = read_run_delay_ns(thread.task)
+            {
+                let row = self.totals.rows.entry(thread.row).or_default();
+                let after_waking_ns = delay_ns.saturating_sub(thread.known_delay_ns).min(row.blocked_ns);
+                row.blocked_ns -= after_waking_ns;
+                row.ready_ns += after_waking_ns;
+                thread.known_delay_ns += after_waking_ns;
+            }
+        }
+    }
+
+    /// Returns each row's times, in the order of the counters in `metric::OFF_CPU`.
+    pub fn rows(&self) -> impl Iterator<Item = (Task, [u64; 2])> {
+        self.totals.rows.iter().map(|(task, row)| (*task, [row.blocked_ns, row.ready_ns]))
+    }
+
+    /// Returns the blocked time by stack since the last call.
+    pub fn take_waits(&mut self) -> Vec<Wait> {
+        let wait = |(stack, waits): (InternedStack, StackWaits)| Wait {
+            thread: stack.thread,
+            node: stack.node,
+            whole: stack.is_whole,
+            times: waits.count,
+            blocked_ns: waits.blocked_ns,
+        };
+        self.totals.stacks.drain().map(wait).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use perftap_common::process::Pid;
+
+    use super::*;
+
+    #[test]
+    fn the_wait_after_a_wake_up_is_not_blocked_time() {
+        let task = Task { pid: Pid(1), tid: Tid(1) };
+        let mut accounts = OffCpuAccounts::new(100);
+        accounts.add_initial_thread(task, ThreadState::Blocked, 5000);
+        let switch = |out, is_preempted| Record::Switched { task, out, is_preempted };
+        accounts.note(&switch(false, false), 130);
+        accounts.note(&switch(true, true), 140);
+        accounts.note(&switch(false, false), 147);
+        accounts.set_stack(task.tid, InternedStack { thread: 0, node: 9, is_whole: true });
+        accounts.note(&switch(true, false), 150);
+        accounts.advance_to(200, |_| Some(5000 + 7 + 10));
+        assert_eq!(accounts.rows().collect::<Vec<_>>(), [(task, [20 + 50, 10 + 7])]);
+        assert_eq!(
+            accounts.take_waits(),
+            [Wait { thread: 0, node: 9, whole: true, times: 1, blocked_ns: 50 }]
+        );
+    }
+}

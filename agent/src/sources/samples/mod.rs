@@ -1,0 +1,87 @@
+//! The source of sampled stacks: the CPU profile.
+
+mod period;
+mod reopen;
+
+use std::time::Duration;
+
+use super::context::Context;
+use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
+use crate::perf::record::Record;
+use crate::perf::streams::Kind;
+use period::PeriodVariation;
+
+pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
+    let plan = &context.events.plan;
+    plan.sampler.as_ref()?;
+    let variation = plan.nominal_period_ns.map(PeriodVariation::new);
+    Some(Box::new(Samples { variation, lost: 0, was_throttled: false }))
+}
+
+/// The armed and the running source are one type, because a start changes nothing: samples are cut by time.
+struct Samples {
+    /// This is `None` unless the sampled event is a clock whose period is varied.
+    variation: Option<PeriodVariation>,
+    lost: u64,
+    was_throttled: bool,
+}
+
+impl ArmedSource for Samples {
+    fn start(self: Box<Self>, _context: &mut Context, _start: &mut Start) -> Box<dyn RunningSource> {
+        self
+    }
+}
+
+impl RunningSource for Samples {
+    fn observe(&mut self, context: &mut Context, event: &Event<'_>) {
+        let Event::Record { record, origin, is_in_window } = *event else { return };
+        if origin.kind != Kind::Departures
+            && let Some(variation) = &mut self.variation
+        {
+            variation.note(record, origin.time_ns);
+        }
+        if origin.kind != Kind::Samples {
+            return;
+        }
+        match record {
+            Record::Sample(sample) if is_in_window => {
+                let copies =
+                    self.variation.as_mut().map_or(1, |variation| variation.copies(sample, origin.time_ns));
+                if let Some(stacks) = &mut context.stacks {
+                    stacks.record_sample(sample, origin, context.start_ns, copies);
+                }
+            }
+            Record::Lost(count) => self.lost += count,
+            Record::Throttled => self.was_throttled = true,
+            _ => {}
+        }
+    }
+
+    fn poll(&mut self, context: &mut Context) -> Option<Duration> {
+        if let Some(variation) = &mut self.variation {
+            variation.step(context.kernel, &mut context.events, context.threads.complete_lineage());
+        }
+        None
+    }
+
+    /// The samples themselves are in the context's tables, which the collector writes.
+    fn checkpoint(&mut self, _context: &mut Context, checkpoint: &mut Checkpoint) {
+        checkpoint.counts.lost_samples += self.lost;
+    }
+
+    fn caveats(&self, context: &Context) -> Vec<String> {
+        let mut caveats = Vec::new();
+        if self.was_throttled {
+            caveats.push("the kernel throttled sampling for a while; lower the rate with -F or -c".into());
+        }
+        if context.events.rings.owes_lost_samples() {
+            caveats.push(
+                "a sample buffer was full at the end, so more samples may be lost than are counted".into(),
+            );
+        }
+        if context.has_left_ring_cpus() {
+            caveats.push("the job moved to CPUs that were not watched, and has no samples from there".into());
+        }
+        caveats
+    }
+}
