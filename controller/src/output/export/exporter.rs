@@ -11,8 +11,8 @@ pub struct Exporter {
     pub name: &'static str,
     /// The format's line in `--help`.
     pub help: &'static str,
-    /// Whether the format shows when each sample was taken and each region ran. Windows have
-    /// `Window::timelines` only for such a format, since these take much memory.
+    /// Whether the format shows when each sample was taken and each region ran. `Window::timelines` has
+    /// samples and spans only for such a format, since they take much memory.
     pub has_timeline: bool,
     /// Whether the format is useless without stacks. The command then warns if there are none.
     pub needs_stacks: bool,

@@ -39,19 +39,3 @@ impl Format {
         (self.exporter().write)(&ExportRequest { windows, is_off_cpu }, out)
     }
 }
-
-// SHIM
-impl Format {
-    pub fn has_times(self) -> bool {
-        self.exporter().has_timeline
-    }
-    pub fn needs_stacks(self) -> bool {
-        self.exporter().needs_stacks
-    }
-    pub fn mixes_samples(self) -> bool {
-        self.exporter().mixes_samples
-    }
-    pub fn is_binary(self) -> bool {
-        self.exporter().is_binary
-    }
-}

@@ -22,8 +22,3 @@ mod shared;
 
 pub use format::Format;
 pub use shared::profile_of;
-
-// SHIM
-pub mod feed {
-    pub use super::plugin::WindowFeed as Feed;
-}

@@ -30,16 +30,3 @@ pub use region::RegionJson;
 pub use report::ReportJson;
 pub use schema::SCHEMA;
 pub use window::{WindowJson, WindowSummaryJson};
-
-// SHIM
-pub fn report(session: &str, windows: &[crate::analysis::Window]) -> serde_json::Value {
-    serde_json::json!(ReportJson::new(session, windows))
-}
-
-// SHIM
-pub fn window(window: &crate::analysis::Window) -> serde_json::Value {
-    serde_json::json!(WindowJson::of(window))
-}
-
-// SHIM
-pub use functions::NeighboursJson;

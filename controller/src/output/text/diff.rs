@@ -16,11 +16,6 @@ const MAX_INSIGNIFICANT: usize = 3;
 /// The columns that the name of a function and the name of its module have between them.
 const NAME_AND_MODULE_WIDTH: usize = 43;
 
-// SHIM
-pub fn json(diff: &Diff<'_>) -> serde_json::Value {
-    serde_json::json!(crate::output::json::DiffJson::of(diff))
-}
-
 /// Renders the comparison, with at most `max_functions` significant changes.
 pub fn render(diff: &Diff<'_>, max_functions: usize, style: Style) -> String {
     let [a, b] = diff.windows;

@@ -19,12 +19,3 @@ pub mod regions;
 pub mod status;
 pub mod summary;
 mod tasks;
-
-// SHIM
-pub mod catalog;
-// SHIM
-pub mod checks;
-// SHIM
-pub mod detail;
-// SHIM
-pub mod terminal;

@@ -1,4 +1,4 @@
-//! Renders the text of `status`, `ls` and `clean`.
+//! The text of `perftap status`, `perftap ls` and `perftap clean`.
 
 use perftap_common::name::SHM_DIRECTORY;
 
@@ -6,7 +6,8 @@ use super::layout::{self, or_dash, row};
 use crate::output::status::{AgentStatus, SessionStatus};
 use crate::support::terminal::{Style, printable};
 
-/// The most agents that are listed. Of more, only the first [`FIRST_AGENTS`] and those in an unusual state are.
+/// If a session has more agents than this, the table lists only the first [`FIRST_AGENTS`], and those whose
+/// state differs from the usual one.
 const MAX_AGENT_ROWS: usize = 32;
 const FIRST_AGENTS: usize = 4;
 

@@ -10,9 +10,6 @@ use crate::analysis::{self, Metric, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{count, plural, time};
 
-// SHIM
-pub use self::{render_in_depth as in_depth, render_sections as around};
-
 // These limits keep a summary to about one screen.
 const MAX_FUNCTIONS: usize = 10;
 const MAX_REGIONS: usize = 12;

@@ -153,16 +153,6 @@ impl WindowFeed {
     }
 }
 
-// SHIM
-impl WindowFeed {
-    pub fn is_of(&self, window: &Window) -> bool {
-        self.belongs_to(window)
-    }
-    pub fn break_off(self, plugin: &mut Plugin) -> Result<()> {
-        self.abort(plugin)
-    }
-}
-
 /// The names in a window's stacks, each of which is converted to a C string only once.
 struct StackNames<'a> {
     code: &'a Code,
