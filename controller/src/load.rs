@@ -1,140 +1,75 @@
-//! Chooses windows of a recording, and brings them into the model.
+//! Loads windows of a recording: reads their files, symbolizes their addresses, and builds the model of each.
 
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use perftap_common::recording::part::Part;
 use perftap_common::recording::{WindowNumber, directory};
 
 use crate::analysis::{self, Window};
-use crate::recording::read::{Choice, LABEL_FILE, Recorded, later_label};
-use crate::recording::symbols::{self, Names};
-use crate::support::{console, files};
+// SHIM
+pub use crate::recording::label::write_label as relabel;
+use crate::recording::read::{self, Choice, RecordedWindow};
+// SHIM
+pub use crate::recording::select::select_windows as select;
+use crate::recording::symbols::{self, WindowSymbols};
+use crate::support::console;
 
-/// More than a first frame with the most events there can be.
-const BEGINNING_BYTES: u64 = 64 * 1024;
-
-/// Before a label that would otherwise be taken for a window's number.
-const LABEL_PREFIX: &str = "label=";
-
-/// Reads windows, and stores the names in them so that they can be read on any machine. Of several
-/// windows, those that `--keep` has removed meanwhile are left out.
-pub fn load(output: &Path, numbers: &[WindowNumber], choice: &Choice) -> Result<Vec<Window>> {
-    let (recorded, names) = read(output, numbers, choice)?;
-    let filter = choice.filter.describe();
-    if let Some(chosen) = filter.as_ref().filter(|_| !recorded.iter().any(|recorded| recorded.has_chosen)) {
-        bail!("there is no {chosen} in the chosen windows; `perftap report` shows what they have");
+/// Loads the windows with these numbers. Of several windows, those that `--keep` has removed meanwhile
+/// are left out.
+///
+/// The symbols that are looked up are stored in each window's directory, so that the window can then be
+/// read on any machine.
+// RENAME: load_windows
+pub fn load(recording: &Path, numbers: &[WindowNumber], options: &Choice) -> Result<Vec<Window>> {
+    let symbolized = read_and_symbolize(recording, numbers, options)?;
+    let filter = options.filter.describe();
+    if let Some(filter) = &filter
+        && !symbolized.iter().any(|(recorded, _)| recorded.matches_filter)
+    {
+        bail!("there is no {filter} in the chosen windows; `perftap report` shows what they have");
     }
-    let window = |(recorded, names)| Window { filter: filter.clone(), ..analyse(recorded, names) };
-    Ok(recorded.into_iter().zip(&names).map(window).collect())
+    let build =
+        |(recorded, symbols)| Window { filter: filter.clone(), ..analysis::build_window(recorded, &symbols) };
+    Ok(symbolized.into_iter().map(build).collect())
 }
 
-/// For a window that may be open, or be removed at any moment.
-pub fn load_live(output: &Path, number: WindowNumber, choice: &Choice) -> Option<Window> {
-    let (mut recorded, names) = read(output, &[number], choice).ok()?;
-    Some(analyse(recorded.pop()?, &names[0]))
+/// Loads a window that may still be open. Returns `None` if it has been removed, which can happen at any moment.
+// RENAME: load_live_window
+pub fn load_live(recording: &Path, number: WindowNumber, options: &Choice) -> Option<Window> {
+    let (recorded, symbols) = read_and_symbolize(recording, &[number], options).ok()?.pop()?;
+    Some(analysis::build_window(recorded, &symbols))
 }
 
-fn analyse(mut recorded: Recorded, names: &Names) -> Window {
-    let of_files = std::mem::take(&mut recorded.warnings);
-    let mut window = analysis::window(recorded, names);
-    window.warnings.extend(of_files.into_iter().chain(names.warnings.iter().cloned()));
-    window
-}
-
-/// The agents' files are never changed, so this goes beside them.
-pub fn relabel(window: &Path, label: &str) -> Result<()> {
-    files::replace(&window.join(LABEL_FILE), label.as_bytes(), files::PRIVATE)
-        .with_context(|| format!("cannot write in {}", window.display()))
-}
-
-/// Stores the names of what this machine has recorded.
-pub fn name_own_share(output: &Path, numbers: &[WindowNumber]) -> Result<()> {
+/// Looks up and stores the symbols of the window files that this host has written, since no other host
+/// may have the binaries.
+// RENAME: store_local_symbols
+pub fn name_own_share(recording: &Path, numbers: &[WindowNumber]) -> Result<()> {
     let mut numbers = numbers.to_vec();
-    numbers.retain(|number| directory::window_path(output, *number).exists());
-    read(output, &numbers, &Choice { is_own_share: true, ..Choice::default() }).map(drop)
+    numbers.retain(|number| directory::window_path(recording, *number).exists());
+    read_and_symbolize(recording, &numbers, &Choice { is_own_share: true, ..Choice::default() })?;
+    Ok(())
 }
 
-fn read(output: &Path, numbers: &[WindowNumber], choice: &Choice) -> Result<(Vec<Recorded>, Vec<Names>)> {
-    let files = numbers.iter().flat_map(|number| directory::parts(output, *number).unwrap_or_default());
-    let progress = console::progress(|| files.filter_map(|path| Some(path.metadata().ok()?.len())).sum());
-    let mut recorded = Vec::new();
-    // Only a diff asks for blocks, and it needs each of its windows.
-    let needs_all = choice.has_blocks;
+fn read_and_symbolize(
+    recording: &Path,
+    numbers: &[WindowNumber],
+    options: &Choice,
+) -> Result<Vec<(RecordedWindow, WindowSymbols)>> {
+    let paths = numbers.iter().flat_map(|number| directory::parts(recording, *number).unwrap_or_default());
+    let progress = console::progress(|| paths.filter_map(|path| Some(path.metadata().ok()?.len())).sum());
+    // Only a diff asks for time slices, and it needs each of its windows.
+    let needs_all = options.has_blocks;
+    let mut windows = Vec::new();
     for number in numbers {
-        match Recorded::read(output, *number, choice, &progress) {
-            Ok(window) => recorded.push(window),
-            Err(error) if needs_all || (recorded.is_empty() && Some(number) == numbers.last()) => {
-                return Err(error).context(format!("cannot read window {number} of {}", output.display()));
+        match read::read_window(recording, *number, options, &progress) {
+            Ok(window) => windows.push(window),
+            Err(error) if needs_all || (windows.is_empty() && Some(number) == numbers.last()) => {
+                return Err(error).context(format!("cannot read window {number} of {}", recording.display()));
             }
             Err(error) => log::info!("window {number} has been removed: {error}"),
         }
     }
     progress.set_message("naming");
-    let names = symbols::name_all(&recorded);
-    Ok((recorded, names))
-}
-
-/// With nothing `wanted`, all that there are.
-pub fn select(output: &Path, wanted: Option<&str>) -> Result<Vec<WindowNumber>> {
-    let shown = output.display();
-    let mut numbers = match directory::windows(output) {
-        Ok(numbers) => numbers,
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            bail!("cannot read {shown}: {error}; a recording is private to the user who made it")
-        }
-        Err(error) => {
-            bail!("there is no recording at {shown}: {error}; name the directory that `perftap status` shows")
-        }
-    };
-    // A number can be taken by a start that no agent lived to carry out.
-    numbers.retain(|number| directory::parts(output, *number).map_or(true, |parts| !parts.is_empty()));
-    if numbers.is_empty() {
-        bail!("{shown} holds no window; take one with `perftap record --for 5s`, or name another directory");
-    }
-    match wanted {
-        Some(wanted) => find(output, &numbers, wanted.trim()),
-        None => Ok(numbers),
-    }
-}
-
-/// The window with that number, or else all with that label.
-fn find(output: &Path, numbers: &[WindowNumber], wanted: &str) -> Result<Vec<WindowNumber>> {
-    let labels: Vec<Option<String>> = numbers.iter().map(|number| label(output, *number)).collect();
-    let windows = numbers.iter().zip(&labels);
-    let labelled = |wanted: &str| -> Vec<WindowNumber> {
-        windows.clone().filter(|(_, label)| label.as_deref() == Some(wanted)).map(|(n, _)| *n).collect()
-    };
-    let mut found = labelled(wanted);
-    if let Some(number) = wanted.parse().ok().map(WindowNumber).filter(|number| numbers.contains(number)) {
-        if let Some(other) = found.iter().rfind(|other| **other != number) {
-            console::tell(&format!(
-                "taking window {number}, though window {other} is labelled {wanted:?}; \
-                 write {LABEL_PREFIX}{wanted} to choose by the label"
-            ));
-        }
-        return Ok(vec![number]);
-    }
-    // A label may itself begin with the prefix.
-    if let Some(label) = wanted.strip_prefix(LABEL_PREFIX).filter(|_| found.is_empty()) {
-        found = labelled(label.trim());
-    }
-    if found.is_empty() {
-        let describe = |(number, label): (&WindowNumber, &Option<String>)| {
-            label.as_ref().map_or_else(|| number.to_string(), |label| format!("{number} ({label})"))
-        };
-        let latest: Vec<String> = windows.skip(numbers.len().saturating_sub(10)).map(describe).collect();
-        bail!("{} has no window {wanted:?}; its latest are {}", output.display(), latest.join(", "));
-    }
-    Ok(found)
-}
-
-fn label(output: &Path, number: WindowNumber) -> Option<String> {
-    if let Ok(Some(label)) = later_label(&directory::window_path(output, number)) {
-        return Some(label);
-    }
-    let begin = |path: &PathBuf| Part::begin(&files::read_beginning(path, BEGINNING_BYTES).ok()?).ok();
-    // All files of a window have the same label, and there may be thousands.
-    directory::parts(output, number).ok()?.iter().find_map(begin)?.label
+    let symbols = symbols::symbolize_windows(&windows);
+    Ok(windows.into_iter().zip(symbols).collect())
 }

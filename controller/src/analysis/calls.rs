@@ -1,69 +1,83 @@
-//! One function's callers and callees, and the source lines that samples fall on.
+//! Breaks a profile down by one function's callers and callees, by source line, or by module.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::hash::Hash;
 
 use super::model::{Amount, Profile};
 
-/// The heaviest first.
-fn ranked<T: Ord + Hash>(amounts: HashMap<T, Amount>) -> Vec<(T, Amount)> {
-    let mut ranked: Vec<_> = amounts.into_iter().collect();
-    ranked.sort_by(|a, b| (Reverse(a.1.weight), &a.0).cmp(&(Reverse(b.1.weight), &b.0)));
-    ranked
-}
-
-/// Each list adds up to the total.
+/// The callers and the callees of one function. Each list is heaviest first, and adds up to the total.
+// RENAME: CallersAndCallees
 pub struct Neighbours {
+    /// An index into the profile's functions, as are those in the lists.
     pub function: usize,
+    /// The samples that have the function anywhere on their stack.
     pub total: Amount,
-    /// Of its outermost call; `None` where that is the outermost frame that was found.
+    /// The callers of its outermost call. `None` stands for the stacks on which it is the outermost frame.
     pub callers: Vec<(Option<usize>, Amount)>,
-    /// Of its innermost call; `None` for its own code.
+    /// The callees of its innermost call. `None` stands for its own code.
     pub callees: Vec<(Option<usize>, Amount)>,
 }
 
+/// Returns the callers and the callees of the function with that index.
+// RENAME: callers_and_callees
 pub fn neighbours(profile: &Profile, function: usize) -> Neighbours {
-    let (mut callers, mut callees, mut total) = (HashMap::new(), HashMap::new(), Amount::default());
-    let mut stack = Vec::new();
-    for (site, amount) in &profile.stacks {
-        stack.clear();
-        stack.extend(profile.code.frames(site.node).map(|frame| frame.function));
-        let Some((inner, outer)) =
-            stack.iter().position(|f| *f == function).zip(stack.iter().rposition(|f| *f == function))
-        else {
-            continue;
-        };
-        *callers.entry(stack.get(outer + 1).copied()).or_default() += *amount;
-        *callees.entry(inner.checked_sub(1).map(|below| stack[below])).or_default() += *amount;
+    let (mut callers, mut callees) = (HashMap::new(), HashMap::new());
+    let mut total = Amount::default();
+    let mut functions = Vec::new();
+    for (stack, amount) in &profile.stacks {
+        functions.clear();
+        functions.extend(profile.code.frames(stack.node).map(|frame| frame.function));
+        let Some(innermost) = functions.iter().position(|other| *other == function) else { continue };
+        let outermost = functions.iter().rposition(|other| *other == function).unwrap_or(innermost);
+        *callers.entry(functions.get(outermost + 1).copied()).or_default() += *amount;
+        *callees.entry(functions[..innermost].last().copied()).or_default() += *amount;
         total += *amount;
     }
-    Neighbours { function, total, callers: ranked(callers), callees: ranked(callees) }
+    Neighbours { function, total, callers: heaviest_first(callers), callees: heaviest_first(callees) }
 }
 
-/// A file, a line, and the innermost function there.
-pub type Line<'a> = (&'a str, u32, usize);
+/// A source line that samples fall on.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SampledLine<'a> {
+    pub file: &'a str,
+    pub number: u32,
+    /// The index of the innermost function there.
+    pub function: usize,
+}
 
-/// With `within`, only those of that function and of what is inlined into it.
-pub fn lines(profile: &Profile, within: Option<usize>) -> Vec<(Line<'_>, Amount)> {
-    let mut lines = HashMap::new();
-    for (site, amount) in &profile.stacks {
-        let place = profile.code.innermost(site.node);
-        let is_within =
-            within.is_none_or(|function| place.frames.iter().any(|frame| frame.function == function));
-        if let Some((file, line)) = place.line.as_ref().filter(|_| is_within) {
-            *lines.entry((file.as_str(), *line, place.frames[0].function)).or_default() += *amount;
+/// Returns the samples on each source line, heaviest first. With `within`, it returns only the lines of
+/// that function and of those that are inlined into it.
+// RENAME: by_line
+pub fn lines(profile: &Profile, within: Option<usize>) -> Vec<(SampledLine<'_>, Amount)> {
+    let mut amounts = HashMap::new();
+    for (stack, amount) in &profile.stacks {
+        let location = profile.code.innermost(stack.node);
+        if let Some(line) = &location.line
+            && within.is_none_or(|function| location.frames.iter().any(|frame| frame.function == function))
+        {
+            let function = location.frames[0].function;
+            *amounts.entry(SampledLine { file: &line.file, number: line.number, function }).or_default() +=
+                *amount;
         }
     }
-    ranked(lines)
+    heaviest_first(amounts)
 }
 
+/// Returns the samples whose innermost function is in each module, heaviest first.
+// RENAME: by_module
 pub fn modules(profile: &Profile) -> Vec<(&str, Amount)> {
-    let (code, mut modules) = (&profile.code, HashMap::new());
-    for (site, amount) in &profile.stacks {
-        *modules
-            .entry(code.functions[code.innermost(site.node).frames[0].function].module.as_str())
-            .or_default() += *amount;
+    let tables = &profile.code;
+    let mut amounts = HashMap::new();
+    for (stack, amount) in &profile.stacks {
+        let function = &tables.functions[tables.innermost(stack.node).frames[0].function];
+        *amounts.entry(function.module.as_str()).or_default() += *amount;
     }
-    ranked(modules)
+    heaviest_first(amounts)
+}
+
+/// Sorts by weight, and equal weights by their keys, so that the order is the same in every run.
+fn heaviest_first<Key: Copy + Ord>(amounts: HashMap<Key, Amount>) -> Vec<(Key, Amount)> {
+    let mut sorted: Vec<_> = amounts.into_iter().collect();
+    sorted.sort_by_key(|(key, amount)| (Reverse(amount.weight), *key));
+    sorted
 }

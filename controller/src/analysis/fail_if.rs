@@ -1,4 +1,7 @@
-//! `diff --fail-if`: a condition over two windows.
+//! Parses and evaluates the condition of `diff --fail-if`.
+//!
+//! A name in the condition is either about both windows, as `significant` is, or has the prefix of its
+//! window, as in `a.cycles`, `b.ipc` or `b.share:solve`.
 
 use anyhow::{Result, bail};
 use perftap_common::condition::Condition;
@@ -7,118 +10,128 @@ use perftap_common::metric::{self, SECONDS};
 
 use super::diff::Diff;
 use super::hotness;
-use crate::analysis;
+use super::model::{self, Metric, Window};
 use crate::support::failure::Failure;
 use crate::support::units::number;
 
-/// How many functions' shares have changed by more than chance.
-const CHANGED: &str = "significant";
+/// The name for the number of functions whose shares have changed by more than chance.
+const SIGNIFICANT: &str = "significant";
 
-/// The largest such gain, in points.
+/// The name for the largest significant gain of a function's share, in percentage points.
 const LARGEST_GAIN: &str = "largest-gain";
 
-/// Before a function's name: its share of samples, with what it calls, from 0 to 1.
-const SHARE: &str = "share:";
+/// Before a function's name, this stands for its share of the samples with what it calls, from 0 to 1.
+const SHARE_PREFIX: &str = "share:";
 
-fn side_of(name: &str) -> Option<(usize, &str)> {
-    let (side, rest) = name.split_once('.')?;
-    Some((["a", "b"].iter().position(|known| known.eq_ignore_ascii_case(side))?, rest))
-}
-
-fn resolve(diff: &Diff<'_>, name: &str) -> Result<Formula, String> {
-    if [CHANGED, LARGEST_GAIN].contains(&name) {
-        return Ok(Formula::Name(name.into()));
-    }
-    let (side, rest) = side_of(name).ok_or_else(|| {
-        format!(
-            "say which window's {name} is meant, as a.{name} or b.{name}; or use {CHANGED} or {LARGEST_GAIN}"
-        )
-    })?;
-    if let Some(function) = rest.strip_prefix(SHARE) {
-        let is_known = diff
-            .windows
-            .iter()
-            .flat_map(|window| &window.profile.code.functions)
-            .any(|known| known.name == function);
-        return if is_known {
-            Ok(Formula::Name(name.into()))
-        } else {
-            Err(format!("neither window has a function {function:?}; check its spelling"))
-        };
-    }
-    let window = diff.windows[side];
-    // A metric is taken as the window's own report has it.
-    if window.metrics().iter().any(|metric| metric.name == rest) {
-        return Ok(Formula::Name(name.into()));
-    }
-    let counters: Vec<&str> = window.counters.iter().map(|counter| &*counter.name).collect();
-    let formula = metric::resolve(rest, &counters, &[])?.to_string();
-    Formula::parse(&formula, &mut |plain| Ok(Formula::Name(format!("{}.{plain}", &name[..1]))))
-}
-
-fn value(diff: &Diff<'_>, name: &str) -> Option<f64> {
-    let significant = diff.functions.iter().filter(|shift| shift.is_significant());
-    let Some((side, name)) = side_of(name) else {
-        let value = if name == CHANGED {
-            significant.count() as f64
-        } else {
-            significant.map(|shift| 100.0 * shift.change()).fold(0.0, f64::max)
-        };
-        return (!diff.functions.is_empty()).then_some(value);
-    };
-    let window = diff.windows[side];
-    if let Some(function) = name.strip_prefix(SHARE) {
-        let weights = hotness::of(&window.profile)
-            .into_iter()
-            .filter(|hotness| hotness.function.name == function)
-            .map(|hotness| hotness.total.weight);
-        return Some(weights.max().unwrap_or(0) as f64 / window.profile.weight() as f64);
-    }
-    match window.metrics().into_iter().find(|metric| metric.name == name) {
-        Some(metric) => metric.value.map(|estimate| estimate.value),
-        None if name == SECONDS => window.duration_ns.map(|ns| ns as f64 / 1e9),
-        None => analysis::value(&window.counters, name).map(|value| value as f64),
-    }
-}
-
+/// Parses a condition, and checks that the two windows know each of its names.
 pub fn parse(text: &str, diff: &Diff<'_>) -> Result<Condition, Failure> {
-    match Condition::parse(text, &mut |name| resolve(diff, name)).map_err(Failure::Usage)? {
-        condition if condition.lasting_ns > 0 => {
-            Err(Failure::Usage("a gate has no time in it; leave out the `for`".into()))
-        }
-        condition => Ok(condition),
+    let condition =
+        Condition::parse(text, &mut |name| resolve(diff, name).map_err(|error| error.to_string().into()))
+            .map_err(|error| Failure::Usage(error.to_string()))?;
+    if condition.lasting_ns > 0 {
+        return Err(Failure::Usage("a gate has no time in it; leave out the `for`".into()));
     }
+    Ok(condition)
 }
 
-/// A gate that cannot be judged does not let anything through either.
+/// Fails if the condition holds. It also fails if the condition cannot be evaluated, so that a broken
+/// measurement does not pass for a good one.
 pub fn check(condition: &Condition, diff: &Diff<'_>) -> Result<()> {
-    match condition.evaluate(&|name| value(diff, name)) {
+    match condition.evaluate(&|name| value_of(diff, name)) {
         Some((false, _)) => Ok(()),
         Some((true, [left, right])) => {
             bail!("failed: {condition} (it is {} against {})", number(left), number(right))
         }
-        None => {
-            let lacking: Vec<String> = condition
-                .names()
-                .into_iter()
-                .filter(|name| value(diff, name).is_none_or(f64::is_nan))
-                .collect();
-            let lacks_ticks = |name: &&String| {
-                side_of(name).is_some_and(|(side, name)| {
-                    diff.windows[side]
-                        .metrics()
-                        .iter()
-                        .any(|metric| metric.name == name && metric.lacks_ticks)
-                })
-            };
-            let why = if lacking.is_empty() {
-                "it divides by zero".into()
-            } else if let Some(name) = lacking.iter().find(lacks_ticks) {
-                format!("{name} rests on too few of /proc's 10 ms ticks; take a longer window")
-            } else {
-                format!("{} was not measured", lacking.join(", "))
-            };
-            bail!("cannot judge {condition}: {why}")
+        None => bail!("cannot judge {condition}: {}", explain_missing_value(condition, diff)),
+    }
+}
+
+/// Splits a name such as `a.cycles` into its window and the rest.
+fn split_window<'a, 'n>(diff: &Diff<'a>, name: &'n str) -> Option<(&'a Window, &'n str)> {
+    match name.split_once('.')? {
+        ("a" | "A", rest) => Some((diff.windows[0], rest)),
+        ("b" | "B", rest) => Some((diff.windows[1], rest)),
+        _ => None,
+    }
+}
+
+/// Returns the formula that a name stands for, in terms of the names that [`value_of`] knows.
+fn resolve(diff: &Diff<'_>, name: &str) -> Result<Formula> {
+    let unchanged = Formula::Name(name.into());
+    if name == SIGNIFICANT || name == LARGEST_GAIN {
+        return Ok(unchanged);
+    }
+    let Some((window, unprefixed)) = split_window(diff, name) else {
+        bail!(
+            "say which window's {name} is meant, as a.{name} or b.{name}; or use {SIGNIFICANT} or {LARGEST_GAIN}"
+        )
+    };
+    if let Some(wanted) = unprefixed.strip_prefix(SHARE_PREFIX) {
+        let mut functions = diff.windows.iter().flat_map(|window| &window.profile.code.functions);
+        if !functions.any(|function| function.name == wanted) {
+            bail!("neither window has a function {wanted:?}; check its spelling");
         }
+        return Ok(unchanged);
+    }
+    // A metric keeps its name, so that it has the same value as in the window's own report.
+    if find_metric(window, unprefixed).is_some() {
+        return Ok(unchanged);
+    }
+    let counters: Vec<&str> = window.counters.iter().map(|counter| &*counter.name).collect();
+    let formula = metric::resolve(unprefixed, &counters, &[]).map_err(anyhow::Error::msg)?.to_string();
+    let prefix = &name[..name.len() - unprefixed.len()];
+    Formula::parse(&formula, &mut |term| Ok(Formula::Name(format!("{prefix}{term}"))))
+        .map_err(anyhow::Error::msg)
+}
+
+/// Returns the value of a resolved name, or `None` if it was not measured.
+fn value_of(diff: &Diff<'_>, name: &str) -> Option<f64> {
+    match split_window(diff, name) {
+        Some((window, unprefixed)) => value_in_window(window, unprefixed),
+        None if diff.functions.is_empty() => None,
+        None => {
+            let significant = diff.functions.iter().filter(|function| function.is_significant());
+            Some(match name {
+                SIGNIFICANT => significant.count() as f64,
+                _ => significant.map(|function| 100.0 * function.change()).fold(0.0, f64::max),
+            })
+        }
+    }
+}
+
+fn value_in_window(window: &Window, name: &str) -> Option<f64> {
+    if let Some(wanted) = name.strip_prefix(SHARE_PREFIX) {
+        // Functions of several modules can have the name, and then the heaviest is meant.
+        let matching =
+            hotness::of(&window.profile).into_iter().filter(|hotness| hotness.function.name == wanted);
+        let weight = matching.map(|hotness| hotness.total.weight).max().unwrap_or(0);
+        return Some(weight as f64 / window.profile.weight() as f64);
+    }
+    match find_metric(window, name) {
+        Some(metric) => metric.value.map(|estimate| estimate.value),
+        None if name == SECONDS => window.duration_ns.map(|ns| ns as f64 / 1e9),
+        None => model::value(&window.counters, name).map(|value| value as f64),
+    }
+}
+
+fn find_metric(window: &Window, name: &str) -> Option<Metric> {
+    window.metrics().into_iter().find(|metric| metric.name == name)
+}
+
+/// Says why the condition has no value.
+fn explain_missing_value(condition: &Condition, diff: &Diff<'_>) -> String {
+    let mut unmeasured = condition.names();
+    unmeasured.retain(|name| value_of(diff, name).is_none_or(f64::is_nan));
+    let lacks_ticks = |name: &&String| {
+        let metric =
+            split_window(diff, name).and_then(|(window, unprefixed)| find_metric(window, unprefixed));
+        metric.is_some_and(|metric| metric.lacks_ticks)
+    };
+    if unmeasured.is_empty() {
+        "it divides by zero".into()
+    } else if let Some(name) = unmeasured.iter().find(lacks_ticks) {
+        format!("{name} rests on too few of /proc's 10 ms ticks; take a longer window")
+    } else {
+        format!("{} was not measured", unmeasured.join(", "))
     }
 }

@@ -1,30 +1,34 @@
-//! The functions of Python, JavaScript and other runtimes that write a perf map.
+//! Sums a profile by script function: one of Python, JavaScript or another runtime that writes a perf map.
 //!
-//! Their time is mostly in native code, such as the interpreter's, so a sample counts for the innermost
-//! script function on its stack. Every view takes its figures from here.
+//! A script's time is mostly in native code, such as the interpreter's, so a sample counts for the innermost
+//! script function on its stack. Every report takes its numbers for script functions from here.
 
 use std::cmp::Reverse;
 
+use indexmap::IndexSet;
+
 use super::model::{Amount, Code, Function, Profile};
-use crate::support::table::Table;
 
 /// V8 gives these tags to its own machine code, which works for the function that called it.
-const V8_RUNTIME: [&str; 4] = ["Builtin", "BytecodeHandler", "Handler", "Stub"];
+const V8_RUNTIME_TAGS: [&str; 4] = ["Builtin", "BytecodeHandler", "Handler", "Stub"];
 
-/// V8 gives these tags to compiled JavaScript. One of the marks follows, for the compiler that made it.
-const V8_FUNCTIONS: [&str; 6] = ["JS", "LazyCompile", "Function", "InterpretedFunction", "Script", "Eval"];
+/// V8 gives these tags to compiled JavaScript.
+const V8_FUNCTION_TAGS: [&str; 6] =
+    ["JS", "LazyCompile", "Function", "InterpretedFunction", "Script", "Eval"];
+/// After the tag, these marks say which of V8's compilers made the code.
 const V8_TIER_MARKS: [char; 5] = ['~', '^', '+', '*', '\''];
 
-/// All interpreted JavaScript functions share this frame. Their time is not their caller's.
-const V8_INTERPRETER: [&str; 2] =
+/// All interpreted JavaScript functions share one frame, which has one of these names. It counts as the
+/// script function [`INTERPRETED`], so that their time is not taken for their caller's.
+const V8_INTERPRETER_NAMES: [&str; 2] =
     ["Builtins_InterpreterEntryTrampoline", "Builtin:InterpreterEntryTrampoline"];
 const INTERPRETED: ScriptName<'static> =
     ScriptName { name: "[interpreted]", file: None, line: None, column: None };
 
-/// A function in its source, which may have been compiled several times.
+/// Identifies a function in its source. It may have been compiled several times, under different symbols.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ScriptName<'a> {
-    /// The qualified name alone.
+    /// The qualified name, without the file and the runtime's tags.
     pub name: &'a str,
     pub file: Option<&'a str>,
     pub line: Option<u32>,
@@ -32,31 +36,32 @@ pub struct ScriptName<'a> {
 }
 
 impl<'a> ScriptName<'a> {
-    /// `None` for a runtime's own code.
+    /// Parses a symbol of a perf map. Returns `None` for a runtime's own code, and keeps an unknown form whole.
     fn parse(symbol: &'a str) -> Option<Self> {
-        let whole = Self { name: symbol, file: None, line: None, column: None };
+        let unparsed = Self { name: symbol, file: None, line: None, column: None };
         if let Some((name, file)) = symbol.strip_prefix("py::").and_then(|rest| rest.split_once(':')) {
-            return Some(Self { name, file: Some(file), ..whole });
+            return Some(Self { name, file: Some(file), ..unparsed });
         }
         match symbol.split_once(':') {
-            Some((tag, _)) if V8_RUNTIME.contains(&tag) => None,
-            Some((tag, rest)) if V8_FUNCTIONS.contains(&tag) => {
-                Some(Self::parse_v8(rest.trim_start_matches(V8_TIER_MARKS)).unwrap_or(whole))
+            Some((tag, _)) if V8_RUNTIME_TAGS.contains(&tag) => None,
+            Some((tag, rest)) if V8_FUNCTION_TAGS.contains(&tag) => {
+                Some(Self::parse_v8(rest.trim_start_matches(V8_TIER_MARKS)).unwrap_or(unparsed))
             }
-            _ => Some(whole),
+            _ => Some(unparsed),
         }
     }
 
-    /// Reads `NAME FILE:LINE:COLUMN`. Older versions have no column, and both texts can have spaces.
+    /// Parses `NAME FILE:LINE:COLUMN`. Older versions of V8 give no column, and both the name and the file
+    /// can have spaces.
     fn parse_v8(text: &'a str) -> Option<Self> {
         let split_number = |text: &'a str| {
             let (rest, number) = text.rsplit_once(':')?;
             Some((rest, number.parse::<u32>().ok()?))
         };
-        let (text, last) = split_number(text)?;
+        let (text, last_number) = split_number(text)?;
         let (text, line, column) = match split_number(text) {
-            Some((text, line)) => (text, line, Some(last)),
-            None => (text, last, None),
+            Some((text, line)) => (text, line, Some(last_number)),
+            None => (text, last_number, None),
         };
         let path_starts = [" /", " file:"].into_iter().filter_map(|start| text.find(start));
         let space = path_starts.min().or_else(|| text.rfind(' '))?;
@@ -66,47 +71,64 @@ impl<'a> ScriptName<'a> {
     }
 }
 
-/// Which script function each of a window's functions is.
+/// Says which script function, if any, each of a window's functions is a compiled version of.
+// RENAME: ScriptIndex
 pub struct Scripts<'a> {
-    code: &'a Code,
+    tables: &'a Code,
+    /// The distinct script functions.
     pub names: Vec<ScriptName<'a>>,
-    /// For each of [`Code::functions`], its place in `names`.
+    /// For each of the window's functions, the index of its script function in `names`.
+    // RENAME: by_function
     pub places: Vec<Option<usize>>,
 }
 
+/// A stack frame that belongs to a script function.
+#[derive(Clone, Copy)]
+pub struct ScriptFrame {
+    /// An index into the `names` of the script functions.
+    pub script: usize,
+    /// An index into the window's functions.
+    pub function: usize,
+}
+
 impl<'a> Scripts<'a> {
-    pub fn of(code: &'a Code) -> Self {
-        let mut names = Table::default();
-        let has_perf_map = code.functions.iter().any(|function| function.is_jit);
-        let place = |function: &'a Function| {
-            let name = if has_perf_map && V8_INTERPRETER.contains(&&*function.name) {
-                INTERPRETED
+    // RENAME: new
+    pub fn of(tables: &'a Code) -> Self {
+        let has_perf_map = tables.functions.iter().any(|function| function.is_jit);
+        let mut names: IndexSet<ScriptName<'a>, foldhash::fast::RandomState> = IndexSet::default();
+        let mut by_function = Vec::with_capacity(tables.functions.len());
+        for function in &tables.functions {
+            let name = if has_perf_map && V8_INTERPRETER_NAMES.contains(&&*function.name) {
+                Some(INTERPRETED)
+            } else if function.is_jit {
+                ScriptName::parse(&function.name)
             } else {
-                ScriptName::parse(function.is_jit.then_some(&function.name)?)?
+                None
             };
-            Some(names.number(name) as usize)
-        };
-        let places = code.functions.iter().map(place).collect();
-        Self { code, names: names.all, places }
+            by_function.push(name.map(|name| names.insert_full(name).0));
+        }
+        Self { tables, names: names.into_iter().collect(), places: by_function }
     }
 
-    /// The script functions on a stack, innermost first: each one's place in `names` and in [`Code::functions`].
-    pub fn on_stack(&self, node: u32) -> impl Iterator<Item = (usize, usize)> {
-        self.code.frames(node).filter_map(|frame| Some((self.places[frame.function]?, frame.function)))
+    /// Returns the frames of script functions on a stack, innermost first.
+    pub fn on_stack(&self, node: u32) -> impl Iterator<Item = ScriptFrame> {
+        let functions = self.tables.frames(node).map(|frame| frame.function);
+        functions.filter_map(|function| Some(ScriptFrame { script: self.places[function]?, function }))
     }
 }
 
+/// The samples of one script function.
 pub struct ScriptFunction<'a> {
     pub name: ScriptName<'a>,
-    /// What stacks call it. Where it was compiled several times, this is the version on most of them.
+    /// Its symbol on stacks. If it was compiled several times, this is the version with the most weight.
     pub symbol: &'a Function,
-    /// As the innermost script function, with the native code that it called.
+    /// The samples in which it is the innermost script function, including the native code that it called.
     pub own: Amount,
-    /// Anywhere on the stack, once however often it recurs.
+    /// The samples that have it anywhere on their stack. A recursive function counts once.
     pub total: Amount,
 }
 
-/// Every script function that is on some stack, hottest first.
+/// Returns every script function that is on some stack, hottest first.
 pub fn functions(profile: &Profile) -> Vec<ScriptFunction<'_>> {
     let scripts = Scripts::of(&profile.code);
     if scripts.names.is_empty() {
@@ -114,29 +136,40 @@ pub fn functions(profile: &Profile) -> Vec<ScriptFunction<'_>> {
     }
     let mut own = vec![Amount::default(); scripts.names.len()];
     let mut total = own.clone();
-    let mut last_stack = vec![usize::MAX; own.len()];
+    let mut last_counted_stack = vec![usize::MAX; scripts.names.len()];
     let mut symbol_weights = vec![0_u64; scripts.places.len()];
-    for (stack, (site, amount)) in profile.stacks.iter().enumerate() {
-        for (depth, (script, symbol)) in scripts.on_stack(site.node).enumerate() {
+    for (stack_index, (stack, amount)) in profile.stacks.iter().enumerate() {
+        for (depth, ScriptFrame { script, function }) in scripts.on_stack(stack.node).enumerate() {
             if depth == 0 {
                 own[script] += *amount;
             }
-            if std::mem::replace(&mut last_stack[script], stack) != stack {
+            if last_counted_stack[script] != stack_index {
+                last_counted_stack[script] = stack_index;
                 total[script] += *amount;
-                symbol_weights[symbol] = symbol_weights[symbol].saturating_add(amount.weight);
+                symbol_weights[function] = symbol_weights[function].saturating_add(amount.weight);
             }
         }
     }
-    let mut symbols: Vec<usize> =
-        (0..symbol_weights.len()).filter(|symbol| symbol_weights[*symbol] > 0).collect();
-    symbols.sort_by_key(|symbol| (scripts.places[*symbol], Reverse(symbol_weights[*symbol])));
-    symbols.dedup_by_key(|symbol| scripts.places[*symbol]);
-    let function = |symbol: usize| {
-        let script = scripts.places[symbol]?;
-        let symbol = &profile.code.functions[symbol];
-        Some(ScriptFunction { name: scripts.names[script], symbol, own: own[script], total: total[script] })
-    };
-    let mut functions: Vec<ScriptFunction<'_>> = symbols.into_iter().filter_map(function).collect();
+
+    let mut heaviest_symbols: Vec<Option<usize>> = vec![None; scripts.names.len()];
+    for (function, weight) in symbol_weights.iter().enumerate() {
+        if let Some(script) = scripts.places[function]
+            && *weight > heaviest_symbols[script].map_or(0, |heaviest| symbol_weights[heaviest])
+        {
+            heaviest_symbols[script] = Some(function);
+        }
+    }
+    let mut functions = Vec::new();
+    for (script, symbol) in heaviest_symbols.into_iter().enumerate() {
+        if let Some(symbol) = symbol {
+            functions.push(ScriptFunction {
+                name: scripts.names[script],
+                symbol: &profile.code.functions[symbol],
+                own: own[script],
+                total: total[script],
+            });
+        }
+    }
     functions.sort_by_key(|function| (Reverse((function.own.weight, function.total.weight)), function.name));
     functions
 }

@@ -1,6 +1,10 @@
-//! Chooses some of a window's samples. Its counters stay those of the whole.
+//! Selects some of a window's samples, by rank, process, thread, CPU or region.
+//!
+//! Counters cannot be divided in that way, so they stay those of the whole window.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
 
 use clap::Args;
 use perftap_common::cpus;
@@ -11,8 +15,8 @@ use perftap_common::recording::part::Part;
 #[command(next_help_heading = "Which samples")]
 pub struct Filter {
     /// Only those of these ranks, as in 0,2-5
-    #[arg(long, value_name = "RANKS", value_parser = parse_numbers)]
-    pub rank: Option<Numbers>,
+    #[arg(long, value_name = "RANKS")]
+    pub rank: Option<RankList>,
     /// Only those of a process, by pid or command
     #[arg(long, visible_alias = "pid", value_name = "PROCESS")]
     pub process: Option<String>,
@@ -27,115 +31,141 @@ pub struct Filter {
     pub region: Option<String>,
 }
 
+/// A list of ranks and ranges of ranks, such as `0,2-5`.
 #[derive(Clone)]
-pub struct Numbers {
+pub struct RankList {
+    /// The list as the user wrote it, which is how reports show it.
     text: String,
-    ranges: Vec<std::ops::RangeInclusive<u32>>,
+    ranges: Vec<RangeInclusive<u32>>,
 }
 
-fn parse_numbers(text: &str) -> Result<Numbers, &'static str> {
-    let range = |range: &str| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
-    };
-    let ranges = text.trim().trim_end_matches(',').split(',').map(range).collect::<Option<_>>();
-    Ok(Numbers { text: text.trim().into(), ranges: ranges.ok_or("write it like 0,2-5")? })
+#[derive(Debug, thiserror::Error)]
+#[error("write it like 0,2-5")]
+pub struct InvalidRankList;
+
+impl FromStr for RankList {
+    type Err = InvalidRankList;
+
+    fn from_str(text: &str) -> Result<Self, InvalidRankList> {
+        let parse_rank = |rank: &str| rank.trim().parse::<u32>().map_err(|_| InvalidRankList);
+        let mut ranges = Vec::new();
+        for item in text.trim().trim_end_matches(',').split(',') {
+            let (first, last) = item.split_once('-').unwrap_or((item, item));
+            let range = parse_rank(first)?..=parse_rank(last)?;
+            if range.is_empty() {
+                return Err(InvalidRankList);
+            }
+            ranges.push(range);
+        }
+        Ok(Self { text: text.trim().into(), ranges })
+    }
+}
+
+impl RankList {
+    fn contains(&self, rank: u32) -> bool {
+        self.ranges.iter().any(|range| range.contains(&rank))
+    }
 }
 
 impl Filter {
-    /// `None` if every sample is chosen.
+    /// Returns whether the filter has no term, so that it selects every sample.
+    pub fn selects_all(&self) -> bool {
+        matches!(self, Self { rank: None, process: None, thread: None, cpu: None, region: None })
+    }
+
+    /// Returns the filter in words, such as `rank 0, CPU 2-5`, or `None` if it selects every sample.
     pub fn describe(&self) -> Option<String> {
-        let (ranks, cpus) =
-            (self.rank.as_ref().map(|ranks| ranks.text.clone()), self.cpu.as_ref().map(cpus::spell));
         let terms = [
-            ("rank", &ranks),
-            ("process", &self.process),
-            ("thread", &self.thread),
-            ("CPU", &cpus),
-            ("region", &self.region),
+            self.rank.as_ref().map(|ranks| format!("rank {}", ranks.text)),
+            self.process.as_ref().map(|process| format!("process {process}")),
+            self.thread.as_ref().map(|thread| format!("thread {thread}")),
+            self.cpu.as_ref().map(|numbers| format!("CPU {}", cpus::spell(numbers))),
+            self.region.as_ref().map(|region| format!("region {region}")),
         ];
-        let terms: Vec<String> =
-            terms.iter().filter_map(|(kind, value)| Some(format!("{kind} {}", value.as_ref()?))).collect();
+        let terms: Vec<String> = terms.into_iter().flatten().collect();
         (!terms.is_empty()).then(|| terms.join(", "))
     }
 
-    /// Whether the part has what the filter names, with samples or without.
-    pub fn matches(&self, part: &Part) -> bool {
-        self.describe().is_none()
-            || (self.threads(part).contains(&true)
-                && self.regions(part).is_none_or(|regions| regions.contains(&true)))
+    /// Returns whether the file has the threads and the region that the filter names, with samples or without.
+    pub fn matches(&self, file: &Part) -> bool {
+        self.selects_all()
+            || (self.selected_threads(file).contains(&true)
+                && self.selected_regions(file).is_none_or(|regions| regions.contains(&true)))
     }
 
-    /// Takes the samples and waits that are not chosen out of the part.
-    pub fn apply(&self, part: &mut Part) {
-        if self.describe().is_none() {
+    /// Removes the samples and the waits that are not selected from the file.
+    pub fn apply(&self, file: &mut Part) {
+        if self.selects_all() {
             return;
         }
-        let threads = self.threads(part);
-        let mut is_chosen = vec![self.region.is_none(); part.profile.samples.len()];
-        if let Some(regions) = self.regions(part) {
-            for (sample, region) in &part.regions.samples {
-                is_chosen[*sample] |= regions[*region as usize];
+        let threads = self.selected_threads(file);
+        let mut is_selected = vec![self.region.is_none(); file.profile.samples.len()];
+        if let Some(regions) = self.selected_regions(file) {
+            for (sample, region) in &file.regions.samples {
+                is_selected[*sample] |= regions[*region as usize];
             }
         }
-        for (is_chosen, sample) in is_chosen.iter_mut().zip(&part.profile.samples) {
-            *is_chosen &= threads[sample.thread as usize]
+        for (is_selected, sample) in is_selected.iter_mut().zip(&file.profile.samples) {
+            *is_selected &= threads[sample.thread as usize]
                 && self.cpu.as_ref().is_none_or(|cpus| cpus.contains(&sample.cpu));
         }
-        part.retain_samples(&is_chosen);
-        if (self.cpu.is_some() || self.region.is_some()) && !part.waits.is_empty() {
-            part.waits.clear();
-            part.caveats.push(
+        file.retain_samples(&is_selected);
+        if (self.cpu.is_some() || self.region.is_some()) && !file.waits.is_empty() {
+            file.waits.clear();
+            file.caveats.push(
                 "the stacks that threads blocked in have no CPU or region, so --cpu and --region leave them all out"
                     .into(),
             );
         }
-        part.waits.retain(|wait| threads[wait.thread as usize]);
+        file.waits.retain(|wait| threads[wait.thread as usize]);
     }
 
-    /// Whether each of the part's threads is chosen.
-    fn threads(&self, part: &Part) -> Vec<bool> {
-        let threads = &part.profile.threads;
-        let is_named =
-            |wanted: &str, number: u32, name: &str| wanted == name || wanted.trim().parse() == Ok(number);
-        let mains = threads.iter().filter(|thread| thread.tid == thread.pid.main_thread());
-        let commands: BTreeSet<_> =
-            mains.filter(|main| Some(&main.name) == self.process.as_ref()).map(|main| main.pid).collect();
-        let is_wanted = |thread: &Thread| {
-            let is_among = |ranks: &Numbers| {
-                part.rank_of(thread.pid)
-                    .is_some_and(|rank| ranks.ranges.iter().any(|range| range.contains(&rank)))
-            };
-            self.rank.as_ref().is_none_or(is_among)
-                && self.process.as_ref().is_none_or(|wanted| {
-                    commands.contains(&thread.pid) || wanted.trim().parse() == Ok(thread.pid.0)
-                })
-                && self.thread.as_ref().is_none_or(|wanted| is_named(wanted, thread.tid.0, &thread.name))
-        };
-        threads.iter().map(is_wanted).collect()
-    }
-
-    /// Whether each of the part's regions is the chosen one or below it; `None` if no region is chosen.
-    fn regions(&self, part: &Part) -> Option<Vec<bool>> {
-        let wanted = self.region.as_ref()?;
-        let names = &part.regions.names;
-        let mut is_within: Vec<bool> = Vec::new();
-        for name in names {
-            is_within.push(
-                name.parent.is_some_and(|parent| is_within[parent as usize])
-                    || ends_path(names, name, wanted),
-            );
+    /// Returns for each of the file's threads whether it is selected.
+    fn selected_threads(&self, file: &Part) -> Vec<bool> {
+        let threads = &file.profile.threads;
+        // A process's command is the name of its main thread.
+        let mut pids_with_command = BTreeSet::new();
+        for thread in threads {
+            if thread.tid == thread.pid.main_thread() && self.process.as_ref() == Some(&thread.name) {
+                pids_with_command.insert(thread.pid);
+            }
         }
-        Some(is_within)
+        let is_number = |wanted: &str, number: u32| wanted.trim().parse() == Ok(number);
+        let is_selected = |thread: &Thread| {
+            let has_rank =
+                |ranks: &RankList| file.rank_of(thread.pid).is_some_and(|rank| ranks.contains(rank));
+            let is_process =
+                |wanted: &str| pids_with_command.contains(&thread.pid) || is_number(wanted, thread.pid.0);
+            let is_thread = |wanted: &str| wanted == thread.name || is_number(wanted, thread.tid.0);
+            self.rank.as_ref().is_none_or(has_rank)
+                && self.process.as_deref().is_none_or(is_process)
+                && self.thread.as_deref().is_none_or(is_thread)
+        };
+        threads.iter().map(is_selected).collect()
+    }
+
+    /// Returns for each of the file's regions whether it is the wanted one or below it, or `None` if the
+    /// filter names no region.
+    fn selected_regions(&self, file: &Part) -> Option<Vec<bool>> {
+        let wanted = self.region.as_ref()?;
+        let regions = &file.regions.names;
+        let mut is_selected: Vec<bool> = Vec::new();
+        for region in regions {
+            let has_selected_parent = region.parent.is_some_and(|parent| is_selected[parent as usize]);
+            is_selected.push(has_selected_parent || path_ends_with(regions, region, wanted));
+        }
+        Some(is_selected)
     }
 }
 
-/// A name may itself have slashes.
-fn ends_path<'a>(names: &'a [RegionName], mut region: &'a RegionName, mut wanted: &str) -> bool {
+/// Returns whether the path of `region` ends with `wanted`. A region's own name may have slashes, so
+/// `wanted` cannot simply be split at them.
+fn path_ends_with<'a>(regions: &'a [RegionName], mut region: &'a RegionName, mut wanted: &str) -> bool {
     while wanted != region.name {
         let outer = wanted.strip_suffix(&region.name).and_then(|outer| outer.strip_suffix('/'));
-        let Some((outer, parent)) = outer.zip(region.parent) else { return false };
-        (wanted, region) = (outer, &names[parent as usize]);
+        let (Some(outer), Some(parent)) = (outer, region.parent) else { return false };
+        wanted = outer;
+        region = &regions[parent as usize];
     }
     true
 }

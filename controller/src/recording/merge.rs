@@ -1,22 +1,41 @@
-//! Joins the stacks of a window's files into one tree, a file at a time. So memory grows with the
-//! number of distinct stacks, and not with that of samples or ranks. Pure.
+//! Merges the stacks of a window's files into one call tree, a file at a time. It does no I/O.
+//!
+//! Each file's samples are dropped once they are counted, so memory grows with the number of distinct
+//! stacks, and not with the number of samples or ranks. Samples are counted both before and after the
+//! filter, so that a report can tell "filtered out" from "none".
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::Hash;
+use std::mem;
 
 use foldhash::HashMap;
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{Identity, Location, Module};
 use perftap_common::recording::part::Part;
+use serde::{Deserialize, Serialize};
 
 use super::filter::Filter;
-use crate::support::table::Table;
 
-pub const BLOCKS: usize = 32;
+type IndexSet<T> = indexmap::IndexSet<T, foldhash::fast::RandomState>;
 
-/// A location on top of its caller's stack.
+/// The number of equal time slices that a diff divides a window into, to see how a function's share varies.
+pub const TIME_SLICES: usize = 32;
+
+/// The number of processes that are remembered for each module. One that still runs is enough to reach its file.
+const MAX_PIDS_PER_MODULE: usize = 64;
+
+/// Identifies a module across window files. Names files store this, so its fields cannot change.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ModuleKey {
+    pub path: Vec<u8>,
+    pub identity: Identity,
+}
+
+/// A node of the call tree, which stands for a stack: a location on top of its caller's stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+// RENAME: StackNode
 pub struct Node {
-    /// [`Node::ROOT`] for the outermost frame that was found.
+    /// The index of the caller's node, or [`Self::ROOT`] for the outermost frame that was found.
     pub caller: u32,
     pub location: u32,
 }
@@ -25,14 +44,19 @@ impl Node {
     pub const ROOT: u32 = u32::MAX;
 }
 
-/// A stack, in threads of one name.
+/// A stack in the threads of one name. Samples are summed by this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+// RENAME: ThreadStack
 pub struct Site {
+    /// An index into the window's thread names.
     pub thread_name: u32,
+    /// The index of the stack's innermost node.
     pub node: u32,
+    /// Whether the unwinder reached the thread's root.
     pub is_whole: bool,
 }
 
+/// A number of samples and their weight. For blocked stacks, a number of waits and their nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Amount {
     pub samples: u64,
@@ -47,194 +71,264 @@ impl std::ops::AddAssign for Amount {
     }
 }
 
-/// A sample with its time, for the formats that have a time line.
+/// A single sample with its time, for the export formats that have a timeline.
 #[derive(Clone, Copy, Debug)]
+// RENAME: TimedSample
 pub struct Moment {
-    /// After its file's start.
+    /// The time since the start of the sample's file.
     pub after_ns: u64,
-    /// Its place in its file's threads.
+    /// An index into the threads of the sample's file.
     pub thread: u32,
     pub cpu: u32,
+    // RENAME: stack
     pub site: Site,
     pub weight: u64,
 }
 
-/// A rank, an innermost location, whether an MPI call led there, and the weight of such samples.
-pub type Leaf = (u32, u32, bool, u64);
-
-/// What is left of one file's samples.
-#[derive(Default)]
-pub struct Digest {
-    /// The chosen samples, by the place in the file's threads, and in its regions.
-    pub thread_samples: Vec<u64>,
-    pub region_samples: Vec<u64>,
-    pub leaves: Vec<Leaf>,
-    /// The same three with the samples that the filter left out.
-    pub thread_totals: Vec<Amount>,
-    pub region_totals: Vec<u64>,
-    pub all_leaves: Vec<Leaf>,
-    pub moments: Vec<Moment>,
+/// A stack during one of the window's [`TIME_SLICES`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StackInSlice {
+    pub node: u32,
+    pub slice: u8,
 }
 
-/// One file's samples by thread, by region and by leaf.
+/// The innermost location of some of a rank's samples.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RankLeaf {
+    pub rank: u32,
+    pub location: u32,
+    /// Whether an MPI library is anywhere on the stack.
+    pub is_in_mpi: bool,
+}
+
+/// The sums of some of one file's samples.
 #[derive(Clone)]
-struct Totals {
-    threads: Vec<Amount>,
-    regions: Vec<u64>,
-    leaves: Vec<Leaf>,
+pub struct SampleSums {
+    /// There is an entry for each of the file's threads.
+    pub by_thread: Vec<Amount>,
+    /// The number of samples in each of the file's regions.
+    pub by_region: Vec<u64>,
+    /// The weight of each leaf. Processes that are not ranks have none.
+    pub by_leaf: Vec<(RankLeaf, u64)>,
 }
 
-impl Totals {
-    /// `nodes` are those of [`Merged::add_tables`].
-    fn of(part: &Part, nodes: &[(u32, u32, bool)]) -> Self {
-        let ranks: Vec<Option<u32>> =
-            part.profile.threads.iter().map(|thread| part.rank_of(thread.pid)).collect();
-        let mut threads = vec![Amount::default(); ranks.len()];
-        let mut leaves: HashMap<_, u64> = HashMap::default();
-        for sample in &part.profile.samples {
-            let weight = sample.weight.max(1);
-            threads[sample.thread as usize] += Amount { samples: 1, weight };
-            if let Some(rank) = ranks[sample.thread as usize] {
-                let (_, location, is_in_mpi) = nodes[sample.node as usize];
-                let leaf = leaves.entry((rank, location, is_in_mpi)).or_default();
-                *leaf = leaf.saturating_add(weight);
-            }
-        }
-        let mut regions = vec![0; part.regions.names.len()];
-        for (_, region) in &part.regions.samples {
-            regions[*region as usize] += 1;
-        }
-        let leaves = leaves
-            .into_iter()
-            .map(|((rank, location, is_in_mpi), weight)| (rank, location, is_in_mpi, weight));
-        Self { threads, regions, leaves: leaves.collect() }
-    }
+/// What is kept of one file's samples, beside their share of the merged stacks.
+pub struct FileSamples {
+    /// The samples that the filter selected.
+    pub selected: SampleSums,
+    /// All samples, whatever the filter.
+    pub all: SampleSums,
+    /// Each selected sample. This is empty unless [`StackMerger::keeps_timeline`] is set.
+    pub timeline: Vec<Moment>,
 }
 
+/// The sums of the selected samples and waits of all files.
 #[derive(Default)]
-pub struct Merged {
-    pub modules: Table<(Vec<u8>, Identity)>,
-    /// For each module, processes that had it mapped.
-    pub seen_in: Vec<BTreeSet<Pid>>,
-    pub locations: Table<Location>,
-    pub nodes: Table<Node>,
-    pub thread_names: Table<String>,
+pub struct StackSums {
     pub samples: HashMap<Site, Amount>,
-    /// How often threads blocked, and for how many nanoseconds.
+    /// How often threads blocked in each stack, and for how many nanoseconds.
     pub waits: HashMap<Site, Amount>,
-    pub cpu_samples: BTreeMap<u32, u64>,
-    /// The weight of each node in each of [`BLOCKS`] equal stretches of time.
-    pub blocks: HashMap<(u32, u8), u64>,
+    pub samples_by_cpu: BTreeMap<u32, u64>,
+    /// This is empty unless [`StackMerger::keeps_time_slices`] is set.
+    pub weight_by_slice: HashMap<StackInSlice, u64>,
 }
 
-fn is_mpi(module: &Module) -> bool {
-    module.path.rsplit(|byte| *byte == b'/').next().is_some_and(|name| name.starts_with(b"libmpi"))
+/// The stacks of all of a window's files. Every index in it refers to one of its own lists.
+pub struct MergedStacks {
+    pub modules: Vec<ModuleKey>,
+    /// For each module, some processes that had it mapped.
+    pub mapped_by: Vec<BTreeSet<Pid>>,
+    pub locations: Vec<Location>,
+    /// A caller comes before what it calls.
+    pub nodes: Vec<Node>,
+    pub thread_names: Vec<String>,
+    pub sums: StackSums,
 }
 
-impl Merged {
-    /// Takes all but the threads out of the part's profile. What the filter leaves out is only counted.
-    pub fn add_chosen(
-        &mut self,
-        part: &mut Part,
-        filter: &Filter,
-        keeps_moments: bool,
-        keeps_blocks: bool,
-    ) -> Digest {
-        let nodes = self.add_tables(part);
-        let all = Totals::of(part, &nodes);
-        filter.apply(part);
-        let chosen = if filter.describe().is_some() { Totals::of(part, &nodes) } else { all.clone() };
-        part.regions.samples = Vec::new();
-        let (samples, waits) = (std::mem::take(&mut part.profile.samples), std::mem::take(&mut part.waits));
-        let threads = &part.profile.threads;
-        let names: Vec<u32> =
-            threads.iter().map(|thread| self.thread_names.number(thread.name.clone())).collect();
-        let site = |thread: u32, node: u32, is_whole| Site {
-            thread_name: names[thread as usize],
-            node: nodes[node as usize].0,
-            is_whole,
-        };
+/// Builds [`MergedStacks`], by interning the modules, locations and nodes of each file that is added.
+#[derive(Default)]
+pub struct StackMerger {
+    /// Whether each sample is kept with its time, which takes memory for each.
+    keeps_timeline: bool,
+    /// Whether weights are also summed by time slice.
+    keeps_time_slices: bool,
+    modules: IndexSet<ModuleKey>,
+    mapped_by: Vec<BTreeSet<Pid>>,
+    locations: IndexSet<Location>,
+    nodes: IndexSet<Node>,
+    thread_names: IndexSet<String>,
+    sums: StackSums,
+}
 
-        let mut digest = Digest {
-            thread_samples: chosen.threads.iter().map(|amount| amount.samples).collect(),
-            region_samples: chosen.regions,
-            leaves: chosen.leaves,
-            thread_totals: all.threads,
-            region_totals: all.regions,
-            all_leaves: all.leaves,
-            moments: Vec::new(),
-        };
-        let (mut cpus, mut after_us) = (HashMap::default(), 0_u64);
-        for run in samples.chunk_by(|a, b| a.cpu == b.cpu) {
-            *cpus.entry(run[0].cpu).or_insert(0) += run.len() as u64;
-        }
-        let block_us = part.elapsed_ns.unwrap_or(0) / 1000 / BLOCKS as u64 + 1;
-        for sample in &samples {
-            let (site, weight) = (site(sample.thread, sample.node, sample.whole), sample.weight.max(1));
-            *self.samples.entry(site).or_default() += Amount { samples: 1, weight };
-            after_us = after_us.saturating_add(sample.after_us);
-            if keeps_blocks {
-                let sum = self
-                    .blocks
-                    .entry((site.node, (after_us / block_us).min(BLOCKS as u64 - 1) as u8))
-                    .or_default();
-                *sum = sum.saturating_add(weight);
-            }
-            if keeps_moments {
-                digest.moments.push(Moment {
-                    after_ns: after_us.saturating_mul(1000),
-                    thread: sample.thread,
-                    cpu: sample.cpu,
-                    site,
-                    weight,
-                });
-            }
-        }
-        for wait in waits {
-            *self.waits.entry(site(wait.thread, wait.node, wait.whole)).or_default() +=
-                Amount { samples: wait.times, weight: wait.blocked_ns };
-        }
-        cpus.into_iter().for_each(|(cpu, samples)| *self.cpu_samples.entry(cpu).or_default() += samples);
-        if !keeps_moments {
-            part.regions.spans.ended = Vec::new();
-        }
-        digest
+/// What a module or a location of one file has become in the merged stacks.
+#[derive(Clone, Copy)]
+struct Interned {
+    index: u32,
+    /// Whether the module, or the location's module, is an MPI library.
+    is_mpi: bool,
+}
+
+/// What a node of one file has become in the merged stacks.
+#[derive(Clone, Copy)]
+struct InternedNode {
+    index: u32,
+    location: u32,
+    /// Whether an MPI library is anywhere on the stack.
+    is_in_mpi: bool,
+}
+
+impl StackMerger {
+    pub fn new(keeps_timeline: bool, keeps_time_slices: bool) -> Self {
+        Self { keeps_timeline, keeps_time_slices, ..Self::default() }
     }
 
-    /// For each of the part's nodes: ours, its location, and whether MPI is on its stack.
-    fn add_tables(&mut self, part: &mut Part) -> Vec<(u32, u32, bool)> {
-        let tables = &mut part.profile;
-        let module = |module: Module| {
-            let (is_mpi, number) = (is_mpi(&module), self.modules.number((module.path, module.identity)));
-            self.seen_in.resize(self.modules.all.len(), BTreeSet::new());
-            let seen_in = &mut self.seen_in[number as usize];
-            seen_in.extend((seen_in.len() < 64).then_some(module.seen_in));
-            (number, is_mpi)
-        };
-        let modules: Vec<_> = std::mem::take(&mut tables.modules).into_iter().map(module).collect();
-        let location = |mut location: Location| {
+    /// Moves the stacks, samples and waits out of `file`. Of its profile, only the threads remain.
+    pub fn add_file(&mut self, file: &mut Part, filter: &Filter) -> FileSamples {
+        let nodes = self.intern_stacks(file);
+        let all = sum_samples(file, &nodes);
+        filter.apply(file);
+        let selected = if filter.selects_all() { all.clone() } else { sum_samples(file, &nodes) };
+        file.regions.samples = Vec::new();
+        if !self.keeps_timeline {
+            file.regions.spans.ended = Vec::new();
+        }
+        FileSamples { selected, all, timeline: self.add_samples_and_waits(file, &nodes) }
+    }
+
+    /// Returns the result, and frees the hash tables that only interning needs.
+    pub fn finish(self) -> MergedStacks {
+        MergedStacks {
+            modules: self.modules.into_iter().collect(),
+            mapped_by: self.mapped_by,
+            locations: self.locations.into_iter().collect(),
+            nodes: self.nodes.into_iter().collect(),
+            thread_names: self.thread_names.into_iter().collect(),
+            sums: self.sums,
+        }
+    }
+
+    /// Moves the file's modules, locations and nodes into ours, and returns what each of its nodes has become.
+    fn intern_stacks(&mut self, file: &mut Part) -> Vec<InternedNode> {
+        let profile = &mut file.profile;
+        let modules: Vec<Interned> =
+            mem::take(&mut profile.modules).into_iter().map(|module| self.intern_module(module)).collect();
+
+        let mut locations: Vec<Interned> = Vec::with_capacity(profile.locations.len());
+        for mut location in mem::take(&mut profile.locations) {
             let mut is_mpi = false;
             if let Location::Native { module, .. } = &mut location {
-                (*module, is_mpi) = modules[*module as usize];
+                let interned = modules[*module as usize];
+                *module = interned.index;
+                is_mpi = interned.is_mpi;
             }
-            (self.locations.number(location), is_mpi)
-        };
-        let locations: Vec<_> = std::mem::take(&mut tables.locations).into_iter().map(location).collect();
-        let mut nodes: Vec<(u32, u32, bool)> = Vec::with_capacity(tables.nodes.len());
-        for node in std::mem::take(&mut tables.nodes) {
-            let (caller, _, is_under_mpi) = match node.caller_distance {
-                0 => (Node::ROOT, 0, false),
+            locations.push(Interned { index: intern(&mut self.locations, location), is_mpi });
+        }
+
+        let mut nodes: Vec<InternedNode> = Vec::with_capacity(profile.nodes.len());
+        for node in mem::take(&mut profile.nodes) {
+            let caller = match node.caller_distance {
+                0 => InternedNode { index: Node::ROOT, location: 0, is_in_mpi: false },
                 distance => nodes[nodes.len() - distance as usize],
             };
-            let (location, is_mpi) = locations[node.location as usize];
-            nodes.push((self.nodes.number(Node { caller, location }), location, is_under_mpi || is_mpi));
+            let location = locations[node.location as usize];
+            nodes.push(InternedNode {
+                index: intern(&mut self.nodes, Node { caller: caller.index, location: location.index }),
+                location: location.index,
+                is_in_mpi: caller.is_in_mpi || location.is_mpi,
+            });
         }
         nodes
     }
 
-    /// Frees what only adding needs.
-    pub fn finish(&mut self) {
-        self.locations.finish();
-        self.nodes.finish();
+    fn intern_module(&mut self, module: Module) -> Interned {
+        let file_name = module.path.rsplit(|byte| *byte == b'/').next();
+        let is_mpi = file_name.is_some_and(|name| name.starts_with(b"libmpi"));
+        let index = intern(&mut self.modules, ModuleKey { path: module.path, identity: module.identity });
+        self.mapped_by.resize(self.modules.len(), BTreeSet::new());
+        let pids = &mut self.mapped_by[index as usize];
+        if pids.len() < MAX_PIDS_PER_MODULE {
+            pids.insert(module.seen_in);
+        }
+        Interned { index, is_mpi }
     }
+
+    /// Moves the file's samples and waits into the sums, and returns its timeline if that is kept.
+    fn add_samples_and_waits(&mut self, file: &mut Part, nodes: &[InternedNode]) -> Vec<Moment> {
+        let threads = file.profile.threads.iter();
+        let thread_names: Vec<u32> =
+            threads.map(|thread| intern(&mut self.thread_names, thread.name.clone())).collect();
+        let stack_of = |thread: u32, node: u32, is_whole: bool| Site {
+            thread_name: thread_names[thread as usize],
+            node: nodes[node as usize].index,
+            is_whole,
+        };
+        let samples = mem::take(&mut file.profile.samples);
+
+        // The samples of different CPUs alternate, so they are counted in a hash table, which is quicker.
+        let mut samples_by_cpu: HashMap<u32, u64> = HashMap::default();
+        for run in samples.chunk_by(|a, b| a.cpu == b.cpu) {
+            *samples_by_cpu.entry(run[0].cpu).or_default() += run.len() as u64;
+        }
+        for (cpu, count) in samples_by_cpu {
+            *self.sums.samples_by_cpu.entry(cpu).or_default() += count;
+        }
+
+        let slice_us = file.elapsed_ns.unwrap_or(0) / 1000 / TIME_SLICES as u64 + 1;
+        let mut timeline = Vec::new();
+        let mut after_us = 0_u64;
+        for sample in &samples {
+            let stack = stack_of(sample.thread, sample.node, sample.whole);
+            let weight = sample.weight.max(1);
+            *self.sums.samples.entry(stack).or_default() += Amount { samples: 1, weight };
+            after_us = after_us.saturating_add(sample.after_us);
+            if self.keeps_time_slices {
+                let slice = (after_us / slice_us).min(TIME_SLICES as u64 - 1) as u8;
+                let sum =
+                    self.sums.weight_by_slice.entry(StackInSlice { node: stack.node, slice }).or_default();
+                *sum = sum.saturating_add(weight);
+            }
+            if self.keeps_timeline {
+                let after_ns = after_us.saturating_mul(1000);
+                timeline.push(Moment {
+                    after_ns,
+                    thread: sample.thread,
+                    cpu: sample.cpu,
+                    site: stack,
+                    weight,
+                });
+            }
+        }
+        for wait in mem::take(&mut file.waits) {
+            *self.sums.waits.entry(stack_of(wait.thread, wait.node, wait.whole)).or_default() +=
+                Amount { samples: wait.times, weight: wait.blocked_ns };
+        }
+        timeline
+    }
+}
+
+/// Adds a value to the set unless it is there, and returns its index.
+fn intern<T: Eq + Hash>(set: &mut IndexSet<T>, value: T) -> u32 {
+    set.insert_full(value).0 as u32
+}
+
+/// Sums the samples that the file has now. `nodes` says what each of its nodes has become.
+fn sum_samples(file: &Part, nodes: &[InternedNode]) -> SampleSums {
+    let ranks: Vec<Option<u32>> =
+        file.profile.threads.iter().map(|thread| file.rank_of(thread.pid)).collect();
+    let mut by_thread = vec![Amount::default(); ranks.len()];
+    let mut by_leaf: HashMap<RankLeaf, u64> = HashMap::default();
+    for sample in &file.profile.samples {
+        let weight = sample.weight.max(1);
+        by_thread[sample.thread as usize] += Amount { samples: 1, weight };
+        if let Some(rank) = ranks[sample.thread as usize] {
+            let InternedNode { location, is_in_mpi, .. } = nodes[sample.node as usize];
+            let sum = by_leaf.entry(RankLeaf { rank, location, is_in_mpi }).or_default();
+            *sum = sum.saturating_add(weight);
+        }
+    }
+    let mut by_region = vec![0; file.regions.names.len()];
+    for (_, region) in &file.regions.samples {
+        by_region[*region as usize] += 1;
+    }
+    SampleSums { by_thread, by_region, by_leaf: by_leaf.into_iter().collect() }
 }

@@ -1,6 +1,13 @@
-//! Reads a recording's files, names their addresses and merges their stacks.
+//! Reads a recording from the disk: selects its windows, merges their stacks and symbolizes them.
+//!
+//! A recording is a directory with one subdirectory for each window. That holds a window file from each
+//! agent that took part, the symbols that controllers have looked up (`HOST.names`), and sometimes a label.
 
+mod container;
 pub mod filter;
+pub mod label;
 pub mod merge;
 pub mod read;
+pub mod select;
 pub mod symbols;
+pub mod window_file;

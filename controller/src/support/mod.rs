@@ -1,4 +1,4 @@
-//! Small helpers that know nothing of sessions or recordings.
+//! Helpers that every layer of the controller may use. They know nothing of sessions or recordings.
 
 pub mod cache;
 pub mod console;

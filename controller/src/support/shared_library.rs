@@ -1,8 +1,8 @@
-//! Unpacks the library that this binary carries, for jobs to preload or link, with its header.
+//! Unpacks the shared library that this binary embeds, with its C headers, for jobs to preload or link.
 //!
-//! It goes where only this user can write but everyone can read, since a job that drops privileges
-//! and then calls `exec` must still load it. Its directory is named by its contents, so an upgrade never
-//! changes the library under a running job.
+//! The files go into the cache directory, which only this user can write but everyone can read, since a
+//! job that drops privileges and then calls `exec` must still load the library. Their subdirectory is
+//! named after a hash of their contents, so an upgrade never changes the library under a running job.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hasher};
@@ -16,9 +16,7 @@ use perftap_common::{private, settings};
 
 use super::{cache, console, files};
 
-const CONTENTS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libperftap.so"));
-const HEADER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/perftap.h"));
-const NAME: &str = "libperftap.so";
+const LIBRARY_NAME: &str = "libperftap.so";
 
 const PKG_CONFIG: &str = concat!(
     "Name: perftap\nDescription: Windows, regions and counters from inside a program\nVersion: ",
@@ -26,12 +24,24 @@ const PKG_CONFIG: &str = concat!(
     "\nCflags: -I${pcfiledir}\nLibs: -L${pcfiledir} -Wl,-rpath,${pcfiledir} -lperftap\n"
 );
 
+/// The name and the contents of each file that is unpacked.
+static EMBEDDED_FILES: [(&str, &[u8]); 4] = [
+    ("perftap.h", include_bytes!(concat!(env!("OUT_DIR"), "/perftap.h"))),
+    ("perftap_plugin.h", include_bytes!("../../include/perftap_plugin.h")),
+    ("perftap.pc", PKG_CONFIG.as_bytes()),
+    (LIBRARY_NAME, include_bytes!(concat!(env!("OUT_DIR"), "/libperftap.so"))),
+];
+
+/// Returns the path of the library, after unpacking it into the first cache directory that is fit for it.
+// RENAME: unpack
 pub fn path() -> Result<PathBuf> {
-    let mut refusals = Vec::new();
+    let mut refusals: Vec<String> = Vec::new();
     for directory in cache::candidates() {
-        match unpack(&directory) {
+        match unpack_into(&directory) {
             Ok(path) => {
-                refusals.iter().for_each(|refusal: &String| console::tell(refusal));
+                for refusal in &refusals {
+                    console::tell(refusal);
+                }
                 return Ok(path);
             }
             Err(error) => {
@@ -46,37 +56,35 @@ pub fn path() -> Result<PathBuf> {
     ))
 }
 
-/// Whether an entry of `LD_PRELOAD` is some version of our library.
+/// Returns whether an entry of `LD_PRELOAD` is perftap's library, of this version or another.
 pub fn is_ours(entry: &Path) -> bool {
-    entry.ends_with(NAME)
+    entry.ends_with(LIBRARY_NAME)
 }
 
-fn unpack(directory: &Path) -> io::Result<PathBuf> {
-    if directory.as_os_str().as_bytes().iter().any(|byte| b": ".contains(byte)) {
+fn unpack_into(cache_directory: &Path) -> io::Result<PathBuf> {
+    if cache_directory.as_os_str().as_bytes().iter().any(|byte| b": ".contains(byte)) {
         return Err(io::Error::other("LD_PRELOAD cannot hold a path with a space or a colon"));
     }
-    cache::prepare(directory)?;
-    if statvfs(directory)?.flags().contains(FsFlags::ST_NOEXEC) {
+    cache::create_or_check(cache_directory)?;
+    if statvfs(cache_directory)?.flags().contains(FsFlags::ST_NOEXEC) {
         return Err(io::Error::other("it is mounted noexec"));
     }
-    let files = [
-        ("perftap.h", HEADER),
-        ("perftap_plugin.h", include_bytes!("../../include/perftap_plugin.h")),
-        ("perftap.pc", PKG_CONFIG.as_bytes()),
-        (NAME, CONTENTS),
-    ];
     let mut hash = DefaultHasher::new();
-    files.iter().for_each(|(_, contents)| hash.write(contents));
-    let directory = directory.join(format!("{:016x}", hash.finish()));
-    cache::prepare(&directory)?;
-    files.into_iter().try_for_each(|(name, contents)| put(&directory, name, contents))?;
-    Ok(directory.join(NAME))
+    for (_, contents) in EMBEDDED_FILES {
+        hash.write(contents);
+    }
+    let directory = cache_directory.join(format!("{:016x}", hash.finish()));
+    cache::create_or_check(&directory)?;
+    for (name, contents) in EMBEDDED_FILES {
+        write_unless_intact(&directory.join(name), contents)?;
+    }
+    Ok(directory.join(LIBRARY_NAME))
 }
 
-fn put(directory: &Path, name: &str, contents: &[u8]) -> io::Result<()> {
-    let path = directory.join(name);
-    let is_sound =
-        path.symlink_metadata().is_ok_and(|found| found.is_file() && private::check(&found).is_ok())
-            && fs::read(&path).is_ok_and(|found| found == contents);
-    if is_sound { Ok(()) } else { files::replace(&path, contents, files::PUBLIC) }
+/// Writes a file, unless it has those contents already and only this user can change it.
+fn write_unless_intact(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let is_intact =
+        path.symlink_metadata().is_ok_and(|metadata| metadata.is_file() && private::check(&metadata).is_ok())
+            && fs::read(path).is_ok_and(|existing| existing == contents);
+    if is_intact { Ok(()) } else { files::replace(path, contents, files::PUBLIC) }
 }

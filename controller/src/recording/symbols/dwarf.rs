@@ -1,20 +1,28 @@
-//! Finds the inlined functions and the source lines at some addresses, in DWARF.
+//! Finds the inlined functions and the source lines at a set of addresses, in DWARF.
 //!
-//! Only the units that hold one of the addresses are opened, and each is walked once for all of
-//! them. A general index of the file takes longer than a `stop` may.
+//! Only the compilation units that hold one of the addresses are opened, and each is walked once for all
+//! of its addresses. The `addr2line` crate is not used because it opens every unit first, which for libc
+//! takes several times as long as all the work here, and a `stop` waits for that.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::convert::Infallible;
 use std::sync::OnceLock;
 
-use foldhash::{HashSet, HashSetExt};
-use gimli::{AttributeValue, DebugInfoOffset, EndianSlice, NativeEndian, SectionId, UnitOffset};
+use foldhash::HashSet;
+use gimli::{
+    Abbreviation, AttributeValue, DebugInfoOffset, EndianSlice, NativeEndian, SectionId, UnitOffset,
+};
 use rayon::prelude::*;
 
-use super::{Named, demangled, inflated, locate};
+use super::demangle::demangle;
+use super::line_table::{self, DwarfReader};
+use super::locate;
+use super::section_cache::{self, SectionBytes};
+use super::types::SourceLine;
 
-/// The sections that names need. The others can be large, and slow to inflate.
-const NEEDED: [SectionId; 10] = [
+/// The sections that symbolization needs. The others can be large, and slow to decompress.
+const NEEDED_SECTIONS: [SectionId; 10] = [
     SectionId::DebugInfo,
     SectionId::DebugLine,
     SectionId::DebugAbbrev,
@@ -27,212 +35,188 @@ const NEEDED: [SectionId; 10] = [
     SectionId::DebugStrOffsets,
 ];
 
-/// A name is at most a few references away; more means a cycle.
-const MOST_REFERENCES: usize = 8;
+/// A function's name is at most a few references away from its entry, so a longer chain is a cycle.
+const MAX_REFERENCES: usize = 8;
 
-type Reader<'a> = EndianSlice<'a, NativeEndian>;
-type Unit<'a> = gimli::Unit<Reader<'a>>;
+type CompilationUnit<'a> = gimli::Unit<DwarfReader<'a>>;
 
-/// The functions at each address, from the outermost in, and its line. One that has no name has an empty one.
-pub type Nests = BTreeMap<u64, Named>;
-
-pub fn functions_at(file: &object::File<'_>, addresses: &BTreeSet<u64>) -> Nests {
-    let sections = Sections::of(file);
-    let supplement_bytes = locate::supplement(file);
-    let supplement = supplement_bytes.as_deref().and_then(|bytes| object::File::parse(bytes).ok());
-    let supplement = supplement.as_ref().map(Sections::of);
-    let info = Info::new(&sections, supplement.as_ref());
-    let walk = |start: DebugInfoOffset| info.walk(&info.open(start)?, addresses);
-    info.units_holding(addresses).into_par_iter().filter_map(walk).flatten_iter().collect()
+/// What DWARF says of one address.
+#[derive(Default)]
+pub struct InlineStack {
+    /// The function that holds the address, and then those that are inlined there, outermost first. An
+    /// entry is `None` if the function has no name.
+    pub functions: Vec<Option<String>>,
+    pub line: Option<SourceLine>,
 }
 
-struct Sections<'a>(HashMap<SectionId, inflated::Bytes<'a>>);
+/// The inline stack at each address that DWARF covers.
+pub type InlineStacks = BTreeMap<u64, InlineStack>;
 
-impl<'a> Sections<'a> {
-    fn of(file: &object::File<'a>) -> Self {
-        let load = |id: SectionId| Some((id, inflated::section(file, id.name())?));
-        Self(NEEDED.into_par_iter().filter_map(load).collect())
+/// Looks up link-time `addresses` in the DWARF of `file`. A unit that cannot be parsed is left out.
+pub fn find_inline_stacks(file: &object::File<'_>, addresses: &BTreeSet<u64>) -> InlineStacks {
+    let sections = DebugSections::load(file);
+    let supplement_bytes = locate::find_supplement(file);
+    let supplement = supplement_bytes.as_deref().and_then(|bytes| object::File::parse(bytes).ok());
+    let supplement = supplement.as_ref().map(DebugSections::load);
+    let info = DebugInfo::new(&sections, supplement.as_ref());
+    let search_unit = |start: DebugInfoOffset| info.search_unit(&info.open_unit(start)?, addresses);
+    info.units_to_search(addresses).into_par_iter().filter_map(search_unit).flatten_iter().collect()
+}
+
+/// The decompressed [`NEEDED_SECTIONS`] of one file.
+struct DebugSections<'a>(HashMap<SectionId, SectionBytes<'a>>);
+
+impl<'a> DebugSections<'a> {
+    fn load(file: &object::File<'a>) -> Self {
+        let load_one = |id: SectionId| Some((id, section_cache::load_section(file, id.name())?));
+        Self(NEEDED_SECTIONS.into_par_iter().filter_map(load_one).collect())
     }
 
-    fn dwarf(&self) -> gimli::Dwarf<Reader<'_>> {
-        let section =
-            |id| EndianSlice::new(self.0.get(&id).map_or(&[][..], |data| (**data).as_ref()), NativeEndian);
-        let Ok(dwarf) = gimli::Dwarf::load(|id| Ok::<_, std::convert::Infallible>(section(id)));
+    fn to_dwarf(&self) -> gimli::Dwarf<DwarfReader<'_>> {
+        let contents = |id| self.0.get(&id).map_or(&[][..], |bytes| (**bytes).as_ref());
+        let Ok(dwarf) =
+            gimli::Dwarf::load(|id| Ok::<_, Infallible>(EndianSlice::new(contents(id), NativeEndian)));
         dwarf
     }
 }
 
-/// By their starts. Each is opened when it is first needed.
-type Units<'a> = BTreeMap<DebugInfoOffset, OnceLock<Option<Box<Unit<'a>>>>>;
+/// All units of a file, by their start. Each is opened when a reference first leads into it.
+type UnitIndex<'a> = BTreeMap<DebugInfoOffset, OnceLock<Option<Box<CompilationUnit<'a>>>>>;
 
-struct Info<'a> {
-    dwarf: gimli::Dwarf<Reader<'a>>,
-    /// Listing them touches all of the largest section, and few files need it.
-    units: OnceLock<Units<'a>>,
+/// The DWARF of one file, and of its supplementary file if it has one.
+struct DebugInfo<'a> {
+    dwarf: gimli::Dwarf<DwarfReader<'a>>,
+    /// This is built on first use, since that touches all of the largest section and few files need it.
+    unit_index: OnceLock<UnitIndex<'a>>,
     supplement: Option<Box<Self>>,
 }
 
-impl<'a> Info<'a> {
-    fn new(sections: &'a Sections<'_>, supplement: Option<&'a Sections<'_>>) -> Self {
-        let mut dwarf = sections.dwarf();
-        supplement.into_iter().for_each(|supplement| dwarf.set_sup(supplement.dwarf()));
+impl<'a> DebugInfo<'a> {
+    fn new(sections: &'a DebugSections<'_>, supplement: Option<&'a DebugSections<'_>>) -> Self {
+        let mut dwarf = sections.to_dwarf();
+        if let Some(supplement) = supplement {
+            dwarf.set_sup(supplement.to_dwarf());
+        }
         let supplement = supplement.map(|supplement| Box::new(Self::new(supplement, None)));
-        Self { dwarf, units: OnceLock::new(), supplement }
+        Self { dwarf, unit_index: OnceLock::new(), supplement }
     }
 
-    fn units(&self) -> &Units<'a> {
-        self.units.get_or_init(|| {
-            let starts =
-                self.dwarf.units().map_while(Result::ok).filter_map(|header| header.debug_info_offset());
-            starts.map(|start| (start, OnceLock::new())).collect()
+    fn unit_index(&self) -> &UnitIndex<'a> {
+        self.unit_index.get_or_init(|| {
+            let headers = self.dwarf.units().map_while(Result::ok);
+            headers.filter_map(|header| Some((header.debug_info_offset()?, OnceLock::new()))).collect()
         })
     }
 
-    /// Those that `.debug_aranges` gives for the addresses. Not every compiler lists its units
-    /// there, so for an address that none holds, also all that are not listed.
-    fn units_holding(&self, addresses: &BTreeSet<u64>) -> BTreeSet<DebugInfoOffset> {
-        let (mut listed, mut holding, mut held) = (HashSet::new(), BTreeSet::new(), BTreeSet::new());
+    /// Returns the units that `.debug_aranges` gives for the addresses. Not every compiler lists its units
+    /// there, so if some address is in none of them, all units that are not listed are returned too.
+    fn units_to_search(&self, addresses: &BTreeSet<u64>) -> BTreeSet<DebugInfoOffset> {
+        let mut listed_units = HashSet::default();
+        let mut units = BTreeSet::new();
+        let mut covered_addresses = BTreeSet::new();
         let mut headers = self.dwarf.debug_aranges.headers();
         while let Ok(Some(header)) = headers.next() {
-            listed.insert(header.debug_info_offset());
-            for address in header.entries().flatten().flat_map(|entry| within(addresses, entry.range())) {
-                holding.insert(header.debug_info_offset());
-                held.insert(address);
+            listed_units.insert(header.debug_info_offset());
+            for entry in header.entries().flatten() {
+                for address in addresses_in(addresses, entry.range()) {
+                    units.insert(header.debug_info_offset());
+                    covered_addresses.insert(address);
+                }
             }
         }
-        if held.len() < addresses.len() {
-            holding.extend(self.units().keys().filter(|start| !listed.contains(start)));
+        if covered_addresses.len() < addresses.len() {
+            units.extend(self.unit_index().keys().filter(|start| !listed_units.contains(start)));
         }
-        holding
+        units
     }
 
-    fn open(&self, start: DebugInfoOffset) -> Option<Unit<'a>> {
+    fn open_unit(&self, start: DebugInfoOffset) -> Option<CompilationUnit<'a>> {
         self.dwarf.unit(self.dwarf.debug_info.header_from_offset(start).ok()?).ok()
     }
 
-    /// The unit that holds `offset`, and where in it that is.
-    fn unit_at(&self, offset: DebugInfoOffset) -> Option<(&Unit<'a>, UnitOffset)> {
-        let (start, opened) = self.units().range(..=offset).next_back()?;
-        Some((
-            opened.get_or_init(|| self.open(*start).map(Box::new)).as_ref()?,
-            UnitOffset(offset.0 - start.0),
-        ))
-    }
-
-    fn walk(&self, unit: &Unit<'a>, addresses: &BTreeSet<u64>) -> Option<Nests> {
-        self.dwarf
-            .unit_ranges(unit)
-            .ok()?
-            .flatten()
-            .find(|range| within(addresses, *range).next().is_some())?;
-        let mut nests = Nests::new();
+    /// Returns the inline stacks of those `addresses` that are in the unit.
+    fn search_unit(&self, unit: &CompilationUnit<'a>, addresses: &BTreeSet<u64>) -> Option<InlineStacks> {
+        let mut unit_ranges = self.dwarf.unit_ranges(unit).ok()?.flatten();
+        if !unit_ranges.any(|range| addresses_in(addresses, range).next().is_some()) {
+            return None;
+        }
+        let mut stacks = InlineStacks::new();
         let mut entries = unit.entries_raw(None).ok()?;
         while !entries.is_empty() {
             let offset = entries.next_offset();
             let Some(abbreviation) = entries.read_abbreviation().ok()? else { continue };
             entries.skip_attributes(abbreviation.attributes()).ok()?;
-            let is_inlined = abbreviation.tag() == gimli::DW_TAG_inlined_subroutine;
-            let has_code = |spec: &gimli::AttributeSpecification| {
-                matches!(spec.name(), gimli::DW_AT_low_pc | gimli::DW_AT_ranges)
-            };
-            if !(is_inlined || abbreviation.tag() == gimli::DW_TAG_subprogram)
-                || !abbreviation.attributes().iter().any(has_code)
-            {
+            if !is_function_with_code(abbreviation) {
                 continue;
             }
             let ranges = self.dwarf.die_ranges(unit, &unit.entry(offset).ok()?).ok()?;
-            let mut name = None;
-            // An entry comes before those inside it.
-            for address in ranges.flatten().flat_map(|range| within(addresses, range)) {
-                let nest = &mut nests.entry(address).or_default().functions;
-                nest.truncate(if is_inlined { nest.len() } else { 0 });
-                nest.push(
-                    name.get_or_insert_with(|| self.name(unit, offset, MOST_REFERENCES).unwrap_or_default())
-                        .clone(),
-                );
+            let name = std::cell::LazyCell::new(|| {
+                self.function_name(unit, offset, MAX_REFERENCES).filter(|name| !name.is_empty())
+            });
+            // An entry comes before those inside it, so each stack is built from the outermost function in.
+            for address in ranges.flatten().flat_map(|range| addresses_in(addresses, range)) {
+                let functions = &mut stacks.entry(address).or_default().functions;
+                if abbreviation.tag() == gimli::DW_TAG_subprogram {
+                    functions.clear();
+                }
+                functions.push((*name).clone());
             }
         }
-        self.add_lines(unit, &mut nests);
-        Some(nests)
+        let lines = stacks.iter_mut().map(|(address, stack)| (*address, &mut stack.line)).collect();
+        line_table::fill_lines(unit.unit_ref(&self.dwarf), lines);
+        Some(stacks)
     }
 
-    fn add_lines(&self, unit: &Unit<'a>, nests: &mut Nests) -> Option<()> {
-        let mut rows = unit.line_program.clone()?.rows();
-        let mut paths: HashMap<u64, Option<String>> = HashMap::new();
-        let mut last: Option<gimli::LineRow> = None;
-        // The addresses are few, so most rows need only a look at the next one.
-        let mut next = None;
-        while let Some((header, row)) = rows.next_row().ok()? {
-            match last {
-                Some(last)
-                    if next.is_some_and(|next| next < row.address()) && last.address() < row.address() =>
-                {
-                    let path = paths
-                        .entry(last.file_index())
-                        .or_insert_with(|| self.path(unit, header, last.file(header)?));
-                    let line = path.clone().zip(last.line().and_then(|line| line.get().try_into().ok()));
-                    nests
-                        .range_mut(last.address()..row.address())
-                        .for_each(|(_, named)| named.line.clone_from(&line));
-                }
-                Some(_) => {
-                    last = Some(*row).filter(|row| !row.end_sequence());
-                    continue;
-                }
-                None => {}
-            }
-            // A sequence at 0 is that of a function which the linker has dropped.
-            next = nests
-                .range(row.address()..)
-                .next()
-                .map(|(address, _)| *address)
-                .filter(|_| row.address() != 0);
-            last = Some(*row).filter(|row| !row.end_sequence());
-        }
-        Some(())
-    }
-
-    fn path(
+    /// Returns the most qualified name that an entry has, or that the entries which it refers to have.
+    fn function_name(
         &self,
-        unit: &Unit<'a>,
-        header: &gimli::LineProgramHeader<Reader<'a>>,
-        file: &gimli::FileEntry<Reader<'a>>,
+        unit: &CompilationUnit<'a>,
+        offset: UnitOffset,
+        references_left: usize,
     ) -> Option<String> {
-        let text = |value| Some(self.dwarf.attr_string(unit, value).ok()?.to_string_lossy().into_owned());
-        let directory = file.directory(header).and_then(text).unwrap_or_default();
-        Some(std::path::Path::new(&directory).join(text(file.path_name())?).to_string_lossy().into_owned())
-    }
-
-    /// The fullest name that an entry has, or that the entries it refers to have.
-    fn name(&self, unit: &Unit<'a>, offset: UnitOffset, references_left: usize) -> Option<String> {
         let entry = unit.entry(offset).ok()?;
-        let text = |attribute| {
+        let read_string = |attribute| {
             Some(self.dwarf.attr_string(unit, entry.attr_value(attribute)?).ok()?.to_string_lossy())
         };
-        let referred = |attribute| {
-            let (info, (unit, offset)) = match entry.attr_value(attribute)? {
-                AttributeValue::UnitRef(offset) => (self, (unit, offset)),
-                AttributeValue::DebugInfoRef(offset) => (self, self.unit_at(offset)?),
+        let follow_reference = |attribute| {
+            let references_left = references_left.checked_sub(1)?;
+            match entry.attr_value(attribute)? {
+                AttributeValue::UnitRef(offset) => self.function_name(unit, offset, references_left),
+                AttributeValue::DebugInfoRef(offset) => self.function_name_at(offset, references_left),
                 AttributeValue::DebugInfoRefSup(offset) => {
-                    self.supplement.as_deref().and_then(|s| Some((s, s.unit_at(offset)?)))?
+                    self.supplement.as_ref()?.function_name_at(offset, references_left)
                 }
-                _ => return None,
-            };
-            info.name(unit, offset, references_left.checked_sub(1)?)
+                _ => None,
+            }
         };
-        let linked = [gimli::DW_AT_linkage_name, gimli::DW_AT_MIPS_linkage_name].into_iter().find_map(text);
-        // In C that is an assembler's alias, such as __GI___libc_write.
-        linked
-            .and_then(|name| demangled(&name))
-            .or_else(|| {
-                [gimli::DW_AT_abstract_origin, gimli::DW_AT_specification].into_iter().find_map(referred)
-            })
-            .or_else(|| text(gimli::DW_AT_name).map(Cow::into_owned))
+        let linkage_name =
+            [gimli::DW_AT_linkage_name, gimli::DW_AT_MIPS_linkage_name].into_iter().find_map(read_string);
+        // A linkage name is used only if it is mangled. In C it is an alias, such as `__GI___libc_write`.
+        linkage_name
+            .and_then(|name| demangle(&name))
+            .or_else(|| follow_reference(gimli::DW_AT_abstract_origin))
+            .or_else(|| follow_reference(gimli::DW_AT_specification))
+            .or_else(|| read_string(gimli::DW_AT_name).map(Cow::into_owned))
+    }
+
+    /// Returns the name of the entry at an offset in `.debug_info`, which may be in any unit.
+    fn function_name_at(&self, offset: DebugInfoOffset, references_left: usize) -> Option<String> {
+        let (start, unit) = self.unit_index().range(..=offset).next_back()?;
+        let unit = unit.get_or_init(|| self.open_unit(*start).map(Box::new)).as_ref()?;
+        self.function_name(unit, UnitOffset(offset.0 - start.0), references_left)
     }
 }
 
-/// A range at 0 is that of a function which the linker has dropped.
-fn within(addresses: &BTreeSet<u64>, range: gimli::Range) -> impl Iterator<Item = u64> {
+/// Returns whether entries of this form are functions, inlined or not, that have machine code.
+fn is_function_with_code(abbreviation: &Abbreviation) -> bool {
+    let mut attributes = abbreviation.attributes().iter().map(|attribute| attribute.name());
+    matches!(abbreviation.tag(), gimli::DW_TAG_subprogram | gimli::DW_TAG_inlined_subroutine)
+        && attributes.any(|name| matches!(name, gimli::DW_AT_low_pc | gimli::DW_AT_ranges))
+}
+
+/// Returns the addresses in a range. A range at 0 has none, since it is that of a function which the linker
+/// has dropped.
+fn addresses_in(addresses: &BTreeSet<u64>, range: gimli::Range) -> impl Iterator<Item = u64> {
     addresses
         .range(range.begin..)
         .copied()

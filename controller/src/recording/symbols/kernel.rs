@@ -1,123 +1,147 @@
-//! Names the kernel's addresses, from `/proc/kallsyms`.
+//! Symbolizes the kernel's addresses, from `/proc/kallsyms`.
 //!
-//! The kernel takes up to a tenth of a second to print that list, more than all else in a `stop`.
-//! Its own part cannot change until the next boot, so we keep a private copy of that.
+//! The kernel takes up to a tenth of a second to print that list, which is more than all else in a `stop`.
+//! The symbols of the core kernel cannot change until the next boot, so a sorted copy of those is cached.
+//! The list itself is read only for addresses that the copy cannot name, which may be in a kernel module.
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
 use perftap_common::recording::frame::FileOffset;
 
-use super::{Named, Places};
+use super::types::{AddressInfo, KALLSYMS_PATH, ModuleSymbols, SymbolError};
 use crate::support::cache::{self, BOOT_ID};
 use crate::support::files;
 
-const LIST: &str = "/proc/kallsyms";
+/// The list has no sizes, so an address this far past a symbol is taken to be outside its function.
+const MAX_FUNCTION_BYTES: u64 = 128 * 1024;
 
-/// The list has no sizes. Nothing this far past a symbol is still its function.
-const LARGEST_FUNCTION: u64 = 128 * 1024;
-
-/// A symbol's address, and its type and name.
-fn parse(line: &str) -> Option<(u64, &str)> {
-    let (start, rest) = line.split_once(' ')?;
-    Some((u64::from_str_radix(start, 16).ok()?, rest))
+/// A line of the list, such as `ffffffffc0a01000 t probe\t[module]`.
+struct KernelSymbol<'a> {
+    address: u64,
+    /// The type letter, a space and the name. A kernel module's symbol goes on with a tab and the module.
+    description: &'a str,
 }
 
-fn is_code(rest: &str) -> bool {
-    rest.starts_with(['t', 'T', 'w', 'W'])
-}
+impl<'a> KernelSymbol<'a> {
+    fn parse(line: &'a str) -> Option<Self> {
+        let (address, description) = line.split_once(' ')?;
+        Some(Self { address: u64::from_str_radix(address, 16).ok()?, description })
+    }
 
-/// Says why this user cannot have the kernel's names, if that is so.
-pub fn check_access() -> Result<(), String> {
-    let file = File::open(LIST).map_err(|error| format!("cannot read {LIST}: {error}"))?;
-    // Hidden addresses show as zeros. Per-CPU variables come first, and may be at zero anyway.
-    let mut lines = BufReader::new(file).lines().map_while(Result::ok);
-    match lines.find_map(|line| parse(&line).filter(|(_, rest)| is_code(rest)).map(|(start, _)| start)) {
-        Some(1..) => Ok(()),
-        _ => Err(format!(
-            "this user sees no addresses in {LIST}; root can allow it with \
-             `sysctl kernel.kptr_restrict=0 kernel.perf_event_paranoid=1`"
-        )),
+    fn is_code(&self) -> bool {
+        self.description.starts_with(['t', 'T', 'w', 'W'])
+    }
+
+    /// Returns the name without its module, and without a compiler's suffix such as `.cold`.
+    fn name(&self) -> Option<&'a str> {
+        self.description.get(2..)?.split(['\t', '.']).next()
     }
 }
 
-fn copy_path() -> Option<PathBuf> {
+/// Looks up addresses of the kernel that had this boot id.
+pub fn symbolize(boot_id: &str, addresses: &BTreeSet<FileOffset>) -> Result<ModuleSymbols, SymbolError> {
+    if boot_id != *BOOT_ID {
+        return Err(SymbolError::OtherBoot);
+    }
+    check_kallsyms_access()?;
+    let look_up_all = |list: &[u8]| -> ModuleSymbols {
+        let look_up =
+            |address| AddressInfo { functions: Vec::from_iter(function_at(list, address)), line: None };
+        addresses.iter().map(|address| (*address, look_up(address.0))).collect()
+    };
+    if let Some(copy) = open_cached_copy() {
+        let symbols = look_up_all(&copy[cache_heading().len()..]);
+        if symbols.values().all(|info| !info.functions.is_empty()) {
+            return Ok(symbols);
+        }
+    }
+    let list = read_sorted_list(|_| true).map_err(SymbolError::KallsymsUnreadable)?;
+    Ok(look_up_all(list.as_bytes()))
+}
+
+/// Fails if this user cannot see the addresses of the kernel's symbols.
+pub fn check_kallsyms_access() -> Result<(), SymbolError> {
+    let file = File::open(KALLSYMS_PATH).map_err(SymbolError::KallsymsUnreadable)?;
+    // Hidden addresses show as zeros. Per-CPU variables come first, and may be at zero anyway.
+    let mut lines = BufReader::new(file).lines().map_while(Result::ok);
+    match lines.find_map(|line| Some(KernelSymbol::parse(&line).filter(KernelSymbol::is_code)?.address)) {
+        Some(1..) => Ok(()),
+        _ => Err(SymbolError::KallsymsRestricted),
+    }
+}
+
+// SHIM
+pub fn check_access() -> Result<(), String> {
+    check_kallsyms_access().map_err(|error| error.to_string())
+}
+
+/// Writes the cached copy unless this boot has one, so that the first `stop` is as quick as later ones.
+// RENAME: warm_cache
+pub fn prepare() {
+    if open_cached_copy().is_none()
+        && check_kallsyms_access().is_ok()
+        && let Some(path) = cache_path()
+        && let Err(error) = write_cached_copy(&path)
+    {
+        log::info!("cannot keep a copy of {KALLSYMS_PATH}: {error}");
+    }
+}
+
+fn cache_path() -> Option<PathBuf> {
     Some(cache::directory()?.join("kernel-symbols"))
 }
 
-/// The copy, if its first line names this boot.
-fn open_copy() -> Option<Mmap> {
-    cache::map(&copy_path()?).filter(|copy| copy.starts_with(heading().as_bytes()))
-}
-
-fn heading() -> String {
+/// Returns the first line of the cached copy, which names the boot that it is valid for.
+fn cache_heading() -> String {
     format!("{} by address\n", *BOOT_ID)
 }
 
-/// The lines of the list that are `is_wanted`, by address.
-fn read_list(is_wanted: impl Fn(&&str) -> bool) -> io::Result<String> {
-    let list = std::fs::read_to_string(LIST)?;
-    let mut lines: Vec<&str> = list.split_inclusive('\n').filter(is_wanted).collect();
-    lines.sort_by_cached_key(|line| parse(line).map(|(start, _)| start));
+fn open_cached_copy() -> Option<Mmap> {
+    cache::map_file(&cache_path()?).filter(|copy| copy.starts_with(cache_heading().as_bytes()))
+}
+
+fn write_cached_copy(path: &Path) -> io::Result<()> {
+    // Only the lines of kernel modules have a tab.
+    let core_symbols = read_sorted_list(|line| !line.contains('\t'))?;
+    files::replace(path, (cache_heading() + &core_symbols).as_bytes(), files::PRIVATE)
+}
+
+/// Returns the wanted lines of the list, sorted by address.
+fn read_sorted_list(is_wanted: impl Fn(&str) -> bool) -> io::Result<String> {
+    let list = std::fs::read_to_string(KALLSYMS_PATH)?;
+    let mut lines: Vec<&str> = list.split_inclusive('\n').filter(|line| is_wanted(line)).collect();
+    lines.sort_by_cached_key(|line| KernelSymbol::parse(line).map(|symbol| symbol.address));
     Ok(lines.concat())
 }
 
-/// The last symbol at or before `address`. Bisecting the text spares parsing it.
-fn before(mut list: &[u8], address: u64) -> Option<(u64, &str)> {
+/// Returns the name of the function at `address`, from a list that is sorted by address.
+pub fn function_at(list: &[u8], address: u64) -> Option<String> {
+    let symbol = last_symbol_up_to(list, address)?;
+    let name = symbol.name()?;
+    // These two have the type of code, but mark where the code ends.
+    let is_function = symbol.is_code() && !matches!(name, "" | "_etext" | "_einittext");
+    (is_function && address - symbol.address < MAX_FUNCTION_BYTES).then(|| name.into())
+}
+
+/// Returns the last symbol at or before `address`. It bisects the text, so that few lines are parsed.
+fn last_symbol_up_to(mut list: &[u8], address: u64) -> Option<KernelSymbol<'_>> {
     let mut found = None;
     while !list.is_empty() {
         let start = list[..list.len() / 2].iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
         let line = list[start..].split_inclusive(|byte| *byte == b'\n').next()?;
-        match parse(str::from_utf8(line).ok()?.trim_end())? {
-            symbol if symbol.0 <= address => (found, list) = (Some(symbol), &list[start + line.len()..]),
-            _ => list = &list[..start],
+        let symbol = KernelSymbol::parse(str::from_utf8(line).ok()?.trim_end())?;
+        if symbol.address <= address {
+            found = Some(symbol);
+            list = &list[start + line.len()..];
+        } else {
+            list = &list[..start];
         }
     }
     found
-}
-
-/// Makes the copy, once in a boot, so that the first `stop` is as quick as later ones.
-pub fn prepare() {
-    let write_copy = |path: PathBuf| -> io::Result<()> {
-        // A module's symbols have its name after a tab.
-        let core = read_list(|line| !line.contains('\t'))?;
-        files::replace(&path, (heading() + &core).as_bytes(), files::PRIVATE)
-    };
-    if open_copy().is_none()
-        && check_access().is_ok()
-        && let Some(Err(error)) = copy_path().map(write_copy)
-    {
-        log::info!("cannot keep a copy of {LIST}: {error}");
-    }
-}
-
-fn function(list: &[u8], address: u64) -> Option<String> {
-    let (start, rest) = before(list, address)?;
-    let name = rest.get(2..)?.split(['\t', '.']).next()?;
-    let is_function = is_code(rest) && !matches!(name, "" | "_etext" | "_einittext");
-    (is_function && address - start < LARGEST_FUNCTION).then(|| name.into())
-}
-
-pub fn name(boot: &str, addresses: &BTreeSet<FileOffset>) -> Result<Places, String> {
-    if boot != *BOOT_ID {
-        return Err("it is not the running one; report once on the job's machine, before it reboots".into());
-    }
-    check_access()?;
-    let name_all = |list: &[u8]| -> Places {
-        let named = |address: u64| Named { functions: Vec::from_iter(function(list, address)), line: None };
-        addresses.iter().map(|address| (*address, named(address.0))).collect()
-    };
-    // What the copy cannot name may be in a module.
-    let by_copy = open_copy().map(|copy| name_all(&copy[heading().len()..]));
-    match by_copy.filter(|places| places.values().all(|named| !named.functions.is_empty())) {
-        Some(places) => Ok(places),
-        None => Ok(name_all(
-            read_list(|_| true).map_err(|error| format!("cannot read {LIST}: {error}"))?.as_bytes(),
-        )),
-    }
 }
 
 #[cfg(test)]
@@ -129,7 +153,7 @@ mod tests {
         let list =
             b"10 T alias\n10 T first\n20 t second.cold\n30 T _etext\n40 D data\n50 t probe\t[module]\n";
         let names = [0xf, 0x10, 0x1f, 0x20, 0x30, 0x41, 0x55, 1 << 20]
-            .map(|at| function(list, at).unwrap_or_default());
+            .map(|address| function_at(list, address).unwrap_or_default());
         assert_eq!(names, ["", "first", "first", "second", "", "", "probe", ""]);
     }
 }

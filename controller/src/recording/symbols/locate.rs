@@ -1,8 +1,10 @@
-//! Finds a module's file and its debug files, and proves each to be the right one.
+//! Finds a module's file and its debug files, and checks that each is the right one.
+//!
+//! The check is made on the mapping that is then read, so a file cannot be swapped between the two.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -14,139 +16,148 @@ use perftap_common::recording::copies;
 use perftap_common::recording::frame::{Identity, Module};
 use perftap_common::settings;
 
-pub struct Located {
-    /// Where the job had it, which is where its debug files are relative to.
+use super::types::SymbolError;
+use crate::recording::merge::ModuleKey;
+use crate::support::files;
+
+/// The contents of a module's file, wherever they were found.
+pub struct ModuleFile {
+    /// The path at which the job had the module. A debug link is relative to this.
     pub path: PathBuf,
     pub bytes: Mmap,
 }
 
-/// The module's own file, or else the copy of its symbols that an agent has left in one of `recordings`.
-pub fn module(
-    path: &[u8],
-    identity: &Identity,
-    seen_in: &BTreeSet<Pid>,
+/// Finds the module's own file, or else the copy of its symbols that an agent has left in one of `recordings`.
+pub fn find_module(
+    module: &ModuleKey,
+    mapped_by: &BTreeSet<Pid>,
     recordings: &BTreeSet<PathBuf>,
-) -> Result<Located, String> {
+) -> Result<ModuleFile, SymbolError> {
+    let identity = &module.identity;
     if *identity == Identity::Unknown {
-        return Err("its file was replaced or removed while the job ran".into());
+        return Err(SymbolError::Unidentified);
     }
-    let path = PathBuf::from(OsStr::from_bytes(path));
+    let path = PathBuf::from(OsStr::from_bytes(&module.path));
     let bytes = if path == Path::new(Module::VDSO) {
-        own_vdso().filter(|bytes| matches!(identity, Identity::BuildId(id) if has_build_id(bytes, id)))
+        read_own_vdso().filter(|bytes| matches!(identity, Identity::BuildId(id) if has_build_id(bytes, id)))
     } else {
-        // A process that still runs can give a file that has been deleted, or is in a container.
-        let through_process = seen_in.iter().flat_map(|pid| {
-            let process = PathBuf::from(format!("/proc/{pid}"));
-            let mapped = std::fs::read_dir(process.join("map_files"))
-                .into_iter()
-                .flatten()
-                .flatten()
-                .map(|e| e.path());
-            let in_its_root = process.join("root").join(path.strip_prefix("/").unwrap_or(&path));
-            [in_its_root, process.join("exe")].into_iter().chain(mapped)
-        });
-        let mut candidates = [path.clone()].into_iter().chain(through_process);
-        let copy = || recordings.iter().find_map(|recording| open_copy(recording, identity));
-        match candidates.find_map(|candidate| open_if(&candidate, identity)) {
-            // Stripping a file leaves its build id as it was.
+        let through_processes = mapped_by.iter().flat_map(|pid| paths_through_process(*pid, &path));
+        let mut candidates = std::iter::once(path.clone()).chain(through_processes);
+        let find_copy = || recordings.iter().find_map(|recording| open_copy(recording, identity));
+        match candidates.find_map(|candidate| open_if_identical(&candidate, identity)) {
+            // Stripping a file leaves its build id as it was, so the copy may have symbols that it has lost.
             Some(own) if !has_symbol_table(&own) => {
-                copy().filter(|copy| has_symbol_table(copy)).or(Some(own))
+                find_copy().filter(|copy| has_symbol_table(copy)).or(Some(own))
             }
-            own => own.or_else(copy),
+            own => own.or_else(find_copy),
         }
     };
-    let why = match path.metadata() {
-        Ok(_) => {
-            "the file that is there now is not the one that the job ran, and the recording has no copy \
-             of its symbols; put that one back and report again"
-        }
-        Err(_) => {
-            "its file is not here, and the recording has no copy of its symbols; report once on the machine that ran the job"
-        }
-    };
-    Ok(Located { bytes: bytes.ok_or(why)?, path })
+    match bytes {
+        Some(bytes) => Ok(ModuleFile { path, bytes }),
+        None if path.exists() => Err(SymbolError::Replaced),
+        None => Err(SymbolError::Absent),
+    }
 }
 
-fn open_if(path: &Path, identity: &Identity) -> Option<Mmap> {
+/// Finds the separate debug file of the module at `path`, by its build id or its `.gnu_debuglink`.
+pub fn find_debug_file(module: &object::File<'_>, path: &Path) -> Option<Mmap> {
+    let build_id = module.build_id().ok().flatten();
+    if let Some(bytes) = build_id.and_then(find_by_build_id) {
+        return Some(bytes);
+    }
+    let (name, checksum) = module.gnu_debuglink().ok()??;
+    let parent = path.parent()?;
+    let mut directories = vec![parent.to_path_buf(), parent.join(".debug")];
+    for root in debug_directories() {
+        directories.extend([root.join(parent.strip_prefix("/").unwrap_or(parent)), root]);
+    }
+    let is_right = |bytes: &Mmap| match build_id {
+        Some(id) => has_build_id(bytes, id),
+        None => crc32fast::hash(bytes) == checksum,
+    };
+    let candidates = directories.iter().map(|directory| directory.join(OsStr::from_bytes(name)));
+    candidates
+        .filter(|candidate| candidate != path)
+        .filter_map(|candidate| Some(map(&candidate)?.1))
+        .find(is_right)
+}
+
+/// Finds the supplementary file, to which `dwz` has moved what the debug files of a package have in common.
+pub fn find_supplement(debug_file: &object::File<'_>) -> Option<Mmap> {
+    let (path, build_id) = debug_file.gnu_debugaltlink().ok()??;
+    open_if_identical(Path::new(OsStr::from_bytes(path)), &Identity::BuildId(build_id.into()))
+        .or_else(|| find_by_build_id(build_id))
+}
+
+/// Returns the paths through which a running process may give a file that is deleted or in a container.
+fn paths_through_process(pid: Pid, path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let process = PathBuf::from(format!("/proc/{pid}"));
+    let in_its_root = process.join("root").join(path.strip_prefix("/").unwrap_or(path));
+    let mapped = fs::read_dir(process.join("map_files")).into_iter().flatten().flatten();
+    [in_its_root, process.join("exe")].into_iter().chain(mapped.map(|entry| entry.path()))
+}
+
+fn find_by_build_id(build_id: &[u8]) -> Option<Mmap> {
+    let hex = to_hex(build_id);
+    let relative = format!(".build-id/{}/{}.debug", hex.get(..2)?, hex.get(2..)?);
+    let identity = Identity::BuildId(build_id.into());
+    debug_directories().iter().find_map(|root| open_if_identical(&root.join(&relative), &identity))
+}
+
+/// Returns the roots under which debug files are looked for: the user's, and then the system's.
+fn debug_directories() -> Vec<PathBuf> {
+    let chosen = std::env::var_os(settings::DEBUG_DIRS).unwrap_or_default();
+    std::env::split_paths(&chosen).filter(|path| path.is_dir()).chain(["/usr/lib/debug".into()]).collect()
+}
+
+pub fn to_hex(build_id: &[u8]) -> String {
+    build_id.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Maps the file at `path`, if it has that identity.
+fn open_if_identical(path: &Path, identity: &Identity) -> Option<Mmap> {
     let (file, bytes) = map(path)?;
-    let is_it = match identity {
+    let is_identical = match identity {
         Identity::BuildId(id) => has_build_id(&bytes, id),
         _ => Identity::of_file(&file.metadata().ok()?) == *identity,
     };
-    is_it.then_some(bytes)
+    is_identical.then_some(bytes)
 }
 
+/// Maps the copy of a module's symbols that an agent has left in a recording.
 fn open_copy(recording: &Path, identity: &Identity) -> Option<Mmap> {
     let path = copies::directory(recording).join(copies::file_name(identity)?);
     match identity {
-        Identity::BuildId(_) => open_if(&path, identity),
-        // Only its name says which file it is a copy of.
+        Identity::BuildId(_) => open_if_identical(&path, identity),
+        // Without a build id, only the copy's name says which file it is a copy of.
         _ => map(&path).map(|(_, bytes)| bytes),
     }
+}
+
+fn map(path: &Path) -> Option<(File, Mmap)> {
+    let file = files::open_regular(path).ok()?.into_inner();
+    // SAFETY: a file that is rewritten meanwhile gives a parser wrong bytes, which it checks, and a
+    // truncated one gives a SIGBUS. That is accepted in the controller, where it cannot harm a job.
+    let bytes = unsafe { Mmap::map(&file) }.ok()?;
+    Some((file, bytes))
 }
 
 fn has_symbol_table(bytes: &[u8]) -> bool {
     object::File::parse(bytes).is_ok_and(|file| file.symbol_table().is_some())
 }
 
-fn map(path: &Path) -> Option<(File, Mmap)> {
-    let file = crate::support::files::open_regular(path).ok()?.into_inner();
-    // SAFETY: a file that is rewritten meanwhile gives a parser wrong bytes, which it checks, and a
-    // truncated one a SIGBUS. That is accepted here, where it cannot reach a job.
-    let bytes = unsafe { Mmap::map(&file) }.ok()?;
-    Some((file, bytes))
-}
-
 fn has_build_id(bytes: &[u8], id: &[u8]) -> bool {
     object::File::parse(bytes).is_ok_and(|file| file.build_id().is_ok_and(|found| found == Some(id)))
 }
 
-fn own_vdso() -> Option<Mmap> {
-    let maps = std::fs::read("/proc/self/maps").ok()?;
+/// Copies this process's vDSO. The vDSO has no file, but all processes under one kernel have the same.
+fn read_own_vdso() -> Option<Mmap> {
+    let maps = fs::read("/proc/self/maps").ok()?;
     let maps = String::from_utf8_lossy(&maps);
-    let (start, end) =
-        maps.lines().find(|line| line.ends_with(Module::VDSO))?.split(' ').next()?.split_once('-')?;
+    let line = maps.lines().find(|line| line.ends_with(Module::VDSO))?;
+    let (start, end) = line.split(' ').next()?.split_once('-')?;
     let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
     let mut bytes = MmapMut::map_anon((end - start) as usize).ok()?;
     File::open("/proc/self/mem").ok()?.read_exact_at(&mut bytes, start).ok()?;
     bytes.make_read_only().ok()
-}
-
-fn debug_directories() -> Vec<PathBuf> {
-    let chosen = std::env::var_os(settings::DEBUG_DIRS).unwrap_or_default();
-    std::env::split_paths(&chosen).filter(|path| path.is_dir()).chain(["/usr/lib/debug".into()]).collect()
-}
-
-pub fn hex(build_id: &[u8]) -> String {
-    build_id.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn by_build_id(id: &[u8]) -> Option<Mmap> {
-    let hex = hex(id);
-    let relative = format!(".build-id/{}/{}.debug", hex.get(..2)?, hex.get(2..)?);
-    debug_directories().iter().find_map(|root| open_if(&root.join(&relative), &Identity::BuildId(id.into())))
-}
-
-/// The separate debug file of `file`, by its build id or its debug link.
-pub fn debug_file(file: &object::File<'_>, path: &Path) -> Option<Mmap> {
-    let id = file.build_id().ok().flatten();
-    id.and_then(by_build_id).or_else(|| {
-        let (name, checksum) = file.gnu_debuglink().ok()??;
-        let beside = path.parent()?;
-        let mirrored = debug_directories()
-            .into_iter()
-            .flat_map(|root| [root.join(beside.strip_prefix("/").unwrap_or(beside)), root]);
-        [beside.into(), beside.join(".debug")].into_iter().chain(mirrored).find_map(|directory: PathBuf| {
-            let candidate = directory.join(OsStr::from_bytes(name));
-            let (_, bytes) = map(&candidate).filter(|_| candidate != path)?;
-            id.map_or_else(|| crc32fast::hash(&bytes) == checksum, |id| has_build_id(&bytes, id))
-                .then_some(bytes)
-        })
-    })
-}
-
-/// The file that `dwz` has moved the shared parts of a package's debug files to.
-pub fn supplement(debug: &object::File<'_>) -> Option<Mmap> {
-    let (path, id) = debug.gnu_debugaltlink().ok()??;
-    open_if(Path::new(OsStr::from_bytes(path)), &Identity::BuildId(id.into())).or_else(|| by_build_id(id))
 }

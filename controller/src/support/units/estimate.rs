@@ -1,11 +1,14 @@
-//! A figure that is known only to within a margin, and the digits that it therefore has.
+//! Computes with values that are known only to within a margin, and formats them with the digits that they have.
 
-use super::number;
+use perftap_common::recording::frame::Unit;
 
+use super::format::{number, per_second};
+
+/// A value with a margin of error.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
     pub value: f64,
-    /// About how far the true value can be either way; 0 for an exact figure.
+    /// About how far the true value can lie to either side. It is 0 for an exact value.
     pub margin: f64,
 }
 
@@ -22,11 +25,14 @@ impl Estimate {
         self.value.abs() <= self.margin
     }
 
+    /// Multiplies by an exact factor, which must not be negative.
+    // RENAME: multiplied_by
     pub fn times(self, factor: f64) -> Self {
         Self { value: self.value * factor, margin: self.margin * factor }
     }
 
-    /// `None` if the divisor could be 0, since the quotient then has no bound.
+    /// Returns the quotient, or `None` if the divisor could be 0, since the quotient then has no bound.
+    // RENAME: divided_by
     pub fn over(self, divisor: Self) -> Option<Self> {
         if divisor.could_be_zero() {
             return None;
@@ -36,23 +42,24 @@ impl Estimate {
         Some(Self { value, margin })
     }
 
-    /// The power of ten of the margin's first digit, which is the value's last.
+    /// Returns the power of ten of the margin's first digit, which is the value's last significant digit.
     fn last_place(self) -> i32 {
         // The addend keeps a margin such as 0.01 at its place when it is stored as 0.00999….
         (self.margin.log10() + 1e-9).floor() as i32
     }
 
-    /// Drops the digits that say nothing, and rounds the margin up to one digit.
+    /// Drops the digits that are not significant, and rounds the margin up to one digit.
     pub fn rounded(self) -> Self {
         if self.is_exact() {
             return self;
         }
         let place = self.last_place();
         let step = 10_f64.powi(place.abs());
-        // A power of ten below 1 has no exact form, so it is its reciprocal that is used.
+        // A power of ten below 1 has no exact form, so its reciprocal is used.
         let (to_steps, from_steps) = if place < 0 { (step, 1.0) } else { (1.0, step) };
-        let round =
-            |figure: f64, how: fn(f64) -> f64| how(figure * to_steps / from_steps) * from_steps / to_steps;
+        let round = |figure: f64, to_whole: fn(f64) -> f64| {
+            to_whole(figure * to_steps / from_steps) * from_steps / to_steps
+        };
         // Adding 0 turns -0 into 0.
         Self {
             value: round(self.value, f64::round) + 0.0,
@@ -60,7 +67,7 @@ impl Estimate {
         }
     }
 
-    /// The value and the margin, down to the same place.
+    /// Formats the value and the margin, both down to the same decimal place.
     fn digits(self) -> [String; 2] {
         let rounded = self.rounded();
         let place = rounded.last_place();
@@ -76,7 +83,7 @@ impl Estimate {
         })
     }
 
-    /// As in `0.43 ±0.02`.
+    /// Formats the value with its margin, as in `0.43 ±0.02`.
     pub fn text(self) -> String {
         if self.is_exact() {
             return number(self.value);
@@ -85,7 +92,7 @@ impl Estimate {
         format!("{value} ±{margin}")
     }
 
-    /// For a narrow column: `~0.43`, or `<0.02` where the value rounds to 0.
+    /// Formats the value for a narrow column: `~0.43`, or `<0.02` where the value rounds to 0.
     pub fn brief(self) -> String {
         if self.is_exact() {
             return number(self.value);
@@ -95,12 +102,23 @@ impl Estimate {
     }
 }
 
+/// Formats a rate that may have a margin. Only times have one, so such a rate is in seconds for each second.
+pub fn estimated_per_second(rate: Estimate, unit: Unit) -> String {
+    if rate.is_exact() {
+        per_second(rate.value, unit)
+    } else if rate.value.max(rate.margin) >= 1e9 {
+        rate.times(1e-9).brief() + " s/s"
+    } else {
+        rate.times(1e-6).brief() + " ms/s"
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn a_figure_ends_where_its_margin_begins() {
+    fn a_value_has_no_digits_below_its_margin() {
         for (value, margin, text, brief) in [
             (0.43478, 0.017, "0.43 ±0.02", "~0.43"),
             (1.34, 0.01, "1.34 ±0.01", "~1.34"),
@@ -118,7 +136,7 @@ mod tests {
     }
 
     #[test]
-    fn what_could_be_zero_is_no_divisor() {
+    fn a_divisor_that_could_be_zero_gives_no_quotient() {
         assert_eq!(Estimate::exact(3.0).over(Estimate { value: 10.0, margin: 10.0 }), None);
         let quotient = Estimate::exact(30.0).over(Estimate { value: 20.0, margin: 10.0 });
         assert_eq!(quotient, Some(Estimate { value: 1.5, margin: 1.5 }));

@@ -1,0 +1,17 @@
+//! Builds the model of a window from its merged files and their symbols.
+//!
+//! `window` calls the other modules, each of which builds one part of the model.
+
+mod counters;
+mod cross_check;
+mod interruptions;
+mod outliers;
+mod processes;
+mod profiles;
+mod ranks;
+mod regions;
+mod timelines;
+mod warnings;
+mod window;
+
+pub use window::build_window;

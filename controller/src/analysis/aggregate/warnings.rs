@@ -1,0 +1,140 @@
+//! Writes the warnings about what a window's numbers leave out.
+
+use indexmap::IndexMap;
+use perftap_common::rank;
+
+use crate::analysis::model::{self, Source, Window};
+use crate::analysis::sum::saturating_sum;
+use crate::recording::merge::ModuleKey;
+use crate::recording::symbols::WindowSymbols;
+use crate::support::units::{count, percent};
+
+/// The number of ranks or processes that one warning names, at most.
+const MAX_NAMED: usize = 8;
+
+/// About how many bytes a thread reads from its counters for each call of a region.
+const READ_BYTES_PER_CALL: u64 = 200;
+
+/// Returns a warning for each thing that the finished model of a window lacks.
+pub fn describe_omissions(window: &Window) -> Vec<String> {
+    let warnings = [
+        describe_unsampled_processes(window),
+        describe_lost_samples(window),
+        describe_truncated_stacks(window),
+        describe_missing_ranks(window),
+        describe_excluded_kernel(window),
+        describe_reads_by_regions(window),
+    ];
+    warnings.into_iter().flatten().chain(describe_missing_measurements(window)).collect()
+}
+
+/// Returns a warning for each module that could not be symbolized.
+pub fn describe_unnamed_modules(modules: &[ModuleKey], symbols: &WindowSymbols) -> Vec<String> {
+    let describe = |module: &ModuleKey| {
+        let reason = symbols.failures.get(module)?;
+        Some(format!("{} has no names: {reason}", String::from_utf8_lossy(&module.path)))
+    };
+    modules.iter().filter_map(describe).collect()
+}
+
+/// Names the processes that were not sampled, in a window where others were.
+fn describe_unsampled_processes(window: &Window) -> Option<String> {
+    let unsampled = window.processes.iter().filter(|process| process.unsampled.is_some());
+    let mut names: Vec<String> =
+        unsampled.map(|process| rank::who(process.rank, &process.host, process.pid)).collect();
+    if names.is_empty() || names.len() == window.processes.len() {
+        return None;
+    }
+    names.dedup();
+    Some(format!("no samples were taken of {}, so the shares are of the others alone", list_some(&names)))
+}
+
+fn describe_lost_samples(window: &Window) -> Option<String> {
+    let lost = window.lost_samples;
+    (lost > 0).then(|| {
+        format!(
+            "{} samples ({}) were lost to full buffers; lower -F or --stack-size, or raise `ulimit -l`",
+            count(lost),
+            percent(lost, window.all_samples().saturating_add(lost))
+        )
+    })
+}
+
+fn describe_truncated_stacks(window: &Window) -> Option<String> {
+    let samples = window.profile.samples();
+    let truncated = samples - window.profile.whole_samples();
+    (truncated > 0).then(|| {
+        format!(
+            "{} of {} stacks ({}) are cut short of their root, by --stack-size or by code with no unwind rules",
+            count(truncated),
+            count(samples),
+            percent(truncated, samples)
+        )
+    })
+}
+
+/// Names the ranks that the launcher has announced, but that have no file in the window.
+fn describe_missing_ranks(window: &Window) -> Option<String> {
+    let ranks = window.ranks.as_ref()?;
+    let expected = ranks.expected?;
+    let is_missing = |number: &u32| ranks.each.binary_search_by_key(number, |rank| rank.number).is_err();
+    let missing: Vec<String> =
+        (0..expected).filter(is_missing).take(MAX_NAMED + 1).map(|number| number.to_string()).collect();
+    let noun = match missing.len() {
+        0 => return None,
+        1 => "rank",
+        _ => "ranks",
+    };
+    Some(format!(
+        "{noun} {} of {expected}: no file of this window is here; a node with a disk of its own keeps it there",
+        list_some(&missing)
+    ))
+}
+
+/// Says which measurements leave out the kernel, because the user may not see it.
+fn describe_excluded_kernel(window: &Window) -> Option<String> {
+    let user_only = window.counters.iter().filter(|counter| counter.is_user_only());
+    let counters = user_only.map(|counter| &*counter.name).collect::<Vec<_>>().join(", ");
+    let is_unsampled =
+        window.sampling.as_ref().is_some_and(|sampling| sampling.source == Ok(Source::PerfUserOnly));
+    let exclusion = match (is_unsampled, counters.is_empty()) {
+        (false, true) => return None,
+        (false, false) => format!("left out of {counters}"),
+        (true, true) => "not sampled".into(),
+        (true, false) => format!("not sampled, and left out of {counters}"),
+    };
+    let share = window.kernel_share().map(|share| format!(" ({share} of the CPU time)")).unwrap_or_default();
+    Some(format!("kernel time{share} is {exclusion}; that needs root or kernel.perf_event_paranoid=1"))
+}
+
+/// Warns if more than 1% of `read-bytes` may be perftap's own. A thread reads its counters when it enters
+/// or leaves a region, and the kernel counts that as its input.
+fn describe_reads_by_regions(window: &Window) -> Option<String> {
+    let read_bytes = model::value(&window.counters, "read-bytes").filter(|bytes| *bytes > 0)?;
+    let calls = saturating_sum(window.regions.iter().map(|region| region.calls));
+    (calls.saturating_mul(READ_BYTES_PER_CALL) > read_bytes / 100).then(|| {
+        format!(
+            "read-bytes includes the regions' reads of their counters, some {READ_BYTES_PER_CALL} bytes for \
+             each call"
+        )
+    })
+}
+
+/// Returns one warning for each reason why samples or counters are missing, with all that it applies to.
+fn describe_missing_measurements(window: &Window) -> Vec<String> {
+    let mut names_by_reason: IndexMap<&str, Vec<&str>> = IndexMap::new();
+    if let Some(Err(missing)) = window.sampling.as_ref().map(|sampling| &sampling.source) {
+        names_by_reason.entry(&missing.why).or_default().push("samples");
+    }
+    for counter in &window.counters {
+        if let Err(missing) = &counter.outcome {
+            names_by_reason.entry(&missing.why).or_default().push(&counter.name);
+        }
+    }
+    names_by_reason.into_iter().map(|(reason, names)| format!("{}: {reason}", names.join(", "))).collect()
+}
+
+/// Lists the first [`MAX_NAMED`] of `names`, and says so if there are more.
+fn list_some(names: &[String]) -> String {
+    if names.len() > MAX_NAMED { names[..MAX_NAMED].join(", ") + " and more" } else { names.join(", ") }
+}

@@ -1,0 +1,138 @@
+//! Puts the model of a window together from its parts.
+
+use std::collections::{BTreeMap, HashSet};
+use std::mem;
+
+use perftap_common::recording::frame;
+use perftap_common::recording::part::Part;
+
+use super::{counters, cross_check, interruptions, processes, profiles, ranks, regions, timelines, warnings};
+use crate::analysis::model::{Process, Window};
+use crate::analysis::sum::saturating_sum;
+use crate::recording::read::{MergedFile, RecordedWindow};
+use crate::recording::symbols::WindowSymbols;
+
+/// Builds the model of a window. Its `filter` is left for the caller to set.
+pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window {
+    let RecordedWindow { number, label, files: mut merged_files, mut stacks, problems, .. } = recorded;
+    // This withdraws counters that are known to be too low, so it comes before anything reads them.
+    let disagreements = cross_check::check_window(&mut merged_files);
+    let timelines = merged_files.iter_mut().map(timelines::take_timeline).collect();
+    let weight_by_slice = mem::take(&mut stacks.sums.weight_by_slice).into_iter().collect();
+    let samples_by_cpu = mem::take(&mut stacks.sums.samples_by_cpu);
+    let unnamed_modules = warnings::describe_unnamed_modules(&stacks.modules, symbols);
+    let profiles = profiles::build_profiles(stacks, symbols);
+    let interruptions = interruptions::find_interruptions(&merged_files, &problems);
+    let processes = processes::summarize_processes(&merged_files);
+
+    let files: Vec<&Part> = merged_files.iter().map(|file| &file.contents).collect();
+    let sum_over_files = |field: fn(&Part) -> u64| saturating_sum(files.iter().map(|file| field(file)));
+    let first = files.first().map(|file| &file.begin);
+    let start_unix_ns = first.map(|begin| begin.start_unix_ns);
+    let end_unix_ns =
+        files.iter().filter_map(|file| Some(file.begin.start_unix_ns.saturating_add(file.elapsed_ns?))).max();
+    let clocks: ClocksByHost<'_> = files.iter().map(|file| (&*file.begin.host, file.clock)).collect();
+    let unlisted_processes = sum_over_files(|file| file.births.map_or(0, |births| births.unlisted_processes));
+    let unlisted_threads = sum_over_files(|file| file.births.map_or(0, |births| births.unlisted_threads));
+
+    let mut window = Window {
+        number,
+        session: first.map(|begin| begin.session.clone()).unwrap_or_default(),
+        label: label.or_else(|| first?.label.clone()),
+        cause: files.iter().find_map(|file| file.cause.clone()),
+        filter: None,
+        start_unix_ns,
+        duration_ns: start_unix_ns.zip(end_unix_ns).map(|(start, end)| end - start),
+        start_skew_ns: start_skew_ns(&files),
+        skew_doubt_ns: skew_uncertainty_ns(&clocks),
+        stop_skew_ns: stop_skew_ns(&files),
+        hosts: clocks.len(),
+        is_complete: interruptions.is_uninterrupted && problems.damage.is_empty(),
+        is_being_written: merged_files
+            .iter()
+            .any(|file| file.is_being_written && !is_continued(file, &files)),
+        is_per_cpu: files.iter().any(|file| file.begin.is_per_cpu),
+        counters: counters::sum_window(&files),
+        own_metrics: first.map(|begin| begin.metrics.clone()).unwrap_or_default(),
+        cpus: counters::sum_each_cpu(&files),
+        series: files.iter().map(|file| timelines::build_series(file, start_unix_ns.unwrap_or(0))).collect(),
+        sampling: profiles::weakest_sampling(&files),
+        lost_samples: sum_over_files(|file| file.lost_samples),
+        profile: profiles.samples,
+        blocked: profiles.waits,
+        timelines,
+        weight_by_slice,
+        cpu_samples: samples_by_cpu,
+        ranks: None,
+        process_count: unlisted_processes.saturating_add(processes.len() as u64),
+        thread_count: unlisted_threads.saturating_add(count_job_threads(&processes)),
+        processes,
+        regions: regions::summarize_regions(&merged_files),
+        calls_left_out: sum_over_files(|file| file.regions.spans.left_out),
+        agent_cpu_ns: sum_over_files(|file| file.agent_cpu_ns),
+        warnings: Vec::new(),
+        damage: problems.damage,
+    };
+    window.ranks = ranks::summarize_ranks(&window, &merged_files);
+
+    let mut all_warnings = window.damage.clone();
+    all_warnings.extend(interruptions.warnings);
+    all_warnings.extend(files.iter().flat_map(|file| file.caveats.iter().cloned()));
+    all_warnings.extend(disagreements);
+    all_warnings.extend(warnings::describe_omissions(&window));
+    all_warnings.extend(unnamed_modules);
+    // The agents of many ranks often have the same caveat.
+    let mut seen = HashSet::new();
+    all_warnings.retain(|warning| seen.insert(warning.clone()));
+    all_warnings.extend(problems.warnings);
+    all_warnings.extend(symbols.warnings.iter().cloned());
+    window.warnings = all_warnings;
+    window
+}
+
+/// Returns the number of listed threads, leaving out those of other agents.
+fn count_job_threads(processes: &[Process]) -> u64 {
+    let threads = processes.iter().flat_map(|process| &process.threads);
+    threads.filter(|thread| thread.name != frame::Thread::AGENT).count() as u64
+}
+
+/// Returns how far apart the agents, or the CPUs of a per-CPU window, started. `files` are sorted by their start.
+fn start_skew_ns(files: &[&Part]) -> Option<u64> {
+    if files.is_empty() {
+        return None;
+    }
+    let starts = files.iter().filter(|file| !file.begin.joined_late).map(|file| file.begin.start_unix_ns);
+    let of_agents =
+        starts.clone().next().zip(starts.clone().next_back()).map_or(0, |(first, last)| last - first);
+    let of_cpus =
+        files.iter().filter(|file| file.begin.is_per_cpu).map(|file| file.begin.start_span_ns).max();
+    Some(of_agents.max(of_cpus.unwrap_or(0)))
+}
+
+fn stop_skew_ns(files: &[&Part]) -> Option<u64> {
+    files.iter().filter(|file| file.begin.is_per_cpu && file.ending.is_some()).map(|file| file.span_ns).max()
+}
+
+/// Each host's offset from the controller's clock, if that was measured.
+type ClocksByHost<'a> = BTreeMap<&'a str, Option<frame::ClockOffset>>;
+
+/// Returns how far apart the corrected clocks of two hosts can be, or `None` if some host's was not measured.
+fn skew_uncertainty_ns(clocks: &ClocksByHost<'_>) -> Option<u64> {
+    if clocks.len() < 2 {
+        return Some(0);
+    }
+    let mut uncertainties: Vec<u64> =
+        clocks.values().map(|clock| Some(clock.as_ref()?.doubt_ns)).collect::<Option<_>>()?;
+    uncertainties.sort_unstable();
+    Some(saturating_sum(uncertainties.into_iter().rev().take(2)))
+}
+
+/// Returns whether the file's process has gone on in a later file, as it does after `exec`.
+fn is_continued(file: &MergedFile, files: &[&Part]) -> bool {
+    let begin = &file.contents.begin;
+    files.iter().map(|other| &other.begin).any(|other| {
+        other.start_unix_ns > begin.start_unix_ns
+            && other.host == begin.host
+            && other.process == begin.process
+    })
+}

@@ -1,0 +1,112 @@
+//! Compares the counters and the metrics of two windows, and warns of what makes them hard to compare.
+
+use std::collections::BTreeMap;
+
+use super::shares::{self, Shift};
+use crate::analysis::model::{self, MetricKind, Unit, Window};
+use crate::support::units::Estimate;
+
+/// The differences between two windows.
+pub struct Diff<'a> {
+    pub windows: [&'a Window; 2],
+    /// Every counter that either window has.
+    pub counters: Vec<Change>,
+    /// The name and the values of every metric but the rates, which are in `counters`.
+    pub metrics: Vec<(String, [Option<Estimate>; 2])>,
+    /// The largest change comes first. This is empty unless both windows have samples.
+    pub functions: Vec<Shift<'a>>,
+    pub warnings: Vec<String>,
+}
+
+/// One counter in both windows.
+// RENAME: CounterChange
+pub struct Change {
+    pub name: String,
+    pub unit: Unit,
+    pub values: [Option<u64>; 2],
+    /// The values for each second, since the windows may differ in length. Bytes that are held are not divided.
+    pub rates: [Option<Estimate>; 2],
+}
+
+impl Change {
+    /// Returns B's rate divided by A's.
+    pub fn ratio(&self) -> Option<Estimate> {
+        self.rates[1]?.over(self.rates[0]?)
+    }
+}
+
+/// Compares two windows, which must have been read with their time slices.
+// RENAME: compare_windows
+pub fn of(windows: [&Window; 2]) -> Diff<'_> {
+    let have_samples = windows.iter().all(|window| window.profile.samples() > 0);
+    Diff {
+        windows,
+        counters: compare_counters(windows),
+        metrics: compare_metrics(windows),
+        functions: if have_samples { shares::compare_functions(windows) } else { Vec::new() },
+        warnings: describe_obstacles(windows),
+    }
+}
+
+fn compare_counters(windows: [&Window; 2]) -> Vec<Change> {
+    let tick_errors = windows.map(Window::tick_errors);
+    let mut changes: Vec<Change> = Vec::new();
+    for counter in windows.iter().flat_map(|window| &window.counters) {
+        if changes.iter().any(|change| change.name == counter.name) {
+            continue;
+        }
+        let values = windows.map(|window| model::value(&window.counters, &counter.name));
+        let rate_in = |side: usize| {
+            let total =
+                Estimate { value: values[side]? as f64, margin: tick_errors[side].margin(&counter.name) };
+            match counter.unit {
+                Unit::BytesHeld => Some(total),
+                _ => total.times(1e9).over(Estimate::exact(windows[side].duration_ns? as f64)),
+            }
+        };
+        changes.push(Change {
+            name: counter.name.clone(),
+            unit: counter.unit,
+            values,
+            rates: [0, 1].map(rate_in),
+        });
+    }
+    changes
+}
+
+fn compare_metrics(windows: [&Window; 2]) -> Vec<(String, [Option<Estimate>; 2])> {
+    let mut values_by_name: BTreeMap<String, [Option<Estimate>; 2]> = BTreeMap::new();
+    for (side, window) in windows.iter().enumerate() {
+        for metric in window.metrics().into_iter().filter(|metric| metric.kind != MetricKind::Rate) {
+            values_by_name.entry(metric.name).or_default()[side] = metric.value;
+        }
+    }
+    values_by_name.into_iter().collect()
+}
+
+/// Returns a warning for each thing that can make the comparison misleading.
+fn describe_obstacles(windows: [&Window; 2]) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (side, window) in ["A", "B"].into_iter().zip(windows) {
+        if !window.is_complete {
+            warnings.push(format!("{side} is incomplete; `perftap report` says why"));
+        }
+        if window.profile.samples() == 0 {
+            warnings.push(format!("{side} has no samples, so functions cannot be compared"));
+        } else if window.processes.iter().any(|process| process.unsampled.is_some()) {
+            warnings.push(format!("{side} has processes that were not sampled, which its shares leave out"));
+        }
+        if window.lost_samples > 0 {
+            warnings.push(format!("{side} has lost samples, which may bias its shares"));
+        }
+    }
+    if let [Some(a), Some(b)] = windows.map(|window| window.sampling.as_ref()) {
+        if a.event != b.event {
+            warnings.push(format!("A sampled {} and B sampled {}", a.event, b.event));
+        }
+        if a.source != b.source {
+            warnings.push("only one has sampled the kernel, which shifts every share".into());
+        }
+    }
+    warnings
+}

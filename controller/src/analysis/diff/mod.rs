@@ -1,0 +1,10 @@
+//! Compares two windows, A and B, and says which differences are more than chance.
+//!
+//! Wherever there is a pair, as in `[T; 2]`, its first side is A's and its second is B's.
+
+mod compare;
+mod shares;
+mod statistics;
+
+pub use compare::{Change, Diff, of};
+pub use shares::{FALSE_ALARMS, Shift};

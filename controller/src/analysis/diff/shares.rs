@@ -1,0 +1,118 @@
+//! Matches the functions of two windows, and compares their shares of the samples.
+
+use std::collections::BTreeMap;
+
+use super::statistics::{self, SliceWeights};
+use crate::analysis::model::{Function, Window};
+use crate::analysis::scripts::{self, ScriptName, Scripts};
+use crate::recording::merge::{StackInSlice, TIME_SLICES};
+
+/// The probability that two windows of the same behaviour show any significant change at all.
+// RENAME: FALSE_ALARM_RATE
+pub const FALSE_ALARMS: f64 = 0.01;
+
+const NO_WEIGHTS: SliceWeights = [0.0; TIME_SLICES];
+
+/// One function's share of the samples in both windows.
+// RENAME: ShareChange
+pub struct Shift<'a> {
+    pub function: &'a Function,
+    /// A script function's shares include the native code that it calls, which is also listed by itself.
+    pub is_script: bool,
+    /// The shares, from 0 to 1.
+    pub shares: [f64; 2],
+    /// The change is known to within this much either way.
+    pub margin: f64,
+}
+
+impl Shift<'_> {
+    /// Returns B's share minus A's.
+    pub fn change(&self) -> f64 {
+        self.shares[1] - self.shares[0]
+    }
+
+    pub fn is_significant(&self) -> bool {
+        self.change().abs() > self.margin
+    }
+}
+
+/// What a function is matched by. A script function may have been compiled differently in each window.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum MatchKey<'a> {
+    Native((&'a str, &'a str)),
+    Script(ScriptName<'a>),
+}
+
+/// The weights of the functions that have one [`MatchKey`].
+struct MatchedFunction<'a> {
+    /// The function that is shown for all of them. It is B's if B has one.
+    shown: &'a Function,
+    weights: [SliceWeights; 2],
+}
+
+type MatchedFunctions<'a> = BTreeMap<MatchKey<'a>, MatchedFunction<'a>>;
+
+/// Returns the change of each function's share, the largest first. Both windows must have samples.
+pub fn compare_functions(windows: [&Window; 2]) -> Vec<Shift<'_>> {
+    let mut matched = MatchedFunctions::new();
+    let totals = [0, 1].map(|side| add_window(&mut matched, side, windows[side]));
+    let samples = windows.map(|window| window.profile.samples() as f64);
+    // The margins are widened for the number of functions that are compared, by Bonferroni's correction.
+    let sigmas = statistics::normal_quantile(FALSE_ALARMS / matched.len() as f64);
+    let mut changes = Vec::new();
+    for (key, MatchedFunction { shown, weights }) in matched {
+        let [a, b] = [0, 1]
+            .map(|side| statistics::estimate_share(&weights[side], &totals[side], samples[side], sigmas));
+        changes.push(Shift {
+            function: shown,
+            is_script: matches!(key, MatchKey::Script(_)),
+            shares: [a.value, b.value],
+            margin: a.margin.hypot(b.margin),
+        });
+    }
+    changes.sort_by(|a, b| b.change().abs().total_cmp(&a.change().abs()));
+    changes
+}
+
+/// Adds the weights of a window's functions to that `side` of `matched`. Returns the window's total weights.
+fn add_window<'a>(matched: &mut MatchedFunctions<'a>, side: usize, window: &'a Window) -> SliceWeights {
+    let tables = &*window.profile.code;
+    let script_index = Scripts::of(tables);
+    let mut totals = NO_WEIGHTS;
+    let mut weights_by_function = vec![NO_WEIGHTS; tables.functions.len()];
+    for &(StackInSlice { node, slice }, weight) in &window.weight_by_slice {
+        let (slice, weight) = (usize::from(slice), weight as f64);
+        totals[slice] += weight;
+        let own_function = tables.own_function(tables.nodes[node as usize].location);
+        weights_by_function[own_function][slice] += weight;
+        // A script function runs in its interpreter's code, so it also gets the weight of what it calls.
+        if let Some(frame) = script_index.on_stack(node).next()
+            && frame.function != own_function
+        {
+            weights_by_function[frame.function][slice] += weight;
+        }
+    }
+    for (index, weights) in weights_by_function.into_iter().enumerate() {
+        if weights == NO_WEIGHTS {
+            continue;
+        }
+        let function = &tables.functions[index];
+        let key = match script_index.places[index] {
+            Some(script) => MatchKey::Script(script_index.names[script]),
+            None => MatchKey::Native(function.identity()),
+        };
+        let entry =
+            matched.entry(key).or_insert(MatchedFunction { shown: function, weights: [NO_WEIGHTS; 2] });
+        entry.shown = function;
+        for (sum, weight) in entry.weights[side].iter_mut().zip(weights) {
+            *sum += weight;
+        }
+    }
+    // A script function is shown under the same symbol as in the window's own report.
+    for script in scripts::functions(&window.profile) {
+        if let Some(entry) = matched.get_mut(&MatchKey::Script(script.name)) {
+            entry.shown = script.symbol;
+        }
+    }
+    totals
+}

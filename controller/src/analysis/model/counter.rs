@@ -1,0 +1,54 @@
+//! The totals of counters, for a window or any part of it.
+
+use perftap_common::metric::{SYSTEM_TIME, USER_TIME};
+use perftap_common::recording::frame::{Missing, Source, Unit};
+
+/// The total of one counter, or the reason why there is none.
+#[derive(Clone, Debug, PartialEq)]
+// RENAME: CounterTotal
+pub struct Counter {
+    pub name: String,
+    pub unit: Unit,
+    pub outcome: Result<Count, Missing>,
+}
+
+/// The value of a counter that was measured.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Count {
+    /// This is an estimate if `scaling` is present.
+    pub value: u64,
+    pub source: Source,
+    pub scaling: Option<Scaling>,
+}
+
+/// How a multiplexed event, which was on the PMU for only part of the time, has been scaled up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Scaling {
+    /// The count before it was scaled.
+    pub raw: u64,
+    pub enabled_ns: u64,
+    pub running_ns: u64,
+}
+
+impl Counter {
+    /// Returns whether the counter was measured, but only in user mode, for lack of permission.
+    pub fn is_user_only(&self) -> bool {
+        self.outcome.as_ref().is_ok_and(|count| count.source == Source::PerfUserOnly)
+    }
+}
+
+/// Returns the value of the counter with that name, if it was measured.
+// RENAME: counter_value
+pub fn value(counters: &[Counter], name: &str) -> Option<u64> {
+    Some(counters.iter().find(|counter| counter.name == name)?.outcome.as_ref().ok()?.value)
+}
+
+/// Returns the CPU time by a clock of perf's, or else by the coarser times in `/proc`.
+pub fn cpu_ns(counters: &[Counter]) -> Option<u64> {
+    clock_ns(counters).or_else(|| value(counters, USER_TIME)?.checked_add(value(counters, SYSTEM_TIME)?))
+}
+
+/// Returns the CPU time by a clock of perf's, which is not rounded to ticks.
+pub fn clock_ns(counters: &[Counter]) -> Option<u64> {
+    value(counters, "task-clock").or_else(|| value(counters, "cpu-clock"))
+}

@@ -1,0 +1,31 @@
+//! The model of a window: all that reports and exports see of a recording. [`Window`] is its root.
+//!
+//! A filter such as `--rank` selects some of the samples. A field called `samples` counts the selected
+//! ones, and one called `all_samples` counts all, whatever the filter.
+
+mod counter;
+mod metrics;
+mod process;
+mod profile;
+mod rank;
+mod region;
+mod sample_count;
+mod tick_errors;
+mod timeline;
+mod window;
+
+pub use counter::*;
+pub use metrics::{Metric, MetricKind};
+pub use perftap_common::recording::frame::{Missing, MissingStatus, Source, Span, Unit};
+pub use perftap_common::spec::Rate;
+pub use process::*;
+pub use profile::*;
+pub use rank::*;
+pub use region::Region;
+pub use sample_count::{NoSamples, Samples, Sampling};
+pub use tick_errors::TickErrors;
+pub use timeline::{Series, Timeline};
+pub use window::Window;
+
+pub use crate::recording::merge::{Amount, Moment, Node, Site};
+pub use crate::recording::symbols::SourceLine;

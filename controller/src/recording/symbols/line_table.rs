@@ -1,0 +1,56 @@
+//! Finds the source lines of a few addresses in the line table of one DWARF compilation unit.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use gimli::{EndianSlice, FileEntry, LineProgramHeader, LineRow, NativeEndian, UnitRef};
+
+use super::types::SourceLine;
+
+pub type DwarfReader<'a> = EndianSlice<'a, NativeEndian>;
+
+/// Runs the unit's line program once, and sets each of `lines` whose address it covers. If the program is
+/// damaged, the lines before the damage are kept.
+pub fn fill_lines(unit: UnitRef<'_, DwarfReader<'_>>, mut lines: BTreeMap<u64, &mut Option<SourceLine>>) {
+    let Some(program) = unit.line_program.clone() else { return };
+    let mut rows = program.rows();
+    let mut paths_by_file: HashMap<u64, Option<String>> = HashMap::new();
+    // A row covers the addresses up to the next row's, so its extent is known only one row later.
+    let mut previous_row: Option<LineRow> = None;
+    // The addresses are few, so most rows need only a comparison with the next one that is wanted.
+    let mut next_wanted: Option<u64> = None;
+    while let Ok(Some((header, row))) = rows.next_row() {
+        let covering_row = previous_row.filter(|previous| {
+            next_wanted.is_some_and(|wanted| wanted < row.address()) && previous.address() < row.address()
+        });
+        if let Some(covering) = covering_row {
+            let path = paths_by_file
+                .entry(covering.file_index())
+                .or_insert_with(|| source_path(unit, header, covering.file(header)?));
+            let number = covering.line().and_then(|line| u32::try_from(line.get()).ok());
+            let found = path.clone().zip(number).map(|(file, number)| SourceLine { file, number });
+            for (_, line) in lines.range_mut(covering.address()..row.address()) {
+                line.clone_from(&found);
+            }
+        }
+        if covering_row.is_some() || previous_row.is_none() {
+            next_wanted = match row.address() {
+                // A sequence at 0 is that of a function which the linker has dropped.
+                0 => None,
+                address => lines.range(address..).next().map(|(wanted, _)| *wanted),
+            };
+        }
+        previous_row = if row.end_sequence() { None } else { Some(*row) };
+    }
+}
+
+/// Returns the path of a source file as the compiler gave it, which may be relative.
+fn source_path<'a>(
+    unit: UnitRef<'_, DwarfReader<'a>>,
+    header: &LineProgramHeader<DwarfReader<'a>>,
+    file: &FileEntry<DwarfReader<'a>>,
+) -> Option<String> {
+    let read_string = |value| Some(unit.attr_string(value).ok()?.to_string_lossy().into_owned());
+    let directory = file.directory(header).and_then(read_string).unwrap_or_default();
+    Some(Path::new(&directory).join(read_string(file.path_name())?).to_string_lossy().into_owned())
+}
