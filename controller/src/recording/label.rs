@@ -7,7 +7,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use perftap_common::control::parse_label;
+use perftap_common::control::validate_label;
 use perftap_common::recording::part::Part;
 use perftap_common::recording::{WindowNumber, directory};
 
@@ -37,7 +37,7 @@ pub fn read_label_file(window_directory: &Path) -> io::Result<Option<String>> {
         Err(error) if files::is_removed(&path, &error) => return Ok(None),
         file => io::read_to_string(file?.take(MAX_LABEL_FILE_BYTES))?,
     };
-    parse_label(&text).map(Some).map_err(|_| io::Error::other("it holds no label"))
+    validate_label(&text).map(Some).map_err(|_| io::Error::other("it holds no label"))
 }
 
 /// Returns the label that a window has now, without reading its samples.

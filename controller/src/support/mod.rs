@@ -5,6 +5,5 @@ pub mod console;
 pub mod failure;
 pub mod files;
 pub mod shared_library;
-pub mod table;
 pub mod terminal;
 pub mod units;

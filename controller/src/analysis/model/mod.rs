@@ -27,5 +27,4 @@ pub use tick_errors::TickErrors;
 pub use timeline::{Series, Timeline};
 pub use window::Window;
 
-pub use crate::recording::merge::{Amount, Moment, Node, Site};
-pub use crate::recording::symbols::SourceLine;
+pub use crate::recording::merge::{Amount, Site};

@@ -7,6 +7,7 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::io::{self, Write};
+use std::ops::Range;
 
 use prost::Message;
 
@@ -199,7 +200,7 @@ impl<'a> TraceWriter<'a> {
                 self.write_event(window_start_ns.saturating_add(time_ns), event)
             };
             let mut last_value = None;
-            for ((start_ns, end_ns), amount) in series.intervals().zip(amounts) {
+            for (Range { start: start_ns, end: end_ns }, amount) in series.intervals_ns().zip(amounts) {
                 let seconds = end_ns.saturating_sub(start_ns).max(1) as f64 / 1e9;
                 let value = if is_level { *amount as f64 } else { *amount as f64 / seconds };
                 write_value(start_ns, value)?;

@@ -146,7 +146,7 @@ impl<'a> ProfileBuilder<'a> {
         for place in &code.places {
             let module = &code.functions[place.frames[0].function].module;
             let names = place.frames.iter().map(|frame| frame_name(&code.functions[frame.function]));
-            let source = place.line.as_ref().map(|(file, line)| (file.as_str(), *line));
+            let source = place.line.as_ref().map(|line| (line.file.as_str(), line.number));
             location_ids.push(self.intern_location(module, names, source));
         }
         let mut window_labels = vec![self.label("window", &window.number.to_string())];

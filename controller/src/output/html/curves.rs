@@ -1,8 +1,10 @@
 //! The page's curves. A curve is one counter over the time of a window, summed over the window's agents.
 
+use std::ops::Range;
+
 use serde::Serialize;
 
-use crate::analysis::{Counter, TickErrors, Unit, Window};
+use crate::analysis::{Counter, Unit, Window};
 use crate::output::json::ByName;
 
 const MAX_STEPS: usize = 240;
@@ -27,7 +29,7 @@ impl Curve {
         if steps == 0 || duration_ns == 0 {
             return curves;
         }
-        let tick_errors = TickErrors::of(window);
+        let tick_errors = window.tick_errors();
         for counter in window.counters.iter().filter(|counter| counter.outcome.is_ok()) {
             let curve = Self {
                 held: counter.unit == Unit::BytesHeld,
@@ -48,7 +50,7 @@ fn resample(window: &Window, counter: &Counter, steps: usize, step_ns: f64) -> V
         let Some((_, amounts)) = series.counters.iter().find(|(name, _)| *name == counter.name) else {
             continue;
         };
-        for ((start_ns, end_ns), amount) in series.intervals().zip(amounts) {
+        for (Range { start: start_ns, end: end_ns }, amount) in series.intervals_ns().zip(amounts) {
             let mut value = *amount as f64;
             if counter.unit != Unit::BytesHeld {
                 value *= 1e9 / end_ns.saturating_sub(start_ns).max(1) as f64;

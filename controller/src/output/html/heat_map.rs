@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
-use crate::analysis::{Rank, Window};
+use crate::analysis::{FunctionWeight, Rank, Window};
 use crate::support::units::TICK_NS;
 
 const MAX_FUNCTIONS: usize = 10;
@@ -58,7 +58,7 @@ impl<'a> HeatMap<'a> {
 /// Returns the indexes of the functions that reach the highest weights outside MPI in any one rank.
 fn hottest_functions(ranks: &[Rank], function_count: usize) -> Vec<usize> {
     let mut peak_weights = vec![0; function_count];
-    for (function, weight) in ranks.iter().flat_map(|rank| &rank.chosen.work) {
+    for FunctionWeight { function, weight } in ranks.iter().flat_map(|rank| &rank.chosen.work) {
         peak_weights[*function] = peak_weights[*function].max(*weight);
     }
     let mut hottest: Vec<usize> =
@@ -71,6 +71,7 @@ fn hottest_functions(ranks: &[Rank], function_count: usize) -> Vec<usize> {
 /// Returns `None` if the rank was not sampled, or if the filter left it out.
 fn weight_outside_mpi(rank: &Rank, function: usize) -> Option<u64> {
     let work = &rank.chosen.work;
-    let weight = work.binary_search_by_key(&function, |(other, _)| *other).map_or(0, |index| work[index].1);
+    let weight =
+        work.binary_search_by_key(&function, |entry| entry.function).map_or(0, |index| work[index].weight);
     rank.sample_count().is_ok().then_some(weight)
 }

@@ -86,10 +86,10 @@ pub struct SourceLineJson<'a> {
 impl<'a> SourceLineJson<'a> {
     /// Returns every source line that has samples, hottest first.
     pub fn all(profile: &'a Profile) -> Vec<Self> {
-        let lines = calls::lines(profile, None).into_iter().map(|((file, line, function), amount)| Self {
-            file,
-            line,
-            function: &profile.code.functions[function].name,
+        let lines = calls::lines(profile, None).into_iter().map(|(line, amount)| Self {
+            file: line.file,
+            line: line.number,
+            function: &profile.code.functions[line.function].name,
             self_samples: amount.samples,
         });
         lines.collect()

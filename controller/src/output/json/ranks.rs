@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::by_name::ByName;
-use crate::analysis::{Function, Outlier, Ranks, Spread};
+use crate::analysis::{Function, FunctionShare, Outlier, Ranks, Spread};
 
 #[derive(Serialize)]
 pub struct RanksJson<'a> {
@@ -39,8 +39,8 @@ struct SpreadJson {
 
 impl SpreadJson {
     fn of(spread: &Spread) -> Self {
-        let ((min, min_rank), (max, max_rank)) = (spread.min, spread.max);
-        Self { min, min_rank, median: spread.median, max, max_rank }
+        let Spread { min, median, max, .. } = *spread;
+        Self { min: min.value, min_rank: min.rank, median, max: max.value, max_rank: max.rank }
     }
 }
 
@@ -66,11 +66,12 @@ struct OutlierFunctionJson<'a> {
 
 impl<'a> OutlierJson<'a> {
     fn of(outlier: &'a Outlier, functions: &'a [Function]) -> Self {
-        let differing = outlier.functions.iter().map(|&(index, share)| OutlierFunctionJson {
-            name: &functions[index].name,
-            module: &functions[index].module,
-            share,
-        });
+        let differing =
+            outlier.functions.iter().map(|&FunctionShare { function, share }| OutlierFunctionJson {
+                name: &functions[function].name,
+                module: &functions[function].module,
+                share,
+            });
         Self {
             rank: outlier.rank,
             host: &outlier.host,

@@ -73,7 +73,7 @@ impl<'a> WindowJson<'a> {
             cpu_samples: window
                 .cpu_samples
                 .iter()
-                .map(|&(cpu, samples)| CpuSamplesJson { cpu, samples })
+                .map(|(&cpu, &samples)| CpuSamplesJson { cpu, samples })
                 .collect(),
             series: window.series.iter().map(SeriesJson::of).collect(),
             regions: window

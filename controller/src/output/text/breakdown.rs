@@ -4,7 +4,7 @@ use super::calls::render_lines;
 use super::layout::{self, fit, or_dash};
 use super::regions;
 use super::tasks::TaskTable;
-use crate::analysis::{Rank, Window, calls};
+use crate::analysis::{FunctionWeight, Rank, Window, calls};
 use crate::support::terminal::Style;
 use crate::support::units::{count, share, ticks, time};
 
@@ -92,7 +92,7 @@ fn render_ranks(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
 
 /// Returns the name of a rank's hottest function outside MPI, after its share of the rank's samples.
 fn describe_hottest_outside_mpi(window: &Window, rank: &Rank) -> Option<String> {
-    let (function, weight) = rank.chosen.work.iter().max_by_key(|(_, weight)| *weight)?;
+    let FunctionWeight { function, weight } = rank.chosen.work.iter().max_by_key(|entry| entry.weight)?;
     let share = share(*weight, rank.chosen.weight, rank.chosen.samples);
     Some(format!("{share:>6} {}", fit(&window.profile.code.functions[*function].name, 28)))
 }

@@ -1,7 +1,7 @@
 //! The sections that look inside functions: callers and callees, and the hottest source lines.
 
 use super::layout::{self, fit};
-use crate::analysis::calls::{self, Neighbours};
+use crate::analysis::calls::{self, Neighbours, SampledLine};
 use crate::analysis::{Amount, Window};
 use crate::support::terminal::Style;
 
@@ -52,11 +52,11 @@ pub fn render_lines(window: &Window, within: Option<usize>, max_rows: usize, sty
     }
     let format_share = profile.shares();
     let mut rows = vec![layout::row(&["self", "line", "function"])];
-    for ((path, line, function), amount) in source_lines.iter().take(max_rows) {
-        let file_name = path.rsplit('/').next().unwrap_or(path);
+    for (SampledLine { file, number, function }, amount) in source_lines.iter().take(max_rows) {
+        let file_name = file.rsplit('/').next().unwrap_or(file);
         rows.push(vec![
             format_share(amount.weight),
-            format!("{}:{line}", fit(file_name, 22)),
+            format!("{}:{number}", fit(file_name, 22)),
             fit(&profile.code.functions[*function].name, 36),
         ]);
     }

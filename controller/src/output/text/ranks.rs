@@ -57,12 +57,12 @@ fn describe_outlier(window: &Window, outlier: &Outlier) -> String {
     };
     let names: Vec<String> = functions
         .iter()
-        .map(|(function, _)| format!("`{}`", fit(&window.profile.code.functions[*function].name, 50)))
+        .map(|blamed| format!("`{}`", fit(&window.profile.code.functions[blamed.function].name, 50)))
         .collect();
     let location = match functions.first() {
         None => String::new(),
         Some(_) if *ratio < 1.0 => format!(", with less in {}", names.join(", ")),
-        Some((_, share)) if *share > 0.5 => format!(", mostly in {}", names[0]),
+        Some(first) if first.share > 0.5 => format!(", mostly in {}", names[0]),
         Some(_) => format!(", with more in {}", names.join(", ")),
     };
     format!("rank {rank} on {host} used {usage}{location}")
@@ -72,15 +72,15 @@ fn describe_outlier(window: &Window, outlier: &Outlier) -> String {
 pub fn render_spread(window: &Window, style: Style) -> Vec<String> {
     let Some(ranks) = window.ranks.as_ref().filter(|ranks| ranks.each.len() > 1) else { return Vec::new() };
     let mut rows = vec![layout::row(&["", "min", "rank", "median", "max", "rank"])];
-    for Spread { name, unit, min: (min, min_rank), median, max: (max, max_rank) } in &ranks.spread {
-        if *max > 0 {
+    for Spread { name, unit, min, median, max } in &ranks.spread {
+        if max.value > 0 {
             rows.push(vec![
                 fit(name, 20),
-                reading(name, *min, *unit),
-                min_rank.to_string(),
+                reading(name, min.value, *unit),
+                min.rank.to_string(),
                 reading(name, *median, *unit),
-                reading(name, *max, *unit),
-                max_rank.to_string(),
+                reading(name, max.value, *unit),
+                max.rank.to_string(),
             ]);
         }
     }

@@ -1,6 +1,7 @@
 //! Turns a window into records for a plugin, either all at once or piece by piece while the window is open.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use anyhow::Result;
 use perftap_common::process::Pid;
@@ -84,7 +85,9 @@ impl WindowFeed {
             }
             progress.samples = timeline.moments.len();
 
-            for (index, (start_ns, end_ns)) in series.intervals().enumerate().skip(progress.intervals) {
+            for (index, Range { start: start_ns, end: end_ns }) in
+                series.intervals_ns().enumerate().skip(progress.intervals)
+            {
                 for (name, amounts) in &series.counters {
                     plugin.queue(PluginRecord {
                         kind: RecordKind::Interval,
