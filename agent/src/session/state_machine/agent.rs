@@ -1,0 +1,218 @@
+//! The agent's top-level state machine. It routes events, and decides when a command is answered.
+//!
+//! To *converge* is to carry out the wanted state, always in this order:
+//!
+//! 1. Close what is no longer wanted, and save a snapshot that is due.
+//! 2. Apply `--keep` for windows that have closed on all agents.
+//! 3. Arm or open the ordered window.
+//! 4. Open the schedule's probe, and set its trigger.
+//! 5. Forward the change to AMD's agent.
+//! 6. Answer.
+
+use perftap_common::control::Activity;
+
+use super::retention::RetentionQueue;
+use super::schedule::ScheduleMachine;
+use super::step::{Action, BoardCall, Call, CoveringAgent, Event, ForwardedCommands, Inputs, Step};
+use super::window::WindowMachine;
+
+/// A covered agent checks at this interval whether the agent that covers it has ended. A rank's agent
+/// does not, because a launcher outlives its ranks.
+const COVERED_POLL_INTERVAL_NS: u64 = 5_000_000;
+
+/// What is fixed for an agent's whole life.
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// When this agent began, on the monotonic clock. After an `exec` that is later than its slot says.
+    pub started_ns: u64,
+    pub flush_interval_ns: u64,
+    /// Whether the session's commands are forwarded to AMD's agent.
+    pub forwards: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// The agent has answered the last state that it read, or has read none yet.
+    Steady,
+    /// The agent has read a state and not answered it. Between two iterations of the loop that means
+    /// that it waits for a window's instant or for `--keep`, or that the board has failed.
+    Converging,
+    /// The agent has closed its window, and is about to end.
+    Left,
+}
+
+#[derive(Debug)]
+pub struct AgentMachine {
+    config: Config,
+    phase: Phase,
+    window: WindowMachine,
+    schedule: ScheduleMachine,
+    retention: RetentionQueue,
+    /// The order that was open when the agent last looked for a change to forward.
+    forwarded_order_id: Option<u64>,
+}
+
+impl AgentMachine {
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            phase: Phase::Steady,
+            window: WindowMachine::new(config.started_ns, config.flush_interval_ns),
+            schedule: ScheduleMachine::new(config.flush_interval_ns),
+            retention: RetentionQueue::default(),
+            forwarded_order_id: None,
+        }
+    }
+
+    /// Moves to the next state, and returns what the executor is to do. A step that has no actions
+    /// allocates nothing.
+    pub fn step(&mut self, event: Event, inputs: Inputs<'_>) -> Step {
+        let mut actions = Vec::new();
+        let call = self.handle(event, inputs, &mut actions);
+        Step { actions, call }
+    }
+
+    /// Returns when the machine next needs a tick, unless a command comes first.
+    pub fn next_wake_ns(&self, inputs: Inputs<'_>) -> Option<u64> {
+        let polls_covering_agent = inputs.slot.is_sitting_out && inputs.slot.rank.is_none();
+        let times = [
+            self.window.next_wake_ns(inputs),
+            self.schedule.next_wake_ns(inputs),
+            self.retention.next_wake_ns(inputs),
+            polls_covering_agent.then_some(inputs.now_ns + COVERED_POLL_INTERVAL_NS),
+        ];
+        times.into_iter().flatten().min()
+    }
+
+    /// Returns whether a few milliseconds of other work would delay neither the start nor the end of a window.
+    pub fn allows_background_work(&self, now_ns: u64) -> bool {
+        self.window.allows_background_work(now_ns)
+    }
+
+    fn handle(&mut self, event: Event, inputs: Inputs<'_>, actions: &mut Vec<Action>) -> Option<Call> {
+        // Events that are a part of converging yield a call, or else go on to the next part below.
+        let call = match event {
+            Event::OutOfMemory => return self.window.on_out_of_memory(actions),
+            Event::WindowTick => return self.window.on_tick(inputs, actions),
+            Event::OrderStopped => return self.window.on_order_stopped(),
+            Event::ExecAnnounced => return self.window.on_exec(actions),
+            Event::ScheduleTick { is_region_reached } => {
+                return self.schedule.on_tick(is_region_reached, inputs, actions);
+            }
+            Event::ConditionTested { holds, interval_ns } => {
+                return self.schedule.on_condition_tested(holds, interval_ns, inputs);
+            }
+            Event::LauncherChecked { is_launcher } => return self.schedule.on_launcher_checked(is_launcher, inputs),
+            Event::Fired(retention) => {
+                if let Some(retention) = retention {
+                    self.retention.push(retention);
+                }
+                return None;
+            }
+            Event::HeaderRead { sequence } => return self.on_header_read(sequence, inputs),
+            Event::CoveringAgentChecked { is_serving: true } => return self.retention.check(inputs, false),
+            Event::CoveringAgentChecked { is_serving: false } => return Some(Call::Board(BoardCall::ReadWanted)),
+            Event::Leaving(departure) => {
+                self.phase = Phase::Left;
+                self.window.on_leaving(departure, actions);
+                return self.retention.check(inputs, true);
+            }
+            Event::Forwarded => return self.answer(inputs),
+
+            Event::WantedRead => {
+                self.phase = Phase::Converging;
+                self.window.on_wanted_read(inputs, actions);
+                self.schedule.on_wanted_read(inputs, actions);
+                if inputs.wanted.order.is_some() || inputs.wanted.schedule.is_some() {
+                    // The next measurement needs the ended window's rings and breakpoints.
+                    actions.push(Action::CloseEndedWindow);
+                }
+                self.retention.check(inputs, false)
+            }
+            Event::OthersRead(others) => {
+                self.retention.on_others_read(&others, self.phase == Phase::Left, inputs, actions);
+                if self.phase != Phase::Converging {
+                    return None;
+                }
+                None
+            }
+            Event::CoverageFound(coverage) => match &inputs.wanted.order {
+                Some(order) => self.window.on_coverage_found(coverage, order, inputs),
+                None => self.schedule.on_coverage_found(coverage, inputs, actions),
+            },
+            Event::Armed => self.window.on_armed(inputs),
+            Event::ThreadsChecked { have_changed } => self.window.on_threads_checked(have_changed, inputs, actions),
+            Event::WindowOpened { start_ns } => self.window.on_opened(start_ns, inputs),
+            Event::WindowFailed { why } => self.window.on_failed(why, inputs),
+            Event::AgentsCounted { is_alone } => self.window.on_agents_counted(is_alone),
+            Event::ProbeOpened => self.schedule.on_probe_opened(inputs),
+            Event::ProbeFailed { why } => self.schedule.on_probe_failed(why),
+            Event::CalledOff => None,
+        };
+        if let (Some(Call::Board(BoardCall::Refuse { .. })), Some(order)) = (&call, &inputs.wanted.order) {
+            // The number of a refused window may go to another window, which `--keep` must not touch.
+            self.retention.forget(order.window);
+        }
+        call.or_else(|| self.converge(inputs, actions))
+    }
+
+    fn on_header_read(&self, sequence: u32, inputs: Inputs<'_>) -> Option<Call> {
+        if sequence != inputs.slot.acknowledged || self.phase == Phase::Converging {
+            Some(Call::Board(BoardCall::ReadWanted))
+        } else if let Some(agent) = self.covering_agent() {
+            Some(Call::Board(BoardCall::CheckCoveringAgent(agent)))
+        } else {
+            self.retention.check(inputs, false)
+        }
+    }
+
+    /// Does parts 3 to 6 of converging. Each part that is done already does nothing.
+    fn converge(&mut self, inputs: Inputs<'_>, actions: &mut Vec<Action>) -> Option<Call> {
+        if let Some(call) = self.window.converge(inputs, actions) {
+            return Some(call);
+        }
+        // Arming again needs no new answer. The answer to an agreed instant waits for that instant.
+        if self.phase != Phase::Converging || self.window.is_awaiting_instant(inputs) {
+            return None;
+        }
+        self.schedule.converge(inputs, actions).or_else(|| self.forward(inputs)).or_else(|| self.answer(inputs))
+    }
+
+    /// Forwards every change of the open window, whoever or whatever has caused it.
+    fn forward(&mut self, inputs: Inputs<'_>) -> Option<Call> {
+        let open = inputs.wanted.begun().map(|order| order.id);
+        let was_open = std::mem::replace(&mut self.forwarded_order_id, open);
+        if !self.config.forwards || (open == was_open && !inputs.wanted.exit) {
+            return None;
+        }
+        Some(Call::Forward(ForwardedCommands {
+            stop: was_open.is_some(),
+            // A window that was open before this agent began has been forwarded already.
+            start: open.is_some_and(|given_ns| given_ns >= self.config.started_ns),
+            exit: inputs.wanted.exit,
+        }))
+    }
+
+    fn answer(&mut self, inputs: Inputs<'_>) -> Option<Call> {
+        let Inputs { wanted, slot, .. } = inputs;
+        // After `exit`, the agent answers by leaving.
+        if wanted.exit || self.retention.delays_answer(inputs) {
+            return None;
+        }
+        self.phase = Phase::Steady;
+        // Without a failure the order counts as carried out, even if another agent does the measuring.
+        let activity = match (&wanted.order, &slot.failure) {
+            (Some(order), None) if order.begins_ns().is_none() => Activity::Armed,
+            (Some(_), None) => Activity::Measuring,
+            _ if self.window.is_open() => Activity::Measuring,
+            _ if wanted.schedule.is_some() => Activity::Waiting,
+            _ => Activity::Idle,
+        };
+        let is_covered = self.covering_agent().is_some() && (wanted.order.is_some() || wanted.is_recording());
+        Some(Call::Answer { activity, is_covered })
+    }
+
+    fn covering_agent(&self) -> Option<CoveringAgent> {
+        self.window.covering_agent().or(self.schedule.covering_agent())
+    }
+}
