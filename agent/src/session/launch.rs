@@ -1,4 +1,4 @@
-//! Starts the agent's control thread, and sees to it that nothing on it reaches the job.
+//! Starts the agent's control thread, and makes sure that no failure on that thread reaches the job.
 
 use std::io;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -8,7 +8,7 @@ use perftap_common::control;
 use perftap_common::process::ProcessId;
 use perftap_common::settings::Settings;
 
-use super::control_loop::Watch;
+use super::control_loop::ControlLoop;
 use super::handover::Successor;
 use super::main_thread::{self, MainThread};
 use super::membership::Seat;
@@ -20,22 +20,22 @@ use crate::runtime::mailbox::{MAILBOX, Request};
 use crate::runtime::threads::{self, Thread};
 use crate::runtime::{isolation, panics};
 
-/// The longest that a job is held up while its agent starts. A slower agent joins late.
+/// A job is held up for at most this long while its agent starts. A slower agent joins late.
 const START_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The latest control thread, whose stack is freed once it has ended.
+/// The latest control thread. Its stack is freed after it has ended.
 static CONTROL_THREAD: PerProcess<Option<Thread>> = PerProcess::new();
 
+/// Which processes an agent measures.
 pub enum Role {
-    /// The agent measures the process that it is in.
-    Inside {
-        process: ProcessId,
-        successor: Option<Successor>,
-    },
+    /// The agent measures the process that it runs in, and that process's descendants.
+    Inside { process: ProcessId, successor: Option<Successor> },
+    /// The agent runs in a process of its own, and measures this tree.
     Outside(Tree),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// RENAME: StartOutcome
 pub enum Started {
     Serving,
     /// The process has an agent in this session already.
@@ -43,6 +43,7 @@ pub enum Started {
 }
 
 #[derive(Debug, thiserror::Error)]
+// RENAME: StartError
 pub enum Failure {
     #[error("this process runs an agent already")]
     AlreadyRunning,
@@ -61,38 +62,27 @@ pub enum Failure {
     Panicked(String),
 }
 
-type Report = Sender<Result<Started, Failure>>;
+/// The channel on which the control thread tells its starter how the start has gone.
+type OutcomeSender = Sender<Result<Started, Failure>>;
 
-/// Returns once the agent has carried out the session's present state, or has to wait for its turn to join.
+/// Starts the control thread. Returns once the agent has carried out the session's current state, or
+/// has to wait for the board's lock before it can join.
 pub fn start(settings: Settings, role: Role) -> Result<Started, Failure> {
     free_ended_thread();
     if !MAILBOX.reserve() {
         return Err(Failure::AlreadyRunning);
     }
     panics::forget();
-    let (report, outcome) = mpsc::channel();
-    let thread = threads::spawn(move || {
-        MAILBOX.open();
-        let is_left_behind = panics::catch(|| serve(&settings, role, &report)) == Some(true);
-        if let Some(panic) = panics::first() {
-            // Whatever has failed may fail here again, and the job must not be left waiting for us.
-            panics::catch(|| note!(Error, "{panic}"));
-        }
-        // This comes before the job is told, so that it can start another agent at once.
-        diagnostics::close();
-        MAILBOX.close();
-        if is_left_behind {
-            main_thread::end_with_same_status();
-        }
-    });
-    match thread {
+    let (sender, receiver) = mpsc::channel();
+    // SAFETY: this call is all that the new thread does, and none of its arguments holds a descriptor.
+    match threads::spawn(move || unsafe { run_control_thread(&settings, role, &sender) }) {
         Ok(thread) => *CONTROL_THREAD.lock() = Some(thread),
         Err(error) => {
             MAILBOX.close();
             return Err(Failure::Thread(error));
         }
     }
-    let outcome = outcome.recv_timeout(START_TIMEOUT).unwrap_or_else(|error| match error {
+    let outcome = receiver.recv_timeout(START_TIMEOUT).unwrap_or_else(|error| match error {
         RecvTimeoutError::Timeout => Ok(Started::Serving),
         RecvTimeoutError::Disconnected => Err(Failure::Panicked(panics::first().unwrap_or_default())),
     });
@@ -109,48 +99,82 @@ pub fn free_ended_thread() {
     }
 }
 
+/// Has the agent close an open window and leave, because the process is about to end.
+pub extern "C" fn end_with_job() {
+    MAILBOX.ask(Request::EndWithJob);
+}
+
+/// Runs an agent from start to end.
+///
+/// # Safety
+/// This may close every descriptor of the calling thread, and may end it without unwinding. The thread
+/// must therefore be new, must hold no descriptor, and must do nothing but this.
+unsafe fn run_control_thread(settings: &Settings, role: Role, sender: &OutcomeSender) {
+    MAILBOX.open();
+    let has_outlived_main_thread = panics::catch(|| {
+        // SAFETY: the thread is new and holds no descriptor. It never runs the job's code, nor `exit`.
+        if matches!(role, Role::Inside { .. })
+            && let Err(error) = unsafe { isolation::isolate_thread(&Linux) }
+        {
+            let _ = sender.send(Err(Failure::NoPrivateTable(error)));
+            return false;
+        }
+        join_and_serve(settings, role, sender)
+    });
+    if let Some(panic) = panics::first() {
+        // Whatever has failed may fail here again, and the job must not be left waiting for the agent.
+        panics::catch(|| note!(Error, "{panic}"));
+    }
+    // The log is closed before the job is told, so that the job can start another agent at once.
+    diagnostics::close();
+    MAILBOX.close();
+    if has_outlived_main_thread == Some(true) {
+        // SAFETY: the agent's other threads have ended with the control loop, and the mailbox is closed.
+        unsafe { main_thread::exit_with_same_status() };
+    }
+}
+
 /// Returns whether the job's main thread has ended before the agent.
-fn serve(settings: &Settings, role: Role, report: &Report) -> bool {
-    // Whoever started us may have given up waiting.
-    let tell = |outcome| drop(report.send(outcome));
-    let (tree, successor, main_thread, is_outside) = match role {
-        Role::Outside(tree) => (tree, None, None, true),
+fn join_and_serve(settings: &Settings, role: Role, sender: &OutcomeSender) -> bool {
+    // The starter may have given up waiting, so an error is ignored.
+    let report = |outcome| drop(sender.send(outcome));
+    let is_outside = matches!(role, Role::Outside(_));
+    let (tree, successor, main_thread) = match role {
+        Role::Outside(tree) => (tree, None, None),
         Role::Inside { process, successor } => {
-            if let Err(error) = isolation::withdraw(&Linux) {
-                tell(Err(Failure::NoPrivateTable(error)));
-                return false;
-            }
-            (Tree::new(process, settings.launch), successor, MainThread::open(), false)
+            (Tree::new(process, settings.launch), successor, MainThread::open())
         }
     };
     diagnostics::open(settings.log.as_deref());
-    let is_left_behind = || main_thread.as_ref().is_some_and(MainThread::has_ended);
+    let has_main_thread_ended = || main_thread.as_ref().is_some_and(MainThread::has_ended);
     loop {
         match Seat::take(settings, tree.root, is_outside) {
-            Ok(Some(seat)) => {
-                let watch = Watch::new(settings, seat, tree, successor, main_thread.as_ref());
-                watch.run(|| tell(Ok(Started::Serving)));
+            Ok(Some(membership)) => {
+                let control_loop =
+                    ControlLoop::new(settings, membership, tree, successor, main_thread.as_ref());
+                control_loop.run(|| report(Ok(Started::Serving)));
             }
-            Ok(None) => tell(Ok(Started::Redundant)),
+            Ok(None) => report(Ok(Started::Redundant)),
             // All the ranks of a node want the lock at once, and its holder may wait long for a CPU.
             Err(control::Error::Busy) => {
                 note!(Warn, "the lock of {} is taken, so this agent will join late", settings.segment);
-                tell(Ok(Started::Serving));
-                if is_still_wanted() && !is_left_behind() {
+                report(Ok(Started::Serving));
+                if serve_requests_without_slot() && !has_main_thread_ended() {
                     continue;
                 }
             }
             Err(error) => {
                 note!(Error, "cannot join {}: {error}", settings.segment);
-                tell(Err(error.into()));
+                report(Err(error.into()));
             }
         }
-        return is_left_behind();
+        return has_main_thread_ended();
     }
 }
 
-/// Answers the job's requests for an agent that has no slot yet.
-fn is_still_wanted() -> bool {
+/// Answers the job's pending requests for an agent that has not joined yet. Returns false if the agent
+/// is to end.
+fn serve_requests_without_slot() -> bool {
     while let Some(request) = MAILBOX.next() {
         match request {
             Request::PrepareForExec => MAILBOX.await_exec(),
@@ -159,9 +183,4 @@ fn is_still_wanted() -> bool {
         }
     }
     true
-}
-
-/// Closes an open window, because the process is about to end.
-pub extern "C" fn end_with_job() {
-    MAILBOX.ask(Request::EndWithJob);
 }

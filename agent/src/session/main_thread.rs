@@ -1,7 +1,7 @@
 //! Notices that the job's main thread has ended by the `exit` system call, as it must under strict seccomp.
 //!
-//! No hook sees that call, and it ends only one thread. The agent's would keep the process alive for
-//! ever, with every signal blocked.
+//! No hook sees that call, and it ends only one thread. The agent's thread would then keep the process
+//! alive forever, with every signal blocked.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -10,11 +10,12 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, raise, signal};
 use perftap_common::process::Pid;
 
 use crate::kernel::Linux;
-use crate::proc::tree::{read_thread_stat, threads_of};
+use crate::proc::tasks::{read_thread_stat, threads_of};
 use crate::runtime::isolation::THREAD_NAME;
 
+/// A handle on the main thread of this process.
 pub struct MainThread {
-    /// This is the quickest file to read that tells: a thread that has ended has no memory.
+    /// A thread that has ended has no memory, and `statm` is the quickest file to read that shows this.
     statm: File,
 }
 
@@ -24,23 +25,31 @@ impl MainThread {
     }
 
     pub fn has_ended(&self) -> bool {
-        let mut pages = [0; 2];
-        self.statm.read_exact_at(&mut pages, 0).is_ok() && pages == *b"0 "
+        let mut total_pages = [0; 2];
+        self.statm.read_exact_at(&mut total_pages, 0).is_ok() && total_pages == *b"0 "
     }
 }
 
-/// Returns whether any thread but the agent's still runs in this process.
+/// Returns whether this process has a thread that is neither its main thread nor one of the agent's.
 pub fn has_job_threads() -> bool {
     let pid = Pid::current();
     let others = threads_of(&Linux, pid).into_iter().filter(|tid| *tid != pid.main_thread());
     others.filter_map(|tid| read_thread_stat(&Linux, pid, tid)).any(|thread| thread.name != THREAD_NAME)
 }
 
-/// Ends the calling thread as the main thread has ended, because Linux 6.0 and later give a process
-/// the status of its last thread. Returns if that status is 0, or is not ours to give.
-pub fn end_with_same_status() {
-    let Some(status) = wait_status().filter(|status| *status != 0 && !has_job_threads()) else { return };
-    // Seccomp kills a single thread, unless that is the only one.
+/// Ends the calling thread with the main thread's status, because Linux 6.0 and later give a process the
+/// status of its last thread. Returns if that status is 0, or if the job still has other threads.
+///
+/// # Safety
+/// The thread ends without unwinding, so no other thread may still use anything on its stack or wait
+/// for it to release anything.
+pub unsafe fn exit_with_same_status() {
+    let pid = Pid::current();
+    let status = read_thread_stat(&Linux, pid, pid.main_thread()).map_or(0, |stat| stat.exit_code);
+    if status == 0 || has_job_threads() {
+        return;
+    }
+    // Seccomp kills only the offending thread while there are others, so the signal is raised again.
     if libc::WIFSIGNALED(status)
         && let Ok(fatal) = Signal::try_from(libc::WTERMSIG(status))
     {
@@ -48,13 +57,6 @@ pub fn end_with_same_status() {
         let _ = unsafe { signal(fatal, SigHandler::SigDfl) };
         let _ = SigSet::from(fatal).thread_unblock().and_then(|()| raise(fatal));
     }
-    // SAFETY: the process ends with this thread, so nothing is left to use what it holds.
+    // SAFETY: the caller guarantees that nothing depends on this thread, and the process ends with it.
     unsafe { libc::syscall(libc::SYS_exit, libc::WEXITSTATUS(status)) };
-}
-
-/// Reads the main thread's `exit_code`, which is field 52 in proc_pid_stat(5).
-fn wait_status() -> Option<libc::c_int> {
-    let stat = std::fs::read(format!("/proc/self/task/{}/stat", Pid::current())).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    stat.rsplit_once(") ")?.1.split_whitespace().nth(52 - 3)?.parse().ok()
 }

@@ -53,7 +53,9 @@ impl<M: Medium> Seat<M> {
                 let member = board.member_if(agent.slot_index, |slot| slot.process == agent.process)?;
                 Event::CoveringAgentChecked { is_serving: member.is_some_and(|member| member.is_serving()) }
             }
-            BoardCall::ReadOthers => Event::OthersRead(board.members_where(|slot| slot.process != self.slot.process)?),
+            BoardCall::ReadOthers => {
+                Event::OthersRead(board.members_where(|slot| slot.process != self.slot.process)?)
+            }
             BoardCall::CountAgents => {
                 Event::AgentsCounted { is_alone: board.count_live_members().is_ok_and(|count| count <= 1) }
             }

@@ -34,7 +34,10 @@ pub fn of_tree(
         let ancestors = coverage::above(slot.process, launch);
         let members = board.members_where(|other| ancestors.contains(&other.process))?;
         if let Some(member) = members.iter().find(|member| member.is_serving()) {
-            return Ok(Coverage::Ancestor(CoveringAgent { slot_index: member.index, process: member.slot.process }));
+            return Ok(Coverage::Ancestor(CoveringAgent {
+                slot_index: member.index,
+                process: member.slot.process,
+            }));
         }
     }
     let mut foreign = Vec::new();
@@ -49,7 +52,8 @@ pub fn of_tree(
 /// Returns the other live agents that had joined at `given_ns`.
 fn others_at(membership: &Seat, given_ns: u64) -> Result<Vec<Member>> {
     let own_process = membership.slot.process;
-    let mut others = membership.board.members_where(|slot| slot.process != own_process && slot.joined_ns <= given_ns)?;
+    let mut others =
+        membership.board.members_where(|slot| slot.process != own_process && slot.joined_ns <= given_ns)?;
     others.retain(Member::is_live);
     Ok(others)
 }

@@ -185,7 +185,11 @@ impl<'a> ControlLoop<'a> {
         if header.wants_region_servers {
             self.executor.start_region_server();
         }
-        self.launcher_detector.drop_rank_if_launcher(&mut self.executor.membership, &self.executor.tree, &header)?;
+        self.launcher_detector.drop_rank_if_launcher(
+            &mut self.executor.membership,
+            &self.executor.tree,
+            &header,
+        )?;
         // The agent obeys the board even if it has to refuse the command word.
         let imported = self.executor.membership.board.import_bare_command(&header);
         self.dispatch(Event::HeaderRead { sequence: header.sequence })?;
@@ -197,7 +201,9 @@ impl<'a> ControlLoop<'a> {
         let now_ns = clock::monotonic_ns();
         let AgentExecutor { membership, measurements, .. } = &mut self.executor;
         if now_ns >= self.started_ns + HOLD_LIBRARIES_DELAY_NS {
-            measurements.copier.hold_libraries(membership.slot.shown_process().pid, membership.wanted.last_window);
+            measurements
+                .copier
+                .hold_libraries(membership.slot.shown_process().pid, membership.wanted.last_window);
         }
         measurements.queue_module_copies();
         if self.next_copy_ns(now_ns).is_some_and(|due_ns| due_ns <= now_ns) {
@@ -270,7 +276,10 @@ impl<'a> ControlLoop<'a> {
             if process.is_running()
                 && let Err(error) = exited::mark(&self.settings.segment, process)
             {
-                note!(Warn, "cannot mark the exit, so a child of the job may begin the session anew: {error}");
+                note!(
+                    Warn,
+                    "cannot mark the exit, so a child of the job may begin the session anew: {error}"
+                );
             }
         }
     }

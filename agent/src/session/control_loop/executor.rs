@@ -70,16 +70,17 @@ impl<'a> AgentExecutor<'a> {
     /// Starts the region server, unless that has been tried before.
     pub fn start_region_server(&mut self) {
         let RegionServerState::NotNeeded = self.region_server else { return };
-        self.region_server = match RegionServer::start(&self.membership.slot, self.settings.launch, &self.regions) {
-            Ok(server) => {
-                self.measurements.exclude_thread(server.tid());
-                RegionServerState::Running(server)
-            }
-            Err(error) => {
-                note!(Error, "regions cannot reach us: {error}");
-                RegionServerState::Stopped
-            }
-        };
+        self.region_server =
+            match RegionServer::start(&self.membership.slot, self.settings.launch, &self.regions) {
+                Ok(server) => {
+                    self.measurements.exclude_thread(server.tid());
+                    RegionServerState::Running(server)
+                }
+                Err(error) => {
+                    note!(Error, "regions cannot reach us: {error}");
+                    RegionServerState::Stopped
+                }
+            };
     }
 
     pub fn stop_region_server(&mut self) {
@@ -131,7 +132,9 @@ impl<'a> AgentExecutor<'a> {
                 note!(Info, "opened window {}", order.window);
                 Event::WindowOpened { start_ns }
             }
-            Err(error) => self.fail_to_open(order.window, directory::explain(&self.membership.output, &error)),
+            Err(error) => {
+                self.fail_to_open(order.window, directory::explain(&self.membership.output, &error))
+            }
         }
     }
 

@@ -24,11 +24,17 @@ pub struct LauncherDetector {
 
 impl LauncherDetector {
     /// Removes the rank from the agent's slot if other ranks have appeared below its process.
-    pub fn drop_rank_if_launcher(&mut self, membership: &mut Seat, tree: &Tree, header: &Header) -> Result<()> {
+    pub fn drop_rank_if_launcher(
+        &mut self,
+        membership: &mut Seat,
+        tree: &Tree,
+        header: &Header,
+    ) -> Result<()> {
         if membership.slot.rank.is_none() {
             return Ok(());
         }
-        let is_announced = std::mem::replace(&mut self.seen_nested_rank, header.nested_rank) != header.nested_rank;
+        let is_announced =
+            std::mem::replace(&mut self.seen_nested_rank, header.nested_rank) != header.nested_rank;
         let now_ns = clock::monotonic_ns();
         let is_search_due = membership.slot.outside && now_ns >= self.next_search_ns;
         if is_search_due {
@@ -50,7 +56,8 @@ pub fn announce_if_nested(membership: &Seat) -> Result<()> {
     let Seat { slot, board, .. } = membership;
     if slot.rank.is_some() && board.header()?.slots_used > 1 {
         let ancestors: Vec<_> = process::ancestors(slot.process.pid).collect();
-        let ranks_above = board.members_where(|other| other.rank.is_some() && ancestors.contains(&other.process))?;
+        let ranks_above =
+            board.members_where(|other| other.rank.is_some() && ancestors.contains(&other.process))?;
         if !ranks_above.is_empty() {
             board.announce_nested_rank(slot.process.pid)?;
         }
@@ -76,7 +83,8 @@ pub fn leaves_conditions_to_ranks(membership: &Seat, tree: &Tree) -> Result<bool
 
 fn other_rank_agents(membership: &Seat) -> Result<Vec<Member>> {
     let own_process = membership.slot.process;
-    let mut ranks = membership.board.members_where(|slot| slot.rank.is_some() && slot.process != own_process)?;
+    let mut ranks =
+        membership.board.members_where(|slot| slot.rank.is_some() && slot.process != own_process)?;
     ranks.retain(Member::is_live);
     Ok(ranks)
 }

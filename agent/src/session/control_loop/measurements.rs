@@ -71,7 +71,13 @@ impl Measurements {
     }
 
     /// Starts the armed measurement and creates its file. Returns the time at which it started.
-    pub fn open_window(&mut self, order: &Order, at_ns: Option<u64>, is_late: bool, output: &Path) -> io::Result<u64> {
+    pub fn open_window(
+        &mut self,
+        order: &Order,
+        at_ns: Option<u64>,
+        is_late: bool,
+        output: &Path,
+    ) -> io::Result<u64> {
         let armed = self.armed.take().expect("the state machine arms a window before it opens it");
         let measurement = armed.start(at_ns);
         let start_ns = measurement.start_ns();
@@ -172,7 +178,12 @@ impl Measurements {
     }
 
     /// Saves the probe's history. As for a window, the first step of copying comes before the answer.
-    pub fn save_snapshot(&mut self, snapshot: &Snapshot, clock: Option<ClockOffset>, output: &Path) -> io::Result<()> {
+    pub fn save_snapshot(
+        &mut self,
+        snapshot: &Snapshot,
+        clock: Option<ClockOffset>,
+        output: &Path,
+    ) -> io::Result<()> {
         if let Some(probe) = &mut self.probe {
             probe.save(snapshot, clock, output, &mut self.copier)?;
             self.copier.step();

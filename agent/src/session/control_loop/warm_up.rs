@@ -1,7 +1,7 @@
 //! Prepares an idle agent to start its first window quickly.
 //!
-//! The kernel takes milliseconds to set up the first perf event of a machine that has none. The agent
-//! therefore keeps a *placeholder* event open, which measures nothing.
+//! Opening a perf event waits for up to 31 ms in the kernel unless another exists. The agent therefore
+//! keeps a *placeholder* event open, which measures nothing.
 
 use std::os::fd::OwnedFd;
 
@@ -14,9 +14,13 @@ use crate::runtime::isolation;
 const WARM_UP_DELAY_NS: u64 = 50_000_000;
 
 pub enum WarmUp {
-    Pending { due_ns: u64 },
+    Pending {
+        due_ns: u64,
+    },
     /// The placeholder is `None` if the kernel has refused it.
-    Done { _placeholder: Option<OwnedFd> },
+    Done {
+        _placeholder: Option<OwnedFd>,
+    },
 }
 
 impl WarmUp {

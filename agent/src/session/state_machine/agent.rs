@@ -68,7 +68,15 @@ impl AgentMachine {
     /// allocates nothing.
     pub fn step(&mut self, event: Event, inputs: Inputs<'_>) -> Step {
         let mut actions = Vec::new();
-        let call = self.handle(event, inputs, &mut actions);
+        let resumes_converging = self.resumes_converging(&event);
+        let mut call = self.route(event, inputs, &mut actions);
+        if call.is_none() && resumes_converging {
+            call = self.converge(inputs, &mut actions);
+        }
+        if let (Some(Call::Board(BoardCall::Refuse { .. })), Some(order)) = (&call, &inputs.wanted.order) {
+            // The number of a refused window may go to another window, which `--keep` must not touch.
+            self.retention.forget(order.window);
+        }
         Step { actions, call }
     }
 
@@ -89,71 +97,90 @@ impl AgentMachine {
         self.window.allows_background_work(now_ns)
     }
 
-    fn handle(&mut self, event: Event, inputs: Inputs<'_>, actions: &mut Vec<Action>) -> Option<Call> {
-        // Events that are a part of converging yield a call, or else go on to the next part below.
-        let call = match event {
-            Event::OutOfMemory => return self.window.on_out_of_memory(actions),
-            Event::WindowTick => return self.window.on_tick(inputs, actions),
-            Event::OrderStopped => return self.window.on_order_stopped(),
-            Event::ExecAnnounced => return self.window.on_exec(actions),
-            Event::ScheduleTick { is_region_reached } => {
-                return self.schedule.on_tick(is_region_reached, inputs, actions);
-            }
-            Event::ConditionTested { holds, interval_ns } => {
-                return self.schedule.on_condition_tested(holds, interval_ns, inputs);
-            }
-            Event::LauncherChecked { is_launcher } => return self.schedule.on_launcher_checked(is_launcher, inputs),
-            Event::Fired(retention) => {
-                if let Some(retention) = retention {
-                    self.retention.push(retention);
-                }
-                return None;
-            }
+    /// Returns whether converging goes on after this event, unless the event itself leads to a call.
+    fn resumes_converging(&self, event: &Event) -> bool {
+        match event {
+            Event::WantedRead
+            | Event::CoverageFound(_)
+            | Event::Armed
+            | Event::ThreadsChecked { .. }
+            | Event::WindowOpened { .. }
+            | Event::WindowFailed { .. }
+            | Event::AgentsCounted { .. }
+            | Event::CalledOff
+            | Event::ProbeOpened => true,
+            Event::OthersRead(_) => self.phase == Phase::Converging,
+            _ => false,
+        }
+    }
+
+    /// Gives an event to the part of the state that it concerns.
+    fn route(&mut self, event: Event, inputs: Inputs<'_>, actions: &mut Vec<Action>) -> Option<Call> {
+        let Self { window, schedule, retention, .. } = self;
+        match event {
             Event::HeaderRead { sequence } => return self.on_header_read(sequence, inputs),
-            Event::CoveringAgentChecked { is_serving: true } => return self.retention.check(inputs, false),
-            Event::CoveringAgentChecked { is_serving: false } => return Some(Call::Board(BoardCall::ReadWanted)),
-            Event::Leaving(departure) => {
-                self.phase = Phase::Left;
-                self.window.on_leaving(departure, actions);
-                return self.retention.check(inputs, true);
+            Event::CoveringAgentChecked { is_serving: true } => return retention.check(inputs, false),
+            Event::CoveringAgentChecked { is_serving: false } => {
+                return Some(Call::Board(BoardCall::ReadWanted));
+            }
+            Event::WantedRead => return self.on_wanted_read(inputs, actions),
+            Event::CoverageFound(coverage) => {
+                return match &inputs.wanted.order {
+                    Some(order) => window.on_coverage_found(coverage, order, inputs),
+                    None => schedule.on_coverage_found(coverage, inputs, actions),
+                };
             }
             Event::Forwarded => return self.answer(inputs),
+            Event::Leaving(departure) => {
+                self.phase = Phase::Left;
+                window.on_leaving(departure, actions);
+                return retention.check(inputs, true);
+            }
+            Event::CalledOff => {}
 
-            Event::WantedRead => {
-                self.phase = Phase::Converging;
-                self.window.on_wanted_read(inputs, actions);
-                self.schedule.on_wanted_read(inputs, actions);
-                if inputs.wanted.order.is_some() || inputs.wanted.schedule.is_some() {
-                    // The next measurement needs the ended window's rings and breakpoints.
-                    actions.push(Action::CloseEndedWindow);
-                }
-                self.retention.check(inputs, false)
+            Event::WindowTick => return window.on_tick(inputs, actions),
+            Event::OutOfMemory => return window.on_out_of_memory(actions),
+            Event::Armed => return window.on_armed(inputs),
+            Event::WindowFailed { why } => return window.on_failed(why, inputs),
+            Event::AgentsCounted { is_alone } => return window.on_agents_counted(is_alone),
+            Event::ThreadsChecked { have_changed } => {
+                window.on_threads_checked(have_changed, inputs, actions)
             }
+            Event::WindowOpened { start_ns } => window.on_opened(start_ns, inputs),
+            Event::OrderStopped => window.on_order_stopped(),
+            Event::ExecAnnounced => window.on_exec(actions),
+
+            Event::ScheduleTick { is_region_reached } => {
+                return schedule.on_tick(is_region_reached, inputs, actions);
+            }
+            Event::ConditionTested { holds, interval_ns } => {
+                return schedule.on_condition_tested(holds, interval_ns, inputs);
+            }
+            Event::LauncherChecked { is_launcher } => {
+                return schedule.on_launcher_checked(is_launcher, inputs);
+            }
+            Event::ProbeFailed { why } => return schedule.on_probe_failed(why),
+            Event::ProbeOpened => schedule.on_probe_opened(inputs),
+
+            Event::Fired(None) => {}
+            Event::Fired(Some(pending)) => retention.push(pending),
             Event::OthersRead(others) => {
-                self.retention.on_others_read(&others, self.phase == Phase::Left, inputs, actions);
-                if self.phase != Phase::Converging {
-                    return None;
-                }
-                None
+                retention.on_others_read(&others, self.phase == Phase::Left, inputs, actions)
             }
-            Event::CoverageFound(coverage) => match &inputs.wanted.order {
-                Some(order) => self.window.on_coverage_found(coverage, order, inputs),
-                None => self.schedule.on_coverage_found(coverage, inputs, actions),
-            },
-            Event::Armed => self.window.on_armed(inputs),
-            Event::ThreadsChecked { have_changed } => self.window.on_threads_checked(have_changed, inputs, actions),
-            Event::WindowOpened { start_ns } => self.window.on_opened(start_ns, inputs),
-            Event::WindowFailed { why } => self.window.on_failed(why, inputs),
-            Event::AgentsCounted { is_alone } => self.window.on_agents_counted(is_alone),
-            Event::ProbeOpened => self.schedule.on_probe_opened(inputs),
-            Event::ProbeFailed { why } => self.schedule.on_probe_failed(why),
-            Event::CalledOff => None,
-        };
-        if let (Some(Call::Board(BoardCall::Refuse { .. })), Some(order)) = (&call, &inputs.wanted.order) {
-            // The number of a refused window may go to another window, which `--keep` must not touch.
-            self.retention.forget(order.window);
         }
-        call.or_else(|| self.converge(inputs, actions))
+        None
+    }
+
+    /// Does part 1 of converging, and begins part 2.
+    fn on_wanted_read(&mut self, inputs: Inputs<'_>, actions: &mut Vec<Action>) -> Option<Call> {
+        self.phase = Phase::Converging;
+        self.window.on_wanted_read(inputs, actions);
+        self.schedule.on_wanted_read(inputs, actions);
+        if inputs.wanted.order.is_some() || inputs.wanted.schedule.is_some() {
+            // The next measurement needs the ended window's rings and breakpoints.
+            actions.push(Action::CloseEndedWindow);
+        }
+        self.retention.check(inputs, false)
     }
 
     fn on_header_read(&self, sequence: u32, inputs: Inputs<'_>) -> Option<Call> {
@@ -175,7 +202,10 @@ impl AgentMachine {
         if self.phase != Phase::Converging || self.window.is_awaiting_instant(inputs) {
             return None;
         }
-        self.schedule.converge(inputs, actions).or_else(|| self.forward(inputs)).or_else(|| self.answer(inputs))
+        self.schedule
+            .converge(inputs, actions)
+            .or_else(|| self.forward(inputs))
+            .or_else(|| self.answer(inputs))
     }
 
     /// Forwards every change of the open window, whoever or whatever has caused it.

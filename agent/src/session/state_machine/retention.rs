@@ -60,18 +60,29 @@ impl RetentionQueue {
 
     /// Applies the retention of each window that all agents have closed. An agent that `is_leaving` cannot
     /// wait for the others, and relies on their files alone.
-    pub fn on_others_read(&mut self, others: &[Member], is_leaving: bool, inputs: Inputs<'_>, actions: &mut Vec<Action>) {
+    pub fn on_others_read(
+        &mut self,
+        others: &[Member],
+        is_leaving: bool,
+        inputs: Inputs<'_>,
+        actions: &mut Vec<Action>,
+    ) {
         let open = open_window(inputs, is_leaving);
         for mut pending in std::mem::take(&mut self.0) {
             let window = pending.retention.window;
             if Some(window) != open {
-                let closing =
-                    *pending.closed.get_or_insert(Closing { sequence: inputs.wanted.sequence, seen_ns: inputs.now_ns });
+                let closing = *pending
+                    .closed
+                    .get_or_insert(Closing { sequence: inputs.wanted.sequence, seen_ns: inputs.now_ns });
                 let mut slots = others.iter().map(|other| &other.slot).chain([inputs.slot]);
                 pending.has_failed |= slots.any(|slot| slot.failure_in(window).is_some());
-                let has_closed = |other: &Member| !other.is_live() || other.slot.has_carried_out(closing.sequence);
+                let has_closed =
+                    |other: &Member| !other.is_live() || other.slot.has_carried_out(closing.sequence);
                 if is_leaving || others.iter().all(has_closed) {
-                    actions.push(Action::ApplyRetention { retention: pending.retention, has_failed: pending.has_failed });
+                    actions.push(Action::ApplyRetention {
+                        retention: pending.retention,
+                        has_failed: pending.has_failed,
+                    });
                     continue;
                 }
             }

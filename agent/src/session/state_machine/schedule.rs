@@ -38,7 +38,9 @@ impl TriggerState {
     fn new(trigger: Option<&Trigger>) -> Self {
         match trigger.cloned() {
             None => Self::Clock,
-            Some(Trigger::When(condition)) => Self::Condition { condition, holding_since_ns: None, fired_when_clear: 0 },
+            Some(Trigger::When(condition)) => {
+                Self::Condition { condition, holding_since_ns: None, fired_when_clear: 0 }
+            }
             Some(Trigger::Region { name, entries }) => Self::Region { name, entries, fired_when_set: None },
         }
     }
@@ -62,7 +64,9 @@ impl TriggerState {
             ScheduleState::AwaitingTime { due_ns } if schedule.is_flight_recorder() => Some(due_ns),
             ScheduleState::AwaitingTime { due_ns } => Some(due_ns.saturating_sub(ORDER_LEAD_NS)),
             ScheduleState::AwaitingTrigger { from_ns, .. } => match self {
-                Self::Region { fired_when_set, .. } => (*fired_when_set != Some(schedule.fired)).then_some(from_ns),
+                Self::Region { fired_when_set, .. } => {
+                    (*fired_when_set != Some(schedule.fired)).then_some(from_ns)
+                }
                 // A condition is tested whenever the probe is read, and needs no timer of its own.
                 Self::Clock | Self::Condition { .. } => None,
             },
@@ -86,16 +90,15 @@ impl TriggerState {
     }
 
     /// Returns the call that fires the schedule, or that finds out whether to.
-    fn poll(&mut self, schedule: &Schedule, news: News, inputs: Inputs<'_>) -> Option<Call> {
-        let is_watched =
-            matches!(schedule.state(), ScheduleState::AwaitingTrigger { from_ns, .. } if inputs.now_ns >= from_ns);
+    fn poll(&mut self, schedule: &Schedule, findings: TickFindings, inputs: Inputs<'_>) -> Option<Call> {
+        let is_watched = matches!(schedule.state(), ScheduleState::AwaitingTrigger { from_ns, .. } if inputs.now_ns >= from_ns);
         match self {
             Self::Clock => self.is_due(schedule, inputs).then(|| fire(schedule)),
             Self::Condition { condition, .. } => {
-                (is_watched && news.has_new_counts).then(|| Call::TestCondition(condition.clone()))
+                (is_watched && findings.has_new_counts).then(|| Call::TestCondition(condition.clone()))
             }
             Self::Region { fired_when_set, .. } => {
-                if !is_watched || !news.is_region_reached || *fired_when_set != Some(schedule.fired) {
+                if !is_watched || !findings.is_region_reached || *fired_when_set != Some(schedule.fired) {
                     return None;
                 }
                 // If an open window is in the way of the firing, the entries are counted again.
@@ -114,9 +117,9 @@ impl TriggerState {
     }
 }
 
-/// What a tick brings that a trigger may be waiting for.
+/// What a tick has found that a trigger may be waiting for.
 #[derive(Clone, Copy)]
-struct News {
+struct TickFindings {
     has_new_counts: bool,
     is_region_reached: bool,
 }
@@ -191,16 +194,24 @@ impl ScheduleMachine {
         let schedule = inputs.wanted.schedule.as_ref()?;
         let needs_probe = inputs.wanted.order.is_none()
             && (schedule.is_flight_recorder() || self.trigger.condition().is_some());
-        let is_decided =
-            matches!(self.probe, ProbeState::Full { .. } | ProbeState::Unavailable) || self.covering_agent.is_some();
+        let is_decided = matches!(self.probe, ProbeState::Full { .. } | ProbeState::Unavailable)
+            || self.covering_agent.is_some();
         if needs_probe && !is_decided {
-            return Some(Call::FindCoverage { given_ns: schedule.id, is_per_cpu: schedule.spec.cpus.is_some() });
+            return Some(Call::FindCoverage {
+                given_ns: schedule.id,
+                is_per_cpu: schedule.spec.cpus.is_some(),
+            });
         }
         self.trigger.start_watching(schedule, inputs, actions);
         None
     }
 
-    pub fn on_coverage_found(&mut self, coverage: Coverage, inputs: Inputs<'_>, actions: &mut Vec<Action>) -> Option<Call> {
+    pub fn on_coverage_found(
+        &mut self,
+        coverage: Coverage,
+        inputs: Inputs<'_>,
+        actions: &mut Vec<Action>,
+    ) -> Option<Call> {
         let schedule = inputs.wanted.schedule.as_ref()?;
         let condition = self.trigger.condition().cloned();
         let (foreign, history_ns) = match coverage {
@@ -224,13 +235,12 @@ impl ScheduleMachine {
         Some(Call::OpenProbe(Box::new(ProbePlan { spec, foreign, history_ns, condition })))
     }
 
-    pub fn on_probe_opened(&mut self, inputs: Inputs<'_>) -> Option<Call> {
+    pub fn on_probe_opened(&mut self, inputs: Inputs<'_>) {
         let last_read_ns = inputs.now_ns;
         self.probe = match self.covering_agent {
             Some(_) => ProbeState::ConditionOnly { last_read_ns },
             None => ProbeState::Full { last_read_ns },
         };
-        None
     }
 
     pub fn on_probe_failed(&mut self, why: String) -> Option<Call> {
@@ -238,26 +248,33 @@ impl ScheduleMachine {
         Some(Call::Board(BoardCall::Abandon { id: self.schedule_id?, why }))
     }
 
-    pub fn on_tick(&mut self, is_region_reached: bool, inputs: Inputs<'_>, actions: &mut Vec<Action>) -> Option<Call> {
+    pub fn on_tick(
+        &mut self,
+        is_region_reached: bool,
+        inputs: Inputs<'_>,
+        actions: &mut Vec<Action>,
+    ) -> Option<Call> {
         // The first tick comes before the first read of the board. A schedule that is due by then fires
         // here, so that its window is open before the job starts.
         self.adopt_schedule(inputs, actions);
         let schedule = inputs.wanted.schedule.as_ref()?;
-        let mut news = News { has_new_counts: false, is_region_reached };
-        if let ProbeState::Full { last_read_ns } | ProbeState::ConditionOnly { last_read_ns } = &mut self.probe
+        let mut findings = TickFindings { has_new_counts: false, is_region_reached };
+        if let ProbeState::Full { last_read_ns } | ProbeState::ConditionOnly { last_read_ns } =
+            &mut self.probe
             && inputs.now_ns >= *last_read_ns + self.read_interval_ns
         {
             *last_read_ns = inputs.now_ns;
             actions.push(Action::CheckpointProbe);
-            news.has_new_counts = true;
+            findings.has_new_counts = true;
         }
         self.trigger.start_watching(schedule, inputs, actions);
-        self.trigger.poll(schedule, news, inputs)
+        self.trigger.poll(schedule, findings, inputs)
     }
 
     pub fn on_condition_tested(&mut self, holds: bool, interval_ns: u64, inputs: Inputs<'_>) -> Option<Call> {
         let (fired, read_ns) = (inputs.wanted.schedule.as_ref()?.fired, self.last_read_ns()?);
-        let TriggerState::Condition { condition, holding_since_ns, fired_when_clear } = &mut self.trigger else {
+        let TriggerState::Condition { condition, holding_since_ns, fired_when_clear } = &mut self.trigger
+        else {
             return None;
         };
         if !holds {
@@ -266,7 +283,8 @@ impl ScheduleMachine {
             return None;
         }
         let since_ns = *holding_since_ns.get_or_insert(read_ns.saturating_sub(interval_ns));
-        (*fired_when_clear == fired && read_ns - since_ns >= condition.lasting_ns).then_some(Call::CheckLauncher)
+        (*fired_when_clear == fired && read_ns - since_ns >= condition.lasting_ns)
+            .then_some(Call::CheckLauncher)
     }
 
     /// Fires on a condition that has held for long enough, unless this process is a launcher.
@@ -300,7 +318,9 @@ impl ScheduleMachine {
     /// Returns `None` unless a probe is open.
     fn last_read_ns(&self) -> Option<u64> {
         match self.probe {
-            ProbeState::Full { last_read_ns } | ProbeState::ConditionOnly { last_read_ns } => Some(last_read_ns),
+            ProbeState::Full { last_read_ns } | ProbeState::ConditionOnly { last_read_ns } => {
+                Some(last_read_ns)
+            }
             ProbeState::Closed | ProbeState::Unavailable => None,
         }
     }

@@ -40,7 +40,9 @@ pub enum Event {
         is_region_reached: bool,
     },
     /// The loop has read the sequence number of the board's current state.
-    HeaderRead { sequence: u32 },
+    HeaderRead {
+        sequence: u32,
+    },
     /// The job is about to call `exec`.
     ExecAnnounced,
     /// The agent is about to end.
@@ -48,24 +50,41 @@ pub enum Event {
 
     /// [`Inputs::wanted`] is now the board's current state.
     WantedRead,
-    CoveringAgentChecked { is_serving: bool },
+    CoveringAgentChecked {
+        is_serving: bool,
+    },
     OthersRead(Vec<Member>),
-    AgentsCounted { is_alone: bool },
+    AgentsCounted {
+        is_alone: bool,
+    },
     OrderStopped,
     /// An order or a schedule has been called off, or had gone already.
     CalledOff,
     Fired(Option<Retention>),
     CoverageFound(Coverage),
     Armed,
-    ThreadsChecked { have_changed: bool },
-    WindowOpened { start_ns: u64 },
+    ThreadsChecked {
+        have_changed: bool,
+    },
+    WindowOpened {
+        start_ns: u64,
+    },
     /// The window could not be armed or opened, and the slot has the failure.
-    WindowFailed { why: String },
+    WindowFailed {
+        why: String,
+    },
     ProbeOpened,
-    ProbeFailed { why: String },
+    ProbeFailed {
+        why: String,
+    },
     /// `interval_ns` is the length of the interval that the condition was tested on.
-    ConditionTested { holds: bool, interval_ns: u64 },
-    LauncherChecked { is_launcher: bool },
+    ConditionTested {
+        holds: bool,
+        interval_ns: u64,
+    },
+    LauncherChecked {
+        is_launcher: bool,
+    },
     Forwarded,
 }
 
@@ -83,7 +102,10 @@ pub enum Action {
     SuspendWindow,
     /// Completes the window's file. Closing its events takes time, so they stay open until after the
     /// answer, or until [`Action::CloseEndedWindow`].
-    EndWindow { ending: Ending, caveat: Option<&'static str> },
+    EndWindow {
+        ending: Ending,
+        caveat: Option<&'static str>,
+    },
     /// Ends the window at its last flush, because memory has run out. Its events stay open too.
     AbortWindow,
     /// Closes the window and removes its file.
@@ -96,9 +118,15 @@ pub enum Action {
     /// Closes the probe, if there is one.
     CloseProbe,
     /// Counts entries of a region from now on, and stops the job's thread at the last of them.
-    SetRegionTrigger { name: String, entries: u64 },
+    SetRegionTrigger {
+        name: String,
+        entries: u64,
+    },
     ClearRegionTrigger,
-    ApplyRetention { retention: Retention, has_failed: bool },
+    ApplyRetention {
+        retention: Retention,
+        has_failed: bool,
+    },
 }
 
 /// Something for the executor to do that has a reply or can fail. It is always the last of its step.
@@ -107,16 +135,26 @@ pub enum Call {
     Board(BoardCall),
     /// Finds out who measures this process for an order or schedule that was given at `given_ns`. The
     /// reply is [`Event::CoverageFound`].
-    FindCoverage { given_ns: u64, is_per_cpu: bool },
+    FindCoverage {
+        given_ns: u64,
+        is_per_cpu: bool,
+    },
     /// Opens the order's events, on all of the agent's processes but the trees of `foreign`. The reply is
     /// [`Event::Armed`] or [`Event::WindowFailed`].
-    Arm { order: Box<Order>, foreign: Vec<ProcessId> },
+    Arm {
+        order: Box<Order>,
+        foreign: Vec<ProcessId>,
+    },
     /// Checks whether the job still has the threads that were armed. The reply is
     /// [`Event::ThreadsChecked`].
     CheckThreads,
     /// Starts the armed measurement, now or at `at_ns`, and creates its file. The reply is
     /// [`Event::WindowOpened`] or [`Event::WindowFailed`].
-    OpenWindow { order: Box<Order>, at_ns: Option<u64>, is_late: bool },
+    OpenWindow {
+        order: Box<Order>,
+        at_ns: Option<u64>,
+        is_late: bool,
+    },
     /// The reply is [`Event::ProbeOpened`] or [`Event::ProbeFailed`].
     OpenProbe(Box<ProbePlan>),
     /// Tests a condition on the probe's latest interval. The reply is [`Event::ConditionTested`].
@@ -127,7 +165,10 @@ pub enum Call {
     /// Sends commands to AMD's agent, if this is the session's first. The reply is [`Event::Forwarded`].
     Forward(ForwardedCommands),
     /// Acknowledges [`Inputs::wanted`] in the slot. There is no reply.
-    Answer { activity: Activity, is_covered: bool },
+    Answer {
+        activity: Activity,
+        is_covered: bool,
+    },
 }
 
 /// A call that needs nothing but the board.

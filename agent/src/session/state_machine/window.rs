@@ -40,15 +40,32 @@ enum WindowState {
     Idle,
     /// The agent of an ancestor measures this process in the current order.
     Covered(CoveringAgent),
-    Arming { order_id: u64, is_late: bool },
+    Arming {
+        order_id: u64,
+        is_late: bool,
+    },
     /// The order's events are open, and wait for a command or an instant.
-    Armed { order_id: u64, next_thread_check_ns: u64 },
-    Opening { order_id: u64, is_late: bool },
-    Open { order_id: u64, next_flush_ns: u64 },
+    Armed {
+        order_id: u64,
+        next_thread_check_ns: u64,
+    },
+    Opening {
+        order_id: u64,
+        is_late: bool,
+    },
+    Open {
+        order_id: u64,
+        next_flush_ns: u64,
+    },
     /// The agent has failed, and calls the order off if it turns out to be the only agent.
-    Refusing { order_id: u64, why: String },
+    Refusing {
+        order_id: u64,
+        why: String,
+    },
     /// The agent has closed the order's window, has failed, or has no part in it. It will not try again.
-    Finished { order_id: u64 },
+    Finished {
+        order_id: u64,
+    },
 }
 
 #[derive(Debug)]
@@ -94,7 +111,9 @@ impl WindowMachine {
         let begins = inputs.wanted.order.as_ref().map(|order| order.begins);
         let timer_ns = match (&self.state, begins) {
             (WindowState::Open { next_flush_ns, .. }, _) => Some(*next_flush_ns),
-            (WindowState::Armed { .. }, Some(Begins::At(at_ns))) => Some(at_ns.saturating_sub(INSTANT_LEAD_NS)),
+            (WindowState::Armed { .. }, Some(Begins::At(at_ns))) => {
+                Some(at_ns.saturating_sub(INSTANT_LEAD_NS))
+            }
             (WindowState::Armed { .. }, Some(Begins::Held { until_ns })) => until_ns,
             _ => None,
         };
@@ -138,10 +157,16 @@ impl WindowMachine {
         }
     }
 
-    pub fn on_coverage_found(&mut self, coverage: Coverage, order: &Order, inputs: Inputs<'_>) -> Option<Call> {
+    pub fn on_coverage_found(
+        &mut self,
+        coverage: Coverage,
+        order: &Order,
+        inputs: Inputs<'_>,
+    ) -> Option<Call> {
         match coverage {
             Coverage::Own { foreign } => {
-                self.state = WindowState::Arming { order_id: order.id, is_late: self.is_late(order, inputs.now_ns) };
+                self.state =
+                    WindowState::Arming { order_id: order.id, is_late: self.is_late(order, inputs.now_ns) };
                 return Some(Call::Arm { order: Box::new(order.clone()), foreign });
             }
             Coverage::OtherAgentsCpus => self.state = WindowState::Finished { order_id: order.id },
@@ -153,24 +178,29 @@ impl WindowMachine {
 
     pub fn on_armed(&mut self, inputs: Inputs<'_>) -> Option<Call> {
         let WindowState::Arming { order_id, is_late } = self.state else { return None };
-        self.state = WindowState::Armed { order_id, next_thread_check_ns: self.finish_thread_check(inputs.now_ns) };
+        self.state =
+            WindowState::Armed { order_id, next_thread_check_ns: self.finish_thread_check(inputs.now_ns) };
         self.open_if_due(inputs.wanted.order.as_ref()?, is_late, inputs.now_ns)
     }
 
-    pub fn on_opened(&mut self, start_ns: u64, inputs: Inputs<'_>) -> Option<Call> {
-        let WindowState::Opening { order_id, is_late } = self.state else { return None };
+    pub fn on_opened(&mut self, start_ns: u64, inputs: Inputs<'_>) {
+        let WindowState::Opening { order_id, is_late } = self.state else { return };
         self.state = WindowState::Open { order_id, next_flush_ns: start_ns + self.flush_interval_ns };
-        let order = inputs.wanted.order.as_ref()?;
-        if let (Begins::Now(given_ns), false) = (order.begins, is_late) {
-            self.deadline_ns = deadline_ns(order, start_ns.saturating_sub(given_ns).min(MAX_OPENING_DELAY_NS));
+        if let Some(order) = &inputs.wanted.order
+            && let Begins::Now(given_ns) = order.begins
+            && !is_late
+        {
+            self.deadline_ns =
+                deadline_ns(order, start_ns.saturating_sub(given_ns).min(MAX_OPENING_DELAY_NS));
         }
-        None
     }
 
     /// A window opens on all agents or on none, unless it is partial or the others have been measuring
     /// for a while. Even then, the only agent of a session calls it off.
     pub fn on_failed(&mut self, why: String, inputs: Inputs<'_>) -> Option<Call> {
-        let (WindowState::Arming { order_id, is_late } | WindowState::Opening { order_id, is_late }) = self.state else {
+        let (WindowState::Arming { order_id, is_late } | WindowState::Opening { order_id, is_late }) =
+            self.state
+        else {
             return None;
         };
         self.thread_check_began_ns = None;
@@ -195,10 +225,10 @@ impl WindowMachine {
         let (now_ns, order) = (inputs.now_ns, inputs.wanted.order.as_ref());
         if self.deadline_ns.is_some_and(|deadline_ns| now_ns >= deadline_ns) {
             self.end_window(Ending::Stopped, None, actions);
-            return match order {
-                Some(order) => Some(Call::Board(BoardCall::StopOrder { order_id: order.id })),
-                None => self.on_order_stopped(),
-            };
+            if let Some(order) = order {
+                return Some(Call::Board(BoardCall::StopOrder { order_id: order.id }));
+            }
+            self.deadline_ns = None;
         }
         match (&mut self.state, order.map(|order| order.begins)) {
             (WindowState::Open { next_flush_ns, .. }, _) if now_ns >= *next_flush_ns => {
@@ -206,7 +236,9 @@ impl WindowMachine {
                 actions.push(Action::FlushWindow);
                 None
             }
-            (WindowState::Armed { order_id, .. }, Some(Begins::Held { until_ns: Some(until_ns) })) if now_ns >= until_ns => {
+            (WindowState::Armed { order_id, .. }, Some(Begins::Held { until_ns: Some(until_ns) }))
+                if now_ns >= until_ns =>
+            {
                 let why = "the controller that armed it has gone".into();
                 Some(Call::Board(BoardCall::Abandon { id: *order_id, why }))
             }
@@ -221,19 +253,20 @@ impl WindowMachine {
     }
 
     /// The deadline stays until the board has taken the stop, so a stop that has failed is repeated.
-    pub fn on_order_stopped(&mut self) -> Option<Call> {
+    pub fn on_order_stopped(&mut self) {
         self.deadline_ns = None;
-        None
     }
 
     /// A thread that was created after arming would have no figures of its own, so the agent arms again.
-    pub fn on_threads_checked(&mut self, have_changed: bool, inputs: Inputs<'_>, actions: &mut Vec<Action>) -> Option<Call> {
+    pub fn on_threads_checked(&mut self, have_changed: bool, inputs: Inputs<'_>, actions: &mut Vec<Action>) {
         if have_changed {
             self.disarm(actions);
         } else if let WindowState::Armed { order_id, .. } = self.state {
-            self.state = WindowState::Armed { order_id, next_thread_check_ns: self.finish_thread_check(inputs.now_ns) };
+            self.state = WindowState::Armed {
+                order_id,
+                next_thread_check_ns: self.finish_thread_check(inputs.now_ns),
+            };
         }
-        None
     }
 
     pub fn on_out_of_memory(&mut self, actions: &mut Vec<Action>) -> Option<Call> {
@@ -243,18 +276,19 @@ impl WindowMachine {
         Some(Call::Board(BoardCall::PublishSlot))
     }
 
-    pub fn on_exec(&self, actions: &mut Vec<Action>) -> Option<Call> {
+    pub fn on_exec(&self, actions: &mut Vec<Action>) {
         if self.is_open() {
             actions.push(Action::SuspendWindow);
         }
-        None
     }
 
     pub fn on_leaving(&mut self, departure: Departure, actions: &mut Vec<Action>) {
         let (ending, caveat) = match departure {
             Departure::ExitCommand => (Ending::Stopped, None),
             Departure::JobEnded => (Ending::JobEnded, None),
-            Departure::Dismissed => (Ending::Stopped, Some("the job ended its agent while the window was open")),
+            Departure::Dismissed => {
+                (Ending::Stopped, Some("the job ended its agent while the window was open"))
+            }
             Departure::Restart => (Ending::Suspended, None),
         };
         self.end_window(ending, caveat, actions);
@@ -276,14 +310,16 @@ impl WindowMachine {
     /// process was stopped and the others went on.
     fn is_late(&self, order: &Order, now_ns: u64) -> bool {
         order.begins_ns().is_some_and(|begins_ns| {
-            begins_ns < self.agent_started_ns || (order.is_partial && now_ns > begins_ns + MAX_OPENING_DELAY_NS)
+            begins_ns < self.agent_started_ns
+                || (order.is_partial && now_ns > begins_ns + MAX_OPENING_DELAY_NS)
         })
     }
 
     /// Returns when the next check of the threads is due. After the first arming that is at once.
     fn finish_thread_check(&mut self, now_ns: u64) -> u64 {
         let Some(began_ns) = self.thread_check_began_ns.take() else { return now_ns };
-        began_ns + (now_ns.saturating_sub(began_ns) * THREAD_CHECK_PAUSE_FACTOR).max(MIN_THREAD_CHECK_INTERVAL_NS)
+        began_ns
+            + (now_ns.saturating_sub(began_ns) * THREAD_CHECK_PAUSE_FACTOR).max(MIN_THREAD_CHECK_INTERVAL_NS)
     }
 
     fn end_window(&mut self, ending: Ending, caveat: Option<&'static str>, actions: &mut Vec<Action>) {
