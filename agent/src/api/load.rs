@@ -49,10 +49,4 @@ impl Load {
         let elapsed = std::mem::replace(&mut self.last_read, Instant::now()).elapsed();
         Usage { busy_cpus: used_ns as f64 / elapsed.as_nanos() as f64, resident_bytes }
     }
-
-    // SHIM: use usage
-    pub fn read(&mut self) -> (f64, u64) {
-        let usage = self.usage();
-        (usage.busy_cpus, usage.resident_bytes)
-    }
 }

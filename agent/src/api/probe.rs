@@ -44,19 +44,6 @@ pub fn measurable(spec: &Spec) -> Measurable {
     }
 }
 
-// SHIM: use Measurable
-pub struct Abilities {
-    pub counters: Vec<Counter>,
-    pub sampling: Option<Sampling>,
-    pub buffers: Option<Result<(usize, usize), Missing>>,
-}
-
-// SHIM: use measurable
-pub fn abilities(spec: &Spec) -> Abilities {
-    let Measurable { counters, sampling, rings } = measurable(spec);
-    Abilities { counters, sampling, buffers: rings.map(|rings| rings.map(|r| (r.cpus, r.bytes_each))) }
-}
-
 /// Fails with the reason if this user cannot measure these whole CPUs.
 pub fn check_cpus(wanted: &Cpus) -> Result<(), String> {
     per_cpu::resolve(seccomp::kernel(Some(&harmless_filters())), wanted)
@@ -75,12 +62,6 @@ pub fn harmless_filters() -> String {
     };
     // SAFETY: `open` only makes system calls, so it is async-signal-safe.
     if unsafe { succeeds_in_child(open) } { filters } else { "none".into() }
-}
-
-// SHIM: use can_isolate_thread
-pub fn can_run_inside() -> bool {
-    // SAFETY: the callers' process has one thread.
-    unsafe { can_isolate_thread() }
 }
 
 /// Returns whether a thread can have a descriptor table of its own, which an agent inside a job needs.
