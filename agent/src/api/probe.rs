@@ -44,11 +44,14 @@ pub fn measurable(spec: &Spec) -> Measurable {
     }
 }
 
-/// Fails with the reason if this user cannot measure these whole CPUs.
-pub fn check_cpus(wanted: &Cpus) -> Result<(), String> {
-    per_cpu::resolve(seccomp::kernel(Some(&harmless_filters())), wanted)
-        .map(drop)
-        .map_err(|error| error.to_string())
+/// The reason that this user cannot measure some whole CPUs.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct CpusError(per_cpu::PerCpuError);
+
+/// Checks that this user can measure these whole CPUs.
+pub fn check_cpus(wanted: &Cpus) -> Result<(), CpusError> {
+    per_cpu::resolve_typed(seccomp::kernel(Some(&harmless_filters())), wanted).map(drop).map_err(CpusError)
 }
 
 /// Returns the value for `PERFTAP_SECCOMP`. It identifies this process's seccomp filters if a process

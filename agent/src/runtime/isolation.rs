@@ -14,12 +14,6 @@ use crate::kernel::{Kernel, current_tid, seccomp};
 /// spawns has it from the start.
 pub const THREAD_NAME: &str = Thread::AGENT;
 
-// SHIM: use isolate_thread
-pub fn withdraw(kernel: &dyn Kernel) -> io::Result<()> {
-    // SAFETY: the one caller is the control thread, which has just started.
-    unsafe { isolate_thread(kernel) }
-}
-
 /// Gives the calling thread an empty descriptor table of its own, with `/dev/null` on 0 to 2. If the
 /// kernel allows it, the thread also gets a working directory and a umask of its own.
 ///

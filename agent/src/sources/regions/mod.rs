@@ -13,7 +13,7 @@
 //! | [`shared`] | Both | Defines the buffer, and the protocol by which a thread gets it and its counters |
 //! | [`agent_side`] | The agent's threads | Hands out buffers, and merges them into a window's recording frames |
 //!
-//! The two sides do not import each other.
+//! The two sides do not import each other. [`source`] connects the agent's side to a measurement.
 
 mod agent_side;
 pub mod job_side;
@@ -24,14 +24,3 @@ pub use agent_side::registry::SharedRegistry;
 pub use agent_side::server::RegionServer;
 #[cfg(feature = "preload")]
 pub use shared::name::MAX_NAME_BYTES;
-
-// SHIM: use SharedRegistry and RegionServer
-pub mod server {
-    pub use super::agent_side::registry::BufferRegistry as Register;
-    pub use super::agent_side::registry::SharedRegistry as Shared;
-    pub use super::agent_side::server::RegionServer as Desk;
-}
-// SHIM
-pub mod aggregator {
-    pub use super::agent_side::registry::Panel;
-}

@@ -33,15 +33,15 @@ struct EntryTrigger {
 
 #[derive(Default)]
 pub struct BufferRegistry {
-    pub sheets: BTreeMap<BufferId, RegisteredBuffer>,
+    buffers: BTreeMap<BufferId, RegisteredBuffer>,
     /// This is present while a window is open.
-    pub survey: Option<RegionAggregator>,
+    aggregator: Option<RegionAggregator>,
     /// The last number that was used as a buffer's id or as a generation.
     last_number: u64,
     has_refused_buffer: bool,
     trigger: Option<EntryTrigger>,
     /// The trigger's last entry sets this, and the thread that made it waits until it is cleared.
-    pub is_tripped: bool,
+    has_trigger_fired: bool,
 }
 
 /// Windows.
@@ -51,30 +51,30 @@ impl BufferRegistry {
         self.remove_abandoned();
         self.last_number += 1;
         let layout = CounterLayout::new(kernel, plan);
-        let aggregator = self.survey.insert(RegionAggregator::new(self.last_number, layout, start_ns));
-        for registered in self.sheets.values() {
+        let aggregator = self.aggregator.insert(RegionAggregator::new(self.last_number, layout, start_ns));
+        for registered in self.buffers.values() {
             aggregator.add_buffer(registered);
         }
-        if self.has_refused_buffer && self.sheets.len() == MAX_BUFFERS {
+        if self.has_refused_buffer && self.buffers.len() == MAX_BUFFERS {
             aggregator.note_missed_thread();
         }
     }
 
     pub fn end_window(&mut self) {
-        self.survey = None;
+        self.aggregator = None;
         self.update_modes();
     }
 
     /// Returns whether any thread has regions.
     pub fn has_buffers(&self) -> bool {
-        !self.sheets.is_empty()
+        !self.buffers.is_empty()
     }
 
     /// Reads the threads' transition logs, and finds the regions of `samples`. No sample from before
     /// `horizon_ns` may be passed to a later call.
     pub fn attribute_samples(&mut self, samples: &[RecordedSample], horizon_ns: u64) {
-        if let Some(aggregator) = &mut self.survey {
-            for registered in self.sheets.values() {
+        if let Some(aggregator) = &mut self.aggregator {
+            for registered in self.buffers.values() {
                 aggregator.read_transitions(registered);
             }
             aggregator.attribute_samples(samples, horizon_ns);
@@ -84,18 +84,18 @@ impl BufferRegistry {
     /// Returns the totals that have changed since the last call, or `None` if no window is open.
     pub fn read_totals(&mut self) -> Option<Regions> {
         self.remove_abandoned();
-        Some(self.survey.as_mut()?.read_totals(self.sheets.values()))
+        Some(self.aggregator.as_mut()?.read_totals(self.buffers.values()))
     }
 
     /// Turns the result of [`Self::read_totals`] into recording frames. The samples that go with those
     /// totals must have been attributed in between.
     pub fn take_frames(&mut self, totals: Regions) -> Vec<Frame> {
-        self.survey.as_mut().map(|aggregator| aggregator.take_frames(totals)).unwrap_or_default()
+        self.aggregator.as_mut().map(|aggregator| aggregator.take_frames(totals)).unwrap_or_default()
     }
 
     /// Describes what the open window's regions lack.
     pub fn caveats(&self) -> Vec<String> {
-        self.survey.as_ref().map(RegionAggregator::caveats).unwrap_or_default()
+        self.aggregator.as_ref().map(RegionAggregator::caveats).unwrap_or_default()
     }
 }
 
@@ -114,30 +114,30 @@ impl BufferRegistry {
 
     /// Returns whether the trigger has fired, and its thread has not been released yet.
     pub fn has_entry_trigger_fired(&self) -> bool {
-        self.is_tripped
+        self.has_trigger_fired
     }
 
     /// Lets the thread that fired the trigger go on into its region.
     pub fn release_triggering_thread(&mut self) {
-        self.is_tripped = false;
+        self.has_trigger_fired = false;
     }
 
     /// Counts an entry that process `pid` has reported for one of its buffers.
     pub(super) fn count_entry(&mut self, pid: Pid, id: BufferId, name_hash: u64) {
-        if self.sheets.get(&id).is_some_and(|registered| registered.process.pid == pid)
+        if self.buffers.get(&id).is_some_and(|registered| registered.process.pid == pid)
             && let Some(trigger) = &mut self.trigger
             && trigger.name_hash == name_hash
         {
             trigger.entries_left = trigger.entries_left.saturating_sub(1);
             if trigger.entries_left == 0 {
-                self.is_tripped = true;
+                self.has_trigger_fired = true;
                 self.clear_entry_trigger();
             }
         }
     }
 
     fn update_modes(&self) {
-        for registered in self.sheets.values() {
+        for registered in self.buffers.values() {
             self.update_mode(&registered.buffer);
         }
     }
@@ -145,7 +145,7 @@ impl BufferRegistry {
     /// Tells a thread what is wanted of it. During a window the aggregator sets the mode.
     fn update_mode(&self, buffer: &RegionBuffer) {
         buffer.trigger_hash.store(self.trigger.as_ref().map_or(0, |trigger| trigger.name_hash), SeqCst);
-        if self.survey.is_none() {
+        if self.aggregator.is_none() {
             buffer.mode.store(if self.trigger.is_some() { TRIGGER_ONLY } else { IDLE }, SeqCst);
         }
     }
@@ -157,30 +157,30 @@ impl BufferRegistry {
     pub(super) fn create_buffer(&mut self, process: ProcessId) -> Option<(BufferId, OwnedFd)> {
         self.last_number += 1;
         let id = BufferId(self.last_number);
-        if id.0.is_multiple_of(BUFFERS_PER_SWEEP) || self.sheets.len() == MAX_BUFFERS {
+        if id.0.is_multiple_of(BUFFERS_PER_SWEEP) || self.buffers.len() == MAX_BUFFERS {
             self.remove_abandoned();
         }
-        let has_room = self.sheets.len() < MAX_BUFFERS;
+        let has_room = self.buffers.len() < MAX_BUFFERS;
         let created = if has_room { RegisteredBuffer::create(id, process).ok() } else { None };
         let Some((registered, file)) = created else {
             self.has_refused_buffer = true;
-            if let Some(aggregator) = &mut self.survey {
+            if let Some(aggregator) = &mut self.aggregator {
                 aggregator.note_missed_thread();
             }
             return None;
         };
         self.update_mode(&registered.buffer);
-        if let Some(aggregator) = &mut self.survey {
+        if let Some(aggregator) = &mut self.aggregator {
             aggregator.add_buffer(&registered);
         }
-        self.sheets.insert(id, registered);
+        self.buffers.insert(id, registered);
         Some((id, file))
     }
 
     /// Lets a buffer of process `pid` join the open window, and returns the reply with its counters.
     pub(super) fn join_window(&mut self, pid: Pid, id: BufferId) -> Option<Reply> {
-        let registered = self.sheets.get(&id).filter(|registered| registered.process.pid == pid)?;
-        self.survey.as_mut()?.join(registered)
+        let registered = self.buffers.get(&id).filter(|registered| registered.process.pid == pid)?;
+        self.aggregator.as_mut()?.join(registered)
     }
 
     /// Releases the buffers of processes that now have a nearer agent, so that their threads move to it.
@@ -197,71 +197,12 @@ impl BufferRegistry {
     }
 
     fn remove_if(&mut self, should_remove: impl Fn(&RegisteredBuffer) -> bool) {
-        self.sheets.retain(|_, registered| {
+        self.buffers.retain(|_, registered| {
             let is_removed = should_remove(registered);
-            if is_removed && let Some(aggregator) = &mut self.survey {
+            if is_removed && let Some(aggregator) = &mut self.aggregator {
                 aggregator.remove_buffer(registered);
             }
             !is_removed
         });
-    }
-}
-
-// SHIM: all below, and the names of the public fields above
-pub struct Panel<'a>(&'static dyn Kernel, &'a Plan);
-impl<'a> Panel<'a> {
-    pub fn new(kernel: &'static dyn Kernel, plan: &'a Plan) -> Self {
-        Self(kernel, plan)
-    }
-}
-impl BufferRegistry {
-    pub fn begin_survey(&mut self, panel: Panel<'_>, start_ns: u64) {
-        self.begin_window(panel.0, panel.1, start_ns)
-    }
-    pub fn end_survey(&mut self) {
-        self.end_window()
-    }
-    pub fn sweep(&mut self) {
-        self.remove_abandoned()
-    }
-    pub fn yield_to(&mut self, root: ProcessId, others: &[ProcessId]) {
-        self.release_to_nearer_agents(root, others)
-    }
-    pub fn lay_tripwire(&mut self, trigger: Option<(&str, u64)>) {
-        match trigger {
-            Some((name, entries)) => self.set_entry_trigger(name, entries),
-            None => self.clear_entry_trigger(),
-        }
-    }
-}
-impl RegionAggregator {
-    pub fn place(
-        &mut self,
-        all: &BTreeMap<BufferId, RegisteredBuffer>,
-        samples: &[RecordedSample],
-        horizon_ns: u64,
-    ) {
-        for registered in all.values() {
-            self.read_transitions(registered);
-        }
-        self.attribute_samples(samples, horizon_ns);
-    }
-    pub fn read(&mut self, all: &BTreeMap<BufferId, RegisteredBuffer>) -> Regions {
-        self.read_totals(all.values())
-    }
-    pub fn frames(&mut self, totals: Regions) -> Vec<Frame> {
-        self.take_frames(totals)
-    }
-}
-impl super::server::RegionServer {
-    pub fn open(
-        slot: &perftap_common::control::Slot,
-        launch: Option<perftap_common::settings::Launch>,
-        registry: &SharedRegistry,
-    ) -> std::io::Result<Self> {
-        Self::start(slot, launch, registry)
-    }
-    pub fn thread(&self) -> process::Tid {
-        self.tid()
     }
 }

@@ -18,7 +18,7 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
-use super::name::{self, AtomicName, MAX_NAME_BYTES};
+use super::name::{AtomicName, MAX_NAME_BYTES};
 
 pub const MAX_DEPTH: usize = 1024;
 
@@ -71,7 +71,7 @@ pub struct RegionBuffer {
     depth: AtomicU32,
     /// The serial number of the latest token.
     serial: AtomicU64,
-    /// The [hash](name::hash) of the name whose entries the thread must report, or 0.
+    /// The [hash](super::name::hash) of the name whose entries the thread must report, or 0.
     pub trigger_hash: AtomicU64,
     /// The address at which the thread's process has mapped this buffer.
     pub address: AtomicU64,
@@ -192,7 +192,8 @@ impl RegionBuffer {
     /// Appends a node with no calls and `width` amounts of zero. Returns `None` if there is no room.
     pub fn add_node(&self, parent: NodeOffset, name: &[u8], width: usize) -> Option<NodeOffset> {
         let node = self.used_words.load(Relaxed);
-        let name_words = name.chunks(8).map(name::pack);
+        let to_word = |chunk: &[u8]| chunk.iter().rfold(0, |word, byte| word << 8 | u64::from(*byte));
+        let name_words = name.chunks(8).map(to_word);
         let words = self.nodes[node as usize..].get(..HEADER_WORDS + width + name_words.len())?;
         let header: [u64; HEADER_WORDS] = [parent.into(), 0, name.len() as u64];
         let values = header.into_iter().chain(std::iter::repeat_n(0, width)).chain(name_words);

@@ -35,7 +35,12 @@ impl AtomicName {
             // Two overlapping reads of four bytes cover a name of four to seven.
             u64::from(u32::from_le_bytes(*first)) | u64::from(u32::from_le_bytes(*last)) << (8 * (length - 4))
         } else {
-            pack(name)
+            match *name {
+                [] => 0,
+                [a] => a.into(),
+                [a, b] => u16::from_le_bytes([a, b]).into(),
+                [a, b, c, ..] => u32::from_le_bytes([a, b, c, 0]).into(),
+            }
         };
         self.store_word(0, head << 8 | length as u64);
     }
@@ -51,16 +56,6 @@ impl AtomicName {
         let length = bytes.next().unwrap_or(0);
         bytes.take(length.into()).collect()
     }
-}
-
-/// Packs up to eight bytes into a word, with the first in the lowest bits.
-#[inline(always)]
-pub fn pack(mut bytes: &[u8]) -> u64 {
-    let mut word = 0;
-    while let [rest @ .., last] = bytes {
-        (word, bytes) = (word << 8 | u64::from(*last), rest);
-    }
-    word
 }
 
 /// Returns the FNV-1a hash of a name, which is the same in every build.
