@@ -26,7 +26,8 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 4], Vec<(u8, u8, u8)>)| {
     for (page, offset, byte) in damage {
         file.write_all_at(&[byte], u64::from(page % 18) * 4096 + u64::from(offset)).unwrap();
     }
-    let _ = board.header().and_then(|header| board.import_bare_command(&header)).and_then(|()| board.members());
+    let _ =
+        board.header().and_then(|header| board.import_bare_command(&header)).and_then(|()| board.members());
     // The input may have stored an exit or a false slot, so the next one needs fresh segments.
     let _ = std::fs::remove_file(segment.word_path());
     let _ = std::fs::remove_file(segment.board_path());

@@ -1,4 +1,4 @@
-//! Everything that users type, and `/proc/PID/stat`.
+//! Fuzzes the parsers in `perftap-common` of what users type, and of `/proc/PID/stat`.
 #![no_main]
 
 use perftap_common::cpus::Cpus;
@@ -17,7 +17,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(name) = text.parse::<SessionName>() {
         assert!(Segment::of(0, &name).board_path().parent() == Some("/dev/shm".as_ref()));
     }
-    // These travel to the agent as text.
+    // Events, formulas and CPU lists travel to the agent as text, so each must survive a round trip.
     if let Ok(sets) = event::parse_sets(text) {
         assert_eq!(event::parse_sets(&event::spell(&sets)), Ok(sets));
     }

@@ -1,4 +1,4 @@
-//! The recording's reader.
+//! Fuzzes the reader of window files.
 #![no_main]
 
 use perftap_common::recording::codec;
@@ -7,8 +7,8 @@ use perftap_common::recording::part::Part;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = Part::read(bytes);
 
-    // The same bytes again as frames with sound checksums, which a fuzzer would never find: a
-    // kind, a length and a payload.
+    // A fuzzer would never find a valid checksum. So the bytes are also taken for recording frames that
+    // have only a kind, a length and a payload, and the checksums are added here.
     let (mut file, mut rest) = (codec::header(), bytes);
     while let [kind, length, after @ ..] = rest {
         let (payload, after) = after.split_at(after.len().min((*length).into()));
@@ -16,12 +16,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         file.extend(crc32fast::hash(&frame).to_le_bytes().into_iter().chain(frame));
         rest = after;
     }
-    if let Ok(part) = Part::read(&file) {
-        for sample in &part.profile.samples {
+    if let Ok(contents) = Part::read(&file) {
+        for sample in &contents.profile.samples {
             assert!(
-                part.profile
+                contents
+                    .profile
                     .stack(sample.node)
-                    .all(|location| (location as usize) < part.profile.locations.len())
+                    .all(|location| (location as usize) < contents.profile.locations.len())
             );
         }
     }

@@ -1,4 +1,4 @@
-//! The ring reader and the decoder of the kernel's records.
+//! Fuzzes the agent's reader of ring buffers, and its decoder of perf's records.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| perftap_agent::fuzz::ring(bytes));

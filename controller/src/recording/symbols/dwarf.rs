@@ -17,7 +17,6 @@ use rayon::prelude::*;
 
 use super::demangle::demangle;
 use super::line_table::{self, DwarfReader};
-use super::locate;
 use super::section_cache::{self, SectionBytes};
 use super::types::SourceLine;
 
@@ -52,12 +51,15 @@ pub struct InlineStack {
 /// The inline stack at each address that DWARF covers.
 pub type InlineStacks = BTreeMap<u64, InlineStack>;
 
-/// Looks up link-time `addresses` in the DWARF of `file`. A unit that cannot be parsed is left out.
-pub fn find_inline_stacks(file: &object::File<'_>, addresses: &BTreeSet<u64>) -> InlineStacks {
+/// Looks up link-time `addresses` in the DWARF of `file`, which may refer to a `supplement`. A unit that
+/// cannot be parsed is left out.
+pub fn find_inline_stacks(
+    file: &object::File<'_>,
+    supplement: Option<&object::File<'_>>,
+    addresses: &BTreeSet<u64>,
+) -> InlineStacks {
     let sections = DebugSections::load(file);
-    let supplement_bytes = locate::find_supplement(file);
-    let supplement = supplement_bytes.as_deref().and_then(|bytes| object::File::parse(bytes).ok());
-    let supplement = supplement.as_ref().map(DebugSections::load);
+    let supplement = supplement.map(DebugSections::load);
     let info = DebugInfo::new(&sections, supplement.as_ref());
     let search_unit = |start: DebugInfoOffset| info.search_unit(&info.open_unit(start)?, addresses);
     info.units_to_search(addresses).into_par_iter().filter_map(search_unit).flatten_iter().collect()

@@ -21,30 +21,51 @@ pub struct ElfSymbols {
     pub lacks_debug_info: bool,
 }
 
-/// Looks up file offsets in the module with these `bytes`, which the job had at `path`.
+/// A module's file, and the other files that its debug information is in.
+pub struct ElfFiles<'a> {
+    pub module: &'a object::File<'a>,
+    pub debug_file: Option<&'a object::File<'a>>,
+    /// The file that `dwz` has moved shared DWARF entries to.
+    pub supplement: Option<&'a object::File<'a>>,
+}
+
+/// Finds the debug files of the module with these `bytes`, which the job had at `path`, and looks up file
+/// offsets in it.
 pub fn symbolize(
     bytes: &[u8],
     path: &Path,
     offsets: &BTreeSet<FileOffset>,
 ) -> Result<ElfSymbols, SymbolError> {
-    let file = object::File::parse(bytes).map_err(SymbolError::Malformed)?;
-    let debug_bytes = locate::find_debug_file(&file, path);
+    let module = object::File::parse(bytes).map_err(SymbolError::Malformed)?;
+    let debug_bytes = locate::find_debug_file(&module, path);
     let debug_file = debug_bytes.as_deref().and_then(|bytes| object::File::parse(bytes).ok());
-    let addresses: BTreeSet<u64> = offsets.iter().filter_map(|offset| link_address(&file, *offset)).collect();
+    let supplement_bytes = locate::find_supplement(debug_file.as_ref().unwrap_or(&module));
+    let supplement = supplement_bytes.as_deref().and_then(|bytes| object::File::parse(bytes).ok());
+    let files =
+        ElfFiles { module: &module, debug_file: debug_file.as_ref(), supplement: supplement.as_ref() };
+    Ok(symbolize_parsed(&files, path, offsets))
+}
+
+/// Looks up file offsets in a module whose files have all been found. The result has an entry for each offset.
+pub fn symbolize_parsed(files: &ElfFiles<'_>, path: &Path, offsets: &BTreeSet<FileOffset>) -> ElfSymbols {
+    let ElfFiles { module, debug_file, supplement } = *files;
+    let addresses: BTreeSet<u64> =
+        offsets.iter().filter_map(|offset| link_address(module, *offset)).collect();
     let (inline_stacks, symbol_table) = rayon::join(
-        || dwarf::find_inline_stacks(debug_file.as_ref().unwrap_or(&file), &addresses),
-        || SymbolTable::read(&file, debug_file.as_ref(), &addresses),
+        || dwarf::find_inline_stacks(debug_file.unwrap_or(module), supplement, &addresses),
+        || SymbolTable::read(module, debug_file, &addresses),
     );
     let resolver =
-        Resolver { file: &file, path, inline_stacks, symbol_table, unwind_ranges: OnceCell::new() };
-    let resolve = |offset: FileOffset| resolver.resolve(link_address(&file, offset)?);
+        Resolver { file: module, path, inline_stacks, symbol_table, unwind_ranges: OnceCell::new() };
+    let resolve = |offset: FileOffset| resolver.resolve(link_address(module, offset)?);
     let symbols = offsets.iter().map(|offset| (*offset, resolve(*offset).unwrap_or_default())).collect();
 
     // A copy keeps the headers of the sections whose contents it leaves out.
-    let debug_info = [".debug_info", ".zdebug_info"].into_iter().find_map(|name| file.section_by_name(name));
+    let debug_info =
+        [".debug_info", ".zdebug_info"].into_iter().find_map(|name| module.section_by_name(name));
     let lacks_debug_info =
         debug_file.is_none() && debug_info.is_some_and(|section| section.file_range().is_none());
-    Ok(ElfSymbols { symbols, lacks_debug_info })
+    ElfSymbols { symbols, lacks_debug_info }
 }
 
 /// Combines what the parts of an ELF file say about an address.

@@ -1,0 +1,133 @@
+//! Lists the fuzz targets, each with valid inputs that a fuzzer can start from.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use super::{binaries, cluster, options, windows};
+
+/// An entry point, and its seeds.
+pub struct Target {
+    /// The name of its file in `fuzz/fuzz_targets`, and of its corpus.
+    pub name: &'static str,
+    pub run: fn(&[u8]),
+    /// Returns the seeds. Some need a checkout of the repository, and a C compiler.
+    pub seeds: fn() -> Vec<Vec<u8>>,
+}
+
+/// All of the controller's fuzz targets.
+pub const TARGETS: [Target; 8] = [
+    Target { name: "window", run: windows::window, seeds: recorded_windows },
+    Target { name: "elf", run: binaries::elf, seeds: compiled_libraries },
+    Target { name: "kallsyms", run: binaries::kallsyms, seeds: || to_bytes(&KALLSYMS) },
+    Target { name: "command_line", run: options::command_line, seeds: command_lines },
+    Target { name: "counter_file", run: options::counter_file, seeds: || to_bytes(&COUNTER_FILES) },
+    Target { name: "selection", run: options::selection, seeds: || to_bytes(&SELECTIONS) },
+    Target { name: "slurm", run: cluster::slurm, seeds: || to_bytes(&SLURM_TEXTS) },
+    Target { name: "cluster_message", run: cluster::cluster_message, seeds: || to_bytes(&CLUSTER_MESSAGES) },
+];
+
+const KALLSYMS: [&str; 1] =
+    ["10 T first\n20 t second.cold\n30 T _etext\n40 D data\nffffffffc0000000 t probe\t[module]\n"];
+
+const COMMAND_LINES: [&str; 7] = [
+    "start -e {cycles:u,instructions},task-clock -F 999 --stack-size 16k --metric f=page-faults/seconds -l warm --for 1m",
+    "start --every 10m --for 5s --keep 100 --count 3 --after 2s -c 100000 --sample-event page-faults",
+    "start --last 30s --when cpus<0.5 --off-cpu --hosts n[01-04,7],login",
+    "start --at 14:30 --at-region step:100 -C 0 -i counters.txt --job 42_7",
+    "record --at @4000000000.5 --for 250ms --interval 100ms -- make -j2",
+    "report perftap-demo -w warm --by thread,rank --rank 0,2-5 --cpu 0-3 --region step/solve --top 5",
+    "export perftap-demo --format folded -o stacks.txt --timeout 1h",
+];
+
+const COUNTER_FILES: [&str; 3] = [
+    "# A comment.\npmc: task-clock page-faults SQ_WAVES\npmc: {cycles,instructions}\nrange: 0:1\ngpu: 0\n",
+    r#"{"jobs": [{"pmc": ["task-clock"], "pmc_groups": [["cycles:u"], "page-faults"], "kernel_include_regex": "a"}]}"#,
+    "jobs:\n  - pmc: &usual [task-clock, page-faults]\n    output_format: [csv]\n  - pmc: *usual\n",
+];
+
+const SELECTIONS: [&str; 3] = ["warm\nwarm\nslow\nwarm", "2\n2\nslow", "label=1\nfirst\n1\nlabel=1"];
+
+const SLURM_TEXTS: [&str; 5] = [
+    "login,n[01-04,7] rack[1-2]-gpu[0-3]",
+    "42_7",
+    "43|RUNNING|n[08-10],login\n",
+    "43|PENDING|\n",
+    "43|RUNNING|n1\n44|COMPLETED|n2\n",
+];
+
+const CLUSTER_MESSAGES: [&str; 3] = [
+    r#"{"version":"0.1.0","serial":1,"ask":{"Open":{"session":"demo","timeout":{"secs":5,"nanos":0},
+        "grace":{"secs":0,"nanos":1}}}}"#,
+    r#"{"version":"0.1.0","serial":2,"ask":{"Prepare":{
+        "what":{"events":["task-clock"],"metrics":["f=page-faults/seconds"],"frequency":999,"stack_size":8192,
+                "off_cpu":false,"all_cpus":false},
+        "when":{"label":"warm","duration":{"secs":5,"nanos":0},"after":{"secs":1,"nanos":0},
+                "every":{"secs":60,"nanos":0},"count":3,"keep":2},
+        "window":1,"is_partial":false,"is_arming":false,"clocks":[["n1",{"ahead_ns":-5,"doubt_ns":7}]]}}}"#,
+    r#"{"node":"n1","serial":2,"notices":[],"outcome":{"Ok":{"unix_ns":1,"next_window":2,"removed":["old"],
+        "views":[{"schema":1,"session":"demo","segment":"demo","output":"/out","armed":false,"ranks_expected":4,
+            "window":{"index":1,"label":"warm","elapsed_ns":5000,"duration_ns":9000},
+            "pending":{"description":"a window in 5 s","fired":0,"next_unix_ns":9},
+            "agents":[{"host":"n1","pid":7,"rank":0,"state":"measuring","command":"job","outside":false}],
+            "warnings":["pid 7 is stopped"]}]}}}"#,
+];
+
+/// The flags of `perftap diff` that the recorded windows are given, in turn.
+const DIFF_FLAGS: [&str; 3] = [
+    "--fail-if\nb.cpus / a.cpus > 1.1\n--fail-if\nlargest-gain > 5\n--fail-if\nb.share:solve > a.seconds",
+    "--rank\n0,2-5\n--cpu\n0-1\n--fail-if\nsignificant > 0",
+    "--region\nsolving\n--fail-if\nb.page-faults/s > 2 * a.ipc",
+];
+
+/// A library with inlined functions, an alias, a cold part and a call through the PLT.
+const LIBRARY_SOURCE: &str = "
+    int outside(int);
+    static inline int square(int x) { return outside(x) * x; }
+    static inline int twice(int x) { return square(x) + square(x + 1); }
+    int work(int x) { if (x < 0) __builtin_trap(); return twice(x) + 1; }
+    int __work(int) __attribute__((alias(\"work\")));
+    int mangled(int) __asm__(\"_ZN5outer5innerIiEEiT_\");
+    int mangled(int x) { return twice(x + 2); }
+";
+
+fn to_bytes(texts: &[&str]) -> Vec<Vec<u8>> {
+    texts.iter().map(|text| text.as_bytes().to_vec()).collect()
+}
+
+fn command_lines() -> Vec<Vec<u8>> {
+    COMMAND_LINES.iter().map(|line| line.replace(' ', "\n").into_bytes()).collect()
+}
+
+/// Returns an input for each window of the recordings that the black-box tests use.
+fn recorded_windows() -> Vec<Vec<u8>> {
+    let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests");
+    let mut seeds = Vec::new();
+    for recording in ["recordings/format-1", "golden/mixed"] {
+        for (number, flags) in (1..).zip(DIFF_FLAGS) {
+            let entries = fs::read_dir(tests.join(format!("{recording}/window-{number:04}")));
+            let mut paths: Vec<_> =
+                entries.expect("this is a checkout").flatten().map(|entry| entry.path()).collect();
+            paths.sort();
+            let files: Vec<Vec<u8>> = paths.iter().filter_map(|path| fs::read(path).ok()).collect();
+            seeds.push(windows::encode_input(flags, &files));
+        }
+    }
+    seeds
+}
+
+/// Returns [`LIBRARY_SOURCE`] compiled with two versions of DWARF, with compressed DWARF, and stripped.
+fn compiled_libraries() -> Vec<Vec<u8>> {
+    let directory = tempfile::tempdir().expect("there is a temporary directory");
+    fs::write(directory.path().join("seed.c"), LIBRARY_SOURCE).expect("the directory is writable");
+    let mut seeds = to_bytes(&["#! /usr/bin/env python3\n"]);
+    for flags in [&["-gdwarf-5"][..], &["-gdwarf-4"], &["-g", "-gz"], &["-s"]] {
+        let mut compiler = Command::new("cc");
+        compiler.current_dir(&directory).args(flags).args(["-O2", "-fPIC", "-shared", "-nostdlib", "seed.c"]);
+        // Without padding, most changes fall on something that is parsed.
+        compiler.arg("-Wl,--build-id=none,-z,noseparate-code,-z,norelro");
+        assert!(compiler.status().expect("there is a C compiler").success());
+        seeds.push(fs::read(directory.path().join("a.out")).expect("the compiler has written its output"));
+    }
+    seeds
+}

@@ -1,0 +1,133 @@
+//! Fuzzes the whole way from a window's files to its reports, its exports and a diff.
+//!
+//! A fuzzer would never find a recording frame's length and checksum, so the input leaves them out. It is
+//! divided into sections by [`FILE_SEPARATOR`]. The first section has flags of `perftap diff`, one on each
+//! line, which give the filter and `--fail-if`. Each other is a window file or a names file. Its recording
+//! frames are divided by [`FRAME_SEPARATOR`], and each consists of its kind and its payload.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use perftap_common::recording::WindowNumber;
+use perftap_common::recording::codec::{self, Frames};
+use perftap_common::recording::part::Part;
+
+use super::options::parse_arguments;
+use crate::analysis::{self, Window, calls, diff, fail_if};
+use crate::cli::arguments::Verb;
+use crate::output::export::Format;
+use crate::output::json::{DiffJson, ReportJson};
+use crate::output::text::breakdown::{self, Breakdown};
+use crate::output::{html, records, text};
+use crate::recording::read::{Choice, PendingFile, WindowBuilder};
+use crate::recording::symbols::{WindowSymbols, names_file};
+use crate::recording::window_file::ParsedFile;
+use crate::support::terminal::Style;
+
+const FILE_SEPARATOR: &[u8] = b"<file>";
+const FRAME_SEPARATOR: &[u8] = b"<frame>";
+
+const MAX_ROWS: usize = 5;
+const STYLE: Style = Style { colour: false };
+
+/// Builds one window from all of the input's files and one from half of them, renders both, and compares them.
+pub fn window(bytes: &[u8]) {
+    let sections = split(bytes, FILE_SEPARATOR);
+    let mut options = Choice { has_moments: true, has_blocks: true, ..Choice::default() };
+    let mut conditions = Vec::new();
+    if let Some(Verb::Diff(args)) = parse_arguments(&["diff", "1", "2"], sections[0]) {
+        options.filter = args.filter.filter();
+        conditions = args.fail_if;
+    }
+    let files: Vec<Vec<u8>> = sections[1..].iter().map(|section| to_container(section)).collect();
+    let windows = [build(&files, &options), build(&files[files.len() / 2..], &options)];
+    render_reports(&windows);
+
+    let diff = diff::of([&windows[0], &windows[1]]);
+    text::diff::render(&diff, MAX_ROWS, STYLE);
+    serde_json::to_writer(io::sink(), &DiffJson::of(&diff)).expect("a diff has a JSON form");
+    html::write(&windows, Some(&diff), &mut io::sink()).expect("a diff has a page");
+    for condition in conditions {
+        if let Ok(condition) = fail_if::parse(&condition, &diff) {
+            let _ = fail_if::check(&condition, &diff);
+        }
+    }
+}
+
+/// Returns the input that stands for these flags and these real files.
+pub fn encode_input(flags: &str, files: &[Vec<u8>]) -> Vec<u8> {
+    let mut sections = vec![flags.as_bytes().to_vec()];
+    for frames in files.iter().filter_map(|file| Frames::of(file).ok()) {
+        let frames: Vec<Vec<u8>> =
+            frames.flatten().map(|frame| [&[frame.kind], frame.payload].concat()).collect();
+        sections.push(frames.join(FRAME_SEPARATOR));
+    }
+    sections.join(FILE_SEPARATOR)
+}
+
+/// Returns the file that a section of the input stands for, with valid lengths and checksums.
+fn to_container(section: &[u8]) -> Vec<u8> {
+    let mut file = codec::header();
+    for frame in split(section, FRAME_SEPARATOR) {
+        if let Some(payload_length) = frame.len().checked_sub(1) {
+            let checked = [&(payload_length as u32).to_le_bytes(), frame].concat();
+            file.extend(crc32fast::hash(&checked).to_le_bytes());
+            file.extend(checked);
+        }
+    }
+    file
+}
+
+/// Splits `bytes` at each `separator`. The result is never empty.
+fn split<'a>(mut bytes: &'a [u8], separator: &[u8]) -> Vec<&'a [u8]> {
+    let mut pieces = Vec::new();
+    while let Some(at) = bytes.windows(separator.len()).position(|candidate| candidate == separator) {
+        pieces.push(&bytes[..at]);
+        bytes = &bytes[at + separator.len()..];
+    }
+    pieces.push(bytes);
+    pieces
+}
+
+/// Builds a window as `load` does, but from memory. What is no window file is taken for a names file.
+fn build(files: &[Vec<u8>], options: &Choice) -> Window {
+    let mut symbols = WindowSymbols::default();
+    let mut batch = Vec::new();
+    for file in files {
+        match Part::read(file) {
+            Ok(contents) => batch.push(PendingFile {
+                path: Path::new("window-file"),
+                matches_filter: options.filter.matches(&contents),
+                outcome: Ok(ParsedFile { is_being_written: contents.ending.is_none(), contents }),
+            }),
+            Err(_) => names_file::parse_into(&mut symbols, file),
+        }
+    }
+    let mut builder = WindowBuilder::new(options);
+    builder.add_batch(batch);
+    let window = analysis::build_window(builder.finish(WindowNumber(1), PathBuf::new()), &symbols);
+    Window { filter: options.filter.describe(), ..window }
+}
+
+/// Renders the first window in every way, and both where a format has a form for several.
+fn render_reports(windows: &[Window; 2]) {
+    let window = &windows[0];
+    text::summary::render_in_depth(window, MAX_ROWS, STYLE);
+    text::overview::render(windows, STYLE);
+    for breakdown in Breakdown::ALL {
+        breakdown::render(window, *breakdown, MAX_ROWS, STYLE);
+    }
+    if let Some(hottest) = analysis::hotness::of(&window.profile).first() {
+        let callers_and_callees = calls::neighbours(&window.profile, hottest.index);
+        text::calls::render_neighbours(window, &callers_and_callees, MAX_ROWS, STYLE);
+    }
+    records::Window::of(window);
+    serde_json::to_writer(io::sink(), &ReportJson::new("fuzz", windows)).expect("a window has a JSON form");
+    html::write(windows, None, &mut io::sink()).expect("a window has a page");
+    for format in Format::ALL {
+        let _ = format.write(windows, false, &mut io::sink());
+    }
+    for format in [Format::Folded, Format::Pprof] {
+        let _ = format.write(windows, true, &mut io::sink());
+    }
+}
