@@ -84,7 +84,8 @@ impl Window {
 }
 
 impl Drop for Window {
-    /// Writes a panic into the file. A panic may unwind past the window, so only this place can always do that.
+    /// Writes a panic into the file. A panic may unwind past the window, so only this place can always
+    /// do that.
     fn drop(&mut self) {
         let unwinding = || std::thread::panicking().then(|| "the agent panicked".into());
         if !self.is_closed

@@ -83,7 +83,8 @@ impl Dispatcher {
     /// Drains the rings up to the checkpoint's time, and has every source add to the checkpoint.
     pub fn fill(&mut self, checkpoint: &mut Checkpoint) {
         self.drain(checkpoint.time_ns);
-        // Each source is polled only when its turn comes, so that no poll delays an earlier source's readings.
+        // Each source is polled only when its turn comes, so that no poll delays an earlier source's
+        // readings.
         for source in &mut self.running {
             source.poll(&mut self.context);
             source.checkpoint(&mut self.context, checkpoint);

@@ -99,7 +99,8 @@ pub struct Start {
 pub enum CheckpointKind {
     /// A periodic checkpoint of a window file.
     Flush,
-    /// The checkpoint that completes a window file. Others still follow if that was for an `exec` that failed.
+    /// The checkpoint that completes a window file. Others still follow if that was for an `exec` that
+    /// failed.
     Last,
     /// A checkpoint of the flight recorder. Earlier ones may expire, so a peak must cover only the time
     /// since the previous one. With `ends_tables`, all thread and stack numbers are invalid afterwards.

@@ -34,7 +34,8 @@ impl FlightRecorder {
         self.history.push(frames, ends_tables);
     }
 
-    /// Returns a counter's growth per second between the last two checkpoints, or for memory what is held now.
+    /// Returns a counter's growth per second between the last two checkpoints, or for memory what is
+    /// held now.
     pub fn latest(&self, name: &str) -> Option<f64> {
         self.history.latest(name)
     }

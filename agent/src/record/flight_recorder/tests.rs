@@ -32,7 +32,8 @@ fn begin() -> Begin {
     }
 }
 
-/// Records one checkpoint a second. Second N has N faults, and `samples` distinct stacks in a function named N.
+/// Records one checkpoint a second. Second N has N faults, and `samples` distinct stacks in a function
+/// named N.
 fn record(seconds: u64, length: u64, samples: u32) -> (History, u64, Part) {
     let (mut history, mut in_generation) = (History::new(begin().counters, length * SECOND), 0);
     for second in 1..=seconds {
@@ -105,7 +106,8 @@ fn memory_is_bounded_however_many_stacks_there_are() {
 
 #[test]
 fn a_replay_is_scaled_by_its_own_share_of_the_pmu() {
-    // There are 1000 events a second. The counter runs all the time, but for only a quarter of the last second.
+    // There are 1000 events a second. The counter runs all the time, but for only a quarter of the last
+    // second.
     let mut history = History::new(begin().counters, SECOND);
     for second in 1..=100 {
         let running_ns = (second * SECOND).min(99 * SECOND + SECOND / 4);

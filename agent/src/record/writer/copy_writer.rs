@@ -24,7 +24,8 @@ pub const TEMPORARY_EXTENSION: &str = "tmp";
 const CHUNK_BYTES: u64 = 64 << 10;
 /// A lock or temporary file that has not been written for this long belongs to an agent that has gone.
 const ABANDONMENT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A copy is made only if it leaves this much free, and as much again as it takes, so that window files have room.
+/// A copy is made only if it leaves this much free, and as much again as it takes, so that window files
+/// have room.
 const RESERVED_BYTES: u64 = 16 << 20;
 
 /// A file that is removed when this is dropped.

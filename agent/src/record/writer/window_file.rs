@@ -25,7 +25,8 @@ pub struct WindowFileWriter {
     file: File,
     written_bytes: u64,
     unwritten: Vec<u8>,
-    /// The error that made `unwritten` overflow. Later frames would refer to dropped ones, so all are dropped.
+    /// The error that made `unwritten` overflow. Later frames would refer to dropped ones, so all are
+    /// dropped.
     overflow: Option<io::Error>,
     /// The modules that the file refers to.
     modules: Vec<Module>,

@@ -93,7 +93,8 @@ impl JobThreads {
         self.initial.iter().map(entry).collect()
     }
 
-    /// Returns the counts of new threads and processes, if they are known and have changed since the last call.
+    /// Returns the counts of new threads and processes, if they are known and have changed since the
+    /// last call.
     pub fn take_changed_births(&mut self) -> Option<Births> {
         let births = self.lineage.as_ref().filter(|_| self.has_all_trackers)?.births();
         (self.written_births.replace(births) != Some(births)).then_some(births)

@@ -9,7 +9,8 @@ use super::agent_side::registry::SharedRegistry;
 use crate::sources::context::Context;
 use crate::sources::source::{ArmedSource, Checkpoint, RunningSource, Start};
 
-/// How often the threads' logs of region changes are read, to attribute samples. A log lasts three times as long.
+/// How often the threads' logs of region changes are read, to attribute samples. A log lasts three
+/// times as long.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A per-CPU measurement has no regions.

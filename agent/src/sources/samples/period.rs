@@ -50,7 +50,8 @@ impl PeriodVariation {
     /// knows every thread of the job, which reopening requires.
     pub fn step(&mut self, kernel: &dyn Kernel, events: &mut PerfEvents, lineage: Option<&Lineage>) {
         let has_work = self.jitter.has_due_timers() || self.reopening.is_some();
-        // A filter that the job has added since may kill it for a system call that the filter does not expect.
+        // A filter that the job has added since may kill it for a system call that the filter does not
+        // expect.
         if !has_work || seccomp::filters() != self.filters {
             return;
         }

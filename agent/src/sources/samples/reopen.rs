@@ -104,7 +104,8 @@ impl Reopening {
         }
     }
 
-    /// Opens some more events, and checks whether the attempt is over. Call it after each pass over the rings.
+    /// Opens some more events, and checks whether the attempt is over. Call it after each pass over the
+    /// rings.
     pub fn step(&mut self, kernel: &dyn Kernel, sampler: &Opener, rings: &Streams) -> Progress {
         for tid in self.asleep.drain(..) {
             self.unconfirmed.remove(&tid);

@@ -84,7 +84,8 @@ impl TreeMeter {
     pub fn start(&mut self, listing: &Listing, agent_threads: &[Tid]) {
         let ours: Vec<ProcessId> = listing.processes.iter().map(|process| process.stat.id).collect();
         let foreign: Vec<ProcessId> = listing.foreign.iter().map(|stat| stat.id).collect();
-        // The first call follows the opening of the events. Only an agent that came after it has inherited them.
+        // The first call follows the opening of the events. Only an agent that came after it has
+        // inherited them.
         let have_inherited = std::mem::replace(&mut self.has_started, true);
         self.search_for_agents(listing, have_inherited);
         self.other_agents.start();
@@ -163,7 +164,8 @@ impl TreeMeter {
         })
     }
 
-    /// Returns the CPU nanoseconds of all processes since the start, and the bytes that they now have resident.
+    /// Returns the CPU nanoseconds of all processes since the start, and the bytes that they now have
+    /// resident.
     pub fn totals(&mut self) -> (u64, u64) {
         self.update(&[], true);
         let (mut cpu_ns, mut resident_bytes) = (0, 0);
@@ -174,7 +176,8 @@ impl TreeMeter {
         (cpu_ns, resident_bytes)
     }
 
-    /// Reads every known process. It searches for new ones when that is due, and for orphans too if `is_thorough`.
+    /// Reads every known process. It searches for new ones when that is due, and for orphans too if
+    /// `is_thorough`.
     pub(super) fn update(&mut self, agent_threads: &[Tid], is_thorough: bool) {
         let mut ids: Vec<ProcessId> = self.accounts.last_snapshots().map(|snapshot| snapshot.id).collect();
         ids.append(&mut self.tracked);

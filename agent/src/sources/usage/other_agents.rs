@@ -100,7 +100,8 @@ impl OtherAgents {
         self.of_the_job.extend(threads_of_the_job);
     }
 
-    /// Checks the names of the listing's new threads. `ancestor` says whose events a process's new threads have.
+    /// Checks the names of the listing's new threads. `ancestor` says whose events a process's new
+    /// threads have.
     pub fn search(&mut self, listing: &Listing, ancestor: impl Fn(Pid) -> Option<Ancestor>) {
         let (known, own_pid) = (std::mem::take(&mut self.of_the_job), Pid::current());
         for (pid, tid) in listing.threads() {
@@ -196,7 +197,8 @@ impl OtherAgents {
                 let Some(count) = events.count_of(planned.code, attrs.attr()) else { continue };
                 let candidates =
                     rows.iter_mut().filter(|row| row.counter as usize == counter && is_ancestor(row.scope));
-                // If the exact thread is unknown, the process's largest row is the most likely to hold the count.
+                // If the exact thread is unknown, the process's largest row is the most likely to hold
+                // the count.
                 if let Some(row) = candidates.max_by_key(|row| row.reading.value) {
                     row.reading.value = row.reading.value.saturating_sub(count);
                 }
