@@ -1,32 +1,41 @@
-//! Sets of CPUs, written as `0,2-5`.
+//! Parses and prints sets of CPUs, which are written as in `0,2-5`.
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-/// The kernel's own limit on x86-64.
-const MOST_CPUS: u32 = 8192;
+/// The file that lists the online CPUs.
+pub const ONLINE: &str = "/sys/devices/system/cpu/online";
 
-/// The CPUs of a per-CPU window.
+/// This is the kernel's own limit on x86-64.
+const MAX_CPUS: u32 = 8192;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CpusError {
+    #[error("{0:?} is not a list of CPUs; write it like 0,2-5, with numbers below {MAX_CPUS}")]
+    NotAList(String),
+    #[error("CPU {} is not online; choose from {}", spell(.offline), spell(.online))]
+    Offline { offline: BTreeSet<u32>, online: BTreeSet<u32> },
+}
+
+/// The CPUs that a user has chosen for a per-CPU window.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cpus {
+    /// All CPUs that are online when the window opens.
     Online,
     Listed(BTreeSet<u32>),
 }
 
 impl Cpus {
-    pub fn parse(text: &str) -> Result<Self, String> {
+    /// Parses a list of CPUs, or `all`.
+    pub fn parse(text: &str) -> Result<Self, CpusError> {
         if text.trim().eq_ignore_ascii_case("all") {
             return Ok(Self::Online);
         }
-        parse_list(text).map(Self::Listed).ok_or_else(|| {
-            format!(
-                "{:?} is not a list of CPUs; write it like 0,2-5, with numbers below {MOST_CPUS}",
-                text.chars().take(40).collect::<String>()
-            )
-        })
+        parse_list(text).map(Self::Listed).ok_or_else(|| CpusError::NotAList(text.chars().take(40).collect()))
     }
 
+    /// Returns the text that [`Cpus::parse`] turns back into this value.
     pub fn spelling(&self) -> String {
         match self {
             Self::Online => "all".into(),
@@ -34,39 +43,44 @@ impl Cpus {
         }
     }
 
-    /// The CPUs themselves. `online` is the kernel's list.
-    pub fn among(&self, online: &BTreeSet<u32>) -> Result<BTreeSet<u32>, String> {
+    /// Returns the chosen CPUs on a machine where those in `online` are online.
+    // RENAME: resolve
+    pub fn among(&self, online: &BTreeSet<u32>) -> Result<BTreeSet<u32>, CpusError> {
         match self {
             Self::Online => Ok(online.clone()),
             Self::Listed(cpus) if cpus.is_subset(online) => Ok(cpus.clone()),
-            Self::Listed(cpus) => {
-                Err(format!("CPU {} is not online; choose from {}", spell(&(cpus - online)), spell(online)))
-            }
+            Self::Listed(cpus) => Err(CpusError::Offline { offline: cpus - online, online: online.clone() }),
         }
     }
 }
 
-pub const ONLINE: &str = "/sys/devices/system/cpu/online";
-
-/// `None` unless it names at least one CPU.
+/// Parses a list in the kernel's format. Returns `None` if it is malformed or empty.
 pub fn parse_list(text: &str) -> Option<BTreeSet<u32>> {
-    let number = |text: &str| text.trim().parse::<u32>().ok().filter(|cpu| *cpu < MOST_CPUS);
-    let mut is_listed = vec![false; MOST_CPUS as usize];
+    let parse_cpu = |text: &str| text.trim().parse::<u32>().ok().filter(|cpu| *cpu < MAX_CPUS);
+    let mut is_listed = vec![false; MAX_CPUS as usize];
     for range in text.split(',').filter(|range| !range.trim().is_empty()) {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (first, last) = (number(first)?, number(last)?);
-        is_listed.get_mut(first as usize..=last as usize).filter(|_| first <= last)?.fill(true);
+        let (first, last) = (parse_cpu(first)?, parse_cpu(last)?);
+        if first > last {
+            return None;
+        }
+        is_listed[first as usize..=last as usize].fill(true);
     }
-    Some((0..MOST_CPUS).filter(|cpu| is_listed[*cpu as usize]).collect::<BTreeSet<_>>())
-        .filter(|cpus| !cpus.is_empty())
+    let cpus: BTreeSet<u32> = (0..MAX_CPUS).filter(|cpu| is_listed[*cpu as usize]).collect();
+    (!cpus.is_empty()).then_some(cpus)
 }
 
+/// Prints a list in the kernel's format.
 pub fn spell(cpus: &BTreeSet<u32>) -> String {
     let cpus: Vec<u32> = cpus.iter().copied().collect();
-    let run = |run: &[u32]| {
-        if run.len() == 1 { run[0].to_string() } else { format!("{}-{}", run[0], run[run.len() - 1]) }
+    let spell_range = |range: &[u32]| {
+        if range.len() == 1 {
+            range[0].to_string()
+        } else {
+            format!("{}-{}", range[0], range[range.len() - 1])
+        }
     };
-    cpus.chunk_by(|a, b| a + 1 == *b).map(run).collect::<Vec<_>>().join(",")
+    cpus.chunk_by(|a, b| a + 1 == *b).map(spell_range).collect::<Vec<_>>().join(",")
 }
 
 #[cfg(test)]

@@ -1,5 +1,14 @@
-//! The contracts between perftap's agent and its controller: names, settings, what a window
-//! measures, the control protocol and the recording format.
+//! The contracts between perftap's agent and its controller.
+//!
+//! | modules | job |
+//! |---|---|
+//! | `control` | The protocol by which controllers command agents through shared memory |
+//! | `recording` | The format of a recording on disk |
+//! | `settings` | The environment variables that configure an agent |
+//! | `spec`, `event`, `cpus` | What a window measures |
+//! | `metric`, `condition`, `formula` | Values and comparisons that are derived from counters |
+//! | `process`, `rank` | The identity of a process, and its rank in a parallel job |
+//! | `name`, `private`, `clock` | Names of sessions, files that others cannot tamper with, and the shared clocks |
 //!
 //! This crate serves `perftap` and `perftap-agent`, which pin its exact version. It has no API of
 //! its own that other programs may rely on.

@@ -1,4 +1,7 @@
-//! Names of sessions and of their shared-memory segments.
+//! The names of sessions and of their shared-memory segments.
+//!
+//! A session has two files in `/dev/shm`. The *segment* holds the command word, which other tools may
+//! write too. The *board* holds the rest of the control state, and is named after the segment.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -6,7 +9,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// Where Linux keeps POSIX shared memory.
+/// The directory in which Linux keeps POSIX shared memory.
 pub const SHM_DIRECTORY: &str = "/dev/shm";
 
 const BOARD_PREFIX: &str = "perftap-board.";
@@ -14,18 +17,19 @@ const BOARD_PREFIX: &str = "perftap-board.";
 /// With the prefixes that are put before it, a name must fit a file name's 255 bytes.
 const MAX_NAME_BYTES: usize = 200;
 
+/// The error for a name that no file in `/dev/shm` can have.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "{name:?} cannot name a shared-memory segment, because {fault}; \
+    "{name:?} cannot name a shared-memory segment, because {reason}; \
      choose up to {MAX_NAME_BYTES} letters, digits, '.', '_' or '-'"
 )]
 pub struct BadName {
     name: String,
-    fault: &'static str,
+    reason: &'static str,
 }
 
-fn check(name: &str) -> Result<(), BadName> {
-    let fault = match name {
+fn validate(name: &str) -> Result<(), BadName> {
+    let reason = match name {
         "" => "it is empty",
         "." | ".." => "it names a directory",
         _ if name.len() > MAX_NAME_BYTES => "it is too long",
@@ -33,18 +37,19 @@ fn check(name: &str) -> Result<(), BadName> {
         _ if name.contains(char::is_control) => "it contains a control character",
         _ => return Ok(()),
     };
-    Err(BadName { name: name.chars().take(60).collect(), fault })
+    Err(BadName { name: name.chars().take(60).collect(), reason })
 }
 
+/// The name by which users refer to a session.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SessionName(String);
 
 impl SessionName {
-    /// The name of a session that is called after its program.
+    /// Returns the default name of a session that runs `program`.
     pub fn after_program(program: &Path) -> Self {
         let base = program.file_name().unwrap_or_default().to_string_lossy();
-        let plain = |c: char| if c.is_ascii_alphanumeric() || "._-+".contains(c) { c } else { '_' };
-        let name: String = base.chars().map(plain).take(64).collect();
+        let sanitize = |c: char| if c.is_ascii_alphanumeric() || "._-+".contains(c) { c } else { '_' };
+        let name: String = base.chars().map(sanitize).take(64).collect();
         name.parse().unwrap_or_else(|_| Self("job".into()))
     }
 
@@ -52,7 +57,7 @@ impl SessionName {
         &self.0
     }
 
-    /// Where the session records unless it is told otherwise, relative to where it is launched.
+    /// Returns the default directory of the recording, relative to where the session is launched.
     pub fn default_output(&self) -> PathBuf {
         format!("perftap-{self}").into()
     }
@@ -63,7 +68,7 @@ impl FromStr for SessionName {
 
     fn from_str(name: &str) -> Result<Self, BadName> {
         let name = name.trim();
-        check(name).map(|()| Self(name.into()))
+        validate(name).map(|()| Self(name.into()))
     }
 }
 
@@ -78,20 +83,20 @@ impl fmt::Display for SessionName {
 pub struct Segment(String);
 
 impl Segment {
+    /// Returns the default segment of a user's session.
     pub fn of(uid: u32, session: &SessionName) -> Self {
         Self(format!("perftap.{uid}.{session}"))
     }
 
-    /// The segment that AMD's controller uses for `--session NAME`.
+    /// Returns the segment that AMD's controller uses for `--session NAME`. Its name is 111 times the
+    /// sum of the letters' positions in the alphabet.
     pub fn of_rocsys(name: &str) -> Self {
         let letters = name.bytes().filter(u8::is_ascii_alphabetic);
-        Self(
-            (111 * letters.map(|letter| u64::from(letter.to_ascii_lowercase() - b'a' + 1)).sum::<u64>())
-                .to_string(),
-        )
+        let sum: u64 = letters.map(|letter| u64::from(letter.to_ascii_lowercase() - b'a' + 1)).sum();
+        Self((111 * sum).to_string())
     }
 
-    /// The segment whose board has this name in `/dev/shm`, if it is a board's name.
+    /// Returns the segment whose board has this name in `/dev/shm`, or `None` if it is not a board's name.
     pub fn from_board_name(file_name: &str) -> Option<Self> {
         file_name.strip_prefix(BOARD_PREFIX).map(|name| Self(name.into()))
     }
@@ -100,6 +105,7 @@ impl Segment {
         format!("{BOARD_PREFIX}{self}")
     }
 
+    /// Returns the path of the segment itself, which holds the command word.
     pub fn word_path(&self) -> PathBuf {
         Path::new(SHM_DIRECTORY).join(&self.0)
     }
@@ -112,10 +118,10 @@ impl Segment {
 impl FromStr for Segment {
     type Err = BadName;
 
-    /// Takes the name verbatim, but for the leading slash that `shm_open` allows.
+    /// Takes the name verbatim, except for the leading slash that `shm_open` allows.
     fn from_str(name: &str) -> Result<Self, BadName> {
         let name = name.strip_prefix('/').unwrap_or(name);
-        check(name).map(|()| Self(name.into()))
+        validate(name).map(|()| Self(name.into()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Files and directories that nobody but this user can have tampered with.
+//! Opens and creates files and directories that nobody but this user can have tampered with.
 
 use std::fs::{DirBuilder, File, Metadata, OpenOptions};
 use std::io;
@@ -7,13 +7,13 @@ use std::path::Path;
 
 use nix::unistd::geteuid;
 
-const FLAGS: libc::c_int = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+const OPEN_FLAGS: libc::c_int = libc::O_NOFOLLOW | libc::O_NONBLOCK;
 const WRITABLE_BY_OTHERS: u32 = 0o022;
 
-/// Options for reading and writing that follow no link, wait for no FIFO and create mode 0600.
+/// Returns options for reading and writing that follow no link, wait for no FIFO and create with mode 0600.
 pub fn options() -> OpenOptions {
     let mut options = File::options();
-    options.read(true).write(true).mode(0o600).custom_flags(FLAGS);
+    options.read(true).write(true).mode(0o600).custom_flags(OPEN_FLAGS);
     options
 }
 
@@ -22,7 +22,7 @@ pub fn create_directories(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// Refuses what another user owns or may write.
+/// Fails if the file is a symbolic link, or if another user owns it or may write it.
 pub fn check(metadata: &Metadata) -> io::Result<()> {
     let refusal = if metadata.uid() != geteuid().as_raw() {
         format!("another user (uid {}) owns it", metadata.uid())
@@ -44,13 +44,12 @@ pub fn is_own_shared_file(metadata: &Metadata) -> bool {
 /// Opens a regular file that passes [`check`].
 pub fn open(path: &Path, create: bool) -> io::Result<File> {
     // An idle agent reads its segments ten times a second, and need not update their times.
-    let file =
-        options().custom_flags(FLAGS | libc::O_NOATIME).create(create).truncate(false).open(path).map_err(
-            |error| {
-                // "Another user owns it" says more than "permission denied" or "too many links".
-                path.symlink_metadata().ok().and_then(|found| check(&found).err()).unwrap_or(error)
-            },
-        )?;
+    let opened =
+        options().custom_flags(OPEN_FLAGS | libc::O_NOATIME).create(create).truncate(false).open(path);
+    let file = opened.map_err(|error| {
+        // "Another user owns it" says more than "permission denied" or "too many links".
+        path.symlink_metadata().ok().and_then(|found| check(&found).err()).unwrap_or(error)
+    })?;
     let metadata = file.metadata()?;
     check(&metadata)?;
     if !metadata.is_file() {

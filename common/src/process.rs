@@ -96,7 +96,9 @@ pub fn ancestors(pid: Pid) -> impl Iterator<Item = ProcessId> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stat {
     pub id: ProcessId,
+    /// The task's `comm`.
     pub name: String,
+    /// The letter of its state, such as `R` for running or `Z` for a zombie.
     pub state: char,
     pub parent: Pid,
     /// The kernel's `PF_*` task flags.
@@ -125,6 +127,7 @@ impl Stat {
         Self::of_file(&File::open(format!("/proc/{pid}/stat")).ok()?)
     }
 
+    /// Reads an open `stat` file from its start.
     pub fn of_file(file: &File) -> Option<Self> {
         // One read into a buffer on the stack is quickest, and every command of a preloaded script runs this.
         let mut buffer = [0; 1280];
@@ -168,6 +171,7 @@ impl Stat {
         matches!(self.state, 'Z' | 'X') && self.threads <= 1
     }
 
+    /// Whether a signal or a debugger has stopped the task.
     pub fn is_stopped(&self) -> bool {
         matches!(self.state, 'T' | 't')
     }

@@ -1,28 +1,39 @@
-//! A process's place in a parallel job, as its launcher has put it in its environment.
+//! Reads a process's rank in a parallel job from the variables that its launcher has set.
+//!
+//! A *launcher* is a program that starts ranks, such as `srun`, `mpirun` or `torchrun`. A launcher may
+//! itself have a rank's variables, as `mpirun`'s daemons do under Slurm, and is still no rank.
 
 use serde::{Deserialize, Serialize};
 
 use crate::process::{self, Pid, Stat};
 
-/// Each launcher's variables for the rank and the number of ranks, and one that must be there too.
+/// The variables by which one kind of launcher tells a process its rank.
+struct RankVariables {
+    rank: &'static str,
+    /// The variable that holds the number of ranks.
+    size: &'static str,
+    /// A variable that must be set too, because `rank` alone proves nothing.
+    required: Option<&'static str>,
+}
+
 /// The innermost launcher comes first: under `mpirun` in an allocation, Slurm numbers only the daemons.
-const LAUNCHERS: [(&str, &str, Option<&str>); 5] = [
-    ("RANK", "WORLD_SIZE", Some("TORCHELASTIC_RUN_ID")),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", None),
-    ("PMI_RANK", "PMI_SIZE", None),
-    ("PMIX_RANK", "SLURM_STEP_NUM_TASKS", None),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", Some(SLURM_STEP)),
+const RANK_VARIABLES: [RankVariables; 5] = [
+    RankVariables { rank: TORCHRUN_RANK, size: "WORLD_SIZE", required: Some("TORCHELASTIC_RUN_ID") },
+    RankVariables { rank: "OMPI_COMM_WORLD_RANK", size: "OMPI_COMM_WORLD_SIZE", required: None },
+    RankVariables { rank: "PMI_RANK", size: "PMI_SIZE", required: None },
+    RankVariables { rank: "PMIX_RANK", size: "SLURM_STEP_NUM_TASKS", required: None },
+    RankVariables { rank: "SLURM_PROCID", size: "SLURM_STEP_NUM_TASKS", required: Some(SLURM_STEP) },
 ];
 
-/// Its place in [`LAUNCHERS`].
-const TORCHRUN: usize = 0;
+const TORCHRUN_RANK: &str = "RANK";
 
-/// A batch shell has `SLURM_PROCID` too, but no step; and `salloc`'s has one of Slurm's own.
+/// A batch shell has `SLURM_PROCID` too, but no step. The shell of `salloc` has one of Slurm's special steps.
 const SLURM_STEP: &str = "SLURM_STEP_ID";
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
-/// These can be started as a step of Slurm's, and start the real ranks. torchrun renames itself `pt_elastic`.
-const DAEMONS: [&str; 10] = [
+/// The prefixes of the names of launchers that can themselves run as a step of Slurm's.
+/// torchrun renames itself to `pt_elastic`.
+const LAUNCHER_PROGRAMS: [&str; 10] = [
     "srun",
     "mpirun",
     "mpiexec",
@@ -35,64 +46,80 @@ const DAEMONS: [&str; 10] = [
     "pt_elastic",
 ];
 
-/// The same for `python -m MODULE`.
-const DAEMON_MODULES: [&[u8]; 2] = [b"torch.distributed.run", b"torch.distributed.launch"];
+/// The launchers that are run as `python -m MODULE`.
+const LAUNCHER_MODULES: [&[u8]; 2] = [b"torch.distributed.run", b"torch.distributed.launch"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rank {
     pub number: u32,
-    /// How many ranks there are.
+    /// The number of ranks in the job, if the launcher tells.
     pub of: Option<u32>,
 }
 
 impl Rank {
-    /// What the variables that matter begin with.
+    /// The first letters of all the variables that [`Rank::find`] reads, so that a caller can skip the rest.
+    // RENAME: VARIABLE_INITIALS
     pub const INITIALS: &[u8] = b"OPRSTW";
 
-    /// `environment` is its `NAME=VALUE`s. This allocates nothing, since every command of a
-    /// preloaded script comes here.
+    /// Finds the rank among `NAME=VALUE` entries.
+    ///
+    /// This allocates nothing, because every command of a preloaded script runs it.
     pub fn find<'a>(environment: impl Iterator<Item = &'a [u8]> + Clone) -> Option<Self> {
-        Self::find_with_launcher(environment).map(|(rank, _)| rank)
+        Self::find_with_variables(environment).map(|(rank, _)| rank)
     }
 
-    /// Equal for two environments if they are one rank's, as a wrapper script's and its child's are.
-    /// The number alone does not tell: a launcher that is task 0 of Slurm's starts a rank 0 of its own.
+    /// Returns a hash that is equal for two environments of the same rank, such as those of a wrapper
+    /// script and its child.
+    ///
+    /// The number alone does not tell, because a launcher that is Slurm's task 0 starts a rank 0 of its own.
     pub fn identity<'a>(environment: impl Iterator<Item = &'a [u8]> + Clone) -> Option<u32> {
-        let (rank, launcher) = Self::find_with_launcher(environment)?;
-        // MPI and Slurm describe one rank in each other's variables, so only torchrun's count as apart.
-        let fields = [rank.number, rank.of.unwrap_or(0), u32::from(launcher == TORCHRUN)];
-        Some(
-            fields.into_iter().fold(0, |hash: u32, field| hash.wrapping_mul(0x9e37_79b1).wrapping_add(field)),
-        )
+        let (rank, variables) = Self::find_with_variables(environment)?;
+        // MPI and Slurm describe the same rank in each other's variables, so only torchrun's count as different.
+        let is_torchrun = variables.rank == TORCHRUN_RANK;
+        let mut hash = 0_u32;
+        for field in [rank.number, rank.of.unwrap_or(0), is_torchrun.into()] {
+            hash = hash.wrapping_mul(0x9e37_79b1).wrapping_add(field);
+        }
+        Some(hash)
     }
 
-    fn find_with_launcher<'a>(environment: impl Iterator<Item = &'a [u8]> + Clone) -> Option<(Self, usize)> {
-        let text = |name: &str| {
+    fn find_with_variables<'a>(
+        environment: impl Iterator<Item = &'a [u8]> + Clone,
+    ) -> Option<(Self, &'static RankVariables)> {
+        let value_of = |name: &str| {
             environment.clone().find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
         };
-        let number = |name: &str| str::from_utf8(text(name)?).ok()?.parse::<u32>().ok();
-        let holds = |name: &str| match name {
-            SLURM_STEP => number(name).is_some_and(|step| step < FIRST_SPECIAL_STEP),
-            _ => text(name).is_some(),
+        let number_of = |name: &str| str::from_utf8(value_of(name)?).ok()?.parse::<u32>().ok();
+        let is_set = |name: &str| match name {
+            SLURM_STEP => number_of(name).is_some_and(|step| step < FIRST_SPECIAL_STEP),
+            _ => value_of(name).is_some(),
         };
-        LAUNCHERS.iter().enumerate().find_map(|(launcher, (rank, size, sign))| {
-            let rank = number(rank).filter(|_| sign.is_none_or(holds))?;
-            Some((Self { number: rank, of: number(size).filter(|size| *size > rank) }, launcher))
-        })
+        for variables in &RANK_VARIABLES {
+            if let Some(number) = number_of(variables.rank)
+                && variables.required.is_none_or(is_set)
+            {
+                return Some((
+                    Self { number, of: number_of(variables.size).filter(|size| *size > number) },
+                    variables,
+                ));
+            }
+        }
+        None
     }
 
+    /// Returns the rank of a process, unless it is a launcher.
     pub fn of_process(pid: Pid) -> Option<Self> {
         Self::find(process::variables(&process::environ(pid))).filter(|_| !is_known_launcher(pid))
     }
 }
 
-/// The [`Rank::identity`] of a process's environment, even if it is a launcher's.
+/// Returns the [`Rank::identity`] of a process's environment, even if the process is a launcher.
 pub fn identity_of(pid: Pid) -> Option<u32> {
     Rank::identity(process::variables(&process::environ(pid)))
 }
 
-/// Whether `pid` is a rank, and not by variables that it has from `ancestor`. `None` if it is a rank
-/// and the ancestor shows no rank's variables.
+/// Whether `pid` is a rank of its own, and has not just inherited the variables of `ancestor`.
+/// Returns `None` if it is a rank and the ancestor shows no rank's variables.
 pub fn is_other_rank(pid: Pid, ancestor: Pid) -> Option<bool> {
     match identity_of(pid) {
         Some(identity) if !is_known_launcher(pid) => Some(identity != identity_of(ancestor)?),
@@ -100,28 +127,32 @@ pub fn is_other_rank(pid: Pid, ancestor: Pid) -> Option<bool> {
     }
 }
 
-/// Whether its name or arguments show that a process starts ranks, even before it has.
+/// Whether a process's name or arguments show that it is a launcher, even before it has started any rank.
 pub fn is_known_launcher(pid: Pid) -> bool {
     let Some(Stat { name, .. }) = Stat::read(pid) else { return false };
-    let command_line = || std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    is_daemon(&name) || (name.starts_with("python") && runs_daemon_module(&command_line()))
+    let read_command_line = || std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    is_launcher_program(&name) || (name.starts_with("python") && runs_launcher_module(&read_command_line()))
 }
 
-fn is_daemon(program: &str) -> bool {
-    DAEMONS.iter().any(|daemon| program.starts_with(daemon))
+fn is_launcher_program(name: &str) -> bool {
+    LAUNCHER_PROGRAMS.iter().any(|prefix| name.starts_with(prefix))
 }
 
-/// Python's own options end at the first argument that has no dash.
-fn runs_daemon_module(command_line: &[u8]) -> bool {
+/// Whether Python's command line runs a launcher. Its own options end at the first argument with no dash.
+fn runs_launcher_module(command_line: &[u8]) -> bool {
     let mut arguments = command_line.split(|byte| *byte == 0).skip(1);
     arguments
         .find(|argument| !argument.starts_with(b"-"))
-        .is_some_and(|first| DAEMON_MODULES.contains(&first))
+        .is_some_and(|first| LAUNCHER_MODULES.contains(&first))
 }
 
-/// How messages name the process of an agent.
+/// Returns the words by which messages name the process of an agent.
+// RENAME: describe_process
 pub fn who(rank: Option<u32>, host: &str, pid: Pid) -> String {
-    rank.map_or_else(|| format!("pid {pid}"), |rank| format!("rank {rank} on {host} (pid {pid})"))
+    match rank {
+        Some(rank) => format!("rank {rank} on {host} (pid {pid})"),
+        None => format!("pid {pid}"),
+    }
 }
 
 #[cfg(test)]
@@ -129,7 +160,8 @@ mod tests {
     use super::*;
 
     fn rank(program: &str, environment: &str) -> Option<(u32, Option<u32>)> {
-        let rank = Rank::find(environment.split(' ').map(str::as_bytes)).filter(|_| !is_daemon(program));
+        let rank =
+            Rank::find(environment.split(' ').map(str::as_bytes)).filter(|_| !is_launcher_program(program));
         rank.map(|rank| (rank.number, rank.of))
     }
 
@@ -161,8 +193,8 @@ mod tests {
 
     #[test]
     fn a_scripts_argument_is_no_module() {
-        assert!(runs_daemon_module(b"python3\0-u\0-m\0torch.distributed.run\0train.py\0"));
-        assert!(!runs_daemon_module(b"python3\0train.py\0-m\0torch.distributed.run\0"));
+        assert!(runs_launcher_module(b"python3\0-u\0-m\0torch.distributed.run\0train.py\0"));
+        assert!(!runs_launcher_module(b"python3\0train.py\0-m\0torch.distributed.run\0"));
     }
 
     #[test]

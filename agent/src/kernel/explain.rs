@@ -73,7 +73,7 @@ pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) 
             Unsupported,
             "this kernel or sandbox has no perf_event_open (ENOSYS); it needs CONFIG_PERF_EVENTS".into(),
         ),
-        Errno::ENOENT | Errno::ENODEV | Errno::EOPNOTSUPP if code.needs_pmu() && !has_core_pmu() => (
+        Errno::ENOENT | Errno::ENODEV | Errno::EOPNOTSUPP if code.needs_core_pmu() && !has_core_pmu() => (
             Unsupported,
             "this machine has no hardware PMU; a virtual machine needs one passed through by its host".into(),
         ),

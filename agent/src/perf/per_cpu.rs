@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use perftap_common::cpus::{self, Cpus};
+use perftap_common::cpus::{self, Cpus, CpusError};
 use perftap_common::event::Code;
 use perftap_common::recording::frame::{Counter, Scope};
 
@@ -20,8 +20,8 @@ use crate::proc::cpu_times::CpuTimeMeter;
 pub enum PerCpuError {
     #[error("cannot read {}; mount /sys", cpus::ONLINE)]
     NoOnlineList,
-    #[error("{0}")]
-    Offline(String),
+    #[error(transparent)]
+    Offline(#[from] CpusError),
     /// The kernel refuses even a dummy event on a whole CPU.
     #[error("{why}")]
     Unavailable { why: String },
@@ -36,22 +36,10 @@ pub enum PerCpuError {
     AlreadyClaimed { cpus: BTreeSet<u32>, holder: String, uid: u32 },
 }
 
-// SHIM
-impl From<PerCpuError> for String {
-    fn from(error: PerCpuError) -> Self {
-        error.to_string()
-    }
-}
-
-// SHIM
-pub fn resolve(kernel: &dyn Kernel, wanted: &Cpus) -> Result<BTreeSet<u32>, String> {
-    Ok(resolve_typed(kernel, wanted)?)
-}
-
 /// Returns the CPUs that `wanted` means on this machine, if this user may measure them.
-pub fn resolve_typed(kernel: &dyn Kernel, wanted: &Cpus) -> Result<BTreeSet<u32>, PerCpuError> {
+pub fn resolve(kernel: &dyn Kernel, wanted: &Cpus) -> Result<BTreeSet<u32>, PerCpuError> {
     let online = kernel.online_cpus().ok_or(PerCpuError::NoOnlineList)?;
-    let chosen = wanted.among(&online).map_err(PerCpuError::Offline)?;
+    let chosen = wanted.among(&online)?;
     match kernel.open_event(&attr::placeholder(), EVERY_THREAD, chosen.first().copied()) {
         Ok(_) => Ok(chosen),
         Err(errno) => Err(PerCpuError::Unavailable {

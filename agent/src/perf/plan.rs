@@ -340,7 +340,7 @@ impl Plan {
                 match try_at(Privileges::USER) {
                     Ok(attrs) => Ok((Source::PerfUserOnly, attrs)),
                     // This PMU cannot exclude the kernel, so the first error is the real cause.
-                    Err(Errno::EINVAL) if event.code.needs_slot() && !event.code.needs_pmu() => {
+                    Err(Errno::EINVAL) if event.code.needs_slot() && !event.code.needs_core_pmu() => {
                         Err(explain(denial, Attempt::OwnKernelCode))
                     }
                     Err(errno) => Err(explain(errno, Attempt::OwnUserCode)),

@@ -60,7 +60,9 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
         return Coverage::Covered { root: member.slot.process, is_orphan: false };
     }
 
-    let Some(this) = ProcessId::current().filter(|_| launch.is_none_or(|launch| launch.is_in_reach())) else {
+    let Some(this) =
+        ProcessId::current().filter(|_| launch.is_none_or(|launch| launch.shares_pid_namespace()))
+    else {
         return Coverage::Barred;
     };
     // The lineage is this process, its ancestors, and last the launched process, which is no ancestor of an orphan.

@@ -1,10 +1,10 @@
-//! The events that every Linux knows by name.
+//! The built-in names: those of the generic events and the cache events, which every Linux defines.
 
 use perf_event_open_sys::bindings as sys;
 
-use super::Code;
+use super::code::Code;
 
-/// Each event's spellings, of which reports use the first, and what it counts.
+/// Each generic event's spellings, its code and its description. Reports use the first spelling.
 #[rustfmt::skip]
 const GENERIC: &[(&[&str], Code, &str)] = &[
     (&["task-clock"], Code::TASK_CLOCK, "time on a CPU"),
@@ -36,70 +36,109 @@ const GENERIC: &[(&[&str], Code, &str)] = &[
     ),
 ];
 
-/// In the kernel's order: each cache's spellings, what it is, and which operations it has.
-const CACHES: [(&[&str], &str, &[usize]); 7] = [
-    (&["L1-dcache", "l1-d", "l1d", "L1-data"], "L1 data cache", &[0, 1, 2]),
-    (&["L1-icache", "l1-i", "l1i", "L1-instruction"], "L1 instruction cache", &[0, 2]),
-    (&["LLC", "L2"], "last-level cache", &[0, 1, 2]),
-    (&["dTLB", "d-tlb", "Data-TLB"], "data TLB", &[0, 1, 2]),
-    (&["iTLB", "i-tlb", "Instruction-TLB"], "instruction TLB", &[0]),
-    (&["branch", "bpu", "btb", "bpc"], "branch predictor", &[0]),
-    (&["node"], "local NUMA node", &[0, 1, 2]),
-];
-/// The singular, the plural, and other spellings.
+/// The spellings of each `PERF_COUNT_HW_CACHE_OP_*`: the singular, the plural, and then others.
 const OPERATIONS: [&[&str]; 3] =
     [&["load", "loads", "read"], &["store", "stores", "write"], &["prefetch", "prefetches"]];
-const RESULTS: [&[&str]; 2] = [&["refs", "reference", "ops", "access"], &["misses", "miss"]];
+const READ: usize = 0;
+const WRITE: usize = 1;
+const PREFETCH: usize = 2;
 
-fn cache_event(cache: usize, operation: usize, result: usize) -> (String, Code, String) {
-    let ((names, what, _), words) = (CACHES[cache], OPERATIONS[operation]);
-    let code = Code::of(sys::PERF_TYPE_HW_CACHE, (cache | operation << 8 | result << 16) as u64);
-    match result {
-        0 => (format!("{}-{}", names[0], words[1]), code, format!("{}: {}", what, words[1])),
-        _ => (format!("{}-{}-misses", names[0], words[0]), code, format!("{}: {} misses", what, words[0])),
+/// The spellings of each `PERF_COUNT_HW_CACHE_RESULT_*`.
+const RESULTS: [&[&str]; 2] = [&["refs", "reference", "ops", "access"], &["misses", "miss"]];
+const ACCESS: usize = 0;
+const MISS: usize = 1;
+
+struct Cache {
+    /// Reports use the first spelling.
+    spellings: &'static [&'static str],
+    description: &'static str,
+    operations: &'static [usize],
+}
+
+/// The caches, in the order of `PERF_COUNT_HW_CACHE_*`.
+#[rustfmt::skip]
+const CACHES: [Cache; 7] = [
+    Cache { spellings: &["L1-dcache", "l1-d", "l1d", "L1-data"], description: "L1 data cache", operations: &[READ, WRITE, PREFETCH] },
+    Cache { spellings: &["L1-icache", "l1-i", "l1i", "L1-instruction"], description: "L1 instruction cache", operations: &[READ, PREFETCH] },
+    Cache { spellings: &["LLC", "L2"], description: "last-level cache", operations: &[READ, WRITE, PREFETCH] },
+    Cache { spellings: &["dTLB", "d-tlb", "Data-TLB"], description: "data TLB", operations: &[READ, WRITE, PREFETCH] },
+    Cache { spellings: &["iTLB", "i-tlb", "Instruction-TLB"], description: "instruction TLB", operations: &[READ] },
+    Cache { spellings: &["branch", "bpu", "btb", "bpc"], description: "branch predictor", operations: &[READ] },
+    Cache { spellings: &["node"], description: "local NUMA node", operations: &[READ, WRITE, PREFETCH] },
+];
+
+/// An event that has a built-in name.
+pub struct BuiltinEvent {
+    pub name: String,
+    pub code: Code,
+    pub description: String,
+}
+
+/// Returns the generic events, and then the cache events.
+pub fn builtin_events() -> Vec<BuiltinEvent> {
+    let mut events = Vec::new();
+    for &(spellings, code, description) in GENERIC {
+        events.push(BuiltinEvent { name: spellings[0].into(), code, description: description.into() });
+    }
+    for (index, cache) in CACHES.iter().enumerate() {
+        for &operation in cache.operations {
+            events.extend([ACCESS, MISS].map(|result| cache_event(index, operation, result)));
+        }
+    }
+    events
+}
+
+// SHIM
+pub fn basic() -> Vec<(String, Code, String)> {
+    builtin_events().into_iter().map(|event| (event.name, event.code, event.description)).collect()
+}
+
+/// Returns the name that reports use for `spelling`, and its code.
+pub fn find(spelling: &str) -> Option<(String, Code)> {
+    let spelling = spelling.replace('_', "-").to_ascii_lowercase();
+    match GENERIC.iter().find(|(spellings, ..)| spellings.contains(&spelling.as_str())) {
+        Some((spellings, code, _)) => Some((spellings[0].into(), *code)),
+        None => parse_cache_event(&spelling).map(|event| (event.name, event.code)),
     }
 }
 
-/// Every event's name, code and description.
-pub fn basic() -> Vec<(String, Code, String)> {
-    let generic = GENERIC.iter().map(|(names, code, what)| (names[0].into(), *code, (*what).into()));
-    let of_cache = |cache: usize| {
-        CACHES[cache].2.iter().flat_map(move |op| [0, 1].map(|result| cache_event(cache, *op, result)))
+/// Takes an index into each of `CACHES`, `OPERATIONS` and `RESULTS`.
+fn cache_event(cache: usize, operation: usize, result: usize) -> BuiltinEvent {
+    let code = Code::of(sys::PERF_TYPE_HW_CACHE, (cache | operation << 8 | result << 16) as u64);
+    let (name, description) = (CACHES[cache].spellings[0], CACHES[cache].description);
+    let (singular, plural) = (OPERATIONS[operation][0], OPERATIONS[operation][1]);
+    let (name, description) = match result {
+        ACCESS => (format!("{name}-{plural}"), format!("{description}: {plural}")),
+        _ => (format!("{name}-{singular}-misses"), format!("{description}: {singular} misses")),
     };
-    generic.chain((0..CACHES.len()).flat_map(of_cache)).collect()
+    BuiltinEvent { name, code, description }
 }
 
-/// The name that reports use for `spelling`, and its code.
-pub fn find(spelling: &str) -> Option<(String, Code)> {
-    let spelling = spelling.replace('_', "-").to_ascii_lowercase();
-    let generic = GENERIC.iter().find(|(names, ..)| names.contains(&spelling.as_str()));
-    generic.map(|(names, code, _)| (names[0].into(), *code)).or_else(|| find_cache(&spelling))
-}
-
-/// `CACHE[-OPERATION][-RESULT]`, by default loads and accesses.
-fn find_cache(spelling: &str) -> Option<(String, Code)> {
-    let strip =
-        |name: &&str| spelling.strip_prefix(&name.to_ascii_lowercase()).filter(|rest| rest.starts_with('-'));
+/// Parses `CACHE[-OPERATION][-RESULT]` in lower case. The defaults are loads and accesses.
+fn parse_cache_event(spelling: &str) -> Option<BuiltinEvent> {
+    let strip_cache = |name: &&str| spelling.strip_prefix(&name.to_ascii_lowercase())?.strip_prefix('-');
     let (cache, rest) = CACHES
         .iter()
         .enumerate()
-        .find_map(|(cache, (names, ..))| Some((cache, names.iter().find_map(strip)?)))?;
-    let mut words = rest[1..].split('-').peekable();
-    let mut take = |table: &[&[&str]]| {
-        let found =
-            table.iter().position(|spellings| words.peek().is_some_and(|word| spellings.contains(word)));
-        found.inspect(|_| _ = words.next()).unwrap_or(0)
+        .find_map(|(index, cache)| Some((index, cache.spellings.iter().find_map(strip_cache)?)))?;
+    let mut words = rest.split('-').peekable();
+    let mut take_word_of = |table: &[&[&str]]| {
+        let index =
+            table.iter().position(|spellings| words.peek().is_some_and(|word| spellings.contains(word)))?;
+        words.next();
+        Some(index)
     };
-    let (operation, result) = (take(&OPERATIONS), take(&RESULTS));
-    let (name, code, _) = cache_event(cache, operation, result);
-    (words.next().is_none() && CACHES[cache].2.contains(&operation)).then_some((name, code))
+    let operation = take_word_of(&OPERATIONS).unwrap_or(READ);
+    let result = take_word_of(&RESULTS).unwrap_or(ACCESS);
+    let is_valid = words.next().is_none() && CACHES[cache].operations.contains(&operation);
+    is_valid.then(|| cache_event(cache, operation, result))
 }
 
-/// Up to three of `names`, the most like `spelling` first.
-pub fn nearest(spelling: &str, names: impl Iterator<Item = String>) -> Vec<String> {
+/// Returns up to three of `names`, beginning with the one that is most like `spelling`.
+pub fn nearest(spelling: &str, names: Vec<String>) -> Vec<String> {
     let spelling = spelling.to_ascii_lowercase();
-    let mut ranked: Vec<_> =
-        names.map(|name| (strsim::jaro_winkler(&name.to_ascii_lowercase(), &spelling), name)).collect();
-    ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let with_similarity = |name: String| (strsim::jaro_winkler(&name.to_ascii_lowercase(), &spelling), name);
+    let mut ranked: Vec<_> = names.into_iter().map(with_similarity).collect();
+    ranked.sort_by(|(a, _), (b, _)| b.total_cmp(a));
     ranked.into_iter().take(3).map(|(_, name)| name).collect()
 }

@@ -1,56 +1,76 @@
-//! Reads counter files as AMD's tools have them: a `pmc:` line for each set of events.
+//! Parses the counter files of AMD's tools, which have a `pmc:` line for each set of events.
+//!
+//! Such a file may also have counters and settings for a GPU. Those are skipped, with a notice.
 
 use std::collections::BTreeSet;
 
-use super::parse::{is_between_events, split_outside_brackets};
-use super::{Catalog, Event, EventError, MAX_SETS};
+use super::catalog::Catalog;
+use super::definition::{Event, add_missing};
+use super::error::{EventError, MAX_EVENTS, MAX_SETS};
+use super::syntax::{is_event_separator, split_outside_brackets};
 use crate::metric;
 
-/// Lines that choose GPU kernels and devices, or calls to trace.
+/// The keys of the lines that choose GPU kernels and devices, or calls to trace.
 const GPU_LINES: [&str; 6] = ["range", "gpu", "kernel", "kernels", "hip", "hsa"];
 
-/// Lines that ask for a GPU's thread trace. Its parameters follow as `NAME=VALUE` lines.
+/// The keys of the lines that ask for a GPU's thread trace. Its parameters follow as `NAME=VALUE` lines.
 const THREAD_TRACE_LINES: [&str; 2] = ["att", "sqtt"];
 
-/// How the counters of AMD's GPU blocks, and the metrics derived from them, begin.
-const GPU_COUNTERS: &str = "SQ_ SQC_ SQG_ SPI_ TA_ TD_ TCA_ TCC_ TCP_ GRBM_ GL1 GL2 CPC_ CPF_ CP_ CU_ EA_ SE_ SIMD \
+/// The prefixes of the counters of AMD's GPU blocks, and of the metrics that are derived from them.
+const GPU_COUNTER_PREFIXES: &str = "SQ_ SQC_ SQG_ SPI_ TA_ TD_ TCA_ TCC_ TCP_ GRBM_ GL1 GL2 CPC_ CPF_ CP_ CU_ EA_ SE_ SIMD \
     GCEA_ GDS LDS VALU SALU VFETCH SFETCH VWRITE FLAT FETCH WRITESIZE WRITE_SIZE WRITE_REQ WRITEUNIT MEMUNIT \
     MEMWRITES L2CACHEHIT L2CACHETAG L1ICACHEHIT SL1D VL1D WAVE GPU MFMA VMEM SMEM OCCUPANCY MEANOCCUPANCY \
     ACTIVE_ AGGSYS ALUSTALLED AVGNUM BANDWIDTH_ CPUTIL EAATOMIC EARD EAUTIL EAWR ELAPSED_CYCLES ENGINE_ FP64_ \
     INSTRFETCH KERNEL_DURATION MAX_WAVE RDATA WDATA SCAPIPE SPIUTIL TAUTIL TCUTIL TENSOR_ TOTAL_16 TOTAL_32 TOTAL_64";
 
 /// A notice lists this many names, since one line of a GPU's counters can have a hundred.
-const MOST_LISTED: usize = 12;
+const MAX_NAMES_IN_NOTICE: usize = 12;
 
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CounterFileError {
+    #[error("line {line}: {error}")]
+    Event { line: usize, error: EventError },
+    #[error(
+        "line {line}: {start:?} is not a list of counters; begin it with `pmc:`, or with # for a comment"
+    )]
+    UnknownLine { line: usize, start: String },
+    #[error("there is no `pmc:` line; write one like `pmc: task-clock page-faults`")]
+    NoPmcLine,
+}
+
+/// What a counter file asks of the CPU.
 #[derive(Debug, Default, PartialEq)]
+// RENAME: CounterFile
 pub struct Counters {
-    /// Empty if every counter was a GPU's.
+    /// There are no sets if every counter was a GPU's.
     pub sets: Vec<Vec<Event>>,
-    /// What was passed over.
+    /// The messages that tell the user what was skipped.
     pub notices: Vec<String>,
 }
 
-/// Which unknown names are passed over, and not refused.
+/// Which unknown names are skipped. Any other is an error.
 #[derive(Clone, Copy, PartialEq, Eq)]
+// RENAME: SkipPolicy
 pub enum PassOver {
+    /// Only names that look like a GPU's counters are skipped.
     GpuNames,
-    /// For text that was written for AMD's tool.
+    /// All are skipped, because the text was written for AMD's tool and not for perftap.
     AllUnknown,
 }
 
-pub fn parse(text: &str, catalog: &Catalog, pass_over: PassOver) -> Result<Counters, String> {
-    let mut reader = SetReader::new(catalog, pass_over);
+/// Parses a file of `pmc:` lines.
+pub fn parse(text: &str, catalog: &Catalog, skip_policy: PassOver) -> Result<Counters, CounterFileError> {
+    let mut reader = SetReader::new(catalog, skip_policy);
     let (mut gpu_lines, mut has_pmc_line, mut has_thread_trace) = (Vec::new(), false, false);
-    for (number, line) in
-        (1..).zip(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\n', '\r']))
-    {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
         let line = line.split('#').next().unwrap_or_default().trim();
         let (key, list) = line.split_once(':').unwrap_or((line, ""));
         match key.trim().to_ascii_lowercase().as_str() {
             _ if line.is_empty() || line.starts_with("//") => {}
             "pmc" => {
                 has_pmc_line = true;
-                reader.add(list).map_err(|error| format!("line {number}: {error}"))?;
+                reader.add(list).map_err(|error| CounterFileError::Event { line: number, error })?;
             }
             key if GPU_LINES.contains(&key) || THREAD_TRACE_LINES.contains(&key) => {
                 has_thread_trace |= THREAD_TRACE_LINES.contains(&key);
@@ -58,78 +78,83 @@ pub fn parse(text: &str, catalog: &Catalog, pass_over: PassOver) -> Result<Count
             }
             key if has_thread_trace && key.contains('=') => {}
             _ => {
-                let start: String = line.chars().take(40).collect();
-                return Err(format!(
-                    "line {number}: {start:?} is not a list of counters; begin it with `pmc:`, or with # for a comment"
-                ));
+                return Err(CounterFileError::UnknownLine {
+                    line: number,
+                    start: line.chars().take(40).collect(),
+                });
             }
         }
     }
     if !has_pmc_line && gpu_lines.is_empty() {
-        return Err("there is no `pmc:` line; write one like `pmc: task-clock page-faults`".into());
+        return Err(CounterFileError::NoPmcLine);
     }
     Ok(reader.finish("lines that are for a GPU", gpu_lines))
 }
 
-/// Gathers the sets of a counter file, whatever its syntax.
+/// Collects the sets of a counter file. The controller's readers of JSON and YAML files use it too.
 pub struct SetReader<'a> {
     catalog: &'a Catalog,
-    pass_over: PassOver,
+    skip_policy: PassOver,
     sets: Vec<Vec<Event>>,
-    gpu_names: BTreeSet<String>,
+    skipped_names: BTreeSet<String>,
 }
 
 impl<'a> SetReader<'a> {
-    pub fn new(catalog: &'a Catalog, pass_over: PassOver) -> Self {
-        Self { catalog, pass_over, sets: Vec::new(), gpu_names: BTreeSet::new() }
+    pub fn new(catalog: &'a Catalog, skip_policy: PassOver) -> Self {
+        Self { catalog, skip_policy, sets: Vec::new(), skipped_names: BTreeSet::new() }
     }
 
     /// Adds the list's CPU events as a set, if it has any. A derived metric stands for the events that it needs.
     pub fn add(&mut self, list: &str) -> Result<(), EventError> {
-        let items = split_outside_brackets(list, |c| is_between_events(c) || c == ';');
-        if items.len() > 4 * super::MAX_EVENTS {
+        let items = split_outside_brackets(list, |c| is_event_separator(c) || c == ';');
+        if items.len() > 4 * MAX_EVENTS {
             return Err(EventError::TooMany);
         }
-        let (mut kept, mut needed) = (Vec::new(), Vec::new());
+        let (mut event_items, mut events_of_metrics) = (Vec::new(), Vec::new());
         for item in items {
-            if self.gpu_names.contains(item) {
+            if self.skipped_names.contains(item) {
                 continue;
             }
             match (self.catalog.list(item), metric::events_of_builtin(item)) {
-                (Err(_), Some(events)) => needed.extend(events),
-                (Err(_), None) if self.is_passed_over(item) => _ = self.gpu_names.insert(item.into()),
-                _ => kept.push(item),
+                (Err(_), Some(events)) => events_of_metrics.extend(events),
+                (Err(_), None) if self.may_skip(item) => {
+                    self.skipped_names.insert(item.into());
+                }
+                _ => event_items.push(item),
             }
         }
-        let mut events = if kept.is_empty() { Vec::new() } else { self.catalog.list(&kept.join(","))? };
-        crate::spec::add_missing(&mut events, needed);
+        let mut events =
+            if event_items.is_empty() { Vec::new() } else { self.catalog.list(&event_items.join(","))? };
+        add_missing(&mut events, events_of_metrics);
         if !events.is_empty() {
             self.sets.push(events);
         }
         if self.sets.len() > MAX_SETS { Err(EventError::TooManySets) } else { Ok(()) }
     }
 
-    fn is_passed_over(&self, unknown_name: &str) -> bool {
+    fn may_skip(&self, unknown_name: &str) -> bool {
         let name = unknown_name.to_ascii_uppercase();
-        self.pass_over == PassOver::AllUnknown || GPU_COUNTERS.split(' ').any(|start| name.starts_with(start))
+        self.skip_policy == PassOver::AllUnknown
+            || GPU_COUNTER_PREFIXES.split(' ').any(|prefix| name.starts_with(prefix))
     }
 
-    /// `others` are the parts of the file that the caller has passed over, and `kind` says what they are.
+    /// Returns the sets and the notices. `others` are the parts of the file that the caller has skipped,
+    /// and `kind` says what they are.
     pub fn finish(self, kind: &str, others: Vec<String>) -> Counters {
         let notices = [
             notice(kind, others.into_iter().collect()),
-            notice("counters that are no CPU events", self.gpu_names),
+            notice("counters that are no CPU events", self.skipped_names),
         ];
         Counters { sets: self.sets, notices: notices.into_iter().flatten().collect() }
     }
 }
 
-fn notice(kind: &str, passed: BTreeSet<String>) -> Option<String> {
-    let listed = passed.iter().take(MOST_LISTED).cloned().collect::<Vec<_>>().join(" ");
-    match passed.len() {
+fn notice(kind: &str, skipped: BTreeSet<String>) -> Option<String> {
+    let listed = skipped.iter().take(MAX_NAMES_IN_NOTICE).cloned().collect::<Vec<_>>().join(" ");
+    match skipped.len() {
         0 => None,
-        1..=MOST_LISTED => Some(format!("passing over {kind}: {listed}")),
-        count => Some(format!("passing over {kind}: {listed} and {} more", count - MOST_LISTED)),
+        1..=MAX_NAMES_IN_NOTICE => Some(format!("passing over {kind}: {listed}")),
+        count => Some(format!("passing over {kind}: {listed} and {} more", count - MAX_NAMES_IN_NOTICE)),
     }
 }
 
@@ -137,7 +162,7 @@ fn notice(kind: &str, passed: BTreeSet<String>) -> Option<String> {
 mod tests {
     use super::*;
 
-    fn names(text: &str) -> Result<Vec<String>, String> {
+    fn names(text: &str) -> Result<Vec<String>, CounterFileError> {
         let counters = parse(text, &Catalog::default(), PassOver::GpuNames)?;
         Ok(counters
             .sets
@@ -158,7 +183,7 @@ mod tests {
     }
 
     #[test]
-    fn says_what_it_passes_over() {
+    fn says_what_it_skips() {
         let counters =
             parse("pmc: faults SQ_WAVES\ngpu: 0\nrange: 1\ngpu: 1", &Catalog::default(), PassOver::GpuNames)
                 .unwrap();
@@ -177,7 +202,7 @@ mod tests {
             ("pmc: cs cs", "line 1: the event context-switches is given twice"),
             ("# nothing", "there is no `pmc:` line"),
         ] {
-            assert!(names(text).unwrap_err().starts_with(start), "{text:?}");
+            assert!(names(text).unwrap_err().to_string().starts_with(start), "{text:?}");
         }
     }
 }

@@ -1,133 +1,101 @@
-//! The events that the kernel describes in sysfs and tracefs.
+//! Looks up the events that the kernel describes in sysfs, which are spelled `pmu/terms/`.
+//!
+//! Each PMU has a directory. Its `type` file has the PMU's number, `format/` says which bits of the
+//! configuration each term sets, and `events/` has named lists of terms.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::Path;
 
-use perf_event_open_sys::bindings as sys;
+use super::code::Code;
+use super::error::SpellingError;
+use super::names;
+use super::syntax::{parse_number, split_outside_brackets};
 
-use super::parse::{number, split_outside_brackets};
-use super::{Catalog, Code, EventError, names};
-
+/// The directory that holds the PMUs' directories.
 pub const DEVICES: &str = "/sys/bus/event_source/devices";
-pub(super) const TRACEFS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
 
-fn entries(directory: &Path) -> Vec<String> {
-    let mut names: Vec<String> = fs::read_dir(directory)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .collect();
-    names.sort_unstable();
-    names
+/// The result of parsing the terms of an event.
+pub(super) struct ParsedTerms {
+    pub code: Code,
+    /// The value of the `name` term.
+    pub name: Option<String>,
 }
 
-/// The contents of the file in `directory` that has this name, in any letter case.
-fn read_entry(directory: &Path, name: &str) -> Option<(String, String)> {
-    let found = entries(directory).into_iter().find(|entry| entry.eq_ignore_ascii_case(name))?;
-    fs::read_to_string(directory.join(&found)).ok().map(|text| (found, text.trim().into()))
+/// Returns the name of every named event below `devices`, each after that of its PMU.
+pub(super) fn named_events(devices: &Path) -> Vec<(String, String)> {
+    let mut events = Vec::new();
+    for pmu in sorted_entries(devices) {
+        for name in sorted_entries(&devices.join(&pmu).join("events")) {
+            // A file with a dot in its name holds an event's scale or unit.
+            if !name.contains('.') {
+                events.push((pmu.clone(), name));
+            }
+        }
+    }
+    events
 }
 
-impl Catalog {
-    /// Every `pmu/name/` in sysfs.
-    pub fn named_in_sysfs(&self) -> Vec<(String, String)> {
-        let of_pmu = |pmu: String| {
-            // A name with a dot is that of an event's scale or unit.
-            let events = entries(&self.devices.join(&pmu).join("events"))
-                .into_iter()
-                .filter(|name| !name.contains('.'));
-            events.map(move |name| (pmu.clone(), name))
-        };
-        entries(&self.devices).into_iter().flat_map(of_pmu).collect()
-    }
+/// Parses `TERM[=VALUE],...` for a PMU that is given by its name or its number.
+pub(super) fn parse_terms(devices: &Path, pmu: &str, terms: &str) -> Result<ParsedTerms, SpellingError> {
+    let directory = devices.join(find_entry(devices, pmu).unwrap_or_default());
+    let kind = pmu.parse().ok().or_else(|| read_entry(&directory, "type")?.parse().ok());
+    let kind =
+        kind.ok_or_else(|| SpellingError::UnknownPmu { pmu: pmu.into(), known: sorted_entries(devices) })?;
 
-    /// Reads `TERM[=VALUE],...` for a PMU that is given by name or number. Returns the name term too.
-    pub(super) fn pmu_event(&self, pmu: &str, terms: &str) -> Result<(Code, Option<String>), EventError> {
-        let fault = |why: String| EventError::Malformed { spelling: format!("{pmu}/{terms}/"), why };
-        let pmus = || entries(&self.devices);
-        let directory = self
-            .devices
-            .join(pmus().into_iter().find(|name| name.eq_ignore_ascii_case(pmu)).unwrap_or_default());
-        let kind = pmu.parse().ok().or_else(|| read_entry(&directory, "type")?.1.parse().ok());
-        let kind = kind
-            .ok_or_else(|| fault(format!("this machine has no PMU {pmu:?}; it has {}", pmus().join(", "))))?;
-
-        let (mut code, mut name) = (Code::of(kind, 0), None);
-        let named = |term: &&str| read_entry(&directory.join("events"), term).map(|(_, terms)| terms);
-        let expanded: Vec<String> = split_outside_brackets(terms, |c| c == ',')
-            .iter()
-            .map(|t| named(t).unwrap_or((*t).into()))
-            .collect();
-        for term in expanded.iter().flat_map(|terms| split_outside_brackets(terms, |c| c == ',')) {
-            let (key, text) =
-                term.split_once('=').map_or((term, "1"), |(key, text)| (key.trim(), text.trim()));
-            if key == "name" {
-                name = Some(text.trim_matches('\'').to_owned());
-                continue;
-            }
-            // A named event leaves such a term for the user to give after it.
-            let value = if text == "?" { Some(0) } else { number(text) };
-            let value =
-                value.ok_or_else(|| fault(format!("{text:?} is not a number; write it like 12 or 0x3c")))?;
-            let format = match key {
-                "config" | "config1" | "config2" => Some(format!("{key}:0-63")),
-                "bp_type" => {
-                    code.breakpoint_access = value as u32;
-                    continue;
-                }
-                _ => read_entry(&directory.join("format"), key).map(|(_, format)| format),
-            };
-            let known = || {
-                ["format", "events"]
-                    .into_iter()
-                    .flat_map(|kind| entries(&directory.join(kind)))
-                    .chain(["config".into()])
-            };
-            let unknown = || {
-                fault(format!(
-                    "{pmu} has no {key:?}; the nearest are {}",
-                    names::nearest(key, known()).join(", ")
-                ))
-            };
-            place(&mut code, &format.ok_or_else(unknown)?, value)
-                .ok_or_else(|| fault(format!("{text} does not fit {key}; give a smaller value")))?;
+    let mut parsed = ParsedTerms { code: Code::of(kind, 0), name: None };
+    for given in split_terms(terms) {
+        // The name of an event stands for its terms.
+        let expansion = read_entry(&directory.join("events"), given);
+        for term in split_terms(expansion.as_deref().unwrap_or(given)) {
+            apply_term(&mut parsed, &directory, pmu, term)?;
         }
-        Ok((code, name))
     }
+    Ok(parsed)
+}
 
-    /// `Ok(None)` if tracefs is readable and has no such event.
-    pub(super) fn tracepoint(&self, system: &str, name: &str) -> Result<Option<Code>, String> {
-        let mut why =
-            format!("tracefs is not mounted; root can mount it with `mount -t tracefs none {}`", TRACEFS[0]);
-        for events in self.tracefs.iter().map(|root| root.join("events")) {
-            match fs::read_to_string(events.join(system).join(name).join("id")) {
-                Ok(id) => {
-                    return Ok(id.trim().parse().ok().map(|id| Code::of(sys::PERF_TYPE_TRACEPOINT, id)));
-                }
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                    why = format!("this user may not read {}; tracepoints need root", events.display());
-                    break;
-                }
-                Err(_) if events.exists() => return Ok(None),
-                Err(_) => {}
-            }
-        }
-        Err(why)
-    }
+fn split_terms(terms: &str) -> Vec<&str> {
+    split_outside_brackets(terms, |c| c == ',')
+}
 
-    pub(super) fn tracepoints(&self) -> Vec<String> {
-        let of_root = |events: std::path::PathBuf| {
-            entries(&events).into_iter().flat_map(move |system| {
-                entries(&events.join(&system)).into_iter().map(move |name| format!("{system}:{name}"))
-            })
-        };
-        self.tracefs.iter().map(|root| root.join("events")).flat_map(of_root).collect()
+fn apply_term(
+    parsed: &mut ParsedTerms,
+    directory: &Path,
+    pmu: &str,
+    term: &str,
+) -> Result<(), SpellingError> {
+    let (key, text) = term.split_once('=').map_or((term, "1"), |(key, text)| (key.trim(), text.trim()));
+    if key == "name" {
+        parsed.name = Some(text.trim_matches('\'').to_owned());
+        return Ok(());
     }
+    // A named event writes `?` for a value that the user is to give after it.
+    let value = if text == "?" {
+        0
+    } else {
+        parse_number(text).ok_or_else(|| SpellingError::NotANumber(text.into()))?
+    };
+    if key == "bp_type" {
+        parsed.code.breakpoint_access = value as u32;
+        return Ok(());
+    }
+    let format = match key {
+        "config" | "config1" | "config2" => format!("{key}:0-63"),
+        _ => read_entry(&directory.join("format"), key).ok_or_else(|| unknown_term(directory, pmu, key))?,
+    };
+    set_bits(&mut parsed.code, &format, value)
+        .ok_or_else(|| SpellingError::ValueTooLarge { value: text.into(), term: key.into() })
+}
+
+fn unknown_term(directory: &Path, pmu: &str, term: &str) -> SpellingError {
+    let mut known = sorted_entries(&directory.join("format"));
+    known.extend(sorted_entries(&directory.join("events")));
+    known.push("config".into());
+    SpellingError::UnknownTerm { pmu: pmu.into(), term: term.into(), nearest: names::nearest(term, known) }
 }
 
 /// Spreads `value` over the bits that a format such as `config:0-7,32-35` names, low bits first.
-fn place(code: &mut Code, format: &str, mut value: u64) -> Option<()> {
+/// Returns `None` if it does not fit, or if the format is malformed.
+fn set_bits(code: &mut Code, format: &str, mut value: u64) -> Option<()> {
     let (field, ranges) = format.split_once(':')?;
     let field = match field {
         "config" => &mut code.config,
@@ -143,4 +111,23 @@ fn place(code: &mut Code, format: &str, mut value: u64) -> Option<()> {
         }
     }
     (value == 0).then_some(())
+}
+
+/// Returns the names in a directory, or none if it cannot be read.
+pub(super) fn sorted_entries(directory: &Path) -> Vec<String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort_unstable();
+    names
+}
+
+/// Returns the entry of `directory` that has this name in any letter case.
+fn find_entry(directory: &Path, name: &str) -> Option<String> {
+    sorted_entries(directory).into_iter().find(|entry| entry.eq_ignore_ascii_case(name))
+}
+
+/// Returns the trimmed contents of the file in `directory` that has this name in any letter case.
+fn read_entry(directory: &Path, name: &str) -> Option<String> {
+    let text = fs::read_to_string(directory.join(find_entry(directory, name)?)).ok()?;
+    Some(text.trim().into())
 }

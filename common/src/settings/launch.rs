@@ -1,4 +1,4 @@
-//! The mark that `perftap run` leaves in its job's environment.
+//! The value of `PERFTAP_LAUNCH`, which `perftap run` leaves in its job's environment.
 
 use std::fmt;
 use std::os::unix::fs::MetadataExt;
@@ -6,40 +6,43 @@ use std::str::FromStr;
 
 use nix::unistd::geteuid;
 
-use super::LAUNCH;
+use super::names::LAUNCH;
 use crate::process::{self, Pid, ProcessId};
 use crate::rank;
 
-/// The process that `perftap run` became. Its descendants inherit this, so they still find their
+/// Identifies the process that `perftap run` became. Its descendants inherit the value, so they still find their
 /// session after changing user, and can be recognised after they are orphaned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Launch {
     pub process: ProcessId,
     pub uid: u32,
+    /// The inode number of the process's pid namespace.
     pub pid_namespace: u64,
-    /// Its [`rank::Rank::identity`]. A descendant with another gets an agent of its own.
+    /// The process's [`rank::Rank::identity`]. A descendant with another one gets an agent of its own.
     pub rank: Option<u32>,
 }
 
 impl Launch {
+    /// Describes a process that has this one's user and pid namespace.
     pub fn of(process: ProcessId) -> Self {
         let rank = rank::identity_of(process.pid);
         Self { process, uid: geteuid().as_raw(), pid_namespace: pid_namespace(), rank }
     }
 
     /// Whether pids mean the same to this process as they did to the launched one.
-    pub fn is_in_reach(&self) -> bool {
+    pub fn shares_pid_namespace(&self) -> bool {
         self.pid_namespace == pid_namespace()
     }
 
-    /// The one in `environ`, as `/proc` shows it.
+    /// Returns the launch in the contents of a `/proc/PID/environ`.
     pub fn carried_by(environ: &[u8]) -> Option<Self> {
         let mut entries = process::variables(environ);
         let value = entries.find_map(|entry| entry.strip_prefix(LAUNCH.as_bytes())?.strip_prefix(b"="))?;
         str::from_utf8(value).ok()?.parse().ok()
     }
 
-    /// Whether `environ`, as `/proc` shows it, carries this launch.
+    /// Whether the contents of a `/proc/PID/environ` have this launch.
+    // RENAME: is_carried_by
     pub fn marks(&self, environ: &[u8]) -> bool {
         Self::carried_by(environ) == Some(*self)
     }
@@ -52,7 +55,10 @@ fn pid_namespace() -> u64 {
 impl fmt::Display for Launch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}.{}.{}", self.process.pid, self.process.started, self.uid, self.pid_namespace)?;
-        self.rank.iter().try_for_each(|rank| write!(f, ".{rank}"))
+        if let Some(rank) = self.rank {
+            write!(f, ".{rank}")?;
+        }
+        Ok(())
     }
 }
 

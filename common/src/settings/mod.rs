@@ -1,4 +1,4 @@
-//! An agent's settings, as its environment gives them.
+//! Reads an agent's settings from its environment variables.
 
 mod launch;
 mod names;
@@ -11,115 +11,148 @@ use std::time::Duration;
 pub use self::launch::Launch;
 pub use self::names::*;
 pub use self::variables::Variables;
-use crate::clock::parse_duration;
+use crate::clock::{DurationError, parse_duration};
 use crate::cpus::Cpus;
 use crate::event::{self, Catalog};
 use crate::metric;
 use crate::name::{BadName, Segment, SessionName};
 use crate::spec::{self, Changes, Spec};
 
-const DEFAULT_POLL: Duration = Duration::from_millis(100);
+const DEFAULT_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// For a segment that is named from outside, whose writers are not ours and wake nobody.
-const FOREIGN_POLL: Duration = Duration::from_millis(10);
+/// A segment that the user names is polled more often, because other tools write it and wake nobody.
+const NAMED_SEGMENT_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Short enough that a killed job loses at most 250 ms, though a flush itself takes time.
-const DEFAULT_FLUSH: Duration = Duration::from_millis(200);
+/// This is short enough that a killed job loses at most 250 ms, even though a flush itself takes time.
+const DEFAULT_FLUSH_INTERVAL: Duration = Duration::from_millis(200);
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum IntervalError {
+    #[error(transparent)]
+    NotADuration(#[from] DurationError),
+    #[error("{0:?} is too short; give 1ms or more")]
+    TooShort(String),
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is neither on nor off; give 1 or 0")]
+struct SwitchError(String);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub session: SessionName,
     pub segment: Segment,
-    /// Absolute, since the job may change its directory.
+    /// The directory of the recording. It is absolute, since the job may change its working directory.
     pub output: PathBuf,
+    /// How often the agent looks for a command that has not woken it.
     pub poll: Duration,
+    /// How often an open window is written to its file.
     pub flush: Duration,
+    /// What a window measures unless its command says otherwise.
     pub defaults: Spec,
+    /// The segment of another tool's agent, to which commands are forwarded.
     pub forward: Option<Segment>,
     /// Whether to open a window as the session begins.
     pub starts_at_once: bool,
     pub launch: Option<Launch>,
+    /// The agent's log file.
     pub log: Option<PathBuf>,
-    /// See [`SECCOMP`].
+    /// The value of [`SECCOMP`].
     pub harmless_filters: Option<String>,
-    /// What was wrong with the variables. Each such setting keeps its default.
+    /// A message for each variable that is wrong. Each such setting keeps its default.
+    // RENAME: errors
     pub faults: Vec<String>,
-    /// What was passed over in AMD's variables.
+    /// The messages about what was skipped in AMD's variables.
     pub notices: Vec<String>,
 }
 
 impl Settings {
+    /// Reads the settings. This fails only if the segment's name is bad; any other mistake is listed in the result.
     pub fn new(session: SessionName, variables: &Variables) -> Result<Self, BadName> {
-        let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
-        let mut faults = Vec::new();
-        let mut notices = Vec::new();
-        let sets = match variables.get(EVENTS) {
-            Some(_) => variables.parsed(EVENTS, event::parse_sets, &mut faults).unwrap_or_default(),
-            None => variables.amd_counters(&Catalog::default(), &mut notices),
-        };
-        let off_cpu = variables.parsed(OFF_CPU, parse_switch, &mut faults).unwrap_or(false);
-        let names = sets.iter().flatten().map(|event| event.name.as_str());
-        let names: Vec<&str> = names.chain(metric::OFF_CPU.into_iter().filter(|_| off_cpu)).collect();
-        let changes = Changes {
-            off_cpu,
-            metrics: variables
-                .parsed(METRICS, |text| metric::parse(text, &names), &mut faults)
-                .unwrap_or_default(),
-            sets,
-            cpus: variables.parsed(CPUS, Cpus::parse, &mut faults),
-            sample_event: variables.parsed(SAMPLE_EVENT, event::parse_event, &mut faults),
-            hertz: variables.parsed(FREQUENCY, spec::parse_hertz, &mut faults),
-            period: variables.parsed(PERIOD, spec::parse_period, &mut faults),
-            stack_bytes: variables.parsed(STACK_SIZE, spec::parse_stack_bytes, &mut faults),
-        };
+        let (mut errors, mut notices) = (Vec::new(), Vec::new());
+        let changes = read_spec_changes(variables, &mut errors, &mut notices);
         let segment = variables.segment(&session)?;
-        let poll = if variables.named_segment().is_some() { FOREIGN_POLL } else { DEFAULT_POLL };
-        // To AMD's tool, 0 means no flushing at intervals.
-        let amd_flush =
-            variables.parsed(AMD_FLUSH, |text| text.trim().parse::<u64>(), &mut notices).filter(|ms| *ms > 0);
-        let forward = variables.parsed(FORWARD, Segment::from_str, &mut faults);
+
+        let mut forward = variables.parse_variable(FORWARD, Segment::from_str, &mut errors);
         if forward.as_ref() == Some(&segment) {
-            faults.push(format!(
+            errors.push(format!(
                 "commands cannot be forwarded to {segment}, which the session itself watches; choose another"
             ));
+            forward = None;
         }
+
+        let default_poll = if variables.named_segment().is_some() {
+            NAMED_SEGMENT_POLL_INTERVAL
+        } else {
+            DEFAULT_POLL_INTERVAL
+        };
+        let poll = variables.parse_variable(POLL, parse_interval, &mut errors).unwrap_or(default_poll);
+        let amd_flush_ms =
+            variables.parse_variable(AMD_FLUSH, |text| text.trim().parse::<u64>(), &mut notices);
+        // To AMD's tool, 0 means no flushing at intervals.
+        let default_flush =
+            amd_flush_ms.filter(|ms| *ms > 0).map_or(DEFAULT_FLUSH_INTERVAL, Duration::from_millis);
+        let flush = variables.parse_variable(FLUSH, parse_interval, &mut errors).unwrap_or(default_flush);
+
+        let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
         Ok(Self {
-            forward: forward.filter(|forward| *forward != segment),
-            starts_at_once: false,
-            segment,
             output: absolute(variables.get(OUTPUT).map_or_else(|| session.default_output(), PathBuf::from)),
-            poll: variables.parsed(POLL, parse_interval, &mut faults).unwrap_or(poll),
-            flush: variables
-                .parsed(FLUSH, parse_interval, &mut faults)
-                .or(amd_flush.map(Duration::from_millis))
-                .unwrap_or(DEFAULT_FLUSH),
+            session,
+            segment,
+            poll,
+            flush,
             defaults: Spec::default().with(&changes),
+            forward,
+            starts_at_once: false,
             launch: variables.launch(),
             log: variables.get(LOG).map(|path| absolute(path.into())),
             harmless_filters: variables.get(SECCOMP).map(|filters| filters.to_string_lossy().into()),
-            session,
-            faults,
+            faults: errors,
             notices,
         })
     }
 }
 
-fn parse_switch(text: &str) -> Result<bool, String> {
-    match text.trim().to_ascii_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        _ => Err(format!("{text:?} is neither on nor off; give 1 or 0")),
+/// Reads the variables that say what windows measure.
+fn read_spec_changes(variables: &Variables, errors: &mut Vec<String>, notices: &mut Vec<String>) -> Changes {
+    let sets = match variables.get(EVENTS) {
+        Some(_) => variables.parse_variable(EVENTS, event::parse_sets, errors).unwrap_or_default(),
+        None => variables.amd_counters(&Catalog::default(), notices),
+    };
+    let off_cpu = variables.parse_variable(OFF_CPU, parse_switch, errors).unwrap_or(false);
+    let mut counter_names: Vec<&str> = sets.iter().flatten().map(|event| event.name.as_str()).collect();
+    if off_cpu {
+        counter_names.extend(metric::OFF_CPU);
+    }
+    Changes {
+        off_cpu,
+        metrics: variables
+            .parse_variable(METRICS, |text| metric::parse(text, &counter_names), errors)
+            .unwrap_or_default(),
+        sets,
+        cpus: variables.parse_variable(CPUS, Cpus::parse, errors),
+        sample_event: variables.parse_variable(SAMPLE_EVENT, event::parse_event, errors),
+        hertz: variables.parse_variable(FREQUENCY, spec::parse_hertz, errors),
+        period: variables.parse_variable(PERIOD, spec::parse_period, errors),
+        stack_bytes: variables.parse_variable(STACK_SIZE, spec::parse_stack_bytes, errors),
     }
 }
 
-/// Reads how often the agent does something. Below a millisecond it would compete with the job.
-pub fn parse_interval(text: &str) -> Result<Duration, String> {
-    match parse_duration(text)? {
-        interval if interval < Duration::from_millis(1) => {
-            Err(format!("{text:?} is too short; give 1ms or more"))
-        }
-        interval => Ok(interval),
+fn parse_switch(text: &str) -> Result<bool, SwitchError> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err(SwitchError(text.into())),
     }
+}
+
+/// Parses how often the agent does something. Below a millisecond it would compete with the job.
+pub fn parse_interval(text: &str) -> Result<Duration, IntervalError> {
+    let interval = parse_duration(text)?;
+    if interval < Duration::from_millis(1) {
+        return Err(IntervalError::TooShort(text.into()));
+    }
+    Ok(interval)
 }
 
 #[cfg(test)]
@@ -153,7 +186,7 @@ mod tests {
         let mut variables = Variables::default();
         variables.set(POLL, "often");
         let settings = settings(&variables);
-        assert_eq!(settings.poll, DEFAULT_POLL);
+        assert_eq!(settings.poll, DEFAULT_POLL_INTERVAL);
         assert!(settings.faults[0].starts_with("PERFTAP_POLL: \"often\""));
     }
 

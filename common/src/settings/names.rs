@@ -1,4 +1,4 @@
-//! Every environment variable that carries a setting.
+//! The name of every environment variable that carries a setting.
 
 pub const PREFIX: &str = "PERFTAP_";
 pub const SESSION: &str = "PERFTAP_SESSION";
@@ -19,15 +19,16 @@ pub const LOG: &str = "PERFTAP_LOG";
 pub const LIBRARY_DIR: &str = "PERFTAP_LIBRARY_DIR";
 pub const SSH: &str = "PERFTAP_SSH";
 pub const DEBUG_DIRS: &str = "PERFTAP_DEBUG_DIRS";
-/// Set by perftap alone, for its helpers on other nodes: a site may preload every task, and they are no ranks.
+/// Only perftap sets this, to mark its helpers on other nodes. A site may preload the agent into every
+/// task, and the helpers are not ranks.
 pub const HELPER: &str = "PERFTAP_HELPER";
-/// Set by `perftap run` alone; see [`Launch`](super::Launch).
+/// Only `perftap run` sets this. Its value is a [`Launch`](super::Launch).
 pub const LAUNCH: &str = "PERFTAP_LAUNCH";
 
-/// Set by perftap alone: the seccomp filters under which it has seen `perf_event_open` not to kill.
+/// Only perftap sets this. It names the seccomp filters under which `perf_event_open` was seen not to kill.
 pub const SECCOMP: &str = "PERFTAP_SECCOMP";
 
-/// AMD's variables, which count where ours are absent. The second is the first's name since ROCm 6.0.
+/// AMD's variables apply where ours are not set. The second of these has replaced the first since ROCm 6.0.
 pub(super) const AMD_SEGMENTS: [&str; 2] = ["ROCPROFILER_ENABLE_AMDSYS", "ROCPROFILER_ENABLE_ROCSYS"];
 pub(super) const AMD_COUNTERS: &str = "ROCPROFILER_COUNTERS";
 pub(super) const AMD_FLUSH: &str = "ROCPROFILER_FLUSH_INTERVAL";

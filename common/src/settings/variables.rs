@@ -1,18 +1,18 @@
-//! Reads and sets the variables.
+//! Reads and edits a copy of the environment variables that configure perftap.
 
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 
 use nix::unistd::geteuid;
 
-use super::Launch;
+use super::launch::Launch;
 use super::names::*;
 use crate::event::pmc::{self, PassOver};
 use crate::event::{self, Catalog, Event};
 use crate::name::{BadName, Segment, SessionName};
 use crate::spec::{Changes, Rate};
 
-/// A copy of perftap's variables. Agents read this, since the job may change its environment at any time.
+/// The names and values of perftap's variables. Agents read this copy, since the job may change its environment at any time.
 #[derive(Clone, Debug, Default)]
 pub struct Variables(pub Vec<(OsString, OsString)>);
 
@@ -21,12 +21,13 @@ impl Variables {
         Self(std::env::vars_os().filter(|(name, _)| Self::includes(name)).collect())
     }
 
+    /// Whether a variable of this name belongs in the copy.
     pub fn includes(name: &OsStr) -> bool {
         let is_amds = || AMD_SEGMENTS.iter().chain(&[AMD_COUNTERS, AMD_FLUSH]).any(|amds| name == *amds);
         name.as_encoded_bytes().starts_with(PREFIX.as_bytes()) || is_amds()
     }
 
-    /// An empty variable counts as unset.
+    /// Returns a variable's value. An empty variable counts as unset.
     pub fn get(&self, name: &str) -> Option<&OsStr> {
         self.0
             .iter()
@@ -44,7 +45,7 @@ impl Variables {
         self.0.retain(|(key, _)| key != name);
     }
 
-    /// The session that is named, or else one that is called after the segment that is.
+    /// Returns the session that the variables name. If they name only a segment, it is called after that.
     pub fn session(&self) -> Result<Option<SessionName>, BadName> {
         match self.get(SESSION) {
             Some(name) => name.to_string_lossy().parse().map(Some),
@@ -52,18 +53,24 @@ impl Variables {
         }
     }
 
-    /// A segment that commands are forwarded to is AMD's agent's, and not ours to watch.
+    /// Returns the segment that the variables name explicitly.
+    ///
+    /// AMD's variable is ignored if commands are forwarded to its segment, since AMD's own agent reads that one.
     pub fn named_segment(&self) -> Option<&OsStr> {
-        let segment = |name: &OsStr| name.to_string_lossy().parse::<Segment>().ok();
-        let amds = AMD_SEGMENTS.iter().find_map(|variable| self.get(variable));
-        self.get(SHM)
-            .or(amds.filter(|amds| self.get(FORWARD).is_none_or(|forward| segment(forward) != segment(amds))))
+        let parse_segment = |name: &OsStr| name.to_string_lossy().parse::<Segment>().ok();
+        let is_forwarded_to = |name: &OsStr| {
+            self.get(FORWARD).is_some_and(|forward| parse_segment(forward) == parse_segment(name))
+        };
+        let amd_segment = AMD_SEGMENTS.iter().find_map(|variable| self.get(variable));
+        self.get(SHM).or(amd_segment.filter(|name| !is_forwarded_to(name)))
     }
 
-    /// Chooses a session, and forgets what `perftap run` handed down for a different one.
+    /// Chooses a session, and removes the variables that `perftap run` has set for a different one.
     pub fn set_session(&mut self, name: &str) {
         if self.launch().is_some() && self.get(SESSION).is_some_and(|inherited| inherited != name) {
-            [SHM, OUTPUT, LAUNCH, FORWARD].into_iter().for_each(|variable| self.remove(variable));
+            for variable in [SHM, OUTPUT, LAUNCH, FORWARD] {
+                self.remove(variable);
+            }
         }
         self.set(SESSION, name);
     }
@@ -72,10 +79,14 @@ impl Variables {
         self.get(LAUNCH)?.to_str()?.parse().ok()
     }
 
+    /// Returns the session's segment: the named one, or else the default for the user who launched the job.
     pub fn segment(&self, session: &SessionName) -> Result<Segment, BadName> {
         match self.named_segment() {
             Some(name) => name.to_string_lossy().parse(),
-            None => Ok(Segment::of(self.launch().map_or_else(|| geteuid().as_raw(), |l| l.uid), session)),
+            None => Ok(Segment::of(
+                self.launch().map_or_else(|| geteuid().as_raw(), |launch| launch.uid),
+                session,
+            )),
         }
     }
 
@@ -89,7 +100,7 @@ impl Variables {
         }
         if !changes.metrics.is_empty() {
             let definitions: Vec<String> =
-                changes.metrics.iter().map(|m| format!("{}={}", m.name, m.formula)).collect();
+                changes.metrics.iter().map(|metric| format!("{}={}", metric.name, metric.formula)).collect();
             self.set(METRICS, definitions.join(";"));
         }
         if let Some(cpus) = &changes.cpus {
@@ -111,23 +122,29 @@ impl Variables {
         }
     }
 
-    /// The CPU events among AMD's counters. They were written for another tool, so nothing in them is a fault.
+    /// Returns the sets of CPU events among AMD's counters. Those were written for another tool, so
+    /// whatever is wrong with them is only a notice.
     pub fn amd_counters(&self, catalog: &Catalog, notices: &mut Vec<String>) -> Vec<Vec<Event>> {
         let counters = self
-            .parsed(AMD_COUNTERS, |text| pmc::parse(text, catalog, PassOver::AllUnknown), notices)
+            .parse_variable(AMD_COUNTERS, |text| pmc::parse(text, catalog, PassOver::AllUnknown), notices)
             .unwrap_or_default();
         notices.extend(counters.notices.iter().map(|notice| format!("{AMD_COUNTERS}: {notice}")));
         counters.sets
     }
 
-    pub(super) fn parsed<T, E: fmt::Display>(
+    /// Parses a variable if it is set. If that fails, adds a message to `errors` and returns `None`.
+    pub(super) fn parse_variable<T, E: fmt::Display>(
         &self,
         name: &str,
         parse: impl FnOnce(&str) -> Result<T, E>,
-        faults: &mut Vec<String>,
+        errors: &mut Vec<String>,
     ) -> Option<T> {
-        parse(&self.get(name)?.to_string_lossy())
-            .map_err(|error| faults.push(format!("{name}: {error}")))
-            .ok()
+        match parse(&self.get(name)?.to_string_lossy()) {
+            Ok(value) => Some(value),
+            Err(error) => {
+                errors.push(format!("{name}: {error}"));
+                None
+            }
+        }
     }
 }

@@ -1,0 +1,152 @@
+//! The *spec* of a window, which says what it measures.
+
+mod quantity;
+
+use serde::{Deserialize, Serialize};
+
+use crate::condition::Condition;
+use crate::cpus::Cpus;
+use crate::event::{self, Event, add_missing};
+use crate::metric::{Metric, OFF_CPU};
+pub use quantity::{QuantityError, parse_hertz, parse_period, parse_stack_bytes};
+
+const DEFAULT_COUNTERS: &str =
+    "task-clock,page-faults,context-switches,cpu-migrations,cycles,instructions,branch-misses,cache-misses";
+
+/// The default is just off 1000 Hz, so that samples do not fall in step with a job's own timers.
+pub const DEFAULT_RATE: Rate = Rate::Hertz(999);
+
+/// Everything that a user can choose about what windows measure. It travels to agents on the board.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spec {
+    /// The first set of counters.
+    pub counters: Vec<Event>,
+    /// The further sets. Successive windows count the sets in rotation.
+    pub later_sets: Vec<Vec<Event>>,
+    pub metrics: Vec<Metric>,
+    /// The whole CPUs to measure, in place of the job.
+    pub cpus: Option<Cpus>,
+    pub sample_event: Event,
+    /// The sampling rate, or `None` for counters only.
+    pub rate: Option<Rate>,
+    /// The bytes of stack that each sample copies.
+    pub stack_bytes: u32,
+    /// Whether to measure the time that threads spend off the CPU.
+    pub off_cpu: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rate {
+    /// The number of samples for each second that a thread runs.
+    Hertz(u64),
+    /// The number of events between two samples.
+    Period(u64),
+}
+
+impl Default for Spec {
+    fn default() -> Self {
+        Self {
+            counters: event::parse_list(DEFAULT_COUNTERS).expect("the default counters are known"),
+            later_sets: Vec::new(),
+            metrics: Vec::new(),
+            cpus: None,
+            sample_event: event::parse_event("cpu-clock").expect("cpu-clock is known"),
+            rate: Some(DEFAULT_RATE),
+            stack_bytes: 32 * 1024,
+            off_cpu: false,
+        }
+    }
+}
+
+/// The options that a user has given. What is empty, `None` or false leaves a spec as it is.
+#[derive(Clone, Debug, Default, PartialEq)]
+// RENAME: SpecChanges
+pub struct Changes {
+    /// One set of counters, or several to count in rotation.
+    pub sets: Vec<Vec<Event>>,
+    pub metrics: Vec<Metric>,
+    pub cpus: Option<Cpus>,
+    pub sample_event: Option<Event>,
+    /// A frequency of 0 turns sampling off. A period, if given, overrides the frequency.
+    pub hertz: Option<u64>,
+    pub period: Option<u64>,
+    pub stack_bytes: Option<u32>,
+    pub off_cpu: bool,
+}
+
+impl Spec {
+    /// Returns this spec with the changes applied.
+    pub fn with(&self, changes: &Changes) -> Self {
+        let rate = match (changes.period, changes.hertz) {
+            (Some(period), _) => Some(Rate::Period(period)),
+            (None, Some(0)) => None,
+            (None, Some(hertz)) => Some(Rate::Hertz(hertz)),
+            // A period belongs to the event that it was given for.
+            (None, None) if changes.sample_event.is_some() => {
+                self.rate.filter(|rate| matches!(rate, Rate::Hertz(_))).or(Some(DEFAULT_RATE))
+            }
+            (None, None) => self.rate,
+        };
+        let (counters, later_sets) = changes.sets.split_first().unwrap_or((&self.counters, &self.later_sets));
+        Self {
+            counters: counters.clone(),
+            later_sets: later_sets.into(),
+            metrics: if changes.metrics.is_empty() { &self.metrics } else { &changes.metrics }.clone(),
+            cpus: changes.cpus.clone().or_else(|| self.cpus.clone()),
+            sample_event: changes.sample_event.clone().unwrap_or_else(|| self.sample_event.clone()),
+            rate,
+            stack_bytes: changes.stack_bytes.unwrap_or(self.stack_bytes),
+            off_cpu: changes.off_cpu || self.off_cpu,
+        }
+    }
+
+    /// Returns all sets of counters, in the order of their rotation.
+    pub fn sets(&self) -> impl Iterator<Item = &Vec<Event>> {
+        [&self.counters].into_iter().chain(&self.later_sets)
+    }
+
+    /// Returns the names of all counters. A metric can use these even if no catalog has them.
+    pub fn counter_names(&self) -> Vec<&str> {
+        let events = self.sets().flatten().map(|event| event.name.as_str());
+        events.chain(OFF_CPU.into_iter().filter(|_| self.off_cpu)).collect()
+    }
+
+    /// Returns the spec of the window with this index in the rotation. It has one set of counters, and
+    /// the events that the metrics need.
+    pub fn for_window(&self, index: usize) -> Self {
+        let mut counters = self.sets().nth(index % (1 + self.later_sets.len())).cloned().unwrap_or_default();
+        add_missing(&mut counters, self.metrics.iter().flat_map(Metric::events));
+        Self { counters, later_sets: Vec::new(), ..self.clone() }
+    }
+
+    /// Returns what is measured while a trigger waits: the counters that its condition names, and if a
+    /// flight recorder runs, everything that a window measures.
+    // RENAME: for_trigger
+    pub fn for_watching(&self, condition: Option<&Condition>, has_flight_recorder: bool) -> Self {
+        let names = condition.map(Condition::names).unwrap_or_default();
+        let mut spec = self.for_window(0);
+        if !has_flight_recorder {
+            spec = Self { counters: Vec::new(), rate: None, stack_bytes: 0, off_cpu: false, ..spec };
+        }
+        spec.off_cpu |= names.iter().any(|name| OFF_CPU.contains(&name.as_str()));
+        let find_in_sets = |name: &String| self.sets().flatten().find(|event| event.name == *name).cloned();
+        add_missing(
+            &mut spec.counters,
+            names.iter().filter_map(|name| find_in_sets(name).or_else(|| event::parse_event(name).ok())),
+        );
+        spec
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn naming_a_sample_event_turns_sampling_on() {
+        let counters_only = Spec::default().with(&Changes { hertz: Some(0), ..Changes::default() });
+        assert_eq!(counters_only.rate, None);
+        let changes = Changes { sample_event: event::parse_event("faults").ok(), ..Changes::default() };
+        assert_eq!(counters_only.with(&changes).rate, Some(DEFAULT_RATE));
+    }
+}
