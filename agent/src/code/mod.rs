@@ -13,6 +13,4 @@ pub mod modules;
 // RENAME: address_space
 pub mod space;
 
-// SHIM
-pub use crate::proc::Address;
 pub use code_map::Atlas;

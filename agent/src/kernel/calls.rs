@@ -176,13 +176,7 @@ pub trait Kernel: Send + Sync {
     ///
     /// # Safety
     /// The calling thread must never again use or drop a descriptor that this closes.
-    #[allow(dead_code)] // SHIM
     unsafe fn unshare_and_close_from(&self, first: u32) -> nix::Result<()> {
-        self.unshare_descriptors_below(first)
-    }
-
-    // SHIM
-    fn unshare_descriptors_below(&self, first: u32) -> nix::Result<()> {
         // SAFETY: only the thread's own table loses descriptors, and the caller gives those up.
         let outcome =
             unsafe { libc::syscall(libc::SYS_close_range, first, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };

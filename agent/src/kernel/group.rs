@@ -71,7 +71,6 @@ impl Group {
     }
 
     /// Fills `reading`. Returns false if the read fails, or if `reading` has the wrong length.
-    #[allow(dead_code)] // SHIM
     pub fn read(&self, reading: &mut [u64]) -> bool {
         read_through(self.kernel, self.leader.as_raw_fd(), self.id, reading)
     }
@@ -81,14 +80,8 @@ impl Group {
 ///
 /// The caller checks the descriptor first, since a read would take data from any file that the job
 /// has given the same number.
-#[allow(dead_code)] // SHIM
 pub fn read_in_job(leader: &Held, reading: &mut [u64]) -> bool {
     read_through(&Linux, leader.number(), leader.id, reading)
-}
-
-// SHIM
-pub fn read(leader: RawFd, id: u64, reading: &mut [u64]) -> bool {
-    read_through(&Linux, leader, id, reading)
 }
 
 fn for_group(mut attr: Attr) -> Attr {

@@ -14,7 +14,7 @@ use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use perftap_common::process::Tid;
 
-use super::event_set::{CounterKey, EventRole, EventSet, Key, OpenRequest, OpenedEvent};
+use super::event_set::{CounterKey, EventRole, EventSet, OpenRequest, OpenedEvent};
 use super::plan::Plan;
 use super::streams::{Kind, Streams};
 use crate::kernel::{Attr, Count, Kernel, current_tid};
@@ -30,9 +30,6 @@ const MAX_HOLDERS: usize = 64;
 const DISCARD_INTERVAL: Duration = Duration::from_millis(1);
 
 const SAMPLER: EventRole = EventRole::RingWriter(Kind::Samples);
-
-// SHIM
-pub type Readings = Vec<(Key, nix::Result<Count>)>;
 
 /// The result of reading one counter of one thread or CPU.
 pub struct CounterReading {
@@ -161,14 +158,6 @@ pub struct Shelf {
 }
 
 impl Shelf {
-    // SHIM
-    pub fn read(&self) -> Readings {
-        self.read_counters()
-            .into_iter()
-            .map(|CounterReading { key, count }| ((key.row, key.counter), count))
-            .collect()
-    }
-
     /// Reads every counter, and returns the readings in the order of their keys. On a hybrid CPU, the
     /// events of one counter are added up.
     pub fn read_counters(&self) -> Vec<CounterReading> {

@@ -13,9 +13,6 @@ use super::streams::{Kind, Streams};
 use crate::kernel::{Attr, EVERY_THREAD, Kernel};
 use crate::proc::pending_exec;
 
-// SHIM
-pub type Key = (usize, usize);
-
 /// Identifies one counter of one thread or CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CounterKey {

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use perftap_common::cpus::{self, Cpus, CpusError};
 use perftap_common::event::Code;
-use perftap_common::recording::frame::{Counter, Scope};
 
 use super::descriptor_pool::{PoolBuilder, Shelf};
 use super::event_set::{EventRole, EventTarget};
@@ -13,7 +12,6 @@ use super::streams::Streams;
 use crate::kernel::attr::{self, SideBand};
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{EVERY_THREAD, Kernel};
-use crate::proc::cpu_times::CpuTimeMeter;
 
 /// Why whole CPUs cannot be measured.
 #[derive(Debug, thiserror::Error)]
@@ -74,31 +72,4 @@ pub fn open(
     };
     let why = explain::refusal(kernel, first.errno, code, Attempt::WholeCpu).why;
     Err(PerCpuError::EventRefused { cpu: cpus[first.row], event, why })
-}
-
-// SHIM
-pub struct Meter(CpuTimeMeter);
-
-// SHIM
-impl Meter {
-    pub fn new(kernel: &'static dyn Kernel, cpus: BTreeSet<u32>) -> Self {
-        Self(CpuTimeMeter::new(kernel, cpus))
-    }
-
-    pub fn start(&mut self) {
-        self.0.start();
-    }
-
-    pub fn counters() -> Vec<Counter> {
-        CpuTimeMeter::counters()
-    }
-
-    pub fn read(&self) -> Vec<(Scope, usize, u64)> {
-        let times = self.0.read().into_iter();
-        times
-            .flat_map(|time| {
-                [(Scope::Cpu(time.cpu), 0, time.user_ns), (Scope::Cpu(time.cpu), 1, time.system_ns)]
-            })
-            .collect()
-    }
 }

@@ -1,5 +1,7 @@
-//! Reads the basic facts about one process or thread, through [`Kernel`] so that a test can replace them.
+//! Reads the basic facts about one process or thread. Files are opened through [`Kernel`], so that a test
+//! can replace them.
 
+use nix::unistd::getsid;
 use perftap_common::process::{Pid, Stat, Tid};
 
 use crate::kernel::Kernel;
@@ -21,4 +23,10 @@ fn read_stat_file(kernel: &dyn Kernel, path: &str) -> Option<Stat> {
 /// Returns the threads of a process, or none if it has exited.
 pub fn threads_of(kernel: &dyn Kernel, pid: Pid) -> Vec<Tid> {
     kernel.list(&format!("/proc/{pid}/task")).unwrap_or_default().into_iter().map(Tid).collect()
+}
+
+/// Returns the leader of the POSIX session that `pid` is in.
+pub fn posix_session_of(pid: Pid) -> Option<Pid> {
+    let leader = getsid(Some(nix::unistd::Pid::from_raw(pid.0.cast_signed()))).ok()?;
+    Some(Pid(leader.as_raw().cast_unsigned()))
 }

@@ -7,14 +7,12 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use nix::unistd::getsid;
 use perftap_common::process::{self, Pid, ProcessId, Stat, Tid};
 use perftap_common::settings::Launch;
 
 use super::children::ChildLister;
 use super::job_mark;
-// SHIM
-pub use super::tasks::{read_stat, read_thread_stat, threads_of};
+use super::tasks::{posix_session_of, read_stat, threads_of};
 use crate::kernel::Kernel;
 
 /// The search for a running descendant gives up after this many scans. Other programs that share an
@@ -296,12 +294,6 @@ fn adopters_of(root: ProcessId) -> Vec<Pid> {
         adopters.push(Pid(1));
     }
     adopters
-}
-
-/// Returns the leader of the POSIX session that `pid` is in.
-fn posix_session_of(pid: Pid) -> Option<Pid> {
-    let leader = getsid(Some(nix::unistd::Pid::from_raw(pid.0.cast_signed()))).ok()?;
-    Some(Pid(leader.as_raw().cast_unsigned()))
 }
 
 #[cfg(test)]

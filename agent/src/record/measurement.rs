@@ -70,7 +70,7 @@ impl ArmedMeasurement {
         let (mut context, cpu_claim) = match &spec.cpus {
             None => (Context::for_tree(kernel, tree, spec, may_wait_long), None),
             Some(wanted) => {
-                let cpus = per_cpu::resolve_typed(kernel, wanted)?;
+                let cpus = per_cpu::resolve(kernel, wanted)?;
                 let claim = CpuClaim::take(kernel, &cpus, owner.session)?;
                 (Context::for_cpus(kernel, cpus, spec)?, Some(claim))
             }

@@ -18,8 +18,6 @@ mod walk;
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests;
 
-// SHIM
-pub use crate::perf::registers::REGISTER_MASK;
 pub use index::IndexedImage;
 pub use step::Step;
 pub use walk::{CodeLookup, CodePoint, unwind};
