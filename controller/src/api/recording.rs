@@ -5,6 +5,7 @@ use std::path::Path;
 use super::error::{Error, classify};
 use crate::load;
 use crate::output::records::Window;
+use crate::recording::select::select_windows;
 
 /// The windows in a directory.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,7 +19,7 @@ impl Recording {
     /// Reads every window in `directory`.
     pub fn open(directory: impl AsRef<Path>) -> Result<Self, Error> {
         classify(|| {
-            let numbers = load::select(directory.as_ref(), None)?;
+            let numbers = select_windows(directory.as_ref(), None)?;
             let windows = load::load(directory.as_ref(), &numbers, &Default::default())?;
             Ok(Self { windows: windows.iter().map(Window::of).collect() })
         })

@@ -1,13 +1,14 @@
 //! The groups of flags that several verbs share, each with its conversion to the plain options that the
 //! lower layers take.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use perftap_common::clock::parse_duration;
 use perftap_common::control::{MAX_KEPT, validate_label};
-use perftap_common::cpus::Cpus;
+use perftap_common::cpus::{self, Cpus};
 use perftap_common::event::Event;
 use perftap_common::name::{Segment, SessionName};
 use perftap_common::settings::parse_interval;
@@ -15,7 +16,7 @@ use perftap_common::spec;
 
 use super::time_of_day;
 use crate::launch::plan::LaunchOptions;
-use crate::recording::filter::Filter;
+use crate::recording::filter::{Filter, RankList};
 use crate::session::cluster::slurm::JobId;
 use crate::session::cluster::{HostList, NodeList, Nodes};
 use crate::session::find::SessionSelector;
@@ -288,15 +289,29 @@ impl SelectionFlags {
     }
 }
 
-// SHIM
-#[derive(Args)]
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Which samples")]
 pub struct FilterFlags {
-    #[command(flatten)]
-    filter: Filter,
+    /// Only those of these ranks, as in 0,2-5
+    #[arg(long, value_name = "RANKS")]
+    rank: Option<RankList>,
+    /// Only those of a process, by pid or command
+    #[arg(long, visible_alias = "pid", value_name = "PROCESS")]
+    process: Option<String>,
+    /// Only those of a thread, by tid or name
+    #[arg(long, visible_alias = "tid", value_name = "THREAD")]
+    thread: Option<String>,
+    /// Only those on these CPUs, as in 0,2-5
+    #[arg(long, value_name = "CPUS", value_parser = |text: &str| cpus::parse_list(text).ok_or("write it like 0,2-5"))]
+    cpu: Option<BTreeSet<u32>>,
+    /// Only those in this region or below it: a name, or the end of a path such as step/solve
+    #[arg(long, value_name = "REGION")]
+    region: Option<String>,
 }
 
 impl FilterFlags {
     pub fn filter(&self) -> Filter {
-        self.filter.clone()
+        let Self { rank, process, thread, cpu, region } = self.clone();
+        Filter { rank, process, thread, cpu, region }
     }
 }

@@ -1,4 +1,4 @@
-//! The `perftap` command. This layer parses the command line and prints results, and no other knows clap.
+//! The `perftap` command. This layer parses the command line and prints results. No other layer uses clap.
 
 pub mod arguments;
 mod commands;

@@ -42,7 +42,10 @@ pub unsafe fn run_all() -> Result<Vec<Check>> {
         check_counter("kernel code", kernel, "counted and sampled"),
         check("whole CPUs", probe::check_cpus(&Cpus::Online).map(|()| "-a and -C")),
         check_libpfm(),
-        check("kernel names", symbols::kernel::check_access().map(|()| "/proc/kallsyms is readable")),
+        check(
+            "kernel names",
+            symbols::kernel::check_kallsyms_access().map(|()| "/proc/kallsyms is readable"),
+        ),
     ])
 }
 

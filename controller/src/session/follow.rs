@@ -12,6 +12,7 @@ use crate::analysis::Window;
 use crate::load;
 use crate::output::export::plugin::{Plugin, WindowFeed};
 use crate::recording::read::Choice;
+use crate::recording::select::select_windows;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -37,7 +38,7 @@ impl<'a> Follower<'a> {
     /// Fails if `recording` has no window, and no live session records there.
     pub fn new(recording: &'a Path) -> Result<Self> {
         if sessions_recording_in(recording).is_empty() {
-            load::select(recording, None)?;
+            select_windows(recording, None)?;
         }
         Ok(Self { recording, last_finished: WindowNumber(0), open_feed: None })
     }

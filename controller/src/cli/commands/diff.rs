@@ -11,6 +11,7 @@ use crate::load;
 use crate::output::json::DiffJson;
 use crate::output::{html, text};
 use crate::recording::read::Choice;
+use crate::recording::select::select_windows;
 use crate::session::recording_directory;
 use crate::support::console;
 use crate::support::failure::{ExitStatus, Outcome};
@@ -74,7 +75,7 @@ impl Operand {
 
     /// Loads the window. Of several that have the label, this takes the latest.
     fn load(&self, choice: &Choice) -> Result<Window> {
-        let numbers = load::select(&self.recording, Some(&self.window))?;
+        let numbers = select_windows(&self.recording, Some(&self.window))?;
         let latest = numbers[numbers.len() - 1];
         if numbers.len() > 1 {
             let (count, label) = (numbers.len(), &self.window);

@@ -68,7 +68,7 @@ fn check_usage(args: &ExportArgs) -> Result<(), Failure> {
         return Err(Failure::usage("that format is not text; name a file with -o"));
     }
     // A filter cannot be applied as samples arrive, since their region, rank or command may be written later.
-    if args.follow && args.selection.filter.filter().describe().is_some() {
+    if args.follow && !args.selection.filter.filter().selects_all() {
         return Err(Failure::usage(
             "--follow gives every sample; choose among them in the plugin, or export once the window has closed",
         ));

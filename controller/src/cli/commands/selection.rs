@@ -6,10 +6,11 @@ use crate::analysis::Window;
 use crate::cli::flags::SelectionFlags;
 use crate::load;
 use crate::recording::read::Choice;
+use crate::recording::select::select_windows;
 
 /// Loads the selected windows with the selected samples, and with the details that `choice` asks for.
 pub fn load_selected(flags: &SelectionFlags, choice: Choice) -> Result<Vec<Window>> {
     let directory = flags.find_directory()?;
-    let numbers = load::select(&directory, flags.window.as_deref())?;
+    let numbers = select_windows(&directory, flags.window.as_deref())?;
     load::load(&directory, &numbers, &Choice { filter: flags.filter.filter(), ..choice })
 }

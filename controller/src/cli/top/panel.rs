@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::scene::{CounterRow, FunctionRow, WindowPanel};
-use crate::analysis::{Counter, Series, TickErrors, Unit, Window, hotness};
+use crate::analysis::{Counter, Series, Unit, Window, hotness};
 use crate::support::units::{Estimate, estimated_per_second, plural, reading, time};
 
 const MAX_FUNCTIONS: usize = 100;
@@ -32,7 +32,7 @@ fn title(window: &Window) -> String {
 
 /// Returns a row for each counter, with those that have no count last.
 fn counter_rows(window: &Window) -> Vec<CounterRow> {
-    let tick_errors = TickErrors::of(window);
+    let tick_errors = window.tick_errors();
     // The interval that the rates are taken over, which their margins of error depend on.
     let interval_ns = if window.is_being_written {
         window.series.iter().filter_map(latest_interval_ns).min()
@@ -68,8 +68,8 @@ fn per_second(amount: f64, interval_ns: u64) -> f64 {
 }
 
 fn latest_interval_ns(series: &Series) -> Option<u64> {
-    let (from_ns, to_ns) = series.intervals().last()?;
-    Some(to_ns.saturating_sub(from_ns))
+    let interval = series.intervals_ns().last()?;
+    Some(interval.end.saturating_sub(interval.start))
 }
 
 fn latest_rate(series: &Series, counter: &str) -> Option<f64> {

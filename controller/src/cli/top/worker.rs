@@ -18,7 +18,9 @@ use crate::analysis::diff;
 use crate::load;
 use crate::output::status::SessionStatus;
 use crate::output::text;
+use crate::recording::label::write_label;
 use crate::recording::read::Choice;
+use crate::recording::select::select_windows;
 use crate::session::status;
 use crate::session::toggle::{self, OwnWindow, Toggled};
 use crate::support::terminal::Style;
@@ -82,7 +84,7 @@ impl WatchedSession {
 
     /// Returns the windows on disk, the latest last.
     fn windows(&self) -> Vec<WindowNumber> {
-        load::select(&self.output, None).unwrap_or_default()
+        select_windows(&self.output, None).unwrap_or_default()
     }
 
     fn render_diff_of_last_two(&self) -> Result<String> {
@@ -193,7 +195,7 @@ impl Worker {
                     return Ok("the first window will have that label".into());
                 };
                 self.cached_panel = None;
-                load::relabel(&directory::window_path(&watched.output, number), &label)?;
+                write_label(&directory::window_path(&watched.output, number), &label)?;
                 return Ok(format!("labelled window {number}"));
             }
             Action::ToggleDiff if !had_diff => self.diff = Some(watched.render_diff_of_last_two()?),
