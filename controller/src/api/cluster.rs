@@ -51,7 +51,8 @@ impl Cluster {
         Self::new(UnparsedNodes::Job(id.into()))
     }
 
-    /// Reaches hosts through `ssh`, as `--hosts` does. The `list` is in Slurm's notation, as in `n[1-4],login`.
+    /// Reaches hosts through `ssh`, as `--hosts` does. The `list` is in Slurm's notation, as in
+    /// `n[1-4],login`.
     pub fn hosts(list: &str) -> Self {
         Self::new(UnparsedNodes::Hosts(list.into()))
     }

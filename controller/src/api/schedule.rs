@@ -11,7 +11,8 @@ use crate::support::failure::Failure;
 ///
 /// Each method is the flag of `perftap start` that has its name, and they combine by the same rules. A
 /// schedule is checked by [`Session::schedule`](crate::Session::schedule), where a mistake is an
-/// [`Error::Usage`](crate::Error::Usage). The label and the length of the windows are [`Options`](crate::Options).
+/// [`Error::Usage`](crate::Error::Usage). The label and the length of the windows are
+/// [`Options`](crate::Options).
 ///
 /// ```no_run
 /// use std::time::Duration;
@@ -76,7 +77,8 @@ impl Schedule {
         self
     }
 
-    /// Fires this many times, or with 0 without end. The default is once, but no end with [`every`](Self::every).
+    /// Fires this many times, or with 0 without end. The default is once, but no end with
+    /// [`every`](Self::every).
     pub fn count(mut self, times: u32) -> Self {
         self.options.count = Some(times);
         self

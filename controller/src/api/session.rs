@@ -120,7 +120,8 @@ impl Session {
         self.issue_start(options, ScheduleOptions::default(), StartMode::Arm).map(drop)
     }
 
-    /// Opens a window, and returns its number once every agent measures. If one is open already, that goes on.
+    /// Opens a window, and returns its number once every agent measures. If one is open already, that goes
+    /// on.
     pub fn start(&mut self, options: &Options) -> Result<u32, Error> {
         let status = self.issue_start(options, ScheduleOptions::default(), StartMode::Measure)?.status;
         // On a cluster, a short window may have closed by the time that the nodes answer.

@@ -4,7 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-/// Catches `signals`, and returns a function that says whether one has arrived. A second one kills the process.
+/// Catches `signals`, and returns a function that says whether one has arrived. A second one kills the
+/// process.
 pub fn catch(signals: &[libc::c_int]) -> io::Result<impl Fn() -> bool + use<>> {
     let has_arrived = Arc::new(AtomicBool::new(false));
     for signal in signals {

@@ -134,10 +134,11 @@ unsafe fn begin_session(plan: &mut LaunchPlan, program: &Path, is_outside: bool)
 ///
 /// The process must have only one thread.
 unsafe fn library_to_preload(program: &Path) -> Option<PathBuf> {
+    // SAFETY: The caller guarantees that the process has only one thread.
+    let can_isolate_thread = || unsafe { probe::can_isolate_thread() };
     let reason = if let Some(obstacle) = program::obstacle_to_preloading(program) {
         format!("{} {obstacle}", program.display())
-    // SAFETY: The caller guarantees that the process has only one thread.
-    } else if !unsafe { probe::can_isolate_thread() } {
+    } else if !can_isolate_thread() {
         "both close_range and unshare are refused here".into()
     } else {
         match shared_library::path() {
@@ -155,7 +156,8 @@ fn issue_start(plan: &LaunchPlan, request: &Request, agent: &JobAgent) -> contro
         JobAgent::Outside => {
             LocalSession::new(session, &ControlOptions::default()).issue_start(request).map(drop)
         }
-        // There is no answer to wait for. The agent comes with the `exec`, and opens the window before `main`.
+        // There is no answer to wait for. The agent comes with the `exec`, and opens the window before
+        // `main`.
         JobAgent::Preloaded { .. } => session.board.start(request).map(drop),
     }
 }

@@ -1,4 +1,5 @@
-//! Stands in for a child process: forwards the signals that this process gets, and returns the child's status.
+//! Stands in for a child process: forwards the signals that this process gets, and returns the child's
+//! status.
 
 use nix::errno::Errno;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};

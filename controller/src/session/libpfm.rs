@@ -58,7 +58,8 @@ fn look_up(name: &str) -> Option<Code> {
     unsafe {
         let encode = LIBPFM.as_ref()?.get::<Encode>(b"pfm_get_os_event_encoding").ok()?;
         let outcome = encode(name.as_ptr(), KERNEL_AND_USER, OS_PERF_EVENT, &raw mut encoding);
-        // A privilege level in libpfm's syntax is refused: the result cannot hold it, so the count would be wrong.
+        // A privilege level in libpfm's syntax is refused: the result cannot hold it, so the count would be
+        // wrong.
         (outcome == SUCCESS && attr.exclude_user() == 0 && attr.exclude_kernel() == 0).then_some(Code {
             kind: attr.type_,
             config: attr.config,

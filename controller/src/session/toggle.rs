@@ -1,4 +1,5 @@
-//! Opens and closes windows for `top`. Unlike the verbs, this gives no notices, since `top` owns the terminal.
+//! Opens and closes windows for `top`. Unlike the verbs, this gives no notices, since `top` owns the
+//! terminal.
 
 use perftap_common::control::{self, Client, DEFAULT_TIMEOUT, Request, Session};
 use perftap_common::name::{Segment, SessionName};

@@ -96,7 +96,8 @@ pub fn hide_progress() {
 
 /// Returns a progress bar for reading `total_bytes`, which is erased when it is dropped.
 ///
-/// The bar is hidden unless the command's standard error is a terminal, and only then is `total_bytes` called.
+/// The bar is hidden unless the command's standard error is a terminal, and only then is `total_bytes`
+/// called.
 pub fn progress(total_bytes: impl FnOnce() -> u64) -> ProgressBar {
     if !SHOWS_PROGRESS.load(Ordering::Relaxed) || !io::stderr().is_terminal() {
         return ProgressBar::hidden();
