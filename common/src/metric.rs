@@ -130,7 +130,8 @@ pub fn events_of_builtin(name: &str) -> Option<Vec<Event>> {
     find_builtin(name).map(|metric| metric.events())
 }
 
-/// Parses definitions that are separated by semicolons. Each is `NAME=FORMULA`, or the name of a built-in metric.
+/// Parses definitions that are separated by semicolons. Each is `NAME=FORMULA`, or the name of a
+/// built-in metric.
 ///
 /// A formula may use `counters`, any event that has a name, the built-in metrics, and the metrics before it.
 pub fn parse(text: &str, counters: &[&str]) -> Result<Vec<Metric>, MetricError> {

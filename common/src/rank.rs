@@ -74,7 +74,8 @@ impl Rank {
     /// The number alone does not tell, because a launcher that is Slurm's task 0 starts a rank 0 of its own.
     pub fn identity<'a>(environment: impl Iterator<Item = &'a [u8]> + Clone) -> Option<u32> {
         let (rank, variables) = Self::find_with_variables(environment)?;
-        // MPI and Slurm describe the same rank in each other's variables, so only torchrun's count as different.
+        // MPI and Slurm describe the same rank in each other's variables, so only torchrun's count as
+        // different.
         let is_torchrun = variables.rank == TORCHRUN_RANK;
         let mut hash = 0_u32;
         for field in [rank.number, rank.of.unwrap_or(0), is_torchrun.into()] {

@@ -101,7 +101,8 @@ pub struct AddressSpace {
     /// The mappings by their start. They never overlap. A forked child shares the map with its parent
     /// until either maps code.
     mappings: Arc<BTreeMap<Address, Mapping>>,
-    /// The time from which the mappings are known. Earlier samples may have run other code at these addresses.
+    /// The time from which the mappings are known. Earlier samples may have run other code at these
+    /// addresses.
     pub known_since_ns: u64,
     /// The number of live threads. The address space is dropped when the last one exits.
     pub threads: u64,

@@ -44,12 +44,14 @@ impl Ring {
     }
 
     fn head(&self) -> &AtomicU64 {
-        // SAFETY: the field is an aligned word of the control page, which is mapped for as long as `self` lives.
+        // SAFETY: the field is an aligned word of the control page, which is mapped for as long as
+        // `self` lives.
         unsafe { AtomicU64::from_ptr(&raw mut (*self.base.as_ptr().cast::<ControlPage>()).data_head) }
     }
 
     fn tail(&self) -> &AtomicU64 {
-        // SAFETY: the field is an aligned word of the control page, which is mapped for as long as `self` lives.
+        // SAFETY: the field is an aligned word of the control page, which is mapped for as long as
+        // `self` lives.
         unsafe { AtomicU64::from_ptr(&raw mut (*self.base.as_ptr().cast::<ControlPage>()).data_tail) }
     }
 

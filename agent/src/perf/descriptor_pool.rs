@@ -204,7 +204,7 @@ impl Shelf {
         true
     }
 
-    /// Returns how many events the calling thread may open for [`Shelf::replace_samplers`].
+    /// Returns how many events the calling thread may open for [`Self::replace_samplers`].
     // RENAME: max_new_samplers
     pub fn room_for_samplers(&self) -> usize {
         if self.holders.is_empty() {

@@ -33,7 +33,8 @@ struct Timer {
     lost_ns: u64,
 }
 
-/// A change of a timer's period. Samples go on reporting their event's first period, so later ones are kept here.
+/// A change of a timer's period. Samples go on reporting their event's first period, so later ones are
+/// kept here.
 #[derive(Clone, Copy)]
 struct PeriodChange {
     time_ns: u64,

@@ -142,7 +142,8 @@ pub struct Registers<'a> {
 }
 
 impl Registers<'_> {
-    /// Returns a register by its number in the kernel's `asm/perf_regs.h`. On x86-64, 7 is `rsp` and 8 is `rip`.
+    /// Returns a register by its number in the kernel's `asm/perf_regs.h`. On x86-64, 7 is `rsp` and 8
+    /// is `rip`.
     pub fn get(self, number: u32) -> Option<u64> {
         let bit = 1_u64.checked_shl(number).filter(|bit| self.mask & bit != 0)?;
         self.values.get((self.mask & (bit - 1)).count_ones() as usize)

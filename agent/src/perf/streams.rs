@@ -109,7 +109,7 @@ struct RingFailure {
 
 /// All the rings of a window.
 #[derive(Default)]
-// RENAME: Rings
+// RENAME: RingSet
 pub struct Streams {
     rings: Vec<CpuRing>,
     /// The space into which a record is copied if it wraps round the end of its ring.
@@ -181,7 +181,8 @@ impl Streams {
         trackers.flat_map(|ring| record::threads_named(ring.backlog(), name)).collect()
     }
 
-    /// Delivers the records up to `horizon_ns` in order of time. That time must have been read before this call.
+    /// Delivers the records up to `horizon_ns` in order of time. That time must have been read before
+    /// this call.
     ///
     /// One rule makes the order right: the kernel finishes a record before the call that caused it
     /// returns. So whatever a sample before the horizon depends on is in some ring by now.

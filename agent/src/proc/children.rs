@@ -32,7 +32,8 @@ impl<'a> ChildLister<'a> {
         Self { kernel, by_parent: Some(by_parent) }
     }
 
-    /// Returns the children of these threads of `pid`. Without `children` files it returns those of all its threads.
+    /// Returns the children of these threads of `pid`. Without `children` files it returns those of all
+    /// its threads.
     pub fn children(&self, pid: Pid, threads: &[Tid]) -> Vec<Pid> {
         if let Some(by_parent) = &self.by_parent {
             return by_parent.get(&pid).cloned().unwrap_or_default();

@@ -65,7 +65,8 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
     else {
         return Coverage::Barred;
     };
-    // The lineage is this process, its ancestors, and last the launched process, which is no ancestor of an orphan.
+    // The lineage is this process, its ancestors, and last the launched process, which is no ancestor
+    // of an orphan.
     let mut lineage: Vec<ProcessId> = std::iter::once(this).chain(process::ancestors(pid)).collect();
     let direct_length = lineage.len();
     lineage.extend(launched_process_above(this, launch));

@@ -1,4 +1,5 @@
-//! Keeps small files of `/proc` open that are read repeatedly, because opening one takes longer than reading it.
+//! Keeps small files of `/proc` open that are read repeatedly, because opening one takes longer than
+//! reading it.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

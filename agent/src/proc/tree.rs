@@ -164,7 +164,8 @@ impl Tree {
     /// Returns a child or an orphan that is running and passes `is_wanted`.
     ///
     /// One scan can miss a process. Children reach their adopter only as their parent exits, and a
-    /// `children` file can skip one while another is reaped. So the answer is `None` only after two scans agree.
+    /// `children` file can skip one while another is reaped. So the answer is `None` only after two
+    /// scans agree.
     // RENAME: find_running_descendant
     pub fn running_descendant(
         &self,
@@ -409,7 +410,8 @@ mod tests {
             let steps = format!("with kills at steps {child_step} and {grandchild_step}");
             let generation = [job.child, job.grandchild, job.leaf].iter().position(|id| Some(*id) == found);
             let generation = generation.unwrap_or_else(|| panic!("found {found:?} {steps}"));
-            // The child comes first while it runs, and a process is an orphan only once its parent has exited.
+            // The child comes first while it runs, and a process is an orphan only once its parent has
+            // exited.
             assert!(generation == 0 || !job.child.is_running(), "{steps}");
             assert!(generation < 2 || !job.grandchild.is_running(), "{steps}");
             generations_found.insert(generation);

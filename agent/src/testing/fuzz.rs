@@ -13,7 +13,8 @@ use crate::proc::Address;
 use crate::unwind::image::Source;
 use crate::unwind::{self, CodeLookup, CodePoint, IndexedImage, Step};
 
-/// Reads the bytes as the contents of a ring. The first four choose the sample layout and where the ring wraps.
+/// Reads the bytes as the contents of a ring. The first four choose the sample layout and where the
+/// ring wraps.
 pub fn ring(bytes: &[u8]) {
     let [low, high, registers, wrap, bytes @ ..] = bytes else { return };
     let fields = u16::from_le_bytes([*low, *high]).into();

@@ -157,7 +157,8 @@ pub struct ParsedEntry<'a> {
 }
 
 impl CfiEntry {
-    /// Reads the CIE of the record `fde`, which is at `address`. Returns `None` if the record is itself a CIE.
+    /// Reads the CIE of the record `fde`, which is at `address`. Returns `None` if the record is itself
+    /// a CIE.
     fn from_fde(image: &Image, address: LinkAddress, mut fde: Vec<u8>) -> Option<Self> {
         // An FDE's second field is the distance from that field back to its CIE.
         let cie_distance = u32_at(&fde, 4).filter(|distance| *distance != 0)?;

@@ -35,7 +35,8 @@ impl FrameRegisters {
         }
     }
 
-    /// Completes a caller's registers with its program counter. Returns `None` if its stack pointer is unknown.
+    /// Completes a caller's registers with its program counter. Returns `None` if its stack pointer is
+    /// unknown.
     #[inline]
     pub fn with_pc(mut self, pc: u64) -> Option<Self> {
         self.set(PROGRAM_COUNTER, Some(pc));

@@ -115,7 +115,8 @@ fn read_offset(clock: &str) -> Option<i64> {
     None
 }
 
-/// Parses `timens_offsets`. Each line has a clock's name, seconds that may be negative, and nanoseconds that are not.
+/// Parses `timens_offsets`. Each line has a clock's name, seconds that may be negative, and nanoseconds
+/// that are not.
 fn parse_offset(text: &str, clock: &str) -> Option<i64> {
     let mut fields = text.lines().find_map(|line| line.strip_prefix(clock))?.split_whitespace();
     let seconds: i64 = fields.next()?.parse().ok()?;

@@ -10,7 +10,8 @@ pub struct Event {
     pub name: String,
     pub code: Code,
     pub level: Level,
-    /// The number of the event's `{group}` within its list. A group's events are on the PMU at the same times.
+    /// The number of the event's `{group}` within its list. A group's events are on the PMU at the same
+    /// times.
     pub group: Option<u8>,
 }
 

@@ -104,7 +104,8 @@ impl<'a> SetReader<'a> {
         Self { catalog, skip_policy, sets: Vec::new(), skipped_names: BTreeSet::new() }
     }
 
-    /// Adds the list's CPU events as a set, if it has any. A derived metric stands for the events that it needs.
+    /// Adds the list's CPU events as a set, if it has any. A derived metric stands for the events that
+    /// it needs.
     pub fn add(&mut self, list: &str) -> Result<(), EventError> {
         let items = split_outside_brackets(list, |c| is_event_separator(c) || c == ';');
         if items.len() > 4 * MAX_EVENTS {

@@ -13,7 +13,8 @@ use super::pmu::sorted_entries;
 /// The places where tracefs is usually mounted.
 pub const MOUNT_POINTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
 
-/// Looks up `system:name` in the first of `roots` that is mounted. Returns `Ok(None)` if that has no such event.
+/// Looks up `system:name` in the first of `roots` that is mounted. Returns `Ok(None)` if that has no
+/// such event.
 pub fn find(roots: &[PathBuf], system: &str, name: &str) -> Result<Option<Code>, SpellingError> {
     for events in roots.iter().map(|root| root.join("events")) {
         match fs::read_to_string(events.join(system).join(name).join("id")) {

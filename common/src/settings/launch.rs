@@ -10,8 +10,8 @@ use super::names::LAUNCH;
 use crate::process::{self, Pid, ProcessId};
 use crate::rank;
 
-/// Identifies the process that `perftap run` became. Its descendants inherit the value, so they still find their
-/// session after changing user, and can be recognised after they are orphaned.
+/// Identifies the process that `perftap run` became. Its descendants inherit the value, so they still
+/// find their session after changing user, and can be recognised after they are orphaned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Launch {
     pub process: ProcessId,

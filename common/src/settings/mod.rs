@@ -67,7 +67,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Reads the settings. This fails only if the segment's name is bad; any other mistake is listed in the result.
+    /// Reads the settings. This fails only if the segment's name is bad; any other mistake is listed in
+    /// the result.
     pub fn new(session: SessionName, variables: &Variables) -> Result<Self, BadName> {
         let (mut errors, mut notices) = (Vec::new(), Vec::new());
         let changes = read_spec_changes(variables, &mut errors, &mut notices);

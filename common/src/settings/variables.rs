@@ -12,7 +12,8 @@ use crate::event::{self, Catalog, Event};
 use crate::name::{BadName, Segment, SessionName};
 use crate::spec::{Changes, Rate};
 
-/// The names and values of perftap's variables. Agents read this copy, since the job may change its environment at any time.
+/// The names and values of perftap's variables. Agents read this copy, since the job may change its
+/// environment at any time.
 #[derive(Clone, Debug, Default)]
 pub struct Variables(pub Vec<(OsString, OsString)>);
 
@@ -55,7 +56,8 @@ impl Variables {
 
     /// Returns the segment that the variables name explicitly.
     ///
-    /// AMD's variable is ignored if commands are forwarded to its segment, since AMD's own agent reads that one.
+    /// AMD's variable is ignored if commands are forwarded to its segment, since AMD's own agent reads
+    /// that one.
     pub fn named_segment(&self) -> Option<&OsStr> {
         let parse_segment = |name: &OsStr| name.to_string_lossy().parse::<Segment>().ok();
         let is_forwarded_to = |name: &OsStr| {

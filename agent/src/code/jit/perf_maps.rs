@@ -99,7 +99,8 @@ struct PerfMap {
     functions: JitFunctions,
     /// The state of the file that `functions` are from.
     stamp: Option<FileStamp>,
-    /// Whether the file had only just been written then, so that another write may have left its stamp the same.
+    /// Whether the file had only just been written then, so that another write may have left its stamp
+    /// the same.
     may_have_changed_unseen: bool,
     /// The number of times that changes to the file have been read.
     version: u32,
