@@ -51,7 +51,7 @@ pub struct CpusError(per_cpu::PerCpuError);
 
 /// Checks that this user can measure these whole CPUs.
 pub fn check_cpus(wanted: &Cpus) -> Result<(), CpusError> {
-    per_cpu::resolve_typed(seccomp::kernel(Some(&harmless_filters())), wanted).map(drop).map_err(CpusError)
+    per_cpu::resolve(seccomp::kernel(Some(&harmless_filters())), wanted).map(drop).map_err(CpusError)
 }
 
 /// Returns the value for `PERFTAP_SECCOMP`. It identifies this process's seccomp filters if a process

@@ -40,7 +40,7 @@ pub fn open_events(config: &SamplerConfig) -> Result<OpenEvents, Error> {
         SampleTarget::Thread(tid) => (Tid(tid), None),
         SampleTarget::Cpu(cpu) => (EVERY_THREAD, Some(cpu)),
     };
-    let cpus = cpu.map(|cpu| per_cpu::resolve_typed(&Linux, &Cpus::Listed(BTreeSet::from([cpu]))));
+    let cpus = cpu.map(|cpu| per_cpu::resolve(&Linux, &Cpus::Listed(BTreeSet::from([cpu]))));
     let cpus = cpus.transpose().map_err(|error| unavailable(&config.events[0], error.to_string()))?;
     let mut plan = Plan::new(&Linux, &spec, cpus.as_ref());
     plan.trials.clear();
