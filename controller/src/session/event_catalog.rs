@@ -1,8 +1,8 @@
 //! Lists the events and metrics that perftap knows, and tries whether this user can measure each here.
 
 use perftap_agent::probe;
-use perftap_common::event::{self, Event, Level};
-use perftap_common::metric;
+use perftap_common::event::{self, BuiltinEvent, Event, Level};
+use perftap_common::metric::{self, BuiltinMetric};
 use perftap_common::recording::frame::{Missing, Source};
 use perftap_common::spec::Spec;
 
@@ -27,7 +27,7 @@ pub fn search(pattern: &str) -> Catalog {
             });
         }
     }
-    for (name, formula, description) in metric::BUILTIN.iter().copied() {
+    for &BuiltinMetric { name, formula, description } in metric::BUILTIN_METRICS.iter() {
         if is_wanted(name, description) {
             catalog.metrics.push(CatalogEntry {
                 name: name.into(),
@@ -43,7 +43,7 @@ pub fn search(pattern: &str) -> Catalog {
 /// Returns perf's generic events and those that a PMU names in sysfs, each with its description.
 fn known_events() -> Vec<(Event, String)> {
     let mut events = Vec::new();
-    for (name, code, description) in event::basic() {
+    for BuiltinEvent { name, code, description } in event::builtin_events() {
         events.push((Event { name, code, level: Level::Permitted, group: None }, description));
     }
     let names = libpfm::catalog();
