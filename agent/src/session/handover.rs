@@ -13,6 +13,7 @@ use perftap_common::process::{Pid, ProcessId, Stat};
 
 use super::membership::Seat;
 use crate::kernel::Linux;
+use crate::proc::tasks::posix_session_of;
 use crate::proc::tree::Tree;
 use crate::runtime::diagnostics::note;
 
@@ -87,9 +88,4 @@ fn has_survivor(membership: &Seat, tree: &Tree) -> bool {
         membership.slot.rank.is_none() || posix_session_of(process.pid) != posix_session_of(Pid::current())
     };
     tree.running_descendant(&Linux, |process| !has_agent(process) && is_spared(process)).is_some()
-}
-
-// SHIM: use proc's
-fn posix_session_of(pid: Pid) -> Option<nix::unistd::Pid> {
-    nix::unistd::getsid(Some(nix::unistd::Pid::from_raw(pid.0.cast_signed()))).ok()
 }

@@ -19,8 +19,3 @@ pub fn validate_label(text: &str) -> Result<String, LabelError> {
         label => Ok(label.into()),
     }
 }
-
-// SHIM
-pub fn parse_label(text: &str) -> Result<String, String> {
-    validate_label(text).map_err(|error| error.to_string())
-}

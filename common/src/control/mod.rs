@@ -18,7 +18,7 @@ mod shm;
 
 pub use client::{Client, DEFAULT_TIMEOUT, Started};
 pub use error::{Error, Result};
-pub use label::{LabelError, parse_label, validate_label};
+pub use label::{LabelError, validate_label};
 pub use limits::{MAX_AGENTS, MAX_KEPT, VERSION};
 pub use protocol::board::{Board, Remains};
 pub use protocol::layout::Header;

@@ -170,7 +170,7 @@ impl Measurements {
     /// Returns whether the condition has held in the probe's latest interval.
     pub fn holds(&self, condition: &Condition) -> bool {
         let Some(probe) = &self.probe else { return false };
-        condition.evaluate(&|name| probe.latest(name)).is_some_and(|(holds, _)| holds)
+        condition.compare(&|name| probe.latest(name)).is_some_and(|comparison| comparison.holds)
     }
 
     pub fn latest_probe_interval_ns(&self) -> u64 {

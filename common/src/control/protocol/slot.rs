@@ -88,11 +88,6 @@ impl Slot {
         self.survivor.unwrap_or(self.process)
     }
 
-    // SHIM
-    pub fn who(&self) -> String {
-        crate::rank::who(self.rank.map(|rank| rank.number), &crate::process::host(), self.shown_process().pid)
-    }
-
     /// Returns whether the agent has answered the state `sequence` or a later one. The numbers wrap.
     pub fn has_carried_out(&self, sequence: u32) -> bool {
         self.acknowledged.wrapping_sub(sequence).cast_signed() >= 0

@@ -52,8 +52,7 @@ fn segment_prefix(segment: &Segment) -> String {
     format!("{PREFIX}{:08x}.", crc32fast::hash(segment.to_string().as_bytes()))
 }
 
-// SHIM: the `pub` goes
-pub fn path(segment: &Segment, process: ProcessId) -> PathBuf {
+fn path(segment: &Segment, process: ProcessId) -> PathBuf {
     Path::new(SHM_DIRECTORY).join(format!("{}{}.{}", segment_prefix(segment), process.pid, process.started))
 }
 
