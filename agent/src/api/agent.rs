@@ -38,8 +38,8 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Starts an agent in the session `name`, and creates that session if it does not exist. This is short for
-    /// `Agent::builder().session(name).start()`.
+    /// Starts an agent in the session `name`, and creates that session if it does not exist. This is short
+    /// for `Agent::builder().session(name).start()`.
     pub fn start(name: &str) -> Result<Self, Error> {
         Self::builder().session(name).start()
     }

@@ -50,7 +50,8 @@ pub unsafe fn isolate_thread(kernel: &dyn Kernel) -> io::Result<()> {
 // RENAME: request_short_time_slices
 pub fn take_short_turns() {
     const SLICE_NS: u64 = 100_000;
-    // SAFETY: `sched_attr` is plain data, so all zeros is valid. Both calls know its size, and it outlives them.
+    // SAFETY: `sched_attr` is plain data, so all zeros is valid. Both calls know its size, and it outlives
+    // them.
     unsafe {
         let mut attr: libc::sched_attr = std::mem::zeroed();
         let is_read = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size_of_val(&attr), 0) == 0;

@@ -16,6 +16,8 @@ use crate::kernel::current_tid;
 /// and adds little to a job's end if the agent is stuck on a dead file system.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 const WAKE_INTERVAL: Duration = Duration::from_millis(1);
+#[cfg(feature = "preload")]
+const EXIT_CHECK_INTERVAL: Duration = Duration::from_micros(50);
 
 /// The longest that the agent waits for an `exec`. The hooks of the `execl` family cannot report a failure.
 const EXEC_TIMEOUT: Duration = Duration::from_secs(1);
@@ -105,10 +107,12 @@ impl Mailbox {
         }
         self.ask(request);
         let began = Instant::now();
-        // SAFETY: signal 0 only asks whether the thread exists.
-        let exists = || unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), self.thread.load(SeqCst), 0) } == 0;
+        let exists = || {
+            // SAFETY: signal 0 only asks whether the thread exists.
+            unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), self.thread.load(SeqCst), 0) == 0 }
+        };
         while exists() && began.elapsed() < REQUEST_TIMEOUT {
-            std::thread::sleep(Duration::from_micros(50));
+            std::thread::sleep(EXIT_CHECK_INTERVAL);
         }
     }
 

@@ -30,7 +30,8 @@ struct Waker {
 
 impl Poller {
     /// Starts the thread. `serve` runs once at the start and then after each wake-up, and returns the timeout
-    /// of the next `poll`. The thread shares the caller's descriptor table, and ends when a descriptor hangs up.
+    /// of the next `poll`. The thread shares the caller's descriptor table, and ends when a descriptor
+    /// hangs up.
     ///
     /// # Safety
     /// The descriptors must stay open for as long as the poller, or `serve`, lives.

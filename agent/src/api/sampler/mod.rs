@@ -146,7 +146,8 @@ impl Options {
         self
     }
 
-    /// Samples whatever runs on one CPU, instead of a thread. That needs the privileges of `perftap start -C`.
+    /// Samples whatever runs on one CPU, instead of a thread. That needs the privileges of
+    /// `perftap start -C`.
     pub fn cpu(mut self, cpu: u32) -> Self {
         self.0.target = SampleTarget::Cpu(cpu);
         self

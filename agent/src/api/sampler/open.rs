@@ -60,7 +60,7 @@ pub fn open_events(config: &SamplerConfig) -> Result<OpenEvents, Error> {
         attr.set_use_clockid(1);
         attr.clockid = config.clock.id();
         if events.is_empty() {
-            // A window varies this period as it goes, but a program's sampler keeps the one that it asked for.
+            // A window varies this period as it goes, but a program's sampler keeps its own.
             if let Some(period_ns) = plan.nominal_period_ns {
                 attr.__bindgen_anon_1.sample_period = period_ns;
             }

@@ -10,6 +10,10 @@ pub struct NextFunction {
 }
 
 impl NextFunction {
+    const fn named(name: &'static CStr) -> Self {
+        Self { name, address: AtomicPtr::new(std::ptr::null_mut()) }
+    }
+
     /// Returns the function's address. After [`resolve_all`] this makes no call, but another library's
     /// constructor can call a hook before that has run.
     pub fn address(&self) -> *mut c_void {
@@ -23,7 +27,7 @@ impl NextFunction {
 
 macro_rules! functions {
     ($($item:ident = $name:literal,)*) => {
-        $(pub static $item: NextFunction = NextFunction { name: $name, address: AtomicPtr::new(std::ptr::null_mut()) };)*
+        $(pub static $item: NextFunction = NextFunction::named($name);)*
 
         /// Looks up every function. That is done at load, because a hook may run in a signal handler or after
         /// `vfork`, where `dlsym` is not safe.

@@ -45,6 +45,7 @@ struct Heap {
 // SAFETY: `blocks` is used only under the lock.
 unsafe impl Sync for Heap {}
 
+/// Returns a number that identifies the calling thread, and is never 0.
 fn this_thread() -> usize {
     // SAFETY: the call has no requirements.
     unsafe { libc::pthread_self() as usize }

@@ -3,7 +3,8 @@
 //! The dynamic linker allocates each new thread's table of TLS blocks, and grows it after a `dlopen`.
 //! It does so through four pointers to the job's allocator, and has no setting for that. So those
 //! pointers are replaced, as tools that patch a GOT do, by functions that use the library's heap on
-//! the agent's threads and forward every other call. Where a pointer is not found or cannot be written, it stays as it is.
+//! the agent's threads and forward every other call. Where a pointer is not found or cannot be written, it
+//! stays as it is.
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::AtomicUsize;
@@ -123,10 +124,9 @@ unsafe fn redirect(
         let pointers = unsafe { find_pointers_to(object, function) };
         if function != 0 && !pointers.is_empty() {
             original.store(function, Release);
-            // SAFETY: each pointer is in the object's RELRO segment, and the caller vouches for the replacement.
-            return pointers
-                .into_iter()
-                .all(|pointer| unsafe { overwrite(object, pointer, replacement.addr()) });
+            // SAFETY: each pointer is in the RELRO segment, and the caller vouches for the replacement.
+            let redirect_one = |pointer| unsafe { overwrite(object, pointer, replacement.addr()) };
+            return pointers.into_iter().all(redirect_one);
         }
     }
     false

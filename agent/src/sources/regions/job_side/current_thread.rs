@@ -52,7 +52,8 @@ fn with_stack<T>(body: impl FnOnce(&mut RegionStack) -> T) -> Option<T> {
             let stack = stored.as_mut()?;
             let outcome = body(stack);
             // SAFETY: the stack keeps its buffer mapped. It changes or leaves this thread only in this
-            // function or after `buffer_cache::release`, and the fast path calls neither while it has the buffer.
+            // function or after `buffer_cache::release`, and the fast path calls neither while it has the
+            // buffer.
             unsafe { BufferCache::current().set(stack.buffer(), stack.calls_to_skip()) };
             Some(outcome)
         })
