@@ -215,10 +215,10 @@ impl<'a> ProfileBuilder<'a> {
         })
     }
 
-    fn intern_stack(&mut self, thread: ThreadHandle, site: Site, code: &Code) -> Option<StackHandle> {
+    fn intern_stack(&mut self, thread: ThreadHandle, stack: Site, tables: &Code) -> Option<StackHandle> {
         let mut frames = Vec::new();
-        for frame in code.frames(site.node) {
-            let function = &code.functions[frame.function];
+        for frame in tables.frames(stack.node) {
+            let function = &tables.functions[frame.function];
             let category = if function.is_kernels() {
                 self.kernel_category
             } else if function.is_jit {
@@ -228,7 +228,7 @@ impl<'a> ProfileBuilder<'a> {
             };
             frames.push(self.label_frame(&frame_name(function), category));
         }
-        if !site.is_whole {
+        if !stack.is_whole {
             frames.push(self.label_frame(TRUNCATED_FRAME, self.user_category));
         }
         self.profile.intern_stack_frames(thread, frames.into_iter().rev())

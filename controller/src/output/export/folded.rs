@@ -23,14 +23,15 @@ fn write(request: &ExportRequest<'_>, out: &mut dyn Write) -> io::Result<()> {
     let mut weights: BTreeMap<String, u64> = BTreeMap::new();
     for window in request.windows {
         let profile = profile_of(window, request.is_off_cpu);
-        let code = &profile.code;
+        let tables = &profile.code;
         let names: Vec<String> =
-            code.functions.iter().map(|function| escape(&frame_name(function))).collect();
-        for (site, amount) in &profile.stacks {
-            let thread = escape(&code.thread_names[site.thread_name as usize]);
+            tables.functions.iter().map(|function| escape(&frame_name(function))).collect();
+        for (stack, amount) in &profile.stacks {
+            let thread = escape(&tables.thread_names[stack.thread_name as usize]);
             // The fields are gathered innermost first, and written outermost first.
-            let mut fields: Vec<&str> = code.frames(site.node).map(|frame| &*names[frame.function]).collect();
-            if !site.is_whole {
+            let mut fields: Vec<&str> =
+                tables.frames(stack.node).map(|frame| &*names[frame.function]).collect();
+            if !stack.is_whole {
                 fields.push(TRUNCATED_FRAME);
             }
             fields.push(&thread);

@@ -285,14 +285,14 @@ impl<'a> TraceWriter<'a> {
     }
 
     /// Adds a stack to `interned`, with those of its frames and modules that are new, and returns its id.
-    fn define_stack(&mut self, window: &'a Window, site: Site, interned: &mut Interned) -> u32 {
-        let code = &window.profile.code;
+    fn define_stack(&mut self, window: &'a Window, stack: Site, interned: &mut Interned) -> u32 {
+        let tables = &window.profile.code;
         let mut frames = Vec::new();
-        for frame in code.frames(site.node) {
-            let function = &code.functions[frame.function];
+        for frame in tables.frames(stack.node) {
+            let function = &tables.functions[frame.function];
             frames.push(self.intern_frame(frame_name(function), &function.module, interned));
         }
-        if !site.is_whole {
+        if !stack.is_whole {
             frames.push(self.intern_frame(TRUNCATED_FRAME.into(), TRUNCATED_FRAME, interned));
         }
         frames.reverse();

@@ -71,10 +71,10 @@ fn guess_main_program<'a>(request: &ExportRequest<'a>) -> Option<&'a str> {
     let mut best = None;
     for window in request.windows {
         let profile = profile_of(window, request.is_off_cpu);
-        for (site, amount) in &profile.stacks {
-            let Some(root) = profile.code.frames(site.node).last() else { continue };
+        for (stack, amount) in &profile.stacks {
+            let Some(root) = profile.code.frames(stack.node).last() else { continue };
             let module = profile.code.functions[root.function].module.as_str();
-            let is_main_thread = site.is_whole && !module.contains(".so");
+            let is_main_thread = stack.is_whole && !module.contains(".so");
             best = best.max(Some((is_main_thread, amount.weight, module)));
         }
     }
@@ -141,11 +141,11 @@ struct ProfileBuilder<'a> {
 impl<'a> ProfileBuilder<'a> {
     fn add_samples(&mut self, window: &Window, is_off_cpu: bool, weighting: &Weighting<'a>) {
         let profile = profile_of(window, is_off_cpu);
-        let code = &profile.code;
-        let mut location_ids = Vec::with_capacity(code.places.len());
-        for place in &code.places {
-            let module = &code.functions[place.frames[0].function].module;
-            let names = place.frames.iter().map(|frame| frame_name(&code.functions[frame.function]));
+        let tables = &profile.code;
+        let mut location_ids = Vec::with_capacity(tables.places.len());
+        for place in &tables.places {
+            let module = &tables.functions[place.frames[0].function].module;
+            let names = place.frames.iter().map(|frame| frame_name(&tables.functions[frame.function]));
             let source = place.line.as_ref().map(|line| (line.file.as_str(), line.number));
             location_ids.push(self.intern_location(module, names, source));
         }
@@ -154,16 +154,16 @@ impl<'a> ProfileBuilder<'a> {
             window_labels.push(self.label("label", label));
         }
         let (weight_index, _) = self.sample_types.insert_full(weighting.sample_type);
-        for (site, amount) in &profile.stacks {
+        for (stack, amount) in &profile.stacks {
             let mut locations: Vec<u32> =
-                code.locations(site.node).map(|location| location_ids[location as usize]).collect();
-            if !site.is_whole {
+                tables.locations(stack.node).map(|location| location_ids[location as usize]).collect();
+            if !stack.is_whole {
                 locations.push(self.intern_location(TRUNCATED_FRAME, [TRUNCATED_FRAME.into()], None));
             }
             let mut values = vec![0; self.sample_types.len()];
             values[0] = amount.samples;
             values[weight_index] = amount.weight.saturating_mul(weighting.scale);
-            let thread_label = self.label("thread", &code.thread_names[site.thread_name as usize]);
+            let thread_label = self.label("thread", &tables.thread_names[stack.thread_name as usize]);
             let labels = window_labels.iter().cloned().chain([thread_label]).collect();
             self.samples.push(proto::Sample { locations, values, labels });
         }

@@ -67,9 +67,9 @@ pub struct FlatTree {
 impl FlatTree {
     /// Builds the tree of a profile, and prunes it to about `max_frames` frames.
     pub fn new<'a>(profile: &'a Profile, table: &mut FunctionTable<'a>, max_frames: usize) -> Self {
-        let code = &profile.code;
+        let tables = &profile.code;
         let function_numbers: Vec<u32> =
-            code.functions.iter().map(|function| table.intern(function)).collect();
+            tables.functions.iter().map(|function| table.intern(function)).collect();
         let mut frames = FastIndexSet::default();
         let truncated = table.intern_identity((TRUNCATED_FRAME, ""), "");
         let truncated_root =
@@ -78,23 +78,23 @@ impl FlatTree {
 
         // Whole stacks begin at the top of the tree, and truncated stacks below a frame of their own.
         for (is_whole, root) in [(true, NO_PARENT), (false, truncated_root)] {
-            let mut stacks = profile.stacks.iter().filter(|(site, _)| site.is_whole == is_whole).peekable();
+            let mut stacks = profile.stacks.iter().filter(|(stack, _)| stack.is_whole == is_whole).peekable();
             if stacks.peek().is_none() {
                 continue;
             }
             // This holds the innermost frame of each of the profile's nodes. A caller's node comes first.
-            let mut node_frames: Vec<u32> = Vec::with_capacity(code.nodes.len());
-            for node in &code.nodes {
+            let mut node_frames: Vec<u32> = Vec::with_capacity(tables.nodes.len());
+            for node in &tables.nodes {
                 let mut parent = node_frames.get(node.caller as usize).copied().unwrap_or(root);
-                for frame in code.places[node.location as usize].frames.iter().rev() {
+                for frame in tables.places[node.location as usize].frames.iter().rev() {
                     let function = function_numbers[frame.function];
                     parent = frames.insert_full(TreeFrame { parent, function }).0 as u32;
                 }
                 node_frames.push(parent);
             }
             own_weights.resize(frames.len(), 0);
-            for (site, amount) in stacks {
-                add_to(&mut own_weights[node_frames[site.node as usize] as usize], amount.weight);
+            for (stack, amount) in stacks {
+                add_to(&mut own_weights[node_frames[stack.node as usize] as usize], amount.weight);
             }
         }
         Self::prune(&Vec::from_iter(frames), &own_weights, max_frames)

@@ -143,18 +143,18 @@ pub struct FunctionChangeJson<'a> {
 }
 
 impl<'a> FunctionChangeJson<'a> {
-    fn of(shift: &'a Shift<'_>) -> Self {
-        let [share_a, share_b] = shift.shares;
-        let change = shift.change();
+    fn of(share_change: &'a Shift<'_>) -> Self {
+        let [share_a, share_b] = share_change.shares;
+        let change = share_change.change();
         Self {
-            name: &shift.function.name,
-            module: &shift.function.module,
-            script: shift.is_script,
+            name: &share_change.function.name,
+            module: &share_change.function.module,
+            script: share_change.is_script,
             share_a,
             share_b,
-            significant: shift.is_significant(),
+            significant: share_change.is_significant(),
             change,
-            interval: [change - shift.margin, change + shift.margin],
+            interval: [change - share_change.margin, change + share_change.margin],
         }
     }
 }

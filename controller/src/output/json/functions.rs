@@ -122,7 +122,7 @@ impl<'a> BlockedFunctionJson<'a> {
 
 /// The function that `report -f` names, with its callers and callees.
 #[derive(Serialize)]
-pub struct NeighboursJson<'a> {
+pub struct CallersAndCalleesJson<'a> {
     #[serde(flatten)]
     function: CallJson<'a>,
     callers: Vec<CallJson<'a>>,
@@ -137,8 +137,8 @@ struct CallJson<'a> {
     samples: u64,
 }
 
-impl<'a> NeighboursJson<'a> {
-    pub fn of(profile: &'a Profile, neighbours: &Neighbours) -> Self {
+impl<'a> CallersAndCalleesJson<'a> {
+    pub fn of(profile: &'a Profile, function_calls: &Neighbours) -> Self {
         let call = |index: Option<usize>, amount: Amount| {
             let function = index.map(|index| &profile.code.functions[index]);
             CallJson {
@@ -148,9 +148,9 @@ impl<'a> NeighboursJson<'a> {
             }
         };
         Self {
-            function: call(Some(neighbours.function), neighbours.total),
-            callers: neighbours.callers.iter().map(|(index, amount)| call(*index, *amount)).collect(),
-            callees: neighbours.callees.iter().map(|(index, amount)| call(*index, *amount)).collect(),
+            function: call(Some(function_calls.function), function_calls.total),
+            callers: function_calls.callers.iter().map(|(index, amount)| call(*index, *amount)).collect(),
+            callees: function_calls.callees.iter().map(|(index, amount)| call(*index, *amount)).collect(),
         }
     }
 }
@@ -169,16 +169,16 @@ pub struct StackJson<'a> {
 
 impl<'a> StackJson<'a> {
     pub fn all(profile: &'a Profile) -> Vec<Self> {
-        let code = &profile.code;
+        let tables = &profile.code;
         // `functions` is in the order of hotness, which is not the order of the profile's own table.
-        let mut json_indexes = vec![0; code.functions.len()];
+        let mut json_indexes = vec![0; tables.functions.len()];
         for (json_index, hotness) in hotness::of(profile).iter().enumerate() {
             json_indexes[hotness.index] = json_index;
         }
-        let stacks = profile.stacks.iter().map(|(site, amount)| Self {
-            thread: &code.thread_names[site.thread_name as usize],
-            frames: code.frames(site.node).map(|frame| json_indexes[frame.function]).collect(),
-            whole: site.is_whole,
+        let stacks = profile.stacks.iter().map(|(stack, amount)| Self {
+            thread: &tables.thread_names[stack.thread_name as usize],
+            frames: tables.frames(stack.node).map(|frame| json_indexes[frame.function]).collect(),
+            whole: stack.is_whole,
             samples: amount.samples,
             weight: amount.weight,
         });

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::functions::{NeighboursJson, StackJson};
+use super::functions::{CallersAndCalleesJson, StackJson};
 use super::schema::SCHEMA;
 use super::window::{ExtraField, WindowJson};
 use crate::analysis::Window;
@@ -30,10 +30,12 @@ impl<'a> ReportJson<'a> {
     }
 
     /// Adds the `function` field of `report -f` to each window. `windows` are those that the report was
-    /// made of, and `neighbours` has an element for each of them.
-    pub fn add_function_views(&mut self, windows: &'a [Window], neighbours: &[Option<Neighbours>]) {
-        for ((json, window), neighbours) in self.windows.iter_mut().zip(windows).zip(neighbours) {
-            let view = neighbours.as_ref().map(|neighbours| NeighboursJson::of(&window.profile, neighbours));
+    /// made of, and `function_calls` has an element for each of them.
+    pub fn add_function_views(&mut self, windows: &'a [Window], function_calls: &[Option<Neighbours>]) {
+        for ((json, window), function_calls) in self.windows.iter_mut().zip(windows).zip(function_calls) {
+            let view = function_calls
+                .as_ref()
+                .map(|function_calls| CallersAndCalleesJson::of(&window.profile, function_calls));
             json.extra = Some(ExtraField::Function(view));
         }
     }

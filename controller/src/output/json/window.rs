@@ -7,7 +7,7 @@ use super::availability::Availability;
 use super::by_name::ByName;
 use super::counter::{CounterJson, CountersJson, SeriesJson};
 use super::functions::{
-    BlockedFunctionJson, FunctionJson, NeighboursJson, ScriptFunctionJson, SourceLineJson, StackJson,
+    BlockedFunctionJson, CallersAndCalleesJson, FunctionJson, ScriptFunctionJson, SourceLineJson, StackJson,
 };
 use super::process::ProcessJson;
 use super::ranks::RanksJson;
@@ -38,7 +38,7 @@ pub struct WindowJson<'a> {
 #[serde(rename_all = "snake_case")]
 pub enum ExtraField<'a> {
     /// `report -f` adds this field. It is null in a window that has no such function.
-    Function(Option<NeighboursJson<'a>>),
+    Function(Option<CallersAndCalleesJson<'a>>),
     /// `export --format json` adds this field.
     Stacks(Vec<StackJson<'a>>),
 }

@@ -7,9 +7,10 @@ use crate::support::terminal::Style;
 
 /// Renders a function below its callers and above its callees. Past `max_each` callers or callees, one row
 /// sums up the rest.
+// RENAME: render_callers_and_callees
 pub fn render_neighbours(
     window: &Window,
-    neighbours: &Neighbours,
+    function_calls: &Neighbours,
     max_each: usize,
     style: Style,
 ) -> Vec<String> {
@@ -33,10 +34,10 @@ pub fn render_neighbours(
         }
         rows
     };
-    let function = &functions[neighbours.function];
-    let mut rows = call_rows("  from ", &neighbours.callers, "(no caller was found)");
-    rows.push(row("", neighbours.total.weight, &function.name, &function.module));
-    rows.extend(call_rows("    in ", &neighbours.callees, "(its own code)"));
+    let function = &functions[function_calls.function];
+    let mut rows = call_rows("  from ", &function_calls.callers, "(no caller was found)");
+    rows.push(row("", function_calls.total.weight, &function.name, &function.module));
+    rows.extend(call_rows("    in ", &function_calls.callees, "(its own code)"));
 
     let mut lines = vec![style.bold("Callers and callees")];
     lines.extend(layout::columns("><<", rows));

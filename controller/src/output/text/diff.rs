@@ -51,7 +51,7 @@ fn render_functions(diff: &Diff<'_>, max_functions: usize, style: Style) -> Vec<
         return Vec::new();
     }
     let (mut significant, mut insignificant): (Vec<&Shift<'_>>, Vec<_>) =
-        diff.functions.iter().partition(|shift| shift.is_significant());
+        diff.functions.iter().partition(|share_change| share_change.is_significant());
     let changed = significant.len();
     significant.truncate(max_functions);
     insignificant.truncate(MAX_INSIGNIFICANT);
@@ -74,7 +74,7 @@ fn render_functions(diff: &Diff<'_>, max_functions: usize, style: Style) -> Vec<
         lines.push("  The largest that could be chance:".into());
     }
     lines.extend(insignificant_lines.iter().map(|line| style.dim(line)));
-    if shown.iter().any(|shift| shift.is_script) {
+    if shown.iter().any(|share_change| share_change.is_script) {
         lines.push(style.dim("  A script function's share includes the native code that it calls."));
     }
     lines.push(style.dim(&format!(
@@ -86,20 +86,21 @@ fn render_functions(diff: &Diff<'_>, max_functions: usize, style: Style) -> Vec<
 }
 
 /// Returns a heading, and a row for each function.
-fn function_rows(diff: &Diff<'_>, shifts: &[&Shift<'_>]) -> Vec<Vec<String>> {
-    let names: Vec<String> = shifts.iter().map(|shift| fit(&shift.function.name, 30)).collect();
+fn function_rows(diff: &Diff<'_>, share_changes: &[&Shift<'_>]) -> Vec<Vec<String>> {
+    let names: Vec<String> =
+        share_changes.iter().map(|share_change| fit(&share_change.function.name, 30)).collect();
     let name_width = names.iter().map(|name| name.width()).fold("function".len(), usize::max);
     let [samples_a, samples_b] = diff.windows.map(|window| window.profile.samples());
     let decimals = usize::from(samples_a.min(samples_b) > FEW_SAMPLES);
     let mut rows = vec![layout::row(&["points", "", "A", "B", "function", "module"])];
-    for (shift, name) in shifts.iter().zip(names) {
+    for (share_change, name) in share_changes.iter().zip(names) {
         rows.push(vec![
-            format!("{:+.decimals$}", 100.0 * shift.change()),
-            format!("±{:.decimals$}", 100.0 * shift.margin),
-            format_fraction(shift.shares[0], samples_a),
-            format_fraction(shift.shares[1], samples_b),
+            format!("{:+.decimals$}", 100.0 * share_change.change()),
+            format!("±{:.decimals$}", 100.0 * share_change.margin),
+            format_fraction(share_change.shares[0], samples_a),
+            format_fraction(share_change.shares[1], samples_b),
             name,
-            fit(&shift.function.module, NAME_AND_MODULE_WIDTH - name_width),
+            fit(&share_change.function.module, NAME_AND_MODULE_WIDTH - name_width),
         ]);
     }
     rows

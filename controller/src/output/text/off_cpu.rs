@@ -61,9 +61,9 @@ struct BlockingCall {
 }
 
 impl BlockingCall {
-    fn of(blocked: &Profile, site: &Site) -> Self {
+    fn of(blocked: &Profile, stack: &Site) -> Self {
         let mut callee = None;
-        for frame in blocked.code.frames(site.node) {
+        for frame in blocked.code.frames(stack.node) {
             let function = &blocked.code.functions[frame.function];
             if function.is_kernels() {
                 continue;
@@ -88,8 +88,8 @@ pub fn render_stacks(window: &Window, max_rows: usize, style: Style) -> Vec<Stri
         return Vec::new();
     }
     let mut amounts: HashMap<BlockingCall, Amount> = HashMap::new();
-    for (site, amount) in &blocked.stacks {
-        *amounts.entry(BlockingCall::of(blocked, site)).or_default() += *amount;
+    for (stack, amount) in &blocked.stacks {
+        *amounts.entry(BlockingCall::of(blocked, stack)).or_default() += *amount;
     }
     let mut calls = Vec::from_iter(amounts);
     calls.sort_by_key(|(call, amount)| (Reverse(amount.weight), *call));

@@ -14,7 +14,7 @@ use crate::support::units::{count, plural, time};
 const MAX_FUNCTIONS: usize = 10;
 const MAX_REGIONS: usize = 12;
 const MAX_TASKS: usize = 4;
-const MAX_NEIGHBOURS: usize = 4;
+const MAX_CALLERS_OR_CALLEES: usize = 4;
 const MAX_OFF_CPU_THREADS: usize = 8;
 const MAX_BLOCKED_STACKS: usize = 4;
 
@@ -31,8 +31,8 @@ pub fn render_in_depth(window: &Window, max_functions: usize, style: Style) -> S
     if let Some(hottest) =
         hotness.iter().max_by_key(|hotness| (hotness.own_code.weight, Reverse(hotness.index)))
     {
-        let neighbours = analysis::calls::neighbours(&window.profile, hottest.index);
-        details.push(calls::render_neighbours(window, &neighbours, MAX_NEIGHBOURS, style));
+        let function_calls = analysis::calls::neighbours(&window.profile, hottest.index);
+        details.push(calls::render_neighbours(window, &function_calls, MAX_CALLERS_OR_CALLEES, style));
     }
     details.push(calls::render_lines(window, None, max_functions.div_ceil(2), style));
     render_with_details(window, &hotness, max_functions, details, style)

@@ -158,31 +158,31 @@ impl WindowFeed {
 
 /// The names in a window's stacks, each of which is converted to a C string only once.
 struct StackNames<'a> {
-    code: &'a Code,
+    tables: &'a Code,
     functions: Vec<SharedCString>,
     threads: Vec<SharedCString>,
     truncated: SharedCString,
 }
 
 impl<'a> StackNames<'a> {
-    fn of(code: &'a Code) -> Self {
+    fn of(tables: &'a Code) -> Self {
         Self {
-            code,
-            functions: code.functions.iter().map(|function| c_string(&frame_name(function))).collect(),
-            threads: code.thread_names.iter().map(|name| c_string(name)).collect(),
+            tables,
+            functions: tables.functions.iter().map(|function| c_string(&frame_name(function))).collect(),
+            threads: tables.thread_names.iter().map(|name| c_string(name)).collect(),
             truncated: c_string(TRUNCATED_FRAME),
         }
     }
 
-    fn thread(&self, site: Site) -> SharedCString {
-        self.threads[site.thread_name as usize].clone()
+    fn thread(&self, stack: Site) -> SharedCString {
+        self.threads[stack.thread_name as usize].clone()
     }
 
     /// Returns the names of a stack's frames, innermost first.
-    fn frames(&self, site: Site) -> Vec<SharedCString> {
+    fn frames(&self, stack: Site) -> Vec<SharedCString> {
         let mut frames: Vec<_> =
-            self.code.frames(site.node).map(|frame| self.functions[frame.function].clone()).collect();
-        if !site.is_whole {
+            self.tables.frames(stack.node).map(|frame| self.functions[frame.function].clone()).collect();
+        if !stack.is_whole {
             frames.push(self.truncated.clone());
         }
         frames
