@@ -6,11 +6,7 @@ use anyhow::{Context, Result, bail};
 use perftap_common::recording::{WindowNumber, directory};
 
 use crate::analysis::{self, Window};
-// SHIM
-pub use crate::recording::label::write_label as relabel;
 use crate::recording::read::{self, Choice, RecordedWindow};
-// SHIM
-pub use crate::recording::select::select_windows as select;
 use crate::recording::symbols::{self, WindowSymbols};
 use crate::support::console;
 

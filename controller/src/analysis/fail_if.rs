@@ -4,8 +4,8 @@
 //! window, as in `a.cycles`, `b.ipc` or `b.share:solve`.
 
 use anyhow::{Result, bail};
-use perftap_common::condition::Condition;
-use perftap_common::formula::Formula;
+use perftap_common::condition::{Comparison, Condition};
+use perftap_common::formula::{Formula, FormulaError};
 use perftap_common::metric::{self, SECONDS};
 
 use super::diff::Diff;
@@ -25,11 +25,9 @@ const SHARE_PREFIX: &str = "share:";
 
 /// Parses a condition, and checks that the two windows know each of its names.
 pub fn parse(text: &str, diff: &Diff<'_>) -> Result<Condition, Failure> {
-    let condition =
-        Condition::parse(text, &mut |name| resolve(diff, name).map_err(|error| error.to_string().into()))
-            .map_err(|error| Failure::Usage(error.to_string()))?;
+    let condition = Condition::parse(text, &mut |name| resolve(diff, name)).map_err(Failure::usage)?;
     if condition.lasting_ns > 0 {
-        return Err(Failure::Usage("a gate has no time in it; leave out the `for`".into()));
+        return Err(Failure::usage("a gate has no time in it; leave out the `for`"));
     }
     Ok(condition)
 }
@@ -37,9 +35,9 @@ pub fn parse(text: &str, diff: &Diff<'_>) -> Result<Condition, Failure> {
 /// Fails if the condition holds. It also fails if the condition cannot be evaluated, so that a broken
 /// measurement does not pass for a good one.
 pub fn check(condition: &Condition, diff: &Diff<'_>) -> Result<()> {
-    match condition.evaluate(&|name| value_of(diff, name)) {
-        Some((false, _)) => Ok(()),
-        Some((true, [left, right])) => {
+    match condition.compare(&|name| value_of(diff, name)) {
+        Some(Comparison { holds: false, .. }) => Ok(()),
+        Some(Comparison { left, right, .. }) => {
             bail!("failed: {condition} (it is {} against {})", number(left), number(right))
         }
         None => bail!("cannot judge {condition}: {}", explain_missing_value(condition, diff)),
@@ -56,20 +54,22 @@ fn split_window<'a, 'n>(diff: &Diff<'a>, name: &'n str) -> Option<(&'a Window, &
 }
 
 /// Returns the formula that a name stands for, in terms of the names that [`value_of`] knows.
-fn resolve(diff: &Diff<'_>, name: &str) -> Result<Formula> {
+fn resolve(diff: &Diff<'_>, name: &str) -> Result<Formula, FormulaError> {
     let unchanged = Formula::Name(name.into());
     if name == SIGNIFICANT || name == LARGEST_GAIN {
         return Ok(unchanged);
     }
     let Some((window, unprefixed)) = split_window(diff, name) else {
-        bail!(
+        return Err(FormulaError::Unresolved(format!(
             "say which window's {name} is meant, as a.{name} or b.{name}; or use {SIGNIFICANT} or {LARGEST_GAIN}"
-        )
+        )));
     };
     if let Some(wanted) = unprefixed.strip_prefix(SHARE_PREFIX) {
         let mut functions = diff.windows.iter().flat_map(|window| &window.profile.code.functions);
         if !functions.any(|function| function.name == wanted) {
-            bail!("neither window has a function {wanted:?}; check its spelling");
+            return Err(FormulaError::Unresolved(format!(
+                "neither window has a function {wanted:?}; check its spelling"
+            )));
         }
         return Ok(unchanged);
     }
@@ -78,10 +78,9 @@ fn resolve(diff: &Diff<'_>, name: &str) -> Result<Formula> {
         return Ok(unchanged);
     }
     let counters: Vec<&str> = window.counters.iter().map(|counter| &*counter.name).collect();
-    let formula = metric::resolve(unprefixed, &counters, &[]).map_err(anyhow::Error::msg)?.to_string();
+    let formula = metric::resolve(unprefixed, &counters, &[])?.to_string();
     let prefix = &name[..name.len() - unprefixed.len()];
     Formula::parse(&formula, &mut |term| Ok(Formula::Name(format!("{prefix}{term}"))))
-        .map_err(anyhow::Error::msg)
 }
 
 /// Returns the value of a resolved name, or `None` if it was not measured.

@@ -14,5 +14,5 @@ mod windows;
 pub use binaries::{elf, kallsyms};
 pub use cluster::{cluster_message, slurm};
 pub use options::{command_line, counter_file, selection};
-pub use seeds::{TARGETS, Target};
+pub use seeds::{FuzzTarget, TARGETS};
 pub use windows::window;

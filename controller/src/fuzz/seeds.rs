@@ -7,7 +7,7 @@ use std::process::Command;
 use super::{binaries, cluster, options, windows};
 
 /// An entry point, and its seeds.
-pub struct Target {
+pub struct FuzzTarget {
     /// The name of its file in `fuzz/fuzz_targets`, and of its corpus.
     pub name: &'static str,
     pub run: fn(&[u8]),
@@ -16,15 +16,19 @@ pub struct Target {
 }
 
 /// All of the controller's fuzz targets.
-pub const TARGETS: [Target; 8] = [
-    Target { name: "window", run: windows::window, seeds: recorded_windows },
-    Target { name: "elf", run: binaries::elf, seeds: compiled_libraries },
-    Target { name: "kallsyms", run: binaries::kallsyms, seeds: || to_bytes(&KALLSYMS) },
-    Target { name: "command_line", run: options::command_line, seeds: command_lines },
-    Target { name: "counter_file", run: options::counter_file, seeds: || to_bytes(&COUNTER_FILES) },
-    Target { name: "selection", run: options::selection, seeds: || to_bytes(&SELECTIONS) },
-    Target { name: "slurm", run: cluster::slurm, seeds: || to_bytes(&SLURM_TEXTS) },
-    Target { name: "cluster_message", run: cluster::cluster_message, seeds: || to_bytes(&CLUSTER_MESSAGES) },
+pub const TARGETS: [FuzzTarget; 8] = [
+    FuzzTarget { name: "window", run: windows::window, seeds: recorded_windows },
+    FuzzTarget { name: "elf", run: binaries::elf, seeds: compiled_libraries },
+    FuzzTarget { name: "kallsyms", run: binaries::kallsyms, seeds: || to_bytes(&KALLSYMS) },
+    FuzzTarget { name: "command_line", run: options::command_line, seeds: command_lines },
+    FuzzTarget { name: "counter_file", run: options::counter_file, seeds: || to_bytes(&COUNTER_FILES) },
+    FuzzTarget { name: "selection", run: options::selection, seeds: || to_bytes(&SELECTIONS) },
+    FuzzTarget { name: "slurm", run: cluster::slurm, seeds: || to_bytes(&SLURM_TEXTS) },
+    FuzzTarget {
+        name: "cluster_message",
+        run: cluster::cluster_message,
+        seeds: || to_bytes(&CLUSTER_MESSAGES),
+    },
 ];
 
 const KALLSYMS: [&str; 1] =

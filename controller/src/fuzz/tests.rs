@@ -4,7 +4,7 @@
 
 use std::{env, fs, panic};
 
-use super::seeds::{TARGETS, Target};
+use super::seeds::{FuzzTarget, TARGETS};
 
 const DEFAULT_ROUNDS: u64 = 100;
 
@@ -57,7 +57,7 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut Random) {
 }
 
 /// Runs the target, and leaves the input in a file if it panics.
-fn run_or_save(target: &Target, input: &[u8]) {
+fn run_or_save(target: &FuzzTarget, input: &[u8]) {
     if panic::catch_unwind(|| (target.run)(input)).is_err() {
         let path =
             env::temp_dir().join(format!("perftap-fuzz-{}-{:08x}", target.name, crc32fast::hash(input)));

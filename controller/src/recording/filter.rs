@@ -6,28 +6,20 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use clap::Args;
 use perftap_common::cpus;
 use perftap_common::recording::frame::{RegionName, Thread};
 use perftap_common::recording::part::Part;
 
-#[derive(Args, Clone, Default)]
-#[command(next_help_heading = "Which samples")]
+/// The terms that a sample must meet, all at once. A term that is `None` is met by every sample.
+#[derive(Clone, Default)]
 pub struct Filter {
-    /// Only those of these ranks, as in 0,2-5
-    #[arg(long, value_name = "RANKS")]
     pub rank: Option<RankList>,
-    /// Only those of a process, by pid or command
-    #[arg(long, visible_alias = "pid", value_name = "PROCESS")]
+    /// The pid or the command of a process.
     pub process: Option<String>,
-    /// Only those of a thread, by tid or name
-    #[arg(long, visible_alias = "tid", value_name = "THREAD")]
+    /// The tid or the name of a thread.
     pub thread: Option<String>,
-    /// Only those on these CPUs, as in 0,2-5
-    #[arg(long, value_name = "CPUS", value_parser = |text: &str| cpus::parse_list(text).ok_or("write it like 0,2-5"))]
     pub cpu: Option<BTreeSet<u32>>,
-    /// Only those in this region or below it: a name, or the end of a path such as step/solve
-    #[arg(long, value_name = "REGION")]
+    /// The name of a region, or the end of its path, such as `step/solve`. The regions below it count too.
     pub region: Option<String>,
 }
 

@@ -33,7 +33,7 @@ pub struct ModuleKey {
 
 /// A node of the call tree, which stands for a stack: a location on top of its caller's stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-// RENAME: StackNode
+// RENAME: CallTreeNode
 pub struct Node {
     /// The index of the caller's node, or [`Self::ROOT`] for the outermost frame that was found.
     pub caller: u32,
@@ -162,7 +162,7 @@ pub struct StackMerger {
 
 /// What a module or a location of one file has become in the merged stacks.
 #[derive(Clone, Copy)]
-struct Interned {
+struct InternedEntry {
     index: u32,
     /// Whether the module, or the location's module, is an MPI library.
     is_mpi: bool,
@@ -210,10 +210,10 @@ impl StackMerger {
     /// Moves the file's modules, locations and nodes into ours, and returns what each of its nodes has become.
     fn intern_stacks(&mut self, file: &mut Part) -> Vec<InternedNode> {
         let profile = &mut file.profile;
-        let modules: Vec<Interned> =
+        let modules: Vec<InternedEntry> =
             mem::take(&mut profile.modules).into_iter().map(|module| self.intern_module(module)).collect();
 
-        let mut locations: Vec<Interned> = Vec::with_capacity(profile.locations.len());
+        let mut locations: Vec<InternedEntry> = Vec::with_capacity(profile.locations.len());
         for mut location in mem::take(&mut profile.locations) {
             let mut is_mpi = false;
             if let Location::Native { module, .. } = &mut location {
@@ -221,7 +221,7 @@ impl StackMerger {
                 *module = interned.index;
                 is_mpi = interned.is_mpi;
             }
-            locations.push(Interned { index: intern(&mut self.locations, location), is_mpi });
+            locations.push(InternedEntry { index: intern(&mut self.locations, location), is_mpi });
         }
 
         let mut nodes: Vec<InternedNode> = Vec::with_capacity(profile.nodes.len());
@@ -240,7 +240,7 @@ impl StackMerger {
         nodes
     }
 
-    fn intern_module(&mut self, module: Module) -> Interned {
+    fn intern_module(&mut self, module: Module) -> InternedEntry {
         let file_name = module.path.rsplit(|byte| *byte == b'/').next();
         let is_mpi = file_name.is_some_and(|name| name.starts_with(b"libmpi"));
         let index = intern(&mut self.modules, ModuleKey { path: module.path, identity: module.identity });
@@ -249,7 +249,7 @@ impl StackMerger {
         if pids.len() < MAX_PIDS_PER_MODULE {
             pids.insert(module.seen_in);
         }
-        Interned { index, is_mpi }
+        InternedEntry { index, is_mpi }
     }
 
     /// Moves the file's samples and waits into the sums, and returns its timeline if that is kept.

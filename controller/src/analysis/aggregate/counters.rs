@@ -15,7 +15,7 @@ use crate::analysis::model::{Count, Counter, Missing, MissingStatus, Scaling, So
 use crate::analysis::sum::saturating_sum;
 
 /// Some of one file's readings, by the index of their counter.
-type Readings = BTreeMap<u32, Vec<Reading>>;
+type ReadingsByCounter = BTreeMap<u32, Vec<Reading>>;
 
 /// What to do with a counter that has no reading in the scope.
 #[derive(Clone, Copy, PartialEq)]
@@ -84,8 +84,8 @@ pub fn weaken_source(source: &mut Result<Source, Missing>, other: &Result<Source
 }
 
 /// Returns the readings of the scopes from `first` to `last`, both included.
-fn readings_between(file: &Part, first: Scope, last: Scope) -> Readings {
-    let mut readings = Readings::new();
+fn readings_between(file: &Part, first: Scope, last: Scope) -> ReadingsByCounter {
+    let mut readings = ReadingsByCounter::new();
     for ((_, counter), reading) in file.readings.range((first, 0)..=(last, u32::MAX)) {
         readings.entry(*counter).or_default().push(*reading);
     }
@@ -94,7 +94,7 @@ fn readings_between(file: &Part, first: Scope, last: Scope) -> Readings {
 
 /// Returns the readings of a range of processes. A counter's readings for whole processes, if it has any,
 /// take the place of those for their threads.
-fn process_readings(file: &Part, first: Pid, last: Pid) -> Readings {
+fn process_readings(file: &Part, first: Pid, last: Pid) -> ReadingsByCounter {
     let mut readings =
         readings_between(file, Scope::Thread(first, Tid(0)), Scope::Thread(last, Tid(u32::MAX)));
     readings.extend(readings_between(file, Scope::Process(first), Scope::Process(last)));
@@ -106,7 +106,7 @@ fn sum_scope(files: &[&Part], scope: Scope) -> Vec<Counter> {
 }
 
 /// Sums the given readings of each file. Counters are matched by name, since files can order them differently.
-fn sum_files<'a>(files: impl Iterator<Item = (&'a Part, Readings)>, unread: Unread) -> Vec<Counter> {
+fn sum_files<'a>(files: impl Iterator<Item = (&'a Part, ReadingsByCounter)>, unread: Unread) -> Vec<Counter> {
     let mut counters: IndexMap<&str, CollectedCounter<'_>, foldhash::fast::RandomState> = IndexMap::default();
     for (file, mut readings_by_counter) in files {
         for (index, counter) in (0..).zip(&file.begin.counters) {

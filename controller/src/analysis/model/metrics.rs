@@ -1,7 +1,7 @@
 //! Derives metrics, such as instructions per cycle, from a window's counters.
 
 use perftap_common::formula::Formula;
-use perftap_common::metric::{self, BUILTIN, SECONDS, SYSTEM_TIME, USER_TIME};
+use perftap_common::metric::{self, BUILTIN_METRICS, BuiltinMetric, SECONDS, SYSTEM_TIME, USER_TIME};
 use perftap_common::recording::frame::Unit;
 
 use super::counter::{self, Counter};
@@ -48,7 +48,7 @@ impl MetricInputs<'_> {
     /// Returns the built-in metrics whose events are among the counters, the user's, and a rate for each counter.
     pub fn derive_all(&self, user_metrics: &[metric::Metric]) -> Vec<Metric> {
         let mut metrics = Vec::new();
-        for (name, text, _) in BUILTIN {
+        for BuiltinMetric { name, formula: text, .. } in BUILTIN_METRICS {
             // `cycles:u` and `instructions:u` give `ipc:u`, and likewise for the kernel.
             for modifier in ["", ":u", ":k"] {
                 if let Some(formula) = self.builtin_formula(name, text, modifier) {
@@ -57,7 +57,7 @@ impl MetricInputs<'_> {
             }
         }
         for metric in user_metrics {
-            if BUILTIN.iter().any(|(name, ..)| *name == metric.name) {
+            if BUILTIN_METRICS.iter().any(|builtin| builtin.name == metric.name) {
                 continue;
             }
             metrics.retain(|earlier| earlier.name != metric.name);

@@ -23,7 +23,6 @@ pub use profile::*;
 pub use rank::*;
 pub use region::Region;
 pub use sample_count::{NoSamples, Samples, Sampling};
-pub use tick_errors::TickErrors;
 pub use timeline::{Series, Timeline};
 pub use window::Window;
 

@@ -27,11 +27,6 @@ impl Series {
         let starts = std::iter::once(&self.start_ns).chain(&self.end_ns);
         starts.zip(&self.end_ns).map(|(start, end)| *start..*end)
     }
-
-    // SHIM
-    pub fn intervals(&self) -> impl Iterator<Item = (u64, u64)> {
-        self.intervals_ns().map(|interval| (interval.start, interval.end))
-    }
 }
 
 /// The single samples and calls of regions in one window file. Times are from the file's own start.

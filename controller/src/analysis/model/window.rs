@@ -164,10 +164,3 @@ impl Window {
         })
     }
 }
-
-// SHIM
-impl TickErrors {
-    pub fn of(window: &Window) -> Self {
-        window.tick_errors()
-    }
-}

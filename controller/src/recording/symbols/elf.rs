@@ -56,7 +56,7 @@ pub fn symbolize_parsed(files: &ElfFiles<'_>, path: &Path, offsets: &BTreeSet<Fi
         || SymbolTable::read(module, debug_file, &addresses),
     );
     let resolver =
-        Resolver { file: module, path, inline_stacks, symbol_table, unwind_ranges: OnceCell::new() };
+        AddressResolver { file: module, path, inline_stacks, symbol_table, unwind_ranges: OnceCell::new() };
     let resolve = |offset: FileOffset| resolver.resolve(link_address(module, offset)?);
     let symbols = offsets.iter().map(|offset| (*offset, resolve(*offset).unwrap_or_default())).collect();
 
@@ -69,7 +69,7 @@ pub fn symbolize_parsed(files: &ElfFiles<'_>, path: &Path, offsets: &BTreeSet<Fi
 }
 
 /// Combines what the parts of an ELF file say about an address.
-struct Resolver<'a> {
+struct AddressResolver<'a> {
     file: &'a object::File<'a>,
     path: &'a Path,
     inline_stacks: InlineStacks,
@@ -78,7 +78,7 @@ struct Resolver<'a> {
     unwind_ranges: OnceCell<Vec<Range<u64>>>,
 }
 
-impl Resolver<'_> {
+impl AddressResolver<'_> {
     fn resolve(&self, address: u64) -> Option<AddressInfo> {
         let stack = self.inline_stacks.get(&address);
         let (outermost, inlined) = stack.and_then(|stack| stack.functions.split_first()).unzip();

@@ -74,11 +74,6 @@ pub fn check_kallsyms_access() -> Result<(), SymbolError> {
     }
 }
 
-// SHIM
-pub fn check_access() -> Result<(), String> {
-    check_kallsyms_access().map_err(|error| error.to_string())
-}
-
 /// Writes the cached copy unless this boot has one, so that the first `stop` is as quick as later ones.
 // RENAME: warm_cache
 pub fn prepare() {

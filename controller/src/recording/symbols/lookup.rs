@@ -16,23 +16,23 @@ use crate::recording::read::RecordedWindow;
 
 /// The addresses of one module that have to be looked up.
 #[derive(Default)]
-struct Request {
+struct LookupRequest {
     offsets: BTreeSet<FileOffset>,
     /// Processes that had the module mapped, through which its file may be reached.
     mapped_by: BTreeSet<Pid>,
 }
 
-type Requests<'a> = HashMap<&'a ModuleKey, Request>;
+type LookupRequests<'a> = HashMap<&'a ModuleKey, LookupRequest>;
 type Outcomes<'a> = HashMap<&'a ModuleKey, Result<ElfSymbols, SymbolError>>;
 
 /// Returns the symbols of each window. Each module is opened once, however many of the windows need it.
 pub fn symbolize_windows(windows: &[RecordedWindow]) -> Vec<WindowSymbols> {
     let mut symbols: Vec<WindowSymbols> =
         windows.iter().map(|window| names_file::read_all(&window.directory)).collect();
-    let requests: Vec<Requests<'_>> =
+    let requests: Vec<LookupRequests<'_>> =
         windows.iter().zip(&symbols).map(|(window, stored)| find_unknown(&window.stacks, stored)).collect();
 
-    let mut combined = Requests::new();
+    let mut combined = LookupRequests::new();
     for (module, request) in requests.iter().flatten() {
         let sum = combined.entry(module).or_default();
         sum.offsets.extend(&request.offsets);
@@ -52,7 +52,7 @@ pub fn symbolize_windows(windows: &[RecordedWindow]) -> Vec<WindowSymbols> {
 }
 
 /// Returns the addresses in `stacks` that `stored` has no entry for, by module.
-fn find_unknown<'a>(stacks: &'a MergedStacks, stored: &WindowSymbols) -> Requests<'a> {
+fn find_unknown<'a>(stacks: &'a MergedStacks, stored: &WindowSymbols) -> LookupRequests<'a> {
     let known: Vec<Option<&ModuleSymbols>> =
         stacks.modules.iter().map(|module| stored.modules.get(module)).collect();
     let mut unknown = vec![BTreeSet::new(); stacks.modules.len()];
@@ -63,11 +63,11 @@ fn find_unknown<'a>(stacks: &'a MergedStacks, stored: &WindowSymbols) -> Request
             unknown[*module as usize].insert(*offset);
         }
     }
-    let mut requests = Requests::new();
+    let mut requests = LookupRequests::new();
     for (index, offsets) in unknown.into_iter().enumerate() {
         if !offsets.is_empty() {
             let mapped_by = stacks.mapped_by[index].clone();
-            requests.insert(&stacks.modules[index], Request { offsets, mapped_by });
+            requests.insert(&stacks.modules[index], LookupRequest { offsets, mapped_by });
         }
     }
     requests
@@ -75,7 +75,7 @@ fn find_unknown<'a>(stacks: &'a MergedStacks, stored: &WindowSymbols) -> Request
 
 fn look_up(
     module: &ModuleKey,
-    request: &Request,
+    request: &LookupRequest,
     recordings: &BTreeSet<PathBuf>,
 ) -> Result<ElfSymbols, SymbolError> {
     let began = Instant::now();
@@ -98,7 +98,7 @@ fn look_up(
 fn add_and_store(
     window: &RecordedWindow,
     symbols: &mut WindowSymbols,
-    requests: &Requests<'_>,
+    requests: &LookupRequests<'_>,
     outcomes: &Outcomes<'_>,
 ) {
     let mut has_new_symbols = false;
@@ -131,7 +131,12 @@ fn add_and_store(
 }
 
 /// Adds only the addresses in `request`, since `found` also has those of the other windows.
-fn add_requested(symbols: &mut WindowSymbols, module: &ModuleKey, request: &Request, found: &ElfSymbols) {
+fn add_requested(
+    symbols: &mut WindowSymbols,
+    module: &ModuleKey,
+    request: &LookupRequest,
+    found: &ElfSymbols,
+) {
     let requested =
         request.offsets.iter().filter_map(|offset| Some((*offset, found.symbols.get(offset)?.clone())));
     symbols.modules.entry(module.clone()).or_default().extend(requested);
