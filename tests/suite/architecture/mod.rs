@@ -1,6 +1,7 @@
 //! The rules of ARCHITECTURE.md that can be checked by reading the source.
 
 mod imports;
+mod seams;
 
 use std::fs;
 use std::path::Path;
