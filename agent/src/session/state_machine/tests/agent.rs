@@ -21,6 +21,9 @@ use crate::session::state_machine::{
 pub const POLL_INTERVAL_NS: u64 = 100 * MS;
 pub const FLUSH_INTERVAL_NS: u64 = 200 * MS;
 
+/// An event that leads to more calls than this has sent the machine into a loop.
+const MAX_CALLS_PER_EVENT: usize = 20;
+
 pub struct SimulatedAgent {
     machine: AgentMachine,
     pub executor: SimulatedExecutor,
@@ -63,6 +66,7 @@ impl SimulatedAgent {
                 log: Log::default(),
                 is_leaving: false,
                 busy_until_ns: 0,
+                calls_left: 0,
             },
             is_stopped: false,
             is_out_of_memory: false,
@@ -101,6 +105,7 @@ impl SimulatedAgent {
     }
 
     pub fn send(&mut self, event: Event) -> Result<()> {
+        self.executor.calls_left = MAX_CALLS_PER_EVENT;
         dispatch(&mut self.machine, &mut self.executor, event)
     }
 
@@ -176,6 +181,7 @@ pub struct SimulatedExecutor {
     is_leaving: bool,
     /// The agent waits until this time for an agreed instant, and reads no command meanwhile.
     busy_until_ns: u64,
+    calls_left: usize,
 }
 
 impl SimulatedExecutor {
@@ -335,6 +341,7 @@ impl Executor for SimulatedExecutor {
 
     fn call(&mut self, call: Call) -> Result<Option<Event>> {
         self.log.calls += 1;
+        self.calls_left = self.calls_left.checked_sub(1).expect("the machine makes calls without end");
         let reply = match call {
             Call::Board(call) => {
                 let reply = self.membership.call(call)?;

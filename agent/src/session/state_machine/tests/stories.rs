@@ -220,6 +220,22 @@ fn a_failed_window_among_the_first_does_not_count_as_kept() {
 }
 
 #[test]
+fn a_window_by_hand_that_gets_a_refused_firings_number_replaces_none() {
+    let mut session = Simulation::with_agents(1);
+    session.schedule(Timing { trigger: at_entry(1), keep: Some(1), ..Timing::default() }, 100).unwrap();
+    for fails in [false, true] {
+        session.run_for(500);
+        session.agents[0].executor.job.cannot_be_measured = fails;
+        session.agents[0].executor.enter_region();
+        session.iterate(0);
+    }
+    session.agents[0].executor.job.cannot_be_measured = false;
+    start(&mut session, Request::default());
+    stop(&mut session);
+    assert_eq!(session.whole_windows(), [1, 2]);
+}
+
+#[test]
 fn keep_waits_for_an_agent_that_is_stopped() {
     let mut session = Simulation::with_agents(2);
     session.schedule(Timing { count: Some(2), ..session.every(1000, Some(1)) }, 100).unwrap();
