@@ -101,11 +101,6 @@ impl Condition {
         let holds = if left == right { self.or_equal } else { (left < right) == self.is_less };
         Some(Comparison { holds, left, right })
     }
-
-    // SHIM
-    pub fn evaluate(&self, value_of: &dyn Fn(&str) -> Option<f64>) -> Option<(bool, [f64; 2])> {
-        self.compare(value_of).map(|Comparison { holds, left, right }| (holds, [left, right]))
-    }
 }
 
 impl fmt::Display for Condition {

@@ -65,17 +65,6 @@ pub const BUILTIN_METRICS: [BuiltinMetric; 11] = [
     builtin("cache-mpki", "1000 * cache-misses / instructions", "cache misses in 1,000 instructions"),
 ];
 
-// SHIM
-pub const BUILTIN: [(&str, &str, &str); 11] = {
-    let (mut tuples, mut index) = ([("", "", ""); 11], 0);
-    while index < 11 {
-        let BuiltinMetric { name, formula, description } = BUILTIN_METRICS[index];
-        tuples[index] = (name, formula, description);
-        index += 1;
-    }
-    tuples
-};
-
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum MetricError {
     #[error("cannot use the metric {quoted:?}: {why}")]

@@ -19,4 +19,4 @@ pub use code::Code;
 pub(crate) use definition::add_missing;
 pub use definition::{Event, Level, spell};
 pub use error::{EventError, MAX_EVENTS, MAX_SETS, SpellingError};
-pub use names::{BuiltinEvent, basic, builtin_events};
+pub use names::{BuiltinEvent, builtin_events};

@@ -88,11 +88,6 @@ pub fn builtin_events() -> Vec<BuiltinEvent> {
     events
 }
 
-// SHIM
-pub fn basic() -> Vec<(String, Code, String)> {
-    builtin_events().into_iter().map(|event| (event.name, event.code, event.description)).collect()
-}
-
 /// Returns the name that reports use for `spelling`, and its code.
 pub fn find(spelling: &str) -> Option<(String, Code)> {
     let spelling = spelling.replace('_', "-").to_ascii_lowercase();
