@@ -14,7 +14,9 @@
 //!    `-------------------------------> Finished --(next order)--> as Idle
 //! ```
 //!
-//! `Arming`, `Opening` and `Refusing` last only until the reply to a call.
+//! `Arming`, `Opening` and `Refusing` last only until the reply to a call. A failure skips `Refusing` if
+//! it calls the order off in any case. `Idle` leads straight to `Finished` if another agent measures the
+//! whole CPUs.
 
 use perftap_common::control::{Begins, Order};
 use perftap_common::recording::frame::Ending;
