@@ -44,8 +44,7 @@ impl Cpus {
     }
 
     /// Returns the chosen CPUs on a machine where those in `online` are online.
-    // RENAME: resolve
-    pub fn among(&self, online: &BTreeSet<u32>) -> Result<BTreeSet<u32>, CpusError> {
+    pub fn resolve(&self, online: &BTreeSet<u32>) -> Result<BTreeSet<u32>, CpusError> {
         match self {
             Self::Online => Ok(online.clone()),
             Self::Listed(cpus) if cpus.is_subset(online) => Ok(cpus.clone()),

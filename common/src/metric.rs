@@ -26,8 +26,7 @@ pub const USER_TIME: &str = "user-time";
 pub const SYSTEM_TIME: &str = "system-time";
 
 /// The counters that every window has from `/proc`, whatever its events.
-// RENAME: PROCFS_COUNTERS
-pub const FIGURES: [&str; 7] = [
+pub const PROCFS_COUNTERS: [&str; 7] = [
     USER_TIME,
     SYSTEM_TIME,
     "read-bytes",
@@ -179,7 +178,7 @@ fn define(
 pub fn resolve(word: &str, counters: &[&str], metrics: &[Metric]) -> Result<Formula, FormulaError> {
     let with_hyphens = word.replace('_', "-");
     let is_word = |name: &&&str| name.eq_ignore_ascii_case(word) || name.eq_ignore_ascii_case(&with_hyphens);
-    if let Some(name) = [SECONDS].iter().chain(&FIGURES).chain(counters).find(is_word) {
+    if let Some(name) = [SECONDS].iter().chain(&PROCFS_COUNTERS).chain(counters).find(is_word) {
         return Ok(Formula::Name((*name).into()));
     }
     if let Some(metric) =

@@ -58,8 +58,7 @@ pub struct Rank {
 
 impl Rank {
     /// The first letters of all the variables that [`Rank::find`] reads, so that a caller can skip the rest.
-    // RENAME: VARIABLE_INITIALS
-    pub const INITIALS: &[u8] = b"OPRSTW";
+    pub const VARIABLE_INITIALS: &[u8] = b"OPRSTW";
 
     /// Finds the rank among `NAME=VALUE` entries.
     ///
@@ -148,8 +147,7 @@ fn runs_launcher_module(command_line: &[u8]) -> bool {
 }
 
 /// Returns the words by which messages name the process of an agent.
-// RENAME: describe_process
-pub fn who(rank: Option<u32>, host: &str, pid: Pid) -> String {
+pub fn describe_process(rank: Option<u32>, host: &str, pid: Pid) -> String {
     match rank {
         Some(rank) => format!("rank {rank} on {host} (pid {pid})"),
         None => format!("pid {pid}"),

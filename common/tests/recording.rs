@@ -4,7 +4,7 @@ use perftap_common::process::{Pid, ProcessId, Tid};
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::codec::{self, Flaw};
 use perftap_common::recording::frame::*;
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -35,10 +35,10 @@ fn frame(reach: u32) -> impl Strategy<Value = Frame> {
     let profile = (0..=reach, 0..=reach, 0..=reach, 0..=reach, any::<u64>()).prop_map(
         |(distance, location, thread, node, after_us)| {
             Frame::Profile(Profile {
-                threads: vec![Thread { pid: Pid(41), tid: Tid(41), name: "job".into() }],
+                threads: vec![ThreadEntry { pid: Pid(41), tid: Tid(41), name: "job".into() }],
                 modules: vec![],
                 locations: vec![Location::Unknown],
-                nodes: vec![Node { caller_distance: distance, location }],
+                nodes: vec![StackNode { caller_distance: distance, location }],
                 samples: vec![Sample { after_us, thread, cpu: 0, node, whole: true, weight: 0 }],
             })
         },
@@ -60,9 +60,9 @@ fn file(frames: &[Frame]) -> Vec<u8> {
 }
 
 /// Reads only those frames that end at or before `offset`.
-fn before(frames: &[Frame], offset: usize) -> Option<Part> {
+fn before(frames: &[Frame], offset: usize) -> Option<WindowFile> {
     let whole = (0..=frames.len()).rev().find(|count| file(&frames[..*count]).len() <= offset)?;
-    Part::read(&file(&frames[..whole])).ok()
+    WindowFile::read(&file(&frames[..whole])).ok()
 }
 
 proptest! {
@@ -70,7 +70,7 @@ proptest! {
 
     #[test]
     fn everything_that_is_written_is_read(frames in vec(frame(0), 0..12)) {
-        let contents = Part::read(&file(&frames)).unwrap();
+        let contents = WindowFile::read(&file(&frames)).unwrap();
         let samples = frames.iter().filter_map(|frame| if let Frame::Profile(p) = frame { Some(p.samples[0]) } else { None });
         let last_count = frames.iter().rev().find_map(|frame| if let Frame::Counts(c) = frame { Some(c.elapsed_ns) } else { None });
         prop_assert_eq!(&contents.profile.samples, &samples.collect::<Vec<_>>());
@@ -83,9 +83,9 @@ proptest! {
     fn a_file_that_is_cut_anywhere_keeps_every_frame_before_the_cut(frames in vec(frame(0), 0..12), cut: Index) {
         let file = file(&frames);
         let cut = cut.index(file.len());
-        let contents = Part::read(&file[..cut]).ok();
+        let contents = WindowFile::read(&file[..cut]).ok();
         prop_assert!(contents.iter().all(|contents| !matches!(contents.flaw, Some(Flaw::Damaged { .. }))), "a cut is no damage");
-        prop_assert_eq!(contents.map(|contents| Part { flaw: None, ..contents }), before(&frames, cut));
+        prop_assert_eq!(contents.map(|contents| WindowFile { flaw: None, ..contents }), before(&frames, cut));
     }
 
     #[test]
@@ -93,9 +93,9 @@ proptest! {
         let mut file = file(&frames);
         let at = at.index(file.len());
         file[at] ^= 1_u8 << bit;
-        let contents = Part::read(&file).ok();
+        let contents = WindowFile::read(&file).ok();
         prop_assert!(contents.iter().all(|contents| contents.flaw.is_some()));
-        prop_assert_eq!(contents.map(|contents| Part { flaw: None, ..contents }), before(&frames, at));
+        prop_assert_eq!(contents.map(|contents| WindowFile { flaw: None, ..contents }), before(&frames, at));
     }
 
     #[test]
@@ -105,12 +105,12 @@ proptest! {
             codec::append(&mut with_unknown_kinds, kind, &payload);
             frame.append_to(&mut with_unknown_kinds);
         }
-        prop_assert_eq!(Part::read(&with_unknown_kinds), Part::read(&file(&frames)));
+        prop_assert_eq!(WindowFile::read(&with_unknown_kinds), WindowFile::read(&file(&frames)));
     }
 
     #[test]
     fn nothing_that_is_read_refers_to_what_is_not_there(frames in vec(frame(3), 0..12)) {
-        let contents = Part::read(&file(&frames)).unwrap();
+        let contents = WindowFile::read(&file(&frames)).unwrap();
         for sample in &contents.profile.samples {
             prop_assert!((sample.thread as usize) < contents.profile.threads.len());
             prop_assert!(contents.profile.stack(sample.node).all(|location| (location as usize) < contents.profile.locations.len()));

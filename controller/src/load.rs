@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use perftap_common::recording::{WindowNumber, directory};
 
 use crate::analysis::{self, Window};
-use crate::recording::read::{self, Choice, RecordedWindow};
+use crate::recording::read::{self, ReadOptions, RecordedWindow};
 use crate::recording::symbols::{self, WindowSymbols};
 use crate::support::console;
 
@@ -15,8 +15,11 @@ use crate::support::console;
 ///
 /// The symbols that are looked up are stored in each window's directory, so that the window can then be
 /// read on any machine.
-// RENAME: load_windows
-pub fn load(recording: &Path, numbers: &[WindowNumber], options: &Choice) -> Result<Vec<Window>> {
+pub fn load_windows(
+    recording: &Path,
+    numbers: &[WindowNumber],
+    options: &ReadOptions,
+) -> Result<Vec<Window>> {
     let symbolized = read_and_symbolize(recording, numbers, options)?;
     let filter = options.filter.describe();
     if let Some(filter) = &filter
@@ -30,31 +33,30 @@ pub fn load(recording: &Path, numbers: &[WindowNumber], options: &Choice) -> Res
 }
 
 /// Loads a window that may still be open. Returns `None` if it has been removed, which can happen at any moment.
-// RENAME: load_live_window
-pub fn load_live(recording: &Path, number: WindowNumber, options: &Choice) -> Option<Window> {
+pub fn load_live_window(recording: &Path, number: WindowNumber, options: &ReadOptions) -> Option<Window> {
     let (recorded, symbols) = read_and_symbolize(recording, &[number], options).ok()?.pop()?;
     Some(analysis::build_window(recorded, &symbols))
 }
 
 /// Looks up and stores the symbols of the window files that this host has written, since no other host
 /// may have the binaries.
-// RENAME: store_local_symbols
-pub fn name_own_share(recording: &Path, numbers: &[WindowNumber]) -> Result<()> {
+pub fn store_local_symbols(recording: &Path, numbers: &[WindowNumber]) -> Result<()> {
     let mut numbers = numbers.to_vec();
     numbers.retain(|number| directory::window_path(recording, *number).exists());
-    read_and_symbolize(recording, &numbers, &Choice { is_own_share: true, ..Choice::default() })?;
+    read_and_symbolize(recording, &numbers, &ReadOptions { is_local_only: true, ..ReadOptions::default() })?;
     Ok(())
 }
 
 fn read_and_symbolize(
     recording: &Path,
     numbers: &[WindowNumber],
-    options: &Choice,
+    options: &ReadOptions,
 ) -> Result<Vec<(RecordedWindow, WindowSymbols)>> {
-    let paths = numbers.iter().flat_map(|number| directory::parts(recording, *number).unwrap_or_default());
+    let paths =
+        numbers.iter().flat_map(|number| directory::window_files(recording, *number).unwrap_or_default());
     let progress = console::progress(|| paths.filter_map(|path| Some(path.metadata().ok()?.len())).sum());
     // Only a diff asks for time slices, and it needs each of its windows.
-    let needs_all = options.has_blocks;
+    let needs_all = options.keeps_time_slices;
     let mut windows = Vec::new();
     for number in numbers {
         match read::read_window(recording, *number, options, &progress) {

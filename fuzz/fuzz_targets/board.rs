@@ -3,7 +3,7 @@
 
 use std::os::unix::fs::FileExt;
 
-use perftap_common::control::{Board, Remains, Shm, Slot, Wanted};
+use perftap_common::control::{Board, InitialContents, Shm, Slot, WantedState};
 use perftap_common::name::Segment;
 use perftap_common::process::ProcessId;
 use perftap_common::settings::{self, Settings, Variables};
@@ -17,7 +17,7 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 4], Vec<(u8, u8, u8)>)| {
         Settings::new(format!("fuzz-{}", std::process::id()).parse().unwrap(), &variables).unwrap();
     let segment: &Segment = &settings.segment;
     let board = Board::new(Shm::open_or_create(segment).unwrap());
-    let initial = Remains { wanted: Wanted::new(&settings), members: Vec::new() };
+    let initial = InitialContents { wanted: WantedState::new(&settings), slots: Vec::new() };
     board.join(&initial, &mut Slot::new(ProcessId::current().unwrap(), false)).unwrap();
 
     std::fs::write(segment.word_path(), word).unwrap();

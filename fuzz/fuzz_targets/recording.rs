@@ -2,10 +2,10 @@
 #![no_main]
 
 use perftap_common::recording::codec;
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let _ = Part::read(bytes);
+    let _ = WindowFile::read(bytes);
 
     // A fuzzer would never find a valid checksum. So the bytes are also taken for recording frames that
     // have only a kind, a length and a payload, and the checksums are added here.
@@ -16,7 +16,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         file.extend(crc32fast::hash(&frame).to_le_bytes().into_iter().chain(frame));
         rest = after;
     }
-    if let Ok(contents) = Part::read(&file) {
+    if let Ok(contents) = WindowFile::read(&file) {
         for sample in &contents.profile.samples {
             assert!(
                 contents

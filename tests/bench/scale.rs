@@ -75,10 +75,10 @@ fn synthesize(output: &Path, rank: u32, ranks: u32, samples: u64) {
         start_span_ns: 0,
     };
     // All stacks share 20 outer frames, and the inner ones form a binary tree.
-    let trunk = (0..20).map(|depth| Node { caller_distance: depth.min(1), location: depth });
-    let tree = (1..2 * STACKS).map(|n| Node { caller_distance: n - n / 2, location: 20 + n % 2000 });
+    let trunk = (0..20).map(|depth| StackNode { caller_distance: depth.min(1), location: depth });
+    let tree = (1..2 * STACKS).map(|n| StackNode { caller_distance: n - n / 2, location: 20 + n % 2000 });
     let tables = Profile {
-        threads: vec![Thread { pid, tid: Tid(pid.0), name: "solver".into() }],
+        threads: vec![ThreadEntry { pid, tid: Tid(pid.0), name: "solver".into() }],
         locations: (0..2020).map(|n| Location::Jit(format!("function_{n}"))).collect(),
         nodes: trunk.chain(tree).collect(),
         ..Profile::default()
@@ -117,7 +117,7 @@ fn synthesize(output: &Path, rank: u32, ranks: u32, samples: u64) {
             .append_to(&mut file);
     }
     Frame::End(Ending::Stopped).append_to(&mut file);
-    let (path, _) = directory::create_part(output, WindowNumber(1), &host, pid).unwrap();
+    let (path, _) = directory::create_window_file(output, WindowNumber(1), &host, pid).unwrap();
     std::fs::write(path, file).unwrap();
 }
 

@@ -84,7 +84,7 @@ fn samples_do_not_fall_in_step_with_a_loop() {
 /// Returns the times from each of the busiest thread's samples to its next, in microseconds.
 fn sample_gaps(lab: &Lab) -> Vec<u64> {
     let file = std::fs::read(lab.files("rec").last().unwrap()).unwrap();
-    let samples = perftap_common::recording::part::Part::read(&file).unwrap().profile.samples;
+    let samples = perftap_common::recording::window_file::WindowFile::read(&file).unwrap().profile.samples;
     samples.iter().map(|sample| sample.after_us).collect()
 }
 

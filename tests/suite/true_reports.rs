@@ -4,7 +4,7 @@ use std::fs;
 
 use perftap_common::process::{Pid, ProcessId, Tid};
 use perftap_common::recording::frame::{
-    Begin, Counter, Counts, Ending, Frame, Reading, Row, Scope, Source, Thread, Unit,
+    Begin, Counter, Counts, Ending, Frame, Reading, Row, Scope, Source, ThreadEntry, Unit,
 };
 use perftap_common::recording::{WindowNumber, codec, directory, frame};
 use perftap_tests::*;
@@ -77,7 +77,7 @@ fn write_window(lab: &Lab, number: u32, user_ns: u64, system_ns: u64) {
     };
     let row = |(counter, value)| Row { scope: Scope::Process(pid), counter, reading: Reading::exact(value) };
     let rows = (0..).zip(counts.map(|(.., value)| value)).map(row).collect();
-    let threads = vec![Thread { pid, tid: Tid(41), name: "job".into() }];
+    let threads = vec![ThreadEntry { pid, tid: Tid(41), name: "job".into() }];
     let mut file = codec::header();
     for frame in [
         Frame::Begin(Box::new(begin)),

@@ -12,7 +12,7 @@ use perftap_common::settings::{self, Settings, Variables};
 use super::error::Error;
 use crate::proc::coverage;
 use crate::runtime::mailbox::{MAILBOX, Request};
-use crate::session::launch::{self, Failure, Role, Started};
+use crate::session::launch::{self, Role, StartError, StartOutcome};
 use crate::sources::regions::job_side;
 
 /// A running agent, which measures this process and its descendants whenever its session opens a window.
@@ -115,7 +115,7 @@ impl Builder {
         let settings = (self.variables.session())
             .and_then(|session| Settings::new(session.unwrap_or_else(default_name), &self.variables))
             .map_err(|error| Error::Setting(error.to_string()))?;
-        if let Some(fault) = settings.faults.first() {
+        if let Some(fault) = settings.errors.first() {
             return Err(Error::Setting(fault.clone()));
         }
         if MAILBOX.has_agent() {
@@ -128,10 +128,10 @@ impl Builder {
             return Ok(Agent { settings: None });
         }
         let started = ProcessId::current()
-            .ok_or(Failure::NoProc)
+            .ok_or(StartError::NoProc)
             .and_then(|process| launch::start(settings.clone(), Role::Inside { process, successor: None }))
             .map_err(|failure| match failure {
-                Failure::AlreadyRunning => Error::AlreadyRunning,
+                StartError::AlreadyRunning => Error::AlreadyRunning,
                 other => Error::System(other.to_string()),
             })?;
         static AT_EXIT: Once = Once::new();
@@ -140,6 +140,6 @@ impl Builder {
             unsafe { libc::atexit(launch::end_with_job) };
         });
         job_side::connect_to_agent();
-        Ok(Agent { settings: (started == Started::Serving).then_some(settings) })
+        Ok(Agent { settings: (started == StartOutcome::Serving).then_some(settings) })
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::resource::{UsageWho, getrusage};
-use perftap_common::event::Code;
+use perftap_common::event::EventCode;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{Reading, Source};
 use perftap_common::spec::Spec;
@@ -13,9 +13,9 @@ use perftap_common::spec::Spec;
 use super::error::Error;
 use super::event_names;
 use crate::kernel::explain::{self, Attempt};
-use crate::kernel::held::Held;
+use crate::kernel::job_table::JobTableEvent;
 use crate::kernel::{self, Attr, Kernel, Linux, current_tid};
-use crate::perf::plan::{Plan, Planned};
+use crate::perf::plan::{Plan, PlannedCounter};
 use crate::proc::tasks::{read_thread_stat, threads_of};
 use crate::runtime::isolation::THREAD_NAME;
 
@@ -72,7 +72,7 @@ struct Unavailable(String);
 #[derive(Debug)]
 enum CountSource {
     /// Each thread has one perf event for each kind of core.
-    Perf(Vec<Vec<Held>>),
+    Perf(Vec<Vec<JobTableEvent>>),
     /// Context switches come from `getrusage`, because perf's count of them is 0 for an ordinary user.
     Rusage,
 }
@@ -141,7 +141,7 @@ impl Counters {
                     given_name: name.as_ref().into(),
                     canonical_name: planned.counter.name.clone(),
                     is_user_only: planned.counter.source == Ok(Source::PerfUserOnly),
-                    may_be_multiplexed: planned.may_take_turns,
+                    may_be_multiplexed: planned.may_be_multiplexed,
                     source: CountSource::open(planned, &threads, thread.is_none()),
                 });
             }
@@ -236,7 +236,7 @@ impl Counters {
 }
 
 /// Reads one thread's events for each kind of core as one count. Returns `None` if the job has closed one.
-fn read_all_cores(events: &[Held]) -> Option<kernel::Count> {
+fn read_all_cores(events: &[JobTableEvent]) -> Option<kernel::Count> {
     let mut sum: Option<kernel::Count> = None;
     for event in events {
         let count = Linux.read_event(event.get()?).ok()?;
@@ -271,14 +271,14 @@ impl EventCounter {
 
 impl CountSource {
     fn open(
-        planned: &Planned,
+        planned: &PlannedCounter,
         threads: &BTreeSet<Tid>,
         with_later_threads: bool,
     ) -> Result<Self, Unavailable> {
-        let opener = match (&planned.counter.source, &planned.opener) {
+        let opener = match (&planned.counter.source, &planned.attrs) {
             (Err(missing), _) => return Err(Unavailable(missing.why.clone())),
             (Ok(_), Some(opener)) => opener,
-            (Ok(_), None) if planned.code == Code::CONTEXT_SWITCHES => return Ok(Self::Rusage),
+            (Ok(_), None) if planned.code == EventCode::CONTEXT_SWITCHES => return Ok(Self::Rusage),
             (Ok(_), None) => return Err(Unavailable(explain::hidden_kernel(&Linux, planned.code).why)),
         };
         let open = |mut attr: Attr, tid: Tid| {
@@ -289,11 +289,11 @@ impl CountSource {
             let event = Linux
                 .open_event(&without_children, tid, None)
                 .or_else(|_| Linux.open_event(&attr, tid, None));
-            Held::new(event?).ok_or(Errno::ENOTTY)
+            JobTableEvent::new(event?).ok_or(Errno::ENOTTY)
         };
         let mut events_by_thread = Vec::new();
         for tid in threads {
-            match opener.on(None).map(|attr| open(*attr, *tid)).collect() {
+            match opener.for_cpu(None).map(|attr| open(*attr, *tid)).collect() {
                 Ok(events) => events_by_thread.push(events),
                 // A thread that has ended has nothing to count.
                 Err(Errno::ESRCH) => {}

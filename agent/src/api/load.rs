@@ -6,7 +6,7 @@ use perftap_common::process::{self, ProcessId};
 use perftap_common::settings::Launch;
 
 use crate::kernel::Linux;
-use crate::proc::tree::Tree;
+use crate::proc::tree::ProcessTree;
 use crate::sources::usage::meter::TreeMeter;
 
 /// Follows the CPU and memory use of some process trees.
@@ -28,8 +28,9 @@ impl Load {
     /// Starts to follow the trees below `roots`, or returns `None` if there are none. A root that is in
     /// the tree of another is counted once.
     pub fn of(roots: &[ProcessId]) -> Option<Self> {
-        let tree = |root: &ProcessId| Tree::new(*root, Launch::carried_by(&process::environ(root.pid)));
-        let trees: Vec<Tree> = roots.iter().map(tree).collect();
+        let tree =
+            |root: &ProcessId| ProcessTree::new(*root, Launch::carried_by(&process::environ(root.pid)));
+        let trees: Vec<ProcessTree> = roots.iter().map(tree).collect();
         let with_orphans: Vec<ProcessId> = trees.iter().flat_map(|tree| tree.roots(&Linux)).collect();
         let first = trees.into_iter().next()?;
         let listing = first.list(&Linux, &with_orphans);

@@ -11,10 +11,10 @@ use perftap_common::process::ProcessId;
 use perftap_common::settings::Settings;
 
 use crate::kernel::{Kernel, Linux};
-use crate::proc::tree::Tree;
+use crate::proc::tree::ProcessTree;
 use crate::runtime::mailbox::{MAILBOX, Request};
-use crate::session::launch::{self, Failure, Role, Started};
-use crate::session::membership::Seat;
+use crate::session::launch::{self, Role, StartOutcome};
+use crate::session::membership::Membership;
 
 /// How often a wait checks whether it is still wanted and, without a pidfd, whether its process has ended.
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
@@ -23,31 +23,31 @@ const CHECK_INTERVAL_WITH_PIDFD: Duration = Duration::from_millis(500);
 /// The reason that an outside agent could not start.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct StartError(Failure);
+pub struct StartError(launch::StartError);
 
 /// An agent that measures another process. Dropping it closes an open window.
 pub struct Outside {
-    tree: Tree,
+    tree: ProcessTree,
 }
 
 impl Outside {
     /// Starts the agent. Returns `None` if the target has an agent in the session already.
     pub fn start(settings: Settings, target: ProcessId) -> Result<Option<Self>, StartError> {
-        let tree = Tree::new(target, settings.launch);
+        let tree = ProcessTree::new(target, settings.launch);
         Self::measure(settings, tree)
     }
 
     /// Takes over the slot of the agent of `root`, a process that is ending and waits for this call.
     #[cfg(feature = "preload")]
     pub(crate) fn take_over(settings: Settings, root: ProcessId) -> Result<Option<Self>, StartError> {
-        let tree = Tree::left_by(&Linux, root, settings.launch);
+        let tree = ProcessTree::of_exiting_root(&Linux, root, settings.launch);
         Self::measure(settings, tree)
     }
 
-    fn measure(settings: Settings, tree: Tree) -> Result<Option<Self>, StartError> {
+    fn measure(settings: Settings, tree: ProcessTree) -> Result<Option<Self>, StartError> {
         match launch::start(settings, Role::Outside(tree.clone())) {
-            Ok(Started::Serving) => Ok(Some(Self { tree })),
-            Ok(Started::Redundant) => Ok(None),
+            Ok(StartOutcome::Serving) => Ok(Some(Self { tree })),
+            Ok(StartOutcome::Redundant) => Ok(None),
             Err(failure) => Err(StartError(failure)),
         }
     }
@@ -56,7 +56,7 @@ impl Outside {
     /// `is_cancelled` returns true.
     pub fn wait(self, is_cancelled: impl Fn() -> bool) {
         let is_wanted = || MAILBOX.has_agent() && !is_cancelled();
-        while let Some(process) = self.tree.survivor(&Linux).filter(|_| is_wanted()) {
+        while let Some(process) = self.tree.find_survivor(&Linux).filter(|_| is_wanted()) {
             if process != self.tree.root {
                 MAILBOX.ask(Request::NoteSurvivor);
             }
@@ -81,7 +81,7 @@ impl Drop for Outside {
 
 /// Waits until `process` has ended, or `is_wanted` returns false.
 pub(crate) fn wait_for_end(kernel: &dyn Kernel, process: ProcessId, is_wanted: impl Fn() -> bool) {
-    let pidfd = kernel.open_process(process.pid).ok();
+    let pidfd = kernel.open_pidfd(process.pid).ok();
     // The process is checked after its pidfd is opened, which proves that the pid has not been reused.
     while process.is_running() && is_wanted() {
         match &pidfd {
@@ -96,12 +96,12 @@ pub(crate) fn wait_for_end(kernel: &dyn Kernel, process: ProcessId, is_wanted: i
 
 /// A slot that is kept for the agent of a process that is about to `exec` with the library
 /// preloaded, so that the session answers from this moment on.
-pub struct Reservation(Seat);
+pub struct Reservation(Membership);
 
 impl Reservation {
     /// Reserves a slot. Returns `None` if the process has an agent in the session already.
     pub fn new(settings: &Settings, process: ProcessId) -> control::Result<Option<Self>> {
-        let Some(mut membership) = Seat::take(settings, process, false)? else { return Ok(None) };
+        let Some(mut membership) = Membership::join(settings, process, false)? else { return Ok(None) };
         membership.announce_absence()?;
         Ok(Some(Self(membership)))
     }

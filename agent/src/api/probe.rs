@@ -10,7 +10,7 @@ use perftap_common::spec::Spec;
 use crate::kernel::{Kernel, Linux, attr, current_tid, seccomp};
 pub use crate::perf::cpu_claim::sweep_cpu_claims;
 use crate::perf::plan::Plan;
-use crate::perf::streams::{Kind, Streams};
+use crate::perf::rings::{RingKind, RingSet};
 use crate::perf::{per_cpu, ring_cpus};
 use crate::runtime::isolation;
 
@@ -34,7 +34,7 @@ pub fn measurable(spec: &Spec) -> Measurable {
     let plan = Plan::new(kernel, spec, None);
     let rings = plan.sampler.as_ref().map(|sampler| {
         let cpus = ring_cpus::choose(kernel, [(Pid::current(), current_tid())].into_iter()).cpus;
-        let streams = Streams::open(kernel, &cpus, &[(Kind::Samples, sampler.attr())])?;
+        let streams = RingSet::open(kernel, &cpus, &[(RingKind::Samples, sampler.attr())])?;
         Ok(Rings { cpus: cpus.len(), bytes_each: streams.largest_ring_bytes() })
     });
     Measurable {

@@ -1,6 +1,6 @@
 //! Opens and closes windows from inside the program, by acting as a controller of its own session.
 
-use perftap_common::control::{Client, DEFAULT_TIMEOUT, Request, Started, validate_label};
+use perftap_common::control::{Client, DEFAULT_TIMEOUT, StartRequest, Started, validate_label};
 
 use super::error::Error;
 use crate::proc::coverage;
@@ -79,7 +79,7 @@ fn connect() -> Result<Client, Error> {
 pub(crate) fn open(label: Option<&str>) -> Result<Option<u64>, Error> {
     let label = label.map(validate_label).transpose().map_err(|error| Error::Setting(error.to_string()))?;
     job_side::connect_to_agent();
-    let Started { id, is_new, .. } = connect()?.start(&Request { label, ..Request::default() })?;
+    let Started { id, is_new, .. } = connect()?.start(&StartRequest { label, ..StartRequest::default() })?;
     Ok(is_new.then_some(id))
 }
 
@@ -90,7 +90,7 @@ pub(crate) fn close(order_id: Option<u64>) -> Result<(), Error> {
         Err(Error::NoAgent) if order_id.is_some() => return Ok(()),
         client => client?,
     };
-    let open_window = client.session.wanted.begun().map(|order| order.window);
+    let open_window = client.session.wanted.begun_order().map(|order| order.window);
     let has_closed = client.stop(order_id)?;
     if has_closed && let Some(window) = open_window {
         client.check_whole(window)?;

@@ -7,12 +7,12 @@ use perftap_common::clock;
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{FileOffset, Identity, Location, Module};
 
+use super::address_space::{AddressSpace, Backing, Mapping};
 use super::interner::Interner;
 use super::jit::perf_maps::PerfMaps;
 use super::module_cache::ModuleCache;
-use super::space::{AddressSpace, Backing, Mapping};
 use crate::kernel::Kernel;
-use crate::perf::record::Record;
+use crate::perf::record::PerfRecord;
 use crate::proc::Address;
 use crate::proc::tasks::read_stat;
 use crate::runtime::QuickMap;
@@ -20,8 +20,7 @@ use crate::unwind::{CodeLookup, CodePoint, Step};
 
 /// The code of all measured processes. Each address space is read from `/proc` once, and then kept up
 /// to date from the tracker's records.
-// RENAME: CodeMap
-pub struct Atlas {
+pub struct CodeMap {
     kernel: &'static dyn Kernel,
     spaces: QuickMap<Pid, AddressSpace>,
     modules: ModuleCache,
@@ -29,11 +28,10 @@ pub struct Atlas {
     /// The number of the module that stands for the kernel, once a sample has needed it.
     kernel_module: Option<u32>,
     /// Whether records were ever lost, so that some samples may have no names.
-    // RENAME: has_lost_mappings
-    pub has_forgotten: bool,
+    pub has_lost_mappings: bool,
 }
 
-impl Atlas {
+impl CodeMap {
     pub fn new(kernel: &'static dyn Kernel, processes: impl Iterator<Item = Pid>) -> Self {
         Self {
             kernel,
@@ -41,37 +39,36 @@ impl Atlas {
             modules: ModuleCache::new(kernel),
             perf_maps: PerfMaps::default(),
             kernel_module: None,
-            has_forgotten: false,
+            has_lost_mappings: false,
         }
     }
 
     /// Updates the address spaces with a record of the tracker.
-    // RENAME: apply_record
-    pub fn note(&mut self, record: &Record<'_>, time_ns: u64) {
+    pub fn apply_record(&mut self, record: &PerfRecord<'_>, time_ns: u64) {
         match *record {
-            Record::Mapped { pid, start, length, offset, inode, path } => {
+            PerfRecord::Mmap { pid, start, length, offset, inode, path } => {
                 if let Some(space) = self.space_to_update(pid, time_ns) {
                     space.map(Mapping::new(start, length, FileOffset(offset), inode, path, time_ns));
                 }
             }
-            Record::Named { task, by_exec: true, .. } => {
+            PerfRecord::Comm { task, by_exec: true, .. } => {
                 if self.spaces.get(&task.pid).is_none_or(|space| time_ns >= space.known_since_ns) {
                     self.spaces.insert(task.pid, AddressSpace::empty(time_ns));
                     self.perf_maps.remove(task.pid);
                 }
             }
-            Record::Born { task, creator } if task.pid == creator.pid => {
+            PerfRecord::Fork { task, creator } if task.pid == creator.pid => {
                 if let Some(space) = self.space_to_update(task.pid, time_ns) {
                     space.threads += 1;
                 }
             }
-            Record::Born { task, creator } => {
+            PerfRecord::Fork { task, creator } => {
                 if let Some(parent_space) = self.space_to_update(creator.pid, time_ns) {
                     let space = parent_space.fork(creator.pid);
                     self.spaces.insert(task.pid, space);
                 }
             }
-            Record::Died(task) => {
+            PerfRecord::Exit(task) => {
                 if let Some(space) = self.space_to_update(task.pid, time_ns) {
                     space.threads = space.threads.saturating_sub(1);
                 }
@@ -80,7 +77,7 @@ impl Atlas {
                     self.perf_maps.remove(task.pid);
                 }
             }
-            Record::Lost(_) => self.forget(),
+            PerfRecord::Lost(_) => self.invalidate_mappings(),
             _ => {}
         }
     }
@@ -93,17 +90,15 @@ impl Atlas {
 
     /// Drops all address spaces, because records were lost. Each is read again when it is next needed,
     /// and samples from before that get no names.
-    // RENAME: invalidate_mappings
-    pub fn forget(&mut self) {
+    pub fn invalidate_mappings(&mut self) {
         self.spaces.clear();
-        self.has_forgotten = true;
+        self.has_lost_mappings = true;
     }
 
     /// Returns a map of the same processes that holds no numbers yet, for use with a new interner.
-    // RENAME: for_new_interner
-    pub fn anew(&self) -> Self {
+    pub fn for_new_interner(&self) -> Self {
         let mut code_map = Self::new(self.kernel, self.spaces.keys().copied());
-        code_map.has_forgotten = self.has_forgotten;
+        code_map.has_lost_mappings = self.has_lost_mappings;
         code_map.perf_maps.limits_hit = self.perf_maps.limits_hit;
         code_map
     }
@@ -114,8 +109,7 @@ impl Atlas {
     }
 
     /// Returns the file of a sampled module, if it is still open. Its path may lead to another file by now.
-    // RENAME: module_file
-    pub fn file(&self, module: &Module) -> Option<Arc<File>> {
+    pub fn module_file(&self, module: &Module) -> Option<Arc<File>> {
         self.modules.file(module)
     }
 
@@ -129,14 +123,18 @@ impl Atlas {
         let module = *self.kernel_module.get_or_insert_with(|| {
             let boot_id = self.kernel.read_text("/proc/sys/kernel/random/boot_id");
             let identity = boot_id.map_or(Identity::Unknown, |id| Identity::Boot(id.trim().into()));
-            interner.module(Module { path: Module::KERNEL.into(), identity, seen_in: Pid(0) })
+            interner.add_module(Module { path: Module::KERNEL.into(), identity, seen_in: Pid(0) })
         });
-        interner.location(Location::Native { module, offset: FileOffset(address.0) })
+        interner.intern_location(Location::Native { module, offset: FileOffset(address.0) })
     }
 
     /// Returns the code of one process as it was at `time_ns`, for unwinding one sample.
-    // RENAME: process_code
-    pub fn of<'a>(&'a mut self, pid: Pid, time_ns: u64, interner: &'a mut Interner) -> impl CodeLookup + 'a {
+    pub fn process_code<'a>(
+        &'a mut self,
+        pid: Pid,
+        time_ns: u64,
+        interner: &'a mut Interner,
+    ) -> impl CodeLookup + 'a {
         if !self.spaces.contains_key(&pid)
             && let Some(space) = read_address_space(self.kernel, pid)
         {
@@ -194,6 +192,6 @@ impl CodeLookup for ProcessCode<'_> {
     }
 
     fn unknown_location(&mut self) -> u32 {
-        self.interner.location(Location::Unknown)
+        self.interner.intern_location(Location::Unknown)
     }
 }

@@ -3,7 +3,7 @@
 //!
 //! Stacks form a tree. A *stack node* is a location together with the node of its caller.
 
-use perftap_common::recording::frame::{Location, Module, Node, Profile, Sample, Thread};
+use perftap_common::recording::frame::{Location, Module, Profile, Sample, StackNode, ThreadEntry};
 
 use crate::runtime::QuickMap;
 
@@ -38,20 +38,17 @@ struct TableLengths {
 
 impl Interner {
     /// Adds a thread and returns its number. Each call makes a new entry.
-    // RENAME: add_thread
-    pub fn thread(&mut self, thread: Thread) -> u32 {
+    pub fn add_thread(&mut self, thread: ThreadEntry) -> u32 {
         append(&mut self.pending.threads, self.taken.threads, thread)
     }
 
     /// Adds a module and returns its number. Each call makes a new entry.
-    // RENAME: add_module
-    pub fn module(&mut self, module: Module) -> u32 {
+    pub fn add_module(&mut self, module: Module) -> u32 {
         append(&mut self.pending.modules, self.taken.modules, module)
     }
 
     /// Returns the number of a location, and adds the location if it is new.
-    // RENAME: intern_location
-    pub fn location(&mut self, location: Location) -> u32 {
+    pub fn intern_location(&mut self, location: Location) -> u32 {
         if self.locations.len() >= MAX_LOCATIONS {
             self.locations.clear();
         }
@@ -62,8 +59,7 @@ impl Interner {
     }
 
     /// Returns the node of a stack whose locations are given innermost first, or `None` for an empty stack.
-    // RENAME: intern_stack
-    pub fn stack(&mut self, locations: &[u32]) -> Option<u32> {
+    pub fn intern_stack(&mut self, locations: &[u32]) -> Option<u32> {
         if self.nodes.len() >= MAX_NODES {
             self.nodes.clear();
         }
@@ -73,7 +69,7 @@ impl Interner {
             let node = *nodes.entry(NodeKey { caller, location }).or_insert_with(|| {
                 let number = taken.nodes + pending.nodes.len() as u32;
                 let caller_distance = caller.map_or(0, |caller| number - caller);
-                pending.nodes.push(Node { caller_distance, location });
+                pending.nodes.push(StackNode { caller_distance, location });
                 number
             });
             caller = Some(node);
@@ -81,8 +77,7 @@ impl Interner {
         caller
     }
 
-    // RENAME: add_sample
-    pub fn sample(&mut self, sample: Sample) {
+    pub fn add_sample(&mut self, sample: Sample) {
         self.pending.samples.push(sample);
     }
 

@@ -4,13 +4,11 @@
 //! name of a JIT function. This layer turns addresses into locations and unwinding steps. It reads no
 //! symbols: the controller names the locations later.
 
+pub mod address_space;
 mod code_map;
 pub mod interner;
 pub mod jit;
 mod module_cache;
-// RENAME: module_files
-pub mod modules;
-// RENAME: address_space
-pub mod space;
+pub mod module_files;
 
-pub use code_map::Atlas;
+pub use code_map::CodeMap;

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{FileOffset, Identity, Location, Module};
 
+use super::address_space::{MappedFile, Mapping};
 use super::interner::Interner;
-use super::modules::{MappedContents, open_mapped};
-use super::space::{MappedFile, Mapping};
+use super::module_files::{MappedContents, open_mapped};
 use crate::kernel::Kernel;
 use crate::perf::descriptor_pool::spare_descriptors;
 use crate::proc::Address;
@@ -63,7 +63,8 @@ impl ModuleCache {
             Some(image) => Step::in_module(image, offset),
             None => Step::frame_pointer(),
         };
-        let point = CodePoint { location: interner.location(Location::Native { module, offset }), step };
+        let point =
+            CodePoint { location: interner.intern_location(Location::Native { module, offset }), step };
         if self.code_points.len() >= MAX_CODE_POINTS {
             self.code_points.clear();
         }
@@ -95,7 +96,7 @@ impl ModuleCache {
         }
         let module =
             *self.numbers.entry((file.path.clone(), identity)).or_insert_with_key(|(path, identity)| {
-                interner.module(Module { path: path.clone(), identity: identity.clone(), seen_in: pid })
+                interner.add_module(Module { path: path.clone(), identity: identity.clone(), seen_in: pid })
             });
         self.insert_image(module, image);
         Some(module)

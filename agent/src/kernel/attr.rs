@@ -3,7 +3,7 @@
 //! `perf::record` decodes the records that these events write.
 
 use perf_event_open_sys::bindings as sys;
-use perftap_common::event::Code;
+use perftap_common::event::EventCode;
 use perftap_common::spec::Rate;
 
 pub type Attr = sys::perf_event_attr;
@@ -25,7 +25,7 @@ impl Privileges {
 }
 
 /// Returns the attributes that all kinds of event have in common.
-fn base(code: Code, privileges: Privileges) -> Attr {
+fn base(code: EventCode, privileges: Privileges) -> Attr {
     let mut attr = Attr {
         size: size_of::<Attr>() as u32,
         type_: code.kind,
@@ -45,7 +45,7 @@ fn base(code: Code, privileges: Privileges) -> Attr {
 
 /// Returns an event that writes records. Each record carries its thread, and its time on the clock
 /// that also marks the start and the end of a window.
-fn with_ring_output(code: Code, privileges: Privileges) -> Attr {
+fn with_ring_output(code: EventCode, privileges: Privileges) -> Attr {
     let mut attr = base(code, privileges);
     attr.sample_type = u64::from(sys::PERF_SAMPLE_TID | sys::PERF_SAMPLE_TIME);
     attr.set_sample_id_all(1);
@@ -58,7 +58,7 @@ fn with_ring_output(code: Code, privileges: Privileges) -> Attr {
 ///
 /// It counts from the moment it is opened, because enabling it later would race with new threads.
 /// It is read alone, because reading an inherited group fails while threads start and exit.
-pub fn counter(code: Code, privileges: Privileges) -> Attr {
+pub fn counter(code: EventCode, privileges: Privileges) -> Attr {
     let mut attr = base(code, privileges);
     attr.read_format = u64::from(sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING);
     attr.set_inherit(1);
@@ -67,7 +67,13 @@ pub fn counter(code: Code, privileges: Privileges) -> Attr {
 
 /// Returns an inherited sampling event. Its samples have the kernel's call chain. Unless the mask
 /// `registers` or `stack_bytes` is 0, they also have the user registers and stack that unwinding needs.
-pub fn sampler(code: Code, privileges: Privileges, rate: Rate, registers: u64, stack_bytes: u32) -> Attr {
+pub fn sampler(
+    code: EventCode,
+    privileges: Privileges,
+    rate: Rate,
+    registers: u64,
+    stack_bytes: u32,
+) -> Attr {
     let mut attr = with_ring_output(code, privileges);
     attr.set_inherit(1);
     attr.set_exclude_callchain_kernel((!privileges.kernel).into());
@@ -111,7 +117,7 @@ pub struct SideBand {
 
 /// Returns a *tracker*: an inherited dummy event that writes side-band records and no samples.
 pub fn tracker(SideBand { mmaps, switches }: SideBand) -> Attr {
-    let mut attr = with_ring_output(Code::DUMMY, Privileges::USER);
+    let mut attr = with_ring_output(EventCode::DUMMY, Privileges::USER);
     attr.set_inherit(1);
     attr.set_task(1);
     attr.set_mmap(mmaps.into());
@@ -125,7 +131,7 @@ pub fn tracker(SideBand { mmaps, switches }: SideBand) -> Attr {
 /// Returns an event that owns a ring for other events to write to. It must be opened on the agent's
 /// own thread, because `poll` spins on a ring whose owner's thread has exited.
 pub fn ring_owner(wake_at_bytes: usize) -> Attr {
-    let mut attr = with_ring_output(Code::DUMMY, Privileges::USER);
+    let mut attr = with_ring_output(EventCode::DUMMY, Privileges::USER);
     attr.set_disabled(1);
     attr.set_watermark(1);
     attr.__bindgen_anon_2.wakeup_watermark = wake_at_bytes as u32;
@@ -135,7 +141,7 @@ pub fn ring_owner(wake_at_bytes: usize) -> Attr {
 /// Returns an event that does nothing. While any event exists, opening another skips a wait of
 /// 7 to 31 ms in the kernel.
 pub fn placeholder() -> Attr {
-    let mut attr = base(Code::DUMMY, Privileges::USER);
+    let mut attr = base(EventCode::DUMMY, Privileges::USER);
     attr.set_disabled(1);
     attr
 }

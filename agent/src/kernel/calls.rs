@@ -195,8 +195,7 @@ pub trait Kernel: Send + Sync {
     }
 
     /// Opens a pidfd, which becomes readable when the process ends. This needs Linux 5.3.
-    // RENAME: open_pidfd
-    fn open_process(&self, pid: Pid) -> nix::Result<OwnedFd> {
+    fn open_pidfd(&self, pid: Pid) -> nix::Result<OwnedFd> {
         // SAFETY: the call takes no pointer.
         let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid.0, 0) })?;
         // SAFETY: the kernel has just created this descriptor, so nothing else owns it.

@@ -2,7 +2,7 @@
 
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
-use perftap_common::event::Code;
+use perftap_common::event::EventCode;
 use perftap_common::recording::frame::{Missing, MissingStatus};
 
 use super::calls::Kernel;
@@ -21,7 +21,7 @@ pub enum Attempt {
 }
 
 /// Explains why `perf_event_open` failed with `errno`.
-pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) -> Missing {
+pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: EventCode, attempt: Attempt) -> Missing {
     use MissingStatus::{Denied, NotCounted, Unsupported};
     let paranoid = kernel.sysctl("perf_event_paranoid").unwrap_or(0);
     let has_core_pmu = || kernel.pmus().iter().any(|pmu| pmu.is_core);
@@ -107,7 +107,7 @@ pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: Code, attempt: Attempt) 
 }
 
 /// Explains why this user cannot count an event that happens only in the kernel.
-pub fn hidden_kernel(kernel: &dyn Kernel, code: Code) -> Missing {
+pub fn hidden_kernel(kernel: &dyn Kernel, code: EventCode) -> Missing {
     refusal(kernel, Errno::EACCES, code, Attempt::OwnKernelCode)
 }
 

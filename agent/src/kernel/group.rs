@@ -10,16 +10,15 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use perf_event_open_sys::bindings as sys;
-use perftap_common::event::{Code, MAX_EVENTS};
+use perftap_common::event::{EventCode, MAX_EVENTS};
 use perftap_common::process::Tid;
 
 use super::attr::{self, Attr, Privileges};
 use super::calls::{Kernel, Linux};
-use super::held::Held;
+use super::job_table::JobTableEvent;
 
 /// The number of times that a reading begins with.
-// RENAME: TIME_WORDS
-pub const TIMES: usize = 2;
+pub const TIME_WORDS: usize = 2;
 
 /// The words that the kernel writes before the first member: the number of events, the two times,
 /// and the leader's count and id.
@@ -47,7 +46,7 @@ impl Group {
         attrs: impl Iterator<Item = Attr>,
         mut on_refusal: impl FnMut(usize, Errno),
     ) -> nix::Result<Self> {
-        let dummy = for_group(attr::counter(Code::DUMMY, Privileges::USER));
+        let dummy = for_group(attr::counter(EventCode::DUMMY, Privileges::USER));
         // The leader starts disabled, because a member that joins a running group may not start
         // until its thread next switches.
         let mut disabled_dummy = dummy;
@@ -80,7 +79,7 @@ impl Group {
 ///
 /// The caller checks the descriptor first, since a read would take data from any file that the job
 /// has given the same number.
-pub fn read_in_job(leader: &Held, reading: &mut [u64]) -> bool {
+pub fn read_in_job(leader: &JobTableEvent, reading: &mut [u64]) -> bool {
     read_through(&Linux, leader.number(), leader.id, reading)
 }
 
@@ -92,11 +91,11 @@ fn for_group(mut attr: Attr) -> Attr {
 
 /// This is generic so that the edge of a region pays for no dynamic call.
 fn read_through<K: Kernel + ?Sized>(kernel: &K, leader: RawFd, id: u64, reading: &mut [u64]) -> bool {
-    let (times, counts) = reading.split_at_mut(TIMES);
+    let (times, counts) = reading.split_at_mut(TIME_WORDS);
     let mut buffer = [MaybeUninit::uninit(); HEADER_WORDS + MEMBER_WORDS * MAX_EVENTS];
     let Some(buffer) = buffer.get_mut(..HEADER_WORDS + MEMBER_WORDS * counts.len()) else { return false };
     let Some(words) = kernel.read_group(leader, buffer) else { return false };
-    times.copy_from_slice(&words[1..=TIMES]);
+    times.copy_from_slice(&words[1..=TIME_WORDS]);
     for (count, [value, _id]) in counts.iter_mut().zip(words[HEADER_WORDS..].as_chunks().0) {
         *count = *value;
     }

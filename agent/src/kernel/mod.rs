@@ -8,8 +8,7 @@ mod calls;
 mod count;
 pub mod explain;
 pub mod group;
-// RENAME: job_table
-pub mod held;
+pub mod job_table;
 mod ring;
 pub mod seccomp;
 mod system;

@@ -9,20 +9,20 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use perftap_common::event::Code;
+use perftap_common::event::EventCode;
 use perftap_common::process::{Pid, ProcessId, Stat, Tid};
 use perftap_common::recording::frame::{Missing, MissingStatus};
 
-use super::descriptor_pool::{OpenFailure, PoolBuilder, Shelf};
+use super::descriptor_pool::{DescriptorPool, OpenFailure, PoolBuilder};
 use super::event_set::{EventRole, EventTarget};
 use super::open_order::{self, OpenStep, ThreadPlacement};
 use super::plan::Plan;
-use super::streams::{Kind, Streams};
+use super::rings::{RingKind, RingSet};
 use crate::kernel::Kernel;
 use crate::kernel::attr::{self, SideBand};
 use crate::kernel::explain::{self, Attempt};
 use crate::proc::tasks::read_thread_stat;
-use crate::proc::tree::{Listing, Tree};
+use crate::proc::tree::{Listing, ProcessTree};
 use crate::runtime::isolation::THREAD_NAME;
 
 /// After this long we stop starting over, and a caveat says how many threads may be missing.
@@ -37,8 +37,7 @@ const MAX_LISTED_PIDS: usize = 8;
 
 /// A thread that existed when the events were opened. Its counters include all that it creates later.
 #[derive(Clone, Debug)]
-// RENAME: InitialThread
-pub struct Founder {
+pub struct InitialThread {
     pub pid: Pid,
     pub tid: Tid,
     pub stat: Stat,
@@ -48,10 +47,8 @@ pub struct Founder {
 pub struct Attached {
     pub listing: Listing,
     /// The threads that the events are on. A thread's index here is its row in the pool.
-    // RENAME: initial_threads
-    pub founders: Vec<Founder>,
-    // RENAME: pool
-    pub shelf: Shelf,
+    pub initial_threads: Vec<InitialThread>,
+    pub pool: DescriptorPool,
     /// The number of threads that appeared while the events were being opened.
     late_threads: usize,
     /// The number of initial threads that have counters, but no sampler and no tracker.
@@ -73,11 +70,10 @@ enum FailedEvent {
 /// The arguments of [`Attacher::attach`].
 pub struct Attacher<'a> {
     pub kernel: &'static dyn Kernel,
-    pub tree: &'a Tree,
+    pub tree: &'a ProcessTree,
     pub roots: &'a [ProcessId],
     pub plan: &'a Plan,
-    // RENAME: rings
-    pub streams: &'a mut Streams,
+    pub rings: &'a mut RingSet,
 }
 
 /// Each thread's `stat`, or `None` if it could not be read. It is kept between attempts to keep them short.
@@ -90,7 +86,7 @@ impl Attacher<'_> {
         let mut stats = StatCache::new();
         loop {
             let mut attached = self.open_on_listed(listing, &mut stats);
-            self.streams.discard(|kind| kind == Kind::Tracker);
+            self.rings.discard(|kind| kind == RingKind::Tracker);
             let known: HashSet<_> = attached.listing.threads().collect();
             for (pid, tid) in self.tree.list(self.kernel, self.roots).threads() {
                 if !known.contains(&(pid, tid)) && self.read_job_thread(pid, tid, &mut stats).is_some() {
@@ -106,29 +102,33 @@ impl Attacher<'_> {
     }
 
     /// Returns `None` for a thread that has exited, or that belongs to an agent.
-    fn read_job_thread(&self, pid: Pid, tid: Tid, stats: &mut StatCache) -> Option<Founder> {
+    fn read_job_thread(&self, pid: Pid, tid: Tid, stats: &mut StatCache) -> Option<InitialThread> {
         let stat = stats.entry(tid).or_insert_with(|| read_thread_stat(self.kernel, pid, tid)).clone()?;
-        (stat.name != THREAD_NAME && !matches!(stat.state, 'Z' | 'X')).then_some(Founder { pid, tid, stat })
+        (stat.name != THREAD_NAME && !matches!(stat.state, 'Z' | 'X')).then_some(InitialThread {
+            pid,
+            tid,
+            stat,
+        })
     }
 
     fn open_on_listed(&mut self, listing: Listing, stats: &mut StatCache) -> Attached {
-        let mut threads: Vec<Founder> =
+        let mut threads: Vec<InitialThread> =
             listing.threads().filter_map(|(pid, tid)| self.read_job_thread(pid, tid, stats)).collect();
         // If not all threads can be sampled, those that have used the most CPU time come first.
-        threads.sort_unstable_by_key(|Founder { pid, tid, stat }| {
+        threads.sort_unstable_by_key(|InitialThread { pid, tid, stat }| {
             (Reverse(stat.user_ticks + stat.system_ticks), *pid, *tid)
         });
 
-        let ring_count = self.streams.iter().len();
+        let ring_count = self.rings.iter().len();
         let side_band =
             SideBand { mmaps: self.plan.needs_profiler(), switches: self.plan.needs_switch_records() };
-        let builder = PoolBuilder::new(self.kernel, self.plan, self.streams, &attr::tracker(side_band));
+        let builder = PoolBuilder::new(self.kernel, self.plan, self.rings, &attr::tracker(side_band));
         let counter_events = builder.event_set.counter_events_per_row() * threads.len();
         let max_ring_writers = builder.capacity().saturating_sub(counter_events).min(MAX_RING_WRITERS);
         let threads_with_rings =
             max_ring_writers.checked_div(ring_count).unwrap_or(usize::MAX).min(threads.len());
 
-        let placements = threads.iter().map(|Founder { stat, .. }| ThreadPlacement {
+        let placements = threads.iter().map(|InitialThread { stat, .. }| ThreadPlacement {
             last_cpu: stat.last_cpu,
             is_running: stat.state == 'R',
         });
@@ -160,8 +160,8 @@ impl Attacher<'_> {
         Attached {
             listing,
             threads_without_rings: threads.len() - threads_with_rings,
-            founders: threads,
-            shelf: pool,
+            initial_threads: threads,
+            pool: pool,
             late_threads: 0,
             denied,
             failures,
@@ -171,8 +171,7 @@ impl Attacher<'_> {
 
 impl Attached {
     /// Whether every thread has all its events.
-    // RENAME: is_complete
-    pub fn is_whole(&self) -> bool {
+    pub fn is_complete(&self) -> bool {
         self.late_threads == 0
             && self.threads_without_rings == 0
             && self.denied.is_empty()
@@ -182,8 +181,7 @@ impl Attached {
     /// Notes in the plan what could not be opened.
     ///
     /// A sum that lacks some threads would be a wrong number, so such a counter is withdrawn altogether.
-    // RENAME: note_failures_in
-    pub fn report_to(&self, kernel: &dyn Kernel, plan: &mut Plan) {
+    pub fn note_failures_in(&self, kernel: &dyn Kernel, plan: &mut Plan) {
         let explain_failure = |event, code| {
             let errno = *self.failures.get(&event)?;
             Some(explain::refusal(kernel, errno, code, Attempt::JobThread))
@@ -194,13 +192,13 @@ impl Attached {
             }
         }
         if let Some(missing) = explain_failure(FailedEvent::RingWriter, plan.sampled_code()) {
-            plan.lose_streams(&missing);
+            plan.withdraw_ring_events(&missing);
         } else if self.threads_without_rings > 0 {
             let why = format!(
                 "{} of {} threads, the least busy so far, were not watched, since each needs descriptors on every \
                  CPU; raise `ulimit -n` before launching, or bind the job to fewer CPUs",
                 self.threads_without_rings,
-                self.founders.len()
+                self.initial_threads.len()
             );
             if plan.sampler.is_some() {
                 plan.caveats.push(format!("samples are missing: {why}"));
@@ -215,7 +213,7 @@ impl Attached {
         }
         if !self.denied.is_empty() {
             let pids: Vec<String> = self.denied.iter().take(MAX_LISTED_PIDS).map(Pid::to_string).collect();
-            let why = explain::refusal(kernel, Errno::EACCES, Code::DUMMY, Attempt::JobThread).why;
+            let why = explain::refusal(kernel, Errno::EACCES, EventCode::DUMMY, Attempt::JobThread).why;
             plan.caveats.push(format!(
                 "{} processes were not measured (pid {}): {why}",
                 self.denied.len(),

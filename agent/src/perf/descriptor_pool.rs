@@ -16,11 +16,11 @@ use perftap_common::process::Tid;
 
 use super::event_set::{CounterKey, EventRole, EventSet, OpenRequest, OpenedEvent};
 use super::plan::Plan;
-use super::streams::{Kind, Streams};
+use super::rings::{RingKind, RingSet};
 use crate::kernel::{Attr, Count, Kernel, current_tid};
 use crate::runtime::QuickMap;
 use crate::runtime::isolation;
-use crate::runtime::threads::{self, Thread};
+use crate::runtime::threads::{self, AgentThread};
 
 /// Holders count against the job's limit on threads, so their number is bounded.
 const MAX_HOLDERS: usize = 64;
@@ -29,7 +29,7 @@ const MAX_HOLDERS: usize = 64;
 /// filled now would report losses from before the window.
 const DISCARD_INTERVAL: Duration = Duration::from_millis(1);
 
-const SAMPLER: EventRole = EventRole::RingWriter(Kind::Samples);
+const SAMPLER: EventRole = EventRole::RingWriter(RingKind::Samples);
 
 /// The result of reading one counter of one thread or CPU.
 pub struct CounterReading {
@@ -69,12 +69,12 @@ pub fn spare_descriptors(kernel: &dyn Kernel) -> usize {
 /// Works out how many events a pool can hold, and then opens them.
 pub struct PoolBuilder<'a> {
     pub event_set: Arc<EventSet>,
-    rings: &'a mut Streams,
+    rings: &'a mut RingSet,
     max_events_per_table: usize,
 }
 
 impl<'a> PoolBuilder<'a> {
-    pub fn new(kernel: &'static dyn Kernel, plan: &Plan, rings: &'a mut Streams, tracker: &Attr) -> Self {
+    pub fn new(kernel: &'static dyn Kernel, plan: &Plan, rings: &'a mut RingSet, tracker: &Attr) -> Self {
         let limit = usize::try_from(kernel.soft_limit(Resource::RLIMIT_NOFILE)).unwrap_or(usize::MAX);
         let reserved = rings.iter().len() + plan.trials.len() + spare_descriptors(kernel);
         let event_set = Arc::new(EventSet::new(kernel, plan, rings, tracker));
@@ -92,7 +92,7 @@ impl<'a> PoolBuilder<'a> {
     }
 
     /// Opens the requested events, on as many holders as they need and on the calling thread.
-    pub fn open(self, mut requests: &[OpenRequest]) -> (Shelf, Vec<OpenFailure>) {
+    pub fn open(self, mut requests: &[OpenRequest]) -> (DescriptorPool, Vec<OpenFailure>) {
         let max_share = self.max_share();
         let Self { event_set, rings, max_events_per_table } = self;
         let total: usize = requests.iter().map(|request| event_set.descriptors_for(request)).sum();
@@ -122,7 +122,10 @@ impl<'a> PoolBuilder<'a> {
                 Ok(reply) => failures.extend(reply.failures),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => {
-                    return (Shelf { local, holders, max_events_per_table, samplers: None }, failures);
+                    return (
+                        DescriptorPool { local, holders, max_events_per_table, samplers: None },
+                        failures,
+                    );
                 }
             }
             discard_records();
@@ -147,8 +150,7 @@ fn take_share<'a>(
 }
 
 /// All the open events of a window, in however many descriptor tables they need.
-// RENAME: DescriptorPool
-pub struct Shelf {
+pub struct DescriptorPool {
     /// The events in the table of the thread that built the pool.
     local: EventTable,
     holders: Vec<Holder>,
@@ -157,7 +159,7 @@ pub struct Shelf {
     samplers: Option<QuickMap<u64, EventPosition>>,
 }
 
-impl Shelf {
+impl DescriptorPool {
     /// Reads every counter, and returns the readings in the order of their keys. On a hybrid CPU, the
     /// events of one counter are added up.
     pub fn read_counters(&self) -> Vec<CounterReading> {
@@ -174,8 +176,7 @@ impl Shelf {
     }
 
     /// Enables or disables the events that take samples. Counters and trackers always run.
-    // RENAME: set_samplers_enabled
-    pub fn switch_samplers(&self, is_enabled: bool) {
+    pub fn set_samplers_enabled(&self, is_enabled: bool) {
         self.run_on_every_table(move |table| {
             table.set_samplers_enabled(is_enabled);
             TableReply::default()
@@ -205,8 +206,7 @@ impl Shelf {
     }
 
     /// Returns how many events the calling thread may open for [`Self::replace_samplers`].
-    // RENAME: max_new_samplers
-    pub fn room_for_samplers(&self) -> usize {
+    pub fn max_new_samplers(&self) -> usize {
         if self.holders.is_empty() {
             self.max_events_per_table.saturating_sub(self.local.events.len())
         } else {
@@ -224,8 +224,7 @@ impl Shelf {
         self.samplers = None;
     }
 
-    // RENAME: holder_threads
-    pub fn keeper_threads(&self) -> impl Iterator<Item = Tid> {
+    pub fn holder_threads(&self) -> impl Iterator<Item = Tid> {
         self.holders.iter().map(|holder| holder.tid)
     }
 
@@ -252,10 +251,10 @@ impl Shelf {
     }
 }
 
-impl Drop for Shelf {
+impl Drop for DescriptorPool {
     fn drop(&mut self) {
         // Every holder loses its sender before any is joined, so they close their events in parallel.
-        let threads: Vec<Thread> = self.holders.drain(..).map(|holder| holder.thread).collect();
+        let threads: Vec<AgentThread> = self.holders.drain(..).map(|holder| holder.thread).collect();
         for thread in threads {
             thread.join();
         }
@@ -290,7 +289,7 @@ impl EventTable {
             if let Some(cpu) = request.from_cpu
                 && current_cpu != Some(cpu)
             {
-                isolation::move_to(cpu);
+                isolation::move_to_cpu(cpu);
                 current_cpu = Some(cpu);
             }
             // SAFETY: the caller guarantees that this table has the rings.
@@ -333,7 +332,7 @@ impl EventTable {
         // There are two rounds, because a thread that is created during the first can inherit the old state.
         for _ in 0..2 {
             for (role, event) in &self.events {
-                if matches!(role, EventRole::RingWriter(Kind::Samples | Kind::Departures)) {
+                if matches!(role, EventRole::RingWriter(RingKind::Samples | RingKind::BlockedStacks)) {
                     let event = event.as_fd();
                     let _ = if is_enabled { self.kernel.enable(event) } else { self.kernel.disable(event) };
                 }
@@ -348,7 +347,7 @@ type HolderTask = Box<dyn FnOnce(&mut EventTable) + Send>;
 struct Holder {
     tid: Tid,
     tasks: Sender<HolderTask>,
-    thread: Thread,
+    thread: AgentThread,
 }
 
 impl Holder {
@@ -357,7 +356,7 @@ impl Holder {
         let (tasks, submitted) = mpsc::channel::<HolderTask>();
         let (announce, ready) = mpsc::channel();
         let thread = threads::spawn(move || {
-            if isolation::copy_table(kernel).is_ok() && announce.send(current_tid()).is_ok() {
+            if isolation::unshare_descriptor_table(kernel).is_ok() && announce.send(current_tid()).is_ok() {
                 let mut table = EventTable::new(kernel);
                 for task in submitted {
                     task(&mut table);

@@ -8,8 +8,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use perftap_common::process::Tid;
 
-use super::plan::{Plan, Planned};
-use super::streams::{Kind, Streams};
+use super::plan::{Plan, PlannedCounter};
+use super::rings::{RingKind, RingSet};
 use crate::kernel::{Attr, EVERY_THREAD, Kernel};
 use crate::proc::pending_exec;
 
@@ -26,7 +26,7 @@ pub struct CounterKey {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum EventRole {
     Counter(CounterKey),
-    RingWriter(Kind),
+    RingWriter(RingKind),
 }
 
 /// What a row's events are opened on.
@@ -55,7 +55,7 @@ pub struct OpenedEvent {
 }
 
 struct RingWriter {
-    kind: Kind,
+    kind: RingKind,
     cpu: u32,
     attr: Attr,
     ring: RawFd,
@@ -73,17 +73,17 @@ struct GroupKey {
 
 pub struct EventSet {
     pub kernel: &'static dyn Kernel,
-    counters: Vec<Planned>,
+    counters: Vec<PlannedCounter>,
     ring_writers: Vec<RingWriter>,
     begins_at_exec: bool,
 }
 
 impl EventSet {
-    pub fn new(kernel: &'static dyn Kernel, plan: &Plan, rings: &Streams, tracker: &Attr) -> Self {
+    pub fn new(kernel: &'static dyn Kernel, plan: &Plan, rings: &RingSet, tracker: &Attr) -> Self {
         let mut ring_writers = Vec::new();
         for ring in rings.iter() {
             let attr = match plan.samplers().find(|(kind, _)| *kind == ring.kind) {
-                Some((_, sampler)) => sampler.on(Some(ring.cpu)).next(),
+                Some((_, sampler)) => sampler.for_cpu(Some(ring.cpu)).next(),
                 None => Some(tracker),
             };
             let Some(mut attr) = attr.copied() else { continue };
@@ -102,7 +102,7 @@ impl EventSet {
 
     /// Returns the most descriptors that one row's counters can take.
     pub fn counter_events_per_row(&self) -> usize {
-        self.counters.iter().flat_map(|planned| &planned.opener).flat_map(|attrs| attrs.on(None)).count()
+        self.counters.iter().flat_map(|planned| &planned.attrs).flat_map(|attrs| attrs.for_cpu(None)).count()
     }
 
     /// Returns the most descriptors that a request can take.
@@ -152,7 +152,7 @@ impl EventSet {
         // Each group's leader, as an index into `opened`.
         let mut leaders: HashMap<GroupKey, usize> = HashMap::new();
         for (counter, planned) in self.counters.iter().enumerate() {
-            let variants: Vec<&Attr> = planned.opener.iter().flat_map(|attrs| attrs.on(cpu)).collect();
+            let variants: Vec<&Attr> = planned.attrs.iter().flat_map(|attrs| attrs.for_cpu(cpu)).collect();
             for (variant, &&(mut attr)) in variants.iter().enumerate() {
                 let group = planned.group.map(|group| GroupKey { group, variants: variants.len(), variant });
                 let leader = group.and_then(|group| opened[*leaders.get(&group)?].event.as_ref().ok());

@@ -67,8 +67,7 @@ impl Jitter {
     }
 
     /// Returns how many samples to record for one that the kernel took: 0, 1 or 2.
-    // RENAME: copies_of_sample
-    pub fn copies(&mut self, event: u64, reported_period_ns: u64, time_ns: u64) -> u32 {
+    pub fn copies_of_sample(&mut self, event: u64, reported_period_ns: u64, time_ns: u64) -> u32 {
         let timer = self.timers.entry(event).or_default();
         timer.samples += 1;
         if timer.samples == MIN_SAMPLES_PER_PERIOD.max(MIN_CHANGE_INTERVAL_NS / self.nominal_ns) {
@@ -148,7 +147,7 @@ mod tests {
         let (mut period_ns, mut now_ns, mut in_quarter, mut all) = (first_ns, 0, 0, 0);
         while now_ns < 2_000_000_000 {
             now_ns += period_ns;
-            let copies = jitter.copies(1, first_ns, now_ns);
+            let copies = jitter.copies_of_sample(1, first_ns, now_ns);
             all += copies;
             if now_ns % loop_ns < loop_ns / 4 {
                 in_quarter += copies;

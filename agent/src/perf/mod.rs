@@ -25,5 +25,4 @@ pub mod record;
 pub mod registers;
 pub mod ring_bytes;
 pub mod ring_cpus;
-// RENAME: rings
-pub mod streams;
+pub mod rings;

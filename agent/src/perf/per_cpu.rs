@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use perftap_common::cpus::{self, Cpus, CpusError};
-use perftap_common::event::Code;
+use perftap_common::event::EventCode;
 
-use super::descriptor_pool::{PoolBuilder, Shelf};
+use super::descriptor_pool::{DescriptorPool, PoolBuilder};
 use super::event_set::{EventRole, EventTarget};
 use super::plan::Plan;
-use super::streams::Streams;
+use super::rings::RingSet;
 use crate::kernel::attr::{self, SideBand};
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{EVERY_THREAD, Kernel};
@@ -37,11 +37,11 @@ pub enum PerCpuError {
 /// Returns the CPUs that `wanted` means on this machine, if this user may measure them.
 pub fn resolve(kernel: &dyn Kernel, wanted: &Cpus) -> Result<BTreeSet<u32>, PerCpuError> {
     let online = kernel.online_cpus().ok_or(PerCpuError::NoOnlineList)?;
-    let chosen = wanted.among(&online)?;
+    let chosen = wanted.resolve(&online)?;
     match kernel.open_event(&attr::placeholder(), EVERY_THREAD, chosen.first().copied()) {
         Ok(_) => Ok(chosen),
         Err(errno) => Err(PerCpuError::Unavailable {
-            why: explain::refusal(kernel, errno, Code::DUMMY, Attempt::WholeCpu).why,
+            why: explain::refusal(kernel, errno, EventCode::DUMMY, Attempt::WholeCpu).why,
         }),
     }
 }
@@ -51,8 +51,8 @@ pub fn open(
     kernel: &'static dyn Kernel,
     cpus: &BTreeSet<u32>,
     plan: &Plan,
-    rings: &mut Streams,
-) -> Result<Shelf, PerCpuError> {
+    rings: &mut RingSet,
+) -> Result<DescriptorPool, PerCpuError> {
     let mut tracker = attr::tracker(SideBand { mmaps: true, switches: false });
     tracker.set_inherit(0);
     let builder = PoolBuilder::new(kernel, plan, rings, &tracker);

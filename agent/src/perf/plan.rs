@@ -8,14 +8,14 @@ use std::os::fd::OwnedFd;
 
 use nix::errno::Errno;
 use perftap_common::clock;
-use perftap_common::event::{Code, Event, Level};
+use perftap_common::event::{Event, EventCode, Level};
 use perftap_common::metric::OFF_CPU;
 use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Sampling, Source, Unit};
 use perftap_common::spec::{Rate, Spec};
 
 use super::jitter::{self, Jitter};
 use super::registers::REGISTER_MASK;
-use super::streams::Kind;
+use super::rings::RingKind;
 use crate::kernel::attr::{self, Privileges};
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{Attr, EVERY_THREAD, Kernel, Pmu, current_tid};
@@ -26,11 +26,11 @@ const MAX_BLOCKED_STACK_BYTES: u32 = 16 * 1024;
 /// How a window's events are to be opened, and which of them cannot be.
 pub struct Plan {
     /// The counters of the spec in its order, and then those of off-CPU time.
-    pub counters: Vec<Planned>,
+    pub counters: Vec<PlannedCounter>,
     /// What the recording says about sampling, or `None` if the spec asks for none.
     pub sampling: Option<Sampling>,
     /// The sampling event, if the spec has one and it can be opened.
-    pub sampler: Option<Opener>,
+    pub sampler: Option<EventAttrs>,
     /// The period that each sample stands for, if the sampler is a clock whose period is varied.
     pub nominal_period_ns: Option<u64>,
     /// Whether the job's events are to be enabled by its next `exec`.
@@ -38,7 +38,7 @@ pub struct Plan {
     /// Whether off-CPU time is measured.
     pub is_off_cpu: bool,
     /// The event that samples the stack in which a thread blocks, if this user may open it.
-    blocked_stack_sampler: Option<Opener>,
+    blocked_stack_sampler: Option<EventAttrs>,
     /// The caveats that the recording does not have yet.
     pub caveats: Vec<String>,
     /// The trial events. They stay open together, so that breakpoints compete for their registers as
@@ -52,25 +52,21 @@ pub struct Plan {
 
 /// One counter of a plan.
 #[derive(Clone)]
-// RENAME: PlannedCounter
-pub struct Planned {
+pub struct PlannedCounter {
     pub counter: Counter,
-    pub code: Code,
+    pub code: EventCode,
     /// This is `None` if the counter is missing, or is derived from switch records.
-    // RENAME: attrs
-    pub opener: Option<Opener>,
+    pub attrs: Option<EventAttrs>,
     /// The number of the user's `{group}` that the counter is in.
     pub(super) group: Option<u8>,
     /// Whether running for less time than it was enabled means that the counter was multiplexed.
-    // RENAME: may_be_multiplexed
-    pub may_take_turns: bool,
+    pub may_be_multiplexed: bool,
 }
 
 /// The accepted attributes of one event. It has one *variant*, or on a hybrid CPU one for each kind of core.
 #[derive(Clone)]
-// RENAME: EventAttrs
-pub struct Opener {
-    pub code: Code,
+pub struct EventAttrs {
+    pub code: EventCode,
     variants: Vec<Variant>,
 }
 
@@ -83,19 +79,18 @@ struct Variant {
 
 /// A variant that has not been tried yet.
 struct Candidate {
-    code: Code,
+    code: EventCode,
     cpus: Option<BTreeSet<u32>>,
 }
 
-impl Opener {
+impl EventAttrs {
     /// Returns the first variant, for what all have in common, such as the layout of their samples.
     pub fn attr(&self) -> &Attr {
         &self.variants[0].attr
     }
 
     /// Returns the variants that count on `cpu`, or all of them for `None`.
-    // RENAME: for_cpu
-    pub fn on(&self, cpu: Option<u32>) -> impl Iterator<Item = &Attr> {
+    pub fn for_cpu(&self, cpu: Option<u32>) -> impl Iterator<Item = &Attr> {
         let serves_cpu = move |variant: &&Variant| match (cpu, &variant.cpus) {
             (Some(cpu), Some(cpus)) => cpus.contains(&cpu),
             _ => true,
@@ -108,7 +103,7 @@ impl Plan {
     /// Tries the events of `spec`, for a per-CPU window if `cpus` are given and otherwise for a job.
     pub fn new(kernel: &dyn Kernel, spec: &Spec, cpus: Option<&BTreeSet<u32>>) -> Self {
         let needs_pmus =
-            spec.counters.iter().chain([&spec.sample_event]).any(|event| event.code.needs_slot());
+            spec.counters.iter().chain([&spec.sample_event]).any(|event| event.code.needs_pmu_counter());
         let mut plan = Self {
             counters: Vec::new(),
             sampling: None,
@@ -135,14 +130,15 @@ impl Plan {
     }
 
     /// Returns each event that takes samples, with the kind of ring that it writes to.
-    pub fn samplers(&self) -> impl Iterator<Item = (Kind, &Opener)> {
-        let samplers = [(Kind::Samples, &self.sampler), (Kind::Departures, &self.blocked_stack_sampler)];
+    pub fn samplers(&self) -> impl Iterator<Item = (RingKind, &EventAttrs)> {
+        let samplers =
+            [(RingKind::Samples, &self.sampler), (RingKind::BlockedStacks, &self.blocked_stack_sampler)];
         samplers.into_iter().filter_map(|(kind, attrs)| Some((kind, attrs.as_ref()?)))
     }
 
     /// Returns the event to blame when the kernel refuses a sampler or a tracker.
-    pub fn sampled_code(&self) -> Code {
-        self.sampler.as_ref().map_or(Code::DUMMY, |sampler| sampler.code)
+    pub fn sampled_code(&self) -> EventCode {
+        self.sampler.as_ref().map_or(EventCode::DUMMY, |sampler| sampler.code)
     }
 
     /// Whether the job's threads and mappings must be followed. Off-CPU time needs the names even of
@@ -157,8 +153,7 @@ impl Plan {
     }
 
     /// Marks everything that needs a ring as missing.
-    // RENAME: withdraw_ring_events
-    pub fn lose_streams(&mut self, missing: &Missing) {
+    pub fn withdraw_ring_events(&mut self, missing: &Missing) {
         self.withdraw_switch_counters(missing);
         self.blocked_stack_sampler = None;
         if let (Some(_), Some(sampling)) = (self.sampler.take(), &mut self.sampling) {
@@ -196,12 +191,12 @@ impl Plan {
             self.caveats.push(format!("{} counts on one kind of core only, and is not scaled", event.name));
         }
         let unit = if code.is_clock() { Unit::Nanoseconds } else { Unit::Events };
-        self.counters.push(Planned {
+        self.counters.push(PlannedCounter {
             counter: Counter { name: event.name.clone(), unit, source },
             code,
-            opener: attrs,
+            attrs: attrs,
             group: event.group,
-            may_take_turns: (code.needs_slot() || event.group.is_some()) && !is_of_one_core_kind,
+            may_be_multiplexed: (code.needs_pmu_counter() || event.group.is_some()) && !is_of_one_core_kind,
         });
     }
 
@@ -249,16 +244,16 @@ impl Plan {
 
     fn add_off_cpu(&mut self, kernel: &dyn Kernel, spec: &Spec) {
         for name in OFF_CPU {
-            self.counters.push(Planned {
+            self.counters.push(PlannedCounter {
                 counter: Counter {
                     name: name.into(),
                     unit: Unit::Nanoseconds,
                     source: Ok(Source::SwitchRecords),
                 },
-                code: Code::DUMMY,
-                opener: None,
+                code: EventCode::DUMMY,
+                attrs: None,
                 group: None,
-                may_take_turns: false,
+                may_be_multiplexed: false,
             });
         }
         let stack_bytes = spec.stack_bytes.min(MAX_BLOCKED_STACK_BYTES);
@@ -266,7 +261,7 @@ impl Plan {
             return;
         }
         let switches =
-            Event { name: String::new(), code: Code::CONTEXT_SWITCHES, level: Level::Both, group: None };
+            Event { name: String::new(), code: EventCode::CONTEXT_SWITCHES, level: Level::Both, group: None };
         let build_attr =
             |code, privileges| attr::sampler(code, privileges, Rate::Period(1), REGISTER_MASK, stack_bytes);
         match self.try_event(kernel, &switches, build_attr) {
@@ -282,7 +277,7 @@ impl Plan {
     }
 
     /// Returns the variants of an event whose PMUs serve some CPU of the window.
-    fn candidates(&self, code: Code) -> Vec<Candidate> {
+    fn candidates(&self, code: EventCode) -> Vec<Candidate> {
         let mut candidates = Vec::new();
         for pmu in self.hybrid_pmus() {
             if let Some(code) = code.on_core(pmu.kind) {
@@ -307,8 +302,8 @@ impl Plan {
         &mut self,
         kernel: &dyn Kernel,
         event: &Event,
-        build_attr: impl Fn(Code, Privileges) -> Attr,
-    ) -> Result<(Source, Opener), Missing> {
+        build_attr: impl Fn(EventCode, Privileges) -> Attr,
+    ) -> Result<(Source, EventAttrs), Missing> {
         let candidates = self.candidates(event.code);
         let is_uncore =
             self.pmus.iter().any(|pmu| pmu.kind == event.code.kind && !pmu.is_core && pmu.cpus.is_some());
@@ -316,13 +311,13 @@ impl Plan {
             let why = "its PMU counts whole CPUs, and only some of them; measure with -a".into();
             return Err(Missing { status: MissingStatus::Unsupported, why });
         }
-        let mut try_at = |privileges: Privileges| -> nix::Result<Opener> {
+        let mut try_at = |privileges: Privileges| -> nix::Result<EventAttrs> {
             let mut variants = Vec::new();
             for Candidate { code, cpus } in &candidates {
                 let attr = self.open_trial(kernel, build_attr(*code, privileges), cpus.as_ref())?;
                 variants.push(Variant { attr, cpus: cpus.clone() });
             }
-            Ok(Opener { code: event.code, variants })
+            Ok(EventAttrs { code: event.code, variants })
         };
         let privileges = match event.level {
             Level::User => Privileges::USER,
@@ -340,7 +335,7 @@ impl Plan {
                 match try_at(Privileges::USER) {
                     Ok(attrs) => Ok((Source::PerfUserOnly, attrs)),
                     // This PMU cannot exclude the kernel, so the first error is the real cause.
-                    Err(Errno::EINVAL) if event.code.needs_slot() && !event.code.needs_core_pmu() => {
+                    Err(Errno::EINVAL) if event.code.needs_pmu_counter() && !event.code.needs_core_pmu() => {
                         Err(explain(denial, Attempt::OwnKernelCode))
                     }
                     Err(errno) => Err(explain(errno, Attempt::OwnUserCode)),
@@ -383,6 +378,6 @@ impl Plan {
     }
 }
 
-fn is_scheduler_event(code: Code) -> bool {
-    code == Code::CONTEXT_SWITCHES || code == Code::CPU_MIGRATIONS
+fn is_scheduler_event(code: EventCode) -> bool {
+    code == EventCode::CONTEXT_SWITCHES || code == EventCode::CPU_MIGRATIONS
 }

@@ -152,8 +152,7 @@ impl Registers<'_> {
 
 /// The fields that a sampler was opened with.
 #[derive(Clone, Copy, Debug, Default)]
-// RENAME: SampleLayout
-pub(crate) struct Layout {
+pub(crate) struct SampleLayout {
     /// The event's `sample_type`.
     pub fields: u64,
     /// The event's `sample_regs_user`.
@@ -162,7 +161,7 @@ pub(crate) struct Layout {
     pub fixed_period: Option<u64>,
 }
 
-impl Layout {
+impl SampleLayout {
     pub fn of(attr: &Attr) -> Self {
         Self { fields: attr.sample_type, registers: attr.sample_regs_user, fixed_period: None }
     }
@@ -170,7 +169,7 @@ impl Layout {
 
 impl<'a> Record<'a> {
     /// Returns `None` if the bytes are not a well-formed record.
-    pub(crate) fn decode(bytes: &'a [u8], layout: Layout) -> Option<Self> {
+    pub(crate) fn decode(bytes: &'a [u8], layout: SampleLayout) -> Option<Self> {
         let RecordParts { kind, mut body, .. } = RecordParts::of(bytes)?;
         Some(match kind {
             sys::PERF_RECORD_SAMPLE => Self::Sample(read_sample(body, layout)?),
@@ -183,7 +182,7 @@ impl<'a> Record<'a> {
     }
 }
 
-fn read_sample(mut body: FieldReader<'_>, layout: Layout) -> Option<Sample<'_>> {
+fn read_sample(mut body: FieldReader<'_>, layout: SampleLayout) -> Option<Sample<'_>> {
     // This reads a field only if the layout has it.
     macro_rules! field {
         ($name:ident, $value:expr) => {
@@ -246,7 +245,7 @@ mod tests {
         let head = [sys::PERF_RECORD_SAMPLE, 0, 4, 0xabcd].map(u32::to_ne_bytes);
         let rest = [2, 0x10, 0x20, 1 | 37 << 4, 0x30, 0x40, 0, 2, 77, 88].map(u64::to_ne_bytes);
         let bytes = [head.as_flattened(), rest.as_flattened()].concat();
-        let layout = Layout { fields: fields.into(), registers: 0b1_1000_0000, fixed_period: None };
+        let layout = SampleLayout { fields: fields.into(), registers: 0b1_1000_0000, fixed_period: None };
         let Some(Record::Sample(sample)) = Record::decode(&bytes, layout) else { panic!() };
         let branches: Vec<Branch> = sample.branch_stack.unwrap().iter().collect();
         assert_eq!(

@@ -5,7 +5,7 @@
 use perf_event_open_sys::bindings as sys;
 use perftap_common::process::{Pid, Tid};
 
-use super::raw_record::{self, Layout};
+use super::raw_record::{self, SampleLayout};
 use super::ring_bytes::{Backlog, FieldReader, RecordParts, Words};
 use crate::proc::Address;
 
@@ -18,12 +18,10 @@ pub struct Task {
 
 /// A record from a window's ring. The variants are named after perf's `PERF_RECORD_*` types.
 #[derive(Debug, PartialEq, Eq)]
-// RENAME: PerfRecord
-pub enum Record<'a> {
-    Sample(Sample<'a>),
+pub enum PerfRecord<'a> {
+    Sample(PerfSample<'a>),
     /// A process has made an executable mapping of `path`, from `offset` in that file.
-    // RENAME: Mmap
-    Mapped {
+    Mmap {
         pid: Pid,
         start: Address,
         length: u64,
@@ -32,24 +30,20 @@ pub enum Record<'a> {
         path: &'a [u8],
     },
     /// A thread has a new name, either by `exec` or by setting it.
-    // RENAME: Comm
-    Named {
+    Comm {
         task: Task,
         name: &'a [u8],
         by_exec: bool,
     },
     /// `creator` has created a thread or a process.
-    // RENAME: Fork
-    Born {
+    Fork {
         task: Task,
         creator: Task,
     },
     /// A thread has exited.
-    // RENAME: Exit
-    Died(Task),
+    Exit(Task),
     /// A thread has left a CPU if `out` is true, and otherwise has got one.
-    // RENAME: Switch
-    Switched {
+    Switch {
         task: Task,
         out: bool,
         is_preempted: bool,
@@ -57,21 +51,18 @@ pub enum Record<'a> {
     /// The kernel has dropped this many records, because the ring was full.
     Lost(u64),
     /// The kernel has paused sampling, because samples came too fast.
-    // RENAME: Throttle
-    Throttled,
+    Throttle,
     Other,
 }
 
 /// A sample as the kernel took it, before unwinding. It borrows from its ring.
 #[derive(Debug, PartialEq, Eq)]
-// RENAME: PerfSample
-pub struct Sample<'a> {
+pub struct PerfSample<'a> {
     pub task: Task,
     /// The period that the kernel reports, or 0 if it was not asked to.
     pub period: u64,
     /// The id of the event that took the sample. It is present only if that event's period is varied.
-    // RENAME: event_id
-    pub event: Option<u64>,
+    pub event_id: Option<u64>,
     /// The kernel's call chain through its own code, innermost first.
     pub kernel_chain: Words<'a>,
     /// The kernel's walk of the user stack by frame pointer, innermost first.
@@ -82,9 +73,9 @@ pub struct Sample<'a> {
     pub stack: &'a [u8],
 }
 
-impl<'a> Record<'a> {
+impl<'a> PerfRecord<'a> {
     /// Returns `None` if the bytes are not a well-formed record.
-    pub fn decode(bytes: &'a [u8], layout: Layout) -> Option<Self> {
+    pub fn decode(bytes: &'a [u8], layout: SampleLayout) -> Option<Self> {
         let RecordParts { kind, misc, mut body } = RecordParts::of(bytes)?;
         Some(match kind {
             sys::PERF_RECORD_MMAP2 => {
@@ -92,9 +83,9 @@ impl<'a> Record<'a> {
                 let (start, length, offset) = (Address(body.u64()?), body.u64()?, body.u64()?);
                 let (_device, inode) = (body.u64()?, body.u64()?);
                 let _generation_and_flags = body.bytes(16)?;
-                Self::Mapped { pid, start, length, offset, inode, path: body.c_string()? }
+                Self::Mmap { pid, start, length, offset, inode, path: body.c_string()? }
             }
-            sys::PERF_RECORD_COMM => Self::Named {
+            sys::PERF_RECORD_COMM => Self::Comm {
                 task: read_task(&mut body)?,
                 name: body.c_string()?,
                 by_exec: misc & sys::PERF_RECORD_MISC_COMM_EXEC != 0,
@@ -103,17 +94,17 @@ impl<'a> Record<'a> {
                 let (pid, creator_pid) = (Pid(body.u32()?), Pid(body.u32()?));
                 let task = Task { pid, tid: Tid(body.u32()?) };
                 let creator = Task { pid: creator_pid, tid: Tid(body.u32()?) };
-                if kind == sys::PERF_RECORD_FORK { Self::Born { task, creator } } else { Self::Died(task) }
+                if kind == sys::PERF_RECORD_FORK { Self::Fork { task, creator } } else { Self::Exit(task) }
             }
-            sys::PERF_RECORD_SWITCH => Self::Switched {
+            sys::PERF_RECORD_SWITCH => Self::Switch {
                 task: read_task(&mut body)?,
                 out: misc & sys::PERF_RECORD_MISC_SWITCH_OUT != 0,
                 is_preempted: misc & sys::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT != 0,
             },
             _ => match raw_record::Record::decode(bytes, layout)? {
-                raw_record::Record::Sample(sample) => Self::Sample(Sample::from_raw(&sample)?),
+                raw_record::Record::Sample(sample) => Self::Sample(PerfSample::from_raw(&sample)?),
                 raw_record::Record::Lost(count) => Self::Lost(count),
-                raw_record::Record::Throttled => Self::Throttled,
+                raw_record::Record::Throttled => Self::Throttle,
                 _ => Self::Other,
             },
         })
@@ -124,13 +115,13 @@ fn read_task(body: &mut FieldReader<'_>) -> Option<Task> {
     Some(Task { pid: Pid(body.u32()?), tid: Tid(body.u32()?) })
 }
 
-impl<'a> Sample<'a> {
+impl<'a> PerfSample<'a> {
     fn from_raw(sample: &raw_record::Sample<'a>) -> Option<Self> {
         let registers = sample.registers.filter(|registers| registers.are_64_bit);
         Some(Self {
             task: Task { pid: Pid(sample.pid?), tid: Tid(sample.tid?) },
             period: sample.period.unwrap_or(0),
-            event: sample.stream_id,
+            event_id: sample.stream_id,
             kernel_chain: sample.call_chain?.kernel(),
             user_chain: sample.call_chain?.user(),
             registers: registers.map(|registers| registers.values).unwrap_or_default(),
@@ -148,7 +139,7 @@ pub struct RecordHeader {
 
 impl RecordHeader {
     /// Reads the first record of a backlog. Returns `None` if no complete record is there.
-    pub fn of(backlog: Backlog<'_>, layout: Layout) -> Option<Self> {
+    pub fn of(backlog: Backlog<'_>, layout: SampleLayout) -> Option<Self> {
         // A sample has its time after its header and its thread.
         const SAMPLE_TIME_OFFSET: usize = 16;
         let length = backlog.first_length().filter(|length| *length > SAMPLE_TIME_OFFSET)?;
@@ -165,8 +156,8 @@ pub fn threads_named(mut backlog: Backlog<'_>, name: &str) -> Vec<Task> {
     let (mut found, mut scratch) = (Vec::new(), Vec::new());
     while let Some(length) = backlog.first_length() {
         if backlog.word(0).is_some_and(|header| header.starts_with(&sys::PERF_RECORD_COMM.to_ne_bytes()))
-            && let Some(Record::Named { task, name: new_name, by_exec: false }) =
-                Record::decode(backlog.bytes(length, &mut scratch), Layout::default())
+            && let Some(PerfRecord::Comm { task, name: new_name, by_exec: false }) =
+                PerfRecord::decode(backlog.bytes(length, &mut scratch), SampleLayout::default())
             && new_name == name.as_bytes()
         {
             found.push(task);

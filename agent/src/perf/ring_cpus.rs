@@ -12,22 +12,21 @@ const MAX_CPUS_TO_COVER_ALL: usize = 16;
 
 /// The CPUs that have rings.
 #[derive(Default)]
-// RENAME: RingCpus
-pub struct Watched {
+pub struct RingCpus {
     pub cpus: Vec<u32>,
     /// Whether some online CPUs are left out, because no thread of the job may run there now.
     pub is_narrowed: bool,
 }
 
 /// Returns every online CPU on a small machine, and otherwise those on which the threads may run.
-pub fn choose(kernel: &dyn Kernel, threads: impl Iterator<Item = (Pid, Tid)>) -> Watched {
+pub fn choose(kernel: &dyn Kernel, threads: impl Iterator<Item = (Pid, Tid)>) -> RingCpus {
     let online = kernel.online_cpus();
     let cpus = match &online {
         Some(online) if online.len() <= MAX_CPUS_TO_COVER_ALL => online.clone(),
         Some(online) => &allowed_cpus(kernel, threads) & online,
         None => allowed_cpus(kernel, threads),
     };
-    Watched { is_narrowed: online.is_none_or(|online| cpus != online), cpus: cpus.into_iter().collect() }
+    RingCpus { is_narrowed: online.is_none_or(|online| cpus != online), cpus: cpus.into_iter().collect() }
 }
 
 /// Returns the union of the threads' affinity masks.

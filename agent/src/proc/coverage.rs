@@ -21,8 +21,7 @@ pub enum Coverage {
     /// The process should have an agent of its own.
     Uncovered,
     /// The process should have no agent, because the session has exited or cannot be reached from it.
-    // RENAME: Excluded
-    Barred,
+    Excluded,
 }
 
 /// Decides whether this process needs an agent.
@@ -33,7 +32,7 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
     let board = match Shm::open(segment) {
         Ok(medium) => Some(Board::new(medium)),
         Err(Error::Gone) => None,
-        Err(_) => return Coverage::Barred,
+        Err(_) => return Coverage::Excluded,
     };
     let members_where = |filter: &dyn Fn(&Slot) -> bool| {
         board.as_ref().and_then(|board| board.members_where(filter).ok()).unwrap_or_default()
@@ -63,7 +62,7 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
     let Some(this) =
         ProcessId::current().filter(|_| launch.is_none_or(|launch| launch.shares_pid_namespace()))
     else {
-        return Coverage::Barred;
+        return Coverage::Excluded;
     };
     // The lineage is this process, its ancestors, and last the launched process, which is no ancestor
     // of an orphan.
@@ -77,7 +76,7 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
     if let Some(Member { slot, .. }) = covering.min_by_key(|member| distance(&member.slot)) {
         Coverage::Covered { root: slot.process, is_orphan: !lineage[..direct_length].contains(&slot.process) }
     } else if lineage.iter().any(|process| exited::is_marked(segment, *process)) {
-        Coverage::Barred
+        Coverage::Excluded
     } else {
         Coverage::Uncovered
     }
@@ -86,13 +85,12 @@ pub fn of_this_process(segment: &Segment, launch: Option<Launch>) -> Coverage {
 /// Returns the launched process, if the environment of `process` shows that it descends from that.
 fn launched_process_above(process: ProcessId, launch: Option<Launch>) -> Option<ProcessId> {
     let launch = launch.filter(|launch| launch.process != process)?;
-    launch.marks(&process::environ(process.pid)).then_some(launch.process)
+    launch.is_carried_by(&process::environ(process.pid)).then_some(launch.process)
 }
 
 /// Returns the processes whose agents would list `process`. They are its ancestors, and then the job's
 /// first process if that can still recognise it as an orphan.
-// RENAME: processes_above
-pub fn above(process: ProcessId, launch: Option<Launch>) -> Vec<ProcessId> {
+pub fn processes_above(process: ProcessId, launch: Option<Launch>) -> Vec<ProcessId> {
     let mut processes: Vec<ProcessId> = process::ancestors(process.pid).collect();
     let may_be_orphan =
         launch.is_none_or(|launch| launch.process != process && !processes.contains(&launch.process));
@@ -120,11 +118,11 @@ struct Nearness {
 pub fn nearest_agents() -> Vec<(Session, Member)> {
     let sessions = Session::all_live();
     let Some(this) = ProcessId::current().filter(|_| !sessions.is_empty()) else { return Vec::new() };
-    let lineage = [vec![this], above(this, Variables::of_this_process().launch())].concat();
+    let lineage = [vec![this], processes_above(this, Variables::of_this_process().launch())].concat();
     let with_nearness = |member: &Member| {
         let slot = &member.slot;
         let distance = lineage.iter().position(|process| *process == slot.process)?;
-        let nearness = Nearness { distance, is_sitting_out: slot.is_sitting_out, is_outside: slot.outside };
+        let nearness = Nearness { distance, is_sitting_out: slot.is_covered, is_outside: slot.outside };
         member.is_serving().then(|| (nearness, member.clone()))
     };
     let mut found = Vec::new();

@@ -9,17 +9,15 @@ use perftap_common::rank::{self, Rank};
 const MAX_EXAMINATIONS: u8 = 2;
 
 #[derive(Default)]
-// RENAME: RankFinder
-pub struct Ranks {
+pub struct RankFinder {
     /// For each process that existed at the latest call, the number of calls that have seen it.
     times_seen: HashMap<ProcessId, u8>,
 }
 
-impl Ranks {
+impl RankFinder {
     /// Returns the ranks among the processes that are new. `processes` are all that the tree has now,
     /// except its root.
-    // RENAME: find_new
-    pub fn news(&mut self, processes: impl Iterator<Item = ProcessId>) -> Vec<(Pid, Rank)> {
+    pub fn find_new(&mut self, processes: impl Iterator<Item = ProcessId>) -> Vec<(Pid, Rank)> {
         let times_seen = |process| self.times_seen.get(&process).map_or(1, |times| times.saturating_add(1));
         self.times_seen = processes.map(|process| (process, times_seen(process))).collect();
 

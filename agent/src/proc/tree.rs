@@ -22,8 +22,7 @@ const DESCENDANT_SCAN_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A process and its descendants. It holds no list of them: each question reads `/proc` again.
 #[derive(Clone, Debug)]
-// RENAME: ProcessTree
-pub struct Tree {
+pub struct ProcessTree {
     pub root: ProcessId,
     /// The roots of the subtrees that other agents of the session cover.
     pub foreign: Vec<ProcessId>,
@@ -56,14 +55,13 @@ enum Belonging {
 #[derive(Debug, Default)]
 pub struct Listing {
     /// Each parent comes before its children.
-    pub processes: Vec<Process>,
+    pub processes: Vec<ListedProcess>,
     /// The roots of the foreign subtrees that were found, and not entered.
     pub foreign: Vec<Stat>,
 }
 
 #[derive(Debug)]
-// RENAME: ListedProcess
-pub struct Process {
+pub struct ListedProcess {
     pub stat: Stat,
     pub threads: Vec<Tid>,
 }
@@ -76,7 +74,7 @@ impl Listing {
     }
 }
 
-impl Tree {
+impl ProcessTree {
     /// Returns the tree below `root`. It includes orphans, unless `launch` names another process, whose
     /// agent then covers them.
     pub fn new(root: ProcessId, launch: Option<Launch>) -> Self {
@@ -94,8 +92,7 @@ impl Tree {
 
     /// Returns the tree of a root that is about to exit. It remembers the root's present children.
     #[cfg(feature = "preload")]
-    // RENAME: of_exiting_root
-    pub fn left_by(kernel: &dyn Kernel, root: ProcessId, launch: Option<Launch>) -> Self {
+    pub fn of_exiting_root(kernel: &dyn Kernel, root: ProcessId, launch: Option<Launch>) -> Self {
         let mut tree = Self::new(root, launch);
         let children = tree.running_children(kernel);
         if let Some(orphans) = &mut tree.orphans {
@@ -104,8 +101,7 @@ impl Tree {
         tree
     }
 
-    // RENAME: includes_orphans
-    pub fn adopts_orphans(&self) -> bool {
+    pub fn includes_orphans(&self) -> bool {
         self.orphans.is_some()
     }
 
@@ -147,18 +143,17 @@ impl Tree {
             pending.extend(
                 lister.children(pid, &threads).into_iter().filter_map(|child| read_stat(kernel, child)),
             );
-            listing.processes.push(Process { stat, threads });
+            listing.processes.push(ListedProcess { stat, threads });
         }
         listing
     }
 
     /// Returns the root while that runs, and after that any other process of the tree that still runs.
-    // RENAME: find_survivor
-    pub fn survivor(&self, kernel: &dyn Kernel) -> Option<ProcessId> {
+    pub fn find_survivor(&self, kernel: &dyn Kernel) -> Option<ProcessId> {
         if !self.has_outlived_root() && self.root.is_running() {
             return Some(self.root);
         }
-        self.running_descendant(kernel, |_| true)
+        self.find_running_descendant(kernel, |_| true)
     }
 
     /// Returns a child or an orphan that is running and passes `is_wanted`.
@@ -166,8 +161,7 @@ impl Tree {
     /// One scan can miss a process. Children reach their adopter only as their parent exits, and a
     /// `children` file can skip one while another is reaped. So the answer is `None` only after two
     /// scans agree.
-    // RENAME: find_running_descendant
-    pub fn running_descendant(
+    pub fn find_running_descendant(
         &self,
         kernel: &dyn Kernel,
         is_wanted: impl Fn(ProcessId) -> bool,
@@ -194,15 +188,13 @@ impl Tree {
     }
 
     /// Whether the root has any child or orphan now.
-    // RENAME: has_descendants
-    pub fn has_more_than_root(&self, kernel: &dyn Kernel) -> bool {
-        !self.is_childless(kernel)
+    pub fn has_descendants(&self, kernel: &dyn Kernel) -> bool {
+        !self.has_never_forked(kernel)
             && (!self.children_of_root(kernel).is_empty() || self.roots(kernel).len() > 1)
     }
 
     /// Whether the root is running and is known never to have had a child, so that it has no orphan either.
-    // RENAME: has_never_forked
-    pub fn is_childless(&self, kernel: &dyn Kernel) -> bool {
+    pub fn has_never_forked(&self, kernel: &dyn Kernel) -> bool {
         // Every child has page faults, which are added to its parent's totals when it is reaped.
         let has_reaped_none = || {
             read_stat(kernel, self.root.pid).is_some_and(|stat| {
@@ -246,7 +238,7 @@ impl Tree {
     fn orphan_candidates(&self, kernel: &dyn Kernel) -> Vec<Stat> {
         let Some(OrphanSearch { adopters, .. }) = &self.orphans else { return Vec::new() };
         // Without this shortcut, each of a launcher's many ranks would examine all the others.
-        if self.is_childless(kernel) {
+        if self.has_never_forked(kernel) {
             return Vec::new();
         }
         let lister = ChildLister::new(kernel);
@@ -346,8 +338,8 @@ mod tests {
             }
         }
 
-        fn tree(&self) -> Tree {
-            Tree::new(self.root, Some(self.launch))
+        fn tree(&self) -> ProcessTree {
+            ProcessTree::new(self.root, Some(self.launch))
         }
     }
 
@@ -374,7 +366,7 @@ mod tests {
         }
     }
 
-    fn listed(tree: &Tree) -> Vec<ProcessId> {
+    fn listed(tree: &ProcessTree) -> Vec<ProcessId> {
         tree.list(&Linux, &tree.roots(&Linux)).processes.iter().map(|process| process.stat.id).collect()
     }
 
@@ -405,7 +397,7 @@ mod tests {
             let job = Job::start();
             let victims = [(child_step, job.child), (grandchild_step, job.grandchild)];
             let kernel = KillingKernel { victims, files_opened: AtomicUsize::new(0) };
-            let found = job.tree().running_descendant(&kernel, |_| true);
+            let found = job.tree().find_running_descendant(&kernel, |_| true);
 
             let steps = format!("with kills at steps {child_step} and {grandchild_step}");
             let generation = [job.child, job.grandchild, job.leaf].iter().position(|id| Some(*id) == found);
@@ -427,13 +419,13 @@ mod tests {
     fn no_descendant_is_found_once_all_have_exited_or_if_none_is_wanted() {
         let job = Job::start();
         let tree = job.tree();
-        assert_eq!(tree.running_descendant(&Linux, |process| process != job.child), None);
+        assert_eq!(tree.find_running_descendant(&Linux, |process| process != job.child), None);
         for process in [job.leaf, job.grandchild, job.child] {
             kill_and_wait(process);
         }
-        assert_eq!(tree.running_descendant(&Linux, |_| true), None);
-        assert_eq!(tree.survivor(&Linux), Some(job.root));
-        assert!(!tree.is_childless(&Linux));
+        assert_eq!(tree.find_running_descendant(&Linux, |_| true), None);
+        assert_eq!(tree.find_survivor(&Linux), Some(job.root));
+        assert!(!tree.has_never_forked(&Linux));
     }
 
     #[test]
@@ -441,7 +433,7 @@ mod tests {
         let (job, other_job) = (Job::start(), Job::start());
         let mut tree = job.tree();
         assert_eq!(listed(&tree), [job.root, job.child, job.grandchild, job.leaf]);
-        assert!(tree.has_more_than_root(&Linux));
+        assert!(tree.has_descendants(&Linux));
 
         kill_and_wait(job.child);
         kill_and_wait(other_job.child);
@@ -455,7 +447,7 @@ mod tests {
     #[test]
     fn a_process_that_has_never_forked_has_no_descendants() {
         let job = Job::start();
-        let tree = Tree::new(job.leaf, Some(job.launch));
-        assert!(tree.is_childless(&Linux) && !tree.has_more_than_root(&Linux) && !tree.adopts_orphans());
+        let tree = ProcessTree::new(job.leaf, Some(job.launch));
+        assert!(tree.has_never_forked(&Linux) && !tree.has_descendants(&Linux) && !tree.includes_orphans());
     }
 }

@@ -15,7 +15,7 @@ use perftap_common::spec::Spec;
 use crate::kernel::Kernel;
 use crate::perf::cpu_claim::CpuClaim;
 use crate::perf::per_cpu::{self, PerCpuError};
-use crate::proc::tree::Tree;
+use crate::proc::tree::ProcessTree;
 use crate::sources::collector::{ArmedCollector, Collector};
 use crate::sources::context::Context;
 use crate::sources::list;
@@ -50,7 +50,7 @@ impl ArmedMeasurement {
     /// start, which makes that start faster. Regions are measured only if there is a `registry`.
     pub fn arm(
         owner: &Owner<'_>,
-        tree: Tree,
+        tree: ProcessTree,
         spec: &Spec,
         may_wait_long: bool,
         registry: Option<&SharedRegistry>,
@@ -61,7 +61,7 @@ impl ArmedMeasurement {
     /// Does what [`ArmedMeasurement::arm`] does, with the sources that `arm_all` returns.
     pub(super) fn arm_sources(
         owner: &Owner<'_>,
-        tree: Tree,
+        tree: ProcessTree,
         spec: &Spec,
         may_wait_long: bool,
         arm_all: impl FnOnce(&Context) -> Vec<Box<dyn ArmedSource>>,

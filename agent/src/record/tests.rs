@@ -6,23 +6,23 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use perftap_common::control::{Begins, Order, Slot, Snapshot};
+use perftap_common::control::{Begins, Slot, Snapshot, WindowOrder};
 use perftap_common::process::{Pid, Stat, Tid};
 use perftap_common::recording::frame::{
     Counter, Ending, Frame, Location, Reading, Scope, Source, Unit, Wait,
 };
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 use perftap_common::recording::{WindowNumber, directory};
 use perftap_common::spec::Spec;
 
 use super::flight_recorder::FlightRecorder;
 use super::measurement::{ArmedMeasurement, Measurement, Owner};
-use super::window::Window;
-use super::writer::Copier;
+use super::window::OpenWindow;
+use super::writer::ModuleCopier;
 use crate::kernel::Linux;
-use crate::perf::record::{Sample, Task};
-use crate::perf::streams::{Kind, Origin};
-use crate::proc::tree::Tree;
+use crate::perf::record::{PerfSample, Task};
+use crate::perf::rings::{ItemOrigin, RingKind};
+use crate::proc::tree::ProcessTree;
 use crate::sources::context::Context;
 use crate::sources::context::stage::{StackStage, UnwoundStack};
 use crate::sources::list::arm_all;
@@ -38,7 +38,7 @@ struct ScriptStage;
 
 impl StackStage for ScriptStage {
     fn amend(&mut self, stack: &mut UnwoundStack<'_>) {
-        stack.locations.push(stack.tables.location(Location::Jit("train_step".into())));
+        stack.locations.push(stack.tables.intern_location(Location::Jit("train_step".into())));
     }
 }
 
@@ -73,16 +73,16 @@ impl RunningSource for RunningDevice {
     fn checkpoint(&mut self, context: &mut Context, checkpoint: &mut Checkpoint) {
         self.checkpoints += 1;
         checkpoint.add_row(Scope::Process(DEVICE.pid), self.counter, Reading::exact(10 * self.checkpoints));
-        let sample = Sample {
+        let sample = PerfSample {
             task: DEVICE,
             period: 0,
-            event: None,
+            event_id: None,
             kernel_chain: Default::default(),
             user_chain: Default::default(),
             registers: Default::default(),
             stack: &[],
         };
-        let origin = Origin { kind: Kind::Samples, cpu: 0, time_ns: checkpoint.time_ns };
+        let origin = ItemOrigin { kind: RingKind::Samples, cpu: 0, time_ns: checkpoint.time_ns };
         let stack = context.stacks.as_mut().unwrap().intern_stack(&sample, &origin).unwrap();
         let wait = Wait {
             thread: stack.thread,
@@ -120,7 +120,7 @@ fn start_measuring(is_stopped: &Arc<AtomicBool>) -> Measurement {
         sources
     };
     let armed =
-        ArmedMeasurement::arm_sources(&owner, Tree::new(process, None), &spec(), false, list).unwrap();
+        ArmedMeasurement::arm_sources(&owner, ProcessTree::new(process, None), &spec(), false, list).unwrap();
     let measurement = armed.start(None);
     // `wait` closes the job's input first, which ends it.
     job.wait().unwrap();
@@ -129,8 +129,8 @@ fn start_measuring(is_stopped: &Arc<AtomicBool>) -> Measurement {
 
 /// Checks that the window file is sound and has the new source's data, and returns its launches and waits.
 fn read_device_data(output: &Path) -> (u64, Vec<u64>) {
-    let path = directory::parts(output, WINDOW).unwrap().remove(0);
-    let file = Part::read(&std::fs::read(path).unwrap()).unwrap();
+    let path = directory::window_files(output, WINDOW).unwrap().remove(0);
+    let file = WindowFile::read(&std::fs::read(path).unwrap()).unwrap();
     assert_eq!((file.flaw, file.ending), (None, Some(Ending::Stopped)));
     assert!(file.caveats.contains(&"the device is imaginary".into()));
 
@@ -148,7 +148,7 @@ fn read_device_data(output: &Path) -> (u64, Vec<u64>) {
 #[test]
 fn a_new_source_and_its_stage_reach_a_window_file() {
     let (output, is_stopped) = (tempfile::tempdir().unwrap(), Arc::default());
-    let order = Order {
+    let order = WindowOrder {
         id: 1,
         window: WINDOW,
         label: None,
@@ -159,7 +159,7 @@ fn a_new_source_and_its_stage_reach_a_window_file() {
         clock: None,
         cause: None,
     };
-    let mut window = Window::open(start_measuring(&is_stopped), &order, output.path(), false).unwrap();
+    let mut window = OpenWindow::open(start_measuring(&is_stopped), &order, output.path(), false).unwrap();
     window.flush().unwrap();
     window.flush().unwrap();
     window.end(Ending::Stopped, None).unwrap();
@@ -180,6 +180,6 @@ fn a_new_source_and_its_stage_reach_the_flight_recorder() {
     assert!(recorder.latest("launches").unwrap() > 0.0);
 
     let snapshot = Snapshot { id: 1, window: WINDOW, label: None, cause: None };
-    recorder.save(&snapshot, None, output.path(), &mut Copier::default()).unwrap();
+    recorder.save(&snapshot, None, output.path(), &mut ModuleCopier::default()).unwrap();
     assert_eq!(read_device_data(output.path()), (10, vec![3]));
 }

@@ -3,28 +3,27 @@
 use std::io;
 use std::path::Path;
 
-use perftap_common::control::Order;
+use perftap_common::control::WindowOrder;
 use perftap_common::recording::frame::{Begin, Ending, Frame};
 
 use super::measurement::Measurement;
-use super::writer::{Copier, WindowFileWriter};
+use super::writer::{ModuleCopier, WindowFileWriter};
 use crate::runtime::panics;
 use crate::sources::source::CheckpointKind;
 
-// RENAME: OpenWindow
-pub struct Window {
-    pub order: Order,
+pub struct OpenWindow {
+    pub order: WindowOrder,
     pub measurement: Measurement,
     file: WindowFileWriter,
     /// Whether the file has its final ending, so that nothing more may be appended.
     is_closed: bool,
 }
 
-impl Window {
+impl OpenWindow {
     /// Creates the window file in the recording `directory`. After a failure no file is left.
     pub fn open(
         measurement: Measurement,
-        order: &Order,
+        order: &WindowOrder,
         directory: &Path,
         joined_late: bool,
     ) -> io::Result<Self> {
@@ -45,7 +44,7 @@ impl Window {
     }
 
     /// Gives `copier` the modules that have been sampled for the first time since the last call.
-    pub fn queue_module_copies(&mut self, copier: &mut Copier) {
+    pub fn queue_module_copies(&mut self, copier: &mut ModuleCopier) {
         copier.queue_new_modules(&mut self.file, |module| self.measurement.module_file(module));
     }
 
@@ -83,7 +82,7 @@ impl Window {
     }
 }
 
-impl Drop for Window {
+impl Drop for OpenWindow {
     /// Writes a panic into the file. A panic may unwind past the window, so only this place can always
     /// do that.
     fn drop(&mut self) {

@@ -6,13 +6,13 @@ use std::os::fd::IntoRawFd;
 use nix::fcntl::OFlag;
 use nix::sched::{CloneFlags, CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::stat::Mode;
-use perftap_common::recording::frame::Thread;
+use perftap_common::recording::frame::ThreadEntry;
 
 use crate::kernel::{Kernel, current_tid, seccomp};
 
 /// The name by which an agent's threads are told from the job's. A thread that another agent thread
 /// spawns has it from the start.
-pub const THREAD_NAME: &str = Thread::AGENT;
+pub const THREAD_NAME: &str = ThreadEntry::AGENT;
 
 /// Gives the calling thread an empty descriptor table of its own, with `/dev/null` on 0 to 2. If the
 /// kernel allows it, the thread also gets a working directory and a umask of its own.
@@ -47,8 +47,7 @@ pub unsafe fn isolate_thread(kernel: &dyn Kernel) -> io::Result<()> {
 
 /// Asks the scheduler for short time slices, so that the calling thread runs soon after a wake-up even
 /// on a busy machine. That needs no privilege and takes no more CPU time. Kernels before 6.12 ignore it.
-// RENAME: request_short_time_slices
-pub fn take_short_turns() {
+pub fn request_short_time_slices() {
     const SLICE_NS: u64 = 100_000;
     // SAFETY: `sched_attr` is plain data, so all zeros is valid. Both calls know its size, and it outlives
     // them.
@@ -63,8 +62,7 @@ pub fn take_short_turns() {
 }
 
 /// Moves the calling thread to `cpu` if it may run there, and leaves the scheduler free to move it on.
-// RENAME: move_to_cpu
-pub fn move_to(cpu: u32) {
+pub fn move_to_cpu(cpu: u32) {
     let (this_thread, mut only) = (nix::unistd::Pid::from_raw(0), CpuSet::new());
     // A seccomp filter may kill the job for a call that it does not expect.
     if seccomp::filters().is_none()
@@ -78,8 +76,7 @@ pub fn move_to(cpu: u32) {
 }
 
 /// Gives the calling thread a private copy of the descriptor table that it shares.
-// RENAME: unshare_descriptor_table
-pub fn copy_table(kernel: &dyn Kernel) -> nix::Result<()> {
+pub fn unshare_descriptor_table(kernel: &dyn Kernel) -> nix::Result<()> {
     // SAFETY: no descriptor has so high a number, so none is closed.
     unsafe { kernel.unshare_and_close_from(u32::MAX) }.or_else(|_| kernel.unshare(CloneFlags::CLONE_FILES))
 }

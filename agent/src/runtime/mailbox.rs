@@ -37,8 +37,7 @@ pub enum Request {
     /// The job goes on without an agent.
     Leave = 2,
     /// The agent's threads must end for a moment, and a new agent will then take over its slot.
-    // RENAME: EndForRestart
-    StepAside = 4,
+    EndForRestart = 4,
     /// The process may be replaced at any moment from now.
     PrepareForExec = 8,
     /// The `exec` has failed, so the process goes on.
@@ -135,8 +134,7 @@ impl Mailbox {
     }
 
     /// Sets the address of the board's futex, so that requests wake a control thread that sleeps on it.
-    // RENAME: set_board_futex
-    pub fn wake_me_at(&self, board_futex: usize) {
+    pub fn set_board_futex(&self, board_futex: usize) {
         self.board_futex.store(board_futex, SeqCst);
     }
 
@@ -146,7 +144,7 @@ impl Mailbox {
         let all = [
             Request::EndWithJob,
             Request::Leave,
-            Request::StepAside,
+            Request::EndForRestart,
             Request::PrepareForExec,
             Request::Resume,
             Request::NoteSurvivor,

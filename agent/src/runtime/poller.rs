@@ -9,7 +9,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use perftap_common::process::{Pid, Tid};
 
-use super::threads::{self, Thread};
+use super::threads::{self, AgentThread};
 use crate::kernel::current_tid;
 
 /// A polling thread. Dropping this ends the thread and joins it.
@@ -18,7 +18,7 @@ pub struct Poller {
     pub tid: Tid,
     process: Pid,
     waker: Arc<Waker>,
-    thread: Option<Thread>,
+    thread: Option<AgentThread>,
 }
 
 /// The owner's way to wake the thread.
@@ -67,8 +67,7 @@ impl Poller {
     }
 
     /// Makes the thread run `serve` now.
-    // RENAME: wake
-    pub fn nudge(&self) {
+    pub fn wake(&self) {
         let _ = self.waker.event.write(1);
     }
 }

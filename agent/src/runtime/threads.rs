@@ -31,22 +31,21 @@ type Destructors = RefCell<Vec<(Destructor, *mut c_void)>>;
 type Body = Box<dyn FnOnce() + Send>;
 
 /// A running thread. If this is dropped, the thread runs on and its stack is never freed.
-// RENAME: AgentThread
 #[derive(Debug)]
-pub struct Thread {
+pub struct AgentThread {
     id: libc::pthread_t,
     stack: *mut u8,
     stack_bytes: usize,
 }
 
 // SAFETY: any thread of the process may join a thread and unmap its stack.
-unsafe impl Send for Thread {}
+unsafe impl Send for AgentThread {}
 // SAFETY: a shared reference gives access to nothing.
-unsafe impl Sync for Thread {}
+unsafe impl Sync for AgentThread {}
 
 /// Starts a thread that has every signal blocked, so that it never takes one meant for the job.
 /// A panic on it is recorded in [`panics`].
-pub fn spawn(body: impl FnOnce() + Send + 'static) -> io::Result<Thread> {
+pub fn spawn(body: impl FnOnce() + Send + 'static) -> io::Result<AgentThread> {
     let stack_bytes = (page_bytes() + STACK_BYTES + reserved_bytes()).next_multiple_of(page_bytes());
     let original = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let thread = as_agent_thread(|| create(Box::new(body), stack_bytes));
@@ -55,7 +54,7 @@ pub fn spawn(body: impl FnOnce() + Send + 'static) -> io::Result<Thread> {
 }
 
 /// Maps a stack, whose lowest page is a guard page, and runs `body` on it.
-fn create(body: Body, stack_bytes: usize) -> io::Result<Thread> {
+fn create(body: Body, stack_bytes: usize) -> io::Result<AgentThread> {
     /// # Safety
     /// `body` must be a leaked `Box<Body>` that nothing else uses.
     unsafe extern "C" fn run(body: *mut c_void) -> *mut c_void {
@@ -91,7 +90,7 @@ fn create(body: Body, stack_bytes: usize) -> io::Result<Thread> {
             memory::unmap(stack, stack_bytes);
             return Err(io::Error::from_raw_os_error(errno));
         }
-        Ok(Thread { id: id.assume_init(), stack, stack_bytes })
+        Ok(AgentThread { id: id.assume_init(), stack, stack_bytes })
     }
 }
 
@@ -115,7 +114,7 @@ fn reserved_bytes() -> usize {
     *BYTES.get_or_init(|| bytes)
 }
 
-impl Thread {
+impl AgentThread {
     /// Waits for the thread to end. The caller must be in the process that spawned it.
     pub fn join(self) {
         // SAFETY: the thread has not been joined or detached, and once it has ended nothing uses its stack.

@@ -11,10 +11,10 @@ use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_s
 use perftap_common::control::{Member, Presence};
 use perftap_common::process::{Pid, ProcessId, Stat};
 
-use super::membership::Seat;
+use super::membership::Membership;
 use crate::kernel::Linux;
 use crate::proc::tasks::posix_session_of;
-use crate::proc::tree::Tree;
+use crate::proc::tree::ProcessTree;
 use crate::runtime::diagnostics::note;
 
 /// The wait for the successor must be shorter than the time for which a job waits for its agent to end.
@@ -32,7 +32,7 @@ pub struct Successor {
 impl Successor {
     /// Starts the successor if there are survivors, and waits until it has joined. Returns true if the
     /// caller must no longer free the slot.
-    pub(super) fn take_over(&self, membership: &mut Seat, tree: &Tree) -> bool {
+    pub(super) fn take_over(&self, membership: &mut Membership, tree: &ProcessTree) -> bool {
         if !has_survivor(membership, tree) || membership.announce_absence().is_err() {
             return false;
         }
@@ -74,9 +74,9 @@ impl Successor {
 
 /// Returns whether some descendant will outlive this process with no other agent to measure it. Every
 /// child and orphan is tested, so the order in which `/proc` lists them does not matter.
-fn has_survivor(membership: &Seat, tree: &Tree) -> bool {
+fn has_survivor(membership: &Membership, tree: &ProcessTree) -> bool {
     // When the first process of a pid namespace ends, the kernel kills all the others.
-    if !tree.adopts_orphans() || tree.root.pid == Pid(1) || tree.is_childless(&Linux) {
+    if !tree.includes_orphans() || tree.root.pid == Pid(1) || tree.has_never_forked(&Linux) {
         return false;
     }
     let members = membership.board.members().unwrap_or_default();
@@ -87,5 +87,5 @@ fn has_survivor(membership: &Seat, tree: &Tree) -> bool {
     let is_spared = |process: ProcessId| {
         membership.slot.rank.is_none() || posix_session_of(process.pid) != posix_session_of(Pid::current())
     };
-    tree.running_descendant(&Linux, |process| !has_agent(process) && is_spared(process)).is_some()
+    tree.find_running_descendant(&Linux, |process| !has_agent(process) && is_spared(process)).is_some()
 }

@@ -11,40 +11,38 @@ use perftap_common::settings::Settings;
 use super::control_loop::ControlLoop;
 use super::handover::Successor;
 use super::main_thread::{self, MainThread};
-use super::membership::Seat;
+use super::membership::Membership;
 use crate::kernel::Linux;
-use crate::proc::tree::Tree;
+use crate::proc::tree::ProcessTree;
 use crate::runtime::diagnostics::{self, note};
 use crate::runtime::forks::PerProcess;
 use crate::runtime::mailbox::{MAILBOX, Request};
-use crate::runtime::threads::{self, Thread};
+use crate::runtime::threads::{self, AgentThread};
 use crate::runtime::{isolation, panics};
 
 /// A job is held up for at most this long while its agent starts. A slower agent joins late.
 const START_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The latest control thread. Its stack is freed after it has ended.
-static CONTROL_THREAD: PerProcess<Option<Thread>> = PerProcess::new();
+static CONTROL_THREAD: PerProcess<Option<AgentThread>> = PerProcess::new();
 
 /// Which processes an agent measures.
 pub enum Role {
     /// The agent measures the process that it runs in, and that process's descendants.
     Inside { process: ProcessId, successor: Option<Successor> },
     /// The agent runs in a process of its own, and measures this tree.
-    Outside(Tree),
+    Outside(ProcessTree),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// RENAME: StartOutcome
-pub enum Started {
+pub enum StartOutcome {
     Serving,
     /// The process has an agent in this session already.
     Redundant,
 }
 
 #[derive(Debug, thiserror::Error)]
-// RENAME: StartError
-pub enum Failure {
+pub enum StartError {
     #[error("this process runs an agent already")]
     AlreadyRunning,
     #[error("/proc is not mounted for this process's pid namespace; mount it")]
@@ -63,14 +61,14 @@ pub enum Failure {
 }
 
 /// The channel on which the control thread tells its starter how the start has gone.
-type OutcomeSender = Sender<Result<Started, Failure>>;
+type OutcomeSender = Sender<Result<StartOutcome, StartError>>;
 
 /// Starts the control thread. Returns once the agent has carried out the session's current state, or
 /// has to wait for the board's lock before it can join.
-pub fn start(settings: Settings, role: Role) -> Result<Started, Failure> {
+pub fn start(settings: Settings, role: Role) -> Result<StartOutcome, StartError> {
     free_ended_thread();
     if !MAILBOX.reserve() {
-        return Err(Failure::AlreadyRunning);
+        return Err(StartError::AlreadyRunning);
     }
     panics::forget();
     let (sender, receiver) = mpsc::channel();
@@ -79,14 +77,14 @@ pub fn start(settings: Settings, role: Role) -> Result<Started, Failure> {
         Ok(thread) => *CONTROL_THREAD.lock() = Some(thread),
         Err(error) => {
             MAILBOX.close();
-            return Err(Failure::Thread(error));
+            return Err(StartError::Thread(error));
         }
     }
     let outcome = receiver.recv_timeout(START_TIMEOUT).unwrap_or_else(|error| match error {
-        RecvTimeoutError::Timeout => Ok(Started::Serving),
-        RecvTimeoutError::Disconnected => Err(Failure::Panicked(panics::first().unwrap_or_default())),
+        RecvTimeoutError::Timeout => Ok(StartOutcome::Serving),
+        RecvTimeoutError::Disconnected => Err(StartError::Panicked(panics::first().unwrap_or_default())),
     });
-    if !matches!(outcome, Ok(Started::Serving)) {
+    if !matches!(outcome, Ok(StartOutcome::Serving)) {
         MAILBOX.ask(Request::Leave);
     }
     outcome
@@ -116,7 +114,7 @@ unsafe fn run_control_thread(settings: &Settings, role: Role, sender: &OutcomeSe
         if matches!(role, Role::Inside { .. })
             && let Err(error) = unsafe { isolation::isolate_thread(&Linux) }
         {
-            let _ = sender.send(Err(Failure::NoPrivateTable(error)));
+            let _ = sender.send(Err(StartError::NoPrivateTable(error)));
             return false;
         }
         join_and_serve(settings, role, sender)
@@ -142,23 +140,23 @@ fn join_and_serve(settings: &Settings, role: Role, sender: &OutcomeSender) -> bo
     let (tree, successor, main_thread) = match role {
         Role::Outside(tree) => (tree, None, None),
         Role::Inside { process, successor } => {
-            (Tree::new(process, settings.launch), successor, MainThread::open())
+            (ProcessTree::new(process, settings.launch), successor, MainThread::open())
         }
     };
     diagnostics::open(settings.log.as_deref());
     let has_main_thread_ended = || main_thread.as_ref().is_some_and(MainThread::has_ended);
     loop {
-        match Seat::take(settings, tree.root, is_outside) {
+        match Membership::join(settings, tree.root, is_outside) {
             Ok(Some(membership)) => {
                 let control_loop =
                     ControlLoop::new(settings, membership, tree, successor, main_thread.as_ref());
-                control_loop.run(|| report(Ok(Started::Serving)));
+                control_loop.run(|| report(Ok(StartOutcome::Serving)));
             }
-            Ok(None) => report(Ok(Started::Redundant)),
+            Ok(None) => report(Ok(StartOutcome::Redundant)),
             // All the ranks of a node want the lock at once, and its holder may wait long for a CPU.
             Err(control::Error::Busy) => {
                 note!(Warn, "the lock of {} is taken, so this agent will join late", settings.segment);
-                report(Ok(Started::Serving));
+                report(Ok(StartOutcome::Serving));
                 if serve_requests_without_slot() && !has_main_thread_ended() {
                     continue;
                 }
@@ -179,7 +177,7 @@ fn serve_requests_without_slot() -> bool {
         match request {
             Request::PrepareForExec => MAILBOX.await_exec(),
             Request::Resume | Request::NoteSurvivor => MAILBOX.done(request),
-            Request::EndWithJob | Request::Leave | Request::StepAside => return false,
+            Request::EndWithJob | Request::Leave | Request::EndForRestart => return false,
         }
     }
     true

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use perftap_common::control::{
-    Activity, Board, Error, Medium, Member, Remains, Result, Shm, Slot, Wanted, describe_agent,
+    Activity, Board, Error, InitialContents, Medium, Member, Result, Shm, Slot, WantedState, describe_agent,
 };
 use perftap_common::name::Segment;
 use perftap_common::process::ProcessId;
@@ -20,20 +20,19 @@ const JOIN_TIMEOUT: Duration = Duration::from_secs(2);
 const JOIN_RETRY_DELAY: Duration = Duration::from_millis(5);
 
 /// A board on which this agent has claimed a slot.
-// RENAME: Membership
-pub struct Seat<M = Shm> {
+pub struct Membership<M = Shm> {
     pub board: Board<M>,
     /// The agent's own copy of its slot. Others see a change after [`Seat::publish_slot`].
     pub slot: Slot,
     /// The wanted state as the agent last read it.
-    pub wanted: Wanted,
+    pub wanted: WantedState,
     /// The recording's directory. It is fixed on joining, so that no later command can redirect the files.
     pub output: PathBuf,
     index: usize,
     segment: Segment,
 }
 
-impl<M: Medium> Seat<M> {
+impl<M: Medium> Membership<M> {
     /// Takes over the slot `index`, which [`Board::join`] has just claimed.
     pub fn of_joined(board: Board<M>, index: usize, slot: Slot, segment: &Segment) -> Result<Self> {
         let wanted = board.wanted()?;
@@ -83,7 +82,7 @@ impl<M: Medium> Seat<M> {
     /// Tells the controllers that the agent has carried out the state that it last read.
     pub fn answer(&mut self, activity: Activity, is_covered: bool) -> Result<()> {
         self.slot.activity = activity;
-        self.slot.is_sitting_out = is_covered;
+        self.slot.is_covered = is_covered;
         self.slot.acknowledged = self.wanted.sequence;
         self.publish_slot()
     }
@@ -116,11 +115,10 @@ impl<M: Medium> Seat<M> {
     }
 }
 
-impl Seat<Shm> {
+impl Membership<Shm> {
     /// Joins the session, or begins it. Returns `None` if `process` has an agent in it already.
-    // RENAME: join
-    pub fn take(settings: &Settings, process: ProcessId, outside: bool) -> Result<Option<Self>> {
-        let initial = Remains { wanted: Wanted::new(settings), members: Vec::new() };
+    pub fn join(settings: &Settings, process: ProcessId, outside: bool) -> Result<Option<Self>> {
+        let initial = InitialContents { wanted: WantedState::new(settings), slots: Vec::new() };
         let slot = Slot { rank: Rank::of_process(process.pid), ..Slot::new(process, outside) };
         let membership = Self::join_with(&settings.segment, &initial, slot)?;
         if let Some(membership) = &membership {
@@ -134,9 +132,9 @@ impl Seat<Shm> {
     pub fn restore_board(&mut self) -> Result<()> {
         note!(Warn, "the board of {} was removed or damaged; putting it back", self.segment);
         let members = self.board.members().unwrap_or_default();
-        let initial = Remains {
+        let initial = InitialContents {
             wanted: self.board.wanted().unwrap_or_else(|_| self.wanted.clone()),
-            members: members.into_iter().filter(Member::is_live).map(|member| member.slot).collect(),
+            slots: members.into_iter().filter(Member::is_live).map(|member| member.slot).collect(),
         };
         self.board.discard();
         // Everything is replaced, because another run may have begun a board with its own directory meanwhile.
@@ -145,7 +143,7 @@ impl Seat<Shm> {
         Ok(())
     }
 
-    fn join_with(segment: &Segment, initial: &Remains, mut slot: Slot) -> Result<Option<Self>> {
+    fn join_with(segment: &Segment, initial: &InitialContents, mut slot: Slot) -> Result<Option<Self>> {
         let began = Instant::now();
         loop {
             let board = Board::new(Shm::open_or_create(segment)?);
@@ -166,6 +164,6 @@ impl Seat<Shm> {
 
     /// Lets the job's threads wake the control thread while that sleeps on the board.
     fn connect_mailbox(&self) {
-        MAILBOX.wake_me_at(self.board.command_futex_address().unwrap_or(0));
+        MAILBOX.set_board_futex(self.board.command_futex_address().unwrap_or(0));
     }
 }

@@ -15,7 +15,7 @@ use perftap_common::recording::frame::{Counter, Counts, Frame, Module, Reading, 
 use super::context::Context;
 use super::dispatcher::{Dispatcher, SharedDispatcher};
 use super::source::{ArmedSource, Checkpoint, CheckpointKind, Start};
-use crate::perf::streams::{Kind, Streams};
+use crate::perf::rings::{RingKind, RingSet};
 
 /// After a start at an agreed instant, the agent sleeps for this long. The other agents on the host need
 /// the CPUs to read their own baselines at that same instant.
@@ -53,7 +53,7 @@ impl ArmedCollector {
             return;
         }
         let Dispatcher { armed, context, .. } = &mut *self.dispatcher.lock();
-        context.events.pool.switch_samplers(false);
+        context.events.pool.set_samplers_enabled(false);
         context.threads.are_stats_stale = true;
         for source in armed {
             source.hold(context);
@@ -75,7 +75,7 @@ impl ArmedCollector {
         let mut dispatcher = self.dispatcher.lock();
         if self.is_held {
             refresh(&mut dispatcher);
-            dispatcher.context.events.pool.switch_samplers(true);
+            dispatcher.context.events.pool.set_samplers_enabled(true);
         }
         let events = &mut dispatcher.context.events;
         // This thread holds the lock, so the drain thread cannot keep the rings from filling.
@@ -120,8 +120,8 @@ fn refresh(dispatcher: &mut Dispatcher) -> bool {
     has_same_threads
 }
 
-fn discard_samples(rings: &mut Streams) {
-    rings.discard(|kind| kind != Kind::Tracker);
+fn discard_samples(rings: &mut RingSet) {
+    rings.discard(|kind| kind != RingKind::Tracker);
 }
 
 /// When a measurement started.

@@ -12,8 +12,8 @@ use perftap_common::clock;
 
 use super::context::Context;
 use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
-use crate::perf::record::Record;
-use crate::perf::streams::{Item, Kind, Origin};
+use crate::perf::record::PerfRecord;
+use crate::perf::rings::{ItemOrigin, RingItem, RingKind};
 use crate::runtime::isolation::THREAD_NAME;
 use crate::runtime::poller::Poller;
 
@@ -43,12 +43,12 @@ impl Dispatcher {
         }
         let mut rings = std::mem::take(&mut self.context.events.rings);
         rings.drain(horizon_ns, |origin, item| match item {
-            Item::Record(record) => self.dispatch_record(&record, &origin),
-            Item::Gap if origin.kind == Kind::Tracker => {
+            RingItem::Record(record) => self.dispatch_record(&record, &origin),
+            RingItem::Gap if origin.kind == RingKind::Tracker => {
                 self.context.note_tracker_gap();
                 self.dispatch(&Event::TrackerGap);
             }
-            Item::Gap => {}
+            RingItem::Gap => {}
         });
         self.context.events.rings = rings;
 
@@ -57,7 +57,7 @@ impl Dispatcher {
         }
     }
 
-    fn dispatch_record(&mut self, record: &Record<'_>, origin: &Origin) {
+    fn dispatch_record(&mut self, record: &PerfRecord<'_>, origin: &ItemOrigin) {
         let is_in_window = origin.time_ns >= self.context.start_ns;
         if self.context.note_record(record, origin, is_in_window) {
             self.dispatch(&Event::Record { record, origin, is_in_window });
@@ -123,7 +123,7 @@ impl SharedDispatcher {
     /// Makes the drain thread poll the sources now.
     pub fn wake(&self) {
         if let Some(thread) = &self.drain_thread {
-            thread.nudge();
+            thread.wake();
         }
     }
 }

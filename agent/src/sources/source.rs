@@ -17,8 +17,8 @@ use perftap_common::recording::frame::{Counter, Counts, Frame, Reading, Row, Sco
 use super::context::Context;
 use super::context::stage::StackStage;
 use crate::perf::descriptor_pool::CounterReading;
-use crate::perf::record::{Record, Task};
-use crate::perf::streams::Origin;
+use crate::perf::record::{PerfRecord, Task};
+use crate::perf::rings::ItemOrigin;
 
 /// A source that is ready to start. It may be dropped without ever starting.
 pub trait ArmedSource: Send {
@@ -76,7 +76,7 @@ pub trait RunningSource: Send {
 #[derive(Clone, Copy)]
 pub enum Event<'a> {
     /// A perf record about the job. Records come in order of time.
-    Record { record: &'a Record<'a>, origin: &'a Origin, is_in_window: bool },
+    Record { record: &'a PerfRecord<'a>, origin: &'a ItemOrigin, is_in_window: bool },
     /// A tracker's ring was full, so fork, exit, comm, mmap and switch records may be missing.
     TrackerGap,
     /// A thread that inherited the events of row `row` has turned out to be another agent's. Its fork may

@@ -11,7 +11,7 @@ use nix::sched::CloneFlags;
 use nix::sys::resource::Resource;
 use parking_lot::Mutex;
 use perftap_common::cpus::{self, Cpus};
-use perftap_common::event::{Code, parse_list};
+use perftap_common::event::{EventCode, parse_list};
 use perftap_common::process::{Pid, Stat, Tid};
 use perftap_common::recording::frame::{
     Frame, Location, MissingStatus, Reading, Row, Sampling, Scope, Source,
@@ -26,7 +26,7 @@ use crate::code::interner::Interner;
 use crate::kernel::{Attr, Count, EVERY_THREAD, Kernel, Linux, Pmu, Ring, current_tid};
 use crate::perf::per_cpu;
 use crate::perf::plan::Plan;
-use crate::proc::tree::Tree;
+use crate::proc::tree::ProcessTree;
 
 /// A simulated machine. Its fields say how it differs from the real one.
 #[derive(Default)]
@@ -69,7 +69,7 @@ impl Kernel for Machine {
         let tid = if tid == EVERY_THREAD { current_tid() } else { tid };
         let mut attr = *attr;
         if self.has_crowded_pmu {
-            (attr.type_, attr.config) = (Code::DUMMY.kind, Code::DUMMY.config);
+            (attr.type_, attr.config) = (EventCode::DUMMY.kind, EventCode::DUMMY.config);
         }
         attr.set_exclude_kernel(1);
         // The real CPU 0 stands in for every simulated CPU.
@@ -143,7 +143,7 @@ impl Job {
 
     fn measure(&self, machine: Machine, spec: &Spec) -> (Collector, &'static Machine) {
         let machine = Box::leak(Box::new(machine));
-        let tree = Tree::new(Stat::read(Pid(self.0.id())).unwrap().id, None);
+        let tree = ProcessTree::new(Stat::read(Pid(self.0.id())).unwrap().id, None);
         (start(Context::for_tree(machine, tree, spec, false), spec), machine)
     }
 }
@@ -333,7 +333,7 @@ fn cpus_that_need_more_descriptors_than_a_table_holds_are_all_counted_or_none_is
         ..Machine::default()
     };
     let mut collector = on_cpus(cramped(), "faults,task-clock").unwrap();
-    assert!(collector.inspect(|context| context.events.pool.keeper_threads().count()) >= 200 / 64);
+    assert!(collector.inspect(|context| context.events.pool.holder_threads().count()) >= 200 / 64);
     let scopes: Vec<Scope> = rows(&mut collector, 1).into_iter().map(|row| row.scope).collect();
     assert_eq!(scopes, Vec::from_iter((0..100).map(Scope::Cpu)));
 
@@ -375,7 +375,7 @@ fn a_rate_above_the_kernels_limit_is_lowered_with_a_caveat() {
     let spec =
         Spec { sample_event: perftap_common::event::parse_event("faults").unwrap(), ..Spec::default() };
     let plan = Plan::new(&Machine { files, ..Machine::default() }, &spec, None);
-    assert_eq!(plan.sampler.map(|sampler| sampler.code), Some(Code::PAGE_FAULTS));
+    assert_eq!(plan.sampler.map(|sampler| sampler.code), Some(EventCode::PAGE_FAULTS));
     assert!(plan.caveats[0].starts_with("sampled at 500 Hz and not 999"));
 }
 
@@ -383,13 +383,13 @@ fn a_rate_above_the_kernels_limit_is_lowered_with_a_caveat() {
 fn stacks_stay_right_when_the_interner_has_to_forget() {
     let mut interner = Interner::default();
     let [root, leaf] =
-        [Location::Unknown, Location::Jit("leaf".into())].map(|location| interner.location(location));
-    let first = interner.stack(&[leaf, root]).unwrap();
+        [Location::Unknown, Location::Jit("leaf".into())].map(|location| interner.intern_location(location));
+    let first = interner.intern_stack(&[leaf, root]).unwrap();
     let mut nodes = interner.take().nodes;
     for other in 2..500_000 {
-        interner.stack(&[other, root]);
+        interner.intern_stack(&[other, root]);
     }
-    let second = interner.stack(&[leaf, root]).unwrap();
+    let second = interner.intern_stack(&[leaf, root]).unwrap();
     nodes.extend(interner.take().nodes);
     assert_ne!(first, second);
     for node in [first, second] {

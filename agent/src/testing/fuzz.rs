@@ -4,13 +4,13 @@
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::FileOffset;
 
+use crate::code::address_space::AddressSpace;
 use crate::code::jit::functions::JitFunctions;
-use crate::code::space::AddressSpace;
-use crate::perf::raw_record::Layout;
-use crate::perf::record::{Record, RecordHeader, Sample, Task};
+use crate::perf::raw_record::SampleLayout;
+use crate::perf::record::{PerfRecord, PerfSample, RecordHeader, Task};
 use crate::perf::ring_bytes::{Backlog, Words};
 use crate::proc::Address;
-use crate::unwind::image::Source;
+use crate::unwind::image::ImageSource;
 use crate::unwind::{self, CodeLookup, CodePoint, IndexedImage, Step};
 
 /// Reads the bytes as the contents of a ring. The first four choose the sample layout and where the
@@ -18,7 +18,7 @@ use crate::unwind::{self, CodeLookup, CodePoint, IndexedImage, Step};
 pub fn ring(bytes: &[u8]) {
     let [low, high, registers, wrap, bytes @ ..] = bytes else { return };
     let fields = u16::from_le_bytes([*low, *high]).into();
-    let layout = Layout { fields, registers: (*registers).into(), fixed_period: None };
+    let layout = SampleLayout { fields, registers: (*registers).into(), fixed_period: None };
     let (mut wrap, mut rest, mut scratch) = (usize::from(*wrap) * 8, bytes, Vec::new());
     loop {
         let backlog = Backlog(rest.split_at(wrap.min(rest.len())).into());
@@ -26,7 +26,7 @@ pub fn ring(bytes: &[u8]) {
         let Some(header) = RecordHeader::of(backlog, layout) else { break };
         let record = backlog.bytes(header.length, &mut scratch);
         assert_eq!(record, &rest[..header.length]);
-        Record::decode(record, layout);
+        PerfRecord::decode(record, layout);
         (wrap, rest) = (wrap.saturating_sub(header.length), &rest[header.length..]);
     }
 }
@@ -66,15 +66,15 @@ pub fn module(bytes: &[u8]) {
         }
     }
 
-    let Some(module) = IndexedImage::open(Source::Bytes(bytes.into())) else { return };
+    let Some(module) = IndexedImage::open(ImageSource::Bytes(bytes.into())) else { return };
     module.image.build_id();
     let words = bytes.as_chunks().0;
     let last_words = Words(&words[words.len().saturating_sub(17)..]);
     let task = Task { pid: Pid(1), tid: Tid(1) };
-    let sample = Sample {
+    let sample = PerfSample {
         task,
         period: 0,
-        event: None,
+        event_id: None,
         kernel_chain: last_words,
         user_chain: last_words,
         registers: last_words,

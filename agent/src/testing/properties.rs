@@ -7,8 +7,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::fuzz;
-use crate::perf::raw_record::Layout;
-use crate::perf::record::{Record, RecordHeader, Task};
+use crate::perf::raw_record::SampleLayout;
+use crate::perf::record::{PerfRecord, RecordHeader, Task};
 use crate::perf::ring_bytes::Backlog;
 
 /// Returns a configuration with a fixed seed, so that a failure can be repeated.
@@ -56,11 +56,11 @@ proptest! {
         let used = used.index(8 * stack.len() + 1);
         let bytes = encode_sample(time, &kernel, &user, &stack, used);
         let backlog = Backlog(bytes.split_at(8 * wrap.index(bytes.len() / 8 + 1)).into());
-        let (header, mut scratch) = (RecordHeader::of(backlog, Layout::default()).unwrap(), Vec::new());
+        let (header, mut scratch) = (RecordHeader::of(backlog, SampleLayout::default()).unwrap(), Vec::new());
         prop_assert_eq!((header.time_ns, header.length), (time, bytes.len()));
-        let layout = Layout { fields: FIELDS.into(), registers: 0b11, fixed_period: None };
-        let record = Record::decode(backlog.bytes(header.length, &mut scratch), layout);
-        let Some(Record::Sample(sample)) = record else { panic!("{record:?}") };
+        let layout = SampleLayout { fields: FIELDS.into(), registers: 0b11, fixed_period: None };
+        let record = PerfRecord::decode(backlog.bytes(header.length, &mut scratch), layout);
+        let Some(PerfRecord::Sample(sample)) = record else { panic!("{record:?}") };
         prop_assert_eq!(sample.task, Task { pid: Pid(7), tid: Tid(8) });
         prop_assert_eq!(sample.kernel_chain.iter().collect::<Vec<_>>(), kernel);
         prop_assert_eq!(sample.user_chain.iter().collect::<Vec<_>>(), user);
@@ -72,7 +72,7 @@ proptest! {
     #[test]
     fn an_incomplete_record_is_not_read(cut in 1..11_usize) {
         let bytes = encode_sample(1, &[1], &[2], &[3], 8);
-        prop_assert_eq!(RecordHeader::of(Backlog([&bytes[..bytes.len() - 8 * cut], &[]]), Layout::default()), None);
+        prop_assert_eq!(RecordHeader::of(Backlog([&bytes[..bytes.len() - 8 * cut], &[]]), SampleLayout::default()), None);
     }
 
     #[test]

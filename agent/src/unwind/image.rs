@@ -23,8 +23,7 @@ const MAX_LIBRARY_NAME_BYTES: u64 = 1024;
 pub struct LinkAddress(pub u64);
 
 /// Where the bytes of an image are read from.
-// RENAME: ImageSource
-pub enum Source {
+pub enum ImageSource {
     File(Arc<File>),
     /// A process's memory, for the vDSO or a file that is no longer on disk.
     Memory {
@@ -39,7 +38,7 @@ pub enum Source {
 
 /// An open ELF file.
 pub struct Image {
-    source: Source,
+    source: ImageSource,
     pub header: FileHeader64<Native>,
     pub segments: Vec<ProgramHeader64<Native>>,
 }
@@ -65,8 +64,7 @@ pub struct Linkage {
 
 impl Image {
     /// Reads the headers. Returns `None` unless the source is a 64-bit ELF file of this machine's byte order.
-    // RENAME: open
-    pub fn without_index(source: Source) -> Option<Self> {
+    pub fn open(source: ImageSource) -> Option<Self> {
         let header = *read_array::<FileHeader64<Native>>(&source, 0, 1)?.first()?;
         if !header.is_supported() || header.endian().is_err() {
             return None;
@@ -77,7 +75,7 @@ impl Image {
 
     /// Returns the file, unless the image is read from memory.
     pub fn file(&self) -> Option<&Arc<File>> {
-        if let Source::File(file) = &self.source { Some(file) } else { None }
+        if let ImageSource::File(file) = &self.source { Some(file) } else { None }
     }
 
     pub fn entry_point(&self) -> LinkAddress {
@@ -106,7 +104,7 @@ impl Image {
             (within < segment.p_filesz(Native)).then_some((segment, within))
         })?;
         let position = match self.source {
-            Source::Memory { .. } => address.0.checked_sub(self.link_address(FileOffset(0))?.0)?,
+            ImageSource::Memory { .. } => address.0.checked_sub(self.link_address(FileOffset(0))?.0)?,
             _ => segment.p_offset(Native).checked_add(within)?,
         };
         self.source.read(position, length.min(segment.p_filesz(Native) - within))
@@ -140,7 +138,7 @@ impl Image {
 
     /// Reads the section headers. An image in memory has none, because they are not loaded.
     pub fn sections(&self) -> Option<Sections> {
-        if matches!(self.source, Source::Memory { .. }) {
+        if matches!(self.source, ImageSource::Memory { .. }) {
             return None;
         }
         let headers: Vec<SectionHeader64<Native>> =
@@ -173,7 +171,7 @@ fn until_nul(bytes: &[u8]) -> &[u8] {
     bytes.split(|byte| *byte == 0).next().unwrap_or_default()
 }
 
-impl Source {
+impl ImageSource {
     fn read(&self, position: u64, length: u64) -> Option<Vec<u8>> {
         if length > MAX_READ_BYTES {
             return None;
@@ -191,7 +189,7 @@ impl Source {
     }
 }
 
-fn read_array<T: Pod>(source: &Source, position: u64, count: usize) -> Option<Vec<T>> {
+fn read_array<T: Pod>(source: &ImageSource, position: u64, count: usize) -> Option<Vec<T>> {
     let bytes = source.read(position, (count * size_of::<T>()) as u64)?;
     object::slice_from_all_bytes(&bytes).ok().map(<[T]>::to_vec)
 }

@@ -5,7 +5,7 @@
 
 use gimli::{BaseAddresses, EhFrame, EndianSlice, FrameDescriptionEntry, NativeEndian, UnwindSection};
 
-use super::image::{Image, LinkAddress, Source};
+use super::image::{Image, ImageSource, LinkAddress};
 
 /// The bytes with which every linker begins `.eh_frame_hdr`. They announce version 1, a relative
 /// pointer, a 32-bit count, and a sorted table of pairs of 32-bit distances from the header.
@@ -32,8 +32,8 @@ pub struct IndexedImage {
 
 impl IndexedImage {
     /// Opens an image and indexes it. For a static program that takes a read for each function.
-    pub fn open(source: Source) -> Option<Self> {
-        let image = Image::without_index(source)?;
+    pub fn open(source: ImageSource) -> Option<Self> {
+        let image = Image::open(source)?;
         let index = Index::from_header(&image).or_else(|| Index::from_scan(&image));
         Some(Self { image, index })
     }

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use super::arch::{self, FRAME_POINTER, PROGRAM_COUNTER, REGISTER_COUNT, STACK_POINTER};
 use super::rule::{Cfa, Rule, Saved};
 use super::{CodeLookup, CodePoint, Step, unwind};
-use crate::perf::record::{Sample, Task};
+use crate::perf::record::{PerfSample, Task};
 use crate::perf::ring_bytes::Words;
 use crate::proc::Address;
 use crate::testing::properties::seeded;
@@ -114,10 +114,10 @@ impl SimulatedThread {
         let chain = bytes(&mut [self.registers[PROGRAM_COUNTER]].into_iter().chain(returns));
         let registers = bytes(&mut arch::SAMPLED_ORDER.into_iter().map(|register| self.registers[register]));
         let stack = bytes(&mut self.stack.iter().copied().take(copied));
-        let sample = Sample {
+        let sample = PerfSample {
             task: Task { pid: Pid(1), tid: Tid(1) },
             period: 0,
-            event: None,
+            event_id: None,
             kernel_chain: Words::default(),
             user_chain: Words(&chain),
             registers: Words(&registers),

@@ -7,7 +7,7 @@ use super::arch::{FRAME_POINTER, PROGRAM_COUNTER, STACK_POINTER};
 use super::fallback;
 use super::state::{FrameRegisters, StackCopy};
 use super::step::Step;
-use crate::perf::record::Sample;
+use crate::perf::record::PerfSample;
 use crate::proc::Address;
 
 /// The largest copy of a stack holds fewer frames than this, unless a signal frame leads into a loop.
@@ -31,7 +31,7 @@ pub struct CodePoint {
 }
 
 /// Appends the locations of the sample's user frames, innermost first. Returns whether they reach the root.
-pub fn unwind(sample: &Sample<'_>, code: &mut impl CodeLookup, frames: &mut Vec<u32>) -> bool {
+pub fn unwind(sample: &PerfSample<'_>, code: &mut impl CodeLookup, frames: &mut Vec<u32>) -> bool {
     let mut registers = FrameRegisters::from_sampled(sample.registers.iter());
     let (Some(start), Some(mut pc)) = (registers.get(STACK_POINTER), registers.get(PROGRAM_COUNTER)) else {
         return copy_call_chain(sample, code, frames);
@@ -115,7 +115,7 @@ fn continue_along_chain(
 
 /// Appends the kernel's walk by frame pointer, which is all that a sample without registers has.
 /// Returns whether it reaches the root.
-fn copy_call_chain(sample: &Sample<'_>, code: &mut impl CodeLookup, frames: &mut Vec<u32>) -> bool {
+fn copy_call_chain(sample: &PerfSample<'_>, code: &mut impl CodeLookup, frames: &mut Vec<u32>) -> bool {
     for (depth, address) in sample.user_chain.iter().enumerate() {
         let Some(point) = code.look_up(Address(address.wrapping_sub((depth > 0).into()))) else { break };
         frames.push(point.location);

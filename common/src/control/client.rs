@@ -6,16 +6,16 @@ use super::error::{Error, Result};
 use super::protocol::board::Board;
 use super::protocol::layout::Header;
 use super::protocol::slot::{Member, Presence};
-use super::protocol::state::{Begins, Order, Wanted};
+use super::protocol::state::{Begins, WantedState, WindowOrder};
 use super::protocol::transaction::Issued;
-use super::protocol::transition::Request;
+use super::protocol::transition::StartRequest;
 use super::session::{Session, describe_agent};
 use super::shm::forward;
 use super::shm::medium::Shm;
 use crate::clock;
 use crate::name::Segment;
 use crate::process::Stat;
-use crate::recording::numbering::Agreed;
+use crate::recording::numbering::AgreedNumber;
 use crate::recording::{WindowNumber, directory};
 
 /// How long a command waits for the agents by default.
@@ -37,7 +37,7 @@ const MAX_NAMED_AGENTS: usize = 8;
 pub struct Client {
     pub session: Session,
     /// The state that the last command found.
-    pub before: Wanted,
+    pub before: WantedState,
     pub timeout: Duration,
     /// The slots whose agents have timed out. Undoing the same command does not wait for them again.
     timed_out_slots: Vec<usize>,
@@ -50,14 +50,13 @@ pub struct Client {
 /// The outcome of a start.
 pub struct Started {
     /// This is `None` if the start waits for a time or a trigger.
-    pub order: Option<Order>,
+    pub order: Option<WindowOrder>,
     /// The id of the order or the schedule.
     pub id: u64,
     /// This is false if the session had that order or schedule already.
     pub is_new: bool,
     /// For a schedule, the last window that was on disk before it.
-    // RENAME: previous_window
-    pub after: Option<WindowNumber>,
+    pub previous_window: Option<WindowNumber>,
 }
 
 impl Started {
@@ -67,8 +66,7 @@ impl Started {
     }
 
     /// Fails if the session had the order or schedule already.
-    // RENAME: require_new
-    pub fn if_new(self) -> Result<Self> {
+    pub fn require_new(self) -> Result<Self> {
         if self.is_new {
             return Ok(self);
         }
@@ -93,8 +91,7 @@ impl Client {
     }
 
     /// Has notices passed to `handler`. A client without one leaves them on the board.
-    // RENAME: with_notice_handler
-    pub fn telling(self, handler: fn(&str)) -> Self {
+    pub fn with_notice_handler(self, handler: fn(&str)) -> Self {
         Self { notice_handler: Some(handler), ..self }
     }
 
@@ -118,7 +115,7 @@ impl Client {
             Some(segment) => {
                 forward::send(segment, command, self.timeout).err().map(|error| error.to_string())
             }
-            None => self.session.members.iter().find_map(|member| member.slot.unforwarded.clone()),
+            None => self.session.members.iter().find_map(|member| member.slot.forward_error.clone()),
         };
         match failure {
             Some(why) => Err(Error::Silent(format!("perftap has obeyed, but {why}"))),
@@ -128,9 +125,9 @@ impl Client {
 
     /// Starts a window or a schedule on all agents or on none. If an agent fails or is silent, or a rank
     /// has been killed, the others undo their start. A partial request goes on without such agents.
-    pub fn start(&mut self, request: &Request) -> Result<Started> {
+    pub fn start(&mut self, request: &StartRequest) -> Result<Started> {
         self.timed_out_slots.clear();
-        let killed = self.session.killed_ranks();
+        let killed = self.session.describe_killed_ranks();
         if !killed.is_empty() && !request.is_partial {
             return Err(Error::Silent(format!(
                 "no window was opened: {}; --partial goes on without",
@@ -148,7 +145,7 @@ impl Client {
             (None, Some(schedule)) => schedule.id,
             (None, None) => return Err(Error::Declined("the session did not take the start".into())),
         };
-        let started = Started { order, id, is_new: changed, after: previous_window };
+        let started = Started { order, id, is_new: changed, previous_window: previous_window };
         self.confirm_start(&started, wanted.sequence, request.is_partial)?;
         Ok(started)
     }
@@ -176,7 +173,7 @@ impl Client {
     pub fn snapshot(
         &mut self,
         label: Option<&str>,
-        agreed: Option<Agreed>,
+        agreed: Option<AgreedNumber>,
     ) -> Result<(WindowNumber, Result<()>)> {
         self.timed_out_slots.clear();
         let Issued { wanted, retention, .. } = self.issue(|board| board.snapshot(label, agreed))?;
@@ -213,8 +210,7 @@ impl Client {
 
     /// Returns once a timed window has closed, or all the windows of a schedule have. It stops them
     /// earlier if `is_cancelled` says so, or if the job ends.
-    // RENAME: wait_until_finished
-    pub fn see_through(&mut self, started: &Started, is_cancelled: impl Fn() -> bool) -> Result<()> {
+    pub fn wait_until_finished(&mut self, started: &Started, is_cancelled: impl Fn() -> bool) -> Result<()> {
         let duration_ns = started.order.as_ref().and_then(|order| order.duration_ns);
         let overdue_ns = duration_ns
             .map(|duration_ns| clock::monotonic_ns().saturating_add(duration_ns) + OVERDUE_TIMEOUT_NS);
@@ -223,7 +219,7 @@ impl Client {
             let wanted = &self.session.wanted;
             let is_active = match started.order {
                 Some(_) => wanted.has_order(started.id),
-                None => wanted.schedule.is_some() || wanted.begun().is_some(),
+                None => wanted.schedule.is_some() || wanted.begun_order().is_some(),
             };
             if !is_active
                 || !self.session.is_live()
@@ -256,7 +252,7 @@ impl Client {
 
     /// Fails if a rank has been killed.
     pub fn check_ranks(&self) -> Result<()> {
-        let killed = self.session.killed_ranks();
+        let killed = self.session.describe_killed_ranks();
         if killed.is_empty() { Ok(()) } else { Err(Error::Silent(killed.join("; "))) }
     }
 
@@ -283,11 +279,11 @@ impl Client {
             let _ = self.abandon(started, "no agent could take part");
             return Err(Error::Declined(format!("no window was opened: {}", failures.join("; "))));
         }
-        for why in failures.iter().chain(&self.session.killed_ranks()) {
+        for why in failures.iter().chain(&self.session.describe_killed_ranks()) {
             self.notify(&format!("going on though {why}"));
         }
         // A job that ended just after it began measuring has still left its window.
-        if self.session.is_live() || directory::has_parts(self.session.output(), window) {
+        if self.session.is_live() || directory::has_window_files(self.session.output(), window) {
             Ok(())
         } else {
             Err(self.explain_absence())
@@ -329,7 +325,7 @@ impl Client {
         if let Some(order) = &mut self.before.order
             && issued.wanted.why_abandoned(order.id).is_some()
         {
-            order.begins = Begins::Held { until_ns: None };
+            order.begins = Begins::Armed { until_ns: None };
         }
         if let Some(handler) = self.notice_handler {
             if let Some(notice) = &issued.wanted.notice {
@@ -337,7 +333,7 @@ impl Client {
                 // If this fails, the next controller shows the notice again.
                 let _ = self.session.board.dismiss_notice();
             }
-            for message in self.session.losses() {
+            for message in self.session.describe_lost_agents() {
                 handler(&message);
             }
         }
@@ -454,6 +450,6 @@ impl Client {
     }
 
     fn explain_absence(&self) -> Error {
-        Session::absence(self.session.name(), &self.session.segment)
+        Session::explain_absence(self.session.name(), &self.session.segment)
     }
 }

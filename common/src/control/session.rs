@@ -5,7 +5,7 @@ use std::path::Path;
 use super::error::{Error, Result};
 use super::protocol::board::Board;
 use super::protocol::slot::{Member, Presence, Slot};
-use super::protocol::state::Wanted;
+use super::protocol::state::WantedState;
 use super::shm::medium::Shm;
 use super::shm::{exited, files};
 use crate::name::{Segment, SessionName};
@@ -16,14 +16,14 @@ pub const HOW_TO_BEGIN: &str = "begin one with `perftap run -- CMD` or `perftap 
 
 /// Returns the name by which messages call an agent: its rank, host and process.
 pub fn describe_agent(slot: &Slot) -> String {
-    rank::who(slot.rank.map(|rank| rank.number), &process::host(), slot.shown_process().pid)
+    rank::describe_process(slot.rank.map(|rank| rank.number), &process::host(), slot.shown_process().pid)
 }
 
 /// A session's board, and what it held when it was last read.
 pub struct Session {
     pub segment: Segment,
     pub board: Board<Shm>,
-    pub wanted: Wanted,
+    pub wanted: WantedState,
     pub members: Vec<Member>,
 }
 
@@ -35,7 +35,7 @@ impl Session {
 
     /// Returns this user's sessions that have a live agent.
     pub fn all_live() -> Vec<Self> {
-        let segments = files::segments();
+        let segments = files::list_segments();
         segments.iter().filter_map(|segment| Self::read(segment).ok()).filter(Self::is_live).collect()
     }
 
@@ -53,16 +53,14 @@ impl Session {
     }
 
     /// Returns a message for each process that is still running without its agent.
-    // RENAME: describe_lost_agents
-    pub fn losses(&self) -> Vec<String> {
+    pub fn describe_lost_agents(&self) -> Vec<String> {
         let lost = self.members.iter().filter(|member| member.presence == Presence::Lost);
         lost.map(|member| self.describe_lost_agent(member)).collect()
     }
 
     /// Returns a message for each rank that was killed and has not been started again. A dead slot
     /// means a kill, because a process that ends in any other way frees its slot.
-    // RENAME: describe_killed_ranks
-    pub fn killed_ranks(&self) -> Vec<String> {
+    pub fn describe_killed_ranks(&self) -> Vec<String> {
         let rank_of = |member: &Member| member.slot.rank.map(|rank| rank.number);
         let is_running =
             |rank| self.members.iter().any(|member| member.is_live() && rank_of(member) == Some(rank));
@@ -87,17 +85,15 @@ impl Session {
     }
 
     /// Returns the sessions' names, separated by commas.
-    // RENAME: join_names
-    pub fn names(sessions: &[Self]) -> String {
+    pub fn join_names(sessions: &[Self]) -> String {
         sessions.iter().map(|session| session.name().as_str()).collect::<Vec<_>>().join(", ")
     }
 
     /// Returns an [`Error::Absent`] that says why a session is not there, as far as its files still tell.
-    // RENAME: explain_absence
-    pub fn absence(name: &SessionName, segment: &Segment) -> Error {
+    pub fn explain_absence(name: &SessionName, segment: &Segment) -> Error {
         let suggest_report =
             |directory: &Path| format!("`perftap report {}` shows its windows", directory.display());
-        let message = if let Some(process) = exited::survivor(segment) {
+        let message = if let Some(process) = exited::find_survivor(segment) {
             let pid = process.pid;
             format!(
                 "session {name} has ended with `perftap exit`; `perftap attach -s {name} {pid}` measures its job again"
@@ -107,7 +103,7 @@ impl Session {
                 Some(_) => suggest_report(dead.output()) + ", and ",
                 None => String::new(),
             };
-            dead.losses().pop().unwrap_or_else(|| {
+            dead.describe_lost_agents().pop().unwrap_or_else(|| {
                 format!("the job of session {name} has ended; {report}`perftap clean` removes its segments")
             })
         } else {
@@ -116,7 +112,7 @@ impl Session {
             } else {
                 match &Self::all_live()[..] {
                     [] => HOW_TO_BEGIN.into(),
-                    others => format!("the live ones are {}", Self::names(others)),
+                    others => format!("the live ones are {}", Self::join_names(others)),
                 }
             };
             format!("there is no session {name}, or its job has ended; {remedy}")

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use perf_event_open_sys::bindings as sys;
 
-use super::code::Code;
+use super::code::EventCode;
 use super::definition::{Event, Level};
 use super::error::{EventError, MAX_EVENTS, MAX_NAME_BYTES, MAX_SETS, SpellingError};
 use super::pmu::{self, ParsedTerms};
@@ -21,8 +21,7 @@ pub struct Catalog {
     /// The directories where tracefs may be mounted.
     pub tracefs: Vec<PathBuf>,
     /// Looks up one of the CPU maker's names. Only the controller can, since it takes libpfm.
-    // RENAME: look_up_in_libpfm
-    pub vendor: fn(&str) -> Option<Code>,
+    pub look_up_in_libpfm: fn(&str) -> Option<EventCode>,
 }
 
 impl Default for Catalog {
@@ -30,40 +29,38 @@ impl Default for Catalog {
         Self {
             devices: pmu::DEVICES.into(),
             tracefs: tracepoint::MOUNT_POINTS.map(Into::into).into(),
-            vendor: |_| None,
+            look_up_in_libpfm: |_| None,
         }
     }
 }
 
 /// Parses one event with the default catalog.
 pub fn parse_event(spelling: &str) -> Result<Event, EventError> {
-    Catalog::default().event(spelling)
+    Catalog::default().parse_event(spelling)
 }
 
 /// Parses a list of events with the default catalog.
 pub fn parse_list(text: &str) -> Result<Vec<Event>, EventError> {
-    Catalog::default().list(text)
+    Catalog::default().parse_list(text)
 }
 
 /// Parses sets of events with the default catalog.
 pub fn parse_sets(text: &str) -> Result<Vec<Vec<Event>>, EventError> {
-    Catalog::default().sets(text)
+    Catalog::default().parse_sets(text)
 }
 
 impl Catalog {
     /// Parses lists that are separated by semicolons.
-    // RENAME: parse_sets
-    pub fn sets(&self, text: &str) -> Result<Vec<Vec<Event>>, EventError> {
+    pub fn parse_sets(&self, text: &str) -> Result<Vec<Vec<Event>>, EventError> {
         match split_outside_brackets(text, |c| c == ';').as_slice() {
             [] => Err(EventError::Empty),
             sets if sets.len() > MAX_SETS => Err(EventError::TooManySets),
-            sets => sets.iter().map(|set| self.list(set)).collect(),
+            sets => sets.iter().map(|set| self.parse_list(set)).collect(),
         }
     }
 
     /// Parses events and `{groups}` that are separated by commas or white space.
-    // RENAME: parse_list
-    pub fn list(&self, text: &str) -> Result<Vec<Event>, EventError> {
+    pub fn parse_list(&self, text: &str) -> Result<Vec<Event>, EventError> {
         let mut events: Vec<Event> = Vec::new();
         let mut group_numbers = 0..=u8::MAX;
         for item in split_outside_brackets(text, is_event_separator) {
@@ -97,8 +94,7 @@ impl Catalog {
     }
 
     /// Parses one event.
-    // RENAME: parse_event
-    pub fn event(&self, spelling: &str) -> Result<Event, EventError> {
+    pub fn parse_event(&self, spelling: &str) -> Result<Event, EventError> {
         self.parse_member(spelling.trim(), Level::Permitted)
     }
 
@@ -160,7 +156,7 @@ impl Catalog {
     }
 
     /// Returns the name that reports use for an event with no modifier, and its code.
-    fn look_up(&self, spelling: &str) -> Result<(String, Code), EventError> {
+    fn look_up(&self, spelling: &str) -> Result<(String, EventCode), EventError> {
         if let Some(rest) = spelling.strip_prefix("mem:") {
             let code = parse_breakpoint(rest).ok_or_else(|| EventError::Breakpoint(spelling.into()))?;
             return Ok((spelling.into(), code));
@@ -188,7 +184,7 @@ impl Catalog {
                 Err(error) => tracefs_error = Some(error),
             }
         }
-        if let Some(code) = (self.vendor)(spelling) {
+        if let Some(code) = (self.look_up_in_libpfm)(spelling) {
             return Ok((spelling.into(), code));
         }
         Err(match tracefs_error {
@@ -197,7 +193,7 @@ impl Catalog {
         })
     }
 
-    fn look_up_in_sysfs(&self, spelling: &str) -> Option<(String, Code)> {
+    fn look_up_in_sysfs(&self, spelling: &str) -> Option<(String, EventCode)> {
         let (pmu, name) =
             self.named_in_sysfs().into_iter().find(|(_, name)| name.eq_ignore_ascii_case(spelling))?;
         Some((format!("{pmu}/{name}/"), pmu::parse_terms(&self.devices, &pmu, &name).ok()?.code))
@@ -224,17 +220,17 @@ fn parse_modifier(spelling: &str, modifier: &str) -> Result<Level, EventError> {
 }
 
 /// Parses a raw event in lower case: `r` or `r0x`, and then hexadecimal digits.
-fn parse_raw(spelling: &str) -> Option<Code> {
+fn parse_raw(spelling: &str) -> Option<EventCode> {
     let digits = spelling.strip_prefix("r0x").or_else(|| spelling.strip_prefix('r'))?;
     // `from_str_radix` would accept a sign.
     if digits.starts_with('+') {
         return None;
     }
-    Some(Code::of(sys::PERF_TYPE_RAW, u64::from_str_radix(digits, 16).ok()?))
+    Some(EventCode::of(sys::PERF_TYPE_RAW, u64::from_str_radix(digits, 16).ok()?))
 }
 
 /// Parses `ADDRESS[/LENGTH][:ACCESS]`, with perf's defaults.
-fn parse_breakpoint(text: &str) -> Option<Code> {
+fn parse_breakpoint(text: &str) -> Option<EventCode> {
     let (range, access) = text.split_once(':').unwrap_or((text, "rw"));
     let access = match access.to_ascii_lowercase().as_str() {
         "r" => sys::HW_BREAKPOINT_R,
@@ -248,11 +244,11 @@ fn parse_breakpoint(text: &str) -> Option<Code> {
         None if access == sys::HW_BREAKPOINT_X => (range, size_of::<usize>() as u64),
         None => (range, 4),
     };
-    Some(Code {
+    Some(EventCode {
         config1: parse_number(address)?,
         config2: length,
         breakpoint_access: access,
-        ..Code::of(sys::PERF_TYPE_BREAKPOINT, 0)
+        ..EventCode::of(sys::PERF_TYPE_BREAKPOINT, 0)
     })
 }
 
@@ -310,7 +306,7 @@ mod tests {
         let catalog = Catalog {
             devices: root.path().join("devices"),
             tracefs: vec![root.path().join("tracing")],
-            vendor: |_| None,
+            look_up_in_libpfm: |_| None,
         };
         (root, catalog)
     }
@@ -324,7 +320,7 @@ mod tests {
             ("MEM-LOADS:k", "cpu/mem-loads/:k", 0x1cd, 3),
             ("Sched:Sched_Switch", "sched:sched_switch", 301, 0),
         ] {
-            let event = catalog.event(spelling).unwrap();
+            let event = catalog.parse_event(spelling).unwrap();
             assert_eq!((event.name.as_str(), event.code.config, event.code.config1), (name, config, config1));
         }
         for (spelling, phrase) in [
@@ -337,7 +333,7 @@ mod tests {
             ("iTLB-stores", "unknown event"),
             ("{cycles,faults", "not closed"),
         ] {
-            assert!(catalog.list(spelling).unwrap_err().to_string().contains(phrase), "{spelling}");
+            assert!(catalog.parse_list(spelling).unwrap_err().to_string().contains(phrase), "{spelling}");
         }
     }
 
@@ -345,7 +341,7 @@ mod tests {
     fn any_list_can_be_spelled_for_an_agent_that_has_no_tables() {
         let (_root, catalog) = machine();
         let sets = catalog
-            .sets("{cycles, cpu/event=1,inv/k}:u mem:0x10/8:w,{r1a8};sched:sched_switch,l1d-miss")
+            .parse_sets("{cycles, cpu/event=1,inv/k}:u mem:0x10/8:w,{r1a8};sched:sched_switch,l1d-miss")
             .unwrap();
         let names: Vec<_> = sets.concat().into_iter().map(|event| (event.name, event.group)).collect();
         let expected = [

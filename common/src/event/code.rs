@@ -5,8 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// The fields of `perf_event_attr` that say which event is meant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-// RENAME: EventCode
-pub struct Code {
+pub struct EventCode {
     /// The attribute's `type`: a `PERF_TYPE_*` constant, or the number of a PMU.
     pub kind: u32,
     pub config: u64,
@@ -18,7 +17,7 @@ pub struct Code {
     pub breakpoint_access: u32,
 }
 
-impl Code {
+impl EventCode {
     pub const TASK_CLOCK: Self = Self::software(sys::PERF_COUNT_SW_TASK_CLOCK);
     pub const CPU_CLOCK: Self = Self::software(sys::PERF_COUNT_SW_CPU_CLOCK);
     pub const PAGE_FAULTS: Self = Self::software(sys::PERF_COUNT_SW_PAGE_FAULTS);
@@ -49,8 +48,7 @@ impl Code {
     }
 
     /// Whether it occupies a counter of some PMU, and so may be multiplexed with other events.
-    // RENAME: needs_pmu_counter
-    pub fn needs_slot(self) -> bool {
+    pub fn needs_pmu_counter(self) -> bool {
         self.needs_core_pmu() || self.kind >= sys::PERF_TYPE_MAX
     }
 

@@ -2,13 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::code::Code;
+use super::code::EventCode;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
     /// The name that reports use.
     pub name: String,
-    pub code: Code,
+    pub code: EventCode,
     pub level: Level,
     /// The number of the event's `{group}` within its list. A group's events are on the PMU at the same
     /// times.
@@ -18,7 +18,7 @@ pub struct Event {
 impl Event {
     /// Returns a spelling that parses back to this event without any table, sysfs or libpfm.
     fn spelling(&self) -> String {
-        let Code { kind, config, config1, config2, breakpoint_access } = self.code;
+        let EventCode { kind, config, config1, config2, breakpoint_access } = self.code;
         let (name, level) = (&self.name, self.level.modifier());
         format!(
             "{kind}/config={config},config1={config1},config2={config2},bp_type={breakpoint_access},name='{name}'/{level}"

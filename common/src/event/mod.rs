@@ -15,7 +15,7 @@ mod syntax;
 mod tracepoint;
 
 pub use catalog::{Catalog, parse_event, parse_list, parse_sets};
-pub use code::Code;
+pub use code::EventCode;
 pub(crate) use definition::add_missing;
 pub use definition::{Event, Level, spell};
 pub use error::{EventError, MAX_EVENTS, MAX_SETS, SpellingError};

@@ -2,36 +2,36 @@
 
 use perf_event_open_sys::bindings as sys;
 
-use super::code::Code;
+use super::code::EventCode;
 
 /// Each generic event's spellings, its code and its description. Reports use the first spelling.
 #[rustfmt::skip]
-const GENERIC: &[(&[&str], Code, &str)] = &[
-    (&["task-clock"], Code::TASK_CLOCK, "time on a CPU"),
-    (&["cpu-clock"], Code::CPU_CLOCK, "time on a CPU, by the CPU's timer"),
-    (&["page-faults", "faults", "pagefaults"], Code::PAGE_FAULTS, "page faults"),
-    (&["minor-faults"], Code::software(sys::PERF_COUNT_SW_PAGE_FAULTS_MIN), "page faults that needed no I/O"),
-    (&["major-faults"], Code::software(sys::PERF_COUNT_SW_PAGE_FAULTS_MAJ), "page faults that waited for I/O"),
-    (&["context-switches", "cs"], Code::CONTEXT_SWITCHES, "times that a thread left its CPU"),
-    (&["cpu-migrations", "migrations"], Code::CPU_MIGRATIONS, "times that a thread changed CPU"),
-    (&["alignment-faults"], Code::software(sys::PERF_COUNT_SW_ALIGNMENT_FAULTS), "unaligned accesses that trapped"),
-    (&["emulation-faults"], Code::software(sys::PERF_COUNT_SW_EMULATION_FAULTS), "instructions that were emulated"),
-    (&["cycles", "cpu-cycles"], Code::hardware(sys::PERF_COUNT_HW_CPU_CYCLES), "clock cycles"),
-    (&["instructions"], Code::hardware(sys::PERF_COUNT_HW_INSTRUCTIONS), "instructions retired"),
-    (&["branches", "branch-instructions"], Code::hardware(sys::PERF_COUNT_HW_BRANCH_INSTRUCTIONS), "branches retired"),
-    (&["branch-misses"], Code::hardware(sys::PERF_COUNT_HW_BRANCH_MISSES), "branches mispredicted"),
-    (&["cache-references"], Code::hardware(sys::PERF_COUNT_HW_CACHE_REFERENCES), "accesses to an outer cache"),
-    (&["cache-misses"], Code::hardware(sys::PERF_COUNT_HW_CACHE_MISSES), "misses of that cache"),
-    (&["bus-cycles"], Code::hardware(sys::PERF_COUNT_HW_BUS_CYCLES), "cycles of the bus clock"),
-    (&["ref-cycles"], Code::hardware(sys::PERF_COUNT_HW_REF_CPU_CYCLES), "cycles at the nominal frequency"),
+const GENERIC: &[(&[&str], EventCode, &str)] = &[
+    (&["task-clock"], EventCode::TASK_CLOCK, "time on a CPU"),
+    (&["cpu-clock"], EventCode::CPU_CLOCK, "time on a CPU, by the CPU's timer"),
+    (&["page-faults", "faults", "pagefaults"], EventCode::PAGE_FAULTS, "page faults"),
+    (&["minor-faults"], EventCode::software(sys::PERF_COUNT_SW_PAGE_FAULTS_MIN), "page faults that needed no I/O"),
+    (&["major-faults"], EventCode::software(sys::PERF_COUNT_SW_PAGE_FAULTS_MAJ), "page faults that waited for I/O"),
+    (&["context-switches", "cs"], EventCode::CONTEXT_SWITCHES, "times that a thread left its CPU"),
+    (&["cpu-migrations", "migrations"], EventCode::CPU_MIGRATIONS, "times that a thread changed CPU"),
+    (&["alignment-faults"], EventCode::software(sys::PERF_COUNT_SW_ALIGNMENT_FAULTS), "unaligned accesses that trapped"),
+    (&["emulation-faults"], EventCode::software(sys::PERF_COUNT_SW_EMULATION_FAULTS), "instructions that were emulated"),
+    (&["cycles", "cpu-cycles"], EventCode::hardware(sys::PERF_COUNT_HW_CPU_CYCLES), "clock cycles"),
+    (&["instructions"], EventCode::hardware(sys::PERF_COUNT_HW_INSTRUCTIONS), "instructions retired"),
+    (&["branches", "branch-instructions"], EventCode::hardware(sys::PERF_COUNT_HW_BRANCH_INSTRUCTIONS), "branches retired"),
+    (&["branch-misses"], EventCode::hardware(sys::PERF_COUNT_HW_BRANCH_MISSES), "branches mispredicted"),
+    (&["cache-references"], EventCode::hardware(sys::PERF_COUNT_HW_CACHE_REFERENCES), "accesses to an outer cache"),
+    (&["cache-misses"], EventCode::hardware(sys::PERF_COUNT_HW_CACHE_MISSES), "misses of that cache"),
+    (&["bus-cycles"], EventCode::hardware(sys::PERF_COUNT_HW_BUS_CYCLES), "cycles of the bus clock"),
+    (&["ref-cycles"], EventCode::hardware(sys::PERF_COUNT_HW_REF_CPU_CYCLES), "cycles at the nominal frequency"),
     (
         &["stalled-cycles-frontend", "idle-cycles-frontend", "frontend-stall-cycles"],
-        Code::hardware(sys::PERF_COUNT_HW_STALLED_CYCLES_FRONTEND),
+        EventCode::hardware(sys::PERF_COUNT_HW_STALLED_CYCLES_FRONTEND),
         "cycles with no instruction to issue",
     ),
     (
         &["stalled-cycles-backend", "idle-cycles-backend", "backend-stall-cycles"],
-        Code::hardware(sys::PERF_COUNT_HW_STALLED_CYCLES_BACKEND),
+        EventCode::hardware(sys::PERF_COUNT_HW_STALLED_CYCLES_BACKEND),
         "cycles that waited for data or a unit",
     ),
 ];
@@ -70,7 +70,7 @@ const CACHES: [Cache; 7] = [
 /// An event that has a built-in name.
 pub struct BuiltinEvent {
     pub name: String,
-    pub code: Code,
+    pub code: EventCode,
     pub description: String,
 }
 
@@ -89,7 +89,7 @@ pub fn builtin_events() -> Vec<BuiltinEvent> {
 }
 
 /// Returns the name that reports use for `spelling`, and its code.
-pub fn find(spelling: &str) -> Option<(String, Code)> {
+pub fn find(spelling: &str) -> Option<(String, EventCode)> {
     let spelling = spelling.replace('_', "-").to_ascii_lowercase();
     match GENERIC.iter().find(|(spellings, ..)| spellings.contains(&spelling.as_str())) {
         Some((spellings, code, _)) => Some((spellings[0].into(), *code)),
@@ -99,7 +99,7 @@ pub fn find(spelling: &str) -> Option<(String, Code)> {
 
 /// Takes an index into each of `CACHES`, `OPERATIONS` and `RESULTS`.
 fn cache_event(cache: usize, operation: usize, result: usize) -> BuiltinEvent {
-    let code = Code::of(sys::PERF_TYPE_HW_CACHE, (cache | operation << 8 | result << 16) as u64);
+    let code = EventCode::of(sys::PERF_TYPE_HW_CACHE, (cache | operation << 8 | result << 16) as u64);
     let (name, description) = (CACHES[cache].spellings[0], CACHES[cache].description);
     let (singular, plural) = (OPERATIONS[operation][0], OPERATIONS[operation][1]);
     let (name, description) = match result {

@@ -40,8 +40,7 @@ pub enum CounterFileError {
 
 /// What a counter file asks of the CPU.
 #[derive(Debug, Default, PartialEq)]
-// RENAME: CounterFile
-pub struct Counters {
+pub struct CounterFile {
     /// There are no sets if every counter was a GPU's.
     pub sets: Vec<Vec<Event>>,
     /// The messages that tell the user what was skipped.
@@ -50,8 +49,7 @@ pub struct Counters {
 
 /// Which unknown names are skipped. Any other is an error.
 #[derive(Clone, Copy, PartialEq, Eq)]
-// RENAME: SkipPolicy
-pub enum PassOver {
+pub enum SkipPolicy {
     /// Only names that look like a GPU's counters are skipped.
     GpuNames,
     /// All are skipped, because the text was written for AMD's tool and not for perftap.
@@ -59,7 +57,11 @@ pub enum PassOver {
 }
 
 /// Parses a file of `pmc:` lines.
-pub fn parse(text: &str, catalog: &Catalog, skip_policy: PassOver) -> Result<Counters, CounterFileError> {
+pub fn parse(
+    text: &str,
+    catalog: &Catalog,
+    skip_policy: SkipPolicy,
+) -> Result<CounterFile, CounterFileError> {
     let mut reader = SetReader::new(catalog, skip_policy);
     let (mut gpu_lines, mut has_pmc_line, mut has_thread_trace) = (Vec::new(), false, false);
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
@@ -94,13 +96,13 @@ pub fn parse(text: &str, catalog: &Catalog, skip_policy: PassOver) -> Result<Cou
 /// Collects the sets of a counter file. The controller's readers of JSON and YAML files use it too.
 pub struct SetReader<'a> {
     catalog: &'a Catalog,
-    skip_policy: PassOver,
+    skip_policy: SkipPolicy,
     sets: Vec<Vec<Event>>,
     skipped_names: BTreeSet<String>,
 }
 
 impl<'a> SetReader<'a> {
-    pub fn new(catalog: &'a Catalog, skip_policy: PassOver) -> Self {
+    pub fn new(catalog: &'a Catalog, skip_policy: SkipPolicy) -> Self {
         Self { catalog, skip_policy, sets: Vec::new(), skipped_names: BTreeSet::new() }
     }
 
@@ -116,7 +118,7 @@ impl<'a> SetReader<'a> {
             if self.skipped_names.contains(item) {
                 continue;
             }
-            match (self.catalog.list(item), metric::events_of_builtin(item)) {
+            match (self.catalog.parse_list(item), metric::events_of_builtin(item)) {
                 (Err(_), Some(events)) => events_of_metrics.extend(events),
                 (Err(_), None) if self.may_skip(item) => {
                     self.skipped_names.insert(item.into());
@@ -124,8 +126,11 @@ impl<'a> SetReader<'a> {
                 _ => event_items.push(item),
             }
         }
-        let mut events =
-            if event_items.is_empty() { Vec::new() } else { self.catalog.list(&event_items.join(","))? };
+        let mut events = if event_items.is_empty() {
+            Vec::new()
+        } else {
+            self.catalog.parse_list(&event_items.join(","))?
+        };
         add_missing(&mut events, events_of_metrics);
         if !events.is_empty() {
             self.sets.push(events);
@@ -135,18 +140,18 @@ impl<'a> SetReader<'a> {
 
     fn may_skip(&self, unknown_name: &str) -> bool {
         let name = unknown_name.to_ascii_uppercase();
-        self.skip_policy == PassOver::AllUnknown
+        self.skip_policy == SkipPolicy::AllUnknown
             || GPU_COUNTER_PREFIXES.split(' ').any(|prefix| name.starts_with(prefix))
     }
 
     /// Returns the sets and the notices. `others` are the parts of the file that the caller has skipped,
     /// and `kind` says what they are.
-    pub fn finish(self, kind: &str, others: Vec<String>) -> Counters {
+    pub fn finish(self, kind: &str, others: Vec<String>) -> CounterFile {
         let notices = [
             notice(kind, others.into_iter().collect()),
             notice("counters that are no CPU events", self.skipped_names),
         ];
-        Counters { sets: self.sets, notices: notices.into_iter().flatten().collect() }
+        CounterFile { sets: self.sets, notices: notices.into_iter().flatten().collect() }
     }
 }
 
@@ -164,7 +169,7 @@ mod tests {
     use super::*;
 
     fn names(text: &str) -> Result<Vec<String>, CounterFileError> {
-        let counters = parse(text, &Catalog::default(), PassOver::GpuNames)?;
+        let counters = parse(text, &Catalog::default(), SkipPolicy::GpuNames)?;
         Ok(counters
             .sets
             .iter()
@@ -185,9 +190,12 @@ mod tests {
 
     #[test]
     fn says_what_it_skips() {
-        let counters =
-            parse("pmc: faults SQ_WAVES\ngpu: 0\nrange: 1\ngpu: 1", &Catalog::default(), PassOver::GpuNames)
-                .unwrap();
+        let counters = parse(
+            "pmc: faults SQ_WAVES\ngpu: 0\nrange: 1\ngpu: 1",
+            &Catalog::default(),
+            SkipPolicy::GpuNames,
+        )
+        .unwrap();
         assert!(
             counters.notices[0].ends_with("GPU: gpu: range:")
                 && counters.notices[1].ends_with("events: SQ_WAVES")

@@ -6,7 +6,7 @@
 use std::fs;
 use std::path::Path;
 
-use super::code::Code;
+use super::code::EventCode;
 use super::error::SpellingError;
 use super::names;
 use super::syntax::{parse_number, split_outside_brackets};
@@ -16,7 +16,7 @@ pub const DEVICES: &str = "/sys/bus/event_source/devices";
 
 /// The result of parsing the terms of an event.
 pub(super) struct ParsedTerms {
-    pub code: Code,
+    pub code: EventCode,
     /// The value of the `name` term.
     pub name: Option<String>,
 }
@@ -42,7 +42,7 @@ pub(super) fn parse_terms(devices: &Path, pmu: &str, terms: &str) -> Result<Pars
     let kind =
         kind.ok_or_else(|| SpellingError::UnknownPmu { pmu: pmu.into(), known: sorted_entries(devices) })?;
 
-    let mut parsed = ParsedTerms { code: Code::of(kind, 0), name: None };
+    let mut parsed = ParsedTerms { code: EventCode::of(kind, 0), name: None };
     for given in split_terms(terms) {
         // The name of an event stands for its terms.
         let expansion = read_entry(&directory.join("events"), given);
@@ -95,7 +95,7 @@ fn unknown_term(directory: &Path, pmu: &str, term: &str) -> SpellingError {
 
 /// Spreads `value` over the bits that a format such as `config:0-7,32-35` names, low bits first.
 /// Returns `None` if it does not fit, or if the format is malformed.
-fn set_bits(code: &mut Code, format: &str, mut value: u64) -> Option<()> {
+fn set_bits(code: &mut EventCode, format: &str, mut value: u64) -> Option<()> {
     let (field, ranges) = format.split_once(':')?;
     let field = match field {
         "config" => &mut code.config,

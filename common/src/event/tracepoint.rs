@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use perf_event_open_sys::bindings as sys;
 
-use super::code::Code;
+use super::code::EventCode;
 use super::error::SpellingError;
 use super::pmu::sorted_entries;
 
@@ -15,10 +15,12 @@ pub const MOUNT_POINTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/t
 
 /// Looks up `system:name` in the first of `roots` that is mounted. Returns `Ok(None)` if that has no
 /// such event.
-pub fn find(roots: &[PathBuf], system: &str, name: &str) -> Result<Option<Code>, SpellingError> {
+pub fn find(roots: &[PathBuf], system: &str, name: &str) -> Result<Option<EventCode>, SpellingError> {
     for events in roots.iter().map(|root| root.join("events")) {
         match fs::read_to_string(events.join(system).join(name).join("id")) {
-            Ok(id) => return Ok(id.trim().parse().ok().map(|id| Code::of(sys::PERF_TYPE_TRACEPOINT, id))),
+            Ok(id) => {
+                return Ok(id.trim().parse().ok().map(|id| EventCode::of(sys::PERF_TYPE_TRACEPOINT, id)));
+            }
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 return Err(SpellingError::TracefsDenied(events));
             }

@@ -31,8 +31,7 @@ pub fn windows(output: &Path) -> io::Result<Vec<WindowNumber>> {
 }
 
 /// Returns the files of one window, in order.
-// RENAME: window_files
-pub fn parts(output: &Path, window: WindowNumber) -> io::Result<Vec<PathBuf>> {
+pub fn window_files(output: &Path, window: WindowNumber) -> io::Result<Vec<PathBuf>> {
     let paths = fs::read_dir(window_path(output, window))?.flatten().map(|entry| entry.path());
     let mut files: Vec<_> =
         paths.filter(|path| path.extension().is_some_and(|found| found == WINDOW_FILE_EXTENSION)).collect();
@@ -40,15 +39,14 @@ pub fn parts(output: &Path, window: WindowNumber) -> io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-// RENAME: has_window_files
-pub fn has_parts(output: &Path, window: WindowNumber) -> bool {
-    parts(output, window).is_ok_and(|files| !files.is_empty())
+pub fn has_window_files(output: &Path, window: WindowNumber) -> bool {
+    window_files(output, window).is_ok_and(|files| !files.is_empty())
 }
 
 /// Returns the files of one window that the agents of `host` have written.
 pub(super) fn files_of_host(output: &Path, window: WindowNumber, host: &str) -> Vec<PathBuf> {
     let prefix = host_prefix(host);
-    let mut files = parts(output, window).unwrap_or_default();
+    let mut files = window_files(output, window).unwrap_or_default();
     files.retain(|path| FileName::of(path).is_some_and(|name| name.host == prefix));
     files
 }
@@ -73,7 +71,7 @@ impl<'a> FileName<'a> {
 pub fn is_whole(output: &Path, window: WindowNumber, host: Option<&str>) -> bool {
     let files = match host {
         Some(host) => files_of_host(output, window, host),
-        None => parts(output, window).unwrap_or_default(),
+        None => window_files(output, window).unwrap_or_default(),
     };
     let is_continued = |path: &Path| {
         FileName::of(path).is_some_and(|FileName { host, pid, sequence }| {
@@ -111,7 +109,7 @@ pub fn remove(output: &Path, window: WindowNumber, host: Option<&str>) {
         for path in files_of_host(output, window, host) {
             let _ = fs::remove_file(path);
         }
-        if has_parts(output, window) {
+        if has_window_files(output, window) {
             return;
         }
     }
@@ -124,8 +122,12 @@ pub fn host_prefix(host: &str) -> String {
 }
 
 /// Creates a window file, beside any that the same process wrote before an `exec`.
-// RENAME: create_window_file
-pub fn create_part(output: &Path, window: WindowNumber, host: &str, pid: Pid) -> io::Result<(PathBuf, File)> {
+pub fn create_window_file(
+    output: &Path,
+    window: WindowNumber,
+    host: &str,
+    pid: Pid,
+) -> io::Result<(PathBuf, File)> {
     let directory = window_path(output, window);
     if !directory.symlink_metadata().is_ok_and(|found| found.is_dir()) {
         private::create_directories(&directory)?;
@@ -147,8 +149,7 @@ pub fn create_part(output: &Path, window: WindowNumber, host: &str, pid: Pid) ->
 }
 
 /// Returns a message that says why `output` cannot be written, and what to do about it.
-// RENAME: explain_write_error
-pub fn explain(output: &Path, error: &io::Error) -> String {
+pub fn explain_write_error(output: &Path, error: &io::Error) -> String {
     let remedy = match error.raw_os_error() {
         Some(libc::ENOSPC | libc::EDQUOT) => "free some space there",
         Some(libc::EFBIG) => "raise the job's file size limit (ulimit -f)",

@@ -148,10 +148,10 @@ pub struct Sampling {
 /// are numbered from 0, in the order in which they appear in the file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
-    pub threads: Vec<Thread>,
+    pub threads: Vec<ThreadEntry>,
     pub modules: Vec<Module>,
     pub locations: Vec<Location>,
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<StackNode>,
     pub samples: Vec<Sample>,
 }
 
@@ -169,14 +169,13 @@ impl Profile {
 
 /// An entry of the thread table. A thread that is renamed gets another entry.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-// RENAME: ThreadEntry
-pub struct Thread {
+pub struct ThreadEntry {
     pub pid: Pid,
     pub tid: Tid,
     pub name: String,
 }
 
-impl Thread {
+impl ThreadEntry {
     /// The name of an agent's thread. Such a thread has an entry only if it was mistaken for one of the
     /// job's before it took this name.
     pub const AGENT: &str = "perftap-agent";
@@ -245,8 +244,7 @@ pub enum Location {
 
 /// A node of the tree of stacks. It stands for a location on top of its caller's stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-// RENAME: StackNode
-pub struct Node {
+pub struct StackNode {
     /// How many entries earlier the caller's node is, or 0 for the outermost stack frame that was found.
     pub caller_distance: u32,
     pub location: u32,

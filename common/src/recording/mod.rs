@@ -9,9 +9,8 @@ pub mod copies;
 pub mod directory;
 pub mod frame;
 pub mod numbering;
-// RENAME: window_file
-pub mod part;
 pub mod replay;
+pub mod window_file;
 mod window_number;
 
 pub use window_number::WindowNumber;

@@ -24,8 +24,7 @@ const CLAIM_TIMEOUT: Duration = Duration::from_millis(700);
 
 /// A number that the nodes of a job have agreed on. They may or may not share their directory.
 #[derive(Clone, Copy, Debug)]
-// RENAME: AgreedNumber
-pub struct Agreed {
+pub struct AgreedNumber {
     pub window: WindowNumber,
     /// An id that is the same on all nodes for one command, or `None` if the job has already armed a
     /// window of this number.
@@ -54,7 +53,11 @@ pub fn reserve(output: &Path, last: Option<WindowNumber>) -> io::Result<WindowNu
 
 /// Reserves the agreed number, or a later one if another window has taken that meanwhile. Each node puts
 /// a claim in the window's directory, by which the other nodes recognise it as the same window.
-pub fn reserve_agreed(output: &Path, agreed: Agreed, last: Option<WindowNumber>) -> io::Result<WindowNumber> {
+pub fn reserve_agreed(
+    output: &Path,
+    agreed: AgreedNumber,
+    last: Option<WindowNumber>,
+) -> io::Result<WindowNumber> {
     let Some(command_id) = agreed.command_id else {
         return private::create_directories(&window_path(output, agreed.window)).map(|()| agreed.window);
     };
@@ -84,8 +87,7 @@ pub fn reserve_agreed(output: &Path, agreed: Agreed, last: Option<WindowNumber>)
 }
 
 /// Frees a number that no agent of this node has written under, or ever will.
-// RENAME: release
-pub fn give_back(output: &Path, window: WindowNumber) {
+pub fn release(output: &Path, window: WindowNumber) {
     let (path, host) = (window_path(output, window), directory::host_prefix(&process::host()));
     for name in file_names(&path) {
         let claimant = name.strip_suffix(CLAIM_SUFFIX).and_then(|name| name.rsplit_once('.'));
@@ -110,7 +112,7 @@ pub fn cancel(output: &Path, window: WindowNumber) {
         }
     }
     if directory::files_of_host(output, window, &process::host()).is_empty() {
-        give_back(output, window);
+        release(output, window);
     }
 }
 
@@ -160,7 +162,7 @@ mod tests {
     fn a_released_number_is_free_and_a_cancelled_one_is_not() {
         let output = tempfile::tempdir().unwrap();
         let next = || reserve(output.path(), None).unwrap();
-        give_back(output.path(), next());
+        release(output.path(), next());
         for number in 1..=3 {
             assert_eq!(next(), WindowNumber(number));
             cancel(output.path(), WindowNumber(number));
@@ -172,7 +174,7 @@ mod tests {
     fn nodes_find_each_others_window_and_pass_over_another_commands() {
         let output = tempfile::tempdir().unwrap();
         let take = |command_id| {
-            let agreed = Agreed { window: WindowNumber(4), command_id: Some(command_id) };
+            let agreed = AgreedNumber { window: WindowNumber(4), command_id: Some(command_id) };
             reserve_agreed(output.path(), agreed, None).unwrap().0
         };
         assert_eq!([1, 2, 2, 1].map(take), [4, 5, 5, 4]);

@@ -42,8 +42,7 @@ impl Launch {
     }
 
     /// Whether the contents of a `/proc/PID/environ` have this launch.
-    // RENAME: is_carried_by
-    pub fn marks(&self, environ: &[u8]) -> bool {
+    pub fn is_carried_by(&self, environ: &[u8]) -> bool {
         Self::carried_by(environ) == Some(*self)
     }
 }

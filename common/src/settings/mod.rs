@@ -16,7 +16,7 @@ use crate::cpus::Cpus;
 use crate::event::{self, Catalog};
 use crate::metric;
 use crate::name::{BadName, Segment, SessionName};
-use crate::spec::{self, Changes, Spec};
+use crate::spec::{self, Spec, SpecChanges};
 
 const DEFAULT_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -60,8 +60,7 @@ pub struct Settings {
     /// The value of [`SECCOMP`].
     pub harmless_filters: Option<String>,
     /// A message for each variable that is wrong. Each such setting keeps its default.
-    // RENAME: errors
-    pub faults: Vec<String>,
+    pub errors: Vec<String>,
     /// The messages about what was skipped in AMD's variables.
     pub notices: Vec<String>,
 }
@@ -108,14 +107,18 @@ impl Settings {
             launch: variables.launch(),
             log: variables.get(LOG).map(|path| absolute(path.into())),
             harmless_filters: variables.get(SECCOMP).map(|filters| filters.to_string_lossy().into()),
-            faults: errors,
+            errors: errors,
             notices,
         })
     }
 }
 
 /// Reads the variables that say what windows measure.
-fn read_spec_changes(variables: &Variables, errors: &mut Vec<String>, notices: &mut Vec<String>) -> Changes {
+fn read_spec_changes(
+    variables: &Variables,
+    errors: &mut Vec<String>,
+    notices: &mut Vec<String>,
+) -> SpecChanges {
     let sets = match variables.get(EVENTS) {
         Some(_) => variables.parse_variable(EVENTS, event::parse_sets, errors).unwrap_or_default(),
         None => variables.amd_counters(&Catalog::default(), notices),
@@ -125,7 +128,7 @@ fn read_spec_changes(variables: &Variables, errors: &mut Vec<String>, notices: &
     if off_cpu {
         counter_names.extend(metric::OFF_CPU);
     }
-    Changes {
+    SpecChanges {
         off_cpu,
         metrics: variables
             .parse_variable(METRICS, |text| metric::parse(text, &counter_names), errors)
@@ -166,7 +169,7 @@ mod tests {
 
     #[test]
     fn changes_survive_the_environment() {
-        let changes = Changes {
+        let changes = SpecChanges {
             sets: event::parse_sets("faults:u,mem:0x10/8:w;{cycles,instructions}").unwrap(),
             metrics: metric::parse("a=\"mem:0x10/8:w\"/cs;ipc", &[]).unwrap(),
             cpus: Cpus::parse("1,70-72").ok(),
@@ -188,14 +191,14 @@ mod tests {
         variables.set(POLL, "often");
         let settings = settings(&variables);
         assert_eq!(settings.poll, DEFAULT_POLL_INTERVAL);
-        assert!(settings.faults[0].starts_with("PERFTAP_POLL: \"often\""));
+        assert!(settings.errors[0].starts_with("PERFTAP_POLL: \"often\""));
     }
 
     #[test]
     fn a_switch_is_read_as_people_write_it() {
         let read = |text: &str| {
             let settings = settings(&Variables(vec![(OFF_CPU.into(), text.into())]));
-            settings.faults.is_empty().then_some(settings.defaults.off_cpu)
+            settings.errors.is_empty().then_some(settings.defaults.off_cpu)
         };
         assert_eq!(["1", "true", "Yes", "ON "].map(read), [Some(true); 4]);
         assert_eq!(["0", "False", "no", "off", ""].map(read), [Some(false); 5]);

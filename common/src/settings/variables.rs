@@ -7,10 +7,10 @@ use nix::unistd::geteuid;
 
 use super::launch::Launch;
 use super::names::*;
-use crate::event::pmc::{self, PassOver};
+use crate::event::pmc::{self, SkipPolicy};
 use crate::event::{self, Catalog, Event};
 use crate::name::{BadName, Segment, SessionName};
-use crate::spec::{Changes, Rate};
+use crate::spec::{Rate, SpecChanges};
 
 /// The names and values of perftap's variables. Agents read this copy, since the job may change its
 /// environment at any time.
@@ -93,7 +93,7 @@ impl Variables {
     }
 
     /// Sets the variables that give `changes` back when they are read.
-    pub fn set_changes(&mut self, changes: &Changes) {
+    pub fn set_changes(&mut self, changes: &SpecChanges) {
         if !changes.sets.is_empty() {
             self.set(EVENTS, event::spell(&changes.sets));
         }
@@ -128,7 +128,7 @@ impl Variables {
     /// whatever is wrong with them is only a notice.
     pub fn amd_counters(&self, catalog: &Catalog, notices: &mut Vec<String>) -> Vec<Vec<Event>> {
         let counters = self
-            .parse_variable(AMD_COUNTERS, |text| pmc::parse(text, catalog, PassOver::AllUnknown), notices)
+            .parse_variable(AMD_COUNTERS, |text| pmc::parse(text, catalog, SkipPolicy::AllUnknown), notices)
             .unwrap_or_default();
         notices.extend(counters.notices.iter().map(|notice| format!("{AMD_COUNTERS}: {notice}")));
         counters.sets

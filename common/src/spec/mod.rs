@@ -60,8 +60,7 @@ impl Default for Spec {
 
 /// The options that a user has given. What is empty, `None` or false leaves a spec as it is.
 #[derive(Clone, Debug, Default, PartialEq)]
-// RENAME: SpecChanges
-pub struct Changes {
+pub struct SpecChanges {
     /// One set of counters, or several to count in rotation.
     pub sets: Vec<Vec<Event>>,
     pub metrics: Vec<Metric>,
@@ -76,7 +75,7 @@ pub struct Changes {
 
 impl Spec {
     /// Returns this spec with the changes applied.
-    pub fn with(&self, changes: &Changes) -> Self {
+    pub fn with(&self, changes: &SpecChanges) -> Self {
         let rate = match (changes.period, changes.hertz) {
             (Some(period), _) => Some(Rate::Period(period)),
             (None, Some(0)) => None,
@@ -121,8 +120,7 @@ impl Spec {
 
     /// Returns what is measured while a trigger waits: the counters that its condition names, and if a
     /// flight recorder runs, everything that a window measures.
-    // RENAME: for_trigger
-    pub fn for_watching(&self, condition: Option<&Condition>, has_flight_recorder: bool) -> Self {
+    pub fn for_trigger(&self, condition: Option<&Condition>, has_flight_recorder: bool) -> Self {
         let names = condition.map(Condition::names).unwrap_or_default();
         let mut spec = self.for_window(0);
         if !has_flight_recorder {
@@ -144,9 +142,10 @@ mod tests {
 
     #[test]
     fn naming_a_sample_event_turns_sampling_on() {
-        let counters_only = Spec::default().with(&Changes { hertz: Some(0), ..Changes::default() });
+        let counters_only = Spec::default().with(&SpecChanges { hertz: Some(0), ..SpecChanges::default() });
         assert_eq!(counters_only.rate, None);
-        let changes = Changes { sample_event: event::parse_event("faults").ok(), ..Changes::default() };
+        let changes =
+            SpecChanges { sample_event: event::parse_event("faults").ok(), ..SpecChanges::default() };
         assert_eq!(counters_only.with(&changes).rate, Some(DEFAULT_RATE));
     }
 }

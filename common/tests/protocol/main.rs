@@ -33,7 +33,8 @@ fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> JoinHa
 fn join(board: &Board<Process>, pid: u32) -> Result<(usize, Slot)> {
     let settings = Settings::new("demo".parse().unwrap(), &Variables::default()).unwrap();
     let mut slot = Slot::new(ProcessId { pid: Pid(pid), started: 0 }, false);
-    let index = board.join(&Remains { wanted: Wanted::new(&settings), members: vec![] }, &mut slot)?;
+    let index =
+        board.join(&InitialContents { wanted: WantedState::new(&settings), slots: vec![] }, &mut slot)?;
     Ok((index.unwrap(), slot))
 }
 
@@ -44,17 +45,17 @@ fn agent(world: &Arc<World>, pid: u32) -> Board<Process> {
 }
 
 /// Reads the board as an agent does in each iteration of its loop.
-fn poll(board: &Board<Process>) -> Wanted {
+fn poll(board: &Board<Process>) -> WantedState {
     board.import_bare_command(&board.header().unwrap()).unwrap();
     board.wanted().unwrap()
 }
 
-fn labelled(label: &str) -> Request {
-    Request { label: Some(label.into()), ..Request::default() }
+fn labelled(label: &str) -> StartRequest {
+    StartRequest { label: Some(label.into()), ..StartRequest::default() }
 }
 
 /// Returns the label of the open window. A window that a bare command has opened has an empty one.
-fn label(wanted: &Wanted) -> Option<&str> {
+fn label(wanted: &WantedState) -> Option<&str> {
     wanted.order.as_ref().map(|order| order.label.as_deref().unwrap_or_default())
 }
 
@@ -112,7 +113,7 @@ fn no_wake_up_is_lost_in_either_direction() {
                 agent.wait_for_command(&header, Duration::MAX);
             }
         });
-        let sequence = controller.start(&Request::default()).unwrap().wanted.sequence;
+        let sequence = controller.start(&StartRequest::default()).unwrap().wanted.sequence;
         loop {
             let header = controller.header().unwrap();
             if controller.members().unwrap()[0].slot.has_carried_out(sequence) {
@@ -187,7 +188,7 @@ fn a_first_agent_that_dies_while_it_begins_the_session_is_not_in_the_way() {
             dying.join().unwrap();
             let me = other.members().unwrap().into_iter().find(|member| member.index == index).unwrap();
             assert!(me.slot.process.pid == Pid(2) && me.presence == Presence::Here);
-            assert!(other.start(&Request::default()).unwrap().changed);
+            assert!(other.start(&StartRequest::default()).unwrap().changed);
         });
     }
 }

@@ -13,7 +13,7 @@ use loom::sync::{Arc, Condvar, Mutex, MutexGuard};
 use perftap_common::control::{Board, CommandWord, Error, Hosts, Medium, Result, WakeChannel, WindowStore};
 use perftap_common::process::ProcessId;
 use perftap_common::recording::WindowNumber;
-use perftap_common::recording::numbering::Agreed;
+use perftap_common::recording::numbering::AgreedNumber;
 
 /// Returns where `docs/protocol.md` puts a channel's futex.
 fn offset(channel: WakeChannel) -> usize {
@@ -212,7 +212,7 @@ impl WindowStore for Process {
     fn reserve_window(
         &self,
         _: &Path,
-        _: Option<Agreed>,
+        _: Option<AgreedNumber>,
         _: Option<WindowNumber>,
     ) -> io::Result<WindowNumber> {
         let reserve = |state: &mut WorldState| {

@@ -6,8 +6,7 @@ use std::collections::HashMap;
 use super::model::{Amount, Profile};
 
 /// The callers and the callees of one function. Each list is heaviest first, and adds up to the total.
-// RENAME: CallersAndCallees
-pub struct Neighbours {
+pub struct CallersAndCallees {
     /// An index into the profile's functions, as are those in the lists.
     pub function: usize,
     /// The samples that have the function anywhere on their stack.
@@ -19,21 +18,20 @@ pub struct Neighbours {
 }
 
 /// Returns the callers and the callees of the function with that index.
-// RENAME: callers_and_callees
-pub fn neighbours(profile: &Profile, function: usize) -> Neighbours {
+pub fn callers_and_callees(profile: &Profile, function: usize) -> CallersAndCallees {
     let (mut callers, mut callees) = (HashMap::new(), HashMap::new());
     let mut total = Amount::default();
     let mut functions = Vec::new();
     for (stack, amount) in &profile.stacks {
         functions.clear();
-        functions.extend(profile.code.frames(stack.node).map(|frame| frame.function));
+        functions.extend(profile.tables.frames(stack.node).map(|frame| frame.function));
         let Some(innermost) = functions.iter().position(|other| *other == function) else { continue };
         let outermost = functions.iter().rposition(|other| *other == function).unwrap_or(innermost);
         *callers.entry(functions.get(outermost + 1).copied()).or_default() += *amount;
         *callees.entry(functions[..innermost].last().copied()).or_default() += *amount;
         total += *amount;
     }
-    Neighbours { function, total, callers: heaviest_first(callers), callees: heaviest_first(callees) }
+    CallersAndCallees { function, total, callers: heaviest_first(callers), callees: heaviest_first(callees) }
 }
 
 /// A source line that samples fall on.
@@ -47,11 +45,10 @@ pub struct SampledLine<'a> {
 
 /// Returns the samples on each source line, heaviest first. With `within`, it returns only the lines of
 /// that function and of those that are inlined into it.
-// RENAME: by_line
-pub fn lines(profile: &Profile, within: Option<usize>) -> Vec<(SampledLine<'_>, Amount)> {
+pub fn by_line(profile: &Profile, within: Option<usize>) -> Vec<(SampledLine<'_>, Amount)> {
     let mut amounts = HashMap::new();
     for (stack, amount) in &profile.stacks {
-        let location = profile.code.innermost(stack.node);
+        let location = profile.tables.innermost(stack.node);
         if let Some(line) = &location.line
             && within.is_none_or(|function| location.frames.iter().any(|frame| frame.function == function))
         {
@@ -64,9 +61,8 @@ pub fn lines(profile: &Profile, within: Option<usize>) -> Vec<(SampledLine<'_>, 
 }
 
 /// Returns the samples whose innermost function is in each module, heaviest first.
-// RENAME: by_module
-pub fn modules(profile: &Profile) -> Vec<(&str, Amount)> {
-    let tables = &profile.code;
+pub fn by_module(profile: &Profile) -> Vec<(&str, Amount)> {
+    let tables = &profile.tables;
     let mut amounts = HashMap::new();
     for (stack, amount) in &profile.stacks {
         let function = &tables.functions[tables.innermost(stack.node).frames[0].function];

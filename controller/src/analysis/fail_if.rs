@@ -10,7 +10,7 @@ use perftap_common::metric::{self, SECONDS};
 
 use super::diff::Diff;
 use super::hotness;
-use super::model::{self, Metric, Window};
+use super::model::{self, DerivedMetric, Window};
 use crate::support::failure::Failure;
 use crate::support::units::number;
 
@@ -65,7 +65,7 @@ fn resolve(diff: &Diff<'_>, name: &str) -> Result<Formula, FormulaError> {
         )));
     };
     if let Some(wanted) = unprefixed.strip_prefix(SHARE_PREFIX) {
-        let mut functions = diff.windows.iter().flat_map(|window| &window.profile.code.functions);
+        let mut functions = diff.windows.iter().flat_map(|window| &window.profile.tables.functions);
         if !functions.any(|function| function.name == wanted) {
             return Err(FormulaError::Unresolved(format!(
                 "neither window has a function {wanted:?}; check its spelling"
@@ -101,19 +101,20 @@ fn value_of(diff: &Diff<'_>, name: &str) -> Option<f64> {
 fn value_in_window(window: &Window, name: &str) -> Option<f64> {
     if let Some(wanted) = name.strip_prefix(SHARE_PREFIX) {
         // Functions of several modules can have the name, and then the heaviest is meant.
-        let matching =
-            hotness::of(&window.profile).into_iter().filter(|hotness| hotness.function.name == wanted);
+        let matching = hotness::by_function(&window.profile)
+            .into_iter()
+            .filter(|hotness| hotness.function.name == wanted);
         let weight = matching.map(|hotness| hotness.total.weight).max().unwrap_or(0);
         return Some(weight as f64 / window.profile.weight() as f64);
     }
     match find_metric(window, name) {
         Some(metric) => metric.value.map(|estimate| estimate.value),
         None if name == SECONDS => window.duration_ns.map(|ns| ns as f64 / 1e9),
-        None => model::value(&window.counters, name).map(|value| value as f64),
+        None => model::counter_value(&window.counters, name).map(|value| value as f64),
     }
 }
 
-fn find_metric(window: &Window, name: &str) -> Option<Metric> {
+fn find_metric(window: &Window, name: &str) -> Option<DerivedMetric> {
     window.metrics().into_iter().find(|metric| metric.name == name)
 }
 

@@ -22,9 +22,8 @@ pub struct Hotness<'a> {
 }
 
 /// Returns every function that is on some stack, hottest first.
-// RENAME: by_function
-pub fn of(profile: &Profile) -> Vec<Hotness<'_>> {
-    let tables = &*profile.code;
+pub fn by_function(profile: &Profile) -> Vec<Hotness<'_>> {
+    let tables = &*profile.tables;
     let zero = Amount::default();
     let without_samples = |(index, function)| Hotness {
         index,

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 use indexmap::IndexSet;
 
-use super::model::{Amount, Code, Function, Profile};
+use super::model::{Amount, Function, Profile, StackTables};
 
 /// V8 gives these tags to its own machine code, which works for the function that called it.
 const V8_RUNTIME_TAGS: [&str; 4] = ["Builtin", "BytecodeHandler", "Handler", "Stub"];
@@ -72,14 +72,12 @@ impl<'a> ScriptName<'a> {
 }
 
 /// Says which script function, if any, each of a window's functions is a compiled version of.
-// RENAME: ScriptIndex
-pub struct Scripts<'a> {
-    tables: &'a Code,
+pub struct ScriptIndex<'a> {
+    tables: &'a StackTables,
     /// The distinct script functions.
     pub names: Vec<ScriptName<'a>>,
     /// For each of the window's functions, the index of its script function in `names`.
-    // RENAME: by_function
-    pub places: Vec<Option<usize>>,
+    pub by_function: Vec<Option<usize>>,
 }
 
 /// A stack frame that belongs to a script function.
@@ -91,9 +89,8 @@ pub struct ScriptFrame {
     pub function: usize,
 }
 
-impl<'a> Scripts<'a> {
-    // RENAME: new
-    pub fn of(tables: &'a Code) -> Self {
+impl<'a> ScriptIndex<'a> {
+    pub fn new(tables: &'a StackTables) -> Self {
         let has_perf_map = tables.functions.iter().any(|function| function.is_jit);
         let mut names: IndexSet<ScriptName<'a>, foldhash::fast::RandomState> = IndexSet::default();
         let mut by_function = Vec::with_capacity(tables.functions.len());
@@ -107,13 +104,13 @@ impl<'a> Scripts<'a> {
             };
             by_function.push(name.map(|name| names.insert_full(name).0));
         }
-        Self { tables, names: names.into_iter().collect(), places: by_function }
+        Self { tables, names: names.into_iter().collect(), by_function: by_function }
     }
 
     /// Returns the frames of script functions on a stack, innermost first.
     pub fn on_stack(&self, node: u32) -> impl Iterator<Item = ScriptFrame> {
         let functions = self.tables.frames(node).map(|frame| frame.function);
-        functions.filter_map(|function| Some(ScriptFrame { script: self.places[function]?, function }))
+        functions.filter_map(|function| Some(ScriptFrame { script: self.by_function[function]?, function }))
     }
 }
 
@@ -130,14 +127,14 @@ pub struct ScriptFunction<'a> {
 
 /// Returns every script function that is on some stack, hottest first.
 pub fn functions(profile: &Profile) -> Vec<ScriptFunction<'_>> {
-    let scripts = Scripts::of(&profile.code);
+    let scripts = ScriptIndex::new(&profile.tables);
     if scripts.names.is_empty() {
         return Vec::new();
     }
     let mut own = vec![Amount::default(); scripts.names.len()];
     let mut total = own.clone();
     let mut last_counted_stack = vec![usize::MAX; scripts.names.len()];
-    let mut symbol_weights = vec![0_u64; scripts.places.len()];
+    let mut symbol_weights = vec![0_u64; scripts.by_function.len()];
     for (stack_index, (stack, amount)) in profile.stacks.iter().enumerate() {
         for (depth, ScriptFrame { script, function }) in scripts.on_stack(stack.node).enumerate() {
             if depth == 0 {
@@ -153,7 +150,7 @@ pub fn functions(profile: &Profile) -> Vec<ScriptFunction<'_>> {
 
     let mut heaviest_symbols: Vec<Option<usize>> = vec![None; scripts.names.len()];
     for (function, weight) in symbol_weights.iter().enumerate() {
-        if let Some(script) = scripts.places[function]
+        if let Some(script) = scripts.by_function[function]
             && *weight > heaviest_symbols[script].map_or(0, |heaviest| symbol_weights[heaviest])
         {
             heaviest_symbols[script] = Some(function);
@@ -164,7 +161,7 @@ pub fn functions(profile: &Profile) -> Vec<ScriptFunction<'_>> {
         if let Some(symbol) = symbol {
             functions.push(ScriptFunction {
                 name: scripts.names[script],
-                symbol: &profile.code.functions[symbol],
+                symbol: &profile.tables.functions[symbol],
                 own: own[script],
                 total: total[script],
             });

@@ -85,7 +85,7 @@ impl Options {
             spec::parse_period(&period.to_string()).map_err(Failure::usage)?;
         }
         if let Some(event) = &self.sample_event {
-            measure.sample_event = Some(libpfm::catalog().event(event).map_err(Failure::usage)?);
+            measure.sample_event = Some(libpfm::catalog().parse_event(event).map_err(Failure::usage)?);
         }
         let label = self.label.as_deref().map(control::validate_label).transpose().map_err(Failure::usage)?;
         let schedule = ScheduleOptions { label, duration: self.duration, ..schedule };

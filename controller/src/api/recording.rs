@@ -20,7 +20,7 @@ impl Recording {
     pub fn open(directory: impl AsRef<Path>) -> Result<Self, Error> {
         classify(|| {
             let numbers = select_windows(directory.as_ref(), None)?;
-            let windows = load::load(directory.as_ref(), &numbers, &Default::default())?;
+            let windows = load::load_windows(directory.as_ref(), &numbers, &Default::default())?;
             Ok(Self { windows: windows.iter().map(Window::of).collect() })
         })
     }

@@ -171,7 +171,7 @@ pub struct MeasureFlags {
     #[arg(short = 'c', long, conflicts_with = "frequency", value_parser = spec::parse_period)]
     period: Option<u64>,
     /// The event to sample on [default: cpu-clock]
-    #[arg(long, value_name = "EVENT", value_parser = |text: &str| libpfm::catalog().event(text))]
+    #[arg(long, value_name = "EVENT", value_parser = |text: &str| libpfm::catalog().parse_event(text))]
     sample_event: Option<Event>,
     /// How much of the stack to unwind, up to 64K [default: 32K]
     #[arg(long, value_name = "BYTES", value_parser = spec::parse_stack_bytes)]

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::codec::{self, Frames};
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 
 use super::options::parse_arguments;
 use crate::analysis::{self, Window, calls, diff, fail_if};
@@ -19,7 +19,7 @@ use crate::output::export::Format;
 use crate::output::json::{DiffJson, ReportJson};
 use crate::output::text::breakdown::{self, Breakdown};
 use crate::output::{html, records, text};
-use crate::recording::read::{Choice, PendingFile, WindowBuilder};
+use crate::recording::read::{PendingFile, ReadOptions, WindowBuilder};
 use crate::recording::symbols::{WindowSymbols, names_file};
 use crate::recording::window_file::ParsedFile;
 use crate::support::terminal::Style;
@@ -33,7 +33,7 @@ const STYLE: Style = Style { colour: false };
 /// Builds one window from all of the input's files and one from half of them, renders both, and compares them.
 pub fn window(bytes: &[u8]) {
     let sections = split(bytes, FILE_SEPARATOR);
-    let mut options = Choice { has_moments: true, has_blocks: true, ..Choice::default() };
+    let mut options = ReadOptions { keeps_timeline: true, keeps_time_slices: true, ..ReadOptions::default() };
     let mut conditions = Vec::new();
     if let Some(Verb::Diff(args)) = parse_arguments(&["diff", "1", "2"], sections[0]) {
         options.filter = args.filter.filter();
@@ -43,7 +43,7 @@ pub fn window(bytes: &[u8]) {
     let windows = [build(&files, &options), build(&files[files.len() / 2..], &options)];
     render_reports(&windows);
 
-    let diff = diff::of([&windows[0], &windows[1]]);
+    let diff = diff::compare_windows([&windows[0], &windows[1]]);
     text::diff::render(&diff, MAX_ROWS, STYLE);
     serde_json::to_writer(io::sink(), &DiffJson::of(&diff)).expect("a diff has a JSON form");
     html::write(&windows, Some(&diff), &mut io::sink()).expect("a diff has a page");
@@ -90,11 +90,11 @@ fn split<'a>(mut bytes: &'a [u8], separator: &[u8]) -> Vec<&'a [u8]> {
 }
 
 /// Builds a window as `load` does, but from memory. What is no window file is taken for a names file.
-fn build(files: &[Vec<u8>], options: &Choice) -> Window {
+fn build(files: &[Vec<u8>], options: &ReadOptions) -> Window {
     let mut symbols = WindowSymbols::default();
     let mut batch = Vec::new();
     for file in files {
-        match Part::read(file) {
+        match WindowFile::read(file) {
             Ok(contents) => batch.push(PendingFile {
                 path: Path::new("window-file"),
                 matches_filter: options.filter.matches(&contents),
@@ -117,9 +117,9 @@ fn render_reports(windows: &[Window; 2]) {
     for breakdown in Breakdown::ALL {
         breakdown::render(window, *breakdown, MAX_ROWS, STYLE);
     }
-    if let Some(hottest) = analysis::hotness::of(&window.profile).first() {
-        let callers_and_callees = calls::neighbours(&window.profile, hottest.index);
-        text::calls::render_neighbours(window, &callers_and_callees, MAX_ROWS, STYLE);
+    if let Some(hottest) = analysis::hotness::by_function(&window.profile).first() {
+        let callers_and_callees = calls::callers_and_callees(&window.profile, hottest.index);
+        text::calls::render_callers_and_callees(window, &callers_and_callees, MAX_ROWS, STYLE);
     }
     records::Window::of(window);
     serde_json::to_writer(io::sink(), &ReportJson::new("fuzz", windows)).expect("a window has a JSON form");

@@ -100,7 +100,7 @@ unsafe fn check_preloading() -> Check {
             "both close_range and unshare are refused, so `run` measures from outside; allow either one";
         return Check { name, works: false, detail: detail.into() };
     }
-    check(name, shared_library::path().map(|path| path.display().to_string()))
+    check(name, shared_library::unpack().map(|path| path.display().to_string()))
 }
 
 fn check_procfs() -> Check {

@@ -12,7 +12,7 @@ use perftap_common::private;
 use perftap_common::process::Pid;
 use perftap_common::recording::directory;
 use perftap_common::settings::{self, Settings, Variables};
-use perftap_common::spec::Changes;
+use perftap_common::spec::SpecChanges;
 
 use crate::recording::symbols;
 use crate::session::find::SessionSelector;
@@ -72,7 +72,7 @@ impl LaunchPlan {
         }
 
         let mut settings = Settings::new(name, &variables).map_err(Failure::usage)?;
-        if let Some(fault) = settings.faults.first() {
+        if let Some(fault) = settings.errors.first() {
             return Err(Failure::usage(fault));
         }
         settings.notices.clear();
@@ -82,7 +82,7 @@ impl LaunchPlan {
         if let Some(log) = &settings.log {
             variables.set(settings::LOG, log);
         }
-        symbols::kernel::prepare();
+        symbols::kernel::warm_cache();
         Ok(Self { settings, variables, has_chosen_output })
     }
 
@@ -99,7 +99,8 @@ impl LaunchPlan {
             self.adopt_output_of(&session);
             return Ok(());
         }
-        self.probe_output().map_err(|error| anyhow!(directory::explain(&self.settings.output, &error)))
+        self.probe_output()
+            .map_err(|error| anyhow!(directory::explain_write_error(&self.settings.output, &error)))
     }
 
     fn adopt_output_of(&mut self, session: &Session) {
@@ -137,5 +138,5 @@ fn translate_amd_counters(variables: &mut Variables) {
     for notice in &notices {
         console::tell(notice);
     }
-    variables.set_changes(&Changes { sets, ..Changes::default() });
+    variables.set_changes(&SpecChanges { sets, ..SpecChanges::default() });
 }

@@ -14,7 +14,7 @@ use perftap_agent::outside::{Outside, raise_limits};
 use perftap_common::control::Session;
 use perftap_common::name::SessionName;
 use perftap_common::process::{Pid, Stat};
-use perftap_common::spec::Changes;
+use perftap_common::spec::SpecChanges;
 
 use super::exec::{Environment, exec};
 use super::plan::{LaunchOptions, LaunchPlan};
@@ -52,11 +52,11 @@ pub unsafe fn record_command(
         // Two recordings of the same program must not become one session.
         plan.settings.segment = plan.variables.segment(&format!("{name}-{}", Pid::current()).parse()?)?;
     }
-    let request = schedule.request(&plan.settings.defaults, Changes::default(), 0)?;
+    let request = schedule.request(&plan.settings.defaults, SpecChanges::default(), 0)?;
     program::locate(&command[0])?;
     plan.prepare_output()?;
     let mut environment = Environment::inherited();
-    environment.send_nvtx_to(shared_library::path().ok().as_deref());
+    environment.send_nvtx_to(shared_library::unpack().ok().as_deref());
 
     // SAFETY: The caller guarantees that the process has only one thread.
     let mut child = unsafe { HeldChild::fork(command, &environment) }?;

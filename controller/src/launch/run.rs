@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use perftap_agent::outside::Reservation;
 use perftap_agent::probe;
-use perftap_common::control::{self, Request, Session};
+use perftap_common::control::{self, Session, StartRequest};
 use perftap_common::name::SessionName;
 use perftap_common::process::ProcessId;
 use perftap_common::settings::{self, Launch};
-use perftap_common::spec::Changes;
+use perftap_common::spec::SpecChanges;
 
 use super::exec::{Environment, exec};
 use super::plan::{LaunchOptions, LaunchPlan};
@@ -64,7 +64,7 @@ pub unsafe fn run(options: &RunOptions) -> Result<Infallible> {
         return Err(Failure::usage(message).into());
     }
     let mut plan = LaunchPlan::new(&options.launch, SessionName::after_program(Path::new(&command[0])))?;
-    let request = schedule.request(&plan.settings.defaults, Changes::default(), 0)?;
+    let request = schedule.request(&plan.settings.defaults, SpecChanges::default(), 0)?;
     let program = program::locate(&command[0])?;
 
     // SAFETY: The caller guarantees that the process has only one thread.
@@ -141,7 +141,7 @@ unsafe fn library_to_preload(program: &Path) -> Option<PathBuf> {
     } else if !can_isolate_thread() {
         "both close_range and unshare are refused here".into()
     } else {
-        match shared_library::path() {
+        match shared_library::unpack() {
             Ok(library) => return Some(library),
             Err(error) => error.to_string(),
         }
@@ -150,7 +150,7 @@ unsafe fn library_to_preload(program: &Path) -> Option<PathBuf> {
     None
 }
 
-fn issue_start(plan: &LaunchPlan, request: &Request, agent: &JobAgent) -> control::Result<()> {
+fn issue_start(plan: &LaunchPlan, request: &StartRequest, agent: &JobAgent) -> control::Result<()> {
     let session = Session::read(&plan.settings.segment)?;
     match agent {
         JobAgent::Outside => {

@@ -7,8 +7,8 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use perftap_common::cpus;
-use perftap_common::recording::frame::{RegionName, Thread};
-use perftap_common::recording::part::Part;
+use perftap_common::recording::frame::{RegionName, ThreadEntry};
+use perftap_common::recording::window_file::WindowFile;
 
 /// The terms that a sample must meet, all at once. A term that is `None` is met by every sample.
 #[derive(Clone, Default)]
@@ -79,14 +79,14 @@ impl Filter {
     }
 
     /// Returns whether the file has the threads and the region that the filter names, with samples or without.
-    pub fn matches(&self, file: &Part) -> bool {
+    pub fn matches(&self, file: &WindowFile) -> bool {
         self.selects_all()
             || (self.selected_threads(file).contains(&true)
                 && self.selected_regions(file).is_none_or(|regions| regions.contains(&true)))
     }
 
     /// Removes the samples and the waits that are not selected from the file.
-    pub fn apply(&self, file: &mut Part) {
+    pub fn apply(&self, file: &mut WindowFile) {
         if self.selects_all() {
             return;
         }
@@ -113,7 +113,7 @@ impl Filter {
     }
 
     /// Returns for each of the file's threads whether it is selected.
-    fn selected_threads(&self, file: &Part) -> Vec<bool> {
+    fn selected_threads(&self, file: &WindowFile) -> Vec<bool> {
         let threads = &file.profile.threads;
         // A process's command is the name of its main thread.
         let mut pids_with_command = BTreeSet::new();
@@ -123,7 +123,7 @@ impl Filter {
             }
         }
         let is_number = |wanted: &str, number: u32| wanted.trim().parse() == Ok(number);
-        let is_selected = |thread: &Thread| {
+        let is_selected = |thread: &ThreadEntry| {
             let has_rank =
                 |ranks: &RankList| file.rank_of(thread.pid).is_some_and(|rank| ranks.contains(rank));
             let is_process =
@@ -138,7 +138,7 @@ impl Filter {
 
     /// Returns for each of the file's regions whether it is the wanted one or below it, or `None` if the
     /// filter names no region.
-    fn selected_regions(&self, file: &Part) -> Option<Vec<bool>> {
+    fn selected_regions(&self, file: &WindowFile) -> Option<Vec<bool>> {
         let wanted = self.region.as_ref()?;
         let regions = &file.regions.names;
         let mut is_selected: Vec<bool> = Vec::new();

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use perftap_common::control::validate_label;
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 use perftap_common::recording::{WindowNumber, directory};
 
 use crate::support::files;
@@ -45,8 +45,9 @@ pub fn current_label(recording: &Path, number: WindowNumber) -> Option<String> {
     if let Ok(Some(label)) = read_label_file(&directory::window_path(recording, number)) {
         return Some(label);
     }
-    let read_first_frame =
-        |path: &PathBuf| Part::begin(&files::read_beginning(path, MAX_FIRST_FRAME_BYTES).ok()?).ok();
+    let read_first_frame = |path: &PathBuf| {
+        WindowFile::read_begin(&files::read_beginning(path, MAX_FIRST_FRAME_BYTES).ok()?).ok()
+    };
     // All files of a window have the same label, and there may be thousands, so the first one will do.
-    directory::parts(recording, number).ok()?.iter().find_map(read_first_frame)?.label
+    directory::window_files(recording, number).ok()?.iter().find_map(read_first_frame)?.label
 }

@@ -11,7 +11,7 @@ use std::mem;
 use foldhash::HashMap;
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{Identity, Location, Module};
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 use serde::{Deserialize, Serialize};
 
 use super::filter::Filter;
@@ -33,21 +33,19 @@ pub struct ModuleKey {
 
 /// A node of the call tree, which stands for a stack: a location on top of its caller's stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-// RENAME: CallTreeNode
-pub struct Node {
+pub struct CallTreeNode {
     /// The index of the caller's node, or [`Self::ROOT`] for the outermost frame that was found.
     pub caller: u32,
     pub location: u32,
 }
 
-impl Node {
+impl CallTreeNode {
     pub const ROOT: u32 = u32::MAX;
 }
 
 /// A stack in the threads of one name. Samples are summed by this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-// RENAME: ThreadStack
-pub struct Site {
+pub struct ThreadStack {
     /// An index into the window's thread names.
     pub thread_name: u32,
     /// The index of the stack's innermost node.
@@ -73,15 +71,13 @@ impl std::ops::AddAssign for Amount {
 
 /// A single sample with its time, for the export formats that have a timeline.
 #[derive(Clone, Copy, Debug)]
-// RENAME: TimedSample
-pub struct Moment {
+pub struct TimedSample {
     /// The time since the start of the sample's file.
     pub after_ns: u64,
     /// An index into the threads of the sample's file.
     pub thread: u32,
     pub cpu: u32,
-    // RENAME: stack
-    pub site: Site,
+    pub stack: ThreadStack,
     pub weight: u64,
 }
 
@@ -119,15 +115,15 @@ pub struct FileSamples {
     /// All samples, whatever the filter.
     pub all: SampleSums,
     /// Each selected sample. This is empty unless [`StackMerger::keeps_timeline`] is set.
-    pub timeline: Vec<Moment>,
+    pub timeline: Vec<TimedSample>,
 }
 
 /// The sums of the selected samples and waits of all files.
 #[derive(Default)]
 pub struct StackSums {
-    pub samples: HashMap<Site, Amount>,
+    pub samples: HashMap<ThreadStack, Amount>,
     /// How often threads blocked in each stack, and for how many nanoseconds.
-    pub waits: HashMap<Site, Amount>,
+    pub waits: HashMap<ThreadStack, Amount>,
     pub samples_by_cpu: BTreeMap<u32, u64>,
     /// This is empty unless [`StackMerger::keeps_time_slices`] is set.
     pub weight_by_slice: HashMap<StackInSlice, u64>,
@@ -140,7 +136,7 @@ pub struct MergedStacks {
     pub mapped_by: Vec<BTreeSet<Pid>>,
     pub locations: Vec<Location>,
     /// A caller comes before what it calls.
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<CallTreeNode>,
     pub thread_names: Vec<String>,
     pub sums: StackSums,
 }
@@ -155,7 +151,7 @@ pub struct StackMerger {
     modules: IndexSet<ModuleKey>,
     mapped_by: Vec<BTreeSet<Pid>>,
     locations: IndexSet<Location>,
-    nodes: IndexSet<Node>,
+    nodes: IndexSet<CallTreeNode>,
     thread_names: IndexSet<String>,
     sums: StackSums,
 }
@@ -183,7 +179,7 @@ impl StackMerger {
     }
 
     /// Moves the stacks, samples and waits out of `file`. Of its profile, only the threads remain.
-    pub fn add_file(&mut self, file: &mut Part, filter: &Filter) -> FileSamples {
+    pub fn add_file(&mut self, file: &mut WindowFile, filter: &Filter) -> FileSamples {
         let nodes = self.intern_stacks(file);
         let all = sum_samples(file, &nodes);
         filter.apply(file);
@@ -208,7 +204,7 @@ impl StackMerger {
     }
 
     /// Moves the file's modules, locations and nodes into ours, and returns what each of its nodes has become.
-    fn intern_stacks(&mut self, file: &mut Part) -> Vec<InternedNode> {
+    fn intern_stacks(&mut self, file: &mut WindowFile) -> Vec<InternedNode> {
         let profile = &mut file.profile;
         let modules: Vec<InternedEntry> =
             mem::take(&mut profile.modules).into_iter().map(|module| self.intern_module(module)).collect();
@@ -227,12 +223,15 @@ impl StackMerger {
         let mut nodes: Vec<InternedNode> = Vec::with_capacity(profile.nodes.len());
         for node in mem::take(&mut profile.nodes) {
             let caller = match node.caller_distance {
-                0 => InternedNode { index: Node::ROOT, location: 0, is_in_mpi: false },
+                0 => InternedNode { index: CallTreeNode::ROOT, location: 0, is_in_mpi: false },
                 distance => nodes[nodes.len() - distance as usize],
             };
             let location = locations[node.location as usize];
             nodes.push(InternedNode {
-                index: intern(&mut self.nodes, Node { caller: caller.index, location: location.index }),
+                index: intern(
+                    &mut self.nodes,
+                    CallTreeNode { caller: caller.index, location: location.index },
+                ),
                 location: location.index,
                 is_in_mpi: caller.is_in_mpi || location.is_mpi,
             });
@@ -253,11 +252,11 @@ impl StackMerger {
     }
 
     /// Moves the file's samples and waits into the sums, and returns its timeline if that is kept.
-    fn add_samples_and_waits(&mut self, file: &mut Part, nodes: &[InternedNode]) -> Vec<Moment> {
+    fn add_samples_and_waits(&mut self, file: &mut WindowFile, nodes: &[InternedNode]) -> Vec<TimedSample> {
         let threads = file.profile.threads.iter();
         let thread_names: Vec<u32> =
             threads.map(|thread| intern(&mut self.thread_names, thread.name.clone())).collect();
-        let stack_of = |thread: u32, node: u32, is_whole: bool| Site {
+        let stack_of = |thread: u32, node: u32, is_whole: bool| ThreadStack {
             thread_name: thread_names[thread as usize],
             node: nodes[node as usize].index,
             is_whole,
@@ -289,11 +288,11 @@ impl StackMerger {
             }
             if self.keeps_timeline {
                 let after_ns = after_us.saturating_mul(1000);
-                timeline.push(Moment {
+                timeline.push(TimedSample {
                     after_ns,
                     thread: sample.thread,
                     cpu: sample.cpu,
-                    site: stack,
+                    stack: stack,
                     weight,
                 });
             }
@@ -312,7 +311,7 @@ fn intern<T: Eq + Hash>(set: &mut IndexSet<T>, value: T) -> u32 {
 }
 
 /// Sums the samples that the file has now. `nodes` says what each of its nodes has become.
-fn sum_samples(file: &Part, nodes: &[InternedNode]) -> SampleSums {
+fn sum_samples(file: &WindowFile, nodes: &[InternedNode]) -> SampleSums {
     let ranks: Vec<Option<u32>> =
         file.profile.threads.iter().map(|thread| file.rank_of(thread.pid)).collect();
     let mut by_thread = vec![Amount::default(); ranks.len()];

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use indicatif::ProgressBar;
 use perftap_common::process;
 use perftap_common::recording::codec::{Flaw, HeaderError};
-use perftap_common::recording::part::{Part, PartError};
+use perftap_common::recording::window_file::{WindowFile, WindowFileError};
 use perftap_common::recording::{WindowNumber, directory};
 use rayon::prelude::*;
 
@@ -22,18 +22,14 @@ const MAX_BATCH_FILES: usize = 16;
 
 /// What to take from a window's files.
 #[derive(Clone, Default)]
-// RENAME: ReadOptions
-pub struct Choice {
+pub struct ReadOptions {
     pub filter: Filter,
     /// Whether to keep each sample and each call of a region with its time, which takes memory for each.
-    // RENAME: keeps_timeline
-    pub has_moments: bool,
+    pub keeps_timeline: bool,
     /// Whether to keep how the samples are spread over time, which a diff needs.
-    // RENAME: keeps_time_slices
-    pub has_blocks: bool,
+    pub keeps_time_slices: bool,
     /// Whether to read only the files that this host has written.
-    // RENAME: is_local_only
-    pub is_own_share: bool,
+    pub is_local_only: bool,
 }
 
 /// All that was read of one window.
@@ -53,7 +49,7 @@ pub struct RecordedWindow {
 /// A window file whose stacks and samples have been moved into the window's [`MergedStacks`].
 pub struct MergedFile {
     /// The rest of the file. Its start time has been converted to the controller's clock.
-    pub contents: Part,
+    pub contents: WindowFile,
     pub samples: FileSamples,
     pub is_being_written: bool,
 }
@@ -73,12 +69,12 @@ pub struct ReadProblems {
 pub fn read_window(
     recording: &Path,
     number: WindowNumber,
-    options: &Choice,
+    options: &ReadOptions,
     progress: &ProgressBar,
 ) -> io::Result<RecordedWindow> {
     let window_directory = directory::window_path(recording, number);
     let mut builder = WindowBuilder::new(options);
-    let mut paths = match directory::parts(recording, number) {
+    let mut paths = match directory::window_files(recording, number) {
         Ok(paths) => paths,
         Err(error) if files::is_removed(&window_directory, &error) => return Err(error),
         Err(error) => {
@@ -92,7 +88,7 @@ pub fn read_window(
             builder.problems.warnings.push(describe_unreadable(&label::label_path(&window_directory), &error))
         }
     }
-    if options.is_own_share {
+    if options.is_local_only {
         let prefix = directory::host_prefix(&process::host()) + "-";
         paths.retain(|path| {
             path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
@@ -149,10 +145,10 @@ pub struct WindowBuilder<'a> {
 }
 
 impl<'a> WindowBuilder<'a> {
-    pub fn new(options: &'a Choice) -> Self {
+    pub fn new(options: &'a ReadOptions) -> Self {
         Self {
             filter: &options.filter,
-            merger: StackMerger::new(options.has_moments, options.has_blocks),
+            merger: StackMerger::new(options.keeps_timeline, options.keeps_time_slices),
             label: None,
             files: Vec::new(),
             problems: ReadProblems::default(),
@@ -188,11 +184,11 @@ impl<'a> WindowBuilder<'a> {
     fn add_error(&mut self, path: &Path, error: &ReadError) {
         let shown = path.display();
         let message = match error {
-            ReadError::Format(PartError::Header(HeaderError::Short)) => {
+            ReadError::Format(WindowFileError::Header(HeaderError::Short)) => {
                 self.problems.empty_files += 1;
                 return;
             }
-            ReadError::Format(PartError::Header(HeaderError::Version(_))) => {
+            ReadError::Format(WindowFileError::Header(HeaderError::Version(_))) => {
                 format!("{shown} cannot be read: {error}")
             }
             ReadError::Format(_) => {

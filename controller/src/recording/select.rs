@@ -34,7 +34,8 @@ pub fn select_windows(recording: &Path, wanted: Option<&str>) -> Result<Vec<Wind
         }
     };
     // A start reserves its directory first, which stays empty if no agent lived to carry the start out.
-    numbers.retain(|number| directory::parts(recording, *number).map_or(true, |paths| !paths.is_empty()));
+    numbers
+        .retain(|number| directory::window_files(recording, *number).map_or(true, |paths| !paths.is_empty()));
     if numbers.is_empty() {
         bail!("{shown} holds no window; take one with `perftap record --for 5s`, or name another directory");
     }

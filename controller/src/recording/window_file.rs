@@ -9,7 +9,7 @@ use perftap_common::clock;
 use perftap_common::control::Session;
 use perftap_common::process::{self, ProcessId};
 use perftap_common::recording::frame::{Begin, Ending};
-use perftap_common::recording::part::{Part, PartError};
+use perftap_common::recording::window_file::{WindowFile, WindowFileError};
 
 use super::container;
 
@@ -20,7 +20,7 @@ const CLOSE_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A window file as it was parsed, with all of its samples.
 pub struct ParsedFile {
-    pub contents: Part,
+    pub contents: WindowFile,
     /// This is false for the file of another host, whose processes cannot be seen from here.
     pub is_being_written: bool,
 }
@@ -31,7 +31,7 @@ pub enum ReadError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error(transparent)]
-    Format(#[from] PartError),
+    Format(#[from] WindowFileError),
 }
 
 /// Reads a window file. If its agent is about to close it, this waits for that and reads it again.
@@ -39,7 +39,7 @@ pub fn read(path: &Path, progress: &ProgressBar) -> Result<ParsedFile, ReadError
     let deadline = Instant::now() + CLOSE_TIMEOUT;
     loop {
         let file = container::read(path)?;
-        let mut contents = Part::read_with(&file.bytes, |length| progress.inc(length as u64))?;
+        let mut contents = WindowFile::read_with_progress(&file.bytes, |length| progress.inc(length as u64))?;
         contents.flaw = contents.flaw.or(file.cut_at);
         let is_closed = matches!(contents.ending, Some(Ending::Stopped | Ending::JobEnded | Ending::Aborted));
         if is_closed || contents.begin.host != process::host() {

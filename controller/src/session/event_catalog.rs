@@ -48,7 +48,7 @@ fn known_events() -> Vec<(Event, String)> {
     }
     let names = libpfm::catalog();
     for (pmu, name) in names.named_in_sysfs() {
-        if let Ok(event) = names.event(&format!("{pmu}/{name}/")) {
+        if let Ok(event) = names.parse_event(&format!("{pmu}/{name}/")) {
             events.push((event, format!("named by the {pmu} PMU")));
         }
     }

@@ -94,7 +94,7 @@ impl SessionSelector {
     /// Returns the name of the selected session if `perftap exit` has ended it, and its job still runs.
     pub fn name_if_exited(&self) -> Option<SessionName> {
         let named = self.named().ok()??;
-        exited::survivor(&named.segment).map(|_| named.name)
+        exited::find_survivor(&named.segment).map(|_| named.name)
     }
 }
 
@@ -103,7 +103,7 @@ fn try_named(named: &NamedSession, is_last_try: bool) -> control::Result<Option<
     match Session::read(&named.segment) {
         Ok(session) if session.is_live() => Ok(Some(session)),
         Ok(_) | Err(control::Error::Gone | control::Error::Damaged) if !is_last_try => Ok(None),
-        Ok(_) | Err(control::Error::Gone) => Err(Session::absence(&named.name, &named.segment)),
+        Ok(_) | Err(control::Error::Gone) => Err(Session::explain_absence(&named.name, &named.segment)),
         Err(error) => Err(error),
     }
 }
@@ -112,7 +112,7 @@ fn try_named(named: &NamedSession, is_last_try: bool) -> control::Result<Option<
 fn try_only_live(is_last_try: bool) -> Result<Option<Session>, Failure> {
     let mut sessions = Session::all_live();
     if sessions.len() > 1 {
-        let names = Session::names(&sessions);
+        let names = Session::join_names(&sessions);
         return Err(Failure::Usage(format!("there are several sessions ({names}); choose one with -s NAME")));
     }
     if sessions.is_empty() && is_last_try {
@@ -124,7 +124,7 @@ fn try_only_live(is_last_try: bool) -> Result<Option<Session>, Failure> {
 
 /// Tells of each session that speaks another version of the protocol, and so would seem not to exist.
 pub fn tell_of_other_versions() {
-    for segment in control::segments() {
+    for segment in control::list_segments() {
         if let Err(error @ control::Error::Version(_)) = Session::read(&segment) {
             console::tell(&format!("{segment}: {error}"));
         }
@@ -133,10 +133,10 @@ pub fn tell_of_other_versions() {
 
 /// Removes what dead jobs have left on this node, and returns the segments of the removed sessions.
 pub fn remove_dead_sessions() -> Vec<String> {
-    exited::sweep();
+    exited::remove_stale_marks();
     perftap_agent::probe::sweep_cpu_claims();
     let mut removed = Vec::new();
-    for segment in control::segments() {
+    for segment in control::list_segments() {
         // A board that cannot be opened is another user's, and one that cannot be locked is in use.
         let removal = control::Shm::open(&segment).and_then(|shm| control::Board::new(shm).remove_if_dead());
         if removal.unwrap_or(false) {

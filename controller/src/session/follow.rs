@@ -11,7 +11,7 @@ use perftap_common::recording::{WindowNumber, directory};
 use crate::analysis::Window;
 use crate::load;
 use crate::output::export::plugin::{Plugin, WindowFeed};
-use crate::recording::read::Choice;
+use crate::recording::read::ReadOptions;
 use crate::recording::select::select_windows;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -130,7 +130,7 @@ impl<'a> Follower<'a> {
 
 /// Returns true also for a window that cannot be listed, so that reading it reports what is wrong.
 fn may_have_files(recording: &Path, number: WindowNumber) -> bool {
-    !directory::parts(recording, number).is_ok_and(|files| files.is_empty())
+    !directory::window_files(recording, number).is_ok_and(|files| files.is_empty())
 }
 
 fn sessions_recording_in(recording: &Path) -> Vec<Session> {
@@ -165,7 +165,11 @@ fn has_closed(session: &Session, number: WindowNumber, is_complete: bool) -> boo
 
 fn load_unless_removed(recording: &Path, number: WindowNumber) -> Result<Option<Window>> {
     let is_not_found = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
-    let window = match load::load(recording, &[number], &Choice { has_moments: true, ..Choice::default() }) {
+    let window = match load::load_windows(
+        recording,
+        &[number],
+        &ReadOptions { keeps_timeline: true, ..ReadOptions::default() },
+    ) {
         Err(error) if error.downcast_ref().is_some_and(is_not_found) => return Ok(None),
         loaded => loaded?.pop(),
     };

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use libloading::Library;
 use perf_event_open_sys::bindings::perf_event_attr;
-use perftap_common::event::{Catalog, Code};
+use perftap_common::event::{Catalog, EventCode};
 
 /// `PFM_SUCCESS`.
 const SUCCESS: c_int = 0;
@@ -40,10 +40,10 @@ pub fn is_installed() -> bool {
 
 /// Returns the catalog of events, which includes the vendors' names.
 pub fn catalog() -> Catalog {
-    Catalog { vendor: look_up, ..Catalog::default() }
+    Catalog { look_up_in_libpfm: look_up, ..Catalog::default() }
 }
 
-fn look_up(name: &str) -> Option<Code> {
+fn look_up(name: &str) -> Option<EventCode> {
     type Encode = unsafe extern "C" fn(*const c_char, c_int, c_int, *mut Encoding) -> c_int;
     let name = CString::new(name).ok()?;
     let mut attr = perf_event_attr::default();
@@ -60,7 +60,7 @@ fn look_up(name: &str) -> Option<Code> {
         let outcome = encode(name.as_ptr(), KERNEL_AND_USER, OS_PERF_EVENT, &raw mut encoding);
         // A privilege level in libpfm's syntax is refused: the result cannot hold it, so the count would be
         // wrong.
-        (outcome == SUCCESS && attr.exclude_user() == 0 && attr.exclude_kernel() == 0).then_some(Code {
+        (outcome == SUCCESS && attr.exclude_user() == 0 && attr.exclude_kernel() == 0).then_some(EventCode {
             kind: attr.type_,
             config: attr.config,
             config1: attr.__bindgen_anon_3.config1,

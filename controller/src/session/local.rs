@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use perftap_common::control::{self, Begins, Client, EXIT, Request, START, STOP, Session, Started};
+use perftap_common::control::{self, Begins, Client, EXIT, START, STOP, Session, StartRequest, Started};
 use perftap_common::recording::{WindowNumber, directory};
 
 use super::options::StartOptions;
@@ -32,7 +32,7 @@ impl LocalSession {
     /// Commands `session`, whatever `options` select.
     pub fn new(session: Session, options: &ControlOptions) -> Self {
         let client = Client::new(session, options.timeout)
-            .telling(console::tell)
+            .with_notice_handler(console::tell)
             .forwarding_to(options.forward_to.as_ref());
         Self { client, is_partial: options.is_partial }
     }
@@ -56,7 +56,7 @@ impl LocalSession {
     }
 
     /// Issues a start whose options have been checked, and forwards nothing.
-    pub fn issue_start(&mut self, request: &Request) -> control::Result<Started> {
+    pub fn issue_start(&mut self, request: &StartRequest) -> control::Result<Started> {
         self.client.start(request)
     }
 
@@ -68,14 +68,14 @@ impl LocalSession {
         Ok(())
     }
 
-    fn request(&self, options: &StartOptions) -> Result<Request, Failure> {
+    fn request(&self, options: &StartOptions) -> Result<StartRequest, Failure> {
         let request = options.request(&self.client.session.wanted.session.defaults)?;
         if self.client.forwards_itself() && request.timing.is_some() {
             return Err(Failure::usage(
                 "nobody would be here to forward the start; give --forward-shm to `perftap run`",
             ));
         }
-        Ok(Request { is_partial: self.is_partial, ..request })
+        Ok(StartRequest { is_partial: self.is_partial, ..request })
     }
 
     /// Returns the window of a start, or those that its schedule has opened and that are still on disk.
@@ -83,9 +83,9 @@ impl LocalSession {
         if let Some(order) = &started.order {
             return vec![order.window];
         }
-        let last_begun = self.client.session.wanted.last_begun();
+        let last_begun = self.client.session.wanted.last_begun_window();
         let mut windows = directory::windows(self.output()).unwrap_or_default();
-        windows.retain(|window| Some(*window) > started.after && Some(*window) <= last_begun);
+        windows.retain(|window| Some(*window) > started.previous_window && Some(*window) <= last_begun);
         if windows.is_empty() {
             console::tell("no window was opened: its time or its trigger did not come");
         }
@@ -123,7 +123,7 @@ impl Verbs for LocalSession {
             return Err(Failure::usage(message).into());
         }
         if mode == StartMode::Arm {
-            request.begins = Some(Begins::Held { until_ns: None });
+            request.begins = Some(Begins::Armed { until_ns: None });
         }
         let started = self.client.start(&request)?;
         let mut status = status::without_agents(&self.client.session, &self.client.session.wanted);
@@ -138,9 +138,9 @@ impl Verbs for LocalSession {
 
     fn record(&mut self, options: &StartOptions, is_cancelled: &dyn Fn() -> bool) -> Result<Closed> {
         let request = self.request(options)?;
-        let started = self.client.start(&request)?.if_new()?;
+        let started = self.client.start(&request)?.require_new()?;
         let start_forwarding_fault = self.forward(START);
-        match self.client.see_through(&started, is_cancelled) {
+        match self.client.wait_until_finished(&started, is_cancelled) {
             Err(control::Error::Silent(who)) if self.is_partial => console::tell(&who),
             outcome => outcome?,
         }
@@ -181,13 +181,13 @@ impl Verbs for LocalSession {
 
     fn exit(&mut self) -> Result<Closed> {
         self.client.exit()?;
-        let windows = Vec::from_iter(self.client.before.begun().map(|order| order.window));
+        let windows = Vec::from_iter(self.client.before.begun_order().map(|order| order.window));
         Ok(Closed { windows, may_be_gone: false, faults: Vec::from_iter(self.forward(EXIT)) })
     }
 
     fn read(&self, closed: Closed) -> Summary {
         let Closed { windows, may_be_gone, mut faults } = closed;
-        let loaded = load::load(self.output(), &windows, &Default::default());
+        let loaded = load::load_windows(self.output(), &windows, &Default::default());
         let written = windows.iter().try_for_each(|window| self.client.check_whole(*window));
         match (loaded, written) {
             (Err(error), Ok(())) if may_be_gone => {

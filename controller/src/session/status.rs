@@ -1,7 +1,7 @@
 //! Builds the status of a session on this node from its board and from `/proc`.
 
 use perftap_common::clock;
-use perftap_common::control::{self, Activity, Order, Schedule, Session, Slot, Wanted};
+use perftap_common::control::{self, Activity, Schedule, Session, Slot, WantedState, WindowOrder};
 use perftap_common::process::{self, Stat};
 
 use crate::output::json::SCHEMA;
@@ -39,22 +39,22 @@ pub fn with_agents(session: &Session) -> SessionStatus {
     status.ranks_expected = slots.iter().filter_map(|slot| slot.rank?.of).max();
     status.warnings.extend(session.wanted.notice.clone());
     status.warnings.extend(failures);
-    status.warnings.extend(slots.iter().filter_map(|slot| slot.unforwarded.clone()));
-    status.warnings.extend(session.losses());
-    status.warnings.extend(session.killed_ranks());
+    status.warnings.extend(slots.iter().filter_map(|slot| slot.forward_error.clone()));
+    status.warnings.extend(session.describe_lost_agents());
+    status.warnings.extend(session.describe_killed_ranks());
     status.warnings.extend(stopped);
     status
 }
 
 /// Returns the status that `session` has in the state `wanted`, with no agents and no warnings.
-pub fn without_agents(session: &Session, wanted: &Wanted) -> SessionStatus {
+pub fn without_agents(session: &Session, wanted: &WantedState) -> SessionStatus {
     let mut status = SessionStatus {
         schema: SCHEMA,
         session: session.name().to_string(),
         segment: session.segment.to_string(),
         output: session.output().to_string_lossy().into(),
         pending: wanted.schedule.as_ref().map(pending_schedule),
-        last_window: wanted.last_begun(),
+        last_window: wanted.last_begun_window(),
         ..SessionStatus::default()
     };
     set_window(&mut status, wanted.order.as_ref());
@@ -62,12 +62,12 @@ pub fn without_agents(session: &Session, wanted: &Wanted) -> SessionStatus {
 }
 
 /// Makes `status` show the window of `order`: open if it has begun, and otherwise armed.
-pub fn set_window(status: &mut SessionStatus, order: Option<&Order>) {
+pub fn set_window(status: &mut SessionStatus, order: Option<&WindowOrder>) {
     status.window = order.and_then(open_window);
     status.armed = order.is_some() && status.window.is_none();
 }
 
-fn open_window(order: &Order) -> Option<OpenWindow> {
+fn open_window(order: &WindowOrder) -> Option<OpenWindow> {
     Some(OpenWindow {
         index: order.window,
         label: order.label.clone(),

@@ -1,7 +1,7 @@
 //! Opens and closes windows for `top`. Unlike the verbs, this gives no notices, since `top` owns the
 //! terminal.
 
-use perftap_common::control::{self, Client, DEFAULT_TIMEOUT, Request, Session};
+use perftap_common::control::{self, Client, DEFAULT_TIMEOUT, Session, StartRequest};
 use perftap_common::name::{Segment, SessionName};
 use perftap_common::recording::WindowNumber;
 
@@ -18,12 +18,12 @@ pub enum Toggled {
 /// Closes the open window of the session at `segment`. If there is none, opens one and takes `label` for it.
 pub fn toggle(segment: &Segment, label: &mut Option<String>) -> control::Result<Toggled> {
     let mut client = Client::new(Session::read(segment)?, DEFAULT_TIMEOUT);
-    if let Some(order) = client.session.wanted.begun().cloned() {
+    if let Some(order) = client.session.wanted.begun_order().cloned() {
         client.stop(Some(order.id))?;
         client.check_whole(order.window)?;
         return Ok(Toggled::Closed(order.window));
     }
-    let started = client.start(&Request { label: label.take(), ..Request::default() })?;
+    let started = client.start(&StartRequest { label: label.take(), ..StartRequest::default() })?;
     Ok(Toggled::Opened(started.is_new.then_some(OwnWindow(started.id))))
 }
 

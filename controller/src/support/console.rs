@@ -50,15 +50,14 @@ pub fn tell(notice: &str) {
 /// Ignores SIGPIPE, so that a write to a closed pipe fails instead of killing this process.
 ///
 /// No job may be launched afterwards, since it would inherit the ignored signal.
-// RENAME: ignore_sigpipe
-pub fn survive_closed_pipes() {
+pub fn ignore_sigpipe() {
     // SAFETY: Ignoring a signal installs no handler.
     let _ = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
 }
 
 /// Writes a result to standard output. It is not an error if the reader has closed the pipe, as `head` does.
 pub fn emit(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
-    survive_closed_pipes();
+    ignore_sigpipe();
     let mut out = BufWriter::new(io::stdout().lock());
     match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

@@ -33,8 +33,7 @@ static EMBEDDED_FILES: [(&str, &[u8]); 4] = [
 ];
 
 /// Returns the path of the library, after unpacking it into the first cache directory that is fit for it.
-// RENAME: unpack
-pub fn path() -> Result<PathBuf> {
+pub fn unpack() -> Result<PathBuf> {
     let mut refusals: Vec<String> = Vec::new();
     for directory in cache::candidates() {
         match unpack_into(&directory) {

@@ -32,7 +32,7 @@ use perftap_common::spec::Rate;
 
 use super::error::Error;
 use crate::kernel::{Kernel, Linux, Ring, current_tid};
-use crate::perf::raw_record::Layout;
+use crate::perf::raw_record::SampleLayout;
 pub use crate::perf::raw_record::{Branch, BranchStack, CallChain, ReadValues, Record, Registers, Sample};
 use crate::perf::ring_bytes::Backlog;
 pub use crate::perf::ring_bytes::Words;
@@ -51,7 +51,7 @@ pub struct Sampler {
     _signaller: Option<Poller>,
     ring: Ring,
     _also_read: Vec<OwnedFd>,
-    layout: Layout,
+    layout: SampleLayout,
     is_user_only: bool,
     /// A copy of the record that wraps around the end of the ring.
     scratch: Vec<u8>,
@@ -250,7 +250,7 @@ pub struct Batch<'a> {
     ring: &'a Ring,
     /// The records before the ring's end, a copy of one that wraps around it, and those after it.
     runs: [&'a [u8]; 3],
-    layout: Layout,
+    layout: SampleLayout,
 }
 
 impl Batch<'_> {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use nix::errno::Errno;
 use perf_event_open_sys::bindings as sys;
 use perftap_common::cpus::Cpus;
-use perftap_common::event::Code;
+use perftap_common::event::EventCode;
 use perftap_common::process::Tid;
 use perftap_common::recording::frame::Source;
 use perftap_common::spec::Spec;
@@ -16,8 +16,8 @@ use crate::api::error::Error;
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{Attr, EVERY_THREAD, Kernel, Linux, Ring, current_tid, page_bytes};
 use crate::perf::per_cpu;
-use crate::perf::plan::{Opener, Plan};
-use crate::perf::raw_record::Layout;
+use crate::perf::plan::{EventAttrs, Plan};
+use crate::perf::raw_record::SampleLayout;
 
 /// An upper bound on the size of a sample, without its copy of the stack.
 const MAX_SAMPLE_BYTES: usize = 2048;
@@ -28,7 +28,7 @@ pub struct OpenEvents {
     pub ring: Ring,
     /// The other members of the group.
     pub also_read: Vec<OwnedFd>,
-    pub layout: Layout,
+    pub layout: SampleLayout,
     pub is_user_only: bool,
 }
 
@@ -48,9 +48,9 @@ pub fn open_events(config: &SamplerConfig) -> Result<OpenEvents, Error> {
     let sampled =
         plan.sampling.iter().map(|sampling| (&sampling.source, &plan.sampler, spec.sample_event.code));
     let also_read =
-        plan.counters.iter().map(|planned| (&planned.counter.source, &planned.opener, planned.code));
+        plan.counters.iter().map(|planned| (&planned.counter.source, &planned.attrs, planned.code));
     let mut events: Vec<OwnedFd> = Vec::new();
-    let mut layout = Layout::default();
+    let mut layout = SampleLayout::default();
     for ((source, attrs, code), name) in sampled.chain(also_read).zip(&config.events) {
         if let Err(missing) = source {
             return Err(unavailable(name, missing.why.clone()));
@@ -85,8 +85,13 @@ pub fn open_events(config: &SamplerConfig) -> Result<OpenEvents, Error> {
 }
 
 /// Returns an event's attributes. A sampler is one group, so it cannot have a set for each kind of core.
-fn only_attr(name: &str, code: Code, attrs: Option<&Opener>, cpu: Option<u32>) -> Result<Attr, Error> {
-    let candidates: Vec<&Attr> = attrs.iter().flat_map(|attrs| attrs.on(cpu)).collect();
+fn only_attr(
+    name: &str,
+    code: EventCode,
+    attrs: Option<&EventAttrs>,
+    cpu: Option<u32>,
+) -> Result<Attr, Error> {
+    let candidates: Vec<&Attr> = attrs.iter().flat_map(|attrs| attrs.for_cpu(cpu)).collect();
     match candidates[..] {
         [only] => Ok(*only),
         [] => Err(unavailable(name, explain::hidden_kernel(&Linux, code).why)),
@@ -98,7 +103,7 @@ fn only_attr(name: &str, code: Code, attrs: Option<&Opener>, cpu: Option<u32>) -
 }
 
 /// Replaces the sample fields that a window would use with the caller's, and returns the samples' layout.
-fn configure_leader(config: &SamplerConfig, spec: &Spec, attr: &mut Attr) -> Layout {
+fn configure_leader(config: &SamplerConfig, spec: &Spec, attr: &mut Attr) -> SampleLayout {
     // SAFETY: both members of the union are plain numbers.
     let fixed_period = (attr.freq() == 0).then_some(unsafe { attr.__bindgen_anon_1.sample_period });
     attr.sample_type = config.field_bits;
@@ -118,10 +123,13 @@ fn configure_leader(config: &SamplerConfig, spec: &Spec, attr: &mut Attr) -> Lay
     if config.has(Field::BranchStack) {
         attr.branch_sample_type = sys::PERF_SAMPLE_BRANCH_ANY.into();
     }
-    Layout { fixed_period: fixed_period.filter(|_| config.has(Field::Period)), ..Layout::of(attr) }
+    SampleLayout {
+        fixed_period: fixed_period.filter(|_| config.has(Field::Period)),
+        ..SampleLayout::of(attr)
+    }
 }
 
-fn explain_refusal(config: &SamplerConfig, errno: Errno, code: Code) -> String {
+fn explain_refusal(config: &SamplerConfig, errno: Errno, code: EventCode) -> String {
     match errno {
         Errno::EOPNOTSUPP if config.has(Field::BranchStack) => {
             "it has no branch stack here; that needs a hardware event, and a CPU that records branches".into()

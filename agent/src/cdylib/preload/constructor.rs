@@ -34,7 +34,7 @@ fn start_agent_unless_covered() {
     let (root, is_orphan) = match coverage::of_this_process(&session.segment, launch) {
         Coverage::Uncovered => (lifecycle::start_preloaded_agent(), false),
         Coverage::Covered { root, is_orphan } => (Some(root), is_orphan),
-        Coverage::Barred => return,
+        Coverage::Excluded => return,
     };
     if let Some(root) = launch.map(|launch| launch.process).or(root) {
         daemon_mark::set_job_root(root);

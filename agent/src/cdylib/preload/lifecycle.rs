@@ -133,7 +133,7 @@ pub(super) fn with_agent_stopped<T>(call: impl FnOnce() -> T) -> T {
         return call();
     }
     catch_on_job_thread(|| {
-        MAILBOX.ask_and_await_exit(Request::StepAside);
+        MAILBOX.ask_and_await_exit(Request::EndForRestart);
         launch::free_ended_thread();
     });
     let outcome = call();

@@ -177,7 +177,7 @@ impl PerfMaps {
                 map.restart();
                 return None;
             };
-            let location = || interner.location(Location::Jit(String::from_utf8_lossy(name).into()));
+            let location = || interner.intern_location(Location::Jit(String::from_utf8_lossy(name).into()));
             function.location.get_or_insert_with(location);
             function.checked_version = map.version;
         }

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use perftap_common::metric::SECONDS;
 use perftap_common::process::{Pid, Tid};
-use perftap_common::recording::frame::{Counter, Counts, Frame, Profile, Sample, Scope, Thread, Unit};
+use perftap_common::recording::frame::{Counter, Counts, Frame, Profile, Sample, Scope, ThreadEntry, Unit};
 use perftap_common::recording::replay::{Expired, Permanent, Renumber, Replay, Retention, Totals};
 
 use super::checkpoint::{CountTotals, Readings, RetainedCheckpoint, sum_of};
@@ -206,7 +206,7 @@ impl History {
         let mut interner = Interner::default();
         for (&(pid, tid), name) in &self.thread_names {
             if self.latest.has_rows(pid, tid) {
-                interner.thread(Thread { pid, tid, name: name.clone() });
+                interner.add_thread(ThreadEntry { pid, tid, name: name.clone() });
             }
         }
         let mut counts = CountsReplay::new(&self.counters, expired);
@@ -228,7 +228,7 @@ impl History {
                 for sample in &checkpoint.samples {
                     let after_us = sample.after_us.saturating_sub(std::mem::take(&mut excess_us));
                     let (thread, node) = (copier.thread(sample.thread), copier.node(sample.node));
-                    copier.to.sample(Sample { after_us, thread, node, ..*sample });
+                    copier.to.add_sample(Sample { after_us, thread, node, ..*sample });
                 }
                 let mut payload_frames = Vec::new();
                 for payload in &checkpoint.payloads {

@@ -8,7 +8,7 @@ use perftap_common::recording::frame::{ClockOffset, Ending, Frame};
 
 use super::history::History;
 use crate::record::measurement::Measurement;
-use crate::record::writer::{Copier, WindowFileWriter};
+use crate::record::writer::{ModuleCopier, WindowFileWriter};
 use crate::sources::source::CheckpointKind;
 
 pub struct FlightRecorder {
@@ -52,7 +52,7 @@ impl FlightRecorder {
         snapshot: &Snapshot,
         clock: Option<ClockOffset>,
         directory: &Path,
-        copier: &mut Copier,
+        copier: &mut ModuleCopier,
     ) -> io::Result<()> {
         self.checkpoint();
         let replayed = self.history.replay();

@@ -25,15 +25,18 @@ impl<'a> TableCopier<'a> {
         let mut location = self.from.locations[old as usize].clone();
         if let Location::Native { module, .. } = &mut location {
             let entry = &self.from.modules[*module as usize];
-            *module = *self.modules.entry(*module).or_insert_with(|| self.to.module(entry.clone()));
+            *module = *self.modules.entry(*module).or_insert_with(|| self.to.add_module(entry.clone()));
         }
-        self.to.location(location)
+        self.to.intern_location(location)
     }
 }
 
 impl Renumber for TableCopier<'_> {
     fn thread(&mut self, old: u32) -> u32 {
-        *self.threads.entry(old).or_insert_with(|| self.to.thread(self.from.threads[old as usize].clone()))
+        *self
+            .threads
+            .entry(old)
+            .or_insert_with(|| self.to.add_thread(self.from.threads[old as usize].clone()))
     }
 
     fn node(&mut self, old: u32) -> u32 {
@@ -41,7 +44,7 @@ impl Renumber for TableCopier<'_> {
             return *new;
         }
         let stack: Vec<u32> = self.from.stack(old).map(|location| self.location(location)).collect();
-        let new = self.to.stack(&stack).unwrap_or(0);
+        let new = self.to.intern_stack(&stack).unwrap_or(0);
         self.nodes.insert(old, new);
         new
     }

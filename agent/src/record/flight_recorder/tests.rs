@@ -2,9 +2,10 @@
 
 use perftap_common::process::{Pid, ProcessId, Tid};
 use perftap_common::recording::frame::{
-    Begin, Counter, Counts, Frame, Location, Node, Profile, Reading, Row, Sample, Scope, Source, Thread, Unit,
+    Begin, Counter, Counts, Frame, Location, Profile, Reading, Row, Sample, Scope, Source, StackNode,
+    ThreadEntry, Unit,
 };
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 use perftap_common::recording::{WindowNumber, codec};
 
 use super::history::{History, MAX_ITEMS, Replayed};
@@ -34,7 +35,7 @@ fn begin() -> Begin {
 
 /// Records one checkpoint a second. Second N has N faults, and `samples` distinct stacks in a function
 /// named N.
-fn record(seconds: u64, length: u64, samples: u32) -> (History, u64, Part) {
+fn record(seconds: u64, length: u64, samples: u32) -> (History, u64, WindowFile) {
     let (mut history, mut in_generation) = (History::new(begin().counters, length * SECOND), 0);
     for second in 1..=seconds {
         let sample = |n| Sample {
@@ -46,13 +47,13 @@ fn record(seconds: u64, length: u64, samples: u32) -> (History, u64, Part) {
             weight: 0,
         };
         let profile = Profile {
-            threads: Vec::from_iter((in_generation == 0).then(|| Thread {
+            threads: Vec::from_iter((in_generation == 0).then(|| ThreadEntry {
                 pid: Pid(1),
                 tid: Tid(1),
                 name: "job".into(),
             })),
             locations: vec![Location::Jit(second.to_string())],
-            nodes: vec![Node { caller_distance: 0, location: in_generation }; samples as usize],
+            nodes: vec![StackNode { caller_distance: 0, location: in_generation }; samples as usize],
             samples: (0..samples).map(sample).collect(),
             ..Profile::default()
         };
@@ -70,13 +71,13 @@ fn record(seconds: u64, length: u64, samples: u32) -> (History, u64, Part) {
     (history, skipped_ns, contents)
 }
 
-fn replayed(history: &History) -> (u64, Part) {
+fn replayed(history: &History) -> (u64, WindowFile) {
     let Replayed { skipped_ns, frames } = history.replay();
     let mut file = codec::header();
     for frame in [Frame::Begin(Box::new(begin()))].iter().chain(&frames) {
         frame.append_to(&mut file);
     }
-    (skipped_ns, Part::read(&file).unwrap())
+    (skipped_ns, WindowFile::read(&file).unwrap())
 }
 
 #[test]

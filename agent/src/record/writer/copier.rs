@@ -21,10 +21,10 @@ use super::extract::Extract;
 use super::libraries::Libraries;
 use super::lists::{self, Pruning};
 use super::window_file::WindowFileWriter;
-use crate::code::modules::{open_if, paths_to};
+use crate::code::module_files::{open_if, paths_to};
 use crate::kernel::Linux;
 use crate::runtime::diagnostics::note;
-use crate::unwind::image::{Image, Source};
+use crate::unwind::image::{Image, ImageSource};
 
 /// A step copies this much, which takes a few milliseconds.
 const STEP_BYTES: u64 = 4 << 20;
@@ -71,8 +71,7 @@ struct WindowKey {
 
 /// The queue of modules to copy, and the copy that is under way.
 #[derive(Default)]
-// RENAME: ModuleCopier
-pub struct Copier {
+pub struct ModuleCopier {
     libraries: Libraries,
     last_library_check: Option<LibraryCheck>,
     /// The modules in the order in which they are due.
@@ -87,7 +86,7 @@ pub struct Copier {
     has_pruned: bool,
 }
 
-impl Copier {
+impl ModuleCopier {
     /// Holds open the libraries that the program of `pid` is linked with. The process of an outside agent
     /// may `exec` another program, so that is checked once for each `last_window`.
     pub fn hold_libraries(&mut self, pid: Pid, last_window: Option<WindowNumber>) {
@@ -235,7 +234,7 @@ impl Copier {
         let reopened = paths.filter_map(|path| Some(Arc::new(open_if(path, |_| true)?.0)));
         held.chain(reopened).find_map(|file| {
             let metadata = file.metadata().ok()?;
-            let image = Image::without_index(Source::File(Arc::clone(&file)))?;
+            let image = Image::open(ImageSource::File(Arc::clone(&file)))?;
             has_identity(&module.identity, &image, &metadata).then_some((file, metadata, image))
         })
     }

@@ -10,11 +10,11 @@ use std::sync::Arc;
 
 use perftap_common::process::Pid;
 
-use crate::code::modules::{open_if, open_inode, paths_to};
-use crate::code::space::parse_maps;
+use crate::code::address_space::parse_maps;
+use crate::code::module_files::{open_if, open_inode, paths_to};
 use crate::kernel::Kernel;
 use crate::perf::descriptor_pool::spare_descriptors;
-use crate::unwind::image::{Image, Linkage, Source};
+use crate::unwind::image::{Image, ImageSource, Linkage};
 
 /// Only this many of a process's executable mappings are examined.
 const MAX_MAPPINGS: usize = 1024;
@@ -83,7 +83,7 @@ impl Libraries {
 
 /// Reads a file's soname and the libraries that it needs.
 fn read_linkage(file: File) -> Linkage {
-    Image::without_index(Source::File(Arc::new(file))).and_then(|image| image.linkage()).unwrap_or_default()
+    Image::open(ImageSource::File(Arc::new(file))).and_then(|image| image.linkage()).unwrap_or_default()
 }
 
 fn file_name(path: &[u8]) -> Option<&[u8]> {

@@ -7,5 +7,5 @@ mod libraries;
 mod lists;
 mod window_file;
 
-pub use copier::Copier;
+pub use copier::ModuleCopier;
 pub(super) use window_file::WindowFileWriter;

@@ -36,7 +36,7 @@ pub struct WindowFileWriter {
 
 impl WindowFileWriter {
     pub fn create(directory: &Path, window: WindowNumber, host: &str, pid: Pid) -> io::Result<Self> {
-        let (path, file) = directory::create_part(directory, window, host, pid)?;
+        let (path, file) = directory::create_window_file(directory, window, host, pid)?;
         let (directory, host) = (directory.into(), host.into());
         Ok(Self {
             directory,
@@ -79,7 +79,7 @@ impl WindowFileWriter {
     pub fn restore(&mut self) -> io::Result<()> {
         if self.file.metadata()?.nlink() == 0 {
             let (path, mut file) =
-                directory::create_part(&self.directory, self.window, &self.host, self.pid)?;
+                directory::create_window_file(&self.directory, self.window, &self.host, self.pid)?;
             self.file.rewind()?;
             io::copy(&mut self.file, &mut file)?;
             (self.path, self.file) = (path, file);

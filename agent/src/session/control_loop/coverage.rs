@@ -8,13 +8,13 @@ use perftap_common::settings::Launch;
 
 use crate::kernel::Linux;
 use crate::proc::coverage;
-use crate::proc::tree::Tree;
-use crate::session::membership::Seat;
+use crate::proc::tree::ProcessTree;
+use crate::session::membership::Membership;
 use crate::session::state_machine::{Coverage, CoveringAgent};
 use crate::sources::regions::SharedRegistry;
 
 /// Whole CPUs are measured by the first of the agents that had joined.
-pub fn of_cpus(membership: &Seat, given_ns: u64) -> Result<Coverage> {
+pub fn of_cpus(membership: &Membership, given_ns: u64) -> Result<Coverage> {
     let is_first =
         given_ns >= membership.slot.joined_ns && membership.is_first_among(&others_at(membership, given_ns)?);
     Ok(if is_first { Coverage::Own { foreign: Vec::new() } } else { Coverage::OtherAgentsCpus })
@@ -23,15 +23,15 @@ pub fn of_cpus(membership: &Seat, given_ns: u64) -> Result<Coverage> {
 /// A process is measured by its own agent if that had joined, and otherwise by the agent of an ancestor.
 /// The threads of the processes that are left to other agents are sent there for their regions.
 pub fn of_tree(
-    membership: &Seat,
-    tree: &Tree,
+    membership: &Membership,
+    tree: &ProcessTree,
     launch: Option<Launch>,
     regions: &SharedRegistry,
     given_ns: u64,
 ) -> Result<Coverage> {
-    let Seat { slot, board, .. } = membership;
+    let Membership { slot, board, .. } = membership;
     if given_ns < slot.joined_ns {
-        let ancestors = coverage::above(slot.process, launch);
+        let ancestors = coverage::processes_above(slot.process, launch);
         let members = board.members_where(|other| ancestors.contains(&other.process))?;
         if let Some(member) = members.iter().find(|member| member.is_serving()) {
             return Ok(Coverage::Ancestor(CoveringAgent {
@@ -42,7 +42,7 @@ pub fn of_tree(
     }
     let mut foreign = Vec::new();
     // A session may have thousands of agents, so one whose process has no descendants reads no other slot.
-    if board.header()?.slots_used > 1 && tree.has_more_than_root(&Linux) {
+    if board.header()?.slots_used > 1 && tree.has_descendants(&Linux) {
         foreign.extend(others_at(membership, given_ns)?.iter().map(|member| member.slot.process));
     }
     regions.lock().release_to_nearer_agents(slot.process, &foreign);
@@ -50,7 +50,7 @@ pub fn of_tree(
 }
 
 /// Returns the other live agents that had joined at `given_ns`.
-fn others_at(membership: &Seat, given_ns: u64) -> Result<Vec<Member>> {
+fn others_at(membership: &Membership, given_ns: u64) -> Result<Vec<Member>> {
     let own_process = membership.slot.process;
     let mut others =
         membership.board.members_where(|slot| slot.process != own_process && slot.joined_ns <= given_ns)?;

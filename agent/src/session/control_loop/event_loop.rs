@@ -12,13 +12,13 @@ use super::executor::AgentExecutor;
 use super::launcher::{self, LauncherDetector};
 use super::warm_up::WarmUp;
 use crate::kernel::{Linux, seccomp};
-use crate::proc::tree::Tree;
+use crate::proc::tree::ProcessTree;
 use crate::runtime::diagnostics::note;
 use crate::runtime::mailbox::{MAILBOX, Request};
 use crate::runtime::{memory, panics};
 use crate::session::handover::Successor;
 use crate::session::main_thread::{self, MainThread};
-use crate::session::membership::Seat;
+use crate::session::membership::Membership;
 use crate::session::state_machine::{AgentMachine, Config, Departure, Event, Executor, dispatch};
 
 /// A job whose main thread has ended unseen lives on for at most this long, whatever the poll interval.
@@ -42,8 +42,8 @@ pub struct ControlLoop<'a> {
 impl<'a> ControlLoop<'a> {
     pub fn new(
         settings: &'a Settings,
-        membership: Seat,
-        tree: Tree,
+        membership: Membership,
+        tree: ProcessTree,
         successor: Option<Successor>,
         main_thread: Option<&'a MainThread>,
     ) -> Self {
@@ -85,7 +85,7 @@ impl<'a> ControlLoop<'a> {
         note!(Info, "joined {}", self.settings.segment);
         if self.settings.starts_at_once
             && membership.wanted.last_window.is_none()
-            && let Err(error) = membership.board.start(&control::Request::default())
+            && let Err(error) = membership.board.start(&control::StartRequest::default())
         {
             note!(Error, "{error}");
         }
@@ -114,7 +114,7 @@ impl<'a> ControlLoop<'a> {
             match MAILBOX.next() {
                 Some(Request::EndWithJob) => return Some(Departure::JobEnded),
                 Some(Request::Leave) => return Some(Departure::Dismissed),
-                Some(Request::StepAside) => return Some(Departure::Restart),
+                Some(Request::EndForRestart) => return Some(Departure::Restart),
                 Some(Request::PrepareForExec) => {
                     self.prepare_for_exec();
                     continue;
@@ -228,7 +228,7 @@ impl<'a> ControlLoop<'a> {
 
     /// Names in the slot a process that is still running after the root has ended.
     fn publish_survivor(&mut self) {
-        self.executor.membership.slot.survivor = self.executor.tree.survivor(&Linux);
+        self.executor.membership.slot.survivor = self.executor.tree.find_survivor(&Linux);
         warn_of(self.executor.membership.publish_slot());
         MAILBOX.done(Request::NoteSurvivor);
     }
@@ -270,7 +270,7 @@ impl<'a> ControlLoop<'a> {
     }
 
     fn leave_exit_marks(&self) {
-        exited::sweep();
+        exited::remove_stale_marks();
         // An orphan does not have the root among its ancestors, so it needs a mark of its own.
         for process in self.executor.tree.roots(&Linux) {
             if process.is_running()

@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use perftap_common::clock;
-use perftap_common::control::{Begins, EXIT, Order, Result, START, STOP, describe_agent, forward};
+use perftap_common::control::{Begins, EXIT, Result, START, STOP, WindowOrder, describe_agent, forward};
 use perftap_common::process::ProcessId;
 use perftap_common::recording::frame::Ending;
 use perftap_common::recording::{WindowNumber, directory};
@@ -14,10 +14,10 @@ use perftap_common::spec::Spec;
 use super::measurements::Measurements;
 use super::{coverage, launcher};
 use crate::kernel::{Kernel, seccomp};
-use crate::proc::tree::Tree;
+use crate::proc::tree::ProcessTree;
 use crate::record::measurement::{ArmError, ArmedMeasurement, Owner};
 use crate::runtime::diagnostics::note;
-use crate::session::membership::Seat;
+use crate::session::membership::Membership;
 use crate::session::state_machine::{Action, Call, Event, Executor, ForwardedCommands, Inputs, ProbePlan};
 use crate::sources::regions::{RegionServer, SharedRegistry};
 
@@ -38,9 +38,9 @@ enum RegionServerState {
 /// The resources of an agent. The state machine decides what happens to them.
 pub struct AgentExecutor<'a> {
     settings: &'a Settings,
-    pub membership: Seat,
+    pub membership: Membership,
     /// The processes that the agent measures, unless other agents do.
-    pub tree: Tree,
+    pub tree: ProcessTree,
     /// The seccomp filters under which the agent's system calls are known to be safe.
     pub harmless_filters: Option<String>,
     pub measurements: Measurements,
@@ -49,7 +49,7 @@ pub struct AgentExecutor<'a> {
 }
 
 impl<'a> AgentExecutor<'a> {
-    pub fn new(settings: &'a Settings, membership: Seat, tree: Tree) -> Self {
+    pub fn new(settings: &'a Settings, membership: Membership, tree: ProcessTree) -> Self {
         Self {
             settings,
             membership,
@@ -115,8 +115,8 @@ impl<'a> AgentExecutor<'a> {
         ArmedMeasurement::arm(&owner, tree, spec, may_wait_long, measures_regions.then_some(&self.regions))
     }
 
-    fn arm_window(&mut self, order: &Order, foreign: Vec<ProcessId>) -> Event {
-        let may_wait_long = matches!(order.begins, Begins::Held { until_ns: None });
+    fn arm_window(&mut self, order: &WindowOrder, foreign: Vec<ProcessId>) -> Event {
+        let may_wait_long = matches!(order.begins, Begins::Armed { until_ns: None });
         match self.arm(&order.spec, foreign, may_wait_long, true) {
             Ok(armed) => {
                 self.measurements.set_armed(armed);
@@ -126,15 +126,14 @@ impl<'a> AgentExecutor<'a> {
         }
     }
 
-    fn open_window(&mut self, order: &Order, at_ns: Option<u64>, is_late: bool) -> Event {
+    fn open_window(&mut self, order: &WindowOrder, at_ns: Option<u64>, is_late: bool) -> Event {
         match self.measurements.open_window(order, at_ns, is_late, &self.membership.output) {
             Ok(start_ns) => {
                 note!(Info, "opened window {}", order.window);
                 Event::WindowOpened { start_ns }
             }
-            Err(error) => {
-                self.fail_to_open(order.window, directory::explain(&self.membership.output, &error))
-            }
+            Err(error) => self
+                .fail_to_open(order.window, directory::explain_write_error(&self.membership.output, &error)),
         }
     }
 
@@ -156,7 +155,7 @@ impl<'a> AgentExecutor<'a> {
     /// Puts the error of a write to the recording into the log and the slot.
     fn record_write(&mut self, window: WindowNumber, outcome: io::Result<()>) {
         if let Err(error) = outcome {
-            let why = directory::explain(&self.membership.output, &error);
+            let why = directory::explain_write_error(&self.membership.output, &error);
             note!(Error, "{why}");
             self.membership.slot.set_failure(window, why);
         }

@@ -6,7 +6,7 @@ use std::io;
 use std::path::Path;
 
 use perftap_common::condition::Condition;
-use perftap_common::control::{Order, Snapshot};
+use perftap_common::control::{Snapshot, WindowOrder};
 use perftap_common::metric;
 use perftap_common::process::Tid;
 use perftap_common::recording::WindowNumber;
@@ -14,8 +14,8 @@ use perftap_common::recording::frame::{ClockOffset, Counter, Ending};
 
 use crate::record::flight_recorder::FlightRecorder;
 use crate::record::measurement::ArmedMeasurement;
-use crate::record::window::Window;
-use crate::record::writer::Copier;
+use crate::record::window::OpenWindow;
+use crate::record::writer::ModuleCopier;
 use crate::runtime::diagnostics::note;
 
 /// A condition needs a counter that cannot be measured. It would never fire, and nobody would know why.
@@ -28,13 +28,13 @@ pub struct MissingCounter {
 
 #[derive(Default)]
 pub struct Measurements {
-    window: Option<Window>,
+    window: Option<OpenWindow>,
     /// A window whose file is complete. Closing its events takes time, so that waits until after the answer.
-    ended_window: Option<Window>,
+    ended_window: Option<OpenWindow>,
     armed: Option<ArmedMeasurement>,
     probe: Option<FlightRecorder>,
     /// Copies the symbols of the modules that any of them has sampled.
-    pub copier: Copier,
+    pub copier: ModuleCopier,
 }
 
 impl Measurements {
@@ -73,7 +73,7 @@ impl Measurements {
     /// Starts the armed measurement and creates its file. Returns the time at which it started.
     pub fn open_window(
         &mut self,
-        order: &Order,
+        order: &WindowOrder,
         at_ns: Option<u64>,
         is_late: bool,
         output: &Path,
@@ -81,7 +81,7 @@ impl Measurements {
         let armed = self.armed.take().expect("the state machine arms a window before it opens it");
         let measurement = armed.start(at_ns);
         let start_ns = measurement.start_ns();
-        self.window = Some(Window::open(measurement, order, output, is_late)?);
+        self.window = Some(OpenWindow::open(measurement, order, output, is_late)?);
         Ok(start_ns)
     }
 
@@ -97,7 +97,7 @@ impl Measurements {
     }
 
     pub fn flush_window(&mut self) {
-        if let Some(Err(error)) = self.window.as_mut().map(Window::flush) {
+        if let Some(Err(error)) = self.window.as_mut().map(OpenWindow::flush) {
             note!(Debug, "cannot flush, and will try again: {error}");
         }
     }

@@ -37,7 +37,7 @@ impl WarmUp {
         let placeholder = kernel.open_event(&attr::placeholder(), current_tid(), None).ok();
         // A seccomp filter may kill the job for a call that it does not expect.
         if seccomp::filters().is_none() {
-            isolation::take_short_turns();
+            isolation::request_short_time_slices();
         }
         Self::Done { _placeholder: placeholder }
     }

@@ -82,7 +82,7 @@ impl AgentMachine {
 
     /// Returns when the machine next needs a tick, unless a command comes first.
     pub fn next_wake_ns(&self, inputs: Inputs<'_>) -> Option<u64> {
-        let polls_covering_agent = inputs.slot.is_sitting_out && inputs.slot.rank.is_none();
+        let polls_covering_agent = inputs.slot.is_covered && inputs.slot.rank.is_none();
         let times = [
             self.window.next_wake_ns(inputs),
             self.schedule.next_wake_ns(inputs),
@@ -210,7 +210,7 @@ impl AgentMachine {
 
     /// Forwards every change of the open window, whoever or whatever has caused it.
     fn forward(&mut self, inputs: Inputs<'_>) -> Option<Call> {
-        let open = inputs.wanted.begun().map(|order| order.id);
+        let open = inputs.wanted.begun_order().map(|order| order.id);
         let was_open = std::mem::replace(&mut self.forwarded_order_id, open);
         if !self.config.forwards || (open == was_open && !inputs.wanted.exit) {
             return None;
@@ -238,7 +238,8 @@ impl AgentMachine {
             _ if wanted.schedule.is_some() => Activity::Waiting,
             _ => Activity::Idle,
         };
-        let is_covered = self.covering_agent().is_some() && (wanted.order.is_some() || wanted.is_recording());
+        let is_covered =
+            self.covering_agent().is_some() && (wanted.order.is_some() || wanted.has_flight_recorder());
         Some(Call::Answer { activity, is_covered })
     }
 

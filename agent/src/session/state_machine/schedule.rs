@@ -38,7 +38,7 @@ impl TriggerState {
     fn new(trigger: Option<&Trigger>) -> Self {
         match trigger.cloned() {
             None => Self::Clock,
-            Some(Trigger::When(condition)) => {
+            Some(Trigger::Condition(condition)) => {
                 Self::Condition { condition, holding_since_ns: None, fired_when_clear: 0 }
             }
             Some(Trigger::Region { name, entries }) => Self::Region { name, entries, fired_when_set: None },
@@ -56,7 +56,7 @@ impl TriggerState {
     /// Returns when the clock fires the schedule, or when the watching of its trigger begins. Nothing is
     /// due while a window is open.
     fn due_ns(&self, schedule: &Schedule, inputs: Inputs<'_>) -> Option<u64> {
-        if inputs.wanted.begun().is_some() {
+        if inputs.wanted.begun_order().is_some() {
             return None;
         }
         match schedule.state() {
@@ -231,7 +231,7 @@ impl ScheduleMachine {
             }
         };
         self.close_probe(actions);
-        let spec = schedule.spec.for_watching(condition.as_ref(), history_ns.is_some());
+        let spec = schedule.spec.for_trigger(condition.as_ref(), history_ns.is_some());
         Some(Call::OpenProbe(Box::new(ProbePlan { spec, foreign, history_ns, condition })))
     }
 

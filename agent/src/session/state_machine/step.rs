@@ -4,7 +4,9 @@
 //! history, or the counters that a condition needs, or both.
 
 use perftap_common::condition::Condition;
-use perftap_common::control::{Activity, Member, Order, Retention, Slot, Snapshot, Trigger, Wanted};
+use perftap_common::control::{
+    Activity, Member, Retention, Slot, Snapshot, Trigger, WantedState, WindowOrder,
+};
 use perftap_common::process::ProcessId;
 use perftap_common::recording::frame::Ending;
 use perftap_common::spec::Spec;
@@ -15,7 +17,7 @@ pub struct Inputs<'a> {
     /// The time on the monotonic clock.
     pub now_ns: u64,
     /// The wanted state as the agent last read it.
-    pub wanted: &'a Wanted,
+    pub wanted: &'a WantedState,
     /// The agent's own slot.
     pub slot: &'a Slot,
 }
@@ -142,7 +144,7 @@ pub enum Call {
     /// Opens the order's events, on all of the agent's processes but the trees of `foreign`. The reply is
     /// [`Event::Armed`] or [`Event::WindowFailed`].
     Arm {
-        order: Box<Order>,
+        order: Box<WindowOrder>,
         foreign: Vec<ProcessId>,
     },
     /// Checks whether the job still has the threads that were armed. The reply is
@@ -151,7 +153,7 @@ pub enum Call {
     /// Starts the armed measurement, now or at `at_ns`, and creates its file. The reply is
     /// [`Event::WindowOpened`] or [`Event::WindowFailed`].
     OpenWindow {
-        order: Box<Order>,
+        order: Box<WindowOrder>,
         at_ns: Option<u64>,
         is_late: bool,
     },

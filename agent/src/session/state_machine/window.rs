@@ -18,7 +18,7 @@
 //! it calls the order off in any case. `Idle` leads straight to `Finished` if another agent measures the
 //! whole CPUs.
 
-use perftap_common::control::{Begins, Order};
+use perftap_common::control::{Begins, WindowOrder};
 use perftap_common::recording::frame::Ending;
 
 use super::step::{Action, BoardCall, Call, Coverage, CoveringAgent, Departure, Inputs};
@@ -97,7 +97,7 @@ impl WindowMachine {
     }
 
     pub fn is_awaiting_instant(&self, inputs: Inputs<'_>) -> bool {
-        matches!(self.state, WindowState::Armed { .. }) && inputs.wanted.begun().is_some()
+        matches!(self.state, WindowState::Armed { .. }) && inputs.wanted.begun_order().is_some()
     }
 
     pub fn covering_agent(&self) -> Option<CoveringAgent> {
@@ -116,7 +116,7 @@ impl WindowMachine {
             (WindowState::Armed { .. }, Some(Begins::At(at_ns))) => {
                 Some(at_ns.saturating_sub(INSTANT_LEAD_NS))
             }
-            (WindowState::Armed { .. }, Some(Begins::Held { until_ns })) => until_ns,
+            (WindowState::Armed { .. }, Some(Begins::Armed { until_ns })) => until_ns,
             _ => None,
         };
         timer_ns.into_iter().chain(self.deadline_ns).min()
@@ -162,7 +162,7 @@ impl WindowMachine {
     pub fn on_coverage_found(
         &mut self,
         coverage: Coverage,
-        order: &Order,
+        order: &WindowOrder,
         inputs: Inputs<'_>,
     ) -> Option<Call> {
         match coverage {
@@ -238,13 +238,13 @@ impl WindowMachine {
                 actions.push(Action::FlushWindow);
                 None
             }
-            (WindowState::Armed { order_id, .. }, Some(Begins::Held { until_ns: Some(until_ns) }))
+            (WindowState::Armed { order_id, .. }, Some(Begins::Armed { until_ns: Some(until_ns) }))
                 if now_ns >= until_ns =>
             {
                 let why = "the controller that armed it has gone".into();
                 Some(Call::Board(BoardCall::Abandon { id: *order_id, why }))
             }
-            (WindowState::Armed { next_thread_check_ns, .. }, Some(Begins::Held { until_ns: None }))
+            (WindowState::Armed { next_thread_check_ns, .. }, Some(Begins::Armed { until_ns: None }))
                 if now_ns >= *next_thread_check_ns =>
             {
                 self.thread_check_began_ns = Some(now_ns);
@@ -298,11 +298,11 @@ impl WindowMachine {
         self.disarm(actions);
     }
 
-    fn open_if_due(&mut self, order: &Order, is_late: bool, now_ns: u64) -> Option<Call> {
+    fn open_if_due(&mut self, order: &WindowOrder, is_late: bool, now_ns: u64) -> Option<Call> {
         let at_ns = match order.begins {
             Begins::Now(_) => None,
             Begins::At(at_ns) if now_ns + INSTANT_LEAD_NS >= at_ns => Some(at_ns),
-            Begins::At(_) | Begins::Held { .. } => return None,
+            Begins::At(_) | Begins::Armed { .. } => return None,
         };
         self.state = WindowState::Opening { order_id: order.id, is_late };
         Some(Call::OpenWindow { order: Box::new(order.clone()), at_ns, is_late })
@@ -310,7 +310,7 @@ impl WindowMachine {
 
     /// Returns whether the window began without this agent: before the agent existed, or while its
     /// process was stopped and the others went on.
-    fn is_late(&self, order: &Order, now_ns: u64) -> bool {
+    fn is_late(&self, order: &WindowOrder, now_ns: u64) -> bool {
         order.begins_ns().is_some_and(|begins_ns| {
             begins_ns < self.agent_started_ns
                 || (order.is_partial && now_ns > begins_ns + MAX_OPENING_DELAY_NS)
@@ -340,6 +340,6 @@ impl WindowMachine {
 }
 
 /// Returns when a timed window ends if it opens `delay_ns` after its time.
-fn deadline_ns(order: &Order, delay_ns: u64) -> Option<u64> {
+fn deadline_ns(order: &WindowOrder, delay_ns: u64) -> Option<u64> {
     Some(order.begins_ns()?.saturating_add(order.duration_ns?).saturating_add(delay_ns))
 }

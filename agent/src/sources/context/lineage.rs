@@ -9,8 +9,8 @@ use std::collections::HashSet;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{self, Births};
 
-use crate::perf::attach::Founder;
-use crate::perf::record::{Record, Task};
+use crate::perf::attach::InitialThread;
+use crate::perf::record::{PerfRecord, Task};
 use crate::runtime::QuickMap;
 
 #[derive(Clone, Copy)]
@@ -43,8 +43,8 @@ pub struct Lineage {
 }
 
 impl Lineage {
-    pub fn new(initial_threads: &[Founder]) -> Self {
-        let live = |(row, thread): (usize, &Founder)| (thread.tid, LiveThread { pid: thread.pid, row });
+    pub fn new(initial_threads: &[InitialThread]) -> Self {
+        let live = |(row, thread): (usize, &InitialThread)| (thread.tid, LiveThread { pid: thread.pid, row });
         Self { threads: initial_threads.iter().enumerate().map(live).collect(), ..Self::default() }
     }
 
@@ -66,9 +66,9 @@ impl Lineage {
     }
 
     /// Handles a tracker's record. Returns whether it is about the job, and not about an agent's thread.
-    pub fn note(&mut self, record: &Record<'_>, is_in_window: bool) -> bool {
+    pub fn note(&mut self, record: &PerfRecord<'_>, is_in_window: bool) -> bool {
         match *record {
-            Record::Born { task, creator } => {
+            PerfRecord::Fork { task, creator } => {
                 let row = self.threads.get(&creator.tid).map(|creator| creator.row);
                 if self.is_agent(creator) && task.pid == creator.pid {
                     self.agents.insert(task.tid, task.pid);
@@ -83,17 +83,17 @@ impl Lineage {
                 }
                 true
             }
-            Record::Died(task) => {
+            PerfRecord::Exit(task) => {
                 self.threads.remove(&task.tid);
                 self.agents.remove(&task.tid).is_none()
             }
             // A thread that calls `exec` takes over the tid of its process's main thread.
-            Record::Named { task, by_exec: true, .. } => {
+            PerfRecord::Comm { task, by_exec: true, .. } => {
                 self.threads.entry(task.tid).or_insert(LiveThread { pid: task.pid, row: 0 });
                 true
             }
-            Record::Named { task, .. } | Record::Switched { task, .. } => !self.is_agent(task),
-            Record::Lost(_) => {
+            PerfRecord::Comm { task, .. } | PerfRecord::Switch { task, .. } => !self.is_agent(task),
+            PerfRecord::Lost(_) => {
                 self.has_lost_records = true;
                 true
             }
@@ -113,7 +113,7 @@ impl Lineage {
     }
 
     /// Takes the new entries of the recording's thread table out of the counts of the unlisted.
-    pub fn note_listed(&mut self, listed: &[frame::Thread]) {
+    pub fn note_listed(&mut self, listed: &[frame::ThreadEntry]) {
         for thread in listed {
             self.births.unlisted_threads -= u64::from(self.unlisted_threads.remove(&thread.tid));
             self.births.unlisted_processes -= u64::from(self.unlisted_processes.remove(&thread.pid));

@@ -15,10 +15,10 @@ use perftap_common::spec::Spec;
 
 use crate::kernel::Kernel;
 use crate::perf::per_cpu::PerCpuError;
-use crate::perf::record::Record;
+use crate::perf::record::PerfRecord;
 use crate::perf::ring_cpus;
-use crate::perf::streams::{Kind, Origin};
-use crate::proc::tree::Tree;
+use crate::perf::rings::{ItemOrigin, RingKind};
+use crate::proc::tree::ProcessTree;
 use events::PerfEvents;
 use lineage::AgentThread;
 use stacks::Stacks;
@@ -26,7 +26,7 @@ use threads::JobThreads;
 
 /// What a measurement covers.
 pub enum Target {
-    Tree(Tree),
+    Tree(ProcessTree),
     Cpus(BTreeSet<u32>),
 }
 
@@ -49,7 +49,12 @@ impl Context {
     ///
     /// With `may_wait_long` the threads get trackers even if `spec` needs none, so that the start can tell
     /// whether the job has changed without reading `/proc`.
-    pub fn for_tree(kernel: &'static dyn Kernel, tree: Tree, spec: &Spec, may_wait_long: bool) -> Self {
+    pub fn for_tree(
+        kernel: &'static dyn Kernel,
+        tree: ProcessTree,
+        spec: &Spec,
+        may_wait_long: bool,
+    ) -> Self {
         let (events, threads) = PerfEvents::open_on_tree(kernel, &tree, spec, may_wait_long);
         Self::new(kernel, Target::Tree(tree), events, threads)
     }
@@ -65,7 +70,7 @@ impl Context {
     }
 
     fn new(kernel: &'static dyn Kernel, target: Target, events: PerfEvents, mut threads: JobThreads) -> Self {
-        threads.agent_threads.extend(events.pool.keeper_threads());
+        threads.agent_threads.extend(events.pool.holder_threads());
         let mut context =
             Self { kernel, target, events, threads, stacks: None, start_ns: u64::MAX, drained_until_ns: 0 };
         context.read_address_spaces();
@@ -111,16 +116,21 @@ impl Context {
     }
 
     /// Follows the job's threads and mappings. Returns false if the record is about an agent's thread.
-    pub(super) fn note_record(&mut self, record: &Record<'_>, origin: &Origin, is_in_window: bool) -> bool {
+    pub(super) fn note_record(
+        &mut self,
+        record: &PerfRecord<'_>,
+        origin: &ItemOrigin,
+        is_in_window: bool,
+    ) -> bool {
         let lineage = self.threads.lineage.as_mut();
-        if origin.kind != Kind::Tracker {
-            let Record::Sample(sample) = record else { return true };
+        if origin.kind != RingKind::Tracker {
+            let PerfRecord::Sample(sample) = record else { return true };
             return !lineage.is_some_and(|lineage| lineage.is_agent(sample.task));
         }
         if lineage.is_some_and(|lineage| !lineage.note(record, is_in_window)) {
             return false;
         }
-        self.threads.has_changed |= !matches!(record, Record::Switched { .. } | Record::Mapped { .. });
+        self.threads.has_changed |= !matches!(record, PerfRecord::Switch { .. } | PerfRecord::Mmap { .. });
         if let Some(stacks) = &mut self.stacks {
             stacks.note(record, origin.time_ns);
         }

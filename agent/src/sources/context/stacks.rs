@@ -5,15 +5,15 @@ use std::fs::File;
 use std::sync::Arc;
 
 use perftap_common::process::{Pid, Tid};
-use perftap_common::recording::frame::{self, Location, Module, Profile, Thread};
+use perftap_common::recording::frame::{self, Location, Module, Profile, ThreadEntry};
 
 use super::stage::{StackStage, UnwoundStack};
-use crate::code::Atlas;
+use crate::code::CodeMap;
 use crate::code::interner::Interner;
 use crate::kernel::Kernel;
-use crate::perf::attach::Founder;
-use crate::perf::record::{Record, Sample, Task};
-use crate::perf::streams::Origin;
+use crate::perf::attach::InitialThread;
+use crate::perf::record::{PerfRecord, PerfSample, Task};
+use crate::perf::rings::ItemOrigin;
 use crate::proc::Address;
 use crate::proc::tasks::read_thread_stat;
 use crate::runtime::QuickMap;
@@ -44,7 +44,7 @@ struct NamedThread {
 
 pub struct Stacks {
     kernel: &'static dyn Kernel,
-    code: Atlas,
+    code: CodeMap,
     tables: Interner,
     threads: QuickMap<Tid, NamedThread>,
     pub stages: Vec<Box<dyn StackStage>>,
@@ -57,10 +57,14 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    pub(super) fn new(kernel: &'static dyn Kernel, processes: Vec<Pid>, initial_threads: &[Founder]) -> Self {
+    pub(super) fn new(
+        kernel: &'static dyn Kernel,
+        processes: Vec<Pid>,
+        initial_threads: &[InitialThread],
+    ) -> Self {
         let mut stacks = Self {
             kernel,
-            code: Atlas::new(kernel, processes.into_iter()),
+            code: CodeMap::new(kernel, processes.into_iter()),
             tables: Interner::default(),
             threads: QuickMap::default(),
             stages: Vec::new(),
@@ -87,13 +91,13 @@ impl Stacks {
             name: read_thread_stat(self.kernel, pid, tid).map(|stat| stat.name).unwrap_or_default(),
             number: None,
         });
-        *thread
-            .number
-            .get_or_insert_with(|| self.tables.thread(Thread { pid, tid, name: thread.name.clone() }))
+        *thread.number.get_or_insert_with(|| {
+            self.tables.add_thread(ThreadEntry { pid, tid, name: thread.name.clone() })
+        })
     }
 
     /// Unwinds a sample, runs the stages on its stack, and interns the result.
-    pub fn intern_stack(&mut self, sample: &Sample<'_>, origin: &Origin) -> Option<InternedStack> {
+    pub fn intern_stack(&mut self, sample: &PerfSample<'_>, origin: &ItemOrigin) -> Option<InternedStack> {
         let Self { code, tables, locations, stages, .. } = self;
         locations.clear();
         for (depth, address) in sample.kernel_chain.iter().enumerate() {
@@ -101,8 +105,11 @@ impl Stacks {
             let address = Address(address.wrapping_sub(u64::from(depth > 0)));
             locations.push(code.kernel_location(address, tables));
         }
-        let mut is_whole =
-            unwind::unwind(sample, &mut code.of(sample.task.pid, origin.time_ns, tables), locations);
+        let mut is_whole = unwind::unwind(
+            sample,
+            &mut code.process_code(sample.task.pid, origin.time_ns, tables),
+            locations,
+        );
         // A kernel thread has no user side, so its kernel stack is the whole stack.
         is_whole |= !locations.is_empty() && sample.registers.0.is_empty() && sample.user_chain.0.is_empty();
         for stage in stages {
@@ -116,14 +123,20 @@ impl Stacks {
             });
         }
         if locations.is_empty() {
-            locations.push(tables.location(Location::Unknown));
+            locations.push(tables.intern_location(Location::Unknown));
         }
         let thread = self.intern_thread(sample.task);
-        Some(InternedStack { thread, node: self.tables.stack(&self.locations)?, is_whole })
+        Some(InternedStack { thread, node: self.tables.intern_stack(&self.locations)?, is_whole })
     }
 
     /// Adds a sample to the recording `copies` times. `start_ns` is the start of the measurement.
-    pub fn record_sample(&mut self, sample: &Sample<'_>, origin: &Origin, start_ns: u64, copies: u32) {
+    pub fn record_sample(
+        &mut self,
+        sample: &PerfSample<'_>,
+        origin: &ItemOrigin,
+        start_ns: u64,
+        copies: u32,
+    ) {
         if copies == 0 {
             return;
         }
@@ -132,10 +145,10 @@ impl Stacks {
         };
         let at_us = ((origin.time_ns - start_ns) / 1000).max(self.last_sample_us);
         // If the period is varied, the number of copies has already made up for it.
-        let weight = if sample.event.is_some() { 0 } else { sample.period };
+        let weight = if sample.event_id.is_some() { 0 } else { sample.period };
         for _ in 0..copies {
             let after_us = at_us - std::mem::replace(&mut self.last_sample_us, at_us);
-            self.tables.sample(frame::Sample { after_us, thread, cpu: origin.cpu, node, whole, weight });
+            self.tables.add_sample(frame::Sample { after_us, thread, cpu: origin.cpu, node, whole, weight });
             self.new_samples.push(RecordedSample {
                 number: self.sample_count,
                 tid: sample.task.tid,
@@ -146,10 +159,10 @@ impl Stacks {
     }
 
     /// Follows the job's mappings and the names of its threads, from a tracker's record.
-    pub(super) fn note(&mut self, record: &Record<'_>, time_ns: u64) {
-        self.code.note(record, time_ns);
+    pub(super) fn note(&mut self, record: &PerfRecord<'_>, time_ns: u64) {
+        self.code.apply_record(record, time_ns);
         match *record {
-            Record::Named { task, name, by_exec } => {
+            PerfRecord::Comm { task, name, by_exec } => {
                 let has_entry = self.threads.get(&task.tid).is_some_and(|thread| thread.number.is_some());
                 self.set_name(task.tid, String::from_utf8_lossy(name).into());
                 // The thread may never be sampled again, and must not keep its old program's name.
@@ -157,14 +170,14 @@ impl Stacks {
                     self.intern_thread(task);
                 }
             }
-            Record::Born { task, creator } => {
+            PerfRecord::Fork { task, creator } => {
                 if let Some(creator) = self.threads.get(&creator.tid) {
                     self.set_name(task.tid, creator.name.clone());
                 } else {
                     self.threads.remove(&task.tid);
                 }
             }
-            Record::Died(task) => {
+            PerfRecord::Exit(task) => {
                 self.threads.remove(&task.tid);
             }
             _ => {}
@@ -174,13 +187,17 @@ impl Stacks {
     /// Marks a thread as an agent's, if the recording already lists it as one of the job's.
     pub(super) fn rename_as_agent(&mut self, task: Task) {
         if self.threads.remove(&task.tid).is_some_and(|thread| thread.number.is_some()) {
-            self.tables.thread(Thread { pid: task.pid, tid: task.tid, name: Thread::AGENT.into() });
+            self.tables.add_thread(ThreadEntry {
+                pid: task.pid,
+                tid: task.tid,
+                name: ThreadEntry::AGENT.into(),
+            });
         }
     }
 
     /// Forgets the job's mappings, which may be out of date because records are missing.
     pub(super) fn forget_mappings(&mut self) {
-        self.code.forget();
+        self.code.invalidate_mappings();
     }
 
     pub(super) fn end_pass(&mut self) {
@@ -194,7 +211,7 @@ impl Stacks {
 
     /// Starts empty tables, in which everything is numbered from 0 again.
     pub fn start_new_tables(&mut self) {
-        self.code = self.code.anew();
+        self.code = self.code.for_new_interner();
         self.tables = Interner::default();
         for thread in self.threads.values_mut() {
             thread.number = None;
@@ -206,13 +223,13 @@ impl Stacks {
 
     /// Returns the file of a sampled module, if it is still open.
     pub fn module_file(&self, module: &Module) -> Option<Arc<File>> {
-        self.code.file(module)
+        self.code.module_file(module)
     }
 
     /// Returns the reasons why some code has no name.
     pub(super) fn caveats(&self) -> Vec<String> {
         let mut caveats = Vec::new();
-        if self.code.has_forgotten {
+        if self.code.has_lost_mappings {
             caveats.push(
                 "news of loaded code came faster than it could be read, so some samples have no names".into(),
             );

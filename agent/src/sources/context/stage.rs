@@ -1,10 +1,10 @@
 //! The interface by which a source adds stack frames that native unwinding cannot find, such as those of
 //! an interpreter.
 
-use crate::code::Atlas;
+use crate::code::CodeMap;
 use crate::code::interner::Interner;
-use crate::perf::record::Sample;
-use crate::perf::streams::Origin;
+use crate::perf::record::PerfSample;
+use crate::perf::rings::ItemOrigin;
 
 /// A step that runs on every stack, of any source, after it is unwound and before it is interned.
 pub trait StackStage: Send {
@@ -18,14 +18,14 @@ pub trait StackStage: Send {
 /// A stack that has just been unwound, with what a stage needs in order to change it.
 #[allow(dead_code, reason = "only stages read these fields, and no source has a stage yet")]
 pub struct UnwoundStack<'a> {
-    pub sample: &'a Sample<'a>,
-    pub origin: &'a Origin,
+    pub sample: &'a PerfSample<'a>,
+    pub origin: &'a ItemOrigin,
     /// The stack frames as numbers of locations, innermost first.
     pub locations: &'a mut Vec<u32>,
     /// Whether the stack reaches the thread's root.
     pub is_whole: &'a mut bool,
     /// The code that the job has mapped, for finding the location of an address.
-    pub code: &'a mut Atlas,
+    pub code: &'a mut CodeMap,
     /// The recording's tables, which give a new location its number.
     pub tables: &'a mut Interner,
 }

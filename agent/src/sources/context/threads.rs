@@ -8,18 +8,18 @@ use std::collections::BTreeSet;
 use nix::time::ClockId;
 use perftap_common::clock;
 use perftap_common::process::Tid;
-use perftap_common::recording::frame::{Births, Thread};
+use perftap_common::recording::frame::{Births, ThreadEntry};
 
 use super::lineage::Lineage;
 use crate::kernel::Kernel;
-use crate::perf::attach::Founder;
+use crate::perf::attach::InitialThread;
 use crate::proc::tasks::read_thread_stat;
-use crate::proc::tree::{Listing, Tree};
+use crate::proc::tree::{Listing, ProcessTree};
 
 /// A per-CPU measurement has only `agent_threads`.
 #[derive(Default)]
 pub struct JobThreads {
-    pub initial: Vec<Founder>,
+    pub initial: Vec<InitialThread>,
     /// The job as `/proc` last showed it. It is needed only for the start, and is empty afterwards.
     pub listing: Listing,
     /// The live threads. This is `None` if there are no rings for trackers to write to.
@@ -38,7 +38,7 @@ pub struct JobThreads {
 }
 
 impl JobThreads {
-    pub(super) fn new(listing: Listing, initial: Vec<Founder>) -> Self {
+    pub(super) fn new(listing: Listing, initial: Vec<InitialThread>) -> Self {
         Self { initial, listing, ..Self::default() }
     }
 
@@ -54,7 +54,7 @@ impl JobThreads {
     }
 
     /// Lists the job again. Returns whether it has the same threads as before.
-    pub(super) fn relist(&mut self, kernel: &dyn Kernel, tree: &Tree) -> bool {
+    pub(super) fn relist(&mut self, kernel: &dyn Kernel, tree: &ProcessTree) -> bool {
         let listing = tree.list(kernel, &tree.roots(kernel));
         let job_tids = |listing: &Listing| -> BTreeSet<Tid> {
             listing.threads().map(|(_, tid)| tid).filter(|tid| !self.agent_threads.contains(tid)).collect()
@@ -84,12 +84,15 @@ impl JobThreads {
     }
 
     /// Returns table entries for the initial threads, unless the recording has their current names.
-    pub(super) fn take_unwritten_names(&mut self) -> Vec<Thread> {
+    pub(super) fn take_unwritten_names(&mut self) -> Vec<ThreadEntry> {
         if std::mem::replace(&mut self.are_names_written, true) {
             return Vec::new();
         }
-        let entry =
-            |thread: &Founder| Thread { pid: thread.pid, tid: thread.tid, name: thread.stat.name.clone() };
+        let entry = |thread: &InitialThread| ThreadEntry {
+            pid: thread.pid,
+            tid: thread.tid,
+            name: thread.stat.name.clone(),
+        };
         self.initial.iter().map(entry).collect()
     }
 

@@ -12,8 +12,8 @@ use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
 use crate::kernel::Count;
 use crate::perf::descriptor_pool::CounterReading;
 use crate::perf::event_set::CounterKey;
-use crate::perf::plan::{Plan, Planned};
-use crate::perf::streams::Kind;
+use crate::perf::plan::{Plan, PlannedCounter};
+use crate::perf::rings::RingKind;
 use switches::SwitchCounter;
 
 pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
@@ -27,7 +27,7 @@ fn new_switch_counter(context: &Context) -> Option<SwitchCounter> {
 fn count_switches(switches: &mut Option<SwitchCounter>, event: &Event<'_>) {
     let Some(switches) = switches else { return };
     match *event {
-        Event::Record { record, origin, is_in_window } if origin.kind == Kind::Tracker => {
+        Event::Record { record, origin, is_in_window } if origin.kind == RingKind::Tracker => {
             switches.note(record, origin.cpu, is_in_window);
         }
         Event::TrackerGap => switches.has_lost_records = true,
@@ -81,7 +81,7 @@ impl RunningCounters {
         for CounterReading { key, count } in std::mem::take(&mut checkpoint.perf_counts) {
             let CounterKey { row, counter } = key;
             if let (Ok(now), Some(then)) = (count, self.baseline.get(&key)) {
-                let reading = now.since(*then, events.plan.counters[counter].may_take_turns);
+                let reading = now.since(*then, events.plan.counters[counter].may_be_multiplexed);
                 checkpoint.add_row(events.scopes[row], counter, reading);
             } else {
                 withdraw(&mut events.plan, counter, "the kernel failed a read of the counter", checkpoint);
@@ -102,7 +102,7 @@ fn add_switch_rows(switches: &SwitchCounter, context: &mut Context, checkpoint: 
     };
     let events = &mut context.events;
     for counter in 0..events.plan.counters.len() {
-        let Planned { counter: description, code, .. } = &events.plan.counters[counter];
+        let PlannedCounter { counter: description, code, .. } = &events.plan.counters[counter];
         if description.source != Ok(Source::SwitchRecords) {
             continue;
         }

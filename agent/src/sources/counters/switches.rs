@@ -3,11 +3,11 @@
 //! For an ordinary user the kernel's own counters of these read 0, and `/proc` forgets a thread's counts
 //! when it ends. Switch records are exact, and any user may have them for their own threads.
 
-use perftap_common::event::Code;
+use perftap_common::event::EventCode;
 use perftap_common::process::Tid;
 
-use crate::perf::attach::Founder;
-use crate::perf::record::Record;
+use crate::perf::attach::InitialThread;
+use crate::perf::record::PerfRecord;
 use crate::runtime::QuickMap;
 
 #[derive(Clone, Copy, Default)]
@@ -32,8 +32,8 @@ pub struct SwitchCounter {
 }
 
 impl SwitchCounter {
-    pub fn new(initial_threads: &[Founder]) -> Self {
-        let live = |(row, thread): (usize, &Founder)| {
+    pub fn new(initial_threads: &[InitialThread]) -> Self {
+        let live = |(row, thread): (usize, &InitialThread)| {
             (thread.tid, LiveThread { row, last_cpu: Some(thread.stat.last_cpu) })
         };
         Self {
@@ -44,16 +44,16 @@ impl SwitchCounter {
     }
 
     /// Handles a tracker's record from `cpu`. One from before the window only updates the threads' state.
-    pub fn note(&mut self, record: &Record<'_>, cpu: u32, is_in_window: bool) {
+    pub fn note(&mut self, record: &PerfRecord<'_>, cpu: u32, is_in_window: bool) {
         match *record {
-            Record::Born { task, creator } => {
+            PerfRecord::Fork { task, creator } => {
                 let row = self.threads.get(&creator.tid).map_or(0, |creator| creator.row);
                 self.threads.insert(task.tid, LiveThread { row, last_cpu: None });
             }
-            Record::Died(task) => {
+            PerfRecord::Exit(task) => {
                 self.threads.remove(&task.tid);
             }
-            Record::Switched { task, out, .. } => {
+            PerfRecord::Switch { task, out, .. } => {
                 let thread = self.threads.entry(task.tid).or_default();
                 let has_moved = thread.last_cpu.replace(cpu).is_some_and(|last| last != cpu);
                 if is_in_window && let Some(counts) = self.rows.get_mut(thread.row) {
@@ -61,15 +61,15 @@ impl SwitchCounter {
                     counts.migrations += u64::from(has_moved && !out);
                 }
             }
-            Record::Lost(_) => self.has_lost_records = true,
+            PerfRecord::Lost(_) => self.has_lost_records = true,
             _ => {}
         }
     }
 
     /// Returns each row's count of the event `code`, which is either migrations or switches.
-    pub fn counts(&self, code: Code) -> impl Iterator<Item = u64> {
+    pub fn counts(&self, code: EventCode) -> impl Iterator<Item = u64> {
         self.rows
             .iter()
-            .map(move |row| if code == Code::CPU_MIGRATIONS { row.migrations } else { row.switches })
+            .map(move |row| if code == EventCode::CPU_MIGRATIONS { row.migrations } else { row.switches })
     }
 }

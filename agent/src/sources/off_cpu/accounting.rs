@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use perftap_common::process::Tid;
 use perftap_common::recording::frame::Wait;
 
-use crate::perf::record::{Record, Task};
+use crate::perf::record::{PerfRecord, Task};
 use crate::sources::context::stacks::InternedStack;
 
 /// Once there are this many rows, a new thread counts in its creator's.
@@ -116,9 +116,9 @@ impl OffCpuAccounts {
     }
 
     /// Handles a tracker's record.
-    pub fn note(&mut self, record: &Record<'_>, time_ns: u64) {
+    pub fn note(&mut self, record: &PerfRecord<'_>, time_ns: u64) {
         match *record {
-            Record::Born { task, creator } => {
+            PerfRecord::Fork { task, creator } => {
                 let row = match self.threads.get(&creator.tid) {
                     Some(creator) if self.totals.rows.len() >= MAX_ROWS => creator.row,
                     _ => task,
@@ -129,13 +129,13 @@ impl OffCpuAccounts {
                     LiveThread::new(task, row, ThreadState::Ready, time_ns.max(self.start_ns)),
                 );
             }
-            Record::Died(task) => {
+            PerfRecord::Exit(task) => {
                 self.threads.remove(&task.tid);
             }
-            Record::Switched { task, out: true, is_preempted } => {
+            PerfRecord::Switch { task, out: true, is_preempted } => {
                 self.switch_out(task.tid, is_preempted, time_ns)
             }
-            Record::Switched { task, out: false, .. } => self.switch_in(task.tid, time_ns),
+            PerfRecord::Switch { task, out: false, .. } => self.switch_in(task.tid, time_ns),
             _ => {}
         }
     }
@@ -221,7 +221,7 @@ mod tests {
         let task = Task { pid: Pid(1), tid: Tid(1) };
         let mut accounts = OffCpuAccounts::new(100);
         accounts.add_initial_thread(task, ThreadState::Blocked, 5000);
-        let switch = |out, is_preempted| Record::Switched { task, out, is_preempted };
+        let switch = |out, is_preempted| PerfRecord::Switch { task, out, is_preempted };
         accounts.note(&switch(false, false), 130);
         accounts.note(&switch(true, true), 140);
         accounts.note(&switch(false, false), 147);

@@ -10,8 +10,8 @@ use perftap_common::spec::Spec;
 use super::context::Context;
 use super::source::{ArmedSource, Checkpoint, CheckpointKind, Event, RunningSource, Start};
 use crate::kernel::Kernel;
-use crate::perf::record::{Record, Task};
-use crate::perf::streams::{Kind, Origin};
+use crate::perf::record::{PerfRecord, Task};
+use crate::perf::rings::{ItemOrigin, RingKind};
 use accounting::{OffCpuAccounts, ThreadState};
 
 pub fn arm(context: &Context, spec: &Spec) -> Option<Box<dyn ArmedSource>> {
@@ -85,19 +85,19 @@ impl RunningSource for RunningOffCpu {
 }
 
 impl RunningOffCpu {
-    fn note(&mut self, context: &mut Context, record: &Record<'_>, origin: &Origin) {
+    fn note(&mut self, context: &mut Context, record: &PerfRecord<'_>, origin: &ItemOrigin) {
         let Some(stacks) = &mut context.stacks else { return };
         match (origin.kind, record) {
-            (Kind::Departures, Record::Sample(sample)) => {
+            (RingKind::BlockedStacks, PerfRecord::Sample(sample)) => {
                 if let Some(stack) = stacks.intern_stack(sample, origin) {
                     self.accounts.set_stack(sample.task.tid, stack);
                 }
             }
-            (Kind::Departures, Record::Lost(count)) => self.has_lost_stacks |= *count > 0,
-            (Kind::Tracker, _) => {
+            (RingKind::BlockedStacks, PerfRecord::Lost(count)) => self.has_lost_stacks |= *count > 0,
+            (RingKind::Tracker, _) => {
                 self.accounts.note(record, origin.time_ns);
                 // A thread with a row needs a name in the recording, even if it is never sampled.
-                if let Record::Born { task, .. } | Record::Named { task, .. } = *record
+                if let PerfRecord::Fork { task, .. } | PerfRecord::Comm { task, .. } = *record
                     && self.accounts.has_own_row(task)
                 {
                     stacks.intern_thread(task);

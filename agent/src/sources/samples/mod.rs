@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::context::Context;
 use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
-use crate::perf::record::Record;
-use crate::perf::streams::Kind;
+use crate::perf::record::PerfRecord;
+use crate::perf::rings::RingKind;
 use period::PeriodVariation;
 
 pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
@@ -35,24 +35,24 @@ impl ArmedSource for Samples {
 impl RunningSource for Samples {
     fn observe(&mut self, context: &mut Context, event: &Event<'_>) {
         let Event::Record { record, origin, is_in_window } = *event else { return };
-        if origin.kind != Kind::Departures
+        if origin.kind != RingKind::BlockedStacks
             && let Some(variation) = &mut self.variation
         {
             variation.note(record, origin.time_ns);
         }
-        if origin.kind != Kind::Samples {
+        if origin.kind != RingKind::Samples {
             return;
         }
         match record {
-            Record::Sample(sample) if is_in_window => {
+            PerfRecord::Sample(sample) if is_in_window => {
                 let copies =
                     self.variation.as_mut().map_or(1, |variation| variation.copies(sample, origin.time_ns));
                 if let Some(stacks) = &mut context.stacks {
                     stacks.record_sample(sample, origin, context.start_ns, copies);
                 }
             }
-            Record::Lost(count) => self.lost += count,
-            Record::Throttled => self.was_throttled = true,
+            PerfRecord::Lost(count) => self.lost += count,
+            PerfRecord::Throttle => self.was_throttled = true,
             _ => {}
         }
     }
@@ -74,7 +74,7 @@ impl RunningSource for Samples {
         if self.was_throttled {
             caveats.push("the kernel throttled sampling for a while; lower the rate with -F or -c".into());
         }
-        if context.events.rings.owes_lost_samples() {
+        if context.events.rings.has_unreported_lost_samples() {
             caveats.push(
                 "a sample buffer was full at the end, so more samples may be lost than are counted".into(),
             );

@@ -7,8 +7,8 @@ use perftap_common::clock;
 use super::reopen::{MAX_EVENTS, Progress, Reopening};
 use crate::kernel::{Kernel, seccomp};
 use crate::perf::jitter::Jitter;
-use crate::perf::record::{Record, Sample};
-use crate::perf::streams::Kind;
+use crate::perf::record::{PerfRecord, PerfSample};
+use crate::perf::rings::RingKind;
 use crate::sources::context::events::PerfEvents;
 use crate::sources::context::lineage::Lineage;
 
@@ -35,15 +35,15 @@ impl PeriodVariation {
     }
 
     /// Handles a record of a tracker or of a sampling event.
-    pub fn note(&mut self, record: &Record<'_>, time_ns: u64) {
+    pub fn note(&mut self, record: &PerfRecord<'_>, time_ns: u64) {
         if let Some(reopening) = &mut self.reopening {
             reopening.note(record, time_ns);
         }
     }
 
     /// Returns how many times to record a sample, so that each recorded one stands for the nominal period.
-    pub fn copies(&mut self, sample: &Sample<'_>, time_ns: u64) -> u32 {
-        sample.event.map_or(1, |event| self.jitter.copies(event, sample.period, time_ns))
+    pub fn copies(&mut self, sample: &PerfSample<'_>, time_ns: u64) -> u32 {
+        sample.event_id.map_or(1, |event| self.jitter.copies_of_sample(event, sample.period, time_ns))
     }
 
     /// Changes the periods that are due. Call it after each pass over the rings. `lineage` is given if it
@@ -74,8 +74,8 @@ impl PeriodVariation {
         if now_ns < self.next_reopening_ns {
             return;
         }
-        let cpus = events.rings.iter().filter(|ring| ring.kind == Kind::Samples).count();
-        if lineage.threads().len() * cpus <= events.pool.room_for_samplers().min(MAX_EVENTS) {
+        let cpus = events.rings.iter().filter(|ring| ring.kind == RingKind::Samples).count();
+        if lineage.threads().len() * cpus <= events.pool.max_new_samplers().min(MAX_EVENTS) {
             self.reopening = Some(Reopening::new(lineage.threads().collect()));
             self.next_reopening_ns = now_ns;
         }

@@ -14,9 +14,9 @@ use perftap_common::clock;
 use perftap_common::process::Tid;
 
 use crate::kernel::Kernel;
-use crate::perf::plan::Opener;
-use crate::perf::record::{Record, Task};
-use crate::perf::streams::{Kind, Streams};
+use crate::perf::plan::EventAttrs;
+use crate::perf::record::{PerfRecord, Task};
+use crate::perf::rings::{RingKind, RingSet};
 use crate::proc::tasks::read_thread_stat;
 use crate::runtime::QuickMap;
 
@@ -74,22 +74,22 @@ impl Reopening {
     }
 
     /// Handles a record of a tracker or of a sampling event.
-    pub fn note(&mut self, record: &Record<'_>, time_ns: u64) {
+    pub fn note(&mut self, record: &PerfRecord<'_>, time_ns: u64) {
         match record {
-            Record::Born { task, creator } => {
+            PerfRecord::Fork { task, creator } => {
                 if self.unconfirmed.contains_key(&creator.tid) || self.in_doubt.contains(&creator.tid) {
                     self.in_doubt.push(task.tid);
                 }
                 self.confirm(creator.tid, time_ns);
             }
-            Record::Died(task) => {
+            PerfRecord::Exit(task) => {
                 self.unconfirmed.remove(&task.tid);
                 self.in_doubt.retain(|tid| *tid != task.tid);
             }
             // An `exec` may have changed the thread's tid, so that it was skipped as one that had ended.
-            Record::Named { task, by_exec: true, .. } => self.in_doubt.push(task.tid),
+            PerfRecord::Comm { task, by_exec: true, .. } => self.in_doubt.push(task.tid),
             // A thread that was sampled in user space was not in `clone`.
-            Record::Sample(sample) if sample.kernel_chain.iter().len() == 0 => {
+            PerfRecord::Sample(sample) if sample.kernel_chain.iter().len() == 0 => {
                 self.confirm(sample.task.tid, time_ns);
             }
             _ => {}
@@ -106,7 +106,7 @@ impl Reopening {
 
     /// Opens some more events, and checks whether the attempt is over. Call it after each pass over the
     /// rings.
-    pub fn step(&mut self, kernel: &dyn Kernel, sampler: &Opener, rings: &Streams) -> Progress {
+    pub fn step(&mut self, kernel: &dyn Kernel, sampler: &EventAttrs, rings: &RingSet) -> Progress {
         for tid in self.asleep.drain(..) {
             self.unconfirmed.remove(&tid);
         }
@@ -142,15 +142,15 @@ impl Reopening {
     fn open(
         &mut self,
         kernel: &dyn Kernel,
-        sampler: &Opener,
-        rings: &Streams,
+        sampler: &EventAttrs,
+        rings: &RingSet,
         task: Task,
     ) -> nix::Result<()> {
         // The tid of a thread that has ended may have been reused by another process.
         read_thread_stat(kernel, task.pid, task.tid).ok_or(Errno::ESRCH)?;
         let mut attr = *sampler.attr();
         attr.set_disabled(1);
-        for ring in rings.iter().filter(|ring| ring.kind == Kind::Samples) {
+        for ring in rings.iter().filter(|ring| ring.kind == RingKind::Samples) {
             let event = kernel.open_event(&attr, task.tid, Some(ring.cpu))?;
             kernel.redirect(event.as_fd(), ring.fd())?;
             self.events.push(event);

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
 use perftap_common::clock;
-use perftap_common::metric::FIGURES;
+use perftap_common::metric::PROCFS_COUNTERS;
 use perftap_common::process::{Pid, ProcessId, Stat, Tid};
 use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Source, Unit};
 
@@ -18,10 +18,10 @@ use crate::kernel::{Kernel, current_tid, page_bytes};
 use crate::proc::open_files::ProcFiles;
 use crate::proc::pending_exec;
 use crate::proc::tasks::read_stat;
-use crate::proc::tree::{Listing, Tree};
+use crate::proc::tree::{Listing, ProcessTree};
 
 /// The units of the counters, which are the fields of a [`Usage`] and then the peak of resident memory.
-const UNITS: [Unit; FIGURES.len()] = [
+const UNITS: [Unit; PROCFS_COUNTERS.len()] = [
     Unit::Nanoseconds,
     Unit::Nanoseconds,
     Unit::Bytes,
@@ -39,7 +39,7 @@ const SEARCH_DELAY_FACTOR: u32 = 100;
 
 pub struct TreeMeter {
     kernel: &'static dyn Kernel,
-    tree: Tree,
+    tree: ProcessTree,
     accounts: UsageAccounts,
     /// The root's `io` file. It is held open, because it cannot be opened once the process has ended or
     /// changed its user.
@@ -61,7 +61,7 @@ pub struct TreeMeter {
 }
 
 impl TreeMeter {
-    pub fn new(kernel: &'static dyn Kernel, tree: Tree) -> Self {
+    pub fn new(kernel: &'static dyn Kernel, tree: ProcessTree) -> Self {
         Self {
             kernel,
             accounts: UsageAccounts::new(tree.root.pid, &[], &[]),
@@ -110,7 +110,7 @@ impl TreeMeter {
                 why: "this user may not read the process's /proc/PID/io; use `perftap attach` as root".into(),
             },
         });
-        FIGURES.iter().zip(&UNITS).enumerate().map(move |(index, (name, unit))| {
+        PROCFS_COUNTERS.iter().zip(&UNITS).enumerate().map(move |(index, (name, unit))| {
             let source = match &missing_io {
                 Some(missing) if IO_COUNTERS.contains(&index) => Err(missing.clone()),
                 _ => Ok(Source::Procfs),

@@ -13,7 +13,7 @@ use super::context::{Context, Target};
 use super::source::{ArmedSource, Checkpoint, CheckpointKind, Event, RunningSource, Start};
 use crate::proc::cpu_times::{CpuTime, CpuTimeMeter};
 use crate::proc::machine_time;
-use crate::proc::ranks::Ranks;
+use crate::proc::ranks::RankFinder;
 use crate::proc::tasks::read_thread_stat;
 use meter::TreeMeter;
 use other_agents::Ancestor;
@@ -67,7 +67,7 @@ impl ArmedSource for UsageMeter {
         Box::new(RunningUsage {
             meter: *self,
             first_counter,
-            ranks: Ranks::default(),
+            ranks: RankFinder::default(),
             machine_time_before: None,
         })
     }
@@ -77,7 +77,7 @@ struct RunningUsage {
     meter: UsageMeter,
     /// The index of the meter's first counter among the recording's.
     first_counter: usize,
-    ranks: Ranks,
+    ranks: RankFinder,
     machine_time_before: Option<MachineTime>,
 }
 
@@ -108,7 +108,7 @@ impl RunningSource for RunningUsage {
             checkpoint.frames.extend(machine_time::since(context.kernel, before).map(Frame::MachineTime));
         }
         if let UsageMeter::Tree(meter) = &self.meter {
-            let ranks = self.ranks.news(meter.descendants());
+            let ranks = self.ranks.find_new(meter.descendants());
             if !ranks.is_empty() {
                 checkpoint.frames.push(Frame::Ranks(ranks));
             }

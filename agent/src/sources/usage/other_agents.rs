@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use perftap_common::clock;
-use perftap_common::event::Code;
+use perftap_common::event::EventCode;
 use perftap_common::process::{self, Pid, Tid};
 
 use perftap_common::recording::frame::{Row, Scope};
@@ -34,15 +34,15 @@ struct EventCounts {
 
 impl EventCounts {
     /// Returns how much these add to a perf event, or `None` if `/proc` cannot tell.
-    fn count_of(self, code: Code, attr: &Attr) -> Option<u64> {
+    fn count_of(self, code: EventCode, attr: &Attr) -> Option<u64> {
         let (sees_user, sees_kernel) = (attr.exclude_user() == 0, attr.exclude_kernel() == 0);
         match code {
             _ if code.is_clock() => Some(self.cpu_ns),
             // An agent touches none of the job's memory.
             _ if code.is_breakpoint() => Some(0),
-            Code::PAGE_FAULTS => Some(if sees_user { self.faults } else { 0 }),
-            Code::CONTEXT_SWITCHES => Some(if sees_kernel { self.switches } else { 0 }),
-            Code::CPU_MIGRATIONS => Some(if sees_kernel { self.migrations } else { 0 }),
+            EventCode::PAGE_FAULTS => Some(if sees_user { self.faults } else { 0 }),
+            EventCode::CONTEXT_SWITCHES => Some(if sees_kernel { self.switches } else { 0 }),
+            EventCode::CPU_MIGRATIONS => Some(if sees_kernel { self.migrations } else { 0 }),
             _ => None,
         }
     }
@@ -193,7 +193,7 @@ impl OtherAgents {
                 Ancestor::Process(ancestor) => matches!(scope, Scope::Thread(pid, _) if pid == ancestor),
             };
             for (counter, planned) in perf.plan.counters.iter().enumerate() {
-                let Some(attrs) = &planned.opener else { continue };
+                let Some(attrs) = &planned.attrs else { continue };
                 let Some(count) = events.count_of(planned.code, attrs.attr()) else { continue };
                 let candidates =
                     rows.iter_mut().filter(|row| row.counter as usize == counter && is_ancestor(row.scope));
@@ -213,7 +213,7 @@ impl OtherAgents {
         let mut names = Vec::new();
         for planned in &plan.counters {
             if planned.counter.source.is_ok()
-                && let Some(attrs) = &planned.opener
+                && let Some(attrs) = &planned.attrs
                 && events.count_of(planned.code, attrs.attr()).is_none()
             {
                 names.push(planned.counter.name.as_str());

@@ -7,13 +7,13 @@ use super::layout::{Header, Layout, Locked};
 use super::medium::{CommandWord, EXIT, Medium, STOP, WakeChannel};
 use super::retention::Retention;
 use super::slot::{Member, Presence, Slot};
-use super::state::{Begins, Wanted};
+use super::state::{Begins, WantedState};
 use super::transaction::{self, Issued};
-use super::transition::{Change, Request};
+use super::transition::{Change, StartRequest};
 use crate::control::error::{Error, Result};
 use crate::control::limits::MAX_AGENTS;
 use crate::process::{Pid, ProcessId};
-use crate::recording::numbering::Agreed;
+use crate::recording::numbering::AgreedNumber;
 
 /// An agent that has announced its absence counts as live for this long. Loading a large program from
 /// a network file system takes seconds.
@@ -22,11 +22,9 @@ const ABSENCE_TIMEOUT_NS: u64 = 10_000_000_000;
 /// What a new board starts with. That is a fresh state and no slots, or else what is left of a board
 /// that was removed or damaged under a live job.
 #[derive(Clone, Debug)]
-// RENAME: InitialContents
-pub struct Remains {
-    pub wanted: Wanted,
-    // RENAME: slots
-    pub members: Vec<Slot>,
+pub struct InitialContents {
+    pub wanted: WantedState,
+    pub slots: Vec<Slot>,
 }
 
 /// One process's view of a session's board. The *board* is the segment of shared memory that holds the
@@ -52,7 +50,7 @@ impl<M: Medium> Board<M> {
         self.layout.read_header()
     }
 
-    pub fn wanted(&self) -> Result<Wanted> {
+    pub fn wanted(&self) -> Result<WantedState> {
         self.layout.read_wanted()
     }
 
@@ -152,7 +150,7 @@ impl<M: Medium> Board<M> {
 /// These methods are the commands. Each returns without waiting for the agents to answer.
 impl<M: Medium> Board<M> {
     /// Orders a window, or sets a schedule if the request has a timing.
-    pub fn start(&self, request: &Request) -> Result<Issued> {
+    pub fn start(&self, request: &StartRequest) -> Result<Issued> {
         transaction::issue(&self.layout, |transition| transition.start(request))
     }
 
@@ -191,7 +189,7 @@ impl<M: Medium> Board<M> {
     }
 
     /// Orders a snapshot of the flight recorder.
-    pub fn snapshot(&self, label: Option<&str>, agreed: Option<Agreed>) -> Result<Issued> {
+    pub fn snapshot(&self, label: Option<&str>, agreed: Option<AgreedNumber>) -> Result<Issued> {
         transaction::issue(&self.layout, |transition| transition.snapshot(label, agreed))
     }
 
@@ -215,8 +213,7 @@ impl<M: Medium> Board<M> {
     }
 
     /// Asks the agents to start their region servers.
-    // RENAME: request_region_servers
-    pub fn ask_for_desks(&self) -> Result<()> {
+    pub fn request_region_servers(&self) -> Result<()> {
         self.layout.set_wants_region_servers()?;
         self.wake_agents();
         Ok(())
@@ -240,7 +237,7 @@ impl<M: Medium> Board<M> {
     /// already. If the session has no live agent, it begins again from `initial`.
     ///
     /// Until the new agent answers, it counts as not having carried out the current state.
-    pub fn join(&self, initial: &Remains, slot: &mut Slot) -> Result<Option<usize>> {
+    pub fn join(&self, initial: &InitialContents, slot: &mut Slot) -> Result<Option<usize>> {
         let locked = self.layout.lock()?;
         // Other agents wait for the lock meanwhile, so this looks up the presence of as few as it can.
         let find_own =
@@ -340,7 +337,7 @@ impl<M: Medium> Board<M> {
     fn begin_session(
         &self,
         locked: &Locked<'_, M>,
-        initial: &Remains,
+        initial: &InitialContents,
         job: ProcessId,
         follows_dead_board: bool,
     ) -> Result<()> {
@@ -365,11 +362,11 @@ impl<M: Medium> Board<M> {
             layout.commit(locked, &wanted)?;
             // A word that still holds another value now counts as a bare command.
             layout.set_known_word(locked, wanted.sequence, CommandWord { value: wanted.word, ..word })?;
-            for (index, slot) in initial.members.iter().enumerate() {
+            for (index, slot) in initial.slots.iter().enumerate() {
                 let expected_until_ns = medium.now_ns() + ABSENCE_TIMEOUT_NS;
                 layout.write_slot(index, &Slot { expected_until_ns, ..slot.clone() })?;
             }
-            layout.set_slots_used(locked, initial.members.len())
+            layout.set_slots_used(locked, initial.slots.len())
         })
     }
 

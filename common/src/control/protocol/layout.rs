@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::medium::{CommandWord, Medium, WakeChannel};
 use super::slot::Slot;
-use super::state::Wanted;
+use super::state::WantedState;
 use crate::control::error::{Error, Result};
 use crate::control::limits::{MAX_AGENTS, VERSION};
 use crate::process::Pid;
@@ -130,11 +130,12 @@ impl<M: Medium> Layout<M> {
         })
     }
 
-    pub fn read_wanted(&self) -> Result<Wanted> {
+    pub fn read_wanted(&self) -> Result<WantedState> {
         for _ in 0..MAX_READ_ATTEMPTS {
             let sequence = self.read_header()?.sequence;
             // The cell may already hold the state of two commands later, which is not committed yet.
-            if let Cell::Valid(wanted) = self.read_cell::<Wanted>(wanted_offset(sequence), WANTED_BYTES)?
+            if let Cell::Valid(wanted) =
+                self.read_cell::<WantedState>(wanted_offset(sequence), WANTED_BYTES)?
                 && wanted.sequence == sequence
             {
                 return Ok(wanted);
@@ -183,7 +184,7 @@ impl<M: Medium> Layout<M> {
     }
 
     /// Makes `wanted` the current state.
-    pub fn commit(&self, _: &Locked<'_, M>, wanted: &Wanted) -> Result<()> {
+    pub fn commit(&self, _: &Locked<'_, M>, wanted: &WantedState) -> Result<()> {
         self.write_cell(wanted_offset(wanted.sequence), WANTED_BYTES, wanted)?;
         self.medium.write(SEQUENCE_OFFSET, &wanted.sequence.to_ne_bytes())
     }

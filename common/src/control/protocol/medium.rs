@@ -11,7 +11,7 @@ use std::time::Duration;
 use crate::control::error::Result;
 use crate::process::ProcessId;
 use crate::recording::WindowNumber;
-use crate::recording::numbering::Agreed;
+use crate::recording::numbering::AgreedNumber;
 
 /// The value of the command word that opens a window. All three values are those of AMDSYS.
 pub const START: u32 = 4;
@@ -50,7 +50,7 @@ pub trait WindowStore {
     fn reserve_window(
         &self,
         output: &Path,
-        agreed: Option<Agreed>,
+        agreed: Option<AgreedNumber>,
         last: Option<WindowNumber>,
     ) -> io::Result<WindowNumber>;
     /// Frees a number under which no agent has written, or ever will.

@@ -24,8 +24,7 @@ pub struct Slot {
     pub rank: Option<Rank>,
     pub activity: Activity,
     /// Whether the agent of an ancestor measures this process in the open window.
-    // RENAME: is_covered
-    pub is_sitting_out: bool,
+    pub is_covered: bool,
     /// When the process first got a slot, on the monotonic clock. For an order that was given earlier,
     /// the process belongs to the agent of an ancestor, whose events it may have inherited.
     pub joined_ns: u64,
@@ -36,8 +35,7 @@ pub struct Slot {
     /// What went wrong in the last window that the agent took part in.
     pub failure: Option<(WindowNumber, String)>,
     /// Why the last command could not be forwarded to AMD's agent.
-    // RENAME: forward_error
-    pub unforwarded: Option<String>,
+    pub forward_error: Option<String>,
     // Older agents write none of the fields from here on, so each must be an `Option`.
     /// A process of the tree that is still running after `process` has ended.
     pub survivor: Option<ProcessId>,
@@ -52,12 +50,12 @@ impl Slot {
             outside,
             rank: None,
             activity: Activity::Idle,
-            is_sitting_out: false,
+            is_covered: false,
             joined_ns: 0,
             acknowledged: 0,
             expected_until_ns: 0,
             failure: None,
-            unforwarded: None,
+            forward_error: None,
             survivor: None,
             panic: None,
         }
@@ -74,13 +72,13 @@ impl Slot {
     }
 
     pub fn set_forward_error(&mut self, why: Option<String>) {
-        self.unforwarded = why.map(truncate_message);
+        self.forward_error = why.map(truncate_message);
     }
 
     /// Records a panic. A slot has room for only two messages, so this one replaces the forwarding error.
     pub fn set_panic(&mut self, panic: String) {
         self.panic = Some(truncate_message(panic));
-        self.unforwarded = None;
+        self.forward_error = None;
     }
 
     /// Returns the process by which a user knows this agent.

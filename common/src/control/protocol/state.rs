@@ -40,13 +40,12 @@ impl SessionConfig {
 
 /// The state that every agent of a session converges to, however many commands it has missed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-// RENAME: WantedState
-pub struct Wanted {
+pub struct WantedState {
     /// Every change adds one to this number, and agents answer with it.
     pub sequence: u32,
     pub session: SessionConfig,
     /// The window that should be armed or open.
-    pub order: Option<Order>,
+    pub order: Option<WindowOrder>,
     /// The start that waits for a time or a trigger, or the flight recorder.
     pub schedule: Option<Schedule>,
     /// The latest snapshot that was asked for.
@@ -78,10 +77,10 @@ pub(super) struct Abandoned {
     pub why: String,
 }
 
-impl Wanted {
+impl WantedState {
     /// Returns the state of a session that has just begun.
     pub fn new(settings: &Settings) -> Self {
-        let notice = [&settings.faults[..], &settings.notices].concat().join("; ");
+        let notice = [&settings.errors[..], &settings.notices].concat().join("; ");
         Self {
             sequence: 0,
             session: SessionConfig {
@@ -119,26 +118,22 @@ impl Wanted {
     }
 
     /// Returns the order if its window is open, or is to open at a known instant.
-    // RENAME: begun_order
-    pub fn begun(&self) -> Option<&Order> {
+    pub fn begun_order(&self) -> Option<&WindowOrder> {
         self.order.as_ref().filter(|order| order.begins_ns().is_some())
     }
 
     /// Returns the order if it is only armed, and waits for the command to begin.
-    // RENAME: armed_order
-    pub fn armed(&self) -> Option<&Order> {
+    pub fn armed_order(&self) -> Option<&WindowOrder> {
         self.order.as_ref().filter(|order| order.begins_ns().is_none())
     }
 
     /// Returns the last window that was more than armed.
-    // RENAME: last_begun_window
-    pub fn last_begun(&self) -> Option<WindowNumber> {
-        if self.armed().is_some() { self.previous_window } else { self.last_window }
+    pub fn last_begun_window(&self) -> Option<WindowNumber> {
+        if self.armed_order().is_some() { self.previous_window } else { self.last_window }
     }
 
     /// Returns whether the schedule is a flight recorder.
-    // RENAME: has_flight_recorder
-    pub fn is_recording(&self) -> bool {
+    pub fn has_flight_recorder(&self) -> bool {
         self.schedule.as_ref().is_some_and(Schedule::is_flight_recorder)
     }
 
@@ -151,8 +146,7 @@ impl Wanted {
 
 /// An order tells the agents to measure one window.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-// RENAME: WindowOrder
-pub struct Order {
+pub struct WindowOrder {
     /// The time at which the order was given, on the monotonic clock. It also identifies the order.
     pub id: u64,
     pub window: WindowNumber,
@@ -169,11 +163,11 @@ pub struct Order {
     pub cause: Option<String>,
 }
 
-impl Order {
+impl WindowOrder {
     /// Returns when the window begins, or `None` while it is only armed.
     pub fn begins_ns(&self) -> Option<u64> {
         match self.begins {
-            Begins::Held { .. } => None,
+            Begins::Armed { .. } => None,
             Begins::Now(time_ns) | Begins::At(time_ns) => Some(time_ns),
         }
     }
@@ -183,8 +177,7 @@ impl Order {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Begins {
     /// The agents open their events and wait. If `until_ns` comes first, they call the order off.
-    // RENAME: Armed
-    Held { until_ns: Option<u64> },
+    Armed { until_ns: Option<u64> },
     /// Each agent begins as soon as it can. The time is that of the command.
     Now(u64),
     /// All agents begin at this instant.

@@ -7,7 +7,7 @@
 use super::layout::{Header, Layout, Locked};
 use super::medium::{CommandWord, Medium, START, STOP, WakeChannel};
 use super::retention::Retention;
-use super::state::Wanted;
+use super::state::WantedState;
 use super::transition::{Change, Transition};
 use crate::control::error::Result;
 use crate::control::limits::truncate_message;
@@ -16,9 +16,9 @@ use crate::control::limits::truncate_message;
 #[derive(Debug)]
 pub struct Issued {
     /// The state before the command.
-    pub before: Wanted,
+    pub before: WantedState,
     /// The state after the command.
-    pub wanted: Wanted,
+    pub wanted: WantedState,
     /// This is false if the session was in that state already.
     pub changed: bool,
     /// The removal that the caller must apply, if the command has added a window under `--keep`.
@@ -64,7 +64,7 @@ struct Transaction<'a, M: Medium> {
 
 impl<M: Medium> Transaction<'_, M> {
     /// Finishes the change of a process that has died, takes in a bare command, and returns the state.
-    fn catch_up(&self, header: &Header) -> Result<Wanted> {
+    fn catch_up(&self, header: &Header) -> Result<WantedState> {
         let mut wanted = self.layout.read_wanted()?;
         let is_synced = header.synced_sequence == header.sequence;
         let known = if is_synced { header.known_word } else { self.sync_word(&wanted)? };
@@ -91,7 +91,7 @@ impl<M: Medium> Transaction<'_, M> {
 
     fn apply(
         &self,
-        mut wanted: Wanted,
+        mut wanted: WantedState,
         command: impl FnOnce(&mut Transition<'_, M>) -> Result<Change>,
     ) -> Result<Issued> {
         let before = wanted.clone();
@@ -110,12 +110,12 @@ impl<M: Medium> Transaction<'_, M> {
         Ok(Issued { before, wanted, changed: true, retention })
     }
 
-    fn transition<'a>(&'a self, wanted: &'a mut Wanted) -> Transition<'a, M> {
+    fn transition<'a>(&'a self, wanted: &'a mut WantedState) -> Transition<'a, M> {
         Transition::new(wanted, &self.layout.medium, self.layout.medium.now_ns())
     }
 
     /// Takes all three steps for the next state.
-    fn publish(&self, wanted: &mut Wanted) -> Result<()> {
+    fn publish(&self, wanted: &mut WantedState) -> Result<()> {
         wanted.sequence = wanted.sequence.wrapping_add(1);
         self.layout.commit(&self.locked, wanted)?;
         self.sync_word(wanted)?;
@@ -123,7 +123,7 @@ impl<M: Medium> Transaction<'_, M> {
     }
 
     /// Takes the second and third step for a committed state, and returns the word.
-    fn sync_word(&self, wanted: &Wanted) -> Result<CommandWord> {
+    fn sync_word(&self, wanted: &WantedState) -> Result<CommandWord> {
         let word = if wanted.must_store_word {
             self.layout.medium.write_word(wanted.word)?
         } else {

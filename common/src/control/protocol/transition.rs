@@ -13,20 +13,19 @@
 use super::medium::{EXIT, START, STOP, WindowStore};
 use super::retention::Retention;
 use super::schedule::{Schedule, Snapshot, Timing};
-use super::state::{Abandoned, Begins, Order, Wanted};
+use super::state::{Abandoned, Begins, WantedState, WindowOrder};
 use crate::control::error::{Error, Result};
 use crate::control::limits::truncate_message;
 use crate::recording::frame::ClockOffset;
-use crate::recording::numbering::Agreed;
+use crate::recording::numbering::AgreedNumber;
 use crate::recording::{WindowNumber, directory};
-use crate::spec::{Changes, Spec};
+use crate::spec::{Spec, SpecChanges};
 
 /// What a start asks for, beyond the session's defaults.
 #[derive(Clone, Debug, Default)]
-// RENAME: StartRequest
-pub struct Request {
+pub struct StartRequest {
     pub label: Option<String>,
-    pub changes: Changes,
+    pub changes: SpecChanges,
     pub duration_ns: Option<u64>,
     /// With this, the start becomes a schedule instead of an order.
     pub timing: Option<Timing>,
@@ -35,7 +34,7 @@ pub struct Request {
     /// Whether the window goes on without an agent that cannot take part.
     pub is_partial: bool,
     /// The window number that the nodes of a job have agreed on.
-    pub agreed: Option<Agreed>,
+    pub agreed: Option<AgreedNumber>,
     /// How this node's clock differs from the controller's.
     pub clock: Option<ClockOffset>,
 }
@@ -52,7 +51,7 @@ pub(super) enum Change {
 
 /// One change of the wanted state, at one time.
 pub(super) struct Transition<'a, S> {
-    wanted: &'a mut Wanted,
+    wanted: &'a mut WantedState,
     store: &'a S,
     now_ns: u64,
     /// The removal that is due after a window which this transition has added to a schedule.
@@ -60,24 +59,24 @@ pub(super) struct Transition<'a, S> {
 }
 
 impl<'a, S: WindowStore> Transition<'a, S> {
-    pub fn new(wanted: &'a mut Wanted, store: &'a S, now_ns: u64) -> Self {
+    pub fn new(wanted: &'a mut WantedState, store: &'a S, now_ns: u64) -> Self {
         Self { wanted, store, now_ns, retention: None }
     }
 
     /// Orders a window, or sets a schedule if the request has a timing.
-    pub fn start(&mut self, request: &Request) -> Result<Change> {
+    pub fn start(&mut self, request: &StartRequest) -> Result<Change> {
         if self.wanted.exit {
             return Err(Error::Exiting);
         }
         // A start with no options of its own measures what was armed, not the defaults.
-        let spec = match self.wanted.armed() {
-            Some(order) if request.changes == Changes::default() => order.spec.clone(),
+        let spec = match self.wanted.armed_order() {
+            Some(order) if request.changes == SpecChanges::default() => order.spec.clone(),
             _ => self.wanted.session.defaults.with(&request.changes),
         };
-        let has_begun = self.wanted.begun().is_some();
+        let has_begun = self.wanted.begun_order().is_some();
         match &request.timing {
             None if has_begun => return Ok(Change::Nothing),
-            None if self.wanted.is_recording() => {
+            None if self.wanted.has_flight_recorder() => {
                 return Err(Error::Declined(
                     "a flight recorder is running; save it with `perftap snapshot`, or end it with `perftap stop`"
                         .into(),
@@ -109,8 +108,8 @@ impl<'a, S: WindowStore> Transition<'a, S> {
         let is_meant = |id: u64| only.is_none_or(|only| only == id);
         let had_schedule = self.wanted.schedule.take_if(|schedule| is_meant(schedule.id)).is_some();
         match self.wanted.order {
-            Some(Order { id, begins, .. }) if is_meant(id) => match begins {
-                Begins::Held { .. } => self.disarm(),
+            Some(WindowOrder { id, begins, .. }) if is_meant(id) => match begins {
+                Begins::Armed { .. } => self.disarm(),
                 // Agents stop reading the board just before the instant, so some may still open the
                 // window. They must then remove their files.
                 Begins::At(at_ns) if self.now_ns < at_ns => {
@@ -152,19 +151,19 @@ impl<'a, S: WindowStore> Transition<'a, S> {
     ///
     /// If the firing fails, the next controller is told, and the schedule goes on.
     pub fn fire(&mut self, schedule_id: u64, fired: u32, cause: Option<String>) -> Change {
-        let has_begun = self.wanted.begun().is_some();
+        let has_begun = self.wanted.begun_order().is_some();
         let is_due =
             |schedule: &mut Schedule| !has_begun && schedule.id == schedule_id && schedule.fired == fired;
         let Some(mut schedule) = self.wanted.schedule.take_if(is_due) else { return Change::Nothing };
 
         let firing = schedule.advance(self.now_ns);
         let command_id = Some(self.wanted.schedule_command_id);
-        let agreed = firing.window.map(|window| Agreed { window, command_id });
+        let agreed = firing.window.map(|window| AgreedNumber { window, command_id });
         let (label, cause) = (schedule.label.clone(), cause.map(truncate_message));
         let outcome = if schedule.is_flight_recorder() {
             self.order_snapshot(label, agreed, cause)
         } else {
-            let request = Request {
+            let request = StartRequest {
                 label,
                 duration_ns: schedule.duration_ns,
                 begins: (firing.begins_ns > self.now_ns).then_some(Begins::At(firing.begins_ns)),
@@ -172,7 +171,7 @@ impl<'a, S: WindowStore> Transition<'a, S> {
                 is_partial: true,
                 agreed,
                 clock: schedule.clock,
-                ..Request::default()
+                ..StartRequest::default()
             };
             self.order_window(&request, schedule.spec.clone(), cause)
         };
@@ -187,7 +186,7 @@ impl<'a, S: WindowStore> Transition<'a, S> {
     }
 
     /// Orders a snapshot of the flight recorder, which does not count as a firing.
-    pub fn snapshot(&mut self, label: Option<&str>, agreed: Option<Agreed>) -> Result<Change> {
+    pub fn snapshot(&mut self, label: Option<&str>, agreed: Option<AgreedNumber>) -> Result<Change> {
         let Some(mut schedule) = self.wanted.schedule.clone().filter(Schedule::is_flight_recorder) else {
             return Err(Error::Declined(
                 "no flight recorder is running; start one with `perftap start --last 30s`".into(),
@@ -207,7 +206,7 @@ impl<'a, S: WindowStore> Transition<'a, S> {
     /// Carries out a value that another program has stored in the command word.
     pub fn obey_bare_command(&mut self, value: u32) -> Result<Change> {
         match value {
-            START => self.start(&Request::default()),
+            START => self.start(&StartRequest::default()),
             STOP => Ok(self.stop(None)),
             EXIT => Ok(self.exit()),
             other => Err(Error::Declined(format!(
@@ -220,11 +219,11 @@ impl<'a, S: WindowStore> Transition<'a, S> {
     /// While a window is open or a schedule is pending the word holds a start, so that a bare stop is a
     /// change of its value.
     fn change_with_word(&self) -> Change {
-        let is_active = self.wanted.begun().is_some() || self.wanted.schedule.is_some();
+        let is_active = self.wanted.begun_order().is_some() || self.wanted.schedule.is_some();
         Change::StateAndWord(if is_active { START } else { STOP })
     }
 
-    fn set_schedule(&mut self, request: &Request, timing: &Timing, spec: Spec) {
+    fn set_schedule(&mut self, request: &StartRequest, timing: &Timing, spec: Spec) {
         self.disarm();
         self.wanted.schedule = Some(Schedule {
             id: self.now_ns,
@@ -241,8 +240,8 @@ impl<'a, S: WindowStore> Transition<'a, S> {
     }
 
     /// An armed order that measures the same keeps its id, so that agents use the events they have opened.
-    fn order_window(&mut self, request: &Request, spec: Spec, cause: Option<String>) -> Result<()> {
-        let is_reusable = |order: &&Order| {
+    fn order_window(&mut self, request: &StartRequest, spec: Spec, cause: Option<String>) -> Result<()> {
+        let is_reusable = |order: &&WindowOrder| {
             order.spec == spec && request.agreed.is_none_or(|agreed| agreed.window == order.window)
         };
         let (id, window, spec) = match self.wanted.order.as_ref().filter(is_reusable) {
@@ -257,7 +256,7 @@ impl<'a, S: WindowStore> Transition<'a, S> {
                 (self.now_ns, window, spec.for_window(turn as usize))
             }
         };
-        self.wanted.order = Some(Order {
+        self.wanted.order = Some(WindowOrder {
             id,
             window,
             label: request.label.clone(),
@@ -274,7 +273,7 @@ impl<'a, S: WindowStore> Transition<'a, S> {
     fn order_snapshot(
         &mut self,
         label: Option<String>,
-        agreed: Option<Agreed>,
+        agreed: Option<AgreedNumber>,
         cause: Option<String>,
     ) -> Result<()> {
         let window = self.reserve_window(agreed)?;
@@ -282,10 +281,11 @@ impl<'a, S: WindowStore> Transition<'a, S> {
         Ok(())
     }
 
-    fn reserve_window(&mut self, agreed: Option<Agreed>) -> Result<WindowNumber> {
+    fn reserve_window(&mut self, agreed: Option<AgreedNumber>) -> Result<WindowNumber> {
         let output = self.wanted.session.output();
         let window = self.store.reserve_window(output, agreed, self.wanted.last_window);
-        let window = window.map_err(|error| Error::Declined(directory::explain(output, &error)))?;
+        let window =
+            window.map_err(|error| Error::Declined(directory::explain_write_error(output, &error)))?;
         self.wanted.previous_window = self.wanted.last_window.replace(window);
         Ok(window)
     }
@@ -298,7 +298,7 @@ impl<'a, S: WindowStore> Transition<'a, S> {
     }
 
     fn disarm(&mut self) {
-        if let Some(id) = self.wanted.armed().map(|order| order.id) {
+        if let Some(id) = self.wanted.armed_order().map(|order| order.id) {
             self.withdraw_order(id, false);
         }
     }

@@ -13,8 +13,7 @@ use crate::condition::Condition;
 #[serde(into = "EncodedTrigger", from = "EncodedTrigger")]
 pub enum Trigger {
     /// A condition on counters has held for long enough (`--when`).
-    // RENAME: Condition
-    When(Condition),
+    Condition(Condition),
     /// A region has been entered this many times (`--at-region`).
     Region { name: String, entries: u64 },
 }
@@ -23,7 +22,7 @@ impl Trigger {
     /// Returns the words that follow "a window" while the trigger is pending, as in `perftap status`.
     pub fn describe_pending(&self) -> String {
         match self {
-            Self::When(condition) => format!("when {condition}"),
+            Self::Condition(condition) => format!("when {condition}"),
             Self::Region { name, entries } => format!("at entry {entries} of region {name}"),
         }
     }
@@ -31,7 +30,7 @@ impl Trigger {
     /// Returns the cause that a window records when the trigger has fired in `process`.
     pub fn describe_cause(&self, process: &str) -> String {
         match self {
-            Self::When(condition) => format!("{condition}, in {process}"),
+            Self::Condition(condition) => format!("{condition}, in {process}"),
             Self::Region { name, entries } => format!("entry {entries} of region {name}, in {process}"),
         }
     }
@@ -51,7 +50,7 @@ enum EncodedTrigger {
 impl From<Trigger> for EncodedTrigger {
     fn from(trigger: Trigger) -> Self {
         match trigger {
-            Trigger::When(condition) => Self::Condition(condition),
+            Trigger::Condition(condition) => Self::Condition(condition),
             Trigger::Region { name, entries } => Self::Region { name, entries },
         }
     }
@@ -60,7 +59,7 @@ impl From<Trigger> for EncodedTrigger {
 impl From<EncodedTrigger> for Trigger {
     fn from(encoded: EncodedTrigger) -> Self {
         match encoded {
-            EncodedTrigger::Condition(condition) => Self::When(condition),
+            EncodedTrigger::Condition(condition) => Self::Condition(condition),
             EncodedTrigger::Region { name, entries } => Self::Region { name, entries },
         }
     }
@@ -74,9 +73,10 @@ mod tests {
     #[test]
     fn every_trigger_has_the_bytes_that_released_agents_read() {
         let condition = Condition::parse("x < 1", &mut |name| Ok(Formula::Name(name.into()))).unwrap();
-        for trigger in [Trigger::When(condition), Trigger::Region { name: "step".into(), entries: 300 }] {
+        for trigger in [Trigger::Condition(condition), Trigger::Region { name: "step".into(), entries: 300 }]
+        {
             let released: &[u8] = match trigger {
-                Trigger::When(_) => b"\x00\x05x < 1\x01x\x011\x01\x00\x00",
+                Trigger::Condition(_) => b"\x00\x05x < 1\x01x\x011\x01\x00\x00",
                 Trigger::Region { .. } => b"\x01\x04step\xac\x02",
             };
             assert_eq!(postcard::to_stdvec(&trigger).unwrap(), released);

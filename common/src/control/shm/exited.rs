@@ -33,14 +33,12 @@ pub fn is_marked(segment: &Segment, process: ProcessId) -> bool {
 }
 
 /// Returns a process that is still running after its agent has left this session.
-// RENAME: find_survivor
-pub fn survivor(segment: &Segment) -> Option<ProcessId> {
+pub fn find_survivor(segment: &Segment) -> Option<ProcessId> {
     list_marks(&segment_prefix(segment)).map(|mark| mark.process).find(|process| process.is_running())
 }
 
 /// Removes the marks of processes that have ended, in all of this user's sessions.
-// RENAME: remove_stale_marks
-pub fn sweep() {
+pub fn remove_stale_marks() {
     for mark in list_marks(PREFIX) {
         if !mark.process.is_running() {
             let _ = fs::remove_file(mark.path);

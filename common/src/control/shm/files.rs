@@ -16,8 +16,7 @@ use crate::private;
 pub(super) const WORD_SEGMENT_BYTES: u64 = 1024;
 
 /// Returns the segments that have a board, of any user and in any state.
-// RENAME: list_segments
-pub fn segments() -> Vec<Segment> {
+pub fn list_segments() -> Vec<Segment> {
     let entries = std::fs::read_dir(SHM_DIRECTORY).into_iter().flatten().flatten();
     let mut segments: Vec<Segment> =
         entries.filter_map(|entry| Segment::from_board_name(entry.file_name().to_str()?)).collect();

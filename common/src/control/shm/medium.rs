@@ -25,7 +25,7 @@ use crate::control::protocol::layout::futex_offset;
 use crate::control::protocol::medium::{CommandWord, Hosts, Medium, WakeChannel, WindowStore};
 use crate::name::Segment;
 use crate::process::{self, Pid, ProcessId};
-use crate::recording::numbering::{self, Agreed};
+use crate::recording::numbering::{self, AgreedNumber};
 use crate::recording::{WindowNumber, directory};
 use crate::settings::Launch;
 
@@ -236,7 +236,7 @@ impl WindowStore for Shm {
     fn reserve_window(
         &self,
         output: &Path,
-        agreed: Option<Agreed>,
+        agreed: Option<AgreedNumber>,
         last: Option<WindowNumber>,
     ) -> io::Result<WindowNumber> {
         match agreed {
@@ -246,7 +246,7 @@ impl WindowStore for Shm {
     }
 
     fn give_back_window(&self, output: &Path, window: WindowNumber) {
-        numbering::give_back(output, window);
+        numbering::release(output, window);
     }
 
     fn cancel_window(&self, output: &Path, window: WindowNumber) {
@@ -262,7 +262,7 @@ impl WindowStore for Shm {
     }
 
     fn is_window_empty(&self, output: &Path, window: WindowNumber) -> bool {
-        directory::parts(output, window).is_ok_and(|files| files.is_empty())
+        directory::window_files(output, window).is_ok_and(|files| files.is_empty())
     }
 
     fn is_window_whole(&self, output: &Path, window: WindowNumber, hosts: Hosts) -> bool {

@@ -6,12 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
-use perftap_common::metric::FIGURES;
+use perftap_common::metric::PROCFS_COUNTERS;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{Reading, Scope};
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 
-use crate::analysis::model::{Count, Counter, Missing, MissingStatus, Scaling, Source, Unit};
+use crate::analysis::model::{Count, CounterTotal, Missing, MissingStatus, Scaling, Source, Unit};
 use crate::analysis::sum::saturating_sum;
 
 /// Some of one file's readings, by the index of their counter.
@@ -25,8 +25,8 @@ enum Unread {
 }
 
 /// Returns the totals of the whole window.
-pub fn sum_window(files: &[&Part]) -> Vec<Counter> {
-    let all_readings = |file: &Part| {
+pub fn sum_window(files: &[&WindowFile]) -> Vec<CounterTotal> {
+    let all_readings = |file: &WindowFile| {
         if file.begin.is_per_cpu {
             readings_between(file, Scope::Cpu(0), Scope::Cpu(u32::MAX))
         } else {
@@ -37,7 +37,7 @@ pub fn sum_window(files: &[&Part]) -> Vec<Counter> {
 }
 
 /// Returns the totals of each CPU, which has only the counters that were opened on it.
-pub fn sum_each_cpu(files: &[&Part]) -> BTreeMap<u32, Vec<Counter>> {
+pub fn sum_each_cpu(files: &[&WindowFile]) -> BTreeMap<u32, Vec<CounterTotal>> {
     let mut cpus = BTreeSet::new();
     for (scope, _) in files.iter().flat_map(|file| file.readings.keys()) {
         if let Scope::Cpu(cpu) = scope {
@@ -49,7 +49,7 @@ pub fn sum_each_cpu(files: &[&Part]) -> BTreeMap<u32, Vec<Counter>> {
 
 /// Returns the totals of a process. One that was forked in the window has only the counters that it has
 /// readings of.
-pub fn sum_process(files: &[&Part], pid: Pid) -> Vec<Counter> {
+pub fn sum_process(files: &[&WindowFile], pid: Pid) -> Vec<CounterTotal> {
     let scope = Scope::Process(pid);
     let was_there_at_start = files.iter().any(|file| !readings_between(file, scope, scope).is_empty());
     let unread = if was_there_at_start { Unread::ReportMissing } else { Unread::LeaveOut };
@@ -64,14 +64,14 @@ pub fn sum_process(files: &[&Part], pid: Pid) -> Vec<Counter> {
 }
 
 /// Returns the totals of a thread, which has only the counters that it has readings of.
-pub fn sum_thread(files: &[&Part], pid: Pid, tid: Tid) -> Vec<Counter> {
+pub fn sum_thread(files: &[&WindowFile], pid: Pid, tid: Tid) -> Vec<CounterTotal> {
     sum_scope(files, Scope::Thread(pid, tid))
 }
 
 /// Returns whether a counter is a time or an amount of I/O from `/proc`. The kernel adds a child's to its
 /// parent's only when the parent waits for it.
 pub fn is_usage(counter: &str) -> bool {
-    FIGURES.contains(&counter) && counter != "resident-bytes"
+    PROCFS_COUNTERS.contains(&counter) && counter != "resident-bytes"
 }
 
 /// Lowers the `source` of a sum to that of another of its terms, if that one is missing or leaves out the kernel.
@@ -84,7 +84,7 @@ pub fn weaken_source(source: &mut Result<Source, Missing>, other: &Result<Source
 }
 
 /// Returns the readings of the scopes from `first` to `last`, both included.
-fn readings_between(file: &Part, first: Scope, last: Scope) -> ReadingsByCounter {
+fn readings_between(file: &WindowFile, first: Scope, last: Scope) -> ReadingsByCounter {
     let mut readings = ReadingsByCounter::new();
     for ((_, counter), reading) in file.readings.range((first, 0)..=(last, u32::MAX)) {
         readings.entry(*counter).or_default().push(*reading);
@@ -94,19 +94,22 @@ fn readings_between(file: &Part, first: Scope, last: Scope) -> ReadingsByCounter
 
 /// Returns the readings of a range of processes. A counter's readings for whole processes, if it has any,
 /// take the place of those for their threads.
-fn process_readings(file: &Part, first: Pid, last: Pid) -> ReadingsByCounter {
+fn process_readings(file: &WindowFile, first: Pid, last: Pid) -> ReadingsByCounter {
     let mut readings =
         readings_between(file, Scope::Thread(first, Tid(0)), Scope::Thread(last, Tid(u32::MAX)));
     readings.extend(readings_between(file, Scope::Process(first), Scope::Process(last)));
     readings
 }
 
-fn sum_scope(files: &[&Part], scope: Scope) -> Vec<Counter> {
+fn sum_scope(files: &[&WindowFile], scope: Scope) -> Vec<CounterTotal> {
     sum_files(files.iter().map(|file| (*file, readings_between(file, scope, scope))), Unread::LeaveOut)
 }
 
 /// Sums the given readings of each file. Counters are matched by name, since files can order them differently.
-fn sum_files<'a>(files: impl Iterator<Item = (&'a Part, ReadingsByCounter)>, unread: Unread) -> Vec<Counter> {
+fn sum_files<'a>(
+    files: impl Iterator<Item = (&'a WindowFile, ReadingsByCounter)>,
+    unread: Unread,
+) -> Vec<CounterTotal> {
     let mut counters: IndexMap<&str, CollectedCounter<'_>, foldhash::fast::RandomState> = IndexMap::default();
     for (file, mut readings_by_counter) in files {
         for (index, counter) in (0..).zip(&file.begin.counters) {
@@ -128,7 +131,7 @@ fn sum_files<'a>(files: impl Iterator<Item = (&'a Part, ReadingsByCounter)>, unr
     }
     counters
         .into_iter()
-        .map(|(name, collected)| Counter {
+        .map(|(name, collected)| CounterTotal {
             name: name.into(),
             unit: collected.unit,
             outcome: collected.sum(),

@@ -36,7 +36,7 @@ pub fn find_interruptions(files: &[MergedFile], problems: &ReadProblems) -> Inte
     let mut gaps_ns: Vec<u64> = Vec::new();
     for (index, MergedFile { contents, is_being_written, .. }) in files.iter().enumerate() {
         let begin = &contents.begin;
-        let who = rank::who(begin.rank, &begin.host, begin.process.pid);
+        let who = rank::describe_process(begin.rank, &begin.host, begin.process.pid);
         let of_same_process = &indices_by_process[&(&begin.host, begin.process)];
         if index > 0 && begin.joined_late && of_same_process[0] == index {
             let delay = time(begin.start_unix_ns - window_start_ns);

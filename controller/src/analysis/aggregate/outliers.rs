@@ -3,7 +3,7 @@
 //! Ranks that wait for a slow one spin in MPI and use as much CPU time as it does, so work leaves out the
 //! time in MPI's calls. A rank is an outlier only if it passes all four thresholds below.
 
-use crate::analysis::model::{FunctionShare, Outlier, Rank, RankProfile};
+use crate::analysis::model::{FunctionShare, Outlier, RankProfile, RankSummary};
 
 /// The least factor between an outlier's work and the median.
 const MIN_RATIO: f64 = 1.25;
@@ -26,26 +26,26 @@ const MAX_BLAMED_FUNCTIONS: usize = 3;
 /// Returns the outliers, the one with the most work first, since that one holds up the job.
 ///
 /// `has_mpi` says whether any sample is in MPI, and `function_count` is the number of the window's functions.
-pub fn find_outliers(ranks: &[Rank], has_mpi: bool, function_count: usize) -> Vec<Outlier> {
+pub fn find_outliers(ranks: &[RankSummary], has_mpi: bool, function_count: usize) -> Vec<Outlier> {
     // Work is measured in CPU time if every rank has that, and otherwise in samples.
     let has_cpu_time = ranks.iter().all(|rank| rank.cpu_ns.is_some());
     // Only samples tell work from waiting in MPI, so a rank with none cannot be compared on that.
     let depends_on_samples = has_mpi || !has_cpu_time;
-    let ranks: Vec<&Rank> =
+    let ranks: Vec<&RankSummary> =
         ranks.iter().filter(|rank| rank.unsampled.is_none() || !depends_on_samples).collect();
     if ranks.len() < MIN_RANKS {
         return Vec::new();
     }
-    let work_of = |rank: &Rank| {
+    let work_of = |rank: &RankSummary| {
         let time_ns = if has_mpi { rank.sampled_ns() } else { rank.cpu_ns };
         time_ns.filter(|_| has_cpu_time).unwrap_or(rank.all.samples) as f64 * rank.all.work_share()
     };
-    let work_samples_of = |rank: &Rank| rank.all.samples as f64 * rank.all.work_share();
+    let work_samples_of = |rank: &RankSummary| rank.all.samples as f64 * rank.all.work_share();
     let median_work = median(&ranks, work_of);
     let median_samples = median(&ranks, work_samples_of);
     let deviation = MAD_TO_SIGMA * median(&ranks, |rank| (work_of(rank) - median_work).abs());
 
-    let is_outlier = |rank: &&Rank| {
+    let is_outlier = |rank: &&RankSummary| {
         let (work, samples) = (work_of(rank), work_samples_of(rank));
         let distance = (work - median_work).abs();
         let exceeds_noise =
@@ -55,7 +55,8 @@ pub fn find_outliers(ranks: &[Rank], has_mpi: bool, function_count: usize) -> Ve
             && (!has_cpu_time || distance > MIN_DIFFERENCE_NS)
             && (exceeds_noise || !depends_on_samples)
     };
-    let (outlying, mut typical): (Vec<&Rank>, Vec<&Rank>) = ranks.iter().copied().partition(is_outlier);
+    let (outlying, mut typical): (Vec<&RankSummary>, Vec<&RankSummary>) =
+        ranks.iter().copied().partition(is_outlier);
     typical.retain(|rank| rank.unsampled.is_none());
     let mut mean_weights = vec![0.0; function_count];
     for work in typical.iter().flat_map(|rank| &rank.all.work) {
@@ -82,7 +83,7 @@ pub fn find_outliers(ranks: &[Rank], has_mpi: bool, function_count: usize) -> Ve
     outliers
 }
 
-fn median(ranks: &[&Rank], value_of: impl Fn(&Rank) -> f64) -> f64 {
+fn median(ranks: &[&RankSummary], value_of: impl Fn(&RankSummary) -> f64) -> f64 {
     let mut values: Vec<f64> = ranks.iter().map(|rank| value_of(rank)).collect();
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
@@ -121,11 +122,11 @@ mod tests {
     /// Returns each outlier and its first function. Each rank has a second of CPU time and a thousand
     /// samples, of which those given are in two functions outside MPI.
     fn outliers_of(work: &[[u64; 2]]) -> Vec<(u32, usize)> {
-        let rank = |(number, work): (u32, &[u64; 2])| Rank {
+        let rank = |(number, work): (u32, &[u64; 2])| RankSummary {
             number,
             cpu_ns: Some(1_000_000_000),
             all: RankProfile { samples: 1000, weight: 1000, work: to_work(work) },
-            ..Rank::default()
+            ..RankSummary::default()
         };
         let outliers = find_outliers(&(0..).zip(work).map(rank).collect::<Vec<_>>(), true, 2);
         outliers.iter().map(|outlier| (outlier.rank, outlier.functions[0].function)).collect()
@@ -139,14 +140,15 @@ mod tests {
 
     #[test]
     fn kernel_time_that_was_not_sampled_is_not_taken_for_work() {
-        let rank = |(number, (work, kernel_ms)): (u32, (u64, u64))| Rank {
+        let rank = |(number, (work, kernel_ms)): (u32, (u64, u64))| RankSummary {
             number,
             cpu_ns: Some((600 + kernel_ms) * 1_000_000),
             unsampled_kernel_ns: kernel_ms * 1_000_000,
             all: RankProfile { samples: 600, weight: 600, work: to_work(&[work]) },
-            ..Rank::default()
+            ..RankSummary::default()
         };
-        let ranks: Vec<Rank> = (0..).zip([(200, 500), (200, 400), (600, 0), (200, 0)]).map(rank).collect();
+        let ranks: Vec<RankSummary> =
+            (0..).zip([(200, 500), (200, 400), (600, 0), (200, 0)]).map(rank).collect();
         let outliers = find_outliers(&ranks, true, 1);
         let found: Vec<_> = outliers.iter().map(|outlier| (outlier.rank, outlier.ratio)).collect();
         assert_eq!(found, [(2, 3.0)]);

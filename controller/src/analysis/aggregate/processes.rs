@@ -3,23 +3,23 @@
 use std::collections::BTreeMap;
 
 use perftap_common::process::{Pid, Tid};
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 
 use super::counters;
 use super::profiles::why_unsampled;
-use crate::analysis::model::{NameHistory, Process, Thread};
+use crate::analysis::model::{NameHistory, ProcessSummary, ThreadSummary};
 use crate::recording::read::MergedFile;
 
 /// What the files say of one process.
 #[derive(Default)]
 struct CollectedProcess<'a> {
     /// The files that list one of its threads.
-    files: Vec<&'a Part>,
+    files: Vec<&'a WindowFile>,
     threads: BTreeMap<Tid, NameHistory<'a>>,
 }
 
 /// Returns the processes, sorted by host and pid.
-pub fn summarize_processes(files: &[MergedFile]) -> Vec<Process> {
+pub fn summarize_processes(files: &[MergedFile]) -> Vec<ProcessSummary> {
     let mut processes: BTreeMap<(&str, Pid), CollectedProcess<'_>> = BTreeMap::new();
     for MergedFile { contents, samples, .. } in files {
         for (index, thread) in contents.profile.threads.iter().enumerate() {
@@ -38,10 +38,10 @@ fn summarize_process(
     host: &str,
     pid: Pid,
     CollectedProcess { files, threads }: CollectedProcess<'_>,
-) -> Process {
+) -> ProcessSummary {
     let main_thread = threads.get(&pid.main_thread()).or(threads.values().next());
     let has_samples = threads.values().any(|history| !history.sampled.is_empty());
-    let summarize_thread = |(tid, history): (Tid, NameHistory<'_>)| Thread {
+    let summarize_thread = |(tid, history): (Tid, NameHistory<'_>)| ThreadSummary {
         tid,
         name: history.last.into(),
         samples: history.sampled.values().map(|name| name.samples).sum(),
@@ -49,7 +49,7 @@ fn summarize_process(
         names: history.sampled.into_values().collect(),
         counters: counters::sum_thread(&files, pid, tid),
     };
-    Process {
+    ProcessSummary {
         host: host.into(),
         pid,
         rank: files.iter().find_map(|file| file.rank_of(pid)),

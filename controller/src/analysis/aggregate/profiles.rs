@@ -6,10 +6,11 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use indexmap::IndexSet;
 use perftap_common::recording::frame::Location;
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 
 use crate::analysis::model::{
-    Amount, Code, Frame, Function, NoSamples, Place, Profile, Sampling, Site, Source,
+    Amount, Function, NoSamples, Profile, Source, StackFrame, StackTables, SymbolizedLocation, ThreadStack,
+    WindowSampling,
 };
 use crate::recording::merge::{MergedStacks, ModuleKey};
 use crate::recording::symbols::{AddressInfo, WindowSymbols};
@@ -29,34 +30,36 @@ pub fn build_profiles(stacks: MergedStacks, symbols: &WindowSymbols) -> Profiles
     let modules: Vec<_> =
         stacks.modules.iter().map(|module| (file_name(module), symbols.modules.get(module))).collect();
     let mut functions: IndexSet<Function, foldhash::fast::RandomState> = IndexSet::default();
-    let mut intern = |name: &str, module: &str, is_jit: bool| Frame {
+    let mut intern = |name: &str, module: &str, is_jit: bool| StackFrame {
         function: functions.insert_full(Function { name: name.into(), module: module.into(), is_jit }).0,
     };
     let symbolize = |location: &Location| match location {
         Location::Native { module, offset } => {
             let (module, module_symbols) = &modules[*module as usize];
             match module_symbols.and_then(|module_symbols| module_symbols.get(offset)) {
-                Some(AddressInfo { functions: names, line }) if !names.is_empty() => Place {
+                Some(AddressInfo { functions: names, line }) if !names.is_empty() => SymbolizedLocation {
                     frames: names.iter().map(|name| intern(name, module, false)).collect(),
                     line: line.clone(),
                 },
-                _ => Place { frames: vec![intern(UNKNOWN, module, false)], line: None },
+                _ => SymbolizedLocation { frames: vec![intern(UNKNOWN, module, false)], line: None },
             }
         }
-        Location::Jit(name) => Place { frames: vec![intern(name, JIT_MODULE, true)], line: None },
-        Location::Unknown => Place { frames: vec![intern(UNKNOWN, UNKNOWN, false)], line: None },
+        Location::Jit(name) => {
+            SymbolizedLocation { frames: vec![intern(name, JIT_MODULE, true)], line: None }
+        }
+        Location::Unknown => SymbolizedLocation { frames: vec![intern(UNKNOWN, UNKNOWN, false)], line: None },
     };
     let locations = stacks.locations.iter().map(symbolize).collect();
-    let tables = Arc::new(Code {
+    let tables = Arc::new(StackTables {
         functions: functions.into_iter().collect(),
-        places: locations,
+        locations: locations,
         nodes: stacks.nodes,
         thread_names: stacks.thread_names,
     });
-    let to_profile = |amounts: HashMap<Site, Amount>| {
+    let to_profile = |amounts: HashMap<ThreadStack, Amount>| {
         let mut stacks: Vec<_> = amounts.into_iter().collect();
         stacks.sort_unstable_by_key(|(stack, _)| *stack);
-        Profile { code: Arc::clone(&tables), stacks }
+        Profile { tables: Arc::clone(&tables), stacks }
     };
     Profiles { samples: to_profile(stacks.sums.samples), waits: to_profile(stacks.sums.waits) }
 }
@@ -67,17 +70,17 @@ fn file_name(module: &ModuleKey) -> String {
 }
 
 /// Returns the sampling of the agent that could sample least, since that limits what the window can claim.
-pub fn weakest_sampling(files: &[&Part]) -> Option<Sampling> {
+pub fn weakest_sampling(files: &[&WindowFile]) -> Option<WindowSampling> {
     let samplings = files.iter().filter_map(|file| file.begin.sampling.as_ref());
     let weakest = samplings.min_by_key(|sampling| match sampling.source {
         Err(_) => 0,
         Ok(Source::PerfUserOnly) => 1,
         Ok(_) => 2,
     })?;
-    Some(Sampling { event: weakest.event.clone(), rate: weakest.rate, source: weakest.source.clone() })
+    Some(WindowSampling { event: weakest.event.clone(), rate: weakest.rate, source: weakest.source.clone() })
 }
 
 /// Returns why the agent that wrote the file took no samples, or `None` if it took some.
-pub fn why_unsampled(file: &Part) -> Option<NoSamples> {
+pub fn why_unsampled(file: &WindowFile) -> Option<NoSamples> {
     NoSamples::of_source(file.begin.sampling.as_ref().map(|sampling| &sampling.source))
 }

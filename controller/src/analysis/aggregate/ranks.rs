@@ -6,7 +6,8 @@ use perftap_common::metric::SYSTEM_TIME;
 
 use super::outliers::find_outliers;
 use crate::analysis::model::{
-    self, Code, FunctionWeight, Process, Rank, RankProfile, RankValue, Ranks, Source, Spread, Unit, Window,
+    self, FunctionWeight, ProcessSummary, RankProfile, RankSummary, RankValue, Ranks, Source, Spread,
+    StackTables, Unit, Window,
 };
 use crate::analysis::sum::saturating_sum;
 use crate::recording::merge::RankLeaf;
@@ -17,15 +18,15 @@ const WORK_NAME: &str = "cpu-outside-mpi";
 
 /// Returns the ranks, or `None` if no process is one. The window's processes and profile must be built.
 pub fn summarize_ranks(window: &Window, files: &[MergedFile]) -> Option<Ranks> {
-    let mut by_number: BTreeMap<u32, Rank> = BTreeMap::new();
+    let mut by_number: BTreeMap<u32, RankSummary> = BTreeMap::new();
     for process in &window.processes {
         let Some(number) = process.rank else { continue };
-        let rank = by_number.entry(number).or_insert_with(|| Rank {
+        let rank = by_number.entry(number).or_insert_with(|| RankSummary {
             number,
             host: process.host.clone(),
             values: vec![None; window.counters.len()],
             unsampled: process.unsampled.clone(),
-            ..Rank::default()
+            ..RankSummary::default()
         });
         add_process(rank, process, window);
     }
@@ -33,7 +34,7 @@ pub fn summarize_ranks(window: &Window, files: &[MergedFile]) -> Option<Ranks> {
         return None;
     }
 
-    let tables = &*window.profile.code;
+    let tables = &*window.profile.tables;
     let mut has_mpi = false;
     for file in files {
         for (leaf, weight) in &file.samples.all.by_leaf {
@@ -44,14 +45,14 @@ pub fn summarize_ranks(window: &Window, files: &[MergedFile]) -> Option<Ranks> {
         }
         for (leaf, weight) in &file.samples.selected.by_leaf {
             if let Some(rank) = by_number.get_mut(&leaf.rank) {
-                add_leaf(&mut rank.chosen, leaf, *weight, tables);
+                add_leaf(&mut rank.selected, leaf, *weight, tables);
             }
         }
     }
-    let mut ranks: Vec<Rank> = by_number.into_values().collect();
+    let mut ranks: Vec<RankSummary> = by_number.into_values().collect();
     for rank in &mut ranks {
         sum_by_function(&mut rank.all.work);
-        sum_by_function(&mut rank.chosen.work);
+        sum_by_function(&mut rank.selected.work);
     }
     Some(Ranks {
         expected: files.iter().flat_map(|file| file.contents.ranks.values()).filter_map(|rank| rank.of).max(),
@@ -62,21 +63,21 @@ pub fn summarize_ranks(window: &Window, files: &[MergedFile]) -> Option<Ranks> {
 }
 
 /// Adds a process's counters and its numbers of samples to its rank's.
-fn add_process(rank: &mut Rank, process: &Process, window: &Window) {
+fn add_process(rank: &mut RankSummary, process: &ProcessSummary, window: &Window) {
     if process.unsampled.is_none() {
         rank.unsampled = None;
     }
-    rank.chosen.samples += process.samples();
+    rank.selected.samples += process.samples();
     rank.all.samples += process.all_samples();
     let cpu_ns = model::cpu_ns(&process.counters);
     rank.is_in_ticks |= cpu_ns.is_some() && model::clock_ns(&process.counters).is_none();
     add_if_measured(&mut rank.cpu_ns, cpu_ns);
     if window.sampling.as_ref().is_some_and(|sampling| sampling.source == Ok(Source::PerfUserOnly)) {
-        let system_ns = model::value(&process.counters, SYSTEM_TIME).unwrap_or(0);
+        let system_ns = model::counter_value(&process.counters, SYSTEM_TIME).unwrap_or(0);
         rank.unsampled_kernel_ns = rank.unsampled_kernel_ns.saturating_add(system_ns);
     }
     for (sum, counter) in rank.values.iter_mut().zip(&window.counters) {
-        add_if_measured(sum, model::value(&process.counters, &counter.name));
+        add_if_measured(sum, model::counter_value(&process.counters, &counter.name));
     }
 }
 
@@ -87,7 +88,7 @@ fn add_if_measured(sum: &mut Option<u64>, value: Option<u64>) {
     }
 }
 
-fn add_leaf(profile: &mut RankProfile, leaf: &RankLeaf, weight: u64, tables: &Code) {
+fn add_leaf(profile: &mut RankProfile, leaf: &RankLeaf, weight: u64, tables: &StackTables) {
     profile.weight = profile.weight.saturating_add(weight);
     if !leaf.is_in_mpi {
         profile.work.push(FunctionWeight { function: tables.own_function(leaf.location), weight });
@@ -105,14 +106,15 @@ fn sum_by_function(work: &mut Vec<FunctionWeight>) {
 }
 
 /// Returns the spread of each counter, of the time outside MPI, and of the number of samples.
-fn all_spreads(window: &Window, ranks: &[Rank], has_mpi: bool) -> Vec<Spread> {
+fn all_spreads(window: &Window, ranks: &[RankSummary], has_mpi: bool) -> Vec<Spread> {
     let mut spreads = Vec::new();
     for (index, counter) in window.counters.iter().enumerate() {
         spreads.extend(spread(&counter.name, counter.unit, ranks, |rank| rank.values[index]));
     }
     if ranks.iter().all(|rank| rank.unsampled.is_none()) {
         if has_mpi {
-            let work_ns = |rank: &Rank| Some((rank.sampled_ns()? as f64 * rank.all.work_share()) as u64);
+            let work_ns =
+                |rank: &RankSummary| Some((rank.sampled_ns()? as f64 * rank.all.work_share()) as u64);
             spreads.extend(spread(WORK_NAME, Unit::Nanoseconds, ranks, work_ns));
         }
         spreads.extend(spread("samples", Unit::Events, ranks, |rank| Some(rank.all.samples)));
@@ -121,8 +123,13 @@ fn all_spreads(window: &Window, ranks: &[Rank], has_mpi: bool) -> Vec<Spread> {
 }
 
 /// Returns the spread of a value, or `None` unless every rank has it.
-fn spread(name: &str, unit: Unit, ranks: &[Rank], value_of: impl Fn(&Rank) -> Option<u64>) -> Option<Spread> {
-    let with_rank = |rank: &Rank| Some(RankValue { value: value_of(rank)?, rank: rank.number });
+fn spread(
+    name: &str,
+    unit: Unit,
+    ranks: &[RankSummary],
+    value_of: impl Fn(&RankSummary) -> Option<u64>,
+) -> Option<Spread> {
+    let with_rank = |rank: &RankSummary| Some(RankValue { value: value_of(rank)?, rank: rank.number });
     let mut values: Vec<RankValue> = ranks.iter().map(with_rank).collect::<Option<_>>()?;
     values.sort_unstable();
     let (min, max) = (*values.first()?, *values.last()?);

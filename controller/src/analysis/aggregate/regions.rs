@@ -6,7 +6,7 @@ use perftap_common::recording::frame;
 
 use super::counters::{ScaledSum, not_counted, weaken_source};
 use super::profiles::why_unsampled;
-use crate::analysis::model::{Counter, NoSamples, Region};
+use crate::analysis::model::{CounterTotal, NoSamples, RegionSummary};
 use crate::analysis::sum::saturating_sum;
 use crate::recording::read::MergedFile;
 
@@ -35,8 +35,8 @@ impl RegionTotals {
     }
 
     /// Returns the totals of `counters`, which are all missing if the region may have run unobserved.
-    fn to_counters(&self, counters: &[frame::Counter], is_unobserved: bool) -> Vec<Counter> {
-        let to_counter = |(counter, sum): (&frame::Counter, &ScaledSum)| Counter {
+    fn to_counters(&self, counters: &[frame::Counter], is_unobserved: bool) -> Vec<CounterTotal> {
+        let to_counter = |(counter, sum): (&frame::Counter, &ScaledSum)| CounterTotal {
             name: counter.name.clone(),
             unit: counter.unit,
             outcome: match &counter.source {
@@ -66,7 +66,7 @@ struct MergedRegion<'a> {
 }
 
 /// Returns the regions in depth-first order, with the longest of each region's children first.
-pub fn summarize_regions(files: &[MergedFile]) -> Vec<Region> {
+pub fn summarize_regions(files: &[MergedFile]) -> Vec<RegionSummary> {
     let counters = collect_counters(files);
     let merged = merge_trees(files, &counters);
 
@@ -96,13 +96,13 @@ pub fn summarize_regions(files: &[MergedFile]) -> Vec<Region> {
 
     // Each entry is a region's index in `merged`, and its parent's in `summaries`. The longest is popped first.
     let mut pending: Vec<(usize, Option<usize>)> = roots.iter().map(|root| (*root, None)).collect();
-    let mut summaries: Vec<Region> = Vec::new();
+    let mut summaries: Vec<RegionSummary> = Vec::new();
     while let Some((index, parent)) = pending.pop() {
         pending.extend(children[index].iter().map(|child| (*child, Some(summaries.len()))));
         let (region, totals) = (&merged[index], &inclusive[index]);
         let children_ns = saturating_sum(children[index].iter().map(|child| wall_ns(*child)));
         let has_unobserved_child = children[index].iter().any(|child| merged[*child].is_unobserved);
-        summaries.push(Region {
+        summaries.push(RegionSummary {
             name: region.name.into(),
             parent,
             depth: parent.map_or(0, |parent| summaries[parent].depth + 1),
@@ -118,7 +118,7 @@ pub fn summarize_regions(files: &[MergedFile]) -> Vec<Region> {
             self_counters: region
                 .exclusive
                 .to_counters(&counters, region.is_unobserved || has_unobserved_child),
-            has_all_samples: !region.is_unobserved,
+            is_fully_observed: !region.is_unobserved,
         });
     }
     summaries

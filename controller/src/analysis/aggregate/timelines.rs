@@ -2,14 +2,14 @@
 
 use std::mem;
 
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 
-use crate::analysis::model::{Series, Timeline, Unit};
+use crate::analysis::model::{CounterSeries, Timeline, Unit};
 use crate::recording::read::MergedFile;
 
 /// Returns the file's counters by interval. Agents read at different moments, so the series of different
 /// files are kept apart and are not resampled.
-pub fn build_series(file: &Part, window_start_unix_ns: u64) -> Series {
+pub fn build_series(file: &WindowFile, window_start_unix_ns: u64) -> CounterSeries {
     let begin = &file.begin;
     let start_ns = begin.start_unix_ns.saturating_sub(window_start_unix_ns);
     let mut counters = Vec::new();
@@ -21,7 +21,7 @@ pub fn build_series(file: &Part, window_start_unix_ns: u64) -> Series {
         let amounts = if counter.unit == Unit::BytesHeld { totals.collect() } else { increments(totals) };
         counters.push((counter.name.clone(), amounts));
     }
-    Series {
+    CounterSeries {
         host: begin.host.clone(),
         pid: begin.process.pid,
         start_ns,
@@ -56,7 +56,7 @@ pub fn take_timeline(MergedFile { contents, samples, .. }: &mut MergedFile) -> T
         host: contents.begin.host.clone(),
         start_unix_ns: contents.begin.start_unix_ns,
         threads: contents.profile.threads.iter().map(|thread| (thread.pid, thread.tid)).collect(),
-        moments: mem::take(&mut samples.timeline),
+        samples: mem::take(&mut samples.timeline),
         region_names,
         spans,
     }

@@ -41,7 +41,7 @@ pub fn describe_unnamed_modules(modules: &[ModuleKey], symbols: &WindowSymbols) 
 fn describe_unsampled_processes(window: &Window) -> Option<String> {
     let unsampled = window.processes.iter().filter(|process| process.unsampled.is_some());
     let mut names: Vec<String> =
-        unsampled.map(|process| rank::who(process.rank, &process.host, process.pid)).collect();
+        unsampled.map(|process| rank::describe_process(process.rank, &process.host, process.pid)).collect();
     if names.is_empty() || names.len() == window.processes.len() {
         return None;
     }
@@ -110,7 +110,7 @@ fn describe_excluded_kernel(window: &Window) -> Option<String> {
 /// Warns if more than 1% of `read-bytes` may be perftap's own. A thread reads its counters when it enters
 /// or leaves a region, and the kernel counts that as its input.
 fn describe_reads_by_regions(window: &Window) -> Option<String> {
-    let read_bytes = model::value(&window.counters, "read-bytes").filter(|bytes| *bytes > 0)?;
+    let read_bytes = model::counter_value(&window.counters, "read-bytes").filter(|bytes| *bytes > 0)?;
     let calls = saturating_sum(window.regions.iter().map(|region| region.calls));
     (calls.saturating_mul(READ_BYTES_PER_CALL) > read_bytes / 100).then(|| {
         format!(

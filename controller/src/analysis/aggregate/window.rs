@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashSet};
 use std::mem;
 
 use perftap_common::recording::frame;
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 
 use super::{counters, cross_check, interruptions, processes, profiles, ranks, regions, timelines, warnings};
-use crate::analysis::model::{Process, Window};
+use crate::analysis::model::{ProcessSummary, Window};
 use crate::analysis::sum::saturating_sum;
 use crate::recording::read::{MergedFile, RecordedWindow};
 use crate::recording::symbols::WindowSymbols;
@@ -25,8 +25,8 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
     let interruptions = interruptions::find_interruptions(&merged_files, &problems);
     let processes = processes::summarize_processes(&merged_files);
 
-    let files: Vec<&Part> = merged_files.iter().map(|file| &file.contents).collect();
-    let sum_over_files = |field: fn(&Part) -> u64| saturating_sum(files.iter().map(|file| field(file)));
+    let files: Vec<&WindowFile> = merged_files.iter().map(|file| &file.contents).collect();
+    let sum_over_files = |field: fn(&WindowFile) -> u64| saturating_sum(files.iter().map(|file| field(file)));
     let first = files.first().map(|file| &file.begin);
     let start_unix_ns = first.map(|begin| begin.start_unix_ns);
     let end_unix_ns =
@@ -44,17 +44,17 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
         start_unix_ns,
         duration_ns: start_unix_ns.zip(end_unix_ns).map(|(start, end)| end - start),
         start_skew_ns: start_skew_ns(&files),
-        skew_doubt_ns: skew_uncertainty_ns(&clocks),
+        skew_uncertainty_ns: skew_uncertainty_ns(&clocks),
         stop_skew_ns: stop_skew_ns(&files),
-        hosts: clocks.len(),
+        host_count: clocks.len(),
         is_complete: interruptions.is_uninterrupted && problems.damage.is_empty(),
         is_being_written: merged_files
             .iter()
             .any(|file| file.is_being_written && !is_continued(file, &files)),
         is_per_cpu: files.iter().any(|file| file.begin.is_per_cpu),
         counters: counters::sum_window(&files),
-        own_metrics: first.map(|begin| begin.metrics.clone()).unwrap_or_default(),
-        cpus: counters::sum_each_cpu(&files),
+        user_metrics: first.map(|begin| begin.metrics.clone()).unwrap_or_default(),
+        counters_by_cpu: counters::sum_each_cpu(&files),
         series: files.iter().map(|file| timelines::build_series(file, start_unix_ns.unwrap_or(0))).collect(),
         sampling: profiles::weakest_sampling(&files),
         lost_samples: sum_over_files(|file| file.lost_samples),
@@ -62,7 +62,7 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
         blocked: profiles.waits,
         timelines,
         weight_by_slice,
-        cpu_samples: samples_by_cpu,
+        samples_by_cpu: samples_by_cpu,
         ranks: None,
         process_count: unlisted_processes.saturating_add(processes.len() as u64),
         thread_count: unlisted_threads.saturating_add(count_job_threads(&processes)),
@@ -91,13 +91,13 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
 }
 
 /// Returns the number of listed threads, leaving out those of other agents.
-fn count_job_threads(processes: &[Process]) -> u64 {
+fn count_job_threads(processes: &[ProcessSummary]) -> u64 {
     let threads = processes.iter().flat_map(|process| &process.threads);
-    threads.filter(|thread| thread.name != frame::Thread::AGENT).count() as u64
+    threads.filter(|thread| thread.name != frame::ThreadEntry::AGENT).count() as u64
 }
 
 /// Returns how far apart the agents, or the CPUs of a per-CPU window, started. `files` are sorted by their start.
-fn start_skew_ns(files: &[&Part]) -> Option<u64> {
+fn start_skew_ns(files: &[&WindowFile]) -> Option<u64> {
     if files.is_empty() {
         return None;
     }
@@ -109,7 +109,7 @@ fn start_skew_ns(files: &[&Part]) -> Option<u64> {
     Some(of_agents.max(of_cpus.unwrap_or(0)))
 }
 
-fn stop_skew_ns(files: &[&Part]) -> Option<u64> {
+fn stop_skew_ns(files: &[&WindowFile]) -> Option<u64> {
     files.iter().filter(|file| file.begin.is_per_cpu && file.ending.is_some()).map(|file| file.span_ns).max()
 }
 
@@ -128,7 +128,7 @@ fn skew_uncertainty_ns(clocks: &ClocksByHost<'_>) -> Option<u64> {
 }
 
 /// Returns whether the file's process has gone on in a later file, as it does after `exec`.
-fn is_continued(file: &MergedFile, files: &[&Part]) -> bool {
+fn is_continued(file: &MergedFile, files: &[&WindowFile]) -> bool {
     let begin = &file.contents.begin;
     files.iter().map(|other| &other.begin).any(|other| {
         other.start_unix_ns > begin.start_unix_ns

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::shares::{self, Shift};
+use super::shares::{self, ShareChange};
 use crate::analysis::model::{self, MetricKind, Unit, Window};
 use crate::support::units::Estimate;
 
@@ -10,17 +10,16 @@ use crate::support::units::Estimate;
 pub struct Diff<'a> {
     pub windows: [&'a Window; 2],
     /// Every counter that either window has.
-    pub counters: Vec<Change>,
+    pub counters: Vec<CounterChange>,
     /// The name and the values of every metric but the rates, which are in `counters`.
     pub metrics: Vec<(String, [Option<Estimate>; 2])>,
     /// The largest change comes first. This is empty unless both windows have samples.
-    pub functions: Vec<Shift<'a>>,
+    pub functions: Vec<ShareChange<'a>>,
     pub warnings: Vec<String>,
 }
 
 /// One counter in both windows.
-// RENAME: CounterChange
-pub struct Change {
+pub struct CounterChange {
     pub name: String,
     pub unit: Unit,
     pub values: [Option<u64>; 2],
@@ -28,16 +27,15 @@ pub struct Change {
     pub rates: [Option<Estimate>; 2],
 }
 
-impl Change {
+impl CounterChange {
     /// Returns B's rate divided by A's.
     pub fn ratio(&self) -> Option<Estimate> {
-        self.rates[1]?.over(self.rates[0]?)
+        self.rates[1]?.divided_by(self.rates[0]?)
     }
 }
 
 /// Compares two windows, which must have been read with their time slices.
-// RENAME: compare_windows
-pub fn of(windows: [&Window; 2]) -> Diff<'_> {
+pub fn compare_windows(windows: [&Window; 2]) -> Diff<'_> {
     let have_samples = windows.iter().all(|window| window.profile.samples() > 0);
     Diff {
         windows,
@@ -48,23 +46,23 @@ pub fn of(windows: [&Window; 2]) -> Diff<'_> {
     }
 }
 
-fn compare_counters(windows: [&Window; 2]) -> Vec<Change> {
+fn compare_counters(windows: [&Window; 2]) -> Vec<CounterChange> {
     let tick_errors = windows.map(Window::tick_errors);
-    let mut changes: Vec<Change> = Vec::new();
+    let mut changes: Vec<CounterChange> = Vec::new();
     for counter in windows.iter().flat_map(|window| &window.counters) {
         if changes.iter().any(|change| change.name == counter.name) {
             continue;
         }
-        let values = windows.map(|window| model::value(&window.counters, &counter.name));
+        let values = windows.map(|window| model::counter_value(&window.counters, &counter.name));
         let rate_in = |side: usize| {
             let total =
                 Estimate { value: values[side]? as f64, margin: tick_errors[side].margin(&counter.name) };
             match counter.unit {
                 Unit::BytesHeld => Some(total),
-                _ => total.times(1e9).over(Estimate::exact(windows[side].duration_ns? as f64)),
+                _ => total.multiplied_by(1e9).divided_by(Estimate::exact(windows[side].duration_ns? as f64)),
             }
         };
-        changes.push(Change {
+        changes.push(CounterChange {
             name: counter.name.clone(),
             unit: counter.unit,
             values,

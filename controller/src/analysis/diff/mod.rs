@@ -6,5 +6,5 @@ mod compare;
 mod shares;
 mod statistics;
 
-pub use compare::{Change, Diff, of};
-pub use shares::{FALSE_ALARMS, Shift};
+pub use compare::{CounterChange, Diff, compare_windows};
+pub use shares::{FALSE_ALARM_RATE, ShareChange};

@@ -4,18 +4,16 @@ use std::collections::BTreeMap;
 
 use super::statistics::{self, SliceWeights};
 use crate::analysis::model::{Function, Window};
-use crate::analysis::scripts::{self, ScriptName, Scripts};
+use crate::analysis::scripts::{self, ScriptIndex, ScriptName};
 use crate::recording::merge::{StackInSlice, TIME_SLICES};
 
 /// The probability that two windows of the same behaviour show any significant change at all.
-// RENAME: FALSE_ALARM_RATE
-pub const FALSE_ALARMS: f64 = 0.01;
+pub const FALSE_ALARM_RATE: f64 = 0.01;
 
 const NO_WEIGHTS: SliceWeights = [0.0; TIME_SLICES];
 
 /// One function's share of the samples in both windows.
-// RENAME: ShareChange
-pub struct Shift<'a> {
+pub struct ShareChange<'a> {
     pub function: &'a Function,
     /// A script function's shares include the native code that it calls, which is also listed by itself.
     pub is_script: bool,
@@ -25,7 +23,7 @@ pub struct Shift<'a> {
     pub margin: f64,
 }
 
-impl Shift<'_> {
+impl ShareChange<'_> {
     /// Returns B's share minus A's.
     pub fn change(&self) -> f64 {
         self.shares[1] - self.shares[0]
@@ -53,17 +51,17 @@ struct MatchedFunction<'a> {
 type MatchedFunctions<'a> = BTreeMap<MatchKey<'a>, MatchedFunction<'a>>;
 
 /// Returns the change of each function's share, the largest first. Both windows must have samples.
-pub fn compare_functions(windows: [&Window; 2]) -> Vec<Shift<'_>> {
+pub fn compare_functions(windows: [&Window; 2]) -> Vec<ShareChange<'_>> {
     let mut matched = MatchedFunctions::new();
     let totals = [0, 1].map(|side| add_window(&mut matched, side, windows[side]));
     let samples = windows.map(|window| window.profile.samples() as f64);
     // The margins are widened for the number of functions that are compared, by Bonferroni's correction.
-    let sigmas = statistics::normal_quantile(FALSE_ALARMS / matched.len() as f64);
+    let sigmas = statistics::normal_quantile(FALSE_ALARM_RATE / matched.len() as f64);
     let mut changes = Vec::new();
     for (key, MatchedFunction { shown, weights }) in matched {
         let [a, b] = [0, 1]
             .map(|side| statistics::estimate_share(&weights[side], &totals[side], samples[side], sigmas));
-        changes.push(Shift {
+        changes.push(ShareChange {
             function: shown,
             is_script: matches!(key, MatchKey::Script(_)),
             shares: [a.value, b.value],
@@ -76,8 +74,8 @@ pub fn compare_functions(windows: [&Window; 2]) -> Vec<Shift<'_>> {
 
 /// Adds the weights of a window's functions to that `side` of `matched`. Returns the window's total weights.
 fn add_window<'a>(matched: &mut MatchedFunctions<'a>, side: usize, window: &'a Window) -> SliceWeights {
-    let tables = &*window.profile.code;
-    let script_index = Scripts::of(tables);
+    let tables = &*window.profile.tables;
+    let script_index = ScriptIndex::new(tables);
     let mut totals = NO_WEIGHTS;
     let mut weights_by_function = vec![NO_WEIGHTS; tables.functions.len()];
     for &(StackInSlice { node, slice }, weight) in &window.weight_by_slice {
@@ -97,7 +95,7 @@ fn add_window<'a>(matched: &mut MatchedFunctions<'a>, side: usize, window: &'a W
             continue;
         }
         let function = &tables.functions[index];
-        let key = match script_index.places[index] {
+        let key = match script_index.by_function[index] {
             Some(script) => MatchKey::Script(script_index.names[script]),
             None => MatchKey::Native(function.identity()),
         };

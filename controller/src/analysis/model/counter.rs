@@ -5,8 +5,7 @@ use perftap_common::recording::frame::{Missing, Source, Unit};
 
 /// The total of one counter, or the reason why there is none.
 #[derive(Clone, Debug, PartialEq)]
-// RENAME: CounterTotal
-pub struct Counter {
+pub struct CounterTotal {
     pub name: String,
     pub unit: Unit,
     pub outcome: Result<Count, Missing>,
@@ -30,7 +29,7 @@ pub struct Scaling {
     pub running_ns: u64,
 }
 
-impl Counter {
+impl CounterTotal {
     /// Returns whether the counter was measured, but only in user mode, for lack of permission.
     pub fn is_user_only(&self) -> bool {
         self.outcome.as_ref().is_ok_and(|count| count.source == Source::PerfUserOnly)
@@ -38,17 +37,17 @@ impl Counter {
 }
 
 /// Returns the value of the counter with that name, if it was measured.
-// RENAME: counter_value
-pub fn value(counters: &[Counter], name: &str) -> Option<u64> {
+pub fn counter_value(counters: &[CounterTotal], name: &str) -> Option<u64> {
     Some(counters.iter().find(|counter| counter.name == name)?.outcome.as_ref().ok()?.value)
 }
 
 /// Returns the CPU time by a clock of perf's, or else by the coarser times in `/proc`.
-pub fn cpu_ns(counters: &[Counter]) -> Option<u64> {
-    clock_ns(counters).or_else(|| value(counters, USER_TIME)?.checked_add(value(counters, SYSTEM_TIME)?))
+pub fn cpu_ns(counters: &[CounterTotal]) -> Option<u64> {
+    clock_ns(counters)
+        .or_else(|| counter_value(counters, USER_TIME)?.checked_add(counter_value(counters, SYSTEM_TIME)?))
 }
 
 /// Returns the CPU time by a clock of perf's, which is not rounded to ticks.
-pub fn clock_ns(counters: &[Counter]) -> Option<u64> {
-    value(counters, "task-clock").or_else(|| value(counters, "cpu-clock"))
+pub fn clock_ns(counters: &[CounterTotal]) -> Option<u64> {
+    counter_value(counters, "task-clock").or_else(|| counter_value(counters, "cpu-clock"))
 }

@@ -4,7 +4,7 @@ use perftap_common::formula::Formula;
 use perftap_common::metric::{self, BUILTIN_METRICS, BuiltinMetric, SECONDS, SYSTEM_TIME, USER_TIME};
 use perftap_common::recording::frame::Unit;
 
-use super::counter::{self, Counter};
+use super::counter::{self, CounterTotal};
 use super::tick_errors::TickErrors;
 use crate::support::units::Estimate;
 
@@ -15,8 +15,7 @@ const MAX_GHZ_ERROR: f64 = 0.1;
 const CPU_TIME_BY_PROCFS: &str = "(user-time + system-time)";
 
 /// The value of a formula over a window's counters.
-// RENAME: DerivedMetric
-pub struct Metric {
+pub struct DerivedMetric {
     pub name: String,
     pub formula: String,
     /// This is `None` if something in the formula was not measured, or if it divides by what could be zero.
@@ -30,15 +29,14 @@ pub struct Metric {
 pub enum MetricKind {
     Builtin,
     /// The user has given its formula.
-    // RENAME: UserDefined
-    Own,
+    UserDefined,
     /// It is a counter divided by the window's duration.
     Rate,
 }
 
 /// What the metrics of a window depend on.
 pub struct MetricInputs<'a> {
-    pub counters: &'a [Counter],
+    pub counters: &'a [CounterTotal],
     pub tick_errors: TickErrors,
     pub duration_ns: Option<u64>,
     pub is_per_cpu: bool,
@@ -46,7 +44,7 @@ pub struct MetricInputs<'a> {
 
 impl MetricInputs<'_> {
     /// Returns the built-in metrics whose events are among the counters, the user's, and a rate for each counter.
-    pub fn derive_all(&self, user_metrics: &[metric::Metric]) -> Vec<Metric> {
+    pub fn derive_all(&self, user_metrics: &[metric::Metric]) -> Vec<DerivedMetric> {
         let mut metrics = Vec::new();
         for BuiltinMetric { name, formula: text, .. } in BUILTIN_METRICS {
             // `cycles:u` and `instructions:u` give `ipc:u`, and likewise for the kernel.
@@ -62,7 +60,7 @@ impl MetricInputs<'_> {
             }
             metrics.retain(|earlier| earlier.name != metric.name);
             if let Ok(formula) = Formula::parse_verbatim(&metric.formula) {
-                metrics.push(self.evaluate(metric.name.clone(), &formula, MetricKind::Own));
+                metrics.push(self.evaluate(metric.name.clone(), &formula, MetricKind::UserDefined));
             }
         }
         for counter in
@@ -101,7 +99,7 @@ impl MetricInputs<'_> {
         formula.names().into_iter().all(is_present).then_some(formula)
     }
 
-    fn evaluate(&self, name: String, formula: &Formula, kind: MetricKind) -> Metric {
+    fn evaluate(&self, name: String, formula: &Formula, kind: MetricKind) -> DerivedMetric {
         let is_ghz = kind == MetricKind::Builtin && name.starts_with("ghz");
         let estimate = self
             .tick_errors
@@ -110,7 +108,7 @@ impl MetricInputs<'_> {
         // The times could be larger by their margin, so a formula that would then have a value lacks only ticks.
         let upper_bound_of = |term: &str| Some(self.value_of(term)? + self.tick_errors.margin(term));
         let lacks_ticks = estimate.is_none() && formula.evaluate(&upper_bound_of).is_some();
-        Metric {
+        DerivedMetric {
             name,
             formula: formula.to_string(),
             value: estimate.map(Estimate::rounded),
@@ -123,7 +121,7 @@ impl MetricInputs<'_> {
     fn value_of(&self, term: &str) -> Option<f64> {
         match term {
             SECONDS => self.duration_ns.map(|ns| ns as f64 / 1e9),
-            name => counter::value(self.counters, name).map(|value| value as f64),
+            name => counter::counter_value(self.counters, name).map(|value| value as f64),
         }
     }
 }
@@ -146,7 +144,7 @@ mod tests {
     use crate::analysis::{Count, Source};
 
     fn derived(counts: &[(&str, u64, Source)]) -> Vec<(String, f64)> {
-        let counter = |&(name, value, source): &(&str, u64, Source)| Counter {
+        let counter = |&(name, value, source): &(&str, u64, Source)| CounterTotal {
             name: name.into(),
             unit: Unit::Nanoseconds,
             outcome: Ok(Count { value, source, scaling: None }),

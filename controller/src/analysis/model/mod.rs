@@ -15,15 +15,15 @@ mod timeline;
 mod window;
 
 pub use counter::*;
-pub use metrics::{Metric, MetricKind};
+pub use metrics::{DerivedMetric, MetricKind};
 pub use perftap_common::recording::frame::{Missing, MissingStatus, Source, Span, Unit};
 pub use perftap_common::spec::Rate;
 pub use process::*;
 pub use profile::*;
 pub use rank::*;
-pub use region::Region;
-pub use sample_count::{NoSamples, Samples, Sampling};
-pub use timeline::{Series, Timeline};
+pub use region::RegionSummary;
+pub use sample_count::{NoSamples, SampleCount, WindowSampling};
+pub use timeline::{CounterSeries, Timeline};
 pub use window::Window;
 
-pub use crate::recording::merge::{Amount, Site};
+pub use crate::recording::merge::{Amount, ThreadStack};

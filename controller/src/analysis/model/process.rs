@@ -3,31 +3,29 @@
 use indexmap::IndexMap;
 use perftap_common::process::{Pid, Tid};
 
-use super::counter::Counter;
-use super::sample_count::{NoSamples, Samples, sample_count};
+use super::counter::CounterTotal;
+use super::sample_count::{NoSamples, SampleCount, sample_count};
 
 /// A thread's title shows an earlier name only if that has more than one in this many of its samples.
 const MAX_NAMES_IN_TITLE: u64 = 20;
 
 /// What a window saw of one process.
-// RENAME: ProcessSummary
-pub struct Process {
+pub struct ProcessSummary {
     pub host: String,
     pub pid: Pid,
     pub rank: Option<u32>,
     /// The last name of its main thread.
     pub command: String,
     /// A process that was forked in the window has no perf counters of its own: they are in its parent's.
-    pub counters: Vec<Counter>,
+    pub counters: Vec<CounterTotal>,
     /// Why it was not sampled, or `None` if it was.
     pub unsampled: Option<NoSamples>,
     /// This is never empty.
-    pub threads: Vec<Thread>,
+    pub threads: Vec<ThreadSummary>,
 }
 
 /// What a window saw of one thread.
-// RENAME: ThreadSummary
-pub struct Thread {
+pub struct ThreadSummary {
     pub tid: Tid,
     /// The last name that it had.
     pub name: String,
@@ -35,7 +33,7 @@ pub struct Thread {
     pub names: Vec<ThreadName>,
     pub samples: u64,
     pub all_samples: u64,
-    pub counters: Vec<Counter>,
+    pub counters: Vec<CounterTotal>,
 }
 
 /// A thread's samples under one name. Counters are not read when a name changes, so they are not divided.
@@ -45,7 +43,7 @@ pub struct ThreadName {
     pub all_samples: u64,
 }
 
-impl Process {
+impl ProcessSummary {
     /// Returns the command, followed by the rank and the host if the process is a rank.
     pub fn title(&self) -> String {
         self.title_as(&self.command)
@@ -60,7 +58,7 @@ impl Process {
     }
 
     /// Returns the thread that the process is named after: its main thread if that was seen, or else its first.
-    pub fn main_thread(&self) -> &Thread {
+    pub fn main_thread(&self) -> &ThreadSummary {
         self.threads.iter().find(|thread| thread.tid == self.pid.main_thread()).unwrap_or(&self.threads[0])
     }
 
@@ -72,13 +70,13 @@ impl Process {
         self.threads.iter().map(|thread| thread.all_samples).sum()
     }
 
-    pub fn sample_count(&self) -> Samples {
+    pub fn sample_count(&self) -> SampleCount {
         sample_count(self.samples(), self.all_samples(), self.unsampled.as_ref())
     }
 }
 
-impl Thread {
-    pub fn sample_count(&self, process: &Process) -> Samples {
+impl ThreadSummary {
+    pub fn sample_count(&self, process: &ProcessSummary) -> SampleCount {
         sample_count(self.samples, self.all_samples, process.unsampled.as_ref())
     }
 
@@ -89,7 +87,7 @@ impl Thread {
 }
 
 impl ThreadName {
-    pub fn sample_count(&self) -> Samples {
+    pub fn sample_count(&self) -> SampleCount {
         sample_count(self.samples, self.all_samples, None)
     }
 }
@@ -117,7 +115,7 @@ impl<'a> NameHistory<'a> {
 
 /// Returns one title for a thread, given its summary in each of some windows. The title is the thread's
 /// last name, preceded by any other names that have a substantial share of its samples.
-pub fn thread_title<'a>(summaries: impl IntoIterator<Item = &'a Thread>) -> String {
+pub fn thread_title<'a>(summaries: impl IntoIterator<Item = &'a ThreadSummary>) -> String {
     let mut history = NameHistory::default();
     for thread in summaries {
         for name in &thread.names {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use perftap_common::recording::frame::Module;
 
 use crate::analysis::sum::saturating_sum;
-use crate::recording::merge::{Amount, Node, Site};
+use crate::recording::merge::{Amount, CallTreeNode, ThreadStack};
 use crate::recording::symbols::SourceLine;
 use crate::support::units;
 
@@ -17,36 +17,31 @@ use crate::support::units;
 #[derive(Default)]
 pub struct Profile {
     /// A window's two profiles, of samples and of waits, share these.
-    // RENAME: tables
-    pub code: Arc<Code>,
-    pub stacks: Vec<(Site, Amount)>,
+    pub tables: Arc<StackTables>,
+    pub stacks: Vec<(ThreadStack, Amount)>,
 }
 
 /// The tables that the indices in a window's stacks refer to.
 #[derive(Default)]
-// RENAME: StackTables
-pub struct Code {
+pub struct StackTables {
     pub functions: Vec<Function>,
     /// A node's `location` is an index into this.
-    // RENAME: locations
-    pub places: Vec<Place>,
+    pub locations: Vec<SymbolizedLocation>,
     /// A caller comes before what it calls.
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<CallTreeNode>,
     pub thread_names: Vec<String>,
 }
 
 /// One instruction, with its functions and its source line.
-// RENAME: SymbolizedLocation
-pub struct Place {
+pub struct SymbolizedLocation {
     /// These are innermost first, and there is at least one. All but the last are inlined.
-    pub frames: Vec<Frame>,
+    pub frames: Vec<StackFrame>,
     pub line: Option<SourceLine>,
 }
 
 /// One function on a stack, which may be inlined.
 #[derive(Clone, Copy, Debug)]
-// RENAME: StackFrame
-pub struct Frame {
+pub struct StackFrame {
     /// An index into the window's functions.
     pub function: usize,
 }
@@ -77,17 +72,15 @@ impl Profile {
 
     /// Returns a function that formats a weight as a share of the profile, with the digits that the number
     /// of samples justifies.
-    // RENAME: share_formatter
-    pub fn shares(&self) -> impl Fn(u64) -> String + use<> {
+    pub fn share_formatter(&self) -> impl Fn(u64) -> String + use<> {
         let (total_weight, samples) = (self.weight(), self.samples());
         move |weight| units::share(weight, total_weight, samples)
     }
 }
 
-impl Code {
+impl StackTables {
     /// Returns the indices of a stack's locations, innermost first.
-    // RENAME: location_indices
-    pub fn locations(&self, node: u32) -> impl Iterator<Item = u32> {
+    pub fn location_indices(&self, node: u32) -> impl Iterator<Item = u32> {
         // The index of the root is out of range, which ends the walk.
         let nodes =
             iter::successors(self.nodes.get(node as usize), |node| self.nodes.get(node.caller as usize));
@@ -95,24 +88,23 @@ impl Code {
     }
 
     /// Returns a stack's frames, innermost first. There is at least one.
-    pub fn frames(&self, node: u32) -> impl Iterator<Item = &Frame> {
-        self.locations(node).flat_map(|location| &self.places[location as usize].frames)
+    pub fn frames(&self, node: u32) -> impl Iterator<Item = &StackFrame> {
+        self.location_indices(node).flat_map(|location| &self.locations[location as usize].frames)
     }
 
     /// Returns a stack's innermost location.
-    pub fn innermost(&self, node: u32) -> &Place {
-        &self.places[self.nodes[node as usize].location as usize]
+    pub fn innermost(&self, node: u32) -> &SymbolizedLocation {
+        &self.locations[self.nodes[node as usize].location as usize]
     }
 
     /// Returns the index of the function whose machine code the location is in, which is never an inlined one.
     pub fn own_function(&self, location: u32) -> usize {
-        self.places[location as usize].frames.last().map_or(0, |frame| frame.function)
+        self.locations[location as usize].frames.last().map_or(0, |frame| frame.function)
     }
 }
 
 impl Function {
-    // RENAME: is_in_kernel
-    pub fn is_kernels(&self) -> bool {
+    pub fn is_in_kernel(&self) -> bool {
         self.module == Module::KERNEL
     }
 

@@ -5,13 +5,13 @@
 
 use perftap_common::recording::frame::Unit;
 
-use super::sample_count::{NoSamples, Samples, sample_count};
+use super::sample_count::{NoSamples, SampleCount, sample_count};
 
 /// A window's ranks. The spread and the outliers are those of the whole window, whatever the filter.
 #[derive(Default)]
 pub struct Ranks {
     /// These are sorted by number.
-    pub each: Vec<Rank>,
+    pub each: Vec<RankSummary>,
     /// The number of ranks according to the launcher.
     pub expected: Option<u32>,
     pub spread: Vec<Spread>,
@@ -21,8 +21,7 @@ pub struct Ranks {
 
 /// The sums over the processes of one rank.
 #[derive(Default)]
-// RENAME: RankSummary
-pub struct Rank {
+pub struct RankSummary {
     pub number: u32,
     pub host: String,
     pub cpu_ns: Option<u64>,
@@ -35,8 +34,7 @@ pub struct Rank {
     /// Why it was not sampled, or `None` if one of its processes was.
     pub unsampled: Option<NoSamples>,
     /// The samples that the filter selected.
-    // RENAME: selected
-    pub chosen: RankProfile,
+    pub selected: RankProfile,
     /// All samples, whatever the filter.
     pub all: RankProfile,
 }
@@ -93,9 +91,9 @@ pub struct FunctionShare {
     pub share: f64,
 }
 
-impl Rank {
-    pub fn sample_count(&self) -> Samples {
-        sample_count(self.chosen.samples, self.all.samples, self.unsampled.as_ref())
+impl RankSummary {
+    pub fn sample_count(&self) -> SampleCount {
+        sample_count(self.selected.samples, self.all.samples, self.unsampled.as_ref())
     }
 
     /// Returns the CPU time that the samples can divide. A rank that waits in MPI may spend much of its

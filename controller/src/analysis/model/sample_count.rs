@@ -4,8 +4,7 @@ use perftap_common::recording::frame::{Missing, Source};
 use perftap_common::spec::Rate;
 
 /// A number of samples, or the reason why no number should be shown.
-// RENAME: SampleCount
-pub type Samples = Result<u64, NoSamples>;
+pub type SampleCount = Result<u64, NoSamples>;
 
 /// Why something has no samples, although it may not have been idle.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,8 +18,7 @@ pub enum NoSamples {
 }
 
 /// What a window was sampled on.
-// RENAME: WindowSampling
-pub struct Sampling {
+pub struct WindowSampling {
     pub event: String,
     pub rate: Rate,
     /// The source of the agent that could sample least.
@@ -39,7 +37,7 @@ impl NoSamples {
 }
 
 /// Returns the count to show for something that has `all` samples, of which the filter has `selected` some.
-pub fn sample_count(selected: u64, all: u64, unsampled: Option<&NoSamples>) -> Samples {
+pub fn sample_count(selected: u64, all: u64, unsampled: Option<&NoSamples>) -> SampleCount {
     match unsampled {
         Some(reason) if all == 0 => Err(reason.clone()),
         _ if selected == 0 && all > 0 => Err(NoSamples::Filtered),

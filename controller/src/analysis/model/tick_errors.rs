@@ -7,7 +7,7 @@
 use perftap_common::formula::Formula;
 use perftap_common::metric::{SYSTEM_TIME, USER_TIME};
 
-use super::counter::{self, Counter};
+use super::counter::{self, CounterTotal};
 use crate::support::units::{self, Estimate, TICK_NS};
 
 /// The sizes of the two errors, for one pair of user and system time.
@@ -19,9 +19,9 @@ pub struct TickErrors {
 
 impl TickErrors {
     /// Estimates the errors of `counters` that are sums of that many `readings`, whose errors are independent.
-    pub fn new(counters: &[Counter], readings: usize) -> Self {
+    pub fn new(counters: &[CounterTotal], readings: usize) -> Self {
         let [user, system] =
-            [USER_TIME, SYSTEM_TIME].map(|name| counter::value(counters, name).unwrap_or(0) as f64);
+            [USER_TIME, SYSTEM_TIME].map(|name| counter::counter_value(counters, name).unwrap_or(0) as f64);
         let tick = TICK_NS as f64;
         Self {
             rounding_ns: tick * (readings.max(1) as f64).sqrt(),

@@ -5,11 +5,10 @@ use std::ops::Range;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::Span;
 
-use crate::recording::merge::Moment;
+use crate::recording::merge::TimedSample;
 
 /// The counters of one window file, by interval. Times are from the window's start.
-// RENAME: CounterSeries
-pub struct Series {
+pub struct CounterSeries {
     pub host: String,
     /// The root of the process tree that the agent measured.
     pub pid: Pid,
@@ -21,7 +20,7 @@ pub struct Series {
     pub counters: Vec<(String, Vec<u64>)>,
 }
 
-impl Series {
+impl CounterSeries {
     /// Returns the start and the end of each interval.
     pub fn intervals_ns(&self) -> impl Iterator<Item = Range<u64>> {
         let starts = std::iter::once(&self.start_ns).chain(&self.end_ns);
@@ -35,8 +34,7 @@ pub struct Timeline {
     pub start_unix_ns: u64,
     /// A sample's `thread` is an index into this.
     pub threads: Vec<(Pid, Tid)>,
-    // RENAME: samples
-    pub moments: Vec<Moment>,
+    pub samples: Vec<TimedSample>,
     /// A span's `region` is an index into this.
     pub region_names: Vec<String>,
     pub spans: Vec<Span>,

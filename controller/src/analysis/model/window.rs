@@ -7,15 +7,15 @@ use perftap_common::metric::{self, USER_TIME};
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::Unit;
 
-use super::counter::{self, Counter};
-use super::metrics::{Metric, MetricInputs};
-use super::process::Process;
+use super::counter::{self, CounterTotal};
+use super::metrics::{DerivedMetric, MetricInputs};
+use super::process::ProcessSummary;
 use super::profile::Profile;
 use super::rank::Ranks;
-use super::region::Region;
-use super::sample_count::{NoSamples, Samples, Sampling, sample_count};
+use super::region::RegionSummary;
+use super::sample_count::{NoSamples, SampleCount, WindowSampling, sample_count};
 use super::tick_errors::TickErrors;
-use super::timeline::{Series, Timeline};
+use super::timeline::{CounterSeries, Timeline};
 use crate::recording::merge::StackInSlice;
 
 /// The kernel's share of the CPU time is not shown if it can be wrong by more than this many points.
@@ -38,31 +38,27 @@ pub struct Window {
     /// In a per-CPU window it is at least the time between starting the first CPU and the last.
     pub start_skew_ns: Option<u64>,
     /// The most that the start skew can be wrong by, or `None` if the hosts' clocks were not compared.
-    // RENAME: skew_uncertainty_ns
-    pub skew_doubt_ns: Option<u64>,
+    pub skew_uncertainty_ns: Option<u64>,
     /// The time between reading the first CPU and the last at the stop. Only a per-CPU window has it.
     pub stop_skew_ns: Option<u64>,
     /// The number of hosts that have a file in the window.
-    // RENAME: host_count
-    pub hosts: usize,
+    pub host_count: usize,
     /// Whether every agent measured until the window closed, and all of its files could be read.
     pub is_complete: bool,
     pub is_being_written: bool,
     /// Whether whole CPUs were measured, and not a process tree.
     pub is_per_cpu: bool,
 
-    pub counters: Vec<Counter>,
+    pub counters: Vec<CounterTotal>,
     /// The metrics that the user has defined.
-    // RENAME: user_metrics
-    pub own_metrics: Vec<metric::Metric>,
+    pub user_metrics: Vec<metric::Metric>,
     /// The counters of each CPU of a per-CPU window.
-    // RENAME: counters_by_cpu
-    pub cpus: BTreeMap<u32, Vec<Counter>>,
+    pub counters_by_cpu: BTreeMap<u32, Vec<CounterTotal>>,
     /// There is one for each window file.
-    pub series: Vec<Series>,
+    pub series: Vec<CounterSeries>,
 
     /// This is `None` for a window of counters only.
-    pub sampling: Option<Sampling>,
+    pub sampling: Option<WindowSampling>,
     pub lost_samples: u64,
     pub profile: Profile,
     /// The stacks that threads blocked in: how often, and for how many nanoseconds.
@@ -72,18 +68,17 @@ pub struct Window {
     pub timelines: Vec<Timeline>,
     /// The weight of each stack in each time slice, if the window was read with its time slices.
     pub weight_by_slice: Vec<(StackInSlice, u64)>,
-    // RENAME: samples_by_cpu
-    pub cpu_samples: BTreeMap<u32, u64>,
+    pub samples_by_cpu: BTreeMap<u32, u64>,
 
     /// This is `None` unless some process is a rank.
     pub ranks: Option<Ranks>,
-    pub processes: Vec<Process>,
+    pub processes: Vec<ProcessSummary>,
     /// This and the next also count those that began in the window and were never sampled, which
     /// `processes` does not list.
     pub process_count: u64,
     pub thread_count: u64,
     /// These are in depth-first order, with the longest of each region's children first.
-    pub regions: Vec<Region>,
+    pub regions: Vec<RegionSummary>,
     /// The number of calls of regions that are in the totals, but were too short to be kept for a timeline.
     pub calls_left_out: u64,
 
@@ -97,15 +92,15 @@ pub struct Window {
 
 impl Window {
     /// Returns what was sampled, or `None` if no samples were asked for or some agent could take none.
-    pub fn sampled(&self) -> Option<&Sampling> {
+    pub fn sampled(&self) -> Option<&WindowSampling> {
         self.sampling.as_ref().filter(|sampling| sampling.source.is_ok())
     }
 
     pub fn all_samples(&self) -> u64 {
-        self.processes.iter().map(Process::all_samples).sum()
+        self.processes.iter().map(ProcessSummary::all_samples).sum()
     }
 
-    pub fn sample_count(&self) -> Samples {
+    pub fn sample_count(&self) -> SampleCount {
         let unsampled = NoSamples::of_source(self.sampling.as_ref().map(|sampling| &sampling.source));
         sample_count(self.profile.samples(), self.all_samples(), unsampled.as_ref())
     }
@@ -116,8 +111,7 @@ impl Window {
     }
 
     /// Returns the names of the regions that `region` is inside, outermost first, and then its own.
-    // RENAME: region_path
-    pub fn path<'a>(&'a self, region: &'a Region) -> Vec<&'a str> {
+    pub fn region_path<'a>(&'a self, region: &'a RegionSummary) -> Vec<&'a str> {
         let ancestors = std::iter::successors(Some(region), |region| Some(&self.regions[region.parent?]));
         let mut path: Vec<&str> = ancestors.map(|region| &*region.name).collect();
         path.reverse();
@@ -125,31 +119,34 @@ impl Window {
     }
 
     /// Returns the built-in metrics whose events the window has, the user's, and a rate for each counter.
-    pub fn metrics(&self) -> Vec<Metric> {
+    pub fn metrics(&self) -> Vec<DerivedMetric> {
         let inputs = MetricInputs {
             counters: &self.counters,
             tick_errors: self.tick_errors(),
             duration_ns: self.duration_ns,
             is_per_cpu: self.is_per_cpu,
         };
-        inputs.derive_all(&self.own_metrics)
+        inputs.derive_all(&self.user_metrics)
     }
 
     /// Returns the errors of the window's user and system time.
     pub fn tick_errors(&self) -> TickErrors {
-        let has_run = |process: &&Process| {
-            counter::value(&process.counters, USER_TIME).is_some()
-                && counter::value(&process.counters, "task-clock") != Some(0)
+        let has_run = |process: &&ProcessSummary| {
+            counter::counter_value(&process.counters, USER_TIME).is_some()
+                && counter::counter_value(&process.counters, "task-clock") != Some(0)
         };
-        let readings =
-            if self.is_per_cpu { self.cpus.len() } else { self.processes.iter().filter(has_run).count() };
+        let readings = if self.is_per_cpu {
+            self.counters_by_cpu.len()
+        } else {
+            self.processes.iter().filter(has_run).count()
+        };
         TickErrors::new(&self.counters, readings)
     }
 
     /// Returns the kernel's share of the CPU time, as in `about 4%`, or `None` if the ticks are too few to tell.
     pub fn kernel_share(&self) -> Option<String> {
         let formula = Formula::parse_verbatim("100 * system-time / (user-time + system-time)").ok()?;
-        let value_of = |name: &str| counter::value(&self.counters, name).map(|ns| ns as f64);
+        let value_of = |name: &str| counter::counter_value(&self.counters, name).map(|ns| ns as f64);
         let share = self.tick_errors().evaluate(&formula, &value_of)?;
         let rounded = share.rounded();
         if share.value == 0.0 || rounded.margin > MAX_KERNEL_SHARE_MARGIN {

@@ -10,7 +10,7 @@ use crate::cli::print;
 use crate::load;
 use crate::output::json::DiffJson;
 use crate::output::{html, text};
-use crate::recording::read::Choice;
+use crate::recording::read::ReadOptions;
 use crate::recording::select::select_windows;
 use crate::session::recording_directory;
 use crate::support::console;
@@ -25,10 +25,11 @@ struct Operand {
 
 pub fn diff(args: &DiffArgs) -> Outcome {
     let (directory, sides) = args.operands.split_at(args.operands.len() - 2);
-    let choice = Choice { filter: args.filter.filter(), has_blocks: true, ..Choice::default() };
+    let choice =
+        ReadOptions { filter: args.filter.filter(), keeps_time_slices: true, ..ReadOptions::default() };
     let load_side = |side: &Path| resolve_operand(side, directory.first(), args)?.load(&choice);
     let windows = [load_side(&sides[0])?, load_side(&sides[1])?];
-    let diff = diff::of([&windows[0], &windows[1]]);
+    let diff = diff::compare_windows([&windows[0], &windows[1]]);
     let conditions =
         args.fail_if.iter().map(|text| fail_if::parse(text, &diff)).collect::<Result<Vec<_>, _>>()?;
 
@@ -74,13 +75,13 @@ impl Operand {
     }
 
     /// Loads the window. Of several that have the label, this takes the latest.
-    fn load(&self, choice: &Choice) -> Result<Window> {
+    fn load(&self, choice: &ReadOptions) -> Result<Window> {
         let numbers = select_windows(&self.recording, Some(&self.window))?;
         let latest = numbers[numbers.len() - 1];
         if numbers.len() > 1 {
             let (count, label) = (numbers.len(), &self.window);
             console::tell(&format!("{count} windows are labelled {label:?}; taking the latest, {latest}"));
         }
-        load::load(&self.recording, &[latest], choice)?.pop().context("no window was read")
+        load::load_windows(&self.recording, &[latest], choice)?.pop().context("no window was read")
     }
 }

@@ -9,7 +9,7 @@ use crate::cli::arguments::ExportArgs;
 use crate::cli::{print, signals};
 use crate::output::export::plugin::{Plugin, WindowFeed};
 use crate::output::export::{Format, profile_of};
-use crate::recording::read::Choice;
+use crate::recording::read::ReadOptions;
 use crate::session::follow::Follower;
 use crate::support::console;
 use crate::support::failure::{ExitStatus, Failure, Outcome};
@@ -23,7 +23,10 @@ pub fn export(args: &ExportArgs) -> Outcome {
     }
     // A plugin gets the time of every sample.
     let has_timeline = args.format.is_none_or(|format| format.exporter().has_timeline);
-    let windows = load_selected(&args.selection, Choice { has_moments: has_timeline, ..Choice::default() })?;
+    let windows = load_selected(
+        &args.selection,
+        ReadOptions { keeps_timeline: has_timeline, ..ReadOptions::default() },
+    )?;
     for window in windows.iter().filter(|window| !window.is_complete) {
         console::tell(&format!("window {} is incomplete; `perftap report` says why", window.number));
     }

@@ -10,7 +10,7 @@ use crate::support::failure::{ExitStatus, Outcome};
 use crate::support::{console, shared_library};
 
 pub fn lib_path(args: &LibPathArgs) -> Outcome {
-    let mut path = shared_library::path()?;
+    let mut path = shared_library::unpack()?;
     if args.include_dir {
         path.pop();
     }

@@ -6,18 +6,18 @@ use anyhow::{Result, bail};
 use perftap_common::metric;
 
 use super::selection::load_selected;
-use crate::analysis::calls::{self, Neighbours};
+use crate::analysis::calls::{self, CallersAndCallees};
 use crate::analysis::{Window, hotness};
 use crate::cli::arguments::ReportArgs;
 use crate::cli::print;
 use crate::output::json::ReportJson;
 use crate::output::{html, text};
-use crate::recording::read::Choice;
+use crate::recording::read::ReadOptions;
 use crate::support::console;
 use crate::support::failure::{Failure, Outcome};
 
 pub fn report(args: &ReportArgs) -> Outcome {
-    let mut windows = load_selected(&args.selection, Choice::default())?;
+    let mut windows = load_selected(&args.selection, ReadOptions::default())?;
     add_metrics(&mut windows, &args.metrics)?;
     let neighbours = find_neighbours(&windows, args.function.as_deref())?;
     if let Some(path) = &args.html {
@@ -45,15 +45,16 @@ fn add_metrics(windows: &mut [Window], definitions: &[String]) -> Result<(), Fai
         windows.iter().flat_map(|window| &window.counters).map(|counter| &*counter.name).collect();
     let metrics = metric::parse(&definitions.join(";"), &counters).map_err(Failure::usage)?;
     for window in windows {
-        window.own_metrics.extend(metrics.iter().cloned());
+        window.user_metrics.extend(metrics.iter().cloned());
     }
     Ok(())
 }
 
 /// Returns the callers and callees of `function` in each window. Fails if no window has that function.
-fn find_neighbours(windows: &[Window], function: Option<&str>) -> Result<Vec<Option<Neighbours>>> {
-    let in_window =
-        |window: &Window| Some(calls::neighbours(&window.profile, find_function(window, function?)?));
+fn find_neighbours(windows: &[Window], function: Option<&str>) -> Result<Vec<Option<CallersAndCallees>>> {
+    let in_window = |window: &Window| {
+        Some(calls::callers_and_callees(&window.profile, find_function(window, function?)?))
+    };
     let neighbours: Vec<_> = windows.iter().map(in_window).collect();
     if let Some(name) = function
         && neighbours.iter().all(Option::is_none)
@@ -68,14 +69,14 @@ fn find_neighbours(windows: &[Window], function: Option<&str>) -> Result<Vec<Opt
 
 /// Returns the index of the hottest function that is called `name`, or else of the hottest that contains it.
 fn find_function(window: &Window, name: &str) -> Option<usize> {
-    hotness::of(&window.profile)
+    hotness::by_function(&window.profile)
         .into_iter()
         .filter(|hotness| hotness.function.name.contains(name))
         .max_by_key(|hotness| (hotness.function.name == name, hotness.total.weight))
         .map(|hotness| hotness.index)
 }
 
-fn render_text(windows: &[Window], neighbours: &[Option<Neighbours>], args: &ReportArgs) -> String {
+fn render_text(windows: &[Window], neighbours: &[Option<CallersAndCallees>], args: &ReportArgs) -> String {
     let (style, max_rows) = (print::style(), args.top);
     if args.function.is_none() && args.by.is_empty() {
         return match windows {
@@ -87,7 +88,7 @@ fn render_text(windows: &[Window], neighbours: &[Option<Neighbours>], args: &Rep
     for (window, neighbours) in windows.iter().zip(neighbours) {
         let mut sections = Vec::new();
         if let Some(neighbours) = neighbours {
-            sections.push(text::calls::render_neighbours(window, neighbours, max_rows, style));
+            sections.push(text::calls::render_callers_and_callees(window, neighbours, max_rows, style));
             sections.push(text::calls::render_lines(window, Some(neighbours.function), max_rows, style));
         }
         for breakdown in &args.by {

@@ -5,12 +5,12 @@ use anyhow::Result;
 use crate::analysis::Window;
 use crate::cli::flags::SelectionFlags;
 use crate::load;
-use crate::recording::read::Choice;
+use crate::recording::read::ReadOptions;
 use crate::recording::select::select_windows;
 
 /// Loads the selected windows with the selected samples, and with the details that `choice` asks for.
-pub fn load_selected(flags: &SelectionFlags, choice: Choice) -> Result<Vec<Window>> {
+pub fn load_selected(flags: &SelectionFlags, choice: ReadOptions) -> Result<Vec<Window>> {
     let directory = flags.find_directory()?;
     let numbers = select_windows(&directory, flags.window.as_deref())?;
-    load::load(&directory, &numbers, &Choice { filter: flags.filter.filter(), ..choice })
+    load::load_windows(&directory, &numbers, &ReadOptions { filter: flags.filter.filter(), ..choice })
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::scene::{CounterRow, FunctionRow, WindowPanel};
-use crate::analysis::{Counter, Series, Unit, Window, hotness};
+use crate::analysis::{CounterSeries, CounterTotal, Unit, Window, hotness};
 use crate::support::units::{Estimate, estimated_per_second, plural, reading, time};
 
 const MAX_FUNCTIONS: usize = 100;
@@ -39,7 +39,7 @@ fn counter_rows(window: &Window) -> Vec<CounterRow> {
     } else {
         window.duration_ns
     };
-    let mut counters: Vec<&Counter> = window.counters.iter().collect();
+    let mut counters: Vec<&CounterTotal> = window.counters.iter().collect();
     counters.sort_by_key(|counter| counter.outcome.is_err());
     let mut rows = Vec::new();
     for counter in counters {
@@ -67,20 +67,20 @@ fn per_second(amount: f64, interval_ns: u64) -> f64 {
     amount * 1e9 / interval_ns.max(1) as f64
 }
 
-fn latest_interval_ns(series: &Series) -> Option<u64> {
+fn latest_interval_ns(series: &CounterSeries) -> Option<u64> {
     let interval = series.intervals_ns().last()?;
     Some(interval.end.saturating_sub(interval.start))
 }
 
-fn latest_rate(series: &Series, counter: &str) -> Option<f64> {
+fn latest_rate(series: &CounterSeries, counter: &str) -> Option<f64> {
     let (_, amounts) = series.counters.iter().find(|(name, _)| name == counter)?;
     Some(per_second(*amounts.last()? as f64, latest_interval_ns(series)?))
 }
 
 fn function_rows(window: &Window) -> Vec<FunctionRow> {
     let total_weight = window.profile.weight();
-    let format_share = window.profile.shares();
-    let mut hottest = hotness::of(&window.profile);
+    let format_share = window.profile.share_formatter();
+    let mut hottest = hotness::by_function(&window.profile);
     hottest.retain(|hotness| hotness.own_code.samples > 0);
     hottest.sort_by_key(|hotness| Reverse(hotness.own_code.weight));
     let row = |hotness: &hotness::Hotness<'_>| FunctionRow {

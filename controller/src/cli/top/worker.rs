@@ -19,7 +19,7 @@ use crate::load;
 use crate::output::status::SessionStatus;
 use crate::output::text;
 use crate::recording::label::write_label;
-use crate::recording::read::Choice;
+use crate::recording::read::ReadOptions;
 use crate::recording::select::select_windows;
 use crate::session::status;
 use crate::session::toggle::{self, OwnWindow, Toggled};
@@ -91,8 +91,12 @@ impl WatchedSession {
         let numbers = self.windows();
         let last_two =
             numbers.last_chunk::<2>().context("a diff needs two windows; space opens and closes one")?;
-        let windows = load::load(&self.output, last_two, &Choice { has_blocks: true, ..Choice::default() })?;
-        let diff = diff::of([&windows[0], &windows[1]]);
+        let windows = load::load_windows(
+            &self.output,
+            last_two,
+            &ReadOptions { keeps_time_slices: true, ..ReadOptions::default() },
+        )?;
+        let diff = diff::compare_windows([&windows[0], &windows[1]]);
         Ok(text::diff::render(&diff, MAX_DIFF_FUNCTIONS, Style { colour: false }))
     }
 }
@@ -156,7 +160,7 @@ impl Worker {
         {
             return Some(cached.panel.clone());
         }
-        let window = load::load_live(&watched.output, number, &Choice::default())?;
+        let window = load::load_live_window(&watched.output, number, &ReadOptions::default())?;
         let panel = panel::of(&window);
         let is_closed = !window.is_being_written && watched.status.window.is_none();
         self.cached_panel = is_closed.then(|| CachedPanel {

@@ -7,7 +7,10 @@ use std::io::{self, Write};
 
 use super::exporter::{ExportRequest, Exporter};
 use super::shared::caveats;
-use crate::analysis::{Counter, Metric, NoSamples, Process, Region, Samples, Thread, Window, thread_title};
+use crate::analysis::{
+    CounterTotal, DerivedMetric, NoSamples, ProcessSummary, RegionSummary, SampleCount, ThreadSummary,
+    Window, thread_title,
+};
 use crate::output::json::{Availability, CounterJson, FunctionJson, ScriptFunctionJson, describe_missing};
 use crate::support::terminal::printable;
 
@@ -62,7 +65,7 @@ impl CsvWriter<'_> {
         for process in &window.processes {
             self.write_process(process)?;
         }
-        for (cpu, counters) in &window.cpus {
+        for (cpu, counters) in &window.counters_by_cpu {
             self.set_subject("cpu", &cpu.to_string(), "");
             self.write_counters("", counters)?;
         }
@@ -118,15 +121,15 @@ impl CsvWriter<'_> {
         Ok(())
     }
 
-    fn write_region(&mut self, window: &Window, region: &Region) -> io::Result<()> {
-        self.set_subject("region", &region.name, &window.path(region).join("/"));
+    fn write_region(&mut self, window: &Window, region: &RegionSummary) -> io::Result<()> {
+        self.set_subject("region", &region.name, &window.region_path(region).join("/"));
         self.write_row("calls", Some(region.calls), "", "")?;
         self.write_row("wall", Some(region.wall_ns), "ns", "")?;
         self.write_row("self wall", Some(region.self_wall_ns), "ns", "")?;
         for (measure, samples) in
             [("samples", region.sample_count()), ("self samples", region.self_sample_count())]
         {
-            if region.has_all_samples {
+            if region.is_fully_observed {
                 self.write_samples(measure, samples)?;
             } else {
                 self.write_row(measure, None::<u64>, "samples", "its `with` block awaits or yields")?;
@@ -136,7 +139,7 @@ impl CsvWriter<'_> {
         self.write_counters("self ", &region.self_counters)
     }
 
-    fn write_process(&mut self, process: &Process) -> io::Result<()> {
+    fn write_process(&mut self, process: &ProcessSummary) -> io::Result<()> {
         self.set_subject("process", &process.command, &format!("{}:{}", process.host, process.pid));
         if process.rank.is_some() {
             self.write_row("rank", process.rank, "", "")?;
@@ -150,7 +153,7 @@ impl CsvWriter<'_> {
     }
 
     /// A renamed thread has its samples under each of its names, and its counters under all names together.
-    fn write_thread(&mut self, process: &Process, thread: &Thread) -> io::Result<()> {
+    fn write_thread(&mut self, process: &ProcessSummary, thread: &ThreadSummary) -> io::Result<()> {
         let location = format!("{}:{}:{}", process.host, process.pid, thread.tid);
         if thread.is_renamed() {
             for name in &thread.names {
@@ -165,7 +168,7 @@ impl CsvWriter<'_> {
         self.write_counters("", &thread.counters)
     }
 
-    fn write_counters(&mut self, prefix: &str, counters: &[Counter]) -> io::Result<()> {
+    fn write_counters(&mut self, prefix: &str, counters: &[CounterTotal]) -> io::Result<()> {
         for counter in counters {
             let json = CounterJson::of(counter);
             let measure = format!("{prefix}{}", counter.name);
@@ -174,7 +177,7 @@ impl CsvWriter<'_> {
         Ok(())
     }
 
-    fn write_samples(&mut self, measure: &str, samples: Samples) -> io::Result<()> {
+    fn write_samples(&mut self, measure: &str, samples: SampleCount) -> io::Result<()> {
         let note = match &samples {
             Ok(_) => String::new(),
             Err(NoSamples::Failed(missing)) => describe_missing(missing),
@@ -183,7 +186,7 @@ impl CsvWriter<'_> {
         self.write_row(measure, samples.ok(), "samples", &note)
     }
 
-    fn write_metric(&mut self, metric: &Metric) -> io::Result<()> {
+    fn write_metric(&mut self, metric: &DerivedMetric) -> io::Result<()> {
         let note = match metric.value {
             Some(estimate) if !estimate.is_exact() => format!("margin {}", estimate.margin),
             None if metric.lacks_ticks => "too few ticks".into(),

@@ -16,7 +16,7 @@ use super::exporter::{ExportRequest, Exporter};
 use super::shared::{
     ThreadKey, caveats, cpu_ns_per_sample, first_start_unix_ns, session_name, thread_titles, window_title,
 };
-use crate::analysis::{Code, Counter, Process, Site, Timeline, Window};
+use crate::analysis::{CounterTotal, ProcessSummary, StackTables, ThreadStack, Timeline, Window};
 use crate::output::json::Availability;
 use crate::output::stacks::{TRUNCATED_FRAME, frame_name};
 
@@ -78,7 +78,7 @@ fn serialize_without_cpu_time(profile: &Profile) -> serde_json::Result<Vec<u8>> 
 }
 
 /// The stacks of one window that the profile has already. The format has a stack table for each thread.
-type StackCache = HashMap<(ThreadHandle, Site), Option<StackHandle>>;
+type StackCache = HashMap<(ThreadHandle, ThreadStack), Option<StackHandle>>;
 
 struct ProfileBuilder<'a> {
     profile: Profile,
@@ -128,7 +128,7 @@ impl<'a> ProfileBuilder<'a> {
     }
 
     /// Adds a process and its threads if they are new, and gives them their names.
-    fn add_process(&mut self, process: &'a Process, window: &Window) {
+    fn add_process(&mut self, process: &'a ProcessSummary, window: &Window) {
         let (host, pid) = (&*process.host, process.pid);
         for thread in &process.threads {
             let key = ThreadKey { host, pid, tid: thread.tid };
@@ -177,12 +177,12 @@ impl<'a> ProfileBuilder<'a> {
 
     fn add_samples(&mut self, timeline: &'a Timeline, window: &Window, stacks: &mut StackCache) {
         let cpu_delta = CpuDelta::from_nanos(cpu_ns_per_sample(window).unwrap_or(0));
-        for sample in &timeline.moments {
+        for sample in &timeline.samples {
             let (pid, tid) = timeline.threads[sample.thread as usize];
             let thread = self.intern_thread(ThreadKey { host: &timeline.host, pid, tid }, window);
             let stack = *stacks
-                .entry((thread, sample.site))
-                .or_insert_with(|| self.intern_stack(thread, sample.site, &window.profile.code));
+                .entry((thread, sample.stack))
+                .or_insert_with(|| self.intern_stack(thread, sample.stack, &window.profile.tables));
             let time = self.timestamp(timeline.start_unix_ns.saturating_add(sample.after_ns));
             let weight = sample.weight.try_into().unwrap_or(i32::MAX);
             self.profile.add_sample(thread, time, stack, cpu_delta, weight);
@@ -215,11 +215,16 @@ impl<'a> ProfileBuilder<'a> {
         })
     }
 
-    fn intern_stack(&mut self, thread: ThreadHandle, stack: Site, tables: &Code) -> Option<StackHandle> {
+    fn intern_stack(
+        &mut self,
+        thread: ThreadHandle,
+        stack: ThreadStack,
+        tables: &StackTables,
+    ) -> Option<StackHandle> {
         let mut frames = Vec::new();
         for frame in tables.frames(stack.node) {
             let function = &tables.functions[frame.function];
-            let category = if function.is_kernels() {
+            let category = if function.is_in_kernel() {
                 self.kernel_category
             } else if function.is_jit {
                 self.script_category
@@ -253,7 +258,7 @@ impl<'a> ProfileBuilder<'a> {
     }
 }
 
-fn describe_counter(counter: &Counter) -> String {
+fn describe_counter(counter: &CounterTotal) -> String {
     match &counter.outcome {
         Ok(count) => format!("{} {} {}", counter.name, count.value, counter.unit.symbol()).trim_end().into(),
         Err(missing) => format!("{} {}", counter.name, Availability::of_missing(missing)),

@@ -23,7 +23,7 @@ fn write(request: &ExportRequest<'_>, out: &mut dyn Write) -> io::Result<()> {
     let mut weights: BTreeMap<String, u64> = BTreeMap::new();
     for window in request.windows {
         let profile = profile_of(window, request.is_off_cpu);
-        let tables = &profile.code;
+        let tables = &profile.tables;
         let names: Vec<String> =
             tables.functions.iter().map(|function| escape(&frame_name(function))).collect();
         for (stack, amount) in &profile.stacks {

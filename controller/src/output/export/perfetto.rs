@@ -14,7 +14,7 @@ use prost::Message;
 use super::exporter::{ExportRequest, Exporter};
 use super::proto::trace::{self as proto, Annotation, Event, Interned, Packet, Track};
 use super::shared::{ThreadKey, caveats, thread_titles, window_title};
-use crate::analysis::{Process, Series, Site, Span, Timeline, Unit, Window};
+use crate::analysis::{CounterSeries, ProcessSummary, Span, ThreadStack, Timeline, Unit, Window};
 use crate::output::json::CounterJson;
 use crate::output::stacks::{FastIndexSet, TRUNCATED_FRAME, frame_name};
 
@@ -76,7 +76,7 @@ struct FrameKey {
 }
 
 /// The id of each stack of one window that the trace has already.
-type StackIds = foldhash::HashMap<Site, u32>;
+type StackIds = foldhash::HashMap<ThreadStack, u32>;
 
 /// Writes a trace packet by packet. The id of a track, a module or a frame is its index plus 1.
 struct TraceWriter<'a> {
@@ -164,7 +164,7 @@ impl<'a> TraceWriter<'a> {
     }
 
     /// Writes the tracks of a process and of its threads, unless an earlier window has done so.
-    fn write_process(&mut self, process: &'a Process) -> io::Result<()> {
+    fn write_process(&mut self, process: &'a ProcessSummary) -> io::Result<()> {
         let pid = self.task_id(&process.host, process.pid.0);
         self.intern_process_track(pid, process.title())?;
         for thread in &process.threads {
@@ -181,7 +181,7 @@ impl<'a> TraceWriter<'a> {
     fn write_counters(
         &mut self,
         window: &Window,
-        series: &'a Series,
+        series: &'a CounterSeries,
         window_start_ns: u64,
     ) -> io::Result<()> {
         let pid = self.task_id(&series.host, series.pid.0);
@@ -257,11 +257,11 @@ impl<'a> TraceWriter<'a> {
         timeline: &'a Timeline,
         stack_ids: &mut StackIds,
     ) -> io::Result<()> {
-        for sample in &timeline.moments {
+        for sample in &timeline.samples {
             // The first packet that uses a stack also defines it.
             let mut interned = None;
-            let stack = *stack_ids.entry(sample.site).or_insert_with(|| {
-                self.define_stack(window, sample.site, interned.insert(Interned::default()))
+            let stack = *stack_ids.entry(sample.stack).or_insert_with(|| {
+                self.define_stack(window, sample.stack, interned.insert(Interned::default()))
             });
             let samples_on_cpu = self.samples_by_cpu.entry(sample.cpu).or_default();
             *samples_on_cpu += 1;
@@ -285,8 +285,8 @@ impl<'a> TraceWriter<'a> {
     }
 
     /// Adds a stack to `interned`, with those of its frames and modules that are new, and returns its id.
-    fn define_stack(&mut self, window: &'a Window, stack: Site, interned: &mut Interned) -> u32 {
-        let tables = &window.profile.code;
+    fn define_stack(&mut self, window: &'a Window, stack: ThreadStack, interned: &mut Interned) -> u32 {
+        let tables = &window.profile.tables;
         let mut frames = Vec::new();
         for frame in tables.frames(stack.node) {
             let function = &tables.functions[frame.function];

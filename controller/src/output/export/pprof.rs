@@ -72,8 +72,8 @@ fn guess_main_program<'a>(request: &ExportRequest<'a>) -> Option<&'a str> {
     for window in request.windows {
         let profile = profile_of(window, request.is_off_cpu);
         for (stack, amount) in &profile.stacks {
-            let Some(root) = profile.code.frames(stack.node).last() else { continue };
-            let module = profile.code.functions[root.function].module.as_str();
+            let Some(root) = profile.tables.frames(stack.node).last() else { continue };
+            let module = profile.tables.functions[root.function].module.as_str();
             let is_main_thread = stack.is_whole && !module.contains(".so");
             best = best.max(Some((is_main_thread, amount.weight, module)));
         }
@@ -141,9 +141,9 @@ struct ProfileBuilder<'a> {
 impl<'a> ProfileBuilder<'a> {
     fn add_samples(&mut self, window: &Window, is_off_cpu: bool, weighting: &Weighting<'a>) {
         let profile = profile_of(window, is_off_cpu);
-        let tables = &profile.code;
-        let mut location_ids = Vec::with_capacity(tables.places.len());
-        for place in &tables.places {
+        let tables = &profile.tables;
+        let mut location_ids = Vec::with_capacity(tables.locations.len());
+        for place in &tables.locations {
             let module = &tables.functions[place.frames[0].function].module;
             let names = place.frames.iter().map(|frame| frame_name(&tables.functions[frame.function]));
             let source = place.line.as_ref().map(|line| (line.file.as_str(), line.number));
@@ -156,7 +156,7 @@ impl<'a> ProfileBuilder<'a> {
         let (weight_index, _) = self.sample_types.insert_full(weighting.sample_type);
         for (stack, amount) in &profile.stacks {
             let mut locations: Vec<u32> =
-                tables.locations(stack.node).map(|location| location_ids[location as usize]).collect();
+                tables.location_indices(stack.node).map(|location| location_ids[location as usize]).collect();
             if !stack.is_whole {
                 locations.push(self.intern_location(TRUNCATED_FRAME, [TRUNCATED_FRAME.into()], None));
             }

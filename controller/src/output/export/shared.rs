@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use perftap_common::process::{Pid, Tid};
 
-use crate::analysis::{Profile, Rate, Thread, Window, thread_title};
+use crate::analysis::{Profile, Rate, ThreadSummary, Window, thread_title};
 
 /// Returns the stacks in which threads blocked if `is_off_cpu`, and otherwise the stacks of the samples.
 pub fn profile_of(window: &Window, is_off_cpu: bool) -> &Profile {
@@ -61,7 +61,7 @@ pub struct ThreadKey<'a> {
 /// Returns a title for each thread. A timeline has one track for a thread, so the title covers the names
 /// that the thread had in all of the windows.
 pub fn thread_titles(windows: &[Window]) -> HashMap<ThreadKey<'_>, String> {
-    let mut appearances: HashMap<ThreadKey<'_>, Vec<&Thread>> = HashMap::new();
+    let mut appearances: HashMap<ThreadKey<'_>, Vec<&ThreadSummary>> = HashMap::new();
     for process in windows.iter().flat_map(|window| &window.processes) {
         for thread in &process.threads {
             let key = ThreadKey { host: &process.host, pid: process.pid, tid: thread.tid };

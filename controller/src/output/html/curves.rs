@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use crate::analysis::{Counter, Unit, Window};
+use crate::analysis::{CounterTotal, Unit, Window};
 use crate::output::json::ByName;
 
 const MAX_STEPS: usize = 240;
@@ -44,7 +44,7 @@ impl Curve {
 
 /// Sums a counter's series in common steps. Agents read their counters at different times, so each of
 /// their intervals is spread evenly over the steps that it overlaps.
-fn resample(window: &Window, counter: &Counter, steps: usize, step_ns: f64) -> Vec<Option<f64>> {
+fn resample(window: &Window, counter: &CounterTotal, steps: usize, step_ns: f64) -> Vec<Option<f64>> {
     let mut sums = vec![None; steps];
     for series in &window.series {
         let Some((_, amounts)) = series.counters.iter().find(|(name, _)| *name == counter.name) else {

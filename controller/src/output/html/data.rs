@@ -9,7 +9,7 @@ use super::curves::Curve;
 use super::flame_tree::{FlatTree, FunctionTable};
 use super::heat_map::HeatMap;
 use crate::analysis::diff::Diff;
-use crate::analysis::{Region, Window};
+use crate::analysis::{RegionSummary, Window};
 use crate::output::json::{
     ByName, CounterJson, CountersJson, DiffJson, ScriptFunctionJson, WindowSummaryJson,
 };
@@ -137,7 +137,7 @@ struct PageRegion<'a> {
 }
 
 impl<'a> PageRegion<'a> {
-    fn of(region: &'a Region) -> Self {
+    fn of(region: &'a RegionSummary) -> Self {
         Self {
             name: &region.name,
             depth: region.depth,

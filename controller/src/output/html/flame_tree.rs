@@ -67,7 +67,7 @@ pub struct FlatTree {
 impl FlatTree {
     /// Builds the tree of a profile, and prunes it to about `max_frames` frames.
     pub fn new<'a>(profile: &'a Profile, table: &mut FunctionTable<'a>, max_frames: usize) -> Self {
-        let tables = &profile.code;
+        let tables = &profile.tables;
         let function_numbers: Vec<u32> =
             tables.functions.iter().map(|function| table.intern(function)).collect();
         let mut frames = FastIndexSet::default();
@@ -86,7 +86,7 @@ impl FlatTree {
             let mut node_frames: Vec<u32> = Vec::with_capacity(tables.nodes.len());
             for node in &tables.nodes {
                 let mut parent = node_frames.get(node.caller as usize).copied().unwrap_or(root);
-                for frame in tables.places[node.location as usize].frames.iter().rev() {
+                for frame in tables.locations[node.location as usize].frames.iter().rev() {
                     let function = function_numbers[frame.function];
                     parent = frames.insert_full(TreeFrame { parent, function }).0 as u32;
                 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
-use crate::analysis::{FunctionWeight, Rank, Window};
+use crate::analysis::{FunctionWeight, RankSummary, Window};
 use crate::support::units::TICK_NS;
 
 const MAX_FUNCTIONS: usize = 10;
@@ -42,7 +42,7 @@ impl<'a> HeatMap<'a> {
             let resolution = ranks.iter().any(|rank| rank.is_in_ticks).then_some(TICK_NS);
             rows.push(HeatRow::CpuTime { name: "CPU time", unit: "ns", resolution, values });
         }
-        let functions = &window.profile.code.functions;
+        let functions = &window.profile.tables.functions;
         for function in hottest_functions(ranks, functions.len()) {
             let values = ranks.iter().map(|rank| weight_outside_mpi(rank, function)).collect();
             rows.push(HeatRow::Function { name: &functions[function].name, unit: "", values });
@@ -56,9 +56,9 @@ impl<'a> HeatMap<'a> {
 }
 
 /// Returns the indexes of the functions that reach the highest weights outside MPI in any one rank.
-fn hottest_functions(ranks: &[Rank], function_count: usize) -> Vec<usize> {
+fn hottest_functions(ranks: &[RankSummary], function_count: usize) -> Vec<usize> {
     let mut peak_weights = vec![0; function_count];
-    for FunctionWeight { function, weight } in ranks.iter().flat_map(|rank| &rank.chosen.work) {
+    for FunctionWeight { function, weight } in ranks.iter().flat_map(|rank| &rank.selected.work) {
         peak_weights[*function] = peak_weights[*function].max(*weight);
     }
     let mut hottest: Vec<usize> =
@@ -69,8 +69,8 @@ fn hottest_functions(ranks: &[Rank], function_count: usize) -> Vec<usize> {
 }
 
 /// Returns `None` if the rank was not sampled, or if the filter left it out.
-fn weight_outside_mpi(rank: &Rank, function: usize) -> Option<u64> {
-    let work = &rank.chosen.work;
+fn weight_outside_mpi(rank: &RankSummary, function: usize) -> Option<u64> {
+    let work = &rank.selected.work;
     let weight =
         work.binary_search_by_key(&function, |entry| entry.function).map_or(0, |index| work[index].weight);
     rank.sample_count().is_ok().then_some(weight)

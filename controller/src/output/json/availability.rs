@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-use crate::analysis::{Missing, MissingStatus, NoSamples, Samples};
+use crate::analysis::{Missing, MissingStatus, NoSamples, SampleCount};
 
 /// Whether a count exists, and if it does not, the kind of reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,7 @@ impl Availability {
         }
     }
 
-    pub fn of_samples(samples: &Samples) -> Self {
+    pub fn of_samples(samples: &SampleCount) -> Self {
         match samples {
             Ok(_) => Self::Ok,
             Err(NoSamples::Off) => Self::Off,
@@ -71,6 +71,6 @@ pub fn describe_missing(missing: &Missing) -> String {
 
 /// Returns the `samples` field of a process, a thread or a region, which is null where there is no count.
 /// Scripts rely on 0 in a window that has no samples at all, whose own status says why.
-pub fn samples_field(samples: Samples, window_has_samples: bool) -> Option<u64> {
+pub fn samples_field(samples: SampleCount, window_has_samples: bool) -> Option<u64> {
     if window_has_samples { samples.ok() } else { Some(0) }
 }

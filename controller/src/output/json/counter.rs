@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::availability::Availability;
 use super::by_name::ByName;
-use crate::analysis::{Counter, Series, Source, Unit};
+use crate::analysis::{CounterSeries, CounterTotal, Source, Unit};
 use crate::support::units::{TICK_NS, is_in_ticks};
 
 /// Counters by the names of their events.
@@ -40,7 +40,7 @@ pub struct ScalingJson {
 }
 
 impl<'a> CounterJson<'a> {
-    pub fn of(counter: &'a Counter) -> Self {
+    pub fn of(counter: &'a CounterTotal) -> Self {
         let count = counter.outcome.as_ref().ok();
         let scaling = count.and_then(|count| count.scaling);
         Self {
@@ -62,7 +62,7 @@ impl<'a> CounterJson<'a> {
         }
     }
 
-    pub fn by_name(counters: &'a [Counter]) -> CountersJson<'a> {
+    pub fn by_name(counters: &'a [CounterTotal]) -> CountersJson<'a> {
         counters.iter().map(|counter| (counter.name.clone(), Self::of(counter))).collect()
     }
 
@@ -84,7 +84,7 @@ pub struct SeriesJson<'a> {
 }
 
 impl<'a> SeriesJson<'a> {
-    pub fn of(series: &'a Series) -> Self {
+    pub fn of(series: &'a CounterSeries) -> Self {
         Self {
             host: &series.host,
             pid: series.pid,
@@ -105,7 +105,7 @@ mod tests {
     fn a_multiplexed_counter_has_its_readings() {
         let scaling = Some(Scaling { raw: 5, enabled_ns: 40, running_ns: 20 });
         let count = Count { value: 10, source: Source::PerfUserOnly, scaling };
-        let counter = Counter { name: "cycles".into(), unit: Unit::Events, outcome: Ok(count) };
+        let counter = CounterTotal { name: "cycles".into(), unit: Unit::Events, outcome: Ok(count) };
         assert_eq!(
             serde_json::to_string(&CounterJson::of(&counter)).unwrap(),
             r#"{"status":"scaled","value":10,"raw":5,"enabled_ns":40,"running_ns":20,"user_only":true}"#

@@ -7,7 +7,7 @@ use super::availability::Availability;
 use super::by_name::ByName;
 use super::schema::SCHEMA;
 use crate::analysis::Window;
-use crate::analysis::diff::{Change, Diff, Shift};
+use crate::analysis::diff::{CounterChange, Diff, ShareChange};
 use crate::support::units::Estimate;
 
 #[derive(Serialize)]
@@ -82,7 +82,7 @@ struct CounterChangeJson {
 }
 
 impl CounterChangeJson {
-    fn of(change: &Change) -> Self {
+    fn of(change: &CounterChange) -> Self {
         let ([a, b], [rate_a, rate_b]) = (change.values, change.rates);
         Self {
             a,
@@ -143,7 +143,7 @@ pub struct FunctionChangeJson<'a> {
 }
 
 impl<'a> FunctionChangeJson<'a> {
-    fn of(share_change: &'a Shift<'_>) -> Self {
+    fn of(share_change: &'a ShareChange<'_>) -> Self {
         let [share_a, share_b] = share_change.shares;
         let change = share_change.change();
         Self {

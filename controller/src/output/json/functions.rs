@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
-use crate::analysis::calls::{self, Neighbours};
+use crate::analysis::calls::{self, CallersAndCallees};
 use crate::analysis::{Amount, Profile, hotness, scripts};
 
 #[derive(Serialize)]
@@ -27,7 +27,7 @@ impl<'a> FunctionJson<'a> {
     /// Returns every function that is on some stack, hottest first.
     pub fn all(profile: &'a Profile) -> Vec<Self> {
         let total_weight = profile.weight() as f64;
-        let functions = hotness::of(profile).into_iter().map(|hotness| Self {
+        let functions = hotness::by_function(profile).into_iter().map(|hotness| Self {
             name: &hotness.function.name,
             module: &hotness.function.module,
             self_samples: hotness.innermost.samples,
@@ -86,10 +86,10 @@ pub struct SourceLineJson<'a> {
 impl<'a> SourceLineJson<'a> {
     /// Returns every source line that has samples, hottest first.
     pub fn all(profile: &'a Profile) -> Vec<Self> {
-        let lines = calls::lines(profile, None).into_iter().map(|(line, amount)| Self {
+        let lines = calls::by_line(profile, None).into_iter().map(|(line, amount)| Self {
             file: line.file,
             line: line.number,
-            function: &profile.code.functions[line.function].name,
+            function: &profile.tables.functions[line.function].name,
             self_samples: amount.samples,
         });
         lines.collect()
@@ -108,7 +108,7 @@ pub struct BlockedFunctionJson<'a> {
 impl<'a> BlockedFunctionJson<'a> {
     /// Returns every function of a profile of blocked time, longest blocked first.
     pub fn all(blocked: &'a Profile) -> Vec<Self> {
-        let mut functions = hotness::of(blocked);
+        let mut functions = hotness::by_function(blocked);
         functions.sort_by_key(|hotness| Reverse(hotness.total.weight));
         let functions = functions.into_iter().map(|hotness| Self {
             name: &hotness.function.name,
@@ -138,9 +138,9 @@ struct CallJson<'a> {
 }
 
 impl<'a> CallersAndCalleesJson<'a> {
-    pub fn of(profile: &'a Profile, function_calls: &Neighbours) -> Self {
+    pub fn of(profile: &'a Profile, function_calls: &CallersAndCallees) -> Self {
         let call = |index: Option<usize>, amount: Amount| {
-            let function = index.map(|index| &profile.code.functions[index]);
+            let function = index.map(|index| &profile.tables.functions[index]);
             CallJson {
                 name: function.map(|function| function.name.as_str()),
                 module: function.map(|function| function.module.as_str()),
@@ -169,10 +169,10 @@ pub struct StackJson<'a> {
 
 impl<'a> StackJson<'a> {
     pub fn all(profile: &'a Profile) -> Vec<Self> {
-        let tables = &profile.code;
+        let tables = &profile.tables;
         // `functions` is in the order of hotness, which is not the order of the profile's own table.
         let mut json_indexes = vec![0; tables.functions.len()];
-        for (json_index, hotness) in hotness::of(profile).iter().enumerate() {
+        for (json_index, hotness) in hotness::by_function(profile).iter().enumerate() {
             json_indexes[hotness.index] = json_index;
         }
         let stacks = profile.stacks.iter().map(|(stack, amount)| Self {

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::availability::{Availability, samples_field};
 use super::counter::{CounterJson, CountersJson};
-use crate::analysis::{Process, Thread, ThreadName};
+use crate::analysis::{ProcessSummary, ThreadName, ThreadSummary};
 
 #[derive(Serialize)]
 pub struct ProcessJson<'a> {
@@ -20,7 +20,7 @@ pub struct ProcessJson<'a> {
 }
 
 impl<'a> ProcessJson<'a> {
-    pub fn of(process: &'a Process, window_has_samples: bool) -> Self {
+    pub fn of(process: &'a ProcessSummary, window_has_samples: bool) -> Self {
         let samples = process.sample_count();
         let threads =
             process.threads.iter().map(|thread| ThreadJson::of(thread, process, window_has_samples));
@@ -50,7 +50,7 @@ pub struct ThreadJson<'a> {
 }
 
 impl<'a> ThreadJson<'a> {
-    fn of(thread: &'a Thread, process: &Process, window_has_samples: bool) -> Self {
+    fn of(thread: &'a ThreadSummary, process: &ProcessSummary, window_has_samples: bool) -> Self {
         let samples = thread.sample_count(process);
         Self {
             tid: thread.tid,

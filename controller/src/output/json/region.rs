@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::availability::{Availability, samples_field};
 use super::counter::{CounterJson, CountersJson};
-use crate::analysis::{Region, Window};
+use crate::analysis::{RegionSummary, Window};
 
 /// The totals of a region over all threads. The fields without `self_` include the region's children.
 #[derive(Serialize)]
@@ -24,15 +24,15 @@ pub struct RegionJson<'a> {
 }
 
 impl<'a> RegionJson<'a> {
-    pub fn of(region: &'a Region, window: &'a Window, window_has_samples: bool) -> Self {
+    pub fn of(region: &'a RegionSummary, window: &'a Window, window_has_samples: bool) -> Self {
         Self {
-            path: window.path(region),
+            path: window.region_path(region),
             calls: region.calls,
             wall_ns: region.wall_ns,
             self_wall_ns: region.self_wall_ns,
             samples: samples_field(region.sample_count(), window_has_samples),
             self_samples: samples_field(region.self_sample_count(), window_has_samples),
-            has_all_samples: region.has_all_samples,
+            has_all_samples: region.is_fully_observed,
             samples_status: Availability::of_samples(&region.sample_count()),
             counters: CounterJson::by_name(&region.counters),
             self_counters: CounterJson::by_name(&region.self_counters),

@@ -6,7 +6,7 @@ use super::functions::{CallersAndCalleesJson, StackJson};
 use super::schema::SCHEMA;
 use super::window::{ExtraField, WindowJson};
 use crate::analysis::Window;
-use crate::analysis::calls::Neighbours;
+use crate::analysis::calls::CallersAndCallees;
 
 #[derive(Serialize)]
 pub struct ReportJson<'a> {
@@ -31,7 +31,11 @@ impl<'a> ReportJson<'a> {
 
     /// Adds the `function` field of `report -f` to each window. `windows` are those that the report was
     /// made of, and `function_calls` has an element for each of them.
-    pub fn add_function_views(&mut self, windows: &'a [Window], function_calls: &[Option<Neighbours>]) {
+    pub fn add_function_views(
+        &mut self,
+        windows: &'a [Window],
+        function_calls: &[Option<CallersAndCallees>],
+    ) {
         for ((json, window), function_calls) in self.windows.iter_mut().zip(windows).zip(function_calls) {
             let view = function_calls
                 .as_ref()

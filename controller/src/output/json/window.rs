@@ -60,7 +60,7 @@ impl<'a> WindowJson<'a> {
         let profile = &window.profile;
         let has_samples = window.all_samples() > 0;
         let cpus = window
-            .cpus
+            .counters_by_cpu
             .iter()
             .map(|(cpu, counters)| CpuCountersJson { cpu: *cpu, counters: CounterJson::by_name(counters) });
         Self {
@@ -71,7 +71,7 @@ impl<'a> WindowJson<'a> {
             processes: window.processes.iter().map(|process| ProcessJson::of(process, has_samples)).collect(),
             cpus: cpus.collect(),
             cpu_samples: window
-                .cpu_samples
+                .samples_by_cpu
                 .iter()
                 .map(|(&cpu, &samples)| CpuSamplesJson { cpu, samples })
                 .collect(),
@@ -81,7 +81,7 @@ impl<'a> WindowJson<'a> {
                 .iter()
                 .map(|region| RegionJson::of(region, window, has_samples))
                 .collect(),
-            ranks: window.ranks.as_ref().map(|ranks| RanksJson::of(ranks, &profile.code.functions)),
+            ranks: window.ranks.as_ref().map(|ranks| RanksJson::of(ranks, &profile.tables.functions)),
             blocked_in: BlockedFunctionJson::all(&window.blocked),
             extra: None,
         }
@@ -135,7 +135,7 @@ impl<'a> WindowSummaryJson<'a> {
             start_unix_ns: window.start_unix_ns,
             duration_ns: window.duration_ns,
             start_skew_ns: window.start_skew_ns,
-            start_skew_doubt_ns: window.skew_doubt_ns,
+            start_skew_doubt_ns: window.skew_uncertainty_ns,
             stop_skew_ns: window.stop_skew_ns,
             complete: window.is_complete,
             process_count: window.process_count,

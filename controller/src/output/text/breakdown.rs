@@ -4,7 +4,7 @@ use super::calls::render_lines;
 use super::layout::{self, fit, or_dash};
 use super::regions;
 use super::tasks::TaskTable;
-use crate::analysis::{FunctionWeight, Rank, Window, calls};
+use crate::analysis::{FunctionWeight, RankSummary, Window, calls};
 use crate::support::terminal::Style;
 use crate::support::units::{count, share, ticks, time};
 
@@ -91,23 +91,23 @@ fn render_ranks(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
 }
 
 /// Returns the name of a rank's hottest function outside MPI, after its share of the rank's samples.
-fn describe_hottest_outside_mpi(window: &Window, rank: &Rank) -> Option<String> {
-    let FunctionWeight { function, weight } = rank.chosen.work.iter().max_by_key(|entry| entry.weight)?;
-    let share = share(*weight, rank.chosen.weight, rank.chosen.samples);
-    Some(format!("{share:>6} {}", fit(&window.profile.code.functions[*function].name, 28)))
+fn describe_hottest_outside_mpi(window: &Window, rank: &RankSummary) -> Option<String> {
+    let FunctionWeight { function, weight } = rank.selected.work.iter().max_by_key(|entry| entry.weight)?;
+    let share = share(*weight, rank.selected.weight, rank.selected.samples);
+    Some(format!("{share:>6} {}", fit(&window.profile.tables.functions[*function].name, 28)))
 }
 
 fn render_cpus(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
     let total_samples = window.profile.samples();
-    let rows = window.cpu_samples.iter().map(|(cpu, samples)| {
+    let rows = window.samples_by_cpu.iter().map(|(cpu, samples)| {
         vec![cpu.to_string(), count(*samples), or_dash(share_of_samples(*samples, total_samples))]
     });
     render_top("By CPU", ">>>", &["CPU", "samples", "share"], rows, max_rows, style)
 }
 
 fn render_modules(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
-    let format_share = window.profile.shares();
-    let rows = calls::modules(&window.profile)
+    let format_share = window.profile.share_formatter();
+    let rows = calls::by_module(&window.profile)
         .into_iter()
         .map(|(module, amount)| vec![format_share(amount.weight), fit(module, 68)]);
     render_top("By module", "><", &["self", "module"], rows, max_rows, style)

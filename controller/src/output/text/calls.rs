@@ -1,21 +1,20 @@
 //! The sections that look inside functions: callers and callees, and the hottest source lines.
 
 use super::layout::{self, fit};
-use crate::analysis::calls::{self, Neighbours, SampledLine};
+use crate::analysis::calls::{self, CallersAndCallees, SampledLine};
 use crate::analysis::{Amount, Window};
 use crate::support::terminal::Style;
 
 /// Renders a function below its callers and above its callees. Past `max_each` callers or callees, one row
 /// sums up the rest.
-// RENAME: render_callers_and_callees
-pub fn render_neighbours(
+pub fn render_callers_and_callees(
     window: &Window,
-    function_calls: &Neighbours,
+    function_calls: &CallersAndCallees,
     max_each: usize,
     style: Style,
 ) -> Vec<String> {
-    let functions = &window.profile.code.functions;
-    let format_share = window.profile.shares();
+    let functions = &window.profile.tables.functions;
+    let format_share = window.profile.share_formatter();
     let row = |prefix: &str, weight: u64, name: &str, module: &str| {
         vec![format_share(weight), format!("{prefix}{}", fit(name, 50 - prefix.len())), fit(module, 18)]
     };
@@ -47,18 +46,18 @@ pub fn render_neighbours(
 /// Renders the hottest source lines of the window, or only those of the function with the index `within`.
 pub fn render_lines(window: &Window, within: Option<usize>, max_rows: usize, style: Style) -> Vec<String> {
     let profile = &window.profile;
-    let source_lines = calls::lines(profile, within);
+    let source_lines = calls::by_line(profile, within);
     if source_lines.is_empty() {
         return Vec::new();
     }
-    let format_share = profile.shares();
+    let format_share = profile.share_formatter();
     let mut rows = vec![layout::row(&["self", "line", "function"])];
     for (SampledLine { file, number, function }, amount) in source_lines.iter().take(max_rows) {
         let file_name = file.rsplit('/').next().unwrap_or(file);
         rows.push(vec![
             format_share(amount.weight),
             format!("{}:{number}", fit(file_name, 22)),
-            fit(&profile.code.functions[*function].name, 36),
+            fit(&profile.tables.functions[*function].name, 36),
         ]);
     }
     let title = layout::top_title("Hottest lines", max_rows, source_lines.len(), style);

@@ -3,7 +3,7 @@
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, SCREEN_WIDTH, fit, or_dash};
-use crate::analysis::{self, Counter, Metric, MetricKind, Source, Unit, Window};
+use crate::analysis::{self, CounterTotal, DerivedMetric, MetricKind, Source, Unit, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{Estimate, TICK_NS, count, percent, rate, reading, share, time};
 
@@ -49,13 +49,13 @@ pub fn render_totals(window: &Window) -> Vec<String> {
 
 /// Renders the user's own metrics, even those without a value, and the built-in metrics whose events were
 /// counted. `cpus` and the rates are left out, since the heading and the totals show them.
-pub fn render_metrics(metrics: &[Metric]) -> Vec<String> {
-    let is_shown = |metric: &&Metric| match metric.kind {
+pub fn render_metrics(metrics: &[DerivedMetric]) -> Vec<String> {
+    let is_shown = |metric: &&DerivedMetric| match metric.kind {
         MetricKind::Builtin => (metric.value.is_some() || metric.lacks_ticks) && metric.name != "cpus",
-        MetricKind::Own => true,
+        MetricKind::UserDefined => true,
         MetricKind::Rate => false,
     };
-    let shown: Vec<&Metric> = metrics.iter().filter(is_shown).collect();
+    let shown: Vec<&DerivedMetric> = metrics.iter().filter(is_shown).collect();
     let mut rows: Vec<Vec<String>> = shown
         .iter()
         .map(|metric| vec![fit(&metric.name, 22), metric.value.map_or("no value".into(), Estimate::text)])
@@ -92,16 +92,16 @@ pub fn render_cpus(window: &Window, style: Style) -> Vec<String> {
         .map(|counter| &*counter.name)
         .take(MAX_CPU_EVENTS)
         .collect();
-    let cpu_row = |name: String, counters: &[Counter], cpu_count: usize| {
+    let cpu_row = |name: String, counters: &[CounterTotal], cpu_count: usize| {
         let mut row = vec![name, or_dash(busy_share(counters, duration_ns.saturating_mul(cpu_count as u64)))];
-        row.extend(events.iter().map(|event| or_dash(analysis::value(counters, event).map(count))));
+        row.extend(events.iter().map(|event| or_dash(analysis::counter_value(counters, event).map(count))));
         row
     };
     let mut heading = layout::row(&["CPU", "busy"]);
     heading.extend(events.iter().map(|event| fit(event, 19)));
     let mut rows = vec![heading];
-    rows.extend(window.cpus.iter().map(|(cpu, counters)| cpu_row(cpu.to_string(), counters, 1)));
-    rows.push(cpu_row("all".into(), &window.counters, window.cpus.len()));
+    rows.extend(window.counters_by_cpu.iter().map(|(cpu, counters)| cpu_row(cpu.to_string(), counters, 1)));
+    rows.push(cpu_row("all".into(), &window.counters, window.counters_by_cpu.len()));
 
     let stopped =
         window.stop_skew_ns.map(|skew_ns| format!(", stopped within {}", time(skew_ns))).unwrap_or_default();
@@ -110,9 +110,9 @@ pub fn render_cpus(window: &Window, style: Style) -> Vec<String> {
 }
 
 /// Formats the user and system time as a share of the CPU time that was available.
-fn busy_share(counters: &[Counter], available_ns: u64) -> Option<String> {
-    let user_ns = analysis::value(counters, "user-time")?;
-    let system_ns = analysis::value(counters, "system-time")?;
+fn busy_share(counters: &[CounterTotal], available_ns: u64) -> Option<String> {
+    let user_ns = analysis::counter_value(counters, "user-time")?;
+    let system_ns = analysis::counter_value(counters, "system-time")?;
     // Clock ticks can add up to a little more than the time that was available.
     let busy_ns = user_ns.saturating_add(system_ns).min(available_ns);
     Some(share(busy_ns, available_ns, available_ns / TICK_NS))

@@ -3,11 +3,11 @@
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, fit, or_dash};
-use crate::analysis::diff::{Diff, FALSE_ALARMS, Shift};
+use crate::analysis::diff::{Diff, FALSE_ALARM_RATE, ShareChange};
 use crate::analysis::{NoSamples, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{
-    Estimate, FEW_SAMPLES, count, estimated_per_second, number, plural, share, time,
+    Estimate, MAX_SAMPLES_FOR_WHOLE_PERCENTS, count, estimated_per_second, number, plural, share, time,
 };
 
 /// The number of functions that are shown although their change could be chance.
@@ -50,7 +50,7 @@ fn render_functions(diff: &Diff<'_>, max_functions: usize, style: Style) -> Vec<
     if diff.functions.is_empty() {
         return Vec::new();
     }
-    let (mut significant, mut insignificant): (Vec<&Shift<'_>>, Vec<_>) =
+    let (mut significant, mut insignificant): (Vec<&ShareChange<'_>>, Vec<_>) =
         diff.functions.iter().partition(|share_change| share_change.is_significant());
     let changed = significant.len();
     significant.truncate(max_functions);
@@ -79,19 +79,19 @@ fn render_functions(diff: &Diff<'_>, max_functions: usize, style: Style) -> Vec<
     }
     lines.push(style.dim(&format!(
         "  The margins hold with {:.0}% confidence for all {} functions at once.",
-        100.0 * (1.0 - FALSE_ALARMS),
+        100.0 * (1.0 - FALSE_ALARM_RATE),
         count(diff.functions.len() as u64)
     )));
     lines
 }
 
 /// Returns a heading, and a row for each function.
-fn function_rows(diff: &Diff<'_>, share_changes: &[&Shift<'_>]) -> Vec<Vec<String>> {
+fn function_rows(diff: &Diff<'_>, share_changes: &[&ShareChange<'_>]) -> Vec<Vec<String>> {
     let names: Vec<String> =
         share_changes.iter().map(|share_change| fit(&share_change.function.name, 30)).collect();
     let name_width = names.iter().map(|name| name.width()).fold("function".len(), usize::max);
     let [samples_a, samples_b] = diff.windows.map(|window| window.profile.samples());
-    let decimals = usize::from(samples_a.min(samples_b) > FEW_SAMPLES);
+    let decimals = usize::from(samples_a.min(samples_b) > MAX_SAMPLES_FOR_WHOLE_PERCENTS);
     let mut rows = vec![layout::row(&["points", "", "A", "B", "function", "module"])];
     for (share_change, name) in share_changes.iter().zip(names) {
         rows.push(vec![
@@ -161,12 +161,12 @@ fn describe_estimated_change(a: Estimate, b: Estimate) -> String {
     if (b.value - a.value).abs() <= a.margin + b.margin {
         return "unclear".into();
     }
-    match b.over(a) {
+    match b.divided_by(a) {
         Some(ratio) if ratio.value >= 2.0 && ratio.margin < ratio.value / 2.0 => {
             format!("{}x", ratio.brief())
         }
         Some(ratio) if ratio.margin < (ratio.value - 1.0).abs() && a.value > 0.0 => {
-            let percent = Estimate { value: ratio.value - 1.0, ..ratio }.times(100.0);
+            let percent = Estimate { value: ratio.value - 1.0, ..ratio }.multiplied_by(100.0);
             let decimals = usize::from(percent.margin < 1.0);
             format!("~{:+.decimals$}%", percent.rounded().value)
         }

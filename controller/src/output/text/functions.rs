@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::layout::{self, SCREEN_WIDTH, fit};
 use crate::analysis::hotness::Hotness;
-use crate::analysis::scripts::{self, Scripts};
+use crate::analysis::scripts::{self, ScriptIndex};
 use crate::analysis::{Amount, Function, Rate, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{count, plural};
@@ -78,7 +78,7 @@ pub fn render_hottest_scripts(
 ) -> Vec<String> {
     let scripts = scripts::functions(&window.profile);
     let under_scripts: u64 = scripts.iter().map(|script| script.own.samples).sum();
-    let script_indexes = Scripts::of(&window.profile.code).places;
+    let script_indexes = ScriptIndex::new(&window.profile.tables).by_function;
     let compiled_scripts = hotness.iter().filter(|hotness| script_indexes[hotness.index].is_some());
     let in_compiled_scripts: u64 = compiled_scripts.map(|hotness| hotness.own_code.samples).sum();
     if under_scripts.saturating_sub(in_compiled_scripts) <= window.profile.samples() / 10 {
@@ -100,7 +100,7 @@ fn render_table(
     let longest_module = functions.iter().map(|row| row.function.module.len()).max().unwrap_or(0);
     let module_width = longest_module.clamp("module".len(), MAX_MODULE_WIDTH);
     let name_width = SCREEN_WIDTH - module_width - "  100.0%  100.0%    ".len();
-    let format_share = window.profile.shares();
+    let format_share = window.profile.share_formatter();
     let mut rows = vec![layout::row(&["self", "total", "function", "module"])];
     for FunctionRow { function, mostly_in, own, total } in functions {
         let with_inlined = mostly_in

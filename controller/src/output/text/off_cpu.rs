@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use perftap_common::metric::OFF_CPU;
 
 use super::layout::{self, fit};
-use crate::analysis::{self, Amount, Function, Profile, Site, Thread, Window};
+use crate::analysis::{self, Amount, Function, Profile, ThreadStack, ThreadSummary, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{count, time};
 
@@ -14,7 +14,7 @@ use crate::support::units::{count, time};
 const SYSTEM_MODULE_PREFIXES: [&str; 5] = ["libc.", "libc-", "libpthread", "libstdc++", "[vdso]"];
 
 struct OffCpuThread<'a> {
-    thread: &'a Thread,
+    thread: &'a ThreadSummary,
     blocked_ns: u64,
     /// The time in which the thread was runnable, but had no CPU.
     cpu_wait_ns: u64,
@@ -22,8 +22,9 @@ struct OffCpuThread<'a> {
 
 impl<'a> OffCpuThread<'a> {
     /// Returns `None` if the thread's off-CPU time was not measured.
-    fn of(thread: &'a Thread) -> Option<Self> {
-        let [blocked_ns, cpu_wait_ns] = OFF_CPU.map(|counter| analysis::value(&thread.counters, counter));
+    fn of(thread: &'a ThreadSummary) -> Option<Self> {
+        let [blocked_ns, cpu_wait_ns] =
+            OFF_CPU.map(|counter| analysis::counter_value(&thread.counters, counter));
         Some(Self { thread, blocked_ns: blocked_ns?, cpu_wait_ns: cpu_wait_ns? })
     }
 }
@@ -61,11 +62,11 @@ struct BlockingCall {
 }
 
 impl BlockingCall {
-    fn of(blocked: &Profile, stack: &Site) -> Self {
+    fn of(blocked: &Profile, stack: &ThreadStack) -> Self {
         let mut callee = None;
-        for frame in blocked.code.frames(stack.node) {
-            let function = &blocked.code.functions[frame.function];
-            if function.is_kernels() {
+        for frame in blocked.tables.frames(stack.node) {
+            let function = &blocked.tables.functions[frame.function];
+            if function.is_in_kernel() {
                 continue;
             }
             if !is_in_system_library(function) {
@@ -96,7 +97,7 @@ pub fn render_stacks(window: &Window, max_rows: usize, style: Style) -> Vec<Stri
     let mut rows = vec![layout::row(&["blocked", "times", "in"])];
     for (call, amount) in calls.into_iter().take(max_rows) {
         let functions = [call.caller, call.callee].into_iter().flatten();
-        let names: Vec<&str> = functions.map(|function| &*blocked.code.functions[function].name).collect();
+        let names: Vec<&str> = functions.map(|function| &*blocked.tables.functions[function].name).collect();
         rows.push(vec![time(amount.weight), count(amount.samples), fit(&names.join(" > "), 54)]);
     }
     layout::titled_table(style.bold("Longest blocked"), ">><", rows, style)

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use indexmap::IndexSet;
 
 use super::layout::{self, SCREEN_WIDTH, fit, or_dash};
-use crate::analysis::{Metric, MetricKind, Unit, Window, hotness, scripts};
+use crate::analysis::{DerivedMetric, MetricKind, Unit, Window, hotness, scripts};
 use crate::support::terminal::Style;
 use crate::support::units::{Estimate, brief, count, is_in_ticks, ticks, time};
 
@@ -99,12 +99,12 @@ impl<'a> SideBySide<'a> {
 
     /// Adds the user's own metrics, and the built-in metrics that have a value in some window.
     fn add_metrics(&mut self) {
-        let is_shown = |metric: &&Metric| match metric.kind {
+        let is_shown = |metric: &&DerivedMetric| match metric.kind {
             MetricKind::Builtin => metric.value.is_some(),
-            MetricKind::Own => true,
+            MetricKind::UserDefined => true,
             MetricKind::Rate => false,
         };
-        let by_window: Vec<Vec<Metric>> = self.windows.iter().map(Window::metrics).collect();
+        let by_window: Vec<Vec<DerivedMetric>> = self.windows.iter().map(Window::metrics).collect();
         let names: IndexSet<&str> =
             by_window.iter().flatten().filter(is_shown).map(|metric| &*metric.name).collect();
         for name in names {
@@ -143,7 +143,7 @@ impl<'a> SideBySide<'a> {
         if let Some(heading) = heading {
             self.rows.push(layout::row(&[heading]));
         }
-        let formatters: Vec<_> = self.windows.iter().map(|window| window.profile.shares()).collect();
+        let formatters: Vec<_> = self.windows.iter().map(|window| window.profile.share_formatter()).collect();
         for (name, weights) in hottest.into_iter().take(MAX_FUNCTIONS) {
             let share_cell =
                 |window: usize| (totals[window] > 0).then(|| formatters[window](weights[window]));
@@ -158,7 +158,7 @@ type FunctionWeights = HashMap<String, Vec<u64>>;
 fn native_weights(windows: &[Window]) -> FunctionWeights {
     let mut functions = FunctionWeights::new();
     for (index, window) in windows.iter().enumerate() {
-        for hotness in hotness::of(&window.profile) {
+        for hotness in hotness::by_function(&window.profile) {
             let (name, module) = hotness.function.identity();
             let title = format!("{name} {module}").trim_end().into();
             let weights = functions.entry(title).or_insert_with(|| vec![0; windows.len()]);
@@ -182,7 +182,7 @@ fn script_weights(windows: &[Window]) -> FunctionWeights {
     functions.into_values().collect()
 }
 
-fn metric_cell(metrics: &[Metric], name: &str) -> Option<String> {
+fn metric_cell(metrics: &[DerivedMetric], name: &str) -> Option<String> {
     metrics.iter().find(|metric| metric.name == name)?.value.map(Estimate::brief)
 }
 
@@ -194,7 +194,8 @@ fn counter_cell(window: &Window, name: &str) -> Option<String> {
 }
 
 fn hottest_function_cell(window: &Window) -> Option<String> {
-    let hottest = hotness::of(&window.profile).into_iter().max_by_key(|hotness| hotness.own_code.weight)?;
-    let format_share = window.profile.shares();
+    let hottest =
+        hotness::by_function(&window.profile).into_iter().max_by_key(|hotness| hotness.own_code.weight)?;
+    let format_share = window.profile.share_formatter();
     Some(format!("{:>6} {}", format_share(hottest.own_code.weight), fit(&hottest.function.name, 23)))
 }

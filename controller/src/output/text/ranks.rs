@@ -12,7 +12,7 @@ pub fn headlines(window: &Window) -> Vec<String> {
     let ranks = window.ranks.as_ref();
     let has_several_ranks =
         ranks.is_some_and(|ranks| ranks.each.len() > 1 || ranks.expected.unwrap_or(1) > 1);
-    if !has_several_ranks && window.hosts < 2 {
+    if !has_several_ranks && window.host_count < 2 {
         return Vec::new();
     }
     let mut lines = vec![describe_participants(window)];
@@ -33,10 +33,10 @@ fn describe_participants(window: &Window) -> String {
         },
         None => String::new(),
     };
-    text += &plural(window.hosts, "node", "nodes");
+    text += &plural(window.host_count, "node", "nodes");
     if let Some(skew_ns) = window.start_skew_ns {
         text += &format!(", start skew {}", time(skew_ns));
-        match window.skew_doubt_ns {
+        match window.skew_uncertainty_ns {
             Some(0) => {}
             Some(error_ns) => text += &format!(" (the clocks agree to {})", time(error_ns)),
             None => text += " (if the nodes' clocks agree)",
@@ -57,7 +57,7 @@ fn describe_outlier(window: &Window, outlier: &Outlier) -> String {
     };
     let names: Vec<String> = functions
         .iter()
-        .map(|blamed| format!("`{}`", fit(&window.profile.code.functions[blamed.function].name, 50)))
+        .map(|blamed| format!("`{}`", fit(&window.profile.tables.functions[blamed.function].name, 50)))
         .collect();
     let location = match functions.first() {
         None => String::new(),

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::layout::{self, fit, or_dash};
-use crate::analysis::{self, Counter, Region, Unit, Window};
+use crate::analysis::{self, CounterTotal, RegionSummary, Unit, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{amount, count, time};
 
@@ -11,7 +11,7 @@ const NAME_WIDTH: usize = 24;
 const MAX_INDENT: usize = 12;
 
 /// Returns the `max_regions` regions with the most wall time, each after its parent.
-pub fn longest(window: &Window, max_regions: usize) -> impl Iterator<Item = &Region> {
+pub fn longest(window: &Window, max_regions: usize) -> impl Iterator<Item = &RegionSummary> {
     // Concurrent children can have more wall time in sum than their parent. The parent is therefore sorted
     // by the longest of its descendants. The sort is stable, so a child is never kept without its parent.
     let mut sort_keys_ns: Vec<u64> = window.regions.iter().map(|region| region.wall_ns).collect();
@@ -40,7 +40,7 @@ pub fn render(window: &Window, max_regions: usize, style: Style) -> Vec<String> 
         let name = " ".repeat(indent) + &fit(&region.name, NAME_WIDTH - indent);
         let mut row = vec![name, count(region.calls), time(region.wall_ns), time(region.self_wall_ns)];
         for counter in &counters {
-            let value = analysis::value(&region.counters, &counter.name);
+            let value = analysis::counter_value(&region.counters, &counter.name);
             row.push(or_dash(value.map(|value| amount(value, counter.unit))));
         }
         rows.push(row);
@@ -56,7 +56,7 @@ pub fn render(window: &Window, max_regions: usize, style: Style) -> Vec<String> 
 }
 
 /// Chooses the counters for which the screen has room: the first time and the first number of events.
-fn counter_columns(window: &Window) -> Vec<&Counter> {
+fn counter_columns(window: &Window) -> Vec<&CounterTotal> {
     let first_with_unit = |unit| {
         let mut counters = window.regions.iter().flat_map(|region| &region.counters);
         counters.find(|counter| counter.outcome.is_ok() && counter.unit == unit)

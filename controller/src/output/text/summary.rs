@@ -6,7 +6,7 @@ use super::layout::{self, fit};
 use super::tasks::TaskTable;
 use super::{calls, counters, functions, off_cpu, ranks, regions};
 use crate::analysis::hotness::{self, Hotness};
-use crate::analysis::{self, Metric, Window};
+use crate::analysis::{self, DerivedMetric, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{count, plural, time};
 
@@ -20,19 +20,24 @@ const MAX_BLOCKED_STACKS: usize = 4;
 
 /// Renders the summary that is printed when a window closes.
 pub fn render(window: &Window, style: Style) -> String {
-    render_with_details(window, &hotness::of(&window.profile), MAX_FUNCTIONS, Vec::new(), style)
+    render_with_details(window, &hotness::by_function(&window.profile), MAX_FUNCTIONS, Vec::new(), style)
 }
 
 /// Renders the summary with `max_functions` functions, the callers and callees of the hottest function,
 /// and the hottest source lines.
 pub fn render_in_depth(window: &Window, max_functions: usize, style: Style) -> String {
-    let hotness = hotness::of(&window.profile);
+    let hotness = hotness::by_function(&window.profile);
     let mut details = Vec::new();
     if let Some(hottest) =
         hotness.iter().max_by_key(|hotness| (hotness.own_code.weight, Reverse(hotness.index)))
     {
-        let function_calls = analysis::calls::neighbours(&window.profile, hottest.index);
-        details.push(calls::render_neighbours(window, &function_calls, MAX_CALLERS_OR_CALLEES, style));
+        let function_calls = analysis::calls::callers_and_callees(&window.profile, hottest.index);
+        details.push(calls::render_callers_and_callees(
+            window,
+            &function_calls,
+            MAX_CALLERS_OR_CALLEES,
+            style,
+        ));
     }
     details.push(calls::render_lines(window, None, max_functions.div_ceil(2), style));
     render_with_details(window, &hotness, max_functions, details, style)
@@ -76,7 +81,7 @@ fn render_with_details(
     layout::join_sections(sections)
 }
 
-fn render_heading(window: &Window, metrics: &[Metric], style: Style) -> Vec<String> {
+fn render_heading(window: &Window, metrics: &[DerivedMetric], style: Style) -> Vec<String> {
     let mut title = format!("Window {}", window.number);
     if let Some(label) = &window.label {
         title += &format!(" \"{}\"", fit(label, 32));
@@ -103,12 +108,12 @@ fn render_heading(window: &Window, metrics: &[Metric], style: Style) -> Vec<Stri
 }
 
 /// Returns a text such as `5.00 s, 1.98 CPUs busy, 1 process, 2 threads`.
-fn describe_activity(window: &Window, duration_ns: u64, metrics: &[Metric]) -> String {
+fn describe_activity(window: &Window, duration_ns: u64, metrics: &[DerivedMetric]) -> String {
     let mut facts = vec![time(duration_ns)];
     if let Some(cpus) = metrics.iter().find(|metric| metric.name == "cpus").and_then(|metric| metric.value) {
         let busy = if cpus.margin < 0.01 { format!("{:.2}", cpus.value) } else { cpus.brief() };
         facts.push(if window.is_per_cpu {
-            format!("{busy} of {} CPUs busy", window.cpus.len())
+            format!("{busy} of {} CPUs busy", window.counters_by_cpu.len())
         } else {
             format!("{busy} CPUs busy")
         });

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::layout::{self, fit, or_dash};
-use crate::analysis::{self, Counter, Samples, ThreadName, Window};
+use crate::analysis::{self, CounterTotal, SampleCount, ThreadName, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{count, plural, share, ticks, time};
 
@@ -14,8 +14,8 @@ struct Task<'a> {
     id: u32,
     name: String,
     host: &'a str,
-    samples: Samples,
-    counters: &'a [Counter],
+    samples: SampleCount,
+    counters: &'a [CounterTotal],
     /// The names under which a renamed thread was sampled. Any other task has none.
     names: &'a [ThreadName],
 }
@@ -70,7 +70,7 @@ impl<'a> TaskTable<'a> {
     /// names, up to the same number.
     pub fn render(&self, title: String, max_tasks: usize, style: Style) -> Vec<String> {
         let total_samples = self.window.profile.samples();
-        let share_cell = |samples: Samples| match samples {
+        let share_cell = |samples: SampleCount| match samples {
             Ok(samples) if total_samples > 0 => share(samples, total_samples, total_samples),
             _ => or_dash(None),
         };
@@ -84,7 +84,7 @@ impl<'a> TaskTable<'a> {
                 self.name_cell(task),
                 share_cell(task.samples.clone()),
                 or_dash(cpu_time),
-                or_dash(analysis::value(task.counters, "page-faults").map(count)),
+                or_dash(analysis::counter_value(task.counters, "page-faults").map(count)),
             ]);
             let mut names: Vec<&ThreadName> = task.names.iter().collect();
             names.sort_by_key(|name| Reverse(name.samples));
@@ -102,7 +102,7 @@ impl<'a> TaskTable<'a> {
             1 => "(renamed)".into(),
             names => format!("({})", plural(names, "name", "names")),
         };
-        if self.window.hosts > 1 {
+        if self.window.host_count > 1 {
             name = format!("{name} on {}", task.host);
         }
         fit(&name, NAME_WIDTH)

@@ -75,8 +75,7 @@ pub fn check_kallsyms_access() -> Result<(), SymbolError> {
 }
 
 /// Writes the cached copy unless this boot has one, so that the first `stop` is as quick as later ones.
-// RENAME: warm_cache
-pub fn prepare() {
+pub fn warm_cache() {
     if open_cached_copy().is_none()
         && check_kallsyms_access().is_ok()
         && let Some(path) = cache_path()

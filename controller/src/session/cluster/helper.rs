@@ -5,10 +5,10 @@ use std::io::BufRead;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use perftap_common::control::{self, Begins, Client, Member, Request, Session, Started};
+use perftap_common::control::{self, Begins, Client, Member, Session, StartRequest, Started};
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::ClockOffset;
-use perftap_common::recording::numbering::{self, Agreed};
+use perftap_common::recording::numbering::{self, AgreedNumber};
 use perftap_common::{clock, process};
 
 use super::message::{NodeCommand, NodeReply, NodeRequest, NodeResponse, Preparation, SessionQuery, VERSION};
@@ -87,7 +87,7 @@ impl Helper {
             }
             NodeCommand::Clean => return Ok(NodeReply { removed: find::remove_dead_sessions(), ..empty }),
             NodeCommand::StoreSymbols(windows) => {
-                load::name_own_share(self.client()?.session.output(), &windows)?;
+                load::store_local_symbols(self.client()?.session.output(), &windows)?;
                 return Ok(empty);
             }
             NodeCommand::Open(query) => self.open(&query)?,
@@ -102,7 +102,7 @@ impl Helper {
             }
             NodeCommand::Exit => fault = close_window(self.client()?, Client::exit).err(),
             NodeCommand::Snapshot(label, window) => {
-                let agreed = Agreed { window, command_id: Some(self.command_id) };
+                let agreed = AgreedNumber { window, command_id: Some(self.command_id) };
                 let client = self.client()?;
                 let (window, answers) = client.snapshot(label.as_deref(), Some(agreed))?;
                 fault = answers.and_then(|()| client.check_whole(window)).err();
@@ -133,7 +133,7 @@ impl Helper {
         };
         let keep_notice = |notice: &str| NOTICES.with_borrow_mut(|notices| notices.push(notice.into()));
         self.command_id = query.command_id;
-        self.client = Some(Client::new(session, query.timeout).telling(keep_notice));
+        self.client = Some(Client::new(session, query.timeout).with_notice_handler(keep_notice));
         Ok(())
     }
 
@@ -149,14 +149,14 @@ impl Helper {
         let defaults = &client.session.wanted.session.defaults;
         let prepared_timeout = client.timeout.saturating_mul(PREPARED_TIMEOUT_FACTOR);
         let until_ns = (!is_arming).then(|| clock::monotonic_ns() + clock::nanos(prepared_timeout));
-        let request = Request {
-            begins: Some(Begins::Held { until_ns }),
+        let request = StartRequest {
+            begins: Some(Begins::Armed { until_ns }),
             is_partial: *is_partial,
-            agreed: Some(Agreed { window: *window, command_id }),
+            agreed: Some(AgreedNumber { window: *window, command_id }),
             clock: Some(clock),
             ..schedule.request(defaults, measure.changes(defaults)?, clock.ahead_ns)?
         };
-        self.prepared = Some(client.start(&request)?.if_new()?);
+        self.prepared = Some(client.start(&request)?.require_new()?);
         Ok(())
     }
 
@@ -201,7 +201,7 @@ fn close_window(
     client: &mut Client,
     command: impl FnOnce(&mut Client) -> control::Result<()>,
 ) -> control::Result<()> {
-    let open_window = client.session.wanted.begun().map(|order| order.window);
+    let open_window = client.session.wanted.begun_order().map(|order| order.window);
     command(client)?;
     if let Some(window) = open_window {
         client.check_ranks()?;
@@ -212,7 +212,7 @@ fn close_window(
 
 /// Returns the number that the session's next window would have. An armed window keeps its number.
 fn next_window(session: &Session) -> WindowNumber {
-    if let Some(armed) = session.wanted.armed() {
+    if let Some(armed) = session.wanted.armed_order() {
         return armed.window;
     }
     let on_disk = numbering::highest(session.output()).unwrap_or_default();

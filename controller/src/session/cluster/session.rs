@@ -304,12 +304,14 @@ impl Verbs for ClusterSession {
     fn read(&self, closed: Closed) -> Summary {
         let output = Path::new(&self.status.output);
         let mut visible = closed.windows.clone();
-        visible.retain(|window| directory::has_parts(output, *window));
-        let windows = match load::load(output, &visible, &Default::default()) {
+        visible.retain(|window| directory::has_window_files(output, *window));
+        let windows = match load::load_windows(output, &visible, &Default::default()) {
             Ok(windows) => windows,
             Err(error) => return Summary::new(Err(error), Vec::new()),
         };
-        if !closed.windows.is_empty() && windows.last().is_none_or(|last| last.hosts < self.status.hosts()) {
+        if !closed.windows.is_empty()
+            && windows.last().is_none_or(|last| last.host_count < self.status.hosts())
+        {
             console::tell(&format!(
                 "some nodes have recorded in a {} of their own; \
                  copy those into one directory, and give that to `perftap report`",

@@ -7,7 +7,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use perftap_common::event::Event;
-use perftap_common::event::pmc::{self, Counters, PassOver, SetReader};
+use perftap_common::event::pmc::{self, CounterFile, SetReader, SkipPolicy};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -85,12 +85,12 @@ pub fn parse_sets(path: &Path, text: &str) -> Result<Vec<Vec<Event>>, CounterFil
 }
 
 /// Returns the counters in `text`. The extension of `path` tells JSON from YAML.
-pub fn parse(path: &Path, text: &str) -> Result<Counters, CounterFileError> {
+pub fn parse(path: &Path, text: &str) -> Result<CounterFile, CounterFileError> {
     // The contents decide the format, since a file of `pmc:` lines may have any name, and a pipe has none.
     let is_bracketed = text.trim_start().starts_with(['{', '[']);
     let has_jobs = text.lines().any(|line| line.trim_start_matches([' ', '"', '\'']).starts_with("jobs"));
     if !is_bracketed && !has_jobs {
-        return pmc::parse(text, &libpfm::catalog(), PassOver::GpuNames)
+        return pmc::parse(text, &libpfm::catalog(), SkipPolicy::GpuNames)
             .map_err(|error| CounterFileError::BadLines(error.into()));
     }
     let is_json = match path.extension().and_then(|extension| extension.to_str()) {
@@ -108,12 +108,12 @@ pub fn parse(path: &Path, text: &str) -> Result<Counters, CounterFileError> {
     counters_of_jobs(input.jobs)
 }
 
-fn counters_of_jobs(jobs: Vec<RocprofJob>) -> Result<Counters, CounterFileError> {
+fn counters_of_jobs(jobs: Vec<RocprofJob>) -> Result<CounterFile, CounterFileError> {
     if jobs.is_empty() {
         return Err(CounterFileError::NoJobs);
     }
     let catalog = libpfm::catalog();
-    let mut reader = SetReader::new(&catalog, PassOver::GpuNames);
+    let mut reader = SetReader::new(&catalog, SkipPolicy::GpuNames);
     let mut gpu_settings = Vec::new();
     for (number, job) in (1..).zip(jobs) {
         for names in job.pmc.into_iter().chain(job.pmc_groups.into_iter().flatten()) {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use perftap_common::cpus::{self, Cpus};
 use perftap_common::event::{Event, MAX_EVENTS};
 use perftap_common::metric;
-use perftap_common::spec::{Changes, Spec};
+use perftap_common::spec::{Spec, SpecChanges};
 use serde::{Deserialize, Serialize};
 
 use super::counter_file::{self, CounterFileError};
@@ -51,14 +51,14 @@ impl MeasureOptions {
     }
 
     /// Checks the options, and returns them as changes to `defaults`, whose counters a metric may use.
-    pub fn changes(&self, defaults: &Spec) -> Result<Changes, Failure> {
+    pub fn changes(&self, defaults: &Spec) -> Result<SpecChanges, Failure> {
         let sets = self.event_sets()?;
         if let Some(wanted) = self.cpus()
             && let Some(online) = online_cpus()
         {
-            wanted.among(&online).map_err(Failure::usage)?;
+            wanted.resolve(&online).map_err(Failure::usage)?;
         }
-        let mut changes = Changes {
+        let mut changes = SpecChanges {
             sets,
             metrics: Vec::new(),
             cpus: self.cpus(),
@@ -79,7 +79,7 @@ impl MeasureOptions {
             Some(path) => counter_file::parse_sets(path, &self.read_counter_file(path)?)
                 .map_err(|error| counter_file_failure(path, &error)),
             None if self.events.is_empty() => Ok(Vec::new()),
-            None => libpfm::catalog().sets(&self.events.join(",")).map_err(Failure::usage),
+            None => libpfm::catalog().parse_sets(&self.events.join(",")).map_err(Failure::usage),
         }
     }
 

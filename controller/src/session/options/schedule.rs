@@ -6,10 +6,10 @@ use std::time::Duration;
 use jiff::{Timestamp, Zoned};
 use perftap_common::clock;
 use perftap_common::condition::Condition;
-use perftap_common::control::{MAX_KEPT, Request, Timing, Trigger};
+use perftap_common::control::{MAX_KEPT, StartRequest, Timing, Trigger};
 use perftap_common::formula::Formula;
 use perftap_common::metric;
-use perftap_common::spec::{Changes, Spec};
+use perftap_common::spec::{Spec, SpecChanges};
 use serde::{Deserialize, Serialize};
 
 use crate::support::failure::Failure;
@@ -117,9 +117,9 @@ impl ScheduleOptions {
     pub fn request(
         &self,
         defaults: &Spec,
-        changes: Changes,
+        changes: SpecChanges,
         clock_ahead_ns: i64,
-    ) -> Result<Request, Failure> {
+    ) -> Result<StartRequest, Failure> {
         self.check()?;
         let due_unix_ns = self.first_unix_ns().map(|unix_ns| unix_ns.saturating_add_signed(clock_ahead_ns));
         let default_count = if self.every.is_some() { 0 } else { 1 };
@@ -131,12 +131,12 @@ impl ScheduleOptions {
             keep: self.keep,
             last_ns: self.last.map(clock::nanos),
         };
-        Ok(Request {
+        Ok(StartRequest {
             label: self.label.clone(),
             changes,
             duration_ns: self.duration.map(clock::nanos),
             timing: self.is_deferred().then_some(timing),
-            ..Request::default()
+            ..StartRequest::default()
         })
     }
 
@@ -145,7 +145,7 @@ impl ScheduleOptions {
         let trigger = if let Some(text) = &self.condition {
             let counters = [spec.counter_names(), metric::OFF_CPU.into()].concat();
             let resolve = &mut |name: &str| metric::resolve(name, &counters, &spec.metrics);
-            Trigger::When(Condition::parse(text, resolve).map_err(Failure::usage)?)
+            Trigger::Condition(Condition::parse(text, resolve).map_err(Failure::usage)?)
         } else if let Some(RegionEntry { name, number }) = self.at_region.clone() {
             Trigger::Region { name, entries: number }
         } else {
@@ -156,7 +156,7 @@ impl ScheduleOptions {
             Trigger::Region { .. } if spec.cpus.is_some() && self.last.is_some() => {
                 Err(Failure::usage("a flight recorder of whole CPUs has no regions; leave out -a and -C"))
             }
-            Trigger::When(_) | Trigger::Region { .. } => Ok(Some(trigger)),
+            Trigger::Condition(_) | Trigger::Region { .. } => Ok(Some(trigger)),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Everything that a start asks for.
 
-use perftap_common::control::Request;
+use perftap_common::control::StartRequest;
 use perftap_common::spec::Spec;
 
 use super::measure::MeasureOptions;
@@ -16,7 +16,7 @@ pub struct StartOptions {
 
 impl StartOptions {
     /// Checks the options, and returns the request for a session on this node whose settings are `defaults`.
-    pub fn request(&self, defaults: &Spec) -> Result<Request, Failure> {
+    pub fn request(&self, defaults: &Spec) -> Result<StartRequest, Failure> {
         self.schedule.request(defaults, self.measure.changes(defaults)?, 0)
     }
 }

@@ -26,14 +26,12 @@ impl Estimate {
     }
 
     /// Multiplies by an exact factor, which must not be negative.
-    // RENAME: multiplied_by
-    pub fn times(self, factor: f64) -> Self {
+    pub fn multiplied_by(self, factor: f64) -> Self {
         Self { value: self.value * factor, margin: self.margin * factor }
     }
 
     /// Returns the quotient, or `None` if the divisor could be 0, since the quotient then has no bound.
-    // RENAME: divided_by
-    pub fn over(self, divisor: Self) -> Option<Self> {
+    pub fn divided_by(self, divisor: Self) -> Option<Self> {
         if divisor.could_be_zero() {
             return None;
         }
@@ -107,9 +105,9 @@ pub fn estimated_per_second(rate: Estimate, unit: Unit) -> String {
     if rate.is_exact() {
         per_second(rate.value, unit)
     } else if rate.value.max(rate.margin) >= 1e9 {
-        rate.times(1e-9).brief() + " s/s"
+        rate.multiplied_by(1e-9).brief() + " s/s"
     } else {
-        rate.times(1e-6).brief() + " ms/s"
+        rate.multiplied_by(1e-6).brief() + " ms/s"
     }
 }
 
@@ -137,8 +135,8 @@ mod tests {
 
     #[test]
     fn a_divisor_that_could_be_zero_gives_no_quotient() {
-        assert_eq!(Estimate::exact(3.0).over(Estimate { value: 10.0, margin: 10.0 }), None);
-        let quotient = Estimate::exact(30.0).over(Estimate { value: 20.0, margin: 10.0 });
+        assert_eq!(Estimate::exact(3.0).divided_by(Estimate { value: 10.0, margin: 10.0 }), None);
+        let quotient = Estimate::exact(30.0).divided_by(Estimate { value: 20.0, margin: 10.0 });
         assert_eq!(quotient, Some(Estimate { value: 1.5, margin: 1.5 }));
     }
 }

@@ -7,8 +7,7 @@ use perftap_common::recording::frame::Unit;
 pub const TICK_NS: u64 = 10_000_000;
 
 /// A share of this many samples or fewer is shown in whole percents, since those tell each count from the next.
-// RENAME: MAX_SAMPLES_FOR_WHOLE_PERCENTS
-pub const FEW_SAMPLES: u64 = 100;
+pub const MAX_SAMPLES_FOR_WHOLE_PERCENTS: u64 = 100;
 
 /// Formats a value in its unit.
 pub fn amount(value: u64, unit: Unit) -> String {
@@ -109,7 +108,7 @@ pub fn percent(part: u64, whole: u64) -> String {
 
 /// Formats a share that rests on that many `samples` or ticks, with no more digits than they justify.
 pub fn share(part: u64, whole: u64, samples: u64) -> String {
-    if samples > FEW_SAMPLES {
+    if samples > MAX_SAMPLES_FOR_WHOLE_PERCENTS {
         return percent(part, whole);
     }
     match 100.0 * part as f64 / whole.max(1) as f64 {

@@ -5,14 +5,14 @@ use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 
-use perftap_common::control::{Activity, Board, Order, Remains, Result, Slot, Wanted};
+use perftap_common::control::{Activity, Board, InitialContents, Result, Slot, WantedState, WindowOrder};
 use perftap_common::process::{Pid, ProcessId};
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::Ending;
 use perftap_common::settings::Settings;
 
 use super::world::{MS, SimulatedMedium, World};
-use crate::session::membership::Seat;
+use crate::session::membership::Membership;
 use crate::session::state_machine::{
     Action, AgentMachine, Call, Config, Coverage, CoveringAgent, Departure, Event, Executor,
     ForwardedCommands, Inputs, dispatch,
@@ -47,9 +47,10 @@ impl SimulatedAgent {
     ) -> Result<Self> {
         let board = Board::new(SimulatedMedium { world: Rc::clone(world), pid });
         let mut slot = Slot::new(ProcessId { pid, started: 0 }, false);
-        let index = board.join(&Remains { wanted: Wanted::new(settings), members: Vec::new() }, &mut slot)?;
+        let index = board
+            .join(&InitialContents { wanted: WantedState::new(settings), slots: Vec::new() }, &mut slot)?;
         let membership =
-            Seat::of_joined(board, index.expect("it has no other agent"), slot, &settings.segment)?;
+            Membership::of_joined(board, index.expect("it has no other agent"), slot, &settings.segment)?;
         let started_ns = world.borrow_mut().read_clock();
         Ok(Self {
             machine: AgentMachine::new(Config {
@@ -173,7 +174,7 @@ pub struct Log {
 
 pub struct SimulatedExecutor {
     world: Rc<RefCell<World>>,
-    pub membership: Seat<SimulatedMedium>,
+    pub membership: Membership<SimulatedMedium>,
     pub parent: Option<Pid>,
     pub job: Job,
     pub held: Held,
@@ -208,7 +209,7 @@ impl SimulatedExecutor {
         self.record(window, outcome);
     }
 
-    fn fail(&mut self, order: &Order, why: &str) -> Event {
+    fn fail(&mut self, order: &WindowOrder, why: &str) -> Event {
         self.membership.slot.set_failure(order.window, why.into());
         Event::WindowFailed { why: why.into() }
     }
@@ -235,7 +236,7 @@ impl SimulatedExecutor {
         )
     }
 
-    fn open_window(&mut self, order: &Order, at_ns: Option<u64>) -> Event {
+    fn open_window(&mut self, order: &WindowOrder, at_ns: Option<u64>) -> Event {
         assert_eq!(self.held.armed_order_id.take(), Some(order.id), "another order was armed");
         assert!(!self.log.opened_order_ids.contains(&order.id), "an order was opened twice");
         self.log.opened_order_ids.push(order.id);
@@ -251,7 +252,7 @@ impl SimulatedExecutor {
 
     /// An answer is given once, and promises that the agent is in the wanted state.
     fn check_answer(&mut self, activity: Activity, is_covered: bool) {
-        let Seat { wanted, slot, .. } = &self.membership;
+        let Membership { wanted, slot, .. } = &self.membership;
         let may_repeat = std::mem::take(&mut self.log.has_lost_cover);
         let last = self.log.last_answered.replace(wanted.sequence);
         assert!(
@@ -259,7 +260,7 @@ impl SimulatedExecutor {
             "it answered twice"
         );
 
-        let ordered = wanted.begun().map(|order| order.window);
+        let ordered = wanted.begun_order().map(|order| order.window);
         assert!(
             self.held.window.is_none() || self.held.window == ordered,
             "it answered with a stale window open"
@@ -277,7 +278,7 @@ impl SimulatedExecutor {
                 assert!(slot.failure_in(window).is_some(), "window {window} was lost in silence")
             }
             (Activity::Armed, None) => {
-                assert_eq!(self.held.armed_order_id, wanted.armed().map(|order| order.id))
+                assert_eq!(self.held.armed_order_id, wanted.armed_order().map(|order| order.id))
             }
             (_, None) => assert!(self.held.armed_order_id.is_none(), "it stayed armed"),
         }

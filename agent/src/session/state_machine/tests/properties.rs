@@ -7,7 +7,7 @@
 //!   by hand, and no other unless enough newer whole ones exist.
 //! - An agent never has two measurements open, never spins, and holds nothing after a stop.
 
-use perftap_common::control::{Begins, EXIT, Request, START, STOP, Timing};
+use perftap_common::control::{Begins, EXIT, START, STOP, StartRequest, Timing};
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
@@ -122,11 +122,14 @@ fn give(session: &mut Simulation, command: Command) {
     let _ = match command {
         Command::Start { duration_ms, is_partial } => {
             let duration_ns = duration_ms.map(|ms| ms * MS);
-            session.board.start(&Request { duration_ns, is_partial, ..Request::default() }).map(drop)
+            session
+                .board
+                .start(&StartRequest { duration_ns, is_partial, ..StartRequest::default() })
+                .map(drop)
         }
         Command::Arm { timeout_ms } => {
-            let begins = Some(Begins::Held { until_ns: timeout_ms.map(|ms| session.in_ms(ms)) });
-            session.board.start(&Request { begins, ..Request::default() }).map(drop)
+            let begins = Some(Begins::Armed { until_ns: timeout_ms.map(|ms| session.in_ms(ms)) });
+            session.board.start(&StartRequest { begins, ..StartRequest::default() }).map(drop)
         }
         Command::Release { in_ms } => {
             let order_id = session.board.wanted().unwrap().order.map_or(0, |order| order.id);

@@ -4,7 +4,7 @@ use std::cell::{RefCell, RefMut};
 use std::rc::Rc;
 
 use perftap_common::condition::Condition;
-use perftap_common::control::{Activity, Board, Request, Result, Timing, Trigger};
+use perftap_common::control::{Activity, Board, Result, StartRequest, Timing, Trigger};
 use perftap_common::formula::Formula;
 use perftap_common::process::Pid;
 use perftap_common::settings::{Settings, Variables};
@@ -108,8 +108,11 @@ impl Simulation {
 
     /// Sets a schedule whose windows last `duration_ms`.
     pub fn schedule(&self, timing: Timing, duration_ms: u64) -> Result<()> {
-        let request =
-            Request { timing: Some(timing), duration_ns: Some(duration_ms * MS), ..Request::default() };
+        let request = StartRequest {
+            timing: Some(timing),
+            duration_ns: Some(duration_ms * MS),
+            ..StartRequest::default()
+        };
         self.board.start(&request).map(drop)
     }
 
@@ -172,7 +175,7 @@ impl Simulation {
 }
 
 pub fn when(condition: &str) -> Option<Trigger> {
-    Some(Trigger::When(Condition::parse(condition, &mut |name| Ok(Formula::Name(name.into()))).unwrap()))
+    Some(Trigger::Condition(Condition::parse(condition, &mut |name| Ok(Formula::Name(name.into()))).unwrap()))
 }
 
 pub fn at_entry(entries: u64) -> Option<Trigger> {

@@ -1,7 +1,7 @@
 //! Each test tells one thing that a user does, and checks what comes of it.
 
 use perftap_common::control::Activity::{Armed, Idle, Measuring, Waiting};
-use perftap_common::control::{Begins, Request, START, STOP, Timing};
+use perftap_common::control::{Begins, START, STOP, StartRequest, Timing};
 use perftap_common::recording::WindowNumber;
 
 use super::agent::Probe;
@@ -9,14 +9,14 @@ use super::simulation::{Simulation, at_entry, when};
 use super::world::MS;
 use crate::session::state_machine::ForwardedCommands;
 
-fn start(session: &mut Simulation, request: Request) -> u64 {
+fn start(session: &mut Simulation, request: StartRequest) -> u64 {
     let order_id = session.board.start(&request).unwrap().wanted.order.unwrap().id;
     session.run_for(1);
     order_id
 }
 
 fn arm(session: &mut Simulation, until_ns: Option<u64>) -> u64 {
-    start(session, Request { begins: Some(Begins::Held { until_ns }), ..Request::default() })
+    start(session, StartRequest { begins: Some(Begins::Armed { until_ns }), ..StartRequest::default() })
 }
 
 fn stop(session: &mut Simulation) {
@@ -27,7 +27,7 @@ fn stop(session: &mut Simulation) {
 #[test]
 fn a_window_is_opened_flushed_and_closed_on_every_agent() {
     let mut session = Simulation::with_agents(2);
-    start(&mut session, Request::default());
+    start(&mut session, StartRequest::default());
     assert_eq!(session.activities(), [Measuring, Measuring]);
     session.run_for(1100);
     stop(&mut session);
@@ -38,7 +38,7 @@ fn a_window_is_opened_flushed_and_closed_on_every_agent() {
 #[test]
 fn an_idle_agent_only_reads_the_header() {
     let mut session = Simulation::with_agents(1);
-    start(&mut session, Request::default());
+    start(&mut session, StartRequest::default());
     stop(&mut session);
     let calls = session.agents[0].executor.log.calls;
     session.run_for(60_000);
@@ -48,7 +48,7 @@ fn an_idle_agent_only_reads_the_header() {
 #[test]
 fn a_timed_window_ends_on_time_while_the_lock_is_stuck() {
     let mut session = Simulation::with_agents(1);
-    start(&mut session, Request { duration_ns: Some(130 * MS), ..Request::default() });
+    start(&mut session, StartRequest { duration_ns: Some(130 * MS), ..StartRequest::default() });
     session.world().is_lock_stuck = true;
     session.run_for(500);
     let length_ns =
@@ -67,7 +67,7 @@ fn an_armed_agent_arms_again_for_new_threads_and_starts_without_arming() {
     session.agents[0].executor.job.has_new_threads = true;
     session.run_for(1000);
     assert_eq!((session.activities(), session.agents[0].executor.log.armings), (vec![Armed], 2));
-    start(&mut session, Request::default());
+    start(&mut session, StartRequest::default());
     assert_eq!((session.activities(), session.agents[0].executor.log.armings), (vec![Measuring], 2));
 }
 
@@ -93,7 +93,7 @@ fn an_order_whose_controller_has_gone_gives_its_number_back() {
     arm(&mut session, Some(until_ns));
     session.run_for(310);
     assert_eq!(session.activities(), [Idle, Idle]);
-    start(&mut session, Request::default());
+    start(&mut session, StartRequest::default());
     assert_eq!(session.windows(), [1]);
 }
 
@@ -101,12 +101,12 @@ fn an_order_whose_controller_has_gone_gives_its_number_back() {
 fn a_window_that_is_stopped_just_before_its_instant_leaves_a_gap() {
     let mut session = Simulation::with_agents(1);
     let begins = Some(Begins::At(session.in_ms(100)));
-    start(&mut session, Request { begins, ..Request::default() });
+    start(&mut session, StartRequest { begins, ..StartRequest::default() });
     session.run_for(90);
     assert!(session.agents[0].executor.held.window.is_some());
     stop(&mut session);
     session.run_for(20);
-    start(&mut session, Request::default());
+    start(&mut session, StartRequest::default());
     assert_eq!(session.windows(), [2]);
 }
 
@@ -114,33 +114,33 @@ fn a_window_that_is_stopped_just_before_its_instant_leaves_a_gap() {
 fn one_agent_that_fails_undoes_the_start_unless_it_is_partial() {
     let mut session = Simulation::with_agents(2);
     session.agents[1].executor.job.cannot_be_measured = true;
-    let order_id = start(&mut session, Request::default());
+    let order_id = start(&mut session, StartRequest::default());
     assert_eq!(session.board.wanted().unwrap().why_abandoned(order_id), Some("the CPUs are taken"));
     assert_eq!((session.activities(), session.windows()), (vec![Idle, Idle], vec![]));
 
-    start(&mut session, Request { is_partial: true, ..Request::default() });
+    start(&mut session, StartRequest { is_partial: true, ..StartRequest::default() });
     assert_eq!((session.activities(), session.windows()), (vec![Measuring, Idle], vec![2]));
 }
 
 #[test]
 fn a_child_that_joins_an_open_window_is_covered_until_its_parent_ends() {
     let mut session = Simulation::with_agents(1);
-    start(&mut session, Request::default());
+    start(&mut session, StartRequest::default());
     session.add_agent(Some(0));
     session.run_for(1);
     let child = &session.agents[1].executor;
-    assert!(child.membership.slot.is_sitting_out && child.held.window.is_none());
+    assert!(child.membership.slot.is_covered && child.held.window.is_none());
 
     session.end_job(0);
     session.run_for(6);
     let child = &session.agents[0].executor;
-    assert!(!child.membership.slot.is_sitting_out && child.held.window.is_some());
+    assert!(!child.membership.slot.is_covered && child.held.window.is_some());
 }
 
 #[test]
 fn a_window_goes_on_across_an_exec() {
     let mut session = Simulation::with_agents(1);
-    start(&mut session, Request::default());
+    start(&mut session, StartRequest::default());
     session.exec(0);
     session.run_for(1);
     stop(&mut session);
@@ -151,7 +151,7 @@ fn a_window_goes_on_across_an_exec() {
 #[test]
 fn a_window_that_runs_out_of_memory_is_not_opened_again() {
     let mut session = Simulation::with_agents(1);
-    start(&mut session, Request::default());
+    start(&mut session, StartRequest::default());
     session.agents[0].is_out_of_memory = true;
     session.run_for(200);
     assert!(session.board.members().unwrap()[0].slot.failure_in(WindowNumber(1)).is_some());
@@ -176,7 +176,7 @@ fn bare_commands_are_obeyed_and_forwarded_once() {
 #[test]
 fn exit_closes_the_window_and_the_last_agent_removes_the_board() {
     let mut session = Simulation::with_agents(2);
-    start(&mut session, Request::default());
+    start(&mut session, StartRequest::default());
     session.board.exit().unwrap();
     session.run_for(1);
     assert!(session.agents.is_empty() && session.board.is_unlinked());
@@ -230,7 +230,7 @@ fn a_window_by_hand_that_gets_a_refused_firings_number_replaces_none() {
         session.iterate(0);
     }
     session.agents[0].executor.job.cannot_be_measured = false;
-    start(&mut session, Request::default());
+    start(&mut session, StartRequest::default());
     stop(&mut session);
     assert_eq!(session.whole_windows(), [1, 2]);
 }

@@ -13,7 +13,7 @@ use perftap_common::control::{
 use perftap_common::process::{Pid, ProcessId};
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::Ending;
-use perftap_common::recording::numbering::Agreed;
+use perftap_common::recording::numbering::AgreedNumber;
 
 pub const MS: u64 = 1_000_000;
 
@@ -246,7 +246,7 @@ impl WindowStore for SimulatedMedium {
     fn reserve_window(
         &self,
         _: &Path,
-        _: Option<Agreed>,
+        _: Option<AgreedNumber>,
         last: Option<WindowNumber>,
     ) -> io::Result<WindowNumber> {
         let world = &mut *self.world.borrow_mut();

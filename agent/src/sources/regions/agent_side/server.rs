@@ -109,7 +109,8 @@ impl RequestHandler {
             return None;
         }
         let process = Stat::read(pid)?.id;
-        let is_covered = process == self.root || coverage::above(process, self.launch).contains(&self.root);
+        let is_covered =
+            process == self.root || coverage::processes_above(process, self.launch).contains(&self.root);
         is_covered.then_some(process)
     }
 }

@@ -8,13 +8,13 @@ use std::os::fd::AsRawFd;
 
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
-use perftap_common::event::Code;
+use perftap_common::event::EventCode;
 use perftap_common::metric::OFF_CPU;
 use perftap_common::process::Tid;
 use perftap_common::recording::frame::{Counter, Reading};
 
 use crate::kernel::explain::{self, Attempt};
-use crate::kernel::group::{Group, TIMES};
+use crate::kernel::group::{Group, TIME_WORDS};
 use crate::kernel::{Attr, Count, Kernel};
 use crate::perf::descriptor_pool::spare_descriptors;
 use crate::perf::plan::Plan;
@@ -34,7 +34,7 @@ pub struct CounterLayout {
 }
 
 struct CounterEvent {
-    code: Code,
+    code: EventCode,
     may_be_multiplexed: bool,
 }
 
@@ -54,12 +54,12 @@ impl CounterLayout {
                 continue;
             }
             let mut counter = planned.counter.clone();
-            match &planned.opener {
+            match &planned.attrs {
                 _ if counter.source.is_err() => {}
                 Some(opener) => {
                     // An event has one set of attributes for each kind of core.
-                    let groups = layout.groups.iter_mut().skip(planned.code.needs_slot().into());
-                    for (group, attr) in groups.zip(opener.on(None)) {
+                    let groups = layout.groups.iter_mut().skip(planned.code.needs_pmu_counter().into());
+                    for (group, attr) in groups.zip(opener.for_cpu(None)) {
                         group.push(GroupMember { counter: layout.counters.len(), attr: *attr });
                     }
                 }
@@ -68,7 +68,7 @@ impl CounterLayout {
             layout.counters.push(counter);
             layout
                 .events
-                .push(CounterEvent { code: planned.code, may_be_multiplexed: planned.may_take_turns });
+                .push(CounterEvent { code: planned.code, may_be_multiplexed: planned.may_be_multiplexed });
         }
         layout.groups.retain(|group| !group.is_empty());
         debug_assert!(layout.width() <= MAX_WIDTH);
@@ -77,7 +77,7 @@ impl CounterLayout {
 
     /// Returns the number of words in a reading.
     pub fn width(&self) -> usize {
-        1 + self.groups.iter().map(|group| TIMES + group.len()).sum::<usize>()
+        1 + self.groups.iter().map(|group| TIME_WORDS + group.len()).sum::<usize>()
     }
 
     /// Opens the counters of a thread. If the thread is not alive, they read as zeros.
@@ -88,7 +88,7 @@ impl CounterLayout {
         let mut groups = Vec::new();
         for index in 0..self.groups.len() {
             let group = if is_alive { self.open_group(index, tid, descriptor_limit) } else { None };
-            groups.push(ThreadGroup { width: TIMES + self.groups[index].len(), group });
+            groups.push(ThreadGroup { width: TIME_WORDS + self.groups[index].len(), group });
         }
         ThreadCounters { tid, groups }
     }
@@ -125,7 +125,8 @@ impl CounterLayout {
         let mut counts: Vec<Option<Count>> = vec![None; self.counters.len()];
         let mut rest = &amounts[1..];
         for members in &self.groups {
-            let Some([enabled_ns, running_ns, values @ ..]) = rest.split_off(..TIMES + members.len()) else {
+            let Some([enabled_ns, running_ns, values @ ..]) = rest.split_off(..TIME_WORDS + members.len())
+            else {
                 break;
             };
             for (member, value) in members.iter().zip(values) {

@@ -252,7 +252,7 @@ fn request_shared_buffer() -> Option<(MappedBuffer, AgentLink)> {
         let client = RegionClient::new(&member.slot).ok()?;
         match client.request(ThreadRequest::NewBuffer) {
             Err(Errno::ECONNREFUSED) if began.elapsed() < REPLY_TIMEOUT => {
-                session.board.ask_for_desks().ok()?
+                session.board.request_region_servers().ok()?
             }
             reply => {
                 let reply = reply.ok()?;

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use perftap_common::clock;
 
 use crate::kernel::group;
-use crate::kernel::held::Held;
+use crate::kernel::job_table::JobTableEvent;
 use crate::sources::regions::shared::buffer::{
     MAX_DEPTH, MAX_PATHS, MAX_WIDTH, NodeOffset, ROOT, RegionBuffer,
 };
@@ -26,7 +26,7 @@ struct CounterGroup {
     /// The number of words that the group has in a reading.
     width: usize,
     /// This is `None` if the agent could not open the group, which then reads as zeros.
-    leader: Option<Held>,
+    leader: Option<JobTableEvent>,
 }
 
 impl WindowCounters {
@@ -36,9 +36,10 @@ impl WindowCounters {
         let mut leaders = reply.descriptors.into_iter();
         let mut counters = Self { generation: *generation, groups: Vec::new() };
         for [width, event_id] in group_words.as_chunks().0 {
-            let width =
-                usize::try_from(*width).ok().filter(|width| (group::TIMES..MAX_WIDTH).contains(width))?;
-            let leader = if *event_id == 0 { None } else { Some(Held::new(leaders.next()?)?) };
+            let width = usize::try_from(*width)
+                .ok()
+                .filter(|width| (group::TIME_WORDS..MAX_WIDTH).contains(width))?;
+            let leader = if *event_id == 0 { None } else { Some(JobTableEvent::new(leaders.next()?)?) };
             counters.groups.push(CounterGroup { width, leader });
         }
         (counters.width() <= MAX_WIDTH).then_some(counters)
@@ -48,7 +49,7 @@ impl WindowCounters {
         1 + self.groups.iter().map(|group| group.width).sum::<usize>()
     }
 
-    fn leaders(&self) -> impl Iterator<Item = &Held> {
+    fn leaders(&self) -> impl Iterator<Item = &JobTableEvent> {
         self.groups.iter().filter_map(|group| group.leader.as_ref())
     }
 
@@ -115,7 +116,7 @@ impl WindowTotals {
     }
 
     fn take_baseline(&mut self, buffer: &RegionBuffer) {
-        let time_syscall = |leader: &Held| {
+        let time_syscall = |leader: &JobTableEvent| {
             let began_ns = clock::monotonic_ns();
             leader.is_marked();
             clock::monotonic_ns() - began_ns

@@ -8,23 +8,23 @@ use std::collections::BTreeMap;
 use perftap_common::metric::{SYSTEM_TIME, USER_TIME};
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::Scope;
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 
 use super::balance::Balance;
 use super::finding::Finding;
 use crate::analysis::aggregate::counters;
-use crate::analysis::model::{self, Amount, Counter};
+use crate::analysis::model::{self, Amount, CounterTotal};
 use crate::recording::read::MergedFile;
 
 /// A window file that is being checked.
 pub struct CheckedFile<'a> {
     /// An index into the window's files.
     index: usize,
-    pub contents: &'a Part,
+    pub contents: &'a WindowFile,
     /// All samples of each of the file's threads, whatever the filter.
     pub samples_by_thread: &'a [Amount],
     /// The counters of each row, by its process. The key is `None` in a per-CPU window.
-    pub rows: BTreeMap<Option<Pid>, Vec<Counter>>,
+    pub rows: BTreeMap<Option<Pid>, Vec<CounterTotal>>,
 }
 
 impl<'a> CheckedFile<'a> {
@@ -68,11 +68,11 @@ pub struct CpuTimes {
 }
 
 impl CpuTimes {
-    pub fn of(counters: &[Counter]) -> Self {
+    pub fn of(counters: &[CounterTotal]) -> Self {
         Self {
             clock_ns: model::clock_ns(counters),
-            user_ns: model::value(counters, USER_TIME),
-            system_ns: model::value(counters, SYSTEM_TIME),
+            user_ns: model::counter_value(counters, USER_TIME),
+            system_ns: model::counter_value(counters, SYSTEM_TIME),
         }
     }
 

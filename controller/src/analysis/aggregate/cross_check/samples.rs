@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 
 use perftap_common::event::{self, Level};
 use perftap_common::process::Pid;
-use perftap_common::recording::part::Part;
+use perftap_common::recording::window_file::WindowFile;
 
 use super::balance::{Balance, find_shortfalls};
 use super::checked_file::{CheckedFile, CpuTimes};
 use super::finding::{self, Finding};
-use crate::analysis::model::{Counter, Rate, Source, Unit};
+use crate::analysis::model::{CounterTotal, Rate, Source, Unit};
 use crate::analysis::sum::saturating_sum;
 use crate::recording::read::MergedFile;
 use crate::support::units::{TICK_NS, amount, count, percent};
@@ -51,7 +51,7 @@ struct SampledEvent<'a> {
 
 impl<'a> SampledEvent<'a> {
     /// Returns `None` if the file's agent took no samples.
-    fn of(file: &'a Part) -> Option<Self> {
+    fn of(file: &'a WindowFile) -> Option<Self> {
         let sampling = file.begin.sampling.as_ref()?;
         let source = *sampling.source.as_ref().ok()?;
         let is_clock = matches!(sampling.event.split(':').next(), Some("cpu-clock" | "task-clock"));
@@ -133,7 +133,7 @@ pub fn check(file: &CheckedFile<'_>) -> Vec<Finding<Cause>> {
 
 /// Returns the expectation for an event that is no clock, or `None` unless it was also counted, in the same
 /// modes and without multiplexing.
-fn expect_count(event: &SampledEvent<'_>, counters: &[Counter]) -> Option<Expectation> {
+fn expect_count(event: &SampledEvent<'_>, counters: &[CounterTotal]) -> Option<Expectation> {
     let count = counters.iter().find(|counter| counter.name == event.name)?.outcome.as_ref().ok()?;
     let is_comparable = count.source == event.source && count.scaling.is_none();
     is_comparable.then_some(Expectation {
@@ -147,7 +147,7 @@ fn expect_count(event: &SampledEvent<'_>, counters: &[Counter]) -> Option<Expect
 fn expect_clock(
     file: &CheckedFile<'_>,
     event: &SampledEvent<'_>,
-    counters: &[Counter],
+    counters: &[CounterTotal],
 ) -> Option<Expectation> {
     let is_per_cpu = file.contents.begin.is_per_cpu;
     let times = CpuTimes::of(counters);

@@ -8,7 +8,7 @@ use perftap_common::process::Pid;
 
 use super::library::Plugin;
 use super::record::{PluginRecord, RecordKind, SharedCString, c_string};
-use crate::analysis::{Code, Series, Site, Timeline, Window};
+use crate::analysis::{CounterSeries, StackTables, ThreadStack, Timeline, Window};
 use crate::output::export::shared::caveats;
 use crate::output::json::CounterJson;
 use crate::output::stacks::{TRUNCATED_FRAME, frame_name};
@@ -29,7 +29,7 @@ struct WindowFileKey {
 }
 
 impl WindowFileKey {
-    fn of(timeline: &Timeline, series: &Series) -> Self {
+    fn of(timeline: &Timeline, series: &CounterSeries) -> Self {
         Self { host: series.host.clone(), pid: series.pid, start_unix_ns: timeline.start_unix_ns }
     }
 }
@@ -61,7 +61,7 @@ impl WindowFeed {
     /// Writes the samples and the counter intervals that the plugin has not had yet. The window must have
     /// been loaded with its timelines.
     pub fn advance(&mut self, plugin: &mut Plugin, window: &Window) -> Result<()> {
-        let names = StackNames::of(&window.profile.code);
+        let names = StackNames::of(&window.profile.tables);
         let ranks: HashMap<_, _> =
             window.processes.iter().map(|process| ((&process.host, process.pid), process.rank)).collect();
         for (timeline, series) in window.timelines.iter().zip(&window.series) {
@@ -69,7 +69,7 @@ impl WindowFeed {
             let template = PluginRecord { host: Some(c_string(&series.host)), ..self.template.clone() };
             let rank_of = |pid| ranks.get(&(&series.host, pid)).copied().flatten();
 
-            for sample in timeline.moments.iter().skip(progress.samples) {
+            for sample in timeline.samples.iter().skip(progress.samples) {
                 let (pid, tid) = timeline.threads[sample.thread as usize];
                 plugin.queue(PluginRecord {
                     kind: RecordKind::Sample,
@@ -78,12 +78,12 @@ impl WindowFeed {
                     rank: rank_of(pid),
                     time_unix_ns: timeline.start_unix_ns.saturating_add(sample.after_ns),
                     value: sample.weight,
-                    name: Some(names.thread(sample.site)),
-                    frames: names.frames(sample.site),
+                    name: Some(names.thread(sample.stack)),
+                    frames: names.frames(sample.stack),
                     ..template.clone()
                 })?;
             }
-            progress.samples = timeline.moments.len();
+            progress.samples = timeline.samples.len();
 
             for (index, Range { start: start_ns, end: end_ns }) in
                 series.intervals_ns().enumerate().skip(progress.intervals)
@@ -127,7 +127,7 @@ impl WindowFeed {
             plugin.queue(PluginRecord {
                 kind: RecordKind::Region,
                 name: Some(c_string(&region.name)),
-                frames: window.path(region).into_iter().rev().map(c_string).collect(),
+                frames: window.region_path(region).into_iter().rev().map(c_string).collect(),
                 value: region.calls,
                 duration_ns: region.wall_ns,
                 ..self.template.clone()
@@ -158,14 +158,14 @@ impl WindowFeed {
 
 /// The names in a window's stacks, each of which is converted to a C string only once.
 struct StackNames<'a> {
-    tables: &'a Code,
+    tables: &'a StackTables,
     functions: Vec<SharedCString>,
     threads: Vec<SharedCString>,
     truncated: SharedCString,
 }
 
 impl<'a> StackNames<'a> {
-    fn of(tables: &'a Code) -> Self {
+    fn of(tables: &'a StackTables) -> Self {
         Self {
             tables,
             functions: tables.functions.iter().map(|function| c_string(&frame_name(function))).collect(),
@@ -174,12 +174,12 @@ impl<'a> StackNames<'a> {
         }
     }
 
-    fn thread(&self, stack: Site) -> SharedCString {
+    fn thread(&self, stack: ThreadStack) -> SharedCString {
         self.threads[stack.thread_name as usize].clone()
     }
 
     /// Returns the names of a stack's frames, innermost first.
-    fn frames(&self, stack: Site) -> Vec<SharedCString> {
+    fn frames(&self, stack: ThreadStack) -> Vec<SharedCString> {
         let mut frames: Vec<_> =
             self.tables.frames(stack.node).map(|frame| self.functions[frame.function].clone()).collect();
         if !stack.is_whole {

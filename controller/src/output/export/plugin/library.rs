@@ -37,7 +37,7 @@ impl Plugin {
     /// fails. The plugin decides what to do with `output`, which is the value of `-o`.
     pub fn run<T>(path: &Path, output: &Path, feed: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         // A closed pipe must give the plugin an error, and not kill this process before it is finalized.
-        console::survive_closed_pipes();
+        console::ignore_sigpipe();
         let mut plugin = Self::load(path)?;
         plugin.call_initialize(output)?;
         let outcome = feed(&mut plugin);

@@ -23,14 +23,13 @@ const MARK: libc::c_int = libc::SIGSTOP;
 
 /// An event in the job's descriptor table. Dropping it closes the descriptor only if that is still the event.
 #[derive(Debug)]
-// RENAME: JobTableEvent
-pub struct Held {
+pub struct JobTableEvent {
     number: RawFd,
     /// The kernel's id of the event, which no other event ever has.
     pub id: u64,
 }
 
-impl Held {
+impl JobTableEvent {
     /// Marks the event, and moves it above the numbers that the job would get next.
     /// Returns `None` if the descriptor is not a perf event.
     pub fn new(event: OwnedFd) -> Option<Self> {
@@ -63,7 +62,7 @@ impl Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for JobTableEvent {
     fn drop(&mut self) {
         if self.get().is_some() {
             // SAFETY: the descriptor is still ours, and this is its last use.

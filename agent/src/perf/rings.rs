@@ -9,11 +9,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
-use perftap_common::event::Code;
+use perftap_common::event::EventCode;
 use perftap_common::recording::frame::Missing;
 
-use super::raw_record::Layout;
-use super::record::{self, Record, RecordHeader, Task};
+use super::raw_record::SampleLayout;
+use super::record::{self, PerfRecord, RecordHeader, Task};
 use super::ring_bytes::Backlog;
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{Attr, Kernel, Ring, attr, current_tid, page_bytes};
@@ -34,22 +34,20 @@ const MAX_TRACKER_RECORD_BYTES: usize = 4096 + 128;
 
 /// What a ring holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// RENAME: RingKind
-pub enum Kind {
+pub enum RingKind {
     Samples,
     /// The stacks in which threads leave their CPU.
-    // RENAME: BlockedStacks
-    Departures,
+    BlockedStacks,
     /// Side-band records: forks, exits, names, mappings and context switches.
     Tracker,
 }
 
 /// One ring of one CPU.
 pub struct CpuRing {
-    pub kind: Kind,
+    pub kind: RingKind,
     pub cpu: u32,
     buffer: Ring,
-    layout: Layout,
+    layout: SampleLayout,
     max_record_bytes: usize,
     /// Whether the ring has been seen full, and the kernel has not yet said how many records that cost.
     has_unreported_loss: bool,
@@ -78,17 +76,15 @@ impl CpuRing {
 }
 
 /// What a pass over the rings delivers.
-// RENAME: RingItem
-pub enum Item<'a> {
-    Record(Record<'a>),
+pub enum RingItem<'a> {
+    Record(PerfRecord<'a>),
     /// The ring was full here, so records may be missing from this time until the pass began.
     Gap,
 }
 
 /// The ring that an item comes from, and its time.
-// RENAME: ItemOrigin
-pub struct Origin {
-    pub kind: Kind,
+pub struct ItemOrigin {
+    pub kind: RingKind,
     pub cpu: u32,
     pub time_ns: u64,
 }
@@ -96,10 +92,10 @@ pub struct Origin {
 /// The description of a ring that each CPU is to get.
 #[derive(Clone, Copy)]
 struct RingShape {
-    kind: Kind,
+    kind: RingKind,
     bytes: usize,
     max_record_bytes: usize,
-    layout: Layout,
+    layout: SampleLayout,
 }
 
 struct RingFailure {
@@ -109,36 +105,35 @@ struct RingFailure {
 
 /// All the rings of a window.
 #[derive(Default)]
-// RENAME: RingSet
-pub struct Streams {
+pub struct RingSet {
     rings: Vec<CpuRing>,
     /// The space into which a record is copied if it wraps round the end of its ring.
     scratch: Vec<u8>,
 }
 
-impl Streams {
+impl RingSet {
     /// Maps a tracker's ring on each CPU, and a ring for each of `samplers`.
     ///
     /// It begins with the largest rings that our share of lockable memory allows, and halves them while
     /// the kernel refuses, because the job and its other ranks draw on the same allowance.
-    pub fn open(kernel: &dyn Kernel, cpus: &[u32], samplers: &[(Kind, &Attr)]) -> Result<Self, Missing> {
+    pub fn open(kernel: &dyn Kernel, cpus: &[u32], samplers: &[(RingKind, &Attr)]) -> Result<Self, Missing> {
         let max_sample_bytes = |attr: &Attr| attr.sample_stack_user as usize + 2 * KIB;
         let two_samples = samplers.iter().map(|(_, attr)| 2 * max_sample_bytes(attr)).max().unwrap_or(0);
         let min_bytes = two_samples.max(MIN_SAMPLE_RING_BYTES).next_power_of_two();
         let mut bytes = (preferred_ring_bytes(kernel, cpus.len()) / samplers.len().max(1)).max(min_bytes);
         loop {
             let mut shapes = vec![RingShape {
-                kind: Kind::Tracker,
+                kind: RingKind::Tracker,
                 bytes: (bytes / 4).max(page_bytes()),
                 max_record_bytes: MAX_TRACKER_RECORD_BYTES,
-                layout: Layout::default(),
+                layout: SampleLayout::default(),
             }];
             for &(kind, attr) in samplers {
                 shapes.push(RingShape {
                     kind,
                     bytes,
                     max_record_bytes: max_sample_bytes(attr),
-                    layout: Layout::of(attr),
+                    layout: SampleLayout::of(attr),
                 });
             }
             match map_rings(kernel, cpus, &shapes) {
@@ -163,21 +158,20 @@ impl Streams {
     }
 
     /// Empties the rings of the chosen kinds, without reading their records.
-    pub fn discard(&mut self, is_chosen: fn(Kind) -> bool) {
+    pub fn discard(&mut self, is_chosen: fn(RingKind) -> bool) {
         for ring in self.rings.iter_mut().filter(|ring| is_chosen(ring.kind)) {
             ring.buffer.consume(ring.buffer.unread_bytes());
         }
     }
 
     /// Whether samples may have been lost that the kernel has not reported yet.
-    // RENAME: has_unreported_lost_samples
-    pub fn owes_lost_samples(&self) -> bool {
-        self.rings.iter().any(|ring| ring.kind == Kind::Samples && ring.has_unreported_loss)
+    pub fn has_unreported_lost_samples(&self) -> bool {
+        self.rings.iter().any(|ring| ring.kind == RingKind::Samples && ring.has_unreported_loss)
     }
 
     /// Returns the threads that take `name` in records that have not been drained yet.
     pub fn threads_named(&self, name: &str) -> Vec<Task> {
-        let trackers = self.rings.iter().filter(|ring| ring.kind == Kind::Tracker);
+        let trackers = self.rings.iter().filter(|ring| ring.kind == RingKind::Tracker);
         trackers.flat_map(|ring| record::threads_named(ring.backlog(), name)).collect()
     }
 
@@ -186,7 +180,7 @@ impl Streams {
     ///
     /// One rule makes the order right: the kernel finishes a record before the call that caused it
     /// returns. So whatever a sample before the horizon depends on is in some ring by now.
-    pub fn drain(&mut self, horizon_ns: u64, mut deliver: impl FnMut(Origin, Item<'_>)) {
+    pub fn drain(&mut self, horizon_ns: u64, mut deliver: impl FnMut(ItemOrigin, RingItem<'_>)) {
         // The queue has each ring's next time and its index, with the earliest time on top.
         let mut queue = BinaryHeap::new();
         for (index, ring) in self.rings.iter().enumerate() {
@@ -198,21 +192,22 @@ impl Streams {
             self.rings.iter().map(CpuRing::bytes_before_gap).collect();
         while let Some(Reverse((time_ns, index))) = queue.pop() {
             let ring = &mut self.rings[index];
-            let origin = || Origin { kind: ring.kind, cpu: ring.cpu, time_ns };
+            let origin = || ItemOrigin { kind: ring.kind, cpu: ring.cpu, time_ns };
             let backlog = Backlog(ring.buffer.unread());
             let Some(header) = RecordHeader::of(backlog, ring.layout) else { continue };
-            if let Some(record) = Record::decode(backlog.bytes(header.length, &mut self.scratch), ring.layout)
+            if let Some(record) =
+                PerfRecord::decode(backlog.bytes(header.length, &mut self.scratch), ring.layout)
             {
                 // The kernel puts its count of losses before the first record that fits again.
                 ring.has_unreported_loss = false;
-                deliver(origin(), Item::Record(record));
+                deliver(origin(), RingItem::Record(record));
             }
             if let Some(before_gap) = &mut bytes_before_gaps[index] {
                 *before_gap = before_gap.saturating_sub(header.length);
                 if *before_gap == 0 {
                     bytes_before_gaps[index] = None;
                     ring.has_unreported_loss = true;
-                    deliver(origin(), Item::Gap);
+                    deliver(origin(), RingItem::Gap);
                 }
             }
             ring.buffer.consume(header.length);
@@ -231,7 +226,7 @@ fn map_rings(kernel: &dyn Kernel, cpus: &[u32], shapes: &[RingShape]) -> Result<
             let owner = kernel.open_event(&attr::ring_owner(bytes / 4), current_tid(), Some(cpu)).map_err(
                 |errno| RingFailure {
                     errno,
-                    explanation: explain::refusal(kernel, errno, Code::DUMMY, Attempt::OwnUserCode),
+                    explanation: explain::refusal(kernel, errno, EventCode::DUMMY, Attempt::OwnUserCode),
                 },
             )?;
             let buffer = kernel

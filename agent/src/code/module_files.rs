@@ -11,11 +11,11 @@ use perftap_common::clock;
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{FileOffset, Identity, changed_unix_ns};
 
-use super::space::{MappedFile, Mapping, VDSO, parse_maps};
+use super::address_space::{MappedFile, Mapping, VDSO, parse_maps};
 use crate::kernel::Kernel;
 use crate::proc::Address;
 use crate::unwind::IndexedImage;
-use crate::unwind::image::Source;
+use crate::unwind::image::ImageSource;
 
 /// What was found behind a mapping.
 pub enum MappedContents {
@@ -98,18 +98,18 @@ pub fn open_if(path: PathBuf, is_wanted: impl Fn(&Metadata) -> bool) -> Option<(
 }
 
 fn from_file(file: File, metadata: &Metadata) -> MappedContents {
-    identify(Source::File(Arc::new(file)), Identity::of_file(metadata))
+    identify(ImageSource::File(Arc::new(file)), Identity::of_file(metadata))
 }
 
 fn from_memory(kernel: &dyn Kernel, memory_path: &str, header: Address) -> MappedContents {
     match kernel.open(memory_path) {
-        Ok(memory) => identify(Source::Memory { memory, header }, Identity::Unknown),
+        Ok(memory) => identify(ImageSource::Memory { memory, header }, Identity::Unknown),
         Err(_) => MappedContents::Unavailable,
     }
 }
 
 /// Opens an image, whose identity is its build id if it has one, and otherwise `fallback`.
-fn identify(source: Source, fallback: Identity) -> MappedContents {
+fn identify(source: ImageSource, fallback: Identity) -> MappedContents {
     let Some(indexed) = IndexedImage::open(source) else { return MappedContents::NotElf };
     let identity = indexed.image.build_id().map_or(fallback, Identity::BuildId);
     MappedContents::Elf(indexed, identity)

@@ -15,8 +15,7 @@ const MAX_COUNTERS: usize = 1024;
 
 /// The reason why nothing at all can be read from a file.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-// RENAME: WindowFileError
-pub enum PartError {
+pub enum WindowFileError {
     #[error(transparent)]
     Header(#[from] HeaderError),
     #[error("its first frame is missing or damaged")]
@@ -25,8 +24,7 @@ pub enum PartError {
 
 /// The contents of a window file, which is one agent's share of a window, up to its first flaw.
 #[derive(Debug, PartialEq)]
-// RENAME: WindowFile
-pub struct Part {
+pub struct WindowFile {
     pub begin: Begin,
     pub profile: Profile,
     /// The latest reading of each counter, by scope and index in [`Begin::counters`].
@@ -76,26 +74,24 @@ fn require(is_valid: bool) -> Result<(), InvalidFrame> {
     if is_valid { Ok(()) } else { Err(InvalidFrame) }
 }
 
-impl Part {
+impl WindowFile {
     /// Reads the first frame alone, for which the beginning of the file is enough.
-    // RENAME: read_begin
-    pub fn begin(file: &[u8]) -> Result<Begin, PartError> {
+    pub fn read_begin(file: &[u8]) -> Result<Begin, WindowFileError> {
         let first = Frames::of(file)?.next().and_then(|raw| Frame::decode(&raw.ok()?).ok()?);
         match first {
             Some(Frame::Begin(begin)) if begin.counters.len() <= MAX_COUNTERS => Ok(*begin),
-            _ => Err(PartError::NoBeginning),
+            _ => Err(WindowFileError::NoBeginning),
         }
     }
 
-    pub fn read(file: &[u8]) -> Result<Self, PartError> {
-        Self::read_with(file, |_| {})
+    pub fn read(file: &[u8]) -> Result<Self, WindowFileError> {
+        Self::read_with_progress(file, |_| {})
     }
 
     /// Reads a file, and calls `progress` with the length of each frame's payload.
-    // RENAME: read_with_progress
-    pub fn read_with(file: &[u8], progress: impl Fn(usize)) -> Result<Self, PartError> {
+    pub fn read_with_progress(file: &[u8], progress: impl Fn(usize)) -> Result<Self, WindowFileError> {
         let mut contents = Self {
-            begin: Self::begin(file)?,
+            begin: Self::read_begin(file)?,
             profile: Profile::default(),
             readings: BTreeMap::new(),
             elapsed_ns: None,
