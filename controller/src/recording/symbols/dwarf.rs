@@ -2,7 +2,7 @@
 //!
 //! Only the compilation units that hold one of the addresses are opened, and each is walked once for all
 //! of its addresses. The `addr2line` crate is not used because it opens every unit first, which for libc
-//! takes several times as long as all the work here, and a `stop` waits for that.
+//! takes several times as long as all the work here, and nearly every `stop` has samples in libc.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -211,9 +211,9 @@ impl<'a> DebugInfo<'a> {
 
 /// Returns whether entries of this form are functions, inlined or not, that have machine code.
 fn is_function_with_code(abbreviation: &Abbreviation) -> bool {
-    let mut attributes = abbreviation.attributes().iter().map(|attribute| attribute.name());
+    let gives_address = |name| matches!(name, gimli::DW_AT_low_pc | gimli::DW_AT_ranges);
     matches!(abbreviation.tag(), gimli::DW_TAG_subprogram | gimli::DW_TAG_inlined_subroutine)
-        && attributes.any(|name| matches!(name, gimli::DW_AT_low_pc | gimli::DW_AT_ranges))
+        && abbreviation.attributes().iter().any(|attribute| gives_address(attribute.name()))
 }
 
 /// Returns the addresses in a range. A range at 0 has none, since it is that of a function which the linker

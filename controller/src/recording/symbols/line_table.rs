@@ -20,10 +20,11 @@ pub fn fill_lines(unit: UnitRef<'_, DwarfReader<'_>>, mut lines: BTreeMap<u64, &
     // The addresses are few, so most rows need only a comparison with the next one that is wanted.
     let mut next_wanted: Option<u64> = None;
     while let Ok(Some((header, row))) = rows.next_row() {
-        let covering_row = previous_row.filter(|previous| {
-            next_wanted.is_some_and(|wanted| wanted < row.address()) && previous.address() < row.address()
-        });
-        if let Some(covering) = covering_row {
+        let mut needs_next_wanted = previous_row.is_none();
+        if next_wanted.is_some_and(|wanted| wanted < row.address())
+            && let Some(covering) = &previous_row
+            && covering.address() < row.address()
+        {
             let path = paths_by_file
                 .entry(covering.file_index())
                 .or_insert_with(|| source_path(unit, header, covering.file(header)?));
@@ -32,8 +33,9 @@ pub fn fill_lines(unit: UnitRef<'_, DwarfReader<'_>>, mut lines: BTreeMap<u64, &
             for (_, line) in lines.range_mut(covering.address()..row.address()) {
                 line.clone_from(&found);
             }
+            needs_next_wanted = true;
         }
-        if covering_row.is_some() || previous_row.is_none() {
+        if needs_next_wanted {
             next_wanted = match row.address() {
                 // A sequence at 0 is that of a function which the linker has dropped.
                 0 => None,
