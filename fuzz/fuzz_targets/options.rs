@@ -30,5 +30,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(cpus) = Cpus::parse(text) {
         assert_eq!(Cpus::parse(&cpus.spelling()), Ok(cpus));
     }
-    let _ = pmc::parse(text, &event::Catalog::default(), pmc::PassOver::GpuNames);
+    let _ = pmc::parse(text, &event::Catalog::default(), pmc::SkipPolicy::GpuNames);
 });

@@ -51,11 +51,11 @@ impl CodeMap {
                     space.map(Mapping::new(start, length, FileOffset(offset), inode, path, time_ns));
                 }
             }
-            PerfRecord::Comm { task, by_exec: true, .. } => {
-                if self.spaces.get(&task.pid).is_none_or(|space| time_ns >= space.known_since_ns) {
-                    self.spaces.insert(task.pid, AddressSpace::empty(time_ns));
-                    self.perf_maps.remove(task.pid);
-                }
+            PerfRecord::Comm { task, by_exec: true, .. }
+                if self.spaces.get(&task.pid).is_none_or(|space| time_ns >= space.known_since_ns) =>
+            {
+                self.spaces.insert(task.pid, AddressSpace::empty(time_ns));
+                self.perf_maps.remove(task.pid);
             }
             PerfRecord::Fork { task, creator } if task.pid == creator.pid => {
                 if let Some(space) = self.space_to_update(task.pid, time_ns) {

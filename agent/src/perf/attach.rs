@@ -161,7 +161,7 @@ impl Attacher<'_> {
             listing,
             threads_without_rings: threads.len() - threads_with_rings,
             initial_threads: threads,
-            pool: pool,
+            pool,
             late_threads: 0,
             denied,
             failures,

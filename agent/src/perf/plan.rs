@@ -194,7 +194,7 @@ impl Plan {
         self.counters.push(PlannedCounter {
             counter: Counter { name: event.name.clone(), unit, source },
             code,
-            attrs: attrs,
+            attrs,
             group: event.group,
             may_be_multiplexed: (code.needs_pmu_counter() || event.group.is_some()) && !is_of_one_core_kind,
         });

@@ -110,8 +110,8 @@ pub extern "C" fn end_with_job() {
 unsafe fn run_control_thread(settings: &Settings, role: Role, sender: &OutcomeSender) {
     MAILBOX.open();
     let has_outlived_main_thread = panics::catch(|| {
-        // SAFETY: the thread is new and holds no descriptor. It never runs the job's code, nor `exit`.
         if matches!(role, Role::Inside { .. })
+            // SAFETY: the thread is new and holds no descriptor. It never runs the job's code, nor `exit`.
             && let Err(error) = unsafe { isolation::isolate_thread(&Linux) }
         {
             let _ = sender.send(Err(StartError::NoPrivateTable(error)));

@@ -22,7 +22,7 @@ const JOIN_RETRY_DELAY: Duration = Duration::from_millis(5);
 /// A board on which this agent has claimed a slot.
 pub struct Membership<M = Shm> {
     pub board: Board<M>,
-    /// The agent's own copy of its slot. Others see a change after [`Seat::publish_slot`].
+    /// The agent's own copy of its slot. Others see a change after [`Membership::publish_slot`].
     pub slot: Slot,
     /// The wanted state as the agent last read it.
     pub wanted: WantedState,

@@ -145,7 +145,7 @@ impl Client {
             (None, Some(schedule)) => schedule.id,
             (None, None) => return Err(Error::Declined("the session did not take the start".into())),
         };
-        let started = Started { order, id, is_new: changed, previous_window: previous_window };
+        let started = Started { order, id, is_new: changed, previous_window };
         self.confirm_start(&started, wanted.sequence, request.is_partial)?;
         Ok(started)
     }

@@ -389,7 +389,7 @@ pub struct Span {
     pub pid: Pid,
     pub tid: Tid,
     /// The number of the region stack that the call was on. Spans with the same number nest.
-    pub lane: u32,
+    pub stack_id: u32,
     pub region: u32,
     pub start_ns: u64,
     pub length_ns: u64,

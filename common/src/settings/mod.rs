@@ -107,7 +107,7 @@ impl Settings {
             launch: variables.launch(),
             log: variables.get(LOG).map(|path| absolute(path.into())),
             harmless_filters: variables.get(SECCOMP).map(|filters| filters.to_string_lossy().into()),
-            errors: errors,
+            errors,
             notices,
         })
     }

@@ -104,7 +104,7 @@ impl<'a> ScriptIndex<'a> {
             };
             by_function.push(name.map(|name| names.insert_full(name).0));
         }
-        Self { tables, names: names.into_iter().collect(), by_function: by_function }
+        Self { tables, names: names.into_iter().collect(), by_function }
     }
 
     /// Returns the frames of script functions on a stack, innermost first.

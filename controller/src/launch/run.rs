@@ -47,7 +47,7 @@ enum JobAgent {
     Preloaded {
         library: PathBuf,
         /// The slot on the board that is kept for the agent, so that no command is issued without it.
-        reservation: Option<Reservation>,
+        reservation: Option<Box<Reservation>>,
     },
 }
 
@@ -125,7 +125,7 @@ unsafe fn begin_session(plan: &mut LaunchPlan, program: &Path, is_outside: bool)
         }
         reservation => reservation?,
     };
-    Ok(JobAgent::Preloaded { library, reservation })
+    Ok(JobAgent::Preloaded { library, reservation: reservation.map(Box::new) })
 }
 
 /// Returns the library to preload into `program`. If it cannot be, tells the user why and returns `None`.

@@ -292,7 +292,7 @@ impl StackMerger {
                     after_ns,
                     thread: sample.thread,
                     cpu: sample.cpu,
-                    stack: stack,
+                    stack,
                     weight,
                 });
             }

@@ -1,7 +1,7 @@
 //! The agent's decisions, as state machines that use no kernel, clock or file.
 //!
-//! [`AgentMachine::step`] takes an [`Event`] and returns a [`Step`]: some [`Action`]s, and perhaps a
-//! [`Call`] whose reply is the next event. [`dispatch`] repeats that against an [`Executor`], which is
+//! [`AgentMachine::step`] takes an [`Event`] and returns a [`Step`](step::Step): some [`Action`]s, and perhaps a
+//! [`Call`] whose reply is the next event. [`dispatch()`] repeats that against an [`Executor`], which is
 //! the real machine in the control loop and a simulated one in the tests.
 //!
 //! | file | decides |

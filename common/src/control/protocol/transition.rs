@@ -29,7 +29,7 @@ pub struct StartRequest {
     pub duration_ns: Option<u64>,
     /// With this, the start becomes a schedule instead of an order.
     pub timing: Option<Timing>,
-    /// When the window begins, if not at once. [`Begins::Held`] only arms it.
+    /// When the window begins, if not at once. [`Begins::Armed`] only arms it.
     pub begins: Option<Begins>,
     /// Whether the window goes on without an agent that cannot take part.
     pub is_partial: bool,

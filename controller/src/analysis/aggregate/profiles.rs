@@ -52,7 +52,7 @@ pub fn build_profiles(stacks: MergedStacks, symbols: &WindowSymbols) -> Profiles
     let locations = stacks.locations.iter().map(symbolize).collect();
     let tables = Arc::new(StackTables {
         functions: functions.into_iter().collect(),
-        locations: locations,
+        locations,
         nodes: stacks.nodes,
         thread_names: stacks.thread_names,
     });

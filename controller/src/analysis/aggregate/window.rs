@@ -62,7 +62,7 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
         blocked: profiles.waits,
         timelines,
         weight_by_slice,
-        samples_by_cpu: samples_by_cpu,
+        samples_by_cpu,
         ranks: None,
         process_count: unlisted_processes.saturating_add(processes.len() as u64),
         thread_count: unlisted_threads.saturating_add(count_job_threads(&processes)),

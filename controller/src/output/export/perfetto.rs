@@ -56,11 +56,11 @@ enum TrackKey {
     Thread {
         tid: u32,
     },
-    /// The spans of one lane nest. A thread has a lane for its regions, and further lanes for its ranges,
+    /// The spans of one region stack nest. A thread has one stack for its regions, and more for its ranges,
     /// which may overlap those.
     Regions {
         tid: u32,
-        lane: u32,
+        stack_id: u32,
         window_row: usize,
     },
     Counter {
@@ -213,21 +213,23 @@ impl<'a> TraceWriter<'a> {
         Ok(())
     }
 
-    /// Writes a track for each lane of each thread.
+    /// Writes a track for each region stack of each thread.
     fn write_regions(&mut self, timeline: &'a Timeline, window_row: usize) -> io::Result<()> {
         let mut spans: Vec<&Span> = timeline.spans.iter().collect();
         // Of two spans that start together, the longer one encloses the other, and must begin first.
-        spans.sort_by_key(|span| (span.lane, span.tid, span.start_ns, Reverse(span.length_ns), span.region));
-        for lane_spans in spans.chunk_by(|a, b| (a.lane, a.tid) == (b.lane, b.tid)) {
-            let first = lane_spans[0];
+        spans.sort_by_key(|span| {
+            (span.stack_id, span.tid, span.start_ns, Reverse(span.length_ns), span.region)
+        });
+        for stack_spans in spans.chunk_by(|a, b| (a.stack_id, a.tid) == (b.stack_id, b.tid)) {
+            let first = stack_spans[0];
             let pid = self.task_id(&timeline.host, first.pid.0);
             let tid = self.task_id(&timeline.host, first.tid.0);
             let parent = self.intern_process_track(pid, String::new())?;
             let track = self.intern_track(
-                TrackKey::Regions { tid, lane: first.lane, window_row },
+                TrackKey::Regions { tid, stack_id: first.stack_id, window_row },
                 Track { name: format!("regions of thread {}", first.tid), parent, ..Track::default() },
             )?;
-            self.write_nested_slices(timeline, lane_spans, track)?;
+            self.write_nested_slices(timeline, stack_spans, track)?;
         }
         Ok(())
     }

@@ -259,7 +259,7 @@ impl RegionAggregator {
         for change in &changes {
             let start_ns = change.time_ns.saturating_sub(self.start_ns);
             let template =
-                Span { pid: registered.process.pid, tid, lane: stack, start_ns, ..Span::default() };
+                Span { pid: registered.process.pid, tid, stack_id: stack, start_ns, ..Span::default() };
             match change.position {
                 Position::In(region) => self.spans.move_to(template, Some(region), self.tree.parents()),
                 Position::Outside => self.spans.move_to(template, None, self.tree.parents()),

@@ -26,7 +26,7 @@ impl SpanBuilder {
     /// Moves a stack into `region`, or out of all regions. `template` has the stack, and the time of the
     /// move as its start. `parents` is indexed by region, and a parent has a lower number than its children.
     pub fn move_to(&mut self, template: Span, region: Option<u32>, parents: &[Option<u32>]) {
-        let open = self.open.entry(template.lane).or_default();
+        let open = self.open.entry(template.stack_id).or_default();
         let mut entered = Vec::new();
         // This climbs from the old region and from the new one, until they meet at a common ancestor.
         let mut target = region;
