@@ -4,7 +4,11 @@
 
 use std::{env, fs, panic};
 
+use perftap_common::recording::codec::{self, Frames};
+use perftap_common::recording::frame::Frame;
+
 use super::seeds::{FuzzTarget, TARGETS};
+use super::windows;
 
 const DEFAULT_ROUNDS: u64 = 100;
 
@@ -83,4 +87,25 @@ fn no_parser_panics_on_changed_inputs() {
             run_or_save(target, &input);
         }
     }
+}
+
+#[test]
+fn the_largest_weights_overflow_no_sum() {
+    let window = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/golden/mixed/window-0001");
+    let mut files = vec![fs::read(format!("{window}/n1.names")).unwrap()];
+    for name in ["n1-24851-1.rec", "n2-24854-1.rec"] {
+        let original = fs::read(format!("{window}/{name}")).unwrap();
+        let mut changed = codec::header();
+        for raw in Frames::of(&original).unwrap().flatten() {
+            let mut frame = Frame::decode(&raw).unwrap().unwrap();
+            if let Frame::Profile(profile) = &mut frame {
+                for sample in &mut profile.samples {
+                    sample.weight = u64::MAX;
+                }
+            }
+            frame.append_to(&mut changed);
+        }
+        files.push(changed);
+    }
+    windows::window(&windows::encode_input("", &files));
 }

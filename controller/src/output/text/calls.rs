@@ -28,7 +28,7 @@ pub fn render_callers_and_callees(
             });
         }
         if !rest.is_empty() {
-            let weight = rest.iter().map(|(_, amount)| amount.weight).sum();
+            let weight = rest.iter().map(|(_, amount)| amount.weight).fold(0, u64::saturating_add);
             rows.push(row(prefix, weight, &format!("({} more)", rest.len()), ""));
         }
         rows
@@ -64,7 +64,8 @@ pub fn render_lines(window: &Window, within: Option<usize>, max_rows: usize, sty
     let mut lines = layout::titled_table(title, "><<", rows, style);
 
     let total_weight = profile.weight();
-    let without_lines = total_weight - source_lines.iter().map(|(_, amount)| amount.weight).sum::<u64>();
+    let with_lines = source_lines.iter().map(|(_, amount)| amount.weight).fold(0, u64::saturating_add);
+    let without_lines = total_weight - with_lines;
     if within.is_none() && without_lines > total_weight / 10 {
         let share = format_share(without_lines);
         lines.push(style.dim(&format!("  {share} of the samples are in code with no line information.")));

@@ -162,7 +162,7 @@ fn native_weights(windows: &[Window]) -> FunctionWeights {
             let (name, module) = hotness.function.identity();
             let title = format!("{name} {module}").trim_end().into();
             let weights = functions.entry(title).or_insert_with(|| vec![0; windows.len()]);
-            weights[index] += hotness.own_code.weight;
+            weights[index] = weights[index].saturating_add(hotness.own_code.weight);
         }
     }
     functions
@@ -175,8 +175,8 @@ fn script_weights(windows: &[Window]) -> FunctionWeights {
         for script in scripts::functions(&window.profile) {
             let (_title, weights) = functions
                 .entry(script.name)
-                .or_insert_with(|| (script.symbol.name.clone(), vec![0; windows.len()]));
-            weights[index] += script.own.weight;
+                .or_insert_with(|| (script.symbol.name.clone(), vec![0_u64; windows.len()]));
+            weights[index] = weights[index].saturating_add(script.own.weight);
         }
     }
     functions.into_values().collect()
