@@ -1,7 +1,8 @@
 //! The events that each thread or CPU of a window gets, in a form that any of the agent's threads can open.
 //!
 //! Each measured thread or CPU is a *row*. A row has the plan's counters, and one *ring writer* (a
-//! sampler or a tracker) for each ring that it can reach.
+//! sampler or a tracker) for each ring that it can reach. A thread reaches the rings of all CPUs, and a CPU
+//! only its own. A `Row` of a recording is something else: the reading of one counter in one such row.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -16,7 +17,8 @@ use crate::proc::pending_exec;
 /// Identifies one counter of one thread or CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CounterKey {
-    /// The index of the thread among the initial threads, or of the CPU among the window's CPUs.
+    /// The index of the thread among those that existed when the events were opened, or of the CPU among the
+    /// window's CPUs.
     pub row: usize,
     /// The index of the counter in the plan.
     pub counter: usize,
@@ -66,8 +68,8 @@ struct RingWriter {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct GroupKey {
     group: u8,
-    /// The number of variants that the counter has, and the index of this one.
-    variants: usize,
+    /// A counter has one *variant* for each kind of core that can count it.
+    variant_count: usize,
     variant: usize,
 }
 
@@ -154,7 +156,8 @@ impl EventSet {
         for (counter, planned) in self.counters.iter().enumerate() {
             let variants: Vec<&Attr> = planned.attrs.iter().flat_map(|attrs| attrs.for_cpu(cpu)).collect();
             for (variant, &&(mut attr)) in variants.iter().enumerate() {
-                let group = planned.group.map(|group| GroupKey { group, variants: variants.len(), variant });
+                let group =
+                    planned.group.map(|group| GroupKey { group, variant_count: variants.len(), variant });
                 let leader = group.and_then(|group| opened[*leaders.get(&group)?].event.as_ref().ok());
                 let new_group = group.filter(|_| leader.is_none());
                 // A leader starts disabled, because a member that joins a running group may not

@@ -15,8 +15,8 @@ pub struct RankFinder {
 }
 
 impl RankFinder {
-    /// Returns the ranks among the processes that are new. `processes` are all that the tree has now,
-    /// except its root.
+    /// Returns the ranks among the processes that are new at this call or were new at the last, so a rank is
+    /// usually returned twice. `processes` are all that the tree has now, except its root.
     pub fn find_new(&mut self, processes: impl Iterator<Item = ProcessId>) -> Vec<(Pid, Rank)> {
         let times_seen = |process| self.times_seen.get(&process).map_or(1, |times| times.saturating_add(1));
         self.times_seen = processes.map(|process| (process, times_seen(process))).collect();
@@ -27,20 +27,20 @@ impl RankFinder {
         for (process, _) in self.times_seen.iter().filter(|(_, times)| **times <= MAX_EXAMINATIONS) {
             let Some(rank) = Rank::of_process(process.pid) else { continue };
             let Some(identity) = rank::identity_of(process.pid) else { continue };
-            let mut is_roots_rank = false;
+            let mut has_rank_of_root = false;
             for ancestor in process::ancestors(process.pid) {
                 let is_same_rank = rank::identity_of(ancestor.pid) == Some(identity);
                 let is_root = !self.times_seen.contains_key(&ancestor);
                 if is_root {
-                    is_roots_rank = is_same_rank;
+                    has_rank_of_root = is_same_rank;
                     break;
                 }
                 if !is_same_rank {
                     launchers.insert(ancestor.pid);
                 }
             }
-            // A helper process of the root has the root's rank, or none if the root is a launcher.
-            if !is_roots_rank {
+            // A process that has only inherited the root's variables is the root's helper, and is left out.
+            if !has_rank_of_root {
                 ranks.push((process.pid, rank));
             }
         }

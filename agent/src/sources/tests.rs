@@ -1,4 +1,6 @@
 //! Tests of the collector on simulated machines, whose limits and refusals come through the `Kernel` trait.
+//!
+//! The job is a real process, and each event that a simulated machine allows is opened on the real kernel.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, Write};
@@ -37,7 +39,7 @@ struct Machine {
     largest_ring: Option<usize>,
     /// The job has called `mlockall(MCL_FUTURE)`, so a larger ring fails with another errno.
     locks_future_memory: bool,
-    most_descriptors: Option<u64>,
+    max_descriptors: Option<u64>,
     /// No thread can have a descriptor table of its own.
     has_one_table: bool,
     /// Events are multiplexed, and run a quarter of the time.
@@ -106,7 +108,7 @@ impl Kernel for Machine {
     }
 
     fn soft_limit(&self, resource: Resource) -> u64 {
-        match (resource, self.most_descriptors) {
+        match (resource, self.max_descriptors) {
             (Resource::RLIMIT_MEMLOCK, _) => 8 << 20,
             (Resource::RLIMIT_NOFILE, Some(most)) => most,
             _ => Linux.soft_limit(resource),
@@ -329,7 +331,7 @@ fn one_cpu_that_fails_fails_the_start() {
 fn cpus_that_need_more_descriptors_than_a_table_holds_are_all_counted_or_none_is() {
     let cramped = || Machine {
         files: vec![("cpu/online", Some("0-99\n"))],
-        most_descriptors: Some(64),
+        max_descriptors: Some(64),
         ..Machine::default()
     };
     let mut collector = on_cpus(cramped(), "faults,task-clock").unwrap();

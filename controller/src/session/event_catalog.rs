@@ -1,4 +1,6 @@
-//! Lists the events and metrics that perftap knows, and tries whether this user can measure each here.
+//! `perftap list`: the events and metrics that perftap knows, and whether this user can measure each here.
+//!
+//! The names that only libpfm4 knows are not listed, though they can be measured.
 
 use perftap_agent::probe;
 use perftap_common::event::{self, BuiltinEvent, Event, Level};
@@ -46,16 +48,16 @@ fn known_events() -> Vec<(Event, String)> {
     for BuiltinEvent { name, code, description } in event::builtin_events() {
         events.push((Event { name, code, level: Level::Permitted, group: None }, description));
     }
-    let names = libpfm::catalog();
-    for (pmu, name) in names.named_in_sysfs() {
-        if let Ok(event) = names.parse_event(&format!("{pmu}/{name}/")) {
+    let resolver = libpfm::catalog();
+    for (pmu, name) in resolver.named_in_sysfs() {
+        if let Ok(event) = resolver.parse_event(&format!("{pmu}/{name}/")) {
             events.push((event, format!("named by the {pmu} PMU")));
         }
     }
     events
 }
 
-/// Opens the events, and returns the most limited way in which any of them can be counted.
+/// Opens the events. Returns why one of them cannot be counted, or else whether any leaves out the kernel.
 fn try_events(counters: Vec<Event>) -> Result<Source, Missing> {
     let mut most_limited = Source::Perf;
     for counter in probe::measurable(&Spec { counters, rate: None, ..Spec::default() }).counters {

@@ -1,4 +1,4 @@
-//! Marks a daemon as part of its job.
+//! Marks a daemon as part of its job, when it calls `setsid`, or starts as a session leader or an orphan.
 //!
 //! An agent finds orphans by `PERFTAP_LAUNCH` in their environment, but daemons often overwrite that. The
 //! [mark](job_mark) is a mapping, which stays, and which the daemon's forks inherit.
@@ -28,6 +28,7 @@ pub fn mark_this_process() {
         return;
     }
     // A seccomp filter that `perftap run` has not tried may kill the process for the mark's system calls.
+    // Without the variable nothing is known of the filters, and the mark is set all the same.
     let tried = environment::with_variable(c"PERFTAP_SECCOMP", |filters| {
         Some(filters.to_string_lossy().into_owned())
     });

@@ -1,7 +1,8 @@
-//! Decides when `--keep` is applied.
+//! Decides when `--keep` removes a schedule's older windows from the disk. [`Retention`] decides which.
 //!
 //! The agent that fires a schedule is responsible for the removal that follows. It waits until every
-//! agent has closed the new window, because only then can it tell whether that window is whole.
+//! agent has closed the new window, because only then can it tell whether that window is *whole*, which
+//! means that every agent has written its file to the end.
 
 use perftap_common::control::{Member, Retention};
 use perftap_common::recording::WindowNumber;
@@ -15,10 +16,10 @@ const ANSWER_TIMEOUT_NS: u64 = 1_000_000_000;
 /// An answer wakes only controllers, so the agent reads the others' slots at this interval.
 const POLL_INTERVAL_NS: u64 = 2_000_000;
 
-/// While one agent is stopped no window closes on all, so the queue keeps only this many.
+/// While one agent hangs, as under SIGSTOP, no window closes on all. So the queue keeps only this many.
 const MAX_PENDING: usize = 4;
 
-/// A window that this agent has fired, and whose retention has not been applied yet.
+/// A window that this agent has ordered for a schedule, and whose retention has not been applied yet.
 #[derive(Debug)]
 struct PendingWindow {
     retention: Retention,
@@ -47,6 +48,7 @@ impl RetentionQueue {
         self.0.push(PendingWindow { retention, closed: None, has_failed: false });
     }
 
+    /// Drops a window that was refused, because its number may go to another window.
     pub fn forget(&mut self, window: WindowNumber) {
         self.0.retain(|pending| pending.retention.window != window);
     }

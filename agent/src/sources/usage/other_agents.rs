@@ -8,7 +8,6 @@ use std::collections::{HashMap, HashSet};
 use perftap_common::clock;
 use perftap_common::event::EventCode;
 use perftap_common::process::{self, Pid, Tid};
-
 use perftap_common::recording::frame::{Row, Scope};
 
 use super::accounting::Usage;
@@ -55,10 +54,11 @@ impl EventCounts {
     }
 }
 
-/// The initial thread or process from which an agent's thread has inherited events.
+/// The thread or process from which an agent's thread has inherited events. It is an *initial* one, which
+/// means that it existed when the events were opened.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Ancestor {
-    /// The initial thread that has this row of the descriptor pool.
+    /// The initial thread that has this index in [`PerfEvents::scopes`].
     Row(usize),
     /// Some thread of this initial process. No tracker saw the fork, so it is not known which.
     Process(Pid),
@@ -77,7 +77,7 @@ pub struct OtherAgents {
     kernel: &'static dyn Kernel,
     threads: HashMap<Tid, OtherThread>,
     /// The threads that are known to be the job's, whose names need not be read again.
-    of_the_job: HashSet<Tid>,
+    job_threads: HashSet<Tid>,
     /// What the threads have used since the start, by their process.
     usage: HashMap<Pid, Usage>,
     /// What the threads have added to inherited events since the start.
@@ -89,21 +89,21 @@ impl OtherAgents {
         Self {
             kernel,
             threads: HashMap::new(),
-            of_the_job: HashSet::new(),
+            job_threads: HashSet::new(),
             usage: HashMap::new(),
             events: HashMap::new(),
         }
     }
 
-    /// Marks threads as the job's.
-    pub fn rule_out(&mut self, threads_of_the_job: impl Iterator<Item = Tid>) {
-        self.of_the_job.extend(threads_of_the_job);
+    /// Marks threads as the job's, so that `search` does not read their names.
+    pub fn rule_out(&mut self, threads: impl Iterator<Item = Tid>) {
+        self.job_threads.extend(threads);
     }
 
     /// Checks the names of the listing's new threads. `ancestor` says whose events a process's new
     /// threads have.
     pub fn search(&mut self, listing: &Listing, ancestor: impl Fn(Pid) -> Option<Ancestor>) {
-        let (known, own_pid) = (std::mem::take(&mut self.of_the_job), Pid::current());
+        let (known, own_pid) = (std::mem::take(&mut self.job_threads), Pid::current());
         for (pid, tid) in listing.threads() {
             if pid == own_pid || tid == pid.main_thread() || self.threads.contains_key(&tid) {
                 continue;
@@ -113,7 +113,7 @@ impl OtherAgents {
             if !known.contains(&tid) && is_agent() {
                 self.add(Task { pid, tid }, ancestor(pid));
             } else {
-                self.of_the_job.insert(tid);
+                self.job_threads.insert(tid);
             }
         }
     }

@@ -6,7 +6,8 @@
 //!    has what most formats need.
 //! 2. In `format.rs`, add a variant to `Format`, to `Format::ALL` and to `Format::exporter`. The crate does
 //!    not compile until all three agree. The command line and its help follow from them.
-//! 3. Add a command to `tests/golden/exports.txt`, and describe the format in `docs/export.md`.
+//! 3. Add a command to `tests/golden/exports.txt`, and rewrite that file with `PERFTAP_UPDATE_GOLDEN=1`.
+//!    Describe the format in `docs/export.md`.
 
 mod csv;
 mod exporter;

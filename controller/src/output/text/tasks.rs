@@ -76,6 +76,7 @@ impl<'a> TaskTable<'a> {
         };
         let mut rows = vec![layout::row(&[self.id_heading, "name", "samples", "CPU time", "page-faults"])];
         for task in self.tasks.iter().take(max_tasks) {
+            // Without a clock of perf's, the time is from `/proc`, and is shown no finer than a tick.
             let cpu_time = analysis::clock_ns(task.counters)
                 .map(time)
                 .or_else(|| analysis::cpu_ns(task.counters).map(ticks));
@@ -96,6 +97,7 @@ impl<'a> TaskTable<'a> {
         layout::titled_table(title, "><>>>", rows, style)
     }
 
+    /// A renamed thread's names get rows of their own, so its own row says only that it was renamed.
     fn name_cell(&self, task: &Task<'_>) -> String {
         let mut name = match task.names.len() {
             0 => task.name.clone(),

@@ -1,5 +1,8 @@
 //! The library's own heap, which is Rust's global allocator there. It is dlmalloc on pages of its own, and it
 //! avoids aborting the job when memory runs out.
+//!
+//! When `mmap` fails, the heap first uses its spare mapping. After that, an agent's thread waits for memory,
+//! and a thread of the job takes from the emergency arena. Only when that is empty does an allocation fail.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::{Cell, UnsafeCell};
