@@ -261,6 +261,15 @@ fn record_over_a_command_passes_signals_on_and_outlives_them() {
 }
 
 #[test]
+fn a_second_stop_succeeds_even_if_it_cannot_print_the_last_window() {
+    let lab = Lab::new();
+    let _job = lab.worker("");
+    lab.start("");
+    lab.fails("perftap stop > /dev/full", 1, &["No space left"]);
+    lab.fails("perftap stop > /dev/full", 0, &["the last one was 1", "No space left"]);
+}
+
+#[test]
 fn a_signal_that_the_command_sends_its_parent_does_not_come_back() {
     let lab = Lab::new();
     // SIGUSR1 has the lower number, so the command would get it before SIGTERM if perftap sent it back.

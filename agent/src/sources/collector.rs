@@ -94,8 +94,8 @@ impl ArmedCollector {
         let counters = events.plan.counters.iter().map(|planned| planned.counter.clone()).collect();
         let mut start = Start { time_ns, perf_counts, counters };
         dispatcher.context.start_ns = time_ns;
-        dispatcher.start_sources(&mut start);
         let agent_cpu_before_ns = dispatcher.context.threads.agent_cpu_ns();
+        dispatcher.start_sources(&mut start);
         drop(dispatcher);
         Collector {
             dispatcher: self.dispatcher,

@@ -381,7 +381,7 @@ pub struct Status {
     /// Problems that the user should know of, such as an agent that has failed.
     pub warnings: Vec<String>,
     /// What the session is waiting for, if anything.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pending: Option<Pending>,
 }
 

@@ -105,6 +105,16 @@ pub fn stop(flags: &ControlFlags) -> Outcome {
     let mut session = connect_as(flags)?;
     let stopped = session.stop()?;
     tell_what_was_stopped(&stopped.before);
+    if stopped.closed.may_be_gone && !flags.format.json {
+        // The session was stopped already, so the verb has succeeded even if the summary cannot be printed.
+        let summary = session.read(stopped.closed);
+        if let Some(windows) = &summary.windows
+            && let Err(error) = print::windows(session.name(), windows, flags.format)
+        {
+            console::tell(&format!("{error:#}"));
+        }
+        return print::faults(summary.faults);
+    }
     print_closed(&*session, stopped.closed, flags)
 }
 

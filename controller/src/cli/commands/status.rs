@@ -6,6 +6,7 @@ use crate::cli::arguments::{InventoryArgs, StatusArgs};
 use crate::cli::print;
 use crate::output::json::SCHEMA;
 use crate::output::text;
+use crate::session::find::RESTORE_TIMEOUT;
 use crate::session::verbs::{ControlOptions, Inspected};
 use crate::session::{connect, inventory};
 use crate::support::console;
@@ -13,9 +14,11 @@ use crate::support::failure::Outcome;
 
 pub fn status(args: &StatusArgs) -> Outcome {
     let InventoryArgs { nodes, timeout, format } = &args.inventory;
-    let options =
-        ControlOptions { selector: args.session.selector(), timeout: *timeout, ..Default::default() };
-    let session = connect::connect(&options, nodes.prepare().as_ref())?;
+    let nodes = nodes.prepare();
+    // `--timeout` is for other nodes, so it does not shorten the search for a session on this one.
+    let timeout = if nodes.is_some() { *timeout } else { RESTORE_TIMEOUT };
+    let options = ControlOptions { selector: args.session.selector(), timeout, ..Default::default() };
+    let session = connect::connect(&options, nodes.as_ref())?;
     let Inspected { status, faults } = session.status();
     if format.json {
         console::emit_json(&status)?;
