@@ -394,3 +394,14 @@ fn goes_to_pipes_and_files_and_never_garbles_a_terminal() {
         }
     }
 }
+
+#[test]
+fn these_tests_know_every_format() {
+    let refusal = Lab::new().try_to("perftap export --format unknown").err;
+    let (_, listed) = refusal.split_once("[possible values: ").unwrap();
+    let mut offered: Vec<&str> = listed.split(']').next().unwrap().split(", ").collect();
+    let mut tested = FORMATS;
+    offered.sort_unstable();
+    tested.sort_unstable();
+    assert_eq!(offered, tested, "add the new format to FORMATS");
+}
