@@ -17,15 +17,22 @@ struct RankVariables {
 }
 
 /// The innermost launcher comes first: under `mpirun` in an allocation, Slurm numbers only the daemons.
-const RANK_VARIABLES: [RankVariables; 5] = [
-    RankVariables { rank: TORCHRUN_RANK, size: "WORLD_SIZE", required: Some("TORCHELASTIC_RUN_ID") },
+const RANK_VARIABLES: [RankVariables; 9] = [
+    RankVariables { rank: TORCH_RANK, size: "WORLD_SIZE", required: Some("TORCHELASTIC_RUN_ID") },
+    // DeepSpeed's launcher sets `CROSS_RANK` to the number of the node.
+    RankVariables { rank: TORCH_RANK, size: "WORLD_SIZE", required: Some("CROSS_RANK") },
     RankVariables { rank: "OMPI_COMM_WORLD_RANK", size: "OMPI_COMM_WORLD_SIZE", required: None },
     RankVariables { rank: "PMI_RANK", size: "PMI_SIZE", required: None },
+    RankVariables { rank: "FLUX_TASK_RANK", size: "FLUX_JOB_SIZE", required: None },
     RankVariables { rank: "PMIX_RANK", size: "SLURM_STEP_NUM_TASKS", required: None },
+    // Cray's PALS has no variable of its own for the number of ranks.
+    RankVariables { rank: "PALS_RANKID", size: "PMI_SIZE", required: None },
     RankVariables { rank: "SLURM_PROCID", size: "SLURM_STEP_NUM_TASKS", required: Some(SLURM_STEP) },
+    // Kubeflow sets only these. They come last, because a script may export one `RANK` for all its tasks.
+    RankVariables { rank: TORCH_RANK, size: "WORLD_SIZE", required: Some("MASTER_ADDR") },
 ];
 
-const TORCHRUN_RANK: &str = "RANK";
+const TORCH_RANK: &str = "RANK";
 
 /// A batch shell has `SLURM_PROCID` too, but no step. The shell of `salloc` has one of Slurm's special steps.
 const SLURM_STEP: &str = "SLURM_STEP_ID";
@@ -33,7 +40,7 @@ const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
 /// The prefixes of the names of launchers that can themselves run as a step of Slurm's.
 /// torchrun renames itself to `pt_elastic`.
-const LAUNCHER_PROGRAMS: [&str; 10] = [
+const LAUNCHER_PROGRAMS: [&str; 14] = [
     "srun",
     "mpirun",
     "mpiexec",
@@ -44,10 +51,15 @@ const LAUNCHER_PROGRAMS: [&str; 10] = [
     "pmi_proxy",
     "torchrun",
     "pt_elastic",
+    "deepspeed",
+    "flux-broker",
+    "flux-shell",
+    "palsd",
 ];
 
 /// The launchers that are run as `python -m MODULE`.
-const LAUNCHER_MODULES: [&[u8]; 2] = [b"torch.distributed.run", b"torch.distributed.launch"];
+const LAUNCHER_MODULES: [&[u8]; 3] =
+    [b"torch.distributed.run", b"torch.distributed.launch", b"deepspeed.launcher.launch"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rank {
@@ -58,7 +70,7 @@ pub struct Rank {
 
 impl Rank {
     /// The first letters of all the variables that [`Rank::find`] reads, so that a caller can skip the rest.
-    pub const VARIABLE_INITIALS: &[u8] = b"OPRSTW";
+    pub const VARIABLE_INITIALS: &[u8] = b"CFMOPRSTW";
 
     /// Finds the rank among `NAME=VALUE` entries.
     ///
@@ -73,11 +85,11 @@ impl Rank {
     /// The number alone does not tell, because a launcher that is Slurm's task 0 starts a rank 0 of its own.
     pub fn identity<'a>(environment: impl Iterator<Item = &'a [u8]> + Clone) -> Option<u32> {
         let (rank, variables) = Self::find_with_variables(environment)?;
-        // MPI and Slurm describe the same rank in each other's variables, so only torchrun's count as
+        // MPI and Slurm describe the same rank in each other's variables, so only PyTorch's count as
         // different.
-        let is_torchrun = variables.rank == TORCHRUN_RANK;
+        let is_torch = variables.rank == TORCH_RANK;
         let mut hash = 0_u32;
-        for field in [rank.number, rank.of.unwrap_or(0), is_torchrun.into()] {
+        for field in [rank.number, rank.of.unwrap_or(0), is_torch.into()] {
             hash = hash.wrapping_mul(0x9e37_79b1).wrapping_add(field);
         }
         Some(hash)
@@ -177,6 +189,28 @@ mod tests {
             Some((9, Some(16)))
         );
         assert_eq!(rank("orted", step), None);
+    }
+
+    #[test]
+    fn knows_deepspeed_kubeflow_flux_and_pals() {
+        let step = "SLURM_PROCID=1 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2";
+        let torch = "RANK=9 WORLD_SIZE=16 MASTER_ADDR=n1";
+        assert_eq!(rank("python3", &format!("{step} {torch} CROSS_RANK=1")), Some((9, Some(16))));
+        assert_eq!(rank("python3", torch), Some((9, Some(16))));
+        assert_eq!(rank("python3", &format!("{step} {torch}")), Some((1, Some(2))));
+        assert_eq!(rank("job", &format!("{step} FLUX_TASK_RANK=5 FLUX_JOB_SIZE=8")), Some((5, Some(8))));
+        assert_eq!(rank("job", "PALS_RANKID=7"), Some((7, None)));
+        assert_eq!(rank("flux-broker-0", step), None);
+        assert!(runs_launcher_module(b"python3\0-u\0-m\0deepspeed.launcher.launch\0train.py\0"));
+    }
+
+    #[test]
+    fn the_initials_cover_every_variable() {
+        for RankVariables { rank, size, required } in RANK_VARIABLES {
+            for name in [rank, size].into_iter().chain(required) {
+                assert!(Rank::VARIABLE_INITIALS.contains(&name.as_bytes()[0]), "{name}");
+            }
+        }
     }
 
     #[test]
