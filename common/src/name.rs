@@ -88,6 +88,12 @@ impl Segment {
         Self(format!("perftap.{uid}.{session}"))
     }
 
+    /// Returns the uid and the session's name, if this is a default segment.
+    pub fn user_and_session(&self) -> Option<(u32, &str)> {
+        let (uid, session) = self.0.strip_prefix("perftap.")?.split_once('.')?;
+        Some((uid.parse().ok()?, session))
+    }
+
     /// Returns the segment that AMD's controller uses for `--session NAME`. Its name is 111 times the
     /// sum of the letters' positions in the alphabet.
     pub fn of_rocsys(name: &str) -> Self {

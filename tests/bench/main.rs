@@ -26,6 +26,7 @@ const BENCHMARKS: &[(&str, &str, fn())] = &[
     ("overhead", "hour", overhead::hour),
     ("overhead", "regions", regions::cost),
     ("scale", "skew", scale::skew),
+    ("scale", "nodes", scale::nodes),
     ("scale", "agents", scale::agents),
     ("scale", "merging", scale::merging),
     ("scale", "page", scale::page),

@@ -31,6 +31,25 @@ pub fn skew() {
     println!("  a plain srun's tasks: {} ms", spread(plain, 1));
 }
 
+/// Prints the controller's own CPU time and peak memory. The nodes are simulated, so the wall time means nothing.
+pub fn nodes() {
+    let lab = Lab::new();
+    let _job = lab.worker("-F 0");
+    for count in [100, 1000] {
+        let path = simulate_nodes(&lab, count);
+        for verb in ["status", "start", "stop"] {
+            let usage = format!(
+                "import resource, subprocess; \
+                 subprocess.run(\"perftap {verb} --job 1 --timeout 30s\".split(), stdout=subprocess.DEVNULL, check=True); \
+                 used = resource.getrusage(resource.RUSAGE_CHILDREN); \
+                 print(f\"{{used.ru_utime + used.ru_stime:.2f}} s of CPU, {{used.ru_maxrss // 1024}} MiB\")"
+            );
+            let used = lab.sh(&format!("{path} python3 -c '{usage}'")).out;
+            println!("  `{verb}` on {count:4} nodes × 128 ranks: {}", used.trim());
+        }
+    }
+}
+
 pub fn agents() {
     let lab = Lab::new();
     let _jobs: Vec<Job> = (0..256).map(|_| lab.worker("")).collect();

@@ -18,6 +18,19 @@ pub fn solver(mpi: &str) -> String {
     compile(&file, &format!("mpicc.{mpi}"), "")
 }
 
+/// Makes stand-ins for `squeue` and `srun`, by which the lab's session seems to be a job on `count` nodes.
+/// Returns the assignment that puts them on a command's `PATH`.
+pub fn simulate_nodes(lab: &Lab, count: u32) -> String {
+    let squeue = format!("echo '1|RUNNING|n[0001-{count:04}]|{}'", lab.uid);
+    let srun = format!("exec /usr/bin/python3 {} \"$@\"", staged("many_nodes.py"));
+    for (name, line) in [("squeue", squeue), ("srun", srun)] {
+        lab.sh(&format!(
+            "mkdir -p slurm; cat > slurm/{name} << 'END'\n#!/bin/sh\n{line}\nEND\nchmod +x slurm/{name}"
+        ));
+    }
+    "PATH=$PWD/slurm:$PATH".into()
+}
+
 impl Cluster {
     /// Starts the cluster. Returns `None`, with the test skipped, if this machine cannot run one.
     pub fn new() -> Option<Self> {

@@ -16,7 +16,7 @@ mod skip;
 mod stage;
 mod window;
 
-pub use cluster::{Cluster, solver};
+pub use cluster::{Cluster, simulate_nodes, solver};
 pub use deadline::{BUILD_TIMEOUT, COMMAND_TIMEOUT, CONDITION_TIMEOUT, Ran, until, wait_until, within};
 pub use footprint::Footprint;
 pub use job::{Job, is_running, signal};

@@ -20,6 +20,7 @@ mod golden;
 mod harmless;
 mod isolation;
 mod kills;
+mod large_jobs;
 mod libraries;
 mod locked_down;
 mod lost_windows;

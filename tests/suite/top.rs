@@ -7,10 +7,14 @@ struct Terminal<'a>(&'a Lab);
 
 impl<'a> Terminal<'a> {
     fn open(lab: &'a Lab) -> Option<Self> {
+        Self::open_with(lab, "")
+    }
+
+    fn open_with(lab: &'a Lab, options: &str) -> Option<Self> {
         have_program("tmux").then(|| {
             let terminal = Self(lab);
             terminal
-                .tmux("-f /dev/null new-session -d -x 100 -y 30 'perftap top; echo ended with $?; exec cat'");
+                .tmux(&format!("-f /dev/null new-session -d -x 100 -y 30 'perftap top {options}; echo ended with $?; exec cat'"));
             terminal
         })
     }
@@ -123,4 +127,25 @@ fn it_closes_its_window_and_ends_when_the_terminal_goes() {
 #[test]
 fn it_refuses_a_pipe() {
     Lab::new().fails("perftap top", 2, &["needs a terminal"]);
+}
+
+#[test]
+fn shows_and_toggles_a_whole_slurm_job() {
+    let Some(cluster) = Cluster::new() else { return };
+    let lab = &cluster.lab;
+    cluster.submit_idle();
+    let Some(terminal) = Terminal::open_with(lab, "--job 1") else { return };
+    terminal.shows(&["slurm-1", "idle"]);
+    terminal.press("Space");
+    terminal.shows(&["measuring window 1"]);
+    terminal.press("Space");
+    terminal.shows(&["closed window 1", "idle after window 1"]);
+    terminal.press("Space");
+    terminal.shows(&["measuring window 2"]);
+    terminal.press("q");
+    terminal.shows(&["closed window 2", "ended with 0"]);
+    for window in Window::all(&lab.json("perftap report --job 1 --json")) {
+        window.assert_complete();
+        assert_eq!(window["ranks"]["measured"], 4);
+    }
 }

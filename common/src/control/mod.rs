@@ -31,6 +31,6 @@ pub use protocol::transaction::Issued;
 pub use protocol::transition::StartRequest;
 pub use protocol::trigger::Trigger;
 pub use session::{HOW_TO_BEGIN, Session, describe_agent};
-pub use shm::files::{has_board, list_segments};
+pub use shm::files::{has_board, has_board_below, list_segments};
 pub use shm::medium::Shm;
 pub use shm::{exited, forward};

@@ -16,6 +16,7 @@ use super::flags::{
 };
 use crate::output::export;
 use crate::output::text::breakdown::Breakdown;
+use crate::session::cluster::slurm::JobId;
 use crate::session::options::StartOptions;
 
 /// Open and close measured windows on a running job.
@@ -43,7 +44,9 @@ pub enum Verb {
     #[command(after_help = "Example:\n  perftap run -s demo -- xz -T2 -k big.tar")]
     Run(RunArgs),
     /// Give a running process and its descendants an agent, from outside
-    #[command(after_help = "Example:\n  perftap attach -s cache $(pidof redis-server)")]
+    #[command(
+        after_help = "Examples:\n  perftap attach -s cache $(pidof redis-server)\n  perftap attach --job 42"
+    )]
     Attach(AttachArgs),
     /// Open everything now, so that the next start is immediate
     #[command(after_help = "Example:\n  perftap arm -s demo -F 4000")]
@@ -88,7 +91,7 @@ pub enum Verb {
     Diff(DiffArgs),
     /// Watch sessions live; space opens and closes a window
     #[command(after_help = "Example:\n  perftap top -s demo")]
-    Top(SessionFlags),
+    Top(TopArgs),
     /// Write a recording for another tool
     #[command(after_help = "Example:\n  perftap export perftap-demo -w 2 --format folded -o stacks.txt")]
     Export(ExportArgs),
@@ -181,6 +184,12 @@ pub struct AttachArgs {
     /// The process; with -a or -C there need be none
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub pid: Option<u32>,
+    /// Give every rank of this running Slurm job an agent instead
+    #[arg(long, value_name = "ID", conflicts_with = "pid")]
+    pub job: Option<JobId>,
+    /// How long to wait for the job's nodes
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration, requires = "job")]
+    pub timeout: Duration,
     #[command(flatten)]
     pub forward: ForwardFlag,
     #[command(flatten)]
@@ -226,6 +235,14 @@ pub struct StatusArgs {
     pub session: SessionFlags,
     #[command(flatten)]
     pub inventory: InventoryArgs,
+}
+
+#[derive(Args)]
+pub struct TopArgs {
+    #[command(flatten)]
+    pub session: SessionFlags,
+    #[command(flatten)]
+    pub nodes: NodeFlags,
 }
 
 #[derive(Args)]

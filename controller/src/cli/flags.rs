@@ -72,6 +72,10 @@ pub struct NodeFlags {
 }
 
 impl NodeFlags {
+    pub fn of_job(job: Option<JobId>) -> Self {
+        Self { job, hosts: None }
+    }
+
     /// Returns whether the verb is for other nodes.
     pub fn is_remote(&self) -> bool {
         self.job.is_some() || self.hosts.is_some()
@@ -268,7 +272,7 @@ fn parse_condition(text: &str) -> Result<String, Failure> {
 #[derive(Args)]
 pub struct SelectionFlags {
     /// The recording [default: the session's]
-    #[arg(value_name = "DIR")]
+    #[arg(value_name = "DIR", conflicts_with_all = ["job", "hosts"])]
     pub directory: Option<PathBuf>,
     /// Only this window, by number or label; label=1 is the label "1"
     #[arg(short, long)]
@@ -276,15 +280,18 @@ pub struct SelectionFlags {
     #[command(flatten)]
     pub session: SessionFlags,
     #[command(flatten)]
+    pub nodes: NodeFlags,
+    #[command(flatten)]
     pub filter: FilterFlags,
 }
 
 impl SelectionFlags {
     /// Returns the directory of the recording.
     pub fn find_directory(&self) -> anyhow::Result<PathBuf> {
-        match &self.directory {
-            Some(directory) => Ok(directory.clone()),
-            None => recording_directory::find(&self.session.selector()),
+        match (&self.directory, self.nodes.prepare()) {
+            (Some(directory), _) => Ok(directory.clone()),
+            (None, Some(nodes)) => recording_directory::find_on_nodes(&self.session.selector(), &nodes),
+            (None, None) => recording_directory::find(&self.session.selector()),
         }
     }
 }

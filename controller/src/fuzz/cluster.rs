@@ -4,6 +4,7 @@ use super::options::build_request;
 use crate::output::status::SessionStatus;
 use crate::output::text;
 use crate::session::cluster::HostList;
+use crate::session::cluster::fragments::Joiner;
 use crate::session::cluster::message::{NodeCommand, NodeRequest, NodeResponse};
 use crate::session::cluster::slurm::{JobId, SlurmJob};
 use crate::session::options::StartOptions;
@@ -22,6 +23,10 @@ pub fn slurm(bytes: &[u8]) {
 
 /// Takes the bytes for a request to a helper, and for a helper's response.
 pub fn cluster_message(bytes: &[u8]) {
+    let mut joiner = Joiner::default();
+    for line in bytes.split(|byte| *byte == b'\n') {
+        joiner.push(line.into());
+    }
     if let Ok(NodeRequest { command: NodeCommand::Prepare(preparation), .. }) = serde_json::from_slice(bytes)
     {
         build_request(StartOptions { measure: preparation.measure, schedule: preparation.schedule });

@@ -55,9 +55,9 @@ const SELECTIONS: [&str; 3] = ["warm\nwarm\nslow\nwarm", "2\n2\nslow", "label=1\
 const SLURM_TEXTS: [&str; 5] = [
     "login,n[01-04,7] rack[1-2]-gpu[0-3]",
     "42_7",
-    "43|RUNNING|n[08-10],login\n",
+    "43|RUNNING|n[08-10],login|1000\n",
     "43|PENDING|\n",
-    "43|RUNNING|n1\n44|COMPLETED|n2\n",
+    "43|RUNNING|n1|0\n44|COMPLETED|n2|0\n",
 ];
 
 const CLUSTER_MESSAGES: [&str; 3] = [

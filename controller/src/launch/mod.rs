@@ -3,8 +3,10 @@
 //! An agent is either *preloaded*, as a thread inside the job, or *outside*, in a process of its own.
 
 pub mod attach;
+pub mod attach_job;
 pub mod checks;
 mod exec;
+mod job_processes;
 pub mod outside_agent;
 pub mod plan;
 pub mod program;

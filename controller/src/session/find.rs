@@ -7,6 +7,7 @@ use perftap_common::control::{self, HOW_TO_BEGIN, Session, exited};
 use perftap_common::name::{Segment, SessionName};
 use perftap_common::settings::{self, Variables};
 
+use super::elsewhere;
 use crate::support::console;
 use crate::support::failure::Failure;
 
@@ -103,7 +104,15 @@ fn try_named(named: &NamedSession, is_last_try: bool) -> control::Result<Option<
     match Session::read(&named.segment) {
         Ok(session) if session.is_live() => Ok(Some(session)),
         Ok(_) | Err(control::Error::Gone | control::Error::Damaged) if !is_last_try => Ok(None),
-        Ok(_) | Err(control::Error::Gone) => Err(Session::explain_absence(&named.name, &named.segment)),
+        Ok(_) | Err(control::Error::Gone) => {
+            let absence = Session::explain_absence(&named.name, &named.segment);
+            let advice = elsewhere::in_private_shared_memory(&named.segment)
+                .or_else(|| elsewhere::in_another_account(Some(&named.name)));
+            Err(match advice {
+                Some(advice) => control::Error::Absent(format!("{absence}. However, {advice}")),
+                None => absence,
+            })
+        }
         Err(error) => Err(error),
     }
 }
@@ -117,7 +126,11 @@ fn try_only_live(is_last_try: bool) -> Result<Option<Session>, Failure> {
     }
     if sessions.is_empty() && is_last_try {
         tell_of_other_versions();
-        return Err(Failure::NoSession(format!("there is no live session; {HOW_TO_BEGIN}")));
+        let mut message = format!("there is no live session; {HOW_TO_BEGIN}");
+        if let Some(advice) = elsewhere::in_another_account(None) {
+            message += &format!(". However, {advice}");
+        }
+        return Err(Failure::NoSession(message));
     }
     Ok(sessions.pop())
 }

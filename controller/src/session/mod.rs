@@ -6,6 +6,7 @@
 
 pub mod cluster;
 pub mod connect;
+mod elsewhere;
 pub mod event_catalog;
 pub mod find;
 pub mod follow;

@@ -9,8 +9,28 @@ use perftap_common::control::Session;
 use perftap_common::recording::directory;
 use perftap_common::settings;
 
-use super::find::SessionSelector;
-use crate::support::failure::Failure;
+use super::cluster::{ClusterSession, NodeList, Nodes};
+use super::find::{RESTORE_TIMEOUT, SessionSelector};
+use super::verbs::{ControlOptions, Verbs};
+use crate::support::failure::{ExitStatus, Failure};
+
+/// Returns the directory of the selected session on `nodes`. If the session has ended, this is the
+/// directory that it has by default, provided that the working directory holds that.
+pub fn find_on_nodes(selector: &SessionSelector, nodes: &Nodes) -> Result<PathBuf> {
+    let error = match ClusterSession::connect(nodes, &ControlOptions::for_reading(selector), RESTORE_TIMEOUT)
+    {
+        Ok(session) => return Ok(session.status().status.output.into()),
+        Err(error) => error,
+    };
+    let job_id = match &nodes.list {
+        NodeList::Job(id) => Some(id.as_str()),
+        NodeList::Hosts(_) => None,
+    };
+    match selector.variables_in_job(job_id).session()?.map(|name| name.default_output()) {
+        Some(path) if ExitStatus::of(&error) == ExitStatus::NO_SESSION && has_windows(&path) => Ok(path),
+        _ => Err(error),
+    }
+}
 
 /// Returns the directory of the selected session, or the one that it would have had if it has ended.
 pub fn find(selector: &SessionSelector) -> Result<PathBuf> {

@@ -35,6 +35,13 @@ impl Default for ControlOptions {
     }
 }
 
+impl ControlOptions {
+    /// Returns the options for a verb that has no `--timeout`. They allow for a slow start of `srun`.
+    pub fn for_reading(selector: &SessionSelector) -> Self {
+        Self { selector: selector.clone(), timeout: Duration::from_secs(30), ..Self::default() }
+    }
+}
+
 /// Commands one session, wherever it is. Each verb returns once the agents have carried it out.
 ///
 /// A verb returns `Err` if it has achieved nothing. If it has done part of its work, as when one rank of

@@ -8,6 +8,7 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context;
@@ -22,6 +23,8 @@ const MIN_PROGRESS_BYTES: u64 = 16 << 20;
 /// Whether this process is the `perftap` command, and so may write to its standard error.
 static IS_COMMAND: AtomicBool = AtomicBool::new(false);
 static SHOWS_PROGRESS: AtomicBool = AtomicBool::new(false);
+/// The notices that wait for [`release_notices`], or `None` while notices are written at once.
+static HELD_NOTICES: Mutex<Option<Vec<String>>> = Mutex::new(None);
 
 /// Takes the standard streams over for the `perftap` command.
 pub fn init_for_command() {
@@ -39,11 +42,28 @@ pub fn init_for_command() {
 
 /// Gives the user a notice.
 pub fn tell(notice: &str) {
-    if IS_COMMAND.load(Ordering::Relaxed) {
+    if let Ok(Some(held)) = HELD_NOTICES.lock().as_deref_mut() {
+        held.push(notice.into());
+    } else if IS_COMMAND.load(Ordering::Relaxed) {
         // If standard error is closed, there is nowhere to report that.
         let _ = writeln!(io::stderr(), "perftap: {}", printable(notice));
     } else {
         log::warn!("{notice}");
+    }
+}
+
+/// Keeps notices back, for a verb that draws on the whole terminal.
+pub fn hold_notices() {
+    if let Ok(mut held) = HELD_NOTICES.lock() {
+        *held = Some(Vec::new());
+    }
+}
+
+/// Gives the notices that were kept back, and later ones at once.
+pub fn release_notices() {
+    let held = HELD_NOTICES.lock().ok().and_then(|mut held| held.take());
+    for notice in held.unwrap_or_default() {
+        tell(&notice);
     }
 }
 

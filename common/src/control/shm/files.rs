@@ -29,6 +29,11 @@ pub fn has_board(segment: &Segment) -> bool {
     segment.board_path().exists()
 }
 
+/// Returns whether the segment has a board for a process whose root directory is `root`.
+pub fn has_board_below(root: &Path, segment: &Segment) -> bool {
+    root.join(SHM_DIRECTORY.trim_start_matches('/')).join(segment.board_name()).exists()
+}
+
 /// Opens a segment, and refuses one that is not a private file of this user.
 pub(super) fn open_segment(path: &Path, create: bool) -> Result<File> {
     private::open(path, create).map_err(|why| match why.kind() {

@@ -83,10 +83,13 @@ fn print_opened(opened: &Opened, schedule: &ScheduleOptions, flags: &ControlFlag
 /// Takes a timed window of a live session, or the windows of a schedule.
 pub fn record(args: &RecordArgs) -> Outcome {
     let (flags, options) = (&args.start.control, args.start.options());
-    if options.schedule.last.is_some() {
+    let schedule = &options.schedule;
+    let relays_trigger =
+        flags.nodes.is_remote() && (schedule.condition.is_some() || schedule.at_region.is_some());
+    if schedule.last.is_some() && !relays_trigger {
         return Err(Failure::usage(RECORD_WITH_LAST).into());
     }
-    if options.schedule.duration.is_none() {
+    if schedule.duration.is_none() && schedule.last.is_none() {
         return Err(Failure::usage("say what to record: --for TIME on a session's job, or -- CMD").into());
     }
     if args.setup.is_any_given() {

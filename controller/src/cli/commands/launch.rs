@@ -4,10 +4,12 @@ use perftap_common::process::Pid;
 
 use super::control::RECORD_WITH_LAST;
 use crate::cli::arguments::{AttachArgs, RecordArgs, RunArgs, StartArgs};
+use crate::cli::flags::NodeFlags;
 use crate::cli::print;
 use crate::launch;
 use crate::launch::run::RunOptions;
 use crate::session::status;
+use crate::session::verbs::Inspected;
 use crate::support::console;
 use crate::support::failure::{ExitStatus, Failure, Outcome};
 
@@ -31,6 +33,9 @@ pub unsafe fn run(args: &RunArgs) -> Outcome {
 
 pub fn attach(args: &AttachArgs) -> Outcome {
     let options = args.setup.options(&args.session, &args.forward, &args.measure);
+    if let Some(nodes) = NodeFlags::of_job(args.job.clone()).prepare() {
+        return print_attached_job(launch::attach_job::attach(&nodes, args.timeout, &options)?, args);
+    }
     let session = launch::attach::attach(args.pid.map(Pid), &options)?;
     if args.format.json {
         console::emit_json(&status::with_agents(&session))?;
@@ -41,6 +46,22 @@ pub fn attach(args: &AttachArgs) -> Outcome {
         ));
     }
     Ok(ExitStatus::SUCCESS)
+}
+
+fn print_attached_job(Inspected { status, faults }: Inspected, args: &AttachArgs) -> Outcome {
+    if args.format.json {
+        console::emit_json(&status)?;
+    } else if let Some(job) = &args.job {
+        let (name, size, output) = (&status.session, status.describe_size(), &status.output);
+        if status.ranks() == 0 {
+            console::tell("the job has no ranks at present, so its other processes are measured");
+        }
+        console::tell(&format!(
+            "session {name} has {size}, and records in {output}; try `perftap record --job {} --for 5s`",
+            job.as_str()
+        ));
+    }
+    print::faults(faults)
 }
 
 /// Measures a command from beginning to end, and exits with the command's status.

@@ -16,7 +16,7 @@ use perftap_common::process::Pid;
 
 use super::arguments::Verb;
 use super::top;
-use crate::launch::outside_agent;
+use crate::launch::{attach_job, outside_agent};
 use crate::session::cluster::helper;
 use crate::support::failure::{ExitStatus, Outcome};
 
@@ -43,7 +43,7 @@ pub unsafe fn dispatch(verb: Verb) -> Outcome {
         Verb::Clean(args) => status::clean(&args),
         Verb::Report(args) => report::report(&args),
         Verb::Diff(args) => diff::diff(&args),
-        Verb::Top(flags) => top::top(&flags.selector()),
+        Verb::Top(args) => top::top(&args.session.selector(), args.nodes.prepare()),
         Verb::Export(args) => export::export(&args),
         Verb::List(args) => list::list(&args),
         // SAFETY: The caller guarantees that the process has only one thread.
@@ -53,6 +53,6 @@ pub unsafe fn dispatch(verb: Verb) -> Outcome {
         Verb::Man { directory } => manual::man(&directory),
         // SAFETY: The caller guarantees that there is one thread, and that nothing owns a descriptor.
         Verb::Agent { pid } => unsafe { outside_agent::serve(pid.map(Pid)) }.map(|()| ExitStatus::SUCCESS),
-        Verb::Node => helper::serve().map(|()| ExitStatus::SUCCESS),
+        Verb::Node => helper::serve(attach_job::attach_on_node).map(|()| ExitStatus::SUCCESS),
     }
 }

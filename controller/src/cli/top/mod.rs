@@ -22,21 +22,25 @@ use ratatui::crossterm::event::{self, Event};
 use self::keys::{Action, Keyboard};
 use self::scene::Scene;
 use super::{print, signals};
+use crate::session::cluster::{ClusterWatch, Nodes};
 use crate::session::find::{LAUNCH_TIMEOUT, SessionSelector};
+use crate::session::verbs::ControlOptions;
 use crate::support::console;
 use crate::support::failure::{ExitStatus, Failure, Outcome};
 
 /// How often the main thread looks for a new scene or a signal while no key is pressed.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-pub fn top(selector: &SessionSelector) -> Outcome {
+pub fn top(selector: &SessionSelector, nodes: Option<Nodes>) -> Outcome {
     if !std::io::stdout().is_terminal() || !std::io::stdin().is_terminal() {
         let message = "top needs a terminal; in a script, use `perftap status` and `perftap record`";
         return Err(Failure::usage(message).into());
     }
+    let connect = |nodes| ClusterWatch::connect(nodes, ControlOptions::for_reading(selector));
+    let cluster = nodes.map(connect).transpose()?;
     let selected = match selector.named()? {
-        Some(_) => Some(selector.find(LAUNCH_TIMEOUT)?.segment),
-        None => None,
+        Some(_) if cluster.is_none() => Some(selector.find(LAUNCH_TIMEOUT)?.segment),
+        _ => None,
     };
     console::hide_progress();
     perftap_agent::outside::raise_limits();
@@ -44,7 +48,8 @@ pub fn top(selector: &SessionSelector) -> Outcome {
     let is_terminated = signals::catch(&[libc::SIGTERM, libc::SIGHUP, libc::SIGINT])?;
     let (action_sender, actions) = mpsc::channel();
     let (scene_sender, scenes) = mpsc::channel();
-    let worker = std::thread::spawn(move || worker::serve(selected, &actions, &scene_sender));
+    console::hold_notices();
+    let worker = std::thread::spawn(move || worker::serve(selected, cluster, &actions, &scene_sender));
     let outcome = ratatui::try_init().map_err(Into::into).and_then(|terminal| {
         // Dropping a terminal that has hung up would panic, and leave the windows open.
         let mut terminal = ManuallyDrop::new(terminal);
@@ -53,6 +58,7 @@ pub fn top(selector: &SessionSelector) -> Outcome {
         outcome
     });
     let _ = ratatui::try_restore();
+    console::release_notices();
     drop(action_sender);
     for notice in worker.join().unwrap_or_default() {
         console::tell(&notice);

@@ -21,9 +21,11 @@ use crate::output::text;
 use crate::recording::label::write_label;
 use crate::recording::read::ReadOptions;
 use crate::recording::select::select_windows;
+use crate::session::cluster::ClusterWatch;
 use crate::session::status;
 use crate::session::toggle::{self, OwnWindow, Toggled};
-use crate::support::terminal::Style;
+use crate::session::verbs::{Fault, Inspected};
+use crate::support::terminal::{Style, printable};
 use crate::support::units;
 
 const MIN_REFRESH_INTERVAL: Duration = Duration::from_millis(400);
@@ -36,8 +38,15 @@ const MAX_DIFF_FUNCTIONS: usize = 8;
 
 /// Sends scenes and performs actions until the sender of `actions` is dropped. Then it closes the windows
 /// that it has opened, and returns the notices to print once the terminal is restored.
-pub fn serve(selected: Option<Segment>, actions: &Receiver<Action>, scenes: &Sender<Scene>) -> Vec<String> {
-    let mut worker = Worker { selected, ..Worker::default() };
+///
+/// With a `cluster`, it shows that one session instead of those on this node.
+pub fn serve(
+    selected: Option<Segment>,
+    cluster: Option<ClusterWatch>,
+    actions: &Receiver<Action>,
+    scenes: &Sender<Scene>,
+) -> Vec<String> {
+    let mut worker = Worker { selected, cluster, ..Worker::default() };
     loop {
         let began = Instant::now();
         worker.refresh_sessions();
@@ -58,6 +67,8 @@ struct WatchedSession {
     status: SessionStatus,
     output: PathBuf,
     has_ended: bool,
+    /// Why some or all of its nodes do not answer.
+    silence: Option<String>,
     meter: UsageMeter,
     /// The latest window that `top` has opened in it.
     own_window: Option<OwnWindow>,
@@ -71,6 +82,17 @@ impl WatchedSession {
         self.has_ended = false;
     }
 
+    /// Takes the status of a session on other nodes, whose use of CPUs and memory is not read.
+    fn update_from_nodes(&mut self, Inspected { status, faults }: Inspected) {
+        self.output = status.output.clone().into();
+        self.has_ended = status.agents.is_empty();
+        self.status = status;
+        self.silence = faults.first().map(|fault| match fault {
+            Fault::Incomplete(error) | Fault::Incidental(error) => error.to_string(),
+            Fault::Tolerated(notice) => notice.clone(),
+        });
+    }
+
     fn row(&self) -> SessionRow {
         let usage = self.meter.usage.as_ref();
         SessionRow {
@@ -78,7 +100,12 @@ impl WatchedSession {
             agents: if self.has_ended { 0 } else { self.status.agents.len() }.to_string(),
             busy_cpus: usage.map_or("-".into(), |usage| format!("{:.2}", usage.busy_cpus)),
             memory: usage.map_or("-".into(), |usage| units::bytes(usage.resident_bytes)),
-            state: if self.has_ended { "its job has ended".into() } else { self.status.describe_state() },
+            state: match &self.silence {
+                Some(why) if self.has_ended => format!("no node answers: {}", printable(why)),
+                Some(why) => format!("{}; {}", self.status.describe_state(), printable(why)),
+                None if self.has_ended => "its job has ended".into(),
+                None => self.status.describe_state(),
+            },
         }
     }
 
@@ -112,6 +139,7 @@ struct CachedPanel {
 struct Worker {
     sessions: BTreeMap<Segment, WatchedSession>,
     selected: Option<Segment>,
+    cluster: Option<ClusterWatch>,
     cached_panel: Option<CachedPanel>,
     diff: Option<String>,
     /// A label that was typed before there was any window.
@@ -125,8 +153,22 @@ impl Worker {
         for watched in self.sessions.values_mut() {
             watched.has_ended = true;
         }
-        for session in Session::all_live() {
-            self.sessions.entry(session.segment.clone()).or_default().update(&session);
+        match self.cluster.as_mut().map(ClusterWatch::refresh) {
+            None => {
+                for session in Session::all_live() {
+                    self.sessions.entry(session.segment.clone()).or_default().update(&session);
+                }
+            }
+            Some(Ok(inspected)) => {
+                if let Ok(segment) = inspected.status.segment.parse() {
+                    self.sessions.entry(segment).or_default().update_from_nodes(inspected);
+                }
+            }
+            Some(Err(error)) => {
+                for watched in self.sessions.values_mut() {
+                    watched.silence = Some(error.to_string());
+                }
+            }
         }
         // A session that has ended stays on the list, so the descriptors of its meter are released here.
         for watched in self.sessions.values_mut().filter(|watched| watched.has_ended) {
@@ -188,10 +230,19 @@ impl Worker {
             .context("there is no session; launch a job with `perftap run`")?;
         match action {
             Action::ToggleWindow if watched.has_ended => bail!("its job has ended"),
-            Action::ToggleWindow => match toggle::toggle(segment, &mut self.next_label)? {
-                Toggled::Closed(window) => return Ok(format!("closed window {window}")),
-                Toggled::Opened(own_window) => watched.own_window = own_window,
-            },
+            Action::ToggleWindow => {
+                let toggled = match &mut self.cluster {
+                    // The cluster's watch remembers its own window.
+                    Some(cluster) => {
+                        cluster.toggle(&mut self.next_label)?.map_or(Toggled::Opened(None), Toggled::Closed)
+                    }
+                    None => toggle::toggle(segment, &mut self.next_label)?,
+                };
+                match toggled {
+                    Toggled::Closed(window) => return Ok(format!("closed window {window}")),
+                    Toggled::Opened(own_window) => watched.own_window = own_window,
+                }
+            }
             Action::Label(text) => {
                 let label = validate_label(&text)?;
                 let Some(number) = watched.windows().pop() else {
@@ -211,6 +262,11 @@ impl Worker {
     /// Closes the windows that `top` has opened, but nobody else's, and returns a notice for each.
     fn close_own_windows(&self) -> Vec<String> {
         let mut notices = Vec::new();
+        match self.cluster.as_ref().map(ClusterWatch::close_own_window) {
+            Some(Ok(Some(window))) => notices.push(format!("closed window {window}")),
+            Some(Err(error)) => notices.push(error.to_string()),
+            Some(Ok(None)) | None => {}
+        }
         for (segment, watched) in &self.sessions {
             let Some(own_window) = watched.own_window else { continue };
             match own_window.close(segment) {

@@ -6,15 +6,16 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use nix::unistd::geteuid;
 
 use super::hosts::HostList;
 use super::link::{self, Link, LinkEvent, LinkEventKind};
 use super::message::{NodeCommand, NodeError, NodeReply, NodeRequest, VERSION};
 use super::node_errors;
-use super::slurm::{JobId, SlurmJob};
+use super::slurm::{JobId, SlurmJob, StepKind};
 use crate::session::verbs::Fault;
 use crate::support::console;
-use crate::support::failure::ExitStatus;
+use crate::support::failure::{ExitStatus, Failure};
 
 /// The most nodes that get a Slurm step each. More steps would burden Slurm, so a larger job goes on
 /// without the nodes that one shared step does not reach.
@@ -64,6 +65,11 @@ pub struct Connection {
 impl Connection {
     /// Starts the helpers. A node whose helper does not answer within `timeout` is in `failed`.
     pub fn open(nodes: &Nodes, timeout: Duration) -> Result<Self> {
+        Self::open_step(nodes, timeout, StepKind::Commands)
+    }
+
+    /// Does the same as [`Self::open`], with a step of the given kind if the nodes are a Slurm job's.
+    pub fn open_step(nodes: &Nodes, timeout: Duration, kind: StepKind) -> Result<Self> {
         let (job, names) = match &nodes.list {
             NodeList::Job(id) => {
                 let job = SlurmJob::find(id)?;
@@ -74,12 +80,12 @@ impl Connection {
         };
         // One step for all nodes is cheapest, but a single lost node can keep it from starting anywhere.
         if job.is_some() && names.len() > 1 {
-            let shared = Self::open_links(job.clone(), [names.clone()], nodes, timeout)?;
+            let shared = Self::open_links(job.clone(), [names.clone()], nodes, timeout, kind)?;
             if shared.failed.is_empty() || names.len() > MAX_SLURM_STEPS {
                 return Ok(shared);
             }
         }
-        Self::open_links(job, names.into_iter().map(|name| vec![name]), nodes, timeout)
+        Self::open_links(job, names.into_iter().map(|name| vec![name]), nodes, timeout, kind)
     }
 
     /// Opens one link to each group of nodes. Without a job, a group must be a single host.
@@ -88,6 +94,7 @@ impl Connection {
         groups: impl IntoIterator<Item = Vec<String>>,
         nodes: &Nodes,
         timeout: Duration,
+        kind: StepKind,
     ) -> Result<Self> {
         let (event_sender, events) = mpsc::channel();
         let mut connection = Self {
@@ -101,13 +108,29 @@ impl Connection {
         };
         for (index, group) in groups.into_iter().enumerate() {
             let command = match &connection.job {
-                Some(job) => link::srun_command(job.srun(&group), &nodes.program),
+                Some(job) => link::srun_command(job.srun(&group, kind), &nodes.program),
                 None => link::ssh_command(&group[0], &nodes.program, timeout)?,
             };
             connection.links.push(Link::open(command, group, index, event_sender.clone())?);
         }
-        connection.broadcast_within(timeout, &NodeCommand::ReadClock);
+        let replies = connection.broadcast_within(timeout, &NodeCommand::ReadClock);
+        if let Some(SlurmJob { id, owner, .. }) = &connection.job
+            && replies.is_empty()
+            && *owner != geteuid().as_raw()
+        {
+            let message = format!(
+                "job {0} belongs to uid {owner}, and Slurm lets only that user into it; \
+                 run perftap as that user, as in `sudo -u '#{owner}' perftap status --job {0}`",
+                id.as_str()
+            );
+            return Err(Failure::OnNodes { status: ExitStatus::NO_ANSWER, message }.into());
+        }
         Ok(connection)
+    }
+
+    /// Closes the helpers' input, and leaves their links running.
+    pub fn detach(mut self) {
+        self.links.clear();
     }
 
     /// Returns how long a helper may take to start, or to wait for its agents.
@@ -157,7 +180,12 @@ impl Connection {
         let mut awaited: BTreeMap<String, usize> = BTreeMap::new();
         for (index, link) in self.links.iter().enumerate() {
             let command = command_for(&link.nodes);
-            link.send(&NodeRequest { version: VERSION.into(), serial: self.serial, command });
+            link.send(&NodeRequest {
+                version: VERSION.into(),
+                serial: self.serial,
+                command,
+                accepts_fragments: true,
+            });
             for node in link.nodes.iter().filter(|node| self.is_active(node)) {
                 awaited.insert(node.clone(), index);
             }

@@ -2,16 +2,21 @@
 
 use std::cell::RefCell;
 use std::io::BufRead;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use nix::errno::Errno;
+use nix::sys::wait::wait;
 use perftap_common::control::{self, Begins, Client, Member, Session, StartRequest, Started};
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::ClockOffset;
 use perftap_common::recording::numbering::{self, AgreedNumber};
 use perftap_common::{clock, process};
 
-use super::message::{NodeCommand, NodeReply, NodeRequest, NodeResponse, Preparation, SessionQuery, VERSION};
+use super::fragments;
+use super::message::{
+    Attachment, NodeCommand, NodeReply, NodeRequest, NodeResponse, Preparation, SessionQuery, VERSION,
+};
 use crate::load;
 use crate::session::find::{self, SessionSelector};
 use crate::session::status;
@@ -21,23 +26,39 @@ use crate::support::console;
 /// been killed together with the controller.
 const PREPARED_TIMEOUT_FACTOR: u32 = 6;
 
+/// This must be shorter than what the controller allows a helper beyond the verb's timeout.
+const EARLIER_SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(1);
+const EARLIER_SNAPSHOT_POLL_INTERVAL: Duration = Duration::from_millis(5);
+
 thread_local! {
     /// The client's notices since the last response. Its callback is a plain function, which has no state.
     static NOTICES: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
 }
 
+/// Starts the agents that an [`Attachment`] asks for, as descendants of this process, and returns their
+/// session. A higher layer provides this function, since that one starts agents.
+pub type Attach = fn(&Attachment) -> Result<Option<Session>>;
+
 /// Answers requests from standard input until that ends.
-pub fn serve() -> Result<()> {
+pub fn serve(attach: Attach) -> Result<()> {
     let node = std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| process::host());
     let mut helper = Helper { node, ..Helper::default() };
     for line in std::io::stdin().lock().lines().map_while(Result::ok) {
-        let response = helper.respond(&line);
-        console::emit_text(&(serde_json::to_string(&response)? + "\n"))?;
+        let response = helper.respond(&line, attach);
+        let mut output = serde_json::to_vec(&response)?;
+        if helper.sends_fragments {
+            output = fragments::split(&helper.node, &output);
+        } else {
+            output.push(b'\n');
+        }
+        console::emit(|out| out.write_all(&output))?;
     }
     // The controller may have died between the two phases of a start.
     if !helper.is_committed {
         helper.abort()?;
     }
+    // Slurm would kill any agents that this helper has started if its step ended before them.
+    while let Ok(_) | Err(Errno::EINTR) = wait() {}
     Ok(())
 }
 
@@ -45,6 +66,8 @@ pub fn serve() -> Result<()> {
 struct Helper {
     /// The name of this node.
     node: String,
+    /// Whether the controller has said that it can join fragments.
+    sends_fragments: bool,
     /// The session, once `Open` has found it.
     client: Option<Client>,
     /// See [`SessionQuery::command_id`].
@@ -58,11 +81,14 @@ struct Helper {
 }
 
 impl Helper {
-    fn respond(&mut self, line: &str) -> NodeResponse {
+    fn respond(&mut self, line: &str, attach: Attach) -> NodeResponse {
         // The request of another version may not parse, but still has these two fields.
         let fields: serde_json::Value = serde_json::from_str(line).unwrap_or_default();
         let outcome = match serde_json::from_str::<NodeRequest>(line) {
-            Ok(request) if request.version == VERSION => self.execute(request.command),
+            Ok(request) if request.version == VERSION => {
+                self.sends_fragments = request.accepts_fragments;
+                self.execute(request.command, attach)
+            }
             _ => Err(anyhow!(
                 "it has perftap {VERSION}, and the controller {}; install the same on both",
                 fields["version"]
@@ -76,7 +102,7 @@ impl Helper {
         }
     }
 
-    fn execute(&mut self, command: NodeCommand) -> Result<NodeReply> {
+    fn execute(&mut self, command: NodeCommand, attach: Attach) -> Result<NodeReply> {
         let empty = NodeReply::default();
         let mut fault = None;
         match command {
@@ -89,6 +115,10 @@ impl Helper {
             NodeCommand::StoreSymbols(windows) => {
                 load::store_local_symbols(self.client()?.session.output(), &windows)?;
                 return Ok(empty);
+            }
+            NodeCommand::Attach(attachment) => {
+                let statuses = attach(&attachment)?.iter().map(status::with_agents).collect();
+                return Ok(NodeReply { statuses, ..empty });
             }
             NodeCommand::Open(query) => self.open(&query)?,
             NodeCommand::Refresh => self.client()?.refresh()?,
@@ -104,6 +134,7 @@ impl Helper {
             NodeCommand::Snapshot(label, window) => {
                 let agreed = AgreedNumber { window, command_id: Some(self.command_id) };
                 let client = self.client()?;
+                wait_for_earlier_snapshot(client);
                 let (window, answers) = client.snapshot(label.as_deref(), Some(agreed))?;
                 fault = answers.and_then(|()| client.check_whole(window)).err();
             }
@@ -194,6 +225,20 @@ fn find_session_of_job(job_id: &str) -> Option<Session> {
     let mut sessions = Session::all_live();
     sessions.retain(|session| session.members.iter().any(is_in_job));
     if sessions.len() == 1 { sessions.pop() } else { None }
+}
+
+/// Gives the agents time to save a snapshot that a trigger has just ordered, since the next one replaces it
+/// on the board.
+fn wait_for_earlier_snapshot(client: &mut Client) {
+    let began = Instant::now();
+    while client.refresh().is_ok() && began.elapsed() < EARLIER_SNAPSHOT_TIMEOUT {
+        let Session { wanted, members, .. } = &client.session;
+        let is_behind = |member: &Member| member.is_serving() && member.slot.acknowledged < wanted.sequence;
+        if wanted.snapshot.is_none() || !members.iter().any(is_behind) {
+            return;
+        }
+        std::thread::sleep(EARLIER_SNAPSHOT_POLL_INTERVAL);
+    }
 }
 
 /// Issues a command that closes the open window, and checks that every rank has written all of it.

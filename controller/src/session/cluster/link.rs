@@ -14,6 +14,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use perftap_common::clock;
 use perftap_common::settings::{self, Variables};
 
+use super::fragments::Joiner;
 use super::message::{NodeRequest, NodeResponse};
 use crate::support::shared_library;
 
@@ -164,7 +165,9 @@ fn read_events(
     link: usize,
     events: &Sender<LinkEvent>,
 ) -> Result<(), SendError<LinkEvent>> {
+    let mut joiner = Joiner::default();
     for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
+        let Some(line) = joiner.push(line) else { continue };
         let arrived_unix_ns = clock::unix_ns();
         let kind = match serde_json::from_slice(&line) {
             Ok(response) => LinkEventKind::Response { response, arrived_unix_ns },

@@ -4,6 +4,7 @@
 //! remote shell would interpret it. Builds of one version must understand each other, so the serialized
 //! names stay as they are when the Rust names change.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use perftap_common::recording::WindowNumber;
@@ -25,6 +26,9 @@ pub struct NodeRequest {
     pub serial: u64,
     #[serde(rename = "ask")]
     pub command: NodeCommand,
+    /// Whether the controller can join the [fragments](super::fragments) of a long response.
+    #[serde(default)]
+    pub accepts_fragments: bool,
 }
 
 /// What a helper is to do.
@@ -39,6 +43,8 @@ pub enum NodeCommand {
     Clean,
     /// Finds the session that the commands below apply to.
     Open(SessionQuery),
+    /// Starts outside agents for a Slurm job. The helper then stays until they have ended.
+    Attach(Box<Attachment>),
     /// Reads the status of the session again.
     #[serde(rename = "Look")]
     Refresh,
@@ -78,6 +84,23 @@ pub struct SessionQuery {
     /// Distinguishes this verb's windows from those of other runs, in a directory that the nodes share.
     #[serde(default)]
     pub command_id: u64,
+}
+
+/// The job that a helper is to attach to, and the settings of the new session.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Attachment {
+    /// The plain number of the Slurm job.
+    pub job: String,
+    /// Whether to attach to the job's ranks. A job that has none gets an agent for its batch script.
+    pub is_for_ranks: bool,
+    pub session: String,
+    pub segment: Option<String>,
+    pub forward_to: Option<String>,
+    /// The absolute path of the recording.
+    pub output: OsString,
+    pub poll: Option<Duration>,
+    pub flush: Option<Duration>,
+    pub measure: MeasureOptions,
 }
 
 /// The first phase of a start.

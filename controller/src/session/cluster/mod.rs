@@ -4,8 +4,10 @@
 //! node. A *link* is the `srun` or `ssh` process that leads to one or more helpers, and carries lines of
 //! JSON in both directions.
 
+mod attach;
 mod clocks;
 mod connection;
+pub mod fragments;
 pub mod helper;
 mod hosts;
 mod link;
@@ -13,7 +15,10 @@ pub mod message;
 mod node_errors;
 mod session;
 pub mod slurm;
+mod watch;
 
+pub use attach::attach;
 pub use connection::{NodeList, Nodes, broadcast_once};
 pub use hosts::HostList;
 pub use session::ClusterSession;
+pub use watch::ClusterWatch;

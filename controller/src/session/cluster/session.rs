@@ -20,7 +20,7 @@ use super::slurm::SlurmJob;
 use crate::load;
 use crate::output::status::SessionStatus;
 use crate::session::find;
-use crate::session::options::StartOptions;
+use crate::session::options::{ScheduleOptions, StartOptions};
 use crate::session::verbs::{
     Closed, ControlOptions, Fault, Inspected, Opened, StartMode, Stopped, Summary, Verbs,
     window_shown_by_stop,
@@ -38,6 +38,8 @@ const SCHEDULE_DELAY: Duration = Duration::from_millis(250);
 
 /// How often `record` asks the nodes whether they have finished.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+/// How often `record` asks the nodes whether a flight recorder's trigger has fired.
+const TRIGGER_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How often `record` checks whether it has been cancelled.
 const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(20);
 const STORE_SYMBOLS_TIMEOUT: Duration = Duration::from_secs(300);
@@ -56,6 +58,8 @@ pub struct ClusterSession {
     node_faults: BTreeMap<String, NodeError>,
     /// The nodes that have an open window or a pending schedule.
     busy_nodes: Vec<String>,
+    /// How often the pending schedule has fired on each node that has one.
+    firings: BTreeMap<String, u32>,
 }
 
 impl ClusterSession {
@@ -91,6 +95,7 @@ impl ClusterSession {
             armed_window: None,
             node_faults: BTreeMap::new(),
             busy_nodes: Vec::new(),
+            firings: BTreeMap::new(),
         };
         session.merge_replies(replies);
         session.classify_nodes_without_session();
@@ -119,6 +124,15 @@ impl ClusterSession {
         self.merge_replies(replies);
     }
 
+    /// Reads the status again. Fails if no node answers, or if the session has ended on all that do.
+    pub fn refresh(&mut self) -> Result<()> {
+        self.broadcast(&NodeCommand::Refresh);
+        match self.failure("") {
+            Some(failure) if !self.has_active_nodes() => Err(failure.into()),
+            _ => Ok(()),
+        }
+    }
+
     fn merge_replies(&mut self, replies: Replies) {
         let mut statuses = Vec::new();
         self.busy_nodes.clear();
@@ -131,6 +145,9 @@ impl ClusterSession {
             }
             if let Some(fault) = reply.fault {
                 self.node_faults.insert(node.clone(), fault);
+            }
+            if let Some(pending) = reply.statuses.iter().find_map(|status| status.pending.as_ref()) {
+                self.firings.insert(node.clone(), pending.fired);
             }
             if reply.statuses.iter().any(|status| status.window.is_some() || status.pending.is_some()) {
                 self.busy_nodes.push(node);
@@ -235,6 +252,37 @@ impl ClusterSession {
         }
     }
 
+    /// Saves the flight recorders of all nodes whenever the trigger has fired on any, until that has happened
+    /// as often as `schedule` says. Returns the windows that it has saved.
+    ///
+    /// An agent knows only its own node's board, so nothing but a controller can pass a firing on.
+    fn relay_firings(
+        &mut self,
+        schedule: &ScheduleOptions,
+        is_cancelled: &dyn Fn() -> bool,
+    ) -> Vec<WindowNumber> {
+        // A count of 0 means no end.
+        let wanted = schedule.count.map_or(1, |count| if count == 0 { usize::MAX } else { count as usize });
+        let mut windows = Vec::new();
+        let mut relayed = BTreeMap::new();
+        while windows.len() < wanted && !self.busy_nodes.is_empty() && !is_cancelled() {
+            let is_new = |(node, fired): &(&String, &u32)| *fired > relayed.get(*node).unwrap_or(&0);
+            let Some((node, _)) = self.firings.iter().find(is_new) else {
+                std::thread::sleep(TRIGGER_POLL_INTERVAL);
+                self.broadcast(&NodeCommand::Refresh);
+                continue;
+            };
+            console::tell(&format!(
+                "the trigger has fired on {node}; saving the flight recorders of all nodes"
+            ));
+            self.broadcast(&NodeCommand::Snapshot(schedule.label.clone(), self.next_window));
+            windows.extend(self.status.last_window.filter(|_| self.has_active_nodes()));
+            // The snapshot also serves the nodes that have fired meanwhile.
+            relayed = self.firings.clone();
+        }
+        windows
+    }
+
     /// Ends a verb that has closed `windows`: collects its fault, and has each node store its symbols.
     fn finish(&mut self, mut windows: Vec<WindowNumber>) -> Closed {
         let error = self.end_of_job().or_else(|| self.failure("").map(Into::into));
@@ -268,6 +316,11 @@ impl Verbs for ClusterSession {
         let mut first = self.next_window;
         if !self.start_in_two_phases(options, StartMode::Measure)? {
             bail!("a window is open or pending already; close it with `perftap stop` first");
+        }
+        if options.schedule.last.is_some() {
+            let windows = self.relay_firings(&options.schedule, is_cancelled);
+            self.broadcast(&NodeCommand::Stop(true));
+            return Ok(self.finish(windows));
         }
         let mut limit = Duration::MAX;
         if !options.schedule.is_deferred() {

@@ -42,6 +42,17 @@ pub struct SlurmJob {
     /// The plain number of the job, which each task of an array also has.
     pub id: JobId,
     pub nodes: Vec<String>,
+    /// The uid of the user who has submitted it.
+    pub owner: u32,
+}
+
+/// What the helpers of a step are for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StepKind {
+    /// The helpers only pass commands on.
+    Commands,
+    /// The helpers start outside agents, which inherit the CPUs of the step.
+    HoldsAgents,
 }
 
 impl SlurmJob {
@@ -55,41 +66,47 @@ impl SlurmJob {
         let rows: Vec<Vec<&str>> = listing.lines().map(|line| line.trim().split('|').collect()).collect();
         let report = "`perftap report DIR` shows its windows";
         let failure = match rows.iter().map(Vec::as_slice).collect::<Vec<_>>()[..] {
-            [[number, "RUNNING", nodes]] => {
+            [[number, "RUNNING", nodes, owner]] => {
                 let HostList(nodes) = nodes
                     .parse()
                     .map_err(|error| anyhow!("squeue's list of nodes cannot be read: {error}"))?;
-                return Ok(Self { id: JobId((*number).into()), nodes });
+                let owner = owner.parse().context("squeue's user id cannot be read")?;
+                return Ok(Self { id: JobId((*number).into()), nodes, owner });
             }
             [] => Failure::NoSession(format!(
                 "Slurm knows no job {id}; `squeue --me` lists yours, and if it has ended, {report}"
             )),
-            [[_, state @ ("PENDING" | "CONFIGURING" | "SUSPENDED"), _]] => {
+            [[_, state @ ("PENDING" | "CONFIGURING" | "SUSPENDED"), ..]] => {
                 Failure::NoSession(format!("job {id} is {state}; try again once it runs"))
             }
-            [[_, state, _]] => Failure::NoSession(format!("job {id} has ended ({state}); {report}")),
+            [[_, state, ..]] => Failure::NoSession(format!("job {id} has ended ({state}); {report}")),
             _ => Failure::Usage(format!("{id} is several jobs; name one, as in {id}_0 or {id}+0")),
         };
         Err(failure.into())
     }
 
     /// Returns an `srun` that starts one task on each of `nodes`, and lacks only the command to run.
-    pub fn srun(&self, nodes: &[String]) -> Command {
+    pub fn srun(&self, nodes: &[String], kind: StepKind) -> Command {
         let count = nodes.len().to_string();
         let mut srun = slurm_command("srun");
         // Without `--overlap`, the step would wait for the job's own tasks to end.
         srun.args(["--overlap", "--quiet", "--no-kill", "--wait=0", "--kill-on-bad-exit=0", "--input=all"]);
-        srun.args(["--job-name=perftap", "--mpi=none", "--cpu-bind=none", "--cpus-per-task=1", "--mem=0"]);
+        srun.args(["--job-name=perftap", "--mpi=none", "--cpu-bind=none", "--mem=0"]);
+        // Before Slurm 22.05, `--overlap` shares only CPUs, and a step asks for all the job's GPUs by default.
+        srun.arg("--gres=none");
+        if kind == StepKind::Commands {
+            srun.arg("--cpus-per-task=1");
+        }
         srun.args(["--chdir=/", "--ntasks-per-node=1", "--jobid", self.id.as_str()]);
         srun.args(["--nodelist", &nodes.join(","), "--nodes", &count, "--ntasks", &count]);
         srun
     }
 }
 
-/// Returns a line `NUMBER|STATE|NODES` for each job that `id` names.
+/// Returns a line `NUMBER|STATE|NODES|UID` for each job that `id` names.
 fn run_squeue(id: &str) -> Result<String> {
     let output = slurm_command("squeue")
-        .args(["--noheader", "--states=all", "--format=%A|%T|%N", "--jobs", id])
+        .args(["--noheader", "--states=all", "--format=%A|%T|%N|%U", "--jobs", id])
         .stdin(Stdio::null())
         .output()
         .context("cannot run squeue; --job needs Slurm's commands on PATH, and --hosts does without")?;
