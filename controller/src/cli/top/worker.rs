@@ -101,7 +101,7 @@ impl WatchedSession {
             busy_cpus: usage.map_or("-".into(), |usage| format!("{:.2}", usage.busy_cpus)),
             memory: usage.map_or("-".into(), |usage| units::bytes(usage.resident_bytes)),
             state: match &self.silence {
-                Some(why) if self.has_ended => format!("no node answers: {}", printable(why)),
+                Some(why) if self.has_ended => printable(why).to_string(),
                 Some(why) => format!("{}; {}", self.status.describe_state(), printable(why)),
                 None if self.has_ended => "its job has ended".into(),
                 None => self.status.describe_state(),
