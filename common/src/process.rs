@@ -177,6 +177,13 @@ impl Stat {
         matches!(self.state, 'Z' | 'X') && self.threads <= 1
     }
 
+    /// Whether the process still runs the program of the one that has forked it.
+    pub fn is_fork_without_exec(&self) -> bool {
+        // The value is from `linux/sched.h`.
+        const PF_FORKNOEXEC: u64 = 0x40;
+        self.flags & PF_FORKNOEXEC != 0
+    }
+
     /// Whether a signal or a debugger has stopped the task.
     pub fn is_stopped(&self) -> bool {
         matches!(self.state, 'T' | 't')

@@ -7,6 +7,8 @@ const SLOW_TO_JOIN: &str = "strace -f -o /dev/null -e trace=chdir -e inject=chdi
 
 const SLOW_TO_EXEC: &str = "strace -f -o /dev/null -e trace=execve -e inject=execve:delay_enter=400ms";
 
+const SLOW_TO_DETACH: &str = "strace -f -o /dev/null -e trace=setsid -e inject=setsid:delay_enter=50ms";
+
 const SLOW_TO_BEGIN: &str = "strace -f -o /dev/null -e trace=fallocate -e inject=fallocate:delay_enter=400ms";
 
 /// The ways to become a daemon. `{}` stands for the host.
@@ -64,6 +66,14 @@ fn an_open_window_passes_to_the_daemon_that_survives() {
 fn an_open_window_passes_on_without_a_launcher() {
     for daemon in DAEMONS {
         passes_on("", BARE_PRELOAD, daemon, "start --label boot", "measuring");
+    }
+}
+
+#[test]
+fn an_open_window_passes_to_an_orphan_that_has_yet_to_call_setsid() {
+    if have_program("strace") {
+        let daemon = "sh -c \"{} double-fork; true\"";
+        passes_on(SLOW_TO_DETACH, BARE_PRELOAD, daemon, "start --label boot", "measuring");
     }
 }
 

@@ -7,14 +7,11 @@ use perftap_common::process::Pid;
 use super::tasks::read_stat;
 use crate::kernel::{Attr, Kernel};
 
-/// The task flag for "forked but didn't exec", from `linux/sched.h`.
-const PF_FORKNOEXEC: u64 = 0x40;
-
 /// Whether `pid` is a child of this process that still runs this program.
 pub fn is_pending(kernel: &dyn Kernel, pid: Pid) -> bool {
     pid != Pid::current()
         && read_stat(kernel, pid)
-            .is_some_and(|stat| stat.parent == Pid::current() && stat.flags & PF_FORKNOEXEC != 0)
+            .is_some_and(|stat| stat.parent == Pid::current() && stat.is_fork_without_exec())
 }
 
 /// Makes an event stay disabled until its thread calls `exec`.

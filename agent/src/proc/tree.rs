@@ -20,6 +20,9 @@ use crate::kernel::Kernel;
 const MAX_DESCENDANT_SCANS: usize = 200;
 const DESCENDANT_SCAN_INTERVAL: Duration = Duration::from_millis(1);
 
+/// A fork that is older than this is not expected to become a daemon any more.
+const MAX_DETACHING_AGE_NS: u64 = 1_000_000_000;
+
 /// A process and its descendants. It holds no list of them: each question reads `/proc` again.
 #[derive(Clone, Debug)]
 pub struct ProcessTree {
@@ -47,7 +50,8 @@ struct OrphanSearch {
 enum Belonging {
     Yes,
     No,
-    /// The process shows no environment at the moment, because it is exiting or is inside `exec`.
+    /// The process shows no environment at the moment, because it is exiting or is inside `exec`. Or it may
+    /// be about to get a job mark.
     Undecided,
 }
 
@@ -252,7 +256,6 @@ impl ProcessTree {
     /// Decides whether a child of an adopter is an orphan of this tree.
     fn classify_candidate(&self, kernel: &dyn Kernel, candidate: &Stat) -> Belonging {
         let Some(orphans) = &self.orphans else { return Belonging::No };
-        let decided = |belongs| if belongs { Belonging::Yes } else { Belonging::No };
         if orphans.last_children.as_ref().is_some_and(|children| children.contains(&candidate.id)) {
             return Belonging::Yes;
         }
@@ -260,16 +263,38 @@ impl ProcessTree {
         if let Some(launch) = orphans.launch {
             let environ = kernel.read(&format!("/proc/{pid}/environ")).unwrap_or_default();
             if let Some(carried) = Launch::carried_by(&environ) {
-                return decided(carried == launch);
+                return if carried == launch { Belonging::Yes } else { Belonging::No };
             }
             if environ.is_empty() && read_stat(kernel, pid).is_none_or(|stat| !stat.has_environment) {
                 return Belonging::Undecided;
             }
         }
-        decided(
-            posix_session_of(pid) != orphans.outer_session && job_mark::read(kernel, pid) == Some(self.root),
-        )
+        // This is read before the mark. Otherwise the process could get its mark and go to sleep in between.
+        let may_get_mark = orphans.launch.is_none() && may_be_detaching(kernel, pid);
+        if posix_session_of(pid) != orphans.outer_session && job_mark::read(kernel, pid) == Some(self.root) {
+            Belonging::Yes
+        } else if may_get_mark {
+            Belonging::Undecided
+        } else {
+            Belonging::No
+        }
     }
+}
+
+/// Whether a process may be a preloaded daemon between its `fork` and its `setsid`.
+///
+/// A daemon's parent exits at once, and the job's first process may follow before the daemon has had a CPU.
+/// Without `PERFTAP_LAUNCH`, nothing shows whose it is until `setsid` has marked it.
+fn may_be_detaching(kernel: &dyn Kernel, pid: Pid) -> bool {
+    const LIBRARY: &[u8] = b"libperftap";
+    let is_new_and_awake = |stat: Stat| {
+        stat.is_fork_without_exec()
+            && !matches!(stat.state, 'S' | 'T')
+            && stat.id.age_ns() < MAX_DETACHING_AGE_NS
+    };
+    let is_preloaded = |environ: Vec<u8>| environ.windows(LIBRARY.len()).any(|bytes| bytes == LIBRARY);
+    read_stat(kernel, pid).is_some_and(is_new_and_awake)
+        && kernel.read(&format!("/proc/{pid}/environ")).is_ok_and(is_preloaded)
 }
 
 /// Reads the `stat` of each process except this one. An outside agent may be a child of its target.
