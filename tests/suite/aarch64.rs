@@ -1,0 +1,1 @@
+//! The unwinder and the hooks on aarch64.

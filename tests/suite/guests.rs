@@ -1,0 +1,1 @@
+//! The guests are the machines that the other tests take them for.

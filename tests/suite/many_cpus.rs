@@ -1,0 +1,1 @@
+//! Jobs on a node with many CPUs.

@@ -1,0 +1,1 @@
+//! Regions and counters inside a program, on a hardware PMU.

@@ -1,0 +1,1 @@
+//! Sampling with rings for each thread.
