@@ -32,6 +32,18 @@ const RANK_VARIABLES: [RankVariables; 9] = [
     RankVariables { rank: TORCH_RANK, size: "WORLD_SIZE", required: Some("MASTER_ADDR") },
 ];
 
+/// The variables that hold the number of ranks on this node: those of torchrun, DeepSpeed, Open MPI, MPICH's
+/// Hydra, MVAPICH, and Cray's PMI and PALS.
+const LOCAL_SIZE_VARIABLES: [&str; 7] = [
+    "LOCAL_WORLD_SIZE",
+    "LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "PMI_LOCAL_SIZE",
+    "PALS_LOCAL_SIZE",
+];
+
 const TORCH_RANK: &str = "RANK";
 
 /// A batch shell has `SLURM_PROCID` too, but no step. The shell of `salloc` has one of Slurm's special steps.
@@ -98,13 +110,10 @@ impl Rank {
     fn find_with_variables<'a>(
         environment: impl Iterator<Item = &'a [u8]> + Clone,
     ) -> Option<(Self, &'static RankVariables)> {
-        let value_of = |name: &str| {
-            environment.clone().find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
-        };
-        let number_of = |name: &str| str::from_utf8(value_of(name)?).ok()?.parse::<u32>().ok();
+        let number_of = |name: &str| number_in(environment.clone(), name);
         let is_set = |name: &str| match name {
             SLURM_STEP => number_of(name).is_some_and(|step| step < FIRST_SPECIAL_STEP),
-            _ => value_of(name).is_some(),
+            _ => value_in(environment.clone(), name).is_some(),
         };
         for variables in &RANK_VARIABLES {
             if let Some(number) = number_of(variables.rank)
@@ -123,6 +132,42 @@ impl Rank {
     pub fn of_process(pid: Pid) -> Option<Self> {
         Self::find(process::variables(&process::environ(pid))).filter(|_| !is_known_launcher(pid))
     }
+}
+
+fn value_in<'a>(mut environment: impl Iterator<Item = &'a [u8]>, name: &str) -> Option<&'a [u8]> {
+    environment.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+}
+
+fn number_in<'a>(environment: impl Iterator<Item = &'a [u8]>, name: &str) -> Option<u32> {
+    str::from_utf8(value_in(environment, name)?).ok()?.parse().ok()
+}
+
+/// Returns how many ranks the launcher of the rank `pid` starts on this node, if it tells.
+pub fn local_ranks_of(pid: Pid) -> Option<u32> {
+    local_ranks(process::variables(&process::environ(pid)))
+}
+
+/// The largest number counts, because an outer launcher counts only the daemons of an inner one.
+fn local_ranks<'a>(environment: impl Iterator<Item = &'a [u8]> + Clone) -> Option<u32> {
+    let sizes = LOCAL_SIZE_VARIABLES.iter().filter_map(|name| number_in(environment.clone(), name));
+    sizes.max().max(slurm_tasks_on_node(environment))
+}
+
+/// Slurm lists the tasks of all the step's nodes, as in `8(x3),4` for three nodes with 8 and one with 4.
+fn slurm_tasks_on_node<'a>(environment: impl Iterator<Item = &'a [u8]> + Clone) -> Option<u32> {
+    let list = str::from_utf8(value_in(environment.clone(), "SLURM_STEP_TASKS_PER_NODE")?).ok()?;
+    let mut nodes_before = number_in(environment, "SLURM_NODEID")?;
+    for item in list.split(',') {
+        let (tasks, nodes) = match item.split_once("(x") {
+            Some((tasks, nodes)) => (tasks, nodes.strip_suffix(')')?.parse().ok()?),
+            None => (item, 1),
+        };
+        if nodes_before < nodes {
+            return tasks.parse().ok();
+        }
+        nodes_before -= nodes;
+    }
+    None
 }
 
 /// Returns the [`Rank::identity`] of a process's environment, even if the process is a launcher.
@@ -202,6 +247,17 @@ mod tests {
         assert_eq!(rank("job", "PALS_RANKID=7"), Some((7, None)));
         assert_eq!(rank("flux-broker-0", step), None);
         assert!(runs_launcher_module(b"python3\0-u\0-m\0deepspeed.launcher.launch\0train.py\0"));
+    }
+
+    #[test]
+    fn counts_the_ranks_on_this_node() {
+        let count = |environment: &str| local_ranks(environment.split(' ').map(str::as_bytes));
+        let on_node = |node| count(&format!("SLURM_STEP_TASKS_PER_NODE=8(x3),4,2(x2) SLURM_NODEID={node}"));
+        assert_eq!([0, 2, 3, 4, 5, 6].map(on_node), [Some(8), Some(8), Some(4), Some(2), Some(2), None]);
+        let daemons = "SLURM_STEP_TASKS_PER_NODE=1(x2) SLURM_NODEID=1";
+        assert_eq!(count(&format!("{daemons} OMPI_COMM_WORLD_LOCAL_SIZE=64")), Some(64));
+        assert_eq!(count("LOCAL_WORLD_SIZE=8"), Some(8));
+        assert_eq!(count("MPI_LOCALNRANKS=x SLURM_STEP_TASKS_PER_NODE=8(x SLURM_NODEID=0"), None);
     }
 
     #[test]

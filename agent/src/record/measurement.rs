@@ -29,6 +29,8 @@ pub struct Owner<'a> {
     pub slot: &'a Slot,
     /// A thread of the agent that is already running, and whose work is not the job's.
     pub helper: Option<Tid>,
+    /// The number of agents that share the user's lockable memory, including this one.
+    pub agents_on_node: usize,
 }
 
 /// The CPUs of a per-CPU window cannot be measured. Any other measurement can always be armed.
@@ -68,7 +70,7 @@ impl ArmedMeasurement {
     ) -> Result<Self, ArmError> {
         let kernel = owner.kernel;
         let (mut context, cpu_claim) = match &spec.cpus {
-            None => (Context::for_tree(kernel, tree, spec, may_wait_long), None),
+            None => (Context::for_tree(kernel, tree, spec, may_wait_long, owner.agents_on_node), None),
             Some(wanted) => {
                 let cpus = per_cpu::resolve(kernel, wanted)?;
                 let claim = CpuClaim::take(kernel, &cpus, owner.session)?;

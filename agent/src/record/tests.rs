@@ -113,7 +113,7 @@ fn start_measuring(is_stopped: &Arc<AtomicBool>) -> Measurement {
     let mut job = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
     let process = Stat::read(Pid(job.id())).unwrap().id;
     let (session, slot) = ("new-source".parse().unwrap(), Slot::new(process, true));
-    let owner = Owner { kernel: &Linux, session: &session, slot: &slot, helper: None };
+    let owner = Owner { kernel: &Linux, session: &session, slot: &slot, helper: None, agents_on_node: 1 };
     let list = |context: &Context| {
         let mut sources = arm_all(context, &spec(), None);
         sources.push(Box::new(ArmedDevice { is_stopped: Arc::clone(is_stopped) }));

@@ -8,7 +8,7 @@ use perftap_common::control::{
 };
 use perftap_common::name::Segment;
 use perftap_common::process::ProcessId;
-use perftap_common::rank::Rank;
+use perftap_common::rank::{self, Rank};
 use perftap_common::settings::Settings;
 
 use super::state_machine::{BoardCall, Event};
@@ -100,6 +100,27 @@ impl<M: Medium> Membership<M> {
     /// session must do only once.
     pub fn is_first_among(&self, members: &[Member]) -> bool {
         members.iter().all(|member| !member.is_serving() || member.index >= self.index)
+    }
+
+    /// Returns how many agents the session has on this node, at least 1. Ranks that are measured from their
+    /// launch arm before the others have joined, so the launcher's number counts if it is larger.
+    pub fn agents_on_node(&self) -> usize {
+        let launched = self.slot.rank.and_then(|_| rank::local_ranks_of(self.slot.process.pid));
+        self.slots_up_to_last_live().max(launched.unwrap_or(0) as usize)
+    }
+
+    /// Returns an upper bound of the number of live agents. It is close, because an agent takes the lowest
+    /// free slot. An exact count would have each of thousands of agents read every other's slot.
+    fn slots_up_to_last_live(&self) -> usize {
+        let slots_used = self.board.header().map_or(0, |header| header.slots_used);
+        for index in (self.index + 1..slots_used).rev() {
+            if let Ok(Some(member)) = self.board.member_if(index, |_| true)
+                && member.is_live()
+            {
+                return index + 1;
+            }
+        }
+        self.index + 1
     }
 
     /// Keeps the slot live for a while after this agent has ended, for the same process's next agent.

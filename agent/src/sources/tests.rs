@@ -146,7 +146,7 @@ impl Job {
     fn measure(&self, machine: Machine, spec: &Spec) -> (Collector, &'static Machine) {
         let machine = Box::leak(Box::new(machine));
         let tree = ProcessTree::new(Stat::read(Pid(self.0.id())).unwrap().id, None);
-        (start(Context::for_tree(machine, tree, spec, false), spec), machine)
+        (start(Context::for_tree(machine, tree, spec, false, 1), spec), machine)
     }
 }
 

@@ -109,6 +109,7 @@ impl<'a> AgentExecutor<'a> {
                 RegionServerState::Running(server) => Some(server.tid()),
                 RegionServerState::NotNeeded | RegionServerState::Stopped => None,
             },
+            agents_on_node: self.membership.agents_on_node(),
         };
         let mut tree = self.tree.clone();
         tree.foreign = foreign;

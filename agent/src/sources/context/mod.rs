@@ -54,6 +54,7 @@ impl Context {
         tree: ProcessTree,
         spec: &Spec,
         may_wait_long: bool,
+        _agents_on_node: usize,
     ) -> Self {
         let (events, threads) = PerfEvents::open_on_tree(kernel, &tree, spec, may_wait_long);
         Self::new(kernel, Target::Tree(tree), events, threads)
