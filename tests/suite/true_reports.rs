@@ -267,7 +267,8 @@ fn a_rank_that_was_not_sampled_has_no_share_and_is_named() {
     assert_eq!(is_counted, [true, false, true, true]);
     assert_eq!(rank_shares(&lab, "")[1], "-");
     assert!(window["ranks"]["spread"]["samples"].is_null() && window.region("rank1")["samples"].is_null());
-    assert_says(&window.warnings(), &["no samples were taken of rank 1"]);
+    assert_says(&window.warnings(), &["rank 1 is not sampled: sampling was turned off"]);
+    assert_eq!(window["unsampled"][0]["ranks"], serde_json::json!([1]));
     assert_says(&lab.sh("perftap diff 1 1").out, &["A has processes that were not sampled"]);
     assert_eq!(
         csv_rows(&lab, "", "process", "samples").iter().filter(|row| row[1..] == ["", "off"]).count(),

@@ -58,6 +58,7 @@ frames! {
     12 => Births(Births),
     13 => MachineTime(MachineTime),
     14 => Suspensions(Vec<Suspension>),
+    15 => Unsampled(Unsampled),
 }
 
 /// The first frame of a window file, which says who measured what, and from when.
@@ -448,6 +449,18 @@ pub struct Suspension {
     pub wall_ns: u64,
     /// The part of that time in which the region may have run without being counted or sampled.
     pub unobserved_ns: u64,
+}
+
+/// The threads that go without samples although the window samples. The latest such frame counts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unsampled {
+    pub threads: u32,
+    /// The number of all threads that the agent measures.
+    pub of: u32,
+    /// The cause and the remedy.
+    pub why: String,
+    /// The processes that have such threads.
+    pub processes: Vec<Pid>,
 }
 
 /// The reason why a window file ends.

@@ -14,7 +14,8 @@
 use std::collections::BTreeMap;
 
 use super::frame::{
-    Births, Counter, Counts, Frame, Profile, RegionName, RegionTotal, Regions, Span, Spans, Suspension, Wait,
+    Births, Counter, Counts, Frame, Profile, RegionName, RegionTotal, Regions, Span, Spans, Suspension,
+    Unsampled, Wait,
 };
 use crate::process::Pid;
 use crate::rank::Rank;
@@ -60,6 +61,10 @@ impl Retention {
                 }
                 Self::Nothing
             }
+            Frame::Unsampled(unsampled) => {
+                permanent.unsampled = Some(unsampled);
+                Self::Nothing
+            }
             Frame::Caveat(text) => {
                 permanent.caveats.push(text);
                 Self::Nothing
@@ -99,6 +104,7 @@ pub struct Permanent {
     region_counters: Option<Vec<Counter>>,
     open_spans: Vec<Span>,
     ranks: BTreeMap<Pid, Rank>,
+    unsampled: Option<Unsampled>,
     caveats: Vec<String>,
 }
 
@@ -237,6 +243,7 @@ impl<'a> Replay<'a> {
         if !permanent.ranks.is_empty() {
             frames.push(Frame::Ranks(permanent.ranks.iter().map(|(pid, rank)| (*pid, *rank)).collect()));
         }
+        frames.extend(permanent.unsampled.clone().map(Frame::Unsampled));
         frames.extend(permanent.caveats.iter().cloned().map(Frame::Caveat));
         frames
     }

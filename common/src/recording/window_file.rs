@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::codec::{Flaw, Frames, HeaderError};
 use super::frame::{
     Begin, Births, ClockOffset, Counter, Counts, Ending, Frame, Location, MachineTime, Missing, Profile,
-    Reading, RegionName, RegionTotal, Regions, Scope, Source, Spans, Suspension, Wait,
+    Reading, RegionName, RegionTotal, Regions, Scope, Source, Spans, Suspension, Unsampled, Wait,
 };
 use crate::process::Pid;
 use crate::rank::Rank;
@@ -47,6 +47,7 @@ pub struct WindowFile {
     pub clock: Option<ClockOffset>,
     /// The trigger that opened the window.
     pub cause: Option<String>,
+    pub unsampled: Option<Unsampled>,
     pub caveats: Vec<String>,
     pub ending: Option<Ending>,
     pub flaw: Option<Flaw>,
@@ -107,6 +108,7 @@ impl WindowFile {
             ranks: BTreeMap::new(),
             clock: None,
             cause: None,
+            unsampled: None,
             caveats: Vec::new(),
             ending: None,
             flaw: None,
@@ -143,6 +145,7 @@ impl WindowFile {
             Frame::MachineTime(time) => self.machine_time = Some(time),
             Frame::Clock(clock) => self.clock = Some(clock),
             Frame::Cause(cause) => self.cause = Some(cause),
+            Frame::Unsampled(unsampled) => self.unsampled = Some(unsampled).filter(|all| all.threads > 0),
             Frame::Caveat(text) => self.caveats.push(text),
             Frame::End(ending) => self.ending = Some(ending),
         }

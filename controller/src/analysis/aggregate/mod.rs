@@ -11,6 +11,7 @@ mod profiles;
 mod ranks;
 mod regions;
 mod timelines;
+mod unsampled;
 mod warnings;
 mod window;
 

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use perftap_common::process::{Pid, Tid};
+use perftap_common::recording::frame::{Missing, MissingStatus};
 use perftap_common::recording::window_file::WindowFile;
 
 use super::counters;
 use super::profiles::why_unsampled;
-use crate::analysis::model::{NameHistory, ProcessSummary, ThreadSummary};
+use crate::analysis::model::{NameHistory, NoSamples, ProcessSummary, ThreadSummary};
 use crate::recording::read::MergedFile;
 
 /// What the files say of one process.
@@ -55,7 +56,19 @@ fn summarize_process(
         rank: files.iter().find_map(|file| file.rank_of(pid)),
         command: main_thread.map_or("", |history| history.last).into(),
         counters: counters::sum_process(&files, pid),
-        unsampled: if has_samples { None } else { files.iter().find_map(|file| why_unsampled(file)) },
+        unsampled: if has_samples {
+            None
+        } else {
+            files.iter().find_map(|file| why_process_unsampled(file, pid))
+        },
         threads: threads.into_iter().map(summarize_thread).collect(),
     }
+}
+
+/// Returns why a process that has no samples may not have been idle.
+fn why_process_unsampled(file: &WindowFile, pid: Pid) -> Option<NoSamples> {
+    why_unsampled(file).or_else(|| {
+        let unsampled = file.unsampled.as_ref().filter(|unsampled| unsampled.processes.contains(&pid))?;
+        Some(NoSamples::Failed(Missing { status: MissingStatus::NotCounted, why: unsampled.why.clone() }))
+    })
 }

@@ -1,15 +1,14 @@
 //! Writes the warnings about what a window's numbers leave out.
 
 use indexmap::IndexMap;
-use perftap_common::rank;
 
-use crate::analysis::model::{self, Source, Window};
+use crate::analysis::model::{self, JobSize, Source, Window};
 use crate::analysis::sum::saturating_sum;
 use crate::recording::merge::ModuleKey;
 use crate::recording::symbols::WindowSymbols;
 use crate::support::units::{count, percent};
 
-/// The number of ranks or processes that one warning names, at most.
+/// The number of ranks that one warning names, at most.
 const MAX_NAMED: usize = 8;
 
 /// About how many bytes a thread reads from its counters for each call of a region.
@@ -18,14 +17,16 @@ const READ_BYTES_PER_CALL: u64 = 200;
 /// Returns a warning for each thing that the finished model of a window lacks.
 pub fn describe_omissions(window: &Window) -> Vec<String> {
     let warnings = [
-        describe_unsampled_processes(window),
         describe_lost_samples(window),
         describe_truncated_stacks(window),
         describe_missing_ranks(window),
         describe_excluded_kernel(window),
         describe_reads_by_regions(window),
     ];
-    warnings.into_iter().flatten().chain(describe_missing_measurements(window)).collect()
+    let mut all = describe_unsampled(window);
+    all.extend(warnings.into_iter().flatten());
+    all.extend(describe_missing_measurements(window));
+    all
 }
 
 /// Returns a warning for each module that could not be symbolized.
@@ -37,16 +38,22 @@ pub fn describe_unnamed_modules(modules: &[ModuleKey], symbols: &WindowSymbols) 
     modules.iter().filter_map(describe).collect()
 }
 
-/// Names the processes that were not sampled, in a window where others were.
-fn describe_unsampled_processes(window: &Window) -> Option<String> {
-    let unsampled = window.processes.iter().filter(|process| process.unsampled.is_some());
-    let mut names: Vec<String> =
-        unsampled.map(|process| rank::describe_process(process.rank, &process.host, process.pid)).collect();
-    if names.is_empty() || names.len() == window.processes.len() {
-        return None;
+/// Names the ranks, processes and threads that were not sampled.
+fn describe_unsampled(window: &Window) -> Vec<String> {
+    if lacks_samples_as_a_whole(window) {
+        return Vec::new();
     }
-    names.dedup();
-    Some(format!("no samples were taken of {}, so the shares are of the others alone", list_some(&names)))
+    let ranks = window.ranks.as_ref().map_or(0, |ranks| ranks.each.len());
+    let job = JobSize { ranks, processes: window.processes.len() };
+    window.unsampled.iter().map(|unsampled| unsampled.describe(job)).collect()
+}
+
+/// Whether there is nothing to name, because the job has no ranks and no agent could sample. The samples are
+/// then listed with the counters that are missing for the same reason.
+fn lacks_samples_as_a_whole(window: &Window) -> bool {
+    window.sampled().is_none()
+        && window.ranks.is_none()
+        && window.processes.iter().all(|process| process.unsampled.is_some())
 }
 
 fn describe_lost_samples(window: &Window) -> Option<String> {
@@ -123,7 +130,9 @@ fn describe_reads_by_regions(window: &Window) -> Option<String> {
 /// Returns one warning for each reason why samples or counters are missing, with all that it applies to.
 fn describe_missing_measurements(window: &Window) -> Vec<String> {
     let mut names_by_reason: IndexMap<&str, Vec<&str>> = IndexMap::new();
-    if let Some(Err(missing)) = window.sampling.as_ref().map(|sampling| &sampling.source) {
+    if let Some(Err(missing)) = window.sampling.as_ref().map(|sampling| &sampling.source)
+        && lacks_samples_as_a_whole(window)
+    {
         names_by_reason.entry(&missing.why).or_default().push("samples");
     }
     for counter in &window.counters {

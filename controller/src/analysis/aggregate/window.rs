@@ -6,7 +6,9 @@ use std::mem;
 use perftap_common::recording::frame;
 use perftap_common::recording::window_file::WindowFile;
 
-use super::{counters, cross_check, interruptions, processes, profiles, ranks, regions, timelines, warnings};
+use super::{
+    counters, cross_check, interruptions, processes, profiles, ranks, regions, timelines, unsampled, warnings,
+};
 use crate::analysis::model::{ProcessSummary, Window};
 use crate::analysis::sum::saturating_sum;
 use crate::recording::read::{MergedFile, RecordedWindow};
@@ -58,6 +60,7 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
         series: files.iter().map(|file| timelines::build_series(file, start_unix_ns.unwrap_or(0))).collect(),
         sampling: profiles::weakest_sampling(&files),
         lost_samples: sum_over_files(|file| file.lost_samples),
+        unsampled: Vec::new(),
         profile: profiles.samples,
         blocked: profiles.waits,
         timelines,
@@ -74,6 +77,7 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
         damage: problems.damage,
     };
     window.ranks = ranks::summarize_ranks(&window, &merged_files);
+    window.unsampled = unsampled::find_unsampled(&window, &files);
 
     let mut all_warnings = window.damage.clone();
     all_warnings.extend(interruptions.warnings);

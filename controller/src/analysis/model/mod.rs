@@ -12,6 +12,7 @@ mod region;
 mod sample_count;
 mod tick_errors;
 mod timeline;
+mod unsampled;
 mod window;
 
 pub use counter::*;
@@ -24,6 +25,7 @@ pub use rank::*;
 pub use region::RegionSummary;
 pub use sample_count::{NoSamples, SampleCount, WindowSampling};
 pub use timeline::{CounterSeries, Timeline};
+pub use unsampled::{JobSize, ThreadShare, Unsampled, UnsampledProcess};
 pub use window::Window;
 
 pub use crate::recording::merge::{Amount, ThreadStack};

@@ -16,6 +16,7 @@ use super::region::RegionSummary;
 use super::sample_count::{NoSamples, SampleCount, WindowSampling, sample_count};
 use super::tick_errors::TickErrors;
 use super::timeline::{CounterSeries, Timeline};
+use super::unsampled::Unsampled;
 use crate::recording::merge::StackInSlice;
 
 /// The kernel's share of the CPU time is not shown if it can be wrong by more than this many points.
@@ -60,6 +61,8 @@ pub struct Window {
     /// This is `None` for a window of counters only.
     pub sampling: Option<WindowSampling>,
     pub lost_samples: u64,
+    /// The processes and threads that were not sampled, by their reasons.
+    pub unsampled: Vec<Unsampled>,
     pub profile: Profile,
     /// The stacks that threads blocked in: how often, and for how many nanoseconds.
     pub blocked: Profile,

@@ -16,6 +16,7 @@ mod ranks;
 mod region;
 mod report;
 mod schema;
+mod unsampled;
 mod window;
 
 pub use availability::{Availability, describe_missing};

@@ -12,6 +12,7 @@ use super::functions::{
 use super::process::ProcessJson;
 use super::ranks::RanksJson;
 use super::region::RegionJson;
+use super::unsampled::UnsampledJson;
 use crate::analysis::{Rate, Source, Window};
 
 #[derive(Serialize)]
@@ -28,6 +29,7 @@ pub struct WindowJson<'a> {
     pub series: Vec<SeriesJson<'a>>,
     pub regions: Vec<RegionJson<'a>>,
     pub ranks: Option<RanksJson<'a>>,
+    pub unsampled: Vec<UnsampledJson<'a>>,
     pub blocked_in: Vec<BlockedFunctionJson<'a>>,
     #[serde(flatten)]
     pub extra: Option<ExtraField<'a>>,
@@ -82,6 +84,7 @@ impl<'a> WindowJson<'a> {
                 .map(|region| RegionJson::of(region, window, has_samples))
                 .collect(),
             ranks: window.ranks.as_ref().map(|ranks| RanksJson::of(ranks, &profile.tables.functions)),
+            unsampled: window.unsampled.iter().map(UnsampledJson::of).collect(),
             blocked_in: BlockedFunctionJson::all(&window.blocked),
             extra: None,
         }
