@@ -13,7 +13,7 @@ use crate::kernel::Kernel;
 use crate::perf::descriptor_pool::spare_descriptors;
 use crate::proc::Address;
 use crate::runtime::QuickMap;
-use crate::unwind::{CodePoint, IndexedImage, Step};
+use crate::unwind::{Arch, CodePoint, IndexedImage, Step};
 
 /// A cache that reaches its limit is emptied, and its entries are worked out again as they are needed.
 const MAX_CODE_POINTS: usize = 50_000;
@@ -60,7 +60,7 @@ impl ModuleCache {
             self.reopen_image(module, pid, mapping, file);
         }
         let step = match &self.images[&module] {
-            Some(image) => Step::in_module(image, offset),
+            Some(image) => Step::in_module(Arch::NATIVE, image, offset),
             None => Step::frame_pointer(),
         };
         let point =

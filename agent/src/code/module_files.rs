@@ -15,7 +15,7 @@ use super::address_space::{MappedFile, Mapping, VDSO, parse_maps};
 use crate::kernel::Kernel;
 use crate::proc::Address;
 use crate::unwind::IndexedImage;
-use crate::unwind::image::ImageSource;
+use crate::unwind::image::{Image, ImageSource};
 
 /// What was found behind a mapping.
 pub enum MappedContents {
@@ -32,7 +32,7 @@ pub fn open_mapped(kernel: &dyn Kernel, pid: Pid, mapping: &Mapping, file: &Mapp
         // The vDSO is the same in every process, and our own can always be read.
         // SAFETY: the call only reads a value that the kernel gave this process at its start.
         let header = Address(unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) });
-        return from_memory(kernel, "/proc/thread-self/mem", header);
+        return from_memory(kernel, "/proc/thread-self/mem", header, None);
     }
     let seen_unix_ns = clock::unix_ns().saturating_sub(clock::monotonic_ns().saturating_sub(file.seen_ns));
     for path in paths_to(pid, &file.path) {
@@ -53,7 +53,7 @@ pub fn open_mapped(kernel: &dyn Kernel, pid: Pid, mapping: &Mapping, file: &Mapp
         }
     }
     match find_mapped_header(kernel, pid, mapping, file) {
-        Some(header) => from_memory(kernel, &format!("/proc/{pid}/mem"), header),
+        Some(header) => from_memory(kernel, &format!("/proc/{pid}/mem"), header, Some(mapping)),
         None => MappedContents::Unavailable,
     }
 }
@@ -98,19 +98,27 @@ pub fn open_if(path: PathBuf, is_wanted: impl Fn(&Metadata) -> bool) -> Option<(
 }
 
 fn from_file(file: File, metadata: &Metadata) -> MappedContents {
-    identify(ImageSource::File(Arc::new(file)), Identity::of_file(metadata))
+    identify(Image::open(ImageSource::File(Arc::new(file))), Identity::of_file(metadata))
 }
 
-fn from_memory(kernel: &dyn Kernel, memory_path: &str, header: Address) -> MappedContents {
-    match kernel.open(memory_path) {
-        Ok(memory) => identify(ImageSource::Memory { memory, header }, Identity::Unknown),
-        Err(_) => MappedContents::Unavailable,
+/// Opens the image whose ELF header can be read at `header`, and to which `code` belongs if it is given.
+fn from_memory(
+    kernel: &dyn Kernel,
+    memory_path: &str,
+    header: Address,
+    code: Option<&Mapping>,
+) -> MappedContents {
+    let Ok(memory) = kernel.open(memory_path) else { return MappedContents::Unavailable };
+    let mut image = Image::open(ImageSource::Memory { memory, header });
+    if let (Some(image), Some(code)) = (&mut image, code) {
+        image.place_by_code(code.start, code.offset);
     }
+    identify(image, Identity::Unknown)
 }
 
-/// Opens an image, whose identity is its build id if it has one, and otherwise `fallback`.
-fn identify(source: ImageSource, fallback: Identity) -> MappedContents {
-    let Some(indexed) = IndexedImage::open(source) else { return MappedContents::NotElf };
-    let identity = indexed.image.build_id().map_or(fallback, Identity::BuildId);
-    MappedContents::Elf(indexed, identity)
+/// Indexes an image, whose identity is its build id if it has one, and otherwise `fallback`.
+fn identify(image: Option<Image>, fallback: Identity) -> MappedContents {
+    let Some(image) = image else { return MappedContents::NotElf };
+    let identity = image.build_id().map_or(fallback, Identity::BuildId);
+    MappedContents::Elf(IndexedImage::new(image), identity)
 }

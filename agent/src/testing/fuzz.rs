@@ -10,8 +10,8 @@ use crate::perf::raw_record::SampleLayout;
 use crate::perf::record::{PerfRecord, PerfSample, RecordHeader, Task};
 use crate::perf::ring_bytes::{Backlog, Words};
 use crate::proc::Address;
-use crate::unwind::image::ImageSource;
-use crate::unwind::{self, CodeLookup, CodePoint, IndexedImage, Step};
+use crate::unwind::image::{Image, ImageSource};
+use crate::unwind::{self, Arch, CodeLookup, CodePoint, IndexedImage, Step};
 
 /// Reads the bytes as the contents of a ring. The first four choose the sample layout and where the
 /// ring wraps.
@@ -48,16 +48,17 @@ pub fn text(bytes: &[u8]) {
 /// Reads the bytes as an ELF file, and unwinds a sample in it whose registers and stack are the same bytes.
 pub fn module(bytes: &[u8]) {
     /// An address space that maps one file over and over.
-    struct RepeatedModule {
-        module: IndexedImage,
+    struct RepeatedModule<'a> {
+        arch: Arch,
+        module: &'a IndexedImage,
         length: u64,
     }
 
-    impl CodeLookup for RepeatedModule {
+    impl CodeLookup for RepeatedModule<'_> {
         fn look_up(&mut self, address: Address) -> Option<CodePoint> {
             Some(CodePoint {
                 location: 0,
-                step: Step::in_module(&self.module, FileOffset(address.0 % self.length)),
+                step: Step::in_module(self.arch, self.module, FileOffset(address.0 % self.length)),
             })
         }
 
@@ -66,10 +67,10 @@ pub fn module(bytes: &[u8]) {
         }
     }
 
-    let Some(module) = IndexedImage::open(ImageSource::Bytes(bytes.into())) else { return };
+    let Some(module) = Image::open(ImageSource::Bytes(bytes.into())).map(IndexedImage::new) else { return };
     module.image.build_id();
     let words = bytes.as_chunks().0;
-    let last_words = Words(&words[words.len().saturating_sub(17)..]);
+    let last_words = Words(&words[words.len().saturating_sub(33)..]);
     let task = Task { pid: Pid(1), tid: Tid(1) };
     let sample = PerfSample {
         task,
@@ -80,5 +81,8 @@ pub fn module(bytes: &[u8]) {
         registers: last_words,
         stack: bytes,
     };
-    unwind::unwind(&sample, &mut RepeatedModule { module, length: bytes.len() as u64 }, &mut Vec::new());
+    for arch in [Arch::X86_64, Arch::Aarch64] {
+        let mut code = RepeatedModule { arch, module: &module, length: bytes.len() as u64 };
+        unwind::unwind(arch, &sample, &mut code, &mut Vec::new());
+    }
 }

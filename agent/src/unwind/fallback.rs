@@ -1,41 +1,49 @@
 //! Steps out of frames that have no CFI: by the frame pointer, or by a known position of the return address.
-//!
-//! These steps assume the frame layout of x86-64. Other architectures sample no registers, so they
-//! never take a step.
 
-use super::arch::{FRAME_POINTER, STACK_POINTER};
-use super::rule::{Cfa, Rule, Saved};
+use super::arch::Arch;
 use super::state::{FrameRegisters, StackCopy};
 
 /// Steps out of a frame whose return address is `offset` bytes above the stack pointer.
 pub fn step_by_offset(
+    arch: Arch,
     registers: &FrameRegisters,
     stack: &StackCopy<'_>,
     offset: u64,
 ) -> Option<FrameRegisters> {
-    let sp = registers.get(STACK_POINTER)?;
+    let roles = arch.roles();
+    let sp = registers.get(roles.stack_pointer)?;
     let mut caller = *registers;
     // In some builds of CPython, a trampoline pushes the frame pointer and then points it at the pushed word.
-    if offset > 0 && registers.get(FRAME_POINTER) == Some(sp) {
-        caller.set(FRAME_POINTER, stack.read(sp));
+    if offset > 0 && registers.get(roles.frame_pointer) == Some(sp) {
+        caller.set(roles.frame_pointer, stack.read(sp));
     }
-    caller.set(STACK_POINTER, sp.checked_add(offset + 8));
-    caller.with_pc(stack.read(sp.checked_add(offset)?)?)
+    caller.set(roles.stack_pointer, Some(sp.checked_add(offset + 8)?));
+    Some(caller.returning_to(arch, stack.read(sp.checked_add(offset)?)?))
 }
 
-/// Steps by the frame record, which is the caller's frame pointer with the return address above it.
-pub fn step_by_frame_pointer(registers: &FrameRegisters, stack: &StackCopy<'_>) -> Option<FrameRegisters> {
-    let fp =
-        registers.get(FRAME_POINTER).filter(|fp| fp % 8 == 0 && Some(*fp) >= registers.get(STACK_POINTER))?;
+/// Steps out of a frame that has put nothing on the stack, not even its return address.
+pub fn step_by_link_register(arch: Arch, registers: &FrameRegisters) -> Option<FrameRegisters> {
+    Some(registers.returning_to(arch, registers.get(arch.roles().link_register?)?))
+}
+
+/// Steps by the frame record, which is the caller's frame pointer with the return address above it. The
+/// record must not be below `stack_floor`.
+pub fn step_by_frame_pointer(
+    arch: Arch,
+    registers: &FrameRegisters,
+    stack: &StackCopy<'_>,
+    stack_floor: u64,
+) -> Option<FrameRegisters> {
+    let roles = arch.roles();
+    // On aarch64, Go keeps the first word of the record just below the stack pointer.
+    let lowest = if arch == Arch::Aarch64 { stack_floor.saturating_sub(8) } else { stack_floor };
+    let fp = registers.get(roles.frame_pointer).filter(|fp| fp % 8 == 0 && *fp >= lowest)?;
     // Nothing says where such a frame has saved the other registers, so they become unknown.
     let mut caller = FrameRegisters::default();
-    caller.set(FRAME_POINTER, stack.read(fp));
-    caller.set(STACK_POINTER, fp.checked_add(16));
-    caller.with_pc(stack.read(fp.checked_add(8)?)?)
-}
-
-/// Whether the rule finds the same caller as [`step_by_frame_pointer`].
-pub fn is_frame_pointer_rule(rule: &Rule) -> bool {
-    rule.cfa == Cfa::Offset { register: FRAME_POINTER, offset: 16 }
-        && rule.saved.contains(&(FRAME_POINTER, Saved::AtCfa(-16)))
+    caller.set(roles.frame_pointer, stack.read(fp));
+    // On aarch64 the record can be anywhere in its frame, so the stack pointer is unknown too.
+    if arch != Arch::Aarch64 {
+        caller.set(roles.stack_pointer, Some(fp.checked_add(16)?));
+    }
+    Some(caller.returning_to(arch, stack.read(fp.checked_add(8)?)?))
 }

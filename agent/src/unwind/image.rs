@@ -73,6 +73,22 @@ impl Image {
         Some(Self { source, header, segments })
     }
 
+    /// Corrects the address of an image in memory, given that the code from `offset` on is mapped at `start`.
+    ///
+    /// Several segments can begin in a file's first page, above all with pages of 64 KiB. The mapping of each
+    /// of them then shows the ELF header, but only the first is at the image's address.
+    pub fn place_by_code(&mut self, start: Address, offset: FileOffset) {
+        let code = self.load_segments().find(|segment| {
+            let end = segment.p_offset(Native).saturating_add(segment.p_filesz(Native));
+            segment.p_flags(Native).0 & elf::PF_X.0 != 0 && offset.0 < end
+        });
+        let (Some(code), Some(first)) = (code, self.link_address(FileOffset(0))) else { return };
+        let linked_start = code.p_vaddr(Native).wrapping_sub(code.p_offset(Native)).wrapping_add(offset.0);
+        if let ImageSource::Memory { header, .. } = &mut self.source {
+            *header = Address(start.0.wrapping_sub(linked_start).wrapping_add(first.0));
+        }
+    }
+
     /// Returns the file, unless the image is read from memory.
     pub fn file(&self) -> Option<&Arc<File>> {
         if let ImageSource::File(file) = &self.source { Some(file) } else { None }
@@ -192,4 +208,32 @@ impl ImageSource {
 fn read_array<T: Pod>(source: &ImageSource, position: u64, count: usize) -> Option<Vec<T>> {
     let bytes = source.read(position, (count * size_of::<T>()) as u64)?;
     object::slice_from_all_bytes(&bytes).ok().map(<[T]>::to_vec)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    /// The file is laid out as by lld, whose code segment begins in the same page of the file as its headers.
+    #[test]
+    fn an_image_in_memory_is_placed_by_its_code_when_two_mappings_show_its_header() {
+        const PAGE_BYTES: u64 = 64 << 10;
+        let segment =
+            |flags: u64, offset, address| [1 | flags << 32, offset, address, address, 0x200, 0x200, 0];
+        let mut words = vec![0x0001_0102_464c_457f, 0, 0x0001_00b7_0003, 0, 64, 0, 0x0038_0040 << 32, 2];
+        words.extend(segment(4, 0, 0));
+        words.extend(segment(5, 0x200, PAGE_BYTES + 0x200));
+        let mut page: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
+        page.resize(0x200, 0);
+        page.extend(b"code");
+        page.resize(PAGE_BYTES as usize, 0);
+        let mut memory = tempfile::tempfile().unwrap();
+        memory.write_all(&page.repeat(2)).unwrap();
+
+        let mut image = Image::open(ImageSource::Memory { memory, header: Address(PAGE_BYTES) }).unwrap();
+        image.place_by_code(Address(PAGE_BYTES), FileOffset(0));
+        assert_eq!(image.read(LinkAddress(PAGE_BYTES + 0x200), 4).unwrap(), b"code");
+    }
 }

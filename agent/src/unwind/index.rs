@@ -5,7 +5,7 @@
 
 use gimli::{BaseAddresses, EhFrame, EndianSlice, FrameDescriptionEntry, NativeEndian, UnwindSection};
 
-use super::image::{Image, ImageSource, LinkAddress};
+use super::image::{Image, LinkAddress};
 
 /// The bytes with which every linker begins `.eh_frame_hdr`. They announce version 1, a relative
 /// pointer, a 32-bit count, and a sorted table of pairs of 32-bit distances from the header.
@@ -31,11 +31,10 @@ pub struct IndexedImage {
 }
 
 impl IndexedImage {
-    /// Opens an image and indexes it. For a static program that takes a read for each function.
-    pub fn open(source: ImageSource) -> Option<Self> {
-        let image = Image::open(source)?;
+    /// Indexes an image. For a static program that takes a read for each function.
+    pub fn new(image: Image) -> Self {
         let index = Index::from_header(&image).or_else(|| Index::from_scan(&image));
-        Some(Self { image, index })
+        Self { image, index }
     }
 
     pub(super) fn has_cfi(&self) -> bool {

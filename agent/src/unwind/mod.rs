@@ -2,10 +2,12 @@
 //!
 //! `walk` is the loop over a sample's frames. For each address it asks a [`CodeLookup`] for a [`Step`],
 //! which says how to reach the caller. Most steps are rules from DWARF call frame information (CFI):
-//! `image` reads the ELF file, `index` finds the entry, and `rule` decodes and applies it.
+//! `image` reads the ELF file, `index` finds the entry, and `rule` decodes and applies it. Where there
+//! is no CFI, `x86_64` and `aarch64` read the instructions, and `fallback` takes the steps that need no rule.
 //!
 //! This layer knows nothing of processes, mappings or symbols.
 
+mod aarch64;
 mod arch;
 mod fallback;
 pub mod image;
@@ -14,10 +16,12 @@ mod rule;
 mod state;
 mod step;
 mod walk;
+mod x86_64;
 
-#[cfg(all(test, target_arch = "x86_64"))]
+#[cfg(test)]
 mod tests;
 
+pub use arch::Arch;
 pub use index::IndexedImage;
 pub use step::Step;
 pub use walk::{CodeLookup, CodePoint, unwind};

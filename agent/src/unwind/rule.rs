@@ -7,7 +7,7 @@
 
 use gimli::{CfaRule, EvaluationResult, Expression, NativeEndian, RegisterRule, UnwindContext, Value};
 
-use super::arch::{REGISTER_COUNT, STACK_POINTER};
+use super::arch::Arch;
 use super::image::LinkAddress;
 use super::index::{CfiEntry, ParsedEntry};
 use super::state::{FrameRegisters, StackCopy};
@@ -54,8 +54,12 @@ pub enum CfiRow {
 
 impl CfiRow {
     /// Returns `None` if the entry does not cover the address.
-    pub fn find(entry: &CfiEntry, address: LinkAddress) -> Option<Self> {
-        let ParsedEntry { section, bases, fde } = entry.parse()?;
+    pub fn find(arch: Arch, entry: &CfiEntry, address: LinkAddress) -> Option<Self> {
+        let ParsedEntry { mut section, bases, fde } = entry.parse()?;
+        if arch == Arch::Aarch64 {
+            // Otherwise gimli refuses `DW_CFA_AARCH64_negate_ra_state`, which marks a signed return address.
+            section.set_vendor(gimli::Vendor::AArch64);
+        }
         let mut context = UnwindContext::new();
         let row = fde.unwind_info_for_address(&section, &bases, &mut context, address.0).ok()?;
         let return_address = fde.cie().return_address_register();
@@ -73,7 +77,7 @@ impl CfiRow {
         let mut saved = Vec::new();
         for (register, rule) in row.registers() {
             let register = usize::from(register.0);
-            if register >= REGISTER_COUNT {
+            if register >= arch.sampled_order().len() {
                 continue;
             }
             let location = match rule {
@@ -98,14 +102,27 @@ impl CfiRow {
 
 impl Rule {
     /// Returns the caller's registers, if its stack pointer and its program counter can be found.
-    pub fn apply(&self, registers: &FrameRegisters, stack: &StackCopy<'_>) -> Option<FrameRegisters> {
+    pub fn apply(
+        &self,
+        arch: Arch,
+        registers: &FrameRegisters,
+        stack: &StackCopy<'_>,
+    ) -> Option<FrameRegisters> {
+        let roles = arch.roles();
         let cfa = match &self.cfa {
+            // A step by frame pointer has lost the stack pointer, but this frame's record gives the CFA too.
+            Cfa::Offset { register, .. }
+                if *register == roles.stack_pointer && registers.get(*register).is_none() =>
+            {
+                let record_offset = self.frame_record_offset(arch)?;
+                registers.get(roles.frame_pointer)?.checked_add_signed(record_offset.checked_neg()?)?
+            }
             Cfa::Offset { register, offset } => registers.get(*register)?.checked_add_signed(*offset)?,
             Cfa::Expression(bytecode) => evaluate(bytecode, None, registers, stack)?,
         };
         let mut caller = *registers;
-        caller.set(STACK_POINTER, Some(cfa));
-        caller.set(self.return_address, None);
+        caller.set(roles.stack_pointer, Some(cfa));
+        caller.set(roles.program_counter, None);
         for (register, saved) in &self.saved {
             let load = |address: u64| match stack.read(address) {
                 // In an epilogue the row still names a word that has just been popped into the register.
@@ -124,7 +141,47 @@ impl Rule {
             };
             caller.set(*register, value);
         }
-        caller.with_pc(caller.get(self.return_address)?)
+        caller.get(roles.stack_pointer)?;
+        let pc = caller.get(self.return_address)?;
+        if self.is_signal_frame {
+            // The interrupted function may be a leaf, which still needs its link register.
+            caller.set(roles.program_counter, Some(arch.strip_signature(pc)));
+            return Some(caller);
+        }
+        Some(caller.returning_to(arch, pc))
+    }
+
+    /// Returns the offset from the CFA of the function's frame record, if it has one.
+    ///
+    /// On aarch64, GCC's CFA stays relative to the stack pointer even in a function with a frame pointer. So
+    /// there the sign of a record is that the frame pointer is saved just below the return address.
+    pub fn frame_record_offset(&self, arch: Arch) -> Option<i64> {
+        let frame_pointer = arch.roles().frame_pointer;
+        let saved_at = |wanted| match self.saved.iter().find(|(register, _)| *register == wanted)? {
+            (_, Saved::AtCfa(offset)) => Some(*offset),
+            _ => None,
+        };
+        let offset = saved_at(frame_pointer)?;
+        let is_record = match arch {
+            Arch::Aarch64 => {
+                !self.is_signal_frame && saved_at(self.return_address)? == offset.checked_add(8)?
+            }
+            Arch::X86_64 | Arch::Other => {
+                offset == -16 && self.cfa == Cfa::Offset { register: frame_pointer, offset: 16 }
+            }
+        };
+        is_record.then_some(offset)
+    }
+
+    /// Whether the function has a frame record, and the registers do not show that the frame pointer
+    /// points elsewhere.
+    pub fn has_frame_record(&self, arch: Arch, registers: &FrameRegisters) -> bool {
+        let Some(record_offset) = self.frame_record_offset(arch) else { return false };
+        let Cfa::Offset { register, offset } = self.cfa else { return false };
+        registers.get(register).is_none_or(|base| {
+            let record = base.wrapping_add_signed(offset).wrapping_add_signed(record_offset);
+            registers.get(arch.roles().frame_pointer) == Some(record)
+        })
     }
 }
 

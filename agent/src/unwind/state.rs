@@ -1,46 +1,60 @@
 //! The state of a thread that unwinding reads: its registers, and the copy of its stack.
 
-use super::arch::{self, PROGRAM_COUNTER, REGISTER_COUNT, STACK_POINTER};
+use super::arch::{self, Arch, MAX_REGISTERS};
 
 /// How far above the current frame the stack is prefetched. Another CPU wrote it, and each frame's
 /// position depends on the one before, so cache misses would otherwise come one after another.
 const PREFETCH_BYTES: usize = 1024;
 const CACHE_LINE_BYTES: usize = 64;
 
-/// The registers in one frame, by their DWARF numbers. A value is `None` where it is not known.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct FrameRegisters([Option<u64>; REGISTER_COUNT]);
+/// The registers in one frame, by their DWARF numbers.
+#[derive(Clone, Copy, Debug)]
+pub struct FrameRegisters {
+    values: [u64; MAX_REGISTERS],
+    /// This has a bit for each register whose value is known.
+    known: u64,
+}
+
+impl Default for FrameRegisters {
+    fn default() -> Self {
+        Self { values: [0; MAX_REGISTERS], known: 0 }
+    }
+}
 
 impl FrameRegisters {
     /// Takes the values in the order in which a sample has them.
     #[inline]
-    pub fn from_sampled(values: impl Iterator<Item = u64>) -> Self {
+    pub fn from_sampled(arch: Arch, values: impl Iterator<Item = u64>) -> Self {
         let mut registers = Self::default();
-        for (register, value) in arch::SAMPLED_ORDER.into_iter().zip(values) {
-            registers.set(register, Some(value));
+        for (register, value) in arch.sampled_order().iter().zip(values) {
+            registers.set(*register, Some(value));
         }
         registers
     }
 
     #[inline]
     pub fn get(&self, register: usize) -> Option<u64> {
-        *self.0.get(register)?
+        self.values.get(register).copied().filter(|_| self.known & (1 << register) != 0)
     }
 
     /// Sets a register, unless it is one that is not tracked.
     #[inline]
     pub fn set(&mut self, register: usize, value: Option<u64>) {
-        if let Some(tracked) = self.0.get_mut(register) {
-            *tracked = value;
+        if let Some(tracked) = self.values.get_mut(register) {
+            *tracked = value.unwrap_or(0);
+            self.known = self.known & !(1 << register) | u64::from(value.is_some()) << register;
         }
     }
 
-    /// Completes a caller's registers with its program counter. Returns `None` if its stack pointer is
-    /// unknown.
+    /// Completes a caller's registers with its program counter. Its call has overwritten the link register.
     #[inline]
-    pub fn with_pc(mut self, pc: u64) -> Option<Self> {
-        self.set(PROGRAM_COUNTER, Some(pc));
-        self.get(STACK_POINTER).map(|_| self)
+    pub fn returning_to(mut self, arch: Arch, return_address: u64) -> Self {
+        let roles = arch.roles();
+        self.set(roles.program_counter, Some(arch.strip_signature(return_address)));
+        if let Some(link_register) = roles.link_register {
+            self.set(link_register, None);
+        }
+        self
     }
 }
 
@@ -62,8 +76,8 @@ impl StackCopy<'_> {
     /// Prefetches the bytes above `address`, except those before the offset `prefetched_to`.
     /// Returns the offset for the next call.
     #[inline]
-    pub fn prefetch(&self, address: Option<u64>, prefetched_to: usize) -> usize {
-        let from = address.map_or(0, |address| address.wrapping_sub(self.start) as usize);
+    pub fn prefetch(&self, address: u64, prefetched_to: usize) -> usize {
+        let from = address.wrapping_sub(self.start) as usize;
         let to = from.saturating_add(PREFETCH_BYTES).min(self.bytes.len());
         let wanted = self.bytes.get(from.max(prefetched_to)..to).unwrap_or_default();
         for byte in wanted.iter().step_by(CACHE_LINE_BYTES) {

@@ -4,67 +4,110 @@ use std::sync::Arc;
 
 use perftap_common::recording::frame::FileOffset;
 
+use super::aarch64::{self, Inference};
+use super::arch::Arch;
+use super::image::LinkAddress;
 use super::index::IndexedImage;
 use super::rule::{CfiRow, Rule};
-use super::{arch, fallback};
+use super::x86_64;
+
+/// The length that the code at a module's entry point is taken to have, if it has no CFI. That is so in
+/// the dynamic linker.
+const ENTRY_POINT_BYTES: u64 = 64;
 
 /// The way from a frame at one address to its caller. It depends only on the code, so it can be cached.
 #[derive(Clone, Debug)]
 pub enum Step {
     /// The frame is the outermost of its thread.
     Root,
-    /// The module's CFI covers the address.
+    /// The module's CFI covers the address, or its instructions have shown the rule.
     Rule(Arc<Rule>),
     /// The return address is this many bytes above the stack pointer.
     ReturnAddressAt(u64),
-    /// No CFI covers the address, so the code is assumed to keep a frame pointer.
+    /// The return address is in the link register, and the frame is empty.
+    InLinkRegister,
+    /// There is no rule for the address, so the code is assumed to keep a frame pointer.
     FramePointer {
-        /// The offset of the return address, if the instruction shows that the frame record is not in
-        /// place. It applies only if the thread was interrupted at this very instruction.
-        offset_if_interrupted: Option<u64>,
+        /// This applies only if the thread was interrupted at this very instruction. A frame that has made
+        /// a call has its record.
+        if_interrupted: FrameRecord,
         /// Whether a null frame pointer marks the root. It does in a module with no CFI at all, as Go makes.
         null_is_root: bool,
     },
 }
 
+/// Whether the frame pointer points to the current function's own frame record.
+#[derive(Clone, Copy, Debug)]
+pub enum FrameRecord {
+    InPlace,
+    /// It does not, and the return address is this many bytes above the stack pointer.
+    Absent(u64),
+    Uncertain,
+}
+
 impl Step {
     /// Returns the step for code of which nothing is known.
     pub fn frame_pointer() -> Self {
-        Self::FramePointer { offset_if_interrupted: None, null_is_root: false }
+        Self::FramePointer { if_interrupted: FrameRecord::Uncertain, null_is_root: false }
     }
 
     /// Returns the step at `offset` bytes into one of CPython's perf trampolines.
-    pub fn in_python_trampoline(offset: u64, length: u32) -> Self {
-        Self::ReturnAddressAt(arch::return_address_offset_in_trampoline(offset, length))
-    }
-
-    /// Returns the step at `offset` in a module's file.
-    pub fn in_module(module: &IndexedImage, offset: FileOffset) -> Self {
-        let image = &module.image;
-        let Some(address) = image.link_address(offset) else { return Self::frame_pointer() };
-        let entry_point = image.entry_point().0;
-        let is_entry_point =
-            entry_point != 0 && address.0.wrapping_sub(entry_point) < arch::ENTRY_POINT_BYTES;
-        match module.find_entry(address).and_then(|entry| CfiRow::find(&entry, address)) {
-            Some(CfiRow::Rule(rule)) => Self::Rule(Arc::new(rule)),
-            Some(CfiRow::Root) => Self::Root,
-            None if is_entry_point => Self::Root,
-            None => {
-                let instruction = image.read(address, arch::INSTRUCTION_BYTES);
-                Self::FramePointer {
-                    offset_if_interrupted: instruction.and_then(|bytes| arch::return_address_offset(&bytes)),
-                    null_is_root: !module.has_cfi(),
-                }
+    pub fn in_python_trampoline(arch: Arch, offset: u64, length: u32) -> Self {
+        match arch {
+            Arch::X86_64 => {
+                Self::ReturnAddressAt(x86_64::return_address_offset_in_trampoline(offset, length))
             }
+            Arch::Aarch64 if aarch64::has_frame_record_in_trampoline(offset, length) => {
+                Self::ReturnAddressAt(8)
+            }
+            Arch::Aarch64 => Self::InLinkRegister,
+            Arch::Other => Self::frame_pointer(),
         }
     }
 
+    /// Returns the step at `offset` in a module's file.
+    pub fn in_module(arch: Arch, module: &IndexedImage, offset: FileOffset) -> Self {
+        let Some(address) = module.image.link_address(offset) else { return Self::frame_pointer() };
+        if arch == Arch::Aarch64
+            && let Some(rule) = aarch64::known_rule(&module.image, address)
+        {
+            return Self::Rule(Arc::new(rule));
+        }
+        let find_row = |address| CfiRow::find(arch, &module.find_entry(address)?, address);
+        let entry_point = module.image.entry_point();
+        let is_near_entry_point =
+            entry_point.0 != 0 && address.0.wrapping_sub(entry_point.0) < ENTRY_POINT_BYTES;
+        match find_row(address) {
+            Some(CfiRow::Rule(rule)) => Self::Rule(Arc::new(rule)),
+            Some(CfiRow::Root) => Self::Root,
+            // If the entry point has CFI, then code without any belongs to the next function.
+            None if is_near_entry_point && find_row(entry_point).is_none() => Self::Root,
+            None => Self::from_instructions(arch, module, address),
+        }
+    }
+
+    fn from_instructions(arch: Arch, module: &IndexedImage, address: LinkAddress) -> Self {
+        let if_interrupted = match arch {
+            Arch::X86_64 => x86_64::return_address_offset(&module.image, address)
+                .map_or(FrameRecord::Uncertain, FrameRecord::Absent),
+            Arch::Aarch64 => match aarch64::infer(&module.image, address) {
+                Inference::Rule(rule) => return Self::Rule(Arc::new(rule)),
+                Inference::MakesCalls => FrameRecord::InPlace,
+                Inference::Unknown => FrameRecord::Uncertain,
+            },
+            Arch::Other => FrameRecord::Uncertain,
+        };
+        Self::FramePointer { if_interrupted, null_is_root: !module.has_cfi() }
+    }
+
     /// Whether the kernel's walk by frame pointer takes this same step.
-    pub(super) fn follows_frame_pointer(&self) -> bool {
+    pub(super) fn follows_frame_pointer(&self, arch: Arch) -> bool {
         match self {
             Self::FramePointer { .. } => true,
-            Self::Rule(rule) => fallback::is_frame_pointer_rule(rule),
-            Self::Root | Self::ReturnAddressAt(_) => false,
+            Self::Rule(rule) => rule.frame_record_offset(arch).is_some(),
+            // On aarch64 this is one of CPython's trampolines, all of which make a frame record.
+            Self::ReturnAddressAt(_) => arch == Arch::Aarch64,
+            Self::Root | Self::InLinkRegister => false,
         }
     }
 }

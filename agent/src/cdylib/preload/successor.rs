@@ -43,6 +43,7 @@ extern "C" fn perftap_successor() -> ! {
     std::arch::naked_asm!("call {main}", main = sym main)
 }
 
+/// On aarch64 a function is entered with the stack aligned as it is when a process starts.
 #[cfg(not(target_arch = "x86_64"))]
 #[unsafe(no_mangle)]
 extern "C" fn perftap_successor() -> ! {

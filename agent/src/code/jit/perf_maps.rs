@@ -14,7 +14,7 @@ use perftap_common::{clock, private};
 use super::functions::{self, JitFunctions};
 use crate::code::interner::Interner;
 use crate::proc::Address;
-use crate::unwind::{CodePoint, Step};
+use crate::unwind::{Arch, CodePoint, Step};
 
 /// The limit on functions over all processes. Further functions get no names.
 const MAX_FUNCTIONS: usize = 200_000;
@@ -182,7 +182,7 @@ impl PerfMaps {
             function.checked_version = map.version;
         }
         let step = if function.is_python_trampoline {
-            Step::in_python_trampoline(offset, function.length)
+            Step::in_python_trampoline(Arch::NATIVE, offset, function.length)
         } else {
             Step::frame_pointer()
         };

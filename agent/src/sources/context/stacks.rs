@@ -17,7 +17,7 @@ use crate::perf::rings::ItemOrigin;
 use crate::proc::Address;
 use crate::proc::tasks::read_thread_stat;
 use crate::runtime::QuickMap;
-use crate::unwind;
+use crate::unwind::{self, Arch};
 
 /// A thread and its stack, as numbers in the recording's tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -106,6 +106,7 @@ impl Stacks {
             locations.push(code.kernel_location(address, tables));
         }
         let mut is_whole = unwind::unwind(
+            Arch::NATIVE,
             sample,
             &mut code.process_code(sample.task.pid, origin.time_ns, tables),
             locations,

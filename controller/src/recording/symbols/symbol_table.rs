@@ -44,6 +44,7 @@ impl<'a> SymbolTable<'a> {
                     && !symbol.is_undefined()
                     && matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Unknown)
                     && let Ok(name @ [_, ..]) = symbol.name_bytes()
+                    && !is_mapping_symbol(name)
                 {
                     symbols.push(CodeSymbol { start, size, is_local: symbol.is_local(), name });
                 }
@@ -70,6 +71,11 @@ impl<'a> SymbolTable<'a> {
         let from_start = &self.symbols[self.symbols.partition_point(|symbol| symbol.start < start)..];
         from_start.iter().take_while(move |symbol| symbol.start == start)
     }
+}
+
+/// Whether the symbol only marks where code (`$x`) or data (`$d`) begins, as assemblers do on aarch64.
+fn is_mapping_symbol(name: &[u8]) -> bool {
+    matches!(name, [b'$', b'x' | b'd'] | [b'$', b'x' | b'd', b'.', ..])
 }
 
 /// Returns the one of a function's aliases that a programmer would have written, demangled.

@@ -51,7 +51,7 @@ pub unsafe extern "C" fn execveat(
 
 /// Rust cannot define a variadic function, so these hooks save the argument registers, tell the agent,
 /// and jump to libc's function with the stack as they found it. They never learn that the `exec` has failed.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! variadic_hook {
     ($name:ident => $next:ident) => {
         /// # Safety
@@ -64,6 +64,7 @@ macro_rules! variadic_hook {
                 super::next::$next.address()
             }
             // Seven pushes leave the stack aligned for the call. No argument is floating-point.
+            #[cfg(target_arch = "x86_64")]
             std::arch::naked_asm!(
                 "push rdi; push rsi; push rdx; push rcx; push r8; push r9; push rax",
                 "call {prepare}",
@@ -71,14 +72,28 @@ macro_rules! variadic_hook {
                 "pop rax; pop r9; pop r8; pop rcx; pop rdx; pop rsi; pop rdi",
                 "jmp r11",
                 prepare = sym prepare,
-            )
+            );
+            // The first instruction is `bti c`. A jump through x16 may land on libc's own `bti c`.
+            #[cfg(target_arch = "aarch64")]
+            std::arch::naked_asm!(
+                "hint #34",
+                "stp x29, x30, [sp, #-80]!",
+                "mov x29, sp",
+                "stp x0, x1, [sp, #16]; stp x2, x3, [sp, #32]; stp x4, x5, [sp, #48]; stp x6, x7, [sp, #64]",
+                "bl {prepare}",
+                "mov x16, x0",
+                "ldp x0, x1, [sp, #16]; ldp x2, x3, [sp, #32]; ldp x4, x5, [sp, #48]; ldp x6, x7, [sp, #64]",
+                "ldp x29, x30, [sp], #80",
+                "br x16",
+                prepare = sym prepare,
+            );
         }
     };
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 variadic_hook!(execl => EXECL);
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 variadic_hook!(execle => EXECLE);
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 variadic_hook!(execlp => EXECLP);

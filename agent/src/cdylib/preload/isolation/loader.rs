@@ -121,10 +121,16 @@ unsafe fn redirect(
         // SAFETY: the name is a C string.
         let function = unsafe { libc::dlsym(scope, name.as_ptr()) }.addr();
         // SAFETY: the caller vouches that the object stays loaded.
-        let pointers = unsafe { find_pointers_to(object, function) };
+        let mut pointers = unsafe { find_pointers_to(object, function) };
         if function != 0 && !pointers.is_empty() {
+            // On aarch64, libc makes its calls through a PLT, whose slot may not have been bound yet.
+            // SAFETY: the caller vouches that the object stays loaded, and a slot is an aligned word of it.
+            pointers.extend(unsafe {
+                object.plt_slot(name).map(|slot| &*std::ptr::with_exposed_provenance::<AtomicUsize>(slot))
+            });
             original.store(function, Release);
-            // SAFETY: each pointer is in the RELRO segment, and the caller vouches for the replacement.
+            // SAFETY: each pointer is in the RELRO segment or is a PLT's slot, and the caller vouches for
+            // the replacement.
             let redirect_one = |pointer| unsafe { overwrite(object, pointer, replacement.addr()) };
             return pointers.into_iter().all(redirect_one);
         }
@@ -153,7 +159,8 @@ unsafe fn find_pointers_to(object: &LoadedObject, function: usize) -> Vec<&'stat
 /// Stores `value` in a word that may be write-protected, and returns whether that was possible.
 ///
 /// # Safety
-/// The word must be in the object's RELRO segment, and `value` must be valid for whatever reads it.
+/// The word must be in the object's RELRO segment or in the writable data after it, and `value` must be valid
+/// for whatever reads it.
 unsafe fn overwrite(object: &LoadedObject, pointer: &AtomicUsize, value: usize) -> bool {
     let page = pointer.as_ptr().map_addr(|address| address - address % page_bytes());
     // The linker protects whole pages only, so the rest of a segment shares a writable page with data.

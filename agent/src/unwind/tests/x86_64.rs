@@ -1,20 +1,19 @@
-//! Builds stacks whose frames are known, and checks that the unwinder finds those frames.
+//! Unwinds stacks that are laid out as on x86-64.
 
 use std::sync::Arc;
 
-use perftap_common::process::{Pid, Tid};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::arch::{self, FRAME_POINTER, PROGRAM_COUNTER, REGISTER_COUNT, STACK_POINTER};
-use super::rule::{Cfa, Rule, Saved};
-use super::{CodeLookup, CodePoint, Step, unwind};
-use crate::perf::record::{PerfSample, Task};
-use crate::perf::ring_bytes::Words;
-use crate::proc::Address;
+use super::{Program, STACK_START, SimulatedThread};
 use crate::testing::properties::seeded;
+use crate::unwind::Step;
+use crate::unwind::arch::{Arch, MAX_REGISTERS, X86_64};
+use crate::unwind::rule::{Cfa, Rule, Saved};
 
-const STACK_START: u64 = 0x7000_0000;
+const FRAME_POINTER: usize = X86_64.frame_pointer;
+const STACK_POINTER: usize = X86_64.stack_pointer;
+const PROGRAM_COUNTER: usize = X86_64.program_counter;
 const RBX: usize = 3;
 
 /// The ways in which a function can lay out its frame. Each number is the words of local variables.
@@ -27,26 +26,6 @@ enum FrameLayout {
     /// There is a frame pointer but no CFI, as in JIT code.
     WithoutRules(u64),
     PythonTrampoline,
-}
-
-/// The step of each function. Function `n` is at `n * 0x100`; the innermost is 1, and the root is the last.
-struct Program(Vec<Step>);
-
-impl CodeLookup for Program {
-    fn look_up(&mut self, address: Address) -> Option<CodePoint> {
-        let location = u32::try_from(address.0 / 0x100).ok()?;
-        Some(CodePoint { location, step: self.0.get(location.checked_sub(1)? as usize)?.clone() })
-    }
-
-    fn unknown_location(&mut self) -> u32 {
-        0
-    }
-}
-
-struct SimulatedThread {
-    program: Program,
-    stack: Vec<u64>,
-    registers: [u64; REGISTER_COUNT],
 }
 
 /// Returns a rule whose CFA is `register + offset`, for a function that may have pushed one register.
@@ -73,7 +52,7 @@ fn simulate_calls(layouts: &[FrameLayout]) -> SimulatedThread {
         FrameLayout::PythonTrampoline => 2,
     };
     let mut sp = STACK_START + 8 * layouts.iter().map(words).sum::<u64>();
-    let (mut stack, mut steps, mut registers) = (Vec::new(), vec![Step::Root], [1; REGISTER_COUNT]);
+    let (mut stack, mut steps, mut registers) = (Vec::new(), vec![Step::Root], [1; MAX_REGISTERS]);
     for (index, layout) in layouts.iter().enumerate().rev() {
         let top = sp;
         sp -= 8 * words(layout);
@@ -94,39 +73,14 @@ fn simulate_calls(layouts: &[FrameLayout]) -> SimulatedThread {
                 point_at_frame(FRAME_POINTER);
                 Step::frame_pointer()
             }
-            FrameLayout::PythonTrampoline => Step::in_python_trampoline(5, 11),
+            FrameLayout::PythonTrampoline => Step::in_python_trampoline(Arch::X86_64, 5, 11),
         });
         stack.resize(layouts[index..].iter().map(words).sum::<u64>() as usize, 0xdead_0000);
     }
     stack.reverse();
     steps.reverse();
     (registers[STACK_POINTER], registers[PROGRAM_COUNTER]) = (sp, 0x110);
-    SimulatedThread { program: Program(steps), stack, registers }
-}
-
-impl SimulatedThread {
-    /// Unwinds from a copy of `copied` words, and the chain that the kernel would have walked.
-    fn unwind(&mut self, copied: usize) -> (Vec<u32>, bool) {
-        let word = |address: u64| self.stack.get((address.checked_sub(STACK_START)? / 8) as usize).copied();
-        let records = std::iter::successors(Some(self.registers[FRAME_POINTER]), |fp| word(*fp)).take(127);
-        let returns = records.map_while(|fp| word(fp.wrapping_add(8)));
-        let bytes = |words: &mut dyn Iterator<Item = u64>| words.map(u64::to_ne_bytes).collect::<Vec<_>>();
-        let chain = bytes(&mut [self.registers[PROGRAM_COUNTER]].into_iter().chain(returns));
-        let registers = bytes(&mut arch::SAMPLED_ORDER.into_iter().map(|register| self.registers[register]));
-        let stack = bytes(&mut self.stack.iter().copied().take(copied));
-        let sample = PerfSample {
-            task: Task { pid: Pid(1), tid: Tid(1) },
-            period: 0,
-            event_id: None,
-            kernel_chain: Words::default(),
-            user_chain: Words(&chain),
-            registers: Words(&registers),
-            stack: stack.as_flattened(),
-        };
-        let mut frames = Vec::new();
-        let is_whole = unwind(&sample, &mut self.program, &mut frames);
-        (frames, is_whole)
-    }
+    SimulatedThread { arch: Arch::X86_64, program: Program(steps), stack, registers }
 }
 
 fn expected_frames(layouts: &[FrameLayout]) -> Vec<u32> {

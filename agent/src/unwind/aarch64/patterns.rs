@@ -1,0 +1,74 @@
+//! The sequences of instructions whose rule is known, whatever their CFI says.
+
+use super::decode::{Effect, INSTRUCTION_BYTES, LINK_REGISTER, decode};
+use crate::unwind::arch::{AARCH64, MAX_REGISTERS};
+use crate::unwind::image::{Image, LinkAddress};
+use crate::unwind::rule::{Cfa, Rule, Saved};
+
+/// These are `mov x8, #__NR_rt_sigreturn` and `svc #0`, to which a signal handler returns.
+const SIGRETURN: [u32; 2] = [0xd280_1168, 0xd400_0001];
+
+/// The offset of x0 in the kernel's `rt_sigframe`. The `siginfo` takes 128 bytes, the `ucontext` has 176
+/// before its `sigcontext`, and that begins with the fault address. The other registers follow in DWARF's
+/// order.
+const SIGNAL_REGISTERS_OFFSET: i64 = 128 + 176 + 8;
+
+/// This is `stp x16, x30, [sp, #-16]!`. The PLT's header makes it for the dynamic linker's resolver, to
+/// which it jumps four instructions later.
+const PLT_HEADER_PUSH: u32 = 0xa9bf_7bf0;
+
+/// The patterns lie within this many instructions before the address, and two after it.
+const INSTRUCTIONS_BEFORE: usize = 4;
+
+/// Returns the rule for `address` if it is in one of the known sequences. An address that is not aligned is
+/// one less than a return address.
+pub fn known_rule(image: &Image, address: LinkAddress) -> Option<Rule> {
+    const COUNT: usize = INSTRUCTIONS_BEFORE + 3;
+    let within = address.0 % INSTRUCTION_BYTES;
+    let first = (address.0 - within).checked_sub(INSTRUCTIONS_BEFORE as u64 * INSTRUCTION_BYTES)?;
+    let bytes = image.read(LinkAddress(first), COUNT as u64 * INSTRUCTION_BYTES)?;
+    let mut instructions = [0; COUNT];
+    for (instruction, bytes) in instructions.iter_mut().zip(bytes.as_chunks().0) {
+        *instruction = u32::from_le_bytes(*bytes);
+    }
+    let (before, from_here) = instructions.split_at(INSTRUCTIONS_BEFORE);
+
+    // The vDSO's trampoline has no CFI, or in old kernels CFI for only two registers.
+    if within != 0 {
+        return from_here.ends_with(&SIGRETURN).then(signal_frame_rule);
+    }
+    if instructions[INSTRUCTIONS_BEFORE - 2..][..4].windows(2).any(|pair| pair == SIGRETURN) {
+        return Some(signal_frame_rule());
+    }
+    // Before version 15, LLVM's CFI ignores epilogues.
+    let is_return = decode(from_here[0]) == Effect::Return(LINK_REGISTER);
+    if is_return || from_here[0] == PLT_HEADER_PUSH {
+        return Some(link_register_rule(0));
+    }
+    before.contains(&PLT_HEADER_PUSH).then(|| link_register_rule(16))
+}
+
+/// Returns the rule of a frame of `frame_bytes` whose return address is still in the link register.
+fn link_register_rule(frame_bytes: i64) -> Rule {
+    let cfa = Cfa::Offset { register: AARCH64.stack_pointer, offset: frame_bytes };
+    Rule { cfa, saved: Vec::new(), return_address: LINK_REGISTER, is_signal_frame: false }
+}
+
+fn signal_frame_rule() -> Rule {
+    let saved_at = |register| (register, Saved::AtCfa(SIGNAL_REGISTERS_OFFSET + 8 * register as i64));
+    Rule {
+        cfa: Cfa::Offset { register: AARCH64.stack_pointer, offset: 0 },
+        saved: (0..MAX_REGISTERS).map(saved_at).collect(),
+        return_address: AARCH64.program_counter,
+        is_signal_frame: true,
+    }
+}
+
+/// Whether a frame record is on top of the stack, `offset` bytes into one of CPython's perf trampolines.
+///
+/// A trampoline pushes the record, points x29 at it, makes one call, pops the record and returns. With branch
+/// protection it is longer, and one instruction comes before the push.
+pub fn has_frame_record_in_trampoline(offset: u64, length: u32) -> bool {
+    let push = u64::from(u64::from(length) > 5 * INSTRUCTION_BYTES);
+    (push + 1..=push + 3).contains(&(offset / INSTRUCTION_BYTES))
+}
