@@ -1,6 +1,7 @@
 //! What the agent needs to run inside another program without disturbing it: threads, memory, a log,
 //! and the handling of panics and forks. Nothing here knows what is measured.
 
+pub mod affinity;
 pub mod diagnostics;
 pub mod forks;
 pub mod isolation;

@@ -18,7 +18,7 @@ use crate::runtime::diagnostics::{self, note};
 use crate::runtime::forks::PerProcess;
 use crate::runtime::mailbox::{MAILBOX, Request};
 use crate::runtime::threads::{self, AgentThread};
-use crate::runtime::{isolation, panics};
+use crate::runtime::{affinity, isolation, panics};
 
 /// A job is held up for at most this long while its agent starts. A slower agent joins late.
 const START_TIMEOUT: Duration = Duration::from_secs(5);
@@ -117,6 +117,8 @@ unsafe fn run_control_thread(settings: &Settings, role: Role, sender: &OutcomeSe
             let _ = sender.send(Err(StartError::NoPrivateTable(error)));
             return false;
         }
+        // The agent's other threads inherit their CPUs from this one.
+        affinity::widen_to_launch_mask(settings.harmless_filters.as_deref());
         join_and_serve(settings, role, sender)
     });
     if let Some(panic) = panics::first() {
