@@ -7,6 +7,7 @@ mod overhead;
 mod perf;
 mod regions;
 mod scale;
+mod threads;
 mod versus;
 
 /// Each benchmark's group, name and function.
@@ -25,6 +26,7 @@ const BENCHMARKS: &[(&str, &str, fn())] = &[
     ("overhead", "windows", overhead::windows),
     ("overhead", "hour", overhead::hour),
     ("overhead", "regions", regions::cost),
+    ("overhead", "threads", threads::cost),
     ("scale", "skew", scale::skew),
     ("scale", "nodes", scale::nodes),
     ("scale", "agents", scale::agents),
