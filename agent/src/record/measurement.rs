@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use perftap_common::control::Slot;
+use perftap_common::control::{Slot, UnsampledThreads};
 use perftap_common::name::SessionName;
 use perftap_common::process::{self, ProcessId, Tid};
 use perftap_common::rank::Rank;
@@ -45,6 +45,7 @@ pub struct ArmedMeasurement {
     begin: Begin,
     rank: Option<Rank>,
     cpu_claim: Option<CpuClaim>,
+    unsampled: Option<UnsampledThreads>,
 }
 
 impl ArmedMeasurement {
@@ -94,8 +95,20 @@ impl ArmedMeasurement {
             is_per_cpu: context.is_per_cpu(),
             start_span_ns: 0,
         };
+        let unsampled = find_unsampled(&context);
         let sources = arm_all(&context);
-        Ok(Self { collector: ArmedCollector::new(context, sources), begin, rank: owner.slot.rank, cpu_claim })
+        Ok(Self {
+            collector: ArmedCollector::new(context, sources),
+            begin,
+            rank: owner.slot.rank,
+            cpu_claim,
+            unsampled,
+        })
+    }
+
+    /// Returns the threads that will have no samples.
+    pub fn unsampled(&self) -> Option<&UnsampledThreads> {
+        self.unsampled.as_ref()
     }
 
     /// Prepares for a wait before the start. Nothing is sampled until then.
@@ -119,8 +132,20 @@ impl ArmedMeasurement {
         let collector = self.collector.start(at_ns);
         let start = collector.start_time();
         let begin = Begin { start_unix_ns: start.unix_ns, start_span_ns: start.span_ns, ..self.begin };
-        Measurement { collector, begin, rank: self.rank, cpu_claim: self.cpu_claim }
+        Measurement {
+            collector,
+            begin,
+            rank: self.rank,
+            cpu_claim: self.cpu_claim,
+            unsampled: self.unsampled,
+        }
     }
+}
+
+fn find_unsampled(context: &Context) -> Option<UnsampledThreads> {
+    let missing = context.events.plan.sampling.as_ref()?.source.as_ref().err()?;
+    let threads = context.threads.initial.len() as u32;
+    Some(UnsampledThreads { threads, of: threads, why: missing.why.clone() })
 }
 
 /// A measurement that has started. Dropping it closes its events.
@@ -130,6 +155,7 @@ pub struct Measurement {
     begin: Begin,
     rank: Option<Rank>,
     cpu_claim: Option<CpuClaim>,
+    unsampled: Option<UnsampledThreads>,
 }
 
 impl Measurement {
@@ -141,6 +167,11 @@ impl Measurement {
     /// Returns the counters as they were at the start.
     pub fn counters(&self) -> &[Counter] {
         self.collector.counters()
+    }
+
+    /// Returns the threads that had no samples as of the arming. Its frames tell of later ones.
+    pub fn unsampled(&self) -> Option<&UnsampledThreads> {
+        self.unsampled.as_ref()
     }
 
     /// Does the part of the start that the controller need not wait for. It may be called more than once.

@@ -191,6 +191,9 @@ impl Session {
         self.call(|verbs| {
             let mut opened = verbs.start(&start, mode)?;
             check_faults(std::mem::take(&mut opened.faults))?;
+            for warning in &opened.warnings {
+                console::tell(warning);
+            }
             Ok(opened)
         })
     }

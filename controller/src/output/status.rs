@@ -9,6 +9,7 @@ use perftap_common::recording::WindowNumber;
 use serde::{Deserialize, Serialize};
 
 use super::records::{self, Pending};
+use crate::analysis::{JobSize, ThreadShare, Unsampled, UnsampledProcess};
 use crate::support::units::{plural, time};
 
 /// The state of a session, on one node or on several.
@@ -53,6 +54,17 @@ pub struct AgentStatus {
     pub command: Option<String>,
     /// Whether the agent runs in a process of its own.
     pub outside: bool,
+    /// The threads that its armed or running measurement cannot sample.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unsampled: Option<UnsampledStatus>,
+}
+
+/// How many of an agent's threads are not sampled.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct UnsampledStatus {
+    pub threads: u32,
+    pub of_threads: u32,
+    pub why: String,
 }
 
 impl SessionStatus {
@@ -81,6 +93,27 @@ impl SessionStatus {
     /// Returns the number of hosts that have an agent.
     pub fn hosts(&self) -> usize {
         self.agents.iter().map(|agent| &agent.host).collect::<BTreeSet<_>>().len()
+    }
+
+    /// Returns one warning for each reason why agents cannot sample, with the ranks that it applies to.
+    pub fn describe_unsampled(&self) -> Vec<String> {
+        let mut parts = Vec::new();
+        for AgentStatus { host, pid, rank, unsampled, .. } in &self.agents {
+            let Some(UnsampledStatus { threads, of_threads, why }) = unsampled else { continue };
+            parts.push(Unsampled {
+                processes: vec![UnsampledProcess { host: host.clone(), pid: *pid, rank: *rank }],
+                threads: ThreadShare::of_some(*threads, *of_threads),
+                why: why.clone(),
+            });
+        }
+        let job = JobSize { ranks: self.ranks(), processes: self.agents.len() };
+        Unsampled::join(parts).iter().map(|unsampled| unsampled.describe(job)).collect()
+    }
+
+    /// Adds the warnings that are about all nodes together, so it comes after [`Self::merge`].
+    pub fn with_unsampled_warnings(mut self) -> Self {
+        self.warnings.extend(self.describe_unsampled());
+        self
     }
 
     /// Describes the size of the session, as in `8 ranks on 2 nodes`.

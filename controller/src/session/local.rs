@@ -57,7 +57,15 @@ impl LocalSession {
 
     /// Issues a start whose options have been checked, and forwards nothing.
     pub fn issue_start(&mut self, request: &StartRequest) -> control::Result<Started> {
-        self.client.start(request)
+        let started = self.client.start(request)?;
+        self.warn_of_unsampled();
+        Ok(started)
+    }
+
+    fn warn_of_unsampled(&self) {
+        for warning in status::describe_unsampled(&self.client.session) {
+            console::tell(&warning);
+        }
     }
 
     /// Ends what [`Self::issue_start`] began, but not a window that it found open.
@@ -112,7 +120,10 @@ impl LocalSession {
 
 impl Verbs for LocalSession {
     fn status(&self) -> Inspected {
-        Inspected { status: status::with_agents(&self.client.session), faults: Vec::new() }
+        Inspected {
+            status: status::with_agents(&self.client.session).with_unsampled_warnings(),
+            faults: Vec::new(),
+        }
     }
 
     fn start(&mut self, options: &StartOptions, mode: StartMode) -> Result<Opened> {
@@ -133,13 +144,15 @@ impl Verbs for LocalSession {
             StartMode::Measure => self.forward(START),
             StartMode::Arm => None,
         };
-        Ok(Opened { status, is_new: started.is_new, faults: Vec::from_iter(forwarding_fault) })
+        let warnings = status::describe_unsampled(&self.client.session);
+        Ok(Opened { status, is_new: started.is_new, warnings, faults: Vec::from_iter(forwarding_fault) })
     }
 
     fn record(&mut self, options: &StartOptions, is_cancelled: &dyn Fn() -> bool) -> Result<Closed> {
         let request = self.request(options)?;
         let started = self.client.start(&request)?.require_new()?;
         let start_forwarding_fault = self.forward(START);
+        self.warn_of_unsampled();
         match self.client.wait_until_finished(&started, is_cancelled) {
             Err(control::Error::Silent(who)) if self.is_partial => console::tell(&who),
             outcome => outcome?,

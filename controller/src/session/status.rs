@@ -1,12 +1,14 @@
 //! Builds the status of a session on this node from its board and from `/proc`.
 
 use perftap_common::clock;
-use perftap_common::control::{self, Activity, Schedule, Session, Slot, WantedState, WindowOrder};
+use perftap_common::control::{
+    self, Activity, Schedule, Session, Slot, UnsampledThreads, WantedState, WindowOrder,
+};
 use perftap_common::process::{self, Stat};
 
 use crate::output::json::SCHEMA;
 use crate::output::records::Pending;
-use crate::output::status::{AgentStatus, OpenWindow, SessionStatus};
+use crate::output::status::{AgentStatus, OpenWindow, SessionStatus, UnsampledStatus};
 use crate::support::units::time;
 
 /// Returns the status of `session` with its agents, which takes a read of `/proc` for each.
@@ -33,6 +35,11 @@ pub fn with_agents(session: &Session) -> SessionStatus {
             state: state_name(slot.activity).into(),
             command: stat.map(|stat| stat.name),
             outside: slot.outside,
+            unsampled: slot.unsampled.clone().map(|UnsampledThreads { threads, of, why }| UnsampledStatus {
+                threads,
+                of_threads: of,
+                why,
+            }),
         });
     }
     status.agents.sort_by_key(|agent| agent.rank);
@@ -44,6 +51,15 @@ pub fn with_agents(session: &Session) -> SessionStatus {
     status.warnings.extend(session.describe_killed_ranks());
     status.warnings.extend(stopped);
     status
+}
+
+/// Returns the warnings about agents that cannot sample. It reads nothing if all can, so that it does not delay
+/// a start.
+pub fn describe_unsampled(session: &Session) -> Vec<String> {
+    if session.members.iter().all(|member| member.slot.unsampled.is_none()) {
+        return Vec::new();
+    }
+    with_agents(session).describe_unsampled()
 }
 
 /// Returns the status that `session` has in the state `wanted`, with no agents and no warnings.

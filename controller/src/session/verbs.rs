@@ -103,6 +103,8 @@ pub struct Opened {
     pub status: SessionStatus,
     /// False if the window was open, or a schedule was pending, already.
     pub is_new: bool,
+    /// The warnings about ranks and threads that are not sampled.
+    pub warnings: Vec<String>,
     pub faults: Vec<Fault>,
 }
 

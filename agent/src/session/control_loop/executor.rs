@@ -261,6 +261,7 @@ impl Executor for AgentExecutor<'_> {
                 Event::Forwarded
             }
             Call::Answer { activity, is_covered } => {
+                self.membership.slot.set_unsampled(self.measurements.unsampled().cloned());
                 let outcome = self.membership.answer(activity, is_covered);
                 self.measurements.finish_window_start();
                 return outcome.map(|()| None);

@@ -6,7 +6,7 @@ use std::io;
 use std::path::Path;
 
 use perftap_common::condition::Condition;
-use perftap_common::control::{Snapshot, WindowOrder};
+use perftap_common::control::{Snapshot, UnsampledThreads, WindowOrder};
 use perftap_common::metric;
 use perftap_common::process::Tid;
 use perftap_common::recording::WindowNumber;
@@ -49,6 +49,14 @@ impl Measurements {
         if let Some(probe) = &self.probe {
             probe.measurement().exclude_thread(tid);
         }
+    }
+
+    /// Returns the threads that the open window, the armed one or the probe cannot sample.
+    pub fn unsampled(&self) -> Option<&UnsampledThreads> {
+        let of_window = self.window.as_ref().and_then(|window| window.measurement.unsampled());
+        let of_armed = self.armed.as_ref().and_then(ArmedMeasurement::unsampled);
+        let of_probe = self.probe.as_ref().and_then(|probe| probe.measurement().unsampled());
+        of_window.or(of_armed).or(of_probe)
     }
 
     pub fn set_armed(&mut self, armed: ArmedMeasurement) {

@@ -41,6 +41,18 @@ pub struct Slot {
     pub survivor: Option<ProcessId>,
     /// The message of the panic that has ended the agent.
     pub panic: Option<String>,
+    /// The threads that the agent's armed or running measurement should sample and cannot.
+    pub unsampled: Option<UnsampledThreads>,
+}
+
+/// How many of an agent's threads go without samples. The order of the fields is part of the protocol.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UnsampledThreads {
+    pub threads: u32,
+    /// The number of all threads that the agent measures.
+    pub of: u32,
+    /// The cause and the remedy.
+    pub why: String,
 }
 
 impl Slot {
@@ -58,11 +70,13 @@ impl Slot {
             forward_error: None,
             survivor: None,
             panic: None,
+            unsampled: None,
         }
     }
 
     pub fn set_failure(&mut self, window: WindowNumber, why: String) {
         self.failure = Some((window, truncate_message(why)));
+        self.keep_two_messages();
     }
 
     /// Returns why the agent has failed in `window`, if that is the last window it took part in.
@@ -73,12 +87,26 @@ impl Slot {
 
     pub fn set_forward_error(&mut self, why: Option<String>) {
         self.forward_error = why.map(truncate_message);
+        self.keep_two_messages();
     }
 
     /// Records a panic. A slot has room for only two messages, so this one replaces the forwarding error.
     pub fn set_panic(&mut self, panic: String) {
         self.panic = Some(truncate_message(panic));
         self.forward_error = None;
+        self.unsampled = None;
+    }
+
+    pub fn set_unsampled(&mut self, unsampled: Option<UnsampledThreads>) {
+        self.unsampled = unsampled.map(|all| UnsampledThreads { why: truncate_message(all.why), ..all });
+        self.keep_two_messages();
+    }
+
+    /// A slot has room for only two messages. The window file names the unsampled threads too.
+    fn keep_two_messages(&mut self) {
+        if self.failure.is_some() && self.forward_error.is_some() {
+            self.unsampled = None;
+        }
     }
 
     /// Returns the process by which a user knows this agent.

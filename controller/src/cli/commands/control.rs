@@ -27,6 +27,7 @@ struct StartJson<'a> {
     /// Whether this command has opened the window.
     opened: bool,
     pending: &'a Option<Pending>,
+    warnings: &'a [String],
 }
 
 pub fn arm(args: &ArmArgs) -> Outcome {
@@ -42,6 +43,9 @@ fn start_or_arm(flags: &ControlFlags, options: &StartOptions, mode: StartMode) -
     let mut session = connect::connect_to_start(&flags.options(), flags.nodes.prepare().as_ref(), options)?;
     let opened = session.start(options, mode)?;
     print_opened(&opened, &options.schedule, flags)?;
+    for warning in &opened.warnings {
+        console::tell(warning);
+    }
     print::faults(opened.faults)
 }
 
@@ -57,6 +61,7 @@ fn print_opened(opened: &Opened, schedule: &ScheduleOptions, flags: &ControlFlag
             label: window.map_or(&schedule.label, |window| &window.label),
             opened: *is_new && window.is_some(),
             pending: &status.pending,
+            warnings: &opened.warnings,
         })?;
         if *is_new {
             return Ok(());

@@ -304,18 +304,22 @@ impl ClusterSession {
 impl Verbs for ClusterSession {
     fn status(&self) -> Inspected {
         let fault = self.failure("").map(|failure| self.fault(failure.into()));
-        Inspected { status: self.status.clone(), faults: Vec::from_iter(fault) }
+        Inspected { status: self.status.clone().with_unsampled_warnings(), faults: Vec::from_iter(fault) }
     }
 
     fn start(&mut self, options: &StartOptions, mode: StartMode) -> Result<Opened> {
         let is_new = self.start_in_two_phases(options, mode)?;
-        Ok(Opened { status: self.status.clone(), is_new, faults: Vec::new() })
+        let warnings = self.status.describe_unsampled();
+        Ok(Opened { status: self.status.clone(), is_new, warnings, faults: Vec::new() })
     }
 
     fn record(&mut self, options: &StartOptions, is_cancelled: &dyn Fn() -> bool) -> Result<Closed> {
         let mut first = self.next_window;
         if !self.start_in_two_phases(options, StartMode::Measure)? {
             bail!("a window is open or pending already; close it with `perftap stop` first");
+        }
+        for warning in self.status.describe_unsampled() {
+            console::tell(&warning);
         }
         if options.schedule.last.is_some() {
             let windows = self.relay_firings(&options.schedule, is_cancelled);
