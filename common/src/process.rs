@@ -184,6 +184,13 @@ impl Stat {
         self.flags & PF_FORKNOEXEC != 0
     }
 
+    /// Whether the thread has begun to exit, or has exited.
+    pub fn is_exiting(&self) -> bool {
+        // The value is from `linux/sched.h`.
+        const PF_EXITING: u64 = 0x4;
+        self.flags & PF_EXITING != 0
+    }
+
     /// Whether a signal or a debugger has stopped the task.
     pub fn is_stopped(&self) -> bool {
         matches!(self.state, 'T' | 't')

@@ -83,7 +83,9 @@ impl Lab {
             .env("PATH", stage::search_path())
             .env("HOME", self.directory.path())
             .env("PERFTAP_SESSION", &self.session);
-        command.envs(std::env::vars().filter(|(name, _)| name.starts_with("OPENBLAS_")));
+        command.envs(
+            std::env::vars().filter(|(name, _)| name.starts_with("OPENBLAS_") || name == "PERFTAP_RINGS"),
+        );
         if self.uid != nix::unistd::geteuid().as_raw() && self.entry.is_empty() {
             command.uid(self.uid).gid(self.uid);
         }

@@ -1,18 +1,20 @@
 //! Finds out what an agent could do on this machine, by trying it. Only the `perftap` command uses this.
 
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 use perftap_common::cpus::Cpus;
-use perftap_common::process::Pid;
 use perftap_common::recording::frame::{Counter, Missing, Sampling};
 use perftap_common::spec::Spec;
 
 use crate::kernel::{Kernel, Linux, attr, current_tid, seccomp};
 pub use crate::perf::cpu_claim::sweep_cpu_claims;
+use crate::perf::per_cpu;
 use crate::perf::plan::Plan;
-use crate::perf::rings::{RingKind, RingSet};
-use crate::perf::{per_cpu, ring_cpus};
+use crate::perf::rings::RingKind;
+use crate::proc::tree::Listing;
 use crate::runtime::isolation;
+use crate::sources::context::events::{RingChoice, RingOptions, choose_rings};
 
 /// What this user can measure of a [`Spec`] on this machine.
 pub struct Measurable {
@@ -22,20 +24,30 @@ pub struct Measurable {
     pub rings: Option<Result<Rings, Missing>>,
 }
 
-/// The ring buffers for samples, of which each CPU in use has one.
-pub struct Rings {
-    pub cpus: usize,
-    pub bytes_each: usize,
+/// The ring buffers for the samples of a job with one agent.
+pub enum Rings {
+    OfCpus {
+        cpus: usize,
+        bytes_each: usize,
+    },
+    /// Each thread has its own, and together they lock at most `budget`.
+    OfThreads {
+        budget: usize,
+    },
 }
 
 /// Opens the events of `spec` on the calling thread, and reports which of them work.
 pub fn measurable(spec: &Spec) -> Measurable {
     let kernel = seccomp::kernel(Some(&harmless_filters()));
     let plan = Plan::new(kernel, spec, None);
-    let rings = plan.sampler.as_ref().map(|sampler| {
-        let cpus = ring_cpus::choose(kernel, [(Pid::current(), current_tid())].into_iter()).cpus;
-        let streams = RingSet::open(kernel, &cpus, &[(RingKind::Samples, sampler.attr())])?;
-        Ok(Rings { cpus: cpus.len(), bytes_each: streams.largest_ring_bytes() })
+    let rings = plan.sampler.as_ref().map(|_| {
+        Ok(match choose_rings(kernel, &plan, &Listing::default(), RingOptions::default())? {
+            RingChoice::OfCpus(rings) => Rings::OfCpus {
+                cpus: rings.cpu_rings().filter(|ring| ring.kind == RingKind::Samples).count(),
+                bytes_each: rings.largest_ring_bytes(),
+            },
+            RingChoice::OfThreads { budget } => Rings::OfThreads { budget },
+        })
     });
     Measurable {
         counters: plan.counters.into_iter().map(|planned| planned.counter).collect(),
@@ -61,6 +73,11 @@ pub fn harmless_filters() -> String {
     let placeholder = attr::placeholder();
     let open = || {
         drop(Linux.open_event(&placeholder, current_tid(), None));
+        // The rings of threads are watched through epoll.
+        if let Ok(epoll) = Epoll::new(EpollCreateFlags::empty()) {
+            let _ = epoll.delete(&epoll.0);
+            let _ = epoll.wait(&mut [EpollEvent::empty()], EpollTimeout::ZERO);
+        }
         true
     };
     // SAFETY: `open` only makes system calls, so it is async-signal-safe.

@@ -60,6 +60,18 @@ impl Mapping {
         Self { start, end: Address(start.0.saturating_add(length)), offset, backing }
     }
 
+    /// Whether this has the same code as `other` at all of that one's addresses. It must contain its start.
+    fn includes(&self, other: &Self) -> bool {
+        let is_same_code = match (&self.backing, &other.backing) {
+            (Backing::File(own), Backing::File(others)) => {
+                own.inode == others.inode && self.offset_of(other.start) == other.offset
+            }
+            (Backing::Anonymous, Backing::Anonymous) => true,
+            _ => false,
+        };
+        is_same_code && other.end <= self.end
+    }
+
     /// Returns the offset in the file of an address in this mapping.
     pub fn offset_of(&self, address: Address) -> FileOffset {
         FileOffset(self.offset.0.wrapping_add(address.0 - self.start.0))
@@ -119,17 +131,19 @@ impl AddressSpace {
     /// Builds the address space from the contents of `/proc/PID/maps`.
     pub fn from_maps(maps: &[u8], read_at_ns: u64, threads: u64, parent: Pid) -> Self {
         let mut space = Self { threads, parent: Some(parent), ..Self::empty(read_at_ns) };
-        for line in parse_maps(maps).filter(|line| line.is_executable) {
-            space.map(Mapping::new(
-                line.start,
-                line.end.0 - line.start.0,
-                line.offset,
-                line.inode,
-                line.path,
-                read_at_ns,
-            ));
-        }
+        space.add_from_maps(maps, read_at_ns);
         space
+    }
+
+    /// Adds those mappings of `/proc/PID/maps` that it does not have yet.
+    pub fn add_from_maps(&mut self, maps: &[u8], read_at_ns: u64) {
+        for line in parse_maps(maps).filter(|line| line.is_executable) {
+            let length = line.end.0 - line.start.0;
+            let new = Mapping::new(line.start, length, line.offset, line.inode, line.path, read_at_ns);
+            if !self.find(new.start).is_some_and(|old| old.includes(&new)) {
+                self.map(new);
+            }
+        }
     }
 
     /// Returns the address space of a child that `parent` has just forked.

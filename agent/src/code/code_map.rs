@@ -73,8 +73,7 @@ impl CodeMap {
                     space.threads = space.threads.saturating_sub(1);
                 }
                 if self.spaces.get(&task.pid).is_none_or(|space| space.threads == 0) {
-                    self.spaces.remove(&task.pid);
-                    self.perf_maps.remove(task.pid);
+                    self.forget_process(task.pid);
                 }
             }
             PerfRecord::Lost(_) => self.invalidate_mappings(),
@@ -86,6 +85,26 @@ impl CodeMap {
     /// the change already.
     fn space_to_update(&mut self, pid: Pid, time_ns: u64) -> Option<&mut AddressSpace> {
         self.spaces.get_mut(&pid).filter(|space| time_ns >= space.known_since_ns)
+    }
+
+    /// Reads a process's address space again, because it may have called `exec` unreported.
+    pub fn replace_mappings(&mut self, pid: Pid) {
+        self.forget_process(pid);
+        self.spaces.extend(read_address_space(self.kernel, pid).map(|space| (pid, space)));
+    }
+
+    /// Adds the code that a process has mapped unreported.
+    pub fn add_missed_mappings(&mut self, pid: Pid) {
+        if let Some(space) = self.spaces.get_mut(&pid)
+            && let Ok(maps) = self.kernel.read(&format!("/proc/{pid}/maps"))
+        {
+            space.add_from_maps(&maps, clock::monotonic_ns());
+        }
+    }
+
+    pub fn forget_process(&mut self, pid: Pid) {
+        self.spaces.remove(&pid);
+        self.perf_maps.remove(pid);
     }
 
     /// Drops all address spaces, because records were lost. Each is read again when it is next needed,

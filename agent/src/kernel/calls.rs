@@ -171,6 +171,11 @@ pub trait Kernel: Send + Sync {
         getrlimit(resource).map_or(0, |(soft, _)| soft)
     }
 
+    /// Whether the process has root's privileges, to which the limit on locked memory does not apply.
+    fn is_root(&self) -> bool {
+        nix::unistd::geteuid().is_root()
+    }
+
     /// Gives the calling thread a descriptor table of its own, and closes every descriptor from
     /// `first` upwards in it. This needs Linux 5.9.
     ///

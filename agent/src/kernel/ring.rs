@@ -13,10 +13,16 @@ use perf_event_open_sys::bindings::perf_event_mmap_page as ControlPage;
 
 use super::system::page_bytes;
 
+/// A ring, with the event that it was mapped from.
 #[derive(Debug)]
 pub struct Ring {
-    /// The event that the ring was mapped from.
+    memory: RingMemory,
     owner: OwnedFd,
+}
+
+/// A ring's mapping. It keeps its event alive, even after the event's descriptor has been closed.
+#[derive(Debug)]
+pub struct RingMemory {
     /// The start of the mapping: a control page, and then the data.
     base: NonNull<c_void>,
     page_bytes: usize,
@@ -24,7 +30,7 @@ pub struct Ring {
 }
 
 // SAFETY: the mapping belongs to this value alone, and to no particular thread.
-unsafe impl Send for Ring {}
+unsafe impl Send for RingMemory {}
 
 impl Ring {
     /// Implements `Kernel::map_ring`, which is its only caller.
@@ -35,9 +41,29 @@ impl Ring {
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel chooses the address, so no existing memory is affected.
         let base = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, &owner, 0) }?;
-        Ok(Self { owner, base, page_bytes, data_bytes })
+        Ok(Self { memory: RingMemory { base, page_bytes, data_bytes }, owner })
     }
 
+    pub fn into_parts(self) -> (OwnedFd, RingMemory) {
+        (self.owner, self.memory)
+    }
+}
+
+impl std::ops::Deref for Ring {
+    type Target = RingMemory;
+
+    fn deref(&self) -> &RingMemory {
+        &self.memory
+    }
+}
+
+impl std::ops::DerefMut for Ring {
+    fn deref_mut(&mut self) -> &mut RingMemory {
+        &mut self.memory
+    }
+}
+
+impl RingMemory {
     /// Returns the size of the data in bytes.
     pub fn capacity(&self) -> usize {
         self.data_bytes
@@ -84,10 +110,10 @@ impl Ring {
         unsafe { self.release(bytes) }
     }
 
-    /// Does the same as [`Ring::consume`] through a shared borrow.
+    /// Does the same as [`RingMemory::consume`] through a shared borrow.
     ///
     /// # Safety
-    /// No slice that [`Ring::unread`] has returned may be used again.
+    /// No slice that [`RingMemory::unread`] has returned may be used again.
     pub unsafe fn release(&self, bytes: usize) {
         let tail = self.tail().load(Ordering::Relaxed);
         self.tail().store(tail.wrapping_add(bytes as u64), Ordering::Release);
@@ -100,7 +126,7 @@ impl AsFd for Ring {
     }
 }
 
-impl Drop for Ring {
+impl Drop for RingMemory {
     fn drop(&mut self) {
         // SAFETY: this is the whole of our mapping, and nothing borrows from it any more.
         let _ = unsafe { munmap(self.base, self.page_bytes + self.data_bytes) };

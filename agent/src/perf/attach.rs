@@ -17,10 +17,12 @@ use super::descriptor_pool::{DescriptorPool, OpenFailure, PoolBuilder};
 use super::event_set::{EventRole, EventTarget};
 use super::open_order::{self, OpenStep, ThreadPlacement};
 use super::plan::Plan;
+use super::record::Task;
 use super::rings::{RingKind, RingSet};
-use crate::kernel::Kernel;
+use super::thread_rings::{NewThread, Setup, ThreadEvents, ThreadRings};
 use crate::kernel::attr::{self, SideBand};
 use crate::kernel::explain::{self, Attempt};
+use crate::kernel::{Attr, Kernel};
 use crate::proc::tasks::read_thread_stat;
 use crate::proc::tree::{Listing, ProcessTree};
 use crate::runtime::isolation::THREAD_NAME;
@@ -31,6 +33,9 @@ const ATTACH_TIMEOUT: Duration = Duration::from_millis(500);
 /// The limit on events that write to rings. Each costs the kernel over a kilobyte, and every new
 /// thread gets a copy of each of its creator's.
 const MAX_RING_WRITERS: usize = 65_536;
+
+const WHY_NO_RING_WRITERS: &str = "the least busy threads were not watched, since each needs descriptors on every \
+                                   CPU; raise `ulimit -n` before launching, or set PERFTAP_RINGS=thread";
 
 /// A caveat names no more than this many of the processes that could not be measured.
 const MAX_LISTED_PIDS: usize = 8;
@@ -50,9 +55,12 @@ pub struct Attached {
     pub initial_threads: Vec<InitialThread>,
     pub pool: DescriptorPool,
     /// The number of threads that appeared while the events were being opened.
-    late_threads: usize,
-    /// The number of initial threads that have counters, but no sampler and no tracker.
+    pub late_threads: usize,
+    /// The number of initial threads that have counters, but no events that write to the CPUs' rings. They
+    /// are the last ones.
     threads_without_rings: usize,
+    /// The reason why no thread could get rings of its own.
+    thread_rings_failure: Option<Missing>,
     /// The processes that this user may not observe.
     denied: BTreeSet<Pid>,
     /// The first error of each kind of event, apart from those of the denied processes.
@@ -74,6 +82,8 @@ pub struct Attacher<'a> {
     pub roots: &'a [ProcessId],
     pub plan: &'a Plan,
     pub rings: &'a mut RingSet,
+    /// If the threads are to get rings of their own in `rings`, the memory that those may lock.
+    pub thread_rings_budget: Option<usize>,
 }
 
 /// Each thread's `stat`, or `None` if it could not be read. It is kept between attempts to keep them short.
@@ -119,10 +129,16 @@ impl Attacher<'_> {
             (Reverse(stat.user_ticks + stat.system_ticks), *pid, *tid)
         });
 
-        let ring_count = self.rings.iter().len();
+        // An earlier attempt's rings go first. A holder's copy of a descriptor would keep their events alive.
+        self.rings.by_thread = None;
+        let ring_count = self.rings.cpu_rings().count();
         let side_band =
             SideBand { mmaps: self.plan.needs_profiler(), switches: self.plan.needs_switch_records() };
-        let builder = PoolBuilder::new(self.kernel, self.plan, self.rings, &attr::tracker(side_band));
+        let tracker = attr::tracker(side_band);
+        let mut builder = PoolBuilder::new(self.kernel, self.plan, self.rings, &tracker);
+        if self.thread_rings_budget.is_some() {
+            builder.wanted_afterwards = 2 * threads.len() * self.plan.samplers().count();
+        }
         let counter_events = builder.event_set.counter_events_per_row() * threads.len();
         let max_ring_writers = builder.capacity().saturating_sub(counter_events).min(MAX_RING_WRITERS);
         let threads_with_rings =
@@ -157,8 +173,10 @@ impl Attacher<'_> {
                 }
             }
         }
+        let thread_rings_failure = self.open_thread_rings(&threads, &denied, tracker, &pool).err();
         Attached {
             listing,
+            thread_rings_failure,
             threads_without_rings: threads.len() - threads_with_rings,
             initial_threads: threads,
             pool,
@@ -166,6 +184,43 @@ impl Attacher<'_> {
             denied,
             failures,
         }
+    }
+
+    /// Gives the threads rings of their own, if they are to have them. This comes after the counters, which
+    /// so get their descriptors first.
+    fn open_thread_rings(
+        &mut self,
+        threads: &[InitialThread],
+        denied: &BTreeSet<Pid>,
+        tracker: Attr,
+        pool: &DescriptorPool,
+    ) -> Result<(), Missing> {
+        let Some(budget) = self.thread_rings_budget else { return Ok(()) };
+        let mut samplers = Vec::new();
+        for (kind, attrs) in self.plan.samplers() {
+            samplers.extend(attrs.for_cpu(None).map(|attr| (kind, *attr)));
+        }
+        let setup = Setup {
+            kernel: self.kernel,
+            events: ThreadEvents {
+                tracker,
+                samplers,
+                keeps_switch_records: self.plan.is_off_cpu,
+                sampled_code: self.plan.sampled_code(),
+            },
+            begins_at_exec: self.plan.begins_at_exec,
+            budget,
+            // The other half is left for the counters of regions.
+            descriptors: pool.local_room() / 2,
+        };
+        let mut new_threads = Vec::new();
+        for InitialThread { pid, tid, stat } in threads.iter().filter(|thread| !denied.contains(&thread.pid))
+        {
+            new_threads
+                .push(NewThread { task: Task { pid: *pid, tid: *tid }, is_running: stat.state == 'R' });
+        }
+        self.rings.by_thread = Some(ThreadRings::open(&setup, &new_threads)?);
+        Ok(())
     }
 }
 
@@ -176,6 +231,12 @@ impl Attached {
             && self.threads_without_rings == 0
             && self.denied.is_empty()
             && self.failures.is_empty()
+    }
+
+    /// Returns the initial threads whose events on each CPU did not fit, and the reason for that.
+    pub fn without_cpu_rings(&self) -> (&[InitialThread], &'static str) {
+        let first = self.initial_threads.len() - self.threads_without_rings;
+        (&self.initial_threads[first..], WHY_NO_RING_WRITERS)
     }
 
     /// Notes in the plan what could not be opened.
@@ -191,18 +252,11 @@ impl Attached {
                 planned.counter.source = Err(missing);
             }
         }
-        if let Some(missing) = explain_failure(FailedEvent::RingWriter, plan.sampled_code()) {
-            plan.withdraw_ring_events(&missing);
+        let ring_failure = explain_failure(FailedEvent::RingWriter, plan.sampled_code());
+        if let Some(missing) = ring_failure.as_ref().or(self.thread_rings_failure.as_ref()) {
+            plan.withdraw_ring_events(missing);
         } else if self.threads_without_rings > 0 {
-            let why = format!(
-                "{} of {} threads, the least busy so far, were not watched, since each needs descriptors on every \
-                 CPU; raise `ulimit -n` before launching, or bind the job to fewer CPUs",
-                self.threads_without_rings,
-                self.initial_threads.len()
-            );
-            if plan.sampler.is_some() {
-                plan.caveats.push(format!("samples are missing: {why}"));
-            }
+            let why = WHY_NO_RING_WRITERS.into();
             plan.withdraw_switch_counters(&Missing { status: MissingStatus::NotCounted, why });
         }
         if self.late_threads > 0 {

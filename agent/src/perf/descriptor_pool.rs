@@ -1,6 +1,6 @@
 //! Opens and holds more descriptors than one descriptor table may.
 //!
-//! A window needs threads × CPUs of them, and the limit on open files belongs to the job, so the agent
+//! A window needs several of them for each thread, and the limit on open files belongs to the job, so the agent
 //! does not raise it. But that limit applies to each table separately. So the events that do not fit the
 //! calling thread's table are shared out among *holder threads*. Each holder has a table of its own, and
 //! they open their shares in parallel.
@@ -71,14 +71,21 @@ pub struct PoolBuilder<'a> {
     pub event_set: Arc<EventSet>,
     rings: &'a mut RingSet,
     max_events_per_table: usize,
+    /// The descriptors that the calling thread wants to open afterwards. Holders make room for them if they can.
+    pub wanted_afterwards: usize,
 }
 
 impl<'a> PoolBuilder<'a> {
     pub fn new(kernel: &'static dyn Kernel, plan: &Plan, rings: &'a mut RingSet, tracker: &Attr) -> Self {
         let limit = usize::try_from(kernel.soft_limit(Resource::RLIMIT_NOFILE)).unwrap_or(usize::MAX);
-        let reserved = rings.iter().len() + plan.trials.len() + spare_descriptors(kernel);
+        let reserved = rings.cpu_rings().count() + plan.trials.len() + spare_descriptors(kernel);
         let event_set = Arc::new(EventSet::new(kernel, plan, rings, tracker));
-        Self { event_set, rings, max_events_per_table: limit.saturating_sub(reserved).max(1) }
+        Self {
+            event_set,
+            rings,
+            max_events_per_table: limit.saturating_sub(reserved).max(1),
+            wanted_afterwards: 0,
+        }
     }
 
     /// Returns how many descriptors the pool can hold.
@@ -94,15 +101,18 @@ impl<'a> PoolBuilder<'a> {
     /// Opens the requested events, on as many holders as they need and on the calling thread.
     pub fn open(self, mut requests: &[OpenRequest]) -> (DescriptorPool, Vec<OpenFailure>) {
         let max_share = self.max_share();
-        let Self { event_set, rings, max_events_per_table } = self;
+        let Self { event_set, rings, max_events_per_table, wanted_afterwards } = self;
         let total: usize = requests.iter().map(|request| event_set.descriptors_for(request)).sum();
-        let holders_needed = if total > max_events_per_table { total.div_ceil(max_share) - 1 } else { 0 };
+        let local_shares = usize::from(wanted_afterwards == 0);
+        let is_overfull = total + wanted_afterwards > max_events_per_table;
+        let holders_needed = if is_overfull { total.div_ceil(max_share) - local_shares } else { 0 };
         let holders: Vec<Holder> =
             (0..holders_needed.min(MAX_HOLDERS)).map_while(|_| Holder::start(event_set.kernel)).collect();
 
+        let shares = holders.len() + if holders.len() < holders_needed { 1 } else { local_shares };
         let (sender, replies) = mpsc::channel();
         for holder in &holders {
-            let share = take_share(&event_set, &mut requests, total.div_ceil(holders.len() + 1)).to_vec();
+            let share = take_share(&event_set, &mut requests, total.div_ceil(shares)).to_vec();
             let (event_set, sender) = (Arc::clone(&event_set), sender.clone());
             holder.submit(move |table| {
                 // SAFETY: the holder copied our table, with the rings in it, after the set was made.
@@ -207,11 +217,12 @@ impl DescriptorPool {
 
     /// Returns how many events the calling thread may open for [`Self::replace_samplers`].
     pub fn max_new_samplers(&self) -> usize {
-        if self.holders.is_empty() {
-            self.max_events_per_table.saturating_sub(self.local.events.len())
-        } else {
-            0
-        }
+        if self.holders.is_empty() { self.local_room() } else { 0 }
+    }
+
+    /// Returns how many more descriptors the calling thread's table has room for.
+    pub fn local_room(&self) -> usize {
+        self.max_events_per_table.saturating_sub(self.local.events.len())
     }
 
     /// Enables the sampling events `new`, and closes those that they replace.

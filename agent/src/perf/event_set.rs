@@ -83,7 +83,7 @@ pub struct EventSet {
 impl EventSet {
     pub fn new(kernel: &'static dyn Kernel, plan: &Plan, rings: &RingSet, tracker: &Attr) -> Self {
         let mut ring_writers = Vec::new();
-        for ring in rings.iter() {
+        for ring in rings.cpu_rings() {
             let attr = match plan.samplers().find(|(kind, _)| *kind == ring.kind) {
                 Some((_, sampler)) => sampler.for_cpu(Some(ring.cpu)).next(),
                 None => Some(tracker),
@@ -92,12 +92,7 @@ impl EventSet {
             if plan.begins_at_exec {
                 pending_exec::enable_on_exec(&mut attr);
             }
-            ring_writers.push(RingWriter {
-                kind: ring.kind,
-                cpu: ring.cpu,
-                attr,
-                ring: ring.fd().as_raw_fd(),
-            });
+            ring_writers.push(RingWriter { kind: ring.kind, cpu: ring.cpu, attr, ring: ring.fd.as_raw_fd() });
         }
         Self { kernel, counters: plan.counters.clone(), ring_writers, begins_at_exec: plan.begins_at_exec }
     }

@@ -3,9 +3,12 @@
 //! Opening takes four steps:
 //!
 //! 1. `plan` tries each event of a spec, to learn how it can be measured here.
-//! 2. `ring_cpus` chooses the CPUs that get ring buffers, and `rings` maps those.
+//! 2. `ring_budget` says how much memory ring buffers may lock, and on a small machine `cpu_rings` maps those.
 //! 3. `event_set` lists the events that each thread or CPU gets.
 //! 4. `attach` opens them on a process tree, or `per_cpu` on CPUs. The result is a `descriptor_pool`.
+//!    On a large machine, `attach` then gives each thread its `thread_rings`, with `ring_sizes`.
+//!
+//! `rings` holds either kind of `event_ring`, and merges their records.
 //!
 //! Reading has three levels: `ring_bytes` finds records in a ring, `raw_record` decodes samples as the
 //! kernel lays them out, and `record` gives the records in the form that the agent uses.
@@ -14,7 +17,9 @@
 
 pub mod attach;
 pub mod cpu_claim;
+pub mod cpu_rings;
 pub mod descriptor_pool;
+mod event_ring;
 pub mod event_set;
 pub mod jitter;
 mod open_order;
@@ -23,6 +28,8 @@ pub mod plan;
 pub mod raw_record;
 pub mod record;
 pub mod registers;
+pub mod ring_budget;
 pub mod ring_bytes;
-pub mod ring_cpus;
+mod ring_sizes;
 pub mod rings;
+pub mod thread_rings;

@@ -130,10 +130,12 @@ impl<'a> PerfSample<'a> {
     }
 }
 
-/// The time and the length of a record, which are enough to put it in order without decoding it.
+/// The time, the CPU and the length of a record, which are enough to put it in order without decoding it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecordHeader {
     pub time_ns: u64,
+    /// This is `None` unless the layout has `PERF_SAMPLE_CPU`.
+    pub cpu: Option<u32>,
     pub length: usize,
 }
 
@@ -143,11 +145,17 @@ impl RecordHeader {
         // A sample has its time after its header and its thread.
         const SAMPLE_TIME_OFFSET: usize = 16;
         let length = backlog.first_length().filter(|length| *length > SAMPLE_TIME_OFFSET)?;
-        // Every other record ends with its time, or with its time and a stream id.
-        let time_from_end = if layout.fields & u64::from(sys::PERF_SAMPLE_STREAM_ID) != 0 { 16 } else { 8 };
+        // The time may be followed by a stream id, and then by a CPU. Every other record ends with these.
+        let bytes_of = |field: u32| if layout.fields & u64::from(field) != 0 { 8 } else { 0 };
+        let (stream_bytes, cpu_bytes) =
+            (bytes_of(sys::PERF_SAMPLE_STREAM_ID), bytes_of(sys::PERF_SAMPLE_CPU));
         let is_sample = backlog.word(0)?.starts_with(&sys::PERF_RECORD_SAMPLE.to_ne_bytes());
-        let time = backlog.word(if is_sample { SAMPLE_TIME_OFFSET } else { length - time_from_end })?;
-        Some(Self { time_ns: u64::from_ne_bytes(time), length })
+        let time_offset = if is_sample { SAMPLE_TIME_OFFSET } else { length - 8 - stream_bytes - cpu_bytes };
+        let mut cpu = None;
+        if cpu_bytes > 0 {
+            cpu = Some(u32::from_ne_bytes(*backlog.word(time_offset + 8 + stream_bytes)?.first_chunk()?));
+        }
+        Some(Self { time_ns: u64::from_ne_bytes(backlog.word(time_offset)?), cpu, length })
     }
 }
 

@@ -3,7 +3,7 @@
 //! This layer opens no perf event, and knows nothing of windows.
 
 mod address;
-mod children;
+pub mod children;
 pub mod coverage;
 pub mod cpu_times;
 pub mod job_mark;
@@ -11,6 +11,7 @@ pub mod machine_time;
 pub mod open_files;
 pub mod pending_exec;
 pub mod ranks;
+pub mod scheduling;
 pub mod tasks;
 pub mod tree;
 

@@ -10,6 +10,7 @@ use perftap_common::process::{self, ProcessId, Tid};
 use perftap_common::rank::Rank;
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::{Begin, ClockOffset, Counter, Frame, Module};
+use perftap_common::settings::RingOwner;
 use perftap_common::spec::Spec;
 
 use crate::kernel::Kernel;
@@ -18,6 +19,7 @@ use crate::perf::per_cpu::{self, PerCpuError};
 use crate::proc::tree::ProcessTree;
 use crate::sources::collector::{ArmedCollector, Collector};
 use crate::sources::context::Context;
+use crate::sources::context::events::RingOptions;
 use crate::sources::list;
 use crate::sources::regions::SharedRegistry;
 use crate::sources::source::{ArmedSource, CheckpointKind};
@@ -31,6 +33,7 @@ pub struct Owner<'a> {
     pub helper: Option<Tid>,
     /// The number of agents that share the user's lockable memory, including this one.
     pub agents_on_node: usize,
+    pub rings: RingOwner,
 }
 
 /// The CPUs of a per-CPU window cannot be measured. Any other measurement can always be armed.
@@ -70,8 +73,9 @@ impl ArmedMeasurement {
         arm_all: impl FnOnce(&Context) -> Vec<Box<dyn ArmedSource>>,
     ) -> Result<Self, ArmError> {
         let kernel = owner.kernel;
+        let rings = RingOptions { owner: owner.rings, agents_on_node: owner.agents_on_node };
         let (mut context, cpu_claim) = match &spec.cpus {
-            None => (Context::for_tree(kernel, tree, spec, may_wait_long, owner.agents_on_node), None),
+            None => (Context::for_tree(kernel, tree, spec, may_wait_long, rings), None),
             Some(wanted) => {
                 let cpus = per_cpu::resolve(kernel, wanted)?;
                 let claim = CpuClaim::take(kernel, &cpus, owner.session)?;

@@ -82,7 +82,8 @@ impl RunningSource for RunningDevice {
             registers: Default::default(),
             stack: &[],
         };
-        let origin = ItemOrigin { kind: RingKind::Samples, cpu: 0, time_ns: checkpoint.time_ns };
+        let origin =
+            ItemOrigin { kind: RingKind::Samples, cpu: 0, time_ns: checkpoint.time_ns, max_stack_bytes: 0 };
         let stack = context.stacks.as_mut().unwrap().intern_stack(&sample, &origin).unwrap();
         let wait = Wait {
             thread: stack.thread,
@@ -113,7 +114,14 @@ fn start_measuring(is_stopped: &Arc<AtomicBool>) -> Measurement {
     let mut job = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
     let process = Stat::read(Pid(job.id())).unwrap().id;
     let (session, slot) = ("new-source".parse().unwrap(), Slot::new(process, true));
-    let owner = Owner { kernel: &Linux, session: &session, slot: &slot, helper: None, agents_on_node: 1 };
+    let owner = Owner {
+        kernel: &Linux,
+        session: &session,
+        slot: &slot,
+        helper: None,
+        agents_on_node: 1,
+        rings: Default::default(),
+    };
     let list = |context: &Context| {
         let mut sources = arm_all(context, &spec(), None);
         sources.push(Box::new(ArmedDevice { is_stopped: Arc::clone(is_stopped) }));

@@ -53,7 +53,7 @@ impl ArmedCollector {
             return;
         }
         let Dispatcher { armed, context, .. } = &mut *self.dispatcher.lock();
-        context.events.pool.set_samplers_enabled(false);
+        context.events.set_samplers_enabled(false);
         context.threads.are_stats_stale = true;
         for source in armed {
             source.hold(context);
@@ -75,7 +75,7 @@ impl ArmedCollector {
         let mut dispatcher = self.dispatcher.lock();
         if self.is_held {
             refresh(&mut dispatcher);
-            dispatcher.context.events.pool.set_samplers_enabled(true);
+            dispatcher.context.events.set_samplers_enabled(true);
         }
         let events = &mut dispatcher.context.events;
         // This thread holds the lock, so the drain thread cannot keep the rings from filling.

@@ -2,7 +2,6 @@
 //!
 //! The *drain thread* does this whenever a ring is filling. The control thread does it at each checkpoint.
 
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use perftap_common::clock;
 
 use super::context::Context;
+use super::context::follower::News;
 use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
 use crate::perf::record::PerfRecord;
 use crate::perf::rings::{ItemOrigin, RingItem, RingKind};
@@ -43,7 +43,11 @@ impl Dispatcher {
         }
         let mut rings = std::mem::take(&mut self.context.events.rings);
         rings.drain(horizon_ns, |origin, item| match item {
-            RingItem::Record(record) => self.dispatch_record(&record, &origin),
+            RingItem::Record(record) => {
+                if self.context.follow(&record, &origin) {
+                    self.dispatch_record(&record, &origin);
+                }
+            }
             RingItem::Gap if origin.kind == RingKind::Tracker => {
                 self.context.note_tracker_gap();
                 self.dispatch(&Event::TrackerGap);
@@ -52,6 +56,9 @@ impl Dispatcher {
         });
         self.context.events.rings = rings;
 
+        for news in self.context.watch_new_threads() {
+            self.dispatch_news(&news, horizon_ns);
+        }
         for agent in self.context.end_pass(horizon_ns) {
             self.dispatch(&Event::AgentThread { task: agent.task, row: agent.row });
         }
@@ -61,6 +68,31 @@ impl Dispatcher {
         let is_in_window = origin.time_ns >= self.context.start_ns;
         if self.context.note_record(record, origin, is_in_window) {
             self.dispatch(&Event::Record { record, origin, is_in_window });
+        }
+    }
+
+    /// Reports what the follower has read from `/proc`, as far as possible as a tracker would have.
+    fn dispatch_news(&mut self, news: &News, now_ns: u64) {
+        let at = |time_ns| ItemOrigin { kind: RingKind::Tracker, cpu: 0, time_ns, max_stack_bytes: 0 };
+        let start_ns = self.context.start_ns;
+        match *news {
+            News::Fork { task, creator } => {
+                self.dispatch_record(&PerfRecord::Fork { task, creator }, &at(now_ns))
+            }
+            News::Watched { ref thread, ref name } => {
+                let task = thread.task;
+                if self.context.stacks.as_ref().is_some_and(|stacks| !stacks.has_name(task.tid, name)) {
+                    let comm = PerfRecord::Comm { task, name: name.as_bytes(), by_exec: false };
+                    self.dispatch_record(&comm, &at(now_ns));
+                }
+                self.dispatch(&Event::Late { thread, is_born_in_window: thread.born_ns >= start_ns });
+            }
+            News::Unseen { task, born_ns } => {
+                let life_ns = now_ns.saturating_sub(born_ns);
+                self.dispatch(&Event::Unseen { task, life_ns, is_born_in_window: born_ns >= start_ns });
+                self.dispatch_record(&PerfRecord::Exit(task), &at(born_ns));
+            }
+            News::Exit(task) => self.dispatch_record(&PerfRecord::Exit(task), &at(now_ns)),
         }
     }
 
@@ -77,7 +109,7 @@ impl Dispatcher {
     fn poll(&mut self) -> Option<Duration> {
         let delay = self.running.iter_mut().filter_map(|source| source.poll(&mut self.context)).min();
         self.context.forget_new_samples();
-        delay
+        delay.into_iter().chain(self.context.following_delay()).min()
     }
 
     /// Drains the rings up to the checkpoint's time, and has every source add to the checkpoint.
@@ -129,8 +161,7 @@ impl SharedDispatcher {
 }
 
 fn start_drain_thread(dispatcher: &Arc<Mutex<Dispatcher>>) -> Option<Poller> {
-    let rings: Vec<_> =
-        dispatcher.lock().context.events.rings.iter().map(|ring| ring.fd().as_raw_fd()).collect();
+    let rings = dispatcher.lock().context.events.rings.wakeup_descriptors();
     if rings.is_empty() {
         return None;
     }

@@ -15,6 +15,7 @@ use std::time::Duration;
 use perftap_common::recording::frame::{Counter, Counts, Frame, Reading, Row, Scope};
 
 use super::context::Context;
+use super::context::late_thread::LateThread;
 use super::context::stage::StackStage;
 use crate::perf::descriptor_pool::CounterReading;
 use crate::perf::record::{PerfRecord, Task};
@@ -82,6 +83,10 @@ pub enum Event<'a> {
     /// A thread that inherited the events of row `row` has turned out to be another agent's. Its fork may
     /// already have been reported as the job's.
     AgentThread { task: Task, row: usize },
+    /// A new thread that inherited no tracker has got one. Its fork has been reported.
+    Late { thread: &'a LateThread, is_born_in_window: bool },
+    /// A new thread that inherited no tracker has ended without one, within `life_ns`. Its exit follows.
+    Unseen { task: Task, life_ns: u64, is_born_in_window: bool },
 }
 
 /// The start of a measurement.

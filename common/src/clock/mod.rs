@@ -30,6 +30,11 @@ pub fn unix_ns() -> u64 {
     read(ClockId::CLOCK_REALTIME).unwrap_or(0)
 }
 
+/// Returns the CPU time that the calling thread has used.
+pub fn thread_cpu_ns() -> u64 {
+    read(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap_or(0)
+}
+
 /// Converts a process's start time, as `/proc` shows it to this process, to ticks since boot.
 pub fn start_ticks(shown_ticks: u64) -> u64 {
     let offset_ns = namespace::start_time_offset_ns();

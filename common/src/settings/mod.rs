@@ -38,6 +38,20 @@ pub enum IntervalError {
 #[error("{0:?} is neither on nor off; give 1 or 0")]
 struct SwitchError(String);
 
+/// What the ring buffers of a job's window belong to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RingOwner {
+    /// The agent chooses, by the number of CPUs and the memory that it may lock.
+    #[default]
+    Auto,
+    Cpu,
+    Thread,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is no kind of ring; give cpu, thread or auto")]
+struct RingOwnerError(String);
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub session: SessionName,
@@ -50,6 +64,7 @@ pub struct Settings {
     pub flush: Duration,
     /// What a window measures unless its command says otherwise.
     pub defaults: Spec,
+    pub rings: RingOwner,
     /// The segment of another tool's agent, to which commands are forwarded.
     pub forward: Option<Segment>,
     /// Whether to open a window as the session begins.
@@ -102,6 +117,7 @@ impl Settings {
             poll,
             flush,
             defaults: Spec::default().with(&changes),
+            rings: variables.parse_variable(RINGS, parse_ring_owner, &mut errors).unwrap_or_default(),
             forward,
             starts_at_once: false,
             launch: variables.launch(),
@@ -147,6 +163,15 @@ fn parse_switch(text: &str) -> Result<bool, SwitchError> {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
         _ => Err(SwitchError(text.into())),
+    }
+}
+
+fn parse_ring_owner(text: &str) -> Result<RingOwner, RingOwnerError> {
+    match text.trim().to_ascii_lowercase().trim_start_matches("per-") {
+        "auto" => Ok(RingOwner::Auto),
+        "cpu" | "cpus" => Ok(RingOwner::Cpu),
+        "thread" | "threads" => Ok(RingOwner::Thread),
+        _ => Err(RingOwnerError(text.into())),
     }
 }
 

@@ -14,6 +14,7 @@ pub const STACK_SIZE: &str = "PERFTAP_STACK_SIZE";
 pub const METRICS: &str = "PERFTAP_METRICS";
 pub const CPUS: &str = "PERFTAP_CPUS";
 pub const OFF_CPU: &str = "PERFTAP_OFF_CPU";
+pub const RINGS: &str = "PERFTAP_RINGS";
 pub const FORWARD: &str = "PERFTAP_FORWARD_SHM";
 pub const LOG: &str = "PERFTAP_LOG";
 pub const LIBRARY_DIR: &str = "PERFTAP_LIBRARY_DIR";

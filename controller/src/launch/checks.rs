@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use perftap_agent::probe::{self, Measurable};
+use perftap_agent::probe::{self, Measurable, Rings};
 use perftap_common::cpus::Cpus;
 use perftap_common::event;
 use perftap_common::name::SHM_DIRECTORY;
@@ -67,11 +67,19 @@ fn check_sampling(measurable: &Measurable) -> Check {
         (Some(Err(missing)), _) | (_, Some(Err(missing))) => Err(&missing.why),
         (source, rings) => {
             let levels = if source == Some(&Ok(Source::Perf)) { "user and kernel" } else { "user" };
-            let (cpus, bytes) = match rings {
-                Some(Ok(rings)) => (rings.cpus, rings.bytes_each as u64),
-                _ => (0, 0),
+            let buffers = match rings {
+                Some(Ok(Rings::OfCpus { cpus, bytes_each })) => {
+                    format!(", with a buffer of {} on each of {cpus} CPUs", units::bytes(*bytes_each as u64))
+                }
+                Some(Ok(Rings::OfThreads { budget })) => {
+                    format!(
+                        ", with a buffer for each thread, of up to {} in all",
+                        units::bytes(*budget as u64)
+                    )
+                }
+                _ => String::new(),
             };
-            Ok(format!("{levels} code, with a buffer of {} on each of {cpus} CPUs", units::bytes(bytes)))
+            Ok(format!("{levels} code{buffers}"))
         }
     };
     check("sampling", outcome)

@@ -110,6 +110,7 @@ impl<'a> AgentExecutor<'a> {
                 RegionServerState::NotNeeded | RegionServerState::Stopped => None,
             },
             agents_on_node: self.membership.agents_on_node(),
+            rings: self.settings.rings,
         };
         let mut tree = self.tree.clone();
         tree.foreign = foreign;

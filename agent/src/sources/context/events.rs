@@ -4,19 +4,30 @@
 
 use std::collections::BTreeSet;
 
-use perftap_common::recording::frame::Scope;
+use perftap_common::process::Pid;
+use perftap_common::recording::frame::{Missing, Scope, Unsampled};
+use perftap_common::settings::RingOwner;
 use perftap_common::spec::Spec;
 
+use super::follower::Follower;
 use super::threads::JobThreads;
 use crate::kernel::Kernel;
 use crate::perf::attach::Attacher;
 use crate::perf::descriptor_pool::DescriptorPool;
 use crate::perf::per_cpu::{self, PerCpuError};
 use crate::perf::plan::Plan;
-use crate::perf::ring_cpus::{self, RingCpus};
 use crate::perf::rings::RingSet;
+use crate::perf::{cpu_rings, ring_budget};
 use crate::proc::pending_exec;
-use crate::proc::tree::ProcessTree;
+use crate::proc::tree::{Listing, ProcessTree};
+
+/// How a job's rings are to be chosen.
+#[derive(Clone, Copy, Default)]
+pub struct RingOptions {
+    pub owner: RingOwner,
+    /// The number of agents among which the node's lockable memory is shared.
+    pub agents_on_node: usize,
+}
 
 pub struct PerfEvents {
     pub plan: Plan,
@@ -24,8 +35,8 @@ pub struct PerfEvents {
     /// What each row of the pool counts: an initial thread with its descendants, or a CPU.
     pub scopes: Vec<Scope>,
     pub rings: RingSet,
-    /// The CPUs on which a tree has rings.
-    pub ring_cpus: RingCpus,
+    /// The most threads that have had no sampler at one time.
+    pub unsampled: Option<Unsampled>,
 }
 
 impl PerfEvents {
@@ -35,18 +46,24 @@ impl PerfEvents {
         tree: &ProcessTree,
         spec: &Spec,
         wants_trackers: bool,
+        options: RingOptions,
     ) -> (Self, JobThreads) {
         loop {
             let mut plan = Plan::new(kernel, spec, None);
             plan.begins_at_exec = pending_exec::is_pending(kernel, tree.root.pid);
             let roots = tree.roots(kernel);
             let listing = tree.list(kernel, &roots);
-            let needs_rings = plan.sampler.is_some() || plan.needs_switch_records() || wants_trackers;
-            let ring_cpus =
-                if needs_rings { ring_cpus::choose(kernel, listing.threads()) } else { RingCpus::default() };
-            let mut rings = open_rings(kernel, &ring_cpus.cpus, &mut plan);
+            let (mut rings, mut thread_rings_budget) = (RingSet::default(), None);
+            if plan.sampler.is_some() || plan.needs_switch_records() || wants_trackers {
+                match choose_rings(kernel, &plan, &listing, options) {
+                    Ok(RingChoice::OfCpus(of_cpus)) => rings = *of_cpus,
+                    Ok(RingChoice::OfThreads { budget }) => thread_rings_budget = Some(budget),
+                    Err(missing) => plan.withdraw_ring_events(&missing),
+                }
+            }
             let attached =
-                Attacher { kernel, tree, roots: &roots, plan: &plan, rings: &mut rings }.attach(listing);
+                Attacher { kernel, tree, roots: &roots, plan: &plan, rings: &mut rings, thread_rings_budget }
+                    .attach(listing);
             if plan.begins_at_exec && !pending_exec::is_pending(kernel, tree.root.pid) {
                 // The `exec` came while the events were being opened, so some might never be enabled.
                 continue;
@@ -54,15 +71,23 @@ impl PerfEvents {
             attached.note_failures_in(kernel, &mut plan);
             plan.trials.clear();
 
-            let has_rings = rings.iter().len() > 0;
+            let (unwatched, why) = attached.without_cpu_rings();
+            let pids = unwatched.iter().map(|thread| thread.pid).collect();
+            let unsampled = describe_unsampled(&plan, pids, attached.initial_threads.len(), || why.into());
             let has_all_events = attached.is_complete();
             let scopes =
                 attached.initial_threads.iter().map(|thread| Scope::Thread(thread.pid, thread.tid)).collect();
             let mut threads = JobThreads::new(attached.listing, attached.initial_threads);
-            if has_rings {
+            if rings.exists() {
                 threads.track(has_all_events);
             }
-            return (Self { plan, pool: attached.pool, scopes, rings, ring_cpus }, threads);
+            if let Some(by_thread) = &rings.by_thread {
+                threads.has_all_trackers &= !by_thread.has_missed_records;
+                threads.follower = Some(Follower::new(kernel, attached.late_threads > 0));
+            }
+            let mut events = Self { plan, pool: attached.pool, scopes, rings, unsampled };
+            events.update_unsampled();
+            return (events, threads);
         }
     }
 
@@ -74,23 +99,111 @@ impl PerfEvents {
         let mut plan = Plan::new(kernel, spec, Some(cpus));
         // The trial events would occupy the very registers that the real events need.
         plan.trials.clear();
-        let sampled_cpus: Vec<u32> =
-            if plan.sampler.is_some() { cpus.iter().copied().collect() } else { Vec::new() };
-        let mut rings = open_rings(kernel, &sampled_cpus, &mut plan);
+        let mut rings = RingSet::default();
+        if plan.sampler.is_some() {
+            let online = kernel.online_cpus().map_or(cpus.len(), |online| online.len());
+            match open_cpu_rings(
+                kernel,
+                cpus,
+                &plan,
+                ring_budget::share(kernel, online, 1, std::iter::empty()),
+            ) {
+                Ok(of_cpus) => rings = of_cpus,
+                Err(missing) => plan.withdraw_ring_events(&missing),
+            }
+        }
         let pool = per_cpu::open(kernel, cpus, &plan, &mut rings)?;
         let scopes = cpus.iter().copied().map(Scope::Cpu).collect();
-        Ok(Self { plan, pool, scopes, rings, ring_cpus: RingCpus::default() })
+        Ok(Self { plan, pool, scopes, rings, unsampled: None })
+    }
+
+    /// Enables or disables the events that take samples. Counters and trackers always run.
+    pub fn set_samplers_enabled(&mut self, is_enabled: bool) {
+        match &mut self.rings.by_thread {
+            Some(rings) => rings.set_samplers_enabled(is_enabled),
+            None => self.pool.set_samplers_enabled(is_enabled),
+        }
+    }
+
+    /// Changes the period of the sampling event with the kernel's id `id`. Returns false if the agent has no
+    /// descriptor for it, as for an inherited copy.
+    pub fn set_period(&mut self, id: u64, period: u64) -> bool {
+        match &self.rings.by_thread {
+            Some(rings) => rings.set_period(id, period),
+            None => self.pool.set_period(id, period),
+        }
+    }
+
+    /// Notes the threads that have no rings of their own now, if they are more than ever before.
+    pub fn update_unsampled(&mut self) {
+        let Some(rings) = self.rings.by_thread.as_ref().filter(|rings| rings.has_failed()) else { return };
+        let pids: Vec<Pid> = rings.unwatched().map(|task| task.pid).collect();
+        if self.unsampled.as_ref().is_none_or(|most| pids.len() > most.threads as usize) {
+            self.unsampled =
+                describe_unsampled(&self.plan, pids, rings.thread_count(), || rings.why_unwatched().why);
+        }
     }
 }
 
-/// Opens rings on `cpus`. If that fails, it returns none, and takes all that needs them out of the plan.
-fn open_rings(kernel: &dyn Kernel, cpus: &[u32], plan: &mut Plan) -> RingSet {
-    let samplers: Vec<_> = plan.samplers().map(|(kind, attrs)| (kind, attrs.attr())).collect();
-    match RingSet::open(kernel, cpus, &samplers) {
-        Ok(rings) => rings,
-        Err(missing) => {
-            plan.withdraw_ring_events(&missing);
-            RingSet::default()
+/// `pids` has the process of each thread that is not sampled, and `of` is the number of all threads.
+fn describe_unsampled(
+    plan: &Plan,
+    mut pids: Vec<Pid>,
+    of: usize,
+    why: impl FnOnce() -> String,
+) -> Option<Unsampled> {
+    let threads = pids.len() as u32;
+    pids.sort_unstable();
+    pids.dedup();
+    (threads > 0 && plan.sampler.is_some()).then(|| Unsampled {
+        threads,
+        of: of as u32,
+        why: why(),
+        processes: pids,
+    })
+}
+
+/// The kind of rings that a job gets.
+pub enum RingChoice {
+    OfCpus(Box<RingSet>),
+    /// The rings are opened with the threads' other events, and may lock this much.
+    OfThreads {
+        budget: usize,
+    },
+}
+
+/// Maps rings for the CPUs if those suit the job, and otherwise says what rings for its threads may take.
+pub fn choose_rings(
+    kernel: &dyn Kernel,
+    plan: &Plan,
+    job: &Listing,
+    options: RingOptions,
+) -> Result<RingChoice, Missing> {
+    let online = kernel.online_cpus().unwrap_or_default();
+    let pids = job.processes.iter().map(|process| process.stat.id.pid);
+    let budget = ring_budget::share(kernel, online.len().max(1), options.agents_on_node, pids);
+    let prefers_cpus = match options.owner {
+        RingOwner::Auto => cpu_rings::suit_a_job(online.len(), budget, plan.samplers().next().is_some()),
+        RingOwner::Cpu => true,
+        RingOwner::Thread => false,
+    };
+    if prefers_cpus && !online.is_empty() {
+        match open_cpu_rings(kernel, &online, plan, budget) {
+            Ok(rings) => return Ok(RingChoice::OfCpus(Box::new(rings))),
+            Err(missing) if options.owner == RingOwner::Cpu => return Err(missing),
+            // The rings of threads can be far smaller.
+            Err(_) => {}
         }
     }
+    Ok(RingChoice::OfThreads { budget })
+}
+
+fn open_cpu_rings(
+    kernel: &dyn Kernel,
+    cpus: &BTreeSet<u32>,
+    plan: &Plan,
+    budget: usize,
+) -> Result<RingSet, Missing> {
+    let samplers: Vec<_> = plan.samplers().map(|(kind, attrs)| (kind, attrs.attr())).collect();
+    cpu_rings::open(kernel, &Vec::from_iter(cpus.iter().copied()), &samplers, budget).map(RingSet::of_cpus)
 }

@@ -56,6 +56,7 @@ impl Lineage {
             // The fork came in an earlier pass over the rings, and was counted as the job's.
             self.new_agents.push(AgentThread { task, row: thread.row });
             if self.unlisted_threads.remove(&task.tid) {
+                self.births.threads -= 1;
                 self.births.unlisted_threads -= 1;
             }
         }
@@ -63,6 +64,11 @@ impl Lineage {
 
     pub fn is_agent(&self, task: Task) -> bool {
         self.agents.get(&task.tid) == Some(&task.pid)
+    }
+
+    /// Whether the thread is known to be alive, as the job's or as an agent's.
+    pub fn knows(&self, task: Task) -> bool {
+        self.is_agent(task) || self.threads.get(&task.tid).is_some_and(|thread| thread.pid == task.pid)
     }
 
     /// Handles a tracker's record. Returns whether it is about the job, and not about an agent's thread.

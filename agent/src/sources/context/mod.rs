@@ -2,24 +2,27 @@
 //! stack tables. The context sees each record before the sources do.
 
 pub mod events;
+pub mod follower;
+pub mod late_thread;
 pub mod lineage;
 pub mod stacks;
 pub mod stage;
 pub mod threads;
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use perftap_common::process::Pid;
-use perftap_common::recording::frame::{Frame, Profile};
+use perftap_common::recording::frame::{Frame, Profile, Unsampled};
 use perftap_common::spec::Spec;
 
 use crate::kernel::Kernel;
 use crate::perf::per_cpu::PerCpuError;
 use crate::perf::record::PerfRecord;
-use crate::perf::ring_cpus;
 use crate::perf::rings::{ItemOrigin, RingKind};
 use crate::proc::tree::ProcessTree;
-use events::PerfEvents;
+use events::{PerfEvents, RingOptions};
+use follower::{Job, News};
 use lineage::AgentThread;
 use stacks::Stacks;
 use threads::JobThreads;
@@ -42,6 +45,7 @@ pub struct Context {
     pub start_ns: u64,
     /// All records up to this time have been observed.
     pub drained_until_ns: u64,
+    written_unsampled: Option<Unsampled>,
 }
 
 impl Context {
@@ -54,9 +58,9 @@ impl Context {
         tree: ProcessTree,
         spec: &Spec,
         may_wait_long: bool,
-        _agents_on_node: usize,
+        rings: RingOptions,
     ) -> Self {
-        let (events, threads) = PerfEvents::open_on_tree(kernel, &tree, spec, may_wait_long);
+        let (events, threads) = PerfEvents::open_on_tree(kernel, &tree, spec, may_wait_long, rings);
         Self::new(kernel, Target::Tree(tree), events, threads)
     }
 
@@ -72,8 +76,16 @@ impl Context {
 
     fn new(kernel: &'static dyn Kernel, target: Target, events: PerfEvents, mut threads: JobThreads) -> Self {
         threads.agent_threads.extend(events.pool.holder_threads());
-        let mut context =
-            Self { kernel, target, events, threads, stacks: None, start_ns: u64::MAX, drained_until_ns: 0 };
+        let mut context = Self {
+            kernel,
+            target,
+            events,
+            threads,
+            stacks: None,
+            start_ns: u64::MAX,
+            drained_until_ns: 0,
+            written_unsampled: None,
+        };
         context.read_address_spaces();
         context
     }
@@ -102,8 +114,7 @@ impl Context {
 
     /// Returns false only if the trackers show that the job's threads are as they were last read.
     pub(super) fn may_be_out_of_date(&self) -> bool {
-        let sees_every_change = self.threads.has_all_trackers && !self.events.ring_cpus.is_narrowed;
-        self.threads.has_changed || !sees_every_change
+        self.threads.has_changed || !self.threads.has_all_trackers
     }
 
     /// Reads the job from `/proc` again, before the start. Returns whether it has the same threads as before.
@@ -138,7 +149,41 @@ impl Context {
         true
     }
 
+    /// Shows a record from a ring to the follower. Returns false if the record must be dropped.
+    pub(super) fn follow(&mut self, record: &PerfRecord<'_>, origin: &ItemOrigin) -> bool {
+        match (origin.kind, &mut self.threads.follower, &self.threads.lineage) {
+            (RingKind::Tracker, Some(follower), Some(lineage)) => {
+                follower.note(record, origin.time_ns, lineage)
+            }
+            _ => true,
+        }
+    }
+
+    /// Gives rings to new threads after a pass over the rings, if they inherit none.
+    pub(super) fn watch_new_threads(&mut self) -> Vec<News> {
+        let (Target::Tree(tree), Some(follower), Some(lineage), Some(rings)) = (
+            &self.target,
+            &mut self.threads.follower,
+            &mut self.threads.lineage,
+            &mut self.events.rings.by_thread,
+        ) else {
+            return Vec::new();
+        };
+        let needs_switches = self.events.plan.needs_switch_records();
+        follower.step(&mut Job { tree, rings, lineage, stacks: self.stacks.as_mut(), needs_switches })
+    }
+
+    /// Returns how soon the rings must be searched for new threads, if they must.
+    pub(super) fn following_delay(&self) -> Option<Duration> {
+        // Nothing is measured before the start, and the start itself catches up.
+        let follower = self.threads.follower.as_ref().filter(|_| self.start_ns != u64::MAX)?;
+        Some(follower.delay(self.events.rings.by_thread.as_ref()?))
+    }
+
     pub(super) fn note_tracker_gap(&mut self) {
+        if let Some(follower) = &mut self.threads.follower {
+            follower.note_gap();
+        }
         self.threads.has_changed = true;
         if let Some(lineage) = &mut self.threads.lineage {
             lineage.has_lost_records = true;
@@ -153,6 +198,11 @@ impl Context {
         self.drained_until_ns = horizon_ns;
         let agents =
             self.threads.lineage.as_mut().map(|lineage| lineage.take_new_agents()).unwrap_or_default();
+        if let Some(rings) = &mut self.events.rings.by_thread {
+            for agent in &agents {
+                rings.forget(agent.task);
+            }
+        }
         if let Some(stacks) = &mut self.stacks {
             stacks.end_pass();
             for agent in &agents {
@@ -183,17 +233,12 @@ impl Context {
             frames.push(Frame::Profile(profile));
         }
         frames.extend(self.events.plan.caveats.drain(..).map(Frame::Caveat));
-        frames
-    }
-
-    /// Returns whether an initial thread may now run on a CPU that has no rings.
-    pub fn has_left_ring_cpus(&self) -> bool {
-        let with_rings = &self.events.ring_cpus;
-        if !with_rings.is_narrowed {
-            return false;
+        self.events.update_unsampled();
+        if self.written_unsampled != self.events.unsampled {
+            self.written_unsampled.clone_from(&self.events.unsampled);
+            frames.extend(self.events.unsampled.clone().map(Frame::Unsampled));
         }
-        let threads = self.threads.initial.iter().map(|thread| (thread.pid, thread.tid));
-        ring_cpus::choose(self.kernel, threads).cpus.iter().any(|cpu| !with_rings.cpus.contains(cpu))
+        frames
     }
 
     pub(super) fn caveats(&self) -> Vec<String> {

@@ -130,20 +130,19 @@ impl Stacks {
         Some(InternedStack { thread, node: self.tables.intern_stack(&self.locations)?, is_whole })
     }
 
-    /// Adds a sample to the recording `copies` times. `start_ns` is the start of the measurement.
+    /// Adds a sample to the recording `copies` times. `start_ns` is the start of the measurement. Returns
+    /// the stack, if it was recorded.
     pub fn record_sample(
         &mut self,
         sample: &PerfSample<'_>,
         origin: &ItemOrigin,
         start_ns: u64,
         copies: u32,
-    ) {
+    ) -> Option<InternedStack> {
         if copies == 0 {
-            return;
+            return None;
         }
-        let Some(InternedStack { thread, node, is_whole: whole }) = self.intern_stack(sample, origin) else {
-            return;
-        };
+        let stack @ InternedStack { thread, node, is_whole: whole } = self.intern_stack(sample, origin)?;
         let at_us = ((origin.time_ns - start_ns) / 1000).max(self.last_sample_us);
         // If the period is varied, the number of copies has already made up for it.
         let weight = if sample.event_id.is_some() { 0 } else { sample.period };
@@ -157,6 +156,7 @@ impl Stacks {
             });
             self.sample_count += 1;
         }
+        Some(stack)
     }
 
     /// Follows the job's mappings and the names of its threads, from a tracker's record.
@@ -199,6 +199,23 @@ impl Stacks {
     /// Forgets the job's mappings, which may be out of date because records are missing.
     pub(super) fn forget_mappings(&mut self) {
         self.code.invalidate_mappings();
+    }
+
+    pub(super) fn replace_mappings(&mut self, pid: Pid) {
+        self.code.replace_mappings(pid);
+    }
+
+    pub(super) fn add_missed_mappings(&mut self, pid: Pid) {
+        self.code.add_missed_mappings(pid);
+    }
+
+    pub(super) fn forget_process(&mut self, pid: Pid) {
+        self.code.forget_process(pid);
+    }
+
+    /// Whether a thread is known under this name.
+    pub fn has_name(&self, tid: Tid, name: &str) -> bool {
+        self.threads.get(&tid).is_some_and(|thread| thread.name == name)
     }
 
     pub(super) fn end_pass(&mut self) {

@@ -10,6 +10,7 @@ use perftap_common::clock;
 use perftap_common::process::Tid;
 use perftap_common::recording::frame::{Births, ThreadEntry};
 
+use super::follower::Follower;
 use super::lineage::Lineage;
 use crate::kernel::Kernel;
 use crate::perf::attach::InitialThread;
@@ -24,6 +25,8 @@ pub struct JobThreads {
     pub listing: Listing,
     /// The live threads. This is `None` if there are no rings for trackers to write to.
     pub lineage: Option<Lineage>,
+    /// This exists only if threads have rings of their own.
+    pub follower: Option<Follower>,
     /// Whether every initial thread has trackers, so that no fork goes unreported.
     pub has_all_trackers: bool,
     /// Whether a thread may have been created, renamed or ended since `listing` was read.

@@ -28,9 +28,11 @@ fn count_switches(switches: &mut Option<SwitchCounter>, event: &Event<'_>) {
     let Some(switches) = switches else { return };
     match *event {
         Event::Record { record, origin, is_in_window } if origin.kind == RingKind::Tracker => {
-            switches.note(record, origin.cpu, is_in_window);
+            switches.note(record, origin, is_in_window);
         }
         Event::TrackerGap => switches.has_lost_records = true,
+        Event::Late { thread, is_born_in_window } => switches.note_late(thread, is_born_in_window),
+        Event::Unseen { is_born_in_window: true, .. } => switches.unseen_threads += 1,
         _ => {}
     }
 }
@@ -94,9 +96,16 @@ impl RunningCounters {
 /// counter that is derived from them, including those of off-CPU time.
 fn add_switch_rows(switches: &SwitchCounter, context: &mut Context, checkpoint: &mut Checkpoint) {
     let why_incomplete = if switches.has_lost_records {
-        Some("the job switched faster than its records could be read; raise `ulimit -l`, or measure as root")
-    } else if checkpoint.is_last() && context.has_left_ring_cpus() {
-        Some("the job moved to CPUs that were not watched; open the window after it has bound itself")
+        Some(
+            "the job switched faster than its records could be read; raise `ulimit -l`, or measure as root"
+                .into(),
+        )
+    } else if let Some(rings) =
+        context.events.rings.by_thread.as_ref().filter(|rings| rings.has_missed_records)
+    {
+        Some(format!("some threads were not watched: {}", rings.why_unwatched().why))
+    } else if checkpoint.is_last() && switches.lacks_many_threads() {
+        Some("new threads ended before the agent could watch them; launch with PERFTAP_RINGS=cpu".into())
     } else {
         None
     };
@@ -107,7 +116,7 @@ fn add_switch_rows(switches: &SwitchCounter, context: &mut Context, checkpoint: 
             continue;
         }
         let is_off_cpu_time = events.plan.is_off_cpu && OFF_CPU.contains(&description.name.as_str());
-        if let Some(why) = why_incomplete {
+        if let Some(why) = &why_incomplete {
             withdraw(&mut events.plan, counter, why, checkpoint);
         } else if !is_off_cpu_time {
             for (scope, count) in events.scopes.iter().zip(switches.counts(*code)) {

@@ -11,6 +11,7 @@ use perftap_common::process::Tid;
 use perftap_common::recording::frame::Wait;
 
 use crate::perf::record::{PerfRecord, Task};
+use crate::sources::context::late_thread::LateThread;
 use crate::sources::context::stacks::InternedStack;
 
 /// Once there are this many rows, a new thread counts in its creator's.
@@ -109,7 +110,7 @@ impl OffCpuAccounts {
         self.threads.get(&task.tid).is_some_and(|thread| thread.row == task)
     }
 
-    /// Stops following a thread that has turned out not to be the job's.
+    /// Stops following a thread that has turned out not to be the job's, or of which nothing is known.
     pub fn forget_thread(&mut self, task: Task) {
         self.threads.remove(&task.tid);
         self.totals.rows.remove(&task);
@@ -138,6 +139,28 @@ impl OffCpuAccounts {
             PerfRecord::Switch { task, out: false, .. } => self.switch_in(task.tid, time_ns),
             _ => {}
         }
+    }
+
+    /// Accounts for the life of a new thread before it had a tracker, from the scheduler's totals.
+    pub fn note_late(&mut self, late: &LateThread, is_born_in_window: bool) {
+        let start_ns = self.start_ns;
+        let thread = self
+            .threads
+            .entry(late.task.tid)
+            .or_insert_with(|| LiveThread::new(late.task, late.task, ThreadState::Ready, start_ns));
+        thread.state = if late.is_running { ThreadState::Running } else { ThreadState::Blocked };
+        if is_born_in_window {
+            let ready_ns = late.times.run_delay_ns.saturating_sub(thread.known_delay_ns);
+            let elapsed_ns = late.read_ns.saturating_sub(thread.since_ns);
+            let row = self.totals.rows.entry(thread.row).or_default();
+            row.ready_ns += ready_ns;
+            // A thread that has never left a CPU has never blocked, whatever the totals lag behind.
+            if late.switches > 0 {
+                row.blocked_ns += elapsed_ns.saturating_sub(late.times.cpu_ns + ready_ns);
+            }
+            thread.since_ns = thread.since_ns.max(late.read_ns);
+        }
+        thread.known_delay_ns = thread.known_delay_ns.max(late.times.run_delay_ns);
     }
 
     fn switch_out(&mut self, tid: Tid, is_preempted: bool, time_ns: u64) {

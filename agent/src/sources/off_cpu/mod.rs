@@ -12,6 +12,7 @@ use super::source::{ArmedSource, Checkpoint, CheckpointKind, Event, RunningSourc
 use crate::kernel::Kernel;
 use crate::perf::record::{PerfRecord, Task};
 use crate::perf::rings::{ItemOrigin, RingKind};
+use crate::proc::scheduling;
 use accounting::{OffCpuAccounts, ThreadState};
 
 pub fn arm(context: &Context, spec: &Spec) -> Option<Box<dyn ArmedSource>> {
@@ -46,7 +47,8 @@ impl RunningSource for RunningOffCpu {
     fn observe(&mut self, context: &mut Context, event: &Event<'_>) {
         match *event {
             Event::Record { record, origin, .. } => self.note(context, record, origin),
-            Event::AgentThread { task, .. } => self.accounts.forget_thread(task),
+            Event::Late { thread, is_born_in_window } => self.accounts.note_late(thread, is_born_in_window),
+            Event::AgentThread { task, .. } | Event::Unseen { task, .. } => self.accounts.forget_thread(task),
             Event::TrackerGap => {}
         }
     }
@@ -110,5 +112,5 @@ impl RunningOffCpu {
 
 /// Returns how long a thread has been ready to run without having a CPU, in all its life.
 fn read_run_delay_ns(kernel: &dyn Kernel, Task { pid, tid }: Task) -> Option<u64> {
-    kernel.read_text(&format!("/proc/{pid}/task/{tid}/schedstat")).ok()?.split(' ').nth(1)?.parse().ok()
+    Some(scheduling::read_times(kernel, pid, tid)?.run_delay_ns)
 }

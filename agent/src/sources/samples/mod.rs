@@ -1,5 +1,6 @@
 //! The source of sampled stacks: the CPU profile.
 
+mod gaps;
 mod period;
 mod reopen;
 
@@ -9,21 +10,25 @@ use super::context::Context;
 use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
 use crate::perf::record::PerfRecord;
 use crate::perf::rings::RingKind;
+use gaps::Gaps;
 use period::PeriodVariation;
 
 pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
     let plan = &context.events.plan;
-    plan.sampler.as_ref()?;
+    let stack_bytes = plan.sampler.as_ref()?.attr().sample_stack_user;
     let variation = plan.nominal_period_ns.map(PeriodVariation::new);
-    Some(Box::new(Samples { variation, lost: 0, was_throttled: false }))
+    Some(Box::new(Samples { variation, stack_bytes, lost: 0, was_throttled: false, gaps: Gaps::default() }))
 }
 
 /// The armed and the running source are one type, because a start changes nothing: samples are cut by time.
 struct Samples {
     /// This is `None` unless the sampled event is a clock whose period is varied.
     variation: Option<PeriodVariation>,
+    /// The stack that each sample was asked to copy.
+    stack_bytes: u32,
     lost: u64,
     was_throttled: bool,
+    gaps: Gaps,
 }
 
 impl ArmedSource for Samples {
@@ -34,7 +39,12 @@ impl ArmedSource for Samples {
 
 impl RunningSource for Samples {
     fn observe(&mut self, context: &mut Context, event: &Event<'_>) {
-        let Event::Record { record, origin, is_in_window } = *event else { return };
+        let (record, origin, is_in_window) = match *event {
+            Event::Record { record, origin, is_in_window } => (record, origin, is_in_window),
+            Event::Late { thread, is_born_in_window: true } => return self.gaps.note_late(thread),
+            Event::Unseen { life_ns, is_born_in_window: true, .. } => return self.gaps.note_unseen(life_ns),
+            _ => return,
+        };
         if origin.kind != RingKind::BlockedStacks
             && let Some(variation) = &mut self.variation
         {
@@ -47,8 +57,10 @@ impl RunningSource for Samples {
             PerfRecord::Sample(sample) if is_in_window => {
                 let copies =
                     self.variation.as_mut().map_or(1, |variation| variation.copies(sample, origin.time_ns));
-                if let Some(stacks) = &mut context.stacks {
-                    stacks.record_sample(sample, origin, context.start_ns, copies);
+                if let Some(stacks) = &mut context.stacks
+                    && let Some(stack) = stacks.record_sample(sample, origin, context.start_ns, copies)
+                {
+                    self.gaps.note_sample(!stack.is_whole && origin.max_stack_bytes < self.stack_bytes);
                 }
             }
             PerfRecord::Lost(count) => self.lost += count,
@@ -79,9 +91,7 @@ impl RunningSource for Samples {
                 "a sample buffer was full at the end, so more samples may be lost than are counted".into(),
             );
         }
-        if context.has_left_ring_cpus() {
-            caveats.push("the job moved to CPUs that were not watched, and has no samples from there".into());
-        }
+        caveats.extend(self.gaps.caveats(context.events.plan.nominal_period_ns));
         caveats
     }
 }

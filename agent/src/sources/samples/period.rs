@@ -1,7 +1,6 @@
 //! Varies the period of the sampling events, so that samples do not fall in step with a loop of the job.
 //! `perf/jitter.rs` chooses the periods, and this file applies them.
 
-use nix::time::ClockId;
 use perftap_common::clock;
 
 use super::reopen::{MAX_EVENTS, Progress, Reopening};
@@ -55,10 +54,11 @@ impl PeriodVariation {
         if !has_work || seccomp::filters() != self.filters {
             return;
         }
-        let has_inherited_event = self.jitter.change_periods(|event, period_ns| {
-            events.pool.set_period(event, period_ns).then(clock::monotonic_ns)
-        });
-        let Some(lineage) = lineage else {
+        let has_inherited_event = self
+            .jitter
+            .change_periods(|event, period_ns| events.set_period(event, period_ns).then(clock::monotonic_ns));
+        // Where threads have rings of their own, no event is inherited.
+        let Some(lineage) = lineage.filter(|_| events.rings.by_thread.is_none()) else {
             self.reopening = None;
             return;
         };
@@ -74,7 +74,7 @@ impl PeriodVariation {
         if now_ns < self.next_reopening_ns {
             return;
         }
-        let cpus = events.rings.iter().filter(|ring| ring.kind == RingKind::Samples).count();
+        let cpus = events.rings.cpu_rings().filter(|ring| ring.kind == RingKind::Samples).count();
         if lineage.threads().len() * cpus <= events.pool.max_new_samplers().min(MAX_EVENTS) {
             self.reopening = Some(Reopening::new(lineage.threads().collect()));
             self.next_reopening_ns = now_ns;
@@ -83,7 +83,7 @@ impl PeriodVariation {
 
     fn continue_reopening(&mut self, kernel: &dyn Kernel, events: &mut PerfEvents) {
         let (Some(reopening), Some(sampler)) = (&mut self.reopening, &events.plan.sampler) else { return };
-        let cpu_before_ns = own_cpu_ns();
+        let cpu_before_ns = clock::thread_cpu_ns();
         match reopening.step(kernel, sampler, &events.rings) {
             Progress::Waiting => {}
             Progress::Ready(new_events) => {
@@ -93,10 +93,6 @@ impl PeriodVariation {
             }
             Progress::Failed => self.reopening = None,
         }
-        self.next_reopening_ns += own_cpu_ns().saturating_sub(cpu_before_ns) * REOPEN_DELAY_FACTOR;
+        self.next_reopening_ns += clock::thread_cpu_ns().saturating_sub(cpu_before_ns) * REOPEN_DELAY_FACTOR;
     }
-}
-
-fn own_cpu_ns() -> u64 {
-    clock::read(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap_or(0)
 }

@@ -150,9 +150,9 @@ impl Reopening {
         read_thread_stat(kernel, task.pid, task.tid).ok_or(Errno::ESRCH)?;
         let mut attr = *sampler.attr();
         attr.set_disabled(1);
-        for ring in rings.iter().filter(|ring| ring.kind == RingKind::Samples) {
+        for ring in rings.cpu_rings().filter(|ring| ring.kind == RingKind::Samples) {
             let event = kernel.open_event(&attr, task.tid, Some(ring.cpu))?;
-            kernel.redirect(event.as_fd(), ring.fd())?;
+            kernel.redirect(event.as_fd(), ring.fd)?;
             self.events.push(event);
         }
         Ok(())

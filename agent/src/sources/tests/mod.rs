@@ -2,11 +2,13 @@
 //!
 //! The job is a real process, and each event that a simulated machine allows is opened on the real kernel.
 
+mod large_nodes;
+
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
@@ -22,10 +24,11 @@ use perftap_common::spec::Spec;
 
 use super::collector::{ArmedCollector, Collector};
 use super::context::Context;
+use super::context::events::RingOptions;
 use super::list::arm_all;
 use super::source::CheckpointKind;
 use crate::code::interner::Interner;
-use crate::kernel::{Attr, Count, EVERY_THREAD, Kernel, Linux, Pmu, Ring, current_tid};
+use crate::kernel::{Attr, Count, EVERY_THREAD, Kernel, Linux, Pmu, Ring, current_tid, page_bytes};
 use crate::perf::per_cpu;
 use crate::perf::plan::Plan;
 use crate::proc::tree::ProcessTree;
@@ -48,7 +51,12 @@ struct Machine {
     broken_cpu: Option<u32>,
     configs_opened: Mutex<Vec<(u64, Option<u32>)>>,
     reads: AtomicU64,
-    cpus_opened: Mutex<std::collections::BTreeSet<u32>>,
+    /// The number of agents on the node.
+    agents: usize,
+    /// The user is not root, and has this `ulimit -l`.
+    lockable_bytes: Option<u64>,
+    /// The size of all rings that have been mapped, with their control pages.
+    mapped_bytes: AtomicUsize,
 }
 
 impl Kernel for Machine {
@@ -65,7 +73,6 @@ impl Kernel for Machine {
         if cpu.is_some() && cpu == self.broken_cpu {
             return Err(Errno::ENODEV);
         }
-        self.cpus_opened.lock().extend(cpu);
         self.configs_opened.lock().push((attr.config, cpu));
         // The calling thread stands in for a whole CPU, so that no test needs the privilege.
         let tid = if tid == EVERY_THREAD { current_tid() } else { tid };
@@ -90,6 +97,7 @@ impl Kernel for Machine {
         if self.largest_ring.is_some_and(|largest| bytes > largest) {
             Err(if self.locks_future_memory { Errno::EAGAIN } else { Errno::EPERM })
         } else {
+            self.mapped_bytes.fetch_add(bytes + page_bytes(), Ordering::Relaxed);
             Linux.map_ring(owner, bytes)
         }
     }
@@ -109,10 +117,14 @@ impl Kernel for Machine {
 
     fn soft_limit(&self, resource: Resource) -> u64 {
         match (resource, self.max_descriptors) {
-            (Resource::RLIMIT_MEMLOCK, _) => 8 << 20,
+            (Resource::RLIMIT_MEMLOCK, _) => self.lockable_bytes.unwrap_or(8 << 20),
             (Resource::RLIMIT_NOFILE, Some(most)) => most,
             _ => Linux.soft_limit(resource),
         }
+    }
+
+    fn is_root(&self) -> bool {
+        self.lockable_bytes.is_none()
     }
 
     unsafe fn unshare_and_close_from(&self, first: u32) -> nix::Result<()> {
@@ -133,11 +145,13 @@ struct Job(Child);
 
 impl Job {
     fn new() -> Self {
+        Self::of_script("sh -c 'echo ready; read line'; true")
+    }
+
+    /// Returns once the script has written a line.
+    fn of_script(script: &str) -> Self {
         let mut shell = Command::new("sh");
-        shell
-            .args(["-c", "sh -c 'echo ready; read line'; true"])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
+        shell.args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut job = Self(shell.spawn().unwrap());
         BufReader::new(job.0.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
         job
@@ -145,8 +159,9 @@ impl Job {
 
     fn measure(&self, machine: Machine, spec: &Spec) -> (Collector, &'static Machine) {
         let machine = Box::leak(Box::new(machine));
+        let rings = RingOptions { agents_on_node: machine.agents, ..RingOptions::default() };
         let tree = ProcessTree::new(Stat::read(Pid(self.0.id())).unwrap().id, None);
-        (start(Context::for_tree(machine, tree, spec, false, 1), spec), machine)
+        (start(Context::for_tree(machine, tree, spec, false, rings), spec), machine)
     }
 }
 
@@ -237,18 +252,6 @@ fn rings_shrink_to_the_lockable_memory_and_then_say_so() {
         );
         assert!(collector.counters()[0].source.is_ok());
     }
-}
-
-#[test]
-fn a_large_machine_gets_rings_only_where_the_job_may_run() {
-    let files = vec![
-        ("cpu/online", Some("0-127,129-256\n")),
-        ("/status", Some("Cpus_allowed_list:\t3,127-129,256\n")),
-    ];
-    let machine = Machine { files, largest_ring: Some(128 << 10), ..Machine::default() };
-    let (collector, machine) = Job::new().measure(machine, &Spec::default());
-    assert_eq!(Vec::from_iter(machine.cpus_opened.lock().clone()), [3, 127, 129, 256]);
-    assert!(sampling(&collector).unwrap().source.is_ok());
 }
 
 #[test]

@@ -1,0 +1,175 @@
+//! One ring buffer of a window, with what is needed to read its records.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
+use perftap_common::recording::frame::Missing;
+
+use super::raw_record::SampleLayout;
+use super::record::{PerfRecord, RecordHeader};
+use super::ring_bytes::Backlog;
+use crate::kernel::{Attr, Ring, RingMemory};
+
+pub const KIB: usize = 1024;
+
+/// The tracker's longest record is that of a mapping, which holds a path.
+const MAX_TRACKER_RECORD_BYTES: usize = 4096 + 128;
+
+/// The room that a sample can take besides its stack, for the registers and the kernel's call chain.
+pub const SAMPLE_OVERHEAD_BYTES: usize = 1536;
+
+/// What a ring holds. Side-band records have rings of their own, so that a flood of samples cannot push
+/// out the records that give those samples their names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RingKind {
+    Samples,
+    /// The stacks in which threads leave their CPU.
+    BlockedStacks,
+    /// Side-band records: forks, exits, names, mappings and context switches.
+    Tracker,
+}
+
+/// What a pass over the rings delivers.
+pub enum RingItem<'a> {
+    Record(PerfRecord<'a>),
+    /// The ring was full here, so records may be missing from this time until the pass began.
+    Gap,
+}
+
+/// The kind of ring that an item comes from, and where and when it happened.
+pub struct ItemOrigin {
+    pub kind: RingKind,
+    pub cpu: u32,
+    pub time_ns: u64,
+    /// The most stack that a sample in this ring can have.
+    pub max_stack_bytes: u32,
+}
+
+/// Why a ring could not be opened.
+pub struct RingFailure {
+    pub errno: Errno,
+    /// Whether the event was opened, and it was its mapping that failed.
+    pub is_of_mapping: bool,
+    pub explanation: Missing,
+}
+
+impl RingFailure {
+    /// Whether a smaller ring might be granted. EAGAIN comes after `mlockall(MCL_FUTURE)`, which charges
+    /// a mapping to `RLIMIT_MEMLOCK` in full.
+    pub fn is_lack_of_memory(&self) -> bool {
+        self.is_of_mapping && matches!(self.errno, Errno::EPERM | Errno::ENOMEM | Errno::EAGAIN)
+    }
+}
+
+pub struct EventRing {
+    pub kind: RingKind,
+    /// The CPU whose records the ring holds. A thread's ring has none, and each of its records names a CPU.
+    pub cpu: Option<u32>,
+    /// The event that the ring was mapped from. The mapping keeps it alive if this is closed.
+    event: Option<OwnedFd>,
+    memory: RingMemory,
+    layout: SampleLayout,
+    max_record_bytes: usize,
+    max_stack_bytes: u32,
+    /// Whether the ring has been seen full, and the kernel has not yet said how many records that cost.
+    pub has_unreported_loss: bool,
+    /// Whether the ring has ever been seen full.
+    pub has_overflowed: bool,
+    /// The number of records that have been read or lost since the owner last reset it.
+    pub recent_records: u64,
+}
+
+impl EventRing {
+    /// Wraps a mapped ring. `writer` has the attributes of the events that write to it.
+    pub fn new(kind: RingKind, cpu: Option<u32>, ring: Ring, writer: &Attr) -> Self {
+        let (event, memory) = ring.into_parts();
+        let max_record_bytes = match kind {
+            // A small ring would otherwise always count as full. The kernel reports a longer record's loss.
+            RingKind::Tracker => MAX_TRACKER_RECORD_BYTES.min(memory.capacity() / 8),
+            _ => writer.sample_stack_user as usize + SAMPLE_OVERHEAD_BYTES,
+        };
+        Self {
+            kind,
+            cpu,
+            event: Some(event),
+            memory,
+            layout: SampleLayout::of(writer),
+            max_record_bytes,
+            max_stack_bytes: writer.sample_stack_user,
+            has_unreported_loss: false,
+            has_overflowed: false,
+            recent_records: 0,
+        }
+    }
+
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.event.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Frees a descriptor. The event goes on writing, but can no longer be disabled or changed.
+    pub fn close_descriptor(&mut self) {
+        self.event = None;
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.memory.capacity()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.memory.unread_bytes() == 0
+    }
+
+    pub fn backlog(&self) -> Backlog<'_> {
+        Backlog(self.memory.unread())
+    }
+
+    /// Empties the ring without reading its records.
+    pub fn discard(&mut self) {
+        self.memory.consume(self.memory.unread_bytes());
+    }
+
+    /// Returns the time of the next record, unless that is after `horizon_ns`.
+    pub fn next_time_until(&self, horizon_ns: u64) -> Option<u64> {
+        let header = RecordHeader::of(self.backlog(), self.layout)?;
+        (header.time_ns <= horizon_ns).then_some(header.time_ns)
+    }
+
+    /// If the ring is so full that a record may have been dropped, returns the bytes before that gap.
+    pub fn bytes_before_gap(&self) -> Option<usize> {
+        let unread = self.memory.unread_bytes();
+        (unread + self.max_record_bytes > self.capacity()).then_some(unread)
+    }
+
+    /// Delivers and consumes the next record, and then the gap if `bytes_before_gap` runs out.
+    pub fn deliver_next(
+        &mut self,
+        bytes_before_gap: &mut Option<usize>,
+        scratch: &mut Vec<u8>,
+        deliver: &mut impl FnMut(ItemOrigin, RingItem<'_>),
+    ) {
+        let backlog = Backlog(self.memory.unread());
+        let Some(header) = RecordHeader::of(backlog, self.layout) else { return };
+        let cpu = self.cpu.or(header.cpu).unwrap_or(0);
+        let origin = || ItemOrigin {
+            kind: self.kind,
+            cpu,
+            time_ns: header.time_ns,
+            max_stack_bytes: self.max_stack_bytes,
+        };
+        if let Some(record) = PerfRecord::decode(backlog.bytes(header.length, scratch), self.layout) {
+            // The kernel puts its count of losses before the first record that fits again.
+            self.has_unreported_loss = false;
+            self.recent_records += if let PerfRecord::Lost(count) = record { count } else { 1 };
+            deliver(origin(), RingItem::Record(record));
+        }
+        if let Some(before_gap) = bytes_before_gap {
+            *before_gap = before_gap.saturating_sub(header.length);
+            if *before_gap == 0 {
+                *bytes_before_gap = None;
+                (self.has_unreported_loss, self.has_overflowed) = (true, true);
+                deliver(origin(), RingItem::Gap);
+            }
+        }
+        self.memory.consume(header.length);
+    }
+}
