@@ -14,6 +14,11 @@ pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long a build may take, including its wait for another build that holds Cargo's lock.
 pub const BUILD_TIMEOUT: Duration = Duration::from_secs(3600);
 
+/// Lengthens a timeout in a guest, where everything is slower.
+fn scaled(timeout: Duration) -> Duration {
+    if crate::is_in_guest() { timeout * 5 } else { timeout }
+}
+
 /// What a finished command left.
 #[derive(Debug, PartialEq)]
 pub struct Ran {
@@ -54,7 +59,7 @@ impl Ran {
 pub fn within<T: Send + 'static>(timeout: Duration, call: impl FnOnce() -> T + Send + 'static) -> Option<T> {
     let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || sender.send(call()).is_ok());
-    match receiver.recv_timeout(timeout) {
+    match receiver.recv_timeout(scaled(timeout)) {
         Ok(result) => Some(result),
         Err(RecvTimeoutError::Timeout) => None,
         Err(RecvTimeoutError::Disconnected) => panic!("the call that was waited for has panicked"),
@@ -74,7 +79,7 @@ pub fn until_within<T>(timeout: Duration, what: &str, mut attempt: impl FnMut() 
         if let Some(found) = attempt() {
             return found;
         }
-        assert!(began.elapsed() < timeout, "gave up waiting until {what}");
+        assert!(began.elapsed() < scaled(timeout), "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }

@@ -2,11 +2,13 @@
 //!
 //! A *host* is a program of `tests/hosts` that an agent is put into. The *stage* is a directory with
 //! the built product and the hosts. A [`Lab`] is one test's directory, user and session name, and a
-//! [`Job`] is a process that the test has started there.
+//! [`Job`] is a process that the test has started there. A [`Guest`] is an emulated machine that a test
+//! can run in.
 
 mod cluster;
 mod deadline;
 mod footprint;
+mod guest;
 mod job;
 mod lab;
 mod lock;
@@ -19,6 +21,7 @@ mod window;
 pub use cluster::{Cluster, simulate_nodes, solver};
 pub use deadline::{BUILD_TIMEOUT, COMMAND_TIMEOUT, CONDITION_TIMEOUT, Ran, until, wait_until, within};
 pub use footprint::Footprint;
+pub use guest::{Guest, GuestError, set_sysctl};
 pub use job::{Job, is_running, signal};
 pub use lab::{Lab, each_user};
 pub use lock::Lock;
@@ -26,6 +29,11 @@ pub use python::{python, tools};
 pub use skip::{have, have_program, have_root, say_skipped};
 pub use stage::{compile, host, linked_host, repository, staged};
 pub use window::Window;
+
+/// Whether this process is a test that runs in a [`Guest`].
+pub fn is_in_guest() -> bool {
+    std::env::var_os("PERFTAP_TEST_IN_GUEST").is_some()
+}
 
 /// Asserts that `measured` is within `share` of `truth`.
 #[track_caller]

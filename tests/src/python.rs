@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::stage::once;
+use crate::stage::NATIVE;
 use crate::{BUILD_TIMEOUT, Ran, have, repository, staged};
 
 /// The directory where `tests/install-tools` puts the tools that are no Debian packages.
@@ -25,8 +25,10 @@ static ENVIRONMENT: LazyLock<Option<String>> = LazyLock::new(|| {
             "$1/python3" -c "$site" > "$("$2/bin/python3" -c "$site")/tools.pth""#;
         let mut install = Command::new("sh");
         install.args(["-c", script, "sh"]).arg(tools).arg(&environment).current_dir(repository());
-        once("environment", || { let ran = Ran::of(&mut install, BUILD_TIMEOUT);
-        assert_eq!(ran.status, 0, "{}", ran.err); });
+        NATIVE.once("environment", || {
+            let ran = Ran::of(&mut install, BUILD_TIMEOUT);
+            assert_eq!(ran.status, 0, "{}", ran.err);
+        });
         format!("{environment}/bin/python3")
     })
 });
