@@ -3,11 +3,15 @@
  * Each line of input is a command with an argument, and is answered with "done". */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -115,10 +119,25 @@ static void *exec_worker_later(void *unused) {
 
 static void *do_nothing(void *unused) { return unused; }
 
+/* Has the kernel kill the process if any of its threads calls perf_event_open. */
+static void forbid_perf(void) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_perf_event_open, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog program = {sizeof rules / sizeof *rules, rules};
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
+        syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program))
+        abort();
+}
+
 static void obey(const char *verb, char *text) {
     long number = atol(text);
 #define IS(name) !strcmp(verb, name)
     if (IS("team")) run_team(named_worker, number);
+    else if (IS("forbid-perf")) forbid_perf();
     else if (IS("nap")) {
         long before = own_switches();
         switches = 0;

@@ -67,6 +67,20 @@ fn a_job_that_switches_too_fast_to_be_counted_keeps_its_names_and_its_new_thread
 }
 
 #[test]
+fn switch_records_that_are_lost_before_the_start_cost_the_window_nothing() {
+    let lab = Lab::new();
+    let mut job = lab.run_with("PERFTAP_RINGS=thread", &format!("--outside -- {}", host("worker")));
+    lab.sh("perftap arm");
+    let agent = job.outside_agent().unwrap();
+    signal(agent, nix::sys::signal::SIGSTOP);
+    job.have_done("nap 10000");
+    signal(agent, nix::sys::signal::SIGCONT);
+    // The kernel reports the loss with the next record that fits.
+    job.have_all_done(&["split 50", "nap 100"]);
+    assert!(window_of(&lab, &mut job, "", "nap 300").count("context-switches") >= 300);
+}
+
+#[test]
 fn code_that_a_new_thread_loads_at_once_has_names() {
     let lab = Lab::new();
     lab.sh(&format!("cc -O2 -g -shared -fPIC -DNAME=loaded_early {} -o plugin.so", staged("plugin.c")));
@@ -105,6 +119,18 @@ fn threads_that_end_before_they_are_found_are_counted_and_said_to_be_missing() {
     let switches = &window["counters"]["context-switches"];
     assert!(switches["value"].is_null(), "{switches}");
     assert!(window.count("task-clock") > 0);
+}
+
+#[test]
+fn threads_born_under_a_new_seccomp_filter_are_left_alone_and_said_to_be_unsampled() {
+    let lab = Lab::new();
+    let mut job = births(&lab);
+    lab.start("");
+    job.have_done("forbid-perf");
+    job.ask("nap 4");
+    job.expect("done");
+    assert_says(&lab.stop().warnings(), &["4 of 5 threads", "are not sampled", "seccomp"]);
+    assert_eq!(job.finish().status, 0);
 }
 
 #[test]

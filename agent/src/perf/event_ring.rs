@@ -73,8 +73,6 @@ pub struct EventRing {
     max_stack_bytes: u32,
     /// Whether the ring has been seen full, and the kernel has not yet said how many records that cost.
     pub has_unreported_loss: bool,
-    /// Whether the ring has ever been seen full.
-    pub has_overflowed: bool,
     /// The number of records that have been read or lost since the owner last reset it.
     pub recent_records: u64,
 }
@@ -97,7 +95,6 @@ impl EventRing {
             max_record_bytes,
             max_stack_bytes: writer.sample_stack_user,
             has_unreported_loss: false,
-            has_overflowed: false,
             recent_records: 0,
         }
     }
@@ -166,7 +163,7 @@ impl EventRing {
             *before_gap = before_gap.saturating_sub(header.length);
             if *before_gap == 0 {
                 *bytes_before_gap = None;
-                (self.has_unreported_loss, self.has_overflowed) = (true, true);
+                self.has_unreported_loss = true;
                 deliver(origin(), RingItem::Gap);
             }
         }

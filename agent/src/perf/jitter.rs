@@ -117,6 +117,15 @@ impl Jitter {
         has_inherited
     }
 
+    pub fn timer_count(&self) -> usize {
+        self.timers.len()
+    }
+
+    /// Forgets the timers of all events but `open`, which must be in order.
+    pub fn keep_only(&mut self, open: &[u64]) {
+        self.timers.retain(|event, _| open.binary_search(event).is_ok());
+    }
+
     /// Forgets all timers. The caller does this when it has closed their events.
     pub fn forget_timers(&mut self) {
         self.timers.clear();

@@ -23,6 +23,10 @@ const MIN_USEFUL_BYTES: usize = 96 * KIB;
 /// `RLIMIT_MEMLOCK`. Some older kernels have the fix too, but nothing tells which.
 const FIRST_LINUX_WITH_SEPARATE_ALLOWANCE: [u32; 2] = [7, 3];
 
+/// Before this version, each ring beyond the allowance is charged with all the earlier ones again, so that a
+/// few of them can use up the job's limit.
+const FIRST_LINUX_WITH_EXACT_CHARGES: [u32; 2] = [5, 4];
+
 /// Returns the bytes that one of `agents` on this node may lock, control pages included. `job` lists the
 /// processes that it measures.
 pub fn share(kernel: &dyn Kernel, cpus: usize, agents: usize, mut job: impl Iterator<Item = Pid>) -> usize {
@@ -35,7 +39,8 @@ pub fn share(kernel: &dyn Kernel, cpus: usize, agents: usize, mut job: impl Iter
     let allowance = kernel.sysctl("perf_event_mlock_kb").unwrap_or(516).max(0) as usize * KIB * cpus;
     // Half of the limit is left to the job.
     let our_half = usize::try_from(limit / 2).unwrap_or(usize::MAX / 2);
-    if allowance > our_half && !has_separate_allowance(kernel) {
+    let version = linux_version(kernel);
+    if allowance > our_half && version < FIRST_LINUX_WITH_SEPARATE_ALLOWANCE {
         let harmless = our_half / agents;
         // A limit that is too low for sampling is also too low for most uses of io_uring. It is exceeded
         // unless the job is seen to be such a use.
@@ -43,14 +48,14 @@ pub fn share(kernel: &dyn Kernel, cpus: usize, agents: usize, mut job: impl Iter
             return wanted.min(harmless);
         }
     }
-    wanted.min(allowance / agents + our_half)
+    let beyond_allowance = if version < FIRST_LINUX_WITH_EXACT_CHARGES { 0 } else { our_half };
+    wanted.min(allowance / agents + beyond_allowance)
 }
 
-fn has_separate_allowance(kernel: &dyn Kernel) -> bool {
+fn linux_version(kernel: &dyn Kernel) -> [u32; 2] {
     let release = kernel.read_text("/proc/sys/kernel/osrelease").unwrap_or_default();
     let mut numbers = release.split(|letter: char| !letter.is_ascii_digit());
-    let version = [(); 2].map(|()| numbers.next().and_then(|number| number.parse().ok()).unwrap_or(0));
-    version >= FIRST_LINUX_WITH_SEPARATE_ALLOWANCE
+    [(); 2].map(|()| numbers.next().and_then(|number| number.parse().ok()).unwrap_or(0))
 }
 
 /// Whether a process has mapped the queues of an io_uring.

@@ -73,6 +73,7 @@ impl RingSet {
     /// Whether samples may have been lost that the kernel has not reported yet.
     pub fn has_unreported_lost_samples(&self) -> bool {
         self.all().any(|ring| ring.kind == RingKind::Samples && ring.has_unreported_loss)
+            || self.by_thread.as_ref().is_some_and(ThreadRings::has_uncounted_loss)
     }
 
     /// Returns the threads that take `name` in records that have not been drained yet.

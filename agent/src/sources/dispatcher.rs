@@ -12,7 +12,7 @@ use perftap_common::clock;
 use super::context::Context;
 use super::context::follower::News;
 use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
-use crate::perf::record::PerfRecord;
+use crate::perf::record::{PerfRecord, Task};
 use crate::perf::rings::{ItemOrigin, RingItem, RingKind};
 use crate::runtime::isolation::THREAD_NAME;
 use crate::runtime::poller::Poller;
@@ -80,11 +80,7 @@ impl Dispatcher {
                 self.dispatch_record(&PerfRecord::Fork { task, creator }, &at(now_ns))
             }
             News::Watched { ref thread, ref name } => {
-                let task = thread.task;
-                if self.context.stacks.as_ref().is_some_and(|stacks| !stacks.has_name(task.tid, name)) {
-                    let comm = PerfRecord::Comm { task, name: name.as_bytes(), by_exec: false };
-                    self.dispatch_record(&comm, &at(now_ns));
-                }
+                self.dispatch_name(thread.task, name, &at(now_ns));
                 self.dispatch(&Event::Late { thread, is_born_in_window: thread.born_ns >= start_ns });
             }
             News::Unseen { task, born_ns } => {
@@ -92,7 +88,14 @@ impl Dispatcher {
                 self.dispatch(&Event::Unseen { task, life_ns, is_born_in_window: born_ns >= start_ns });
                 self.dispatch_record(&PerfRecord::Exit(task), &at(born_ns));
             }
+            News::Rewatched { task, ref name } => self.dispatch_name(task, name, &at(now_ns)),
             News::Exit(task) => self.dispatch_record(&PerfRecord::Exit(task), &at(now_ns)),
+        }
+    }
+
+    fn dispatch_name(&mut self, task: Task, name: &str, origin: &ItemOrigin) {
+        if self.context.stacks.as_ref().is_some_and(|stacks| !stacks.has_name(task.tid, name)) {
+            self.dispatch_record(&PerfRecord::Comm { task, name: name.as_bytes(), by_exec: false }, origin);
         }
     }
 

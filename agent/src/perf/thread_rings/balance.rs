@@ -18,6 +18,8 @@ pub struct Balancing<'a> {
     /// The quiet threads, which lose their rings if a busy thread could otherwise have none.
     evictable: Vec<usize>,
     may_have_large_trackers: bool,
+    /// Whether samplers have been opened. Only that ends a round at its deadline, so that each makes progress.
+    has_opened: bool,
     /// Whether some thread has lost its tracker, if only for a moment.
     pub has_evicted: bool,
 }
@@ -42,6 +44,7 @@ impl<'a> Balancing<'a> {
             oversized: Vec::new(),
             evictable: Vec::new(),
             may_have_large_trackers: true,
+            has_opened: false,
             has_evicted: false,
         };
         for (index, thread) in round.table.threads.iter().enumerate() {
@@ -57,6 +60,13 @@ impl<'a> Balancing<'a> {
 
     pub fn thread(&self, index: usize) -> &Thread {
         &self.table.threads[index]
+    }
+
+    /// Empties all rings without reading them.
+    pub fn discard_records(&mut self) {
+        for ring in self.table.threads.iter_mut().flat_map(Thread::rings_mut) {
+            ring.discard();
+        }
     }
 
     fn due_of(&self, thread: &Thread) -> usize {
@@ -124,6 +134,7 @@ impl<'a> Balancing<'a> {
         }
         if bytes > present && bytes >= demand.min_sample_ring_bytes() {
             self.table.open_samplers(index, bytes);
+            self.has_opened = true;
         }
         has_shrunk_all
     }
@@ -149,11 +160,12 @@ impl<'a> Balancing<'a> {
         let mut is_done = true;
         for state in [ThreadState::Busy, ThreadState::Quiet] {
             for index in 0..self.table.threads.len() {
-                let before = self.thread(index).sample_ring_bytes();
-                if self.thread(index).state == state {
-                    is_done &= self.sample(index);
+                if self.thread(index).state != state {
+                    continue;
                 }
-                if self.thread(index).sample_ring_bytes() != before && clock::monotonic_ns() > deadline_ns {
+                self.has_opened = false;
+                is_done &= self.sample(index);
+                if self.has_opened && clock::monotonic_ns() > deadline_ns {
                     return false;
                 }
             }

@@ -116,7 +116,7 @@ impl Opener {
         if self.begins_at_exec {
             pending_exec::enable_on_exec(&mut attr);
         }
-        let refused = |errno| refusal(kernel, errno, self.events.sampled_code);
+        let refused = |errno| self.refusal(errno);
         let event = kernel.open_event(&attr, tid, None).map_err(refused)?;
         let ring = kernel.map_ring(event, bytes).map_err(|errno| match errno {
             // Newer kernels refuse to map an event whose thread has just exited.
@@ -129,6 +129,10 @@ impl Opener {
         let interest = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, key);
         self.wakeups.add(&ring, interest).map_err(refused)?;
         Ok(EventRing::new(kind, None, ring, &attr))
+    }
+
+    pub fn refusal(&self, errno: Errno) -> RingFailure {
+        refusal(self.kernel, errno, self.events.sampled_code)
     }
 
     /// Returns the keys of the threads that have ended since the last call, in order.

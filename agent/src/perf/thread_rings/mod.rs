@@ -4,14 +4,17 @@
 //! Here each thread has a tracker and samplers of its own instead. They are not inherited, so the caller
 //! must add every new thread.
 //!
-//! `events` opens one thread's events, `table` holds all threads' rings, and `balance` resizes them.
+//! `events` opens one thread's events, `table` holds all threads' rings, `review` decides which threads are
+//! busy, and `balance` resizes the rings to suit.
 
 mod balance;
 mod events;
+mod review;
 mod table;
 
 use std::os::fd::BorrowedFd;
 
+use nix::errno::Errno;
 use perftap_common::clock;
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::Missing;
@@ -19,16 +22,19 @@ use perftap_common::recording::frame::Missing;
 use super::event_ring::EventRing;
 use super::record::Task;
 use crate::kernel::Kernel;
-use crate::proc::tasks::read_thread_stat;
 use balance::Balancing;
 use events::Opener;
 pub use events::ThreadEvents;
+use review::Review;
 use table::{Thread, ThreadState, ThreadTable};
 
 /// A thread becomes busy when it has written this many samples since the last review.
 const BUSY_SAMPLES: u64 = 16;
-/// A review finds a thread quiet if it has written fewer samples than this.
-const QUIET_SAMPLES: u64 = 4;
+
+/// How often the rings are emptied while the first are opened, for each so many threads. Nothing drains them
+/// yet, and a ring that filled now would report losses from before the window.
+const DISCARD_INTERVAL_NS: u64 = 1_000_000;
+const THREADS_PER_DISCARD_INTERVAL: usize = 1024;
 
 /// A thread that is to get rings.
 #[derive(Clone, Copy)]
@@ -60,6 +66,7 @@ pub struct ThreadRings {
     table: ThreadTable,
     /// Whether some thread may not have the rings that are its due.
     is_unbalanced: bool,
+    review: Review,
     /// Whether a live thread has ever been without a tracker, so that some of its records are missing.
     pub has_missed_records: bool,
 }
@@ -83,7 +90,12 @@ impl ThreadRings {
             }
             table.opener.begins_at_exec = false;
             let has_missed_records = unwatched > 0;
-            return Ok(Self { table, is_unbalanced: false, has_missed_records });
+            return Ok(Self {
+                table,
+                is_unbalanced: false,
+                review: Review::new(setup.budget),
+                has_missed_records,
+            });
         }
     }
 
@@ -96,9 +108,7 @@ impl ThreadRings {
     }
 
     pub fn rings_mut(&mut self) -> impl Iterator<Item = &mut EventRing> {
-        self.table.threads.iter_mut().flat_map(|thread| {
-            thread.tracker.iter_mut().chain(thread.samplers.iter_mut().map(|sampler| &mut sampler.ring))
-        })
+        self.table.threads.iter_mut().flat_map(Thread::rings_mut)
     }
 
     pub fn thread_count(&self) -> usize {
@@ -114,6 +124,10 @@ impl ThreadRings {
         let is_waiting = |thread: &Thread| thread.tracker.is_some() && self.is_unbalanced;
         let is_unwatched = move |thread: &&Thread| self.table.lacks_rings(thread) && !is_waiting(thread);
         self.table.threads.iter().filter(is_unwatched).map(|thread| thread.task)
+    }
+
+    pub fn lacks_trackers(&self) -> bool {
+        self.table.watched < self.table.threads.len()
     }
 
     /// Whether some thread has ever been denied a ring.
@@ -157,6 +171,24 @@ impl ThreadRings {
         outcomes
     }
 
+    /// Adds a thread that is to get no rings, because of `errno`.
+    pub fn refuse(&mut self, task: Task, errno: Errno) {
+        let index = self.table.add(task, false);
+        self.table.threads[index].state = ThreadState::Refused;
+        self.table.failure = Some(self.table.opener.refusal(errno));
+        self.has_missed_records = true;
+    }
+
+    /// Whether a sample ring has been closed before the kernel could say how many samples it had dropped.
+    pub fn has_uncounted_loss(&self) -> bool {
+        self.table.has_uncounted_loss
+    }
+
+    /// Returns the kernel's ids of the open samplers.
+    pub fn sampler_ids(&self) -> impl Iterator<Item = u64> {
+        self.table.samplers().filter_map(|sampler| sampler.id)
+    }
+
     /// Closes the rings of a thread that has turned out not to be the job's.
     pub fn forget(&mut self, task: Task) {
         if let Some(index) = self.table.threads.iter().position(|thread| thread.task == task) {
@@ -171,12 +203,6 @@ impl ThreadRings {
             if ended.binary_search(&thread.key).is_ok() {
                 thread.state = ThreadState::Ended;
             }
-            if self.table.opener.has_switch_records()
-                && thread.tracker.as_ref().is_some_and(|ring| ring.has_overflowed)
-            {
-                self.table.opener.give_up_switch_records();
-                self.is_unbalanced |= !self.table.opener.has_switch_records();
-            }
             let is_filling =
                 |ring: &EventRing| ring.recent_records >= BUSY_SAMPLES || ring.has_unreported_loss;
             if thread.state == ThreadState::Quiet
@@ -185,6 +211,15 @@ impl ThreadRings {
                 thread.state = ThreadState::Busy;
                 self.is_unbalanced = true;
             }
+        }
+    }
+
+    /// Has [`ThreadRings::balance`] replace the trackers that write switch records. Once one such record is
+    /// lost the others are useless, and would go on pushing out the records of forks and mappings.
+    pub fn give_up_switch_records(&mut self) {
+        if self.table.opener.has_switch_records() {
+            self.table.opener.give_up_switch_records();
+            self.is_unbalanced = true;
         }
     }
 
@@ -223,9 +258,6 @@ impl ThreadRings {
     }
 
     /// Opens and resizes samplers, until `deadline_ns` on the monotonic clock at the latest.
-    ///
-    /// Once a switch record has been lost the others are useless, and would go on pushing out the records of
-    /// forks and mappings. So this also replaces the trackers that write them.
     pub fn balance(&mut self, deadline_ns: u64) {
         self.is_unbalanced = !Balancing::new(&mut self.table).sample_all(deadline_ns);
         if self.table.opener.has_switch_records() {
@@ -249,52 +281,34 @@ impl ThreadRings {
         std::mem::take(&mut self.table.interrupted)
     }
 
-    /// Decides anew which threads are busy, and watches those that lack rings if there is room now. Call it
-    /// about once a second.
+    /// Decides anew which threads are busy, and which of those with no rings have ended. It only reads
+    /// `/proc`. Call it about once a second.
     pub fn review(&mut self) {
-        let mut unwatched = Vec::new();
-        for index in 0..self.table.threads.len() {
-            if self.table.lacks_rings(&self.table.threads[index]) {
-                self.review_unwatched(index);
-                unwatched.push(index);
-                continue;
-            }
-            let thread = &mut self.table.threads[index];
-            let samples: u64 = thread
-                .samplers
-                .iter_mut()
-                .map(|sampler| std::mem::take(&mut sampler.ring.recent_records))
-                .sum();
-            if thread.state == ThreadState::Busy && samples < QUIET_SAMPLES {
-                thread.state = ThreadState::Quiet;
-            }
-        }
+        self.review.run(&mut self.table);
+        self.is_unbalanced = true;
+    }
+
+    /// Watches the threads that the last review has seen without a tracker, as far as there is room now.
+    /// Returns those that have got one.
+    pub fn watch_reviewed(&mut self) -> Vec<Task> {
+        let mut watched = Vec::new();
         let mut round = Balancing::new(&mut self.table);
         for state in [ThreadState::Busy, ThreadState::Quiet] {
-            for &index in &unwatched {
+            for &index in &self.review.untracked {
                 if round.thread(index).state == state && round.thread(index).tracker.is_none() {
                     round.watch(index);
-                    round.sample(index);
+                    watched.extend(round.thread(index).tracker.is_some().then_some(round.thread(index).task));
                 }
             }
         }
         self.has_missed_records |= round.has_evicted;
-        self.is_unbalanced = true;
+        watched
     }
 
-    /// Reads from `/proc` what a thread with no rings has done since the last review.
-    fn review_unwatched(&mut self, index: usize) {
-        let thread = &mut self.table.threads[index];
-        let Some(stat) = read_thread_stat(self.table.opener.kernel, thread.task.pid, thread.task.tid) else {
-            thread.state = ThreadState::Ended;
-            return;
-        };
-        let ticks = stat.user_ticks + stat.system_ticks;
-        let has_run = thread.cpu_ticks.replace(ticks).is_some_and(|before| ticks > before);
-        if thread.state != ThreadState::Refused {
-            let is_busy = has_run || stat.state == 'R';
-            thread.state = if is_busy { ThreadState::Busy } else { ThreadState::Quiet };
-        }
+    /// Whether some other thread of the same process has a tracker.
+    pub fn has_watched_sibling(&self, task: Task) -> bool {
+        let is_sibling = |thread: &&Thread| thread.task.pid == task.pid && thread.task != task;
+        self.table.threads.iter().filter(is_sibling).any(|thread| thread.tracker.is_some())
     }
 }
 
@@ -307,8 +321,14 @@ fn open_table(setup: &Setup, threads: &[NewThread], budget: usize) -> Result<Thr
         table.add(thread.task, thread.is_running);
     }
     let mut round = Balancing::new(&mut table);
+    let interval_ns = DISCARD_INTERVAL_NS * (1 + threads.len() / THREADS_PER_DISCARD_INTERVAL) as u64;
+    let mut discarded_ns = clock::monotonic_ns();
     for state in [ThreadState::Busy, ThreadState::Quiet] {
         for index in 0..threads.len() {
+            if clock::monotonic_ns() > discarded_ns + interval_ns {
+                round.discard_records();
+                discarded_ns = clock::monotonic_ns();
+            }
             if round.thread(index).state == state {
                 round.watch(index);
                 round.sample(index);

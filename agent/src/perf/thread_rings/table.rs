@@ -8,7 +8,7 @@ use perftap_common::recording::frame::Missing;
 
 use super::events::{Opener, Sampler};
 use crate::kernel::explain;
-use crate::perf::event_ring::{EventRing, RingFailure};
+use crate::perf::event_ring::{EventRing, RingFailure, RingKind};
 use crate::perf::record::Task;
 use crate::perf::ring_sizes::Demand;
 
@@ -44,6 +44,10 @@ impl Thread {
         self.tracker.iter().chain(self.samplers.iter().map(|sampler| &sampler.ring))
     }
 
+    pub fn rings_mut(&mut self) -> impl Iterator<Item = &mut EventRing> {
+        self.tracker.iter_mut().chain(self.samplers.iter_mut().map(|sampler| &mut sampler.ring))
+    }
+
     /// Returns the size of each sample ring, or 0 if there is none.
     pub fn sample_ring_bytes(&self) -> usize {
         self.samplers.first().map_or(0, |sampler| sampler.ring.capacity())
@@ -72,6 +76,7 @@ pub struct ThreadTable {
     are_samplers_enabled: bool,
     /// The processes in which a tracker has been replaced or closed, so that records may be missing.
     pub interrupted: Vec<Pid>,
+    pub has_uncounted_loss: bool,
     /// The latest reason why the kernel gave a thread no rings.
     pub failure: Option<RingFailure>,
 }
@@ -91,6 +96,7 @@ impl ThreadTable {
             spare_descriptors,
             are_samplers_enabled: true,
             interrupted: Vec::new(),
+            has_uncounted_loss: false,
             failure: None,
         }
     }
@@ -176,6 +182,7 @@ impl ThreadTable {
         least: usize,
         open: fn(&Opener, Tid, u64, usize) -> Result<T, RingFailure>,
     ) -> Option<T> {
+        let locked = self.locked_bytes();
         let thread = &mut self.threads[index];
         loop {
             let failure = match open(&self.opener, thread.task.tid, thread.key, bytes) {
@@ -192,6 +199,8 @@ impl ThreadTable {
                 thread.state = ThreadState::Refused;
                 return None;
             }
+            // Otherwise the same size would be tried again and again, and each try interrupts the thread.
+            self.budget = self.budget.min(locked + bytes * self.demand.sample_rings.max(1));
             if bytes <= least {
                 return None;
             }
@@ -203,6 +212,7 @@ impl ThreadTable {
         self.sampled -= usize::from(!self.threads[index].samplers.is_empty());
         for Sampler { ring, .. } in self.threads[index].samplers.drain(..) {
             self.locked_by_samplers -= ring.capacity() + self.demand.page_bytes;
+            self.has_uncounted_loss |= ring.kind == RingKind::Samples && ring.has_unreported_loss;
             self.spare_descriptors += usize::from(ring.descriptor().is_some());
         }
     }
@@ -236,7 +246,7 @@ impl ThreadTable {
         self.samplers().find(|sampler| sampler.id == Some(id))?.ring.descriptor()
     }
 
-    fn samplers(&self) -> impl Iterator<Item = &Sampler> {
+    pub fn samplers(&self) -> impl Iterator<Item = &Sampler> {
         self.threads.iter().flat_map(|thread| &thread.samplers)
     }
 

@@ -61,6 +61,11 @@ pub enum News {
         task: Task,
         born_ns: u64,
     },
+    /// A thread that has long been unwatched has got a tracker, and has this name now.
+    Rewatched {
+        task: Task,
+        name: String,
+    },
     Exit(Task),
 }
 
@@ -98,6 +103,7 @@ pub struct Follower {
     stale_mappings: Vec<Pid>,
     /// Whether some fork may have gone unreported, so that the whole job must be listed.
     needs_listing: bool,
+    has_gap_in_window: bool,
     last_fork_ns: u64,
     next_mappings_ns: u64,
     next_listing_ns: u64,
@@ -114,6 +120,7 @@ impl Follower {
             execs: Vec::new(),
             stale_mappings: Vec::new(),
             needs_listing,
+            has_gap_in_window: false,
             last_fork_ns: 0,
             next_mappings_ns: 0,
             next_listing_ns: 0,
@@ -137,8 +144,9 @@ impl Follower {
         true
     }
 
-    pub fn note_gap(&mut self) {
+    pub fn note_gap(&mut self, is_in_window: bool) {
         self.needs_listing = true;
+        self.has_gap_in_window |= is_in_window;
     }
 
     /// Returns how long the drain thread may sleep.
@@ -158,6 +166,9 @@ impl Follower {
         let mut news = Vec::new();
         let now_ns = clock::monotonic_ns();
         job.rings.note_activity();
+        if std::mem::take(&mut self.has_gap_in_window) {
+            job.rings.give_up_switch_records();
+        }
         for pid in self.execs.drain(..) {
             job.rings.note_exec(pid);
         }
@@ -177,22 +188,26 @@ impl Follower {
         }
 
         let is_review_due = now_ns >= self.next_review_ns;
-        if is_review_due || !self.newborn.is_empty() || job.rings.is_unbalanced() {
+        if is_review_due {
+            job.rings.review();
+            self.needs_listing |= job.rings.lacks_trackers();
+            self.next_review_ns = now_ns + REVIEW_INTERVAL_NS;
+        }
+        if !self.newborn.is_empty() || job.rings.is_unbalanced() {
             // A filter that the job has added since may kill it for a system call that it does not expect.
-            if seccomp::filters() != self.filters {
-                self.next_review_ns = u64::MAX;
-                self.give_up_newborn(&mut news);
+            if seccomp::filters() == self.filters {
+                if is_review_due {
+                    self.watch_reviewed(job, &mut news);
+                }
+                self.watch_newborn(job, now_ns, &mut news);
+                if job.rings.is_unbalanced() {
+                    job.rings.balance(clock::monotonic_ns() + MAX_BALANCING_NS);
+                }
+            } else {
+                for Newborn { task, .. } in self.newborn.drain(..) {
+                    job.rings.refuse(task, seccomp::UNTRIED);
+                }
                 job.rings.stop_balancing();
-                return news;
-            }
-            self.watch_newborn(job, now_ns, &mut news);
-            if is_review_due {
-                job.rings.review();
-                self.needs_listing |= job.rings.unwatched().next().is_some();
-                self.next_review_ns = now_ns + REVIEW_INTERVAL_NS;
-            }
-            if job.rings.is_unbalanced() {
-                job.rings.balance(clock::monotonic_ns() + MAX_BALANCING_NS);
             }
         }
         for pid in job.rings.take_interrupted() {
@@ -204,8 +219,15 @@ impl Follower {
         news
     }
 
-    fn give_up_newborn(&mut self, news: &mut Vec<News>) {
-        news.extend(self.newborn.drain(..).map(|Newborn { task, born_ns }| News::Unseen { task, born_ns }));
+    /// Watches threads that have gone without a tracker. Meanwhile they may have mapped code or called `exec`.
+    fn watch_reviewed(&mut self, job: &mut Job<'_>, news: &mut Vec<News>) {
+        for task in job.rings.watch_reviewed() {
+            match &mut job.stacks {
+                Some(stacks) if !job.rings.has_watched_sibling(task) => stacks.replace_mappings(task.pid),
+                _ => self.mark_mappings_stale(task.pid),
+            }
+            news.extend(self.read_live(task).map(|stat| News::Rewatched { task, name: stat.name }));
+        }
     }
 
     /// Opens the trackers of the oldest new threads, and reads what those threads have done so far.
@@ -253,7 +275,7 @@ impl Follower {
                 _ => self.mark_mappings_stale(task.pid),
             }
         }
-        self.find_offspring(&watched, job.lineage);
+        self.find_offspring(&watched, job);
     }
 
     fn note_unseen(&mut self, Newborn { task, born_ns }: Newborn, job: &Job<'_>, news: &mut Vec<News>) {
@@ -277,14 +299,18 @@ impl Follower {
     }
 
     /// Looks for what the threads have created before they were watched.
-    fn find_offspring(&mut self, watched: &[Task], lineage: &Lineage) {
+    fn find_offspring(&mut self, watched: &[Task], job: &Job<'_>) {
+        let lineage = &*job.lineage;
         let lister = ChildLister::new(self.kernel);
         for (index, &creator) in watched.iter().enumerate() {
             for pid in lister.children(creator.pid, &[creator.tid]) {
                 self.consider(Task { pid, tid: pid.main_thread() }, creator, lineage);
             }
-            // Nothing tells which thread has created another, so each process is listed once.
-            if watched[..index].iter().all(|earlier| earlier.pid != creator.pid) {
+            // Nothing tells which thread has created another, so each process is listed once. For a large job
+            // that would take too long at every step.
+            if job.rings.thread_count() > THREADS_PER_DELAY {
+                self.needs_listing = true;
+            } else if watched[..index].iter().all(|earlier| earlier.pid != creator.pid) {
                 for tid in threads_of(self.kernel, creator.pid) {
                     self.consider(Task { pid: creator.pid, tid }, creator, lineage);
                 }

@@ -182,7 +182,7 @@ impl Context {
 
     pub(super) fn note_tracker_gap(&mut self) {
         if let Some(follower) = &mut self.threads.follower {
-            follower.note_gap();
+            follower.note_gap(self.start_ns != u64::MAX);
         }
         self.threads.has_changed = true;
         if let Some(lineage) = &mut self.threads.lineage {

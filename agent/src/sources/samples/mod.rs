@@ -88,7 +88,8 @@ impl RunningSource for Samples {
         }
         if context.events.rings.has_unreported_lost_samples() {
             caveats.push(
-                "a sample buffer was full at the end, so more samples may be lost than are counted".into(),
+                "a sample buffer was full when it was closed, so more samples may be lost than are counted"
+                    .into(),
             );
         }
         caveats.extend(self.gaps.caveats(context.events.plan.nominal_period_ns));

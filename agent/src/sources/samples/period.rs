@@ -14,6 +14,9 @@ use crate::sources::context::lineage::Lineage;
 /// The next attempt to reopen events waits this many times as long as the last one took in CPU time.
 const REOPEN_DELAY_FACTOR: u64 = 100;
 
+/// Where threads have rings of their own, the timers of closed events are forgotten beyond this number.
+const MAX_TIMERS_PER_THREAD: usize = 2;
+
 pub struct PeriodVariation {
     jitter: Jitter,
     /// The attempt that is under way to replace inherited events.
@@ -48,6 +51,13 @@ impl PeriodVariation {
     /// Changes the periods that are due. Call it after each pass over the rings. `lineage` is given if it
     /// knows every thread of the job, which reopening requires.
     pub fn step(&mut self, kernel: &dyn Kernel, events: &mut PerfEvents, lineage: Option<&Lineage>) {
+        if let Some(rings) = &events.rings.by_thread
+            && self.jitter.timer_count() > MAX_TIMERS_PER_THREAD * rings.thread_count()
+        {
+            let mut open: Vec<u64> = rings.sampler_ids().collect();
+            open.sort_unstable();
+            self.jitter.keep_only(&open);
+        }
         let has_work = self.jitter.has_due_timers() || self.reopening.is_some();
         // A filter that the job has added since may kill it for a system call that the filter does not
         // expect.

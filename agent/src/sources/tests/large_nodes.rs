@@ -106,6 +106,23 @@ fn threads_that_do_not_fit_are_named_and_get_rings_once_they_run() {
 }
 
 #[test]
+fn a_busy_threads_sampler_is_left_alone_once_the_kernel_has_refused_it_a_larger_ring() {
+    let job = Job::of_script("trap 'kill $!' EXIT; (while :; do :; done) & echo ready; read line");
+    let machine = Machine { largest_ring: Some(128 << 10), ..node(1, None) };
+    let (mut collector, machine) = job.measure(machine, &Spec::default());
+    collector.finish_start();
+    let (mut frames, mut opened) = (Vec::new(), Vec::new());
+    // This spans three reviews, each of which balances the rings.
+    for _ in 0..3 {
+        std::thread::sleep(std::time::Duration::from_millis(1100));
+        frames.extend(collector.checkpoint(CheckpointKind::Flush));
+        opened.push(machine.configs_opened.lock().len());
+    }
+    assert!(!sampled_threads(&frames).is_empty());
+    assert_eq!(opened[1], opened[2]);
+}
+
+#[test]
 fn counters_are_the_last_thing_given_up() {
     let (job, spec) =
         (workers(200), Spec { rate: Spec::default().rate, ..counting("task-clock,faults,minor-faults") });
