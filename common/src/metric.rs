@@ -103,7 +103,9 @@ impl Metric {
     /// Returns those events in the formula that can be looked up by name.
     pub fn events(&self) -> Vec<Event> {
         let formula = Formula::parse_verbatim(&self.formula);
-        formula.iter().flat_map(Formula::names).filter_map(|name| event::parse_event(name).ok()).collect()
+        let events = formula.iter().flat_map(Formula::names).filter_map(|name| event::parse_event(name).ok());
+        // A formula takes raw counts.
+        events.map(|event| Event { scale: None, rate: None, ..event }).collect()
     }
 }
 

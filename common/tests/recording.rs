@@ -118,3 +118,16 @@ proptest! {
         prop_assert!(contents.readings.keys().all(|(_, counter)| *counter == 0));
     }
 }
+
+/// The name is what an agent of the first release wrote when it was asked for `faults:D`.
+#[test]
+fn an_event_that_an_old_agent_did_not_understand_is_missing_under_its_own_name() {
+    let Frame::Begin(mut begin) = begin() else { unreachable!() };
+    begin.counters[0].name =
+        "page-faults:D (needs a newer agent); 1/config=2,config1=0,config2=0,bp_type=0,name='page-faults:D'/D".into();
+    let mut file = codec::header();
+    Frame::Begin(begin).append_to(&mut file);
+    let Counter { name, source, .. } = WindowFile::read(&file).unwrap().begin.counters.remove(0);
+    assert_eq!(name, "page-faults:D");
+    assert!(source.unwrap_err().why.contains("older perftap"));
+}

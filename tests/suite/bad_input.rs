@@ -40,7 +40,7 @@ fn wrong_options_leave_the_session_usable() {
     let first = lab.window("record --json --for 10ms");
     for (options, phrases) in [
         ("start -e page-fualts", &["unknown event \"page-fualts\"", "page-faults"][..]),
-        ("start -e cs,context-switches", &["given twice"]),
+        ("start -e cs:uu", &["given twice"]),
         ("start -e mem:main", &["mem:ADDRESS"]),
         ("start --sample-event cyckles", &["cycles"]),
         ("start -F fast", &["not a frequency"]),

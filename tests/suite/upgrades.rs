@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use perftap_common::control::{Session, Slot};
+use perftap_common::name::Segment;
 use perftap_tests::*;
 use serde_json::Value;
 
@@ -79,4 +81,32 @@ fn a_controller_and_a_job_of_different_protocols_say_so_and_harm_nothing() {
     });
     job.have_done("touch 5000");
     assert_near(lab.stop().count("page-faults"), 5000, 0.01);
+}
+
+/// The agent's slot is given the bytes of the first release, which it keeps until the agent next answers.
+#[test]
+fn an_agent_of_the_first_release_is_asked_only_for_what_it_can_measure() {
+    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let mut job = lab.worker("");
+    lab.wait_for_state("idle");
+    let session = Session::read(&Segment::of(lab.uid, &lab.session.parse().unwrap())).unwrap();
+    let member = &session.members[0];
+    session.board.answer(member.index, &Slot { revision: None, ..member.slot.clone() }).unwrap();
+
+    for options in
+        ["-e faults:D", "--sample-event faults:pp", "--metric x=faults:G", "--after 1h -e '{cs}:W'"]
+    {
+        lab.fails(
+            &format!("perftap start {options}"),
+            1,
+            &[&format!("pid {} is of an older perftap", job.pid)],
+        );
+    }
+    assert!(!lab.output().exists());
+    lab.start("-e 'mine{faults/period=50,scale=2/,faults}:u'");
+    job.have_done("touch 5000");
+    let window = lab.stop();
+    assert_near(window.count("page-faults:u#2"), 5000, 0.01);
+    assert_near(window.function("touch", "total"), 100, 0.05);
+    assert!(window["counters"]["page-faults:u"].get("converted").is_none());
 }

@@ -49,7 +49,6 @@ impl From<EventError> for Error {
     fn from(error: EventError) -> Self {
         match error {
             EventError::Empty => Self::NoEvent,
-            EventError::Duplicate(name) => Self::DuplicateEvent(name),
             EventError::TooMany | EventError::TooManySets => Self::Setting(error.to_string()),
             other => Self::UnknownEvent(other.to_string()),
         }

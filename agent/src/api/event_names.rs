@@ -16,5 +16,13 @@ pub fn parse(names: &[impl AsRef<str>]) -> Result<Vec<Event>, Error> {
             "a name holds several events; give each as a name of its own".into(),
         ));
     }
+    // The parser numbers an event that is repeated, but here a name is all that tells two counts apart.
+    for event in &events {
+        if let Some(name) = event.name.strip_suffix("#2")
+            && events.iter().any(|other| other.name == name)
+        {
+            return Err(Error::DuplicateEvent(name.into()));
+        }
+    }
     Ok(events)
 }

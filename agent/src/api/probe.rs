@@ -7,7 +7,7 @@ use perftap_common::cpus::Cpus;
 use perftap_common::recording::frame::{Counter, Missing, Sampling};
 use perftap_common::spec::Spec;
 
-use crate::kernel::{Kernel, Linux, attr, current_tid, seccomp};
+use crate::kernel::{Kernel, Linux, attr, current_tid, explain, seccomp};
 pub use crate::perf::cpu_claim::sweep_cpu_claims;
 use crate::perf::per_cpu;
 use crate::perf::plan::Plan;
@@ -54,6 +54,11 @@ pub fn measurable(spec: &Spec) -> Measurable {
         sampling: plan.sampling,
         rings,
     }
+}
+
+/// Returns what the NMI watchdog takes from the PMU, if it is on.
+pub fn nmi_watchdog() -> Option<&'static str> {
+    ((&Linux as &dyn Kernel).sysctl("nmi_watchdog") == Some(1)).then_some(explain::NMI_WATCHDOG)
 }
 
 /// The reason that this user cannot measure some whole CPUs.

@@ -3,25 +3,38 @@
 //! `perf::record` decodes the records that these events write.
 
 use perf_event_open_sys::bindings as sys;
-use perftap_common::event::EventCode;
+use perftap_common::event::{EventCode, Level, Modifiers};
 use perftap_common::spec::Rate;
 
 pub type Attr = sys::perf_event_attr;
+
+/// The `read_format` of a counter.
+pub const COUNT_WITH_TIMES: u64 =
+    (sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING) as u64;
+
+/// The `precise_ip` at which a sample's address has no skid.
+const HIGHEST_PRECISION: u64 = 3;
 
 /// The privilege levels in which an event counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Privileges {
     pub user: bool,
     pub kernel: bool,
-    /// The hypervisor is left out whenever the user names the levels.
     hypervisor: bool,
 }
 
 impl Privileges {
     pub const USER: Self = Self { user: true, kernel: false, hypervisor: false };
-    pub const KERNEL: Self = Self { user: false, kernel: true, hypervisor: false };
-    pub const BOTH: Self = Self { user: true, kernel: true, hypervisor: false };
-    pub const ALL: Self = Self { hypervisor: true, ..Self::BOTH };
+
+    /// Returns the levels that the modifiers name, or all if they name none.
+    pub fn of(modifiers: Modifiers) -> Self {
+        let names_none = !modifiers.names_levels();
+        Self {
+            user: names_none || matches!(modifiers.level, Level::User | Level::Both),
+            kernel: names_none || matches!(modifiers.level, Level::Kernel | Level::Both),
+            hypervisor: names_none || modifiers.hypervisor,
+        }
+    }
 }
 
 /// Returns the attributes that all kinds of event have in common.
@@ -60,7 +73,7 @@ fn with_ring_output(code: EventCode, privileges: Privileges) -> Attr {
 /// It is read alone, because reading an inherited group fails while threads start and exit.
 pub fn counter(code: EventCode, privileges: Privileges) -> Attr {
     let mut attr = base(code, privileges);
-    attr.read_format = u64::from(sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING);
+    attr.read_format = COUNT_WITH_TIMES;
     attr.set_inherit(1);
     attr
 }
@@ -88,12 +101,52 @@ pub fn sampler(
             hertz
         }
     };
-    if registers != 0 && stack_bytes != 0 {
-        attr.sample_type |= u64::from(sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER);
+    // On aarch64 the kernel's call chain lacks the caller of a leaf function, which is in the link register.
+    if registers != 0 && (stack_bytes != 0 || cfg!(target_arch = "aarch64")) {
+        attr.sample_type |= u64::from(sys::PERF_SAMPLE_REGS_USER);
         attr.sample_regs_user = registers;
+    }
+    if registers != 0 && stack_bytes != 0 {
+        attr.sample_type |= u64::from(sys::PERF_SAMPLE_STACK_USER);
         attr.sample_stack_user = stack_bytes;
     }
     attr
+}
+
+pub fn is_sampler(attr: &Attr) -> bool {
+    attr.sample_type != 0
+}
+
+/// Turns a sampling event into one that only counts.
+pub fn without_sampling(attr: &mut Attr) {
+    attr.sample_type = 0;
+    attr.__bindgen_anon_1.sample_period = 0;
+    attr.set_freq(0);
+    attr.set_precise_ip(0);
+}
+
+/// Applies all modifiers but the levels, which are in [`Privileges`].
+pub fn with_modifiers(attr: &mut Attr, modifiers: Modifiers) {
+    if modifiers.guest || modifiers.host {
+        attr.set_exclude_guest((!modifiers.guest).into());
+        attr.set_exclude_host((!modifiers.host).into());
+    } else if modifiers.precise > 0 {
+        // Most of Intel's CPUs cannot take precise samples while a guest runs.
+        attr.set_exclude_guest(1);
+    }
+    if modifiers.non_idle {
+        attr.set_exclude_idle(1);
+    }
+    let wants_highest = modifiers.most_precise && is_sampler(attr);
+    attr.set_precise_ip(if wants_highest { HIGHEST_PRECISION } else { modifiers.precise.into() });
+    attr.set_pinned(modifiers.pinned.into());
+    attr.set_exclusive(modifiers.exclusive.into());
+}
+
+/// Clears what the kernel allows only on a group's leader.
+pub fn as_group_member(attr: &mut Attr) {
+    attr.set_pinned(0);
+    attr.set_exclusive(0);
 }
 
 /// Makes a clock's samples carry the id of the event that took them, and that event's first period.
@@ -105,7 +158,7 @@ pub fn with_varying_period(attr: &mut Attr, first_period_ns: u64) {
 /// Turns a per-thread event into a per-CPU event. An idle CPU is then counted, but not sampled.
 pub fn for_whole_cpu(attr: &mut Attr) {
     attr.set_inherit(0);
-    attr.set_exclude_idle((attr.sample_type != 0).into());
+    attr.set_exclude_idle(is_sampler(attr).into());
 }
 
 /// The side-band records that a tracker writes besides `FORK`, `EXIT` and `COMM`.

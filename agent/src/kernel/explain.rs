@@ -6,7 +6,16 @@ use perftap_common::event::EventCode;
 use perftap_common::recording::frame::{Missing, MissingStatus};
 
 use super::calls::Kernel;
-use super::seccomp;
+use super::system::current_tid;
+use super::{attr, seccomp};
+
+/// Why a pinned event has no count, or no samples.
+pub const LOST_PINNED: &str = "it is pinned and found no free counter, so the kernel turned it off; pin fewer \
+                               events, or free the counters of other profilers and the NMI watchdog";
+
+/// What the NMI watchdog does to the PMU, and the remedy.
+pub const NMI_WATCHDOG: &str = "the NMI watchdog holds one of the PMU's counters, and a group that needs them all \
+                                never runs; root can free it with `sysctl kernel.nmi_watchdog=0`";
 
 /// What an event was being opened on. The same errno has a different cause in each case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +41,19 @@ pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: EventCode, attempt: Atte
              use `perftap attach` as root"
                 .into(),
         ),
+        Errno::EACCES if is_restricted_to_administrators(kernel, paranoid) => {
+            let (level, allowed) = match attempt {
+                Attempt::WholeCpu => (0, "whole CPUs"),
+                Attempt::OwnKernelCode => (1, "the kernel's code"),
+                Attempt::OwnUserCode | Attempt::JobThread => (2, "users' own processes"),
+            };
+            let why = format!(
+                "kernel.perf_event_paranoid is {paranoid}, at which this kernel refuses all perf events without \
+                 CAP_SYS_ADMIN, even with CAP_PERFMON; root can allow measuring {allowed} with \
+                 `sysctl kernel.perf_event_paranoid={level}`"
+            );
+            (Denied, why)
+        }
         Errno::EACCES if paranoid > 0 && attempt == Attempt::WholeCpu => (
             Denied,
             format!(
@@ -39,18 +61,12 @@ pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: EventCode, attempt: Atte
                  leave out -a and -C to measure your own job"
             ),
         ),
-        Errno::EACCES if paranoid > 2 => (
+        Errno::EACCES if paranoid >= 2 && attempt == Attempt::OwnKernelCode => (
             Denied,
             format!(
-                "kernel.perf_event_paranoid is {paranoid}, which keeps perf events from ordinary users; \
-                 root can allow them with `sysctl kernel.perf_event_paranoid=2`"
+                "kernel.perf_event_paranoid is {paranoid}, which hides the kernel from ordinary users; \
+                 root can allow it with `sysctl kernel.perf_event_paranoid=1`"
             ),
-        ),
-        Errno::EACCES if paranoid == 2 && attempt == Attempt::OwnKernelCode => (
-            Denied,
-            "kernel.perf_event_paranoid is 2, which hides the kernel from ordinary users; \
-             root can allow it with `sysctl kernel.perf_event_paranoid=1`"
-                .into(),
         ),
         Errno::EACCES => (
             Denied,
@@ -104,6 +120,12 @@ pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: EventCode, attempt: Atte
         other => (NotCounted, format!("perf_event_open failed: {other}")),
     };
     Missing { status, why }
+}
+
+/// Whether the kernel refuses this user even the most harmless event because of `paranoid`. Levels above 2
+/// come from a patch of Debian's, Ubuntu's and Android's, and to any other kernel they mean the same as 2.
+fn is_restricted_to_administrators(kernel: &dyn Kernel, paranoid: i64) -> bool {
+    paranoid > 2 && kernel.open_event(&attr::placeholder(), current_tid(), None).err() == Some(Errno::EACCES)
 }
 
 /// Explains why this user cannot count an event that happens only in the kernel.

@@ -9,9 +9,10 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use perftap_common::process::Tid;
 
-use super::plan::{Plan, PlannedCounter};
+use super::pinned;
+use super::plan::{self, Plan, PlannedCounter};
 use super::rings::{RingKind, RingSet};
-use crate::kernel::{Attr, EVERY_THREAD, Kernel};
+use crate::kernel::{Attr, EVERY_THREAD, Kernel, attr};
 use crate::proc::pending_exec;
 
 /// Identifies one counter of one thread or CPU.
@@ -20,7 +21,7 @@ pub struct CounterKey {
     /// The index of the thread among those that existed when the events were opened, or of the CPU among the
     /// window's CPUs.
     pub row: usize,
-    /// The index of the counter in the plan.
+    /// The index of the counter in the plan, or [`pinned::REFERENCE`].
     pub counter: usize,
 }
 
@@ -99,7 +100,10 @@ impl EventSet {
 
     /// Returns the most descriptors that one row's counters can take.
     pub fn counter_events_per_row(&self) -> usize {
-        self.counters.iter().flat_map(|planned| &planned.attrs).flat_map(|attrs| attrs.for_cpu(None)).count()
+        let events =
+            self.counters.iter().flat_map(|planned| &planned.attrs).flat_map(|attrs| attrs.for_cpu(None));
+        // A reference takes a second descriptor while it is being opened.
+        events.count() + if self.pinned_hardware().is_some() { 2 } else { 0 }
     }
 
     /// Returns the most descriptors that a request can take.
@@ -148,7 +152,8 @@ impl EventSet {
         let mut opened: Vec<OpenedEvent> = Vec::new();
         // Each group's leader, as an index into `opened`.
         let mut leaders: HashMap<GroupKey, usize> = HashMap::new();
-        for (counter, planned) in self.counters.iter().enumerate() {
+        for counter in plan::opening_order(&self.counters) {
+            let planned = &self.counters[counter];
             let variants: Vec<&Attr> = planned.attrs.iter().flat_map(|attrs| attrs.for_cpu(cpu)).collect();
             for (variant, &&(mut attr)) in variants.iter().enumerate() {
                 let group =
@@ -158,7 +163,9 @@ impl EventSet {
                 // A leader starts disabled, because a member that joins a running group may not
                 // start until its thread next switches.
                 attr.set_disabled(new_group.is_some().into());
-                if self.begins_at_exec && leader.is_none() {
+                if leader.is_some() {
+                    attr::as_group_member(&mut attr);
+                } else if self.begins_at_exec {
                     pending_exec::enable_on_exec(&mut attr);
                 }
                 let event = self.kernel.open_in_group(&attr, tid, cpu, leader.map(AsFd::as_fd));
@@ -177,6 +184,33 @@ impl EventSet {
                 }
             }
         }
+        if let (None, Some(hardware)) = (cpu, self.pinned_hardware()) {
+            self.add_reference(&mut opened, row, tid, hardware);
+        }
         opened
+    }
+
+    /// Returns the attributes of some pinned counter of the cores' PMU.
+    fn pinned_hardware(&self) -> Option<&Attr> {
+        let planned = self.counters.iter().find(|planned| planned.is_pinned() && planned.is_of_core)?;
+        Some(planned.attrs.as_ref()?.attr())
+    }
+
+    /// Puts a thread's reference first, since events are read in this order. Without one its pinned counters
+    /// could be too low unnoticed, so they fail with it.
+    fn add_reference(&self, opened: &mut Vec<OpenedEvent>, row: usize, tid: Tid, hardware: &Attr) {
+        match pinned::open_reference(self.kernel, tid, hardware, self.begins_at_exec) {
+            Ok(reference) => {
+                let role = EventRole::Counter(CounterKey { row, counter: pinned::REFERENCE });
+                opened.insert(0, OpenedEvent { role, event: Ok(reference) });
+            }
+            Err(errno) => {
+                for OpenedEvent { role, event } in opened {
+                    if matches!(role, EventRole::Counter(key) if self.counters[key.counter].is_pinned()) {
+                        *event = Err(errno);
+                    }
+                }
+            }
+        }
     }
 }

@@ -24,6 +24,7 @@ pub mod event_set;
 pub mod jitter;
 mod open_order;
 pub mod per_cpu;
+pub mod pinned;
 pub mod plan;
 pub mod raw_record;
 pub mod record;

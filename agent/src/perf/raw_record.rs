@@ -31,6 +31,9 @@ pub enum Record<'a> {
 pub struct Sample<'a> {
     /// The instruction pointer.
     pub ip: Option<u64>,
+    /// Whether the PMU vouches that `ip` is the very instruction that caused the event, as it may for a
+    /// precise event.
+    pub is_exact_ip: bool,
     /// The id of the process.
     pub pid: Option<u32>,
     /// The id of the thread.
@@ -170,9 +173,12 @@ impl SampleLayout {
 impl<'a> Record<'a> {
     /// Returns `None` if the bytes are not a well-formed record.
     pub(crate) fn decode(bytes: &'a [u8], layout: SampleLayout) -> Option<Self> {
-        let RecordParts { kind, mut body, .. } = RecordParts::of(bytes)?;
+        let RecordParts { kind, misc, mut body } = RecordParts::of(bytes)?;
         Some(match kind {
-            sys::PERF_RECORD_SAMPLE => Self::Sample(read_sample(body, layout)?),
+            sys::PERF_RECORD_SAMPLE => {
+                let is_exact_ip = misc & sys::PERF_RECORD_MISC_EXACT_IP != 0;
+                Self::Sample(Sample { is_exact_ip, ..read_sample(body, layout)? })
+            }
             sys::PERF_RECORD_LOST => Self::Lost(body.u64().and_then(|_id| body.u64())?),
             sys::PERF_RECORD_LOST_SAMPLES => Self::Lost(body.u64()?),
             sys::PERF_RECORD_THROTTLE => Self::Throttled,
@@ -194,6 +200,7 @@ fn read_sample(mut body: FieldReader<'_>, layout: SampleLayout) -> Option<Sample
     // The fields are evaluated in the order in which they are written, which is the kernel's.
     Some(Sample {
         ip,
+        is_exact_ip: false,
         pid,
         tid,
         time: field!(PERF_SAMPLE_TIME, body.u64()?),

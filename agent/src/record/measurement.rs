@@ -5,6 +5,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use perftap_common::control::{Slot, UnsampledThreads};
+use perftap_common::event::Scale;
 use perftap_common::name::SessionName;
 use perftap_common::process::{self, ProcessId, Tid};
 use perftap_common::rank::Rank;
@@ -46,6 +47,7 @@ pub struct ArmedMeasurement {
     collector: ArmedCollector,
     /// The first frame, with all that is known before the start.
     begin: Begin,
+    scales: Vec<(String, Scale)>,
     rank: Option<Rank>,
     cpu_claim: Option<CpuClaim>,
     unsampled: Option<UnsampledThreads>,
@@ -104,6 +106,7 @@ impl ArmedMeasurement {
         Ok(Self {
             collector: ArmedCollector::new(context, sources),
             begin,
+            scales: spec.scales(),
             rank: owner.slot.rank,
             cpu_claim,
             unsampled,
@@ -139,6 +142,7 @@ impl ArmedMeasurement {
         Measurement {
             collector,
             begin,
+            scales: self.scales,
             rank: self.rank,
             cpu_claim: self.cpu_claim,
             unsampled: self.unsampled,
@@ -157,6 +161,7 @@ pub struct Measurement {
     collector: Collector,
     /// The first frame, except for its window, its label and its counters.
     begin: Begin,
+    scales: Vec<(String, Scale)>,
     rank: Option<Rank>,
     cpu_claim: Option<CpuClaim>,
     unsampled: Option<UnsampledThreads>,
@@ -202,6 +207,9 @@ impl Measurement {
     ) -> Vec<Frame> {
         let pid = begin.process.pid;
         let mut frames = vec![Frame::Begin(Box::new(begin))];
+        if !self.scales.is_empty() {
+            frames.push(Frame::Scales(self.scales.clone()));
+        }
         frames.extend(self.rank.map(|rank| Frame::Ranks(vec![(pid, rank)])));
         frames.extend(clock.map(Frame::Clock));
         frames.extend(cause.map(Frame::Cause));

@@ -3,6 +3,9 @@
 /// The version of the protocol. A process leaves a live board of any other version alone.
 pub const VERSION: u32 = 1;
 
+/// What an agent understands within this version. Revision 1 added events with all of perf's modifiers.
+pub const REVISION: u8 = 1;
+
 /// The number of slots on a board.
 pub const MAX_AGENTS: usize = 4096;
 

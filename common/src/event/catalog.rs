@@ -1,18 +1,23 @@
-//! Parses events, lists and sets in perf's syntax.
+//! Parses one event in perf's syntax, and looks its name up.
+//!
+//! An event is `NAME[:MODIFIERS]`, `NAME/TERMS/[MODIFIERS]` or `PMU/TERMS/[MODIFIERS]`. A wildcard in a
+//! tracepoint, or the common name of several PMUs, stands for several events.
 
 use std::path::PathBuf;
 
 use perf_event_open_sys::bindings as sys;
 
 use super::code::EventCode;
-use super::definition::{Event, Level};
-use super::error::{EventError, MAX_EVENTS, MAX_NAME_BYTES, MAX_SETS, SpellingError};
-use super::pmu::{self, ParsedTerms};
-use super::syntax::{is_event_separator, parse_number, split_outside_brackets};
+use super::definition::Event;
+use super::error::{EventError, MAX_NAME_BYTES, SpellingError};
+use super::modifiers::Modifiers;
+use super::pmu::{self, PmuDirectory};
+use super::syntax::{find_terms, parse_number, parse_raw};
+use super::terms::{self, Draft};
 use super::{names, tracepoint};
 
-/// This is enough for a name and the numbers that [`spell`](super::spell) puts around it.
-const MAX_SPELLING_BYTES: usize = MAX_NAME_BYTES + 128;
+/// This is enough for a name and the terms that [`spell`](super::spell) puts around it.
+const MAX_SPELLING_BYTES: usize = MAX_NAME_BYTES + 256;
 
 /// The places where names are looked up if they are not built in.
 pub struct Catalog {
@@ -39,164 +44,164 @@ pub fn parse_event(spelling: &str) -> Result<Event, EventError> {
     Catalog::default().parse_event(spelling)
 }
 
-/// Parses a list of events with the default catalog.
-pub fn parse_list(text: &str) -> Result<Vec<Event>, EventError> {
-    Catalog::default().parse_list(text)
-}
-
-/// Parses sets of events with the default catalog.
-pub fn parse_sets(text: &str) -> Result<Vec<Vec<Event>>, EventError> {
-    Catalog::default().parse_sets(text)
-}
-
 impl Catalog {
-    /// Parses lists that are separated by semicolons.
-    pub fn parse_sets(&self, text: &str) -> Result<Vec<Vec<Event>>, EventError> {
-        match split_outside_brackets(text, |c| c == ';').as_slice() {
-            [] => Err(EventError::Empty),
-            sets if sets.len() > MAX_SETS => Err(EventError::TooManySets),
-            sets => sets.iter().map(|set| self.parse_list(set)).collect(),
-        }
-    }
-
-    /// Parses events and `{groups}` that are separated by commas or white space.
-    pub fn parse_list(&self, text: &str) -> Result<Vec<Event>, EventError> {
-        let mut events: Vec<Event> = Vec::new();
-        let mut group_numbers = 0..=u8::MAX;
-        for item in split_outside_brackets(text, is_event_separator) {
-            let (members, group, group_level) = match item.strip_prefix('{') {
-                Some(rest) => {
-                    let (members, modifier) =
-                        rest.rsplit_once('}').ok_or_else(|| malformed(item, SpellingError::UnclosedGroup))?;
-                    let members = split_outside_brackets(members, is_event_separator);
-                    (members, group_numbers.next(), parse_modifier(item, modifier)?)
-                }
-                None => (vec![item], None, Level::Permitted),
-            };
-            if members.is_empty() {
-                return Err(EventError::Empty);
-            }
-            for member in members {
-                let event = Event { group, ..self.parse_member(member, group_level)? };
-                let is_same = |other: &Event| {
-                    other.name == event.name || (other.code, other.level) == (event.code, event.level)
-                };
-                if events.iter().any(is_same) {
-                    return Err(EventError::Duplicate(event.name));
-                }
-                if events.len() == MAX_EVENTS {
-                    return Err(EventError::TooMany);
-                }
-                events.push(event);
-            }
-        }
-        if events.is_empty() { Err(EventError::Empty) } else { Ok(events) }
-    }
-
-    /// Parses one event.
+    /// Parses a spelling that must stand for exactly one event.
     pub fn parse_event(&self, spelling: &str) -> Result<Event, EventError> {
-        self.parse_member(spelling.trim(), Level::Permitted)
+        let spelling = spelling.trim();
+        if spelling.split('/').next().is_some_and(|head| head.contains('{')) {
+            return Err(malformed(spelling, SpellingError::GroupForOne));
+        }
+        match <[Event; 1]>::try_from(self.parse_member(spelling, Modifiers::default())?) {
+            Ok([event]) => Ok(event),
+            Err(events) => Err(malformed(spelling, SpellingError::SeveralForOne(events.len()))),
+        }
     }
 
     /// Returns the PMU and the name of every `pmu/name/` in sysfs.
     pub fn named_in_sysfs(&self) -> Vec<(String, String)> {
-        pmu::named_events(&self.devices)
+        let mut events = Vec::new();
+        for pmu in PmuDirectory::all(&self.devices) {
+            events.extend(pmu.event_names().into_iter().map(|name| (pmu.name.clone(), name)));
+        }
+        events
     }
 
-    /// Parses one event of a group that has `group_level`.
-    fn parse_member(&self, spelling: &str, group_level: Level) -> Result<Event, EventError> {
+    /// Parses one member of a group that has the modifiers `of_group`. The result is never empty.
+    pub(super) fn parse_member(&self, spelling: &str, of_group: Modifiers) -> Result<Vec<Event>, EventError> {
         if spelling.len() > MAX_SPELLING_BYTES {
             return Err(EventError::TooLong);
         }
-        let event = match spelling.split_once('/') {
-            Some((pmu, rest)) if !spelling.starts_with("mem:") => {
-                self.parse_with_terms(spelling, pmu, rest, group_level)?
+        let refuse = |why| malformed(spelling, why);
+        let (drafts, own) = match find_terms(spelling) {
+            Some((head, rest)) => {
+                let (terms, letters) =
+                    rest.rsplit_once('/').ok_or_else(|| refuse(SpellingError::UnclosedTerms))?;
+                let own = Modifiers::parse(letters.trim_start_matches(':')).map_err(refuse)?;
+                (self.parse_with_terms(head, terms)?, own)
             }
-            _ => self.parse_named(spelling, group_level)?,
+            None => self.parse_named(spelling)?,
         };
-        let name = &event.name;
-        if name.len() > MAX_NAME_BYTES {
-            return Err(EventError::TooLong);
+        let modifiers = own.plus(of_group).map_err(refuse)?;
+        // A group's other modifiers stay out of the name, so that `{cycles,instructions}:D` still gives `ipc`.
+        let letters = own.plus(of_group.filters()).map_err(refuse)?.to_string();
+
+        let mut events = Vec::new();
+        for draft in drafts {
+            let event = Event { modifiers, ..draft.finish(&letters) };
+            if event.name.len() > MAX_NAME_BYTES {
+                return Err(EventError::TooLong);
+            }
+            if event.name.is_empty() || !terms::can_be_quoted(&event.name) {
+                return Err(refuse(SpellingError::Name));
+            }
+            events.push(event);
         }
-        if name.is_empty() || name.contains(['\'', '"', ';']) || name.contains(char::is_control) {
-            return Err(malformed(spelling, SpellingError::Name));
+        Ok(events)
+    }
+
+    /// Parses `HEAD/TERMS/`, where the head names a PMU or an event.
+    fn parse_with_terms(&self, head: &str, terms: &str) -> Result<Vec<Draft>, EventError> {
+        let refuse = |why| malformed(&format!("{head}/{terms}/"), why);
+        let mut drafts = Vec::new();
+        if let Ok(kind) = head.parse() {
+            drafts.push(Draft::of_pmu(head, kind, None));
+        } else {
+            let pmus = PmuDirectory::matching(&self.devices, head);
+            for pmu in &pmus {
+                let name = if pmus.len() == 1 { head } else { &pmu.name };
+                drafts.extend(pmu.kind().map(|kind| Draft::of_pmu(name, kind, Some(pmu.clone()))));
+            }
         }
-        Ok(event)
+        // Only x86 calls its PMU `cpu`, but `cpu/cycles/` has a plain meaning on any machine.
+        if drafts.is_empty() && head.eq_ignore_ascii_case("cpu") && terms::name_generic_event(terms) {
+            drafts.push(Draft::of_generic_pmu(head));
+        }
+        if drafts.is_empty() {
+            drafts = self.look_up(head).map_err(|error| match error {
+                EventError::Unknown { .. } if !head.contains(':') => {
+                    let known = PmuDirectory::all(&self.devices).into_iter().map(|pmu| pmu.name).collect();
+                    refuse(SpellingError::UnknownPmu { pmu: head.into(), known })
+                }
+                other => other,
+            })?;
+        }
+        for draft in &mut drafts {
+            draft.apply(terms).map_err(refuse)?;
+        }
+        Ok(drafts)
     }
 
-    /// Parses `pmu/terms/modifier`, of which `rest` is what follows the first slash.
-    fn parse_with_terms(
-        &self,
-        spelling: &str,
-        pmu: &str,
-        rest: &str,
-        group_level: Level,
-    ) -> Result<Event, EventError> {
-        let (terms, modifier) =
-            rest.rsplit_once('/').ok_or_else(|| malformed(spelling, SpellingError::UnclosedTerms))?;
-        let level = parse_modifier(spelling, modifier)?.in_group(group_level);
-        let ParsedTerms { code, name } = pmu::parse_terms(&self.devices, pmu, terms)
-            .map_err(|why| EventError::Malformed { spelling: format!("{pmu}/{terms}/"), why })?;
-        let name = name.unwrap_or_else(|| format!("{pmu}/{terms}/{}", level.modifier()));
-        Ok(Event { name, code, level, group: None })
+    /// Parses `NAME[:MODIFIERS]`. Tracepoints, breakpoints and libpfm's names have colons of their own, so
+    /// the last part need not be modifiers.
+    fn parse_named(&self, spelling: &str) -> Result<(Vec<Draft>, Modifiers), EventError> {
+        let unmodified = |drafts| (drafts, Modifiers::default());
+        let Some((base, letters)) = spelling.rsplit_once(':') else {
+            return self.look_up(spelling).map(unmodified);
+        };
+        let parsed = Modifiers::parse(letters);
+        let refuse = |why| malformed(spelling, why);
+        let is_builtin = names::find(base).is_some() || parse_raw(base).is_some();
+        let is_level = parsed.as_ref().is_ok_and(|modifiers| modifiers.is_only_level());
+        if is_builtin || (is_level && base != "mem") {
+            return Ok((self.look_up(base)?, parsed.map_err(refuse)?));
+        }
+        // The whole comes first, because libpfm has unit masks that look like modifiers: `L2_LINES_IN:S`.
+        match (self.look_up(spelling), parsed) {
+            (Ok(drafts), _) => Ok(unmodified(drafts)),
+            (Err(_), Ok(modifiers)) if base != "mem" => Ok((self.look_up(base)?, modifiers)),
+            (Err(_), Err(why)) if !base.starts_with("mem:") && self.look_up(base).is_ok() => Err(refuse(why)),
+            (Err(error), _) => Err(error),
+        }
     }
 
-    /// Parses `name[:modifier]`. Tracepoints and breakpoints have colons of their own, so the last part
-    /// is taken off only if it is a modifier.
-    fn parse_named(&self, spelling: &str, group_level: Level) -> Result<Event, EventError> {
-        let (base, own_level) = spelling
-            .rsplit_once(':')
-            .filter(|(_, modifier)| !modifier.is_empty())
-            .and_then(|(base, modifier)| Some((base, Level::from_modifier(modifier)?)))
-            .unwrap_or((spelling, Level::Permitted));
-        let (name, code) = self.look_up(base)?;
-        let level = own_level.in_group(group_level);
-        let name = if level == Level::Permitted { name } else { format!("{name}:{}", level.modifier()) };
-        Ok(Event { name, code, level, group: None })
-    }
-
-    /// Returns the name that reports use for an event with no modifier, and its code.
-    fn look_up(&self, spelling: &str) -> Result<(String, EventCode), EventError> {
+    /// Looks up a name that has no modifiers and no terms.
+    fn look_up(&self, spelling: &str) -> Result<Vec<Draft>, EventError> {
+        let one = |name: &str, code| Ok(vec![Draft::of_name(name, code)]);
         if let Some(rest) = spelling.strip_prefix("mem:") {
-            let code = parse_breakpoint(rest).ok_or_else(|| EventError::Breakpoint(spelling.into()))?;
-            return Ok((spelling.into(), code));
+            return one(
+                spelling,
+                parse_breakpoint(rest).ok_or_else(|| EventError::Breakpoint(spelling.into()))?,
+            );
         }
-        if let Some(found) = names::find(spelling) {
-            return Ok(found);
+        if let Some((name, code)) = names::find(spelling) {
+            return one(&name, code);
         }
-        let lower_case = spelling.to_ascii_lowercase();
-        if let Some(code) = parse_raw(&lower_case) {
-            return Ok((lower_case, code));
+        if let Some(config) = parse_raw(spelling) {
+            return one(&spelling.to_ascii_lowercase(), EventCode::of(sys::PERF_TYPE_RAW, config));
         }
-        if let Some(found) = self.look_up_in_sysfs(spelling) {
-            return Ok(found);
+        if let Some(code) = parse_type_and_config(spelling) {
+            return one(spelling, code);
+        }
+        if names::is_tool_event(spelling) {
+            return Err(malformed(spelling, SpellingError::ToolEvent));
+        }
+        for pmu in PmuDirectory::all(&self.devices) {
+            if let Some(draft) = Draft::of_sysfs_event(pmu, spelling) {
+                return Ok(vec![draft.map_err(|why| malformed(spelling, why))?]);
+            }
         }
 
         // A failure to read tracefs is reported only if libpfm, whose names have colons too, lacks the name.
         let mut tracefs_error = None;
-        if let Some((system, name)) = lower_case.split_once(':') {
-            if names::find(system).is_some() {
-                return Err(malformed(spelling, SpellingError::Modifier));
+        if let Some((system, name)) = spelling.split_once(':') {
+            if names::find(system).is_some() || parse_raw(system).is_some() {
+                return Err(malformed(spelling, SpellingError::SecondColon));
             }
             match tracepoint::find(&self.tracefs, system, name) {
-                Ok(Some(code)) => return Ok((lower_case, code)),
-                Ok(None) => {}
+                Ok(found) if found.is_empty() => {}
+                Ok(found) => {
+                    return Ok(found.iter().map(|event| Draft::of_name(&event.name, event.code)).collect());
+                }
                 Err(error) => tracefs_error = Some(error),
             }
         }
         if let Some(code) = (self.look_up_in_libpfm)(spelling) {
-            return Ok((spelling.into(), code));
+            return one(spelling, code);
         }
         Err(match tracefs_error {
             Some(error) => malformed(spelling, error),
             None => self.unknown_event(spelling),
         })
-    }
-
-    fn look_up_in_sysfs(&self, spelling: &str) -> Option<(String, EventCode)> {
-        let (pmu, name) =
-            self.named_in_sysfs().into_iter().find(|(_, name)| name.eq_ignore_ascii_case(spelling))?;
-        Some((format!("{pmu}/{name}/"), pmu::parse_terms(&self.devices, &pmu, &name).ok()?.code))
     }
 
     fn unknown_event(&self, spelling: &str) -> EventError {
@@ -209,24 +214,14 @@ impl Catalog {
     }
 }
 
-fn malformed(spelling: &str, why: SpellingError) -> EventError {
+pub(super) fn malformed(spelling: &str, why: SpellingError) -> EventError {
     EventError::Malformed { spelling: spelling.chars().take(MAX_NAME_BYTES).collect(), why }
 }
 
-/// Parses the modifier after a closing brace or slash, where the colon is optional.
-fn parse_modifier(spelling: &str, modifier: &str) -> Result<Level, EventError> {
-    Level::from_modifier(modifier.trim_start_matches(':'))
-        .ok_or_else(|| malformed(spelling, SpellingError::Modifier))
-}
-
-/// Parses a raw event in lower case: `r` or `r0x`, and then hexadecimal digits.
-fn parse_raw(spelling: &str) -> Option<EventCode> {
-    let digits = spelling.strip_prefix("r0x").or_else(|| spelling.strip_prefix('r'))?;
-    // `from_str_radix` would accept a sign.
-    if digits.starts_with('+') {
-        return None;
-    }
-    Some(EventCode::of(sys::PERF_TYPE_RAW, u64::from_str_radix(digits, 16).ok()?))
+/// Parses `TYPE:CONFIG`.
+fn parse_type_and_config(spelling: &str) -> Option<EventCode> {
+    let (kind, config) = spelling.split_once(':')?;
+    Some(EventCode::of(parse_number(kind)?.try_into().ok()?, parse_number(config)?))
 }
 
 /// Parses `ADDRESS[/LENGTH][:ACCESS]`, with perf's defaults.
@@ -250,109 +245,4 @@ fn parse_breakpoint(text: &str) -> Option<EventCode> {
         breakpoint_access: access,
         ..EventCode::of(sys::PERF_TYPE_BREAKPOINT, 0)
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn names(text: &str) -> Vec<String> {
-        parse_list(text).unwrap().into_iter().map(|event| event.name).collect()
-    }
-
-    #[test]
-    fn reads_lists_as_people_type_them() {
-        assert_eq!(names(" Page_Faults, cs  cycles:U,"), ["page-faults", "context-switches", "cycles:u"]);
-    }
-
-    #[test]
-    fn reads_breakpoints() {
-        let code = parse_event("mem:0x1000/8:w:u").unwrap().code;
-        assert_eq!((code.config1, code.config2, code.breakpoint_access), (0x1000, 8, sys::HW_BREAKPOINT_W));
-        for spelling in ["mem:", "mem:0x10/3", "mem:0x10:q", "mem:main"] {
-            assert!(matches!(parse_event(spelling), Err(EventError::Breakpoint(_))), "{spelling}");
-        }
-    }
-
-    #[test]
-    fn suggests_the_nearest_name_first() {
-        let Err(EventError::Unknown { nearest, .. }) = parse_event("pagefualts") else { panic!() };
-        assert_eq!(nearest[0], "page-faults");
-    }
-
-    #[test]
-    fn refuses_duplicates_and_too_many() {
-        assert_eq!(parse_list("faults,page-faults"), Err(EventError::Duplicate("page-faults".into())));
-        let many: Vec<String> = (0..=MAX_EVENTS).map(|n| format!("mem:{}", n * 8)).collect();
-        assert_eq!(parse_list(&many.join(",")), Err(EventError::TooMany));
-        assert_eq!(parse_list(" , "), Err(EventError::Empty));
-    }
-
-    /// Returns the catalog of a machine with AMD's layout of event numbers, and one tracepoint.
-    fn machine() -> (tempfile::TempDir, Catalog) {
-        let root = tempfile::tempdir().unwrap();
-        for (path, text) in [
-            ("devices/cpu/type", "4\n"),
-            ("devices/cpu/format/event", "config:0-7,32-35\n"),
-            ("devices/cpu/format/umask", "config:8-15\n"),
-            ("devices/cpu/format/inv", "config:23\n"),
-            ("devices/cpu/format/ldlat", "config1:0-15\n"),
-            ("devices/cpu/events/mem-loads", "event=0xcd,umask=0x1,ldlat=3\n"),
-            ("tracing/events/sched/sched_switch/id", "301\n"),
-        ] {
-            std::fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
-            std::fs::write(root.path().join(path), text).unwrap();
-        }
-        let catalog = Catalog {
-            devices: root.path().join("devices"),
-            tracefs: vec![root.path().join("tracing")],
-            look_up_in_libpfm: |_| None,
-        };
-        (root, catalog)
-    }
-
-    #[test]
-    fn reads_terms_and_names_from_sysfs() {
-        let (_root, catalog) = machine();
-        for (spelling, name, config, config1) in [
-            ("cpu/event=0x1c2,umask=2,inv/u", "cpu/event=0x1c2,umask=2,inv/u", 0x1_0080_02c2, 0),
-            ("cpu/mem-loads,ldlat=30,name=slow/", "slow", 0x1cd, 30),
-            ("MEM-LOADS:k", "cpu/mem-loads/:k", 0x1cd, 3),
-            ("Sched:Sched_Switch", "sched:sched_switch", 301, 0),
-        ] {
-            let event = catalog.parse_event(spelling).unwrap();
-            assert_eq!((event.name.as_str(), event.code.config, event.code.config1), (name, config, config1));
-        }
-        for (spelling, phrase) in [
-            ("cpu/umask=256/", "does not fit umask"),
-            ("cpu/evnt=1/", "the nearest are event"),
-            ("gpu/event=1/", "it has cpu"),
-            ("cpu/event=1", "closing /"),
-            ("cycles:pp", "only modifiers"),
-            ("sched:sched_swich", "nearest names are sched:sched_switch"),
-            ("iTLB-stores", "unknown event"),
-            ("{cycles,faults", "not closed"),
-        ] {
-            assert!(catalog.parse_list(spelling).unwrap_err().to_string().contains(phrase), "{spelling}");
-        }
-    }
-
-    #[test]
-    fn any_list_can_be_spelled_for_an_agent_that_has_no_tables() {
-        let (_root, catalog) = machine();
-        let sets = catalog
-            .parse_sets("{cycles, cpu/event=1,inv/k}:u mem:0x10/8:w,{r1a8};sched:sched_switch,l1d-miss")
-            .unwrap();
-        let names: Vec<_> = sets.concat().into_iter().map(|event| (event.name, event.group)).collect();
-        let expected = [
-            ("cycles:u", Some(0)),
-            ("cpu/event=1,inv/uk", Some(0)),
-            ("mem:0x10/8:w", None),
-            ("r1a8", Some(1)),
-            ("sched:sched_switch", None),
-            ("L1-dcache-load-misses", None),
-        ];
-        assert_eq!(names, expected.map(|(name, group)| (name.to_owned(), group)));
-        assert_eq!(parse_sets(&crate::event::spell(&sets)), Ok(sets));
-    }
 }

@@ -24,8 +24,9 @@ impl EventCode {
     pub const CONTEXT_SWITCHES: Self = Self::software(sys::PERF_COUNT_SW_CONTEXT_SWITCHES);
     pub const CPU_MIGRATIONS: Self = Self::software(sys::PERF_COUNT_SW_CPU_MIGRATIONS);
     pub const DUMMY: Self = Self::software(sys::PERF_COUNT_SW_DUMMY);
+    pub const CGROUP_SWITCHES: Self = Self::software(sys::PERF_COUNT_SW_CGROUP_SWITCHES);
 
-    pub(super) const fn of(kind: u32, config: u64) -> Self {
+    pub const fn of(kind: u32, config: u64) -> Self {
         Self { kind, config, config1: 0, config2: 0, breakpoint_access: 0 }
     }
 
@@ -60,9 +61,24 @@ impl EventCode {
         self.kind == sys::PERF_TYPE_TRACEPOINT
     }
 
+    fn is_generic(self) -> bool {
+        matches!(self.kind, sys::PERF_TYPE_HARDWARE | sys::PERF_TYPE_HW_CACHE)
+    }
+
+    /// Returns the PMU of the one kind of core that a generic event has been restricted to.
+    pub fn core_kind(self) -> Option<u32> {
+        let kind = (self.config >> sys::PERF_PMU_TYPE_SHIFT) as u32;
+        (self.is_generic() && kind != 0).then_some(kind)
+    }
+
+    /// Returns a generic event without its restriction to one kind of core, and any other as it is.
+    pub fn on_any_core(self) -> Self {
+        if self.is_generic() { Self { config: self.config & u64::from(u32::MAX), ..self } } else { self }
+    }
+
     /// Returns the same generic event on one kind of core of a hybrid CPU, or `None` if it is not generic.
     pub fn on_core(self, pmu_kind: u32) -> Option<Self> {
-        matches!(self.kind, sys::PERF_TYPE_HARDWARE | sys::PERF_TYPE_HW_CACHE)
-            .then_some(Self { config: self.config | u64::from(pmu_kind) << sys::PERF_PMU_TYPE_SHIFT, ..self })
+        let config = self.on_any_core().config | u64::from(pmu_kind) << sys::PERF_PMU_TYPE_SHIFT;
+        self.is_generic().then_some(Self { config, ..self })
     }
 }

@@ -18,8 +18,6 @@ pub enum EventError {
     Malformed { spelling: String, why: SpellingError },
     #[error("{0:?} is not a breakpoint; write mem:ADDRESS[/LENGTH][:r|w|rw|x], as in mem:0x601040/8:w")]
     Breakpoint(String),
-    #[error("the event {0} is given twice; remove one")]
-    Duplicate(String),
     #[error("no event is given; name some, as in task-clock,page-faults")]
     Empty,
     #[error("more than {MAX_EVENTS} events are given; spread them over several windows")]
@@ -33,18 +31,44 @@ pub enum EventError {
 /// What is wrong with the spelling of one event or group.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SpellingError {
-    #[error("the only modifiers are :u, :k and :uk")]
-    Modifier,
+    #[error("{0:?} is no modifier; they are u, k, h, G, H, I, p, P, S, D, W and e")]
+    UnknownModifier(char),
+    #[error("the modifier {0} is given twice; remove one")]
+    RepeatedModifier(char),
+    #[error("the modifier {0} chooses a mode of `perf stat` that perftap does not have; leave it out")]
+    PerfOnlyModifier(char),
+    #[error("the highest precision is ppp; give fewer, or P for the highest that the PMU has")]
+    TooPrecise,
+    #[error("all modifiers go after one colon, as in cycles:upp")]
+    SecondColon,
+    #[error("D and e are for a whole group; put them after its }}")]
+    NotLeader,
+    #[error("a group cannot hold another; write them side by side")]
+    NestedGroup,
+    #[error("one event is needed here, and this is a group; count the group with -e")]
+    GroupForOne,
+    #[error("one event is needed here, and this stands for {0}; name one of them")]
+    SeveralForOne(usize),
+    #[error("perf works it out itself, and every window has it as `seconds`, `user-time` or `system-time`")]
+    ToolEvent,
     #[error("its group is not closed; add a }}")]
     UnclosedGroup,
     #[error("it lacks its closing /")]
     UnclosedTerms,
     #[error("a name needs some text, and no quote or semicolon")]
     Name,
-    #[error("this machine has no PMU {pmu:?}; it has {}", known.join(", "))]
+    #[error("this machine has no PMU {pmu:?}, and no such event; it has {}", known.join(", "))]
     UnknownPmu { pmu: String, known: Vec<String> },
-    #[error("{pmu} has no {term:?}; the nearest are {}", nearest.join(", "))]
-    UnknownTerm { pmu: String, term: String, nearest: Vec<String> },
+    #[error("perftap cannot honour {term}, since {why}")]
+    RefusedTerm { term: String, why: &'static str },
+    #[error("a {0} of 0 takes no samples; give 1 or more, or leave it out")]
+    ZeroRate(String),
+    #[error("{0:?} is not a scale; give a number above 0, as in 6.1e-5")]
+    Scale(String),
+    #[error("{0:?} is not a unit; give a short word, as in MiB")]
+    Unit(String),
+    #[error("{owner} has no {term:?}; the nearest are {}", nearest.join(", "))]
+    UnknownTerm { owner: String, term: String, nearest: Vec<String> },
     #[error("{0:?} is not a number; write it like 12 or 0x3c")]
     NotANumber(String),
     #[error("{value} does not fit {term}; give a smaller value")]

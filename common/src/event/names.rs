@@ -16,6 +16,7 @@ const GENERIC: &[(&[&str], EventCode, &str)] = &[
     (&["cpu-migrations", "migrations"], EventCode::CPU_MIGRATIONS, "times that a thread changed CPU"),
     (&["alignment-faults"], EventCode::software(sys::PERF_COUNT_SW_ALIGNMENT_FAULTS), "unaligned accesses that trapped"),
     (&["emulation-faults"], EventCode::software(sys::PERF_COUNT_SW_EMULATION_FAULTS), "instructions that were emulated"),
+    (&["cgroup-switches"], EventCode::CGROUP_SWITCHES, "switches to a thread of another cgroup"),
     (&["cycles", "cpu-cycles"], EventCode::hardware(sys::PERF_COUNT_HW_CPU_CYCLES), "clock cycles"),
     (&["instructions"], EventCode::hardware(sys::PERF_COUNT_HW_INSTRUCTIONS), "instructions retired"),
     (&["branches", "branch-instructions"], EventCode::hardware(sys::PERF_COUNT_HW_BRANCH_INSTRUCTIONS), "branches retired"),
@@ -35,6 +36,10 @@ const GENERIC: &[(&[&str], EventCode, &str)] = &[
         "cycles that waited for data or a unit",
     ),
 ];
+
+/// The software events that count nothing, and so are not listed.
+const UNLISTED: [(&str, EventCode); 2] =
+    [("dummy", EventCode::DUMMY), ("bpf-output", EventCode::software(sys::PERF_COUNT_SW_BPF_OUTPUT))];
 
 /// The spellings of each `PERF_COUNT_HW_CACHE_OP_*`: the singular, the plural, and then others.
 const OPERATIONS: [&[&str]; 3] =
@@ -91,10 +96,18 @@ pub fn builtin_events() -> Vec<BuiltinEvent> {
 /// Returns the name that reports use for `spelling`, and its code.
 pub fn find(spelling: &str) -> Option<(String, EventCode)> {
     let spelling = spelling.replace('_', "-").to_ascii_lowercase();
+    if let Some((_, code)) = UNLISTED.iter().find(|(name, _)| *name == spelling) {
+        return Some((spelling, *code));
+    }
     match GENERIC.iter().find(|(spellings, ..)| spellings.contains(&spelling.as_str())) {
         Some((spellings, code, _)) => Some((spellings[0].into(), *code)),
         None => parse_cache_event(&spelling).map(|event| (event.name, event.code)),
     }
+}
+
+/// Whether `perf stat` takes this name for a time that it measures without the kernel's events.
+pub fn is_tool_event(spelling: &str) -> bool {
+    ["duration_time", "user_time", "system_time"].iter().any(|name| name.eq_ignore_ascii_case(spelling))
 }
 
 /// Takes an index into each of `CACHES`, `OPERATIONS` and `RESULTS`.
@@ -109,24 +122,33 @@ fn cache_event(cache: usize, operation: usize, result: usize) -> BuiltinEvent {
     BuiltinEvent { name, code, description }
 }
 
-/// Parses `CACHE[-OPERATION][-RESULT]` in lower case. The defaults are loads and accesses.
+/// Parses a cache in lower case, and then its operation and its result in any order. The defaults are loads
+/// and accesses.
 fn parse_cache_event(spelling: &str) -> Option<BuiltinEvent> {
-    let strip_cache = |name: &&str| spelling.strip_prefix(&name.to_ascii_lowercase())?.strip_prefix('-');
+    let strip_cache = |name: &&str| {
+        spelling
+            .strip_prefix(&name.to_ascii_lowercase())
+            .filter(|rest| rest.is_empty() || rest.starts_with('-'))
+    };
     let (cache, rest) = CACHES
         .iter()
         .enumerate()
         .find_map(|(index, cache)| Some((index, cache.spellings.iter().find_map(strip_cache)?)))?;
-    let mut words = rest.split('-').peekable();
-    let mut take_word_of = |table: &[&[&str]]| {
-        let index =
-            table.iter().position(|spellings| words.peek().is_some_and(|word| spellings.contains(word)))?;
-        words.next();
-        Some(index)
-    };
-    let operation = take_word_of(&OPERATIONS).unwrap_or(READ);
-    let result = take_word_of(&RESULTS).unwrap_or(ACCESS);
-    let is_valid = words.next().is_none() && CACHES[cache].operations.contains(&operation);
-    is_valid.then(|| cache_event(cache, operation, result))
+    let rest = rest.replace("-speculative-read", "-prefetch").replace("-speculative-load", "-prefetch");
+    let (mut operation, mut result) = (None, None);
+    for word in rest.split('-').skip(1) {
+        let index_in = |table: &[&[&str]]| table.iter().position(|spellings| spellings.contains(&word));
+        match (index_in(&OPERATIONS), index_in(&RESULTS)) {
+            (Some(index), _) if operation.is_none() => operation = Some(index),
+            (_, Some(index)) if result.is_none() => result = Some(index),
+            _ => return None,
+        }
+    }
+    let operation = operation.unwrap_or(READ);
+    CACHES[cache]
+        .operations
+        .contains(&operation)
+        .then(|| cache_event(cache, operation, result.unwrap_or(ACCESS)))
 }
 
 /// Returns up to three of `names`, beginning with the one that is most like `spelling`.

@@ -208,7 +208,7 @@ mod tests {
             ("pmc: faults\npmc: cycels", "line 2: unknown event \"cycels\"; the nearest names are cycles"),
             ("\nfaults cycles", "line 2: \"faults cycles\" is not a list"),
             ("pmc: faults\nSE_MASK=1", "line 2: \"SE_MASK=1\" is not a list"),
-            ("pmc: cs cs", "line 1: the event context-switches is given twice"),
+            ("pmc: cs:uu", "line 1: cannot use the event \"cs:uu\": the modifier u is given twice"),
             ("# nothing", "there is no `pmc:` line"),
         ] {
             assert!(names(text).unwrap_err().to_string().starts_with(start), "{text:?}");

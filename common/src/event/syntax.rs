@@ -10,8 +10,9 @@ pub fn split_outside_brackets(text: &str, is_separator: fn(char) -> bool) -> Vec
         match c {
             '\'' => in_quotes = !in_quotes,
             _ if in_quotes => {}
-            // A breakpoint has a single slash, before its length.
-            '/' if !text[word_start..].starts_with("mem:") => in_slashes = !in_slashes,
+            '/' if in_slashes || !is_before_length(&text[word_start..], offset - word_start) => {
+                in_slashes = !in_slashes;
+            }
             _ if in_slashes => {}
             '{' | '}' => in_braces = c == '{',
             _ if is_separator(c) && !in_braces => {
@@ -38,4 +39,49 @@ pub fn parse_number(text: &str) -> Option<u64> {
         Some(digits) => u64::from_str_radix(digits, 16).ok(),
         None => text.parse().ok(),
     }
+}
+
+/// Parses a raw code: `r` or `r0x`, and then hexadecimal digits.
+pub fn parse_raw(spelling: &str) -> Option<u64> {
+    let spelling = spelling.to_ascii_lowercase();
+    let digits = spelling.strip_prefix("r0x").or_else(|| spelling.strip_prefix('r'))?;
+    // `from_str_radix` would accept a sign.
+    if digits.starts_with('+') { None } else { u64::from_str_radix(digits, 16).ok() }
+}
+
+/// Splits an event at the slash that begins its terms, if it has one.
+pub fn find_terms(event: &str) -> Option<(&str, &str)> {
+    let (slash, _) = event.match_indices('/').find(|(slash, _)| !is_before_length(event, *slash))?;
+    Some((&event[..slash], &event[slash + 1..]))
+}
+
+/// Whether the slash at this offset of `event` comes before a breakpoint's length, and so has no partner.
+fn is_before_length(event: &str, slash: usize) -> bool {
+    event.starts_with("mem:") && event[slash + 1..].starts_with(|c: char| c.is_ascii_digit())
+}
+
+/// Whether `name` matches a pattern in which `*` is any text and `?` any character, ignoring letter case.
+pub fn matches_pattern(pattern: &str, name: &str) -> bool {
+    let (pattern, name) = (pattern.as_bytes(), name.as_bytes());
+    let (mut in_pattern, mut in_name) = (0, 0);
+    // After a mismatch, the latest star takes one more character. These are the offsets to resume from.
+    let mut after_star = None;
+    while in_name < name.len() {
+        match (pattern.get(in_pattern), after_star) {
+            (Some(b'*'), _) => {
+                in_pattern += 1;
+                after_star = Some((in_pattern, in_name));
+            }
+            (Some(wanted), _) if *wanted == b'?' || wanted.eq_ignore_ascii_case(&name[in_name]) => {
+                in_pattern += 1;
+                in_name += 1;
+            }
+            (_, Some((resume_pattern, resume_name))) => {
+                (in_pattern, in_name) = (resume_pattern, resume_name + 1);
+                after_star = Some((in_pattern, in_name));
+            }
+            (_, None) => return false,
+        }
+    }
+    pattern[in_pattern..].iter().all(|rest| *rest == b'*')
 }

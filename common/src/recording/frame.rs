@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::WindowNumber;
 use super::codec::{self, Flaw, RawFrame};
+use crate::event::Scale;
 use crate::metric::Metric;
 use crate::process::{Pid, ProcessId, Tid};
 use crate::rank::Rank;
@@ -59,6 +60,7 @@ frames! {
     13 => MachineTime(MachineTime),
     14 => Suspensions(Vec<Suspension>),
     15 => Unsampled(Unsampled),
+    17 => Scales(Vec<(String, Scale)>),
 }
 
 /// The first frame of a window file, which says who measured what, and from when.

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use super::codec::{Flaw, Frames, HeaderError};
 use super::frame::{
-    Begin, Births, ClockOffset, Counter, Counts, Ending, Frame, Location, MachineTime, Missing, Profile,
-    Reading, RegionName, RegionTotal, Regions, Scope, Source, Spans, Suspension, Unsampled, Wait,
+    Begin, Births, ClockOffset, Counter, Counts, Ending, Frame, Location, MachineTime, Missing,
+    MissingStatus, Profile, Reading, RegionName, RegionTotal, Regions, Scope, Source, Spans, Suspension,
+    Unsampled, Wait,
 };
+use crate::event::{self, Scale};
 use crate::process::Pid;
 use crate::rank::Rank;
 
@@ -26,6 +28,8 @@ pub enum WindowFileError {
 #[derive(Debug, PartialEq)]
 pub struct WindowFile {
     pub begin: Begin,
+    /// What one count stands for, by the name of its counter. Most counters have no entry.
+    pub scales: BTreeMap<String, Scale>,
     pub profile: Profile,
     /// The latest reading of each counter, by scope and index in [`Begin::counters`].
     pub readings: BTreeMap<(Scope, u32), Reading>,
@@ -75,12 +79,31 @@ fn require(is_valid: bool) -> Result<(), InvalidFrame> {
     if is_valid { Ok(()) } else { Err(InvalidFrame) }
 }
 
+/// An old agent records an event that it does not understand under a placeholder's name. With that name, the
+/// other agents' counts of the event would pass for the whole window's.
+fn rename_placeholder(name: &mut String, source: &mut Result<Source, Missing>) {
+    if let Some(real_name) = event::name_behind_placeholder(name) {
+        *name = real_name.to_owned();
+        let why =
+            "a process has the agent of an older perftap, which cannot measure it; launch the job again";
+        *source = Err(Missing { status: MissingStatus::Unsupported, why: why.into() });
+    }
+}
+
 impl WindowFile {
     /// Reads the first frame alone, for which the beginning of the file is enough.
     pub fn read_begin(file: &[u8]) -> Result<Begin, WindowFileError> {
         let first = Frames::of(file)?.next().and_then(|raw| Frame::decode(&raw.ok()?).ok()?);
         match first {
-            Some(Frame::Begin(begin)) if begin.counters.len() <= MAX_COUNTERS => Ok(*begin),
+            Some(Frame::Begin(mut begin)) if begin.counters.len() <= MAX_COUNTERS => {
+                for counter in &mut begin.counters {
+                    rename_placeholder(&mut counter.name, &mut counter.source);
+                }
+                if let Some(sampling) = &mut begin.sampling {
+                    rename_placeholder(&mut sampling.event, &mut sampling.source);
+                }
+                Ok(*begin)
+            }
             _ => Err(WindowFileError::NoBeginning),
         }
     }
@@ -93,6 +116,7 @@ impl WindowFile {
     pub fn read_with_progress(file: &[u8], progress: impl Fn(usize)) -> Result<Self, WindowFileError> {
         let mut contents = Self {
             begin: Self::read_begin(file)?,
+            scales: BTreeMap::new(),
             profile: Profile::default(),
             readings: BTreeMap::new(),
             elapsed_ns: None,
@@ -140,6 +164,10 @@ impl WindowFile {
             Frame::Suspensions(suspensions) => self.add_suspensions(suspensions)?,
             Frame::Spans(spans) => self.add_spans(spans)?,
             Frame::Waits(waits) => self.add_waits(waits)?,
+            Frame::Scales(scales) => {
+                require(scales.iter().all(|(_, scale)| scale.factor.is_finite()))?;
+                self.scales.extend(scales);
+            }
             Frame::Ranks(ranks) => self.add_ranks(ranks),
             Frame::Births(births) => self.births = Some(births),
             Frame::MachineTime(time) => self.machine_time = Some(time),
@@ -227,7 +255,10 @@ impl WindowFile {
         tree.samples.extend(new.samples().map(|(sample, region)| (sample as usize, region)));
         tree.names.extend(new.names);
         tree.totals.resize(regions, RegionTotal::default());
-        if let Some(counters) = new.counters {
+        if let Some(mut counters) = new.counters {
+            for counter in &mut counters {
+                rename_placeholder(&mut counter.name, &mut counter.source);
+            }
             tree.counters = counters;
         }
         for total in new.totals {

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::condition::Condition;
 use crate::cpus::Cpus;
-use crate::event::{self, Event, add_missing};
+pub use crate::event::Rate;
+use crate::event::{self, Event, Scale, add_missing};
 use crate::metric::{Metric, OFF_CPU};
 pub use quantity::{QuantityError, parse_hertz, parse_period, parse_stack_bytes};
 
@@ -33,14 +34,6 @@ pub struct Spec {
     pub stack_bytes: u32,
     /// Whether to measure the time that threads spend off the CPU.
     pub off_cpu: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Rate {
-    /// The number of samples for each second that a thread runs.
-    Hertz(u64),
-    /// The number of events between two samples.
-    Period(u64),
 }
 
 impl Default for Spec {
@@ -73,9 +66,58 @@ pub struct SpecChanges {
     pub off_cpu: bool,
 }
 
+impl SpecChanges {
+    /// Returns the events that the user has asked to sample: the sample event, and then each counter that has
+    /// a `period` or `freq` term. With a frequency of 0 there are none, and those terms have no effect.
+    pub fn sampled_events(&self) -> impl Iterator<Item = &Event> {
+        let with_rates = self.sets.iter().flatten().filter(|event| event.rate.is_some());
+        self.sample_event.iter().chain(with_rates).filter(|_| self.hertz != Some(0))
+    }
+
+    /// Returns these changes with the first sampled event and its rate in the fields that are meant for them.
+    /// As in perf, an event's own rate overrides the general one.
+    fn without_rate_terms(&self) -> Self {
+        let mut changes = self.clone();
+        if let Some(event) = self.sampled_events().next() {
+            changes.sample_event = Some(Event { group: None, ..event.clone() });
+            match event.rate {
+                Some(Rate::Period(period)) => changes.period = Some(period),
+                Some(Rate::Hertz(hertz)) => (changes.period, changes.hertz) = (None, Some(hertz)),
+                None => {}
+            }
+        }
+        for event in changes.events_mut() {
+            event.rate = None;
+        }
+        // A report shows no count for the sampled event.
+        if let Some(event) = &mut changes.sample_event {
+            event.scale = None;
+        }
+        changes
+    }
+
+    /// Returns these changes with counters that are shown as raw counts.
+    pub fn without_scales(&self) -> Self {
+        let mut changes = self.clone();
+        for event in changes.events_mut() {
+            event.scale = None;
+        }
+        changes
+    }
+
+    fn events_mut(&mut self) -> impl Iterator<Item = &mut Event> {
+        self.sets.iter_mut().flatten().chain(&mut self.sample_event)
+    }
+}
+
 impl Spec {
+    /// Why the sample event of a window cannot have the modifier `S`.
+    pub const NO_COUNTS_IN_SAMPLES: &str =
+        "a window's samples hold no counts, as :S asks; leave it out, or use the library's Sampler";
+
     /// Returns this spec with the changes applied.
     pub fn with(&self, changes: &SpecChanges) -> Self {
+        let changes = &changes.without_rate_terms();
         let rate = match (changes.period, changes.hertz) {
             (Some(period), _) => Some(Rate::Period(period)),
             (None, Some(0)) => None,
@@ -110,6 +152,19 @@ impl Spec {
         events.chain(OFF_CPU.into_iter().filter(|_| self.off_cpu)).collect()
     }
 
+    /// Returns the name and the scale of each counter of the first set that has a scale.
+    pub fn scales(&self) -> Vec<(String, Scale)> {
+        self.counters.iter().filter_map(|event| Some((event.name.clone(), event.scale.clone()?))).collect()
+    }
+
+    /// Returns the name of an event that some window needs, and that an agent of the first release cannot open.
+    pub fn event_beyond_first_release(&self) -> Option<String> {
+        let of_metrics: Vec<Event> = self.metrics.iter().flat_map(Metric::events).collect();
+        let sampled = self.rate.map(|_| &self.sample_event);
+        let mut events = self.sets().flatten().chain(&of_metrics).chain(sampled);
+        events.find(|event| !event.suits_first_release()).map(|event| event.name.clone())
+    }
+
     /// Returns the spec of the window with this index in the rotation. It has one set of counters, and
     /// the events that the metrics need.
     pub fn for_window(&self, index: usize) -> Self {
@@ -139,6 +194,16 @@ impl Spec {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_events_own_rate_makes_it_the_sampled_one_unless_sampling_is_off() {
+        let sets = event::parse_sets("cs,faults/period=7/u").unwrap();
+        let changes = SpecChanges { sets, hertz: Some(99), ..SpecChanges::default() };
+        let spec = Spec::default().with(&changes);
+        assert_eq!((spec.sample_event.name.as_str(), spec.rate), ("page-faults:u", Some(Rate::Period(7))));
+        assert_eq!(spec.event_beyond_first_release(), None);
+        assert_eq!(Spec::default().with(&SpecChanges { hertz: Some(0), ..changes }).rate, None);
+    }
 
     #[test]
     fn naming_a_sample_event_turns_sampling_on() {

@@ -37,6 +37,7 @@ pub unsafe fn run_all() -> Result<Vec<Check>> {
         check_procfs(),
         check_counter("software counters", software, "task-clock, page-faults and the like"),
         check_counter("hardware counters", hardware, "cycles, instructions and the like"),
+        check_nmi_watchdog(hardware),
         check_counter("breakpoints", breakpoint, "mem:ADDRESS:w"),
         check_sampling(&measurable),
         check_counter("kernel code", kernel, "counted and sampled"),
@@ -59,6 +60,15 @@ fn check(name: &'static str, outcome: Result<impl ToString, impl ToString>) -> C
 
 fn check_counter(name: &'static str, counter: &Counter, detail: &str) -> Check {
     check(name, counter.source.as_ref().map(|_| detail).map_err(|missing| &missing.why))
+}
+
+fn check_nmi_watchdog(hardware: &Counter) -> Check {
+    let outcome = match (&hardware.source, probe::nmi_watchdog()) {
+        (Err(_), _) => Err("this user has no hardware counters"),
+        (Ok(_), Some(why)) => Err(why),
+        (Ok(_), None) => Ok("no NMI watchdog holds a counter"),
+    };
+    check("whole PMU", outcome)
 }
 
 fn check_sampling(measurable: &Measurable) -> Check {

@@ -3,7 +3,7 @@
 //! The names that only libpfm4 knows are not listed, though they can be measured.
 
 use perftap_agent::probe;
-use perftap_common::event::{self, BuiltinEvent, Event, Level};
+use perftap_common::event::{self, BuiltinEvent, Event};
 use perftap_common::metric::{self, BuiltinMetric};
 use perftap_common::recording::frame::{Missing, Source};
 use perftap_common::spec::Spec;
@@ -46,12 +46,16 @@ pub fn search(pattern: &str) -> Catalog {
 fn known_events() -> Vec<(Event, String)> {
     let mut events = Vec::new();
     for BuiltinEvent { name, code, description } in event::builtin_events() {
-        events.push((Event { name, code, level: Level::Permitted, group: None }, description));
+        events.push((Event::new(name, code), description));
     }
     let resolver = libpfm::catalog();
     for (pmu, name) in resolver.named_in_sysfs() {
         if let Ok(event) = resolver.parse_event(&format!("{pmu}/{name}/")) {
-            events.push((event, format!("named by the {pmu} PMU")));
+            let description = match &event.scale {
+                Some(scale) if !scale.unit.is_empty() => format!("named by the {pmu} PMU, in {}", scale.unit),
+                _ => format!("named by the {pmu} PMU"),
+            };
+            events.push((event, description));
         }
     }
     events

@@ -1,6 +1,7 @@
 //! What a sampler samples, and the checks on those settings.
 
 use perf_event_open_sys::bindings as sys;
+use perftap_common::event::{self, Event};
 use perftap_common::spec::{self, DEFAULT_RATE, Rate, Spec};
 
 use crate::api::error::Error;
@@ -135,12 +136,43 @@ impl SamplerConfig {
         }
     }
 
+    /// Parses the events, and applies what the sampled event's own spelling asks for: the other members of
+    /// its group, its `period` or `freq`, and the counts of `:S`. Afterwards `self.events` has a name for each.
+    pub fn parse_events(&mut self) -> Result<Vec<Event>, Error> {
+        let mut events = event::parse_list(&self.events[0])?;
+        let Event { group, modifiers, rate, .. } = events[0];
+        if events.len() == 1 {
+            events = event_names::parse(&self.events)?;
+        } else if modifiers.reads_group && group.is_some() && events.iter().all(|event| event.group == group)
+        {
+            let also_read = self.events.split_off(1);
+            self.events = events.iter().map(|event| event.name.clone()).collect();
+            if !also_read.is_empty() {
+                events.extend(event_names::parse(&also_read)?);
+                self.events.extend(also_read);
+            }
+        } else {
+            let message = "a sampler samples one event; name one, or have others read with it, as in {a,b}:S";
+            return Err(Error::UnknownEvent(message.into()));
+        }
+        self.rate = rate.unwrap_or(self.rate);
+        if modifiers.reads_group {
+            self.field_bits |= Field::Read.bit();
+        }
+        for event in &mut events {
+            // The sampler makes its own group, and fills its own samples.
+            event.group = None;
+            event.modifiers.reads_group = false;
+        }
+        Ok(events)
+    }
+
     pub fn has(&self, field: Field) -> bool {
         self.field_bits & field.bit() != 0
     }
 
     /// Checks the settings, and expresses them as the [`Spec`] of a window, from which events are planned.
-    pub fn to_spec(&self) -> Result<Spec, Error> {
+    pub fn to_spec(&self, mut events: Vec<Event>) -> Result<Spec, Error> {
         self.check_rate()?;
         let invalid = |message: &str| Err(Error::Setting(message.into()));
         if self.buffer_bytes > MAX_BUFFER_BYTES {
@@ -157,7 +189,6 @@ impl SamplerConfig {
         }
         let stack_bytes = spec::parse_stack_bytes(&self.stack_bytes.to_string())
             .map_err(|error| Error::Setting(error.to_string()))?;
-        let mut events = event_names::parse(&self.events)?;
         Ok(Spec {
             sample_event: events.remove(0),
             counters: events,

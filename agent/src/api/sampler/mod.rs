@@ -31,7 +31,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use perftap_common::spec::Rate;
 
 use super::error::Error;
-use crate::kernel::{Kernel, Linux, Ring, current_tid};
+use crate::kernel::{Kernel, Linux, Ring, current_tid, explain};
 use crate::perf::raw_record::SampleLayout;
 pub use crate::perf::raw_record::{Branch, BranchStack, CallChain, ReadValues, Record, Registers, Sample};
 use crate::perf::ring_bytes::Backlog;
@@ -53,6 +53,9 @@ pub struct Sampler {
     _also_read: Vec<OwnedFd>,
     layout: SampleLayout,
     is_user_only: bool,
+    precision: u8,
+    /// The name of the sampled event, if that is pinned.
+    pinned_event: Option<String>,
     /// A copy of the record that wraps around the end of the ring.
     scratch: Vec<u8>,
 }
@@ -60,6 +63,10 @@ pub struct Sampler {
 impl Sampler {
     /// Returns the default options for sampling an event, which has the same name as in
     /// `perftap start --sample-event`.
+    ///
+    /// So `cycles:pp` and `cycles:P` are precise, and `cycles:D` is pinned. A `period` or `freq` term overrides
+    /// the options. `{cycles,instructions}:S` samples on the first event, and puts the counts of all into
+    /// [`Sample::read`].
     pub fn options(event: &str) -> Options {
         Options(SamplerConfig::new(event))
     }
@@ -70,8 +77,29 @@ impl Sampler {
     }
 
     /// Pauses sampling. The samples that have been taken can still be read.
+    ///
+    /// It fails with [`Error::Unavailable`] if the event is pinned and has lost its counter since
+    /// [`start`](Self::start). The samples then end at that moment.
     pub fn stop(&self) -> Result<(), Error> {
-        Linux.disable(self.as_fd()).map_err(descriptor_error)
+        Linux.disable(self.as_fd()).map_err(descriptor_error)?;
+        self.check_pinned()
+    }
+
+    /// Returns the precision of the samples' addresses, from 0 for any skid to 3 for none. With `:P` it is the
+    /// highest that the PMU has accepted.
+    pub fn precision(&self) -> u8 {
+        self.precision
+    }
+
+    /// A read of an event that the kernel has turned off returns nothing. Any other read fails here, because a
+    /// group's counts do not fit the buffer.
+    fn check_pinned(&self) -> Result<(), Error> {
+        match &self.pinned_event {
+            Some(event) if Linux.read_event(self.as_fd()) == Err(Errno::ENODATA) => {
+                Err(Error::Unavailable { event: event.clone(), why: explain::LOST_PINNED.into() })
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Returns whether no samples are taken in the kernel, because this user is not allowed to see it.
@@ -80,11 +108,13 @@ impl Sampler {
     }
 
     /// Waits for a batch. Returns true once one is ready or the sampled thread has ended. Returns false after
-    /// `timeout`, or when a signal handler has run.
+    /// `timeout`, or when a signal handler has run. It fails as [`stop`](Self::stop) does.
     pub fn wait(&self, timeout: Duration) -> Result<bool, Error> {
         let timeout =
             PollTimeout::try_from(timeout.as_nanos().div_ceil(1_000_000)).unwrap_or(PollTimeout::MAX);
-        match poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], timeout) {
+        let outcome = poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], timeout);
+        self.check_pinned()?;
+        match outcome {
             Err(Errno::EINTR) => Ok(false),
             outcome => outcome.map(|ready| ready > 0).map_err(descriptor_error),
         }
@@ -172,7 +202,8 @@ impl Options {
     }
 
     /// Chooses the registers of [`Field::Registers`], with one bit for each number in `asm/perf_regs.h`. On
-    /// x86-64 the default is the general registers and `rip`. Other architectures have no default.
+    /// x86-64 the default is the general registers and `rip`, and on aarch64 it is x0 to x30, `sp` and `pc`.
+    /// Other architectures have no default.
     pub fn register_mask(mut self, registers: u64) -> Self {
         self.0.register_mask = registers;
         self
@@ -206,8 +237,9 @@ impl Options {
     }
 
     /// Opens the sampler. It takes no samples until [`Sampler::start`] is called.
-    pub fn open(self) -> Result<Sampler, Error> {
-        let OpenEvents { ring, also_read, layout, is_user_only } = open_events(&self.0)?;
+    pub fn open(mut self) -> Result<Sampler, Error> {
+        let OpenEvents { ring, also_read, layout, is_user_only, precision, is_pinned } =
+            open_events(&mut self.0)?;
         // SAFETY: the sampler drops the poller before the ring.
         let signaller =
             self.0.signal.map(|signal| unsafe { signal_each_batch(&ring, signal) }).transpose()?;
@@ -217,6 +249,8 @@ impl Options {
             _also_read: also_read,
             layout,
             is_user_only,
+            precision,
+            pinned_event: is_pinned.then(|| self.0.events.swap_remove(0)),
             scratch: Vec::new(),
         })
     }

@@ -30,10 +30,14 @@ pub struct OpenEvents {
     pub also_read: Vec<OwnedFd>,
     pub layout: SampleLayout,
     pub is_user_only: bool,
+    /// The `precise_ip` that the kernel has accepted.
+    pub precision: u8,
+    pub is_pinned: bool,
 }
 
-pub fn open_events(config: &SamplerConfig) -> Result<OpenEvents, Error> {
-    let spec = config.to_spec()?;
+pub fn open_events(config: &mut SamplerConfig) -> Result<OpenEvents, Error> {
+    let parsed = config.parse_events()?;
+    let spec = config.to_spec(parsed)?;
     let (tid, cpu) = match config.target {
         SampleTarget::OpeningThread => (current_tid(), None),
         SampleTarget::Thread(tid) if tid == 0 || tid.cast_signed() < 0 => return Err(no_such_thread(tid)),
@@ -51,6 +55,7 @@ pub fn open_events(config: &SamplerConfig) -> Result<OpenEvents, Error> {
         plan.counters.iter().map(|planned| (&planned.counter.source, &planned.attrs, planned.code));
     let mut events: Vec<OwnedFd> = Vec::new();
     let mut layout = SampleLayout::default();
+    let mut precision = 0;
     for ((source, attrs, code), name) in sampled.chain(also_read).zip(&config.events) {
         if let Err(missing) = source {
             return Err(unavailable(name, missing.why.clone()));
@@ -65,6 +70,10 @@ pub fn open_events(config: &SamplerConfig) -> Result<OpenEvents, Error> {
                 attr.__bindgen_anon_1.sample_period = period_ns;
             }
             layout = configure_leader(config, &spec, &mut attr);
+            precision = attr.precise_ip() as u8;
+        } else if attr.pinned() != 0 || attr.exclusive() != 0 {
+            let why = "the sampled event leads the group, so only it can have :D or :e";
+            return Err(unavailable(name, why.into()));
         }
         match Linux.open_in_group(&attr, tid, cpu, events.first().map(AsFd::as_fd)) {
             Ok(event) => events.push(event),
@@ -80,6 +89,8 @@ pub fn open_events(config: &SamplerConfig) -> Result<OpenEvents, Error> {
         ring: ring.map_err(|errno| Error::System(explain::ring_refusal(&Linux, errno).why))?,
         also_read: events,
         layout,
+        precision,
+        is_pinned: spec.sample_event.modifiers.pinned,
         is_user_only: plan.sampling.is_some_and(|sampling| sampling.source == Ok(Source::PerfUserOnly)),
     })
 }

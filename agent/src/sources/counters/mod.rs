@@ -9,9 +9,10 @@ use perftap_common::recording::frame::{Missing, MissingStatus, Reading, Source};
 
 use super::context::Context;
 use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
-use crate::kernel::Count;
+use crate::kernel::{Count, explain};
 use crate::perf::descriptor_pool::CounterReading;
 use crate::perf::event_set::CounterKey;
+use crate::perf::pinned;
 use crate::perf::plan::{Plan, PlannedCounter};
 use crate::perf::rings::RingKind;
 use switches::SwitchCounter;
@@ -80,7 +81,15 @@ impl RunningSource for RunningCounters {
 impl RunningCounters {
     fn add_perf_rows(&self, context: &mut Context, checkpoint: &mut Checkpoint) {
         let events = &mut context.events;
-        for CounterReading { key, count } in std::mem::take(&mut checkpoint.perf_counts) {
+        let mut readings = std::mem::take(&mut checkpoint.perf_counts);
+        for row in readings.chunk_by(|a, b| a.key.row == b.key.row) {
+            let row = row.iter().map(|reading| (reading.key.counter, reading.count));
+            for counter in pinned::find_lost(&events.plan.counters, row) {
+                withdraw(&mut events.plan, counter, explain::LOST_PINNED, checkpoint);
+            }
+        }
+        readings.retain(|reading| reading.key.counter != pinned::REFERENCE);
+        for CounterReading { key, count } in readings {
             let CounterKey { row, counter } = key;
             if let (Ok(now), Some(then)) = (count, self.baseline.get(&key)) {
                 let reading = now.since(*then, events.plan.counters[counter].may_be_multiplexed);

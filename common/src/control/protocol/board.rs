@@ -14,6 +14,7 @@ use crate::control::error::{Error, Result};
 use crate::control::limits::MAX_AGENTS;
 use crate::process::{Pid, ProcessId};
 use crate::recording::numbering::AgreedNumber;
+use crate::spec::Spec;
 
 /// An agent that has announced its absence counts as live for this long. Loading a large program from
 /// a network file system takes seconds.
@@ -151,7 +152,30 @@ impl<M: Medium> Board<M> {
 impl<M: Medium> Board<M> {
     /// Orders a window, or sets a schedule if the request has a timing.
     pub fn start(&self, request: &StartRequest) -> Result<Issued> {
-        transaction::issue(&self.layout, |transition| transition.start(request))
+        let request = self.adapt_to_oldest_agent(request)?;
+        transaction::issue(&self.layout, |transition| transition.start(&request))
+    }
+
+    /// Returns a request that every agent of the session understands, or fails if one cannot measure it. An
+    /// old agent that joins later reports the events that it does not understand as unsupported.
+    fn adapt_to_oldest_agent(&self, request: &StartRequest) -> Result<StartRequest> {
+        // Most requests need no look at the slots, of which there can be thousands.
+        if Spec::default().with(&request.changes).event_beyond_first_release().is_none() {
+            return Ok(request.clone());
+        }
+        let old_members = self.members_where(|slot| slot.revision.is_none())?;
+        let Some(old) = old_members.iter().find(|member| member.is_serving()) else {
+            return Ok(request.clone());
+        };
+        let changes = request.changes.without_scales();
+        match Spec::default().with(&changes).event_beyond_first_release() {
+            None => Ok(StartRequest { changes, ..request.clone() }),
+            Some(name) => Err(Error::Declined(format!(
+                "the agent of pid {} is of an older perftap, which cannot measure {name}; give an event with no \
+                 modifiers but :u and :k, or launch the job again",
+                old.slot.shown_process().pid
+            ))),
+        }
     }
 
     /// Lets an armed order begin.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::control::limits::truncate_message;
+use crate::control::limits::{REVISION, truncate_message};
 use crate::process::ProcessId;
 use crate::rank::Rank;
 use crate::recording::WindowNumber;
@@ -43,6 +43,8 @@ pub struct Slot {
     pub panic: Option<String>,
     /// The threads that the agent's armed or running measurement should sample and cannot.
     pub unsampled: Option<UnsampledThreads>,
+    /// The agent's revision of the protocol, or `None` for an agent of the first release.
+    pub revision: Option<u8>,
 }
 
 /// How many of an agent's threads go without samples. The order of the fields is part of the protocol.
@@ -71,6 +73,7 @@ impl Slot {
             survivor: None,
             panic: None,
             unsampled: None,
+            revision: Some(REVISION),
         }
     }
 

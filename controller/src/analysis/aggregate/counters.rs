@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
+use perftap_common::event::Scale;
 use perftap_common::metric::PROCFS_COUNTERS;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{Reading, Scope};
@@ -119,10 +120,13 @@ fn sum_files<'a>(
             }
             let collected = counters.entry(&counter.name).or_insert_with(|| CollectedCounter {
                 unit: counter.unit,
+                scale: file.scales.get(&counter.name),
                 source: counter.source.clone(),
                 readings: Vec::new(),
                 peak_by_agent: BTreeMap::new(),
             });
+            // Nodes with different CPUs can have different scales, and then none fits the sum.
+            collected.scale.take_if(|scale| Some(*scale) != file.scales.get(&counter.name));
             weaken_source(&mut collected.source, &counter.source);
             let peak = collected.peak_by_agent.entry((&file.begin.host, file.begin.process.pid)).or_default();
             *peak = saturating_sum(readings.iter().map(|reading| reading.value)).max(*peak);
@@ -134,6 +138,7 @@ fn sum_files<'a>(
         .map(|(name, collected)| CounterTotal {
             name: name.into(),
             unit: collected.unit,
+            scale: collected.scale.cloned(),
             outcome: collected.sum(),
         })
         .collect()
@@ -142,6 +147,7 @@ fn sum_files<'a>(
 /// The readings of one counter, from all files.
 struct CollectedCounter<'a> {
     unit: Unit,
+    scale: Option<&'a Scale>,
     source: Result<Source, Missing>,
     readings: Vec<Reading>,
     /// The largest total in any file of each agent, by its host and pid. Memory that is held before and

@@ -39,6 +39,7 @@ impl RegionTotals {
         let to_counter = |(counter, sum): (&frame::Counter, &ScaledSum)| CounterTotal {
             name: counter.name.clone(),
             unit: counter.unit,
+            scale: None,
             outcome: match &counter.source {
                 Err(missing) => Err(missing.clone()),
                 Ok(_) if is_unobserved => Err(not_counted(UNOBSERVED_REASON)),

@@ -1,5 +1,6 @@
 //! The totals of counters, for a window or any part of it.
 
+use perftap_common::event::Scale;
 use perftap_common::metric::{SYSTEM_TIME, USER_TIME};
 use perftap_common::recording::frame::{Missing, Source, Unit};
 
@@ -8,6 +9,8 @@ use perftap_common::recording::frame::{Missing, Source, Unit};
 pub struct CounterTotal {
     pub name: String,
     pub unit: Unit,
+    /// What one count stands for, if sysfs says so.
+    pub scale: Option<Scale>,
     pub outcome: Result<Count, Missing>,
 }
 

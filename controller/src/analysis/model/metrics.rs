@@ -45,10 +45,21 @@ pub struct MetricInputs<'a> {
 impl MetricInputs<'_> {
     /// Returns the built-in metrics whose events are among the counters, the user's, and a rate for each counter.
     pub fn derive_all(&self, user_metrics: &[metric::Metric]) -> Vec<DerivedMetric> {
+        let mut other_modifiers = Vec::new();
+        for CounterTotal { name, .. } in self.counters {
+            if let Some(modifier) = name.rfind(':').map(|colon| &name[colon..])
+                && ![":u", ":k"].contains(&modifier)
+                && !other_modifiers.contains(&modifier)
+            {
+                other_modifiers.push(modifier);
+            }
+        }
         let mut metrics = Vec::new();
         for BuiltinMetric { name, formula: text, .. } in BUILTIN_METRICS {
-            // `cycles:u` and `instructions:u` give `ipc:u`, and likewise for the kernel.
-            for modifier in ["", ":u", ":k"] {
+            // `cycles:u` and `instructions:u` give `ipc:u`, and likewise for other modifiers. `/proc` has the
+            // times that `ghz` needs only for the first three.
+            let others = if name == "ghz" { &[][..] } else { &other_modifiers };
+            for &modifier in ["", ":u", ":k"].iter().chain(others) {
                 if let Some(formula) = self.builtin_formula(name, text, modifier) {
                     metrics.push(self.evaluate(format!("{name}{modifier}"), &formula, MetricKind::Builtin));
                 }
@@ -147,6 +158,7 @@ mod tests {
         let counter = |&(name, value, source): &(&str, u64, Source)| CounterTotal {
             name: name.into(),
             unit: Unit::Nanoseconds,
+            scale: None,
             outcome: Ok(Count { value, source, scaling: None }),
         };
         let counters: Vec<_> = counts.iter().map(counter).collect();

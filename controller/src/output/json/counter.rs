@@ -22,6 +22,9 @@ pub struct CounterJson<'a> {
     /// The step in which the value moves, where that is more than 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resolution: Option<u64>,
+    /// The value in the unit that sysfs gives for the event.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub converted: Option<ConvertedJson<'a>>,
     #[serde(flatten)]
     pub scaling: Option<ScalingJson>,
     /// Whether the count leaves out what happened in the kernel.
@@ -29,6 +32,15 @@ pub struct CounterJson<'a> {
     pub user_only: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub why: Option<&'a str>,
+}
+
+/// A count that has been multiplied by its event's scale.
+#[derive(Serialize)]
+pub struct ConvertedJson<'a> {
+    value: f64,
+    /// This is `None` if the result is still a number of events.
+    unit: Option<&'a str>,
+    scale: f64,
 }
 
 /// The readings from which the value of a multiplexed event was estimated.
@@ -52,6 +64,11 @@ impl<'a> CounterJson<'a> {
             value: count.map(|count| count.value),
             unit: (counter.unit != Unit::Events).then(|| counter.unit.symbol()),
             resolution: is_in_ticks(&counter.name).then_some(TICK_NS),
+            converted: count.zip(counter.scale.as_ref()).map(|(count, scale)| ConvertedJson {
+                value: count.value as f64 * scale.factor,
+                unit: (!scale.unit.is_empty()).then_some(&scale.unit),
+                scale: scale.factor,
+            }),
             scaling: scaling.map(|scaling| ScalingJson {
                 raw: scaling.raw,
                 enabled_ns: scaling.enabled_ns,
@@ -105,7 +122,8 @@ mod tests {
     fn a_multiplexed_counter_has_its_readings() {
         let scaling = Some(Scaling { raw: 5, enabled_ns: 40, running_ns: 20 });
         let count = Count { value: 10, source: Source::PerfUserOnly, scaling };
-        let counter = CounterTotal { name: "cycles".into(), unit: Unit::Events, outcome: Ok(count) };
+        let counter =
+            CounterTotal { name: "cycles".into(), unit: Unit::Events, scale: None, outcome: Ok(count) };
         assert_eq!(
             serde_json::to_string(&CounterJson::of(&counter)).unwrap(),
             r#"{"status":"scaled","value":10,"raw":5,"enabled_ns":40,"running_ns":20,"user_only":true}"#

@@ -1,5 +1,6 @@
 //! The sections of a summary that show counters, derived metrics, and the CPUs of a per-CPU window.
 
+use perftap_common::event::Scale;
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, SCREEN_WIDTH, fit, or_dash};
@@ -17,7 +18,10 @@ pub fn render_totals(window: &Window) -> Vec<String> {
     for counter in &window.counters {
         let Ok(measured) = counter.outcome else { continue };
         let name = fit(&counter.name, 26);
-        let value = reading(&counter.name, measured.value, counter.unit);
+        let value = match &counter.scale {
+            Some(scale) => converted(measured.value as f64, scale),
+            None => reading(&counter.name, measured.value, counter.unit),
+        };
         if measured.source == Source::Procfs {
             procfs_counters.push([name, value]);
         } else if let Some(scaling) = measured.scaling {
@@ -26,7 +30,11 @@ pub fn render_totals(window: &Window) -> Vec<String> {
         } else {
             let per_second = match window.duration_ns {
                 Some(duration_ns) if counter.unit == Unit::Events && measured.value > 0 => {
-                    rate(measured.value as f64 * 1e9 / duration_ns.max(1) as f64)
+                    let each_second = measured.value as f64 * 1e9 / duration_ns.max(1) as f64;
+                    match &counter.scale {
+                        Some(scale) => converted(each_second, scale) + "/s",
+                        None => rate(each_second),
+                    }
                 }
                 _ => String::new(),
             };
@@ -45,6 +53,20 @@ pub fn render_totals(window: &Window) -> Vec<String> {
         rows.push(row);
     }
     layout::columns("<>><<>", rows)
+}
+
+/// Formats a raw count in the unit of its event's scale, with at least three significant digits.
+fn converted(raw: f64, scale: &Scale) -> String {
+    let value = raw * scale.factor;
+    let number = match value {
+        100.0.. => count(value.round() as u64),
+        0.0 => "0".into(),
+        10.0.. => format!("{value:.1}"),
+        1.0.. => format!("{value:.2}"),
+        0.1.. => format!("{value:.3}"),
+        _ => format!("{value:.2e}"),
+    };
+    format!("{number} {}", fit(&scale.unit, 12)).trim_end().into()
 }
 
 /// Renders the user's own metrics, even those without a value, and the built-in metrics whose events were
@@ -85,20 +107,25 @@ pub fn render_cpus(window: &Window, style: Style) -> Vec<String> {
     else {
         return Vec::new();
     };
-    let events: Vec<&str> = window
+    let events: Vec<&CounterTotal> = window
         .counters
         .iter()
         .filter(|counter| counter.unit == Unit::Events && counter.outcome.is_ok())
-        .map(|counter| &*counter.name)
         .take(MAX_CPU_EVENTS)
         .collect();
     let cpu_row = |name: String, counters: &[CounterTotal], cpu_count: usize| {
         let mut row = vec![name, or_dash(busy_share(counters, duration_ns.saturating_mul(cpu_count as u64)))];
-        row.extend(events.iter().map(|event| or_dash(analysis::counter_value(counters, event).map(count))));
+        for event in &events {
+            let value = analysis::counter_value(counters, &event.name);
+            row.push(or_dash(match &event.scale {
+                Some(scale) => value.map(|value| converted(value as f64, scale)),
+                None => value.map(count),
+            }));
+        }
         row
     };
     let mut heading = layout::row(&["CPU", "busy"]);
-    heading.extend(events.iter().map(|event| fit(event, 19)));
+    heading.extend(events.iter().map(|event| fit(&event.name, 19)));
     let mut rows = vec![heading];
     rows.extend(window.counters_by_cpu.iter().map(|(cpu, counters)| cpu_row(cpu.to_string(), counters, 1)));
     rows.push(cpu_row("all".into(), &window.counters, window.counters_by_cpu.len()));

@@ -70,6 +70,7 @@ impl MeasureOptions {
         };
         changes.metrics = metric::parse(&self.metrics.join(";"), &defaults.with(&changes).counter_names())
             .map_err(Failure::usage)?;
+        check_sampled_events(&changes)?;
         check_spec(&defaults.with(&changes))?;
         Ok(changes)
     }
@@ -93,6 +94,29 @@ impl MeasureOptions {
 
 fn counter_file_failure(path: &Path, error: &CounterFileError) -> Failure {
     Failure::Usage(format!("{}: {error}", path.display()))
+}
+
+/// Refuses to sample in a way that `perf record` can and a window cannot.
+fn check_sampled_events(changes: &SpecChanges) -> Result<(), Failure> {
+    let mut sampled = changes.sampled_events();
+    let Some(first) = sampled.next() else { return Ok(()) };
+    if first.modifiers.reads_group {
+        return Err(Failure::Usage(format!(
+            "cannot sample on {}: {}",
+            first.name,
+            Spec::NO_COUNTS_IN_SAMPLES
+        )));
+    }
+    match sampled
+        .find(|other| (other.code, other.modifiers, other.rate) != (first.code, first.modifiers, first.rate))
+    {
+        Some(second) => Err(Failure::Usage(format!(
+            "a window samples on one event, and both {} and {} ask for samples; keep period=, freq= or \
+             --sample-event for one of them, or give -F 0 to only count",
+            first.name, second.name
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// Refuses what is wrong only once the options and the session's settings are combined.

@@ -58,7 +58,7 @@ impl<'a> SampledEvent<'a> {
         let level = match source {
             Source::PerfUserOnly => Level::User,
             // Only a clock's name is parsed, since any other could make the parser read this machine's sysfs.
-            _ if is_clock => event::parse_event(&sampling.event).ok()?.level,
+            _ if is_clock => event::parse_event(&sampling.event).ok()?.modifiers.level,
             _ => Level::Both,
         };
         let period = match sampling.rate {

@@ -1,14 +1,21 @@
 //! Finds out how each event of a spec can be measured here.
 //!
-//! Each event is opened once as a *trial*: on the agent's own thread, or for a per-CPU window on one of
-//! its CPUs. The plan keeps the attributes that the kernel accepted, or the reason why it accepted none.
+//! Each event is opened once as a `trial`. The plan keeps the attributes that the kernel accepted
+//! (`variants`), or the reason why it accepted none. `crowding` then tries the events that must be on the PMU
+//! together, and `intel` knows the events that need more than their code.
+
+mod crowding;
+mod intel;
+#[cfg(test)]
+mod tests;
+mod trial;
+mod variants;
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 
-use nix::errno::Errno;
 use perftap_common::clock;
-use perftap_common::event::{Event, EventCode, Level};
+use perftap_common::event::{Event, EventCode, Level, Modifiers};
 use perftap_common::metric::OFF_CPU;
 use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Sampling, Source, Unit};
 use perftap_common::spec::{Rate, Spec};
@@ -16,16 +23,16 @@ use perftap_common::spec::{Rate, Spec};
 use super::jitter::{self, Jitter};
 use super::registers::REGISTER_MASK;
 use super::rings::RingKind;
-use crate::kernel::attr::{self, Privileges};
-use crate::kernel::explain::{self, Attempt};
-use crate::kernel::{Attr, EVERY_THREAD, Kernel, Pmu, current_tid};
+use crate::kernel::{Kernel, attr, explain};
+use trial::{Trials, unsupported};
+pub use variants::EventAttrs;
 
 /// A blocked stack is copied at every context switch, and those can come far faster than samples.
 const MAX_BLOCKED_STACK_BYTES: u32 = 16 * 1024;
 
 /// How a window's events are to be opened, and which of them cannot be.
 pub struct Plan {
-    /// The counters of the spec in its order, and then those of off-CPU time.
+    /// The counters of the spec in its order, then any `slots` that they need, and then those of off-CPU time.
     pub counters: Vec<PlannedCounter>,
     /// What the recording says about sampling, or `None` if the spec asks for none.
     pub sampling: Option<Sampling>,
@@ -44,10 +51,6 @@ pub struct Plan {
     /// The trial events. They stay open together, so that breakpoints compete for their registers as
     /// they will on the job.
     pub trials: Vec<OwnedFd>,
-    /// The machine's PMUs. They are read only if some event needs one.
-    pmus: Vec<Pmu>,
-    /// The CPUs of a per-CPU window.
-    cpus: Option<BTreeSet<u32>>,
 }
 
 /// One counter of a plan.
@@ -57,46 +60,27 @@ pub struct PlannedCounter {
     pub code: EventCode,
     /// This is `None` if the counter is missing, or is derived from switch records.
     pub attrs: Option<EventAttrs>,
-    /// The number of the user's `{group}` that the counter is in.
+    /// The number of the `{group}` that the counter is in.
     pub(super) group: Option<u8>,
+    /// Whether the kernel demands that this counter leads its group. Otherwise the first member does.
+    pub(super) must_lead: bool,
+    /// Whether it takes one of the cores' own counters.
+    pub(super) is_of_core: bool,
     /// Whether running for less time than it was enabled means that the counter was multiplexed.
     pub may_be_multiplexed: bool,
 }
 
-/// The accepted attributes of one event. It has one *variant*, or on a hybrid CPU one for each kind of core.
-#[derive(Clone)]
-pub struct EventAttrs {
-    pub code: EventCode,
-    variants: Vec<Variant>,
-}
-
-#[derive(Clone)]
-struct Variant {
-    attr: Attr,
-    /// The CPUs that the variant's PMU serves, or `None` for all.
-    cpus: Option<BTreeSet<u32>>,
-}
-
-/// A variant that has not been tried yet.
-struct Candidate {
-    code: EventCode,
-    cpus: Option<BTreeSet<u32>>,
-}
-
-impl EventAttrs {
-    /// Returns the first variant, for what all have in common, such as the layout of their samples.
-    pub fn attr(&self) -> &Attr {
-        &self.variants[0].attr
+impl PlannedCounter {
+    pub(super) fn is_pinned(&self) -> bool {
+        self.attrs.as_ref().is_some_and(|attrs| attrs.attr().pinned() != 0)
     }
+}
 
-    /// Returns the variants that count on `cpu`, or all of them for `None`.
-    pub fn for_cpu(&self, cpu: Option<u32>) -> impl Iterator<Item = &Attr> {
-        let serves_cpu = move |variant: &&Variant| match (cpu, &variant.cpus) {
-            (Some(cpu), Some(cpus)) => cpus.contains(&cpu),
-            _ => true,
-        };
-        self.variants.iter().filter(serves_cpu).map(|variant| &variant.attr)
-    }
+/// Returns the indexes of `counters` in the order in which they must be opened.
+pub(super) fn opening_order(counters: &[PlannedCounter]) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..counters.len()).collect();
+    order.sort_by_key(|index| !counters[*index].must_lead);
+    order
 }
 
 impl Plan {
@@ -104,6 +88,8 @@ impl Plan {
     pub fn new(kernel: &dyn Kernel, spec: &Spec, cpus: Option<&BTreeSet<u32>>) -> Self {
         let needs_pmus =
             spec.counters.iter().chain([&spec.sample_event]).any(|event| event.code.needs_pmu_counter());
+        let pmus = if needs_pmus { kernel.pmus() } else { Vec::new() };
+        let mut trials = Trials { kernel, pmus, cpus, events: Vec::new() };
         let mut plan = Self {
             counters: Vec::new(),
             sampling: None,
@@ -114,18 +100,15 @@ impl Plan {
             blocked_stack_sampler: None,
             caveats: Vec::new(),
             trials: Vec::new(),
-            pmus: if needs_pmus { kernel.pmus() } else { Vec::new() },
-            cpus: cpus.cloned(),
         };
-        for event in &spec.counters {
-            plan.add_counter(kernel, event);
-        }
+        plan.add_counters(&mut trials, spec.counters.clone());
         if let Some(rate) = spec.rate {
-            plan.add_sampler(kernel, spec, rate);
+            plan.add_sampler(&mut trials, spec, rate);
         }
         if plan.is_off_cpu {
-            plan.add_off_cpu(kernel, spec);
+            plan.add_off_cpu(&mut trials, spec);
         }
+        plan.trials = trials.events;
         plan
     }
 
@@ -170,12 +153,38 @@ impl Plan {
         }
     }
 
-    fn add_counter(&mut self, kernel: &dyn Kernel, event: &Event) {
+    fn add_counters(&mut self, trials: &mut Trials<'_>, mut events: Vec<Event>) {
+        let leaders = intel::group_top_down_events(trials.kernel, &mut events);
+        for (index, event) in events.iter().enumerate() {
+            // Any member may end up leading a kernel group, so each gets what only a leader may have.
+            let mut event = event.clone();
+            for member in events.iter().filter(|other| other.group.is_some() && other.group == event.group) {
+                event.modifiers.pinned |= member.modifiers.pinned;
+                event.modifiers.exclusive |= member.modifiers.exclusive;
+            }
+            self.add_counter(trials, &event, leaders.contains(&index));
+        }
+        for group in events.iter().filter_map(|event| event.group).collect::<BTreeSet<u8>>() {
+            let is_weak = events.iter().any(|event| event.group == Some(group) && event.modifiers.weak);
+            self.fit_group(trials, group, is_weak);
+        }
+    }
+
+    fn add_counter(&mut self, trials: &mut Trials<'_>, event: &Event, must_lead: bool) {
         let code = event.code;
-        let (source, attrs) = match self.try_event(kernel, event, attr::counter) {
+        let outcome = if intel::is_load_latency(trials.kernel, code) {
+            Err(unsupported(
+                "it counts only the loads that precise sampling has picked; give it to --sample-event",
+            ))
+        } else {
+            trials.try_event(event, attr::counter)
+        };
+        let (source, attrs) = match outcome {
             // Switches and migrations happen in the kernel, so a counter that excludes it would read 0.
             Ok((_, attrs))
-                if is_scheduler_event(code) && attrs.attr().exclude_kernel() != 0 && self.cpus.is_none() =>
+                if is_scheduler_event(code)
+                    && attrs.attr().exclude_kernel() != 0
+                    && trials.cpus.is_none() =>
             {
                 (Ok(Source::SwitchRecords), None)
             }
@@ -185,8 +194,9 @@ impl Plan {
             Err(missing) => (Err(missing), None),
         };
         // For an event of one kind of core, time on the other kind looks just like multiplexing.
+        let kind = code.core_kind().unwrap_or(code.kind);
         let is_of_one_core_kind =
-            self.cpus.is_none() && self.hybrid_pmus().iter().any(|pmu| pmu.kind == code.kind);
+            trials.cpus.is_none() && trials.hybrid_pmus().iter().any(|pmu| pmu.kind == kind);
         if is_of_one_core_kind && source.is_ok() {
             self.caveats.push(format!("{} counts on one kind of core only, and is not scaled", event.name));
         }
@@ -196,11 +206,59 @@ impl Plan {
             code,
             attrs,
             group: event.group,
+            must_lead,
+            is_of_core: trials.is_of_core(code),
             may_be_multiplexed: (code.needs_pmu_counter() || event.group.is_some()) && !is_of_one_core_kind,
         });
     }
 
-    fn add_sampler(&mut self, kernel: &dyn Kernel, spec: &Spec, mut rate: Rate) {
+    /// Deals with a group that does not fit on the PMU. A weak one is taken apart. Any other loses the
+    /// members that the kernel refuses.
+    fn fit_group(&mut self, trials: &Trials<'_>, group: u8, is_weak: bool) {
+        let (mut indexes, mut members) = (Vec::new(), Vec::new());
+        for index in opening_order(&self.counters) {
+            let planned = &self.counters[index];
+            if let Some(attrs) = &planned.attrs
+                && planned.group == Some(group)
+                && planned.code.needs_pmu_counter()
+            {
+                indexes.push(index);
+                members.push(attrs);
+            }
+        }
+        if members.len() < 2 {
+            return;
+        }
+        let trial = crowding::try_group(trials, &members);
+        let leader = self.counters[indexes[0]].counter.name.clone();
+        if is_weak && (trial.is_blocked_by_watchdog || !trial.refused.is_empty()) {
+            self.caveats.push(format!(
+                "the group of {leader} does not fit on the PMU, so its events were counted apart"
+            ));
+            for planned in self.counters.iter_mut().filter(|planned| planned.group == Some(group)) {
+                if !planned.must_lead && intel::top_down_pmu(trials.kernel, planned.code).is_none() {
+                    planned.group = None;
+                }
+            }
+            return;
+        }
+        for position in trial.refused {
+            let planned = &mut self.counters[indexes[position]];
+            planned.attrs = None;
+            planned.counter.source = Err(unsupported(
+                "its group needs more counters than the PMU has, or spans two PMUs; split the group, or add :W",
+            ));
+        }
+        if trial.is_blocked_by_watchdog {
+            self.caveats.push(format!(
+                "the group of {leader} did not get on the PMU at the start, since {}",
+                explain::NMI_WATCHDOG
+            ));
+        }
+    }
+
+    fn add_sampler(&mut self, trials: &mut Trials<'_>, spec: &Spec, mut rate: Rate) {
+        let kernel = trials.kernel;
         let mut event = spec.sample_event.clone();
         let limit = kernel.sysctl("perf_event_max_sample_rate");
         if let (Rate::Hertz(asked), Some(limit @ 1..)) = (rate, limit)
@@ -212,7 +270,10 @@ impl Plan {
             ));
         }
         if is_scheduler_event(event.code) {
-            event.level = Level::Both;
+            event.modifiers.level = Level::Both;
+        }
+        if event.modifiers.precise == 0 && intel::is_load_latency(kernel, event.code) {
+            event.modifiers = Modifiers { precise: 1, most_precise: true, ..event.modifiers };
         }
         // Only a clock's period is varied, since the kernel itself varies that of any other event with a
         // frequency. Near the limit on the rate it is not, since the shorter periods would be throttled.
@@ -232,7 +293,11 @@ impl Plan {
             }
             attr
         };
-        let source = match self.try_event(kernel, &event, build_attr) {
+        let source = match trials.try_event(&event, build_attr) {
+            Ok(_) if event.modifiers.reads_group => Err(unsupported(Spec::NO_COUNTS_IN_SAMPLES)),
+            Ok((_, attrs)) if event.modifiers.pinned && !self.has_room_for_pinned(trials, &attrs) => {
+                Err(Missing { status: MissingStatus::NotCounted, why: explain::LOST_PINNED.into() })
+            }
             Ok((source, attrs)) => {
                 self.sampler = Some(attrs);
                 Ok(source)
@@ -242,7 +307,17 @@ impl Plan {
         self.sampling = Some(Sampling { event: event.name, rate, source });
     }
 
-    fn add_off_cpu(&mut self, kernel: &dyn Kernel, spec: &Spec) {
+    fn has_room_for_pinned(&self, trials: &Trials<'_>, sampler: &EventAttrs) -> bool {
+        let rivals = self.counters.iter().filter(|planned| planned.is_pinned() && planned.is_of_core);
+        !sampler.code.needs_pmu_counter()
+            || crowding::has_room_for_pinned_sampler(
+                trials,
+                rivals.flat_map(|planned| &planned.attrs),
+                sampler,
+            )
+    }
+
+    fn add_off_cpu(&mut self, trials: &mut Trials<'_>, spec: &Spec) {
         for name in OFF_CPU {
             self.counters.push(PlannedCounter {
                 counter: Counter {
@@ -253,6 +328,8 @@ impl Plan {
                 code: EventCode::DUMMY,
                 attrs: None,
                 group: None,
+                must_lead: false,
+                is_of_core: false,
                 may_be_multiplexed: false,
             });
         }
@@ -260,121 +337,16 @@ impl Plan {
         if stack_bytes == 0 {
             return;
         }
-        let switches =
-            Event { name: String::new(), code: EventCode::CONTEXT_SWITCHES, level: Level::Both, group: None };
+        let switches = Event {
+            modifiers: Modifiers::of_level(Level::Both),
+            ..Event::new("", EventCode::CONTEXT_SWITCHES)
+        };
         let build_attr =
             |code, privileges| attr::sampler(code, privileges, Rate::Period(1), REGISTER_MASK, stack_bytes);
-        match self.try_event(kernel, &switches, build_attr) {
+        match trials.try_event(&switches, build_attr) {
             Ok((_, attrs)) => self.blocked_stack_sampler = Some(attrs),
             Err(missing) => self.caveats.push(format!("the stacks that threads blocked in: {}", missing.why)),
         }
-    }
-
-    /// Returns the PMU of each kind of core, or nothing unless the CPU is hybrid.
-    fn hybrid_pmus(&self) -> Vec<&Pmu> {
-        let core_pmus: Vec<&Pmu> = self.pmus.iter().filter(|pmu| pmu.is_core).collect();
-        if core_pmus.len() > 1 { core_pmus } else { Vec::new() }
-    }
-
-    /// Returns the variants of an event whose PMUs serve some CPU of the window.
-    fn candidates(&self, code: EventCode) -> Vec<Candidate> {
-        let mut candidates = Vec::new();
-        for pmu in self.hybrid_pmus() {
-            if let Some(code) = code.on_core(pmu.kind) {
-                candidates.push(Candidate { code, cpus: pmu.cpus.clone() });
-            }
-        }
-        if candidates.is_empty() {
-            let pmu = self.pmus.iter().find(|pmu| pmu.kind == code.kind);
-            candidates.push(Candidate { code, cpus: pmu.and_then(|pmu| pmu.cpus.clone()) });
-        }
-        if let Some(window_cpus) = &self.cpus {
-            candidates.retain(|candidate| {
-                candidate.cpus.as_ref().is_none_or(|cpus| !cpus.is_disjoint(window_cpus))
-            });
-        }
-        candidates
-    }
-
-    /// Tries an event at the levels that the user named. If the user named none and the kernel is
-    /// hidden from this user, it falls back to user mode.
-    fn try_event(
-        &mut self,
-        kernel: &dyn Kernel,
-        event: &Event,
-        build_attr: impl Fn(EventCode, Privileges) -> Attr,
-    ) -> Result<(Source, EventAttrs), Missing> {
-        let candidates = self.candidates(event.code);
-        let is_uncore =
-            self.pmus.iter().any(|pmu| pmu.kind == event.code.kind && !pmu.is_core && pmu.cpus.is_some());
-        if candidates.is_empty() || (is_uncore && self.cpus.is_none()) {
-            let why = "its PMU counts whole CPUs, and only some of them; measure with -a".into();
-            return Err(Missing { status: MissingStatus::Unsupported, why });
-        }
-        let mut try_at = |privileges: Privileges| -> nix::Result<EventAttrs> {
-            let mut variants = Vec::new();
-            for Candidate { code, cpus } in &candidates {
-                let attr = self.open_trial(kernel, build_attr(*code, privileges), cpus.as_ref())?;
-                variants.push(Variant { attr, cpus: cpus.clone() });
-            }
-            Ok(EventAttrs { code: event.code, variants })
-        };
-        let privileges = match event.level {
-            Level::User => Privileges::USER,
-            Level::Kernel => Privileges::KERNEL,
-            Level::Both => Privileges::BOTH,
-            Level::Permitted => Privileges::ALL,
-        };
-        let explain = |errno, attempt| explain::refusal(kernel, errno, event.code, attempt);
-        match try_at(privileges) {
-            Ok(attrs) => Ok((Source::Perf, attrs)),
-            // A tracepoint has no such fallback, because it would count 0 in user mode.
-            Err(denial @ (Errno::EACCES | Errno::EPERM))
-                if event.level == Level::Permitted && !event.code.is_tracepoint() =>
-            {
-                match try_at(Privileges::USER) {
-                    Ok(attrs) => Ok((Source::PerfUserOnly, attrs)),
-                    // This PMU cannot exclude the kernel, so the first error is the real cause.
-                    Err(Errno::EINVAL) if event.code.needs_pmu_counter() && !event.code.needs_core_pmu() => {
-                        Err(explain(denial, Attempt::OwnKernelCode))
-                    }
-                    Err(errno) => Err(explain(errno, Attempt::OwnUserCode)),
-                }
-            }
-            Err(errno) if privileges.kernel => Err(explain(errno, Attempt::OwnKernelCode)),
-            Err(errno) => Err(explain(errno, Attempt::OwnUserCode)),
-        }
-    }
-
-    /// Opens one trial event, and returns the attributes that the kernel has accepted.
-    fn open_trial(
-        &mut self,
-        kernel: &dyn Kernel,
-        mut attr: Attr,
-        pmu_cpus: Option<&BTreeSet<u32>>,
-    ) -> nix::Result<Attr> {
-        let cpu =
-            self.cpus.iter().flatten().copied().find(|cpu| pmu_cpus.is_none_or(|cpus| cpus.contains(cpu)));
-        if cpu.is_some() {
-            attr::for_whole_cpu(&mut attr);
-        }
-        let tid = if cpu.is_some() { EVERY_THREAD } else { current_tid() };
-        let open_disabled = |mut attr: Attr| {
-            attr.set_disabled(1);
-            attr.set_inherit(0);
-            kernel.open_event(&attr, tid, cpu)
-        };
-        let trial = match open_disabled(attr) {
-            // Some PMUs can exclude nothing at all.
-            Err(Errno::EINVAL | Errno::EOPNOTSUPP) if attr.exclude_guest() != 0 => {
-                attr.set_exclude_guest(0);
-                attr.set_exclude_idle(0);
-                open_disabled(attr)?
-            }
-            outcome => outcome?,
-        };
-        self.trials.push(trial);
-        Ok(attr)
     }
 }
 

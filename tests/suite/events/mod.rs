@@ -1,87 +1,10 @@
 //! Tests events in perf's syntax against perf itself.
 
-use std::collections::BTreeMap;
+pub mod opens;
+mod spellings;
 
+use opens::with_tracefs;
 use perftap_tests::*;
-
-/// Wraps a command line of root so that it runs with tracefs mounted, in a mount namespace of its own.
-fn with_tracefs(line: &str) -> String {
-    format!("exec unshare -m sh -c 'mount -t tracefs none /sys/kernel/tracing 2> /dev/null; {line}'")
-}
-
-type Fields = BTreeMap<&'static str, u64>;
-
-const FIELDS: [&str; 7] =
-    ["type", "config", "exclude_user", "exclude_kernel", "exclude_hv", "exclude_guest", "bp_type"];
-
-/// Parses the fields whose text `value` returns. An absent field is 0. strace writes a cache event as `a<<16|b<<8|c`.
-fn fields<'a>(value: impl Fn(&str) -> Option<&'a str>) -> Fields {
-    let number = |text: &str| {
-        text.strip_prefix("0x")
-            .map_or_else(|| text.parse().unwrap(), |hex| u64::from_str_radix(hex, 16).unwrap())
-    };
-    let term = |text: &str| {
-        text.split_once("<<").map_or_else(|| number(text), |(value, by)| number(value) << number(by))
-    };
-    FIELDS
-        .into_iter()
-        .map(|name| (name, value(name).map_or(0, |text| text.split('|').map(term).sum())))
-        .collect()
-}
-
-/// Returns the attributes of perftap's first counting `perf_event_open`, as strace sees them.
-fn our_fields(lab: &Lab, variables: &str, event: &str) -> Fields {
-    let trace = "strace -f -qq -v -X raw -e trace=perf_event_open -o trace";
-    lab.sh(&with_tracefs(&format!("{variables} {trace} perftap run --start -F 0 -e \"{event}\" -- true")));
-    let trace = lab.sh("grep -m 1 \"read_format=0x3\" trace").out;
-    fields(|name| {
-        trace.split(['{', ',', ' ', '}']).find_map(|field| field.strip_prefix(name)?.strip_prefix('='))
-    })
-}
-
-#[test]
-fn spellings_mean_what_they_mean_to_perf() {
-    if !(have_root() && have_program("perf") && have_program("strace")) {
-        return;
-    }
-    let lab = Lab::of(0);
-    let spellings = "cycles cpu-cycles:u instructions:k branches:uk branch-misses cache-references ref-cycles \
-        idle-cycles-frontend stalled-cycles-backend task-clock faults:u minor-faults cs migrations \
-        L1-dcache-loads L1-dcache-load-misses l1d-store-miss L1-icache-prefetches LLC-stores dTLB-load-misses:u iTLB-loads \
-        branch-load-misses node-prefetch-misses r1a8 rc0:k software/config=2/u {cycles,instructions}:u \
-        mem:0x1000:w mem:0x1000/8:rw:u mem:0x1000:x sched:sched_switch syscalls:sys_enter_getppid";
-    let of_this_machine = std::path::Path::new("/sys/bus/event_source/devices/msr")
-        .exists()
-        .then_some(["msr/tsc/", "msr/event=0x4/"]);
-    for event in spellings.split_whitespace().chain(of_this_machine.into_iter().flatten()) {
-        let verbose = lab.try_to(&with_tracefs(&format!("perf stat -vv -e \"{event}\" true"))).err;
-        let first = verbose
-            .split("perf_event_attr:")
-            .nth(1)
-            .unwrap_or_else(|| panic!("{verbose}"))
-            .split("-----")
-            .next()
-            .unwrap();
-        let perfs = fields(|name| {
-            first
-                .lines()
-                .find_map(|line| line.trim().strip_prefix(name)?.strip_prefix(' ')?.split_whitespace().next())
-        });
-        let mut ours = our_fields(&lab, "", event);
-        // Since 6.13 perf leaves this bit clear.
-        if !verbose.contains("exclude_guest") {
-            ours.insert("exclude_guest", 0);
-        }
-        assert_eq!(ours, perfs, "{event}");
-    }
-    for (pytorchs, perfs) in [
-        ("pagefaults", "faults"),
-        ("backend-stall-cycles", "idle-cycles-backend"),
-        ("frontend-stall-cycles", "idle-cycles-frontend"),
-    ] {
-        assert_eq!(our_fields(&lab, "", pytorchs), our_fields(&lab, "", perfs));
-    }
-}
 
 #[test]
 fn vendor_names_go_through_libpfm() {
@@ -91,7 +14,8 @@ fn vendor_names_go_through_libpfm() {
         && have_program("strace")
         && have(lab.json(&format!("{variables} perftap list --json zzz"))["libpfm"] == true, "libpfm4")
     {
-        let fields = our_fields(&lab, variables, "RETIRED_INSTRUCTIONS:u");
+        let command = format!("{variables} {}", opens::PERFTAP_COUNTING);
+        let fields = &opens::counters(&opens::trace(&lab, &command, "RETIRED_INSTRUCTIONS:u").1)[0];
         assert_eq!((fields["type"], fields["config"], fields["exclude_kernel"]), (4, 0xc0, 1));
         assert!(lab.report()[0]["counters"].get("RETIRED_INSTRUCTIONS:u").is_some());
     }
@@ -106,7 +30,7 @@ fn counts_what_perf_stat_counts() {
     lab.sh(&format!("cc -O2 -no-pie -pthread {} -o fixed", staged("worker.c")));
     lab.sh("printf 'touch 50000\\ngetppid 777\\npoke 4321\\n' > work");
     let breakpoint = format!("mem:{}:w:u", lab.sh("echo address | ./fixed | tail -n 1").out.trim());
-    let events = format!("page-faults,syscalls:sys_enter_getppid,{breakpoint},instructions:u");
+    let events = format!("page-faults,syscalls:sys_enter_getppid,{breakpoint}");
     let perfs = lab.sh(&with_tracefs(&format!("perf stat -x, -e {events} ./fixed < work"))).err;
     let perfs: Vec<Option<u64>> = perfs.lines().map(|line| line.split(',').next()?.parse().ok()).collect();
     lab.sh(&with_tracefs(&format!("perftap record -F 0 -e {events} -- ./fixed < work")));
@@ -114,21 +38,6 @@ fn counts_what_perf_stat_counts() {
     assert_near(ours.count("page-faults"), perfs[0].unwrap(), 0.005);
     assert_eq!([ours.count("syscalls:sys_enter_getppid"), ours.count(&breakpoint)].map(Some), perfs[1..3]);
     assert_eq!(perfs[1..3], [Some(777), Some(4321)]);
-    match perfs[3] {
-        Some(instructions) => {
-            let mut job = lab.run("-e instructions:u -F 0 -- ./fixed");
-            lab.start("");
-            job.have_done("poke 500000000");
-            let perfs = lab.sh("echo poke 500000000 | perf stat -x, -e instructions:u ./fixed").err;
-            assert!(instructions > 0);
-            assert_near(
-                lab.stop().count("instructions:u"),
-                perfs.split(',').next().unwrap().parse().unwrap(),
-                0.01,
-            );
-        }
-        None => say_skipped("comparing instructions needs a hardware PMU"),
-    }
 }
 
 #[test]
@@ -157,6 +66,47 @@ fn a_group_counts_old_and_new_threads() {
     assert_near(window.count("page-faults:u"), 50_000, 0.01);
     assert_near(window.count("minor-faults:u"), 50_000, 0.01);
     assert_eq!(window["counters"]["minor-faults:u"]["status"], "ok");
+}
+
+#[test]
+fn a_wildcard_counts_each_tracepoint_and_two_names_count_the_same() {
+    if !have_root() {
+        return;
+    }
+    let lab = Lab::of(0);
+    let mut job = lab.worker("");
+    lab.sh(&with_tracefs(
+        "perftap start -e \"syscalls:sys_*_getppid,faults,page-faults,faults/name=x,period=50/D\"",
+    ));
+    job.have_all_done(&["getppid 777", "touch 5000"]);
+    let window = lab.stop();
+    assert_eq!(["enter", "exit"].map(|edge| window.count(&format!("syscalls:sys_{edge}_getppid"))), [777; 2]);
+    assert_near(window.count("page-faults"), 5000, 0.01);
+    assert_eq!([window.count("page-faults#2"), window.count("x")], [window.count("page-faults"); 2]);
+    assert_near(window.function("touch", "total"), 100, 0.05);
+}
+
+/// The test's own sysfs has a PMU whose event is the kernel's page fault, with a scale and a unit.
+#[test]
+fn a_count_is_shown_in_the_unit_that_sysfs_gives() {
+    if !have_root() {
+        return;
+    }
+    let lab = Lab::of(0);
+    lab.sh("mkdir -p devices/pages/events && cd devices/pages && echo 1 > type && cd events && \
+            echo config=2 > touched && echo 3.90625e-3 > touched.scale && echo MiB > touched.unit");
+    let mut job = lab.worker("");
+    for options in ["", "--last 1m"] {
+        let start = format!("perftap start -e pages/touched/ {options}");
+        lab.sh(&format!("unshare -m sh -c 'mount --bind devices /sys/bus/event_source/devices && {start}'"));
+        job.have_done("touch 5120");
+        let window = if options.is_empty() { lab.stop() } else { lab.window("snapshot --json") };
+        let converted = &window["counters"]["pages/touched/"]["converted"];
+        assert_near(window.count("pages/touched/"), 5120, 0.002);
+        assert_eq!(converted["value"], window.count("pages/touched/") as f64 / 256.0);
+        assert_eq!((&converted["unit"], &converted["scale"]), (&"MiB".into(), &0.00390625.into()));
+    }
+    assert_says(&lab.sh("perftap report -w 1").out, &["pages/touched/ 20.0 MiB", "MiB/s"]);
 }
 
 #[test]
