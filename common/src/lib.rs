@@ -8,12 +8,14 @@
 //! | `spec`, `event`, `cpus` | What a window measures |
 //! | `metric`, `condition`, `formula` | Values and comparisons that are derived from counters |
 //! | `process`, `rank` | The identity of a process, and its rank in a parallel job |
+//! | `cgroup` | The processes of a cgroup |
 //! | `name`, `private`, `clock` | Names of sessions, files that others cannot tamper with, and the shared clocks |
 //!
 //! This crate serves `perftap` and `perftap-agent`, which pin its exact version. It has no API of
 //! its own that other programs may rely on.
 #![doc(hidden)]
 
+pub mod cgroup;
 pub mod clock;
 pub mod condition;
 pub mod control;

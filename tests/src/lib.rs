@@ -5,6 +5,7 @@
 //! [`Job`] is a process that the test has started there. A [`Guest`] is an emulated machine that a test
 //! can run in.
 
+mod cgroup;
 mod cluster;
 mod deadline;
 mod footprint;
@@ -18,6 +19,7 @@ mod skip;
 mod stage;
 mod window;
 
+pub use cgroup::{CgroupLab, Hierarchy};
 pub use cluster::{Cluster, simulate_nodes, solver};
 pub use deadline::{BUILD_TIMEOUT, COMMAND_TIMEOUT, CONDITION_TIMEOUT, Ran, until, wait_until, within};
 pub use footprint::Footprint;

@@ -1,4 +1,4 @@
-//! Compares the reports of two fixed recordings with the transcripts in `tests/golden`.
+//! Compares the reports of three fixed recordings with the transcripts in `tests/golden`.
 //!
 //! A transcript is a list of commands, each followed by what it printed. `tests/golden/README.md` gives
 //! the format. `PERFTAP_UPDATE_GOLDEN=1` rewrites the transcripts from what the commands print now.
@@ -62,12 +62,15 @@ fn differing_lines(expected: &str, actual: &str) -> String {
     shown
 }
 
-/// Returns a lab that holds copies of the recordings `phases` and `mixed`.
+/// Returns a lab that holds copies of the recordings `phases`, `mixed` and `service`.
 fn lab_with_recordings() -> Lab {
     let tests = repository().join("tests");
     // The lab belongs to the current user, because other users may be unable to read the checkout.
     let lab = Lab::of(nix::unistd::geteuid().as_raw());
-    lab.sh(&format!("cp -r '{0}/recordings/format-1' phases && cp -r '{0}/golden/mixed' .", tests.display()));
+    lab.sh(&format!(
+        "cp -r '{0}/recordings/format-1' phases && cp -r '{0}/golden/mixed' '{0}/golden/service' .",
+        tests.display()
+    ));
     lab
 }
 

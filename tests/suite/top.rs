@@ -47,6 +47,23 @@ impl Drop for Terminal<'_> {
 }
 
 #[test]
+fn shows_what_a_cgroup_uses_across_a_restart() {
+    let Some(cgroups) = CgroupLab::new(Lab::new(), Hierarchy::V2) else { return };
+    cgroups.lab.sh(&format!("perftap attach --cgroup {}", cgroups.service.display()));
+    let Some(terminal) = Terminal::open(&cgroups.lab) else { return };
+    terminal.shows(&["idle"]);
+    for mebibytes in [100, 200] {
+        let holder = format!("python3 -c 'held = b\"x\" * ({mebibytes} << 20); input()'");
+        let _service = cgroups.spawn_inside(&holder);
+        until("the screen has the service's memory", || {
+            let screen = terminal.shows(&[" MiB"]);
+            let shown: f64 = screen.split(" MiB").next()?.split_whitespace().last()?.parse().ok()?;
+            (0.0..30.0).contains(&(shown - f64::from(mebibytes))).then_some(())
+        });
+    }
+}
+
+#[test]
 fn keys_take_label_and_compare_windows() {
     let lab = Lab::new();
     let mut job = lab.worker("");

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use perftap_common::cgroup::Cgroup;
 use perftap_common::control;
 use perftap_common::process::ProcessId;
 use perftap_common::settings::Settings;
@@ -37,6 +38,12 @@ impl Outside {
         Self::measure(settings, tree)
     }
 
+    /// Starts an agent for whatever processes are in `cgroup`, now or later.
+    pub fn start_for_cgroup(settings: Settings, cgroup: Cgroup) -> Result<Option<Self>, StartError> {
+        let agent = ProcessId::current().ok_or(StartError(launch::StartError::NoProc))?;
+        Self::measure(settings, ProcessTree::of_cgroup(cgroup, agent))
+    }
+
     /// Takes over the slot of the agent of `root`, a process that is ending and waits for this call.
     #[cfg(feature = "preload")]
     pub(crate) fn take_over(settings: Settings, root: ProcessId) -> Result<Option<Self>, StartError> {
@@ -53,9 +60,12 @@ impl Outside {
     }
 
     /// Waits until `perftap exit` ends the agent, the target and all its orphans have ended, or
-    /// `is_cancelled` returns true.
+    /// `is_cancelled` returns true. The agent of a cgroup outlives the cgroup's processes.
     pub fn wait(self, is_cancelled: impl Fn() -> bool) {
         let is_wanted = || MAILBOX.has_agent() && !is_cancelled();
+        if self.tree.cgroup().is_some() {
+            return wait_for_end(&Linux, self.tree.root, is_wanted);
+        }
         while let Some(process) = self.tree.find_survivor(&Linux).filter(|_| is_wanted()) {
             if process != self.tree.root {
                 MAILBOX.ask(Request::NoteSurvivor);

@@ -3,6 +3,8 @@
 //! This layer opens no perf event, and knows nothing of windows.
 
 mod address;
+mod cgroup_members;
+pub mod cgroup_watch;
 pub mod children;
 pub mod coverage;
 pub mod cpu_times;

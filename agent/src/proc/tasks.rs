@@ -1,7 +1,9 @@
 //! Reads the basic facts about one process or thread. Files are opened through [`Kernel`], so that a test
 //! can replace them.
 
-use nix::unistd::getsid;
+use std::io::ErrorKind;
+
+use nix::unistd::{geteuid, getsid};
 use perftap_common::process::{Pid, Stat, Tid};
 
 use crate::kernel::Kernel;
@@ -23,6 +25,15 @@ fn read_stat_file(kernel: &dyn Kernel, path: &str) -> Option<Stat> {
 /// Returns the threads of a process, or none if it has exited.
 pub fn threads_of(kernel: &dyn Kernel, pid: Pid) -> Vec<Tid> {
     kernel.list(&format!("/proc/{pid}/task")).unwrap_or_default().into_iter().map(Tid).collect()
+}
+
+/// Returns false if the kernel keeps this user from observing `pid`. It makes the same check for the
+/// process's mappings as for a perf event.
+pub fn may_observe(kernel: &dyn Kernel, pid: Pid) -> bool {
+    geteuid().is_root()
+        || !kernel
+            .open(&format!("/proc/{pid}/maps"))
+            .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
 }
 
 /// Returns the leader of the POSIX session that `pid` is in.

@@ -3,10 +3,14 @@
 //! An *orphan* is a descendant whose parent has exited. The kernel gives it to an *adopter*, which is
 //! init or a subreaper among the root's ancestors. There it is recognised by `PERFTAP_LAUNCH` in its
 //! environment, or else by its [`job_mark`].
+//!
+//! The tree of a cgroup instead has the cgroup's processes as its roots, and only those descendants that are
+//! in the cgroup too.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
+use perftap_common::cgroup::Cgroup;
 use perftap_common::process::{self, Pid, ProcessId, Stat, Tid};
 use perftap_common::settings::Launch;
 
@@ -26,11 +30,22 @@ const MAX_DETACHING_AGE_NS: u64 = 1_000_000_000;
 /// A process and its descendants. It holds no list of them: each question reads `/proc` again.
 #[derive(Clone, Debug)]
 pub struct ProcessTree {
+    /// For a cgroup this is its oldest process, or the agent's own if it has none.
     pub root: ProcessId,
     /// The roots of the subtrees that other agents of the session cover.
     pub foreign: Vec<ProcessId>,
     /// This is `None` if another agent covers the job's orphans.
     orphans: Option<OrphanSearch>,
+    cgroup: Option<CgroupRoots>,
+}
+
+#[derive(Clone, Debug)]
+struct CgroupRoots {
+    cgroup: Cgroup,
+    agent: ProcessId,
+    /// The cgroup's processes, oldest first. They are fixed, because a process that enters later has no
+    /// events, and so must not count in what `/proc` tells either.
+    members: Vec<ProcessId>,
 }
 
 /// Where a tree's orphans are looked for, and how they are recognised.
@@ -60,7 +75,8 @@ enum Belonging {
 pub struct Listing {
     /// Each parent comes before its children.
     pub processes: Vec<ListedProcess>,
-    /// The roots of the foreign subtrees that were found, and not entered.
+    /// The roots of the foreign subtrees that were found, and not entered. A process outside the tree's
+    /// cgroup is such a root too.
     pub foreign: Vec<Stat>,
 }
 
@@ -91,7 +107,28 @@ impl ProcessTree {
                 last_children: None,
             }
         });
-        Self { root, foreign: Vec::new(), orphans }
+        Self { root, foreign: Vec::new(), orphans, cgroup: None }
+    }
+
+    /// Returns a tree of `cgroup` that has no process yet. `agent` is the calling process.
+    pub fn of_cgroup(cgroup: Cgroup, agent: ProcessId) -> Self {
+        let roots = CgroupRoots { cgroup, agent, members: Vec::new() };
+        Self { root: agent, foreign: Vec::new(), orphans: None, cgroup: Some(roots) }
+    }
+
+    /// Returns a tree of the same cgroup, whose roots are `members`.
+    pub(super) fn with_members(&self, mut members: Vec<ProcessId>) -> Self {
+        let mut tree = self.clone();
+        if let Some(roots) = &mut tree.cgroup {
+            members.sort_unstable_by_key(|id| (id.started, id.pid));
+            tree.root = members.first().copied().unwrap_or(roots.agent);
+            roots.members = members;
+        }
+        tree
+    }
+
+    pub fn cgroup(&self) -> Option<&Cgroup> {
+        self.cgroup.as_ref().map(|roots| &roots.cgroup)
     }
 
     /// Returns the tree of a root that is about to exit. It remembers the root's present children.
@@ -109,13 +146,17 @@ impl ProcessTree {
         self.orphans.is_some()
     }
 
-    /// Whether the root had done all its work before this tree was made.
+    /// Whether the end of the root is of no account. It had done all its work before this tree was made, or
+    /// is only one of a cgroup's processes.
     pub fn has_outlived_root(&self) -> bool {
-        self.orphans.as_ref().is_some_and(|orphans| orphans.last_children.is_some())
+        self.cgroup.is_some() || self.orphans.as_ref().is_some_and(|orphans| orphans.last_children.is_some())
     }
 
-    /// Returns the root, whether or not it still exists, and then the orphans.
+    /// Returns the root, whether or not it still exists, and then the orphans. An empty cgroup has no root.
     pub fn roots(&self, kernel: &dyn Kernel) -> Vec<ProcessId> {
+        if let Some(roots) = &self.cgroup {
+            return roots.members.clone();
+        }
         let mut roots = vec![self.root];
         for candidate in self.orphan_candidates(kernel) {
             if self.classify_candidate(kernel, &candidate) == Belonging::Yes {
@@ -130,6 +171,7 @@ impl ProcessTree {
         let lister = ChildLister::new(kernel);
         let mut listing = Listing::default();
         let mut seen = HashSet::new();
+        let mut in_cgroup = BTreeSet::new();
         let read_if_same = |id: &ProcessId| read_stat(kernel, id.pid).filter(|stat| stat.id == *id);
         let mut pending: Vec<Stat> = roots.iter().rev().filter_map(read_if_same).collect();
         while let Some(stat) = pending.pop() {
@@ -139,7 +181,7 @@ impl ProcessTree {
             if !seen.insert(pid) || is_this_agent {
                 continue;
             }
-            if self.foreign.contains(&stat.id) {
+            if self.foreign.contains(&stat.id) || self.is_outside_cgroup(pid, &mut in_cgroup) {
                 listing.foreign.push(stat);
                 continue;
             }
@@ -150,6 +192,15 @@ impl ProcessTree {
             listing.processes.push(ListedProcess { stat, threads });
         }
         listing
+    }
+
+    /// `in_cgroup` holds the pids from earlier calls. They are read again for a process that may be newer.
+    fn is_outside_cgroup(&self, pid: Pid, in_cgroup: &mut BTreeSet<Pid>) -> bool {
+        let Some(cgroup) = self.cgroup() else { return false };
+        if !in_cgroup.contains(&pid) {
+            in_cgroup.extend(cgroup.processes().pids);
+        }
+        !in_cgroup.contains(&pid)
     }
 
     /// Returns the root while that runs, and after that any other process of the tree that still runs.
@@ -316,7 +367,6 @@ fn adopters_of(root: ProcessId) -> Vec<Pid> {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
     use std::fs::File;
     use std::io::{self, BufRead, BufReader, Write};
     use std::process::{Child, Command, Stdio};

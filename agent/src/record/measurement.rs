@@ -17,6 +17,7 @@ use perftap_common::spec::Spec;
 use crate::kernel::Kernel;
 use crate::perf::cpu_claim::CpuClaim;
 use crate::perf::per_cpu::{self, PerCpuError};
+use crate::proc::cgroup_watch::CgroupWatch;
 use crate::proc::tree::ProcessTree;
 use crate::sources::collector::{ArmedCollector, Collector};
 use crate::sources::context::Context;
@@ -42,6 +43,14 @@ pub struct Owner<'a> {
 #[error(transparent)]
 pub struct ArmError(#[from] PerCpuError);
 
+/// What the measurement of a cgroup needs in order to be renewed.
+pub(super) struct MeasuredCgroup {
+    pub watch: CgroupWatch,
+    pub spec: Spec,
+    /// The number of things that could not be measured as the spec asks.
+    pub shortcomings: usize,
+}
+
 /// A measurement whose events are open, and which has not started.
 pub struct ArmedMeasurement {
     collector: ArmedCollector,
@@ -51,6 +60,7 @@ pub struct ArmedMeasurement {
     rank: Option<Rank>,
     cpu_claim: Option<CpuClaim>,
     unsampled: Option<UnsampledThreads>,
+    cgroup: Option<MeasuredCgroup>,
 }
 
 impl ArmedMeasurement {
@@ -63,7 +73,40 @@ impl ArmedMeasurement {
         may_wait_long: bool,
         registry: Option<&SharedRegistry>,
     ) -> Result<Self, ArmError> {
+        if spec.cpus.is_none()
+            && let Some(watch) = CgroupWatch::new(owner.kernel, &tree)
+        {
+            return Ok(Self::arm_cgroup(owner, watch, spec, may_wait_long));
+        }
         Self::arm_sources(owner, tree, spec, may_wait_long, |context| list::arm_all(context, spec, registry))
+    }
+
+    /// Opens all events on the processes of `watch`. A thread with regions looks for its agent among its
+    /// ancestors, so those are not measured.
+    pub(super) fn arm_cgroup(
+        owner: &Owner<'_>,
+        watch: CgroupWatch,
+        spec: &Spec,
+        may_wait_long: bool,
+    ) -> Self {
+        let mut shortcomings = 0;
+        let armed = Self::arm_sources(owner, watch.tree().clone(), spec, may_wait_long, |context| {
+            shortcomings = count_shortcomings(context);
+            list::arm_all(context, spec, None)
+        });
+        let cgroup = Some(MeasuredCgroup { watch, spec: spec.clone(), shortcomings });
+        Self { cgroup, ..armed.expect("only whole CPUs can fail to be armed") }
+    }
+
+    /// Closes the events of a cgroup, and opens them again.
+    pub(super) fn arm_again(mut self, owner: &Owner<'_>) -> Self {
+        let Some(MeasuredCgroup { watch, spec, .. }) = self.cgroup.take() else { return self };
+        drop(self);
+        Self::arm_cgroup(owner, watch, &spec, false)
+    }
+
+    pub(super) fn shortcomings(&self) -> usize {
+        self.cgroup.as_ref().map_or(0, |cgroup| cgroup.shortcomings)
     }
 
     /// Does what [`ArmedMeasurement::arm`] does, with the sources that `arm_all` returns.
@@ -110,6 +153,7 @@ impl ArmedMeasurement {
             rank: owner.slot.rank,
             cpu_claim,
             unsampled,
+            cgroup: None,
         })
     }
 
@@ -126,6 +170,12 @@ impl ArmedMeasurement {
     /// Catches up with the job during the wait. Returns false if its threads are no longer those that the
     /// events were opened on.
     pub fn refresh(&mut self) -> bool {
+        if let Some(MeasuredCgroup { watch, .. }) = &mut self.cgroup {
+            watch.check();
+            if watch.is_outdated() {
+                return false;
+            }
+        }
         self.collector.refresh()
     }
 
@@ -135,8 +185,11 @@ impl ArmedMeasurement {
     }
 
     /// Starts now, or at `at_ns` on the monotonic clock, which must be moments away.
-    pub fn start(self, at_ns: Option<u64>) -> Measurement {
+    pub fn start(mut self, at_ns: Option<u64>) -> Measurement {
         let collector = self.collector.start(at_ns);
+        if let Some(cgroup) = &mut self.cgroup {
+            cgroup.watch.start();
+        }
         let start = collector.start_time();
         let begin = Begin { start_unix_ns: start.unix_ns, start_span_ns: start.span_ns, ..self.begin };
         Measurement {
@@ -146,6 +199,7 @@ impl ArmedMeasurement {
             rank: self.rank,
             cpu_claim: self.cpu_claim,
             unsampled: self.unsampled,
+            cgroup: self.cgroup,
         }
     }
 }
@@ -154,6 +208,13 @@ fn find_unsampled(context: &Context) -> Option<UnsampledThreads> {
     let missing = context.events.plan.sampling.as_ref()?.source.as_ref().err()?;
     let threads = context.threads.initial.len() as u32;
     Some(UnsampledThreads { threads, of: threads, why: missing.why.clone() })
+}
+
+fn count_shortcomings(context: &Context) -> usize {
+    let plan = &context.events.plan;
+    let missing_counters = plan.counters.iter().filter(|planned| planned.counter.source.is_err()).count();
+    let unsampled_threads = find_unsampled(context).map_or(0, |unsampled| unsampled.threads as usize);
+    missing_counters + unsampled_threads + plan.caveats.len()
 }
 
 /// A measurement that has started. Dropping it closes its events.
@@ -165,9 +226,18 @@ pub struct Measurement {
     rank: Option<Rank>,
     cpu_claim: Option<CpuClaim>,
     unsampled: Option<UnsampledThreads>,
+    cgroup: Option<MeasuredCgroup>,
 }
 
 impl Measurement {
+    pub(super) fn cgroup(&self) -> Option<&MeasuredCgroup> {
+        self.cgroup.as_ref()
+    }
+
+    pub fn cgroup_watch(&mut self) -> Option<&mut CgroupWatch> {
+        self.cgroup.as_mut().map(|cgroup| &mut cgroup.watch)
+    }
+
     /// Returns the time of the start, on the monotonic clock.
     pub fn start_ns(&self) -> u64 {
         self.collector.start_time().monotonic_ns
@@ -223,12 +293,31 @@ impl Measurement {
 
     /// Returns the frames that bring a recording up to now.
     pub(super) fn checkpoint(&mut self, kind: CheckpointKind) -> Vec<Frame> {
-        self.collector.checkpoint(kind)
+        let mut frames = self.collector.checkpoint(kind);
+        if let Some(watch) = self.cgroup_watch() {
+            watch.check();
+            frames.extend(watch.take_frames());
+        }
+        frames
+    }
+
+    /// Does the same, but leaves any later change of the cgroup to the next measurement.
+    pub(super) fn last_checkpoint_before_renewal(&mut self, kind: CheckpointKind) -> Vec<Frame> {
+        let mut frames = self.collector.checkpoint(kind);
+        frames.extend(self.cgroup_watch().map(CgroupWatch::take_frames).unwrap_or_default());
+        frames
     }
 
     /// Returns the caveats that a window file has once, at its end.
     pub(super) fn final_caveats(&self) -> impl Iterator<Item = Frame> {
-        self.collector.caveats().into_iter().map(Frame::Caveat)
+        let unless_renewed = self.cgroup.iter().flat_map(|cgroup| cgroup.watch.caveats_unless_renewed());
+        self.lasting_caveats().chain(unless_renewed.map(Frame::Caveat))
+    }
+
+    /// Returns those of them that a renewal does not mend.
+    pub(super) fn lasting_caveats(&self) -> impl Iterator<Item = Frame> {
+        let of_cgroup = self.cgroup.iter().flat_map(|cgroup| cgroup.watch.caveats());
+        self.collector.caveats().into_iter().chain(of_cgroup).map(Frame::Caveat)
     }
 
     /// Returns the file of a sampled module, if it is still open.

@@ -6,15 +6,22 @@ use std::path::Path;
 use perftap_common::control::WindowOrder;
 use perftap_common::recording::frame::{Begin, Ending, Frame};
 
-use super::measurement::Measurement;
+use super::measurement::{Measurement, Owner};
+use super::renewal::{self, Renewed};
 use super::writer::{ModuleCopier, WindowFileWriter};
 use crate::runtime::panics;
 use crate::sources::source::CheckpointKind;
 
 pub struct OpenWindow {
     pub order: WindowOrder,
+    /// This comes before the measurement, so that it is dropped first.
+    file: OpenFile,
     pub measurement: Measurement,
-    file: WindowFileWriter,
+}
+
+/// The file that a window is being written to.
+struct OpenFile {
+    writer: WindowFileWriter,
     /// Whether the file has its final ending, so that nothing more may be appended.
     is_closed: bool,
 }
@@ -29,23 +36,52 @@ impl OpenWindow {
     ) -> io::Result<Self> {
         let begin = Begin { joined_late, ..measurement.begin(order.window, order.label.clone()) };
         let mut file = WindowFileWriter::create(directory, order.window, &begin.host, begin.process.pid)?;
-        let mut frames = measurement.heading(begin, order.clock, order.cause.clone());
-        frames.extend(measurement.take_pending_frames());
-        if let Err(error) = file.append(&frames) {
+        if let Err(error) = file.append(&first_frames(&measurement, begin, order)) {
             file.discard();
             return Err(error);
         }
-        Ok(Self { order: order.clone(), measurement, file, is_closed: false })
+        Ok(Self { order: order.clone(), measurement, file: OpenFile { writer: file, is_closed: false } })
+    }
+
+    /// Continues the window in a new file, with a new measurement of the processes that the cgroup has now.
+    /// The window stays as it is if that file cannot be created.
+    pub fn renew(
+        self,
+        owner: &Owner<'_>,
+        directory: &Path,
+        copier: &mut ModuleCopier,
+    ) -> (Self, io::Result<()>) {
+        let Some(armed) = renewal::arm(&self.measurement, owner) else { return (self, Ok(())) };
+        let Begin { host, process, .. } = self.measurement.begin(self.order.window, None);
+        let mut writer = match WindowFileWriter::create(directory, self.order.window, &host, process.pid) {
+            Ok(writer) => writer,
+            Err(error) => return (self, Err(error)),
+        };
+        let Self { order, file: mut old_file, measurement } = self;
+        let mut outcome = Ok(());
+        let retire = |old: &Measurement, mut frames: Vec<Frame>| {
+            frames.extend(old.lasting_caveats());
+            frames.push(Frame::End(Ending::Suspended));
+            outcome = old_file.writer.append(&frames);
+            copier.queue_new_modules(&mut old_file.writer, |module| old.module_file(module));
+        };
+        let Renewed { measurement, old } =
+            renewal::switch(measurement, armed, owner, CheckpointKind::Last, retire);
+        let begin = Begin { joined_late: true, ..measurement.begin(order.window, order.label.clone()) };
+        // What cannot be written now is tried again at the next flush.
+        let appended = writer.append(&first_frames(&measurement, begin, &order));
+        drop(old);
+        (Self { order, measurement, file: OpenFile { writer, is_closed: false } }, outcome.and(appended))
     }
 
     /// Appends a checkpoint.
     pub fn flush(&mut self) -> io::Result<()> {
-        self.file.append(&self.measurement.checkpoint(CheckpointKind::Flush))
+        self.file.writer.append(&self.measurement.checkpoint(CheckpointKind::Flush))
     }
 
     /// Gives `copier` the modules that have been sampled for the first time since the last call.
     pub fn queue_module_copies(&mut self, copier: &mut ModuleCopier) {
-        copier.queue_new_modules(&mut self.file, |module| self.measurement.module_file(module));
+        copier.queue_new_modules(&mut self.file.writer, |module| self.measurement.module_file(module));
     }
 
     /// Completes the file as of now. The events stay open until the window is dropped, so that the slow
@@ -59,30 +95,42 @@ impl OpenWindow {
         }
         frames.extend(caveat.map(|text| Frame::Caveat(text.into())));
         frames.push(Frame::End(ending));
-        self.is_closed = ending != Ending::Suspended;
-        if self.is_closed {
+        self.file.is_closed = ending != Ending::Suspended;
+        if self.file.is_closed {
             // Another session may ask for these CPUs as soon as the controller has its answer.
             self.measurement.release_cpus();
         }
-        let restored = self.file.restore();
-        let appended = self.file.append(&frames);
+        let restored = self.file.writer.restore();
+        let appended = self.file.writer.append(&frames);
         restored.and(appended)
     }
 
     /// Ends the window at its last flush, without touching a measurement that may be stuck or broken.
     pub fn abort(&mut self, why: String) {
-        self.is_closed = true;
-        // The caller reports the cause elsewhere too, and that matters more than a failure to write it here.
-        let _ = self.file.append(&[Frame::Caveat(why), Frame::End(Ending::Aborted)]);
+        self.file.abort(why);
     }
 
     /// Removes the file of a window that has been cancelled.
     pub fn discard(self) {
-        self.file.discard();
+        self.file.writer.discard();
     }
 }
 
-impl Drop for OpenWindow {
+fn first_frames(measurement: &Measurement, begin: Begin, order: &WindowOrder) -> Vec<Frame> {
+    let mut frames = measurement.heading(begin, order.clock, order.cause.clone());
+    frames.extend(measurement.take_pending_frames());
+    frames
+}
+
+impl OpenFile {
+    fn abort(&mut self, why: String) {
+        self.is_closed = true;
+        // The caller reports the cause elsewhere too, and that matters more than a failure to write it here.
+        let _ = self.writer.append(&[Frame::Caveat(why), Frame::End(Ending::Aborted)]);
+    }
+}
+
+impl Drop for OpenFile {
     /// Writes a panic into the file. A panic may unwind past the window, so only this place can always
     /// do that.
     fn drop(&mut self) {

@@ -60,6 +60,7 @@ frames! {
     13 => MachineTime(MachineTime),
     14 => Suspensions(Vec<Suspension>),
     15 => Unsampled(Unsampled),
+    16 => Cgroup(CgroupActivity),
     17 => Scales(Vec<(String, Scale)>),
 }
 
@@ -355,6 +356,35 @@ pub struct MachineTime {
     pub steal_ns: u64,
     /// The time in hard and soft interrupts.
     pub irq_ns: u64,
+}
+
+/// What has happened in a measured cgroup since the previous such frame. Each checkpoint of a cgroup has one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CgroupActivity {
+    /// The CPU time that the kernel has charged to the cgroup, as far as that could be read.
+    pub cpu_ns: u64,
+    pub changes: Vec<CgroupChange>,
+}
+
+/// A process that has come into a cgroup or has gone from it, other than as the child of a measured one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CgroupChange {
+    pub pid: Pid,
+    pub name: String,
+    pub kind: CgroupChangeKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CgroupChangeKind {
+    /// The process is measured from this file's start, which is at most `delay_ns` after it appeared. It had
+    /// used this much CPU time and had this many page faults by then.
+    Entered { delay_ns: u64, cpu_ns: u64, faults: u64 },
+    /// The process was measured until this file's start, which is at most `delay_ns` after it left.
+    Left { delay_ns: u64 },
+    /// The process came and went before it could be measured.
+    Missed,
+    /// The process has ended, so its totals in `/proc` may have been read last at the previous checkpoint.
+    Ended,
 }
 
 /// How far this host's clock was ahead of the controller's, which is the same for all hosts of a window.

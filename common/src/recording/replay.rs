@@ -14,8 +14,8 @@
 use std::collections::BTreeMap;
 
 use super::frame::{
-    Births, Counter, Counts, Frame, Profile, RegionName, RegionTotal, Regions, Span, Spans, Suspension,
-    Unsampled, Wait,
+    Births, CgroupActivity, Counter, Counts, Frame, Profile, RegionName, RegionTotal, Regions, Span, Spans,
+    Suspension, Unsampled, Wait,
 };
 use crate::process::Pid;
 use crate::rank::Rank;
@@ -43,6 +43,7 @@ impl Retention {
             Frame::Waits(waits) => Self::Payload(Box::new(waits)),
             Frame::Births(births) => Self::Payload(Box::new(births)),
             Frame::Suspensions(suspensions) => Self::Payload(Box::new(suspensions)),
+            Frame::Cgroup(activity) => Self::Payload(Box::new(activity)),
             Frame::Regions(mut regions) => {
                 permanent.region_names.extend(std::mem::take(&mut regions.names));
                 if let Some(counters) = regions.counters.take() {
@@ -127,6 +128,16 @@ impl Replayable for Vec<Wait> {
         let renumber =
             |wait: &Wait| Wait { thread: tables.thread(wait.thread), node: tables.node(wait.node), ..*wait };
         (!self.is_empty()).then(|| Frame::Waits(self.iter().map(renumber).collect()))
+    }
+}
+
+impl Replayable for CgroupActivity {
+    fn items(&self) -> usize {
+        1 + 3 * self.changes.len()
+    }
+
+    fn replay(&self, _replay: &mut Replay<'_>, _tables: &mut dyn Renumber) -> Option<Frame> {
+        Some(Frame::Cgroup(self.clone()))
     }
 }
 

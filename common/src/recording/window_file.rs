@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::codec::{Flaw, Frames, HeaderError};
 use super::frame::{
-    Begin, Births, ClockOffset, Counter, Counts, Ending, Frame, Location, MachineTime, Missing,
-    MissingStatus, Profile, Reading, RegionName, RegionTotal, Regions, Scope, Source, Spans, Suspension,
-    Unsampled, Wait,
+    Begin, Births, CgroupActivity, ClockOffset, Counter, Counts, Ending, Frame, Location, MachineTime,
+    Missing, MissingStatus, Profile, Reading, RegionName, RegionTotal, Regions, Scope, Source, Spans,
+    Suspension, Unsampled, Wait,
 };
 use crate::event::{self, Scale};
 use crate::process::Pid;
@@ -45,6 +45,8 @@ pub struct WindowFile {
     pub incomplete_usage: BTreeMap<Pid, Missing>,
     pub births: Option<Births>,
     pub machine_time: Option<MachineTime>,
+    /// The sum of the file's frames of this kind, or `None` if it is not of a cgroup.
+    pub cgroup: Option<CgroupActivity>,
     pub regions: RegionTree,
     pub waits: Vec<Wait>,
     pub ranks: BTreeMap<Pid, Rank>,
@@ -127,6 +129,7 @@ impl WindowFile {
             incomplete_usage: BTreeMap::new(),
             births: None,
             machine_time: None,
+            cgroup: None,
             regions: RegionTree::default(),
             waits: Vec::new(),
             ranks: BTreeMap::new(),
@@ -171,6 +174,7 @@ impl WindowFile {
             Frame::Ranks(ranks) => self.add_ranks(ranks),
             Frame::Births(births) => self.births = Some(births),
             Frame::MachineTime(time) => self.machine_time = Some(time),
+            Frame::Cgroup(activity) => self.add_cgroup_activity(activity),
             Frame::Clock(clock) => self.clock = Some(clock),
             Frame::Cause(cause) => self.cause = Some(cause),
             Frame::Unsampled(unsampled) => self.unsampled = Some(unsampled).filter(|all| all.threads > 0),
@@ -178,6 +182,12 @@ impl WindowFile {
             Frame::End(ending) => self.ending = Some(ending),
         }
         Ok(())
+    }
+
+    fn add_cgroup_activity(&mut self, new: CgroupActivity) {
+        let total = self.cgroup.get_or_insert_default();
+        total.cpu_ns = total.cpu_ns.saturating_add(new.cpu_ns);
+        total.changes.extend(new.changes);
     }
 
     fn add_suspensions(&mut self, new: Vec<Suspension>) -> Result<(), InvalidFrame> {

@@ -43,9 +43,9 @@ pub enum Verb {
     /// Become a command, with an idle agent inside it
     #[command(after_help = "Example:\n  perftap run -s demo -- xz -T2 -k big.tar")]
     Run(RunArgs),
-    /// Give a running process and its descendants an agent, from outside
+    /// Give a running process and its descendants, or a cgroup, an agent, from outside
     #[command(
-        after_help = "Examples:\n  perftap attach -s cache $(pidof redis-server)\n  perftap attach --job 42"
+        after_help = "Examples:\n  perftap attach -s cache $(pidof redis-server)\n  perftap attach --cgroup /system.slice/redis.service\n  perftap attach --job 42"
     )]
     Attach(AttachArgs),
     /// Open everything now, so that the next start is immediate
@@ -122,7 +122,11 @@ pub enum Verb {
     },
     /// The process of an outside agent
     #[command(hide = true)]
-    Agent { pid: Option<u32> },
+    Agent {
+        pid: Option<u32>,
+        #[arg(long, conflicts_with = "pid")]
+        cgroup: Option<PathBuf>,
+    },
     /// The helper on one node of a job
     #[command(hide = true)]
     Node,
@@ -184,6 +188,9 @@ pub struct AttachArgs {
     /// The process; with -a or -C there need be none
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub pid: Option<u32>,
+    /// Measure whatever runs in this cgroup instead, such as a service or container, across its restarts
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["pid", "job"])]
+    pub cgroup: Option<OsString>,
     /// Give every rank of this running Slurm job an agent instead
     #[arg(long, value_name = "ID", conflicts_with = "pid")]
     pub job: Option<JobId>,

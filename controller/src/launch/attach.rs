@@ -29,7 +29,7 @@ pub fn attach(pid: Option<Pid>, options: &LaunchOptions) -> Result<Session> {
     plan.prepare_output()?;
     // An agent with no target has nothing to add to a session that is live already.
     if target.is_some() || !Session::read(&plan.settings.segment).is_ok_and(|session| session.is_live()) {
-        outside_agent::spawn(&plan.variables, target.map(|target| target.id.pid))?;
+        outside_agent::spawn(&plan.variables, &target.map(|target| target.id.pid).into())?;
     }
     Ok(Session::read(&plan.settings.segment)?)
 }

@@ -10,7 +10,7 @@ use perftap_common::process::Stat;
 use perftap_common::settings;
 
 use super::job_processes::JobProcesses;
-use super::outside_agent;
+use super::outside_agent::{self, Target};
 use super::plan::{LaunchOptions, LaunchPlan};
 use crate::session::cluster::message::Attachment;
 use crate::session::cluster::{self, Nodes};
@@ -64,7 +64,7 @@ pub fn attach_on_node(attachment: &Attachment) -> Result<Option<Session>> {
     // An outside agent is an orphan. As their adopter, the helper can wait for all of them.
     nix::sys::prctl::set_child_subreaper(true)?;
     for pid in targets {
-        let spawned = outside_agent::spawn(&plan.variables, Some(pid));
+        let spawned = outside_agent::spawn(&plan.variables, &Target::Process(pid));
         // A process that has just ended needs no agent.
         if Stat::read(pid).is_some_and(|stat| !stat.has_ended()) {
             spawned.with_context(|| format!("cannot attach to process {pid}"))?;

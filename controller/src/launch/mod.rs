@@ -3,7 +3,9 @@
 //! An agent is either *preloaded*, as a thread inside the job, or *outside*, in a process of its own.
 
 pub mod attach;
+pub mod attach_cgroup;
 pub mod attach_job;
+mod cgroup_path;
 pub mod checks;
 mod exec;
 mod job_processes;

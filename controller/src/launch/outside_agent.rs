@@ -15,6 +15,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::SigSet;
 use nix::unistd::{ForkResult, fork, setsid};
 use perftap_agent::outside::{Outside, raise_limits};
+use perftap_common::cgroup::Cgroup;
 use perftap_common::process::{Pid, Stat};
 use perftap_common::settings::{Settings, Variables};
 
@@ -23,11 +24,31 @@ use crate::support::console;
 /// What the agent writes once controllers can reach it.
 const READY: &str = "ready";
 
-/// Starts an agent for the process `target`, or for no process, and waits until it is ready.
-pub fn spawn(variables: &Variables, target: Option<Pid>) -> Result<()> {
+/// What an outside agent measures.
+pub enum Target {
+    Process(Pid),
+    Cgroup(Cgroup),
+    /// The agent is only there to measure whole CPUs.
+    Cpus,
+}
+
+impl From<Option<Pid>> for Target {
+    fn from(pid: Option<Pid>) -> Self {
+        pid.map_or(Self::Cpus, Self::Process)
+    }
+}
+
+/// Starts an agent for `target`, and waits until it is ready.
+pub fn spawn(variables: &Variables, target: &Target) -> Result<()> {
     let (answer, agent_output) = io::pipe()?;
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("perftap").arg("agent").args(target.map(|pid| pid.to_string()));
+    command.arg0("perftap").arg("agent");
+    match target {
+        Target::Process(pid) => command.arg(pid.to_string()),
+        // `Cgroup::of_agent` reads these arguments.
+        Target::Cgroup(cgroup) => command.arg("--cgroup").arg(cgroup.directory()),
+        Target::Cpus => &mut command,
+    };
     command.env_clear().envs(variables.0.iter().cloned()).current_dir("/");
     command.stdin(Stdio::null()).stdout(agent_output).stderr(Stdio::null());
     let mut child = command.spawn().context("cannot start the agent's process")?;
@@ -47,7 +68,7 @@ pub fn spawn(variables: &Variables, target: Option<Pid>) -> Result<()> {
 /// # Safety
 ///
 /// The process must have only one thread, and nothing in it may own a descriptor above 2.
-pub unsafe fn serve(target: Option<Pid>) -> Result<()> {
+pub unsafe fn serve(target: Target) -> Result<()> {
     // The agent must be an orphan, since a child of the job would turn up in the job's `wait`.
     // SAFETY: The caller guarantees that the process has only one thread.
     if let ForkResult::Parent { .. } = unsafe { fork() }? {
@@ -55,8 +76,7 @@ pub unsafe fn serve(target: Option<Pid>) -> Result<()> {
     }
     let is_terminated = Arc::new(AtomicBool::new(false));
     // SAFETY: The caller guarantees that nothing owns a descriptor above 2.
-    let agent =
-        unsafe { daemonize(&is_terminated) }.and_then(|()| start(target.unwrap_or_else(Pid::current)));
+    let agent = unsafe { daemonize(&is_terminated) }.and_then(|()| start(target));
     match &agent {
         Ok(_) => console::emit_text(READY)?,
         Err(error) => console::emit_text(&format!("{error:#}"))?,
@@ -97,9 +117,14 @@ unsafe fn daemonize(is_terminated: &Arc<AtomicBool>) -> Result<()> {
 }
 
 /// Returns `None` if `target` has an agent in the session already.
-fn start(target: Pid) -> Result<Option<Outside>> {
+fn start(target: Target) -> Result<Option<Outside>> {
     let variables = Variables::of_this_process();
     let settings = Settings::new(variables.session()?.context("no session is named")?, &variables)?;
-    let target = Stat::read(target).with_context(|| format!("process {target} has ended"))?;
-    Ok(Outside::start(settings, target.id)?)
+    let pid = match target {
+        Target::Cgroup(cgroup) => return Ok(Outside::start_for_cgroup(settings, cgroup)?),
+        Target::Process(pid) => pid,
+        Target::Cpus => Pid::current(),
+    };
+    let process = Stat::read(pid).with_context(|| format!("process {pid} has ended"))?;
+    Ok(Outside::start(settings, process.id)?)
 }

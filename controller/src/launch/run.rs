@@ -115,7 +115,7 @@ unsafe fn begin_session(plan: &mut LaunchPlan, program: &Path, is_outside: bool)
     // SAFETY: The caller guarantees that the process has only one thread.
     let library = if is_outside { None } else { unsafe { library_to_preload(program) } };
     let Some(library) = library else {
-        outside_agent::spawn(&plan.variables, Some(job.pid))?;
+        outside_agent::spawn(&plan.variables, &outside_agent::Target::Process(job.pid))?;
         return Ok(JobAgent::Outside);
     };
     let reservation = match Reservation::new(&plan.settings, job) {

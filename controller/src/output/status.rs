@@ -54,6 +54,9 @@ pub struct AgentStatus {
     pub command: Option<String>,
     /// Whether the agent runs in a process of its own.
     pub outside: bool,
+    /// The directory of the cgroup that the agent measures. `pid` is then the agent's own.
+    #[serde(default)]
+    pub cgroup: Option<String>,
     /// The threads that its armed or running measurement cannot sample.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unsampled: Option<UnsampledStatus>,
@@ -93,6 +96,11 @@ impl SessionStatus {
     /// Returns the number of hosts that have an agent.
     pub fn hosts(&self) -> usize {
         self.agents.iter().map(|agent| &agent.host).collect::<BTreeSet<_>>().len()
+    }
+
+    /// Returns the cgroup that the session measures, if it measures one.
+    pub fn cgroup(&self) -> Option<&str> {
+        self.agents.iter().find_map(|agent| agent.cgroup.as_deref())
     }
 
     /// Returns one warning for each reason why agents cannot sample, with the ranks that it applies to.

@@ -1,5 +1,6 @@
 //! Builds the status of a session on this node from its board and from `/proc`.
 
+use perftap_common::cgroup::Cgroup;
 use perftap_common::clock;
 use perftap_common::control::{
     self, Activity, Schedule, Session, Slot, UnsampledThreads, WantedState, WindowOrder,
@@ -35,6 +36,7 @@ pub fn with_agents(session: &Session) -> SessionStatus {
             state: state_name(slot.activity).into(),
             command: stat.map(|stat| stat.name),
             outside: slot.outside,
+            cgroup: Cgroup::of_agent(slot).map(|cgroup| cgroup.to_string()),
             unsampled: slot.unsampled.clone().map(|UnsampledThreads { threads, of, why }| UnsampledStatus {
                 threads,
                 of_threads: of,

@@ -10,7 +10,9 @@ use std::collections::{BTreeMap, VecDeque};
 
 use perftap_common::metric::SECONDS;
 use perftap_common::process::{Pid, Tid};
-use perftap_common::recording::frame::{Counter, Counts, Frame, Profile, Sample, Scope, ThreadEntry, Unit};
+use perftap_common::recording::frame::{
+    Counter, Counts, Frame, Module, Profile, Sample, Scope, ThreadEntry, Unit,
+};
 use perftap_common::recording::replay::{Expired, Permanent, Renumber, Replay, Retention, Totals};
 
 use super::checkpoint::{CountTotals, Readings, RetainedCheckpoint, sum_of};
@@ -159,8 +161,19 @@ impl History {
     }
 
     /// Returns the time of the last checkpoint, counted from the measurement's start.
-    fn elapsed_ns(&self) -> u64 {
+    pub fn elapsed_ns(&self) -> u64 {
         self.checkpoints.back().map_or(0, |last| last.counts.elapsed_ns)
+    }
+
+    /// Returns the modules that the retained checkpoints may refer to.
+    pub fn modules(&self) -> impl Iterator<Item = &Module> {
+        self.tables.values().flat_map(|tables| &tables.modules)
+    }
+
+    /// Lets checkpoints expire as those of a later measurement take their place.
+    pub fn shorten_to(&mut self, length_ns: u64) {
+        self.length_ns = length_ns;
+        self.expire();
     }
 
     /// Keeps the fewest checkpoints that cover the length and fit in memory, and always the latest.

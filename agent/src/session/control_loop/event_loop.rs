@@ -10,6 +10,7 @@ use perftap_common::settings::Settings;
 
 use super::executor::AgentExecutor;
 use super::launcher::{self, LauncherDetector};
+use super::renewal::RenewalTimer;
 use super::warm_up::WarmUp;
 use crate::kernel::{Linux, seccomp};
 use crate::proc::tree::ProcessTree;
@@ -32,6 +33,7 @@ pub struct ControlLoop<'a> {
     machine: AgentMachine,
     executor: AgentExecutor<'a>,
     launcher_detector: LauncherDetector,
+    renewal_timer: RenewalTimer,
     warm_up: WarmUp,
     successor: Option<Successor>,
     /// This is `None` for an outside agent.
@@ -58,6 +60,7 @@ impl<'a> ControlLoop<'a> {
             }),
             executor,
             launcher_detector: LauncherDetector::default(),
+            renewal_timer: RenewalTimer::default(),
             warm_up: WarmUp::after(started_ns),
             successor,
             main_thread,
@@ -107,6 +110,7 @@ impl<'a> ControlLoop<'a> {
             if let Some(on_ready) = on_ready.take() {
                 on_ready();
             }
+            self.renewal_timer.tick(&mut self.executor);
             self.copy_modules();
             if self.executor.membership.wanted.exit {
                 return Some(Departure::ExitCommand);
@@ -220,6 +224,7 @@ impl<'a> ControlLoop<'a> {
         let timers = [
             self.machine.next_wake_ns(inputs),
             self.next_copy_ns(inputs.now_ns),
+            self.renewal_timer.next_wake_ns(),
             self.main_thread.map(|_| inputs.now_ns + MAIN_THREAD_POLL_INTERVAL_NS),
         ];
         let wake_ns = timers.into_iter().flatten().min().unwrap_or(u64::MAX);

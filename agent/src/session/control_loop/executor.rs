@@ -94,6 +94,11 @@ impl<'a> AgentExecutor<'a> {
         let _ = self.membership.publish_slot();
     }
 
+    pub fn renew_measurement(&mut self) {
+        let owner = owner(self.settings, &self.membership, &self.region_server, self.kernel());
+        self.measurements.renew(&owner, &self.membership.output);
+    }
+
     fn arm(
         &self,
         spec: &Spec,
@@ -101,17 +106,7 @@ impl<'a> AgentExecutor<'a> {
         may_wait_long: bool,
         measures_regions: bool,
     ) -> std::result::Result<ArmedMeasurement, ArmError> {
-        let owner = Owner {
-            session: &self.membership.wanted.session.name,
-            slot: &self.membership.slot,
-            kernel: self.kernel(),
-            helper: match &self.region_server {
-                RegionServerState::Running(server) => Some(server.tid()),
-                RegionServerState::NotNeeded | RegionServerState::Stopped => None,
-            },
-            agents_on_node: self.membership.agents_on_node(),
-            rings: self.settings.rings,
-        };
+        let owner = owner(self.settings, &self.membership, &self.region_server, self.kernel());
         let mut tree = self.tree.clone();
         tree.foreign = foreign;
         ArmedMeasurement::arm(&owner, tree, spec, may_wait_long, measures_regions.then_some(&self.regions))
@@ -190,6 +185,25 @@ impl<'a> AgentExecutor<'a> {
         }
         self.membership.slot.set_forward_error(failure);
         Ok(())
+    }
+}
+
+fn owner<'a>(
+    settings: &Settings,
+    membership: &'a Membership,
+    server: &RegionServerState,
+    kernel: &'static dyn Kernel,
+) -> Owner<'a> {
+    Owner {
+        session: &membership.wanted.session.name,
+        slot: &membership.slot,
+        kernel,
+        helper: match server {
+            RegionServerState::Running(server) => Some(server.tid()),
+            RegionServerState::NotNeeded | RegionServerState::Stopped => None,
+        },
+        agents_on_node: membership.agents_on_node(),
+        rings: settings.rings,
     }
 }
 

@@ -12,8 +12,9 @@ use perftap_common::process::Tid;
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::{ClockOffset, Counter, Ending};
 
+use crate::proc::cgroup_watch::CgroupWatch;
 use crate::record::flight_recorder::FlightRecorder;
-use crate::record::measurement::ArmedMeasurement;
+use crate::record::measurement::{ArmedMeasurement, Owner};
 use crate::record::window::OpenWindow;
 use crate::record::writer::ModuleCopier;
 use crate::runtime::diagnostics::note;
@@ -101,6 +102,27 @@ impl Measurements {
     pub fn finish_window_start(&self) {
         if let Some(window) = &self.window {
             window.measurement.finish_start();
+        }
+    }
+
+    /// Returns the watch of the open window or probe, if that measures a cgroup.
+    pub fn cgroup_watch(&mut self) -> Option<&mut CgroupWatch> {
+        match &mut self.window {
+            Some(window) => window.measurement.cgroup_watch(),
+            None => self.probe.as_mut()?.cgroup_watch(),
+        }
+    }
+
+    /// Has the open window or probe go on with the processes that its cgroup has now.
+    pub fn renew(&mut self, owner: &Owner<'_>, output: &Path) {
+        if let Some(window) = self.window.take() {
+            let (window, outcome) = window.renew(owner, output, &mut self.copier);
+            self.window = Some(window);
+            if let Err(error) = outcome {
+                note!(Warn, "cannot continue the window in a new file: {error}");
+            }
+        } else {
+            self.probe = self.probe.take().map(|probe| probe.renew(owner));
         }
     }
 

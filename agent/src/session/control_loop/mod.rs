@@ -5,6 +5,7 @@ mod event_loop;
 mod executor;
 mod launcher;
 mod measurements;
+mod renewal;
 mod warm_up;
 
 pub use event_loop::ControlLoop;

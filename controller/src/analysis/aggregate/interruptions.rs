@@ -36,7 +36,10 @@ pub fn find_interruptions(files: &[MergedFile], problems: &ReadProblems) -> Inte
     let mut gaps_ns: Vec<u64> = Vec::new();
     for (index, MergedFile { contents, is_being_written, .. }) in files.iter().enumerate() {
         let begin = &contents.begin;
-        let who = rank::describe_process(begin.rank, &begin.host, begin.process.pid);
+        let who = match contents.cgroup {
+            Some(_) => format!("the cgroup on {}", begin.host),
+            None => rank::describe_process(begin.rank, &begin.host, begin.process.pid),
+        };
         let of_same_process = &indices_by_process[&(&begin.host, begin.process)];
         if index > 0 && begin.joined_late && of_same_process[0] == index {
             let delay = time(begin.start_unix_ns - window_start_ns);
@@ -50,6 +53,11 @@ pub fn find_interruptions(files: &[MergedFile], problems: &ReadProblems) -> Inte
         let warning = match (contents.ending, next_start_ns) {
             (Some(Ending::Stopped), _) | (Some(Ending::JobEnded), None) => continue,
             (Some(Ending::Aborted), _) => Some(format!("{who} was measured for {until} only")),
+            // The gaps between a cgroup's files have a warning of their own.
+            (Some(Ending::Suspended), Some(_)) if contents.cgroup.is_some() => continue,
+            (Some(Ending::Suspended), None) if contents.cgroup.is_some() => {
+                Some(format!("{who} was measured for {until} only"))
+            }
             (Some(Ending::Suspended | Ending::JobEnded), Some(next_start_ns)) => {
                 gaps_ns.push(next_start_ns.saturating_sub(end_ns));
                 continue;

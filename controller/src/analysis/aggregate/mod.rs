@@ -2,6 +2,7 @@
 //!
 //! `window` calls the other modules, each of which builds one part of the model.
 
+mod cgroup;
 mod counters;
 mod cross_check;
 mod interruptions;

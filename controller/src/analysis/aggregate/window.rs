@@ -7,7 +7,8 @@ use perftap_common::recording::frame;
 use perftap_common::recording::window_file::WindowFile;
 
 use super::{
-    counters, cross_check, interruptions, processes, profiles, ranks, regions, timelines, unsampled, warnings,
+    cgroup, counters, cross_check, interruptions, processes, profiles, ranks, regions, timelines, unsampled,
+    warnings,
 };
 use crate::analysis::model::{ProcessSummary, Window};
 use crate::analysis::sum::saturating_sum;
@@ -17,7 +18,8 @@ use crate::recording::symbols::WindowSymbols;
 /// Builds the model of a window. Its `filter` is left for the caller to set.
 pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window {
     let RecordedWindow { number, label, files: mut merged_files, mut stacks, problems, .. } = recorded;
-    // This withdraws counters that are known to be too low, so it comes before anything reads them.
+    // These withdraw counters that would be wrong, so they come before anything reads them.
+    let cgroup_warnings = cgroup::check_window(&mut merged_files);
     let disagreements = cross_check::check_window(&mut merged_files);
     let timelines = merged_files.iter_mut().map(timelines::take_timeline).collect();
     let weight_by_slice = mem::take(&mut stacks.sums.weight_by_slice).into_iter().collect();
@@ -81,6 +83,7 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
 
     let mut all_warnings = window.damage.clone();
     all_warnings.extend(interruptions.warnings);
+    all_warnings.extend(cgroup_warnings);
     all_warnings.extend(files.iter().flat_map(|file| file.caveats.iter().cloned()));
     all_warnings.extend(disagreements);
     all_warnings.extend(warnings::describe_omissions(&window));

@@ -36,7 +36,10 @@ pub fn attach(args: &AttachArgs) -> Outcome {
     if let Some(nodes) = NodeFlags::of_job(args.job.clone()).prepare() {
         return print_attached_job(launch::attach_job::attach(&nodes, args.timeout, &options)?, args);
     }
-    let session = launch::attach::attach(args.pid.map(Pid), &options)?;
+    let session = match &args.cgroup {
+        Some(path) => launch::attach_cgroup::attach(path, &options)?,
+        None => launch::attach::attach(args.pid.map(Pid), &options)?,
+    };
     if args.format.json {
         console::emit_json(&status::with_agents(&session))?;
     } else {

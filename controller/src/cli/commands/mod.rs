@@ -12,10 +12,12 @@ mod report;
 mod selection;
 mod status;
 
+use perftap_common::cgroup::Cgroup;
 use perftap_common::process::Pid;
 
 use super::arguments::Verb;
 use super::top;
+use crate::launch::outside_agent::Target;
 use crate::launch::{attach_job, outside_agent};
 use crate::session::cluster::helper;
 use crate::support::failure::{ExitStatus, Outcome};
@@ -51,8 +53,14 @@ pub unsafe fn dispatch(verb: Verb) -> Outcome {
         Verb::LibPath(args) => lib_path::lib_path(&args),
         Verb::Completions { shell } => manual::completions(shell),
         Verb::Man { directory } => manual::man(&directory),
-        // SAFETY: The caller guarantees that there is one thread, and that nothing owns a descriptor.
-        Verb::Agent { pid } => unsafe { outside_agent::serve(pid.map(Pid)) }.map(|()| ExitStatus::SUCCESS),
+        Verb::Agent { pid, cgroup } => {
+            let target = match cgroup {
+                Some(directory) => Target::Cgroup(Cgroup::at(directory)),
+                None => pid.map(Pid).into(),
+            };
+            // SAFETY: The caller guarantees that there is one thread, and that nothing owns a descriptor.
+            unsafe { outside_agent::serve(target) }.map(|()| ExitStatus::SUCCESS)
+        }
         Verb::Node => helper::serve(attach_job::attach_on_node).map(|()| ExitStatus::SUCCESS),
     }
 }

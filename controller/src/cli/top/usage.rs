@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use perftap_agent::load::{Load, Usage};
-use perftap_common::control::Session;
-use perftap_common::process::ProcessId;
+use perftap_common::cgroup::Cgroup;
+use perftap_common::control::{Session, Slot};
+use perftap_common::process::{ProcessId, Stat};
 
 /// `/proc` counts in ticks of 10 ms, so the usage over a shorter interval would be mostly rounding error.
 const MIN_READ_INTERVAL: Duration = Duration::from_millis(400);
@@ -27,10 +28,24 @@ impl UsageMeter {
             self.usage = Some(load.usage());
         }
         let live = session.members.iter().filter(|member| member.is_live());
-        let roots: Vec<ProcessId> = live.map(|member| member.slot.shown_process()).collect();
+        let roots: Vec<ProcessId> = live.flat_map(|member| roots_of(&member.slot)).collect();
         if roots != self.roots {
             self.load = Load::of(&roots);
             self.roots = roots;
         }
+        if self.load.is_none() {
+            self.usage = None;
+        }
     }
+}
+
+/// Returns an agent's process, or those processes of its cgroup whose parents are outside that.
+fn roots_of(slot: &Slot) -> Vec<ProcessId> {
+    let Some(cgroup) = Cgroup::of_agent(slot) else { return vec![slot.shown_process()] };
+    let pids = cgroup.processes().pids;
+    let processes = pids.iter().filter_map(|pid| Stat::read(*pid));
+    processes
+        .filter(|stat| !pids.contains(&stat.parent) && stat.id != slot.process)
+        .map(|stat| stat.id)
+        .collect()
 }

@@ -21,6 +21,9 @@ pub fn render_session(status: &SessionStatus, style: Style) -> String {
         row(&["records in", &status.output]),
         row(&["command word", &format!("{SHM_DIRECTORY}/{}", status.segment)]),
     ];
+    if let Some(cgroup) = status.cgroup() {
+        facts.insert(0, row(&["cgroup", cgroup]));
+    }
     if let Some(pending) = &status.pending {
         facts.push(row(&["pending", &pending.description]));
     }
@@ -58,14 +61,16 @@ fn render_agents(agents: &[AgentStatus], is_parallel: bool, style: Style) -> Vec
     lines
 }
 
-/// Renders a table with one row for each session.
+/// Renders a table with one row for each session. It has a column of cgroups only if some session has one.
 pub fn render_list(statuses: &[SessionStatus], style: Style) -> String {
-    let mut rows = vec![row(&["session", "agents", "state", "records in"])];
+    let columns = if statuses.iter().any(|status| status.cgroup().is_some()) { 5 } else { 4 };
+    let mut rows = vec![row(&["session", "agents", "state", "records in", "cgroup"][..columns])];
     for status in statuses {
         let agents = status.agents.len().to_string();
-        rows.push(row(&[&status.session, &agents, &status.describe_state(), &status.output]));
+        let (state, cgroup) = (status.describe_state(), status.cgroup().unwrap_or("-"));
+        rows.push(row(&[&*status.session, &agents, &state, &status.output, cgroup][..columns]));
     }
-    layout::join_lines(layout::table("<><<", rows, style))
+    layout::join_lines(layout::table(&"<><<<"[..columns], rows, style))
 }
 
 /// Renders the segments that `clean` has removed.

@@ -1,5 +1,7 @@
 //! Compares the CPU time from `/proc` with that of `task-clock`. Either one can miss part of a job's work.
 
+use perftap_common::recording::frame::CgroupChangeKind;
+
 use super::balance::{Balance, find_shortfalls};
 use super::checked_file::{CheckedFile, CpuTimes};
 use super::finding::{self, Finding};
@@ -43,7 +45,7 @@ pub fn check(file: &CheckedFile<'_>) -> Vec<Finding<Cause>> {
         clock_rows.push(Balance { expected: procfs_ns, lower_bound, measured: clock_ns, ..row });
     }
     let procfs_cause = match file.contents.births {
-        _ if file.has_caveat(&["gone before /proc"]) => Cause::EndedUnread,
+        _ if file.has_caveat(&["gone before /proc"]) || has_ended_in_cgroup(file) => Cause::EndedUnread,
         Some(births) if births.processes == 0 && file.rows.len() == 1 => Cause::StolenTime,
         _ => Cause::UnwaitedChildren,
     };
@@ -55,6 +57,11 @@ pub fn check(file: &CheckedFile<'_>) -> Vec<Finding<Cause>> {
         }
     }
     findings
+}
+
+fn has_ended_in_cgroup(file: &CheckedFile<'_>) -> bool {
+    let mut changes = file.contents.cgroup.iter().flat_map(|cgroup| &cgroup.changes);
+    changes.any(|change| change.kind == CgroupChangeKind::Ended)
 }
 
 /// Returns the warning for a group of findings with the same cause.
