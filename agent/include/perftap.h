@@ -122,6 +122,10 @@ typedef struct perftap_count {
  * stores it in `*counters`. */
 int perftap_counters_open(const char *const *names, size_t length, int scope, perftap_counters **counters);
 
+/* Opens a set like perftap_counters_open, which counts all that runs on one CPU. That needs root,
+ * CAP_PERFMON, or kernel.perf_event_paranoid at 0. */
+int perftap_counters_open_cpu(const char *const *names, size_t length, unsigned cpu, perftap_counters **counters);
+
 /* Begins a pair. */
 int perftap_counters_enable(perftap_counters *counters);
 

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Instant;
 
-use perftap_agent::{Agent, region};
+use perftap_agent::{Agent, instruction_counter, region};
 
 /// The word that the tests watch with a breakpoint event.
 static WATCHED: AtomicI64 = AtomicI64::new(0);
@@ -59,6 +59,12 @@ fn time_regions(pairs: u32) -> f64 {
     began.elapsed().as_secs_f64() * 1e9 / f64::from(pairs)
 }
 
+/// Returns what `instruction_counter` counts between a start and an immediate end.
+#[inline(never)]
+fn count_empty_pair() -> u64 {
+    instruction_counter::end(instruction_counter::start().unwrap()).unwrap()
+}
+
 fn main() {
     let mut agent = None;
     println!("ready");
@@ -77,6 +83,7 @@ fn main() {
                 let _window = perftap_agent::window(text).unwrap();
                 nest();
             }
+            "instructions" => answer = count_empty_pair().to_string(),
             "time" => answer = time_regions(text.parse().unwrap()).to_string(),
             _ => panic!("{line}"),
         }

@@ -81,6 +81,35 @@ fn instructions_are_counted_or_the_error_names_the_pmu() {
 }
 
 #[test]
+fn a_cpu_is_counted_with_the_privilege_from_any_thread() {
+    assert!(
+        matches!(Counters::for_cpu(&["cs"], 5000), Err(Error::Setting(why)) if why.contains("not online"))
+    );
+    if !have_root() {
+        return;
+    }
+    let cpu = nix::sched::sched_getcpu().unwrap();
+    let mut counters = Counters::for_cpu(&["context-switches", "cpu-clock"], cpu as u32).unwrap();
+    counters.enable().unwrap();
+    let counts = std::thread::scope(|scope| {
+        let on_that_cpu = scope.spawn(|| {
+            let mut only = nix::sched::CpuSet::new();
+            only.set(cpu).unwrap();
+            nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &only).unwrap();
+            for _ in 0..100 {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            counters.disable().unwrap()
+        });
+        on_that_cpu.join().unwrap()
+    });
+    // The CPU's clock runs while the thread sleeps, and other programs add switches of their own.
+    assert!(
+        counts.get("context-switches").unwrap() >= 100 && counts.get("cpu-clock").unwrap() >= 100_000_000
+    );
+}
+
+#[test]
 fn counters_work_from_c_and_the_python_package_passes_its_tests() {
     each_user(|lab| {
         lab.sh(&format!("printf 'count\\ncount\\n' | {}", linked_host("regions.c")));

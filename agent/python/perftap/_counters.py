@@ -62,15 +62,23 @@ class Counters:
     """A set of events that are counted between `enable` and `disable`.
 
     Pairs of those calls can nest, and each pair gives its own counts. The set counts the thread that creates
-    it or, with `process=True`, every thread of this process.
+    it or, with `process=True`, every thread of this process. With `cpu=N` it counts all that runs on that
+    CPU, which needs root, CAP_PERFMON, or kernel.perf_event_paranoid at 0.
     """
 
-    def __init__(self, *events: str, process: bool = False) -> None:
+    def __init__(self, *events: str, process: bool = False, cpu: int | None = None) -> None:
+        if cpu is not None and process:
+            raise UsageError("a set counts either a process or a CPU; leave out `process` or `cpu`")
+        if cpu is not None and not 0 <= cpu < 2**32:
+            raise UsageError(f"{cpu} is not the number of a CPU; they are numbered from 0")
         self._events = events
         self._handle = ctypes.c_void_p()
         self._raw_counts = (_library.RawCount * len(events))()
         names = (ctypes.c_char_p * len(events))(*map(_library.encode, events))
-        _library.counters_open(names, len(events), process, self._handle)
+        if cpu is None:
+            _library.counters_open(names, len(events), process, self._handle)
+        else:
+            _library.counters_open_cpu(names, len(events), cpu, self._handle)
         self._release = weakref.finalize(self, _library.counters_close, self._handle.value)
 
     def enable(self) -> None:
@@ -100,13 +108,13 @@ class Counters:
 
 
 @contextmanager
-def count(*events: str, process: bool = False) -> Iterator[Counts]:
+def count(*events: str, process: bool = False, cpu: int | None = None) -> Iterator[Counts]:
     """Counts events over a `with` block. The counts are available once the block has ended.
 
-    It counts this thread or, with `process=True`, every thread of this process.
+    It counts this thread, or with `process=True` every thread of this process, or with `cpu=N` a whole CPU.
     """
     counts = Counts()
-    with closing(Counters(*events, process=process)) as counters:
+    with closing(Counters(*events, process=process, cpu=cpu)) as counters:
         counters.enable()
         try:
             yield counts

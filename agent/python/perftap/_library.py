@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,16 @@ else:
 counters_open = _declare(
     _holding_gil, "counters_open", c_int, POINTER(c_char_p), c_size_t, c_int, POINTER(c_void_p)
 )
+if hasattr(_holding_gil, "perftap_counters_open_cpu"):
+    counters_open_cpu = _declare(
+        _holding_gil, "counters_open_cpu", c_int, POINTER(c_char_p), c_size_t, c_uint, POINTER(c_void_p)
+    )
+else:
+
+    def _refuse_cpu(*_: object) -> None:
+        raise Unavailable("the `perftap run` that launched this program cannot count a whole CPU; upgrade it")
+
+    counters_open_cpu = _refuse_cpu
 counters_enable = _declare(_holding_gil, "counters_enable", c_int, c_void_p)
 counters_disable = _declare(_holding_gil, "counters_disable", c_int, c_void_p, POINTER(RawCount), c_size_t)
 counters_close = _declare(_holding_gil, "counters_close", None, c_void_p)

@@ -1,10 +1,12 @@
 //! Counts events with no agent. An *interval* lasts from a call of `enable` to the matching `disable`.
 
 use std::collections::BTreeSet;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::resource::{UsageWho, getrusage};
+use perftap_common::cpus::Cpus;
 use perftap_common::event::EventCode;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{Reading, Source};
@@ -12,9 +14,11 @@ use perftap_common::spec::Spec;
 
 use super::error::Error;
 use super::event_names;
+use crate::kernel::counter_page::{self, CounterPage};
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::job_table::JobTableEvent;
-use crate::kernel::{self, Attr, Kernel, Linux, current_tid};
+use crate::kernel::{self, Attr, EVERY_THREAD, Kernel, Linux, current_tid};
+use crate::perf::per_cpu::{self, PerCpuError};
 use crate::perf::plan::{Plan, PlannedCounter};
 use crate::proc::tasks::{read_thread_stat, threads_of};
 use crate::runtime::isolation::THREAD_NAME;
@@ -47,11 +51,18 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub struct Counters {
     process: Pid,
-    /// The thread that is counted, or `None` for the whole process.
-    thread: Option<Tid>,
+    scope: Scope,
     counters: Vec<EventCounter>,
     /// The values at the start of each open interval, outermost first.
     baselines: Vec<Vec<kernel::Count>>,
+}
+
+/// Whose events a set counts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Scope {
+    Thread(Tid),
+    Process,
+    Cpu(u32),
 }
 
 #[derive(Debug)]
@@ -73,6 +84,8 @@ struct Unavailable(String);
 enum CountSource {
     /// Each thread has one perf event for each kind of core.
     Perf(Vec<Vec<JobTableEvent>>),
+    /// A thread's hardware event, which that thread reads in user space whenever it can.
+    Mapped(JobTableEvent, CounterPage),
     /// Context switches come from `getrusage`, because perf's count of them is 0 for an ordinary user.
     Rusage,
 }
@@ -114,24 +127,43 @@ impl Counts {
 
 impl Counters {
     /// Opens counters for the calling thread alone. Only that thread can enable and disable them.
+    ///
+    /// Where the kernel allows it, hardware events are read in user space, with no system call.
     pub fn for_thread(names: &[impl AsRef<str>]) -> Result<Self, Error> {
-        Self::open(names, Some(current_tid()))
+        Self::open(names, Scope::Thread(current_tid()), true)
+    }
+
+    pub(super) fn for_thread_without_pages(names: &[&str]) -> Result<Self, Error> {
+        Self::open(names, Scope::Thread(current_tid()), false)
     }
 
     /// Opens counters for every thread of this process, including threads that are created later. Before
     /// Linux 5.13, they also count child processes that are created later.
     pub fn for_process(names: &[impl AsRef<str>]) -> Result<Self, Error> {
-        Self::open(names, None)
+        Self::open(names, Scope::Process, false)
     }
 
-    fn open(names: &[impl AsRef<str>], thread: Option<Tid>) -> Result<Self, Error> {
-        let mut plan = Plan::new(
-            &Linux,
-            &Spec { counters: event_names::parse(names)?, rate: None, ..Spec::default() },
-            None,
-        );
+    /// Opens counters for all that runs on one CPU, in any process. Any thread can enable and disable them.
+    ///
+    /// This needs root, `CAP_PERFMON`, or `kernel.perf_event_paranoid` at 0, and otherwise fails with
+    /// [`Error::Unavailable`]. The clocks of a CPU count its idle time too.
+    pub fn for_cpu(names: &[impl AsRef<str>], cpu: u32) -> Result<Self, Error> {
+        Self::open(names, Scope::Cpu(cpu), false)
+    }
+
+    fn open(names: &[impl AsRef<str>], scope: Scope, wants_pages: bool) -> Result<Self, Error> {
+        let spec = Spec { counters: event_names::parse(names)?, rate: None, ..Spec::default() };
+        let cpus = if let Scope::Cpu(cpu) = scope { Some(check_cpu(cpu)?) } else { None };
+        let mut plan = Plan::new(&Linux, &spec, cpus.as_ref());
         plan.trials.clear();
-        let list_threads = || thread.map_or_else(program_threads, |tid| [tid].into());
+        let may_map = wants_pages
+            && plan.counters.iter().any(|planned| planned.code.needs_pmu_counter())
+            && counter_page::is_offered(&Linux);
+        let list_threads = || match scope {
+            Scope::Thread(tid) => [tid].into(),
+            Scope::Process => program_threads(),
+            Scope::Cpu(_) => [EVERY_THREAD].into(),
+        };
         let began = Instant::now();
         loop {
             let threads = list_threads();
@@ -142,13 +174,16 @@ impl Counters {
                     canonical_name: planned.counter.name.clone(),
                     is_user_only: planned.counter.source == Ok(Source::PerfUserOnly),
                     may_be_multiplexed: planned.may_be_multiplexed,
-                    source: CountSource::open(planned, &threads, thread.is_none()),
+                    source: match may_map.then(|| CountSource::open_mapped(planned)).flatten() {
+                        Some(source) => Ok(source),
+                        None => CountSource::open(planned, &threads, scope),
+                    },
                 });
             }
             // A thread that was created meanwhile may or may not have inherited the events, and nothing
             // tells which.
             if list_threads().is_subset(&threads) {
-                return Ok(Self { process: Pid::current(), thread, counters, baselines: Vec::new() });
+                return Ok(Self { process: Pid::current(), scope, counters, baselines: Vec::new() });
             }
             if began.elapsed() > OPEN_TIMEOUT {
                 let why = "threads kept being born while the counters opened; open them at a quieter moment";
@@ -192,6 +227,26 @@ impl Counters {
         self.counters.iter().filter_map(|counter| counter.source.as_ref().ok())
     }
 
+    /// Returns the perf events that are read with a system call.
+    pub(super) fn events(&self) -> impl Iterator<Item = &JobTableEvent> {
+        let by_source = self.sources().filter_map(|source| match source {
+            CountSource::Perf(threads) => Some(threads),
+            CountSource::Mapped(..) | CountSource::Rusage => None,
+        });
+        by_source.flatten().flatten()
+    }
+
+    /// Returns whether the calling thread may use this set.
+    fn is_callers(&self) -> bool {
+        // A page knows its thread without a system call.
+        for source in self.sources() {
+            if let CountSource::Mapped(_, page) = source {
+                return page.is_callers();
+            }
+        }
+        self.process == Pid::current() && !matches!(self.scope, Scope::Thread(tid) if tid != current_tid())
+    }
+
     /// Allocates room for the values at both ends of an interval. It is not filled with zeros, so that its
     /// pages are touched now and `disable` causes no page fault.
     fn allocate_values(&self) -> Vec<kernel::Count> {
@@ -201,7 +256,7 @@ impl Counters {
 
     /// Reads every source into the start of `counts`.
     fn read(&self, counts: &mut [kernel::Count]) -> Result<(), Error> {
-        if self.process != Pid::current() || self.thread.is_some_and(|thread| thread != current_tid()) {
+        if !self.is_callers() {
             return Err(Error::Misuse(
                 "these counters are another thread's or process's; open a set here".into(),
             ));
@@ -216,6 +271,12 @@ impl Counters {
                         output.value = self.context_switches();
                     }
                 }
+                CountSource::Mapped(event, page) => {
+                    if let Some(output) = outputs.next() {
+                        let read_by_call = || read_all_cores(std::slice::from_ref(event));
+                        *output = page.read().or_else(read_by_call).ok_or_else(closed)?;
+                    }
+                }
                 CountSource::Perf(threads) => {
                     for (events, output) in threads.iter().zip(&mut outputs) {
                         *output = read_all_cores(events).ok_or_else(closed)?;
@@ -227,12 +288,23 @@ impl Counters {
     }
 
     fn context_switches(&self) -> u64 {
-        let usage =
-            getrusage(if self.thread.is_some() { UsageWho::RUSAGE_THREAD } else { UsageWho::RUSAGE_SELF });
+        let usage = getrusage(if self.scope == Scope::Process {
+            UsageWho::RUSAGE_SELF
+        } else {
+            UsageWho::RUSAGE_THREAD
+        });
         usage.map_or(0, |usage| {
             (usage.voluntary_context_switches() + usage.involuntary_context_switches()) as u64
         })
     }
+}
+
+/// Returns the set of this one CPU, if it is online and this user may measure it.
+fn check_cpu(cpu: u32) -> Result<BTreeSet<u32>, Error> {
+    per_cpu::resolve(&Linux, &Cpus::Listed([cpu].into())).map_err(|error| match error {
+        PerCpuError::Offline(_) => Error::Setting(error.to_string()),
+        _ => Error::Unavailable { event: format!("CPU {cpu}"), why: error.to_string() },
+    })
 }
 
 /// Reads one thread's events for each kind of core as one count. Returns `None` if the job has closed one.
@@ -270,11 +342,24 @@ impl EventCounter {
 }
 
 impl CountSource {
-    fn open(
-        planned: &PlannedCounter,
-        threads: &BTreeSet<Tid>,
-        with_later_threads: bool,
-    ) -> Result<Self, Unavailable> {
+    /// Opens an event that the calling thread can read in user space, if this is such an event.
+    fn open_mapped(planned: &PlannedCounter) -> Option<Self> {
+        let mut attr = *planned.attrs.as_ref()?.attr();
+        attr.set_inherit(0);
+        if !counter_page::request_access(&Linux, &mut attr) {
+            return None;
+        }
+        let event = Linux.open_event(&attr, current_tid(), None).ok()?;
+        let page = CounterPage::map(event.as_fd())?;
+        Some(Self::Mapped(JobTableEvent::new(event)?, page))
+    }
+
+    fn open(planned: &PlannedCounter, threads: &BTreeSet<Tid>, scope: Scope) -> Result<Self, Unavailable> {
+        let with_later_threads = scope == Scope::Process;
+        let (cpu, attempt) = match scope {
+            Scope::Cpu(cpu) => (Some(cpu), Attempt::WholeCpu),
+            Scope::Thread(_) | Scope::Process => (None, Attempt::OwnUserCode),
+        };
         let opener = match (&planned.counter.source, &planned.attrs) {
             (Err(missing), _) => return Err(Unavailable(missing.why.clone())),
             (Ok(_), Some(opener)) => opener,
@@ -286,21 +371,18 @@ impl CountSource {
             let mut without_children = attr;
             without_children.set_inherit_thread(with_later_threads.into());
             // Kernels before 5.13 refuse `inherit_thread`.
-            let event = Linux
-                .open_event(&without_children, tid, None)
-                .or_else(|_| Linux.open_event(&attr, tid, None));
+            let event =
+                Linux.open_event(&without_children, tid, cpu).or_else(|_| Linux.open_event(&attr, tid, cpu));
             JobTableEvent::new(event?).ok_or(Errno::ENOTTY)
         };
         let mut events_by_thread = Vec::new();
         for tid in threads {
-            match opener.for_cpu(None).map(|attr| open(*attr, *tid)).collect() {
+            match opener.for_cpu(cpu).map(|attr| open(*attr, *tid)).collect() {
                 Ok(events) => events_by_thread.push(events),
                 // A thread that has ended has nothing to count.
                 Err(Errno::ESRCH) => {}
                 Err(errno) => {
-                    return Err(Unavailable(
-                        explain::refusal(&Linux, errno, planned.code, Attempt::OwnUserCode).why,
-                    ));
+                    return Err(Unavailable(explain::refusal(&Linux, errno, planned.code, attempt).why));
                 }
             }
         }
@@ -311,7 +393,7 @@ impl CountSource {
     fn value_count(&self) -> usize {
         match self {
             Self::Perf(threads) => threads.len(),
-            Self::Rusage => 1,
+            Self::Mapped(..) | Self::Rusage => 1,
         }
     }
 }

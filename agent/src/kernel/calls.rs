@@ -2,7 +2,8 @@
 //!
 //! The trait is the only way to `perf_event_open`, to the `PERF_EVENT_IOC_*` requests, to reading an
 //! event and to mapping a ring. Calls that treat an event as any other descriptor (`poll`, `fcntl`,
-//! `close`, passing it over a socket) do not go through it.
+//! `close`, passing it over a socket) do not go through it. Neither do `counter_page` and `bare_read`, with
+//! which a thread of the job reads its own counters in as few instructions as it can.
 //!
 //! The trait also has those other calls whose failure or absence a test must simulate: resource
 //! limits, unsharing, pidfds, and files of `/proc` and `/sys`. It is not the only way to such files.

@@ -7,6 +7,8 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nix::errno::Errno;
 use perf_event_open_sys::bindings as sys;
@@ -34,6 +36,8 @@ pub struct Group {
     /// The kernel's id of the leader.
     pub id: u64,
     pub members: Vec<OwnedFd>,
+    /// Whether a thread may have mapped the members' pages, which keeps them open after this is dropped.
+    has_lent_members: AtomicBool,
 }
 
 impl Group {
@@ -46,17 +50,18 @@ impl Group {
         attrs: impl Iterator<Item = Attr>,
         mut on_refusal: impl FnMut(usize, Errno),
     ) -> nix::Result<Self> {
-        let dummy = for_group(attr::counter(EventCode::DUMMY, Privileges::USER));
+        let dummy = for_member(attr::counter(EventCode::DUMMY, Privileges::USER));
         // The leader starts disabled, because a member that joins a running group may not start
         // until its thread next switches.
         let mut disabled_dummy = dummy;
         disabled_dummy.set_disabled(1);
+        disabled_dummy.read_format |= u64::from(sys::PERF_FORMAT_GROUP | sys::PERF_FORMAT_ID);
         let leader = kernel.open_event(&disabled_dummy, tid, None)?;
 
         let open_member = |attr: &Attr| kernel.open_in_group(attr, tid, None, Some(leader.as_fd()));
         let mut members = Vec::new();
         for (index, attr) in attrs.enumerate() {
-            members.push(match open_member(&for_group(attr)) {
+            members.push(match open_member(&for_member(attr)) {
                 Ok(member) => member,
                 Err(errno) => {
                     on_refusal(index, errno);
@@ -66,12 +71,29 @@ impl Group {
         }
         kernel.enable(leader.as_fd())?;
         let id = kernel.event_id(leader.as_raw_fd()).ok_or(Errno::ENOTTY)?;
-        Ok(Self { kernel, leader, id, members })
+        Ok(Self { kernel, leader, id, members, has_lent_members: AtomicBool::new(false) })
+    }
+
+    /// Returns the members' descriptors, for the group's thread to map their pages.
+    pub fn lend_members(&self) -> Vec<RawFd> {
+        self.has_lent_members.store(true, Relaxed);
+        self.members.iter().map(AsRawFd::as_raw_fd).collect()
     }
 
     /// Fills `reading`. Returns false if the read fails, or if `reading` has the wrong length.
     pub fn read(&self, reading: &mut [u64]) -> bool {
         read_through(self.kernel, self.leader.as_raw_fd(), self.id, reading)
+    }
+}
+
+impl Drop for Group {
+    /// Frees the PMU counters of members that outlive their descriptors.
+    fn drop(&mut self) {
+        if self.has_lent_members.load(Relaxed) {
+            for event in [&self.leader].into_iter().chain(&self.members) {
+                let _ = self.kernel.disable(event.as_fd());
+            }
+        }
     }
 }
 
@@ -83,9 +105,11 @@ pub fn read_in_job(leader: &JobTableEvent, reading: &mut [u64]) -> bool {
     read_through(&Linux, leader.number(), leader.id, reading)
 }
 
-fn for_group(mut attr: Attr) -> Attr {
+fn for_member(mut attr: Attr) -> Attr {
     attr.set_inherit(0);
-    attr.read_format |= u64::from(sys::PERF_FORMAT_GROUP | sys::PERF_FORMAT_ID);
+    // The kernel allows these two only for a leader.
+    attr.set_pinned(0);
+    attr.set_exclusive(0);
     attr
 }
 

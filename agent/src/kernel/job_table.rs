@@ -16,10 +16,10 @@ const FIRST_NUMBER: u64 = 700;
 
 /// These two requests are from `linux/fcntl.h`.
 const F_SETSIG: libc::c_int = 10;
-const F_GETSIG: libc::c_int = 11;
+pub(super) const F_GETSIG: libc::c_int = 11;
 
 /// No program asks for this signal when a file is ready, and it is never sent without `O_ASYNC`.
-const MARK: libc::c_int = libc::SIGSTOP;
+pub(super) const MARK: libc::c_int = libc::SIGSTOP;
 
 /// An event in the job's descriptor table. Dropping it closes the descriptor only if that is still the event.
 #[derive(Debug)]

@@ -4,8 +4,10 @@
 //! jobs, windows or sessions.
 
 pub mod attr;
+pub mod bare_read;
 mod calls;
 mod count;
+pub mod counter_page;
 pub mod explain;
 pub mod group;
 pub mod job_table;

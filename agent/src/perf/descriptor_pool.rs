@@ -5,7 +5,7 @@
 //! calling thread's table are shared out among *holder threads*. Each holder has a table of its own, and
 //! they open their shares in parallel.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
@@ -235,6 +235,19 @@ impl DescriptorPool {
         self.samplers = None;
     }
 
+    /// Returns a switch for the counter with this index in the plan.
+    ///
+    /// # Safety
+    /// The switch must be dropped before the pool, and used only in the calling thread's descriptor table.
+    pub unsafe fn counter_switch(&self, counter: usize) -> CounterSwitch {
+        CounterSwitch {
+            kernel: self.local.kernel,
+            counter,
+            local: self.local.events_of(counter).map(|event| event.as_raw_fd()).collect(),
+            holders: self.holders.iter().map(|holder| holder.tasks.clone()).collect(),
+        }
+    }
+
     pub fn holder_threads(&self) -> impl Iterator<Item = Tid> {
         self.holders.iter().map(|holder| holder.tid)
     }
@@ -268,6 +281,39 @@ impl Drop for DescriptorPool {
         let threads: Vec<AgentThread> = self.holders.drain(..).map(|holder| holder.thread).collect();
         for thread in threads {
             thread.join();
+        }
+    }
+}
+
+/// Takes one counter of a pool off the PMU, for a thread that has no access to the pool.
+pub struct CounterSwitch {
+    kernel: &'static dyn Kernel,
+    counter: usize,
+    local: Vec<RawFd>,
+    holders: Vec<Sender<HolderTask>>,
+}
+
+impl CounterSwitch {
+    /// Disables the counter's events with their inherited copies, and returns once that is done.
+    pub fn disable(&self) {
+        // There are two rounds, because a thread that is created during the first can inherit the old state.
+        for _ in 0..2 {
+            let (sender, replies) = mpsc::channel();
+            for holder in &self.holders {
+                let (sender, counter) = (sender.clone(), self.counter);
+                let _ = holder.send(Box::new(move |table| {
+                    for event in table.events_of(counter) {
+                        let _ = table.kernel.disable(event);
+                    }
+                    let _ = sender.send(TableReply::default());
+                }));
+            }
+            drop(sender);
+            for event in &self.local {
+                // SAFETY: the pool outlives the switch, and keeps its counters open in this table.
+                let _ = self.kernel.disable(unsafe { BorrowedFd::borrow_raw(*event) });
+            }
+            for _ in replies {}
         }
     }
 }
@@ -314,6 +360,12 @@ impl EventTable {
             after_each();
         }
         TableReply { failures, ..TableReply::default() }
+    }
+
+    fn events_of(&self, counter: usize) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let is_wanted =
+            move |role: EventRole| matches!(role, EventRole::Counter(key) if key.counter == counter);
+        self.events.iter().filter(move |(role, _)| is_wanted(*role)).map(|(_, event)| event.as_fd())
     }
 
     fn read_counters(&self) -> TableReply {

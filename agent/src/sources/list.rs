@@ -21,7 +21,7 @@ pub fn arm_all(
         usage::arm(context),
         samples::arm(context),
         off_cpu::arm(context, spec),
-        regions::source::arm(context, registry),
+        regions::source::arm(context, spec, registry),
     ];
     sources.into_iter().flatten().collect()
 }

@@ -14,6 +14,9 @@ pub use quantity::{QuantityError, parse_hertz, parse_period, parse_stack_bytes};
 const DEFAULT_COUNTERS: &str =
     "task-clock,page-faults,context-switches,cpu-migrations,cycles,instructions,branch-misses,cache-misses";
 
+/// The default counters that matter least, in the order in which a window gives them up.
+const EXPENDABLE_COUNTERS: [&str; 2] = ["cache-misses", "branch-misses"];
+
 /// The default is just off 1000 Hz, so that samples do not fall in step with a job's own timers.
 pub const DEFAULT_RATE: Rate = Rate::Hertz(999);
 
@@ -34,6 +37,9 @@ pub struct Spec {
     pub stack_bytes: u32,
     /// Whether to measure the time that threads spend off the CPU.
     pub off_cpu: bool,
+    /// The counters that a trigger's condition reads. Each agent works them out, so they do not travel.
+    #[serde(skip)]
+    pub condition_counters: Vec<String>,
 }
 
 impl Default for Spec {
@@ -47,6 +53,7 @@ impl Default for Spec {
             rate: Some(DEFAULT_RATE),
             stack_bytes: 32 * 1024,
             off_cpu: false,
+            condition_counters: Vec::new(),
         }
     }
 }
@@ -138,6 +145,7 @@ impl Spec {
             rate,
             stack_bytes: changes.stack_bytes.unwrap_or(self.stack_bytes),
             off_cpu: changes.off_cpu || self.off_cpu,
+            condition_counters: Vec::new(),
         }
     }
 
@@ -187,7 +195,21 @@ impl Spec {
             &mut spec.counters,
             names.iter().filter_map(|name| find_in_sets(name).or_else(|| event::parse_event(name).ok())),
         );
+        spec.condition_counters = names;
         spec
+    }
+
+    /// Returns the indexes of the counters that a window may give up to make room on the PMU, in that
+    /// order. They are default counters that no metric and no condition reads.
+    pub fn expendable_counters(&self) -> Vec<usize> {
+        if !self.counters.starts_with(&Self::default().counters) {
+            return Vec::new();
+        }
+        let mut needed = self.condition_counters.clone();
+        needed.extend(self.metrics.iter().flat_map(Metric::events).map(|event| event.name));
+        let unneeded =
+            EXPENDABLE_COUNTERS.into_iter().filter(|name| needed.iter().all(|other| other != name));
+        unneeded.filter_map(|name| self.counters.iter().position(|event| event.name == name)).collect()
     }
 }
 
@@ -203,6 +225,21 @@ mod tests {
         assert_eq!((spec.sample_event.name.as_str(), spec.rate), ("page-faults:u", Some(Rate::Period(7))));
         assert_eq!(spec.event_beyond_first_release(), None);
         assert_eq!(Spec::default().with(&SpecChanges { hertz: Some(0), ..changes }).rate, None);
+    }
+
+    #[test]
+    fn only_default_counters_that_nothing_reads_are_expendable() {
+        let names = |spec: Spec| -> Vec<String> {
+            spec.expendable_counters().iter().map(|index| spec.counters[*index].name.clone()).collect()
+        };
+        assert_eq!(names(Spec::default()), ["cache-misses", "branch-misses"]);
+        let chosen = Spec { counters: event::parse_list("cycles,cache-misses").unwrap(), ..Spec::default() };
+        assert!(names(chosen).is_empty());
+        let metrics = crate::metric::parse("cache-miss-ratio", &[]).unwrap();
+        assert_eq!(names(Spec { metrics, ..Spec::default() }.for_window(0)), ["branch-misses"]);
+        let resolve = &mut |word: &str| crate::metric::resolve(word, &[], &[]);
+        let condition = Condition::parse("branch-misses > 5", resolve).unwrap();
+        assert_eq!(names(Spec::default().for_trigger(Some(&condition), true)), ["cache-misses"]);
     }
 
     #[test]

@@ -68,7 +68,10 @@ fn assert_only_in(words: &[&str], places: &[&str]) {
 fn perf_calls_go_through_the_kernel_trait() {
     let calls = ["perf_event_open(", "SYS_perf_event_open", "ioctl(", "ioctls", "SYS_ioctl", "Ring::map("];
     assert_only_in(&calls, &["agent/src/kernel/calls.rs"]);
-    assert_only_in(&["perf_event_mmap_page"], &["agent/src/kernel/ring.rs"]);
+    assert_only_in(
+        &["perf_event_mmap_page"],
+        &["agent/src/kernel/ring.rs", "agent/src/kernel/counter_page/"],
+    );
 }
 
 #[test]

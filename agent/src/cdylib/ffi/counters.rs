@@ -1,13 +1,13 @@
 //! The C functions that count events with no agent.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 use std::sync::OnceLock;
 
 use super::errors::{non_null, run_to_status};
 use super::strings;
 use crate::api::counters::{Count, Counters};
 use crate::api::error::Error;
-use crate::api::instruction_counter::{self, Handle};
+use crate::api::instruction_counter::Interval;
 
 const THIS_THREAD: c_int = 0;
 const WHOLE_PROCESS: c_int = 1;
@@ -62,19 +62,45 @@ pub unsafe extern "C" fn perftap_counters_open(
     scope: c_int,
     counters: *mut *mut Counters,
 ) -> c_int {
+    let open = |names: &[String]| match scope {
+        THIS_THREAD => Counters::for_thread(names),
+        WHOLE_PROCESS => Counters::for_process(names),
+        _ => Err(Error::Setting("the scope is neither PERFTAP_THIS_THREAD nor PERFTAP_WHOLE_PROCESS".into())),
+    };
+    // SAFETY: the caller meets the same conditions.
+    unsafe { open_into(names, length, &open, counters) }
+}
+
+/// Opens a set of counters on a whole CPU, and stores it in `counters`.
+///
+/// # Safety
+/// The requirements of [`perftap_counters_open`] apply.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn perftap_counters_open_cpu(
+    names: *const *const c_char,
+    length: usize,
+    cpu: c_uint,
+    counters: *mut *mut Counters,
+) -> c_int {
+    // SAFETY: the caller meets the same conditions.
+    unsafe { open_into(names, length, &|names| Counters::for_cpu(names, cpu), counters) }
+}
+
+/// # Safety
+/// The requirements of [`perftap_counters_open`] apply.
+unsafe fn open_into(
+    names: *const *const c_char,
+    length: usize,
+    open: &impl Fn(&[String]) -> Result<Counters, Error>,
+    counters: *mut *mut Counters,
+) -> c_int {
     run_to_status(|| {
         let counters = non_null(counters)?;
         let length = if names.is_null() { 0 } else { length };
         // SAFETY: the caller gives `length` pointers, each of which is null or a C string.
         let name_at = |index| unsafe { strings::to_string(*names.add(index)) }.unwrap_or_default();
         let names: Vec<String> = (0..length).map(name_at).collect();
-        let opened = match scope {
-            THIS_THREAD => Counters::for_thread(&names),
-            WHOLE_PROCESS => Counters::for_process(&names),
-            _ => Err(Error::Setting(
-                "the scope is neither PERFTAP_THIS_THREAD nor PERFTAP_WHOLE_PROCESS".into(),
-            )),
-        }?;
+        let opened = open(&names)?;
         // SAFETY: the caller gives a place for the set.
         unsafe { counters.write(Box::into_raw(Box::new(opened))) };
         Ok(())
@@ -130,15 +156,24 @@ pub unsafe extern "C" fn perftap_counters_close(counters: *mut Counters) {
 /// # Safety
 /// `handle` must be null or valid for a write.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn perftap_instructions_start(handle: *mut *mut Handle) -> c_int {
-    run_to_status(|| {
-        // The box is allocated first, so that the allocation is not counted.
-        let (handle, empty_box) = (non_null(handle)?, Box::new_uninit());
-        let started = Box::write(empty_box, instruction_counter::start()?);
-        // SAFETY: the caller gives a place for the handle.
-        unsafe { handle.write(Box::into_raw(started)) };
-        Ok(())
-    })
+pub unsafe extern "C" fn perftap_instructions_start(handle: *mut *mut Interval) -> c_int {
+    // This is kept apart so that few registers are restored after the reading.
+    #[inline(never)]
+    unsafe fn open(handle: *mut *mut Interval) -> c_int {
+        run_to_status(|| {
+            let handle = non_null(handle)?;
+            // SAFETY: the caller gives a place for the handle.
+            unsafe { handle.write(Box::into_raw(Interval::open()?)) };
+            Ok(())
+        })
+    }
+    // SAFETY: the caller meets the same conditions.
+    let status = unsafe { open(handle) };
+    if status == 0 {
+        // SAFETY: `open` has just stored a leaked box there.
+        unsafe { (**handle).read_start() };
+    }
+    status
 }
 
 /// Stores the number of instructions in `count`. This frees the handle, whatever it returns.
@@ -147,13 +182,22 @@ pub unsafe extern "C" fn perftap_instructions_start(handle: *mut *mut Handle) ->
 /// `handle` must be null, or come from [`perftap_instructions_start`] and not be used again. `count` must be
 /// null or valid for a write.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn perftap_instructions_end(handle: *mut Handle, count: *mut u64) -> c_int {
-    run_to_status(|| {
-        // SAFETY: `perftap_instructions_start` has leaked this box, and the caller gives it up.
-        let handle = unsafe { Box::from_raw(non_null(handle)?.as_ptr()) };
-        let instructions = instruction_counter::end(*handle)?;
-        // SAFETY: the caller gives a place for the count.
-        unsafe { non_null(count)?.write(instructions) };
-        Ok(())
-    })
+pub unsafe extern "C" fn perftap_instructions_end(handle: *mut Interval, count: *mut u64) -> c_int {
+    // This is kept apart so that few registers are saved before the reading.
+    #[inline(never)]
+    unsafe fn finish(handle: *mut Interval, count: *mut u64) -> c_int {
+        run_to_status(|| {
+            // SAFETY: `perftap_instructions_start` has leaked this box, and the caller gives it up.
+            let instructions = unsafe { Box::from_raw(non_null(handle)?.as_ptr()) }.finish()?;
+            // SAFETY: the caller gives a place for the count.
+            unsafe { non_null(count)?.write(instructions) };
+            Ok(())
+        })
+    }
+    // SAFETY: the pointer is null, or points to a box that the caller has to itself.
+    if let Some(interval) = unsafe { handle.as_mut() } {
+        interval.read_end();
+    }
+    // SAFETY: the caller meets the same conditions.
+    unsafe { finish(handle, count) }
 }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use perftap_common::recording::frame::Regions;
+use perftap_common::spec::Spec;
 
+use super::agent_side::counter_layout::{CounterLayout, ExpendableCounter};
 use super::agent_side::registry::SharedRegistry;
 use crate::sources::context::Context;
 use crate::sources::source::{ArmedSource, Checkpoint, RunningSource, Start};
@@ -14,18 +16,34 @@ use crate::sources::source::{ArmedSource, Checkpoint, RunningSource, Start};
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A per-CPU measurement has no regions.
-pub fn arm(context: &Context, registry: Option<&SharedRegistry>) -> Option<Box<dyn ArmedSource>> {
+pub fn arm(
+    context: &Context,
+    spec: &Spec,
+    registry: Option<&SharedRegistry>,
+) -> Option<Box<dyn ArmedSource>> {
     let registry = registry.filter(|_| !context.is_per_cpu())?;
-    Some(Box::new(ArmedRegions { registry: Arc::clone(registry) }))
+    Some(Box::new(ArmedRegions {
+        registry: Arc::clone(registry),
+        expendable_counters: spec.expendable_counters(),
+    }))
 }
 
 struct ArmedRegions {
     registry: SharedRegistry,
+    expendable_counters: Vec<usize>,
 }
 
 impl ArmedSource for ArmedRegions {
     fn start(self: Box<Self>, context: &mut Context, start: &mut Start) -> Box<dyn RunningSource> {
-        self.registry.lock().begin_window(context.kernel, &context.events.plan, start.time_ns);
+        let mut expendable = Vec::new();
+        for counter in self.expendable_counters {
+            // SAFETY: `stop` drops the layout before the pool is dropped. Until then the layout is used by
+            // this thread and the region server's, which share a descriptor table.
+            let switch = unsafe { context.events.pool.counter_switch(counter) };
+            expendable.push(ExpendableCounter { counter, switch });
+        }
+        let layout = CounterLayout::new(context.kernel, &context.events.plan, expendable);
+        self.registry.lock().begin_window(layout, start.time_ns);
         Box::new(RunningRegions { registry: self.registry, totals: None })
     }
 }
@@ -49,9 +67,14 @@ impl RunningSource for RunningRegions {
         self.totals = self.registry.lock().read_totals();
     }
 
-    fn checkpoint(&mut self, _context: &mut Context, checkpoint: &mut Checkpoint) {
+    fn checkpoint(&mut self, context: &mut Context, checkpoint: &mut Checkpoint) {
+        let mut registry = self.registry.lock();
         if let Some(totals) = self.totals.take() {
-            checkpoint.frames.extend(self.registry.lock().take_frames(totals));
+            checkpoint.frames.extend(registry.take_frames(totals));
+        }
+        for (counter, missing) in registry.take_given_up_counters() {
+            context.events.plan.counters[counter].counter.source = Err(missing.clone());
+            checkpoint.counts.withdrawn.push((counter as u32, missing));
         }
     }
 

@@ -10,12 +10,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use perftap_common::clock;
 use perftap_common::process::Tid;
-use perftap_common::recording::frame::{Counter, Frame, RegionTotal, Regions, Span, Suspension};
+use perftap_common::recording::frame::{Counter, Frame, Missing, RegionTotal, Regions, Span, Suspension};
 
+use super::counter_layout::CounterLayout;
 use super::registered_buffer::{MAX_BUFFERS, RegisteredBuffer};
 use super::spans::SpanBuilder;
 use super::suspensions::SuspensionReader;
-use super::thread_counters::{CounterLayout, ThreadCounters};
+use super::thread_counters::ThreadCounters;
 use super::timelines::{Position, PositionChange, Timelines};
 use super::totals::MergedTotals;
 use super::tree::{MAX_REGIONS, RegionTree, ResolvedPath};
@@ -163,6 +164,14 @@ impl RegionAggregator {
         reader.add_use_before_joining(&mut self.base_totals, &registered.buffer, &mut self.tree, now_ns);
         (reader.baseline, reader.counters) = (None, counters);
         Some(reader.counters.join_reply(self.generation))
+    }
+
+    pub fn lend_members(&self, id: BufferId) -> Option<Reply> {
+        self.readers.get(&id)?.counters.members_reply()
+    }
+
+    pub fn take_given_up_counters(&mut self) -> Vec<(usize, Missing)> {
+        std::mem::take(&mut self.layout.given_up)
     }
 
     /// Keeps the totals of a buffer that is about to be dropped, and ends its open regions.

@@ -8,13 +8,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use perftap_common::process::{self, Pid, ProcessId};
-use perftap_common::recording::frame::{Frame, Regions};
+use perftap_common::recording::frame::{Frame, Missing, Regions};
 
 use super::aggregator::RegionAggregator;
+use super::counter_layout::CounterLayout;
 use super::registered_buffer::{MAX_BUFFERS, RegisteredBuffer};
-use super::thread_counters::CounterLayout;
-use crate::kernel::Kernel;
-use crate::perf::plan::Plan;
 use crate::sources::context::stacks::RecordedSample;
 use crate::sources::regions::shared::buffer::{IDLE, RegionBuffer, TRIGGER_ONLY};
 use crate::sources::regions::shared::name;
@@ -46,11 +44,10 @@ pub struct BufferRegistry {
 
 /// Windows.
 impl BufferRegistry {
-    /// Starts to aggregate regions with the counters of `plan`, and tells every thread to join.
-    pub fn begin_window(&mut self, kernel: &'static dyn Kernel, plan: &Plan, start_ns: u64) {
+    /// Starts to aggregate regions with the counters of `layout`, and tells every thread to join.
+    pub fn begin_window(&mut self, layout: CounterLayout, start_ns: u64) {
         self.remove_abandoned();
         self.last_number += 1;
-        let layout = CounterLayout::new(kernel, plan);
         let aggregator = self.aggregator.insert(RegionAggregator::new(self.last_number, layout, start_ns));
         for registered in self.buffers.values() {
             aggregator.add_buffer(registered);
@@ -91,6 +88,11 @@ impl BufferRegistry {
     /// totals must have been attributed in between.
     pub fn take_frames(&mut self, totals: Regions) -> Vec<Frame> {
         self.aggregator.as_mut().map(|aggregator| aggregator.take_frames(totals)).unwrap_or_default()
+    }
+
+    /// Returns the window's counters that have made room for regions since the last call, by their indexes.
+    pub fn take_given_up_counters(&mut self) -> Vec<(usize, Missing)> {
+        self.aggregator.as_mut().map(RegionAggregator::take_given_up_counters).unwrap_or_default()
     }
 
     /// Describes what the open window's regions lack.
@@ -181,6 +183,12 @@ impl BufferRegistry {
     pub(super) fn join_window(&mut self, pid: Pid, id: BufferId) -> Option<Reply> {
         let registered = self.buffers.get(&id).filter(|registered| registered.process.pid == pid)?;
         self.aggregator.as_mut()?.join(registered)
+    }
+
+    /// Returns the reply with the events that a buffer's thread can read in user space.
+    pub(super) fn lend_members(&self, pid: Pid, id: BufferId) -> Option<Reply> {
+        self.buffers.get(&id).filter(|registered| registered.process.pid == pid)?;
+        self.aggregator.as_ref()?.lend_members(id)
     }
 
     /// Releases the buffers of processes that now have a nearer agent, so that their threads move to it.

@@ -86,6 +86,11 @@ impl RequestHandler {
                 let counters = registry.join_window(pid, buffer).unwrap_or_default();
                 reply(&counters.words, &counters.descriptors);
             }
+            Some(ThreadRequest::BorrowMembers(buffer)) => {
+                let registry = self.registry.lock();
+                let members = registry.lend_members(pid, buffer).unwrap_or_default();
+                reply(&members.words, &members.descriptors);
+            }
             Some(ThreadRequest::ReportEntry { buffer, name_hash }) => {
                 let began = Instant::now();
                 let mut registry = self.registry.lock();

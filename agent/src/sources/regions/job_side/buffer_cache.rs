@@ -56,7 +56,16 @@ fn thread_pointer() -> Option<usize> {
         };
         Some(pointer)
     }
-    #[cfg(not(all(feature = "preload", target_arch = "x86_64")))]
+    #[cfg(all(feature = "preload", target_arch = "aarch64"))]
+    {
+        let pointer: usize;
+        // SAFETY: the ABI keeps the thread pointer in this register, which any thread may read.
+        unsafe {
+            std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags))
+        };
+        Some(pointer)
+    }
+    #[cfg(not(all(feature = "preload", any(target_arch = "x86_64", target_arch = "aarch64"))))]
     None
 }
 

@@ -130,10 +130,16 @@ impl RegionStack {
     pub fn push(&mut self, name: &[u8], is_new_call: bool) -> u64 {
         self.sync_with_agent();
         self.read_counters();
-        match &mut self.totals {
-            Some(totals) => totals.enter(&self.buffer, name, is_new_call),
-            None => self.buffer.push(name),
+        let Some(totals) = &mut self.totals else { return self.buffer.push(name) };
+        let token = totals.enter(&self.buffer, name, is_new_call);
+        if totals.wants_pages() {
+            // Only the thread that an event counts can read it in user space.
+            let agent = self.agent.filter(|_| self.buffer.tid.load(Relaxed) == current_tid().0);
+            let reply = agent
+                .and_then(|agent| agent.client.request(ThreadRequest::BorrowMembers(agent.buffer_id)).ok());
+            totals.map_pages(&self.buffer, reply);
         }
+        token
     }
 
     /// Ends all regions but the outermost `depth`.

@@ -5,9 +5,11 @@
 //! thread reads them again and charges the difference to no region.
 
 use std::collections::HashMap;
+use std::os::fd::AsFd;
 
 use perftap_common::clock;
 
+use crate::kernel::counter_page::CounterPage;
 use crate::kernel::group;
 use crate::kernel::job_table::JobTableEvent;
 use crate::sources::regions::shared::buffer::{
@@ -16,10 +18,16 @@ use crate::sources::regions::shared::buffer::{
 use crate::sources::regions::shared::name::MAX_NAME_BYTES;
 use crate::sources::regions::shared::protocol::Message;
 
+/// A thread maps its counters' pages only after this many readings in a window. Each page is locked
+/// memory, and mapping them takes as long as some hundred readings do.
+const READINGS_BEFORE_MAPPING: u64 = 256;
+
 /// The counters that the agent gives to a thread which joins a window.
 pub struct WindowCounters {
     pub generation: u64,
     groups: Vec<CounterGroup>,
+    /// The index of a group that can be read in user space, until the thread has tried to map it.
+    mappable_group: Option<usize>,
 }
 
 struct CounterGroup {
@@ -27,6 +35,30 @@ struct CounterGroup {
     width: usize,
     /// This is `None` if the agent could not open the group, which then reads as zeros.
     leader: Option<JobTableEvent>,
+    /// The page of each member, or nothing if the group is read through its leader.
+    pages: Vec<CounterPage>,
+}
+
+impl CounterGroup {
+    /// Fills the group's words of a reading. Returns false if the leader's number is no longer the group's.
+    /// `is_proven` says that the previous reading is recent enough to vouch for the numbers that it used.
+    fn read(&self, words: &mut [u64], is_proven: bool) -> bool {
+        let Some(leader) = &self.leader else { return true };
+        let has_pages = !self.pages.is_empty();
+        if has_pages && self.read_pages(words).is_some() {
+            return true;
+        }
+        ((is_proven && !has_pages) || leader.is_marked()) && group::read_in_job(leader, words)
+    }
+
+    fn read_pages(&self, words: &mut [u64]) -> Option<()> {
+        let [enabled_ns, running_ns, values @ ..] = words else { return None };
+        for (value, page) in values.iter_mut().zip(&self.pages) {
+            let count = page.read()?;
+            (*value, *enabled_ns, *running_ns) = (count.value, count.enabled_ns, count.running_ns);
+        }
+        Some(())
+    }
 }
 
 impl WindowCounters {
@@ -34,13 +66,15 @@ impl WindowCounters {
     pub fn from_reply(reply: Message) -> Option<Self> {
         let (generation, group_words) = reply.words.split_first()?;
         let mut leaders = reply.descriptors.into_iter();
-        let mut counters = Self { generation: *generation, groups: Vec::new() };
-        for [width, event_id] in group_words.as_chunks().0 {
+        let (groups, rest) = group_words.as_chunks();
+        let mappable_group = rest.first().map(|index| *index as usize);
+        let mut counters = Self { generation: *generation, groups: Vec::new(), mappable_group };
+        for [width, event_id] in groups {
             let width = usize::try_from(*width)
                 .ok()
                 .filter(|width| (group::TIME_WORDS..MAX_WIDTH).contains(width))?;
             let leader = if *event_id == 0 { None } else { Some(JobTableEvent::new(leaders.next()?)?) };
-            counters.groups.push(CounterGroup { width, leader });
+            counters.groups.push(CounterGroup { width, leader, pages: Vec::new() });
         }
         (counters.width() <= MAX_WIDTH).then_some(counters)
     }
@@ -77,6 +111,7 @@ pub struct WindowTotals {
     reading: Vec<u64>,
     /// A time that is shorter than any system call takes on this machine.
     min_syscall_ns: u64,
+    readings_taken: u64,
 }
 
 impl WindowTotals {
@@ -91,6 +126,7 @@ impl WindowTotals {
             paths: vec![IndexedPath { node: ROOT, children: HashMap::new() }],
             open_paths: vec![0],
             min_syscall_ns: 0,
+            readings_taken: 0,
         };
         for name in buffer.open_names() {
             let Some(path) = totals.find_or_add_child(buffer, &name) else { break };
@@ -138,15 +174,36 @@ impl WindowTotals {
     pub fn read_counters(&mut self) -> bool {
         let is_proven = clock::monotonic_ns() - self.reading[0] < self.min_syscall_ns;
         let mut rest = &mut self.reading[1..];
-        for CounterGroup { width, leader } in &self.counters.groups {
-            let (Some(words), Some(leader)) = (rest.split_off_mut(..*width), leader) else { continue };
-            if !((is_proven || leader.is_marked()) && group::read_in_job(leader, words)) {
+        for group in &self.counters.groups {
+            if rest.split_off_mut(..group.width).is_some_and(|words| !group.read(words, is_proven)) {
                 self.reading[0] = 0;
                 return false;
             }
         }
         self.reading[0] = clock::monotonic_ns();
+        self.readings_taken += 1;
         true
+    }
+
+    /// Returns whether the thread reads its counters often enough to map their pages, and has not tried to.
+    pub fn wants_pages(&self) -> bool {
+        self.counters.mappable_group.is_some() && self.readings_taken >= READINGS_BEFORE_MAPPING
+    }
+
+    /// Maps the pages of the members in `reply`, or none of them. All that the thread has used since its
+    /// latest reading is charged to no region.
+    pub fn map_pages(&mut self, buffer: &RegionBuffer, reply: Option<Message>) {
+        let index = self.counters.mappable_group.take();
+        if let Some(group) = index.and_then(|index| self.counters.groups.get_mut(index))
+            && let Some(Message { words, descriptors, .. }) = reply
+            && group.leader.as_ref().is_some_and(|leader| words == [leader.id])
+            && descriptors.len() == group.width - group::TIME_WORDS
+        {
+            let pages: Option<_> =
+                descriptors.iter().map(|member| CounterPage::map(member.as_fd())).collect();
+            group.pages = pages.unwrap_or_default();
+        }
+        self.skip_own_use(buffer);
     }
 
     /// Enters a region as of the latest reading, and returns its token.
@@ -199,10 +256,18 @@ impl WindowTotals {
         let (to, time_ns) = (self.current_node(), self.reading[0]);
         buffer.switch_node(Some(from), to, &self.reading);
         let has_touched_new_page = to != from && buffer.log_transition(to, time_ns);
-        if (has_allocated || has_touched_new_page) && self.read_counters() {
+        if has_allocated || has_touched_new_page {
+            self.skip_own_use(buffer);
+        }
+    }
+
+    /// Charges what the counters have gained since the latest reading to no region.
+    fn skip_own_use(&mut self, buffer: &RegionBuffer) {
+        let time_ns = self.reading[0];
+        if time_ns != 0 && self.read_counters() {
             // No wall time is dropped, so that the children's never exceeds their parent's.
             self.reading[0] = time_ns;
-            buffer.switch_node(None, to, &self.reading);
+            buffer.switch_node(None, self.current_node(), &self.reading);
         }
     }
 }

@@ -19,8 +19,11 @@ use perftap_common::control::Slot;
 /// The longest that a thread waits for an agent that does not answer.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A thread has one counter group for the events that need no PMU, and one for each kind of core.
+/// A thread has one counter group for the events that need no PMU, and the others for those that do.
 pub const MAX_GROUPS: usize = 4;
+
+/// The most members that a group can have for its thread to read them in user space. Each takes a page.
+pub const MAX_MAPPED_MEMBERS: usize = MAX_GROUPS;
 
 const MAX_WORDS: usize = 4 + 2 * MAX_GROUPS;
 
@@ -35,22 +38,28 @@ pub enum ThreadRequest {
     NewBuffer,
     /// Asks to take part in the open window. The reply is the window's generation, followed by the width
     /// and the event id of each counter group. It carries the leader of each group whose id is not 0.
+    /// If one group can be read in user space, the reply ends with that group's index.
     JoinWindow(BufferId),
     /// Reports that the thread is about to enter the trigger's region. The reply is empty, and comes once
     /// any window that this entry triggers is open.
     ReportEntry { buffer: BufferId, name_hash: u64 },
+    /// Asks for the members of the group that can be read in user space. The reply is the event id of
+    /// that group, together with its members.
+    BorrowMembers(BufferId),
 }
 
 impl ThreadRequest {
     const NEW_BUFFER: u64 = 1;
     const JOIN_WINDOW: u64 = 2;
     const REPORT_ENTRY: u64 = 3;
+    const BORROW_MEMBERS: u64 = 4;
 
     fn encode(self) -> Vec<u64> {
         match self {
             Self::NewBuffer => vec![Self::NEW_BUFFER],
             Self::JoinWindow(buffer) => vec![Self::JOIN_WINDOW, buffer.0],
             Self::ReportEntry { buffer, name_hash } => vec![Self::REPORT_ENTRY, buffer.0, name_hash],
+            Self::BorrowMembers(buffer) => vec![Self::BORROW_MEMBERS, buffer.0],
         }
     }
 
@@ -61,6 +70,7 @@ impl ThreadRequest {
             [Self::REPORT_ENTRY, id, name_hash] => {
                 Some(Self::ReportEntry { buffer: BufferId(id), name_hash })
             }
+            [Self::BORROW_MEMBERS, id] => Some(Self::BorrowMembers(BufferId(id))),
             _ => None,
         }
     }
