@@ -41,9 +41,10 @@ function showFacts(pageWindow) {
     ...derived.map(([name, value]) => {
       const margin = pageWindow.metric_margins[name];
       const rough = typeof margin === "number" ? formatEstimate(value ?? 0, margin) : null;
+      const mark = pageWindow.scaled_metrics?.includes(name) ? "~" : "";
       return name === "cpus"
         ? `${rough ?? value?.toFixed(2)} CPUs busy`
-        : `${name} ${rough ?? formatAmount(value)}`;
+        : `${name} ${mark}${rough ?? formatAmount(value)}`;
     }),
     samples.status === "ok" || samples.count
       ? `${withSeparators.format(samples.count)} samples${filter ? ` in ${filter}` : ""}`
@@ -307,7 +308,9 @@ function showRegions({ regions, regions_left_out }) {
     });
     return button;
   };
-  const rows = regions.map(({ name, depth, calls, wall_ns, self_wall_ns, counters }, index) => {
+  const hasIpc = regions.some(({ ipc }) => ipc !== null);
+  const rows = regions.map((region, index) => {
+    const { name, depth, calls, wall_ns, self_wall_ns, counters } = region;
     const title = makeNameCell(makeToggle(index), name);
     title.style.paddingLeft = `${14 * Math.min(depth, 12)}px`;
     title.style.minWidth = `${130 + 14 * Math.min(depth, 12)}px`;
@@ -317,12 +320,23 @@ function showRegions({ regions, regions_left_out }) {
       wall,
       formatDuration(self_wall_ns),
       formatAmount(calls),
+      ...(hasIpc ? [formatIpc(region)] : []),
       ...columns.map((column) => formatCounter(counters[column])),
     ]);
   });
   const leftOut = regions_left_out ? ` The ${formatAmount(regions_left_out)} shortest are not shown.` : "";
-  byId("regions-note").textContent = `Summed over threads, with their children.${leftOut}`;
-  byId("regions").replaceChildren(makeTable(["region"], ["wall", "self", "calls", ...columns], rows));
+  const counts = regions.flatMap(({ counters }) => Object.values(counters));
+  const estimates = counts.some(({ status }) => status === "scaled")
+    ? " A ~ marks an estimate: the event was on the PMU for only part of the time."
+    : "";
+  byId("regions-note").textContent = `Summed over threads, with their children.${leftOut}${estimates}`;
+  const headings = ["wall", "self", "calls", ...(hasIpc ? ["IPC"] : []), ...columns];
+  byId("regions").replaceChildren(makeTable(["region"], headings, rows));
+}
+
+/** @param {Region} region */
+function formatIpc({ ipc, ipc_status }) {
+  return ipc === null ? formatAmount(null) : `${ipc_status === "scaled" ? "~" : ""}${ipc.toFixed(2)}`;
 }
 
 /**

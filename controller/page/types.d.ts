@@ -19,6 +19,7 @@ interface PageWindow {
   counters: Record<string, Counter>;
   metrics: Record<string, number | null>;
   metric_margins: Record<string, number>;
+  scaled_metrics?: string[];
   script_functions: ScriptFunction[];
   samples: { count: number; filtered: number; lost: number; status: string; event?: string; why?: string };
   warnings: string[];
@@ -77,6 +78,8 @@ interface Region {
   calls: number;
   wall_ns: number;
   self_wall_ns: number;
+  ipc: number | null;
+  ipc_status: string;
   counters: Record<string, Counter>;
 }
 

@@ -164,7 +164,7 @@ fn a_missing_pmu_is_said_and_a_present_one_counts() {
             &lab.sh("perftap report").out,
             &["Not seen", "cycles, instructions, branch-misses, cache-misses:"],
         );
-        say_skipped("counting instructions needs a hardware PMU");
+        assert!(!is_in_guest(), "the guest has a PMU");
     } else {
         assert!(window.count("instructions") > 8_000_000);
     }

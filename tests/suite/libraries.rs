@@ -75,7 +75,7 @@ fn instructions_are_counted_or_the_error_names_the_pmu() {
         }
         Err(error) => {
             assert!(matches!(&error, Error::Unavailable { why, .. } if why.contains("PMU")), "{error}");
-            say_skipped("counting instructions needs a hardware PMU");
+            assert!(!is_in_guest(), "the guest has a PMU");
         }
     }
 }

@@ -132,6 +132,7 @@ class Recording:
         """Returns a row for each region of each window.
 
         The columns with the prefix `self_` leave out the region's children, and the others include them.
+        `has_estimates` says that some event of the region was multiplexed.
         """
         return [
             {
@@ -142,6 +143,7 @@ class Recording:
                 **_scalar_columns(region),
                 **_sample_columns(window, samples=region["samples"], self_samples=region["self_samples"]),
                 **({} if region.get("has_all_samples", True) else {"samples": None, "self_samples": None}),
+                "has_estimates": any(count["status"] == "scaled" for count in region["counters"].values()),
                 **_counter_columns(region["counters"]),
                 **_counter_columns(region["self_counters"], "self_"),
             }

@@ -26,6 +26,9 @@ use crate::runtime::isolation::THREAD_NAME;
 /// Opening starts over if a thread is created meanwhile, and gives up after this long.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// This stands for the count of a pinned event that has found no free counter.
+const LOST: kernel::Count = kernel::Count { value: 0, enabled_ns: u64::MAX, running_ns: 0 };
+
 /// A set of events that are counted between [`enable`](Self::enable) and [`disable`](Self::disable).
 ///
 /// ```
@@ -215,10 +218,12 @@ impl Counters {
         let mut pairs = now.iter().zip(then);
         let mut results = Vec::with_capacity(self.counters.len());
         for counter in &self.counters {
-            let own_pairs = pairs.by_ref().take(counter.source.as_ref().map_or(0, CountSource::value_count));
+            let value_count = counter.source.as_ref().map_or(0, CountSource::value_count);
+            let is_lost = pairs.clone().take(value_count).any(|(now, _)| *now == LOST);
+            let own_pairs = pairs.by_ref().take(value_count);
             let readings: Vec<Reading> =
                 own_pairs.map(|(now, then)| now.since(*then, counter.may_be_multiplexed)).collect();
-            results.push(counter.sum(&readings));
+            results.push(counter.sum((!is_lost).then_some(&readings)));
         }
         Ok(Counts(results))
     }
@@ -307,19 +312,24 @@ fn check_cpu(cpu: u32) -> Result<BTreeSet<u32>, Error> {
     })
 }
 
-/// Reads one thread's events for each kind of core as one count. Returns `None` if the job has closed one.
+/// Reads one thread's events for each kind of core as one count. Returns `None` if the job has closed one,
+/// and [`LOST`] if the kernel has turned one off.
 fn read_all_cores(events: &[JobTableEvent]) -> Option<kernel::Count> {
     let mut sum: Option<kernel::Count> = None;
     for event in events {
-        let count = Linux.read_event(event.get()?).ok()?;
+        let count = match Linux.read_event(event.get()?) {
+            Err(Errno::ENODATA) => return Some(LOST),
+            outcome => outcome.ok()?,
+        };
         sum = Some(sum.map_or(count, |sum| sum.with_other_core(count)));
     }
     sum
 }
 
 impl EventCounter {
-    /// Adds up the readings of all threads.
-    fn sum(&self, readings: &[Reading]) -> Count {
+    /// Adds up the readings of all threads, which are `None` if the kernel has turned the event off.
+    fn sum(&self, readings: Option<&[Reading]>) -> Count {
+        let (is_lost, readings) = (readings.is_none(), readings.unwrap_or_default());
         let (mut enabled, mut running) = (0, 0);
         for (enabled_ns, running_ns) in readings.iter().filter_map(|reading| reading.shared) {
             enabled += enabled_ns;
@@ -328,6 +338,7 @@ impl EventCounter {
         let value = readings.iter().map(|reading| reading.estimate()).sum();
         let value = match &self.source {
             Err(Unavailable(why)) => Err(why.clone()),
+            Ok(_) if is_lost => Err(explain::LOST_PINNED.into()),
             Ok(_) if enabled > 0 && running == 0 && value == 0 => Err(Reading::NEVER_SCHEDULED.into()),
             Ok(_) => Ok(value),
         };

@@ -107,9 +107,7 @@ pub fn read_in_job(leader: &JobTableEvent, reading: &mut [u64]) -> bool {
 
 fn for_member(mut attr: Attr) -> Attr {
     attr.set_inherit(0);
-    // The kernel allows these two only for a leader.
-    attr.set_pinned(0);
-    attr.set_exclusive(0);
+    attr::as_group_member(&mut attr);
     attr
 }
 

@@ -178,12 +178,21 @@ pub struct ScaledSum {
     raw: u64,
     enabled_ns: u64,
     running_ns: u64,
+    /// The time enabled of the readings that never ran, and so have no estimate of their own.
+    unscheduled_ns: u64,
 }
 
 impl ScaledSum {
     pub fn add_reading(&mut self, reading: Reading) {
         let (enabled_ns, running_ns) = reading.shared.unwrap_or_default();
-        self.add(&Self { estimate: reading.estimate(), raw: reading.value, enabled_ns, running_ns });
+        let unscheduled_ns = if running_ns == 0 { enabled_ns } else { 0 };
+        self.add(&Self {
+            estimate: reading.estimate(),
+            raw: reading.value,
+            enabled_ns,
+            running_ns,
+            unscheduled_ns,
+        });
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -191,11 +200,20 @@ impl ScaledSum {
         self.raw = self.raw.saturating_add(other.raw);
         self.enabled_ns = self.enabled_ns.saturating_add(other.enabled_ns);
         self.running_ns = self.running_ns.saturating_add(other.running_ns);
+        self.unscheduled_ns = self.unscheduled_ns.saturating_add(other.unscheduled_ns);
+    }
+
+    /// Takes the readings that never ran to have counted at the rate of the others. A region's children
+    /// can all be shorter than a turn on the PMU, and most of its time is then in such readings.
+    pub fn extrapolated(self) -> Self {
+        let estimated_ns = self.enabled_ns.saturating_sub(self.unscheduled_ns);
+        let whole = Reading { value: self.estimate, shared: Some((self.enabled_ns, estimated_ns)) };
+        Self { estimate: whole.estimate(), unscheduled_ns: 0, ..self }
     }
 
     /// Returns the count, which is missing if the event was enabled but never ran on the PMU.
     pub fn to_count(self, source: Source) -> Result<Count, Missing> {
-        let Self { estimate, raw, enabled_ns, running_ns } = self;
+        let Self { estimate, raw, enabled_ns, running_ns, .. } = self;
         if enabled_ns > 0 && running_ns == 0 && raw == 0 {
             return Err(not_counted(Reading::NEVER_SCHEDULED));
         }
@@ -234,6 +252,14 @@ mod tests {
     fn an_event_that_never_ran_is_not_zero() {
         let readings = [Reading { value: 0, shared: Some((40, 0)) }, Reading::exact(0)];
         assert_eq!(sum_readings(&readings, Source::Perf).unwrap_err().status, MissingStatus::NotCounted);
+    }
+
+    #[test]
+    fn readings_that_never_ran_can_be_estimated_from_the_others() {
+        let mut sum = ScaledSum::default();
+        sum.add_reading(Reading { value: 100, shared: Some((10, 5)) });
+        sum.add_reading(Reading { value: 0, shared: Some((30, 0)) });
+        assert_eq!(sum.extrapolated().to_count(Source::Perf).unwrap().value, 800);
     }
 
     #[test]

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
+use indexmap::IndexMap;
 use perftap_common::recording::frame;
 
 use super::counters::{ScaledSum, not_counted, weaken_source};
 use super::profiles::why_unsampled;
-use crate::analysis::model::{CounterTotal, NoSamples, RegionSummary};
+use crate::analysis::model::{self, CounterTotal, MissingStatus, NoSamples, RegionSummary, Window};
 use crate::analysis::sum::saturating_sum;
 use crate::recording::read::MergedFile;
 
@@ -43,7 +44,7 @@ impl RegionTotals {
             outcome: match &counter.source {
                 Err(missing) => Err(missing.clone()),
                 Ok(_) if is_unobserved => Err(not_counted(UNOBSERVED_REASON)),
-                Ok(source) => sum.to_count(*source),
+                Ok(source) => sum.extrapolated().to_count(*source),
             },
         };
         counters.iter().zip(&self.counters).map(to_counter).collect()
@@ -123,6 +124,50 @@ pub fn summarize_regions(files: &[MergedFile]) -> Vec<RegionSummary> {
         });
     }
     summaries
+}
+
+/// Gives the regions' counters the scales that the window's have from sysfs.
+pub fn copy_scales(window: &mut Window) {
+    for with_scale in window.counters.iter().filter(|counter| counter.scale.is_some()) {
+        for region in &mut window.regions {
+            let counters = region.counters.iter_mut().chain(&mut region.self_counters);
+            for counter in counters.filter(|counter| counter.name == with_scale.name) {
+                counter.scale.clone_from(&with_scale.scale);
+            }
+        }
+    }
+}
+
+/// Returns a warning for each reason why regions lack a counter that the window has.
+pub fn describe_missing_counters(window: &Window) -> Vec<String> {
+    let mut names_by_reason: IndexMap<&str, Vec<&str>> = IndexMap::new();
+    // A region that may have run unobserved has a caveat of its own.
+    for region in window.regions.iter().filter(|region| region.is_fully_observed) {
+        for counter in &region.counters {
+            // An ordinary user's regions never have switches and migrations, so that is no news.
+            if let Err(missing) = &counter.outcome
+                && !(missing.status == MissingStatus::Denied && is_from_switch_records(window, &counter.name))
+                && model::counter_value(&window.counters, &counter.name).is_some()
+            {
+                let names = names_by_reason.entry(&missing.why).or_default();
+                if !names.contains(&counter.name.as_str()) {
+                    names.push(&counter.name);
+                }
+            }
+        }
+    }
+    let describe = |(reason, names): (&str, Vec<&str>)| {
+        let place = if reason == frame::Reading::NEVER_SCHEDULED { "some regions" } else { "regions" };
+        format!("{} in {place}: {reason}", names.join(", "))
+    };
+    names_by_reason.into_iter().map(describe).collect()
+}
+
+fn is_from_switch_records(window: &Window, name: &str) -> bool {
+    let counter = window.counters.iter().find(|counter| counter.name == name);
+    counter.is_some_and(|counter| {
+        counter.outcome.as_ref().is_ok_and(|count| count.source == frame::Source::SwitchRecords)
+    })
 }
 
 /// Returns every counter that some file reads in its regions, with the weakest source that it has in any.

@@ -81,12 +81,14 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
     window.ranks = ranks::summarize_ranks(&window, &merged_files);
     window.unsampled = unsampled::find_unsampled(&window, &files);
 
+    regions::copy_scales(&mut window);
     let mut all_warnings = window.damage.clone();
     all_warnings.extend(interruptions.warnings);
     all_warnings.extend(cgroup_warnings);
     all_warnings.extend(files.iter().flat_map(|file| file.caveats.iter().cloned()));
     all_warnings.extend(disagreements);
     all_warnings.extend(warnings::describe_omissions(&window));
+    all_warnings.extend(regions::describe_missing_counters(&window));
     all_warnings.extend(unnamed_modules);
     // The agents of many ranks often have the same caveat.
     let mut seen = HashSet::new();

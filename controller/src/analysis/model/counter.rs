@@ -33,6 +33,11 @@ pub struct Scaling {
 }
 
 impl CounterTotal {
+    /// Returns whether the counter was multiplexed, so that its value is an estimate.
+    pub fn is_scaled(&self) -> bool {
+        self.outcome.as_ref().is_ok_and(|count| count.scaling.is_some())
+    }
+
     /// Returns whether the counter was measured, but only in user mode, for lack of permission.
     pub fn is_user_only(&self) -> bool {
         self.outcome.as_ref().is_ok_and(|count| count.source == Source::PerfUserOnly)

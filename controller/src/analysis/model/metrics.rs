@@ -22,6 +22,8 @@ pub struct DerivedMetric {
     pub value: Option<Estimate>,
     /// Whether it has no value only because `/proc`'s ticks are too coarse for it.
     pub lacks_ticks: bool,
+    /// Whether some counter in the formula was multiplexed, which makes the value an estimate.
+    pub is_scaled: bool,
     pub kind: MetricKind,
 }
 
@@ -119,7 +121,11 @@ impl MetricInputs<'_> {
         // The times could be larger by their margin, so a formula that would then have a value lacks only ticks.
         let upper_bound_of = |term: &str| Some(self.value_of(term)? + self.tick_errors.margin(term));
         let lacks_ticks = estimate.is_none() && formula.evaluate(&upper_bound_of).is_some();
+        let terms = formula.names();
+        let is_scaled =
+            self.counters.iter().any(|counter| counter.is_scaled() && terms.contains(&&*counter.name));
         DerivedMetric {
+            is_scaled: is_scaled && estimate.is_some(),
             name,
             formula: formula.to_string(),
             value: estimate.map(Estimate::rounded),

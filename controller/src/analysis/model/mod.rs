@@ -22,7 +22,7 @@ pub use perftap_common::spec::Rate;
 pub use process::*;
 pub use profile::*;
 pub use rank::*;
-pub use region::RegionSummary;
+pub use region::{Ipc, RegionSummary};
 pub use sample_count::{NoSamples, SampleCount, WindowSampling};
 pub use timeline::{CounterSeries, Timeline};
 pub use unsampled::{JobSize, ThreadShare, Unsampled, UnsampledProcess};

@@ -1,5 +1,7 @@
 //! The totals of a region, which is a named stretch of code that the job has marked.
 
+use perftap_common::recording::frame::MissingStatus;
+
 use super::counter::CounterTotal;
 use super::sample_count::{NoSamples, SampleCount, sample_count};
 
@@ -27,7 +29,37 @@ pub struct RegionSummary {
     pub is_fully_observed: bool,
 }
 
+/// The instructions that a region retired in each cycle.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ipc {
+    pub value: f64,
+    /// Whether either count was multiplexed, which makes the value an estimate.
+    pub is_scaled: bool,
+}
+
 impl RegionSummary {
+    /// Returns the region's cycles and instructions, if the window has both with the same modifier.
+    pub fn ipc_counters(&self) -> Option<[&CounterTotal; 2]> {
+        let find = |name: &str| self.counters.iter().find(|counter| counter.name == name);
+        self.counters.iter().find_map(|cycles| {
+            let modifier = cycles.name.strip_prefix("cycles")?;
+            Some([cycles, find(&format!("instructions{modifier}"))?])
+        })
+    }
+
+    /// Returns the region's IPC or the kind of reason that it has none, if the window asked for its counters.
+    pub fn ipc(&self) -> Option<Result<Ipc, MissingStatus>> {
+        let [cycles, instructions] = self.ipc_counters()?;
+        let is_scaled = cycles.is_scaled() || instructions.is_scaled();
+        Some(match (&cycles.outcome, &instructions.outcome) {
+            (Err(missing), _) | (_, Err(missing)) => Err(missing.status),
+            (Ok(cycles), _) if cycles.value == 0 => Err(MissingStatus::NotCounted),
+            (Ok(cycles), Ok(instructions)) => {
+                Ok(Ipc { value: instructions.value as f64 / cycles.value as f64, is_scaled })
+            }
+        })
+    }
+
     pub fn sample_count(&self) -> SampleCount {
         sample_count(self.samples, self.all_samples, self.unsampled.as_ref())
     }

@@ -11,7 +11,7 @@ use super::heat_map::HeatMap;
 use crate::analysis::diff::Diff;
 use crate::analysis::{RegionSummary, Window};
 use crate::output::json::{
-    ByName, CounterJson, CountersJson, DiffJson, ScriptFunctionJson, WindowSummaryJson,
+    ByName, CounterJson, CountersJson, DiffJson, IpcJson, ScriptFunctionJson, WindowSummaryJson,
 };
 use crate::output::text::{ranks, regions};
 
@@ -134,6 +134,8 @@ struct PageRegion<'a> {
     wall_ns: u64,
     self_wall_ns: u64,
     counters: CountersJson<'a>,
+    #[serde(flatten)]
+    ipc: IpcJson,
 }
 
 impl<'a> PageRegion<'a> {
@@ -145,6 +147,7 @@ impl<'a> PageRegion<'a> {
             wall_ns: region.wall_ns,
             self_wall_ns: region.self_wall_ns,
             counters: CounterJson::by_name(&region.counters),
+            ipc: IpcJson::of(region),
         }
     }
 }

@@ -12,7 +12,7 @@ pub enum Availability {
     Ok,
     /// The event was multiplexed, so its value is an estimate.
     Scaled,
-    /// No samples were asked for.
+    /// Nothing of the kind was asked for.
     Off,
     /// There were samples, but the filter chose none of them.
     Filtered,
@@ -23,7 +23,11 @@ pub enum Availability {
 
 impl Availability {
     pub fn of_missing(missing: &Missing) -> Self {
-        match missing.status {
+        Self::of_status(missing.status)
+    }
+
+    pub fn of_status(status: MissingStatus) -> Self {
+        match status {
             MissingStatus::NotCounted => Self::NotCounted,
             MissingStatus::Unsupported => Self::Unsupported,
             MissingStatus::Denied => Self::Denied,

@@ -27,7 +27,7 @@ pub use counter::{CounterJson, CountersJson};
 pub use diff::DiffJson;
 pub use functions::{FunctionJson, ScriptFunctionJson};
 pub use process::{ProcessJson, ThreadJson};
-pub use region::RegionJson;
+pub use region::{IpcJson, RegionJson};
 pub use report::ReportJson;
 pub use schema::SCHEMA;
 pub use window::{WindowJson, WindowSummaryJson};

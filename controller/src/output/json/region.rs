@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::availability::{Availability, samples_field};
 use super::counter::{CounterJson, CountersJson};
-use crate::analysis::{RegionSummary, Window};
+use crate::analysis::{Ipc, RegionSummary, Window};
 
 /// The totals of a region over all threads. The fields without `self_` include the region's children.
 #[derive(Serialize)]
@@ -21,6 +21,27 @@ pub struct RegionJson<'a> {
     pub samples_status: Availability,
     pub counters: CountersJson<'a>,
     pub self_counters: CountersJson<'a>,
+    #[serde(flatten)]
+    pub ipc: IpcJson,
+}
+
+/// A region's instructions for each cycle, with its children.
+#[derive(Serialize)]
+pub struct IpcJson {
+    ipc: Option<f64>,
+    ipc_status: Availability,
+}
+
+impl IpcJson {
+    pub fn of(region: &RegionSummary) -> Self {
+        let (ipc, ipc_status) = match region.ipc() {
+            Some(Ok(Ipc { value, is_scaled: false })) => (Some(value), Availability::Ok),
+            Some(Ok(Ipc { value, is_scaled: true })) => (Some(value), Availability::Scaled),
+            Some(Err(status)) => (None, Availability::of_status(status)),
+            None => (None, Availability::Off),
+        };
+        Self { ipc, ipc_status }
+    }
 }
 
 impl<'a> RegionJson<'a> {
@@ -36,6 +57,7 @@ impl<'a> RegionJson<'a> {
             samples_status: Availability::of_samples(&region.sample_count()),
             counters: CounterJson::by_name(&region.counters),
             self_counters: CounterJson::by_name(&region.self_counters),
+            ipc: IpcJson::of(region),
         }
     }
 }

@@ -112,6 +112,9 @@ pub struct WindowSummaryJson<'a> {
     pub metrics: ByName<Option<f64>>,
     /// The approximate error of each metric that is not exact.
     pub metric_margins: ByName<f64>,
+    /// The metrics that are estimates, because some of their counters were multiplexed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub scaled_metrics: Vec<String>,
     pub formulas: ByName<String>,
     pub samples: SamplesJson<'a>,
     pub agent_cpu_ns: Option<u64>,
@@ -122,6 +125,7 @@ impl<'a> WindowSummaryJson<'a> {
     pub fn of(window: &'a Window) -> Self {
         let mut metrics = ByName::default();
         let mut metric_margins = ByName::default();
+        let mut scaled_metrics = Vec::new();
         let mut formulas = ByName::default();
         // `cpus` comes first, and is present even if it could not be derived.
         metrics.insert("cpus", None);
@@ -129,6 +133,9 @@ impl<'a> WindowSummaryJson<'a> {
             metrics.insert(&metric.name, metric.value.map(|estimate| estimate.value));
             if let Some(estimate) = metric.value.filter(|estimate| !estimate.is_exact()) {
                 metric_margins.insert(&metric.name, estimate.margin);
+            }
+            if metric.is_scaled {
+                scaled_metrics.push(metric.name.clone());
             }
             formulas.insert(&metric.name, metric.formula);
         }
@@ -148,6 +155,7 @@ impl<'a> WindowSummaryJson<'a> {
             counters: CounterJson::by_name(&window.counters),
             metrics,
             metric_margins,
+            scaled_metrics,
             formulas,
             samples: SamplesJson::of(window),
             agent_cpu_ns: window.duration_ns.is_some().then_some(window.agent_cpu_ns),

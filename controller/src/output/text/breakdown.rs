@@ -48,7 +48,7 @@ pub fn render(window: &Window, breakdown: Breakdown, max_rows: usize, style: Sty
         Breakdown::Process => render_tasks("By process", &TaskTable::of_processes(window), max_rows, style),
         Breakdown::Thread => render_tasks("By thread", &TaskTable::of_threads(window), max_rows, style),
         Breakdown::Cpu => render_cpus(window, max_rows, style),
-        Breakdown::Region => regions::render(window, max_rows, style),
+        Breakdown::Region => regions::render_with_all_counters(window, max_rows, style),
         Breakdown::Module => render_modules(window, max_rows, style),
         Breakdown::Line => render_lines(window, None, max_rows, style),
     };

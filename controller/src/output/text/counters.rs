@@ -3,7 +3,7 @@
 use perftap_common::event::Scale;
 use unicode_width::UnicodeWidthStr;
 
-use super::layout::{self, SCREEN_WIDTH, fit, or_dash};
+use super::layout::{self, SCREEN_WIDTH, fit, mark_scaled, or_dash};
 use crate::analysis::{self, CounterTotal, DerivedMetric, MetricKind, Source, Unit, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{Estimate, TICK_NS, count, percent, rate, reading, share, time};
@@ -56,7 +56,7 @@ pub fn render_totals(window: &Window) -> Vec<String> {
 }
 
 /// Formats a raw count in the unit of its event's scale, with at least three significant digits.
-fn converted(raw: f64, scale: &Scale) -> String {
+pub fn converted(raw: f64, scale: &Scale) -> String {
     let value = raw * scale.factor;
     let number = match value {
         100.0.. => count(value.round() as u64),
@@ -80,7 +80,12 @@ pub fn render_metrics(metrics: &[DerivedMetric]) -> Vec<String> {
     let shown: Vec<&DerivedMetric> = metrics.iter().filter(is_shown).collect();
     let mut rows: Vec<Vec<String>> = shown
         .iter()
-        .map(|metric| vec![fit(&metric.name, 22), metric.value.map_or("no value".into(), Estimate::text)])
+        .map(|metric| {
+            vec![
+                fit(&metric.name, 22),
+                mark_scaled(metric.value.map_or("no value".into(), Estimate::text), metric.is_scaled),
+            ]
+        })
         .collect();
     let column_width = |column: usize| rows.iter().map(|row| row[column].width()).max().unwrap_or(0);
     // Each of the three columns has two spaces before it.
@@ -117,10 +122,12 @@ pub fn render_cpus(window: &Window, style: Style) -> Vec<String> {
         let mut row = vec![name, or_dash(busy_share(counters, duration_ns.saturating_mul(cpu_count as u64)))];
         for event in &events {
             let value = analysis::counter_value(counters, &event.name);
-            row.push(or_dash(match &event.scale {
+            let cell = or_dash(match &event.scale {
                 Some(scale) => value.map(|value| converted(value as f64, scale)),
                 None => value.map(count),
-            }));
+            });
+            let is_scaled = counters.iter().any(|counter| counter.name == event.name && counter.is_scaled());
+            row.push(mark_scaled(cell, is_scaled));
         }
         row
     };

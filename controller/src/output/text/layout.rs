@@ -47,6 +47,11 @@ pub fn or_dash(cell: Option<String>) -> String {
     cell.unwrap_or_else(|| "-".into())
 }
 
+/// Returns the cell, with a tilde before it if it is an estimate from a multiplexed event.
+pub fn mark_scaled(cell: String, is_scaled: bool) -> String {
+    if is_scaled { format!("~{cell}") } else { cell }
+}
+
 /// Aligns rows of cells in indented columns. `alignment` has `<` (left) or `>` (right) for each column.
 pub fn columns(alignment: &str, rows: Vec<Vec<String>>) -> Vec<String> {
     let mut table = Table::new();

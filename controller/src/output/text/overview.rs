@@ -183,7 +183,8 @@ fn script_weights(windows: &[Window]) -> FunctionWeights {
 }
 
 fn metric_cell(metrics: &[DerivedMetric], name: &str) -> Option<String> {
-    metrics.iter().find(|metric| metric.name == name)?.value.map(Estimate::brief)
+    let metric = metrics.iter().find(|metric| metric.name == name)?;
+    Some(layout::mark_scaled(metric.value.map(Estimate::brief)?, metric.is_scaled))
 }
 
 fn counter_cell(window: &Window, name: &str) -> Option<String> {

@@ -5,9 +5,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use perf_event_open_sys::bindings as sys;
-
-use crate::kernel::{Attr, Count, Kernel, current_tid};
+use crate::kernel::{Attr, Count, Kernel, attr, current_tid};
 
 /// Events that are all on the PMU at once, on the calling thread.
 pub struct Occupancy<'a> {
@@ -50,12 +48,9 @@ fn as_trial(mut attr: Attr) -> Attr {
     attr.set_inherit(0);
     attr.set_disabled(0);
     attr.set_pinned(0);
-    if attr.sample_type != 0 {
-        attr.sample_type = 0;
-        attr.set_freq(0);
-        attr.set_precise_ip(0);
-        attr.__bindgen_anon_1.sample_period = 0;
+    if attr::is_sampler(&attr) {
+        attr::without_sampling(&mut attr);
     }
-    attr.read_format = u64::from(sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING);
+    attr.read_format = attr::COUNT_WITH_TIMES;
     attr
 }
