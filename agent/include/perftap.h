@@ -18,6 +18,17 @@
 extern "C" {
 #endif
 
+/* A function that ends a count is bound when the program is loaded. Otherwise its first call would run the
+ * dynamic linker, and count that. With a compiler that lacks the attribute, link with -Wl,-z,now. */
+#ifdef __has_attribute
+#if __has_attribute(__noplt__)
+#define PERFTAP_BIND_NOW __attribute__((__noplt__))
+#endif
+#endif
+#ifndef PERFTAP_BIND_NOW
+#define PERFTAP_BIND_NOW
+#endif
+
 /* ---- Errors ---- */
 
 enum {
@@ -69,13 +80,13 @@ int perftap_window_close(uint64_t window);
 void perftap_region_begin(const char *name);
 
 /* Ends this thread's innermost region. It does nothing if no region is open. */
-void perftap_region_end(void);
+PERFTAP_BIND_NOW void perftap_region_end(void);
 
 /* Begins a region like perftap_region_begin, and returns a token for perftap_region_leave. */
 uint64_t perftap_region_enter(const char *name);
 
 /* Ends the region that has this token, and any regions that were left open inside it. */
-void perftap_region_leave(uint64_t region);
+PERFTAP_BIND_NOW void perftap_region_leave(uint64_t region);
 
 /* ---- Regions in coroutines ----
  *
@@ -124,13 +135,15 @@ int perftap_counters_open(const char *const *names, size_t length, int scope, pe
 
 /* Opens a set like perftap_counters_open, which counts all that runs on one CPU. That needs root,
  * CAP_PERFMON, or kernel.perf_event_paranoid at 0. */
-int perftap_counters_open_cpu(const char *const *names, size_t length, unsigned cpu, perftap_counters **counters);
+int perftap_counters_open_cpu(const char *const *names, size_t length, unsigned cpu,
+                              perftap_counters **counters);
 
 /* Begins a pair. */
 int perftap_counters_enable(perftap_counters *counters);
 
 /* Ends the innermost pair. `counts` receives what each event has counted since the pair began, in the
  * order of the names, up to `length` entries. */
+PERFTAP_BIND_NOW
 int perftap_counters_disable(perftap_counters *counters, perftap_count *counts, size_t length);
 
 /* Frees the set. */
@@ -143,7 +156,9 @@ typedef struct perftap_instructions perftap_instructions;
 int perftap_instructions_start(perftap_instructions **handle);
 
 /* Stores the number of instructions since the start in `*count`. It frees the handle, even if it fails. */
-int perftap_instructions_end(perftap_instructions *handle, uint64_t *count);
+PERFTAP_BIND_NOW int perftap_instructions_end(perftap_instructions *handle, uint64_t *count);
+
+#undef PERFTAP_BIND_NOW
 
 #ifdef __cplusplus
 }
