@@ -18,6 +18,7 @@ use crate::kernel::{Attr, Count, Kernel, Linux, Pmu};
 use crate::proc::tree::ProcessTree;
 use crate::sources::collector::ArmedCollector;
 use crate::sources::context::Context;
+use crate::sources::context::events::RingOptions;
 use crate::sources::list::arm_all;
 use crate::sources::regions::shared::mapping::MappedBuffer;
 use crate::sources::source::CheckpointKind;
@@ -130,7 +131,8 @@ fn measure(machine: X86, spec: &Spec, has_regions: bool) -> Counted {
     let mut job = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
     let process = Stat::read(Pid(job.id())).unwrap().id;
     let registry = SharedRegistry::default();
-    let context = Context::for_tree(machine, ProcessTree::new(process, None), spec, false, 1);
+    let context =
+        Context::for_tree(machine, ProcessTree::new(process, None), spec, false, RingOptions::default());
     let sources = arm_all(&context, spec, Some(&registry));
     let mut collector = ArmedCollector::new(context, sources).start(None);
     if has_regions {
