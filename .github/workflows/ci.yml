@@ -12,7 +12,7 @@ jobs:
   ci:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
-    # The tests install Debian's packages, and build a cluster out of namespaces.
+    # The tests install Debian's packages, make their guests out of them, and build a cluster out of namespaces.
     container:
       image: rust:1.95-bookworm
       options: --privileged --init --shm-size 1g
@@ -30,4 +30,5 @@ jobs:
       - run: |
           git config --global --add safe.directory '*'
           rustup component add clippy rustfmt
+          rustup target add aarch64-unknown-linux-gnu
           .ci/run

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use super::disk::path_of;
+use super::tsc;
 use super::verdict::{GuestError, Transcript};
 use crate::{COMMAND_TIMEOUT, Ran, repository, tools, within};
 
@@ -116,7 +117,7 @@ impl Machine {
         assert_eq!((std::env::consts::ARCH, cpus), (self.architecture.name(), self.cpus), "{remedy}");
         assert!(!self.has_oldest_kernel || kernel.starts_with("5.10."), "Linux {kernel}: {remedy}");
         assert!(!self.has_pointer_authentication || cpu_info.contains(" paca "), "{remedy}");
-        if self.has_icount && self.architecture == Architecture::Aarch64 {
+        if self.has_icount {
             let event = "/sys/bus/event_source/devices/armv8_pmuv3/events/inst_retired";
             assert!(Path::new(event).exists(), "{remedy}");
         }
@@ -165,7 +166,7 @@ impl Machine {
 
         qemu.arg("-kernel").arg(self.kernel().join("vmlinuz"));
         qemu.arg("-initrd").arg(self.kernel().join("ramdisk"));
-        qemu.args(["-append", &format!("console={terminal} {KERNEL_OPTIONS}")]);
+        qemu.args(["-append", &format!("console={terminal} {KERNEL_OPTIONS} {}", self.clock_options())]);
         // A comma is doubled in the value of one of QEMU's options.
         let root = self.image("root").join("disk").display().to_string().replace(',', ",,");
         qemu.args(["-drive", &format!("file={root},format=raw,if=virtio,snapshot=on")]);
@@ -176,6 +177,16 @@ impl Machine {
         qemu.args(["-device", "virtio-serial-pci,max_ports=2"]);
         qemu.args(["-device", "virtserialport,chardev=output,nr=1"]);
         qemu
+    }
+
+    /// Tells an x86-64 kernel the rate of its TSC. On a busy machine it would measure a wrong one, and
+    /// every time in the guest would be wrong by that factor.
+    fn clock_options(&self) -> String {
+        if self.architecture != Architecture::X86_64 {
+            return String::new();
+        }
+        // QEMU passes this machine's TSC on.
+        format!("tsc=reliable tsc_early_khz={}", tsc::khz())
     }
 }
 

@@ -5,6 +5,7 @@
 mod disk;
 mod machine;
 mod sysctl;
+mod tsc;
 mod verdict;
 
 use crate::stage::{LIBRARY_DIRECTORY, strict_options};
@@ -56,18 +57,22 @@ impl Guest {
 
     /// Advances the clock by 1 ns for each instruction. Only an idle guest follows this machine's clock.
     pub fn icount(mut self) -> Self {
+        // With icount, an x86-64 kernel hangs while it starts its second CPU.
+        self.require(Architecture::Aarch64, "icount");
         self.machine.has_icount = true;
         self
     }
 
     /// Gives an aarch64 guest a CPU that signs return addresses.
     pub fn pointer_authentication(mut self) -> Self {
+        self.require(Architecture::Aarch64, "pointer authentication");
         self.machine.has_pointer_authentication = true;
         self
     }
 
     /// Boots an x86-64 guest with Linux 5.10.
     pub fn oldest_kernel(mut self) -> Self {
+        self.require(Architecture::X86_64, "the oldest kernel");
         self.machine.has_oldest_kernel = true;
         self
     }
@@ -150,6 +155,14 @@ impl Guest {
             Some(what) => have(false, &what),
             None => true,
         }
+    }
+
+    fn require(&self, architecture: Architecture, feature: &str) {
+        assert!(
+            self.machine.architecture == architecture,
+            "only {} guests have {feature}",
+            architecture.name()
+        );
     }
 
     fn boot(&self, options: &[&str], filters: &[&str]) -> Result<(), GuestError> {
