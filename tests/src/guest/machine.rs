@@ -25,6 +25,11 @@ pub fn script(name: &str) -> PathBuf {
     repository().join("tests/guest").join(name)
 }
 
+/// Where `tests/guest/fetch` puts QEMU, with its libraries, modules and firmware.
+fn qemu_directory() -> PathBuf {
+    tools().join("guests/qemu")
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Architecture {
     Aarch64,
@@ -69,10 +74,6 @@ impl Machine {
         }
     }
 
-    fn emulator(&self) -> String {
-        format!("qemu-system-{}", self.architecture.name())
-    }
-
     /// A directory that `tests/guest/fetch` makes.
     fn image(&self, kind: &str) -> PathBuf {
         tools().join(format!("guests/{kind}-{}", self.architecture.debian_name()))
@@ -88,12 +89,11 @@ impl Machine {
         if !cfg!(target_arch = "x86_64") || !system.lines().any(|line| line == "ID=debian") {
             return Some("Debian on x86-64, to run a guest".into());
         }
-        for program in [self.emulator(), format!("{}-linux-gnu-g++", self.architecture.name())] {
-            if which::which(&program).is_err() {
-                return Some(program);
-            }
+        let compiler = format!("{}-linux-gnu-g++", self.architecture.name());
+        if which::which(&compiler).is_err() {
+            return Some(compiler);
         }
-        for image in [self.kernel(), self.image("root")] {
+        for image in [qemu_directory(), self.kernel(), self.image("root")] {
             if !image.join("version").exists() {
                 return Some(format!("{}, which tests/guest/fetch makes", image.display()));
             }
@@ -142,7 +142,11 @@ impl Machine {
     fn command(&self, stage: &File, console: &File) -> Command {
         // The kernel ends QEMU if the test is killed.
         let mut qemu = Command::new("setpriv");
-        qemu.args(["--pdeathsig", "KILL", &self.emulator()]);
+        qemu.args(["--pdeathsig", "KILL"]);
+        let directory = qemu_directory();
+        qemu.arg(directory.join("ld-linux-x86-64.so.2")).arg("--library-path").arg(&directory);
+        qemu.arg(directory.join(format!("qemu-system-{}", self.architecture.name())));
+        qemu.arg("-L").arg(&directory).env("QEMU_MODULE_DIR", &directory);
         qemu.args(["-no-user-config", "-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"]);
 
         let (board, cpu, terminal) = match self.architecture {
