@@ -2,8 +2,9 @@
 
 use std::io::Write;
 
-/// Says why a test did not run. It writes past the harness's capture of the output.
+/// Says why a test did not run, past the harness's capture of the output. In CI it fails the test instead.
 pub fn say_skipped(why: &str) {
+    assert!(std::env::var_os("CI").is_none(), "no test may be skipped in CI: {why}");
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
     let _ = writeln!(std::io::stderr(), "SKIPPED {test}: {why}");
 }
@@ -11,7 +12,6 @@ pub fn say_skipped(why: &str) {
 /// Returns `is_there`. If `what` is missing the test is reported as skipped, or fails in CI.
 pub fn have(is_there: bool, what: &str) -> bool {
     if !is_there {
-        assert!(std::env::var_os("CI").is_none(), "CI lacks {what}");
         say_skipped(&format!("needs {what}; tests/run installs what it can"));
     }
     is_there
