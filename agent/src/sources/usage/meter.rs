@@ -100,7 +100,10 @@ impl TreeMeter {
     }
 
     pub(super) fn counters(&self) -> impl Iterator<Item = Counter> {
-        let missing_io = self.without_io.contains(&self.tree.root).then(|| match &self.root_io {
+        // The root of a cgroup is only its oldest process, and the `io` file of one that is exiting cannot be read.
+        let has_exited = self.tree.cgroup().is_some()
+            && read_stat(self.kernel, self.tree.root.pid).is_none_or(|stat| stat.is_exiting());
+        let missing_io = (self.without_io.contains(&self.tree.root) && !has_exited).then(|| match &self.root_io {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Missing {
                 status: MissingStatus::Unsupported,
                 why: "this kernel keeps no I/O accounts; it needs CONFIG_TASK_IO_ACCOUNTING".into(),
