@@ -81,8 +81,9 @@ fn all_200_threads_of_a_job_are_sampled_within_half_of_the_lockable_memory() {
 #[test]
 fn threads_that_do_not_fit_are_named_and_get_rings_once_they_run() {
     let mut job = Job::of_script(
-        "exec 3<&0; for n in 1 2 3 4 5 6 7 8 9 10 11; do (read line <&3) & done; \
-         trap 'kill -KILL $!' EXIT; (while :; do :; done) & kill -STOP $!; echo $!; read line",
+        "trap 'kill -KILL $pids' EXIT; for n in 1 2 3 4 5 6 7 8 9 10 11 12; do \
+         sh -c 'kill -STOP $$; while :; do :; done' & pids=\"$pids $!\"; done; \
+         for pid in $pids; do until grep -q stopped /proc/$pid/status; do :; done; done; echo ready; read line",
     );
     let (mut collector, _) = job.measure(node(1, Some(200 << 10)), &Spec::default());
     collector.finish_start();
@@ -90,9 +91,7 @@ fn threads_that_do_not_fit_are_named_and_get_rings_once_they_run() {
     assert_eq!((unsampled.threads, unsampled.of), (8, 13));
     assert!(unsampled.why.contains("raise `ulimit -l`"), "{}", unsampled.why);
 
-    // The stopped process is the youngest, so it came last.
-    let spinner =
-        *unsampled.processes.iter().max_by_key(|pid| Stat::read(**pid).unwrap().is_stopped()).unwrap();
+    let spinner = *unsampled.processes.iter().find(|pid| pid.0 != job.0.id()).unwrap();
     let pid = nix::unistd::Pid::from_raw(spinner.0.cast_signed());
     nix::sys::signal::kill(pid, nix::sys::signal::SIGCONT).unwrap();
     let (mut frames, began) = (Vec::new(), std::time::Instant::now());
