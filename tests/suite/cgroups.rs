@@ -3,6 +3,8 @@
 use std::fs;
 
 use nix::sys::signal::Signal;
+use object::read::elf::ElfFile64;
+use object::{Endianness, Object, ObjectSymbol};
 use perftap_tests::*;
 
 const PAGES: u64 = 10_000;
@@ -72,24 +74,26 @@ fn start_redis(cgroups: &CgroupLab) -> Job {
 }
 
 /// Returns an event that counts the ECHO commands of this and any later Redis.
-fn echo_breakpoint(lab: &Lab, redis: &Job) -> String {
-    let symbol = lab.sh("nm -D $(command -v redis-server) | grep ' echoCommand$'").out;
+fn echo_breakpoint(redis: &Job) -> String {
+    let program = fs::read(format!("/proc/{}/exe", redis.pid)).unwrap();
+    let elf = ElfFile64::<Endianness>::parse(&*program).unwrap();
+    let symbol = elf.dynamic_symbols().find(|symbol| symbol.name() == Ok("echoCommand")).unwrap();
     let maps = fs::read_to_string(format!("/proc/{}/maps", redis.pid)).unwrap();
-    let leading_number =
-        |text: &str| u64::from_str_radix(text.split([' ', '-']).next().unwrap(), 16).unwrap();
-    format!("mem:{:#x}:x", leading_number(&maps) + leading_number(&symbol))
+    let base = u64::from_str_radix(maps.split_once('-').unwrap().0, 16).unwrap();
+    format!("mem:{:#x}:x", base + symbol.address())
 }
 
-fn a_window_spans_restarts_of_redis(hierarchy: Hierarchy) {
-    if !have_program("redis-server") || !have_program("nm") {
+/// `rings` is a value of `PERFTAP_RINGS`.
+fn a_window_spans_restarts_of_redis(hierarchy: Hierarchy, rings: &str) {
+    if !have_program("redis-server") {
         return;
     }
     as_user_and_root(hierarchy, |cgroups, lab| {
         let echo = |times: u64| lab.sh(&format!("redis-benchmark -s redis.sock -n {times} -P 10 -q echo x"));
         let mut redis = start_redis(cgroups);
-        let event = echo_breakpoint(lab, &redis);
+        let event = echo_breakpoint(&redis);
         echo(700);
-        attach(cgroups);
+        lab.sh(&format!("PERFTAP_RINGS={rings} perftap attach --cgroup {}", cgroups.service.display()));
         lab.start(&format!("-F 4000 -e {event},task-clock"));
         let mut pids = vec![redis.pid];
         for times in [1000, 2000] {
@@ -122,12 +126,12 @@ fn a_window_spans_restarts_of_redis(hierarchy: Hierarchy) {
 
 #[test]
 fn a_window_spans_restarts_of_redis_in_v2() {
-    a_window_spans_restarts_of_redis(Hierarchy::V2);
+    a_window_spans_restarts_of_redis(Hierarchy::V2, "cpu");
 }
 
 #[test]
-fn a_window_spans_restarts_of_redis_in_v1() {
-    a_window_spans_restarts_of_redis(Hierarchy::V1);
+fn a_window_spans_restarts_of_redis_with_rings_for_each_thread() {
+    a_window_spans_restarts_of_redis(Hierarchy::V2, "thread");
 }
 
 #[test]
@@ -505,7 +509,14 @@ fn takes_a_path_as_people_type_it_in_v2() {
     takes_a_path_as_people_type_it(Hierarchy::V2);
 }
 
+/// Most machines have only v2, so a guest mounts v1. A machine that has v1 is tested as well.
 #[test]
-fn takes_a_path_as_people_type_it_in_v1() {
+fn v1_works_too_and_on_the_oldest_kernel() {
+    if Guest::x86_64().oldest_kernel().hosts(&["worker.c"]).enter() {
+        Lab::of(0).sh("mkdir /tmp/cpuacct && busybox mount -t cgroup -o cpuacct none /tmp/cpuacct");
+    } else if !Hierarchy::V1.is_mounted() {
+        return;
+    }
+    a_window_spans_restarts_of_redis(Hierarchy::V1, "auto");
     takes_a_path_as_people_type_it(Hierarchy::V1);
 }
