@@ -10,7 +10,7 @@ use perftap_common::name::SessionName;
 use perftap_common::process::{self, ProcessId, Tid};
 use perftap_common::rank::Rank;
 use perftap_common::recording::WindowNumber;
-use perftap_common::recording::frame::{Begin, ClockOffset, Counter, Frame, Module};
+use perftap_common::recording::frame::{Begin, ClockOffset, Counter, Frame, Module, Unsampled};
 use perftap_common::settings::RingOwner;
 use perftap_common::spec::Spec;
 
@@ -205,6 +205,9 @@ impl ArmedMeasurement {
 }
 
 fn find_unsampled(context: &Context) -> Option<UnsampledThreads> {
+    if let Some(Unsampled { threads, of, why, .. }) = &context.events.unsampled {
+        return Some(UnsampledThreads { threads: *threads, of: *of, why: why.clone() });
+    }
     let missing = context.events.plan.sampling.as_ref()?.source.as_ref().err()?;
     let threads = context.threads.initial.len() as u32;
     Some(UnsampledThreads { threads, of: threads, why: missing.why.clone() })
