@@ -1,23 +1,16 @@
 /* An OpenMP program, whose workers are born in its first parallel region.
  *
- * Each line of input is the number of milliseconds of CPU time that every thread of the team spends in
- * `work_in_team`, and is answered with "done". With -DLINKED the program starts its own agent. */
+ * Each line of input says how many million rounds every thread of the team does in `work_in_team`, and
+ * is answered with "done". With -DLINKED the program starts its own agent. */
 #include <stdio.h>
-#include <time.h>
 
 #ifdef LINKED
 #include <perftap.h>
 #endif
 
-static long cpu_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
-}
-
-__attribute__((noinline, noclone)) void work_in_team(long ms) {
-    for (long end = cpu_ms() + ms; cpu_ms() < end;)
-        for (volatile int i = 0; i < 100000; i++) {}
+/* The work is not given as a time, because a guest's clock also runs while its CPU is not being emulated. */
+__attribute__((noinline, noclone)) void work_in_team(long millions) {
+    for (volatile long round = 0; round < millions * 1000000; round++) {}
 }
 
 int main(void) {
@@ -26,9 +19,11 @@ int main(void) {
 #endif
     setvbuf(stdout, NULL, _IOLBF, 0);
     puts("ready");
-    for (long ms; scanf("%ld", &ms) == 1;) {
+    for (long millions; scanf("%ld", &millions) == 1;) {
+        /* The threads work one at a time, because a guest with many busy CPUs would starve the agent. */
 #pragma omp parallel
-        work_in_team(ms);
+#pragma omp critical
+        work_in_team(millions);
         puts("done");
     }
 }

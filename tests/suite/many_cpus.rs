@@ -50,11 +50,11 @@ fn the_agent_has_the_cpus_that_the_job_was_launched_with_and_not_the_openmp_mast
     }
 }
 
-/// Starts `tests/hosts/worker.c` as each rank of a job, after the shell commands that `setup` gives for it.
-fn start_ranks(lab: &Lab, count: u32, setup: impl Fn(u32) -> String) -> Vec<Job> {
+/// Starts `program` as each rank of a job, after the shell commands that `setup` gives for that rank.
+fn start_ranks(lab: &Lab, count: u32, program: &str, setup: impl Fn(u32) -> String) -> Vec<Job> {
     let start = |rank| {
         let variables = format!("export OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_SIZE={count}");
-        let mut job = lab.spawn(&format!("{variables}; {} perftap run -- {}", setup(rank), host("worker")));
+        let mut job = lab.spawn(&format!("{variables}; {} perftap run -- {program}", setup(rank)));
         job.expect("ready");
         job
     };
@@ -80,7 +80,7 @@ fn every_verb_names_the_ranks_that_are_not_sampled_in_one_warning() {
     let setup = |rank| {
         if [1, 3, 4].contains(&rank) { format!("exec {}", without_perf_events()) } else { "exec".into() }
     };
-    let mut ranks = start_ranks(&lab, 5, setup);
+    let mut ranks = start_ranks(&lab, 5, &host("worker"), setup);
     let armed = lab.sh("perftap arm").err;
     let warning = warning_in(&armed);
     assert_says(warning, &["3 of 5 ranks are not sampled (ranks 1,3-4): ", "seccomp"]);
@@ -133,4 +133,157 @@ fn the_unsampled_ranks_of_all_nodes_are_named_in_one_warning() {
             }
         }
     }
+}
+
+/// Opens a window in a guest, whose agents are slow to answer, and returns the warnings.
+fn start(lab: &Lab) -> String {
+    lab.sh("perftap start --json --timeout 4m").err
+}
+
+fn stop(lab: &Lab) -> Window {
+    lab.window("stop --json --timeout 4m")
+}
+
+fn guest_with_cpus(cpus: usize) -> Guest {
+    Guest::x86_64().cpus(cpus).compile("openmp", "openmp.c", "-fopenmp")
+}
+
+/// Returns the start of a command that has an ordinary user's limits.
+fn with_limits(lockable_kib: u32) -> String {
+    format!("ulimit -n 1024; ulimit -l {lockable_kib}; export PERFTAP_POLL=1m; exec")
+}
+
+/// Starts unpinned ranks of one thread each, whose `ulimit -l` is what `lockable_kib` gives.
+fn start_serial_ranks(lab: &Lab, count: u32, lockable_kib: impl Fn(u32) -> u32) -> Vec<Job> {
+    let setup = |rank| format!("export OMP_NUM_THREADS=1; {}", with_limits(lockable_kib(rank)));
+    start_ranks(lab, count, &staged("openmp"), setup)
+}
+
+fn assert_every_rank_is_sampled(count: u32, lockable_kib: u32) {
+    let lab = Lab::new();
+    let mut ranks = start_serial_ranks(&lab, count, |_| lockable_kib);
+    assert_eq!(start(&lab), "");
+    for rank in &mut ranks {
+        rank.have_done("10");
+    }
+    let window = stop(&lab);
+    window.assert_complete();
+    let fewest = &window["ranks"]["spread"]["samples"]["min"];
+    println!("{count} ranks have {}, and the fewest samples are {fewest}", window["samples"]);
+    assert_eq!(window["ranks"]["measured"], count);
+    assert!(fewest.as_u64().is_some_and(|samples| samples >= 10), "{fewest}: {}", window.warnings());
+    assert!(window.list("unsampled").is_empty() && window.share_under("work_in_team") > 0.9);
+    assert!(window.whole_share() > 0.9, "{}", window.warnings());
+}
+
+#[test]
+fn every_one_of_32_unpinned_ranks_on_64_cpus_is_sampled() {
+    if guest_with_cpus(64).enter() {
+        assert_every_rank_is_sampled(32, 8192);
+    }
+}
+
+#[test]
+fn every_one_of_16_ranks_is_sampled_with_the_lockable_memory_of_linux_5_10() {
+    if guest_with_cpus(32).oldest_kernel().enter() {
+        assert_every_rank_is_sampled(16, 64);
+    }
+}
+
+/// These cases share one guest, because booting it takes longer than they do.
+#[test]
+fn on_32_cpus_bound_workers_are_sampled_io_uring_works_and_a_lack_of_memory_is_named() {
+    if !guest_with_cpus(32).hosts(&["worker.c", "io_uring.c"]).enter() {
+        return;
+    }
+    bound_workers_that_are_born_in_the_window_are_sampled();
+    many_threads_leave_memory_for_io_uring();
+    many_ranks_leave_memory_for_io_uring();
+    // Without the user's allowance, each process has only its own `ulimit -l`.
+    set_sysctl("kernel.perf_event_mlock_kb", "0");
+    ranks_without_lockable_memory_are_named();
+    threads_without_lockable_memory_are_counted();
+}
+
+fn bound_workers_that_are_born_in_the_window_are_sampled() {
+    let lab = Lab::new();
+    let variables = "export OMP_PROC_BIND=true OMP_WAIT_POLICY=passive";
+    let mut job = lab.spawn(&format!("{variables}; {} perftap run -- openmp", with_limits(8192)));
+    job.expect("ready");
+    assert_eq!(start(&lab), "");
+    assert_eq!(allowed_cpus(&job.pid.to_string()).len(), 1);
+    for tid in job.threads().into_iter().filter(|tid| *tid != job.pid) {
+        assert_eq!(allowed_cpus(&format!("{}/task/{tid}", job.pid)).len(), 32);
+    }
+    // A guest runs its busy CPUs in turn, for far longer than a real one would keep the agent waiting. So the
+    // team rests after its birth, until the agent has mapped two rings for each thread.
+    job.have_done("0");
+    wait_until("the workers have rings", || {
+        fs::read_to_string(format!("/proc/{}/maps", job.pid)).unwrap().matches("[perf_event]").count()
+            >= 2 * 32
+    });
+    job.have_done("10");
+    let window = stop(&lab);
+    let threads = window["processes"][0]["threads"].as_array().unwrap();
+    let samples: Vec<u64> = threads.iter().map(|thread| thread["samples"].as_u64().unwrap()).collect();
+    println!("the team's threads have {samples:?} of {}: {}", window["samples"], window.warnings());
+    assert!(samples.len() == 32 && samples.iter().all(|samples| *samples > 0), "{samples:?}");
+    assert!(window.share_under("work_in_team") > 0.9 && window.list("unsampled").is_empty());
+}
+
+/// Has a process of the job register a buffer, and returns whether the kernel has taken it.
+fn can_register(lab: &Lab, job: &mut Job, kib: u32) -> bool {
+    job.have_done(&format!("system io_uring {kib} 2> /dev/null; echo $? > status"));
+    fs::read_to_string(lab.path("status")).unwrap() == "0\n"
+}
+
+/// Opens a window, in which `job` must still be able to register 2 MiB of its 8.
+fn assert_window_leaves_memory(lab: &Lab, job: &mut Job) {
+    assert!(can_register(lab, job, 7680));
+    assert_eq!(start(lab), "");
+    job.have_done("split 20");
+    assert!(can_register(lab, job, 2048));
+    assert!(!can_register(lab, job, 7680), "this kernel does not charge perf's rings to io_uring's limit");
+    assert!(stop(lab).function("heavy", "total") > 0);
+}
+
+fn many_threads_leave_memory_for_io_uring() {
+    let lab = Lab::new();
+    let mut job = lab.spawn(&format!("{} perftap run -- worker", with_limits(8192)));
+    job.expect("ready");
+    job.have_done("threads 64");
+    assert_window_leaves_memory(&lab, &mut job);
+}
+
+fn many_ranks_leave_memory_for_io_uring() {
+    let lab = Lab::new();
+    let mut ranks = start_ranks(&lab, 16, "worker", |_| with_limits(8192));
+    assert_window_leaves_memory(&lab, &mut ranks[0]);
+}
+
+fn ranks_without_lockable_memory_are_named() {
+    let lab = Lab::new();
+    let _ranks = start_serial_ranks(&lab, 5, |rank| if rank < 2 { 8192 } else { 0 });
+    let said = start(&lab);
+    assert_says(warning_in(&said), &["3 of 5 ranks are not sampled (ranks 2-4): ", "raise `ulimit -l`"]);
+    let window = stop(&lab);
+    println!("{said}{}", window.warnings());
+    assert_eq!(warning_in(&window.warnings()), warning_in(&said));
+    assert_eq!(window["unsampled"][0]["ranks"], json!([2, 3, 4]));
+}
+
+fn threads_without_lockable_memory_are_counted() {
+    let lab = Lab::new();
+    let mut ranks = start_ranks(&lab, 2, "worker", |_| with_limits(200));
+    for rank in &mut ranks {
+        rank.have_done("threads 19");
+    }
+    let said = start(&lab);
+    let window = stop(&lab);
+    println!("{said}{}", window.warnings());
+    let threads = window["unsampled"][0]["threads"].as_u64().unwrap();
+    assert!((20..40).contains(&threads), "{threads}");
+    let count = format!("{threads} of 40 threads in 2 of 2 ranks are not sampled (ranks 0-1): ");
+    assert_says(warning_in(&said), &[&count, "raise `ulimit -l`"]);
+    assert_eq!(warning_in(&window.warnings()), warning_in(&said));
 }
