@@ -190,3 +190,18 @@ fn nginx_serves_and_reloads_with_its_workers_measured() {
         assert_eq!(lab.try_to("grep -v notice errors").out, "");
     });
 }
+
+/// A guest has no compiler and no nginx.
+fn run_in(guest: Guest) {
+    guest.hosts(&["hazards.c"]).skip(&["the_users_own_preload", "nginx"]).run(&["harmless::"]);
+}
+
+#[test]
+fn the_hosts_are_unharmed_on_aarch64() {
+    run_in(Guest::aarch64());
+}
+
+#[test]
+fn the_hosts_are_unharmed_on_the_oldest_kernel() {
+    run_in(Guest::x86_64().oldest_kernel());
+}
