@@ -62,10 +62,10 @@ static void print_process_state(void) {
     puts("");
 }
 
-static void fork_many(void) {
+static void fork_many(int count) {
     long sum = 0;
     fflush(stdout);
-    for (int i = 0, status; i < 3000; i++) {
+    for (int i = 0, status; i < count; i++) {
         if (!fork()) {
             free(malloc(100));
             (i % 2 ? exit : _exit)(i % 7);
@@ -260,7 +260,7 @@ int main(int count, char **arguments) {
     fflush(stdout);
 #define IS(name) !strcmp(arguments[1], name)
     if (IS("nothing")) sleep_ms(100);
-    else if (IS("forks")) fork_many();
+    else if (IS("forks")) fork_many(arguments[2] ? atoi(arguments[2]) : 3000);
     else if (IS("execs")) exec_repeatedly(arguments);
     else if (IS("close-everything")) close_everything();
     else if (IS("use-up-descriptors")) use_up_descriptors();

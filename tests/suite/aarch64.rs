@@ -114,28 +114,48 @@ fn finds_the_right_callers_with_and_without_frame_pointers_signatures_and_cfi() 
     }
 }
 
-#[test]
-fn debians_xz_and_redis_have_whole_stacks() {
-    Guest::aarch64().run(&["real_programs::xz", "real_programs::redis_under_its_benchmark"]);
+/// Checks a window on one of Debian's programs, most of whose samples must be below `function`.
+#[track_caller]
+fn assert_nearly_all_whole(window: &Window, function: &str) {
+    println!("{:.2}% of {} stacks are whole", 100.0 * window.whole_share(), window.samples());
+    assert!(window.samples() >= 500 && window.whole_share() >= 0.99, "{}", window.warnings());
+    assert!(window.share_under(function) > 0.5, "{:?}", window.list("functions"));
+    window.assert_complete();
 }
 
 #[test]
-fn the_hooks_keep_a_window_across_exec_and_pass_it_to_a_daemon() {
-    Guest::aarch64().hosts(&["hazards.c", "worker.c"]).run(&[
+fn debians_xz_and_redis_have_whole_stacks() {
+    if !Guest::aarch64().icount().enter() {
+        return;
+    }
+    let lab = Lab::new();
+    lab.sh(&format!("head -c 400K {} > input", staged("perftap")));
+    assert_nearly_all_whole(&lab.window("record --json -F 5000 -o xz -- xz -T2 input"), "liblzma.so");
+
+    let _server =
+        lab.spawn("exec perftap run -- redis-server --port 0 --unixsocket redis.sock --save '' > log");
+    wait_until("redis listens", || lab.path("redis.sock").exists());
+    lab.start("-F 10k");
+    lab.sh("redis-benchmark -s redis.sock -t set,get -r 10000 -n 20000 -P 16 -q");
+    assert_nearly_all_whole(&lab.stop(), "aeMain");
+}
+
+/// The first test covers `execl`, `execle` and `execlp`. In the second, the library runs as a program.
+#[test]
+fn a_window_goes_on_across_exec_and_passes_to_a_daemon() {
+    Guest::aarch64().icount().hosts(&["hazards.c"]).run(&[
         "control::a_window_goes_on_across_every_kind_of_exec",
-        "control::a_window_goes_on_across_exec",
-        "daemons::an_open_window_passes_to_the_daemon_that_survives",
+        "daemons::a_window_that_began_with_the_job_passes_on",
     ]);
 }
 
 /// Each library makes every thread's table of TLS blocks grow, and libc calls `free` when a thread ends.
 #[test]
 fn the_agents_threads_never_call_the_jobs_allocator() {
-    let guest = Guest::aarch64().compile("own_malloc", "own_malloc.c", "-O1 -fno-builtin -ldl").compile(
-        "tls.so",
-        "large_tls.c",
-        "-shared -fPIC -DTLS_BYTES=8",
-    );
+    let guest = Guest::aarch64()
+        .icount()
+        .compile("own_malloc", "own_malloc.c", "-O1 -fno-builtin -ldl")
+        .compile("tls.so", "large_tls.c", "-shared -fPIC -DTLS_BYTES=8");
     if !guest.enter() {
         return;
     }

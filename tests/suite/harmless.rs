@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use perftap_tests::*;
 
@@ -15,6 +16,25 @@ enum Session {
     AnswersFromOutside,
 }
 use Session::*;
+
+/// Closes a window and opens the next. In a guest, where starting a program is dear, bare commands do that.
+fn toggle(lab: &Lab) {
+    if !is_in_guest() {
+        lab.try_to("perftap stop --timeout 0.2s; perftap start --timeout 0.2s; sleep 0.01");
+        return;
+    }
+    for command in [5_u32, 4] {
+        if let Ok(mut word) = std::fs::File::options().write(true).open(lab.word()) {
+            word.write_all(&command.to_ne_bytes()).unwrap();
+        }
+        std::thread::sleep(Duration::from_millis(40));
+    }
+}
+
+/// Returns how often a host repeats its work, which is less often in a guest.
+fn repetitions(count: u32) -> u32 {
+    if is_in_guest() { count / 25 } else { count }
+}
 
 /// Toggles windows for as long as `work` lasts.
 fn while_toggling<T>(lab: &Lab, work: impl FnOnce() -> T) -> T {
@@ -28,7 +48,7 @@ fn while_toggling<T>(lab: &Lab, work: impl FnOnce() -> T) -> T {
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while !is_done.load(Ordering::Relaxed) {
-                lab.try_to("perftap stop --timeout 0.2s; perftap start --timeout 0.2s; sleep 0.01");
+                toggle(lab);
             }
         });
         let _raise = Raise(&is_done);
@@ -39,15 +59,21 @@ fn while_toggling<T>(lab: &Lab, work: impl FnOnce() -> T) -> T {
 /// Runs a host until it waits for the test, and then to its end. `{}` in `line` stands for the launcher.
 fn observe(lab: &Lab, line: &str, launcher: &str, must_answer: bool) -> Ran {
     std::fs::set_permissions(lab.path(""), std::fs::Permissions::from_mode(0o777)).unwrap();
-    let mut job = lab.spawn(&line.replace("{}", launcher));
+    // An agent must look at the command word often enough to see each bare command.
+    let run = if is_in_guest() { "run --poll 20ms" } else { "run" };
+    let mut job = lab.spawn(&line.replace("{}", &launcher.replace("run", run)));
     let reach_gate = || wait_until("the host is at its gate", || lab.path("waiting").exists());
     if launcher.is_empty() {
         reach_gate()
     } else {
         while_toggling(lab, reach_gate)
     }
-    let answer = must_answer
-        .then(|| lab.try_to("perftap start && perftap stop && perftap start && perftap stop --json"));
+    let commands = if is_in_guest() {
+        "perftap stop; perftap record --for 1ms --json"
+    } else {
+        "perftap start && perftap stop && perftap start && perftap stop --json"
+    };
+    let answer = must_answer.then(|| lab.try_to(commands));
     lab.sh(": > go");
     let ran = job.finish();
     if let Some(answer) = answer {
@@ -59,6 +85,7 @@ fn observe(lab: &Lab, line: &str, launcher: &str, must_answer: bool) -> Ran {
 fn behaves_alike(uid: Option<u32>, line: &str, session: Session) {
     let lab = || uid.map_or_else(Lab::new, Lab::of);
     let line = line.replace("HAZARD", &host("hazards")).replace("HOSTS/", &staged(""));
+    let line = line.replace("FORKS", &repetitions(3000).to_string());
     let bare = observe(&lab(), &line, "", false);
     assert_eq!(observe(&lab(), &line, "perftap run --start --", session == Answers), bare);
     assert_eq!(observe(&lab(), &line, "perftap run --start --outside --", true), bare);
@@ -82,7 +109,7 @@ const ROOT: Option<u32> = Some(0);
 hosts! {
     signals_limits_and_descriptors: ANYONE, "exec {} HAZARD nothing", Answers;
     what_the_parent_left: ANYONE, "trap '' PIPE INT CHLD; ulimit -Sn 200; umask 27; exec {} HAZARD nothing 0<&- 2>&- 9< /dev/null", Answers;
-    thousands_of_forks: ANYONE, "exec {} HAZARD forks", Answers;
+    thousands_of_forks: ANYONE, "exec {} HAZARD forks FORKS", Answers;
     every_kind_of_exec: ANYONE, "exec {} HAZARD execs", Answers;
     closing_every_descriptor: ANYONE, "exec {} HAZARD close-everything", Answers;
     running_out_of_descriptors: ANYONE, "exec {} HAZARD use-up-descriptors", Answers;
@@ -137,15 +164,16 @@ fn redis_serves_saves_and_daemonizes() {
     let cli = |command: &str| lab.try_to(&format!("redis-cli -s redis.sock {command}")).out;
     lab.sh("perftap run -- redis-server --port 0 --unixsocket $PWD/redis.sock --daemonize yes --pidfile $PWD/pid");
     wait_until("redis answers", || cli("ping") == "PONG\n");
+    let requests = repetitions(50_000);
     let counted = while_toggling(&lab, || {
-        lab.sh("redis-benchmark -s redis.sock -t incr -n 50000 -q");
+        lab.sh(&format!("redis-benchmark -s redis.sock -t incr -n {requests} -q"));
         cli("bgsave");
         wait_until("redis has saved", || lab.path("dump.rdb").exists());
         cli("get counter:__rand_int__")
     });
     let (agents, pid) = (lab.agents(), lab.sh("cat pid").out);
     cli("shutdown nosave");
-    assert_eq!(counted, "50000\n");
+    assert_eq!(counted, format!("{requests}\n"));
     assert_eq!(agents.iter().map(|agent| agent.0.to_string()).collect::<Vec<_>>(), [pid.trim()]);
     wait_until("the session has gone with redis", || !lab.board().exists());
 }
@@ -191,17 +219,41 @@ fn nginx_serves_and_reloads_with_its_workers_measured() {
     });
 }
 
-/// A guest has no compiler and no nginx.
-fn run_in(guest: Guest) {
-    guest.hosts(&["hazards.c"]).skip(&["the_users_own_preload", "nginx"]).run(&["harmless::"]);
+/// Runs the tests of `hosts` in a guest. If `PERFTAP_TEST_ALL_HOSTS` is set it runs all of them, which takes
+/// minutes, except the two that need a compiler or nginx.
+///
+/// The guest's clock counts instructions, so that perftap's timeouts do not depend on this machine's load.
+fn run_in(guest: Guest, hosts: &[&str]) {
+    let hosts = if std::env::var_os("PERFTAP_TEST_ALL_HOSTS").is_some() { &[""] } else { hosts };
+    let filters: Vec<String> = hosts.iter().map(|host| format!("harmless::{host}")).collect();
+    let filters: Vec<&str> = filters.iter().map(String::as_str).collect();
+    guest.icount().hosts(&["hazards.c"]).skip(&["the_users_own_preload", "nginx"]).run(&filters);
 }
 
+/// These hosts go through the hooks, or depend on the sizes of stacks and mappings.
 #[test]
 fn the_hosts_are_unharmed_on_aarch64() {
-    run_in(Guest::aarch64());
+    let hosts = [
+        "a_daemon_under_a_script",
+        "dropping_privileges",
+        "exit_from_a_signal_handler",
+        "locking_all_memory",
+        "pthread_exit_from_main",
+        "unsharing_the_user_namespace",
+    ];
+    run_in(Guest::aarch64(), &hosts);
 }
 
+/// These hosts depend on how the kernel treats descriptor tables, locked memory and the ends of threads.
 #[test]
 fn the_hosts_are_unharmed_on_the_oldest_kernel() {
-    run_in(Guest::x86_64().oldest_kernel());
+    let hosts = [
+        "a_daemon_under_a_script",
+        "being_killed_by_strict_seccomp",
+        "closing_every_descriptor",
+        "running_out_of_descriptors",
+        "the_exit_system_call_in_main_first",
+        "unsharing_the_user_namespace",
+    ];
+    run_in(Guest::x86_64().oldest_kernel(), &hosts);
 }
