@@ -103,16 +103,18 @@ impl TreeMeter {
         // The root of a cgroup is only its oldest process, and the `io` file of one that is exiting cannot be read.
         let has_exited = self.tree.cgroup().is_some()
             && read_stat(self.kernel, self.tree.root.pid).is_none_or(|stat| stat.is_exiting());
-        let missing_io = (self.without_io.contains(&self.tree.root) && !has_exited).then(|| match &self.root_io {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Missing {
-                status: MissingStatus::Unsupported,
-                why: "this kernel keeps no I/O accounts; it needs CONFIG_TASK_IO_ACCOUNTING".into(),
-            },
-            _ => Missing {
-                status: MissingStatus::Denied,
-                why: "this user may not read the process's /proc/PID/io; use `perftap attach` as root".into(),
-            },
-        });
+        let missing_io =
+            (self.without_io.contains(&self.tree.root) && !has_exited).then(|| match &self.root_io {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Missing {
+                    status: MissingStatus::Unsupported,
+                    why: "this kernel keeps no I/O accounts; it needs CONFIG_TASK_IO_ACCOUNTING".into(),
+                },
+                _ => Missing {
+                    status: MissingStatus::Denied,
+                    why: "this user may not read the process's /proc/PID/io; use `perftap attach` as root"
+                        .into(),
+                },
+            });
         PROCFS_COUNTERS.iter().zip(&UNITS).enumerate().map(move |(index, (name, unit))| {
             let source = match &missing_io {
                 Some(missing) if IO_COUNTERS.contains(&index) => Err(missing.clone()),
