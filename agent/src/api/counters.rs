@@ -377,6 +377,11 @@ impl CountSource {
             (Ok(_), None) if planned.code == EventCode::CONTEXT_SWITCHES => return Ok(Self::Rusage),
             (Ok(_), None) => return Err(Unavailable(explain::hidden_kernel(&Linux, planned.code).why)),
         };
+        if with_later_threads && opener.attr().pinned() != 0 {
+            let why = "the kernel does not say when a later thread loses a pinned counter; leave out :D, or \
+                       count one thread";
+            return Err(Unavailable(why.into()));
+        }
         let open = |mut attr: Attr, tid: Tid| {
             attr.set_inherit(with_later_threads.into());
             let mut without_children = attr;

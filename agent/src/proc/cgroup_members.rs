@@ -247,12 +247,21 @@ impl CgroupMembers {
     }
 
     /// Whether a new process was forked by a measured one. A container's init also adopts the orphans of
-    /// commands that were run in the container from outside, but those are in another POSIX session.
+    /// commands that were run in the container from outside, but those are in another POSIX session. One
+    /// that leads a session of its own may be either, and taking it for a newcomer is harmless.
     fn has_inherited_events(&self, stat: &Stat) -> bool {
         self.is_measured(stat.parent)
             && posix_session_of(stat.id.pid).is_none_or(|session| {
-                session == stat.id.pid || Some(session) == posix_session_of(stat.parent)
+                let leads_session = session == stat.id.pid;
+                Some(session) == posix_session_of(stat.parent)
+                    || (leads_session && !self.is_init(stat.parent))
             })
+    }
+
+    /// Whether a process is the first of its pid namespace.
+    fn is_init(&self, pid: Pid) -> bool {
+        let status = self.kernel.read_text(&format!("/proc/{pid}/status")).unwrap_or_default();
+        process::field(&status, "NSpid").and_then(|pids| pids.split_whitespace().last()) == Some("1")
     }
 
     fn is_foreign(&self, process: ProcessId) -> bool {

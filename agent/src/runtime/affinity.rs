@@ -14,9 +14,8 @@ type Mask = [u64; MASK_WORDS];
 
 /// Lets the calling thread run on all CPUs of the launch mask, if it has inherited only some of them.
 ///
-/// A job that has bound a thread may set affinities, unless it has added a seccomp filter since. So this does
-/// nothing under other filters than the `tried_filters` of its launcher.
-pub fn widen_to_launch_mask(tried_filters: Option<&str>) {
+/// This does nothing under a seccomp filter, which may kill the job for setting an affinity.
+pub fn widen_to_launch_mask() {
     let Some(launch) = launch_mask::get() else { return };
     let mut own: Mask = [0; MASK_WORDS];
     // SAFETY: the mask is writable, and has that size.
@@ -24,7 +23,7 @@ pub fn widen_to_launch_mask(tried_filters: Option<&str>) {
         unsafe { libc::syscall(libc::SYS_sched_getaffinity, 0, size_of::<Mask>(), &raw mut own) } > 0;
     // A thread that has other CPUs has been moved, and the launch mask no longer says where the job may run.
     let is_narrowed = own != *launch && own.iter().zip(launch).all(|(own, launch)| own & !launch == 0);
-    if is_read && is_narrowed && tried_filters.is_none_or(|tried| seccomp::is_absent_or_tried(Some(tried))) {
+    if is_read && is_narrowed && seccomp::filters().is_none() {
         // SAFETY: the mask has that size. The kernel leaves out the CPUs that the cpuset has lost since.
         unsafe { libc::syscall(libc::SYS_sched_setaffinity, 0, size_of::<Mask>(), launch.as_ptr()) };
     }

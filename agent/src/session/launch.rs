@@ -118,7 +118,7 @@ unsafe fn run_control_thread(settings: &Settings, role: Role, sender: &OutcomeSe
             return false;
         }
         // The agent's other threads inherit their CPUs from this one.
-        affinity::widen_to_launch_mask(settings.harmless_filters.as_deref());
+        affinity::widen_to_launch_mask();
         join_and_serve(settings, role, sender)
     });
     if let Some(panic) = panics::first() {

@@ -34,7 +34,9 @@ pub fn name_behind_placeholder(name: &str) -> Option<&str> {
 impl Event {
     /// Whether an agent of the first release measures the event as it was asked for.
     pub fn suits_first_release(&self) -> bool {
+        // That agent would count the switches between cgroups as 0 for an ordinary user.
         self.modifiers.is_only_level()
+            && self.code != EventCode::CGROUP_SWITCHES
             && self.code.core_kind().is_none()
             && self.rate.is_none()
             && self.scale.is_none()

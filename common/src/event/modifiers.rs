@@ -21,16 +21,6 @@ pub enum Level {
     Both,
 }
 
-impl Level {
-    fn plus(self, other: Self) -> Self {
-        match (self, other) {
-            (level, Self::Permitted) | (Self::Permitted, level) => level,
-            (own, other) if own == other => own,
-            _ => Self::Both,
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Modifiers {
     pub level: Level,
@@ -90,14 +80,15 @@ impl Modifiers {
         Ok(parsed)
     }
 
-    /// Adds a group's modifiers to those of a member, as perf does.
+    /// Adds a group's modifiers to those of a member, as perf does. Only a member's own level wins over
+    /// the group's, because the first release has named and counted such events so.
     pub(super) fn plus(self, group: Self) -> Result<Self, SpellingError> {
         let precise = self.precise + group.precise;
         if precise > MAX_PRECISE {
             return Err(SpellingError::TooPrecise);
         }
         Ok(Self {
-            level: self.level.plus(group.level),
+            level: if self.level == Level::Permitted { group.level } else { self.level },
             hypervisor: self.hypervisor || group.hypervisor,
             guest: self.guest || group.guest,
             host: self.host || group.host,

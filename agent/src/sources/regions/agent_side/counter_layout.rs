@@ -26,7 +26,7 @@ const NO_ROOM: &str = "the PMU has no counter left to count it a second time; \
                        name fewer events with -e, and first those that regions need";
 
 const GIVEN_UP: &str = "its PMU counter went to the cycles and instructions of the job's regions; \
-                        choose the events with -e to keep it";
+                        to keep it, name the events with -e, and this one first";
 
 /// A counter that the window gives up if regions need its place on the PMU.
 pub struct ExpendableCounter {
