@@ -21,6 +21,16 @@ pub enum Level {
     Both,
 }
 
+impl Level {
+    fn plus(self, other: Self) -> Self {
+        match (self, other) {
+            (level, Self::Permitted) | (Self::Permitted, level) => level,
+            (own, other) if own == other => own,
+            _ => Self::Both,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Modifiers {
     pub level: Level,

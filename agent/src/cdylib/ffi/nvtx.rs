@@ -80,7 +80,10 @@ impl NvtxMessage for Wide {
             // SAFETY: the caller gives a wide C string, and the loop stops at its terminator.
             match unsafe { *self.add(index) } {
                 0 => break,
-                unit => name.push(char::from_u32(unit as u32).unwrap_or(char::REPLACEMENT_CHARACTER)),
+                unit => name.push(
+                    char::from_u32(u32::from_ne_bytes(unit.to_ne_bytes()))
+                        .unwrap_or(char::REPLACEMENT_CHARACTER),
+                ),
             }
         }
         name.into_bytes().into()

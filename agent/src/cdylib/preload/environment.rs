@@ -40,7 +40,7 @@ unsafe fn possible_rank_variables<'a>() -> impl Iterator<Item = &'a [u8]> + Clon
             (0..).map(move |index| if list.is_null() { std::ptr::null_mut() } else { *list.add(index) });
         entries
             .take_while(|entry| !entry.is_null())
-            .filter(|entry| Rank::VARIABLE_INITIALS.contains(&(**entry as u8)))
+            .filter(|entry| Rank::VARIABLE_INITIALS.contains(&*entry.cast::<u8>()))
             .map(|entry| CStr::from_ptr(entry).to_bytes())
     }
 }
