@@ -22,6 +22,10 @@ const LINK_ARGUMENTS: [&str; 5] = [
      --wrap=__xpg_strerror_r,--wrap=__cxa_thread_atexit_impl",
 ];
 
+/// Even when it optimizes for size, LLVM inlines large functions that are marked `#[inline]`, as most of the
+/// standard library's are. This gives them the limit that other functions have.
+const LESS_INLINING: &str = "-Cllvm-args=-inlinehint-threshold=50";
+
 fn variable(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("Cargo sets {name}")).into()
 }
@@ -66,6 +70,7 @@ fn main() {
         .arg("--")
         .args(LINK_ARGUMENTS.map(|argument| format!("-Clink-arg={argument}")))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .env("CARGO_ENCODED_RUSTFLAGS", compiler_flags())
         // With `abort`, a panic in the agent would take the job with it.
         .env("CARGO_PROFILE_RELEASE_PANIC", "unwind")
         .status()
@@ -73,6 +78,14 @@ fn main() {
     assert!(status.success(), "the preloaded library did not build");
     let built = root.join("target").join(target).join("release/libperftap.so");
     fs::copy(built, out.join("libperftap.so")).expect("the library was built");
+}
+
+/// Returns the user's flags for the compiler, with ours added.
+fn compiler_flags() -> String {
+    let users = env::var("CARGO_ENCODED_RUSTFLAGS").unwrap_or_default();
+    let flags: Vec<&str> =
+        users.split('\x1f').filter(|flag| !flag.is_empty()).chain([LESS_INLINING]).collect();
+    flags.join("\x1f")
 }
 
 fn manifest(agent: &Path, common: &Path) -> String {
@@ -99,6 +112,10 @@ lto = true
 opt-level = "s"
 codegen-units = 1
 strip = true
+
+# No sample passes through this crate's loops.
+[profile.release.package.perftap-common]
+opt-level = "z"
 
 [workspace]
 "#
