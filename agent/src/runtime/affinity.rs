@@ -131,7 +131,7 @@ mod tests {
             let mut first = CpuSet::new();
             first.set(cpus_in(&launch)[0]).unwrap();
             sched_setaffinity(THIS_THREAD, &first).unwrap();
-            widen_to_launch_mask(None);
+            widen_to_launch_mask();
             assert_eq!(sched_getaffinity(THIS_THREAD).unwrap(), launch);
             for cpu in cpus_in(&launch).into_iter().chain([CpuSet::count() - 1, 100_000]) {
                 move_to_cpu(cpu as u32);
