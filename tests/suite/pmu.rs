@@ -223,7 +223,7 @@ fn hardware_spellings_mean_what_they_mean_to_perf() {
         &lab,
         "cycles:pp,cycles:P,instructions:h,r8:kp,cycles/period=1000/u,inst_retired,INST_RETIRED:u,\
          inst_retired/period=100/,armv8_pmuv3/cpu_cycles,name=x/,armv8_pmuv3/r8/,armv8_pmuv3/event=8,long/k,\
-         mine{cycles,instructions}:ue,{r8,r10008}:uW",
+         mine{cycles,instructions}:ue,{r8:k,r10008}:uW",
     );
     let window = lab.window("record --json -F 0 -e cycles:I,cycles:G,cpu/instructions/H,cycles:H -- true");
     assert_missing(&window, "cycles:I", "unsupported", "remove :I");

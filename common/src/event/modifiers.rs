@@ -90,15 +90,14 @@ impl Modifiers {
         Ok(parsed)
     }
 
-    /// Adds a group's modifiers to those of a member, as perf does. Only a member's own level wins over
-    /// the group's, because the first release has named and counted such events so.
+    /// Adds a group's modifiers to those of a member, as perf does.
     pub(super) fn plus(self, group: Self) -> Result<Self, SpellingError> {
         let precise = self.precise + group.precise;
         if precise > MAX_PRECISE {
             return Err(SpellingError::TooPrecise);
         }
         Ok(Self {
-            level: if self.level == Level::Permitted { group.level } else { self.level },
+            level: self.level.plus(group.level),
             hypervisor: self.hypervisor || group.hypervisor,
             guest: self.guest || group.guest,
             host: self.host || group.host,

@@ -60,7 +60,7 @@ fn reports_get_a_plain_and_distinct_name_for_each_event() {
             "cycles instructions cycles#2 r1a cpu/event=0x1a/",
         ),
         ("cycles:ppu,r1a:kp,cs:", "cycles:upp r1a:kp context-switches"),
-        ("ipc{cycles,instructions:k}:uDW", "cycles:u instructions:k"),
+        ("ipc{cycles,instructions:k}:uDW", "cycles:u instructions:uk"),
         ("cycles/period=1000/u,cycles/config1=1/u,cpu/cycles,name=x/k", "cycles:u cycles/config1=1/u x"),
         ("mem-loads/ldlat=30/P,mem:8/8:w/name=x,period=2/", "cpu/mem-loads,ldlat=30/P x"),
         ("sched:*,*:btrfs_cow_?lock:k", "sched:sched_switch sched:sched_waking btrfs:btrfs_COW_block:k"),

@@ -117,7 +117,7 @@ impl Machine {
         assert_eq!((std::env::consts::ARCH, cpus), (self.architecture.name(), self.cpus), "{remedy}");
         assert!(!self.has_oldest_kernel || kernel.starts_with("5.10."), "Linux {kernel}: {remedy}");
         assert!(!self.has_pointer_authentication || cpu_info.contains(" paca "), "{remedy}");
-        if self.has_icount {
+        if self.has_icount && self.architecture == Architecture::Aarch64 {
             let event = "/sys/bus/event_source/devices/armv8_pmuv3/events/inst_retired";
             assert!(Path::new(event).exists(), "{remedy}");
         }
@@ -189,8 +189,12 @@ impl Machine {
         if self.architecture != Architecture::X86_64 {
             return String::new();
         }
-        // QEMU passes this machine's TSC on.
-        format!("tsc=reliable tsc_early_khz={}", tsc::khz())
+        assert!(
+            !self.has_icount || self.cpus == 1,
+            "with icount, an x86-64 kernel hangs as it starts its second CPU"
+        );
+        // QEMU passes this machine's TSC on, except with icount, where it counts nanoseconds.
+        format!("tsc=reliable tsc_early_khz={}", if self.has_icount { 1_000_000 } else { tsc::khz() })
     }
 }
 

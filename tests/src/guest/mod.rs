@@ -57,8 +57,6 @@ impl Guest {
 
     /// Advances the clock by 1 ns for each instruction. Only an idle guest follows this machine's clock.
     pub fn icount(mut self) -> Self {
-        // With icount, an x86-64 kernel hangs while it starts its second CPU.
-        self.require(Architecture::Aarch64, "icount");
         self.machine.has_icount = true;
         self
     }

@@ -26,7 +26,7 @@ const TERMS: &str = "faults/period=1000/ faults/period=1000/u faults/name=x/ fau
     software/config=2,period=5/ software/config=2,name='a:b,c=d'/";
 
 const LISTS: &str = "{faults} {faults,dummy} {cycles,instructions}:u mine{faults,dummy} mine{faults,dummy}:u {faults,dummy}:D \
-    {faults:D,dummy} {faults,dummy}:e {faults,dummy}:S {faults,dummy}:W {faults,dummy}:G {faults:p,dummy}:p \
+    {faults:D,dummy} {faults,dummy}:e {faults,dummy}:S {faults,dummy}:W {faults,dummy}:G {faults:p,dummy}:p {faults:k,dummy}:u \
     {faults:G,dummy}:H {faults:u,dummy}:H {faults:k,dummy}:p {faults,dummy},{faults,minor-faults} {sched:sched_switch,faults}:k \
     {software/config=2/,dummy/name=x/}:I faults,faults faults,page-faults faults,software/config=2/ \
     faults/name=a/,faults/name=b/ faults:u,faults:k";
