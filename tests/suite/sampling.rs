@@ -48,7 +48,9 @@ fn each_window_has_its_own_label_events_and_rate() {
     assert_eq!(labels, [Some("slow"), Some("fast"), None, None]);
     for (window, hertz) in windows.iter().zip([200, 2000, 0, 200]) {
         let taken = window.samples() + window["samples"]["lost"].as_u64().unwrap();
-        assert_near(taken, window.count("task-clock") * hertz / 1_000_000_000, 0.2);
+        // The job has worked for 500 ms. Its task-clock also has what a virtual machine's host has taken.
+        let (least, most) = (hertz / 2, window.count("task-clock") * hertz / 1_000_000_000);
+        assert!((least * 8 / 10..=most * 12 / 10).contains(&taken), "{taken} samples at {hertz} Hz");
         assert_eq!(window["counters"].get("page-faults").is_some(), hertz == 2000);
     }
     assert_eq!(lab.window("report --json -w fast")["index"], 2);
