@@ -255,7 +255,11 @@ fn can_register(lab: &Lab, job: &mut Job, kib: u32) -> bool {
 fn assert_window_leaves_memory(lab: &Lab, job: &mut Job) {
     assert!(can_register(lab, job, 7680));
     assert_eq!(start(lab), "");
-    job.have_done("split 20");
+    // An emulated CPU's clock runs on while the other CPUs have their turns, so 20 ms can pass with no work.
+    wait_until("the job's work has been sampled", || {
+        job.have_done("split 20");
+        lab.window("report --json").function("heavy", "total") > 0
+    });
     assert!(can_register(lab, job, 2048));
     assert!(!can_register(lab, job, 7680), "this kernel does not charge perf's rings to io_uring's limit");
     let window = stop(lab);
