@@ -51,9 +51,13 @@ static void *loop(void *unused) {
     return unused;
 }
 
-/* Spins for `second_number` microseconds. */
+/* Spins for `second_number` microseconds. A CPU clock would take system calls, and an ordinary user's samples
+ * leave the kernel out. */
 static void *work_briefly(void *unused) {
-    rest(cpu_ns() + second_number * 1000);
+    struct timespec began, now;
+    clock_gettime(CLOCK_MONOTONIC, &began);
+    do clock_gettime(CLOCK_MONOTONIC, &now);
+    while ((now.tv_sec - began.tv_sec) * 1000000 + (now.tv_nsec - began.tv_nsec) / 1000 < second_number);
     return unused;
 }
 

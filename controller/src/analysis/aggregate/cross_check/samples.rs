@@ -169,10 +169,20 @@ fn expect_clock(
     };
     // Time that `/proc` has but perf's clock lacks cannot have been sampled, and may all be in this mode.
     let expected = mode_ns.saturating_sub(procfs_ns?.saturating_sub(busy_ns));
-    // The kernel divides the time between the modes by where its ticks fall, which are `TICK_NS` apart at
-    // most. This is three standard deviations of that.
-    let noise_ns = (1.5 * (busy_ns as f64 * TICK_NS as f64).sqrt()) as u64;
-    Some(Expectation { expected, lower_bound: expected.saturating_sub(noise_ns), upper_bound })
+    Some(Expectation { expected, lower_bound: least_time_in_mode(expected, busy_ns), upper_bound })
+}
+
+/// Returns the least time that a mode can really have had, if the kernel gives it `mode_ns` of `busy_ns`.
+///
+/// The kernel divides the time by where its ticks fall, which are `TICK_NS` apart at most. This is the lower
+/// end of Wilson's interval for that share, at three standard deviations.
+fn least_time_in_mode(mode_ns: u64, busy_ns: u64) -> u64 {
+    const Z: f64 = 3.0;
+    let ticks = (busy_ns as f64 / TICK_NS as f64).max(1.0);
+    let share = (mode_ns as f64 / busy_ns.max(1) as f64).min(1.0);
+    let half_width = Z * (ticks * share * (1.0 - share) + Z * Z / 4.0).sqrt();
+    let least_share = (ticks * share + Z * Z / 2.0 - half_width) / (ticks + Z * Z);
+    (least_share * busy_ns as f64) as u64
 }
 
 fn explain_shortfall(file: &CheckedFile<'_>, event: &SampledEvent<'_>, row: &Balance, period: u64) -> Cause {
@@ -236,4 +246,20 @@ pub fn describe(group: &[Finding<Cause>], files: &[MergedFile]) -> String {
         percent(measured, expected),
         finding::describe_processes(group, files)
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ticks_that_fell_in_a_mode_prove_some_time_there() {
+        let least_ms = |mode_ms: u64, busy_ms: u64| {
+            least_time_in_mode(mode_ms * 1_000_000, busy_ms * 1_000_000) / 1_000_000
+        };
+        assert_eq!(least_ms(0, 400), 0);
+        assert_eq!(least_ms(140, 400), 67);
+        assert_eq!(least_ms(400, 400), 326);
+        assert_eq!(least_ms(0, 0), 0);
+    }
 }
