@@ -136,7 +136,8 @@ fn read_spec_changes(
     notices: &mut Vec<String>,
 ) -> SpecChanges {
     let sets = match variables.get(EVENTS) {
-        Some(_) => variables.parse_variable(EVENTS, event::parse_sets, errors).unwrap_or_default(),
+        Some(_) => variables
+            .with_scales(variables.parse_variable(EVENTS, event::parse_sets, errors).unwrap_or_default()),
         None => variables.amd_counters(&Catalog::default(), notices),
     };
     let off_cpu = variables.parse_variable(OFF_CPU, parse_switch, errors).unwrap_or(false);
@@ -208,6 +209,20 @@ mod tests {
         variables.set(PERIOD, "7");
         variables.set_changes(&changes);
         assert_eq!(settings(&variables).defaults, Spec::default().with(&changes));
+    }
+
+    #[test]
+    fn scales_stay_out_of_the_variable_that_a_released_agent_reads() {
+        let sets = event::parse_sets("1/config=2,scale=0.25,unit=MiB,name=paged/,cs").unwrap();
+        let changes = SpecChanges { sets, ..SpecChanges::default() };
+        let mut variables = Variables::default();
+        variables.set_changes(&changes);
+        assert!(!variables.get(EVENTS).unwrap().to_string_lossy().contains("scale"));
+        assert_eq!(settings(&variables).defaults.scales().len(), 1);
+
+        variables.set(EVENTS, "cs");
+        let defaults = settings(&variables).defaults;
+        assert_eq!((defaults.counters.len(), defaults.scales().len()), (1, 0));
     }
 
     #[test]

@@ -29,6 +29,10 @@ pub const LAUNCH: &str = "PERFTAP_LAUNCH";
 /// Only perftap sets this. It names the seccomp filters under which `perf_event_open` was seen not to kill.
 pub const SECCOMP: &str = "PERFTAP_SECCOMP";
 
+/// Only perftap sets this. It repeats [`EVENTS`] with their scales, which a program that embeds the first
+/// release would refuse there.
+pub(super) const SCALED_EVENTS: &str = "PERFTAP_SCALED_EVENTS";
+
 /// AMD's variables apply where ours are not set. The second of these has replaced the first since ROCm 6.0.
 pub(super) const AMD_SEGMENTS: [&str; 2] = ["ROCPROFILER_ENABLE_AMDSYS", "ROCPROFILER_ENABLE_ROCSYS"];
 pub(super) const AMD_COUNTERS: &str = "ROCPROFILER_COUNTERS";

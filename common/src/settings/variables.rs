@@ -95,7 +95,13 @@ impl Variables {
     /// Sets the variables that give `changes` back when they are read.
     pub fn set_changes(&mut self, changes: &SpecChanges) {
         if !changes.sets.is_empty() {
-            self.set(EVENTS, event::spell(&changes.sets));
+            let unscaled = changes.without_scales().sets;
+            self.set(EVENTS, event::spell(&unscaled));
+            if unscaled == changes.sets {
+                self.remove(SCALED_EVENTS);
+            } else {
+                self.set(SCALED_EVENTS, event::spell(&changes.sets));
+            }
         }
         if let Some(event) = &changes.sample_event {
             self.set(SAMPLE_EVENT, event::spell(&[vec![event.clone()]]));
@@ -122,6 +128,14 @@ impl Variables {
         if changes.off_cpu {
             self.set(OFF_CPU, "1");
         }
+    }
+
+    /// Returns `sets` with the scales that the launcher has given them. The scales do not apply if the job has
+    /// since chosen other events.
+    pub(super) fn with_scales(&self, sets: Vec<Vec<Event>>) -> Vec<Vec<Event>> {
+        let scaled_sets = self.parse_variable(SCALED_EVENTS, event::parse_sets, &mut Vec::new());
+        let scaled = SpecChanges { sets: scaled_sets.unwrap_or_default(), ..SpecChanges::default() };
+        if scaled.without_scales().sets == sets { scaled.sets } else { sets }
     }
 
     /// Returns the sets of CPU events among AMD's counters. Those were written for another tool, so
