@@ -189,6 +189,19 @@ fn threads_too_brief_to_sample_are_counted_and_said() {
 }
 
 #[test]
+fn a_job_that_sampling_slows_at_each_switch_is_told() {
+    let lab = Lab::new();
+    let mut job = lab.run(&format!("-- {}", host("thread_cost")));
+    job.have_done("pair 0");
+    for (options, is_told) in [("", true), ("-F 0", false)] {
+        lab.start(options);
+        job.ask("switch 0");
+        let warnings = lab.stop().warnings();
+        assert_eq!(warnings.contains("sampling slows each switch"), is_told, "{warnings}");
+    }
+}
+
+#[test]
 fn a_recorded_command_is_measured_from_its_exec() {
     each_user(|lab| {
         lab.sh("echo 'void _exit(int); void _start(void) { _exit(0); }' | cc -x c - -static -nostartfiles -o tiny");

@@ -2,17 +2,22 @@
 
 use indexmap::IndexMap;
 
-use crate::analysis::model::{self, JobSize, Source, Window};
+use crate::analysis::model::{self, JobSize, Source, Unit, Window};
 use crate::analysis::sum::saturating_sum;
 use crate::recording::merge::ModuleKey;
 use crate::recording::symbols::WindowSymbols;
-use crate::support::units::{count, percent};
+use crate::support::units::{amount, count, percent};
 
 /// The number of ranks that one warning names, at most.
 const MAX_NAMED: usize = 8;
 
 /// About how many bytes a thread reads from its counters for each call of a region.
 const READ_BYTES_PER_CALL: u64 = 200;
+
+/// Sampling adds up to 20 µs to a context switch. That is worth a warning if a window has at least this many
+/// switches, with less than this much CPU time for each.
+const MIN_COSTLY_SWITCHES: u64 = 20_000;
+const MAX_COSTLY_TURN_NS: u64 = 50_000;
 
 /// Returns a warning for each thing that the finished model of a window lacks.
 pub fn describe_omissions(window: &Window) -> Vec<String> {
@@ -22,6 +27,7 @@ pub fn describe_omissions(window: &Window) -> Vec<String> {
         describe_missing_ranks(window),
         describe_excluded_kernel(window),
         describe_reads_by_regions(window),
+        describe_costly_switches(window),
     ];
     let mut all = describe_unsampled(window);
     all.extend(warnings.into_iter().flatten());
@@ -123,6 +129,21 @@ fn describe_reads_by_regions(window: &Window) -> Option<String> {
         format!(
             "read-bytes includes the regions' reads of their counters, some {READ_BYTES_PER_CALL} bytes for \
              each call"
+        )
+    })
+}
+
+/// Warns if the job switched threads so often that sampling will have slowed it. The kernel stops and starts
+/// a sampler at each switch, unless that belongs to a whole CPU.
+fn describe_costly_switches(window: &Window) -> Option<String> {
+    let switches = model::counter_value(&window.counters, "context-switches")?;
+    let turn_ns = model::counter_value(&window.counters, "task-clock")? / switches.max(1);
+    let is_costly = switches >= MIN_COSTLY_SWITCHES && turn_ns < MAX_COSTLY_TURN_NS;
+    (is_costly && window.sampled().is_some() && !window.is_per_cpu).then(|| {
+        format!(
+            "threads ran for {} between context switches, and sampling slows each switch, so the job was \
+             slower than usual; -F 99 costs less, and -F 0 least",
+            amount(turn_ns, Unit::Nanoseconds)
         )
     })
 }
