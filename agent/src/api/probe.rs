@@ -11,10 +11,10 @@ use crate::kernel::{Kernel, Linux, attr, current_tid, explain, seccomp};
 pub use crate::perf::cpu_claim::sweep_cpu_claims;
 use crate::perf::per_cpu;
 use crate::perf::plan::Plan;
+use crate::perf::ring_choice::{RingChoice, RingOptions, choose_rings};
 use crate::perf::rings::RingKind;
 use crate::proc::tree::Listing;
 use crate::runtime::isolation;
-use crate::sources::context::events::{RingChoice, RingOptions, choose_rings};
 
 /// What this user can measure of a [`Spec`] on this machine.
 pub struct Measurable {

@@ -16,7 +16,7 @@ use super::system::page_bytes;
 /// A ring, with the event that it was mapped from.
 #[derive(Debug)]
 pub struct Ring {
-    memory: RingMemory,
+    pub memory: RingMemory,
     owner: OwnedFd,
 }
 
@@ -46,20 +46,6 @@ impl Ring {
 
     pub fn into_parts(self) -> (OwnedFd, RingMemory) {
         (self.owner, self.memory)
-    }
-}
-
-impl std::ops::Deref for Ring {
-    type Target = RingMemory;
-
-    fn deref(&self) -> &RingMemory {
-        &self.memory
-    }
-}
-
-impl std::ops::DerefMut for Ring {
-    fn deref_mut(&mut self) -> &mut RingMemory {
-        &mut self.memory
     }
 }
 

@@ -5,7 +5,7 @@ use perftap_common::recording::frame::Missing;
 
 use super::event_ring::{EventRing, KIB, RingFailure, RingKind, SAMPLE_OVERHEAD_BYTES};
 use super::ring_sizes::{MIN_BUSY_RING_BYTES, busy_ring_bytes};
-use crate::kernel::explain::{self, Attempt};
+use crate::kernel::explain::Attempt;
 use crate::kernel::{Attr, Kernel, attr, current_tid, page_bytes};
 
 /// With more CPUs than this, the events that each thread would inherit slow down its creation too much.
@@ -81,15 +81,9 @@ fn map_ring(
     writer: &Attr,
     bytes: usize,
 ) -> Result<EventRing, RingFailure> {
-    let owner =
-        kernel.open_event(&attr::ring_owner(bytes / 4), current_tid(), Some(cpu)).map_err(|errno| {
-            let explanation = explain::refusal(kernel, errno, EventCode::DUMMY, Attempt::OwnUserCode);
-            RingFailure { errno, is_of_mapping: false, explanation }
-        })?;
-    let ring = kernel.map_ring(owner, bytes).map_err(|errno| RingFailure {
-        errno,
-        is_of_mapping: true,
-        explanation: explain::ring_refusal(kernel, errno),
-    })?;
+    let owner = kernel
+        .open_event(&attr::ring_owner(bytes / 4), current_tid(), Some(cpu))
+        .map_err(|errno| RingFailure::of_event(kernel, errno, EventCode::DUMMY, Attempt::OwnUserCode))?;
+    let ring = kernel.map_ring(owner, bytes).map_err(|errno| RingFailure::of_mapping(kernel, errno))?;
     Ok(EventRing::new(kind, Some(cpu), ring, writer))
 }

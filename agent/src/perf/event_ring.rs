@@ -3,12 +3,14 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
+use perftap_common::event::EventCode;
 use perftap_common::recording::frame::Missing;
 
 use super::raw_record::SampleLayout;
 use super::record::{PerfRecord, RecordHeader};
 use super::ring_bytes::Backlog;
-use crate::kernel::{Attr, Ring, RingMemory};
+use crate::kernel::explain::{self, Attempt};
+use crate::kernel::{Attr, Kernel, Ring, RingMemory};
 
 pub const KIB: usize = 1024;
 
@@ -49,11 +51,21 @@ pub struct ItemOrigin {
 pub struct RingFailure {
     pub errno: Errno,
     /// Whether the event was opened, and it was its mapping that failed.
-    pub is_of_mapping: bool,
+    is_of_mapping: bool,
     pub explanation: Missing,
 }
 
 impl RingFailure {
+    /// Describes the kernel's refusal to open the event `code`.
+    pub fn of_event(kernel: &dyn Kernel, errno: Errno, code: EventCode, attempt: Attempt) -> Self {
+        Self { errno, is_of_mapping: false, explanation: explain::refusal(kernel, errno, code, attempt) }
+    }
+
+    /// Describes the kernel's refusal to map an open event.
+    pub fn of_mapping(kernel: &dyn Kernel, errno: Errno) -> Self {
+        Self { errno, is_of_mapping: true, explanation: explain::ring_refusal(kernel, errno) }
+    }
+
     /// Whether a smaller ring might be granted. EAGAIN comes after `mlockall(MCL_FUTURE)`, which charges
     /// a mapping to `RLIMIT_MEMLOCK` in full.
     pub fn is_lack_of_memory(&self) -> bool {

@@ -3,7 +3,8 @@
 //! Opening takes four steps:
 //!
 //! 1. `plan` tries each event of a spec, to learn how it can be measured here.
-//! 2. `ring_budget` says how much memory ring buffers may lock, and on a small machine `cpu_rings` maps those.
+//! 2. `ring_budget` says how much memory ring buffers may lock, and `ring_choice` whom they belong to. On a small
+//!    machine `cpu_rings` then maps them.
 //! 3. `event_set` lists the events that each thread or CPU gets.
 //! 4. `attach` opens them on a process tree, or `per_cpu` on CPUs. The result is a `descriptor_pool`.
 //!    On a large machine, `attach` then gives each thread its `thread_rings`, with `ring_sizes`.
@@ -31,6 +32,7 @@ pub mod record;
 pub mod registers;
 pub mod ring_budget;
 pub mod ring_bytes;
+pub mod ring_choice;
 mod ring_sizes;
 pub mod rings;
 pub mod thread_rings;

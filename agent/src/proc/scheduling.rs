@@ -9,13 +9,15 @@ pub struct Times {
     pub cpu_ns: u64,
     /// How long the thread has been ready to run without having a CPU.
     pub run_delay_ns: u64,
+    /// How often the thread has been given a CPU.
+    pub turns: u64,
 }
 
 /// Returns `None` if the thread has gone, or the kernel keeps no such times.
 pub fn read_times(kernel: &dyn Kernel, pid: Pid, tid: Tid) -> Option<Times> {
     let text = kernel.read_text(&format!("/proc/{pid}/task/{tid}/schedstat")).ok()?;
-    let mut numbers = text.split(' ').map(|word| word.parse().ok());
-    Some(Times { cpu_ns: numbers.next()??, run_delay_ns: numbers.next()?? })
+    let mut numbers = text.split_whitespace().map(|word| word.parse().ok());
+    Some(Times { cpu_ns: numbers.next()??, run_delay_ns: numbers.next()??, turns: numbers.next()?? })
 }
 
 /// Returns how often the thread has left a CPU.

@@ -123,7 +123,7 @@ impl Sampler {
     /// Returns all records that have not been read yet. Only a record that wraps around the end of the ring
     /// buffer is copied.
     pub fn batch(&mut self) -> Batch<'_> {
-        let runs = Backlog(self.ring.unread()).unwrapped(&mut self.scratch);
+        let runs = Backlog(self.ring.memory.unread()).unwrapped(&mut self.scratch);
         Batch { ring: &self.ring, runs, layout: self.layout }
     }
 }
@@ -307,6 +307,6 @@ impl Drop for Batch<'_> {
     fn drop(&mut self) {
         let bytes = std::mem::take(&mut self.runs).iter().map(|run| run.len()).sum();
         // SAFETY: the batch has the sampler to itself, and no record outlives its borrow of the batch.
-        unsafe { self.ring.release(bytes) };
+        unsafe { self.ring.memory.release(bytes) };
     }
 }

@@ -6,6 +6,7 @@
 use perftap_common::clock;
 
 use super::table::{MAX_WATCHED_THREADS, Thread, ThreadState, ThreadTable};
+use crate::perf::event_ring::EventRing;
 use crate::perf::ring_sizes::SampleRingSizes;
 
 /// One round of moving memory. Indexes of threads stay valid throughout.
@@ -21,7 +22,7 @@ pub struct Balancing<'a> {
     /// Whether samplers have been opened. Only that ends a round at its deadline, so that each makes progress.
     has_opened: bool,
     /// Whether some thread has lost its tracker, if only for a moment.
-    pub has_evicted: bool,
+    pub has_closed_tracker: bool,
 }
 
 impl<'a> Balancing<'a> {
@@ -45,7 +46,7 @@ impl<'a> Balancing<'a> {
             evictable: Vec::new(),
             may_have_large_trackers: true,
             has_opened: false,
-            has_evicted: false,
+            has_closed_tracker: false,
         };
         for (index, thread) in round.table.threads.iter().enumerate() {
             if thread.state != ThreadState::Ended && thread.sample_ring_bytes() > round.due_of(thread) {
@@ -90,7 +91,7 @@ impl<'a> Balancing<'a> {
             let is_worth_eviction = self.thread(index).state == ThreadState::Busy;
             let Some(quiet) = self.evictable.pop_if(|_| is_worth_eviction) else { return };
             self.table.close_rings(quiet);
-            self.has_evicted = true;
+            self.has_closed_tracker = true;
         }
         let mut bytes = self.tracker_bytes;
         while bytes + beside_tracker > self.table.free_bytes() {
@@ -109,7 +110,7 @@ impl<'a> Balancing<'a> {
         let largest = self.table.threads.iter().map(bytes_of).enumerate().max_by_key(|(_, bytes)| *bytes);
         let Some((index, _)) = largest.filter(|(_, bytes)| *bytes > least) else { return false };
         self.table.open_tracker(index, least);
-        self.has_evicted = true;
+        self.has_closed_tracker = true;
         true
     }
 
@@ -158,18 +159,38 @@ impl<'a> Balancing<'a> {
     /// `deadline_ns` on the monotonic clock.
     pub fn sample_all(&mut self, deadline_ns: u64) -> bool {
         let mut is_done = true;
-        for state in [ThreadState::Busy, ThreadState::Quiet] {
-            for index in 0..self.table.threads.len() {
-                if self.thread(index).state != state {
-                    continue;
-                }
-                self.has_opened = false;
-                is_done &= self.sample(index);
-                if self.has_opened && clock::monotonic_ns() > deadline_ns {
-                    return false;
-                }
+        for index in self.busy_first(0..self.table.threads.len()) {
+            self.has_opened = false;
+            is_done &= self.sample(index);
+            if self.has_opened && clock::monotonic_ns() > deadline_ns {
+                return false;
             }
         }
         is_done
+    }
+
+    /// Replaces the trackers that still write switch records after those have been given up. Returns false if
+    /// work is left at `deadline_ns`.
+    pub fn drop_switch_records(&mut self, deadline_ns: u64) -> bool {
+        if self.table.opener.has_switch_records() {
+            return true;
+        }
+        for index in 0..self.table.threads.len() {
+            let thread = self.thread(index);
+            let Some(bytes) = thread.tracker.as_ref().map(EventRing::capacity) else { continue };
+            if thread.has_switch_records && thread.state != ThreadState::Ended {
+                if clock::monotonic_ns() > deadline_ns {
+                    return false;
+                }
+                self.table.open_tracker(index, bytes);
+            }
+        }
+        true
+    }
+
+    /// Returns those of `indexes` whose threads may have rings, the busy ones first.
+    pub fn busy_first(&self, indexes: impl Iterator<Item = usize> + Clone) -> Vec<usize> {
+        let in_state = |state| indexes.clone().filter(move |index| self.thread(*index).state == state);
+        in_state(ThreadState::Busy).chain(in_state(ThreadState::Quiet)).collect()
     }
 }

@@ -9,7 +9,7 @@ use perf_event_open_sys::bindings as sys;
 use perftap_common::event::EventCode;
 use perftap_common::process::Tid;
 
-use crate::kernel::explain::{self, Attempt};
+use crate::kernel::explain::Attempt;
 use crate::kernel::{Attr, Kernel, page_bytes};
 use crate::perf::event_ring::{EventRing, RingFailure, RingKind};
 use crate::perf::ring_sizes::{self, Demand};
@@ -60,7 +60,7 @@ impl Opener {
     pub fn new(kernel: &'static dyn Kernel, events: ThreadEvents) -> Result<Self, RingFailure> {
         match Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC) {
             Ok(wakeups) => Ok(Self { kernel, events, wakeups, begins_at_exec: false }),
-            Err(errno) => Err(refusal(kernel, errno, EventCode::DUMMY)),
+            Err(errno) => Err(RingFailure::of_event(kernel, errno, EventCode::DUMMY, Attempt::JobThread)),
         }
     }
 
@@ -121,9 +121,7 @@ impl Opener {
         let ring = kernel.map_ring(event, bytes).map_err(|errno| match errno {
             // Newer kernels refuse to map an event whose thread has just exited.
             Errno::ENODEV => refused(Errno::ESRCH),
-            _ => {
-                RingFailure { errno, is_of_mapping: true, explanation: explain::ring_refusal(kernel, errno) }
-            }
+            _ => RingFailure::of_mapping(kernel, errno),
         })?;
         // The event of a thread that has ended is ready for ever, so only its edge is reported.
         let interest = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, key);
@@ -132,7 +130,7 @@ impl Opener {
     }
 
     pub fn refusal(&self, errno: Errno) -> RingFailure {
-        refusal(self.kernel, errno, self.events.sampled_code)
+        RingFailure::of_event(self.kernel, errno, self.events.sampled_code, Attempt::JobThread)
     }
 
     /// Returns the keys of the threads that have ended since the last call, in order.
@@ -151,13 +149,5 @@ impl Opener {
                 return ended;
             }
         }
-    }
-}
-
-fn refusal(kernel: &dyn Kernel, errno: Errno, code: EventCode) -> RingFailure {
-    RingFailure {
-        errno,
-        is_of_mapping: false,
-        explanation: explain::refusal(kernel, errno, code, Attempt::JobThread),
     }
 }

@@ -166,7 +166,7 @@ impl ThreadRings {
                 _ => Watch::Unwatched,
             });
         }
-        self.has_missed_records |= round.has_evicted || outcomes.contains(&Watch::Unwatched);
+        self.has_missed_records |= round.has_closed_tracker || outcomes.contains(&Watch::Unwatched);
         self.is_unbalanced = true;
         outcomes
     }
@@ -259,21 +259,9 @@ impl ThreadRings {
 
     /// Opens and resizes samplers, until `deadline_ns` on the monotonic clock at the latest.
     pub fn balance(&mut self, deadline_ns: u64) {
-        self.is_unbalanced = !Balancing::new(&mut self.table).sample_all(deadline_ns);
-        if self.table.opener.has_switch_records() {
-            return;
-        }
-        for index in 0..self.table.threads.len() {
-            let thread = &self.table.threads[index];
-            let Some(tracker) = &thread.tracker else { continue };
-            if thread.has_switch_records && thread.state != ThreadState::Ended {
-                if clock::monotonic_ns() > deadline_ns {
-                    self.is_unbalanced = true;
-                    break;
-                }
-                self.table.open_tracker(index, tracker.capacity());
-            }
-        }
+        let mut round = Balancing::new(&mut self.table);
+        let has_all_samplers = round.sample_all(deadline_ns);
+        self.is_unbalanced = !(round.drop_switch_records(deadline_ns) && has_all_samplers);
     }
 
     /// Returns the processes in which some thread has been without a tracker since the last call.
@@ -293,15 +281,13 @@ impl ThreadRings {
     pub fn watch_reviewed(&mut self) -> Vec<Task> {
         let mut watched = Vec::new();
         let mut round = Balancing::new(&mut self.table);
-        for state in [ThreadState::Busy, ThreadState::Quiet] {
-            for &index in &self.review.untracked {
-                if round.thread(index).state == state && round.thread(index).tracker.is_none() {
-                    round.watch(index);
-                    watched.extend(round.thread(index).tracker.is_some().then_some(round.thread(index).task));
-                }
+        for index in round.busy_first(self.review.untracked.iter().copied()) {
+            if round.thread(index).tracker.is_none() {
+                round.watch(index);
+                watched.extend(round.thread(index).tracker.is_some().then_some(round.thread(index).task));
             }
         }
-        self.has_missed_records |= round.has_evicted;
+        self.has_missed_records |= round.has_closed_tracker;
         watched
     }
 
@@ -323,17 +309,13 @@ fn open_table(setup: &Setup, threads: &[NewThread], budget: usize) -> Result<Thr
     let mut round = Balancing::new(&mut table);
     let interval_ns = DISCARD_INTERVAL_NS * (1 + threads.len() / THREADS_PER_DISCARD_INTERVAL) as u64;
     let mut discarded_ns = clock::monotonic_ns();
-    for state in [ThreadState::Busy, ThreadState::Quiet] {
-        for index in 0..threads.len() {
-            if clock::monotonic_ns() > discarded_ns + interval_ns {
-                round.discard_records();
-                discarded_ns = clock::monotonic_ns();
-            }
-            if round.thread(index).state == state {
-                round.watch(index);
-                round.sample(index);
-            }
+    for index in round.busy_first(0..threads.len()) {
+        if clock::monotonic_ns() > discarded_ns + interval_ns {
+            round.discard_records();
+            discarded_ns = clock::monotonic_ns();
         }
+        round.watch(index);
+        round.sample(index);
     }
     Ok(table)
 }

@@ -5,8 +5,7 @@
 use std::collections::BTreeSet;
 
 use perftap_common::process::Pid;
-use perftap_common::recording::frame::{Missing, Scope, Unsampled};
-use perftap_common::settings::RingOwner;
+use perftap_common::recording::frame::{Scope, Unsampled};
 use perftap_common::spec::Spec;
 
 use super::follower::Follower;
@@ -16,18 +15,11 @@ use crate::perf::attach::Attacher;
 use crate::perf::descriptor_pool::DescriptorPool;
 use crate::perf::per_cpu::{self, PerCpuError};
 use crate::perf::plan::Plan;
+use crate::perf::ring_budget;
+use crate::perf::ring_choice::{RingChoice, RingOptions, choose_rings, open_cpu_rings};
 use crate::perf::rings::RingSet;
-use crate::perf::{cpu_rings, ring_budget};
 use crate::proc::pending_exec;
-use crate::proc::tree::{Listing, ProcessTree};
-
-/// How a job's rings are to be chosen.
-#[derive(Clone, Copy, Default)]
-pub struct RingOptions {
-    pub owner: RingOwner,
-    /// The number of agents among which the node's lockable memory is shared.
-    pub agents_on_node: usize,
-}
+use crate::proc::tree::ProcessTree;
 
 pub struct PerfEvents {
     pub plan: Plan,
@@ -161,49 +153,4 @@ fn describe_unsampled(
         why: why(),
         processes: pids,
     })
-}
-
-/// The kind of rings that a job gets.
-pub enum RingChoice {
-    OfCpus(Box<RingSet>),
-    /// The rings are opened with the threads' other events, and may lock this much.
-    OfThreads {
-        budget: usize,
-    },
-}
-
-/// Maps rings for the CPUs if those suit the job, and otherwise says what rings for its threads may take.
-pub fn choose_rings(
-    kernel: &dyn Kernel,
-    plan: &Plan,
-    job: &Listing,
-    options: RingOptions,
-) -> Result<RingChoice, Missing> {
-    let online = kernel.online_cpus().unwrap_or_default();
-    let pids = job.processes.iter().map(|process| process.stat.id.pid);
-    let budget = ring_budget::share(kernel, online.len().max(1), options.agents_on_node, pids);
-    let prefers_cpus = match options.owner {
-        RingOwner::Auto => cpu_rings::suit_a_job(online.len(), budget, plan.samplers().next().is_some()),
-        RingOwner::Cpu => true,
-        RingOwner::Thread => false,
-    };
-    if prefers_cpus && !online.is_empty() {
-        match open_cpu_rings(kernel, &online, plan, budget) {
-            Ok(rings) => return Ok(RingChoice::OfCpus(Box::new(rings))),
-            Err(missing) if options.owner == RingOwner::Cpu => return Err(missing),
-            // The rings of threads can be far smaller.
-            Err(_) => {}
-        }
-    }
-    Ok(RingChoice::OfThreads { budget })
-}
-
-fn open_cpu_rings(
-    kernel: &dyn Kernel,
-    cpus: &BTreeSet<u32>,
-    plan: &Plan,
-    budget: usize,
-) -> Result<RingSet, Missing> {
-    let samplers: Vec<_> = plan.samplers().map(|(kind, attrs)| (kind, attrs.attr())).collect();
-    cpu_rings::open(kernel, &Vec::from_iter(cpus.iter().copied()), &samplers, budget).map(RingSet::of_cpus)
 }

@@ -24,13 +24,13 @@ use perftap_common::spec::Spec;
 
 use super::collector::{ArmedCollector, Collector};
 use super::context::Context;
-use super::context::events::RingOptions;
 use super::list::arm_all;
 use super::source::CheckpointKind;
 use crate::code::interner::Interner;
 use crate::kernel::{Attr, Count, EVERY_THREAD, Kernel, Linux, Pmu, Ring, current_tid, page_bytes};
 use crate::perf::per_cpu;
 use crate::perf::plan::Plan;
+use crate::perf::ring_choice::RingOptions;
 use crate::proc::tree::ProcessTree;
 
 /// A simulated machine. Its fields say how it differs from the real one.

@@ -7,13 +7,14 @@ use std::collections::{HashMap, HashSet};
 
 use perftap_common::clock;
 use perftap_common::event::EventCode;
-use perftap_common::process::{self, Pid, Tid};
+use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{Row, Scope};
 
 use super::accounting::Usage;
 use crate::kernel::{Attr, Kernel};
 use crate::perf::plan::Plan;
 use crate::perf::record::Task;
+use crate::proc::scheduling;
 use crate::proc::tasks::read_thread_stat;
 use crate::proc::tree::Listing;
 use crate::runtime::isolation::THREAD_NAME;
@@ -155,22 +156,18 @@ impl OtherAgents {
             self.threads.remove(&tid);
             return;
         };
-        let file =
-            |name: &str| kernel.read_text(&format!("/proc/{pid}/task/{tid}/{name}")).unwrap_or_default();
+        let io = kernel.read_text(&format!("/proc/{pid}/task/{tid}/io")).unwrap_or_default();
         let time = Usage::of_ticks(stat.user_ticks, stat.system_ticks, clock::tick_ns());
-        let growth = time + Usage::of_io(&file("io")).unwrap_or_default() - thread.usage;
+        let growth = time + Usage::of_io(&io).unwrap_or_default() - thread.usage;
         thread.usage = thread.usage + growth;
         let total = self.usage.entry(pid).or_default();
         *total = *total + growth;
 
         let Some(ancestor) = thread.ancestor else { return };
-        let numbers: Vec<u64> =
-            file("schedstat").split_whitespace().map_while(|word| word.parse().ok()).collect();
-        let [cpu_ns, _delay_ns, switches] = numbers[..] else { return };
-        let migrations =
-            process::field(&file("sched"), "se.nr_migrations").and_then(|word| word.parse().ok());
-        let migrations = migrations.unwrap_or(thread.events.migrations);
-        let now = EventCounts { cpu_ns, faults: stat.faults, switches, migrations };
+        let Some(times) = scheduling::read_times(kernel, pid, tid) else { return };
+        let migrations = scheduling::read_migrations(kernel, pid, tid).unwrap_or(thread.events.migrations);
+        let now =
+            EventCounts { cpu_ns: times.cpu_ns, faults: stat.faults, switches: times.turns, migrations };
         self.events.entry(ancestor).or_default().add_growth(thread.events, now);
         thread.events = now;
     }

@@ -15,10 +15,10 @@ use perftap_common::spec::Spec;
 
 use super::registry::SharedRegistry;
 use crate::kernel::{Attr, Count, Kernel, Linux, Pmu};
+use crate::perf::ring_choice::RingOptions;
 use crate::proc::tree::ProcessTree;
 use crate::sources::collector::ArmedCollector;
 use crate::sources::context::Context;
-use crate::sources::context::events::RingOptions;
 use crate::sources::list::arm_all;
 use crate::sources::regions::shared::mapping::MappedBuffer;
 use crate::sources::source::CheckpointKind;
