@@ -16,13 +16,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define CHECK(holds)                                                                                         \
-    do {                                                                                                     \
-        if (!(holds)) {                                                                                      \
-            printf("line %d: %s\n", __LINE__, perftap_last_error());                                         \
-            exit(1);                                                                                         \
-        }                                                                                                    \
-    } while (0)
+#include "check.h"
 
 enum { STEP = 10000, PAGE_BYTES = 4096 };
 

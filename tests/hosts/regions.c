@@ -16,19 +16,14 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "check.h"
+
 #define NOINLINE __attribute__((noinline, noclone))
 #define REGION(name, body)                                                                                   \
     do {                                                                                                     \
         perftap_region_begin(name);                                                                          \
         body;                                                                                                \
         perftap_region_end();                                                                                \
-    } while (0)
-#define CHECK(holds)                                                                                         \
-    do {                                                                                                     \
-        if (!(holds)) {                                                                                      \
-            printf("line %d: %s\n", __LINE__, perftap_last_error());                                         \
-            exit(1);                                                                                         \
-        }                                                                                                    \
     } while (0)
 
 static volatile long watched;

@@ -277,7 +277,7 @@ fn many_threads_leave_memory_for_io_uring() {
 
 fn many_ranks_leave_memory_for_io_uring() {
     let lab = Lab::new();
-    let mut ranks = start_ranks(&lab, 8, "worker", |_| with_limits(8192));
+    let mut ranks = start_ranks(&lab, 16, "worker", |_| with_limits(8192));
     assert_window_leaves_memory(&lab, &mut ranks[0]);
 }
 
