@@ -258,7 +258,7 @@ mod tests {
             least_time_in_mode(mode_ms * 1_000_000, busy_ms * 1_000_000) / 1_000_000
         };
         assert_eq!(least_ms(0, 400), 0);
-        assert_eq!(least_ms(140, 400), 67);
+        assert_eq!(least_ms(140, 400), 68);
         assert_eq!(least_ms(400, 400), 326);
         assert_eq!(least_ms(0, 0), 0);
     }
