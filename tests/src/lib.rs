@@ -27,7 +27,7 @@ pub use guest::{Guest, GuestError, set_sysctl};
 pub use job::{Job, is_running, signal};
 pub use lab::{Lab, each_user};
 pub use lock::Lock;
-pub use python::{python, tools};
+pub use python::{conda_python, python, tools};
 pub use skip::{have, have_program, have_root, say_skipped};
 pub use stage::{compile, host, linked_host, repository, staged};
 pub use window::Window;

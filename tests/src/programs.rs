@@ -62,7 +62,7 @@ fn find_python(lab: &Lab, environment: &str, trial: &str) -> Option<String> {
 
 pub fn python(lab: &Lab) -> Option<Running> {
     let python =
-        find_python(lab, "python", "-X perf -c 'import sys; assert sys.is_stack_trampoline_active()'");
+        find_python(lab, "pythons/3.13", "-X perf -c 'import sys; assert sys.is_stack_trampoline_active()'");
     have(python.is_some(), "Python 3.12 or later");
     Some(vec![lab.run(&format!("-- {} -X perf {} pure", python?, staged("work.py")))])
 }

@@ -13,6 +13,13 @@ pub fn tools() -> PathBuf {
     std::env::var_os("PERFTAP_TEST_TOOLS").map_or_else(default, PathBuf::from)
 }
 
+/// The interpreter of one of conda-forge's environments, such as `pythons/3.9` or `torch`; `None`, with the
+/// test skipped, if it is not installed.
+pub fn conda_python(environment: &str) -> Option<String> {
+    let path = tools().join(environment).join("bin/python3");
+    have(path.exists(), &format!("conda-forge's {environment}")).then(|| path.display().to_string())
+}
+
 /// An environment that has the wheel, and borrows numpy, pandas and nvtx.
 static ENVIRONMENT: LazyLock<Option<String>> = LazyLock::new(|| {
     let (tools, environment) = (tools().join("numpy/bin"), staged("environment"));

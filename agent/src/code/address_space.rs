@@ -183,6 +183,10 @@ impl AddressSpace {
         mappings.insert(new.start, new);
     }
 
+    pub fn mappings(&self) -> impl Iterator<Item = &Mapping> {
+        self.mappings.values()
+    }
+
     /// Returns the mapping that contains `address`.
     pub fn find(&self, address: Address) -> Option<&Mapping> {
         self.mappings

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use perftap_common::clock;
 use perftap_common::process::Pid;
-use perftap_common::recording::frame::{FileOffset, Identity, Location, Module};
+use perftap_common::recording::frame::{FileOffset, Identity, Location, Mark, Module};
 
 use super::address_space::{AddressSpace, Backing, Mapping};
 use super::interner::Interner;
@@ -137,6 +137,12 @@ impl CodeMap {
         self.perf_maps.end_pass();
     }
 
+    /// Returns the executable mappings of a process, in the order of their addresses.
+    #[allow(dead_code, reason = "no stage reads the mappings yet")]
+    pub fn mappings_of(&self, pid: Pid) -> impl Iterator<Item = &Mapping> {
+        self.spaces.get(&pid).into_iter().flat_map(AddressSpace::mappings)
+    }
+
     /// Returns the number of the location of a kernel address.
     pub fn kernel_location(&mut self, address: Address, interner: &mut Interner) -> u32 {
         let module = *self.kernel_module.get_or_insert_with(|| {
@@ -212,5 +218,9 @@ impl CodeLookup for ProcessCode<'_> {
 
     fn unknown_location(&mut self) -> u32 {
         self.interner.intern_location(Location::Unknown)
+    }
+
+    fn mark(&mut self, mark: Mark) -> u32 {
+        self.interner.intern_location(Location::Mark(mark))
     }
 }

@@ -2,7 +2,7 @@
 //! Each function panics only if it has found a fault.
 
 use perftap_common::process::{Pid, Tid};
-use perftap_common::recording::frame::FileOffset;
+use perftap_common::recording::frame::{FileOffset, Mark};
 
 use crate::code::address_space::AddressSpace;
 use crate::code::jit::functions::JitFunctions;
@@ -63,6 +63,10 @@ pub fn module(bytes: &[u8]) {
         }
 
         fn unknown_location(&mut self) -> u32 {
+            0
+        }
+
+        fn mark(&mut self, _mark: Mark) -> u32 {
             0
         }
     }

@@ -24,4 +24,4 @@ mod tests;
 pub use arch::Arch;
 pub use index::IndexedImage;
 pub use step::Step;
-pub use walk::{CodeLookup, CodePoint, unwind};
+pub use walk::{CodeLookup, CodePoint, UserFrame, unwind};

@@ -3,6 +3,8 @@
 //! A stack that cannot be walked to the root is reported as truncated. It is never completed from an
 //! earlier sample, which would be wrong about as often as right.
 
+use perftap_common::recording::frame::Mark;
+
 use super::arch::Arch;
 use super::fallback;
 use super::state::{FrameRegisters, StackCopy};
@@ -20,6 +22,10 @@ pub trait CodeLookup {
 
     /// Returns the number of the location that stands for every such address.
     fn unknown_location(&mut self) -> u32;
+
+    /// Returns the number of a mark's location.
+    #[allow(dead_code, reason = "the unwinder makes no marks yet")]
+    fn mark(&mut self, mark: Mark) -> u32;
 }
 
 /// What is known about one address of code.
@@ -30,12 +36,24 @@ pub struct CodePoint {
     pub step: Step,
 }
 
-/// Appends the locations of the sample's user frames, innermost first. Returns whether they reach the root.
+/// One entry of an unwound user stack.
+#[derive(Clone, Copy, Debug)]
+#[allow(dead_code, reason = "no stage reads the addresses yet")]
+pub struct UserFrame {
+    /// The number of the frame's location in the recording.
+    pub location: u32,
+    /// The instruction that the frame was executing, or 0 for a mark.
+    pub address: Address,
+    /// The frame's stack pointer, or a lower bound of it. It never falls from one frame to the next.
+    pub stack_pointer: u64,
+}
+
+/// Appends the sample's user frames, innermost first. Returns whether they reach the root.
 pub fn unwind(
     arch: Arch,
     sample: &PerfSample<'_>,
     code: &mut impl CodeLookup,
-    frames: &mut Vec<u32>,
+    frames: &mut Vec<UserFrame>,
 ) -> bool {
     let roles = arch.roles();
     let mut registers = FrameRegisters::from_sampled(arch, sample.registers.iter());
@@ -52,13 +70,14 @@ pub fn unwind(
         prefetched_to = stack.prefetch(stack_floor, prefetched_to);
         let pc = registers.get(roles.program_counter).unwrap_or(0);
         // A return address may be past the end of its function, so the call before it is looked up.
-        let Some(point) = code.look_up(Address(pc.wrapping_sub((!is_interrupted).into()))) else {
+        let address = Address(pc.wrapping_sub((!is_interrupted).into()));
+        let Some(point) = code.look_up(address) else {
             if depth == 0 {
-                frames.push(code.unknown_location());
+                frames.push(UserFrame { location: code.unknown_location(), address, stack_pointer: start });
             }
             return false;
         };
-        frames.push(point.location);
+        frames.push(UserFrame { location: point.location, address, stack_pointer: stack_floor });
         let fp = registers.get(roles.frame_pointer);
         // This is the caller's lower bound, for the steps that leave its stack pointer unknown.
         let mut caller_floor = stack_floor;
@@ -152,12 +171,21 @@ impl KernelChain<'_> {
 
     /// Appends the kernel's return addresses from the frame record at `record` on, for as long as each
     /// frame is known to keep a frame pointer. Returns whether they reach the root.
-    fn continue_from(&self, record: Option<u64>, code: &mut impl CodeLookup, frames: &mut Vec<u32>) -> bool {
+    fn continue_from(
+        &self,
+        record: Option<u64>,
+        code: &mut impl CodeLookup,
+        frames: &mut Vec<UserFrame>,
+    ) -> bool {
         let Some(return_addresses) = record.and_then(|record| self.beyond_copy(record)) else { return false };
         for address in return_addresses {
             let call = Address(self.arch.strip_signature(address).wrapping_sub(1));
             let Some(point) = code.look_up(call) else { break };
-            frames.push(point.location);
+            frames.push(UserFrame {
+                location: point.location,
+                address: call,
+                stack_pointer: record.unwrap_or(0),
+            });
             if !point.step.follows_frame_pointer(self.arch) {
                 return matches!(point.step, Step::Root);
             }
@@ -172,13 +200,13 @@ fn copy_call_chain(
     arch: Arch,
     sample: &PerfSample<'_>,
     code: &mut impl CodeLookup,
-    frames: &mut Vec<u32>,
+    frames: &mut Vec<UserFrame>,
 ) -> bool {
     let mut has_skipped_a_caller = false;
     for (depth, address) in sample.user_chain.iter().enumerate() {
         let address = Address(arch.strip_signature(address).wrapping_sub((depth > 0).into()));
         let Some(point) = code.look_up(address) else { break };
-        frames.push(point.location);
+        frames.push(UserFrame { location: point.location, address, stack_pointer: 0 });
         if matches!(point.step, Step::Root) {
             return !has_skipped_a_caller;
         }

@@ -6,7 +6,7 @@ use std::io::{self, BufRead, Read};
 use serde::Serialize;
 
 pub const MAGIC: &[u8; 8] = b"PERFTAP\0";
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The magic and the version.
 const FILE_HEADER_BYTES: usize = MAGIC.len() + 4;
@@ -69,7 +69,7 @@ impl<'a> Frames<'a> {
             return Err(HeaderError::Foreign);
         }
         match le_u32(file, MAGIC.len()).ok_or(HeaderError::Short)? {
-            VERSION => Ok(Self { file, offset: FILE_HEADER_BYTES }),
+            1..=VERSION => Ok(Self { file, offset: FILE_HEADER_BYTES }),
             other => Err(HeaderError::Version(other)),
         }
     }

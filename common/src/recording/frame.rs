@@ -4,13 +4,11 @@
 //! recordings must keep opening, so never reorder or remove a field or a variant here. A new fact gets
 //! a new kind of frame, which the compiler then asks for in `window_file.rs` and `replay.rs`.
 
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
-
 use serde::{Deserialize, Serialize};
 
 use super::WindowNumber;
 use super::codec::{self, Flaw, RawFrame};
+pub use super::location::*;
 use crate::event::Scale;
 use crate::metric::Metric;
 use crate::process::{Pid, ProcessId, Tid};
@@ -183,67 +181,6 @@ impl ThreadEntry {
     /// The name of an agent's thread. Such a thread has an entry only if it was mistaken for one of the
     /// job's before it took this name.
     pub const AGENT: &str = "perftap-agent";
-}
-
-/// An executable or a shared library that the job had mapped, or the kernel.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Module {
-    /// The path as the kernel showed it. `[vdso]` and `[kernel]` have no file.
-    pub path: Vec<u8>,
-    pub identity: Identity,
-    /// A process that had it mapped, through which a deleted file may still be reached.
-    pub seen_in: Pid,
-}
-
-impl Module {
-    pub const KERNEL: &str = "[kernel]";
-    pub const VDSO: &str = "[vdso]";
-}
-
-/// The evidence by which a file is later recognised as the one that the job ran.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Identity {
-    BuildId(Vec<u8>),
-    File {
-        inode: u64,
-        size: u64,
-        changed_unix_ns: u64,
-    },
-    /// The running kernel, by its boot id.
-    Boot(String),
-    /// The file was gone or had changed before it could be identified.
-    Unknown,
-}
-
-impl Identity {
-    /// Identifies a file that has no build id.
-    pub fn of_file(metadata: &Metadata) -> Self {
-        Self::File { inode: metadata.ino(), size: metadata.len(), changed_unix_ns: changed_unix_ns(metadata) }
-    }
-}
-
-/// Returns a file's ctime. Unlike the mtime, nobody can set it back.
-pub fn changed_unix_ns(metadata: &Metadata) -> u64 {
-    (metadata.ctime().max(0) as u64)
-        .saturating_mul(1_000_000_000)
-        .saturating_add(metadata.ctime_nsec() as u64)
-}
-
-/// The offset of an instruction in its module's file. For the kernel it is the instruction's address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct FileOffset(pub u64);
-
-/// The code that one stack frame was executing.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Location {
-    /// For a caller, the offset is that of the call, one byte before the return address.
-    Native {
-        module: u32,
-        offset: FileOffset,
-    },
-    /// Generated code, under the name that the job's perf map gives it.
-    Jit(String),
-    Unknown,
 }
 
 /// A node of the tree of stacks. It stands for a location on top of its caller's stack.

@@ -8,6 +8,7 @@ pub mod codec;
 pub mod copies;
 pub mod directory;
 pub mod frame;
+mod location;
 pub mod numbering;
 pub mod replay;
 pub mod window_file;

@@ -234,7 +234,7 @@ impl WindowFile {
         for location in &new.locations {
             match location {
                 Location::Native { module, .. } => require((*module as usize) < modules)?,
-                Location::Jit(_) | Location::Unknown => {}
+                Location::Jit(_) | Location::Unknown | Location::Python(_) | Location::Mark(_) => {}
             }
         }
         for (index, node) in (old.nodes.len()..).zip(&new.nodes) {

@@ -17,7 +17,7 @@ use crate::perf::rings::ItemOrigin;
 use crate::proc::Address;
 use crate::proc::tasks::read_thread_stat;
 use crate::runtime::QuickMap;
-use crate::unwind::{self, Arch};
+use crate::unwind::{self, Arch, UserFrame};
 
 /// A thread and its stack, as numbers in the recording's tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,6 +50,7 @@ pub struct Stacks {
     pub stages: Vec<Box<dyn StackStage>>,
     /// The stack that is being unwound. It is kept to save an allocation for each sample.
     locations: Vec<u32>,
+    user_frames: Vec<UserFrame>,
     sample_count: u64,
     last_sample_us: u64,
     /// The samples that have been recorded since the sources were last polled.
@@ -69,6 +70,7 @@ impl Stacks {
             threads: QuickMap::default(),
             stages: Vec::new(),
             locations: Vec::new(),
+            user_frames: Vec::new(),
             sample_count: 0,
             last_sample_us: 0,
             new_samples: Vec::new(),
@@ -98,8 +100,9 @@ impl Stacks {
 
     /// Unwinds a sample, runs the stages on its stack, and interns the result.
     pub fn intern_stack(&mut self, sample: &PerfSample<'_>, origin: &ItemOrigin) -> Option<InternedStack> {
-        let Self { code, tables, locations, stages, .. } = self;
+        let Self { code, tables, locations, user_frames, stages, .. } = self;
         locations.clear();
+        user_frames.clear();
         for (depth, address) in sample.kernel_chain.iter().enumerate() {
             // A caller's entry is a return address, and its call is just before that.
             let address = Address(address.wrapping_sub(u64::from(depth > 0)));
@@ -109,8 +112,9 @@ impl Stacks {
             Arch::NATIVE,
             sample,
             &mut code.process_code(sample.task.pid, origin.time_ns, tables),
-            locations,
+            user_frames,
         );
+        locations.extend(user_frames.iter().map(|frame| frame.location));
         // A kernel thread has no user side, so its kernel stack is the whole stack.
         is_whole |= !locations.is_empty() && sample.registers.0.is_empty() && sample.user_chain.0.is_empty();
         for stage in stages {

@@ -6,6 +6,7 @@ mod aarch64_code;
 mod x86_64;
 
 use perftap_common::process::{Pid, Tid};
+use perftap_common::recording::frame::Mark;
 
 use super::arch::{Arch, MAX_REGISTERS};
 use super::{CodeLookup, CodePoint, Step, unwind};
@@ -26,6 +27,10 @@ impl CodeLookup for Program {
 
     fn unknown_location(&mut self) -> u32 {
         0
+    }
+
+    fn mark(&mut self, _mark: Mark) -> u32 {
+        u32::MAX
     }
 }
 
@@ -62,6 +67,6 @@ impl SimulatedThread {
         };
         let mut frames = Vec::new();
         let is_whole = unwind(self.arch, &sample, &mut self.program, &mut frames);
-        (frames, is_whole)
+        (frames.iter().map(|frame| frame.location).collect(), is_whole)
     }
 }

@@ -47,7 +47,13 @@ pub fn build_profiles(stacks: MergedStacks, symbols: &WindowSymbols) -> Profiles
         Location::Jit(name) => {
             SymbolizedLocation { frames: vec![intern(name, JIT_MODULE, true)], line: None }
         }
-        Location::Unknown => SymbolizedLocation { frames: vec![intern(UNKNOWN, UNKNOWN, false)], line: None },
+        Location::Python(python) => {
+            let name = format!("py::{}:{}", python.function, python.file);
+            SymbolizedLocation { frames: vec![intern(&name, JIT_MODULE, true)], line: None }
+        }
+        Location::Unknown | Location::Mark(_) => {
+            SymbolizedLocation { frames: vec![intern(UNKNOWN, UNKNOWN, false)], line: None }
+        }
     };
     let locations = stacks.locations.iter().map(symbolize).collect();
     let tables = Arc::new(StackTables {

@@ -1,0 +1,1 @@
+//! Reports and exports show script frames, and the marks on stacks.

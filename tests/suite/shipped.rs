@@ -1,0 +1,1 @@
+//! Programs get names as they are shipped: stripped, or with their symbols somewhere else.

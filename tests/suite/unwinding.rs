@@ -1,0 +1,1 @@
+//! Stacks are whole through code that has no ordinary unwind rules, and say so where they are not.
