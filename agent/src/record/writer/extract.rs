@@ -5,7 +5,7 @@ use object::NativeEndian as Native;
 use object::elf::{self, SectionHeader64};
 use object::read::elf::SectionHeader;
 
-use crate::unwind::image::Image;
+use crate::unwind::image::{Image, Sections};
 
 /// A module whose symbol tables and unwind entries take more than this gets no copy.
 const MAX_SYMBOL_BYTES: u64 = 256 << 20;
@@ -25,6 +25,22 @@ const DEBUG_SECTIONS: [&[u8]; 10] = [
     b"str",
     b"str_offsets",
 ];
+
+/// The other sections that lead to names. Unwind entries delimit stripped functions, the links lead to separate
+/// debug files, `.gnu_debugdata` is a compressed symbol table, and the rest are Go's.
+const SYMBOL_SECTIONS: [&[u8]; 8] = [
+    b".eh_frame",
+    b".gnu_debuglink",
+    b".gnu_debugaltlink",
+    b".gnu_debugdata",
+    b".gopclntab",
+    b".data.rel.ro.gopclntab",
+    b".go.module",
+    b".go.buildinfo",
+];
+
+/// Before 1.26, Go leaves its module data and its trees of inlined calls among the program's other data.
+const OLD_GO_SECTIONS: [&[u8]; 3] = [b".noptrdata", b".rodata", b".data.rel.ro"];
 
 /// The reason why a module gets no copy.
 #[derive(Debug, thiserror::Error)]
@@ -58,15 +74,38 @@ enum Purpose {
     None,
 }
 
-fn purpose_of(section: &SectionHeader64<Native>, name: &[u8]) -> Purpose {
+/// Whether Go has built a module, and where that version keeps what describes its functions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum GoLayout {
+    NotGo,
+    InOwnSections,
+    AmongData,
+}
+
+impl GoLayout {
+    fn of(sections: &Sections) -> Self {
+        let has = |name: &[u8]| sections.headers.iter().any(|section| sections.name(section) == name);
+        if !has(b".go.buildinfo") {
+            Self::NotGo
+        } else if has(b".go.module") {
+            Self::InOwnSections
+        } else {
+            Self::AmongData
+        }
+    }
+}
+
+fn purpose_of(section: &SectionHeader64<Native>, name: &[u8], go: GoLayout) -> Purpose {
     let dwarf = name.strip_prefix(b".debug_").or_else(|| name.strip_prefix(b".zdebug_"));
     match section.sh_type(Native) {
         elf::SHT_NULL | elf::SHT_NOBITS => Purpose::None,
         elf::SHT_SYMTAB | elf::SHT_DYNSYM | elf::SHT_SYMTAB_SHNDX | elf::SHT_STRTAB | elf::SHT_NOTE => {
             Purpose::Symbols
         }
-        // Unwind entries delimit stripped functions, and the links lead to separate debug files.
-        _ if matches!(name, b".eh_frame" | b".gnu_debuglink" | b".gnu_debugaltlink") => Purpose::Symbols,
+        _ if SYMBOL_SECTIONS.contains(&name) => Purpose::Symbols,
+        // In a position-independent program, lld leaves the pointers in Go's tables to the relocations.
+        _ if go != GoLayout::NotGo && name == b".rela.dyn" => Purpose::Symbols,
+        _ if go == GoLayout::AmongData && OLD_GO_SECTIONS.contains(&name) => Purpose::Symbols,
         _ if dwarf.is_some_and(|name| DEBUG_SECTIONS.contains(&name)) => Purpose::Debug,
         _ => Purpose::None,
     }
@@ -75,8 +114,9 @@ fn purpose_of(section: &SectionHeader64<Native>, name: &[u8]) -> Purpose {
 impl Extract {
     pub fn of(image: &Image) -> Result<Self, ExtractError> {
         let sections = image.sections().ok_or(ExtractError::NoSections)?;
+        let go = GoLayout::of(&sections);
         let purposes: Vec<Purpose> =
-            sections.headers.iter().map(|section| purpose_of(section, sections.name(section))).collect();
+            sections.headers.iter().map(|section| purpose_of(section, sections.name(section), go)).collect();
         let bytes_of = |wanted| {
             let chosen = sections.headers.iter().zip(&purposes).filter(|(_, purpose)| **purpose == wanted);
             chosen.fold(0_u64, |sum, (section, _)| sum.saturating_add(section.sh_size(Native)))
