@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::WindowNumber;
 use super::codec::{self, Flaw, RawFrame};
+pub use super::jit_names::*;
 pub use super::location::*;
 use crate::event::Scale;
 use crate::metric::Metric;
@@ -60,6 +61,7 @@ frames! {
     15 => Unsampled(Unsampled),
     16 => Cgroup(CgroupActivity),
     17 => Scales(Vec<(String, Scale)>),
+    18 => JitNames(JitNames),
 }
 
 /// The first frame of a window file, which says who measured what, and from when.

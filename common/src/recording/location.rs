@@ -65,12 +65,28 @@ pub enum Location {
         module: u32,
         offset: FileOffset,
     },
-    /// Generated code, under the name that the job's perf map gives it.
+    /// Generated code, under the name that the job's perf map or jitdump gives it.
     Jit(String),
     Unknown,
     /// A frame of the CPython interpreter. It stands on the caller's side of the native frame that runs it.
     Python(Box<PythonLine>),
     Mark(Mark),
+    /// Generated code that had no name when it was sampled. A `JitNames` frame may give it one later.
+    Generated(GeneratedCode),
+}
+
+/// The code that was at an address of a process at some time. Other code may be there before and after.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct GeneratedCode {
+    pub pid: Pid,
+    pub address: u64,
+    /// The time of its first sample, on the monotonic clock.
+    pub time_ns: u64,
+}
+
+impl GeneratedCode {
+    /// This stands for all generated code whose name is no longer looked for.
+    pub const NAMELESS: Self = Self { pid: Pid(0), address: 0, time_ns: 0 };
 }
 
 /// The line that a Python function was executing.

@@ -8,6 +8,7 @@ pub mod codec;
 pub mod copies;
 pub mod directory;
 pub mod frame;
+mod jit_names;
 mod location;
 pub mod numbering;
 pub mod replay;

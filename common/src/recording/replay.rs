@@ -14,14 +14,16 @@
 use std::collections::BTreeMap;
 
 use super::frame::{
-    Births, CgroupActivity, Counter, Counts, Frame, Profile, RegionName, RegionTotal, Regions, Span, Spans,
-    Suspension, Unsampled, Wait,
+    Births, CgroupActivity, Counter, Counts, Frame, JitNames, JitRuntime, Profile, RegionName, RegionTotal,
+    Regions, Span, Spans, Suspension, Unsampled, Wait,
 };
 use crate::process::Pid;
 use crate::rank::Rank;
 
 /// A job that keeps starting ranks must not make the flight recorder grow without a bound.
 const MAX_RANKS: usize = crate::control::MAX_AGENTS;
+/// Nor must one that keeps starting processes with generated code.
+const MAX_JIT_RUNTIMES: usize = 1024;
 
 /// What the flight recorder keeps of one frame until the frame's checkpoint expires.
 pub enum Retention {
@@ -30,6 +32,8 @@ pub enum Retention {
     Profile(Profile),
     /// Counter totals. The recorder rebases these itself, since they also give each checkpoint its time.
     Counts(Counts),
+    /// Names for locations of earlier checkpoints. The recorder puts these into its tables.
+    JitNames(JitNames),
     /// Any other payload, which knows how to replay itself.
     Payload(Box<dyn Replayable>),
 }
@@ -61,6 +65,12 @@ impl Retention {
                     permanent.ranks.pop_first();
                 }
                 Self::Nothing
+            }
+            Frame::JitNames(mut names) => {
+                permanent.jit_runtimes.append(&mut names.runtimes);
+                let excess = permanent.jit_runtimes.len().saturating_sub(MAX_JIT_RUNTIMES);
+                permanent.jit_runtimes.drain(..excess);
+                Self::JitNames(names)
             }
             Frame::Unsampled(unsampled) => {
                 permanent.unsampled = Some(unsampled);
@@ -107,6 +117,7 @@ pub struct Permanent {
     region_counters: Option<Vec<Counter>>,
     open_spans: Vec<Span>,
     ranks: BTreeMap<Pid, Rank>,
+    jit_runtimes: Vec<JitRuntime>,
     unsampled: Option<Unsampled>,
     caveats: Vec<String>,
 }
@@ -255,6 +266,10 @@ impl<'a> Replay<'a> {
         }
         if !permanent.ranks.is_empty() {
             frames.push(Frame::Ranks(permanent.ranks.iter().map(|(pid, rank)| (*pid, *rank)).collect()));
+        }
+        if !permanent.jit_runtimes.is_empty() {
+            let runtimes = permanent.jit_runtimes.clone();
+            frames.push(Frame::JitNames(JitNames { runtimes, names: Vec::new() }));
         }
         frames.extend(permanent.unsampled.clone().map(Frame::Unsampled));
         frames.extend(permanent.caveats.iter().cloned().map(Frame::Caveat));

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::codec::{Flaw, Frames, HeaderError};
 use super::frame::{
-    Begin, Births, CgroupActivity, ClockOffset, Counter, Counts, Ending, Frame, Location, MachineTime,
-    Missing, MissingStatus, Profile, Reading, RegionName, RegionTotal, Regions, Scope, Source, Spans,
-    Suspension, Unsampled, Wait,
+    Begin, Births, CgroupActivity, ClockOffset, Counter, Counts, Ending, Frame, JitNames, Location,
+    MachineTime, Missing, MissingStatus, Profile, Reading, RegionName, RegionTotal, Regions, Scope, Source,
+    Spans, Suspension, Unsampled, Wait,
 };
 use crate::event::{self, Scale};
 use crate::process::Pid;
@@ -49,6 +49,8 @@ pub struct WindowFile {
     pub cgroup: Option<CgroupActivity>,
     pub regions: RegionTree,
     pub waits: Vec<Wait>,
+    /// The file's frames of this kind, joined. Their names are in the profile's locations already.
+    pub jit: JitNames,
     pub ranks: BTreeMap<Pid, Rank>,
     pub clock: Option<ClockOffset>,
     /// The trigger that opened the window.
@@ -132,6 +134,7 @@ impl WindowFile {
             cgroup: None,
             regions: RegionTree::default(),
             waits: Vec::new(),
+            jit: JitNames::default(),
             ranks: BTreeMap::new(),
             clock: None,
             cause: None,
@@ -141,6 +144,8 @@ impl WindowFile {
             flaw: None,
         };
         contents.flaw = contents.add_frames(Frames::of(file)?, progress).err();
+        contents.jit.apply(&mut contents.profile.locations);
+        contents.jit.names = Vec::new();
         Ok(contents)
     }
 
@@ -167,6 +172,10 @@ impl WindowFile {
             Frame::Suspensions(suspensions) => self.add_suspensions(suspensions)?,
             Frame::Spans(spans) => self.add_spans(spans)?,
             Frame::Waits(waits) => self.add_waits(waits)?,
+            Frame::JitNames(new) => {
+                self.jit.runtimes.extend(new.runtimes);
+                self.jit.names.extend(new.names);
+            }
             Frame::Scales(scales) => {
                 require(scales.iter().all(|(_, scale)| scale.factor.is_finite()))?;
                 self.scales.extend(scales);
@@ -234,7 +243,8 @@ impl WindowFile {
         for location in &new.locations {
             match location {
                 Location::Native { module, .. } => require((*module as usize) < modules)?,
-                Location::Jit(_) | Location::Unknown | Location::Python(_) | Location::Mark(_) => {}
+                Location::Jit(_) | Location::Generated(_) | Location::Unknown => {}
+                Location::Python(_) | Location::Mark(_) => {}
             }
         }
         for (index, node) in (old.nodes.len()..).zip(&new.nodes) {

@@ -122,6 +122,11 @@ impl History {
                     }
                     checkpoint.counts = counts;
                 }
+                Retention::JitNames(names) => {
+                    for tables in self.tables.values_mut() {
+                        names.apply(&mut tables.locations);
+                    }
+                }
                 Retention::Payload(payload) => checkpoint.payloads.push(payload),
             }
         }

@@ -51,7 +51,7 @@ pub fn build_profiles(stacks: MergedStacks, symbols: &WindowSymbols) -> Profiles
             let name = format!("py::{}:{}", python.function, python.file);
             SymbolizedLocation { frames: vec![intern(&name, JIT_MODULE, true)], line: None }
         }
-        Location::Unknown | Location::Mark(_) => {
+        Location::Unknown | Location::Generated(_) | Location::Mark(_) => {
             SymbolizedLocation { frames: vec![intern(UNKNOWN, UNKNOWN, false)], line: None }
         }
     };
