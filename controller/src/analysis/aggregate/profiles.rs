@@ -37,7 +37,7 @@ pub fn build_profiles(stacks: MergedStacks, symbols: &WindowSymbols) -> Profiles
         Location::Native { module, offset } => {
             let (module, module_symbols) = &modules[*module as usize];
             match module_symbols.and_then(|module_symbols| module_symbols.get(offset)) {
-                Some(AddressInfo { functions: names, line }) if !names.is_empty() => SymbolizedLocation {
+                Some(AddressInfo { functions: names, line, .. }) if !names.is_empty() => SymbolizedLocation {
                     frames: names.iter().map(|name| intern(name, module, false)).collect(),
                     line: line.clone(),
                 },

@@ -92,6 +92,7 @@ impl AddressResolver<'_> {
         Some(AddressInfo {
             functions: inlined.chain([name]).collect(),
             line: stack.and_then(|stack| stack.line.clone()),
+            shared_with: Vec::new(),
         })
     }
 

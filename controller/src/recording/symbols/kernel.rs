@@ -49,8 +49,10 @@ pub fn symbolize(boot_id: &str, addresses: &BTreeSet<FileOffset>) -> Result<Modu
     }
     check_kallsyms_access()?;
     let look_up_all = |list: &[u8]| -> ModuleSymbols {
-        let look_up =
-            |address| AddressInfo { functions: Vec::from_iter(function_at(list, address)), line: None };
+        let look_up = |address| AddressInfo {
+            functions: Vec::from_iter(function_at(list, address)),
+            ..AddressInfo::default()
+        };
         addresses.iter().map(|address| (*address, look_up(address.0))).collect()
     };
     if let Some(copy) = open_cached_copy() {

@@ -16,7 +16,7 @@ use perftap_common::recording::copies;
 use perftap_common::recording::frame::{Identity, Module};
 use perftap_common::settings;
 
-use super::types::SymbolError;
+use super::types::{SymbolError, to_hex};
 use crate::recording::merge::ModuleKey;
 use crate::support::files;
 
@@ -108,10 +108,6 @@ fn find_by_build_id(build_id: &[u8]) -> Option<Mmap> {
 fn debug_directories() -> Vec<PathBuf> {
     let chosen = std::env::var_os(settings::DEBUG_DIRS).unwrap_or_default();
     std::env::split_paths(&chosen).filter(|path| path.is_dir()).chain(["/usr/lib/debug".into()]).collect()
-}
-
-pub fn to_hex(build_id: &[u8]) -> String {
-    build_id.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Maps the file at `path`, if it has that identity.

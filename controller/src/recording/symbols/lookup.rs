@@ -111,7 +111,7 @@ fn add_and_store(
                 has_new_symbols = true;
             }
             Err(error) => {
-                symbols.failures.insert((*module).clone(), error.to_string());
+                symbols.failures.insert((*module).clone(), error.into());
             }
         }
     }

@@ -20,3 +20,5 @@ mod types;
 
 pub use lookup::symbolize_windows;
 pub use types::{AddressInfo, SourceLine, WindowSymbols};
+#[allow(unused_imports)]
+pub use types::{Unnamed, build_id};

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use object::{CompressionFormat, Object, ObjectSection};
 use perftap_common::private;
 
-use super::locate::to_hex;
+use super::types::to_hex;
 use crate::support::cache::{self, BOOT_ID};
 use crate::support::files;
 

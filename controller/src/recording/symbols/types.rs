@@ -1,9 +1,10 @@
 //! The results of symbolization, and the reasons why a module can have none.
+#![allow(dead_code)]
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 
-use perftap_common::recording::frame::FileOffset;
+use perftap_common::recording::frame::{FileOffset, Identity};
 use serde::{Deserialize, Serialize};
 
 use crate::recording::merge::ModuleKey;
@@ -11,7 +12,8 @@ use crate::recording::merge::ModuleKey;
 /// The kernel's list of its own symbols.
 pub const KALLSYMS_PATH: &str = "/proc/kallsyms";
 
-/// What a module says of one address in it. Names files store this, so its fields cannot change.
+/// What a module says of one address in it. Names files store the first two fields in this form, so those
+/// cannot change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct AddressInfo {
     /// The inlined functions, innermost first, and then the function that holds them. This is empty if
@@ -19,6 +21,19 @@ pub struct AddressInfo {
     pub functions: Vec<String>,
     /// The source line in the innermost function.
     pub line: Option<SourceLine>,
+    /// The other functions that have the same machine code as the last of `functions`.
+    #[serde(skip)]
+    pub shared_with: Vec<String>,
+}
+
+impl AddressInfo {
+    /// Returns whether the address has a name, and not just a placeholder such as `libfoo.so+0x15ae0`.
+    pub fn is_named(&self) -> bool {
+        let is_placeholder = |name: &str| {
+            name.rsplit_once("+0x").is_some_and(|(_, start)| u64::from_str_radix(start, 16).is_ok())
+        };
+        self.functions.last().is_some_and(|name| !is_placeholder(name))
+    }
 }
 
 /// A line of a source file. Names files store this, so its fields cannot change.
@@ -35,10 +50,69 @@ pub type ModuleSymbols = BTreeMap<FileOffset, AddressInfo>;
 #[derive(Default)]
 pub struct WindowSymbols {
     pub modules: HashMap<ModuleKey, ModuleSymbols>,
-    /// The message of the [`SymbolError`] for each module that could not be looked up.
-    pub failures: HashMap<ModuleKey, String>,
+    /// The modules that could not be looked up.
+    pub failures: HashMap<ModuleKey, Failure>,
     /// What else the reader of a report should know about its names.
     pub warnings: Vec<String>,
+}
+
+impl WindowSymbols {
+    /// Returns why some addresses of a module have no names.
+    pub fn why_unnamed(&self, module: &ModuleKey) -> Unnamed {
+        match (self.failures.get(module), &module.identity) {
+            (Some(failure), _) => failure.cause,
+            (None, Identity::Boot(_)) => Unnamed::Kernel,
+            (None, _) => Unnamed::Stripped,
+        }
+    }
+}
+
+/// Why addresses of a module have no names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Unnamed {
+    /// The right file was read, and has no symbol for them.
+    Stripped,
+    /// The module's file is not here.
+    Gone,
+    /// Another file is at the module's path.
+    Changed,
+    Unreadable,
+    /// The kernel's symbols are hidden, are those of another boot, or do not cover the addresses.
+    Kernel,
+}
+
+/// A [`SymbolError`], in a form that each window can keep.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub cause: Unnamed,
+    pub message: String,
+}
+
+impl From<&SymbolError> for Failure {
+    fn from(error: &SymbolError) -> Self {
+        let cause = match error {
+            SymbolError::Absent => Unnamed::Gone,
+            SymbolError::Unidentified | SymbolError::Replaced => Unnamed::Changed,
+            SymbolError::Malformed(_) => Unnamed::Unreadable,
+            SymbolError::OtherBoot | SymbolError::KallsymsUnreadable(_) | SymbolError::KallsymsRestricted => {
+                Unnamed::Kernel
+            }
+        };
+        Self { cause, message: error.to_string() }
+    }
+}
+
+/// Returns a module's build id in hex, if it has one.
+pub fn build_id(module: &ModuleKey) -> Option<String> {
+    match &module.identity {
+        Identity::BuildId(id) => Some(to_hex(id)),
+        _ => None,
+    }
+}
+
+pub fn to_hex(build_id: &[u8]) -> String {
+    build_id.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Why a module has no symbols. Each message follows "MODULE has no names: ".
