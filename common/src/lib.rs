@@ -8,6 +8,7 @@
 //! | `spec`, `event`, `cpus` | What a window measures |
 //! | `metric`, `condition`, `formula` | Values and comparisons that are derived from counters |
 //! | `process`, `rank` | The identity of a process, and its rank in a parallel job |
+//! | `python` | The names of CPython's files |
 //! | `cgroup` | The processes of a cgroup |
 //! | `name`, `private`, `clock` | Names of sessions, files that others cannot tamper with, and the shared clocks |
 //!
@@ -26,6 +27,7 @@ pub mod metric;
 pub mod name;
 pub mod private;
 pub mod process;
+pub mod python;
 pub mod rank;
 pub mod recording;
 pub mod settings;

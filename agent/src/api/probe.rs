@@ -4,6 +4,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 use perftap_common::cpus::Cpus;
+use perftap_common::process::Pid;
 use perftap_common::recording::frame::{Counter, Missing, Sampling};
 use perftap_common::spec::Spec;
 
@@ -87,6 +88,18 @@ pub fn harmless_filters() -> String {
     };
     // SAFETY: `open` only makes system calls, so it is async-signal-safe.
     if unsafe { succeeds_in_child(open) } { filters } else { "none".into() }
+}
+
+/// Returns false if a seccomp filter kills a process for the system calls by which Python's frames are read.
+pub fn survives_reading_python() -> bool {
+    let read = || {
+        let _ = Linux.read_memory(Pid::current(), &[0], &mut [0]);
+        let _ = isolation::pin_thread(current_tid(), 0);
+        isolation::request_wakeup_preemption();
+        true
+    };
+    // SAFETY: for one address `read` only makes system calls, so it is async-signal-safe.
+    seccomp::filters().is_none() || unsafe { succeeds_in_child(read) }
 }
 
 /// Returns whether a thread can have a descriptor table of its own, which an agent inside a job needs.

@@ -138,7 +138,6 @@ impl CodeMap {
     }
 
     /// Returns the executable mappings of a process, in the order of their addresses.
-    #[allow(dead_code, reason = "no stage reads the mappings yet")]
     pub fn mappings_of(&self, pid: Pid) -> impl Iterator<Item = &Mapping> {
         self.spaces.get(&pid).into_iter().flat_map(AddressSpace::mappings)
     }

@@ -155,6 +155,12 @@ pub fn with_varying_period(attr: &mut Attr, first_period_ns: u64) {
     attr.__bindgen_anon_1.sample_period = first_period_ns;
 }
 
+/// Makes a sampler *prompt*: each of its samples wakes the thread that polls its ring.
+pub fn with_wakeup_for_each_sample(attr: &mut Attr) {
+    attr.set_watermark(0);
+    attr.__bindgen_anon_2.wakeup_events = 1;
+}
+
 /// Turns a per-thread event into a per-CPU event. An idle CPU is then counted, but not sampled.
 pub fn for_whole_cpu(attr: &mut Attr) {
     attr.set_inherit(0);
@@ -178,6 +184,14 @@ pub fn tracker(SideBand { mmaps, switches }: SideBand) -> Attr {
     attr.set_comm(1);
     attr.set_comm_exec(1);
     attr.set_context_switch(switches.into());
+    attr
+}
+
+/// Returns an inherited dummy event that writes only switch records, for a thread whose tracker writes none.
+pub fn switch_tracker() -> Attr {
+    let mut attr = with_ring_output(EventCode::DUMMY, Privileges::USER);
+    attr.set_inherit(1);
+    attr.set_context_switch(1);
     attr
 }
 

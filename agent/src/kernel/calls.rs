@@ -6,7 +6,7 @@
 //! which a thread of the job reads its own counters in as few instructions as it can.
 //!
 //! The trait also has those other calls whose failure or absence a test must simulate: resource
-//! limits, unsharing, pidfds, and files of `/proc` and `/sys`. It is not the only way to such files.
+//! limits, unsharing, pidfds, reading memory, and files of `/proc` and `/sys`. It is not the only way to such files.
 //! `perftap_common` reads them directly, and so does code that opens a job's modules.
 //!
 //! Each method's default body is the real call. A test overrides the few that it needs to simulate an
@@ -14,7 +14,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirEntry, File};
-use std::io::{self, Read};
+use std::io::{self, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::OnceLock;
@@ -22,6 +22,7 @@ use std::sync::OnceLock;
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
 use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use perf_event_open_sys::{bindings as sys, ioctls};
 use perftap_common::cpus;
@@ -142,6 +143,22 @@ pub trait Kernel: Send + Sync {
         Errno::result(unsafe { ioctls::SET_OUTPUT(event.as_raw_fd(), ring.as_raw_fd()) }).map(drop)
     }
 
+    /// Copies a piece of a process's memory from each of `addresses`, into equal parts of `into`. Returns the
+    /// number of bytes that were copied before the first piece that is not mapped, or that is past the 256th.
+    fn read_memory(&self, pid: Pid, addresses: &[u64], into: &mut [u8]) -> nix::Result<usize> {
+        let length = into.len() / addresses.len().max(1);
+        let mut pieces = [RemoteIoVec { base: 0, len: length }; 256];
+        let count = addresses.len().min(pieces.len());
+        for (piece, address) in pieces.iter_mut().zip(addresses) {
+            piece.base = *address as usize;
+        }
+        process_vm_readv(
+            nix::unistd::Pid::from_raw(pid.0.cast_signed()),
+            &mut [IoSliceMut::new(into)],
+            &pieces[..count],
+        )
+    }
+
     /// Opens a file of `/proc` or `/sys`.
     fn open(&self, path: &str) -> io::Result<File> {
         File::open(path)
@@ -240,9 +257,14 @@ impl dyn Kernel + '_ {
 /// Returns a value that changes when the calling thread gains a seccomp filter, or `None` if it has none.
 pub fn seccomp_filters() -> Option<String> {
     let status = (&Linux as &dyn Kernel).read_text("/proc/thread-self/status").ok()?;
-    if process::field(&status, "Seccomp")? == "0" {
+    seccomp_filters_in(&status).map(String::from)
+}
+
+/// Returns the same from the text of a thread's `status`.
+pub fn seccomp_filters_in(status: &str) -> Option<&str> {
+    if process::field(status, "Seccomp")? == "0" {
         return None;
     }
     // The kernel shows the number of filters since Linux 5.9.
-    Some(process::field(&status, "Seccomp_filters").unwrap_or("some").into())
+    Some(process::field(status, "Seccomp_filters").unwrap_or("some"))
 }

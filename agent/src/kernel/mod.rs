@@ -18,5 +18,5 @@ mod system;
 pub use attr::Attr;
 pub use calls::{EVERY_THREAD, Kernel, Linux, Pmu};
 pub use count::Count;
-pub use ring::{Ring, RingMemory};
+pub use ring::{Ring, RingMemory, RingPeeker};
 pub use system::{current_tid, page_bytes};

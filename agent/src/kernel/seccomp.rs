@@ -3,14 +3,16 @@
 //! The only way to learn what a filter does is to make the call. The controller does that in a
 //! throwaway process. Under any filters but those that it tried, the agent opens no perf event.
 
+use std::fs::File;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 
 use nix::errno::Errno;
 use perftap_common::process::Tid;
 
 use super::attr::Attr;
 pub use super::calls::seccomp_filters as filters;
-use super::calls::{Kernel, Linux};
+use super::calls::{Kernel, Linux, seccomp_filters_in};
 
 /// The error for an event that was not opened because the filters are untried. The real call never gives it.
 pub const UNTRIED: Errno = Errno::ECANCELED;
@@ -25,6 +27,27 @@ pub fn is_absent_or_tried(tried: Option<&str>) -> bool {
 /// Returns the real kernel if [`is_absent_or_tried`], and otherwise one that opens no event.
 pub fn kernel(tried: Option<&str>) -> &'static dyn Kernel {
     if is_absent_or_tried(tried) { &Linux } else { &UnderUntriedFilter }
+}
+
+/// Tells quickly whether the thread that made this has other filters than it had.
+pub struct FilterWatch<'a> {
+    known: Option<&'a str>,
+    status: Option<File>,
+    text: Vec<u8>,
+}
+
+impl<'a> FilterWatch<'a> {
+    /// `known` is what [`filters`] has returned.
+    pub fn new(known: Option<&'a str>) -> Self {
+        Self { known, status: File::open("/proc/thread-self/status").ok(), text: vec![0; 16 << 10] }
+    }
+
+    pub fn are_unchanged(&mut self) -> bool {
+        let Some(Ok(length)) = self.status.as_ref().map(|status| status.read_at(&mut self.text, 0)) else {
+            return false;
+        };
+        str::from_utf8(&self.text[..length]).is_ok_and(|status| seccomp_filters_in(status) == self.known)
+    }
 }
 
 /// The real kernel, except that opening an event fails with [`UNTRIED`].

@@ -133,7 +133,7 @@ impl Attacher<'_> {
         self.rings.by_thread = None;
         let ring_count = self.rings.cpu_rings().count();
         let side_band =
-            SideBand { mmaps: self.plan.needs_profiler(), switches: self.plan.needs_switch_records() };
+            SideBand { mmaps: self.plan.needs_profiler(), switches: self.plan.wants_switch_records() };
         let tracker = attr::tracker(side_band);
         let mut builder = PoolBuilder::new(self.kernel, self.plan, self.rings, &tracker);
         if self.thread_rings_budget.is_some() {

@@ -6,6 +6,7 @@ use nix::errno::Errno;
 use perftap_common::event::EventCode;
 use perftap_common::recording::frame::Missing;
 
+use super::peek::SamplePeeker;
 use super::raw_record::SampleLayout;
 use super::record::{PerfRecord, RecordHeader};
 use super::ring_bytes::Backlog;
@@ -130,6 +131,22 @@ impl EventRing {
 
     pub fn backlog(&self) -> Backlog<'_> {
         Backlog(self.memory.unread())
+    }
+
+    pub fn peeker(&self) -> SamplePeeker {
+        SamplePeeker::new(self.memory.peeker(), self.layout)
+    }
+
+    /// Shows each record with its time, and consumes none.
+    pub fn peek_at_all(&self, visit: &mut dyn FnMut(&PerfRecord<'_>, u64)) {
+        let (mut backlog, mut scratch) = (self.backlog(), Vec::new());
+        while let Some(header) = RecordHeader::of(backlog, self.layout) {
+            if let Some(record) = PerfRecord::decode(backlog.bytes(header.length, &mut scratch), self.layout)
+            {
+                visit(&record, header.time_ns);
+            }
+            backlog = backlog.skip(header.length);
+        }
     }
 
     /// Empties the ring without reading its records.

@@ -12,7 +12,8 @@
 //! `rings` holds either kind of `event_ring`, and merges their records.
 //!
 //! Reading has three levels: `ring_bytes` finds records in a ring, `raw_record` decodes samples as the
-//! kernel lays them out, and `record` gives the records in the form that the agent uses.
+//! kernel lays them out, and `record` gives the records in the form that the agent uses. `peek` gives
+//! another thread a look at the newest sample.
 //!
 //! This layer knows nothing of sessions, of unwinding or of files on disk.
 
@@ -24,6 +25,7 @@ mod event_ring;
 pub mod event_set;
 pub mod jitter;
 mod open_order;
+pub mod peek;
 pub mod per_cpu;
 pub mod pinned;
 pub mod plan;

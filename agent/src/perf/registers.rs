@@ -12,3 +12,6 @@ pub const REGISTER_MASK: u64 = if cfg!(target_arch = "x86_64") {
 } else {
     0
 };
+
+/// The number of the stack pointer in `asm/perf_regs.h`.
+pub const STACK_POINTER: u32 = if cfg!(target_arch = "aarch64") { 31 } else { 7 };

@@ -6,7 +6,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use super::event_ring::EventRing;
 pub use super::event_ring::{ItemOrigin, RingItem, RingKind};
-use super::record::{self, Task};
+use super::peek::SamplePeeker;
+use super::record::{self, PerfRecord, Task};
 use super::thread_rings::ThreadRings;
 
 /// One ring of one CPU, to which the events of any thread on that CPU can write.
@@ -21,6 +22,8 @@ pub struct CpuRing<'a> {
 pub struct RingSet {
     by_cpu: Vec<EventRing>,
     pub by_thread: Option<ThreadRings>,
+    /// The descriptors of CPUs' rings that some other thread has begun to poll, until the drain thread has let go of them.
+    pub polled_elsewhere: Vec<RawFd>,
     /// The space into which a record is copied if it wraps round the end of its ring.
     scratch: Vec<u8>,
 }
@@ -38,6 +41,12 @@ impl RingSet {
         self.by_cpu
             .iter()
             .filter_map(|ring| Some(CpuRing { kind: ring.kind, cpu: ring.cpu?, fd: ring.descriptor()? }))
+    }
+
+    /// Returns the sample ring of each CPU, with that CPU.
+    pub fn cpu_sample_rings(&self) -> impl Iterator<Item = (u32, BorrowedFd<'_>, SamplePeeker)> {
+        let rings = self.by_cpu.iter().filter(|ring| ring.kind == RingKind::Samples);
+        rings.filter_map(|ring| Some((ring.cpu?, ring.descriptor()?, ring.peeker())))
     }
 
     /// Returns descriptors of which one becomes readable when a ring is filling. They stay open for as long
@@ -80,6 +89,13 @@ impl RingSet {
     pub fn threads_named(&self, name: &str) -> Vec<Task> {
         let trackers = self.all().filter(|ring| ring.kind == RingKind::Tracker);
         trackers.flat_map(|ring| record::threads_named(ring.backlog(), name)).collect()
+    }
+
+    /// Shows the trackers' records that have not been drained yet, each with its time, in no particular order.
+    pub fn peek_at_trackers(&self, visit: &mut dyn FnMut(&PerfRecord<'_>, u64)) {
+        for ring in self.all().filter(|ring| ring.kind == RingKind::Tracker) {
+            ring.peek_at_all(visit);
+        }
     }
 
     /// Delivers the records up to `horizon_ns` in order of time. That time must have been read before

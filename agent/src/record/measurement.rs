@@ -11,7 +11,7 @@ use perftap_common::process::{self, ProcessId, Tid};
 use perftap_common::rank::Rank;
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::{Begin, ClockOffset, Counter, Frame, Module, Unsampled};
-use perftap_common::settings::RingOwner;
+use perftap_common::settings::{PythonSettings, RingOwner};
 use perftap_common::spec::Spec;
 
 use crate::kernel::Kernel;
@@ -36,6 +36,7 @@ pub struct Owner<'a> {
     /// The number of agents that share the user's lockable memory, including this one.
     pub agents_on_node: usize,
     pub rings: RingOwner,
+    pub python: PythonSettings,
 }
 
 /// The CPUs of a per-CPU window cannot be measured. Any other measurement can always be armed.
@@ -120,7 +121,7 @@ impl ArmedMeasurement {
         let kernel = owner.kernel;
         let rings = RingOptions { owner: owner.rings, agents_on_node: owner.agents_on_node };
         let (mut context, cpu_claim) = match &spec.cpus {
-            None => (Context::for_tree(kernel, tree, spec, may_wait_long, rings), None),
+            None => (Context::for_tree(kernel, tree, spec, may_wait_long, rings, owner.python), None),
             Some(wanted) => {
                 let cpus = per_cpu::resolve(kernel, wanted)?;
                 let claim = CpuClaim::take(kernel, &cpus, owner.session)?;

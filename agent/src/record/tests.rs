@@ -115,6 +115,7 @@ fn start_measuring(is_stopped: &Arc<AtomicBool>) -> Measurement {
     let process = Stat::read(Pid(job.id())).unwrap().id;
     let (session, slot) = ("new-source".parse().unwrap(), Slot::new(process, true));
     let owner = Owner {
+        python: Default::default(),
         kernel: &Linux,
         session: &session,
         slot: &slot,

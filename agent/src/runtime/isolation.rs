@@ -6,6 +6,7 @@ use std::os::fd::IntoRawFd;
 use nix::fcntl::OFlag;
 use nix::sched::{CloneFlags, CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::stat::Mode;
+use perftap_common::process::Tid;
 use perftap_common::recording::frame::ThreadEntry;
 
 use crate::kernel::{Kernel, current_tid, seccomp};
@@ -48,27 +49,43 @@ pub unsafe fn isolate_thread(kernel: &dyn Kernel) -> io::Result<()> {
 /// Asks the scheduler for short time slices, so that the calling thread runs soon after a wake-up even
 /// on a busy machine. That needs no privilege and takes no more CPU time. Kernels before 6.12 ignore it.
 pub fn request_short_time_slices() {
+    request_short_time_slices_under(&[libc::SCHED_OTHER]);
+}
+
+/// Does the same, and also leaves the policies under which a thread that wakes never preempts another.
+pub fn request_wakeup_preemption() {
+    request_short_time_slices_under(&[libc::SCHED_OTHER, libc::SCHED_BATCH, libc::SCHED_IDLE]);
+}
+
+fn request_short_time_slices_under(policies: &[i32]) {
     const SLICE_NS: u64 = 100_000;
     // SAFETY: `sched_attr` is plain data, so all zeros is valid. Both calls know its size, and it outlives
     // them.
     unsafe {
         let mut attr: libc::sched_attr = std::mem::zeroed();
         let is_read = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size_of_val(&attr), 0) == 0;
-        if is_read && attr.sched_policy == libc::SCHED_OTHER as u32 {
-            attr.sched_runtime = SLICE_NS;
+        if is_read && policies.contains(&attr.sched_policy.cast_signed()) {
+            (attr.sched_policy, attr.sched_runtime) = (libc::SCHED_OTHER as u32, SLICE_NS);
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
         }
     }
 }
 
+/// Lets one of the agent's threads run only on `cpu`.
+pub fn pin_thread(tid: Tid, cpu: u32) -> nix::Result<()> {
+    let mut only = CpuSet::new();
+    only.set(cpu as usize)?;
+    sched_setaffinity(nix::unistd::Pid::from_raw(tid.0.cast_signed()), &only)
+}
+
 /// Moves the calling thread to `cpu` if it may run there, and leaves the scheduler free to move it on.
 pub fn move_to_cpu(cpu: u32) {
-    let (this_thread, mut only) = (nix::unistd::Pid::from_raw(0), CpuSet::new());
+    let this_thread = nix::unistd::Pid::from_raw(0);
     // A seccomp filter may kill the job for a call that it does not expect.
     if seccomp::filters().is_none()
         && let Ok(allowed) = sched_getaffinity(this_thread)
         && allowed.is_set(cpu as usize) == Ok(true)
-        && only.set(cpu as usize).and_then(|()| sched_setaffinity(this_thread, &only)).is_ok()
+        && pin_thread(current_tid(), cpu).is_ok()
     {
         // This fails only if none of those CPUs is allowed any more, and then the kernel has chosen others.
         let _ = sched_setaffinity(this_thread, &allowed);

@@ -1,6 +1,6 @@
 //! Runs a callback on a thread of its own whenever one of a set of descriptors becomes readable.
 
-use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
@@ -17,15 +17,31 @@ use crate::kernel::current_tid;
 pub struct Poller {
     pub tid: Tid,
     process: Pid,
-    waker: Arc<Waker>,
+    pub waker: Arc<Waker>,
     thread: Option<AgentThread>,
 }
 
-/// The owner's way to wake the thread.
+/// The way to wake the thread.
 #[derive(Debug)]
-struct Waker {
+pub struct Waker {
     event: EventFd,
     must_end: AtomicBool,
+}
+
+impl Waker {
+    /// Makes the thread run `serve` now.
+    pub fn wake(&self) {
+        let _ = self.event.write(1);
+    }
+}
+
+/// The descriptors that the thread polls. The first is its waker's.
+pub struct Polled<'a>(Vec<PollFd<'a>>);
+
+impl Polled<'_> {
+    pub fn remove(&mut self, descriptor: RawFd) {
+        self.0.retain(|wait| wait.as_fd().as_raw_fd() != descriptor);
+    }
 }
 
 impl Poller {
@@ -37,7 +53,7 @@ impl Poller {
     /// The descriptors must stay open for as long as the poller, or `serve`, lives.
     pub unsafe fn start(
         descriptors: Vec<RawFd>,
-        mut serve: impl FnMut() -> PollTimeout + Send + 'static,
+        mut serve: impl FnMut(&mut Polled<'_>) -> PollTimeout + Send + 'static,
     ) -> std::io::Result<Self> {
         let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
         let waker = Arc::new(Waker { event, must_end: false.into() });
@@ -47,28 +63,27 @@ impl Poller {
             // SAFETY: the caller keeps the descriptors open.
             let watched = descriptors.iter().map(|fd| unsafe { BorrowedFd::borrow_raw(*fd) });
             let all = [thread_waker.event.as_fd()].into_iter().chain(watched);
-            let mut waits: Vec<PollFd<'_>> = all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+            let mut waits = Polled(all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect());
             let has_hung_up = |wait: &PollFd<'_>| {
                 wait.revents()
                     .is_some_and(|events| events.intersects(PollFlags::POLLHUP | PollFlags::POLLNVAL))
             };
-            while let Ok(_) | Err(Errno::EINTR) = poll(&mut waits, serve()) {
-                // Reading the eventfd resets it.
-                if waits[0].any() == Some(true) && thread_waker.event.read().is_err() {
+            loop {
+                let timeout = serve(&mut waits);
+                if poll(&mut waits.0, timeout).is_err_and(|errno| errno != Errno::EINTR) {
                     break;
                 }
-                if thread_waker.must_end.load(Ordering::SeqCst) || waits.iter().any(has_hung_up) {
+                // Reading the eventfd resets it.
+                if waits.0[0].any() == Some(true) && thread_waker.event.read().is_err() {
+                    break;
+                }
+                if thread_waker.must_end.load(Ordering::SeqCst) || waits.0.iter().any(has_hung_up) {
                     break;
                 }
             }
         })?;
         let tid = started.recv().map_err(std::io::Error::other)?;
         Ok(Self { tid, process: Pid::current(), waker, thread: Some(thread) })
-    }
-
-    /// Makes the thread run `serve` now.
-    pub fn wake(&self) {
-        let _ = self.waker.event.write(1);
     }
 }
 

@@ -15,7 +15,7 @@ use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
 use crate::perf::record::{PerfRecord, Task};
 use crate::perf::rings::{ItemOrigin, RingItem, RingKind};
 use crate::runtime::isolation::THREAD_NAME;
-use crate::runtime::poller::Poller;
+use crate::runtime::poller::{Polled, Poller};
 
 pub struct Dispatcher {
     /// The sources before the start, which moves each of them to `running`.
@@ -40,6 +40,9 @@ impl Dispatcher {
                     lineage.mark_agent(task);
                 }
             }
+        }
+        for source in &mut self.running {
+            source.look_ahead(&mut self.context);
         }
         let mut rings = std::mem::take(&mut self.context.events.rings);
         rings.drain(horizon_ns, |origin, item| match item {
@@ -68,6 +71,14 @@ impl Dispatcher {
         let is_in_window = origin.time_ns >= self.context.start_ns;
         if self.context.note_record(record, origin, is_in_window) {
             self.dispatch(&Event::Record { record, origin, is_in_window });
+        }
+        if let PerfRecord::Switch { task, out: true, .. } = *record
+            && !self.context.displacements.is_empty()
+            && let Some(length_ns) = self.context.displacements.remove(&(task.tid, origin.time_ns))
+            && let Some(row) = self.context.threads.lineage.as_ref().and_then(|lineage| lineage.row_of(task))
+            && is_in_window
+        {
+            self.dispatch(&Event::Displaced { task, row, length_ns });
         }
     }
 
@@ -158,7 +169,7 @@ impl SharedDispatcher {
     /// Makes the drain thread poll the sources now.
     pub fn wake(&self) {
         if let Some(thread) = &self.drain_thread {
-            thread.wake();
+            thread.waker.wake();
         }
     }
 }
@@ -169,13 +180,19 @@ fn start_drain_thread(dispatcher: &Arc<Mutex<Dispatcher>>) -> Option<Poller> {
         return None;
     }
     let shared = Arc::clone(dispatcher);
-    let drain = move || {
+    let drain = move |polled: &mut Polled<'_>| {
         let mut dispatcher = shared.lock();
         dispatcher.drain(clock::monotonic_ns());
-        dispatcher.poll().and_then(|delay| delay.try_into().ok()).unwrap_or(PollTimeout::NONE)
+        let delay = dispatcher.poll();
+        for ring in dispatcher.context.events.rings.polled_elsewhere.drain(..) {
+            polled.remove(ring);
+        }
+        delay.and_then(|delay| delay.try_into().ok()).unwrap_or(PollTimeout::NONE)
     };
     // SAFETY: the descriptors are the dispatcher's, which `drain` keeps alive.
     let thread = unsafe { Poller::start(rings, drain) }.ok()?;
-    dispatcher.lock().context.threads.agent_threads.push(thread.tid);
+    let context = &mut dispatcher.lock().context;
+    context.threads.agent_threads.push(thread.tid);
+    context.drain_thread = Some(Arc::clone(&thread.waker));
     Some(thread)
 }

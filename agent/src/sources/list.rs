@@ -5,7 +5,7 @@ use perftap_common::spec::Spec;
 use super::context::Context;
 use super::regions::SharedRegistry;
 use super::source::ArmedSource;
-use super::{counters, off_cpu, regions, samples, usage};
+use super::{counters, off_cpu, python, regions, samples, usage};
 
 /// Arms every source that the measurement needs. Regions are measured only if there is a `registry`.
 ///
@@ -20,6 +20,7 @@ pub fn arm_all(
         counters::arm(context),
         usage::arm(context),
         samples::arm(context),
+        python::arm(context),
         off_cpu::arm(context, spec),
         regions::source::arm(context, spec, registry),
     ];

@@ -14,6 +14,7 @@
 //! | `counters` | Source: perf counters, and context switches that are counted from records |
 //! | `usage` | Source: CPU time, I/O and memory from `/proc`, and the ranks of processes |
 //! | `samples` | Source: sampled stacks |
+//! | `python` | Source: Python's frames, which it adds to sampled stacks |
 //! | `off_cpu` | Source: the time that threads are blocked or wait for a CPU, and where they block |
 //! | `regions` | Source: named parts of the program. It also has the side that runs in the job |
 
@@ -23,6 +24,7 @@ mod counters;
 mod dispatcher;
 pub mod list;
 mod off_cpu;
+mod python;
 pub mod regions;
 mod samples;
 pub mod source;

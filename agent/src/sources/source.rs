@@ -47,6 +47,9 @@ pub trait RunningSource: Send {
     /// more than once.
     fn finish_start(&mut self, _context: &Context) {}
 
+    /// Looks at records that the coming pass over the rings is about to deliver, or that follow those.
+    fn look_ahead(&mut self, _context: &mut Context) {}
+
     /// Handles one event. This runs for every sample. The rings are being read, so `context` has none.
     fn observe(&mut self, _context: &mut Context, _event: &Event<'_>) {}
 
@@ -83,6 +86,9 @@ pub enum Event<'a> {
     /// A thread that inherited the events of row `row` has turned out to be another agent's. Its fork may
     /// already have been reported as the job's.
     AgentThread { task: Task, row: usize },
+    /// The switch record before this event was of a thread in row `row` that one of the agent's own threads has
+    /// preempted, for `length_ns`.
+    Displaced { task: Task, row: usize, length_ns: u64 },
     /// A new thread that inherited no tracker has got one. Its fork has been reported.
     Late { thread: &'a LateThread, is_born_in_window: bool },
     /// A new thread that inherited no tracker has ended without one, within `life_ns`. Its exit follows.

@@ -38,7 +38,6 @@ pub struct CodePoint {
 
 /// One entry of an unwound user stack.
 #[derive(Clone, Copy, Debug)]
-#[allow(dead_code, reason = "no stage reads the addresses yet")]
 pub struct UserFrame {
     /// The number of the frame's location in the recording.
     pub location: u32,

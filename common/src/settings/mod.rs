@@ -52,6 +52,15 @@ pub enum RingOwner {
 #[error("{0:?} is no kind of ring; give cpu, thread or auto")]
 struct RingOwnerError(String);
 
+/// What a launcher has found out for an agent's reading of Python's frames.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PythonSettings {
+    /// Whether the job is going to run Python, even if it does not yet.
+    pub is_expected: bool,
+    /// Whether a seccomp filter would kill the job for the readers' system calls.
+    pub is_forbidden: bool,
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub session: SessionName,
@@ -65,6 +74,7 @@ pub struct Settings {
     /// What a window measures unless its command says otherwise.
     pub defaults: Spec,
     pub rings: RingOwner,
+    pub python: PythonSettings,
     /// The segment of another tool's agent, to which commands are forwarded.
     pub forward: Option<Segment>,
     /// Whether to open a window as the session begins.
@@ -118,6 +128,10 @@ impl Settings {
             flush,
             defaults: Spec::default().with(&changes),
             rings: variables.parse_variable(RINGS, parse_ring_owner, &mut errors).unwrap_or_default(),
+            python: PythonSettings {
+                is_expected: variables.get(EXPECTS_PYTHON).is_some(),
+                is_forbidden: variables.get(SECCOMP_KILLS_READERS).is_some(),
+            },
             forward,
             starts_at_once: false,
             launch: variables.launch(),

@@ -20,6 +20,13 @@ const EXPENDABLE_COUNTERS: [&str; 2] = ["cache-misses", "branch-misses"];
 /// The default is just off 1000 Hz, so that samples do not fall in step with a job's own timers.
 pub const DEFAULT_RATE: Rate = Rate::Hertz(999);
 
+/// Reading Python's frames makes a sample cost about twice as much, so a Python job has a lower default.
+pub const DEFAULT_PYTHON_RATE: Rate = Rate::Hertz(249);
+
+/// The sample event is in no group, so it has this one to say that nobody has chosen the rate. That fact needs
+/// a place on the board that the first release keeps and ignores.
+const DEFAULT_RATE_MARK: Option<u8> = Some(u8::MAX);
+
 /// Everything that a user can choose about what windows measure. It travels to agents on the board.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spec {
@@ -49,7 +56,10 @@ impl Default for Spec {
             later_sets: Vec::new(),
             metrics: Vec::new(),
             cpus: None,
-            sample_event: event::parse_event("cpu-clock").expect("cpu-clock is known"),
+            sample_event: Event {
+                group: DEFAULT_RATE_MARK,
+                ..event::parse_event("cpu-clock").expect("cpu-clock is known")
+            },
             rate: Some(DEFAULT_RATE),
             stack_bytes: 32 * 1024,
             off_cpu: false,
@@ -135,18 +145,31 @@ impl Spec {
             }
             (None, None) => self.rate,
         };
+        let mut sample_event = changes.sample_event.clone().unwrap_or_else(|| self.sample_event.clone());
+        let keeps_default_rate = self.has_default_rate() && changes.period.or(changes.hertz).is_none();
+        sample_event.group = DEFAULT_RATE_MARK.filter(|_| keeps_default_rate);
         let (counters, later_sets) = changes.sets.split_first().unwrap_or((&self.counters, &self.later_sets));
         Self {
             counters: counters.clone(),
             later_sets: later_sets.into(),
             metrics: if changes.metrics.is_empty() { &self.metrics } else { &changes.metrics }.clone(),
             cpus: changes.cpus.clone().or_else(|| self.cpus.clone()),
-            sample_event: changes.sample_event.clone().unwrap_or_else(|| self.sample_event.clone()),
+            sample_event,
             rate,
             stack_bytes: changes.stack_bytes.unwrap_or(self.stack_bytes),
             off_cpu: changes.off_cpu || self.off_cpu,
             condition_counters: Vec::new(),
         }
+    }
+
+    fn has_default_rate(&self) -> bool {
+        self.sample_event.group == DEFAULT_RATE_MARK && self.rate == Some(DEFAULT_RATE)
+    }
+
+    /// Returns the spec for a job that runs Python.
+    pub fn for_python(&self) -> Self {
+        let rate = if self.has_default_rate() { Some(DEFAULT_PYTHON_RATE) } else { self.rate };
+        Self { rate, ..self.clone() }
     }
 
     /// Returns all sets of counters, in the order of their rotation.
@@ -240,6 +263,22 @@ mod tests {
         let resolve = &mut |word: &str| crate::metric::resolve(word, &[], &[]);
         let condition = Condition::parse("branch-misses > 5", resolve).unwrap();
         assert_eq!(names(Spec::default().for_trigger(Some(&condition), true)), ["cache-misses"]);
+    }
+
+    #[test]
+    fn python_gets_a_lower_rate_unless_one_was_chosen() {
+        let through_board =
+            |spec: Spec| -> Spec { postcard::from_bytes(&postcard::to_stdvec(&spec).unwrap()).unwrap() };
+        let rate_after = |changes: &[Option<u64>]| {
+            let with = |spec: Spec, hertz: &Option<u64>| {
+                through_board(spec.with(&SpecChanges { hertz: *hertz, ..SpecChanges::default() }))
+            };
+            changes.iter().fold(Spec::default(), with).for_python().rate
+        };
+        assert_eq!(rate_after(&[None, None]), Some(DEFAULT_PYTHON_RATE));
+        assert_eq!(rate_after(&[None, Some(999)]), Some(DEFAULT_RATE));
+        assert_eq!(rate_after(&[Some(999), None]), Some(DEFAULT_RATE));
+        assert_eq!(rate_after(&[Some(0), None]), None);
     }
 
     #[test]

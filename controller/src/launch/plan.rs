@@ -1,5 +1,6 @@
 //! Works out the settings of a new session, from the options and the environment.
 
+use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -14,6 +15,7 @@ use perftap_common::recording::directory;
 use perftap_common::settings::{self, Settings, Variables};
 use perftap_common::spec::SpecChanges;
 
+use super::program;
 use crate::recording::symbols;
 use crate::session::find::SessionSelector;
 use crate::session::libpfm;
@@ -57,6 +59,11 @@ impl LaunchPlan {
         variables.set_session(name.as_str());
         variables.remove(settings::LAUNCH);
         variables.set(settings::SECCOMP, probe::harmless_filters());
+        variables.remove(settings::EXPECTS_PYTHON);
+        variables.remove(settings::SECCOMP_KILLS_READERS);
+        if !probe::survives_reading_python() {
+            variables.set(settings::SECCOMP_KILLS_READERS, "1");
+        }
         if variables.get(settings::EVENTS).is_none() && !options.measure.has_events() {
             translate_amd_counters(&mut variables);
         }
@@ -84,6 +91,14 @@ impl LaunchPlan {
         }
         symbols::kernel::warm_cache();
         Ok(Self { settings, variables, has_chosen_output })
+    }
+
+    /// Tells the agent if `command` is going to run Python, so that a window which opens before then suits it.
+    pub fn note_command(&mut self, command: &[OsString], program: &Path) {
+        if program::runs_python(command, program) {
+            self.variables.set(settings::EXPECTS_PYTHON, "1");
+            self.settings.python.is_expected = true;
+        }
     }
 
     pub fn set_output(&mut self, output: PathBuf) {

@@ -1,6 +1,6 @@
 //! Inspects a program before it is launched: where it is, and whether the library can be preloaded into it.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use object::read::elf::{Dyn, ElfFile64, ProgramHeader};
 use object::read::{ReadCache, ReadRef};
 use object::{Endianness, FileKind, Object};
+use perftap_common::python::is_interpreter_name;
 
 use crate::support::failure::Failure;
 
@@ -80,10 +81,25 @@ pub fn obstacle_to_preloading(program: &Path) -> Option<PreloadObstacle> {
     obstacle_in_elf(&ReadCache::new(file))
 }
 
-fn read_interpreter(script: &Path) -> Option<PathBuf> {
+/// Whether a command is Python or a script of it, or names Python for a launcher such as `mpirun` or `env`.
+pub fn runs_python(command: &[OsString], program: &Path) -> bool {
+    let beginning = read_beginning(program).unwrap_or_default();
+    let first_line = beginning.strip_prefix(b"#!").and_then(|text| text.split(|byte| *byte == b'\n').next());
+    let mut words = command
+        .iter()
+        .map(|word| word.as_bytes())
+        .chain(first_line.unwrap_or_default().split(u8::is_ascii_whitespace));
+    words.any(is_interpreter_name)
+}
+
+fn read_beginning(file: &Path) -> Option<Vec<u8>> {
     let mut beginning = Vec::new();
-    File::open(script).ok()?.take(MAX_SHEBANG_BYTES).read_to_end(&mut beginning).ok()?;
-    parse_shebang(&beginning)
+    File::open(file).ok()?.take(MAX_SHEBANG_BYTES).read_to_end(&mut beginning).ok()?;
+    Some(beginning)
+}
+
+fn read_interpreter(script: &Path) -> Option<PathBuf> {
+    parse_shebang(&read_beginning(script)?)
 }
 
 /// Returns the interpreter that a file names, if its `beginning` is a `#!` line.

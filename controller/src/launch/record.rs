@@ -53,7 +53,7 @@ pub unsafe fn record_command(
         plan.settings.segment = plan.variables.segment(&format!("{name}-{}", Pid::current()).parse()?)?;
     }
     let request = schedule.request(&plan.settings.defaults, SpecChanges::default(), 0)?;
-    program::locate(&command[0])?;
+    plan.note_command(command, &program::locate(&command[0])?);
     plan.prepare_output()?;
     let mut environment = Environment::inherited();
     environment.send_nvtx_to(shared_library::unpack().ok().as_deref());

@@ -66,6 +66,7 @@ pub unsafe fn run(options: &RunOptions) -> Result<Infallible> {
     let mut plan = LaunchPlan::new(&options.launch, SessionName::after_program(Path::new(&command[0])))?;
     let request = schedule.request(&plan.settings.defaults, SpecChanges::default(), 0)?;
     let program = program::locate(&command[0])?;
+    plan.note_command(command, &program);
 
     // SAFETY: The caller guarantees that the process has only one thread.
     let agent = match unsafe { begin_session(&mut plan, &program, options.is_outside) } {

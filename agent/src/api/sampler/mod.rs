@@ -36,7 +36,7 @@ use crate::perf::raw_record::SampleLayout;
 pub use crate::perf::raw_record::{Branch, BranchStack, CallChain, ReadValues, Record, Registers, Sample};
 use crate::perf::ring_bytes::Backlog;
 pub use crate::perf::ring_bytes::Words;
-use crate::runtime::poller::Poller;
+use crate::runtime::poller::{Polled, Poller};
 pub use config::{Clock, Field};
 use config::{SampleTarget, SamplerConfig};
 use open::{OpenEvents, open_events};
@@ -263,7 +263,7 @@ impl Options {
 /// The ring must outlive the poller.
 unsafe fn signal_each_batch(ring: &Ring, signal: i32) -> Result<Poller, Error> {
     let (receiver, mut has_waited) = (current_tid(), false);
-    let announce = move || {
+    let announce = move |_: &mut Polled<'_>| {
         // The poller also calls this once before its first wait.
         if has_waited {
             // SAFETY: the call takes no pointer, and the program has asked for this signal.

@@ -40,6 +40,8 @@ pub struct Plan {
     pub sampler: Option<EventAttrs>,
     /// The period that each sample stands for, if the sampler is a clock whose period is varied.
     pub nominal_period_ns: Option<u64>,
+    /// Whether each sample in a CPU's ring wakes the thread that polls it, as reading Python's frames needs.
+    pub is_prompt: bool,
     /// Whether the job's events are to be enabled by its next `exec`.
     pub begins_at_exec: bool,
     /// Whether off-CPU time is measured.
@@ -95,6 +97,7 @@ impl Plan {
             sampling: None,
             sampler: None,
             nominal_period_ns: None,
+            is_prompt: false,
             begins_at_exec: false,
             is_off_cpu: spec.off_cpu && cpus.is_none(),
             blocked_stack_sampler: None,
@@ -133,6 +136,19 @@ impl Plan {
     /// Whether some counter is derived from `PERF_RECORD_SWITCH`.
     pub fn needs_switch_records(&self) -> bool {
         self.counters.iter().any(|planned| planned.counter.source == Ok(Source::SwitchRecords))
+    }
+
+    /// Whether trackers are to write switch records, which also show whether a prompt sample has been held.
+    pub fn wants_switch_records(&self) -> bool {
+        self.needs_switch_records() || self.is_prompt
+    }
+
+    /// Makes the samplers that are opened from now on prompt.
+    pub fn make_prompt(&mut self) {
+        for variant in self.sampler.iter_mut().flat_map(|sampler| &mut sampler.variants) {
+            attr::with_wakeup_for_each_sample(&mut variant.attr);
+            self.is_prompt = true;
+        }
     }
 
     /// Marks everything that needs a ring as missing.

@@ -178,7 +178,7 @@ impl<'a> Balancing<'a> {
         for index in 0..self.table.threads.len() {
             let thread = self.thread(index);
             let Some(bytes) = thread.tracker.as_ref().map(EventRing::capacity) else { continue };
-            if thread.has_switch_records && thread.state != ThreadState::Ended {
+            if thread.has_switch_records && !thread.is_prompt && thread.state != ThreadState::Ended {
                 if clock::monotonic_ns() > deadline_ns {
                     return false;
                 }

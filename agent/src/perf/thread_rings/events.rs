@@ -10,7 +10,7 @@ use perftap_common::event::EventCode;
 use perftap_common::process::Tid;
 
 use crate::kernel::explain::Attempt;
-use crate::kernel::{Attr, Kernel, page_bytes};
+use crate::kernel::{Attr, Kernel, attr, page_bytes};
 use crate::perf::event_ring::{EventRing, RingFailure, RingKind};
 use crate::perf::ring_sizes::{self, Demand};
 use crate::proc::pending_exec;
@@ -37,6 +37,16 @@ impl ThreadEvents {
             has_switch_records: self.tracker.context_switch() != 0,
         }
     }
+}
+
+/// The thread that events are opened on.
+#[derive(Clone, Copy)]
+pub struct Subject {
+    pub tid: Tid,
+    /// This stands for the thread in [`Opener::take_ended`].
+    pub key: u64,
+    /// Whether each of its samples is to wake some other thread than the drain thread.
+    pub is_prompt: bool,
 }
 
 /// A sampling event with its ring.
@@ -80,20 +90,21 @@ impl Opener {
         }
     }
 
-    /// Opens a thread's tracker. `key` stands for the thread in [`Opener::take_ended`].
-    pub fn open_tracker(&self, tid: Tid, key: u64, bytes: usize) -> Result<EventRing, RingFailure> {
-        let mut ring = self.open(RingKind::Tracker, self.events.tracker, tid, key, bytes)?;
+    pub fn open_tracker(&self, thread: Subject, bytes: usize) -> Result<EventRing, RingFailure> {
+        let mut attr = self.events.tracker;
+        attr.set_context_switch((self.has_switch_records() || thread.is_prompt).into());
+        let mut ring = self.open(RingKind::Tracker, attr, thread, bytes)?;
         // A tracker is never disabled, so it needs no descriptor.
         ring.close_descriptor();
         Ok(ring)
     }
 
     /// Opens all of a thread's samplers or none. They copy only as much stack as rings of `bytes` allow.
-    pub fn open_samplers(&self, tid: Tid, key: u64, bytes: usize) -> Result<Vec<Sampler>, RingFailure> {
+    pub fn open_samplers(&self, thread: Subject, bytes: usize) -> Result<Vec<Sampler>, RingFailure> {
         let mut samplers = Vec::new();
         for &(kind, mut attr) in &self.events.samplers {
             attr.sample_stack_user = attr.sample_stack_user.min(ring_sizes::stack_bytes_for(bytes) as u32);
-            let ring = self.open(kind, attr, tid, key, bytes)?;
+            let ring = self.open(kind, attr, thread, bytes)?;
             let id = ring.descriptor().and_then(|event| self.kernel.event_id(event.as_raw_fd()));
             samplers.push(Sampler { ring, id });
         }
@@ -104,8 +115,7 @@ impl Opener {
         &self,
         kind: RingKind,
         mut attr: Attr,
-        tid: Tid,
-        key: u64,
+        thread: Subject,
         bytes: usize,
     ) -> Result<EventRing, RingFailure> {
         let kernel = self.kernel;
@@ -113,19 +123,25 @@ impl Opener {
         attr.sample_type |= u64::from(sys::PERF_SAMPLE_CPU);
         attr.set_watermark(1);
         attr.__bindgen_anon_2.wakeup_watermark = (bytes / 4) as u32;
+        let is_prompt = thread.is_prompt && kind == RingKind::Samples;
+        if is_prompt {
+            attr::with_wakeup_for_each_sample(&mut attr);
+        }
         if self.begins_at_exec {
             pending_exec::enable_on_exec(&mut attr);
         }
         let refused = |errno| self.refusal(errno);
-        let event = kernel.open_event(&attr, tid, None).map_err(refused)?;
+        let event = kernel.open_event(&attr, thread.tid, None).map_err(refused)?;
         let ring = kernel.map_ring(event, bytes).map_err(|errno| match errno {
             // Newer kernels refuse to map an event whose thread has just exited.
             Errno::ENODEV => refused(Errno::ESRCH),
             _ => RingFailure::of_mapping(kernel, errno),
         })?;
         // The event of a thread that has ended is ready for ever, so only its edge is reported.
-        let interest = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, key);
-        self.wakeups.add(&ring, interest).map_err(refused)?;
+        let interest = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, thread.key);
+        if !is_prompt {
+            self.wakeups.add(&ring, interest).map_err(refused)?;
+        }
         Ok(EventRing::new(kind, None, ring, &attr))
     }
 

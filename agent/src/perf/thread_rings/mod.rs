@@ -19,7 +19,8 @@ use perftap_common::clock;
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::Missing;
 
-use super::event_ring::EventRing;
+use super::event_ring::{EventRing, RingKind};
+use super::peek::SamplePeeker;
 use super::record::Task;
 use crate::kernel::Kernel;
 use balance::Balancing;
@@ -147,6 +148,29 @@ impl ThreadRings {
     pub fn set_period(&self, id: u64, period: u64) -> bool {
         let event = self.table.sampler_with_id(id);
         event.is_some_and(|event| self.table.opener.kernel.set_period(event, period).is_ok())
+    }
+
+    /// Returns a thread's sample rings, which it first makes prompt if that drops no sample. The caller must poll
+    /// them, and call this again when they have been resized.
+    pub fn prompt_sample_rings(&mut self, task: Task) -> Vec<(BorrowedFd<'_>, SamplePeeker)> {
+        let is_wanted = |thread: &Thread| thread.task == task && thread.state != ThreadState::Ended;
+        let Some(index) = self.table.threads.iter().position(is_wanted) else { return Vec::new() };
+        let thread = &mut self.table.threads[index];
+        let has_descriptors =
+            thread.samplers.first().is_some_and(|sampler| sampler.ring.descriptor().is_some());
+        if !thread.is_prompt && has_descriptors && thread.can_be_resized() {
+            thread.is_prompt = true;
+            let tracker = thread.tracker.as_ref().filter(|_| !thread.has_switch_records);
+            let (tracker_bytes, sample_bytes) =
+                (tracker.map(EventRing::capacity), thread.sample_ring_bytes());
+            if let Some(bytes) = tracker_bytes {
+                self.table.open_tracker(index, bytes);
+            }
+            self.table.open_samplers(index, sample_bytes);
+        }
+        let thread = &self.table.threads[index];
+        let rings = thread.rings().filter(|ring| thread.is_prompt && ring.kind == RingKind::Samples);
+        rings.filter_map(|ring| Some((ring.descriptor()?, ring.peeker()))).collect()
     }
 
     /// Adds threads, and gives each a tracker if it can. Their samplers follow in [`ThreadRings::balance`],

@@ -3,10 +3,10 @@
 use std::os::fd::BorrowedFd;
 
 use nix::errno::Errno;
-use perftap_common::process::{Pid, Tid};
+use perftap_common::process::Pid;
 use perftap_common::recording::frame::Missing;
 
-use super::events::{Opener, Sampler};
+use super::events::{Opener, Sampler, Subject};
 use crate::kernel::explain;
 use crate::perf::event_ring::{EventRing, RingFailure, RingKind};
 use crate::perf::record::Task;
@@ -35,6 +35,8 @@ pub struct Thread {
     /// Whether that tracker writes switch records.
     pub has_switch_records: bool,
     pub samplers: Vec<Sampler>,
+    /// Whether each sample wakes the thread that polls its ring. The tracker then writes switch records.
+    pub is_prompt: bool,
     /// The thread's CPU time when it was last read, which it is only while the thread lacks rings.
     pub cpu_ticks: Option<u64>,
 }
@@ -111,6 +113,7 @@ impl ThreadTable {
             tracker: None,
             has_switch_records: false,
             samplers: Vec::new(),
+            is_prompt: false,
             cpu_ticks: None,
         });
         self.threads.len() - 1
@@ -149,7 +152,8 @@ impl ThreadTable {
         self.locked_by_trackers += ring.capacity() + self.demand.page_bytes;
         self.watched += 1;
         self.threads[index].tracker = Some(ring);
-        self.threads[index].has_switch_records = self.opener.has_switch_records();
+        self.threads[index].has_switch_records =
+            self.opener.has_switch_records() || self.threads[index].is_prompt;
     }
 
     /// Replaces a thread's samplers with ones that have rings of `bytes`, or of as much as the kernel grants.
@@ -180,12 +184,13 @@ impl ThreadTable {
         index: usize,
         mut bytes: usize,
         least: usize,
-        open: fn(&Opener, Tid, u64, usize) -> Result<T, RingFailure>,
+        open: fn(&Opener, Subject, usize) -> Result<T, RingFailure>,
     ) -> Option<T> {
         let locked = self.locked_bytes();
         let thread = &mut self.threads[index];
+        let subject = Subject { tid: thread.task.tid, key: thread.key, is_prompt: thread.is_prompt };
         loop {
-            let failure = match open(&self.opener, thread.task.tid, thread.key, bytes) {
+            let failure = match open(&self.opener, subject, bytes) {
                 Ok(opened) => return Some(opened),
                 Err(failure) => failure,
             };

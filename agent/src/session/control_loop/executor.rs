@@ -204,6 +204,7 @@ fn owner<'a>(
         },
         agents_on_node: membership.agents_on_node(),
         rings: settings.rings,
+        python: settings.python,
     }
 }
 

@@ -5,7 +5,9 @@
 use std::collections::BTreeSet;
 
 use perftap_common::process::Pid;
+use perftap_common::python::is_interpreter_name;
 use perftap_common::recording::frame::{Scope, Unsampled};
+use perftap_common::settings::PythonSettings;
 use perftap_common::spec::Spec;
 
 use super::follower::Follower;
@@ -19,7 +21,7 @@ use crate::perf::ring_budget;
 use crate::perf::ring_choice::{RingChoice, RingOptions, choose_rings, open_cpu_rings};
 use crate::perf::rings::RingSet;
 use crate::proc::pending_exec;
-use crate::proc::tree::ProcessTree;
+use crate::proc::tree::{ListedProcess, Listing, ProcessTree};
 
 pub struct PerfEvents {
     pub plan: Plan,
@@ -27,6 +29,10 @@ pub struct PerfEvents {
     /// What each row of the pool counts: an initial thread with its descendants, or a CPU.
     pub scopes: Vec<Scope>,
     pub rings: RingSet,
+    /// Whether the inherited trackers write switch records.
+    pub has_switch_records: bool,
+    /// Whether the plan has become prompt since the inherited samplers were opened.
+    pub has_outdated_samplers: bool,
     /// The most threads that have had no sampler at one time.
     pub unsampled: Option<Unsampled>,
 }
@@ -39,12 +45,14 @@ impl PerfEvents {
         spec: &Spec,
         wants_trackers: bool,
         options: RingOptions,
+        python: PythonSettings,
     ) -> (Self, JobThreads) {
         loop {
-            let mut plan = Plan::new(kernel, spec, None);
-            plan.begins_at_exec = pending_exec::is_pending(kernel, tree.root.pid);
+            let begins_at_exec = pending_exec::is_pending(kernel, tree.root.pid);
             let roots = tree.roots(kernel);
             let listing = tree.list(kernel, &roots);
+            let mut plan = plan_for_job(kernel, spec, &listing, python);
+            plan.begins_at_exec = begins_at_exec;
             let (mut rings, mut thread_rings_budget) = (RingSet::default(), None);
             if plan.sampler.is_some() || plan.needs_switch_records() || wants_trackers {
                 match choose_rings(kernel, &plan, &listing, options) {
@@ -77,7 +85,16 @@ impl PerfEvents {
                 threads.has_all_trackers &= !by_thread.has_missed_records;
                 threads.follower = Some(Follower::new(kernel, attached.late_threads > 0));
             }
-            let mut events = Self { plan, pool: attached.pool, scopes, rings, unsampled };
+            let has_switch_records = plan.wants_switch_records();
+            let mut events = Self {
+                plan,
+                pool: attached.pool,
+                scopes,
+                rings,
+                has_switch_records,
+                has_outdated_samplers: false,
+                unsampled,
+            };
             events.update_unsampled();
             return (events, threads);
         }
@@ -106,7 +123,15 @@ impl PerfEvents {
         }
         let pool = per_cpu::open(kernel, cpus, &plan, &mut rings)?;
         let scopes = cpus.iter().copied().map(Scope::Cpu).collect();
-        Ok(Self { plan, pool, scopes, rings, unsampled: None })
+        Ok(Self {
+            plan,
+            pool,
+            scopes,
+            rings,
+            has_switch_records: false,
+            has_outdated_samplers: false,
+            unsampled: None,
+        })
     }
 
     /// Enables or disables the events that take samples. Counters and trackers always run.
@@ -126,6 +151,14 @@ impl PerfEvents {
         }
     }
 
+    /// Has the inherited samplers replaced by prompt ones, unless they are prompt or there are none.
+    pub fn make_cpu_samplers_prompt(&mut self) {
+        if self.rings.by_thread.is_none() && !self.plan.is_prompt {
+            self.plan.make_prompt();
+            self.has_outdated_samplers = true;
+        }
+    }
+
     /// Notes the threads that have no rings of their own now, if they are more than ever before.
     pub fn update_unsampled(&mut self) {
         let Some(rings) = self.rings.by_thread.as_ref().filter(|rings| rings.has_failed()) else { return };
@@ -135,6 +168,23 @@ impl PerfEvents {
                 describe_unsampled(&self.plan, pids, rings.thread_count(), || rings.why_unwatched().why);
         }
     }
+}
+
+/// Plans a job's events. If it runs Python, its samplers are prompt from the start.
+fn plan_for_job(kernel: &dyn Kernel, spec: &Spec, job: &Listing, python: PythonSettings) -> Plan {
+    let runs_python = |process: &ListedProcess| {
+        let program = std::fs::read_link(format!("/proc/{}/exe", process.stat.id.pid));
+        program.is_ok_and(|program| is_interpreter_name(program.as_os_str().as_encoded_bytes()))
+    };
+    if spec.rate.is_none()
+        || python.is_forbidden
+        || !(python.is_expected || job.processes.iter().any(runs_python))
+    {
+        return Plan::new(kernel, spec, None);
+    }
+    let mut plan = Plan::new(kernel, &spec.for_python(), None);
+    plan.make_prompt();
+    plan
 }
 
 /// `pids` has the process of each thread that is not sampled, and `of` is the number of all threads.

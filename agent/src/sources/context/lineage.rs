@@ -129,6 +129,11 @@ impl Lineage {
         self.unlisted_processes.retain(|pid| self.threads.contains_key(&pid.main_thread()));
     }
 
+    /// Returns the row that a live thread of the job counts in.
+    pub fn row_of(&self, task: Task) -> Option<usize> {
+        self.threads.get(&task.tid).map(|thread| thread.row)
+    }
+
     pub fn births(&self) -> Births {
         self.births
     }

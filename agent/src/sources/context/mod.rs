@@ -10,10 +10,12 @@ pub mod stage;
 pub mod threads;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
-use perftap_common::process::Pid;
+use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{Frame, Profile, Unsampled};
+use perftap_common::settings::PythonSettings;
 use perftap_common::spec::Spec;
 
 use crate::kernel::Kernel;
@@ -22,6 +24,8 @@ use crate::perf::record::PerfRecord;
 use crate::perf::ring_choice::RingOptions;
 use crate::perf::rings::{ItemOrigin, RingKind};
 use crate::proc::tree::ProcessTree;
+use crate::runtime::QuickMap;
+use crate::runtime::poller::Waker;
 use events::PerfEvents;
 use follower::{Job, News};
 use lineage::AgentThread;
@@ -46,6 +50,12 @@ pub struct Context {
     pub start_ns: u64,
     /// All records up to this time have been observed.
     pub drained_until_ns: u64,
+    pub python: PythonSettings,
+    /// This is `None` if there is no drain thread.
+    pub drain_thread: Option<Arc<Waker>>,
+    /// For how long the agent's own threads have displaced the job's, by the thread and the time of its switch
+    /// record, until that record is dispatched.
+    pub displacements: QuickMap<(Tid, u64), u64>,
     written_unsampled: Option<Unsampled>,
 }
 
@@ -60,9 +70,10 @@ impl Context {
         spec: &Spec,
         may_wait_long: bool,
         rings: RingOptions,
+        python: PythonSettings,
     ) -> Self {
-        let (events, threads) = PerfEvents::open_on_tree(kernel, &tree, spec, may_wait_long, rings);
-        Self::new(kernel, Target::Tree(tree), events, threads)
+        let (events, threads) = PerfEvents::open_on_tree(kernel, &tree, spec, may_wait_long, rings, python);
+        Self { python, ..Self::new(kernel, Target::Tree(tree), events, threads) }
     }
 
     /// Opens events on whole CPUs. Fails, with nothing left open, unless all CPUs accept the same events.
@@ -85,6 +96,9 @@ impl Context {
             stacks: None,
             start_ns: u64::MAX,
             drained_until_ns: 0,
+            python: PythonSettings::default(),
+            drain_thread: None,
+            displacements: QuickMap::default(),
             written_unsampled: None,
         };
         context.read_address_spaces();

@@ -38,6 +38,8 @@ pub struct RecordedSample {
 
 struct NamedThread {
     name: String,
+    /// The name that the job's runtime has for the thread. The recording prefers it.
+    script_name: Option<Arc<str>>,
     /// The thread's number in the recording, which it gets when something first refers to it.
     number: Option<u32>,
 }
@@ -84,17 +86,26 @@ impl Stacks {
     }
 
     fn set_name(&mut self, tid: Tid, name: String) {
-        self.threads.insert(tid, NamedThread { name, number: None });
+        self.threads.insert(tid, NamedThread { name, script_name: None, number: None });
     }
 
     /// Returns a thread's number in the recording, and adds an entry if it has none under its current name.
-    pub fn intern_thread(&mut self, Task { pid, tid }: Task) -> u32 {
+    pub fn intern_thread(&mut self, task: Task) -> u32 {
+        self.intern_renamed_thread(task, None)
+    }
+
+    fn intern_renamed_thread(&mut self, Task { pid, tid }: Task, script_name: Option<Arc<str>>) -> u32 {
         let thread = self.threads.entry(tid).or_insert_with(|| NamedThread {
             name: read_thread_stat(self.kernel, pid, tid).map(|stat| stat.name).unwrap_or_default(),
+            script_name: None,
             number: None,
         });
+        if script_name.is_some() && script_name != thread.script_name {
+            (thread.script_name, thread.number) = (script_name, None);
+        }
         *thread.number.get_or_insert_with(|| {
-            self.tables.add_thread(ThreadEntry { pid, tid, name: thread.name.clone() })
+            let name = thread.script_name.as_deref().unwrap_or(&thread.name).into();
+            self.tables.add_thread(ThreadEntry { pid, tid, name })
         })
     }
 
@@ -117,11 +128,14 @@ impl Stacks {
         locations.extend(user_frames.iter().map(|frame| frame.location));
         // A kernel thread has no user side, so its kernel stack is the whole stack.
         is_whole |= !locations.is_empty() && sample.registers.0.is_empty() && sample.user_chain.0.is_empty();
+        let mut thread_name = None;
         for stage in stages {
             stage.amend(&mut UnwoundStack {
                 sample,
                 origin,
                 locations,
+                user_frames,
+                thread_name: &mut thread_name,
                 is_whole: &mut is_whole,
                 code,
                 tables,
@@ -130,7 +144,7 @@ impl Stacks {
         if locations.is_empty() {
             locations.push(tables.intern_location(Location::Unknown));
         }
-        let thread = self.intern_thread(sample.task);
+        let thread = self.intern_renamed_thread(sample.task, thread_name);
         Some(InternedStack { thread, node: self.tables.intern_stack(&self.locations)?, is_whole })
     }
 
@@ -215,6 +229,10 @@ impl Stacks {
 
     pub(super) fn forget_process(&mut self, pid: Pid) {
         self.code.forget_process(pid);
+    }
+
+    pub fn code(&self) -> &CodeMap {
+        &self.code
     }
 
     /// Whether a thread is known under this name.

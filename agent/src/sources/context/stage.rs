@@ -1,10 +1,13 @@
 //! The interface by which a source adds stack frames that native unwinding cannot find, such as those of
 //! an interpreter.
 
+use std::sync::Arc;
+
 use crate::code::CodeMap;
 use crate::code::interner::Interner;
 use crate::perf::record::PerfSample;
 use crate::perf::rings::ItemOrigin;
+use crate::unwind::UserFrame;
 
 /// A step that runs on every stack, of any source, after it is unwound and before it is interned.
 pub trait StackStage: Send {
@@ -16,12 +19,15 @@ pub trait StackStage: Send {
 }
 
 /// A stack that has just been unwound, with what a stage needs in order to change it.
-#[allow(dead_code, reason = "only stages read these fields, and no source has a stage yet")]
 pub struct UnwoundStack<'a> {
     pub sample: &'a PerfSample<'a>,
     pub origin: &'a ItemOrigin,
     /// The stack frames as numbers of locations, innermost first.
     pub locations: &'a mut Vec<u32>,
+    /// The frames that the unwinder has found. Until a stage changes `locations`, these are its last entries.
+    pub user_frames: &'a [UserFrame],
+    /// The name that the job's runtime has for the thread, if a stage knows one.
+    pub thread_name: &'a mut Option<Arc<str>>,
     /// Whether the stack reaches the thread's root.
     pub is_whole: &'a mut bool,
     /// The code that the job has mapped, for finding the location of an address.

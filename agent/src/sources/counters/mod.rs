@@ -4,6 +4,7 @@ mod switches;
 
 use std::collections::HashMap;
 
+use perftap_common::event::EventCode;
 use perftap_common::metric::OFF_CPU;
 use perftap_common::recording::frame::{Missing, MissingStatus, Reading, Source};
 
@@ -31,6 +32,7 @@ fn count_switches(switches: &mut Option<SwitchCounter>, event: &Event<'_>) {
         Event::Record { record, origin, is_in_window } if origin.kind == RingKind::Tracker => {
             switches.note(record, origin, is_in_window);
         }
+        Event::Displaced { row, .. } => switches.discount(row),
         Event::TrackerGap => switches.has_lost_records = true,
         Event::Late { thread, is_born_in_window } => switches.note_late(thread, is_born_in_window),
         Event::Unseen { is_born_in_window: true, .. } => switches.unseen_threads += 1,
@@ -51,10 +53,14 @@ impl ArmedSource for ArmedCounters {
         self.switches = new_switch_counter(context);
     }
 
-    fn start(self: Box<Self>, _context: &mut Context, start: &mut Start) -> Box<dyn RunningSource> {
+    fn start(self: Box<Self>, context: &mut Context, start: &mut Start) -> Box<dyn RunningSource> {
         let baseline =
             start.perf_counts.iter().filter_map(|reading| Some((reading.key, reading.count.ok()?))).collect();
-        Box::new(RunningCounters { baseline, switches: self.switches })
+        Box::new(RunningCounters {
+            baseline,
+            switches: self.switches,
+            displacements: vec![0; context.events.scopes.len()],
+        })
     }
 }
 
@@ -63,11 +69,18 @@ struct RunningCounters {
     baseline: HashMap<CounterKey, Count>,
     /// This is `None` unless some counter is derived from switch records.
     switches: Option<SwitchCounter>,
+    /// How often the agent's own threads have preempted those of each row. Such switches are not the job's.
+    displacements: Vec<u64>,
 }
 
 impl RunningSource for RunningCounters {
     fn observe(&mut self, _context: &mut Context, event: &Event<'_>) {
         count_switches(&mut self.switches, event);
+        if let Event::Displaced { row, .. } = *event
+            && let Some(count) = self.displacements.get_mut(row)
+        {
+            *count += 1;
+        }
     }
 
     fn checkpoint(&mut self, context: &mut Context, checkpoint: &mut Checkpoint) {
@@ -92,7 +105,11 @@ impl RunningCounters {
         for CounterReading { key, count } in readings {
             let CounterKey { row, counter } = key;
             if let (Ok(now), Some(then)) = (count, self.baseline.get(&key)) {
-                let reading = now.since(*then, events.plan.counters[counter].may_be_multiplexed);
+                let planned = &events.plan.counters[counter];
+                let mut reading = now.since(*then, planned.may_be_multiplexed);
+                if planned.code == EventCode::CONTEXT_SWITCHES {
+                    reading.value = reading.value.saturating_sub(self.displacements[row]);
+                }
                 checkpoint.add_row(events.scopes[row], counter, reading);
             } else {
                 withdraw(&mut events.plan, counter, "the kernel failed a read of the counter", checkpoint);

@@ -77,6 +77,13 @@ impl SwitchCounter {
         }
     }
 
+    /// Takes back the switch that has just been counted in `row`.
+    pub fn discount(&mut self, row: usize) {
+        if let Some(counts) = self.rows.get_mut(row) {
+            counts.switches = counts.switches.saturating_sub(1);
+        }
+    }
+
     /// Adds what a new thread has done before it had a tracker.
     pub fn note_late(&mut self, late: &LateThread, is_born_in_window: bool) {
         let thread = self.threads.entry(late.task.tid).or_default();

@@ -185,6 +185,14 @@ impl OffCpuAccounts {
         thread.stack = None;
     }
 
+    /// Leaves out the beginning of a thread's present wait for a CPU, because the agent has caused it.
+    pub fn excuse(&mut self, tid: Tid, length_ns: u64) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.since_ns += length_ns;
+            thread.known_delay_ns += length_ns;
+        }
+    }
+
     /// Sets the stack in which a thread is about to leave its CPU.
     pub fn set_stack(&mut self, tid: Tid, stack: InternedStack) {
         if let Some(thread) = self.threads.get_mut(&tid) {

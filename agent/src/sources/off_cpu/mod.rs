@@ -49,6 +49,7 @@ impl RunningSource for RunningOffCpu {
             Event::Record { record, origin, .. } => self.note(context, record, origin),
             Event::Late { thread, is_born_in_window } => self.accounts.note_late(thread, is_born_in_window),
             Event::AgentThread { task, .. } | Event::Unseen { task, .. } => self.accounts.forget_thread(task),
+            Event::Displaced { task, length_ns, .. } => self.accounts.excuse(task.tid, length_ns),
             Event::TrackerGap => {}
         }
     }

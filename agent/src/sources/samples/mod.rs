@@ -12,18 +12,27 @@ use crate::perf::record::PerfRecord;
 use crate::perf::rings::RingKind;
 use gaps::Gaps;
 use period::PeriodVariation;
+use reopen::Reopener;
 
 pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
     let plan = &context.events.plan;
     let stack_bytes = plan.sampler.as_ref()?.attr().sample_stack_user;
     let variation = plan.nominal_period_ns.map(PeriodVariation::new);
-    Some(Box::new(Samples { variation, stack_bytes, lost: 0, was_throttled: false, gaps: Gaps::default() }))
+    Some(Box::new(Samples {
+        variation,
+        reopener: Reopener::new(),
+        stack_bytes,
+        lost: 0,
+        was_throttled: false,
+        gaps: Gaps::default(),
+    }))
 }
 
 /// The armed and the running source are one type, because a start changes nothing: samples are cut by time.
 struct Samples {
     /// This is `None` unless the sampled event is a clock whose period is varied.
     variation: Option<PeriodVariation>,
+    reopener: Reopener,
     /// The stack that each sample was asked to copy.
     stack_bytes: u32,
     lost: u64,
@@ -45,10 +54,8 @@ impl RunningSource for Samples {
             Event::Unseen { life_ns, is_born_in_window: true, .. } => return self.gaps.note_unseen(life_ns),
             _ => return,
         };
-        if origin.kind != RingKind::BlockedStacks
-            && let Some(variation) = &mut self.variation
-        {
-            variation.note(record, origin.time_ns);
+        if origin.kind != RingKind::BlockedStacks {
+            self.reopener.note(record, origin.time_ns);
         }
         if origin.kind != RingKind::Samples {
             return;
@@ -70,10 +77,14 @@ impl RunningSource for Samples {
     }
 
     fn poll(&mut self, context: &mut Context) -> Option<Duration> {
-        if let Some(variation) = &mut self.variation {
-            variation.step(context.kernel, &mut context.events, context.threads.complete_lineage());
+        let has_inherited_timer =
+            self.variation.as_mut().is_some_and(|variation| variation.step(&mut context.events));
+        if self.reopener.step(context, has_inherited_timer)
+            && let Some(variation) = &mut self.variation
+        {
+            variation.forget_timers();
         }
-        None
+        self.reopener.delay(&context.events)
     }
 
     /// The samples themselves are in the context's tables, which the collector writes.

@@ -1,4 +1,4 @@
-//! Replaces inherited sampling events with ones whose period can be changed.
+//! Replaces inherited sampling events with ones whose period can be changed, or that are prompt.
 //!
 //! `PERF_EVENT_IOC_PERIOD` does not reach the copy of an event that a thread has inherited. So when
 //! such a thread turns out to be busy, every live thread gets new events, and the old ones are closed.
@@ -8,21 +8,23 @@
 //! child that is in doubt has ended. If that takes too long, they are closed and the old ones stay.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use perftap_common::clock;
 use perftap_common::process::Tid;
 
-use crate::kernel::Kernel;
-use crate::perf::plan::EventAttrs;
+use crate::kernel::{Attr, Kernel, attr, seccomp};
 use crate::perf::record::{PerfRecord, Task};
-use crate::perf::rings::{RingKind, RingSet};
+use crate::perf::rings::{CpuRing, RingKind};
 use crate::proc::tasks::read_thread_stat;
 use crate::runtime::QuickMap;
+use crate::sources::context::Context;
+use crate::sources::context::events::PerfEvents;
 
 /// The most events that one attempt may open. The rings are not drained while the new events are enabled
 /// and the old ones closed, so that must not take long.
-pub const MAX_EVENTS: usize = 2048;
+const MAX_EVENTS: usize = 2048;
 
 /// Events are opened for this long at a time, and the rings are drained in between.
 const MAX_STEP_NS: u64 = 1_000_000;
@@ -30,7 +32,97 @@ const MAX_STEP_NS: u64 = 1_000_000;
 /// An attempt is given up this long after its last event was opened.
 const ATTEMPT_TIMEOUT_NS: u64 = 300_000_000;
 
-pub enum Progress {
+/// The next attempt waits this many times as long as the last one took in CPU time.
+const DELAY_FACTOR: u64 = 100;
+
+/// How soon an attempt goes on if Python's frames wait for it.
+const URGENT_STEP_DELAY: Duration = Duration::from_millis(1);
+
+/// Makes attempts to replace the sampling events, whenever that is needed.
+pub struct Reopener {
+    attempt: Option<Reopening>,
+    next_attempt_ns: u64,
+    /// Whether the plan was prompt at the last step.
+    was_prompt: bool,
+    /// The seccomp filters under which the events were opened.
+    filters: Option<String>,
+}
+
+impl Reopener {
+    pub fn new() -> Self {
+        Self { attempt: None, next_attempt_ns: 0, was_prompt: false, filters: seccomp::filters() }
+    }
+
+    /// Handles a record of a tracker or of a sampling event.
+    pub fn note(&mut self, record: &PerfRecord<'_>, time_ns: u64) {
+        if let Some(attempt) = &mut self.attempt {
+            attempt.note(record, time_ns);
+        }
+    }
+
+    /// Begins or continues an attempt. Call it after each pass over the rings. Returns whether the events have
+    /// been replaced.
+    pub fn step(&mut self, context: &mut Context, has_inherited_timer: bool) -> bool {
+        let events = &mut context.events;
+        if std::mem::replace(&mut self.was_prompt, events.plan.is_prompt) != events.plan.is_prompt {
+            (self.attempt, self.next_attempt_ns) = (None, 0);
+        }
+        let is_wanted = has_inherited_timer || events.has_outdated_samplers;
+        let is_due = is_wanted && clock::monotonic_ns() >= self.next_attempt_ns;
+        if !is_due && self.attempt.is_none() {
+            return false;
+        }
+        // Where threads have rings of their own, no event is inherited. A filter that the job has added since may
+        // kill it for a system call that the filter does not expect.
+        let is_possible = events.rings.by_thread.is_none() && seccomp::filters() == self.filters;
+        let Some(lineage) = context.threads.complete_lineage().filter(|_| is_possible) else {
+            self.attempt = None;
+            return false;
+        };
+        let new_events = lineage.threads().len() * new_writers(events).count();
+        if self.attempt.is_none() && new_events <= events.pool.max_new_samplers().min(MAX_EVENTS) {
+            self.attempt = Some(Reopening::new(lineage.threads().collect()));
+            self.next_attempt_ns = clock::monotonic_ns();
+        }
+        let Some(attempt) = &mut self.attempt else { return false };
+        let cpu_before_ns = clock::thread_cpu_ns();
+        let progress = attempt.step(context.kernel, events);
+        let is_ready = matches!(progress, Progress::Ready(_));
+        match progress {
+            Progress::Waiting => {}
+            Progress::Ready(new_events) => {
+                events.pool.replace_samplers(new_events);
+                events.has_outdated_samplers = false;
+                self.attempt = None;
+            }
+            Progress::Failed => self.attempt = None,
+        }
+        self.next_attempt_ns += clock::thread_cpu_ns().saturating_sub(cpu_before_ns) * DELAY_FACTOR;
+        is_ready
+    }
+
+    /// Returns how soon the next step is wanted, if it should not wait for a ring to fill.
+    pub fn delay(&self, events: &PerfEvents) -> Option<Duration> {
+        (self.attempt.is_some() && events.has_outdated_samplers).then_some(URGENT_STEP_DELAY)
+    }
+}
+
+/// Returns the events that each thread gets anew, each with its ring. Prompt samplers need switch records, so
+/// those get an event of their own if the trackers write none.
+fn new_writers(events: &PerfEvents) -> impl Iterator<Item = (CpuRing<'_>, Attr)> {
+    events.rings.cpu_rings().filter_map(|ring| {
+        let attr = match ring.kind {
+            RingKind::Samples => *events.plan.sampler.as_ref()?.for_cpu(Some(ring.cpu)).next()?,
+            RingKind::Tracker if events.plan.is_prompt && !events.has_switch_records => {
+                attr::switch_tracker()
+            }
+            RingKind::Tracker | RingKind::BlockedStacks => return None,
+        };
+        Some((ring, attr))
+    })
+}
+
+enum Progress {
     Waiting,
     /// Every thread of the job has these events, or has inherited them. They are disabled.
     Ready(Vec<OwnedFd>),
@@ -45,7 +137,7 @@ struct Unconfirmed {
 }
 
 /// One attempt to replace the events of all threads.
-pub struct Reopening {
+struct Reopening {
     unopened: Vec<Task>,
     /// The threads whose next child may lack the new events.
     unconfirmed: QuickMap<Tid, Unconfirmed>,
@@ -59,7 +151,7 @@ pub struct Reopening {
 }
 
 impl Reopening {
-    pub fn new(threads: Vec<Task>) -> Self {
+    fn new(threads: Vec<Task>) -> Self {
         Self {
             unconfirmed: threads
                 .iter()
@@ -74,7 +166,7 @@ impl Reopening {
     }
 
     /// Handles a record of a tracker or of a sampling event.
-    pub fn note(&mut self, record: &PerfRecord<'_>, time_ns: u64) {
+    fn note(&mut self, record: &PerfRecord<'_>, time_ns: u64) {
         match record {
             PerfRecord::Fork { task, creator } => {
                 if self.unconfirmed.contains_key(&creator.tid) || self.in_doubt.contains(&creator.tid) {
@@ -106,7 +198,7 @@ impl Reopening {
 
     /// Opens some more events, and checks whether the attempt is over. Call it after each pass over the
     /// rings.
-    pub fn step(&mut self, kernel: &dyn Kernel, sampler: &EventAttrs, rings: &RingSet) -> Progress {
+    fn step(&mut self, kernel: &dyn Kernel, events: &PerfEvents) -> Progress {
         for tid in self.asleep.drain(..) {
             self.unconfirmed.remove(&tid);
         }
@@ -117,7 +209,7 @@ impl Reopening {
         while clock::monotonic_ns() < began_ns + MAX_STEP_NS
             && let Some(task) = self.unopened.pop()
         {
-            if self.open(kernel, sampler, rings, task).is_err_and(|errno| errno != Errno::ESRCH) {
+            if self.open(kernel, events, task).is_err_and(|errno| errno != Errno::ESRCH) {
                 return Progress::Failed;
             }
             self.last_opened_ns = clock::monotonic_ns();
@@ -138,19 +230,12 @@ impl Reopening {
         Progress::Waiting
     }
 
-    /// Opens a disabled sampling event for one thread on each CPU.
-    fn open(
-        &mut self,
-        kernel: &dyn Kernel,
-        sampler: &EventAttrs,
-        rings: &RingSet,
-        task: Task,
-    ) -> nix::Result<()> {
+    /// Opens the new events of one thread, disabled.
+    fn open(&mut self, kernel: &dyn Kernel, events: &PerfEvents, task: Task) -> nix::Result<()> {
         // The tid of a thread that has ended may have been reused by another process.
         read_thread_stat(kernel, task.pid, task.tid).ok_or(Errno::ESRCH)?;
-        let mut attr = *sampler.attr();
-        attr.set_disabled(1);
-        for ring in rings.cpu_rings().filter(|ring| ring.kind == RingKind::Samples) {
+        for (ring, mut attr) in new_writers(events) {
+            attr.set_disabled(1);
             let event = kernel.open_event(&attr, task.tid, Some(ring.cpu))?;
             kernel.redirect(event.as_fd(), ring.fd)?;
             self.events.push(event);

@@ -161,7 +161,7 @@ impl Job {
         let machine = Box::leak(Box::new(machine));
         let rings = RingOptions { agents_on_node: machine.agents, ..RingOptions::default() };
         let tree = ProcessTree::new(Stat::read(Pid(self.0.id())).unwrap().id, None);
-        (start(Context::for_tree(machine, tree, spec, false, rings), spec), machine)
+        (start(Context::for_tree(machine, tree, spec, false, rings, Default::default()), spec), machine)
     }
 }
 

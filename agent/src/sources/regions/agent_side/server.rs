@@ -17,7 +17,7 @@ use perftap_common::settings::Launch;
 use super::registry::SharedRegistry;
 use crate::proc::coverage;
 use crate::runtime::mailbox::MAILBOX;
-use crate::runtime::poller::Poller;
+use crate::runtime::poller::{Polled, Poller};
 use crate::sources::regions::shared::protocol::{self, Message, REPLY_TIMEOUT, ThreadRequest};
 
 /// How often the control thread is woken while a thread waits for it to act on the entry trigger.
@@ -38,7 +38,7 @@ impl RegionServer {
             registry: Arc::clone(registry),
         };
         let descriptors = vec![handler.socket.as_raw_fd()];
-        let serve = move || {
+        let serve = move |_: &mut Polled<'_>| {
             match protocol::receive_request(&handler.socket) {
                 Ok(message) => handler.handle(&message),
                 Err(Errno::EAGAIN) => return PollTimeout::NONE,

@@ -131,8 +131,14 @@ fn measure(machine: X86, spec: &Spec, has_regions: bool) -> Counted {
     let mut job = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
     let process = Stat::read(Pid(job.id())).unwrap().id;
     let registry = SharedRegistry::default();
-    let context =
-        Context::for_tree(machine, ProcessTree::new(process, None), spec, false, RingOptions::default());
+    let context = Context::for_tree(
+        machine,
+        ProcessTree::new(process, None),
+        spec,
+        false,
+        RingOptions::default(),
+        Default::default(),
+    );
     let sources = arm_all(&context, spec, Some(&registry));
     let mut collector = ArmedCollector::new(context, sources).start(None);
     if has_regions {

@@ -1,0 +1,216 @@
+//! The source of Python frames, for any CPython that is already running.
+//!
+//! Python's frames are on the heap, so a sample's copy of the stack lacks them, and a moment later they have
+//! changed. So each sample wakes a *reader* on its own CPU, which preempts the thread and copies its frames.
+//! Nothing of this runs, and no sample wakes anything, until the job turns out to run Python.
+//!
+//! | module | job |
+//! |---|---|
+//! | `interpreters` | Knows which processes run CPython |
+//! | `readers`, `reader` | The threads that samples wake |
+//! | `cpython` | Reads the interpreter's structures |
+//! | `reading` | Judges whether a thread had stayed as it was sampled |
+//! | `stage`, `interleave` | Add the frames to the sample's stack |
+
+mod cpython;
+mod interleave;
+mod interpreters;
+mod reader;
+mod readers;
+mod reading;
+mod stage;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use perftap_common::process::Tid;
+use perftap_common::python::is_interpreter_name;
+
+use super::context::Context;
+use super::context::stage::StackStage;
+use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
+use crate::kernel::seccomp;
+use crate::perf::record::{PerfRecord, Task};
+use crate::runtime::QuickMap;
+use interpreters::{Interpreters, UNDER_SECCOMP};
+use reader::Surroundings;
+use readers::Readers;
+use reading::{Judge, Reading};
+use stage::{Exchange, PythonStage};
+
+/// A per-CPU window has no such source, because it would read the memory of every user's processes.
+pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
+    let plan = &context.events.plan;
+    if plan.sampler.is_none() || context.is_per_cpu() {
+        return None;
+    }
+    let interpreters = Interpreters::new(context.kernel, !context.python.is_forbidden);
+    let exchange = Exchange { interpreters, held: QuickMap::default(), unread: Vec::new() };
+    Some(Box::new(Python {
+        exchange: Arc::new(Mutex::new(exchange)),
+        filters: seccomp::filters(),
+        readers: None,
+        judge: Judge::default(),
+        looks_at_initial_threads: plan.is_prompt,
+        serves_cpus: false,
+    }))
+}
+
+/// The armed and the running source are one type, because all its work begins after the start.
+struct Python {
+    exchange: Arc<Mutex<Exchange>>,
+    /// The seccomp filters under which the events were opened.
+    filters: Option<String>,
+    /// This is `None` until some thread runs Python.
+    readers: Option<Readers>,
+    judge: Judge,
+    /// Whether the next poll is to look for interpreters, without waiting for their samples.
+    looks_at_initial_threads: bool,
+    /// Whether the readers have been given the rings of the CPUs.
+    serves_cpus: bool,
+}
+
+impl ArmedSource for Python {
+    fn stack_stage(&mut self) -> Option<Box<dyn StackStage>> {
+        Some(Box::new(PythonStage::new(Arc::clone(&self.exchange))))
+    }
+
+    fn start(self: Box<Self>, _context: &mut Context, _start: &mut Start) -> Box<dyn RunningSource> {
+        self
+    }
+}
+
+impl RunningSource for Python {
+    /// Judges the new readings. Their switch records come after their samples, so those are read ahead.
+    fn look_ahead(&mut self, context: &mut Context) {
+        let Some(readers) = &self.readers else { return };
+        let mut by_thread: QuickMap<Tid, Vec<Reading>> = QuickMap::default();
+        for reading in readers.take_readings() {
+            by_thread.entry(reading.task.tid).or_default().push(reading);
+        }
+        if by_thread.is_empty() {
+            return;
+        }
+        context.events.rings.peek_at_trackers(&mut |record, time_ns| {
+            if let PerfRecord::Switch { task, out, is_preempted } = *record {
+                for reading in by_thread.get_mut(&task.tid).into_iter().flatten() {
+                    reading.note_switch(time_ns, out, is_preempted);
+                }
+            }
+        });
+        let held = &mut self.exchange.lock().held;
+        for reading in by_thread.into_values().flatten() {
+            let (tid, verdict) = (reading.task.tid, self.judge.judge(&reading));
+            if let Some(displacement) = verdict.displacement {
+                context.displacements.insert((tid, displacement.from_ns), displacement.length_ns);
+            }
+            if verdict.is_held {
+                held.insert((tid, reading.sample_ns), reading);
+            }
+        }
+    }
+
+    fn observe(&mut self, _context: &mut Context, event: &Event<'_>) {
+        let changed = match *event {
+            Event::Record { record, .. } => match *record {
+                PerfRecord::Mmap { pid, path, .. } if is_interpreter_name(path) => pid,
+                PerfRecord::Comm { task, by_exec: true, .. } => task.pid,
+                PerfRecord::Fork { task, .. } | PerfRecord::Exit(task)
+                    if task.tid == task.pid.main_thread() =>
+                {
+                    task.pid
+                }
+                _ => return,
+            },
+            Event::Late { thread, .. } => thread.task.pid,
+            _ => return,
+        };
+        self.exchange.lock().interpreters.forget(changed);
+    }
+
+    fn poll(&mut self, context: &mut Context) -> Option<Duration> {
+        let unread = self.take_unread_threads(context);
+        if !unread.is_empty() && self.readers.is_none() {
+            self.readers = self.prepare_readers(context);
+            context.events.make_cpu_samplers_prompt();
+        }
+        let drained_until_ns = context.drained_until_ns;
+        let readers = self.readers.as_mut()?;
+        self.exchange.lock().held.retain(|(_, sample_ns), _| *sample_ns > drained_until_ns);
+        context.displacements.retain(|(_, from_ns), _| *from_ns > drained_until_ns);
+
+        let has_thread_rings = context.events.rings.by_thread.is_some();
+        let has_work = if has_thread_rings { !unread.is_empty() } else { !self.serves_cpus };
+        if !has_work {
+            return None;
+        }
+        // A filter that the job has added since may kill it for a system call that it does not expect.
+        if seccomp::filters() == self.filters {
+            for (task, cpu) in unread {
+                readers.serve_thread(task, cpu, &mut context.events.rings);
+            }
+            if !has_thread_rings {
+                readers.serve_cpus(&mut context.events.rings);
+            }
+        }
+        self.serves_cpus = true;
+        context.threads.agent_threads.append(&mut readers.new_threads);
+        // The source of samples is polled before this one, and may now have samplers to replace.
+        context.events.has_outdated_samplers.then_some(Duration::ZERO)
+    }
+
+    /// The frames themselves are in the context's tables, which the collector writes.
+    fn checkpoint(&mut self, _context: &mut Context, _checkpoint: &mut Checkpoint) {}
+
+    fn caveats(&self, context: &Context) -> Vec<String> {
+        let mut caveats = self.exchange.lock().interpreters.caveats.clone();
+        let Some(readers) = &self.readers else { return caveats };
+        if seccomp::filters() != self.filters {
+            caveats.push(UNDER_SECCOMP.into());
+        } else if context.events.has_outdated_samplers {
+            caveats.push(
+                "Python began during the window, too late for its frames to be read; open a window while it runs".into(),
+            );
+        } else if !readers.unserved_cpus.is_empty() && context.events.rings.by_thread.is_some() {
+            caveats.push(
+                "Python's frames were not read on the CPUs where the agent could start no thread; give the agent \
+                 the job's cpuset, as `perftap run` does"
+                    .into(),
+            );
+        }
+        caveats
+    }
+
+    fn stop(&mut self) {
+        self.readers = None;
+    }
+}
+
+impl Python {
+    /// Returns the threads that run Python and may lack a reader, each with its latest CPU.
+    fn take_unread_threads(&mut self, context: &Context) -> Vec<(Task, u32)> {
+        let exchange = &mut *self.exchange.lock();
+        if let Some(stacks) =
+            context.stacks.as_ref().filter(|_| std::mem::take(&mut self.looks_at_initial_threads))
+        {
+            for thread in
+                context.threads.initial.iter().filter(|thread| thread.tid == thread.pid.main_thread())
+            {
+                if exchange.interpreters.of(thread.pid, stacks.code()).is_some() {
+                    exchange.unread.push((Task { pid: thread.pid, tid: thread.tid }, thread.stat.last_cpu));
+                }
+            }
+        }
+        std::mem::take(&mut exchange.unread)
+    }
+
+    fn prepare_readers(&self, context: &Context) -> Option<Readers> {
+        Some(Readers::new(Surroundings {
+            kernel: context.kernel,
+            registry: Arc::clone(&self.exchange.lock().interpreters.registry),
+            drain_thread: context.drain_thread.clone()?,
+            filters: self.filters.clone(),
+        }))
+    }
+}
