@@ -5,6 +5,7 @@
 mod cgroup;
 mod counters;
 mod cross_check;
+mod incomplete_stacks;
 mod interruptions;
 mod outliers;
 mod processes;

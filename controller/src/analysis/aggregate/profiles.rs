@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use indexmap::IndexSet;
-use perftap_common::recording::frame::Location;
+use perftap_common::recording::frame::{Location, Mark};
 use perftap_common::recording::window_file::WindowFile;
 
 use crate::analysis::model::{
-    Amount, Function, NoSamples, Profile, Source, StackFrame, StackTables, SymbolizedLocation, ThreadStack,
-    WindowSampling,
+    Amount, Function, LocationKind, NoSamples, Profile, Source, StackFrame, StackTables, SymbolizedLocation,
+    ThreadStack, WindowSampling,
 };
 use crate::recording::merge::{MergedStacks, ModuleKey};
 use crate::recording::symbols::{AddressInfo, WindowSymbols};
@@ -19,6 +19,8 @@ use crate::recording::symbols::{AddressInfo, WindowSymbols};
 const UNKNOWN: &str = "[unknown]";
 /// The module of the functions that a perf map names.
 const JIT_MODULE: &str = "[jit]";
+const GUESSED: &str = "[guessed]";
+const UNREAD_PYTHON: &str = "[python not read]";
 
 /// The two profiles of a window, which share their tables.
 pub struct Profiles {
@@ -33,6 +35,7 @@ pub fn build_profiles(stacks: MergedStacks, symbols: &WindowSymbols) -> Profiles
     let mut intern = |name: &str, module: &str, is_jit: bool| StackFrame {
         function: functions.insert_full(Function { name: name.into(), module: module.into(), is_jit }).0,
     };
+    let single = |frame, kind| SymbolizedLocation { frames: vec![frame], line: None, kind };
     let symbolize = |location: &Location| match location {
         Location::Native { module, offset } => {
             let (module, module_symbols) = &modules[*module as usize];
@@ -40,19 +43,28 @@ pub fn build_profiles(stacks: MergedStacks, symbols: &WindowSymbols) -> Profiles
                 Some(AddressInfo { functions: names, line, .. }) if !names.is_empty() => SymbolizedLocation {
                     frames: names.iter().map(|name| intern(name, module, false)).collect(),
                     line: line.clone(),
+                    kind: LocationKind::MachineCode,
                 },
-                _ => SymbolizedLocation { frames: vec![intern(UNKNOWN, module, false)], line: None },
+                _ => single(intern(UNKNOWN, module, false), LocationKind::MachineCode),
             }
         }
-        Location::Jit(name) => {
-            SymbolizedLocation { frames: vec![intern(name, JIT_MODULE, true)], line: None }
+        Location::Jit(name) if name.starts_with("py::") => {
+            single(intern(name, JIT_MODULE, true), LocationKind::PythonTrampoline)
         }
+        Location::Jit(name) => single(intern(name, JIT_MODULE, true), LocationKind::MachineCode),
         Location::Python(python) => {
             let name = format!("py::{}:{}", python.function, python.file);
-            SymbolizedLocation { frames: vec![intern(&name, JIT_MODULE, true)], line: None }
+            single(intern(&name, JIT_MODULE, true), LocationKind::PythonLine)
         }
-        Location::Unknown | Location::Generated(_) | Location::Mark(_) => {
-            SymbolizedLocation { frames: vec![intern(UNKNOWN, UNKNOWN, false)], line: None }
+        Location::Unknown | Location::Generated(_) => {
+            single(intern(UNKNOWN, UNKNOWN, false), LocationKind::MachineCode)
+        }
+        Location::Mark(Mark::UnreadPython) => {
+            single(intern(UNREAD_PYTHON, JIT_MODULE, true), LocationKind::UnreadPython)
+        }
+        Location::Mark(Mark::Guessed) => single(intern(GUESSED, GUESSED, false), LocationKind::Guess),
+        Location::Mark(Mark::Cut(cause)) => {
+            single(intern(UNKNOWN, UNKNOWN, false), LocationKind::Cut(*cause))
         }
     };
     let locations = stacks.locations.iter().map(symbolize).collect();

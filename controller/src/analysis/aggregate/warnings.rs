@@ -2,6 +2,7 @@
 
 use indexmap::IndexMap;
 
+use super::incomplete_stacks;
 use crate::analysis::model::{self, JobSize, Source, Unit, Window};
 use crate::analysis::sum::saturating_sum;
 use crate::recording::merge::ModuleKey;
@@ -22,14 +23,14 @@ const MAX_COSTLY_TURN_NS: u64 = 50_000;
 /// Returns a warning for each thing that the finished model of a window lacks.
 pub fn describe_omissions(window: &Window) -> Vec<String> {
     let warnings = [
-        describe_lost_samples(window),
-        describe_truncated_stacks(window),
         describe_missing_ranks(window),
         describe_excluded_kernel(window),
         describe_reads_by_regions(window),
         describe_costly_switches(window),
     ];
     let mut all = describe_unsampled(window);
+    all.extend(describe_lost_samples(window));
+    all.extend(incomplete_stacks::describe(&window.profile));
     all.extend(warnings.into_iter().flatten());
     all.extend(describe_missing_measurements(window));
     all
@@ -69,19 +70,6 @@ fn describe_lost_samples(window: &Window) -> Option<String> {
             "{} samples ({}) were lost to full buffers; lower -F or --stack-size, or raise `ulimit -l`",
             count(lost),
             percent(lost, window.all_samples().saturating_add(lost))
-        )
-    })
-}
-
-fn describe_truncated_stacks(window: &Window) -> Option<String> {
-    let samples = window.profile.samples();
-    let truncated = samples - window.profile.whole_samples();
-    (truncated > 0).then(|| {
-        format!(
-            "{} of {} stacks ({}) are cut short of their root, by --stack-size or by code with no unwind rules",
-            count(truncated),
-            count(samples),
-            percent(truncated, samples)
         )
     })
 }

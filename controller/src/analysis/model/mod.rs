@@ -17,7 +17,7 @@ mod window;
 
 pub use counter::*;
 pub use metrics::{DerivedMetric, MetricKind};
-pub use perftap_common::recording::frame::{Missing, MissingStatus, Source, Span, Unit};
+pub use perftap_common::recording::frame::{CutCause, Missing, MissingStatus, Source, Span, Unit};
 pub use perftap_common::spec::Rate;
 pub use process::*;
 pub use profile::*;

@@ -2,11 +2,12 @@
 //!
 //! A stack is given by its innermost node in the call tree. Each node has a location, which is one
 //! instruction, and a location has one stack frame for its function and one for each that is inlined there.
+//! Some locations are marks, which say how the stack was unwound and are no code.
 
 use std::iter;
 use std::sync::Arc;
 
-use perftap_common::recording::frame::Module;
+use perftap_common::recording::frame::{CutCause, Module};
 
 use crate::analysis::sum::saturating_sum;
 use crate::recording::merge::{Amount, CallTreeNode, ThreadStack};
@@ -37,6 +38,35 @@ pub struct SymbolizedLocation {
     /// These are innermost first, and there is at least one. All but the last are inlined.
     pub frames: Vec<StackFrame>,
     pub line: Option<SourceLine>,
+    pub kind: LocationKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LocationKind {
+    /// An instruction in a module or in generated code.
+    MachineCode,
+    /// A line of Python, which the agent has read from the interpreter.
+    PythonLine,
+    /// The code that `python -X perf` generates for a function. It tells the function, but no line.
+    PythonTrampoline,
+    /// A mark in place of the Python frames that could not be read.
+    UnreadPython,
+    /// A mark that says that the frames outward of it were found by a scan. It is drawn as a frame.
+    Guess,
+    /// A mark at the end of the native frames of a stack that is not whole. It is never shown.
+    Cut(CutCause),
+}
+
+impl SymbolizedLocation {
+    /// Returns whether the location only says how the stack was unwound, and so counts as no function.
+    pub fn is_unwind_mark(&self) -> bool {
+        matches!(self.kind, LocationKind::Guess | LocationKind::Cut(_))
+    }
+
+    /// Returns the frames that an export or a flame graph draws for the location.
+    pub fn drawn_frames(&self) -> &[StackFrame] {
+        if matches!(self.kind, LocationKind::Cut(_)) { &[] } else { &self.frames }
+    }
 }
 
 /// One function on a stack, which may be inlined.
@@ -66,6 +96,28 @@ impl Profile {
         saturating_sum(whole.map(|(_, amount)| amount.samples))
     }
 
+    /// Returns the number of samples that have guessed frames.
+    pub fn guessed_samples(&self) -> u64 {
+        self.samples_marked(LocationKind::Guess, |_| true)
+    }
+
+    /// Returns the number of samples of which no Python frame is known, although the thread ran Python.
+    pub fn unread_python_samples(&self) -> u64 {
+        self.samples_marked(LocationKind::UnreadPython, |node| !self.tables.has_trampolines(node))
+    }
+
+    /// Returns the number of samples whose stack has this mark and meets the condition.
+    fn samples_marked(&self, mark: LocationKind, condition: impl Fn(u32) -> bool) -> u64 {
+        if !self.tables.locations.iter().any(|location| location.kind == mark) {
+            return 0;
+        }
+        let marked = self.stacks.iter().filter(|(stack, _)| {
+            self.tables.locations_of(stack.node).any(|location| location.kind == mark)
+                && condition(stack.node)
+        });
+        saturating_sum(marked.map(|(_, amount)| amount.samples))
+    }
+
     pub fn weight(&self) -> u64 {
         saturating_sum(self.stacks.iter().map(|(_, amount)| amount.weight))
     }
@@ -87,9 +139,25 @@ impl StackTables {
         nodes.map(|node| node.location)
     }
 
-    /// Returns a stack's frames, innermost first. There is at least one.
+    /// Returns a stack's locations, innermost first, with its marks.
+    pub fn locations_of(&self, node: u32) -> impl Iterator<Item = &SymbolizedLocation> {
+        self.location_indices(node).map(|location| &self.locations[location as usize])
+    }
+
+    /// Returns the frames of the functions on a stack, innermost first.
     pub fn frames(&self, node: u32) -> impl Iterator<Item = &StackFrame> {
-        self.location_indices(node).flat_map(|location| &self.locations[location as usize].frames)
+        let code = self.locations_of(node).filter(|location| !location.is_unwind_mark());
+        code.flat_map(|location| &location.frames)
+    }
+
+    /// Returns a stack's [frames](Self::frames), with one more where the guessed ones begin.
+    pub fn drawn_frames(&self, node: u32) -> impl Iterator<Item = &StackFrame> {
+        self.locations_of(node).flat_map(SymbolizedLocation::drawn_frames)
+    }
+
+    /// Returns whether the native frames of a stack tell its Python functions, whether or not those were read.
+    pub fn has_trampolines(&self, node: u32) -> bool {
+        self.locations_of(node).any(|location| location.kind == LocationKind::PythonTrampoline)
     }
 
     /// Returns a stack's innermost location.

@@ -222,7 +222,7 @@ impl<'a> ProfileBuilder<'a> {
         tables: &StackTables,
     ) -> Option<StackHandle> {
         let mut frames = Vec::new();
-        for frame in tables.frames(stack.node) {
+        for frame in tables.drawn_frames(stack.node) {
             let function = &tables.functions[frame.function];
             let category = if function.is_in_kernel() {
                 self.kernel_category

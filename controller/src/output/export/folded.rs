@@ -30,7 +30,7 @@ fn write(request: &ExportRequest<'_>, out: &mut dyn Write) -> io::Result<()> {
             let thread = escape(&tables.thread_names[stack.thread_name as usize]);
             // The fields are gathered innermost first, and written outermost first.
             let mut fields: Vec<&str> =
-                tables.frames(stack.node).map(|frame| &*names[frame.function]).collect();
+                tables.drawn_frames(stack.node).map(|frame| &*names[frame.function]).collect();
             if !stack.is_whole {
                 fields.push(TRUNCATED_FRAME);
             }

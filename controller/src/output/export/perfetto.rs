@@ -290,7 +290,7 @@ impl<'a> TraceWriter<'a> {
     fn define_stack(&mut self, window: &'a Window, stack: ThreadStack, interned: &mut Interned) -> u32 {
         let tables = &window.profile.tables;
         let mut frames = Vec::new();
-        for frame in tables.frames(stack.node) {
+        for frame in tables.drawn_frames(stack.node) {
             let function = &tables.functions[frame.function];
             frames.push(self.intern_frame(frame_name(function), &function.module, interned));
         }

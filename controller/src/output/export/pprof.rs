@@ -144,10 +144,14 @@ impl<'a> ProfileBuilder<'a> {
         let tables = &profile.tables;
         let mut location_ids = Vec::with_capacity(tables.locations.len());
         for place in &tables.locations {
-            let module = &tables.functions[place.frames[0].function].module;
+            let Some(innermost) = place.drawn_frames().first() else {
+                location_ids.push(None);
+                continue;
+            };
+            let module = &tables.functions[innermost.function].module;
             let names = place.frames.iter().map(|frame| frame_name(&tables.functions[frame.function]));
             let source = place.line.as_ref().map(|line| (line.file.as_str(), line.number));
-            location_ids.push(self.intern_location(module, names, source));
+            location_ids.push(Some(self.intern_location(module, names, source)));
         }
         let mut window_labels = vec![self.label("window", &window.number.to_string())];
         if let Some(label) = &window.label {
@@ -155,8 +159,10 @@ impl<'a> ProfileBuilder<'a> {
         }
         let (weight_index, _) = self.sample_types.insert_full(weighting.sample_type);
         for (stack, amount) in &profile.stacks {
-            let mut locations: Vec<u32> =
-                tables.location_indices(stack.node).map(|location| location_ids[location as usize]).collect();
+            let mut locations: Vec<u32> = tables
+                .location_indices(stack.node)
+                .filter_map(|location| location_ids[location as usize])
+                .collect();
             if !stack.is_whole {
                 locations.push(self.intern_location(TRUNCATED_FRAME, [TRUNCATED_FRAME.into()], None));
             }

@@ -86,7 +86,7 @@ impl FlatTree {
             let mut node_frames: Vec<u32> = Vec::with_capacity(tables.nodes.len());
             for node in &tables.nodes {
                 let mut parent = node_frames.get(node.caller as usize).copied().unwrap_or(root);
-                for frame in tables.locations[node.location as usize].frames.iter().rev() {
+                for frame in tables.locations[node.location as usize].drawn_frames().iter().rev() {
                     let function = function_numbers[frame.function];
                     parent = frames.insert_full(TreeFrame { parent, function }).0 as u32;
                 }
@@ -94,7 +94,9 @@ impl FlatTree {
             }
             own_weights.resize(frames.len(), 0);
             for (stack, amount) in stacks {
-                add_to(&mut own_weights[node_frames[stack.node as usize] as usize], amount.weight);
+                // A stack that has only a mark has no frame of its own.
+                let frame = Some(node_frames[stack.node as usize]).filter(|frame| *frame != NO_PARENT);
+                add_to(&mut own_weights[frame.unwrap_or(truncated_root) as usize], amount.weight);
             }
         }
         Self::prune(&Vec::from_iter(frames), &own_weights, max_frames)

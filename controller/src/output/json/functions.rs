@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use serde::Serialize;
 
 use crate::analysis::calls::{self, CallersAndCallees};
-use crate::analysis::{Amount, Profile, hotness, scripts};
+use crate::analysis::{Amount, LocationKind, Profile, StackTables, hotness, scripts};
 
 #[derive(Serialize)]
 pub struct FunctionJson<'a> {
@@ -163,6 +163,11 @@ pub struct StackJson<'a> {
     frames: Vec<usize>,
     /// False if the stack is truncated.
     whole: bool,
+    /// Whether some of the frames were found by a scan of the stack, and are not proved.
+    guessed: bool,
+    /// The position in `frames` of the first guessed frame.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    guessed_from: Option<usize>,
     samples: u64,
     weight: u64,
 }
@@ -175,13 +180,32 @@ impl<'a> StackJson<'a> {
         for (json_index, hotness) in hotness::by_function(profile).iter().enumerate() {
             json_indexes[hotness.index] = json_index;
         }
-        let stacks = profile.stacks.iter().map(|(stack, amount)| Self {
-            thread: &tables.thread_names[stack.thread_name as usize],
-            frames: tables.frames(stack.node).map(|frame| json_indexes[frame.function]).collect(),
-            whole: stack.is_whole,
-            samples: amount.samples,
-            weight: amount.weight,
-        });
-        stacks.collect()
+        let mut stacks = Vec::with_capacity(profile.stacks.len());
+        for (stack, amount) in &profile.stacks {
+            let guessed_from = first_guessed_frame(tables, stack.node);
+            stacks.push(Self {
+                thread: &tables.thread_names[stack.thread_name as usize],
+                frames: tables.frames(stack.node).map(|frame| json_indexes[frame.function]).collect(),
+                whole: stack.is_whole,
+                guessed: guessed_from.is_some(),
+                guessed_from,
+                samples: amount.samples,
+                weight: amount.weight,
+            });
+        }
+        stacks
     }
+}
+
+/// Returns the number of frames that are inward of a stack's first guess, if it has one.
+fn first_guessed_frame(tables: &StackTables, node: u32) -> Option<usize> {
+    let mut frames = 0;
+    for location in tables.locations_of(node) {
+        match location.kind {
+            LocationKind::Guess => return Some(frames),
+            LocationKind::Cut(_) => {}
+            _ => frames += location.frames.len(),
+        }
+    }
+    None
 }

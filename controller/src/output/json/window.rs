@@ -170,6 +170,10 @@ pub struct SamplesJson<'a> {
     pub count: u64,
     /// The number of samples whose stack is not truncated.
     pub whole: u64,
+    /// The number of samples whose stack has guessed frames.
+    guessed: u64,
+    /// The number of samples of a thread that ran Python, but whose Python frames are not known.
+    python_not_read: u64,
     pub lost: u64,
     pub status: Availability,
     /// The number of samples that the filter left out.
@@ -218,6 +222,8 @@ impl<'a> SamplesJson<'a> {
         Self {
             count,
             whole: window.profile.whole_samples(),
+            guessed: window.profile.guessed_samples(),
+            python_not_read: window.profile.unread_python_samples(),
             lost: window.lost_samples,
             status,
             filtered: window.all_samples() - count,

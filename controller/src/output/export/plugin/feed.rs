@@ -180,8 +180,11 @@ impl<'a> StackNames<'a> {
 
     /// Returns the names of a stack's frames, innermost first.
     fn frames(&self, stack: ThreadStack) -> Vec<SharedCString> {
-        let mut frames: Vec<_> =
-            self.tables.frames(stack.node).map(|frame| self.functions[frame.function].clone()).collect();
+        let mut frames: Vec<_> = self
+            .tables
+            .drawn_frames(stack.node)
+            .map(|frame| self.functions[frame.function].clone())
+            .collect();
         if !stack.is_whole {
             frames.push(self.truncated.clone());
         }

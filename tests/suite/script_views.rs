@@ -1,1 +1,0 @@
-//! Reports and exports show script frames, and the marks on stacks.

@@ -1,0 +1,6 @@
+//! What every view shows of Python's frames, and of stacks that are cut, guessed or unnamed.
+//!
+//! The recordings are written here, so that every figure has an exact answer.
+
+mod made_up;
+mod marks;
