@@ -5,6 +5,7 @@
 mod figures;
 mod overhead;
 mod perf;
+mod python;
 mod regions;
 mod scale;
 mod threads;
@@ -27,6 +28,8 @@ const BENCHMARKS: &[(&str, &str, fn())] = &[
     ("overhead", "hour", overhead::hour),
     ("overhead", "regions", regions::cost),
     ("overhead", "threads", threads::cost),
+    ("python", "frames", python::accuracy),
+    ("python", "py-spy", python::slowdown),
     ("scale", "skew", scale::skew),
     ("scale", "nodes", scale::nodes),
     ("scale", "agents", scale::agents),

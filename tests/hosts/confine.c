@@ -16,6 +16,7 @@ static unsigned number_of(const char *call) {
     if (!strcmp(call, "perf_event_open")) return SYS_perf_event_open;
     if (!strcmp(call, "close_range")) return SYS_close_range;
     if (!strcmp(call, "pidfd_open")) return SYS_pidfd_open;
+    if (!strcmp(call, "process_vm_readv")) return SYS_process_vm_readv;
     if (!strcmp(call, "sched_setaffinity")) return SYS_sched_setaffinity;
     if (!strcmp(call, "unshare")) return SYS_unshare;
     abort();

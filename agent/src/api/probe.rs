@@ -62,6 +62,11 @@ pub fn nmi_watchdog() -> Option<&'static str> {
     ((&Linux as &dyn Kernel).sysctl("nmi_watchdog") == Some(1)).then_some(explain::NMI_WATCHDOG)
 }
 
+/// Returns why an attached agent could not read Python's frames, if it could not.
+pub fn obstacle_to_attached_python() -> Option<&'static str> {
+    if survives_reading_python() { explain::yama(&Linux) } else { Some(explain::READERS_UNDER_SECCOMP) }
+}
+
 /// The reason that this user cannot measure some whole CPUs.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]

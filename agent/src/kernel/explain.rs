@@ -150,3 +150,25 @@ pub fn ring_refusal(kernel: &dyn Kernel, errno: Errno) -> Missing {
     };
     Missing { status: MissingStatus::NotCounted, why }
 }
+
+pub const READERS_UNDER_SECCOMP: &str = "Python's functions are not named, since a seccomp filter may forbid reading \
+                                         them; have it allow process_vm_readv and sched_setaffinity";
+
+/// Says what the Yama security module keeps this user's outside agents from reading, if anything.
+pub fn yama(kernel: &dyn Kernel) -> Option<&'static str> {
+    match kernel.sysctl("yama/ptrace_scope")? {
+        3.. => Some(
+            "kernel.yama.ptrace_scope=3 lets no process read another's memory; launch Python with `perftap run`",
+        ),
+        _ if kernel.is_root() => None,
+        2 => Some(
+            "kernel.yama.ptrace_scope=2 lets only root read another process's memory; launch Python with \
+             `perftap run`, or measure as root",
+        ),
+        1 => Some(
+            "kernel.yama.ptrace_scope=1 lets only a process's ancestors read its memory; launch the job with \
+             `perftap run` or `perftap record`, attach as root, or set that to 0",
+        ),
+        _ => None,
+    }
+}

@@ -43,10 +43,9 @@ impl RingSet {
             .filter_map(|ring| Some(CpuRing { kind: ring.kind, cpu: ring.cpu?, fd: ring.descriptor()? }))
     }
 
-    /// Returns the sample ring of each CPU, with that CPU.
-    pub fn cpu_sample_rings(&self) -> impl Iterator<Item = (u32, BorrowedFd<'_>, SamplePeeker)> {
-        let rings = self.by_cpu.iter().filter(|ring| ring.kind == RingKind::Samples);
-        rings.filter_map(|ring| Some((ring.cpu?, ring.descriptor()?, ring.peeker())))
+    pub fn sample_ring_of(&self, cpu: u32) -> Option<(BorrowedFd<'_>, SamplePeeker)> {
+        let ring = self.by_cpu.iter().find(|ring| ring.kind == RingKind::Samples && ring.cpu == Some(cpu))?;
+        Some((ring.descriptor()?, ring.peeker()))
     }
 
     /// Returns descriptors of which one becomes readable when a ring is filling. They stay open for as long

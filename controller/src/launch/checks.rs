@@ -40,6 +40,10 @@ pub unsafe fn run_all() -> Result<Vec<Check>> {
         check_nmi_watchdog(hardware),
         check_counter("breakpoints", breakpoint, "mem:ADDRESS:w"),
         check_sampling(&measurable),
+        check(
+            "Python",
+            probe::obstacle_to_attached_python().map_or(Ok("functions and lines, also when attached"), Err),
+        ),
         check_counter("kernel code", kernel, "counted and sampled"),
         check("whole CPUs", probe::check_cpus(&Cpus::Online).map(|()| "-a and -C")),
         check_libpfm(),

@@ -1,6 +1,6 @@
 //! The process of an outside agent: [`spawn`] starts it, and it runs [`serve`] as the hidden verb `agent`.
 //!
-//! The agent takes its settings from its environment. It writes either [`READY`] or an error message to
+//! The agent takes its settings from its environment. It writes either [`READY`] and its pid, or an error message to
 //! its standard output, and then closes that.
 
 use std::fs::File;
@@ -22,7 +22,7 @@ use perftap_common::settings::{Settings, Variables};
 use crate::support::console;
 
 /// What the agent writes once controllers can reach it.
-const READY: &str = "ready";
+const READY: &str = "ready ";
 
 /// What an outside agent measures.
 pub enum Target {
@@ -38,8 +38,8 @@ impl From<Option<Pid>> for Target {
     }
 }
 
-/// Starts an agent for `target`, and waits until it is ready.
-pub fn spawn(variables: &Variables, target: &Target) -> Result<()> {
+/// Starts an agent for `target`, and waits until it is ready. Returns the agent's process.
+pub fn spawn(variables: &Variables, target: &Target) -> Result<Pid> {
     let (answer, agent_output) = io::pipe()?;
     let mut command = Command::new("/proc/self/exe");
     command.arg0("perftap").arg("agent");
@@ -56,8 +56,11 @@ pub fn spawn(variables: &Variables, target: &Target) -> Result<()> {
     drop(command);
     // The child forks and exits at once. The wait fails if SIGCHLD is ignored, which does no harm.
     let _ = child.wait();
-    match io::read_to_string(answer)?.as_str() {
-        READY => Ok(()),
+    let answer = io::read_to_string(answer)?;
+    if let Some(Ok(pid)) = answer.strip_prefix(READY).map(str::parse) {
+        return Ok(Pid(pid));
+    }
+    match answer.as_str() {
         "" => bail!("the agent's process ended before it was ready; set PERFTAP_LOG to a file to see why"),
         error => bail!("{error}"),
     }
@@ -78,7 +81,7 @@ pub unsafe fn serve(target: Target) -> Result<()> {
     // SAFETY: The caller guarantees that nothing owns a descriptor above 2.
     let agent = unsafe { daemonize(&is_terminated) }.and_then(|()| start(target));
     match &agent {
-        Ok(_) => console::emit_text(READY)?,
+        Ok(_) => console::emit_text(&format!("{READY}{}", Pid::current()))?,
         Err(error) => console::emit_text(&format!("{error:#}"))?,
     }
     nix::unistd::dup2_stdout(File::open("/dev/null")?)?;

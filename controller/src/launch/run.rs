@@ -13,7 +13,7 @@ use perftap_agent::outside::Reservation;
 use perftap_agent::probe;
 use perftap_common::control::{self, Session, StartRequest};
 use perftap_common::name::SessionName;
-use perftap_common::process::ProcessId;
+use perftap_common::process::{Pid, ProcessId};
 use perftap_common::settings::{self, Launch};
 use perftap_common::spec::SpecChanges;
 
@@ -116,7 +116,10 @@ unsafe fn begin_session(plan: &mut LaunchPlan, program: &Path, is_outside: bool)
     // SAFETY: The caller guarantees that the process has only one thread.
     let library = if is_outside { None } else { unsafe { library_to_preload(program) } };
     let Some(library) = library else {
-        outside_agent::spawn(&plan.variables, &outside_agent::Target::Process(job.pid))?;
+        allow_reading_memory(outside_agent::spawn(
+            &plan.variables,
+            &outside_agent::Target::Process(job.pid),
+        )?);
         return Ok(JobAgent::Outside);
     };
     let reservation = match Reservation::new(&plan.settings, job) {
@@ -127,6 +130,13 @@ unsafe fn begin_session(plan: &mut LaunchPlan, program: &Path, is_outside: bool)
         reservation => reservation?,
     };
     Ok(JobAgent::Preloaded { library, reservation: reservation.map(Box::new) })
+}
+
+/// Lets `agent` read this process's memory, which Yama otherwise allows only its ancestors. Python's frames are
+/// read there. The permission survives `exec`, but does not pass to children.
+fn allow_reading_memory(agent: Pid) {
+    // SAFETY: The call takes no pointer. It fails if the kernel has no Yama, and then nothing is needed.
+    unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::c_ulong::from(agent.0), 0, 0, 0) };
 }
 
 /// Returns the library to preload into `program`. If it cannot be, tells the user why and returns `None`.

@@ -11,16 +11,13 @@ use super::cpython::{Binary, Interpreter, UnknownVersion};
 use crate::code::CodeMap;
 use crate::code::address_space::{Backing, MappedFile, Mapping};
 use crate::code::module_files::{MappedContents, open_inode, open_mapped};
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, explain};
 use crate::runtime::QuickMap;
 use crate::unwind::image::{Image, ImageSource};
 
 /// What is known of files is forgotten when there are this many.
 const MAX_FILES: usize = 64;
 const MAX_CAVEATS: usize = 8;
-
-pub const UNDER_SECCOMP: &str = "Python's functions are not named, since a seccomp filter may forbid reading them; \
-                                 have it allow process_vm_readv and sched_setaffinity";
 
 /// The part of [`Interpreters`] that the readers use too.
 #[derive(Default)]
@@ -68,6 +65,8 @@ impl Interpreters {
         if let Some(known) = self.registry.lock().by_process.get(&pid) {
             return known.clone();
         }
+        // A process in the middle of `exec` has no code yet, and is looked at again.
+        code.mappings_of(pid).next()?;
         let found = self.find(pid, code).filter(|interpreter| self.can_read(pid, interpreter)).map(Arc::new);
         let mut registry = self.registry.lock();
         registry.by_process.insert(pid, found.clone());
@@ -140,7 +139,7 @@ impl Interpreters {
     /// Tries to read a process's memory, and notes the reason if the kernel refuses.
     fn can_read(&mut self, pid: Pid, interpreter: &Interpreter) -> bool {
         if !self.may_read {
-            self.add_caveat(UNDER_SECCOMP.into());
+            self.add_caveat(explain::READERS_UNDER_SECCOMP.into());
             return false;
         }
         if !matches!(
@@ -149,22 +148,10 @@ impl Interpreters {
         ) {
             return true;
         }
-        let reason = match self.kernel.sysctl("yama/ptrace_scope") {
-            Some(1) => {
-                "kernel.yama.ptrace_scope=1 lets only its ancestors read its memory; launch the job with \
-                 `perftap run` or `perftap record`, attach as root, or set that to 0"
-            }
-            Some(2) => {
-                "kernel.yama.ptrace_scope=2 lets only root read its memory; launch it with `perftap run`, or measure as root"
-            }
-            Some(3..) => {
-                "kernel.yama.ptrace_scope=3 lets no other process read its memory; launch it with `perftap run`"
-            }
-            _ => {
-                "the kernel refuses process_vm_readv on it, as for a process that is not dumpable or under a \
-                 seccomp filter; measure as root, or allow that call"
-            }
-        };
+        let reason = explain::yama(self.kernel).unwrap_or(
+            "the kernel refuses process_vm_readv on it, as for a process that is not dumpable or under a seccomp \
+             filter; measure as root, or allow that call",
+        );
         self.add_caveat(format!("the functions of a Python process are not named, since {reason}"));
         false
     }

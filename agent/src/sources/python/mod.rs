@@ -30,10 +30,10 @@ use perftap_common::python::is_interpreter_name;
 use super::context::Context;
 use super::context::stage::StackStage;
 use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
-use crate::kernel::seccomp;
+use crate::kernel::{explain, seccomp};
 use crate::perf::record::{PerfRecord, Task};
 use crate::runtime::QuickMap;
-use interpreters::{Interpreters, UNDER_SECCOMP};
+use interpreters::Interpreters;
 use reader::Surroundings;
 use readers::Readers;
 use reading::{Judge, Reading};
@@ -53,7 +53,6 @@ pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
         readers: None,
         judge: Judge::default(),
         looks_at_initial_threads: plan.is_prompt,
-        serves_cpus: false,
     }))
 }
 
@@ -67,8 +66,6 @@ struct Python {
     judge: Judge,
     /// Whether the next poll is to look for interpreters, without waiting for their samples.
     looks_at_initial_threads: bool,
-    /// Whether the readers have been given the rings of the CPUs.
-    serves_cpus: bool,
 }
 
 impl ArmedSource for Python {
@@ -140,21 +137,13 @@ impl RunningSource for Python {
         self.exchange.lock().held.retain(|(_, sample_ns), _| *sample_ns > drained_until_ns);
         context.displacements.retain(|(_, from_ns), _| *from_ns > drained_until_ns);
 
-        let has_thread_rings = context.events.rings.by_thread.is_some();
-        let has_work = if has_thread_rings { !unread.is_empty() } else { !self.serves_cpus };
-        if !has_work {
+        // A filter that the job has added since may kill it for a system call that it does not expect.
+        if unread.iter().all(|(_, cpu)| readers.is_settled(*cpu)) || seccomp::filters() != self.filters {
             return None;
         }
-        // A filter that the job has added since may kill it for a system call that it does not expect.
-        if seccomp::filters() == self.filters {
-            for (task, cpu) in unread {
-                readers.serve_thread(task, cpu, &mut context.events.rings);
-            }
-            if !has_thread_rings {
-                readers.serve_cpus(&mut context.events.rings);
-            }
+        for (task, cpu) in unread {
+            readers.serve(task, cpu, &mut context.events.rings);
         }
-        self.serves_cpus = true;
         context.threads.agent_threads.append(&mut readers.new_threads);
         // The source of samples is polled before this one, and may now have samplers to replace.
         context.events.has_outdated_samplers.then_some(Duration::ZERO)
@@ -167,12 +156,12 @@ impl RunningSource for Python {
         let mut caveats = self.exchange.lock().interpreters.caveats.clone();
         let Some(readers) = &self.readers else { return caveats };
         if seccomp::filters() != self.filters {
-            caveats.push(UNDER_SECCOMP.into());
+            caveats.push(explain::READERS_UNDER_SECCOMP.into());
         } else if context.events.has_outdated_samplers {
             caveats.push(
                 "Python began during the window, too late for its frames to be read; open a window while it runs".into(),
             );
-        } else if !readers.unserved_cpus.is_empty() && context.events.rings.by_thread.is_some() {
+        } else if !readers.unserved_cpus.is_empty() {
             caveats.push(
                 "Python's frames were not read on the CPUs where the agent could start no thread; give the agent \
                  the job's cpuset, as `perftap run` does"

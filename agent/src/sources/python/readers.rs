@@ -9,6 +9,7 @@ use super::reader::{Reader, Surroundings};
 use super::reading::Reading;
 use crate::perf::record::Task;
 use crate::perf::rings::RingSet;
+use crate::perf::thread_rings::ThreadRings;
 
 /// A sample reaches its reader well within this time, unless the reader cannot get the CPU.
 const READING_DELAY: Duration = Duration::from_micros(100);
@@ -16,6 +17,8 @@ const READING_DELAY: Duration = Duration::from_micros(100);
 pub struct Readers {
     surroundings: Surroundings,
     readers: Vec<Reader>,
+    /// The CPUs whose own rings have a reader.
+    served_cpus: Vec<u32>,
     /// The CPUs on which no reader can be had.
     pub unserved_cpus: Vec<u32>,
     /// The threads that have been started since the owner last emptied this.
@@ -24,28 +27,39 @@ pub struct Readers {
 
 impl Readers {
     pub fn new(surroundings: Surroundings) -> Self {
-        Self { surroundings, readers: Vec::new(), unserved_cpus: Vec::new(), new_threads: Vec::new() }
-    }
-
-    /// Gives the sample ring of each CPU to a reader there.
-    pub fn serve_cpus(&mut self, rings: &mut RingSet) {
-        let mut taken = Vec::new();
-        for (cpu, ring, peeker) in rings.cpu_sample_rings() {
-            if let Some(reader) = self.reader_on(cpu)
-                && self.readers[reader].add_ring(ring, peeker).is_ok()
-            {
-                taken.push(ring.as_raw_fd());
-            }
+        Self {
+            surroundings,
+            readers: Vec::new(),
+            served_cpus: Vec::new(),
+            unserved_cpus: Vec::new(),
+            new_threads: Vec::new(),
         }
-        rings.polled_elsewhere.append(&mut taken);
     }
 
-    /// Gives the sample rings of a thread that has its own to the reader on `cpu`.
-    pub fn serve_thread(&mut self, task: Task, cpu: u32, rings: &mut RingSet) {
-        let Some(rings) = &mut rings.by_thread else { return };
-        if self.unserved_cpus.contains(&cpu) {
+    /// Whether there is nothing to be done for samples on `cpu`, whichever thread they are of.
+    pub fn is_settled(&self, cpu: u32) -> bool {
+        self.served_cpus.contains(&cpu) || self.unserved_cpus.contains(&cpu)
+    }
+
+    /// Has the reader on `cpu` woken by the samples of a thread that runs there.
+    pub fn serve(&mut self, task: Task, cpu: u32, rings: &mut RingSet) {
+        if self.is_settled(cpu) {
             return;
         }
+        if let Some(rings) = &mut rings.by_thread {
+            return self.serve_thread(task, cpu, rings);
+        }
+        if let Some((ring, peeker)) = rings.sample_ring_of(cpu)
+            && let Some(reader) = self.reader_on(cpu)
+            && self.readers[reader].add_ring(ring, peeker).is_ok()
+        {
+            let descriptor = ring.as_raw_fd();
+            rings.polled_elsewhere.push(descriptor);
+            self.served_cpus.push(cpu);
+        }
+    }
+
+    fn serve_thread(&mut self, task: Task, cpu: u32, rings: &mut ThreadRings) {
         for (ring, peeker) in rings.prompt_sample_rings(task) {
             match self.readers.iter().find(|reader| reader.has_ring(ring)) {
                 Some(reader) if reader.cpu == cpu => continue,

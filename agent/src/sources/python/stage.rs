@@ -24,7 +24,7 @@ pub struct Exchange {
     pub interpreters: Interpreters,
     /// The held readings, by the thread and the time of their samples.
     pub held: QuickMap<(Tid, u64), Reading>,
-    /// The threads whose latest samples had no held reading, with the CPUs of those samples.
+    /// The threads whose latest samples had no held reading, with the CPUs of those samples, the last one last.
     pub unread: Vec<(Task, u32)>,
 }
 
@@ -94,7 +94,7 @@ impl StackStage for PythonStage {
         let Some(position) = position.map(|index| index + 1).or(is_cut_main.then_some(native.len())) else {
             return;
         };
-        exchange.unread.retain(|(other, _)| *other != task);
+        exchange.unread.retain(|other| *other != (task, stack.origin.cpu));
         exchange.unread.push((task, stack.origin.cpu));
         // Under `-X perf` the trampolines name the functions anyway.
         if position == native.len() || !is_trampoline(stack, position, &interpreter) {

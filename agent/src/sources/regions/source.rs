@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use perftap_common::event::EventCode;
 use perftap_common::recording::frame::Regions;
 use perftap_common::spec::Spec;
 
 use super::agent_side::counter_layout::{CounterLayout, ExpendableCounter};
 use super::agent_side::registry::SharedRegistry;
 use crate::sources::context::Context;
-use crate::sources::source::{ArmedSource, Checkpoint, RunningSource, Start};
+use crate::sources::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
 
 /// How often the threads' logs of region changes are read, to attribute samples. A log lasts three
 /// times as long.
@@ -44,7 +45,12 @@ impl ArmedSource for ArmedRegions {
         }
         let layout = CounterLayout::new(context.kernel, &context.events.plan, expendable);
         self.registry.lock().begin_window(layout, start.time_ns);
-        Box::new(RunningRegions { registry: self.registry, totals: None })
+        Box::new(RunningRegions {
+            registry: self.registry,
+            totals: None,
+            has_regions: false,
+            counts_displacements: false,
+        })
     }
 }
 
@@ -52,9 +58,21 @@ struct RunningRegions {
     registry: SharedRegistry,
     /// The totals that were read for the checkpoint in progress.
     totals: Option<Regions>,
+    has_regions: bool,
+    /// Whether the kernel has counted context switches that the agent has caused. A thread reads its regions'
+    /// counters itself, so these cannot be taken out of them.
+    counts_displacements: bool,
 }
 
 impl RunningSource for RunningRegions {
+    fn observe(&mut self, context: &mut Context, event: &Event<'_>) {
+        if let Event::Displaced { .. } = event {
+            let mut counters = context.events.plan.counters.iter();
+            self.counts_displacements = counters
+                .any(|planned| planned.code == EventCode::CONTEXT_SWITCHES && planned.attrs.is_some());
+        }
+    }
+
     fn poll(&mut self, context: &mut Context) -> Option<Duration> {
         let samples = context.stacks.as_ref().map_or(&[][..], |stacks| &stacks.new_samples);
         let mut registry = self.registry.lock();
@@ -70,6 +88,7 @@ impl RunningSource for RunningRegions {
     fn checkpoint(&mut self, context: &mut Context, checkpoint: &mut Checkpoint) {
         let mut registry = self.registry.lock();
         if let Some(totals) = self.totals.take() {
+            self.has_regions |= !totals.totals.is_empty();
             checkpoint.frames.extend(registry.take_frames(totals));
         }
         for (counter, missing) in registry.take_given_up_counters() {
@@ -79,7 +98,11 @@ impl RunningSource for RunningRegions {
     }
 
     fn caveats(&self, _context: &Context) -> Vec<String> {
-        self.registry.lock().caveats()
+        let mut caveats = self.registry.lock().caveats();
+        if self.has_regions && self.counts_displacements {
+            caveats.push("the context-switches of regions include one for each sample of Python; -F 0 gives the job's own".into());
+        }
+        caveats
     }
 
     fn stop(&mut self) {
