@@ -9,13 +9,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const LINK_ARGUMENTS: [&str; 5] = [
+const LINK_ARGUMENTS: [&str; 6] = [
     "-Wl,-soname,libperftap.so",
     // The agent's thread and its exit handlers must outlive any `dlclose`.
     "-Wl,-z,nodelete",
     "-Wl,--as-needed",
     // The dynamic linker can run the library as an outside agent; see the agent's `cdylib/preload/successor.rs`.
     "-Wl,--entry=perftap_successor",
+    // The agent's `cdylib/preload/no_backtrace.rs` replaces one of libgcc's functions.
+    "-Wl,--allow-multiple-definition",
     // These call the job's allocator; the agent's `cdylib/preload/isolation/wrapped.rs` has the replacements.
     "-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free,\
      --wrap=opendir,--wrap=fdopendir,--wrap=readdir64,--wrap=dirfd,--wrap=closedir,\

@@ -22,5 +22,6 @@ mod environment;
 mod hooks;
 mod isolation;
 pub mod lifecycle;
+mod no_backtrace;
 mod objects;
 mod successor;
