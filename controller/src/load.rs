@@ -7,7 +7,7 @@ use perftap_common::recording::{WindowNumber, directory};
 
 use crate::analysis::{self, Window};
 use crate::recording::read::{self, ReadOptions, RecordedWindow};
-use crate::recording::symbols::{self, WindowSymbols};
+use crate::recording::symbols::{self, Downloads, WindowSymbols};
 use crate::support::console;
 
 /// Loads the windows with these numbers. Of several windows, those that `--keep` has removed meanwhile
@@ -20,7 +20,7 @@ pub fn load_windows(
     numbers: &[WindowNumber],
     options: &ReadOptions,
 ) -> Result<Vec<Window>> {
-    let symbolized = read_and_symbolize(recording, numbers, options)?;
+    let symbolized = read_and_symbolize(recording, numbers, options, Downloads::Allowed)?;
     let filter = options.filter.describe();
     if let Some(filter) = &filter
         && !symbolized.iter().any(|(recorded, _)| recorded.matches_filter)
@@ -34,7 +34,8 @@ pub fn load_windows(
 
 /// Loads a window that may still be open. Returns `None` if it has been removed, which can happen at any moment.
 pub fn load_live_window(recording: &Path, number: WindowNumber, options: &ReadOptions) -> Option<Window> {
-    let (recorded, symbols) = read_and_symbolize(recording, &[number], options).ok()?.pop()?;
+    let (recorded, symbols) =
+        read_and_symbolize(recording, &[number], options, Downloads::CachedOnly).ok()?.pop()?;
     Some(analysis::build_window(recorded, &symbols))
 }
 
@@ -43,7 +44,9 @@ pub fn load_live_window(recording: &Path, number: WindowNumber, options: &ReadOp
 pub fn store_local_symbols(recording: &Path, numbers: &[WindowNumber]) -> Result<()> {
     let mut numbers = numbers.to_vec();
     numbers.retain(|number| directory::window_path(recording, *number).exists());
-    read_and_symbolize(recording, &numbers, &ReadOptions { is_local_only: true, ..ReadOptions::default() })?;
+    let options = ReadOptions { is_local_only: true, ..ReadOptions::default() };
+    // Every node of a job does this at once, so only the controller that reports downloads debug files.
+    read_and_symbolize(recording, &numbers, &options, Downloads::CachedOnly)?;
     Ok(())
 }
 
@@ -51,6 +54,7 @@ fn read_and_symbolize(
     recording: &Path,
     numbers: &[WindowNumber],
     options: &ReadOptions,
+    downloads: Downloads,
 ) -> Result<Vec<(RecordedWindow, WindowSymbols)>> {
     let paths =
         numbers.iter().flat_map(|number| directory::window_files(recording, *number).unwrap_or_default());
@@ -68,6 +72,6 @@ fn read_and_symbolize(
         }
     }
     progress.set_message("naming");
-    let symbols = symbols::symbolize_windows(&windows);
+    let symbols = symbols::symbolize_windows(&windows, downloads, &progress);
     Ok(windows.into_iter().zip(symbols).collect())
 }

@@ -1,13 +1,10 @@
 //! Fuzzes the readers of programs and of symbols.
 
-use std::collections::BTreeSet;
-use std::path::Path;
-
 use object::{Object, ObjectSection, SectionKind};
 use perftap_common::recording::frame::FileOffset;
 
 use crate::launch::program;
-use crate::recording::symbols::{elf, kernel};
+use crate::recording::symbols::{Detail, ModuleSymbols, demangle, elf, kernel};
 
 /// The number of offsets that are looked up in each section of code, at most.
 const MAX_OFFSETS_PER_SECTION: u64 = 256;
@@ -16,21 +13,28 @@ const MAX_OFFSETS_PER_SECTION: u64 = 256;
 pub fn elf(bytes: &[u8]) {
     program::parse_shebang(bytes);
     program::obstacle_in_elf(bytes);
+    symbolize_code(bytes);
+}
 
-    let Ok(file) = object::File::parse(bytes) else { return };
+/// Looks up the beginning of each section of code in a module.
+pub(super) fn symbolize_code(bytes: &[u8]) -> ModuleSymbols {
     // The compressed sections of a file with a build id would be written to the user's cache.
-    if let Ok(Some(_)) = file.build_id() {
-        return;
-    }
-    let mut offsets = BTreeSet::new();
+    let file = object::File::parse(bytes).ok().filter(|file| !matches!(file.build_id(), Ok(Some(_))));
+    let Some(file) = file else { return ModuleSymbols::new() };
+    let mut wanted = elf::WantedOffsets::new();
     for section in file.sections().filter(|section| section.kind() == SectionKind::Text) {
         let (start, length) = section.file_range().unwrap_or_default();
         let end = start.saturating_add(length.min(MAX_OFFSETS_PER_SECTION));
-        offsets.extend((start..end).map(FileOffset));
+        wanted.extend((start..end).map(|offset| (FileOffset(offset), Detail::Nothing)));
     }
-    // The file also serves as its own supplement, so that references into one are followed.
-    let files = elf::ElfFiles { module: &file, debug_file: None, supplement: Some(&file) };
-    assert!(elf::symbolize_parsed(&files, Path::new("module"), &offsets).symbols.keys().eq(&offsets));
+    let symbols = elf::symbolize_alone(&file, &wanted).symbols;
+    assert!(symbols.keys().eq(wanted.keys()));
+    symbols
+}
+
+/// Takes the bytes for the name of a symbol.
+pub fn symbol_name(bytes: &[u8]) {
+    demangle::source_name(&String::from_utf8_lossy(bytes));
 }
 
 /// Takes the bytes for `/proc/kallsyms`, and looks up addresses around each one that it lists.

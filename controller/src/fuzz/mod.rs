@@ -5,13 +5,14 @@
 
 mod binaries;
 mod cluster;
+mod libraries;
 mod options;
 mod seeds;
 #[cfg(test)]
 mod tests;
 mod windows;
 
-pub use binaries::{elf, kallsyms};
+pub use binaries::{elf, kallsyms, symbol_name};
 pub use cluster::{cluster_message, slurm};
 pub use options::{command_line, counter_file, selection};
 pub use seeds::{FuzzTarget, TARGETS};

@@ -2,23 +2,23 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
-use super::{binaries, cluster, options, windows};
+use super::{binaries, cluster, libraries, options, windows};
 
 /// An entry point, and its seeds.
 pub struct FuzzTarget {
     /// The name of its file in `fuzz/fuzz_targets`, and of its corpus.
     pub name: &'static str,
     pub run: fn(&[u8]),
-    /// Returns the seeds. Some need a checkout of the repository, and a C compiler.
+    /// Returns the seeds. Some need a checkout of the repository, a C compiler, binutils and xz.
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
 /// All of the controller's fuzz targets.
-pub const TARGETS: [FuzzTarget; 8] = [
+pub const TARGETS: [FuzzTarget; 9] = [
     FuzzTarget { name: "window", run: windows::window, seeds: recorded_windows },
-    FuzzTarget { name: "elf", run: binaries::elf, seeds: compiled_libraries },
+    FuzzTarget { name: "elf", run: binaries::elf, seeds: libraries::all },
+    FuzzTarget { name: "symbol_name", run: binaries::symbol_name, seeds: || to_bytes(&SYMBOL_NAMES) },
     FuzzTarget { name: "kallsyms", run: binaries::kallsyms, seeds: || to_bytes(&KALLSYMS) },
     FuzzTarget { name: "command_line", run: options::command_line, seeds: command_lines },
     FuzzTarget { name: "counter_file", run: options::counter_file, seeds: || to_bytes(&COUNTER_FILES) },
@@ -29,6 +29,13 @@ pub const TARGETS: [FuzzTarget; 8] = [
         run: cluster::cluster_message,
         seeds: || to_bytes(&CLUSTER_MESSAGES),
     },
+];
+
+const SYMBOL_NAMES: [&str; 4] = [
+    "__solver.sweeps_MOD_relax._omp_fn.0",
+    "_QMsolverFrelaxPinner..omp_par",
+    "solver_mp_relax_",
+    "_ZN4grid5relaxEl.cold@V1",
 ];
 
 const KALLSYMS: [&str; 1] =
@@ -84,17 +91,6 @@ const DIFF_FLAGS: [&str; 3] = [
     "--region\nsolving\n--fail-if\nb.page-faults/s > 2 * a.ipc",
 ];
 
-/// A library with inlined functions, an alias, a cold part and a call through the PLT.
-const LIBRARY_SOURCE: &str = "
-    int outside(int);
-    static inline int square(int x) { return outside(x) * x; }
-    static inline int twice(int x) { return square(x) + square(x + 1); }
-    int work(int x) { if (x < 0) __builtin_trap(); return twice(x) + 1; }
-    int __work(int) __attribute__((alias(\"work\")));
-    int mangled(int) __asm__(\"_ZN5outer5innerIiEEiT_\");
-    int mangled(int x) { return twice(x + 2); }
-";
-
 fn to_bytes(texts: &[&str]) -> Vec<Vec<u8>> {
     texts.iter().map(|text| text.as_bytes().to_vec()).collect()
 }
@@ -116,22 +112,6 @@ fn recorded_windows() -> Vec<Vec<u8>> {
             let files: Vec<Vec<u8>> = paths.iter().filter_map(|path| fs::read(path).ok()).collect();
             seeds.push(windows::encode_input(flags, &files));
         }
-    }
-    seeds
-}
-
-/// Returns [`LIBRARY_SOURCE`] compiled with two versions of DWARF, with compressed DWARF, and stripped.
-fn compiled_libraries() -> Vec<Vec<u8>> {
-    let directory = tempfile::tempdir().expect("there is a temporary directory");
-    fs::write(directory.path().join("seed.c"), LIBRARY_SOURCE).expect("the directory is writable");
-    let mut seeds = to_bytes(&["#! /usr/bin/env python3\n"]);
-    for flags in [&["-gdwarf-5"][..], &["-gdwarf-4"], &["-g", "-gz"], &["-s"]] {
-        let mut compiler = Command::new("cc");
-        compiler.current_dir(&directory).args(flags).args(["-O2", "-fPIC", "-shared", "-nostdlib", "seed.c"]);
-        // Without padding, most changes fall on something that is parsed.
-        compiler.arg("-Wl,--build-id=none,-z,noseparate-code,-z,norelro");
-        assert!(compiler.status().expect("there is a C compiler").success());
-        seeds.push(fs::read(directory.path().join("a.out")).expect("the compiler has written its output"));
     }
     seeds
 }

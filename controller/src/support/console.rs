@@ -10,6 +10,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -128,4 +129,16 @@ pub fn progress(total_bytes: impl FnOnce() -> u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg:8} {wide_bar} {percent:>3}%")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
     ProgressBar::new(bytes).with_style(style).with_message("reading").with_finish(ProgressFinish::AndClear)
+}
+
+/// Returns a line that shows the bytes and the time of downloads, if the command's standard error is a terminal.
+pub fn download_progress() -> ProgressBar {
+    if !SHOWS_PROGRESS.load(Ordering::Relaxed) || !io::stderr().is_terminal() {
+        return ProgressBar::hidden();
+    }
+    let style = ProgressStyle::with_template("downloading debug files: {bytes} in {elapsed}")
+        .unwrap_or_else(|_| ProgressStyle::default_spinner());
+    let progress = ProgressBar::no_length().with_style(style);
+    progress.enable_steady_tick(Duration::from_millis(200));
+    progress
 }

@@ -12,6 +12,7 @@ mod processes;
 mod profiles;
 mod ranks;
 mod regions;
+mod shared_code;
 mod timelines;
 mod unsampled;
 mod warnings;

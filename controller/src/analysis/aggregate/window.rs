@@ -7,8 +7,8 @@ use perftap_common::recording::frame;
 use perftap_common::recording::window_file::WindowFile;
 
 use super::{
-    cgroup, counters, cross_check, interruptions, processes, profiles, ranks, regions, timelines, unsampled,
-    warnings,
+    cgroup, counters, cross_check, interruptions, processes, profiles, ranks, regions, shared_code,
+    timelines, unsampled, warnings,
 };
 use crate::analysis::model::{ProcessSummary, Window};
 use crate::analysis::sum::saturating_sum;
@@ -24,6 +24,7 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
     let timelines = merged_files.iter_mut().map(timelines::take_timeline).collect();
     let weight_by_slice = mem::take(&mut stacks.sums.weight_by_slice).into_iter().collect();
     let samples_by_cpu = mem::take(&mut stacks.sums.samples_by_cpu);
+    let shared_code = shared_code::describe_shared_code(&stacks, symbols);
     let unnamed_modules = warnings::describe_unnamed_modules(&stacks.modules, symbols);
     let profiles = profiles::build_profiles(stacks, symbols);
     let interruptions = interruptions::find_interruptions(&merged_files, &problems);
@@ -90,6 +91,7 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
     all_warnings.extend(warnings::describe_omissions(&window));
     all_warnings.extend(regions::describe_missing_counters(&window));
     all_warnings.extend(unnamed_modules);
+    all_warnings.extend(shared_code);
     // The agents of many ranks often have the same caveat.
     let mut seen = HashSet::new();
     all_warnings.retain(|warning| seen.insert(warning.clone()));

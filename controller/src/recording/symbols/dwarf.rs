@@ -4,82 +4,72 @@
 //! of its addresses. The `addr2line` crate is not used because it opens every unit first, which for libc
 //! takes several times as long as all the work here, and nearly every `stop` has samples in libc.
 
-use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::convert::Infallible;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::OnceLock;
 
 use foldhash::HashSet;
-use gimli::{
-    Abbreviation, AttributeValue, DebugInfoOffset, EndianSlice, NativeEndian, SectionId, UnitOffset,
-};
+use gimli::{Abbreviation, AttributeValue, DebugInfoOffset, UnitOffset};
+use memmap2::Mmap;
 use rayon::prelude::*;
 
-use super::demangle::demangle;
+use super::debug_sections::DebugSections;
+use super::demangle::{demangle, is_outlined, source_name};
 use super::line_table::{self, DwarfReader};
-use super::section_cache::{self, SectionBytes};
-use super::types::SourceLine;
-
-/// The sections that symbolization needs. The others can be large, and slow to decompress.
-const NEEDED_SECTIONS: [SectionId; 10] = [
-    SectionId::DebugInfo,
-    SectionId::DebugLine,
-    SectionId::DebugAbbrev,
-    SectionId::DebugAddr,
-    SectionId::DebugAranges,
-    SectionId::DebugLineStr,
-    SectionId::DebugRanges,
-    SectionId::DebugRngLists,
-    SectionId::DebugStr,
-    SectionId::DebugStrOffsets,
-];
+use super::types::{InlineStack, InlineStacks};
 
 /// A function's name is at most a few references away from its entry, so a longer chain is a cycle.
 const MAX_REFERENCES: usize = 8;
 
 type CompilationUnit<'a> = gimli::Unit<DwarfReader<'a>>;
 
-/// What DWARF says of one address.
-#[derive(Default)]
-pub struct InlineStack {
-    /// The function that holds the address, and then those that are inlined there, outermost first. An
-    /// entry is `None` if the function has no name.
-    pub functions: Vec<Option<String>>,
-    pub line: Option<SourceLine>,
+/// The files that hold a module's DWARF.
+#[derive(Clone, Copy)]
+pub struct DwarfFiles<'a> {
+    pub main: &'a object::File<'a>,
+    /// The file that `dwz` has moved shared entries to.
+    pub supplement: Option<&'a object::File<'a>>,
+    pub split: SplitFiles<'a>,
 }
 
-/// The inline stack at each address that DWARF covers.
-pub type InlineStacks = BTreeMap<u64, InlineStack>;
+/// Where the units are that `-gsplit-dwarf` has left only a skeleton of.
+#[derive(Clone, Copy)]
+pub struct SplitFiles<'a> {
+    /// The `.dwp` file, into which the units have been packed.
+    pub package: Option<&'a object::File<'a>>,
+    /// Maps the files that may be the `.dwo` file which the compiler wrote to a path.
+    pub find_objects: &'a (dyn Fn(&Path) -> Vec<Mmap> + Sync),
+}
 
-/// Looks up link-time `addresses` in the DWARF of `file`, which may refer to a `supplement`. A unit that
-/// cannot be parsed is left out.
-pub fn find_inline_stacks(
-    file: &object::File<'_>,
-    supplement: Option<&object::File<'_>>,
-    addresses: &BTreeSet<u64>,
-) -> InlineStacks {
-    let sections = DebugSections::load(file);
-    let supplement = supplement.map(DebugSections::load);
+/// Looks up link-time `addresses`. A unit that cannot be parsed is left out.
+pub fn find_inline_stacks(files: DwarfFiles<'_>, addresses: &BTreeSet<u64>) -> InlineStacks {
+    let sections = DebugSections::load(files.main);
+    let supplement = files.supplement.map(DebugSections::load);
+    let package = files.split.package.map(DebugSections::load_split);
     let info = DebugInfo::new(&sections, supplement.as_ref());
-    let search_unit = |start: DebugInfoOffset| info.search_unit(&info.open_unit(start)?, addresses);
+    let search_unit = |start: DebugInfoOffset| {
+        let unit = info.open_unit(start)?;
+        let unit_ranges = info.dwarf.unit_ranges(&unit).ok()?.flatten();
+        let mut covered = unit_ranges.flat_map(|range| addresses_in(addresses, range)).peekable();
+        covered.peek()?;
+        let mut stacks = match unit.dwo_id {
+            None => info.find_functions(&unit, addresses)?,
+            Some(_) => info
+                .search_package(&unit, package.as_ref(), addresses)
+                .or_else(|| info.search_objects(&unit, files.split, addresses))
+                // The line table is not split off, so the skeleton is enough for the lines.
+                .unwrap_or_else(|| {
+                    let lacking = || InlineStack { lacks_split_unit: true, ..InlineStack::default() };
+                    covered.map(|address| (address, lacking())).collect()
+                }),
+        };
+        let lines = stacks.iter_mut().map(|(address, stack)| (*address, &mut stack.line)).collect();
+        line_table::fill_lines(unit.unit_ref(&info.dwarf), lines);
+        Some(stacks)
+    };
     info.units_to_search(addresses).into_par_iter().filter_map(search_unit).flatten_iter().collect()
-}
-
-/// The decompressed [`NEEDED_SECTIONS`] of one file.
-struct DebugSections<'a>(HashMap<SectionId, SectionBytes<'a>>);
-
-impl<'a> DebugSections<'a> {
-    fn load(file: &object::File<'a>) -> Self {
-        let load_one = |id: SectionId| Some((id, section_cache::load_section(file, id.name())?));
-        Self(NEEDED_SECTIONS.into_par_iter().filter_map(load_one).collect())
-    }
-
-    fn to_dwarf(&self) -> gimli::Dwarf<DwarfReader<'_>> {
-        let contents = |id| self.0.get(&id).map_or(&[][..], |bytes| (**bytes).as_ref());
-        let Ok(dwarf) =
-            gimli::Dwarf::load(|id| Ok::<_, Infallible>(EndianSlice::new(contents(id), NativeEndian)));
-        dwarf
-    }
 }
 
 /// All units of a file, by their start. Each is opened when a reference first leads into it.
@@ -136,12 +126,37 @@ impl<'a> DebugInfo<'a> {
         self.dwarf.unit(self.dwarf.debug_info.header_from_offset(start).ok()?).ok()
     }
 
-    /// Returns the inline stacks of those `addresses` that are in the unit.
-    fn search_unit(&self, unit: &CompilationUnit<'a>, addresses: &BTreeSet<u64>) -> Option<InlineStacks> {
-        let mut unit_ranges = self.dwarf.unit_ranges(unit).ok()?.flatten();
-        if !unit_ranges.any(|range| addresses_in(addresses, range).next().is_some()) {
-            return None;
-        }
+    /// Looks for a skeleton's unit in a `.dwp` file, and returns its functions at the addresses.
+    fn search_package(
+        &self,
+        skeleton: &CompilationUnit<'_>,
+        package: Option<&DebugSections<'_>>,
+        addresses: &BTreeSet<u64>,
+    ) -> Option<InlineStacks> {
+        let split = package?.to_package().ok()?.find_cu(skeleton.dwo_id?, &self.dwarf).ok()??;
+        search_split(skeleton, split, addresses)
+    }
+
+    /// Looks for a skeleton's unit in its `.dwo` file, and returns its functions at the addresses.
+    fn search_objects(
+        &self,
+        skeleton: &CompilationUnit<'a>,
+        files: SplitFiles<'_>,
+        addresses: &BTreeSet<u64>,
+    ) -> Option<InlineStacks> {
+        let to_path = |name: DwarfReader<'a>| Path::new(OsStr::from_bytes(name.slice()));
+        let name = self.dwarf.attr_string(skeleton, skeleton.dwo_name().ok()??).ok()?;
+        let path = skeleton.comp_dir.map_or(Path::new(""), to_path).join(to_path(name));
+        (files.find_objects)(&path).iter().find_map(|bytes| {
+            let sections = DebugSections::load_split(&object::File::parse(&**bytes).ok()?);
+            let mut split = sections.to_dwarf();
+            split.make_dwo(&self.dwarf);
+            search_split(skeleton, split, addresses)
+        })
+    }
+
+    /// Returns the functions at those `addresses` that are in the unit, without their lines.
+    fn find_functions(&self, unit: &CompilationUnit<'a>, addresses: &BTreeSet<u64>) -> Option<InlineStacks> {
         let mut stacks = InlineStacks::new();
         let mut entries = unit.entries_raw(None).ok()?;
         while !entries.is_empty() {
@@ -157,15 +172,14 @@ impl<'a> DebugInfo<'a> {
             });
             // An entry comes before those inside it, so each stack is built from the outermost function in.
             for address in ranges.flatten().flat_map(|range| addresses_in(addresses, range)) {
-                let functions = &mut stacks.entry(address).or_default().functions;
+                let stack = stacks.entry(address).or_default();
                 if abbreviation.tag() == gimli::DW_TAG_subprogram {
-                    functions.clear();
+                    stack.is_ambiguous |= !stack.functions.is_empty();
+                    stack.functions.clear();
                 }
-                functions.push((*name).clone());
+                stack.functions.push((*name).clone());
             }
         }
-        let lines = stacks.iter_mut().map(|(address, stack)| (*address, &mut stack.line)).collect();
-        line_table::fill_lines(unit.unit_ref(&self.dwarf), lines);
         Some(stacks)
     }
 
@@ -193,12 +207,16 @@ impl<'a> DebugInfo<'a> {
         };
         let linkage_name =
             [gimli::DW_AT_linkage_name, gimli::DW_AT_MIPS_linkage_name].into_iter().find_map(read_string);
+        let plain_name = || {
+            let name = read_string(gimli::DW_AT_name)?;
+            Some(if is_outlined(&name) { source_name(&name) } else { name.into_owned() })
+        };
         // A linkage name is used only if it is mangled. In C it is an alias, such as `__GI___libc_write`.
         linkage_name
             .and_then(|name| demangle(&name))
             .or_else(|| follow_reference(gimli::DW_AT_abstract_origin))
             .or_else(|| follow_reference(gimli::DW_AT_specification))
-            .or_else(|| read_string(gimli::DW_AT_name).map(Cow::into_owned))
+            .or_else(plain_name)
     }
 
     /// Returns the name of the entry at an offset in `.debug_info`, which may be in any unit.
@@ -207,6 +225,20 @@ impl<'a> DebugInfo<'a> {
         let unit = unit.get_or_init(|| self.open_unit(*start).map(Box::new)).as_ref()?;
         self.function_name(unit, UnitOffset(offset.0 - start.0), references_left)
     }
+}
+
+/// Returns the functions at the addresses, if `split` has the very unit that `skeleton` stands for. A `.dwo` file
+/// that a later build has written has another id.
+fn search_split(
+    skeleton: &CompilationUnit<'_>,
+    split: gimli::Dwarf<DwarfReader<'_>>,
+    addresses: &BTreeSet<u64>,
+) -> Option<InlineStacks> {
+    let info = DebugInfo { dwarf: split, unit_index: OnceLock::new(), supplement: None };
+    let mut units = info.unit_index().keys().filter_map(|start| info.open_unit(*start));
+    let mut unit = units.find(|unit| unit.dwo_id == skeleton.dwo_id)?;
+    unit.copy_relocated_attributes(skeleton);
+    info.find_functions(&unit, addresses)
 }
 
 /// Returns whether entries of this form are functions, inlined or not, that have machine code.

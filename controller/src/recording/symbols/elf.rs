@@ -1,6 +1,6 @@
-//! Symbolizes addresses of one ELF file, from its symbol tables, its DWARF and its unwind entries.
+//! Symbolizes addresses of one ELF file, from its symbol tables, its DWARF, Go's table and its unwind entries.
 
-use std::cell::OnceCell;
+use std::cell::{LazyCell, OnceCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
@@ -9,63 +9,145 @@ use gimli::{BaseAddresses, EhFrame, NativeEndian, UnwindSection};
 use object::{Object, ObjectSection, ObjectSegment};
 use perftap_common::recording::frame::FileOffset;
 
-use super::dwarf::{self, InlineStacks};
-use super::locate;
+use super::debuginfod::Client;
+use super::dwarf::{self, DwarfFiles, SplitFiles};
 use super::symbol_table::SymbolTable;
-use super::types::{AddressInfo, ModuleSymbols, SymbolError};
+use super::types::{AddressInfo, Detail, InlineStacks, ModuleSymbols, SymbolError};
+use super::{go, locate, mini_debug_info};
+
+/// The offsets to look up, each with the detail in which it is known already.
+pub type WantedOffsets = BTreeMap<FileOffset, Detail>;
 
 /// The result of looking addresses up in a module.
+#[derive(Default)]
 pub struct ElfSymbols {
     pub symbols: ModuleSymbols,
     /// Whether the file is an agent's copy that leaves out the module's debug information for its size.
     pub lacks_debug_info: bool,
+    /// Whether some address is in a unit whose `.dwo` file was not found.
+    pub lacks_split_units: bool,
 }
 
 /// A module's file, and the other files that its debug information is in.
-pub struct ElfFiles<'a> {
-    pub module: &'a object::File<'a>,
-    pub debug_file: Option<&'a object::File<'a>>,
-    /// The file that `dwz` has moved shared DWARF entries to.
-    pub supplement: Option<&'a object::File<'a>>,
+struct ElfFiles<'a> {
+    module: &'a object::File<'a>,
+    debug_file: Option<&'a object::File<'a>>,
+    dwarf: Option<DwarfFiles<'a>>,
 }
 
-/// Finds the debug files of the module with these `bytes`, which the job had at `path`, and looks up file
-/// offsets in it.
+/// Finds the debug files of the module with these `bytes`, which the job had at `path`, and looks up those
+/// offsets of which the files can say more than is known.
 pub fn symbolize(
     bytes: &[u8],
     path: &Path,
-    offsets: &BTreeSet<FileOffset>,
+    wanted: &WantedOffsets,
+    debuginfod: &Client<'_>,
 ) -> Result<ElfSymbols, SymbolError> {
     let module = object::File::parse(bytes).map_err(SymbolError::Malformed)?;
-    let debug_bytes = locate::find_debug_file(&module, path);
-    let debug_file = debug_bytes.as_deref().and_then(|bytes| object::File::parse(bytes).ok());
-    let supplement_bytes = locate::find_supplement(debug_file.as_ref().unwrap_or(&module));
-    let supplement = supplement_bytes.as_deref().and_then(|bytes| object::File::parse(bytes).ok());
-    let files =
-        ElfFiles { module: &module, debug_file: debug_file.as_ref(), supplement: supplement.as_ref() };
-    Ok(symbolize_parsed(&files, path, offsets))
+    let debug_bytes = locate::find_debug_file(&module, path, debuginfod);
+    let debug_file = parse(debug_bytes.as_deref());
+    let with_dwarf = debug_file.iter().chain([&module]).find(|file| locate::has_dwarf(file));
+    let supplement_bytes = with_dwarf.and_then(|file| locate::find_supplement(file, debuginfod));
+    let package_bytes = with_dwarf.and_then(|_| locate::find_package(path));
+    let (supplement, package) = (parse(supplement_bytes.as_deref()), parse(package_bytes.as_deref()));
+    let split = SplitFiles {
+        package: package.as_ref(),
+        find_objects: &|written| locate::find_split_objects(path, written),
+    };
+    let dwarf = with_dwarf.map(|main| DwarfFiles { main, supplement: supplement.as_ref(), split });
+    Ok(ElfFiles { module: &module, debug_file: debug_file.as_ref(), dwarf }.symbolize(path, wanted))
 }
 
-/// Looks up file offsets in a module whose files have all been found. The result has an entry for each offset.
-pub fn symbolize_parsed(files: &ElfFiles<'_>, path: &Path, offsets: &BTreeSet<FileOffset>) -> ElfSymbols {
-    let ElfFiles { module, debug_file, supplement } = *files;
-    let addresses: BTreeSet<u64> =
-        offsets.iter().filter_map(|offset| link_address(module, *offset)).collect();
-    let (inline_stacks, symbol_table) = rayon::join(
-        || dwarf::find_inline_stacks(debug_file.unwrap_or(module), supplement, &addresses),
-        || SymbolTable::read(module, debug_file, &addresses),
-    );
-    let resolver =
-        AddressResolver { file: module, path, inline_stacks, symbol_table, unwind_ranges: OnceCell::new() };
-    let resolve = |offset: FileOffset| resolver.resolve(link_address(module, offset)?);
-    let symbols = offsets.iter().map(|offset| (*offset, resolve(*offset).unwrap_or_default())).collect();
+/// Looks up offsets in a file that also serves as its own supplement and package, and opens no other.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn symbolize_alone(file: &object::File<'_>, wanted: &WantedOffsets) -> ElfSymbols {
+    let split = SplitFiles { package: Some(file), find_objects: &|_| Vec::new() };
+    let dwarf = Some(DwarfFiles { main: file, supplement: Some(file), split });
+    ElfFiles { module: file, debug_file: None, dwarf }.symbolize(Path::new("module"), wanted)
+}
 
-    // A copy keeps the headers of the sections whose contents it leaves out.
-    let debug_info =
-        [".debug_info", ".zdebug_info"].into_iter().find_map(|name| module.section_by_name(name));
-    let lacks_debug_info =
-        debug_file.is_none() && debug_info.is_some_and(|section| section.file_range().is_none());
-    ElfSymbols { symbols, lacks_debug_info }
+fn parse(bytes: Option<&[u8]>) -> Option<object::File<'_>> {
+    object::File::parse(bytes?).ok()
+}
+
+impl ElfFiles<'_> {
+    fn symbolize(&self, path: &Path, wanted: &WantedOffsets) -> ElfSymbols {
+        let Self { module, debug_file, dwarf } = *self;
+        let detail = self.detail();
+        let offsets = wanted.iter().filter(|(_, known)| **known < detail).map(|(offset, _)| *offset);
+        let offsets = Vec::from_iter(offsets);
+        let lacks_debug_info =
+            debug_file.is_none() && dwarf.is_none() && locate::debug_info_section(module).is_some();
+        if offsets.is_empty() {
+            return ElfSymbols { lacks_debug_info, ..ElfSymbols::default() };
+        }
+        let addresses: BTreeSet<u64> =
+            offsets.iter().filter_map(|offset| link_address(module, *offset)).collect();
+
+        let mini_bytes = if self.has_symbol_table() { None } else { mini_debug_info::extract(module) };
+        let mini_debug_file = parse(mini_bytes.as_deref());
+        let with_symbols = Vec::from_iter([module].into_iter().chain(debug_file).chain(&mini_debug_file));
+        let (mut inline_stacks, symbol_table) = rayon::join(
+            || dwarf.map(|dwarf| dwarf::find_inline_stacks(dwarf, &addresses)).unwrap_or_default(),
+            || SymbolTable::read(&with_symbols, &addresses),
+        );
+        add_go_stacks(module, &addresses, &mut inline_stacks);
+
+        let lacks_split_units = inline_stacks.values().any(|stack| stack.lacks_split_unit);
+        let resolver = AddressResolver {
+            file: module,
+            path,
+            inline_stacks,
+            symbol_table,
+            unwind_ranges: OnceCell::new(),
+        };
+        let detail = if lacks_split_units { Detail::SomeDwarf } else { detail };
+        let resolve = |offset: FileOffset| {
+            let info = link_address(module, offset).and_then(|address| resolver.resolve(address));
+            (offset, AddressInfo { detail, ..info.unwrap_or_default() })
+        };
+        ElfSymbols {
+            symbols: offsets.into_iter().map(resolve).collect(),
+            lacks_debug_info,
+            lacks_split_units,
+        }
+    }
+
+    /// Returns the most that these files can say.
+    fn detail(&self) -> Detail {
+        let has_mini_debug_info = self
+            .module
+            .section_by_name(mini_debug_info::SECTION)
+            .is_some_and(|section| section.file_range().is_some());
+        match self.dwarf {
+            Some(DwarfFiles { main, supplement: None, .. })
+                if matches!(main.gnu_debugaltlink(), Ok(Some(_))) =>
+            {
+                Detail::SomeDwarf
+            }
+            Some(_) => Detail::AllDwarf,
+            None if self.has_symbol_table() || has_mini_debug_info || go::is_go(self.module) => {
+                Detail::Symbols
+            }
+            None => Detail::Exports,
+        }
+    }
+
+    fn has_symbol_table(&self) -> bool {
+        self.debug_file.into_iter().chain([self.module]).any(|file| file.symbol_table().is_some())
+    }
+}
+
+/// Adds what a Go program's own table says of the addresses that DWARF does not cover.
+fn add_go_stacks(module: &object::File<'_>, addresses: &BTreeSet<u64>, stacks: &mut InlineStacks) {
+    let table = LazyCell::new(|| go::find_table(module));
+    for address in addresses {
+        if !stacks.contains_key(address)
+            && let Some(stack) = table.as_ref().and_then(|table| table.look_up(*address))
+        {
+            stacks.insert(*address, stack);
+        }
+    }
 }
 
 /// Combines what the parts of an ELF file say about an address.
@@ -80,19 +162,26 @@ struct AddressResolver<'a> {
 
 impl AddressResolver<'_> {
     fn resolve(&self, address: u64) -> Option<AddressInfo> {
-        let stack = self.inline_stacks.get(&address);
-        let (outermost, inlined) = stack.and_then(|stack| stack.functions.split_first()).unzip();
         // The symbol table has the name that callers use, where DWARF may have an internal one.
-        let name = self
-            .symbol_table
-            .name_covering(address)
-            .or_else(|| outermost?.clone())
-            .or_else(|| self.name_without_symbol(address))?;
+        let mut holders = self.symbol_table.functions_covering(address);
+        // If several functions claim folded code, nothing says whose lines and inlined calls it has.
+        let stack =
+            self.inline_stacks.get(&address).filter(|stack| !(stack.is_ambiguous && holders.len() > 1));
+        let (outermost, inlined) = stack.and_then(|stack| stack.functions.split_first()).unzip();
+        let outermost = outermost.and_then(Option::as_ref);
+        // Folded code is named after the function that its lines belong to.
+        let described = holders.iter().position(|holder| Some(holder) == outermost).unwrap_or(0);
+        let name = if holders.is_empty() {
+            outermost.cloned().or_else(|| self.name_without_symbol(address))?
+        } else {
+            holders.remove(described)
+        };
         let inlined = inlined.unwrap_or_default().iter().rev().flatten().cloned();
         Some(AddressInfo {
             functions: inlined.chain([name]).collect(),
             line: stack.and_then(|stack| stack.line.clone()),
-            shared_with: Vec::new(),
+            shared_with: holders,
+            ..AddressInfo::default()
         })
     }
 

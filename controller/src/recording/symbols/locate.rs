@@ -10,12 +10,13 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use memmap2::{Mmap, MmapMut};
-use object::Object;
+use object::{Object, ObjectSection};
 use perftap_common::process::Pid;
 use perftap_common::recording::copies;
 use perftap_common::recording::frame::{Identity, Module};
 use perftap_common::settings;
 
+use super::debuginfod::{Artifact, Client};
 use super::types::{SymbolError, to_hex};
 use crate::recording::merge::ModuleKey;
 use crate::support::files;
@@ -27,11 +28,13 @@ pub struct ModuleFile {
     pub bytes: Mmap,
 }
 
-/// Finds the module's own file, or else the copy of its symbols that an agent has left in one of `recordings`.
+/// Finds the module's own file, or else the copy of its symbols that an agent has left in one of `recordings`,
+/// or else the file that a debuginfod server has.
 pub fn find_module(
     module: &ModuleKey,
     mapped_by: &BTreeSet<Pid>,
     recordings: &BTreeSet<PathBuf>,
+    debuginfod: &Client<'_>,
 ) -> Result<ModuleFile, SymbolError> {
     let identity = &module.identity;
     if *identity == Identity::Unknown {
@@ -52,25 +55,45 @@ pub fn find_module(
             own => own.or_else(find_copy),
         }
     };
-    match bytes {
+    let from_server = || match identity {
+        Identity::BuildId(id) => find_on_server(id, Artifact::Executable, debuginfod),
+        _ => None,
+    };
+    match bytes.or_else(from_server) {
         Some(bytes) => Ok(ModuleFile { path, bytes }),
         None if path.exists() => Err(SymbolError::Replaced),
         None => Err(SymbolError::Absent),
     }
 }
 
-/// Finds the separate debug file of the module at `path`, by its build id or its `.gnu_debuglink`.
-pub fn find_debug_file(module: &object::File<'_>, path: &Path) -> Option<Mmap> {
+/// Finds the separate debug file of the module at `path`. A server is asked only if no file here has its DWARF.
+pub fn find_debug_file(module: &object::File<'_>, path: &Path, debuginfod: &Client<'_>) -> Option<Mmap> {
+    let installed = find_installed_debug_file(module, path);
+    let parsed = installed.as_deref().and_then(|bytes| object::File::parse(bytes).ok());
+    if has_dwarf(module) || parsed.as_ref().is_some_and(has_dwarf) {
+        return installed;
+    }
+    let build_id = module.build_id().ok().flatten();
+    build_id.and_then(|id| find_on_server(id, Artifact::DebugInfo, debuginfod)).or(installed)
+}
+
+/// Returns the header of the file's `.debug_info`. An agent's copy keeps it even if it leaves out the contents.
+pub fn debug_info_section<'a, 'f>(file: &'f object::File<'a>) -> Option<object::Section<'a, 'f>> {
+    [".debug_info", ".zdebug_info"].into_iter().find_map(|name| file.section_by_name(name))
+}
+
+pub fn has_dwarf(file: &object::File<'_>) -> bool {
+    debug_info_section(file).is_some_and(|section| section.file_range().is_some())
+}
+
+/// Finds a debug file on this machine, by the module's build id or its `.gnu_debuglink`.
+fn find_installed_debug_file(module: &object::File<'_>, path: &Path) -> Option<Mmap> {
     let build_id = module.build_id().ok().flatten();
     if let Some(bytes) = build_id.and_then(find_by_build_id) {
         return Some(bytes);
     }
     let (name, checksum) = module.gnu_debuglink().ok()??;
-    let parent = path.parent()?;
-    let mut directories = vec![parent.to_path_buf(), parent.join(".debug")];
-    for root in debug_directories() {
-        directories.extend([root.join(parent.strip_prefix("/").unwrap_or(parent)), root]);
-    }
+    let directories = directories_of_debug_files(path.parent()?);
     let is_right = |bytes: &Mmap| match build_id {
         Some(id) => has_build_id(bytes, id),
         None => crc32fast::hash(bytes) == checksum,
@@ -83,10 +106,46 @@ pub fn find_debug_file(module: &object::File<'_>, path: &Path) -> Option<Mmap> {
 }
 
 /// Finds the supplementary file, to which `dwz` has moved what the debug files of a package have in common.
-pub fn find_supplement(debug_file: &object::File<'_>) -> Option<Mmap> {
+pub fn find_supplement(debug_file: &object::File<'_>, debuginfod: &Client<'_>) -> Option<Mmap> {
     let (path, build_id) = debug_file.gnu_debugaltlink().ok()??;
     open_if_identical(Path::new(OsStr::from_bytes(path)), &Identity::BuildId(build_id.into()))
         .or_else(|| find_by_build_id(build_id))
+        .or_else(|| find_on_server(build_id, Artifact::DebugInfo, debuginfod))
+}
+
+/// Finds the `.dwp` file of the module at `path`. Each of its units has an id, which is checked when it is read.
+pub fn find_package(path: &Path) -> Option<Mmap> {
+    let mut name = path.file_name()?.to_owned();
+    name.push(".dwp");
+    places_of_split_file(path, &name).find_map(|candidate| Some(map(&candidate)?.1))
+}
+
+/// Maps the files that may be a `.dwo` file of the module at `path`, which the compiler wrote as `written`.
+pub fn find_split_objects(path: &Path, written: &Path) -> Vec<Mmap> {
+    let moved = places_of_split_file(path, written.file_name().unwrap_or_default());
+    let candidates = std::iter::once(written.to_path_buf()).chain(moved);
+    candidates.filter_map(|candidate| Some(map(&candidate)?.1)).collect()
+}
+
+/// Returns the paths that a file of split DWARF may have: beside its module, or below a debug directory.
+fn places_of_split_file(module: &Path, name: &OsStr) -> impl Iterator<Item = PathBuf> {
+    directories_of_debug_files(module.parent().unwrap_or(module))
+        .into_iter()
+        .map(move |directory| directory.join(name))
+}
+
+/// Returns the directories in which a debug file is looked for by name, for a module in `parent`.
+fn directories_of_debug_files(parent: &Path) -> Vec<PathBuf> {
+    let mut directories = vec![parent.to_path_buf(), parent.join(".debug")];
+    for root in debug_directories() {
+        directories.extend([root.join(parent.strip_prefix("/").unwrap_or(parent)), root]);
+    }
+    directories
+}
+
+fn find_on_server(build_id: &[u8], artifact: Artifact, debuginfod: &Client<'_>) -> Option<Mmap> {
+    let identity = Identity::BuildId(build_id.into());
+    debuginfod.find(build_id, artifact, |path| open_if_identical(path, &identity))
 }
 
 /// Returns the paths through which a running process may give a file that is deleted or in a container.

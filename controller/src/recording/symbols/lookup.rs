@@ -1,23 +1,29 @@
 //! Symbolizes whole windows: looks up the addresses that their names files lack, and stores the results.
+//!
+//! An address that was stored without all its debug information is looked up again if that has come since.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::time::Instant;
 
+use indicatif::ProgressBar;
 use perftap_common::process::Pid;
-use perftap_common::recording::frame::{FileOffset, Identity, Location};
+use perftap_common::recording::frame::{Identity, Location};
 use rayon::prelude::*;
 
-use super::elf::{self, ElfSymbols};
-use super::types::{ModuleSymbols, SymbolError, WindowSymbols};
+use super::debuginfod::{Client, Downloads};
+use super::elf::{self, ElfSymbols, WantedOffsets};
+use super::types::{Detail, ModuleSymbols, SymbolError, WindowSymbols, add_if_better};
 use super::{kernel, locate, names_file};
 use crate::recording::merge::{MergedStacks, ModuleKey};
 use crate::recording::read::RecordedWindow;
 
 /// The addresses of one module that have to be looked up.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct LookupRequest {
-    offsets: BTreeSet<FileOffset>,
+    offsets: WantedOffsets,
+    /// Whether some of the offsets have never been looked up. If none is new, the module's file may be missing.
+    has_new_offsets: bool,
     /// Processes that had the module mapped, through which its file may be reached.
     mapped_by: BTreeSet<Pid>,
 }
@@ -26,24 +32,35 @@ type LookupRequests<'a> = HashMap<&'a ModuleKey, LookupRequest>;
 type Outcomes<'a> = HashMap<&'a ModuleKey, Result<ElfSymbols, SymbolError>>;
 
 /// Returns the symbols of each window. Each module is opened once, however many of the windows need it.
-pub fn symbolize_windows(windows: &[RecordedWindow]) -> Vec<WindowSymbols> {
+///
+/// `progress` is erased if a download has to show its own.
+pub fn symbolize_windows(
+    windows: &[RecordedWindow],
+    downloads: Downloads,
+    progress: &ProgressBar,
+) -> Vec<WindowSymbols> {
     let mut symbols: Vec<WindowSymbols> =
         windows.iter().map(|window| names_file::read_all(&window.directory)).collect();
     let requests: Vec<LookupRequests<'_>> =
-        windows.iter().zip(&symbols).map(|(window, stored)| find_unknown(&window.stacks, stored)).collect();
+        windows.iter().zip(&symbols).map(|(window, stored)| find_wanted(&window.stacks, stored)).collect();
 
     let mut combined = LookupRequests::new();
     for (module, request) in requests.iter().flatten() {
         let sum = combined.entry(module).or_default();
-        sum.offsets.extend(&request.offsets);
+        for (offset, known) in &request.offsets {
+            let least_known = sum.offsets.entry(*offset).or_insert(*known);
+            *least_known = (*least_known).min(*known);
+        }
         sum.mapped_by.extend(&request.mapped_by);
     }
     let recordings: BTreeSet<PathBuf> =
         windows.iter().filter_map(|window| Some(window.directory.parent()?.into())).collect();
+    let debuginfod = Client::new(downloads, progress);
     let outcomes: Outcomes<'_> = combined
         .into_par_iter()
-        .map(|(module, request)| (module, look_up(module, &request, &recordings)))
+        .map(|(module, request)| (module, look_up(module, &request, &recordings, &debuginfod)))
         .collect();
+    debuginfod.finish();
 
     for ((window, symbols), requests) in windows.iter().zip(&mut symbols).zip(&requests) {
         add_and_store(window, symbols, requests, &outcomes);
@@ -51,23 +68,35 @@ pub fn symbolize_windows(windows: &[RecordedWindow]) -> Vec<WindowSymbols> {
     symbols
 }
 
-/// Returns the addresses in `stacks` that `stored` has no entry for, by module.
-fn find_unknown<'a>(stacks: &'a MergedStacks, stored: &WindowSymbols) -> LookupRequests<'a> {
+/// Returns the addresses in `stacks` that `stored` lacks, or has in less than full detail, by module.
+fn find_wanted<'a>(stacks: &'a MergedStacks, stored: &WindowSymbols) -> LookupRequests<'a> {
     let known: Vec<Option<&ModuleSymbols>> =
         stacks.modules.iter().map(|module| stored.modules.get(module)).collect();
-    let mut unknown = vec![BTreeSet::new(); stacks.modules.len()];
+    let mut wanted = vec![LookupRequest::default(); stacks.modules.len()];
     for location in &stacks.locations {
-        if let Location::Native { module, offset } = location
-            && known[*module as usize].is_none_or(|known| !known.contains_key(offset))
-        {
-            unknown[*module as usize].insert(*offset);
+        let Location::Native { module, offset } = location else { continue };
+        let index = *module as usize;
+        // The kernel has only one list of symbols.
+        let can_improve = !matches!(stacks.modules[index].identity, Identity::Boot(_));
+        match known[index].and_then(|known| known.get(offset)) {
+            None => {
+                wanted[index].offsets.insert(*offset, Detail::Nothing);
+                wanted[index].has_new_offsets = true;
+            }
+            Some(info) if can_improve && info.detail < Detail::AllDwarf => {
+                wanted[index].offsets.insert(*offset, info.detail);
+            }
+            Some(_) => {}
         }
     }
     let mut requests = LookupRequests::new();
-    for (index, offsets) in unknown.into_iter().enumerate() {
-        if !offsets.is_empty() {
-            let mapped_by = stacks.mapped_by[index].clone();
-            requests.insert(&stacks.modules[index], LookupRequest { offsets, mapped_by });
+    for (index, mut request) in wanted.into_iter().enumerate() {
+        // A search through thousands of processes is not repeated in every report.
+        if request.has_new_offsets {
+            request.mapped_by = stacks.mapped_by[index].clone();
+        }
+        if !request.offsets.is_empty() {
+            requests.insert(&stacks.modules[index], request);
         }
     }
     requests
@@ -77,17 +106,18 @@ fn look_up(
     module: &ModuleKey,
     request: &LookupRequest,
     recordings: &BTreeSet<PathBuf>,
+    debuginfod: &Client<'_>,
 ) -> Result<ElfSymbols, SymbolError> {
     let began = Instant::now();
     let outcome = match &module.identity {
-        Identity::Boot(boot_id) => kernel::symbolize(boot_id, &request.offsets)
-            .map(|symbols| ElfSymbols { symbols, lacks_debug_info: false }),
-        _ => locate::find_module(module, &request.mapped_by, recordings)
-            .and_then(|file| elf::symbolize(&file.bytes, &file.path, &request.offsets)),
+        Identity::Boot(boot_id) => kernel::symbolize(boot_id, &request.offsets.keys().copied().collect())
+            .map(|symbols| ElfSymbols { symbols, ..ElfSymbols::default() }),
+        _ => locate::find_module(module, &request.mapped_by, recordings, debuginfod)
+            .and_then(|file| elf::symbolize(&file.bytes, &file.path, &request.offsets, debuginfod)),
     };
     log::debug!(
         "named {} addresses of {} in {:?}",
-        request.offsets.len(),
+        outcome.as_ref().map_or(0, |found| found.symbols.len()),
         String::from_utf8_lossy(&module.path),
         began.elapsed()
     );
@@ -102,42 +132,56 @@ fn add_and_store(
     outcomes: &Outcomes<'_>,
 ) {
     let mut has_new_symbols = false;
-    let mut without_debug_info = Vec::new();
+    let mut warnings = Vec::new();
     for (module, request) in requests {
         match &outcomes[module] {
-            Ok(found) if found.lacks_debug_info => without_debug_info.push((*module, request, found)),
             Ok(found) => {
-                add_requested(symbols, module, request, found);
-                has_new_symbols = true;
+                has_new_symbols |= add_requested(symbols, module, request, found);
+                warnings.extend(describe_missing_debug_info(module, found));
             }
-            Err(error) => {
+            Err(error) if request.has_new_offsets => {
                 symbols.failures.insert((*module).clone(), error.into());
             }
+            Err(_) => {}
         }
     }
     if has_new_symbols && let Err(error) = names_file::write(&window.directory, symbols) {
         log::info!("cannot store names in {}: {error}", window.directory.display());
     }
-    // These are added after the write, so that they are looked up again once the module's own file is back.
-    without_debug_info.sort_by_key(|(module, ..)| &module.path);
-    for (module, request, found) in without_debug_info {
-        add_requested(symbols, module, request, found);
-        symbols.warnings.push(format!(
-            "{} has no source lines or inlined functions: its file has gone, and its debug information \
-             was too large to copy; put that file back and report again",
-            String::from_utf8_lossy(&module.path)
-        ));
-    }
+    warnings.sort();
+    symbols.warnings.extend(warnings);
 }
 
-/// Adds only the addresses in `request`, since `found` also has those of the other windows.
+/// Adds only the addresses in `request`, since `found` also has those of the other windows. Returns whether
+/// `symbols` has gained anything.
 fn add_requested(
     symbols: &mut WindowSymbols,
     module: &ModuleKey,
     request: &LookupRequest,
     found: &ElfSymbols,
-) {
-    let requested =
-        request.offsets.iter().filter_map(|offset| Some((*offset, found.symbols.get(offset)?.clone())));
-    symbols.modules.entry(module.clone()).or_default().extend(requested);
+) -> bool {
+    let known = symbols.modules.entry(module.clone()).or_default();
+    let mut has_gained = false;
+    for offset in request.offsets.keys() {
+        if let Some(info) = found.symbols.get(offset) {
+            has_gained |= add_if_better(known, *offset, info.clone());
+        }
+    }
+    has_gained
+}
+
+fn describe_missing_debug_info(module: &ModuleKey, found: &ElfSymbols) -> Option<String> {
+    let path = String::from_utf8_lossy(&module.path);
+    if found.lacks_debug_info {
+        return Some(format!(
+            "{path} has no source lines or inlined functions: its file has gone, and its debug information \
+             was too large to copy; put that file back and report again"
+        ));
+    }
+    found.lacks_split_units.then(|| {
+        format!(
+            "{path} lacks inlined functions: it was built with -gsplit-dwarf, and some of its .dwo files are \
+             missing or of another build; put them or its .dwp file beside it, and report again"
+        )
+    })
 }

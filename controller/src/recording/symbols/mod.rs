@@ -4,21 +4,29 @@
 //! and a symbol only for the addresses that its size covers.
 //!
 //! `lookup` does the work for whole windows. It takes what `names_file` has stored, and asks `kernel` or
-//! `elf` for the rest. `elf` reads the files that `locate` finds, with `symbol_table` and `dwarf`.
+//! `elf` for the rest. `elf` reads the files that `locate` finds, here or through `debuginfod`, with
+//! `symbol_table`, `mini_debug_info`, `dwarf` and `go`.
 
-mod demangle;
+mod debug_sections;
+mod debuginfod;
+pub mod demangle;
 mod dwarf;
 pub mod elf;
+mod go;
 pub mod kernel;
 mod line_table;
 mod locate;
 mod lookup;
+mod mini_debug_info;
 pub mod names_file;
 mod section_cache;
 mod symbol_table;
 mod types;
 
+pub use debuginfod::Downloads;
 pub use lookup::symbolize_windows;
 pub use types::{AddressInfo, SourceLine, WindowSymbols};
+#[cfg(any(test, feature = "fuzzing"))]
+pub use types::{Detail, ModuleSymbols};
 #[allow(unused_imports)]
 pub use types::{Unnamed, build_id};

@@ -9,16 +9,41 @@ use std::path::Path;
 use perftap_common::process;
 use perftap_common::recording::codec::{self, Frames};
 use perftap_common::recording::directory::host_prefix;
+use serde::{Deserialize, Serialize};
 
-use super::types::{ModuleSymbols, WindowSymbols};
+use super::types::{AddressInfo, Detail, ModuleSymbols, WindowSymbols, add_if_better};
 use crate::recording::container;
 use crate::recording::merge::ModuleKey;
 use crate::support::files;
 
 const EXTENSION: &str = "names";
 
-/// The kind of the recording frame that holds a [`ModuleKey`] and its [`ModuleSymbols`].
+/// The kind of the recording frame that holds a [`ModuleKey`], its [`ModuleSymbols`], and an [`Addition`] for
+/// each of those. The first release wrote no additions.
 const MODULE_FRAME: u8 = 1;
+
+/// The fields of an [`AddressInfo`] that its own encoding leaves out.
+#[derive(Serialize, Deserialize)]
+struct Addition {
+    detail: Detail,
+    shared_with: Vec<String>,
+}
+
+impl Addition {
+    fn of(info: &AddressInfo) -> Self {
+        Self { detail: info.detail, shared_with: info.shared_with.clone() }
+    }
+
+    /// Works out the detail of an address that was stored without it.
+    fn infer(info: &AddressInfo) -> Self {
+        let detail = match info {
+            AddressInfo { line: Some(_), .. } => Detail::AllDwarf,
+            _ if info.is_named() => Detail::Symbols,
+            _ => Detail::Nothing,
+        };
+        Self { detail, shared_with: Vec::new() }
+    }
+}
 
 /// Reads the names files of all hosts.
 pub fn read_all(window_directory: &Path) -> WindowSymbols {
@@ -38,8 +63,15 @@ pub fn read_all(window_directory: &Path) -> WindowSymbols {
 pub fn parse_into(symbols: &mut WindowSymbols, file: &[u8]) {
     let Ok(frames) = Frames::of(file) else { return };
     for frame in frames.flatten().filter(|frame| frame.kind == MODULE_FRAME) {
-        if let Ok((module, addresses)) = frame.decode::<(ModuleKey, ModuleSymbols)>() {
-            symbols.modules.entry(module).or_default().extend(addresses);
+        let decoded = frame
+            .decode::<(ModuleKey, ModuleSymbols, Vec<Addition>)>()
+            .or_else(|_| frame.decode().map(|(module, addresses)| (module, addresses, Vec::new())));
+        let Ok((module, addresses, additions)) = decoded else { continue };
+        let known = symbols.modules.entry(module).or_default();
+        let mut additions = additions.into_iter();
+        for (offset, info) in addresses {
+            let Addition { detail, shared_with } = additions.next().unwrap_or_else(|| Addition::infer(&info));
+            add_if_better(known, offset, AddressInfo { detail, shared_with, ..info });
         }
     }
 }
@@ -47,8 +79,9 @@ pub fn parse_into(symbols: &mut WindowSymbols, file: &[u8]) {
 /// Replaces this host's names file.
 pub fn write(window_directory: &Path, symbols: &WindowSymbols) -> io::Result<()> {
     let mut bytes = codec::header();
-    for module in &symbols.modules {
-        codec::append(&mut bytes, MODULE_FRAME, &module);
+    for (module, addresses) in &symbols.modules {
+        let additions = Vec::from_iter(addresses.values().map(Addition::of));
+        codec::append(&mut bytes, MODULE_FRAME, &(module, addresses, additions));
     }
     let name = format!("{}.{EXTENSION}", host_prefix(&process::host()));
     files::replace(&window_directory.join(name), &bytes, files::PRIVATE)

@@ -20,12 +20,21 @@ use crate::support::files;
 const CACHED_SECTION_BYTES: Range<u64> = 64 << 10..64 << 20;
 const MAX_CACHE_BYTES: u64 = 256 << 20;
 
+/// A section that claims to grow more than zlib can make it grow, or past this size, is not decompressed.
+const MAX_RATIO: u64 = 1100;
+const MAX_SECTION_BYTES: u64 = 16 << 30;
+
 /// The contents of a section: borrowed from its file, decompressed into memory, or mapped from the cache.
 pub type SectionBytes<'a> = Box<dyn AsRef<[u8]> + Send + Sync + 'a>;
 
 /// Returns the decompressed contents of the section with that name.
 pub fn load_section<'a>(file: &object::File<'a>, name: &str) -> Option<SectionBytes<'a>> {
     let section = file.section_by_name(name)?.compressed_data().ok()?;
+    if section.uncompressed_size
+        > (section.data.len() as u64).saturating_mul(MAX_RATIO).min(MAX_SECTION_BYTES)
+    {
+        return None;
+    }
     let is_cacheable = section.format != CompressionFormat::None
         && CACHED_SECTION_BYTES.contains(&section.uncompressed_size);
     let path = if is_cacheable { cache_path(file, section.data) } else { None };

@@ -4,17 +4,26 @@ use std::collections::BTreeSet;
 
 use object::{Object, ObjectSymbol, SymbolKind};
 
-use super::demangle::demangle;
+use super::demangle::{demangle, source_name};
 
-/// The suffixes that compilers give to the pieces and the specialised copies of a function.
-const CLONE_SUFFIXES: [&str; 7] =
-    [".cold", ".part.", ".isra.", ".constprop.", ".lto_priv.", ".llvm.", ".localalias"];
+/// Only this many of the symbols at one address are demangled.
+const MAX_SYMBOLS_AT_ONE_ADDRESS: usize = 16;
 
 struct CodeSymbol<'a> {
     start: u64,
     size: u64,
     is_local: bool,
+    is_weak: bool,
     name: &'a [u8],
+}
+
+impl CodeSymbol<'_> {
+    /// Returns whether this is the kind of symbol that a C library adds to a function: a weak, a reserved or a
+    /// versioned one. A mangled name is a function's own, although it is often weak.
+    fn is_declared_alias(&self) -> bool {
+        (self.is_weak || self.name.starts_with(b"_") || self.name.contains(&b'@'))
+            && demangle(&String::from_utf8_lossy(self.name)).is_none()
+    }
 }
 
 /// The symbols of code that can matter for a given set of addresses.
@@ -24,20 +33,16 @@ pub struct SymbolTable<'a> {
 }
 
 impl<'a> SymbolTable<'a> {
-    /// Reads the symbols of a module and of its debug file. It keeps only those that cover one of
+    /// Reads the symbols of all the files that describe a module. It keeps only those that cover one of
     /// `addresses` or have no size, so that there are few to sort.
-    pub fn read(
-        module: &object::File<'a>,
-        debug_file: Option<&object::File<'a>>,
-        addresses: &BTreeSet<u64>,
-    ) -> Self {
+    pub fn read(files: &[&object::File<'a>], addresses: &BTreeSet<u64>) -> Self {
         let addresses = Vec::from_iter(addresses.iter().copied());
         let covers_an_address = |start: u64, size: u64| {
             let next = addresses.get(addresses.partition_point(|address| *address < start));
             next.is_some_and(|next| next - start < size)
         };
         let mut symbols = Vec::new();
-        for file in std::iter::once(module).chain(debug_file) {
+        for file in files {
             for symbol in file.symbols().chain(file.dynamic_symbols()) {
                 let (start, size) = (symbol.address(), symbol.size());
                 if (size == 0 || covers_an_address(start, size))
@@ -46,7 +51,8 @@ impl<'a> SymbolTable<'a> {
                     && let Ok(name @ [_, ..]) = symbol.name_bytes()
                     && !is_mapping_symbol(name)
                 {
-                    symbols.push(CodeSymbol { start, size, is_local: symbol.is_local(), name });
+                    let (is_local, is_weak) = (symbol.is_local(), symbol.is_weak());
+                    symbols.push(CodeSymbol { start, size, is_local, is_weak, name });
                 }
             }
         }
@@ -54,17 +60,23 @@ impl<'a> SymbolTable<'a> {
         Self { symbols }
     }
 
-    /// Returns the name of the innermost symbol that covers `address`. A symbol that only comes before the
-    /// address is not used, since the address may be in a stripped function after it.
-    pub fn name_covering(&self, address: u64) -> Option<String> {
+    /// Returns the function of the innermost symbol that covers `address`, and then the others that share its
+    /// code. A symbol that only comes before the address is not used, since the address may be in a stripped
+    /// function after it.
+    pub fn functions_covering(&self, address: u64) -> Vec<String> {
         let before = &self.symbols[..self.symbols.partition_point(|symbol| symbol.start <= address)];
-        let start = before.iter().rfind(|symbol| address - symbol.start < symbol.size)?.start;
-        preferred_name(self.starting_at(start).filter(|symbol| address - start < symbol.size))
+        let Some(innermost) = before.iter().rfind(|symbol| address - symbol.start < symbol.size) else {
+            return Vec::new();
+        };
+        let covering =
+            self.starting_at(innermost.start).filter(|symbol| address - symbol.start < symbol.size);
+        distinct_functions(covering.collect())
     }
 
     /// Returns the name of a symbol without a size at `start`. Functions in assembly often have no size.
     pub fn name_of_sizeless(&self, start: u64) -> Option<String> {
-        preferred_name(self.starting_at(start).filter(|symbol| symbol.size == 0))
+        let sizeless = self.starting_at(start).filter(|symbol| symbol.size == 0);
+        distinct_functions(sizeless.collect()).into_iter().next()
     }
 
     fn starting_at(&self, start: u64) -> impl Iterator<Item = &CodeSymbol<'a>> {
@@ -78,26 +90,54 @@ fn is_mapping_symbol(name: &[u8]) -> bool {
     matches!(name, [b'$', b'x' | b'd'] | [b'$', b'x' | b'd', b'.', ..])
 }
 
-/// Returns the one of a function's aliases that a programmer would have written, demangled.
-fn preferred_name<'a>(aliases: impl Iterator<Item = &'a CodeSymbol<'a>>) -> Option<String> {
+/// Returns the functions that the symbols at one address stand for. The first is the name that a programmer
+/// would most likely have written.
+///
+/// There are several if a linker or a compiler has folded functions with equal code into one. A library's
+/// aliases for one function, such as `free`, `cfree` and `__libc_free`, give only the first.
+fn distinct_functions(mut symbols: Vec<&CodeSymbol<'_>>) -> Vec<String> {
     let leading_underscores = |name: &[u8]| name.iter().take_while(|byte| **byte == b'_').count();
-    let symbol = aliases.min_by_key(|symbol| {
+    symbols.sort_by_key(|symbol| {
         (leading_underscores(symbol.name), symbol.is_local, symbol.name.len(), symbol.name)
-    })?;
-    let name = String::from_utf8_lossy(symbol.name);
-    let name = strip_suffixes(&name);
-    Some(demangle(name).unwrap_or_else(|| name.into()))
+    });
+    symbols.dedup_by_key(|symbol| symbol.name);
+    if symbols.len() > 1 && symbols.iter().any(|symbol| symbol.is_declared_alias()) {
+        symbols.truncate(1);
+    }
+    let mut functions: Vec<String> = Vec::new();
+    for symbol in symbols.iter().take(MAX_SYMBOLS_AT_ONE_ADDRESS) {
+        let name = source_name(&String::from_utf8_lossy(symbol.name));
+        // Libraries for Fortran define each function in the spellings of several compilers.
+        let is_respelling =
+            |other: &String| other.trim_end_matches('_').eq_ignore_ascii_case(name.trim_end_matches('_'));
+        if !functions.iter().any(is_respelling) {
+            functions.push(name);
+        }
+    }
+    functions
 }
 
-/// Returns a symbol's name without its version (`@GLIBC_2.2.5`) and its [`CLONE_SUFFIXES`].
-fn strip_suffixes(name: &str) -> &str {
-    let clone_suffixes = CLONE_SUFFIXES.iter().filter_map(|suffix| {
-        // Go's names have dots of their own, so a suffix must end the name or lead to a number.
-        let (stem, rest) = name.split_once(suffix)?;
-        (!rest.starts_with(char::is_alphabetic)).then_some(stem.len())
-    });
-    match clone_suffixes.chain(name.find('@')).min() {
-        Some(length @ 1..) => &name[..length],
-        _ => name,
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn functions_of(names: &[&'static str]) -> Vec<String> {
+        let symbol = |name: &&'static str| CodeSymbol {
+            start: 1,
+            size: 1,
+            is_local: false,
+            is_weak: false,
+            name: name.as_bytes(),
+        };
+        distinct_functions(Vec::from_iter(names.iter().map(symbol)).iter().collect())
+    }
+
+    #[test]
+    fn folded_functions_are_told_from_the_aliases_of_one() {
+        assert_eq!(functions_of(&["sum_b", "sum_a", "sum_a.localalias"]), ["sum_a", "sum_b"]);
+        assert_eq!(functions_of(&["_Z3sumPl", "_Z3sumPm"]), ["sum(long*)", "sum(unsigned long*)"]);
+        assert_eq!(functions_of(&["_ZN4gridC1Ev", "_ZN4gridC2Ev"]), ["grid::grid()"]);
+        assert_eq!(functions_of(&["__libc_free", "cfree", "free"]), ["free"]);
+        assert_eq!(functions_of(&["dgemm_", "DGEMM", "dgemm"]), ["DGEMM"]);
     }
 }

@@ -24,7 +24,41 @@ pub struct AddressInfo {
     /// The other functions that have the same machine code as the last of `functions`.
     #[serde(skip)]
     pub shared_with: Vec<String>,
+    #[serde(skip)]
+    pub detail: Detail,
 }
+
+/// How much the files in which an address was looked up could say. It is looked up again once they can say more.
+///
+/// Names files store this, so its variants cannot change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Detail {
+    #[default]
+    Nothing,
+    /// They had only the exported symbols.
+    Exports,
+    /// They had the names of all functions, and no DWARF.
+    Symbols,
+    /// They had DWARF that refers to a file which was not found.
+    SomeDwarf,
+    AllDwarf,
+}
+
+/// What DWARF or Go's table says of one address.
+#[derive(Default)]
+pub struct InlineStack {
+    /// The function that holds the address, and then those that are inlined there, outermost first. An
+    /// entry is `None` if the function has no name.
+    pub functions: Vec<Option<String>>,
+    pub line: Option<SourceLine>,
+    /// Whether several functions of one compilation unit claim the address.
+    pub is_ambiguous: bool,
+    /// Whether the address is in a unit whose `.dwo` file was not found.
+    pub lacks_split_unit: bool,
+}
+
+/// The inline stack at each address that has one.
+pub type InlineStacks = BTreeMap<u64, InlineStack>;
 
 impl AddressInfo {
     /// Returns whether the address has a name, and not just a placeholder such as `libfoo.so+0x15ae0`.
@@ -45,6 +79,16 @@ pub struct SourceLine {
 
 /// The addresses of one module that have been looked up.
 pub type ModuleSymbols = BTreeMap<FileOffset, AddressInfo>;
+
+/// Adds an address to a module's symbols, unless they have it in as much detail. A name is never lost.
+pub fn add_if_better(symbols: &mut ModuleSymbols, offset: FileOffset, new: AddressInfo) -> bool {
+    let rank = |info: &AddressInfo| (info.is_named(), info.detail);
+    let is_better = symbols.get(&offset).is_none_or(|old| rank(&new) > rank(old));
+    if is_better {
+        symbols.insert(offset, new);
+    }
+    is_better
+}
 
 /// The symbols of all modules of one window.
 #[derive(Default)]

@@ -1,1 +1,0 @@
-//! Programs get names as they are shipped: stripped, or with their symbols somewhere else.
