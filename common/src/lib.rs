@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `control` | The protocol by which controllers command agents through shared memory |
 //! | `recording` | The format of a recording on disk |
+//! | `jit` | The perf maps and jitdumps in which runtimes list the code that they generate |
 //! | `settings` | The environment variables that configure an agent |
 //! | `spec`, `event`, `cpus` | What a window measures |
 //! | `metric`, `condition`, `formula` | Values and comparisons that are derived from counters |
@@ -23,6 +24,7 @@ pub mod control;
 pub mod cpus;
 pub mod event;
 pub mod formula;
+pub mod jit;
 pub mod metric;
 pub mod name;
 pub mod private;

@@ -136,6 +136,129 @@ fn a_flight_recorder_names_a_library_that_went_before_the_snapshot() {
     assert_named(&lab.window("snapshot --json"), "alpha");
 }
 
+#[test]
+fn a_program_that_is_removed_as_it_ends_keeps_its_names() {
+    for flags in ["", "-Wl,--build-id=none"] {
+        let lab = Lab::new();
+        build(&lab, "job", "brief_work", flags);
+        // So few samples fill no ring, and nothing is flushed. Only the news of the program can wake the agent.
+        let script = "cp job x; echo split 300 | ./x; rm x";
+        lab.sh(&format!("perftap record -F 40 --flush 1h -- sh -c '{script}'"));
+        assert_named(&lab.report()[0], "brief_work");
+    }
+}
+
+#[test]
+fn a_library_that_is_removed_before_its_first_sample_keeps_its_names() {
+    let lab = Lab::new();
+    build_library(&lab, "alpha");
+    let mut job = lab.worker("--start");
+    job.have_done("load ./alpha.so");
+    let held = format!("ls -l /proc/{}/task/*/fd", job.pid);
+    wait_until("the agent has seen the library", || lab.try_to(&held).out.contains("alpha.so"));
+    fs::remove_file(lab.path("alpha.so")).unwrap();
+    job.have_done("call 100");
+    assert_named(&lab.stop(), "alpha");
+}
+
+#[test]
+fn go_run_keeps_its_names() {
+    if !have_program("go") {
+        return;
+    }
+    let lab = Lab::new();
+    let source = "package main\n//go:noinline\nfunc grind(x int) int {\n\
+                  for i := 0; i < 3e8; i++ { x = x*31 + i }\nreturn x\n}\nfunc main() { println(grind(1)) }";
+    fs::write(lab.path("m.go"), source).unwrap();
+    lab.sh("perftap record -- go run m.go");
+    assert_named(&lab.report()[0], "main.grind");
+}
+
+#[test]
+fn a_program_or_a_library_in_a_memfd_has_its_names() {
+    let lab = Lab::new();
+    build_library(&lab, "alpha");
+    let record = |arguments: &str| {
+        lab.sh(&format!("echo split 150 | perftap record -- {} {arguments}", host("from_memory")));
+        lab.report().pop().unwrap()
+    };
+    assert_named(&record(&format!("program {}", host("worker"))), "heavy");
+    assert_named(&record("library alpha.so"), "alpha");
+}
+
+/// Runs `command` in a mount namespace whose root is an overlay, of which nothing is left afterwards. It has
+/// the lab's `server` and libraries, and its own copy of libc.
+fn in_container(lab: &Lab, command: &str) -> String {
+    let script = format!(
+        "mkdir -p lower scratch root; mount -t tmpfs none lower; mount -t tmpfs none scratch
+         cp server *.so lower; cp --parents /bin/sh /bin/cp $(ldd server /bin/sh /bin/cp | grep -o '/[^ ]*so[^ ]*') lower
+         mkdir scratch/upper scratch/work
+         mount -t overlay -o lowerdir=lower,upperdir=scratch/upper,workdir=scratch/work,xino=on none root
+         cd root; mkdir old; pivot_root . old; exec {command}"
+    );
+    fs::write(lab.path("container.sh"), script).unwrap();
+    "unshare -Urm sh -e container.sh".into()
+}
+
+#[test]
+fn a_container_that_has_ended_keeps_its_names() {
+    for flags in ["", "-Wl,--build-id=none"] {
+        let lab = Lab::new();
+        build(&lab, "server", "contained_work", flags);
+        build_library(&lab, "alpha");
+        let container = in_container(&lab, "/server");
+        lab.sh(&format!(
+            "printf 'split 100\\nload /alpha.so\\ncall 100\\n' | perftap record --flush 1h -- {container}; rm server *.so"
+        ));
+        let window = lab.report().remove(0);
+        assert!(window.function("contained_work", "total") > 0 && window.function("alpha", "total") > 0);
+    }
+}
+
+#[test]
+fn a_library_that_is_overwritten_on_an_overlay_never_gets_the_new_ones_names() {
+    let lab = Lab::new();
+    build(&lab, "server", "work", "");
+    build_library(&lab, "alpha");
+    build_library(&lab, "beta");
+    let mut job = lab.run(&format!("--outside -- {}", in_container(&lab, "/server")));
+    // The file is copied up, so the job keeps the old bytes although the inode number stays the same.
+    job.have_all_done(&["load /alpha.so", "system /bin/cp /beta.so /alpha.so"]);
+    lab.start("");
+    job.have_done("call 100");
+    let window = lab.stop();
+    assert!(
+        window.function("beta", "total") == 0 && window.share_under("main") > 0.9,
+        "{}",
+        window.warnings()
+    );
+}
+
+#[test]
+fn a_change_of_metadata_takes_no_names() {
+    for change in ["touch $file", "chmod 700 $file", "ln $file $file.$$"] {
+        let lab = Lab::new();
+        build(&lab, "server", "steady_work", "-Wl,--build-id=none");
+        lab.sh(&format!(
+            "cc -O2 -shared -fPIC -DNAME=alpha -Wl,--build-id=none {} -o alpha.so",
+            staged("plugin.c")
+        ));
+        let change = || lab.sh(&format!("for file in server alpha.so; do {change}; done"));
+        let mut job = lab.run("--flush 1h -- ./server");
+        job.have_done("load ./alpha.so");
+        // The files change before their first samples, and again before their symbols are copied.
+        lab.start("");
+        change();
+        job.have_all_done(&["split 100", "call 100"]);
+        let held = format!("ls -l /proc/{}/task/*/fd", job.pid);
+        wait_until("its samples have been unwound", || lab.try_to(&held).out.contains("alpha.so"));
+        change();
+        let window = lab.stop();
+        assert_named(&window, "steady_work");
+        assert_named(&window, "alpha");
+    }
+}
+
 /// Builds a program with `mebibytes` more of debug information.
 fn build_large(lab: &Lab, mebibytes: u32) {
     lab.sh(&format!(

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
+use perftap_common::jit::jitdump;
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{FileOffset, Module};
 
@@ -40,7 +41,23 @@ pub struct MappedFile {
     pub module: OnceLock<Option<u32>>,
 }
 
+impl MappedFile {
+    pub fn is_memfd(&self) -> bool {
+        self.path.starts_with(b"/memfd:")
+    }
+}
+
+/// A module's code that the process has moved into anonymous memory.
+pub struct MovedCode {
+    pub mapping: Mapping,
+    /// The first bytes of each page, by which a further copy is recognised.
+    pub page_starts: Vec<[u8; 8]>,
+}
+
 pub const VDSO: &[u8] = Module::VDSO.as_bytes();
+
+/// The kernel shows anonymous memory as a file whose path begins so, if it is shared or has huge pages.
+const ANONYMOUS_PATHS: [&[u8]; 3] = [b"/dev/zero", b"/anon_hugepage", b"/SYSV"];
 
 impl Mapping {
     pub fn new(
@@ -52,7 +69,10 @@ impl Mapping {
         seen_ns: u64,
     ) -> Self {
         let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
-        let backing = if path == VDSO || (inode != 0 && path.starts_with(b"/")) {
+        let is_file = inode != 0
+            && path.starts_with(b"/")
+            && !ANONYMOUS_PATHS.iter().any(|start| path.starts_with(start));
+        let backing = if is_file || path == VDSO {
             Backing::File(Arc::new(MappedFile { path: path.into(), inode, seen_ns, module: OnceLock::new() }))
         } else {
             Backing::Anonymous
@@ -120,12 +140,22 @@ pub struct AddressSpace {
     pub threads: u64,
     /// The process from which this one may have inherited JIT code.
     pub parent: Option<Pid>,
+    /// The jitdump that the process has announced by mapping it.
+    pub jitdump: Option<Arc<MappedFile>>,
+    pub moved_code: Option<Arc<MovedCode>>,
 }
 
 impl AddressSpace {
     /// Returns the address space of a process that has just called `exec`.
     pub fn empty(known_since_ns: u64) -> Self {
-        Self { mappings: Arc::default(), known_since_ns, threads: 1, parent: None }
+        Self {
+            mappings: Arc::default(),
+            known_since_ns,
+            threads: 1,
+            parent: None,
+            jitdump: None,
+            moved_code: None,
+        }
     }
 
     /// Builds the address space from the contents of `/proc/PID/maps`.
@@ -151,6 +181,7 @@ impl AddressSpace {
         Self {
             mappings: Arc::clone(&self.mappings),
             parent: Some(parent),
+            moved_code: self.moved_code.clone(),
             ..Self::empty(self.known_since_ns)
         }
     }
@@ -159,6 +190,11 @@ impl AddressSpace {
     pub fn map(&mut self, new: Mapping) {
         if new.start >= new.end {
             return;
+        }
+        if let Backing::File(file) = &new.backing
+            && jitdump::is_path_of_one(&file.path)
+        {
+            self.jitdump = Some(Arc::clone(file));
         }
         let mappings = Arc::make_mut(&mut self.mappings);
         let overlapped: Vec<Mapping> = mappings

@@ -1,22 +1,31 @@
 //! Follows the executable mappings of every measured process, and answers the unwinder's lookups.
 
-use std::fs::File;
-use std::sync::Arc;
+use std::time::Duration;
 
 use perftap_common::clock;
 use perftap_common::process::Pid;
-use perftap_common::recording::frame::{FileOffset, Identity, Location, Mark, Module};
+use perftap_common::recording::frame::{FileOffset, Identity, JitNames, Location, Mark, Module};
 
 use super::address_space::{AddressSpace, Backing, Mapping};
+use super::held_file::HeldFile;
 use super::interner::Interner;
-use super::jit::perf_maps::PerfMaps;
+use super::jit::{JitCode, SampledAddress};
 use super::module_cache::ModuleCache;
+use super::moved_code;
+use super::process_memory::ProcessMemory;
 use crate::kernel::Kernel;
 use crate::perf::record::PerfRecord;
 use crate::proc::Address;
 use crate::proc::tasks::read_stat;
 use crate::runtime::QuickMap;
-use crate::unwind::{CodeLookup, CodePoint, Step};
+use crate::unwind::{CodeLookup, CodePoint};
+
+/// A short program's file may be removed before its samples have filled a ring. Programs are started in bursts,
+/// so after a mapping the rings are searched for more, at intervals that grow between these bounds.
+const MIN_MAPPING_DELAY: Duration = Duration::from_millis(4);
+const MAX_MAPPING_DELAY: Duration = Duration::from_millis(200);
+/// The interval is the time since the last mapping divided by this.
+const MAPPING_DELAY_DIVISOR: u32 = 4;
 
 /// The code of all measured processes. Each address space is read from `/proc` once, and then kept up
 /// to date from the tracker's records.
@@ -24,7 +33,10 @@ pub struct CodeMap {
     kernel: &'static dyn Kernel,
     spaces: QuickMap<Pid, AddressSpace>,
     modules: ModuleCache,
-    perf_maps: PerfMaps,
+    jit: JitCode,
+    memory: ProcessMemory,
+    /// When a file was last mapped, or else when this map was made.
+    last_mapping_ns: u64,
     /// The number of the module that stands for the kernel, once a sample has needed it.
     kernel_module: Option<u32>,
     /// Whether records were ever lost, so that some samples may have no names.
@@ -33,29 +45,38 @@ pub struct CodeMap {
 
 impl CodeMap {
     pub fn new(kernel: &'static dyn Kernel, processes: impl Iterator<Item = Pid>) -> Self {
-        Self {
+        let mut code_map = Self {
             kernel,
-            spaces: processes.filter_map(|pid| Some((pid, read_address_space(kernel, pid)?))).collect(),
+            spaces: QuickMap::default(),
             modules: ModuleCache::new(kernel),
-            perf_maps: PerfMaps::default(),
+            jit: JitCode::new(kernel),
+            memory: ProcessMemory::new(kernel),
+            last_mapping_ns: clock::monotonic_ns(),
             kernel_module: None,
             has_lost_mappings: false,
+        };
+        for pid in processes {
+            code_map.read_address_space(pid);
         }
+        code_map
     }
 
     /// Updates the address spaces with a record of the tracker.
     pub fn apply_record(&mut self, record: &PerfRecord<'_>, time_ns: u64) {
         match *record {
             PerfRecord::Mmap { pid, start, length, offset, inode, path } => {
-                if let Some(space) = self.space_to_update(pid, time_ns) {
-                    space.map(Mapping::new(start, length, FileOffset(offset), inode, path, time_ns));
-                }
+                self.add_mapping(
+                    pid,
+                    Mapping::new(start, length, FileOffset(offset), inode, path, time_ns),
+                    time_ns,
+                );
             }
             PerfRecord::Comm { task, by_exec: true, .. }
                 if self.spaces.get(&task.pid).is_none_or(|space| time_ns >= space.known_since_ns) =>
             {
                 self.spaces.insert(task.pid, AddressSpace::empty(time_ns));
-                self.perf_maps.remove(task.pid);
+                self.jit.note_exec(task.pid);
+                self.memory.forget(task.pid);
             }
             PerfRecord::Fork { task, creator } if task.pid == creator.pid => {
                 if let Some(space) = self.space_to_update(task.pid, time_ns) {
@@ -81,6 +102,45 @@ impl CodeMap {
         }
     }
 
+    fn add_mapping(&mut self, pid: Pid, mapping: Mapping, time_ns: u64) {
+        if let Backing::File(file) = &mapping.backing {
+            self.modules.recent_files.add(self.kernel, pid, &mapping, file);
+            // A runtime that keeps its code in a memfd never stops mapping it.
+            if !file.is_memfd() {
+                self.last_mapping_ns = time_ns;
+            }
+        }
+        let Some(space) = self.spaces.get_mut(&pid).filter(|space| time_ns >= space.known_since_ns) else {
+            return;
+        };
+        let is_file = |mapping: &Mapping| matches!(mapping.backing, Backing::File(_));
+        let (start, replaces_file) =
+            (mapping.start, !is_file(&mapping) && space.find(mapping.start).is_some_and(is_file));
+        space.map(mapping);
+        // The file may just have been unmapped, which is not reported. Only `/proc` can tell.
+        if replaces_file && let Ok(maps) = self.kernel.read(&format!("/proc/{pid}/maps")) {
+            moved_code::recognize_all(space, pid, &maps, time_ns, &mut self.memory);
+        } else {
+            moved_code::recognize_copy(space, pid, start, &mut self.memory);
+        }
+    }
+
+    /// Returns how soon the rings should be searched for new mappings, if they should.
+    pub fn mapping_delay(&self) -> Option<Duration> {
+        let age = Duration::from_nanos(clock::monotonic_ns().saturating_sub(self.last_mapping_ns));
+        Some((age / MAPPING_DELAY_DIVISOR).max(MIN_MAPPING_DELAY)).filter(|delay| *delay <= MAX_MAPPING_DELAY)
+    }
+
+    fn read_address_space(&mut self, pid: Pid) -> Option<()> {
+        let now_ns = clock::monotonic_ns();
+        let stat = read_stat(self.kernel, pid)?;
+        let maps = self.kernel.read(&format!("/proc/{pid}/maps")).ok()?;
+        let mut space = AddressSpace::from_maps(&maps, now_ns, stat.threads, stat.parent);
+        moved_code::recognize_all(&mut space, pid, &maps, now_ns, &mut self.memory);
+        self.spaces.insert(pid, space);
+        Some(())
+    }
+
     /// Returns a process's address space, unless that was read from `/proc` after `time_ns` and so has
     /// the change already.
     fn space_to_update(&mut self, pid: Pid, time_ns: u64) -> Option<&mut AddressSpace> {
@@ -90,7 +150,7 @@ impl CodeMap {
     /// Reads a process's address space again, because it may have called `exec` unreported.
     pub fn replace_mappings(&mut self, pid: Pid) {
         self.forget_process(pid);
-        self.spaces.extend(read_address_space(self.kernel, pid).map(|space| (pid, space)));
+        self.read_address_space(pid);
     }
 
     /// Adds the code that a process has mapped unreported.
@@ -98,13 +158,16 @@ impl CodeMap {
         if let Some(space) = self.spaces.get_mut(&pid)
             && let Ok(maps) = self.kernel.read(&format!("/proc/{pid}/maps"))
         {
-            space.add_from_maps(&maps, clock::monotonic_ns());
+            let now_ns = clock::monotonic_ns();
+            space.add_from_maps(&maps, now_ns);
+            moved_code::recognize_all(space, pid, &maps, now_ns, &mut self.memory);
         }
     }
 
     pub fn forget_process(&mut self, pid: Pid) {
         self.spaces.remove(&pid);
-        self.perf_maps.remove(pid);
+        self.jit.note_exit(pid);
+        self.memory.forget(pid);
     }
 
     /// Drops all address spaces, because records were lost. Each is read again when it is next needed,
@@ -114,27 +177,35 @@ impl CodeMap {
         self.has_lost_mappings = true;
     }
 
-    /// Returns a map of the same processes that holds no numbers yet, for use with a new interner.
-    pub fn for_new_interner(&self) -> Self {
-        let mut code_map = Self::new(self.kernel, self.spaces.keys().copied());
-        code_map.has_lost_mappings = self.has_lost_mappings;
-        code_map.perf_maps.limits_hit = self.perf_maps.limits_hit;
-        code_map
+    /// Forgets the numbers of modules and locations, because the recording's tables have started anew.
+    pub fn forget_locations(&mut self) {
+        let mut new = Self::new(self.kernel, self.spaces.keys().copied());
+        new.has_lost_mappings = self.has_lost_mappings;
+        std::mem::swap(&mut new.jit, &mut self.jit);
+        new.jit.forget_locations();
+        *self = new;
+    }
+
+    /// Returns the names that earlier samples of generated code have got since the last call. `is_last` says
+    /// that no other call follows.
+    pub fn take_jit_names(&mut self, is_last: bool) -> JitNames {
+        self.jit.take_names(is_last, &mut self.memory)
     }
 
     /// Returns a message for each limit that has left JIT code without names.
     pub fn caveats(&self) -> Vec<String> {
-        self.perf_maps.limits_hit.caveats()
+        self.jit.caveats()
     }
 
     /// Returns the file of a sampled module, if it is still open. Its path may lead to another file by now.
-    pub fn module_file(&self, module: &Module) -> Option<Arc<File>> {
+    pub fn module_file(&self, module: &Module) -> Option<HeldFile> {
         self.modules.file(module)
     }
 
     /// Marks the end of a pass over the rings. Each perf map is checked for changes at most once in a pass.
     pub fn end_pass(&mut self) {
-        self.perf_maps.end_pass();
+        self.jit.end_pass();
+        self.modules.recent_files.close_old(clock::monotonic_ns());
     }
 
     /// Returns the executable mappings of a process, in the order of their addresses.
@@ -159,10 +230,8 @@ impl CodeMap {
         time_ns: u64,
         interner: &'a mut Interner,
     ) -> impl CodeLookup + 'a {
-        if !self.spaces.contains_key(&pid)
-            && let Some(space) = read_address_space(self.kernel, pid)
-        {
-            self.spaces.insert(pid, space);
+        if !self.spaces.contains_key(&pid) {
+            self.read_address_space(pid);
         }
         ProcessCode {
             pid,
@@ -170,17 +239,11 @@ impl CodeMap {
             space: self.spaces.get(&pid).filter(|space| time_ns >= space.known_since_ns),
             last_mapping: None,
             modules: &mut self.modules,
-            perf_maps: &mut self.perf_maps,
+            jit: &mut self.jit,
+            memory: &mut self.memory,
             interner,
         }
     }
-}
-
-fn read_address_space(kernel: &dyn Kernel, pid: Pid) -> Option<AddressSpace> {
-    let now_ns = clock::monotonic_ns();
-    let stat = read_stat(kernel, pid)?;
-    let maps = kernel.read(&format!("/proc/{pid}/maps")).ok()?;
-    Some(AddressSpace::from_maps(&maps, now_ns, stat.threads, stat.parent))
 }
 
 /// The code of one process at the time of one sample.
@@ -192,7 +255,8 @@ struct ProcessCode<'a> {
     /// The mapping of the previous lookup, since most callers are in the same module as their callees.
     last_mapping: Option<&'a Mapping>,
     modules: &'a mut ModuleCache,
-    perf_maps: &'a mut PerfMaps,
+    jit: &'a mut JitCode,
+    memory: &'a mut ProcessMemory,
     interner: &'a mut Interner,
 }
 
@@ -205,14 +269,13 @@ impl CodeLookup for ProcessCode<'_> {
         };
         self.last_mapping = Some(mapping);
         if let Backing::File(file) = &mapping.backing
-            && let Some(point) = self.modules.look_up(self.pid, mapping, file, address, self.interner)
+            && let Some(point) =
+                self.modules.look_up(self.pid, mapping, file, address, self.time_ns, self.interner)
         {
             return Some(point);
         }
-        let in_jit_code =
-            self.perf_maps.look_up(self.pid, space.parent, address, self.time_ns, self.interner);
-        in_jit_code
-            .or_else(|| Some(CodePoint { location: self.unknown_location(), step: Step::frame_pointer() }))
+        let sampled = SampledAddress { pid: self.pid, space, address, time_ns: self.time_ns };
+        Some(self.jit.look_up(sampled, self.memory, self.interner))
     }
 
     fn unknown_location(&mut self) -> u32 {

@@ -6,9 +6,13 @@
 
 pub mod address_space;
 mod code_map;
+pub mod held_file;
 pub mod interner;
 pub mod jit;
 mod module_cache;
 pub mod module_files;
+mod moved_code;
+mod process_memory;
+mod recent_files;
 
 pub use code_map::CodeMap;

@@ -1,14 +1,13 @@
 //! Numbers the sampled modules, holds their files open, and caches what is known about their addresses.
 
-use std::fs::File;
-use std::sync::Arc;
-
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{FileOffset, Identity, Location, Module};
 
 use super::address_space::{MappedFile, Mapping};
+use super::held_file::HeldFile;
 use super::interner::Interner;
-use super::module_files::{MappedContents, open_mapped};
+use super::module_files::{FoundFile, MappedContents, find_file};
+use super::recent_files::RecentFiles;
 use crate::kernel::Kernel;
 use crate::perf::descriptor_pool::spare_descriptors;
 use crate::proc::Address;
@@ -25,6 +24,9 @@ pub struct ModuleCache {
     numbers: QuickMap<(Vec<u8>, Identity), u32>,
     /// The open images by module number. An entry is `None` if the module's contents cannot be read.
     images: QuickMap<u32, Option<IndexedImage>>,
+    /// The files of `images`. An image that is read from a process's memory has none.
+    files: QuickMap<u32, HeldFile>,
+    pub recent_files: RecentFiles,
     /// The limit on `images`, each of which holds a descriptor.
     max_images: usize,
     /// The results of earlier lookups, by module number and offset.
@@ -37,6 +39,8 @@ impl ModuleCache {
             kernel,
             numbers: QuickMap::default(),
             images: QuickMap::default(),
+            files: QuickMap::default(),
+            recent_files: RecentFiles::new(spare_descriptors(kernel) / 8),
             max_images: spare_descriptors(kernel) / 2,
             code_points: QuickMap::default(),
         }
@@ -49,15 +53,19 @@ impl ModuleCache {
         mapping: &Mapping,
         file: &MappedFile,
         address: Address,
+        time_ns: u64,
         interner: &mut Interner,
     ) -> Option<CodePoint> {
-        let module = (*file.module.get_or_init(|| self.add_module(pid, mapping, file, interner)))?;
+        let module = match file.module.get() {
+            Some(module) => (*module)?,
+            None => self.add_module(pid, mapping, file, time_ns, interner)?,
+        };
         let offset = mapping.offset_of(address);
         if let Some(point) = self.code_points.get(&(module, offset)) {
             return Some(point.clone());
         }
         if !self.images.contains_key(&module) {
-            self.reopen_image(module, pid, mapping, file);
+            self.reopen_image(module, pid, mapping, file, time_ns);
         }
         let step = match &self.images[&module] {
             Some(image) => Step::in_module(Arch::NATIVE, image, offset),
@@ -73,9 +81,9 @@ impl ModuleCache {
     }
 
     /// Returns the file of a sampled module, if it is still open.
-    pub fn file(&self, module: &Module) -> Option<Arc<File>> {
+    pub fn file(&self, module: &Module) -> Option<HeldFile> {
         let number = self.numbers.get(&(module.path.clone(), module.identity.clone()))?;
-        self.images.get(number)?.as_ref()?.image.file().cloned()
+        self.files.get(number).cloned()
     }
 
     /// Opens a mapped file and returns its module number, or `None` if it is not an ELF file.
@@ -84,12 +92,17 @@ impl ModuleCache {
         pid: Pid,
         mapping: &Mapping,
         file: &MappedFile,
+        time_ns: u64,
         interner: &mut Interner,
     ) -> Option<u32> {
-        let (image, identity) = match open_mapped(self.kernel, pid, mapping, file) {
+        let found = match self.recent_files.get(file) {
+            Some(held) => FoundFile::Elf(held.clone()),
+            None => find_file(self.kernel, pid, mapping, file, time_ns),
+        };
+        let (image, identity) = match found.open(self.kernel, pid, mapping, file) {
             MappedContents::Elf(image, identity) => (Some(image), identity),
-            MappedContents::Unavailable => (None, Identity::Unknown),
-            MappedContents::NotElf => return None,
+            MappedContents::Unavailable if !file.is_memfd() => (None, Identity::Unknown),
+            MappedContents::Unavailable | MappedContents::NotElf => return *file.module.get_or_init(|| None),
         };
         if self.numbers.len() >= MAX_MODULES {
             self.numbers.clear();
@@ -99,23 +112,33 @@ impl ModuleCache {
                 interner.add_module(Module { path: path.clone(), identity: identity.clone(), seen_in: pid })
             });
         self.insert_image(module, image);
+        // A file that has changed since this sample is still right for the samples after the change.
+        if !matches!(found, FoundFile::Changed) {
+            file.module.get_or_init(|| Some(module));
+        }
+        if let FoundFile::Elf(held) = found {
+            self.files.insert(module, held);
+        }
         Some(module)
     }
 
     /// Opens an image that has left the cache. The result is used only if it is still the same module.
-    fn reopen_image(&mut self, module: u32, pid: Pid, mapping: &Mapping, file: &MappedFile) {
-        let image = match open_mapped(self.kernel, pid, mapping, file) {
-            MappedContents::Elf(image, identity) => {
-                (self.numbers.get(&(file.path.clone(), identity)) == Some(&module)).then_some(image)
-            }
-            MappedContents::NotElf | MappedContents::Unavailable => None,
+    fn reopen_image(&mut self, module: u32, pid: Pid, mapping: &Mapping, file: &MappedFile, time_ns: u64) {
+        let found = find_file(self.kernel, pid, mapping, file, time_ns);
+        let MappedContents::Elf(image, identity) = found.open(self.kernel, pid, mapping, file) else {
+            return self.insert_image(module, None);
         };
-        self.insert_image(module, image);
+        let is_same = self.numbers.get(&(file.path.clone(), identity)) == Some(&module);
+        self.insert_image(module, is_same.then_some(image));
+        if is_same && let FoundFile::Elf(held) = found {
+            self.files.insert(module, held);
+        }
     }
 
     fn insert_image(&mut self, module: u32, image: Option<IndexedImage>) {
         if self.images.len() >= self.max_images {
             self.images.clear();
+            self.files.clear();
         }
         self.images.insert(module, image);
     }

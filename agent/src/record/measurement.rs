@@ -1,9 +1,6 @@
 //! A measurement for a window or a flight recorder: a collector with all sources, and the facts about the
 //! agent that a window file begins with. It yields recording frames, and knows of no file.
 
-use std::fs::File;
-use std::sync::Arc;
-
 use perftap_common::control::{Slot, UnsampledThreads};
 use perftap_common::event::Scale;
 use perftap_common::name::SessionName;
@@ -14,6 +11,7 @@ use perftap_common::recording::frame::{Begin, ClockOffset, Counter, Frame, Modul
 use perftap_common::settings::{PythonSettings, RingOwner};
 use perftap_common::spec::Spec;
 
+use crate::code::held_file::HeldFile;
 use crate::kernel::Kernel;
 use crate::perf::cpu_claim::CpuClaim;
 use crate::perf::per_cpu::{self, PerCpuError};
@@ -325,7 +323,7 @@ impl Measurement {
     }
 
     /// Returns the file of a sampled module, if it is still open.
-    pub(super) fn module_file(&self, module: &Module) -> Option<Arc<File>> {
+    pub(super) fn module_file(&self, module: &Module) -> Option<HeldFile> {
         self.collector.module_file(module)
     }
 

@@ -4,8 +4,6 @@
 //! Dropping a collector stops its sources and closes its events.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::sync::Arc;
 use std::time::Duration;
 
 use perftap_common::clock;
@@ -15,6 +13,7 @@ use perftap_common::recording::frame::{Counter, Counts, Frame, Module, Reading, 
 use super::context::Context;
 use super::dispatcher::{Dispatcher, SharedDispatcher};
 use super::source::{ArmedSource, Checkpoint, CheckpointKind, Start};
+use crate::code::held_file::HeldFile;
 use crate::perf::rings::{RingKind, RingSet};
 
 /// After a start at an agreed instant, the agent sleeps for this long. The other agents on the host need
@@ -196,6 +195,9 @@ impl Collector {
         });
         counts.agent_cpu_ns = context.threads.agent_cpu_ns().saturating_sub(self.agent_cpu_before_ns);
         let mut frames = context.take_pending_frames();
+        if let Some(stacks) = &mut context.stacks {
+            frames.extend(stacks.take_jit_names(kind == CheckpointKind::Last).map(Frame::JitNames));
+        }
         frames.push(Frame::Counts(counts));
         frames.extend(context.threads.take_changed_births().map(Frame::Births));
         frames.extend(checkpoint.frames);
@@ -214,7 +216,7 @@ impl Collector {
     }
 
     /// Returns the file of a sampled module, if it is still open. Its path may name another file by now.
-    pub fn module_file(&self, module: &Module) -> Option<Arc<File>> {
+    pub fn module_file(&self, module: &Module) -> Option<HeldFile> {
         self.dispatcher.lock().context.stacks.as_ref()?.module_file(module)
     }
 

@@ -123,7 +123,9 @@ impl Dispatcher {
     fn poll(&mut self) -> Option<Duration> {
         let delay = self.running.iter_mut().filter_map(|source| source.poll(&mut self.context)).min();
         self.context.forget_new_samples();
-        delay.into_iter().chain(self.context.following_delay()).min()
+        let stacks = self.context.stacks.as_ref().filter(|_| !self.running.is_empty());
+        let mapping_delay = stacks.and_then(|stacks| stacks.mapping_delay());
+        delay.into_iter().chain(self.context.following_delay()).chain(mapping_delay).min()
     }
 
     /// Drains the rings up to the checkpoint's time, and has every source add to the checkpoint.

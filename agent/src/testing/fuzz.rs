@@ -1,8 +1,9 @@
 //! Feeds arbitrary bytes to each of the agent's parsers, for `fuzz/` and for the property tests.
 //! Each function panics only if it has found a fault.
 
+use perftap_common::jit::{Naming, jitdump, perf_map};
 use perftap_common::process::{Pid, Tid};
-use perftap_common::recording::frame::{FileOffset, Mark};
+use perftap_common::recording::frame::{FileOffset, GeneratedCode, JitName, Mark};
 
 use crate::code::address_space::AddressSpace;
 use crate::code::jit::functions::JitFunctions;
@@ -31,7 +32,7 @@ pub fn ring(bytes: &[u8]) {
     }
 }
 
-/// Reads the bytes both as `/proc/PID/maps` and as a perf map, and looks up addresses in each.
+/// Reads the bytes as `/proc/PID/maps`, as a perf map and as the records of a jitdump, and looks up addresses in each.
 pub fn text(bytes: &[u8]) {
     let addresses = || Words(bytes.as_chunks().0).iter().map(|word| Address(word % 0x10000));
     let space = AddressSpace::from_maps(bytes, 0, 1, Pid(1));
@@ -42,6 +43,21 @@ pub fn text(bytes: &[u8]) {
     assert!(functions.add_lines(bytes, 0, 0, 100) <= bytes.len());
     for address in addresses() {
         assert!(functions.find(address, 0).is_none_or(|(function, offset)| offset < function.length.into()));
+    }
+
+    let code = [0, 1, 0x100, 0x100, u64::MAX].map(|address| GeneratedCode {
+        pid: Pid(1),
+        address,
+        time_ns: 1 << 32,
+    });
+    let mut naming = Naming::new(&code);
+    perf_map::read(&mut &*bytes, &mut naming).unwrap();
+    let magic = 0x4a69_5444_u32.to_ne_bytes();
+    for header in [&magic[..], &[&magic[..], &[0; 36]].concat()] {
+        jitdump::read(&mut &*[header, bytes].concat(), -1, &mut naming).unwrap();
+    }
+    for index in 0..code.len() {
+        assert!(naming.name(index).is_none_or(|name| name.len() <= JitName::MAX_BYTES));
     }
 }
 

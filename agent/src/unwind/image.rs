@@ -89,11 +89,6 @@ impl Image {
         }
     }
 
-    /// Returns the file, unless the image is read from memory.
-    pub fn file(&self) -> Option<&Arc<File>> {
-        if let ImageSource::File(file) = &self.source { Some(file) } else { None }
-    }
-
     pub fn entry_point(&self) -> LinkAddress {
         LinkAddress(self.header.e_entry(Native))
     }

@@ -11,6 +11,7 @@ use nix::time::ClockId;
 use nix::unistd::{SysconfVar, sysconf};
 
 pub use duration::{DurationError, parse_duration};
+pub use namespace::parse_offset;
 pub use posix::{nanos, read};
 
 /// Returns the nanoseconds on `CLOCK_MONOTONIC`, which are comparable between the processes of one machine.

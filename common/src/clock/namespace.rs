@@ -117,7 +117,7 @@ fn read_offset(clock: &str) -> Option<i64> {
 
 /// Parses `timens_offsets`. Each line has a clock's name, seconds that may be negative, and nanoseconds
 /// that are not.
-fn parse_offset(text: &str, clock: &str) -> Option<i64> {
+pub fn parse_offset(text: &str, clock: &str) -> Option<i64> {
     let mut fields = text.lines().find_map(|line| line.strip_prefix(clock))?.split_whitespace();
     let seconds: i64 = fields.next()?.parse().ok()?;
     seconds.checked_mul(1_000_000_000)?.checked_add(fields.next()?.parse().ok()?)

@@ -5,6 +5,7 @@
 
 mod container;
 pub mod filter;
+mod generated_code;
 pub mod label;
 pub mod merge;
 pub mod read;

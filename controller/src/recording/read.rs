@@ -12,6 +12,7 @@ use rayon::prelude::*;
 
 use super::container::describe_unreadable;
 use super::filter::Filter;
+use super::generated_code::name_generated_code;
 use super::label;
 use super::merge::{FileSamples, MergedStacks, StackMerger};
 use super::window_file::{self, ParsedFile, ReadError};
@@ -122,7 +123,10 @@ fn parse_batch<'a>(
 ) -> io::Result<Vec<PendingFile<'a>>> {
     let parse = |path: &'a PathBuf| match window_file::read(path, progress) {
         Err(ReadError::Io(error)) if files::is_removed(path, &error) => Err(error),
-        outcome => {
+        mut outcome => {
+            if let Ok(file) = &mut outcome {
+                name_generated_code(path, file);
+            }
             let matches_filter = outcome.as_ref().is_ok_and(|file| filter.matches(&file.contents));
             Ok(PendingFile { path, outcome, matches_filter })
         }

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
-use crate::proc::Address;
+use perftap_common::jit::perf_map::{MAX_LINE_BYTES, MapLine, parse_line};
 
-/// A line is truncated to this length, which leaves about 1,000 bytes for its name.
-const MAX_LINE_BYTES: usize = 1024 + 40;
+use crate::proc::Address;
 
 /// With its perf support on, CPython calls each Python function through a trampoline whose name begins so.
 const PYTHON_TRAMPOLINE_PREFIX: &[u8] = b"py::";
@@ -63,6 +62,13 @@ impl JitFunctions {
         }
     }
 
+    /// Forgets the numbers of locations, because the recording's tables have started anew.
+    pub fn forget_locations(&mut self) {
+        for function in self.by_start.values_mut() {
+            function.location = None;
+        }
+    }
+
     /// Adds the complete lines of `text`, which is at `position` in its file, and returns their length.
     /// `written_ns` is a time by which they had been written.
     pub fn add_lines(&mut self, text: &[u8], position: u64, written_ns: u64, max_functions: usize) -> usize {
@@ -77,7 +83,7 @@ impl JitFunctions {
 
     fn add_line(&mut self, line: &[u8], line_offset: u64, written_ns: u64, max_functions: usize) {
         let Some(MapLine { start, length, name }) = parse_line(line) else { return };
-        let line_hash = hash(line);
+        let (start, line_hash) = (Address(start), hash(line));
         if let Some(same) = self.by_start.get_mut(&start).filter(|old| old.line_hash == line_hash) {
             (same.line_offset, same.is_outdated) = (line_offset, false);
             return;
@@ -122,21 +128,6 @@ impl JitFunctions {
 
 pub fn hash(bytes: &[u8]) -> u64 {
     foldhash::quality::FixedState::default().hash_one(bytes)
-}
-
-struct MapLine<'a> {
-    start: Address,
-    length: u32,
-    name: &'a [u8],
-}
-
-/// Parses `START SIZE NAME`, whose numbers are hexadecimal.
-fn parse_line(line: &[u8]) -> Option<MapLine<'_>> {
-    let mut fields = line.splitn(3, |byte| *byte == b' ');
-    let mut number =
-        || u64::from_str_radix(str::from_utf8(fields.next()?).ok()?.trim_start_matches("0x"), 16).ok();
-    let (start, length) = (number()?, u32::try_from(number()?).ok().filter(|length| *length > 0)?);
-    Some(MapLine { start: Address(start), length, name: fields.next()? })
 }
 
 #[cfg(test)]

@@ -1,7 +1,12 @@
-//! Names code that was generated at run time, from the *perf map* that its runtime writes.
+//! Names code that was generated at run time, from the *perf map* or the *jitdump* that its runtime writes.
 //!
-//! A perf map is the file `/tmp/perf-PID.map`. Each of its lines is `START SIZE NAME`, with the numbers
-//! in hexadecimal. `functions` indexes the lines of one map, and `perf_maps` follows the files.
+//! `functions` indexes the lines of one perf map, `map_place` finds its file, and `perf_maps` follows the
+//! files. An address that no map has yet waits in `unnamed`. `names` joins these.
 
 pub mod functions;
-pub mod perf_maps;
+mod map_place;
+mod names;
+mod perf_maps;
+mod unnamed;
+
+pub use names::{JitCode, SampledAddress};

@@ -3,17 +3,21 @@
 //! Most runtimes append to their map, but the JVM rewrites all of it each time it is asked. Both the
 //! memory and the time that maps take are bounded, and a caveat says when a bound has cost names.
 
-use std::collections::HashMap;
 use std::fs::{File, Metadata};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use perftap_common::process::{Pid, Stat};
-use perftap_common::recording::frame::{Location, changed_unix_ns};
-use perftap_common::{clock, private};
+use perftap_common::clock;
+use perftap_common::jit::perf_map;
+use perftap_common::process::Pid;
+use perftap_common::recording::frame::{JitRuntime, Location, changed_unix_ns};
 
 use super::functions::{self, JitFunctions};
+use super::map_place::MapPlace;
 use crate::code::interner::Interner;
+use crate::code::module_files::FILE_CLOCK_LAG_NS;
+use crate::kernel::Kernel;
 use crate::proc::Address;
+use crate::runtime::QuickMap;
 use crate::unwind::{Arch, CodePoint, Step};
 
 /// The limit on functions over all processes. Further functions get no names.
@@ -29,8 +33,9 @@ const MAX_BURST_BYTES: u64 = 2 * MAX_UNREAD_BYTES;
 const CHUNK_BYTES: u64 = 64 << 10;
 /// A map that has grown counts as appended to if this much before its old end is unchanged.
 const COMPARED_BYTES: u64 = 16 << 10;
-/// File times come from a clock that advances once per tick, so they can be this much too early.
-const FILE_CLOCK_LAG_NS: u64 = 10_000_000;
+
+/// The `/tmp` of this many processes is held open, where it is not ours.
+const MAX_HELD_DIRECTORIES: usize = 8;
 
 /// For each limit, the first process whose map has lost names to it.
 #[derive(Clone, Copy, Default)]
@@ -94,8 +99,8 @@ struct FileStamp {
 }
 
 /// What has been read of one process's map.
-#[derive(Default)]
 struct PerfMap {
+    place: MapPlace,
     functions: JitFunctions,
     /// The state of the file that `functions` are from.
     stamp: Option<FileStamp>,
@@ -117,14 +122,23 @@ struct PerfMap {
 }
 
 /// The perf maps of all measured processes.
-#[derive(Default)]
 pub struct PerfMaps {
-    maps: HashMap<Pid, PerfMap>,
+    kernel: &'static dyn Kernel,
+    maps: QuickMap<Pid, PerfMap>,
     read_budget: TokenBucket,
     pub limits_hit: LimitsHit,
 }
 
 impl PerfMaps {
+    pub fn new(kernel: &'static dyn Kernel) -> Self {
+        Self {
+            kernel,
+            maps: QuickMap::default(),
+            read_budget: TokenBucket::default(),
+            limits_hit: LimitsHit::default(),
+        }
+    }
+
     /// Drops the map of a process that has exited or called `exec`.
     pub fn remove(&mut self, pid: Pid) {
         self.maps.remove(&pid);
@@ -135,6 +149,32 @@ impl PerfMaps {
         for map in self.maps.values_mut() {
             map.is_checked_in_pass = false;
         }
+    }
+
+    pub fn forget_locations(&mut self) {
+        for map in self.maps.values_mut() {
+            map.functions.forget_locations();
+        }
+    }
+
+    pub fn runtime(&mut self, pid: Pid) -> JitRuntime {
+        self.current_map(pid).place.runtime.clone()
+    }
+
+    /// Returns a number that changes whenever a process's map may have. It is 0 while there is no map.
+    pub fn version(&mut self, pid: Pid) -> u32 {
+        self.current_map(pid).version
+    }
+
+    /// Whether a process's map has a function at `address` now.
+    pub fn lists(&mut self, pid: Pid, address: Address) -> bool {
+        let map = self.current_map(pid);
+        !map.is_behind && map.functions.find(address, u64::MAX).is_some()
+    }
+
+    /// Returns the name of the function that was at `address` at `time_ns`.
+    pub fn name_at(&mut self, pid: Pid, address: Address, time_ns: u64) -> Option<String> {
+        self.current_map(pid).read_name(address, time_ns)
     }
 
     /// Looks up an address of `pid` in that process's map, and then among its parent's Python trampolines.
@@ -160,49 +200,51 @@ impl PerfMaps {
         trampolines_only: bool,
         interner: &mut Interner,
     ) -> Option<CodePoint> {
-        if self.maps.get(&pid).is_none_or(|map| !map.is_checked_in_pass) {
-            self.refresh(pid);
-        }
-        let map = self.maps.get_mut(&pid).filter(|map| !map.is_behind)?;
+        let map = Some(self.current_map(pid)).filter(|map| !map.is_behind)?;
         let (function, offset) = map.functions.find(address, time_ns)?;
-        if trampolines_only && !function.is_python_trampoline {
-            return None;
-        }
-        // What looked like an append may have been a rewrite that left the old end as it was.
-        if function.checked_version != map.version {
-            let mut line = vec![0; function.line_length.into()];
-            let (file, _) = open_map(pid)?;
-            let is_read = file.read_exact_at(&mut line, function.line_offset).is_ok();
-            let Some(name) = function.name_in(&line).filter(|_| is_read) else {
-                map.restart();
-                return None;
-            };
-            let location = || interner.intern_location(Location::Jit(String::from_utf8_lossy(name).into()));
-            function.location.get_or_insert_with(location);
-            function.checked_version = map.version;
-        }
         let step = if function.is_python_trampoline {
             Step::in_python_trampoline(Arch::NATIVE, offset, function.length)
+        } else if trampolines_only {
+            return None;
         } else {
             Step::frame_pointer()
         };
-        Some(CodePoint { location: function.location?, step })
+        if let Some(location) = function.location.filter(|_| function.checked_version == map.version) {
+            return Some(CodePoint { location, step });
+        }
+        let location = interner.intern_location(Location::Jit(map.read_name(address, time_ns)?));
+        let (function, _) = map.functions.find(address, time_ns)?;
+        function.checked_version = map.version;
+        Some(CodePoint { location: *function.location.get_or_insert(location), step })
+    }
+
+    /// Returns a process's map, which is checked for changes once in each pass.
+    fn current_map(&mut self, pid: Pid) -> &mut PerfMap {
+        if self.maps.get(&pid).is_none_or(|map| !map.is_checked_in_pass) {
+            self.refresh(pid);
+        }
+        self.maps.get_mut(&pid).expect("a refresh adds the map")
     }
 
     /// Brings a process's functions up to date with its file.
     fn refresh(&mut self, pid: Pid) {
-        let others = self.maps.iter().filter(|(other, _)| **other != pid);
-        let max_functions = MAX_FUNCTIONS.saturating_sub(others.map(|(_, map)| map.functions.count()).sum());
-        let map = self.maps.entry(pid).or_default();
+        let (mut max_functions, mut held_directories) = (MAX_FUNCTIONS, 0);
+        for (_, other) in self.maps.iter().filter(|(other, _)| **other != pid) {
+            max_functions = max_functions.saturating_sub(other.functions.count());
+            held_directories += usize::from(other.place.holds_directory());
+        }
+        let new_map =
+            || PerfMap::new(MapPlace::find(self.kernel, pid, held_directories < MAX_HELD_DIRECTORIES));
+        let map = self.maps.entry(pid).or_insert_with(new_map);
         map.is_checked_in_pass = true;
-        let Some((file, metadata)) = open_map(pid) else { return };
+        let Some((file, metadata)) = map.place.open() else { return };
         let stamp = FileStamp {
             inode: metadata.ino(),
             length: metadata.len(),
             changed_unix_ns: changed_unix_ns(&metadata),
         };
         let is_unchanged = map.stamp == Some(stamp) && !map.may_have_changed_unseen;
-        if is_unchanged || (map.stamp.is_none() && is_from_earlier_process(pid, &metadata)) {
+        if is_unchanged || (map.stamp.is_none() && map.is_from_earlier_process(&metadata)) {
             return;
         }
         if map.is_rewritten(&file, stamp) {
@@ -233,6 +275,40 @@ impl PerfMaps {
 }
 
 impl PerfMap {
+    fn new(place: MapPlace) -> Self {
+        Self {
+            place,
+            functions: JitFunctions::default(),
+            stamp: None,
+            may_have_changed_unseen: false,
+            version: 0,
+            read_to: 0,
+            is_mid_line: false,
+            end_hash: None,
+            is_checked_in_pass: false,
+            is_behind: false,
+        }
+    }
+
+    /// Reads the name of the function that was at `address` at `time_ns` from its line.
+    fn read_name(&mut self, address: Address, time_ns: u64) -> Option<String> {
+        let (function, _) = self.functions.find(address, time_ns)?;
+        let mut line = vec![0; function.line_length.into()];
+        let is_read = self.place.open()?.0.read_exact_at(&mut line, function.line_offset).is_ok();
+        let name =
+            function.name_in(&line).filter(|_| is_read).map(|name| String::from_utf8_lossy(name).into());
+        // What looked like an append may have been a rewrite that left the old end as it was.
+        if name.is_none() {
+            self.restart();
+        }
+        name
+    }
+
+    /// Whether an earlier process with the same pid wrote the file. Nobody removes these files.
+    fn is_from_earlier_process(&self, metadata: &Metadata) -> bool {
+        age_ns(metadata) > self.place.runtime.process.age_ns() + FILE_CLOCK_LAG_NS
+    }
+
     /// Whether the file has changed in any other way than by an append.
     fn is_rewritten(&self, file: &File, now: FileStamp) -> bool {
         let Some(before) = self.stamp else { return false };
@@ -281,21 +357,7 @@ fn hash_before(file: &File, end: u64) -> Option<u64> {
 }
 
 fn map_path(pid: Pid) -> String {
-    format!("/tmp/perf-{pid}.map")
-}
-
-/// Opens a process's map. Anyone can write to `/tmp`, so it must belong to our user or to the process's.
-fn open_map(pid: Pid) -> Option<(File, Metadata)> {
-    let file = private::options().write(false).open(map_path(pid)).ok()?;
-    let metadata = file.metadata().ok().filter(Metadata::is_file)?;
-    let is_owned_by_process =
-        || std::fs::metadata(format!("/proc/{pid}")).is_ok_and(|process| process.uid() == metadata.uid());
-    (metadata.uid() == nix::unistd::geteuid().as_raw() || is_owned_by_process()).then_some((file, metadata))
-}
-
-/// Whether an earlier process with the same pid wrote the map. Nobody removes these files.
-fn is_from_earlier_process(pid: Pid, metadata: &Metadata) -> bool {
-    Stat::read(pid).is_some_and(|stat| age_ns(metadata) > stat.id.age_ns() + FILE_CLOCK_LAG_NS)
+    perf_map::path("/tmp", pid)
 }
 
 /// Returns the time since the file was last written.

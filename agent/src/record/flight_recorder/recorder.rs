@@ -4,16 +4,15 @@
 //! measured, and saves a file for each.
 
 use std::collections::{HashMap, VecDeque};
-use std::fs::File;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
 
 use perftap_common::control::Snapshot;
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::{Begin, ClockOffset, Ending, Frame, Module};
 
 use super::history::{History, MAX_ITEMS};
+use crate::code::held_file::HeldFile;
 use crate::proc::cgroup_watch::CgroupWatch;
 use crate::record::measurement::{Measurement, Owner};
 use crate::record::renewal::{self, Renewed};
@@ -41,7 +40,7 @@ struct EarlierMeasurement {
     history: History,
     caveats: Vec<Frame>,
     /// The files of its modules, which a restart may have removed or replaced.
-    files: HashMap<Module, Arc<File>>,
+    files: HashMap<Module, HeldFile>,
 }
 
 /// What differs between the files of one snapshot.
@@ -50,7 +49,7 @@ struct SavedPart<'a> {
     history: &'a History,
     caveats: Vec<Frame>,
     ending: Ending,
-    module_file: &'a dyn Fn(&Module) -> Option<Arc<File>>,
+    module_file: &'a dyn Fn(&Module) -> Option<HeldFile>,
 }
 
 impl FlightRecorder {
@@ -88,7 +87,7 @@ impl FlightRecorder {
                 let mut kept = earlier.iter().flat_map(|measurement| &measurement.files);
                 let same =
                     kept.find(|(other, _)| other.path == module.path && other.identity == module.identity);
-                same.map(|(_, file)| Arc::clone(file)).or_else(|| old.module_file(module))
+                same.map(|(_, file)| file.clone()).or_else(|| old.module_file(module))
             };
             let files =
                 history.modules().filter_map(|module| Some((module.clone(), file_of(module)?))).collect();

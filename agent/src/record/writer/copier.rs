@@ -5,15 +5,15 @@
 //! between. Its time and I/O are already kept out of the job's counts.
 
 use std::collections::VecDeque;
-use std::fs::{DirBuilder, File, Metadata};
+use std::fs::{DirBuilder, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use perftap_common::clock;
 use perftap_common::process::Pid;
-use perftap_common::recording::frame::{Identity, Module};
+use perftap_common::recording::frame::Module;
 use perftap_common::recording::{WindowNumber, copies};
 
 use super::copy_writer::{self, CopyWriter};
@@ -21,10 +21,10 @@ use super::extract::Extract;
 use super::libraries::Libraries;
 use super::lists::{self, Pruning};
 use super::window_file::WindowFileWriter;
+use crate::code::held_file::HeldFile;
 use crate::code::module_files::{open_if, paths_to};
 use crate::kernel::Linux;
 use crate::runtime::diagnostics::note;
-use crate::unwind::image::{Image, ImageSource};
 
 /// A step copies this much, which takes a few milliseconds.
 const STEP_BYTES: u64 = 4 << 20;
@@ -42,8 +42,9 @@ const RETRY_DELAY_NS: u64 = 1_000_000_000;
 /// An agent copies no more than this for one window.
 const MAX_BYTES_PER_WINDOW: u64 = 1 << 30;
 const MAX_QUEUED: usize = 4096;
-/// Only this many queued modules keep their file open. The others are opened again when their turn comes.
-const MAX_QUEUED_FILES: usize = 32;
+/// Only this many queued modules keep their file open, which is as many as a collector has open anyway. The
+/// others are opened again when their turn comes.
+const MAX_QUEUED_FILES: usize = 128;
 
 /// A module that has no copy yet.
 struct QueuedModule {
@@ -51,7 +52,7 @@ struct QueuedModule {
     /// The path of the copy.
     path: PathBuf,
     /// The module's file, if the collector had it open.
-    file: Option<Arc<File>>,
+    file: Option<HeldFile>,
     /// The time of the next attempt on the monotonic clock, or 0 for the first.
     due_ns: u64,
 }
@@ -102,7 +103,7 @@ impl ModuleCopier {
     pub(in crate::record) fn queue_new_modules(
         &mut self,
         output: &mut WindowFileWriter,
-        open_file: impl Fn(&Module) -> Option<Arc<File>>,
+        open_file: impl Fn(&Module) -> Option<HeldFile>,
     ) {
         if output.new_modules().is_empty() {
             return;
@@ -211,15 +212,16 @@ impl ModuleCopier {
 
     /// Returns `None` if another agent is writing the copy.
     fn try_to_begin(&mut self, queued: &QueuedModule) -> io::Result<Option<CopyWriter>> {
-        let (file, metadata, image) =
-            self.open(queued).ok_or_else(|| io::Error::other("its file has gone"))?;
+        let gone = || io::Error::other("its file has gone");
+        let source = self.open(queued).ok_or_else(gone)?;
+        let image = source.image().ok_or_else(gone)?;
         let extract = Extract::of(&image).map_err(io::Error::other)?;
         let total = self.bytes_copied + extract.length;
         if total > MAX_BYTES_PER_WINDOW {
             return Err(io::Error::other("the window's other modules have taken all the room"));
         }
         create_directory(queued.path.parent().unwrap_or(&queued.path))?;
-        let copy = CopyWriter::begin(&queued.path, file, metadata, extract)?;
+        let copy = CopyWriter::begin(&queued.path, source, extract)?;
         if copy.is_some() {
             self.bytes_copied = total;
         }
@@ -227,15 +229,16 @@ impl ModuleCopier {
     }
 
     /// Opens the very file that was sampled, which its path may no longer name.
-    fn open(&self, QueuedModule { module, file, .. }: &QueuedModule) -> Option<(Arc<File>, Metadata, Image)> {
-        let held = file.clone().into_iter().chain(self.libraries.file(&module.path));
+    fn open(&self, QueuedModule { module, file, .. }: &QueuedModule) -> Option<HeldFile> {
+        if let Some(held) = file.as_ref().filter(|held| held.is_intact()) {
+            return Some(held.clone());
+        }
         let program = PathBuf::from(format!("/proc/{}/exe", module.seen_in));
         let paths = paths_to(module.seen_in, &module.path).into_iter().chain([program]);
         let reopened = paths.filter_map(|path| Some(Arc::new(open_if(path, |_| true)?.0)));
-        held.chain(reopened).find_map(|file| {
+        self.libraries.file(&module.path).into_iter().chain(reopened).find_map(|file: Arc<File>| {
             let metadata = file.metadata().ok()?;
-            let image = Image::open(ImageSource::File(Arc::clone(&file)))?;
-            has_identity(&module.identity, &image, &metadata).then_some((file, metadata, image))
+            HeldFile::identify(file, &metadata).filter(|held| held.identity == module.identity)
         })
     }
 
@@ -252,21 +255,6 @@ impl ModuleCopier {
             Ok(pruning) => self.pruning = pruning,
             Err(error) => note!(Warn, "cannot remove unused copies of modules: {error}"),
         }
-    }
-}
-
-/// Returns whether a file has the identity that was recorded for a module.
-fn has_identity(identity: &Identity, image: &Image, metadata: &Metadata) -> bool {
-    match *identity {
-        Identity::BuildId(ref id) => image.build_id().as_ref() == Some(id),
-        // Removing the file has changed its ctime. A write before that would also have changed the mtime.
-        Identity::File { inode, size, changed_unix_ns } if metadata.nlink() == 0 => {
-            let written =
-                metadata.modified().ok().and_then(|at| at.duration_since(std::time::UNIX_EPOCH).ok());
-            (metadata.ino(), metadata.len()) == (inode, size)
-                && written.is_some_and(|written| clock::nanos(written) <= changed_unix_ns)
-        }
-        _ => Identity::of_file(metadata) == *identity,
     }
 }
 

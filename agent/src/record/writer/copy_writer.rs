@@ -4,19 +4,18 @@
 //! keeps the other agents that share the directory from doing the same work. The lock only saves work:
 //! each agent has a temporary file of its own, so no harm is done if two believe that they hold it.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use perftap_common::private;
 use perftap_common::process::{self, Pid};
 use perftap_common::recording::directory::host_prefix;
-use perftap_common::recording::frame::changed_unix_ns;
 
 use super::extract::{Extract, Piece};
+use crate::code::held_file::HeldFile;
 
 pub const LOCK_EXTENSION: &str = "lock";
 pub const TEMPORARY_EXTENSION: &str = "tmp";
@@ -50,8 +49,7 @@ impl Drop for TemporaryFile {
 pub struct CopyWriter {
     /// The path that the copy gets when it is complete.
     pub path: PathBuf,
-    source: Arc<File>,
-    source_before: Metadata,
+    source: HeldFile,
     /// The bytes that are still to be copied.
     pieces: Vec<Piece>,
     temporary: TemporaryFile,
@@ -71,14 +69,8 @@ pub fn is_abandoned(path: &Path) -> bool {
 }
 
 impl CopyWriter {
-    /// Returns `None` if another agent is writing the copy, or has just finished it. `source_before` must
-    /// date from before `source` was identified, so that any later change to the file is noticed.
-    pub fn begin(
-        path: &Path,
-        source: Arc<File>,
-        source_before: Metadata,
-        extract: Extract,
-    ) -> io::Result<Option<Self>> {
+    /// Returns `None` if another agent is writing the copy, or has just finished it.
+    pub fn begin(path: &Path, source: HeldFile, extract: Extract) -> io::Result<Option<Self>> {
         let lock_path = path.with_extension(LOCK_EXTENSION);
         if is_abandoned(&lock_path) {
             let _ = fs::remove_file(&lock_path);
@@ -102,7 +94,7 @@ impl CopyWriter {
         let _ = fs::remove_file(&temporary_path);
         let temporary = TemporaryFile::create(temporary_path)?;
         temporary.file.write_all_at(&extract.headers, 0)?;
-        Ok(Some(Self { path: path.into(), source, source_before, pieces: extract.pieces, temporary, lock }))
+        Ok(Some(Self { path: path.into(), source, pieces: extract.pieces, temporary, lock }))
     }
 
     /// Copies about `bytes` more, and subtracts what it has copied from `bytes`. Returns whether the copy is
@@ -117,7 +109,7 @@ impl CopyWriter {
             }
             let length = piece.length.min(CHUNK_BYTES);
             let chunk = &mut buffer[..length as usize];
-            self.source.read_exact_at(chunk, piece.from)?;
+            self.source.file.read_exact_at(chunk, piece.from)?;
             self.temporary.file.write_all_at(chunk, piece.to)?;
             *bytes = bytes.saturating_sub(length);
             *piece =
@@ -126,17 +118,10 @@ impl CopyWriter {
                 self.pieces.pop();
             }
         }
-        if !has_same_contents(&self.source_before, &self.source.metadata()?) {
+        if !self.source.is_intact() {
             return Err(io::Error::other("its file changed while it was read"));
         }
         fs::rename(&self.temporary.path, &self.path)?;
         Ok(true)
     }
-}
-
-/// Returns whether a file is unchanged. Removing a file changes its ctime too, but a deploy cannot overwrite
-/// a file that has no name.
-fn has_same_contents(before: &Metadata, now: &Metadata) -> bool {
-    (before.len(), before.mtime(), before.mtime_nsec()) == (now.len(), now.mtime(), now.mtime_nsec())
-        && (changed_unix_ns(before) == changed_unix_ns(now) || now.nlink() == 0)
 }

@@ -1,14 +1,15 @@
 //! Unwinds the kernel's samples, and interns their stacks in the recording's tables. Only locations
 //! remain of a sample, so none of the job's data reaches the recording.
 
-use std::fs::File;
 use std::sync::Arc;
+use std::time::Duration;
 
 use perftap_common::process::{Pid, Tid};
-use perftap_common::recording::frame::{self, Location, Module, Profile, ThreadEntry};
+use perftap_common::recording::frame::{self, JitNames, Location, Module, Profile, ThreadEntry};
 
 use super::stage::{StackStage, UnwoundStack};
 use crate::code::CodeMap;
+use crate::code::held_file::HeldFile;
 use crate::code::interner::Interner;
 use crate::kernel::Kernel;
 use crate::perf::attach::InitialThread;
@@ -249,9 +250,19 @@ impl Stacks {
         self.tables.take()
     }
 
+    /// Returns the names that earlier samples of generated code have got since the last call.
+    pub fn take_jit_names(&mut self, is_last: bool) -> Option<JitNames> {
+        Some(self.code.take_jit_names(is_last)).filter(|names| !names.is_empty())
+    }
+
+    /// Returns how soon the rings should be searched for new mappings, if they should.
+    pub fn mapping_delay(&self) -> Option<Duration> {
+        self.code.mapping_delay()
+    }
+
     /// Starts empty tables, in which everything is numbered from 0 again.
     pub fn start_new_tables(&mut self) {
-        self.code = self.code.for_new_interner();
+        self.code.forget_locations();
         self.tables = Interner::default();
         for thread in self.threads.values_mut() {
             thread.number = None;
@@ -262,7 +273,7 @@ impl Stacks {
     }
 
     /// Returns the file of a sampled module, if it is still open.
-    pub fn module_file(&self, module: &Module) -> Option<Arc<File>> {
+    pub fn module_file(&self, module: &Module) -> Option<HeldFile> {
         self.code.module_file(module)
     }
 
