@@ -18,7 +18,7 @@ use crate::perf::record::PerfRecord;
 use crate::proc::Address;
 use crate::proc::tasks::read_stat;
 use crate::runtime::QuickMap;
-use crate::unwind::{CodeLookup, CodePoint};
+use crate::unwind::{CodeLookup, CodePoint, Inferences};
 
 /// A short program's file may be removed before its samples have filled a ring. Programs are started in bursts,
 /// so after a mapping the rings are searched for more, at intervals that grow between these bounds.
@@ -35,6 +35,7 @@ pub struct CodeMap {
     modules: ModuleCache,
     jit: JitCode,
     memory: ProcessMemory,
+    inferences: Inferences,
     /// When a file was last mapped, or else when this map was made.
     last_mapping_ns: u64,
     /// The number of the module that stands for the kernel, once a sample has needed it.
@@ -51,6 +52,7 @@ impl CodeMap {
             modules: ModuleCache::new(kernel),
             jit: JitCode::new(kernel),
             memory: ProcessMemory::new(kernel),
+            inferences: Inferences::default(),
             last_mapping_ns: clock::monotonic_ns(),
             kernel_module: None,
             has_lost_mappings: false,
@@ -241,6 +243,7 @@ impl CodeMap {
             modules: &mut self.modules,
             jit: &mut self.jit,
             memory: &mut self.memory,
+            inferences: &mut self.inferences,
             interner,
         }
     }
@@ -257,6 +260,7 @@ struct ProcessCode<'a> {
     modules: &'a mut ModuleCache,
     jit: &'a mut JitCode,
     memory: &'a mut ProcessMemory,
+    inferences: &'a mut Inferences,
     interner: &'a mut Interner,
 }
 
@@ -284,5 +288,20 @@ impl CodeLookup for ProcessCode<'_> {
 
     fn mark(&mut self, mark: Mark) -> u32 {
         self.interner.intern_location(Location::Mark(mark))
+    }
+
+    fn read(&mut self, address: Address, length: u64) -> Option<Vec<u8>> {
+        if let Some(mapping) = self.space?.find(address)
+            && let Backing::File(file) = &mapping.backing
+            && let Some(Some(module)) = file.module.get()
+            && let Some(bytes) = self.modules.read(*module, mapping.offset_of(address), length)
+        {
+            return Some(bytes);
+        }
+        self.memory.read(self.pid, address, length)
+    }
+
+    fn inferences(&mut self) -> &mut Inferences {
+        self.inferences
     }
 }

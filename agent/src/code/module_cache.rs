@@ -80,6 +80,12 @@ impl ModuleCache {
         Some(point)
     }
 
+    /// Reads up to `length` bytes at an offset in a module, if its image is open.
+    pub fn read(&self, module: u32, offset: FileOffset, length: u64) -> Option<Vec<u8>> {
+        let image = &self.images.get(&module)?.as_ref()?.image;
+        image.read(image.link_address(offset)?, length)
+    }
+
     /// Returns the file of a sampled module, if it is still open.
     pub fn file(&self, module: &Module) -> Option<HeldFile> {
         let number = self.numbers.get(&(module.path.clone(), module.identity.clone()))?;

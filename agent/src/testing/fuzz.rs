@@ -12,7 +12,7 @@ use crate::perf::record::{PerfRecord, PerfSample, RecordHeader, Task};
 use crate::perf::ring_bytes::{Backlog, Words};
 use crate::proc::Address;
 use crate::unwind::image::{Image, ImageSource};
-use crate::unwind::{self, Arch, CodeLookup, CodePoint, IndexedImage, Step};
+use crate::unwind::{self, Arch, CodeLookup, CodePoint, IndexedImage, Inferences, Step};
 
 /// Reads the bytes as the contents of a ring. The first four choose the sample layout and where the
 /// ring wraps.
@@ -61,20 +61,23 @@ pub fn text(bytes: &[u8]) {
     }
 }
 
-/// Reads the bytes as an ELF file, and unwinds a sample in it whose registers and stack are the same bytes.
+/// Reads the bytes as an ELF file, and unwinds a sample in it whose registers and stack are the same bytes. That
+/// reaches the readers of `.eh_frame`, `.debug_frame` and Go's table, and both decoders of instructions.
 pub fn module(bytes: &[u8]) {
     /// An address space that maps one file over and over.
     struct RepeatedModule<'a> {
         arch: Arch,
         module: &'a IndexedImage,
-        length: u64,
+        bytes: &'a [u8],
+        inferences: Inferences,
     }
 
     impl CodeLookup for RepeatedModule<'_> {
         fn look_up(&mut self, address: Address) -> Option<CodePoint> {
+            let offset = address.0 % self.bytes.len() as u64;
             Some(CodePoint {
-                location: 0,
-                step: Step::in_module(self.arch, self.module, FileOffset(address.0 % self.length)),
+                location: offset as u32,
+                step: Step::in_module(self.arch, self.module, FileOffset(offset)),
             })
         }
 
@@ -84,6 +87,15 @@ pub fn module(bytes: &[u8]) {
 
         fn mark(&mut self, _mark: Mark) -> u32 {
             0
+        }
+
+        fn read(&mut self, address: Address, length: u64) -> Option<Vec<u8>> {
+            let rest = &self.bytes[address.0 as usize % self.bytes.len()..];
+            Some(rest[..rest.len().min(length as usize)].to_vec())
+        }
+
+        fn inferences(&mut self) -> &mut Inferences {
+            &mut self.inferences
         }
     }
 
@@ -102,7 +114,7 @@ pub fn module(bytes: &[u8]) {
         stack: bytes,
     };
     for arch in [Arch::X86_64, Arch::Aarch64] {
-        let mut code = RepeatedModule { arch, module: &module, length: bytes.len() as u64 };
+        let mut code = RepeatedModule { arch, module: &module, bytes, inferences: Inferences::default() };
         unwind::unwind(arch, &sample, &mut code, &mut Vec::new());
     }
 }

@@ -13,9 +13,10 @@ pub fn step_by_offset(
     let roles = arch.roles();
     let sp = registers.get(roles.stack_pointer)?;
     let mut caller = *registers;
-    // In some builds of CPython, a trampoline pushes the frame pointer and then points it at the pushed word.
-    if offset > 0 && registers.get(roles.frame_pointer) == Some(sp) {
-        caller.set(roles.frame_pointer, stack.read(sp));
+    // The frame may have a record, as Go's do, and the trampolines of some builds of CPython.
+    let record = sp.checked_add(offset)?.wrapping_sub(8);
+    if offset > 0 && registers.get(roles.frame_pointer) == Some(record) {
+        caller.set(roles.frame_pointer, stack.read(record));
     }
     caller.set(roles.stack_pointer, Some(sp.checked_add(offset + 8)?));
     Some(caller.returning_to(arch, stack.read(sp.checked_add(offset)?)?))

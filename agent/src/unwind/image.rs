@@ -53,6 +53,10 @@ impl Sections {
     pub fn name(&self, section: &SectionHeader64<Native>) -> &[u8] {
         until_nul(self.names.get(section.sh_name(Native) as usize..).unwrap_or_default())
     }
+
+    pub fn find(&self, name: &[u8]) -> Option<&SectionHeader64<Native>> {
+        self.headers.iter().find(|section| self.name(section) == name)
+    }
 }
 
 /// The `DT_SONAME` and `DT_NEEDED` entries of a dynamic section.
@@ -140,11 +144,9 @@ impl Image {
         Some(LinkAddress(segment.p_vaddr(Native)))
     }
 
-    /// Returns the address and the length of `.eh_frame`.
-    pub fn eh_frame(&self) -> Option<(LinkAddress, u64)> {
-        let sections = self.sections()?;
-        let section = sections.headers.iter().find(|section| sections.name(section) == b".eh_frame")?;
-        Some((LinkAddress(section.sh_addr(Native)), section.sh_size(Native)))
+    /// Reads exactly `length` bytes of a section that is not loaded.
+    pub fn read_from_file(&self, position: u64, length: u64) -> Option<Vec<u8>> {
+        self.source.read(position, length)
     }
 
     /// Reads the section headers. An image in memory has none, because they are not loaded.
@@ -176,6 +178,14 @@ impl Image {
             needed: values(elf::DT_NEEDED).filter_map(read_string).collect(),
         })
     }
+}
+
+pub fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
+    bytes.get(offset..)?.first_chunk().copied().map(u32::from_ne_bytes)
+}
+
+pub fn u64_at(bytes: &[u8], offset: usize) -> Option<u64> {
+    bytes.get(offset..)?.first_chunk().copied().map(u64::from_ne_bytes)
 }
 
 fn until_nul(bytes: &[u8]) -> &[u8] {

@@ -1,18 +1,32 @@
 //! Unwinds the copy of a user stack that a sample carries.
 //!
-//! `walk` is the loop over a sample's frames. For each address it asks a [`CodeLookup`] for a [`Step`],
-//! which says how to reach the caller. Most steps are rules from DWARF call frame information (CFI):
-//! `image` reads the ELF file, `index` finds the entry, and `rule` decodes and applies it. Where there
-//! is no CFI, `x86_64` and `aarch64` read the instructions, and `fallback` takes the steps that need no rule.
+//! `walk` is the loop over a sample's frames (`frame`). For each address it asks a [`CodeLookup`] for a
+//! [`Step`], which says how to reach the caller, and `caller` takes that step. `kernel_chain` continues where
+//! the copy ends.
 //!
-//! This layer knows nothing of processes, mappings or symbols.
+//! Most steps are rules from DWARF call frame information (CFI). `image` reads the ELF file, `index` holds its
+//! tables, `eh_frame` and `debug_frame` find an `entry` with the help of `search`, and `rule` decodes and applies
+//! it. `go` reads Go's own table. Where there is no table, `x86_64` and `aarch64` read the instructions,
+//! `inferences` caches what those of x86-64 show, and `fallback` takes the steps that need no rule.
+//!
+//! This layer knows nothing of mappings or symbols.
 
 mod aarch64;
 mod arch;
+mod caller;
+mod debug_frame;
+mod eh_frame;
+mod entry;
 mod fallback;
+mod frame;
+mod go;
 pub mod image;
 mod index;
+mod inferences;
+mod kernel_chain;
+mod lookup;
 mod rule;
+mod search;
 mod state;
 mod step;
 mod walk;
@@ -22,6 +36,9 @@ mod x86_64;
 mod tests;
 
 pub use arch::Arch;
+pub use frame::UserFrame;
 pub use index::IndexedImage;
+pub use inferences::Inferences;
+pub use lookup::{CodeLookup, CodePoint};
 pub use step::Step;
-pub use walk::{CodeLookup, CodePoint, UserFrame, unwind};
+pub use walk::unwind;

@@ -8,8 +8,8 @@
 use gimli::{CfaRule, EvaluationResult, Expression, NativeEndian, RegisterRule, UnwindContext, Value};
 
 use super::arch::Arch;
+use super::entry::{CfiEntry, ParsedEntry};
 use super::image::LinkAddress;
-use super::index::{CfiEntry, ParsedEntry};
 use super::state::{FrameRegisters, StackCopy};
 
 /// A DWARF expression can loop, so its evaluation stops after this many operations.
@@ -25,6 +25,11 @@ pub struct Rule {
     pub return_address: usize,
     /// Whether the next frame was interrupted by a signal, so that its address is not a return address.
     pub is_signal_frame: bool,
+    /// The distance of the rule's address from the start of its CFI entry, if it is from one.
+    pub offset_in_function: Option<u32>,
+    /// Whether the entry says that its function never moves the stack pointer, on x86-64. Assemblers also make
+    /// such an entry for a function whose author has described nothing.
+    pub is_from_empty_entry: bool,
 }
 
 /// How to compute the canonical frame address.
@@ -95,12 +100,32 @@ impl CfiRow {
             };
             saved.push((register, location));
         }
-        let is_signal_frame = fde.is_signal_trampoline();
-        Some(Self::Rule(Rule { cfa, saved, return_address: return_address.0.into(), is_signal_frame }))
+        let is_only_row =
+            row.start_address() == fde.initial_address() && row.end_address() == fde.end_address();
+        let is_without_frame = cfa == Cfa::Offset { register: arch.roles().stack_pointer, offset: 8 };
+        let rule = Rule {
+            is_from_empty_entry: arch == Arch::X86_64 && is_only_row && is_without_frame,
+            is_signal_frame: fde.is_signal_trampoline(),
+            offset_in_function: address.0.wrapping_sub(fde.initial_address()).try_into().ok(),
+            ..Rule::new(cfa, saved, return_address.0.into())
+        };
+        Some(Self::Rule(rule))
     }
 }
 
 impl Rule {
+    /// Returns the rule of an ordinary frame.
+    pub fn new(cfa: Cfa, saved: Vec<(usize, Saved)>, return_address: usize) -> Self {
+        Self {
+            cfa,
+            saved,
+            return_address,
+            is_signal_frame: false,
+            offset_in_function: None,
+            is_from_empty_entry: false,
+        }
+    }
+
     /// Returns the caller's registers, if its stack pointer and its program counter can be found.
     pub fn apply(
         &self,

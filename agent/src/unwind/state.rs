@@ -1,11 +1,16 @@
 //! The state of a thread that unwinding reads: its registers, and the copy of its stack.
 
+use std::cell::Cell;
+
 use super::arch::{self, Arch, MAX_REGISTERS};
 
 /// How far above the current frame the stack is prefetched. Another CPU wrote it, and each frame's
 /// position depends on the one before, so cache misses would otherwise come one after another.
 const PREFETCH_BYTES: usize = 1024;
 const CACHE_LINE_BYTES: usize = 64;
+
+/// An address that is further than this above the stack pointer is taken not to be on the stack.
+const USUAL_STACK_BYTES: usize = 8 << 20;
 
 /// The registers in one frame, by their DWARF numbers.
 #[derive(Clone, Copy, Debug)]
@@ -63,14 +68,24 @@ pub struct StackCopy<'a> {
     /// The address that the first byte had.
     pub start: u64,
     pub bytes: &'a [u8],
+    /// Whether a read has failed that a longer copy would have answered.
+    pub was_exceeded: Cell<bool>,
 }
 
-impl StackCopy<'_> {
+impl<'a> StackCopy<'a> {
+    pub fn new(start: u64, bytes: &'a [u8]) -> Self {
+        Self { start, bytes, was_exceeded: Cell::new(false) }
+    }
+
     /// Returns the word at `address`, or `None` if the copy does not hold it.
     #[inline]
     pub fn read(&self, address: u64) -> Option<u64> {
         let offset = usize::try_from(address.checked_sub(self.start)?).ok()?;
-        self.bytes.get(offset..)?.first_chunk().copied().map(u64::from_ne_bytes)
+        let word = self.bytes.get(offset..).and_then(<[u8]>::first_chunk);
+        if word.is_none() && offset < USUAL_STACK_BYTES {
+            self.was_exceeded.set(true);
+        }
+        word.copied().map(u64::from_ne_bytes)
     }
 
     /// Prefetches the bytes above `address`, except those before the offset `prefetched_to`.

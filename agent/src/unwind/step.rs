@@ -5,10 +5,11 @@ use std::sync::Arc;
 use perftap_common::recording::frame::FileOffset;
 
 use super::aarch64::{self, Inference};
-use super::arch::Arch;
+use super::arch::{Arch, X86_64};
+use super::go::GoFunction;
 use super::image::LinkAddress;
 use super::index::IndexedImage;
-use super::rule::{CfiRow, Rule};
+use super::rule::{Cfa, CfiRow, Rule, Saved};
 use super::x86_64;
 
 /// The length that the code at a module's entry point is taken to have, if it has no CFI. That is so in
@@ -26,13 +27,21 @@ pub enum Step {
     ReturnAddressAt(u64),
     /// The return address is in the link register, and the frame is empty.
     InLinkRegister,
-    /// There is no rule for the address, so the code is assumed to keep a frame pointer.
+    /// The return address is this many bytes above the stack pointer, in a Go function on x86-64.
+    GoFrame(u64),
+    /// A function of Go's runtime on x86-64 may have moved to another stack, so only the frame pointer leads to
+    /// its caller. If the function has made no frame record, that skips a frame.
+    GoStackSwitch { has_record: bool },
+    /// No table has the address. Unless the instructions of x86-64 give a rule, the code is assumed to keep a
+    /// frame pointer.
     FramePointer {
         /// This applies only if the thread was interrupted at this very instruction. A frame that has made
         /// a call has its record.
         if_interrupted: FrameRecord,
         /// Whether a null frame pointer marks the root. It does in a module with no CFI at all, as Go makes.
         null_is_root: bool,
+        /// Whether the code is from a file, so that it never changes.
+        is_in_module: bool,
     },
 }
 
@@ -48,7 +57,11 @@ pub enum FrameRecord {
 impl Step {
     /// Returns the step for code of which nothing is known.
     pub fn frame_pointer() -> Self {
-        Self::FramePointer { if_interrupted: FrameRecord::Uncertain, null_is_root: false }
+        Self::FramePointer {
+            if_interrupted: FrameRecord::Uncertain,
+            null_is_root: false,
+            is_in_module: false,
+        }
     }
 
     /// Returns the step at `offset` bytes into one of CPython's perf trampolines.
@@ -73,17 +86,35 @@ impl Step {
         {
             return Self::Rule(Arc::new(rule));
         }
-        let find_row = |address| CfiRow::find(arch, &module.find_entry(address)?, address);
+        let in_eh_frame = |address| CfiRow::find(arch, &module.find_in_eh_frame(address)?, address);
+        let in_debug_frame = || CfiRow::find(arch, &module.find_in_debug_frame(address)?, address);
         let entry_point = module.image.entry_point();
         let is_near_entry_point =
             entry_point.0 != 0 && address.0.wrapping_sub(entry_point.0) < ENTRY_POINT_BYTES;
-        match find_row(address) {
+        match in_eh_frame(address).or_else(in_debug_frame) {
             Some(CfiRow::Rule(rule)) => Self::Rule(Arc::new(rule)),
             Some(CfiRow::Root) => Self::Root,
             // If the entry point has CFI, then code without any belongs to the next function.
-            None if is_near_entry_point && find_row(entry_point).is_none() => Self::Root,
-            None => Self::from_instructions(arch, module, address),
+            None if is_near_entry_point && in_eh_frame(entry_point).is_none() => Self::Root,
+            None => match (module.find_go_function(address), arch) {
+                (Some(GoFunction::Outermost), _) => Self::Root,
+                (Some(GoFunction::Ordinary { frame_bytes }), Arch::X86_64) => Self::GoFrame(frame_bytes),
+                (Some(GoFunction::Callback { frame_bytes }), Arch::X86_64) => {
+                    Self::in_go_callback(frame_bytes)
+                }
+                (Some(GoFunction::SwitchesStack { frame_bytes }), Arch::X86_64) => {
+                    Self::GoStackSwitch { has_record: frame_bytes > 0 }
+                }
+                _ => Self::from_instructions(arch, module, address),
+            },
         }
+    }
+
+    /// The caller's address follows no call, as after a signal. The frame pointer leads to the other stack.
+    fn in_go_callback(frame_bytes: u64) -> Self {
+        let cfa = Cfa::Offset { register: X86_64.stack_pointer, offset: frame_bytes as i64 + 8 };
+        let saved = vec![(X86_64.program_counter, Saved::AtCfa(-8)), (X86_64.frame_pointer, Saved::Unknown)];
+        Self::Rule(Arc::new(Rule { is_signal_frame: true, ..Rule::new(cfa, saved, X86_64.program_counter) }))
     }
 
     fn from_instructions(arch: Arch, module: &IndexedImage, address: LinkAddress) -> Self {
@@ -97,7 +128,15 @@ impl Step {
             },
             Arch::Other => FrameRecord::Uncertain,
         };
-        Self::FramePointer { if_interrupted, null_is_root: !module.has_cfi() }
+        Self::FramePointer { if_interrupted, null_is_root: !module.has_eh_frame(), is_in_module: true }
+    }
+
+    /// Whether the step is for a module's code, and not for generated code.
+    pub(super) fn is_in_module(&self) -> bool {
+        !matches!(
+            self,
+            Self::FramePointer { is_in_module: false, .. } | Self::ReturnAddressAt(_) | Self::InLinkRegister
+        )
     }
 
     /// Whether the kernel's walk by frame pointer takes this same step.
@@ -107,6 +146,8 @@ impl Step {
             Self::Rule(rule) => rule.frame_record_offset(arch).is_some(),
             // On aarch64 this is one of CPython's trampolines, all of which make a frame record.
             Self::ReturnAddressAt(_) => arch == Arch::Aarch64,
+            Self::GoFrame(frame_bytes) => *frame_bytes > 0,
+            Self::GoStackSwitch { has_record } => *has_record,
             Self::Root | Self::InLinkRegister => false,
         }
     }

@@ -105,7 +105,7 @@ pub struct PythonLine {
 pub enum Mark {
     /// The thread was running Python, but its frames could not be read as they were at the sample.
     UnreadPython,
-    /// The frames outward of this were found by a scan of the stack, and are not proved.
+    /// The step from the frame inward of this to its caller is not proved.
     Guessed,
     /// The native frames end here, short of the thread's root. Only Python's can follow.
     Cut(CutCause),
@@ -120,4 +120,6 @@ pub enum CutCause {
     NoRule,
     /// The frame's unwind rule led to no known code.
     BadRule,
+    /// The callers are on a goroutine's stack, which the sample does not copy.
+    OtherStack,
 }

@@ -196,7 +196,7 @@ impl Path {
             saved.push((register, location));
         }
         let cfa = Cfa::Offset { register: cfa.register, offset: cfa.offset };
-        Some(Rule { cfa, saved, return_address: LINK_REGISTER, is_signal_frame: false })
+        Some(Rule::new(cfa, saved, LINK_REGISTER))
     }
 }
 

@@ -51,17 +51,14 @@ pub fn known_rule(image: &Image, address: LinkAddress) -> Option<Rule> {
 /// Returns the rule of a frame of `frame_bytes` whose return address is still in the link register.
 fn link_register_rule(frame_bytes: i64) -> Rule {
     let cfa = Cfa::Offset { register: AARCH64.stack_pointer, offset: frame_bytes };
-    Rule { cfa, saved: Vec::new(), return_address: LINK_REGISTER, is_signal_frame: false }
+    Rule::new(cfa, Vec::new(), LINK_REGISTER)
 }
 
 fn signal_frame_rule() -> Rule {
     let saved_at = |register| (register, Saved::AtCfa(SIGNAL_REGISTERS_OFFSET + 8 * register as i64));
-    Rule {
-        cfa: Cfa::Offset { register: AARCH64.stack_pointer, offset: 0 },
-        saved: (0..MAX_REGISTERS).map(saved_at).collect(),
-        return_address: AARCH64.program_counter,
-        is_signal_frame: true,
-    }
+    let cfa = Cfa::Offset { register: AARCH64.stack_pointer, offset: 0 };
+    let saved = (0..MAX_REGISTERS).map(saved_at).collect();
+    Rule { is_signal_frame: true, ..Rule::new(cfa, saved, AARCH64.program_counter) }
 }
 
 /// Whether a frame record is on top of the stack, `offset` bytes into one of CPython's perf trampolines.

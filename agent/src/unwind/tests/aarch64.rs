@@ -59,7 +59,7 @@ impl FrameLayout {
         let bytes = 8 * self.words() as i64;
         let rule = |register, offset, saved| {
             let cfa = Cfa::Offset { register, offset };
-            Step::Rule(Arc::new(Rule { cfa, saved, return_address: LR, is_signal_frame: false }))
+            Step::Rule(Arc::new(Rule::new(cfa, saved, LR)))
         };
         let record_at = |offset| vec![(FP, Saved::AtCfa(offset)), (LR, Saved::AtCfa(offset + 8))];
         match self {
@@ -109,7 +109,7 @@ fn simulate_calls(layouts: &[FrameLayout]) -> SimulatedThread {
         }
     }
     let steps = layouts.iter().map(|layout| layout.step()).chain([Step::Root]).collect();
-    SimulatedThread { arch: Arch::Aarch64, program: Program(steps), stack, registers }
+    SimulatedThread { arch: Arch::Aarch64, program: Program::new(steps), stack, registers }
 }
 
 fn whole_stack(layouts: &[FrameLayout]) -> (Vec<u32>, bool) {

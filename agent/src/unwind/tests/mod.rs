@@ -3,34 +3,60 @@
 
 mod aarch64;
 mod aarch64_code;
+mod tables;
 mod x86_64;
+mod x86_64_code;
+#[cfg(all(target_arch = "x86_64", target_env = "gnu"))]
+mod x86_64_libc;
 
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::Mark;
 
 use super::arch::{Arch, MAX_REGISTERS};
-use super::{CodeLookup, CodePoint, Step, unwind};
+use super::{CodeLookup, CodePoint, Inferences, Step, unwind};
 use crate::perf::record::{PerfSample, Task};
 use crate::perf::ring_bytes::Words;
 use crate::proc::Address;
 
 const STACK_START: u64 = 0x7000_0000;
+const MARK: u32 = u32::MAX;
 
 /// The step of each function. Function `n` is at `n * 0x100`; the innermost is 1, and the root is the last.
-struct Program(Vec<Step>);
+struct Program {
+    steps: Vec<Step>,
+    inferences: Inferences,
+    /// The marks that the unwinder has asked for.
+    marks: Vec<Mark>,
+}
+
+impl Program {
+    fn new(steps: Vec<Step>) -> Self {
+        Self { steps, inferences: Inferences::default(), marks: Vec::new() }
+    }
+}
 
 impl CodeLookup for Program {
     fn look_up(&mut self, address: Address) -> Option<CodePoint> {
         let location = u32::try_from(address.0 / 0x100).ok()?;
-        Some(CodePoint { location, step: self.0.get(location.checked_sub(1)? as usize)?.clone() })
+        Some(CodePoint { location, step: self.steps.get(location.checked_sub(1)? as usize)?.clone() })
     }
 
     fn unknown_location(&mut self) -> u32 {
         0
     }
 
-    fn mark(&mut self, _mark: Mark) -> u32 {
-        u32::MAX
+    fn mark(&mut self, mark: Mark) -> u32 {
+        self.marks.push(mark);
+        MARK
+    }
+
+    /// Every address follows a `call *%rax`, and leads to no return.
+    fn read(&mut self, _address: Address, _length: u64) -> Option<Vec<u8>> {
+        Some(vec![0xcc, 0xcc, 0xcc, 0xcc, 0xcc, 0xcc, 0xff, 0xd0])
+    }
+
+    fn inferences(&mut self) -> &mut Inferences {
+        &mut self.inferences
     }
 }
 
@@ -42,7 +68,8 @@ struct SimulatedThread {
 }
 
 impl SimulatedThread {
-    /// Unwinds from a copy of `copied` words, and the chain that the kernel would have walked.
+    /// Unwinds from a copy of `copied` words, and the chain that the kernel would have walked. Returns the
+    /// locations without the marks, and whether they are whole.
     fn unwind(&mut self, copied: usize) -> (Vec<u32>, bool) {
         self.unwind_with(self.arch.sampled_order(), copied)
     }
@@ -66,7 +93,10 @@ impl SimulatedThread {
             stack: stack.as_flattened(),
         };
         let mut frames = Vec::new();
+        self.program.marks.clear();
         let is_whole = unwind(self.arch, &sample, &mut self.program, &mut frames);
-        (frames.iter().map(|frame| frame.location).collect(), is_whole)
+        assert_eq!(matches!(self.program.marks.last(), Some(Mark::Cut(_))), !is_whole);
+        assert!(frames.is_sorted_by_key(|frame| frame.stack_pointer));
+        (frames.iter().map(|frame| frame.location).filter(|location| *location != MARK).collect(), is_whole)
     }
 }

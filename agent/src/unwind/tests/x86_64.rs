@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use perftap_common::recording::frame::{CutCause, Mark};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -26,6 +27,7 @@ enum FrameLayout {
     /// There is a frame pointer but no CFI, as in JIT code.
     WithoutRules(u64),
     PythonTrampoline,
+    Go(u64),
 }
 
 /// Returns a rule whose CFA is `register + offset`, for a function that may have pushed one register.
@@ -34,12 +36,7 @@ fn rule(register: usize, offset: u64, pushed: Option<usize>) -> Step {
         .into_iter()
         .chain(pushed.map(|register| (register, Saved::AtCfa(-16))));
     let cfa = Cfa::Offset { register, offset: offset as i64 };
-    Step::Rule(Arc::new(Rule {
-        cfa,
-        saved: saved.collect(),
-        return_address: PROGRAM_COUNTER,
-        is_signal_frame: false,
-    }))
+    Step::Rule(Arc::new(Rule::new(cfa, saved.collect(), PROGRAM_COUNTER)))
 }
 
 /// Simulates the calls from the root inwards, so that the stack pointer ends up at [`STACK_START`].
@@ -48,6 +45,7 @@ fn simulate_calls(layouts: &[FrameLayout]) -> SimulatedThread {
         FrameLayout::ByStackPointer(locals) => locals + 1,
         FrameLayout::ByRbx(locals)
         | FrameLayout::ByFramePointer(locals)
+        | FrameLayout::Go(locals)
         | FrameLayout::WithoutRules(locals) => locals + 2,
         FrameLayout::PythonTrampoline => 2,
     };
@@ -73,6 +71,10 @@ fn simulate_calls(layouts: &[FrameLayout]) -> SimulatedThread {
                 point_at_frame(FRAME_POINTER);
                 Step::frame_pointer()
             }
+            FrameLayout::Go(_) => {
+                point_at_frame(FRAME_POINTER);
+                Step::GoFrame(top - sp - 8)
+            }
             FrameLayout::PythonTrampoline => Step::in_python_trampoline(Arch::X86_64, 5, 11),
         });
         stack.resize(layouts[index..].iter().map(words).sum::<u64>() as usize, 0xdead_0000);
@@ -80,7 +82,7 @@ fn simulate_calls(layouts: &[FrameLayout]) -> SimulatedThread {
     stack.reverse();
     steps.reverse();
     (registers[STACK_POINTER], registers[PROGRAM_COUNTER]) = (sp, 0x110);
-    SimulatedThread { arch: Arch::X86_64, program: Program(steps), stack, registers }
+    SimulatedThread { arch: Arch::X86_64, program: Program::new(steps), stack, registers }
 }
 
 fn expected_frames(layouts: &[FrameLayout]) -> Vec<u32> {
@@ -90,6 +92,7 @@ fn expected_frames(layouts: &[FrameLayout]) -> Vec<u32> {
 fn frame_pointer_layout() -> impl Strategy<Value = FrameLayout> {
     prop_oneof![
         (0..6_u64).prop_map(FrameLayout::ByFramePointer),
+        (0..6_u64).prop_map(FrameLayout::Go),
         (0..6_u64).prop_map(FrameLayout::WithoutRules)
     ]
 }
@@ -138,4 +141,24 @@ proptest! {
         }
         prop_assert!(thread.unwind(usize::MAX).0.len() <= thread.stack.len() + 128);
     }
+}
+
+#[test]
+fn a_cut_stack_ends_in_its_cause() {
+    let marks = |layouts: &[FrameLayout], copied, damage: fn(&mut SimulatedThread)| {
+        let mut thread = simulate_calls(layouts);
+        damage(&mut thread);
+        thread.unwind(copied);
+        thread.program.marks
+    };
+    let with_rules = [FrameLayout::ByStackPointer(0), FrameLayout::ByStackPointer(4)];
+    assert_eq!(marks(&with_rules, 6, |_| {}), []);
+    assert_eq!(marks(&with_rules, 5, |_| {}), [Mark::Cut(CutCause::StackCopy)]);
+    assert_eq!(marks(&with_rules, 6, |thread| thread.stack[5] = 0), [Mark::Cut(CutCause::BadRule)]);
+    let without = [FrameLayout::WithoutRules(1), FrameLayout::ByStackPointer(4)];
+    assert_eq!(marks(&without, 8, |_| {}), [Mark::Guessed]);
+    assert_eq!(
+        marks(&without, 8, |thread| thread.registers[FRAME_POINTER] = 8),
+        [Mark::Cut(CutCause::NoRule)]
+    );
 }

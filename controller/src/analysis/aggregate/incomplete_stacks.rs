@@ -21,7 +21,7 @@ pub fn describe(profile: &Profile) -> Vec<String> {
     let mut warnings = Vec::new();
 
     let mut unexplained = samples - profile.whole_samples();
-    for cause in [CutCause::StackCopy, CutCause::NoRule, CutCause::BadRule] {
+    for cause in [CutCause::StackCopy, CutCause::NoRule, CutCause::BadRule, CutCause::OtherStack] {
         if let Some(marked) = MarkedStacks::find(profile, LocationKind::Cut(cause)) {
             unexplained = unexplained.saturating_sub(marked.samples());
             warnings.push(format!(
@@ -76,6 +76,10 @@ fn explain_cut(cause: CutCause, marked: &MarkedStacks<'_>) -> String {
         CutCause::BadRule => format!(
             "by unwind rules that lead to no known code, in {modules}; that is usual for coroutines with \
              stacks of their own, and otherwise its .cfi directives need correcting"
+        ),
+        CutCause::OtherStack => format!(
+            "where Go has called C, in {modules}, because the goroutine's stack had changed or could not be \
+             read; build with CGO_CFLAGS='-O2 -fno-omit-frame-pointer'"
         ),
     }
 }
