@@ -171,8 +171,7 @@ fn only_a_python_job_gets_readers_and_a_lower_default_rate() {
     wait_until("the readers have ended", || job.threads().len() == 2);
 
     let lab = Lab::new();
-    std::fs::write(lab.path("job"), "#!/usr/bin/env python3\n").unwrap();
-    lab.sh("chmod +x job");
+    lab.sh("echo '#!/usr/bin/env python3' > job; chmod +x job");
     assert_eq!(lab.window("record --json -- ./job")["samples"]["frequency"], 249);
 
     let lab = Lab::new();

@@ -108,9 +108,10 @@ impl RunningSource for Python {
         }
     }
 
-    fn observe(&mut self, _context: &mut Context, event: &Event<'_>) {
+    fn observe(&mut self, context: &mut Context, event: &Event<'_>) {
         let changed = match *event {
-            Event::Record { record, .. } => match *record {
+            Event::Record { record, origin, .. } => match *record {
+                PerfRecord::Sample(ref sample) => return self.note_sample(context, sample.task, origin.cpu),
                 PerfRecord::Mmap { pid, path, .. } if is_interpreter_name(path) => pid,
                 PerfRecord::Comm { task, by_exec: true, .. } => task.pid,
                 PerfRecord::Fork { task, .. } | PerfRecord::Exit(task)
@@ -177,6 +178,15 @@ impl RunningSource for Python {
 }
 
 impl Python {
+    /// Asks for a reader on any CPU whose ring has prompt samples, even of other programs than Python. Otherwise
+    /// each would wake the drain thread, whose context switches cannot be told from the job's.
+    fn note_sample(&mut self, context: &Context, task: Task, cpu: u32) {
+        let has_prompt_cpu_rings = context.events.plan.is_prompt && context.threads.follower.is_none();
+        if has_prompt_cpu_rings && self.readers.as_ref().is_none_or(|readers| !readers.is_settled(cpu)) {
+            self.exchange.lock().note_unread(task, cpu);
+        }
+    }
+
     /// Returns the threads that run Python and may lack a reader, each with its latest CPU.
     fn take_unread_threads(&mut self, context: &Context) -> Vec<(Task, u32)> {
         let exchange = &mut *self.exchange.lock();

@@ -156,8 +156,9 @@ fn serve(shared: &Shared, surroundings: &Surroundings) {
             // The drain thread looks at a new process, and hands a thread that has moved to another reader.
             let has_moved = sample.cpu.is_some_and(|sampled| sampled != *cpu);
             needs_drain |= has_moved || !is_known;
-            // A filter that the job has added since may kill it for a system call that it does not expect.
-            if let Some(interpreter) = interpreter.filter(|_| !has_moved && filters.are_unchanged()) {
+            if !has_moved {
+                // A filter that the job has added since may kill it for a system call that it does not expect.
+                let interpreter = interpreter.filter(|_| filters.are_unchanged());
                 readings.push(Reading::take(&mut frames, &sample, interpreter, woke_ns));
             }
         }

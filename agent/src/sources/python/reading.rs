@@ -30,7 +30,7 @@ pub struct Reading {
     /// Whether the top of the native stack was still as in the sample, if that could be compared.
     is_stack_unchanged: Option<bool>,
     /// The interpreter that the process was presumed to have.
-    pub interpreter: Arc<Interpreter>,
+    pub interpreter: Option<Arc<Interpreter>>,
     /// This is `None` if the frames were torn, or could not be read.
     pub stack: Option<PythonStack>,
     /// The thread's first switches out and in after the sample.
@@ -45,16 +45,19 @@ struct SwitchOut {
 }
 
 impl Reading {
-    /// Reads the frames of a thread whose sample has woken the caller at `woke_ns`.
+    /// Reads the frames of a thread whose sample has woken the caller at `woke_ns`. With no `interpreter` it
+    /// reads nothing, but the thread has been preempted all the same.
     pub fn take(
         frames: &mut FrameReader,
         sample: &SampleHead<'_>,
-        interpreter: Arc<Interpreter>,
+        interpreter: Option<Arc<Interpreter>>,
         woke_ns: u64,
     ) -> Self {
-        let stack = frames.read(sample.task, &interpreter);
-        let is_stack_unchanged =
-            frames.finish_and_compare(sample.task, sample.stack_pointer, sample.stack_top);
+        let (mut stack, mut is_stack_unchanged) = (None, None);
+        if let Some(interpreter) = &interpreter {
+            stack = frames.read(sample.task, interpreter);
+            is_stack_unchanged = frames.finish_and_compare(sample.task, sample.stack_pointer, sample.stack_top);
+        }
         Self {
             task: sample.task,
             sample_ns: sample.time_ns,
@@ -110,10 +113,10 @@ impl Judge {
             return Verdict { is_held: false, displacement: None };
         };
         let delay_ns = left.time_ns - reading.sample_ns;
-        let read_ns = self.reads_ns.add(reading.ended_ns - reading.woke_ns);
-        let typical_ns = if left.is_preempted { self.delays_ns.add(delay_ns) } else { 0 };
-        let limit_ns = (MAX_DELAYS * typical_ns).min(MAX_READS * read_ns);
-        let has_left_at_once = left.is_preempted && delay_ns <= limit_ns;
+        let usual_ns = if left.is_preempted { MAX_DELAYS * self.delays_ns.add(delay_ns) } else { 0 };
+        let read_ns = if reading.stack.is_some() { self.reads_ns.add(reading.ended_ns - reading.woke_ns) } else { 0 };
+        let has_left_as_usual = left.is_preempted && delay_ns <= usual_ns;
+        let has_left_at_once = has_left_as_usual && delay_ns <= MAX_READS * read_ns;
         let has_stayed_away = reading.resumed_ns.is_none_or(|resumed_ns| resumed_ns > reading.ended_ns);
         let is_as_sampled = if reading.is_in_kernel {
             // The kernel may finish its work before it yields, which changes no frame. It may also write to the
@@ -123,12 +126,14 @@ impl Judge {
             has_left_at_once && reading.is_stack_unchanged != Some(false)
         };
 
-        // A longer pause before or after the read is some other thread's doing.
-        let max_pause_ns = limit_ns.max(read_ns);
-        let is_displaced = left.is_preempted && reading.woke_ns - left.time_ns <= max_pause_ns;
-        let resumed_ns =
-            reading.resumed_ns.filter(|resumed_ns| *resumed_ns <= reading.ended_ns + max_pause_ns);
-        let length_ns = resumed_ns.unwrap_or(reading.ended_ns).saturating_sub(left.time_ns);
+        // The reader's wake-up can also hand the CPU to a third thread. The switch is then the reader's doing, but
+        // a longer pause before or after the read is not.
+        let is_brief = |from_ns: u64, to_ns: u64| to_ns.saturating_sub(from_ns) <= usual_ns.max(read_ns);
+        let has_reader_followed = is_brief(left.time_ns, reading.woke_ns);
+        let is_displaced = has_left_as_usual || (left.is_preempted && has_reader_followed);
+        let began_ns = if has_reader_followed { left.time_ns } else { reading.woke_ns };
+        let resumed_ns = reading.resumed_ns.filter(|resumed_ns| is_brief(reading.ended_ns, *resumed_ns));
+        let length_ns = resumed_ns.unwrap_or(reading.ended_ns).saturating_sub(began_ns);
         Verdict {
             is_held: has_stayed_away && is_as_sampled,
             displacement: is_displaced.then_some(Displacement { from_ns: left.time_ns, length_ns }),
@@ -173,8 +178,8 @@ mod tests {
             ended_ns: 1045,
             is_in_kernel: false,
             is_stack_unchanged: Some(true),
-            interpreter: Arc::new(Interpreter::example()),
-            stack: None,
+            interpreter: None,
+            stack: Some(PythonStack::default()),
             left: None,
             resumed_ns: None,
         };
@@ -193,6 +198,13 @@ mod tests {
         let verdict =
             judge(&[(1050, false, false), (990, false, false), (2000, true, false), PREEMPTED], |_| {});
         let displacement = Some(Displacement { from_ns: 1030, length_ns: 20 });
+        assert_eq!(verdict, Verdict { is_held: true, displacement });
+    }
+
+    #[test]
+    fn the_time_of_a_third_thread_before_the_reader_is_the_jobs_own_wait() {
+        let verdict = judge(&[PREEMPTED], |reading| (reading.woke_ns, reading.ended_ns) = (4000, 4010));
+        let displacement = Some(Displacement { from_ns: 1030, length_ns: 10 });
         assert_eq!(verdict, Verdict { is_held: true, displacement });
     }
 

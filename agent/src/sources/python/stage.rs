@@ -28,6 +28,13 @@ pub struct Exchange {
     pub unread: Vec<(Task, u32)>,
 }
 
+impl Exchange {
+    pub fn note_unread(&mut self, task: Task, cpu: u32) {
+        self.unread.retain(|other| *other != (task, cpu));
+        self.unread.push((task, cpu));
+    }
+}
+
 pub struct PythonStage {
     exchange: Arc<Mutex<Exchange>>,
     /// The numbers of locations, by the id of their code and their offset in it.
@@ -76,7 +83,7 @@ impl StackStage for PythonStage {
         let Some(interpreter) = exchange.interpreters.of(task.pid, stack.code) else { return };
         let reading = exchange.held.remove(&(task.tid, stack.origin.time_ns));
         let python =
-            reading.filter(|reading| reading.interpreter == interpreter).and_then(|reading| reading.stack);
+            reading.filter(|reading| reading.interpreter.as_ref() == Some(&interpreter)).and_then(|reading| reading.stack);
         if let Some(python) = python.as_ref().filter(|python| !python.frames.is_empty()) {
             drop(exchange);
             return self.add_frames(stack, python, &interpreter);
@@ -94,8 +101,7 @@ impl StackStage for PythonStage {
         let Some(position) = position.map(|index| index + 1).or(is_cut_main.then_some(native.len())) else {
             return;
         };
-        exchange.unread.retain(|other| *other != (task, stack.origin.cpu));
-        exchange.unread.push((task, stack.origin.cpu));
+        exchange.note_unread(task, stack.origin.cpu);
         // Under `-X perf` the trampolines name the functions anyway.
         if position == native.len() || !is_trampoline(stack, position, &interpreter) {
             let mark = stack.tables.intern_location(Location::Mark(Mark::UnreadPython));
