@@ -26,7 +26,8 @@ enum {
     /* A window begins. `name` is its label, if it has one. */
     PERFTAP_RECORD_BEGIN = 1,
     /* One sample. `name` is the thread's name, `value` is the sample's weight and `frames` is its stack.
-     * `host`, `pid`, `tid` and `rank` say where it was taken. */
+     * `host`, `pid`, `tid` and `rank` say where it was taken. `duration_ns` is the CPU time that it stands
+     * for, or 0 if the sampled event is not a clock. */
     PERFTAP_RECORD_SAMPLE = 2,
     /* One counter in one interval. `name` is the counter's name, and `value` is what one agent counted
      * in `duration_ns`. `host`, `pid` and `rank` identify the process that the agent measures. */

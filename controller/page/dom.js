@@ -166,4 +166,12 @@ function formatPoints(change) {
   return `${change < 0 ? "−" : "+"}${Math.abs(100 * change).toFixed(1)}`;
 }
 
+/**
+ * Returns the name to show for a function. Python's `py::heavy:/src/work.py` becomes `heavy (work.py)`.
+ * @param {string} symbol
+ */
+function shownName(symbol) {
+  return symbol.replace(/^py::([^:]*):(?:.*\/)?([^/]*)$/, "$1 ($2)");
+}
+
 const data = /** @type {PageData} */ (JSON.parse(byId("data").textContent ?? ""));

@@ -143,7 +143,7 @@ class FlameGraph {
     const element = makeElement(
       "div",
       isAncestor ? "frame above" : "frame",
-      width * graphPixels > MIN_NAMED_BOX_PIXELS ? name : "",
+      width * graphPixels > MIN_NAMED_BOX_PIXELS ? shownName(name) : "",
     );
     element.style.cssText = `top: ${depth * ROW_PIXELS}px; left: ${100 * left}%; width: calc(${100 * width}% - 1px)`;
     if (this.matches[call.name]) {
@@ -182,7 +182,7 @@ class FlameGraph {
     if (call.own > 0) facts.push(`${formatPercent(call.own / tree.root.total, samples)} its own`);
     if (base && call.parent) facts.push(`${formatPoints(this.shareChange(box))} points`);
     byId("detail").replaceChildren(
-      makeElement("b", "", name),
+      makeElement("b", "", shownName(name)),
       printable(`${module && ` in ${module}`}: ${facts.join(", ")}`),
     );
   }
@@ -242,11 +242,12 @@ function functionOf(call) {
 const moduleHues = new Map([
   ["[kernel]", 200],
   ["[jit]", 125],
+  ["[python]", 125],
 ]);
 
 /** @param {string} module */
 function hueOf(module) {
-  const hue = moduleHues.get(module) ?? HUES[(moduleHues.size - 2) % HUES.length];
+  const hue = moduleHues.get(module) ?? HUES[(moduleHues.size - 3) % HUES.length];
   moduleHues.set(module, hue);
   return hue;
 }

@@ -2,7 +2,7 @@
 
 const MAX_LEGEND_MODULES = 6;
 
-const [search, invert, blocked] = ["search", "invert", "blocked"].map(
+const [search, invert, native, blocked] = ["search", "invert", "native", "blocked"].map(
   (id) => /** @type {HTMLInputElement} */ (byId(id)),
 );
 const compare = /** @type {HTMLSelectElement} */ (byId("compare"));
@@ -21,11 +21,15 @@ let [chosenIndex, comparedIndex] = [0, -1];
 let weights = new Map();
 
 /**
- * Returns the window's tree of samples or of blocked time, whichever the user has chosen.
+ * Returns the window's tree of blocked time, of script frames or of all frames, whichever the user has chosen.
  * @param {PageWindow} pageWindow
  */
 function flatTreeOf(pageWindow) {
-  return blocked.checked ? pageWindow.blocked : pageWindow.tree;
+  if (blocked.checked) return pageWindow.blocked;
+  // Two windows are compared by their script frames only if both have them.
+  const shown = [data.windows[chosenIndex], data.windows[comparedIndex] ?? pageWindow];
+  const showsScripts = !native.checked && shown.every(({ script_tree }) => script_tree);
+  return (showsScripts && pageWindow.script_tree) || pageWindow.tree;
 }
 
 /** @param {PageWindow} pageWindow */
@@ -49,14 +53,14 @@ function showFlame() {
   showHottest(weights, tree.root.total, samples);
   if (isEmpty) return;
   const unit = tree.root.total === pageWindow.samples.count ? "samples" : "events";
+  const isTime = blocked.checked || (pageWindow.samples.frequencies && event.includes("-clock"));
   // This gives the first hues to the busiest modules.
   for (const [module] of busiestModules()) hueOf(module);
   flame.show({
     tree,
     samples,
     base: other && flatTreeOf(other).name.length ? new Tree(flatTreeOf(other), invert.checked) : null,
-    formatWeight: (weight) =>
-      blocked.checked ? formatDuration(weight) : `${withSeparators.format(weight)} ${unit}`,
+    formatWeight: (weight) => (isTime ? formatDuration(weight) : `${withSeparators.format(weight)} ${unit}`),
   });
   showLegend();
 }
@@ -111,7 +115,7 @@ function showLegend() {
 function showSearch() {
   const wanted = search.value.toLowerCase();
   flame.matches = wanted
-    ? data.functions.map(([name]) => printable(name).toLowerCase().includes(wanted))
+    ? data.functions.map(([name]) => printable(`${name} ${shownName(name)}`).toLowerCase().includes(wanted))
     : [];
   flame.draw();
   showLegend();
@@ -153,7 +157,10 @@ function chooseWindow(index, other = comparedIndex) {
   document.title = printable(`perftap: ${pageWindow.session}`);
   byId("blocked-choice").hidden = !pageWindow.blocked.name.length;
   blocked.checked = pageWindow.blocked.name.length > 0 && (blocked.checked || !pageWindow.tree.name.length);
-  for (const show of [showFacts, showScripts, showThreads, showRegions, showRanks]) show(pageWindow);
+  byId("native-choice").hidden = !pageWindow.script_tree;
+  for (const show of [showFacts, showScripts, showScriptLines, showThreads, showRegions, showRanks]) {
+    show(pageWindow);
+  }
   showCounters(pageWindow, data.windows[comparedIndex]);
   showFlame();
 }
@@ -241,11 +248,12 @@ bindKeys(document, {
 bindKeys(byId("windows"), { ArrowLeft: chooseEarlier, ArrowRight: chooseLater });
 bindKeys(search, { Enter: () => flame.nextMatch(), Escape: () => searchFor("") });
 search.addEventListener("input", showSearch);
-for (const control of [invert, blocked]) control.addEventListener("change", showFlame);
+for (const control of [invert, native, blocked]) control.addEventListener("change", showFlame);
 compare.addEventListener("change", () => chooseWindow(chosenIndex, Number(compare.value)));
 byId("reset").addEventListener("click", () => flame.zoomOut());
 byId("theme").addEventListener("click", switchTheme);
 
+native.checked = !data.windows.some(({ python }) => python);
 showWindows();
 showChanges();
 if (data.diff) {

@@ -222,7 +222,7 @@ function showCounters(pageWindow, other) {
  * @param {string} [symbol] The name that the function has in the graph.
  */
 function makeFunctionCell(name, symbol = name) {
-  const button = makeElement("button", "", name);
+  const button = makeElement("button", "", shownName(name));
   button.addEventListener("click", () => searchFor(symbol));
   return makeNameCell(button);
 }
@@ -262,6 +262,23 @@ function showScripts({ script_functions, samples }) {
   );
   byId("scripts-section").hidden = rows.length === 0;
   byId("scripts").replaceChildren(makeTable(["function", "file"], ["total", "self"], rows));
+}
+
+/** @param {PageWindow} pageWindow */
+function showScriptLines({ script_lines, samples }) {
+  const rows = script_lines.map(({ file, line, function: name, self_share, total_share }) =>
+    makeRow("", [
+      makeFunctionCell(name, `py::${name}:${file}`),
+      makeNameCell(`${file}:${line}`),
+      formatPercent(total_share, samples.count),
+      shade(
+        makeElement("td", "share", formatPercent(self_share, samples.count)),
+        self_share / script_lines[0].self_share,
+      ),
+    ]),
+  );
+  byId("lines-section").hidden = rows.length === 0;
+  byId("lines").replaceChildren(makeTable(["function", "line"], ["total", "self"], rows));
 }
 
 /** @param {PageWindow} pageWindow */
@@ -371,7 +388,11 @@ function showRanks({ heat }) {
       return cell;
     });
     return [
-      makeRow("", [makeNameCell(name), ...cells, `${format(top)}, rank ${heat.ranks[values.indexOf(top)]}`]),
+      makeRow("", [
+        makeNameCell(shownName(name)),
+        ...cells,
+        `${format(top)}, rank ${heat.ranks[values.indexOf(top)]}`,
+      ]),
     ];
   });
   const numbers = starts.map((start, column) => (isDense && column % 8 ? "" : String(heat.ranks[start])));

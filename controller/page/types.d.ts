@@ -21,15 +21,31 @@ interface PageWindow {
   metric_margins: Record<string, number>;
   scaled_metrics?: string[];
   script_functions: ScriptFunction[];
-  samples: { count: number; filtered: number; lost: number; status: string; event?: string; why?: string };
+  script_lines: ScriptLine[];
+  samples: Samples;
   warnings: string[];
   tree: FlatTree;
+  /** The same samples with only their script frames. */
+  script_tree?: FlatTree;
+  /** Whether the job is mostly Python. */
+  python: boolean;
   blocked: FlatTree;
   curves: Record<string, Curve>;
   threads: { name: string; tid: number; process: string; samples: number }[];
   regions: Region[];
   regions_left_out: number;
   heat: HeatMap | null;
+}
+
+interface Samples {
+  count: number;
+  filtered: number;
+  lost: number;
+  status: string;
+  event?: string;
+  why?: string;
+  /** The sampling rates, if they differ. A clock's weights are then nanoseconds. */
+  frequencies?: number[];
 }
 
 interface Counter {
@@ -45,6 +61,14 @@ interface ScriptFunction {
   name: string;
   file: string | null;
   symbol: string;
+  self_share: number;
+  total_share: number;
+}
+
+interface ScriptLine {
+  file: string;
+  line: number;
+  function: string;
   self_share: number;
   total_share: number;
 }

@@ -21,14 +21,12 @@ pub fn load_windows(
     options: &ReadOptions,
 ) -> Result<Vec<Window>> {
     let symbolized = read_and_symbolize(recording, numbers, options, Downloads::Allowed)?;
-    let filter = options.filter.describe();
-    if let Some(filter) = &filter
+    if let Some(filter) = options.filter.describe()
         && !symbolized.iter().any(|(recorded, _)| recorded.matches_filter)
     {
         bail!("there is no {filter} in the chosen windows; `perftap report` shows what they have");
     }
-    let build =
-        |(recorded, symbols)| Window { filter: filter.clone(), ..analysis::build_window(recorded, &symbols) };
+    let build = |(recorded, symbols)| analysis::build_window(recorded, &symbols, &options.filter);
     Ok(symbolized.into_iter().map(build).collect())
 }
 
@@ -36,7 +34,7 @@ pub fn load_windows(
 pub fn load_live_window(recording: &Path, number: WindowNumber, options: &ReadOptions) -> Option<Window> {
     let (recorded, symbols) =
         read_and_symbolize(recording, &[number], options, Downloads::CachedOnly).ok()?.pop()?;
-    Some(analysis::build_window(recorded, &symbols))
+    Some(analysis::build_window(recorded, &symbols, &options.filter))
 }
 
 /// Looks up and stores the symbols of the window files that this host has written, since no other host

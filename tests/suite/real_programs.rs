@@ -52,5 +52,5 @@ fn the_summary_shows_python_functions() {
     let lab = Lab::new();
     let Some(_running) = programs::python(&lab) else { return };
     lab.sample("", 300);
-    assert_says(&lab.sh("perftap report").out, &["Hottest script functions", "py::fibonacci"]);
+    assert_says(&lab.sh("perftap report").out, &["Hottest script functions", "fibonacci", "work.py"]);
 }

@@ -65,8 +65,9 @@ fn resolve(diff: &Diff<'_>, name: &str) -> Result<Formula, FormulaError> {
         )));
     };
     if let Some(wanted) = unprefixed.strip_prefix(SHARE_PREFIX) {
-        let mut functions = diff.windows.iter().flat_map(|window| &window.profile.tables.functions);
-        if !functions.any(|function| function.name == wanted) {
+        let mut functions =
+            diff.windows.iter().flat_map(|window| &window.script_profile_or_all().tables.functions);
+        if !functions.any(|function| function.is_called(wanted)) {
             return Err(FormulaError::Unresolved(format!(
                 "neither window has a function {wanted:?}; check its spelling"
             )));
@@ -100,10 +101,10 @@ fn value_of(diff: &Diff<'_>, name: &str) -> Option<f64> {
 
 fn value_in_window(window: &Window, name: &str) -> Option<f64> {
     if let Some(wanted) = name.strip_prefix(SHARE_PREFIX) {
-        // Functions of several modules can have the name, and then the heaviest is meant.
-        let matching = hotness::by_function(&window.profile)
-            .into_iter()
-            .filter(|hotness| hotness.function.name == wanted);
+        // Functions of several modules or classes can have the name, and then the heaviest is meant.
+        let functions =
+            [&window.profile].into_iter().chain(&window.script_profile).flat_map(hotness::by_function);
+        let matching = functions.filter(|hotness| hotness.function.is_called(wanted));
         let weight = matching.map(|hotness| hotness.total.weight).max().unwrap_or(0);
         return Some(weight as f64 / window.profile.weight() as f64);
     }

@@ -8,8 +8,10 @@ mod aggregate;
 pub mod calls;
 pub mod diff;
 pub mod fail_if;
+mod frame_choice;
 pub mod hotness;
 mod model;
+mod operators;
 pub mod scripts;
 mod sum;
 

@@ -1,4 +1,4 @@
-//! Sums a profile by script function: one of Python, JavaScript or another runtime that writes a perf map.
+//! Sums a profile by script function: one of Python, or of JavaScript or another runtime that writes a perf map.
 //!
 //! A script's time is mostly in native code, such as the interpreter's, so a sample counts for the innermost
 //! script function on its stack. Every report takes its numbers for script functions from here.
@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 use indexmap::IndexSet;
 
-use super::model::{Amount, Function, Profile, StackTables};
+use super::model::{Amount, FrameChoice, Function, FunctionKind, Profile, StackTables};
 
 /// V8 gives these tags to its own machine code, which works for the function that called it.
 const V8_RUNTIME_TAGS: [&str; 4] = ["Builtin", "BytecodeHandler", "Handler", "Stub"];
@@ -22,8 +22,7 @@ const V8_TIER_MARKS: [char; 5] = ['~', '^', '+', '*', '\''];
 /// script function [`INTERPRETED`], so that their time is not taken for their caller's.
 const V8_INTERPRETER_NAMES: [&str; 2] =
     ["Builtins_InterpreterEntryTrampoline", "Builtin:InterpreterEntryTrampoline"];
-const INTERPRETED: ScriptName<'static> =
-    ScriptName { name: "[interpreted]", file: None, line: None, column: None };
+const INTERPRETED: ScriptName<'static> = ScriptName::without_source("[interpreted]");
 
 /// Identifies a function in its source. It may have been compiled several times, under different symbols.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,12 +35,13 @@ pub struct ScriptName<'a> {
 }
 
 impl<'a> ScriptName<'a> {
+    const fn without_source(name: &'a str) -> Self {
+        Self { name, file: None, line: None, column: None }
+    }
+
     /// Parses a symbol of a perf map. Returns `None` for a runtime's own code, and keeps an unknown form whole.
     fn parse(symbol: &'a str) -> Option<Self> {
-        let unparsed = Self { name: symbol, file: None, line: None, column: None };
-        if let Some((name, file)) = symbol.strip_prefix("py::").and_then(|rest| rest.split_once(':')) {
-            return Some(Self { name, file: Some(file), ..unparsed });
-        }
+        let unparsed = Self::without_source(symbol);
         match symbol.split_once(':') {
             Some((tag, _)) if V8_RUNTIME_TAGS.contains(&tag) => None,
             Some((tag, rest)) if V8_FUNCTION_TAGS.contains(&tag) => {
@@ -91,16 +91,24 @@ pub struct ScriptFrame {
 
 impl<'a> ScriptIndex<'a> {
     pub fn new(tables: &'a StackTables) -> Self {
-        let has_perf_map = tables.functions.iter().any(|function| function.is_jit);
+        let has_perf_map = tables.functions.iter().any(|function| function.kind == FunctionKind::Jit);
         let mut names: IndexSet<ScriptName<'a>, foldhash::fast::RandomState> = IndexSet::default();
         let mut by_function = Vec::with_capacity(tables.functions.len());
         for function in &tables.functions {
-            let name = if has_perf_map && V8_INTERPRETER_NAMES.contains(&&*function.name) {
-                Some(INTERPRETED)
-            } else if function.is_jit {
-                ScriptName::parse(&function.name)
-            } else {
-                None
+            let name = match &function.kind {
+                _ if tables.frame_choice == FrameChoice::Native => None,
+                FunctionKind::Native if has_perf_map && V8_INTERPRETER_NAMES.contains(&&*function.name) => {
+                    Some(INTERPRETED)
+                }
+                FunctionKind::Native | FunctionKind::Operator => None,
+                FunctionKind::Jit => ScriptName::parse(&function.name),
+                FunctionKind::Python(python) => Some(ScriptName {
+                    name: &python.name,
+                    file: Some(&python.file),
+                    line: python.first_line,
+                    column: None,
+                }),
+                FunctionKind::UnreadPython => Some(ScriptName::without_source(&function.name)),
             };
             by_function.push(name.map(|name| names.insert_full(name).0));
         }
@@ -176,10 +184,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn reads_the_names_of_python_and_v8_and_keeps_any_other() {
+    fn reads_the_names_of_v8_and_keeps_any_other() {
         for (symbol, expected) in [
-            ("py::A.run.<locals>.f:/a:b.py", Some(("A.run.<locals>.f", Some("/a:b.py"), None))),
-            ("py::_load:<frozen importlib>", Some(("_load", Some("<frozen importlib>"), None))),
             ("JS:*'get size /my app/a.js:3:19", Some(("get size", Some("/my app/a.js"), Some(3)))),
             ("JS:~ node:internal/main:1:1", Some(("(anonymous)", Some("node:internal/main"), Some(1)))),
             ("LazyCompile:*f file:///a.mjs:7", Some(("f", Some("file:///a.mjs"), Some(7)))),

@@ -16,7 +16,7 @@ use perftap_common::spec;
 
 use super::time_of_day;
 use crate::launch::plan::LaunchOptions;
-use crate::recording::filter::{Filter, RankList};
+use crate::recording::filter::{Filter, FrameChoice, RankList};
 use crate::session::cluster::slurm::JobId;
 use crate::session::cluster::{HostList, NodeList, Nodes};
 use crate::session::find::SessionSelector;
@@ -314,11 +314,14 @@ pub struct FilterFlags {
     /// Only those in this region or below it: a name, or the end of a path such as step/solve
     #[arg(long, value_name = "REGION")]
     region: Option<String>,
+    /// Which frames their stacks show [default: all]
+    #[arg(long, value_name = "WHICH", ignore_case = true)]
+    frames: Option<FrameChoice>,
 }
 
 impl FilterFlags {
     pub fn filter(&self) -> Filter {
-        let Self { rank, process, thread, cpu, region } = self.clone();
-        Filter { rank, process, thread, cpu, region }
+        let Self { rank, process, thread, cpu, region, frames } = self.clone();
+        Filter { rank, process, thread, cpu, region, frames }
     }
 }

@@ -105,8 +105,7 @@ fn build(files: &[Vec<u8>], options: &ReadOptions) -> Window {
     }
     let mut builder = WindowBuilder::new(options);
     builder.add_batch(batch);
-    let window = analysis::build_window(builder.finish(WindowNumber(1), PathBuf::new()), &symbols);
-    Window { filter: options.filter.describe(), ..window }
+    analysis::build_window(builder.finish(WindowNumber(1), PathBuf::new()), &symbols, &options.filter)
 }
 
 /// Renders the first window in every way, and both where a format has a form for several.
@@ -119,7 +118,7 @@ fn render_reports(windows: &[Window; 2]) {
     }
     if let Some(hottest) = analysis::hotness::by_function(&window.profile).first() {
         let callers_and_callees = calls::callers_and_callees(&window.profile, hottest.index);
-        text::calls::render_callers_and_callees(window, &callers_and_callees, MAX_ROWS, STYLE);
+        text::calls::render_callers_and_callees(&callers_and_callees, MAX_ROWS, STYLE);
     }
     records::Window::of(window);
     serde_json::to_writer(io::sink(), &ReportJson::new("fuzz", windows)).expect("a window has a JSON form");

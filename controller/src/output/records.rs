@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::json::{
-    CounterJson, CountersJson, FunctionJson, ProcessJson, RegionJson, ScriptFunctionJson, ThreadJson,
-    WindowJson,
+    CounterJson, CountersJson, FunctionJson, ProcessJson, RegionJson, ScriptFunctionJson, ScriptLineJson,
+    ThreadJson, WindowJson,
 };
 use crate::analysis;
 
@@ -49,6 +49,9 @@ pub struct Window {
     /// The script functions, hottest first. They count the same samples as `functions`, in another way.
     #[serde(default)]
     pub script_functions: Vec<ScriptFunction>,
+    /// The lines of Python that have samples, hottest first.
+    #[serde(default)]
+    pub script_lines: Vec<ScriptLine>,
     /// The processes that existed when the window opened, or that were sampled in it.
     pub processes: Vec<Process>,
     /// The number of processes, including those that were created in the window and never sampled.
@@ -94,6 +97,7 @@ impl Window {
             },
             functions: json.functions.into_iter().map(Function::of).collect(),
             script_functions: json.script_functions.into_iter().map(ScriptFunction::of).collect(),
+            script_lines: json.script_lines.into_iter().map(ScriptLine::of).collect(),
             processes: json.processes.into_iter().map(Process::of).collect(),
             process_count: summary.process_count,
             thread_count: summary.thread_count,
@@ -222,6 +226,35 @@ impl ScriptFunction {
             total_samples: json.total_samples,
             self_share: json.self_share,
             total_share: json.total_share,
+        }
+    }
+}
+
+/// A line of Python.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ScriptLine {
+    /// The source file.
+    pub file: String,
+    /// The number of the line.
+    pub line: u32,
+    /// The qualified name of its function.
+    pub function: String,
+    /// The samples in which this is the innermost line of Python, including the native code that it calls.
+    #[serde(rename = "self")]
+    pub self_samples: u64,
+    /// The share of `self_samples` in the weight of all samples, from 0 to 1.
+    pub self_share: f64,
+}
+
+impl ScriptLine {
+    fn of(json: ScriptLineJson<'_>) -> Self {
+        Self {
+            file: json.file.into(),
+            line: json.line,
+            function: json.function.into(),
+            self_samples: json.self_samples,
+            self_share: json.self_share,
         }
     }
 }

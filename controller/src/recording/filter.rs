@@ -1,4 +1,4 @@
-//! Selects some of a window's samples, by rank, process, thread, CPU or region.
+//! Selects some of a window's samples, by rank, process, thread, CPU or region, and some of their frames.
 //!
 //! Counters cannot be divided in that way, so they stay those of the whole window.
 
@@ -21,6 +21,18 @@ pub struct Filter {
     pub cpu: Option<BTreeSet<u32>>,
     /// The name of a region, or the end of its path, such as `step/solve`. The regions below it count too.
     pub region: Option<String>,
+    /// The frames that stacks show. This selects no samples. Without it, each view makes its own choice.
+    pub frames: Option<FrameChoice>,
+}
+
+/// Which frames a stack shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum FrameChoice {
+    /// Those of Python, JavaScript and the like, and PyTorch's operators.
+    Script,
+    Native,
+    #[default]
+    All,
 }
 
 /// A list of ranks and ranges of ranks, such as `0,2-5`.
@@ -62,7 +74,7 @@ impl RankList {
 impl Filter {
     /// Returns whether the filter has no term, so that it selects every sample.
     pub fn selects_all(&self) -> bool {
-        matches!(self, Self { rank: None, process: None, thread: None, cpu: None, region: None })
+        matches!(self, Self { rank: None, process: None, thread: None, cpu: None, region: None, frames: _ })
     }
 
     /// Returns the filter in words, such as `rank 0, CPU 2-5`, or `None` if it selects every sample.

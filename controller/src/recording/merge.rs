@@ -10,11 +10,12 @@ use std::mem;
 
 use foldhash::HashMap;
 use perftap_common::process::Pid;
-use perftap_common::recording::frame::{Identity, Location, Module};
+use perftap_common::recording::frame::{Identity, Location, Mark, Module};
 use perftap_common::recording::window_file::WindowFile;
 use serde::{Deserialize, Serialize};
 
-use super::filter::Filter;
+use super::filter::{Filter, FrameChoice};
+use super::rates::{self, SampleRates};
 
 type IndexSet<T> = indexmap::IndexSet<T, foldhash::fast::RandomState>;
 
@@ -23,6 +24,9 @@ pub const TIME_SLICES: usize = 32;
 
 /// The number of processes that are remembered for each module. One that still runs is enough to reach its file.
 const MAX_PIDS_PER_MODULE: usize = 64;
+
+/// `python -X perf` names the trampoline of a function `py::NAME:FILE`.
+pub const PYTHON_PREFIX: &str = "py::";
 
 /// Identifies a module across window files. Names files store this, so its fields cannot change.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -58,7 +62,7 @@ pub struct ThreadStack {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Amount {
     pub samples: u64,
-    /// The events that the samples stand for, or their number where they all weigh the same.
+    /// The events that the samples stand for, or their number where they all weigh the same. See [`rates`].
     pub weight: u64,
 }
 
@@ -88,7 +92,7 @@ pub struct StackInSlice {
     pub slice: u8,
 }
 
-/// The innermost location of some of a rank's samples.
+/// The location that some of a rank's samples count for: the innermost one of Python, or else the innermost.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RankLeaf {
     pub rank: u32,
@@ -102,8 +106,8 @@ pub struct RankLeaf {
 pub struct SampleSums {
     /// There is an entry for each of the file's threads.
     pub by_thread: Vec<Amount>,
-    /// The number of samples in each of the file's regions.
-    pub by_region: Vec<u64>,
+    /// There is an entry for each of the file's regions.
+    pub by_region: Vec<Amount>,
     /// The weight of each leaf. Processes that are not ranks have none.
     pub by_leaf: Vec<(RankLeaf, u64)>,
 }
@@ -118,13 +122,29 @@ pub struct FileSamples {
     pub timeline: Vec<TimedSample>,
 }
 
+impl FileSamples {
+    /// Multiplies every weight, which is the file's own at first, by [`SampleRates::scale_of`] the file.
+    pub fn scale_weights(&mut self, scale: u64) {
+        let mut weights: Vec<&mut u64> = Vec::new();
+        for SampleSums { by_thread, by_region, by_leaf } in [&mut self.selected, &mut self.all] {
+            weights.extend(by_thread.iter_mut().chain(by_region).map(|amount| &mut amount.weight));
+            weights.extend(by_leaf.iter_mut().map(|(_, weight)| weight));
+        }
+        for weight in weights.into_iter().chain(self.timeline.iter_mut().map(|sample| &mut sample.weight)) {
+            *weight = weight.saturating_mul(scale);
+        }
+    }
+}
+
 /// The sums of the selected samples and waits of all files.
 #[derive(Default)]
 pub struct StackSums {
     pub samples: HashMap<ThreadStack, Amount>,
     /// How often threads blocked in each stack, and for how many nanoseconds.
     pub waits: HashMap<ThreadStack, Amount>,
-    pub samples_by_cpu: BTreeMap<u32, u64>,
+    pub samples_by_cpu: BTreeMap<u32, Amount>,
+    /// The weight of the processes that have some sample in Python, with their threads that have none.
+    pub python_process_weight: u64,
     /// This is empty unless [`StackMerger::keeps_time_slices`] is set.
     pub weight_by_slice: HashMap<StackInSlice, u64>,
 }
@@ -139,6 +159,7 @@ pub struct MergedStacks {
     pub nodes: Vec<CallTreeNode>,
     pub thread_names: Vec<String>,
     pub sums: StackSums,
+    pub rates: SampleRates,
 }
 
 /// Builds [`MergedStacks`], by interning the modules, locations and nodes of each file that is added.
@@ -153,7 +174,9 @@ pub struct StackMerger {
     locations: IndexSet<Location>,
     nodes: IndexSet<CallTreeNode>,
     thread_names: IndexSet<String>,
+    /// A clock's samples weigh their period here, since a later file may have another.
     sums: StackSums,
+    rates: SampleRates,
 }
 
 /// What a module or a location of one file has become in the merged stacks.
@@ -169,6 +192,8 @@ struct InternedEntry {
 struct InternedNode {
     index: u32,
     location: u32,
+    /// The innermost location of Python on the stack, which may be the mark for unread frames.
+    python_location: Option<u32>,
     /// Whether an MPI library is anywhere on the stack.
     is_in_mpi: bool,
 }
@@ -181,9 +206,12 @@ impl StackMerger {
     /// Moves the stacks, samples and waits out of `file`. Of its profile, only the threads remain.
     pub fn add_file(&mut self, file: &mut WindowFile, filter: &Filter) -> FileSamples {
         let nodes = self.intern_stacks(file);
-        let all = sum_samples(file, &nodes);
+        self.rates.add_file(file);
+        let blames_python = filter.frames != Some(FrameChoice::Native);
+        let all = sum_samples(file, &nodes, blames_python);
         filter.apply(file);
-        let selected = if filter.selects_all() { all.clone() } else { sum_samples(file, &nodes) };
+        let selected =
+            if filter.selects_all() { all.clone() } else { sum_samples(file, &nodes, blames_python) };
         file.regions.samples = Vec::new();
         if !self.keeps_timeline {
             file.regions.spans.ended = Vec::new();
@@ -192,7 +220,16 @@ impl StackMerger {
     }
 
     /// Returns the result, and frees the hash tables that only interning needs.
-    pub fn finish(self) -> MergedStacks {
+    pub fn finish(mut self) -> MergedStacks {
+        if let Some(period_ns) = self.rates.common_period_ns() {
+            let StackSums { samples, samples_by_cpu, python_process_weight, weight_by_slice, .. } =
+                &mut self.sums;
+            let weights =
+                samples.values_mut().chain(samples_by_cpu.values_mut()).map(|amount| &mut amount.weight);
+            for weight in weights.chain(weight_by_slice.values_mut()).chain([python_process_weight]) {
+                *weight /= period_ns;
+            }
+        }
         MergedStacks {
             modules: self.modules.into_iter().collect(),
             mapped_by: self.mapped_by,
@@ -200,6 +237,7 @@ impl StackMerger {
             nodes: self.nodes.into_iter().collect(),
             thread_names: self.thread_names.into_iter().collect(),
             sums: self.sums,
+            rates: self.rates,
         }
     }
 
@@ -223,7 +261,12 @@ impl StackMerger {
         let mut nodes: Vec<InternedNode> = Vec::with_capacity(profile.nodes.len());
         for node in mem::take(&mut profile.nodes) {
             let caller = match node.caller_distance {
-                0 => InternedNode { index: CallTreeNode::ROOT, location: 0, is_in_mpi: false },
+                0 => InternedNode {
+                    index: CallTreeNode::ROOT,
+                    location: 0,
+                    python_location: None,
+                    is_in_mpi: false,
+                },
                 distance => nodes[nodes.len() - distance as usize],
             };
             let location = locations[node.location as usize];
@@ -233,10 +276,23 @@ impl StackMerger {
                     CallTreeNode { caller: caller.index, location: location.index },
                 ),
                 location: location.index,
+                python_location: self.innermost_python(caller.python_location, location.index),
                 is_in_mpi: caller.is_in_mpi || location.is_mpi,
             });
         }
         nodes
+    }
+
+    /// Returns the innermost location of Python on a stack, given that of its caller's stack and its own location.
+    fn innermost_python(&self, of_caller: Option<u32>, location: u32) -> Option<u32> {
+        let is_trampoline = |location: u32| matches!(&self.locations[location as usize], Location::Jit(name) if name.starts_with(PYTHON_PREFIX));
+        let is_python = match &self.locations[location as usize] {
+            Location::Python(_) => true,
+            // A trampoline tells the function even where the interpreter's frames were not read.
+            Location::Mark(Mark::UnreadPython) => !of_caller.is_some_and(is_trampoline),
+            _ => is_trampoline(location),
+        };
+        if is_python { Some(location) } else { of_caller }
     }
 
     fn intern_module(&mut self, module: Module) -> InternedEntry {
@@ -264,21 +320,20 @@ impl StackMerger {
         let samples = mem::take(&mut file.profile.samples);
 
         // The samples of different CPUs alternate, so they are counted in a hash table, which is quicker.
-        let mut samples_by_cpu: HashMap<u32, u64> = HashMap::default();
-        for run in samples.chunk_by(|a, b| a.cpu == b.cpu) {
-            *samples_by_cpu.entry(run[0].cpu).or_default() += run.len() as u64;
-        }
-        for (cpu, count) in samples_by_cpu {
-            *self.sums.samples_by_cpu.entry(cpu).or_default() += count;
-        }
-
+        let mut samples_by_cpu: HashMap<u32, Amount> = HashMap::default();
+        let mut by_thread = vec![ThreadWeight::default(); thread_names.len()];
+        let period_ns = rates::period_ns(file);
         let slice_us = file.elapsed_ns.unwrap_or(0) / 1000 / TIME_SLICES as u64 + 1;
         let mut timeline = Vec::new();
         let mut after_us = 0_u64;
         for sample in &samples {
             let stack = stack_of(sample.thread, sample.node, sample.whole);
-            let weight = sample.weight.max(1);
+            let weight = sample.weight.max(1).saturating_mul(period_ns);
             *self.sums.samples.entry(stack).or_default() += Amount { samples: 1, weight };
+            *samples_by_cpu.entry(sample.cpu).or_default() += Amount { samples: 1, weight };
+            let thread = &mut by_thread[sample.thread as usize];
+            thread.weight = thread.weight.saturating_add(weight);
+            thread.has_python |= nodes[sample.node as usize].python_location.is_some();
             after_us = after_us.saturating_add(sample.after_us);
             if self.keeps_time_slices {
                 let slice = (after_us / slice_us).min(TIME_SLICES as u64 - 1) as u8;
@@ -293,10 +348,15 @@ impl StackMerger {
                     thread: sample.thread,
                     cpu: sample.cpu,
                     stack,
-                    weight,
+                    weight: sample.weight.max(1),
                 });
             }
         }
+        for (cpu, amount) in samples_by_cpu {
+            *self.sums.samples_by_cpu.entry(cpu).or_default() += amount;
+        }
+        self.sums.python_process_weight =
+            self.sums.python_process_weight.saturating_add(weigh_python_processes(file, &by_thread));
         for wait in mem::take(&mut file.waits) {
             *self.sums.waits.entry(stack_of(wait.thread, wait.node, wait.whole)).or_default() +=
                 Amount { samples: wait.times, weight: wait.blocked_ns };
@@ -305,13 +365,28 @@ impl StackMerger {
     }
 }
 
+#[derive(Clone, Default)]
+struct ThreadWeight {
+    weight: u64,
+    has_python: bool,
+}
+
+/// Returns the weight of the file's processes in which some thread has run Python.
+fn weigh_python_processes(file: &WindowFile, by_thread: &[ThreadWeight]) -> u64 {
+    let threads = || file.profile.threads.iter().zip(by_thread);
+    let pids: BTreeSet<Pid> =
+        threads().filter(|(_, sums)| sums.has_python).map(|(thread, _)| thread.pid).collect();
+    let in_python_processes = threads().filter(|(thread, _)| pids.contains(&thread.pid));
+    in_python_processes.map(|(_, sums)| sums.weight).fold(0, u64::saturating_add)
+}
+
 /// Adds a value to the set unless it is there, and returns its index.
 fn intern<T: Eq + Hash>(set: &mut IndexSet<T>, value: T) -> u32 {
     set.insert_full(value).0 as u32
 }
 
 /// Sums the samples that the file has now. `nodes` says what each of its nodes has become.
-fn sum_samples(file: &WindowFile, nodes: &[InternedNode]) -> SampleSums {
+fn sum_samples(file: &WindowFile, nodes: &[InternedNode], blames_python: bool) -> SampleSums {
     let ranks: Vec<Option<u32>> =
         file.profile.threads.iter().map(|thread| file.rank_of(thread.pid)).collect();
     let mut by_thread = vec![Amount::default(); ranks.len()];
@@ -320,14 +395,16 @@ fn sum_samples(file: &WindowFile, nodes: &[InternedNode]) -> SampleSums {
         let weight = sample.weight.max(1);
         by_thread[sample.thread as usize] += Amount { samples: 1, weight };
         if let Some(rank) = ranks[sample.thread as usize] {
-            let InternedNode { location, is_in_mpi, .. } = nodes[sample.node as usize];
+            let InternedNode { location, python_location, is_in_mpi, .. } = nodes[sample.node as usize];
+            let location = python_location.filter(|_| blames_python).unwrap_or(location);
             let sum = by_leaf.entry(RankLeaf { rank, location, is_in_mpi }).or_default();
             *sum = sum.saturating_add(weight);
         }
     }
-    let mut by_region = vec![0; file.regions.names.len()];
-    for (_, region) in &file.regions.samples {
-        by_region[*region as usize] += 1;
+    let mut by_region = vec![Amount::default(); file.regions.names.len()];
+    for (sample, region) in &file.regions.samples {
+        by_region[*region as usize] +=
+            Amount { samples: 1, weight: file.profile.samples[*sample].weight.max(1) };
     }
     SampleSums { by_thread, by_region, by_leaf: by_leaf.into_iter().collect() }
 }

@@ -8,6 +8,7 @@ pub mod filter;
 mod generated_code;
 pub mod label;
 pub mod merge;
+pub mod rates;
 pub mod read;
 pub mod select;
 pub mod symbols;

@@ -4,3 +4,6 @@
 
 mod made_up;
 mod marks;
+mod python;
+mod rates;
+mod unnamed;

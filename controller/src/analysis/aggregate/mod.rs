@@ -14,6 +14,7 @@ mod ranks;
 mod regions;
 mod shared_code;
 mod timelines;
+mod unnamed_code;
 mod unsampled;
 mod warnings;
 mod window;

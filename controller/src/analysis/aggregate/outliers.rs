@@ -27,7 +27,7 @@ const MAX_BLAMED_FUNCTIONS: usize = 3;
 ///
 /// `has_mpi` says whether any sample is in MPI, and `function_count` is the number of the window's functions.
 pub fn find_outliers(ranks: &[RankSummary], has_mpi: bool, function_count: usize) -> Vec<Outlier> {
-    // Work is measured in CPU time if every rank has that, and otherwise in samples.
+    // Work is measured in CPU time if every rank has that, and otherwise in the weight of its samples.
     let has_cpu_time = ranks.iter().all(|rank| rank.cpu_ns.is_some());
     // Only samples tell work from waiting in MPI, so a rank with none cannot be compared on that.
     let depends_on_samples = has_mpi || !has_cpu_time;
@@ -38,18 +38,22 @@ pub fn find_outliers(ranks: &[RankSummary], has_mpi: bool, function_count: usize
     }
     let work_of = |rank: &RankSummary| {
         let time_ns = if has_mpi { rank.sampled_ns() } else { rank.cpu_ns };
-        time_ns.filter(|_| has_cpu_time).unwrap_or(rank.all.samples) as f64 * rank.all.work_share()
+        time_ns.filter(|_| has_cpu_time).unwrap_or(rank.all.weight) as f64 * rank.all.work_share()
     };
-    let work_samples_of = |rank: &RankSummary| rank.all.samples as f64 * rank.all.work_share();
+    // Ranks may have been sampled at different rates, so their noise is compared by weight.
+    let work_weight_of = |rank: &RankSummary| rank.all.weight as f64 * rank.all.work_share();
+    let variance_of =
+        |rank: &RankSummary| work_weight_of(rank) * rank.all.weight as f64 / rank.all.samples.max(1) as f64;
     let median_work = median(&ranks, work_of);
-    let median_samples = median(&ranks, work_samples_of);
+    let median_weight = median(&ranks, work_weight_of);
+    let median_variance = median(&ranks, variance_of);
     let deviation = MAD_TO_SIGMA * median(&ranks, |rank| (work_of(rank) - median_work).abs());
 
     let is_outlier = |rank: &&RankSummary| {
-        let (work, samples) = (work_of(rank), work_samples_of(rank));
+        let work = work_of(rank);
         let distance = (work - median_work).abs();
-        let exceeds_noise =
-            (samples - median_samples).abs() > MIN_SAMPLING_SIGMAS * (samples + median_samples).sqrt();
+        let exceeds_noise = (work_weight_of(rank) - median_weight).abs()
+            > MIN_SAMPLING_SIGMAS * (variance_of(rank) + median_variance).sqrt();
         work.max(median_work) >= MIN_RATIO * work.min(median_work)
             && distance > MIN_DEVIATIONS * deviation
             && (!has_cpu_time || distance > MIN_DIFFERENCE_NS)

@@ -29,7 +29,7 @@ pub fn summarize_processes(files: &[MergedFile]) -> Vec<ProcessSummary> {
                 process.files.push(contents);
             }
             let (selected, all) = (samples.selected.by_thread[index], samples.all.by_thread[index]);
-            process.threads.entry(thread.tid).or_default().add(&thread.name, selected.samples, all.samples);
+            process.threads.entry(thread.tid).or_default().add(&thread.name, selected, all.samples);
         }
     }
     processes.into_iter().map(|((host, pid), process)| summarize_process(host, pid, process)).collect()

@@ -1,5 +1,6 @@
 //! Builds a window's profiles, by giving each location in its merged stacks its functions and its line.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,16 +10,19 @@ use perftap_common::recording::frame::{Location, Mark};
 use perftap_common::recording::window_file::WindowFile;
 
 use crate::analysis::model::{
-    Amount, Function, LocationKind, NoSamples, Profile, Source, StackFrame, StackTables, SymbolizedLocation,
-    ThreadStack, WindowSampling,
+    Amount, FrameChoice, Function, FunctionKind, LocationKind, ModuleFile, ModuleOffset, NoSamples, Profile,
+    PythonFunction, Rate, Source, StackFrame, StackTables, SymbolizedLocation, ThreadStack, WindowSampling,
 };
-use crate::recording::merge::{MergedStacks, ModuleKey};
-use crate::recording::symbols::{AddressInfo, WindowSymbols};
+use crate::recording::merge::{MergedStacks, ModuleKey, PYTHON_PREFIX};
+use crate::recording::rates::SampleRates;
+use crate::recording::symbols::{self, AddressInfo, ModuleSymbols, SourceLine, WindowSymbols};
 
 /// The placeholder for a function or a module that has no name.
 const UNKNOWN: &str = "[unknown]";
 /// The module of the functions that a perf map names.
 const JIT_MODULE: &str = "[jit]";
+/// The module of Python's functions, in a window in which the agent has read the interpreter's frames.
+const PYTHON_MODULE: &str = "[python]";
 const GUESSED: &str = "[guessed]";
 const UNREAD_PYTHON: &str = "[python not read]";
 
@@ -29,46 +33,12 @@ pub struct Profiles {
 }
 
 pub fn build_profiles(stacks: MergedStacks, symbols: &WindowSymbols) -> Profiles {
-    let modules: Vec<_> =
-        stacks.modules.iter().map(|module| (file_name(module), symbols.modules.get(module))).collect();
-    let mut functions: IndexSet<Function, foldhash::fast::RandomState> = IndexSet::default();
-    let mut intern = |name: &str, module: &str, is_jit: bool| StackFrame {
-        function: functions.insert_full(Function { name: name.into(), module: module.into(), is_jit }).0,
-    };
-    let single = |frame, kind| SymbolizedLocation { frames: vec![frame], line: None, kind };
-    let symbolize = |location: &Location| match location {
-        Location::Native { module, offset } => {
-            let (module, module_symbols) = &modules[*module as usize];
-            match module_symbols.and_then(|module_symbols| module_symbols.get(offset)) {
-                Some(AddressInfo { functions: names, line, .. }) if !names.is_empty() => SymbolizedLocation {
-                    frames: names.iter().map(|name| intern(name, module, false)).collect(),
-                    line: line.clone(),
-                    kind: LocationKind::MachineCode,
-                },
-                _ => single(intern(UNKNOWN, module, false), LocationKind::MachineCode),
-            }
-        }
-        Location::Jit(name) if name.starts_with("py::") => {
-            single(intern(name, JIT_MODULE, true), LocationKind::PythonTrampoline)
-        }
-        Location::Jit(name) => single(intern(name, JIT_MODULE, true), LocationKind::MachineCode),
-        Location::Python(python) => {
-            let name = format!("py::{}:{}", python.function, python.file);
-            single(intern(&name, JIT_MODULE, true), LocationKind::PythonLine)
-        }
-        Location::Unknown | Location::Generated(_) => {
-            single(intern(UNKNOWN, UNKNOWN, false), LocationKind::MachineCode)
-        }
-        Location::Mark(Mark::UnreadPython) => {
-            single(intern(UNREAD_PYTHON, JIT_MODULE, true), LocationKind::UnreadPython)
-        }
-        Location::Mark(Mark::Guessed) => single(intern(GUESSED, GUESSED, false), LocationKind::Guess),
-        Location::Mark(Mark::Cut(cause)) => {
-            single(intern(UNKNOWN, UNKNOWN, false), LocationKind::Cut(*cause))
-        }
-    };
-    let locations = stacks.locations.iter().map(symbolize).collect();
+    let mut symbolizer = Symbolizer::new(&stacks, symbols);
+    let locations = stacks.locations.iter().map(|location| symbolizer.symbolize(location)).collect();
+    let Symbolizer { modules, functions, .. } = symbolizer;
     let tables = Arc::new(StackTables {
+        frame_choice: FrameChoice::All,
+        modules,
         functions: functions.into_iter().collect(),
         locations,
         nodes: stacks.nodes,
@@ -82,20 +52,138 @@ pub fn build_profiles(stacks: MergedStacks, symbols: &WindowSymbols) -> Profiles
     Profiles { samples: to_profile(stacks.sums.samples), waits: to_profile(stacks.sums.waits) }
 }
 
-fn file_name(module: &ModuleKey) -> String {
-    let path = String::from_utf8_lossy(&module.path);
-    Path::new(&*path).file_name().unwrap_or_default().to_string_lossy().into_owned()
+/// Builds the table of functions, location by location.
+struct Symbolizer<'a> {
+    modules: Vec<ModuleFile>,
+    /// There is an entry for each of `modules`.
+    module_symbols: Vec<Option<&'a ModuleSymbols>>,
+    /// The first lines of the Python functions that were read, by their name and their file.
+    first_lines: HashMap<(&'a str, &'a str), BTreeSet<u32>>,
+    functions: IndexSet<Function, foldhash::fast::RandomState>,
+}
+
+impl<'a> Symbolizer<'a> {
+    fn new(stacks: &'a MergedStacks, symbols: &'a WindowSymbols) -> Self {
+        let mut first_lines: HashMap<_, BTreeSet<u32>> = HashMap::default();
+        for location in &stacks.locations {
+            if let Location::Python(python) = location {
+                first_lines.entry((&*python.function, &*python.file)).or_default().insert(python.first_line);
+            }
+        }
+        Self {
+            modules: stacks.modules.iter().map(|module| describe_module(module, symbols)).collect(),
+            module_symbols: stacks.modules.iter().map(|module| symbols.modules.get(module)).collect(),
+            first_lines,
+            functions: IndexSet::default(),
+        }
+    }
+
+    fn symbolize(&mut self, location: &Location) -> SymbolizedLocation {
+        let function_in =
+            |name: &str, module: &str, kind| Function { name: name.into(), module: module.into(), kind };
+        let (function, kind) = match location {
+            Location::Native { module, offset } => {
+                return self.symbolize_native(ModuleOffset { module: *module, offset: *offset });
+            }
+            Location::Jit(symbol) => {
+                match symbol.strip_prefix(PYTHON_PREFIX).and_then(|rest| rest.split_once(':')) {
+                    Some((name, file)) => {
+                        (self.python_function(name, file, None), LocationKind::PythonTrampoline)
+                    }
+                    None => (function_in(symbol, JIT_MODULE, FunctionKind::Jit), LocationKind::MachineCode),
+                }
+            }
+            Location::Python(python) => (
+                self.python_function(&python.function, &python.file, Some(python.first_line)),
+                LocationKind::PythonLine,
+            ),
+            Location::Unknown | Location::Generated(_) => {
+                (Function::placeholder(UNKNOWN), LocationKind::MachineCode)
+            }
+            Location::Mark(Mark::UnreadPython) => (
+                function_in(UNREAD_PYTHON, PYTHON_MODULE, FunctionKind::UnreadPython),
+                LocationKind::UnreadPython,
+            ),
+            Location::Mark(Mark::Guessed) => (Function::placeholder(GUESSED), LocationKind::Guess),
+            Location::Mark(Mark::Cut(cause)) => (Function::placeholder(UNKNOWN), LocationKind::Cut(*cause)),
+        };
+        let line = match location {
+            Location::Python(python) => Some(SourceLine { file: python.file.clone(), number: python.line }),
+            _ => None,
+        };
+        let is_unnamed = matches!(location, Location::Unknown | Location::Generated(_));
+        let (index, _) = self.functions.insert_full(function);
+        SymbolizedLocation { line, is_unnamed, ..SymbolizedLocation::of_function(index, kind) }
+    }
+
+    fn symbolize_native(&mut self, address: ModuleOffset) -> SymbolizedLocation {
+        let module = &self.modules[address.module as usize].name;
+        let mut intern = |name: &str| {
+            let function = Function { name: name.into(), module: module.clone(), kind: FunctionKind::Native };
+            StackFrame { function: self.functions.insert_full(function).0 }
+        };
+        let info =
+            self.module_symbols[address.module as usize].and_then(|symbols| symbols.get(&address.offset));
+        let info = info.filter(|info| !info.functions.is_empty());
+        SymbolizedLocation {
+            frames: match info {
+                Some(info) => info.functions.iter().map(|name| intern(name)).collect(),
+                None => vec![intern(UNKNOWN)],
+            },
+            line: info.and_then(|info| info.line.clone()),
+            kind: LocationKind::MachineCode,
+            address: Some(address),
+            is_unnamed: !info.is_some_and(AddressInfo::is_named),
+        }
+    }
+
+    /// A trampoline gives no first line. It is the function that was read under its name and file, unless
+    /// there are several. Each of those then has its first line in its symbol, which keeps them apart.
+    fn python_function(&self, name: &str, file: &str, first_line: Option<u32>) -> Function {
+        let namesakes = self.first_lines.get(&(name, file));
+        let only_first_line =
+            namesakes.filter(|lines| lines.len() == 1).and_then(|lines| lines.first().copied());
+        let symbol = match (first_line, only_first_line) {
+            (Some(line), None) => format!("{PYTHON_PREFIX}{name}:{file}:{line}"),
+            _ => format!("{PYTHON_PREFIX}{name}:{file}"),
+        };
+        let python = PythonFunction {
+            name: name.into(),
+            file: file.into(),
+            first_line: first_line.or(only_first_line),
+        };
+        Function {
+            name: symbol,
+            module: if self.first_lines.is_empty() { JIT_MODULE } else { PYTHON_MODULE }.into(),
+            kind: FunctionKind::Python(Box::new(python)),
+        }
+    }
+}
+
+fn describe_module(module: &ModuleKey, symbols: &WindowSymbols) -> ModuleFile {
+    let path = String::from_utf8_lossy(&module.path).into_owned();
+    ModuleFile {
+        name: Path::new(&path).file_name().unwrap_or_default().to_string_lossy().into_owned(),
+        path,
+        build_id: symbols::build_id(module),
+        why_unnamed: symbols.why_unnamed(module),
+    }
 }
 
 /// Returns the sampling of the agent that could sample least, since that limits what the window can claim.
-pub fn weakest_sampling(files: &[&WindowFile]) -> Option<WindowSampling> {
+pub fn weakest_sampling(files: &[&WindowFile], rates: &SampleRates) -> Option<WindowSampling> {
     let samplings = files.iter().filter_map(|file| file.begin.sampling.as_ref());
     let weakest = samplings.min_by_key(|sampling| match sampling.source {
         Err(_) => 0,
         Ok(Source::PerfUserOnly) => 1,
         Ok(_) => 2,
     })?;
-    Some(WindowSampling { event: weakest.event.clone(), rate: weakest.rate, source: weakest.source.clone() })
+    Some(WindowSampling {
+        event: weakest.event.clone(),
+        rate: rates.hertz.last().map_or(weakest.rate, |hertz| Rate::Hertz(*hertz)),
+        mixed_hertz: if rates.hertz.len() > 1 { rates.hertz.iter().copied().collect() } else { Vec::new() },
+        source: weakest.source.clone(),
+    })
 }
 
 /// Returns why the agent that wrote the file took no samples, or `None` if it took some.

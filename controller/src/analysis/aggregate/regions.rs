@@ -20,6 +20,7 @@ const UNOBSERVED_REASON: &str = "a `with` block that awaits or yields shares its
 struct RegionTotals {
     wall_ns: u64,
     samples: u64,
+    weight: u64,
     all_samples: u64,
     /// There is one for each of the counters that [`collect_counters`] returns.
     counters: Vec<ScaledSum>,
@@ -29,6 +30,7 @@ impl RegionTotals {
     fn add(&mut self, other: &Self) {
         self.wall_ns = self.wall_ns.saturating_add(other.wall_ns);
         self.samples += other.samples;
+        self.weight = self.weight.saturating_add(other.weight);
         self.all_samples += other.all_samples;
         for (sum, other) in self.counters.iter_mut().zip(&other.counters) {
             sum.add(other);
@@ -113,6 +115,8 @@ pub fn summarize_regions(files: &[MergedFile]) -> Vec<RegionSummary> {
             self_wall_ns: wall_ns(index).saturating_sub(children_ns),
             samples: totals.samples,
             self_samples: region.exclusive.samples,
+            weight: totals.weight,
+            self_weight: region.exclusive.weight,
             all_samples: totals.all_samples,
             all_self_samples: region.exclusive.all_samples,
             unsampled: region.unsampled.clone(),
@@ -217,8 +221,10 @@ fn merge_trees<'a>(files: &'a [MergedFile], counters: &[frame::Counter]) -> Vec<
             region.calls = region.calls.saturating_add(total.calls);
             let exclusive = &mut region.exclusive;
             exclusive.wall_ns = exclusive.wall_ns.saturating_add(total.wall_ns);
-            exclusive.samples += samples.selected.by_region[index_in_file];
-            exclusive.all_samples += samples.all.by_region[index_in_file];
+            exclusive.samples += samples.selected.by_region[index_in_file].samples;
+            exclusive.weight =
+                exclusive.weight.saturating_add(samples.selected.by_region[index_in_file].weight);
+            exclusive.all_samples += samples.all.by_region[index_in_file].samples;
             for (counter, reading) in counter_indices.iter().zip(&total.readings) {
                 exclusive.counters[*counter].add_reading(*reading);
             }

@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use super::incomplete_stacks;
+use super::{incomplete_stacks, unnamed_code};
 use crate::analysis::model::{self, JobSize, Source, Unit, Window};
 use crate::analysis::sum::saturating_sum;
 use crate::recording::merge::ModuleKey;
@@ -31,6 +31,7 @@ pub fn describe_omissions(window: &Window) -> Vec<String> {
     let mut all = describe_unsampled(window);
     all.extend(describe_lost_samples(window));
     all.extend(incomplete_stacks::describe(&window.profile));
+    all.extend(unnamed_code::describe(&window.profile));
     all.extend(warnings.into_iter().flatten());
     all.extend(describe_missing_measurements(window));
     all

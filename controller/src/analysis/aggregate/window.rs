@@ -10,17 +10,24 @@ use super::{
     cgroup, counters, cross_check, interruptions, processes, profiles, ranks, regions, shared_code,
     timelines, unsampled, warnings,
 };
+use crate::analysis::frame_choice;
 use crate::analysis::model::{ProcessSummary, Window};
 use crate::analysis::sum::saturating_sum;
+use crate::recording::filter::Filter;
 use crate::recording::read::{MergedFile, RecordedWindow};
 use crate::recording::symbols::WindowSymbols;
 
-/// Builds the model of a window. Its `filter` is left for the caller to set.
-pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window {
+/// Builds the model of a window that was read with this filter.
+pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &Filter) -> Window {
     let RecordedWindow { number, label, files: mut merged_files, mut stacks, problems, .. } = recorded;
     // These withdraw counters that would be wrong, so they come before anything reads them.
     let cgroup_warnings = cgroup::check_window(&mut merged_files);
     let disagreements = cross_check::check_window(&mut merged_files);
+    let rates = mem::take(&mut stacks.rates);
+    for file in &mut merged_files {
+        file.samples.scale_weights(rates.scale_of(&file.contents));
+    }
+    let python_process_weight = stacks.sums.python_process_weight;
     let timelines = merged_files.iter_mut().map(timelines::take_timeline).collect();
     let weight_by_slice = mem::take(&mut stacks.sums.weight_by_slice).into_iter().collect();
     let samples_by_cpu = mem::take(&mut stacks.sums.samples_by_cpu);
@@ -45,7 +52,8 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
         session: first.map(|begin| begin.session.clone()).unwrap_or_default(),
         label: label.or_else(|| first?.label.clone()),
         cause: files.iter().find_map(|file| file.cause.clone()),
-        filter: None,
+        filter: filter.describe(),
+        frame_choice: None,
         start_unix_ns,
         duration_ns: start_unix_ns.zip(end_unix_ns).map(|(start, end)| end - start),
         start_skew_ns: start_skew_ns(&files),
@@ -61,10 +69,12 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
         user_metrics: first.map(|begin| begin.metrics.clone()).unwrap_or_default(),
         counters_by_cpu: counters::sum_each_cpu(&files),
         series: files.iter().map(|file| timelines::build_series(file, start_unix_ns.unwrap_or(0))).collect(),
-        sampling: profiles::weakest_sampling(&files),
+        sampling: profiles::weakest_sampling(&files, &rates),
         lost_samples: sum_over_files(|file| file.lost_samples),
         unsampled: Vec::new(),
+        is_python_job: python_process_weight > profiles.samples.weight() / 2,
         profile: profiles.samples,
+        script_profile: None,
         blocked: profiles.waits,
         timelines,
         weight_by_slice,
@@ -98,6 +108,8 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols) -> Window
     all_warnings.extend(problems.warnings);
     all_warnings.extend(symbols.warnings.iter().cloned());
     window.warnings = all_warnings;
+    // The warnings are about the stacks as they were recorded, so frames are left out only now.
+    frame_choice::apply(&mut window, filter.frames);
     window
 }
 

@@ -6,6 +6,9 @@ use super::shares::{self, ShareChange};
 use crate::analysis::model::{self, MetricKind, Unit, Window};
 use crate::support::units::Estimate;
 
+/// There is a warning if the windows' shares of samples without their Python frames differ by more than this.
+const MAX_UNREAD_DIFFERENCE: f64 = 0.05;
+
 /// The differences between two windows.
 pub struct Diff<'a> {
     pub windows: [&'a Window; 2],
@@ -97,6 +100,15 @@ fn describe_obstacles(windows: [&Window; 2]) -> Vec<String> {
         if window.lost_samples > 0 {
             warnings.push(format!("{side} has lost samples, which may bias its shares"));
         }
+    }
+    let [unread_a, unread_b] =
+        windows.map(|window| window.profile.unread_python_samples() as f64 / window.profile.samples() as f64);
+    if (unread_a - unread_b).abs() > MAX_UNREAD_DIFFERENCE {
+        warnings.push(format!(
+            "Python frames were not read in {:.0}% of A's samples and in {:.0}% of B's, which widens the margins",
+            100.0 * unread_a,
+            100.0 * unread_b
+        ));
     }
     if let [Some(a), Some(b)] = windows.map(|window| window.sampling.as_ref()) {
         if a.event != b.event {

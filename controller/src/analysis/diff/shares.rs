@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use super::moved_functions;
 use super::statistics::{self, SliceWeights};
-use crate::analysis::model::{Function, Window};
+use crate::analysis::model::{Function, FunctionKind, Window};
 use crate::analysis::scripts::{self, ScriptIndex, ScriptName};
 use crate::recording::merge::{StackInSlice, TIME_SLICES};
 
@@ -53,8 +54,9 @@ type MatchedFunctions<'a> = BTreeMap<MatchKey<'a>, MatchedFunction<'a>>;
 /// Returns the change of each function's share, the largest first. Both windows must have samples.
 pub fn compare_functions(windows: [&Window; 2]) -> Vec<ShareChange<'_>> {
     let mut matched = MatchedFunctions::new();
-    let totals = [0, 1].map(|side| add_window(&mut matched, side, windows[side]));
-    let samples = windows.map(|window| window.profile.samples() as f64);
+    let moved = moved_functions::find(windows);
+    let totals = [0, 1].map(|side| add_window(&mut matched, side, windows[side], &moved));
+    let samples = windows.map(|window| window.effective_samples() as f64);
     // The margins are widened for the number of functions that are compared, by Bonferroni's correction.
     let sigmas = statistics::normal_quantile(FALSE_ALARM_RATE / matched.len() as f64);
     let mut changes = Vec::new();
@@ -68,12 +70,41 @@ pub fn compare_functions(windows: [&Window; 2]) -> Vec<ShareChange<'_>> {
             margin: a.margin.hypot(b.margin),
         });
     }
+    allow_for_unread_python(&mut changes);
     changes.sort_by(|a, b| b.change().abs().total_cmp(&a.change().abs()));
     changes
 }
 
+/// Widens the margins of Python's functions by the change that comes from more of their samples going unread in
+/// one window, as on a busier machine. The unread samples themselves never count as a significant change.
+fn allow_for_unread_python(changes: &mut [ShareChange<'_>]) {
+    let is_unread = |change: &ShareChange<'_>| change.function.kind == FunctionKind::UnreadPython;
+    let Some(unread_change) =
+        changes.iter().find(|change| is_unread(change)).map(|change| change.change().abs())
+    else {
+        return;
+    };
+    let python = || changes.iter().filter(|change| change.function.python().is_some());
+    let read_shares = [0, 1].map(|side| python().map(|change| change.shares[side]).sum::<f64>());
+    for change in changes {
+        if is_unread(change) {
+            change.margin += unread_change;
+        } else if change.function.python().is_some() {
+            // A side with no read samples gives NaN, which `max` ignores.
+            let part_of_read = (change.shares[0] / read_shares[0]).max(change.shares[1] / read_shares[1]);
+            change.margin += part_of_read * unread_change;
+        }
+    }
+}
+
 /// Adds the weights of a window's functions to that `side` of `matched`. Returns the window's total weights.
-fn add_window<'a>(matched: &mut MatchedFunctions<'a>, side: usize, window: &'a Window) -> SliceWeights {
+fn add_window<'a>(
+    matched: &mut MatchedFunctions<'a>,
+    side: usize,
+    window: &'a Window,
+    moved: &BTreeMap<ScriptName<'a>, ScriptName<'a>>,
+) -> SliceWeights {
+    let key_of_script = |name: ScriptName<'a>| MatchKey::Script(moved.get(&name).copied().unwrap_or(name));
     let tables = &*window.profile.tables;
     let script_index = ScriptIndex::new(tables);
     let mut totals = NO_WEIGHTS;
@@ -96,7 +127,7 @@ fn add_window<'a>(matched: &mut MatchedFunctions<'a>, side: usize, window: &'a W
         }
         let function = &tables.functions[index];
         let key = match script_index.by_function[index] {
-            Some(script) => MatchKey::Script(script_index.names[script]),
+            Some(script) => key_of_script(script_index.names[script]),
             None => MatchKey::Native(function.identity()),
         };
         let entry =
@@ -108,7 +139,7 @@ fn add_window<'a>(matched: &mut MatchedFunctions<'a>, side: usize, window: &'a W
     }
     // A script function is shown under the same symbol as in the window's own report.
     for script in scripts::functions(&window.profile) {
-        if let Some(entry) = matched.get_mut(&MatchKey::Script(script.name)) {
+        if let Some(entry) = matched.get_mut(&key_of_script(script.name)) {
             entry.shown = script.symbol;
         }
     }

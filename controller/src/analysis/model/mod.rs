@@ -4,6 +4,7 @@
 //! ones, and one called `all_samples` counts all, whatever the filter.
 
 mod counter;
+mod function;
 mod metrics;
 mod process;
 mod profile;
@@ -16,6 +17,7 @@ mod unsampled;
 mod window;
 
 pub use counter::*;
+pub use function::*;
 pub use metrics::{DerivedMetric, MetricKind};
 pub use perftap_common::recording::frame::{CutCause, Missing, MissingStatus, Source, Span, Unit};
 pub use perftap_common::spec::Rate;
@@ -28,4 +30,5 @@ pub use timeline::{CounterSeries, Timeline};
 pub use unsampled::{JobSize, ThreadShare, Unsampled, UnsampledProcess};
 pub use window::Window;
 
+pub use crate::recording::filter::FrameChoice;
 pub use crate::recording::merge::{Amount, ThreadStack};

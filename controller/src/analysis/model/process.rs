@@ -5,6 +5,8 @@ use perftap_common::process::{Pid, Tid};
 
 use super::counter::CounterTotal;
 use super::sample_count::{NoSamples, SampleCount, sample_count};
+use crate::analysis::sum::saturating_sum;
+use crate::recording::merge::Amount;
 
 /// A thread's title shows an earlier name only if that has more than one in this many of its samples.
 const MAX_NAMES_IN_TITLE: u64 = 20;
@@ -40,6 +42,8 @@ pub struct ThreadSummary {
 pub struct ThreadName {
     pub name: String,
     pub samples: u64,
+    /// The weight of `samples`.
+    pub weight: u64,
     pub all_samples: u64,
 }
 
@@ -66,6 +70,10 @@ impl ProcessSummary {
         self.threads.iter().map(|thread| thread.samples).sum()
     }
 
+    pub fn weight(&self) -> u64 {
+        saturating_sum(self.threads.iter().map(ThreadSummary::weight))
+    }
+
     pub fn all_samples(&self) -> u64 {
         self.threads.iter().map(|thread| thread.all_samples).sum()
     }
@@ -76,6 +84,10 @@ impl ProcessSummary {
 }
 
 impl ThreadSummary {
+    pub fn weight(&self) -> u64 {
+        saturating_sum(self.names.iter().map(|name| name.weight))
+    }
+
     pub fn sample_count(&self, process: &ProcessSummary) -> SampleCount {
         sample_count(self.samples, self.all_samples, process.unsampled.as_ref())
     }
@@ -102,12 +114,13 @@ pub struct NameHistory<'a> {
 
 impl<'a> NameHistory<'a> {
     /// Adds the thread's next name, which it may have had before.
-    pub fn add(&mut self, name: &'a str, samples: u64, all_samples: u64) {
+    pub fn add(&mut self, name: &'a str, selected: Amount, all_samples: u64) {
         self.last = name;
         if all_samples > 0 {
-            let unseen = || ThreadName { name: name.into(), samples: 0, all_samples: 0 };
+            let unseen = || ThreadName { name: name.into(), samples: 0, weight: 0, all_samples: 0 };
             let sums = self.sampled.entry(name).or_insert_with(unseen);
-            sums.samples += samples;
+            sums.samples += selected.samples;
+            sums.weight = sums.weight.saturating_add(selected.weight);
             sums.all_samples += all_samples;
         }
     }
@@ -119,7 +132,7 @@ pub fn thread_title<'a>(summaries: impl IntoIterator<Item = &'a ThreadSummary>) 
     let mut history = NameHistory::default();
     for thread in summaries {
         for name in &thread.names {
-            history.add(&name.name, name.samples, name.all_samples);
+            history.add(&name.name, Amount { samples: name.samples, weight: name.weight }, name.all_samples);
         }
         history.last = &thread.name;
     }

@@ -7,9 +7,11 @@
 use std::iter;
 use std::sync::Arc;
 
-use perftap_common::recording::frame::{CutCause, Module};
+use perftap_common::recording::frame::{CutCause, FileOffset};
 
+use super::function::{Function, ModuleFile};
 use crate::analysis::sum::saturating_sum;
+use crate::recording::filter::FrameChoice;
 use crate::recording::merge::{Amount, CallTreeNode, ThreadStack};
 use crate::recording::symbols::SourceLine;
 use crate::support::units;
@@ -25,6 +27,9 @@ pub struct Profile {
 /// The tables that the indices in a window's stacks refer to.
 #[derive(Default)]
 pub struct StackTables {
+    /// The frames that the stacks have. The other tables may have entries that no stack uses.
+    pub frame_choice: FrameChoice,
+    pub modules: Vec<ModuleFile>,
     pub functions: Vec<Function>,
     /// A node's `location` is an index into this.
     pub locations: Vec<SymbolizedLocation>,
@@ -33,12 +38,24 @@ pub struct StackTables {
     pub thread_names: Vec<String>,
 }
 
-/// One instruction, with its functions and its source line.
+/// One instruction or one line of Python, with its functions and its source line.
+#[derive(Clone)]
 pub struct SymbolizedLocation {
     /// These are innermost first, and there is at least one. All but the last are inlined.
     pub frames: Vec<StackFrame>,
     pub line: Option<SourceLine>,
     pub kind: LocationKind,
+    /// This is `None` for code that is in no module.
+    pub address: Option<ModuleOffset>,
+    /// Whether it is machine code whose function has only a placeholder for a name.
+    pub is_unnamed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ModuleOffset {
+    /// An index into the window's modules.
+    pub module: u32,
+    pub offset: FileOffset,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,6 +75,19 @@ pub enum LocationKind {
 }
 
 impl SymbolizedLocation {
+    /// Returns a location that has this one function, and nothing else.
+    pub fn of_function(function: usize, kind: LocationKind) -> Self {
+        Self { frames: vec![StackFrame { function }], line: None, kind, address: None, is_unnamed: false }
+    }
+
+    /// Returns whether the location is a frame of Python, or stands for some.
+    pub fn is_python(&self) -> bool {
+        matches!(
+            self.kind,
+            LocationKind::PythonLine | LocationKind::PythonTrampoline | LocationKind::UnreadPython
+        )
+    }
+
     /// Returns whether the location only says how the stack was unwound, and so counts as no function.
     pub fn is_unwind_mark(&self) -> bool {
         matches!(self.kind, LocationKind::Guess | LocationKind::Cut(_))
@@ -74,15 +104,6 @@ impl SymbolizedLocation {
 pub struct StackFrame {
     /// An index into the window's functions.
     pub function: usize,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Function {
-    pub name: String,
-    /// The name of the module's file, without its directory.
-    pub module: String,
-    /// Whether a perf map named it, as it does the functions of Python and JavaScript.
-    pub is_jit: bool,
 }
 
 impl Profile {
@@ -146,13 +167,21 @@ impl StackTables {
 
     /// Returns the frames of the functions on a stack, innermost first.
     pub fn frames(&self, node: u32) -> impl Iterator<Item = &StackFrame> {
-        let code = self.locations_of(node).filter(|location| !location.is_unwind_mark());
-        code.flat_map(|location| &location.frames)
+        self.code_locations(node).flat_map(|location| &location.frames)
     }
 
     /// Returns a stack's [frames](Self::frames), with one more where the guessed ones begin.
     pub fn drawn_frames(&self, node: u32) -> impl Iterator<Item = &StackFrame> {
         self.locations_of(node).flat_map(SymbolizedLocation::drawn_frames)
+    }
+
+    /// Returns a stack's locations without its marks of unwinding, and without a mark for unread Python frames
+    /// that its trampolines make needless.
+    pub fn code_locations(&self, node: u32) -> impl Iterator<Item = &SymbolizedLocation> {
+        self.locations_of(node).filter(move |location| {
+            let is_needless = location.kind == LocationKind::UnreadPython && self.has_trampolines(node);
+            !location.is_unwind_mark() && !is_needless
+        })
     }
 
     /// Returns whether the native frames of a stack tell its Python functions, whether or not those were read.
@@ -168,20 +197,5 @@ impl StackTables {
     /// Returns the index of the function whose machine code the location is in, which is never an inlined one.
     pub fn own_function(&self, location: u32) -> usize {
         self.locations[location as usize].frames.last().map_or(0, |frame| frame.function)
-    }
-}
-
-impl Function {
-    pub fn is_in_kernel(&self) -> bool {
-        self.module == Module::KERNEL
-    }
-
-    /// Returns the name and the module by which the function is matched with one of another build.
-    ///
-    /// The module is usually empty, since it may be called differently there. Only a placeholder such as
-    /// `[unknown]` keeps its module.
-    pub fn identity(&self) -> (&str, &str) {
-        let is_placeholder = self.name.starts_with('[') && self.name != self.module;
-        (&self.name, if is_placeholder { &self.module } else { "" })
     }
 }

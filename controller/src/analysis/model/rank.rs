@@ -44,7 +44,8 @@ pub struct RankSummary {
 pub struct RankProfile {
     pub samples: u64,
     pub weight: u64,
-    /// The weight in each function's own machine code outside MPI's calls, sorted by function.
+    /// The weight outside MPI's calls, sorted by function. A sample counts for its innermost Python function,
+    /// or else for the function whose machine code it is in.
     pub work: Vec<FunctionWeight>,
 }
 

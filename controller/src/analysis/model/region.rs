@@ -18,6 +18,9 @@ pub struct RegionSummary {
     pub self_wall_ns: u64,
     pub samples: u64,
     pub self_samples: u64,
+    /// The weights of those two.
+    pub weight: u64,
+    pub self_weight: u64,
     pub all_samples: u64,
     pub all_self_samples: u64,
     /// Why it was not sampled, or `None` if some agent that saw it took samples.

@@ -3,6 +3,8 @@
 use perftap_common::recording::frame::{Missing, Source};
 use perftap_common::spec::Rate;
 
+use crate::recording::rates;
+
 /// A number of samples, or the reason why no number should be shown.
 pub type SampleCount = Result<u64, NoSamples>;
 
@@ -20,9 +22,36 @@ pub enum NoSamples {
 /// What a window was sampled on.
 pub struct WindowSampling {
     pub event: String,
+    /// The highest rate of the files that have samples.
     pub rate: Rate,
+    /// The frequencies of those files in ascending order, if they differ. Otherwise this is empty.
+    pub mixed_hertz: Vec<u64>,
     /// The source of the agent that could sample least.
     pub source: Result<Source, Missing>,
+}
+
+impl WindowSampling {
+    /// Returns the CPU time that a sample at the highest rate stands for, if the sampled event is a clock.
+    pub fn cpu_ns_per_sample(&self) -> Option<u64> {
+        rates::is_clock(&self.event).then(|| match self.rate {
+            Rate::Period(period) => period,
+            Rate::Hertz(hertz) => 1_000_000_000 / hertz.max(1),
+        })
+    }
+
+    /// Returns the CPU time that a weight of 1 stands for, if the sampled event is a clock.
+    pub fn cpu_ns_per_weight(&self) -> Option<u64> {
+        self.cpu_ns_per_sample().map(|cpu_ns| if self.mixed_hertz.is_empty() { cpu_ns } else { 1 })
+    }
+
+    /// Returns the frequencies in words, as in `249 and 999 Hz`, if they differ.
+    pub fn describe_mixed_rates(&self) -> Option<String> {
+        match self.mixed_hertz[..] {
+            [low, high] => Some(format!("{low} and {high} Hz")),
+            [low, .., high] => Some(format!("{low} to {high} Hz")),
+            _ => None,
+        }
+    }
 }
 
 impl NoSamples {

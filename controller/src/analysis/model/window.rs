@@ -17,7 +17,9 @@ use super::sample_count::{NoSamples, SampleCount, WindowSampling, sample_count};
 use super::tick_errors::TickErrors;
 use super::timeline::{CounterSeries, Timeline};
 use super::unsampled::Unsampled;
-use crate::recording::merge::StackInSlice;
+use crate::recording::filter::FrameChoice;
+use crate::recording::merge::{Amount, StackInSlice};
+use crate::support::units;
 
 /// The kernel's share of the CPU time is not shown if it can be wrong by more than this many points.
 const MAX_KERNEL_SHARE_MARGIN: f64 = 30.0;
@@ -31,6 +33,8 @@ pub struct Window {
     pub cause: Option<String>,
     /// The filter in words, unless it selects all samples.
     pub filter: Option<String>,
+    /// The frames that the user has asked for. All stacks in the window then have only those.
+    pub frame_choice: Option<FrameChoice>,
 
     /// When the first agent started. This and the next two are `None` if no file says.
     pub start_unix_ns: Option<u64>,
@@ -64,6 +68,11 @@ pub struct Window {
     /// The processes and threads that were not sampled, by their reasons.
     pub unsampled: Vec<Unsampled>,
     pub profile: Profile,
+    /// The same samples with only their script frames, if some have Python's and the user has made no choice.
+    /// The functions of `profile` have the same indices here.
+    pub script_profile: Option<Profile>,
+    /// Whether most samples are of processes that run Python, so that its functions come first in every view.
+    pub is_python_job: bool,
     /// The stacks that threads blocked in: how often, and for how many nanoseconds.
     pub blocked: Profile,
     /// There is one for each of `series`. They have samples and ended spans only if the window was read
@@ -71,7 +80,7 @@ pub struct Window {
     pub timelines: Vec<Timeline>,
     /// The weight of each stack in each time slice, if the window was read with its time slices.
     pub weight_by_slice: Vec<(StackInSlice, u64)>,
-    pub samples_by_cpu: BTreeMap<u32, u64>,
+    pub samples_by_cpu: BTreeMap<u32, Amount>,
 
     /// This is `None` unless some process is a rank.
     pub ranks: Option<Ranks>,
@@ -97,6 +106,38 @@ impl Window {
     /// Returns what was sampled, or `None` if no samples were asked for or some agent could take none.
     pub fn sampled(&self) -> Option<&WindowSampling> {
         self.sampling.as_ref().filter(|sampling| sampling.source.is_ok())
+    }
+
+    /// Returns whether samples stand for different times, so that only their weights can be compared.
+    pub fn has_mixed_rates(&self) -> bool {
+        self.sampling.as_ref().is_some_and(|sampling| !sampling.mixed_hertz.is_empty())
+    }
+
+    /// Returns a function that formats the samples of a task, a rank or a CPU as a share of the window's. That
+    /// function returns `None` if the window has no samples.
+    pub fn task_share_formatter(&self) -> impl Fn(Amount) -> Option<String> + use<> {
+        let (samples, weight, is_weighted) =
+            (self.profile.samples(), self.profile.weight(), self.has_mixed_rates());
+        move |amount| match samples {
+            0 => None,
+            _ if is_weighted => Some(units::share(amount.weight, weight, samples)),
+            _ => Some(units::share(amount.samples, samples, samples)),
+        }
+    }
+
+    /// Returns the number of samples that a share's precision can rely on. With mixed rates, that is the number
+    /// that the lowest rate alone would have given.
+    pub fn effective_samples(&self) -> u64 {
+        let clock = self.sampling.as_ref().filter(|sampling| sampling.cpu_ns_per_sample().is_some());
+        match clock.and_then(|sampling| sampling.mixed_hertz.first()) {
+            Some(hertz) => (self.profile.weight() as f64 * *hertz as f64 / 1e9).ceil() as u64,
+            None => self.profile.samples(),
+        }
+    }
+
+    /// Returns the profile in which script functions call each other directly, if the user's choice allows one.
+    pub fn script_profile_or_all(&self) -> &Profile {
+        self.script_profile.as_ref().unwrap_or(&self.profile)
     }
 
     pub fn all_samples(&self) -> u64 {

@@ -76,6 +76,11 @@ fn check_usage(args: &ExportArgs) -> Result<(), Failure> {
             "--follow gives every sample; choose among them in the plugin, or export once the window has closed",
         ));
     }
+    if args.follow && args.selection.filter.filter().frames.is_some() {
+        return Err(Failure::usage(
+            "--follow gives every frame; export once the window has closed to use --frames",
+        ));
+    }
     Ok(())
 }
 
@@ -93,12 +98,21 @@ fn tell_what_is_missing(format: Format, windows: &[Window], is_off_cpu: bool) {
         console::tell("there are no samples to export; a window has none with -F 0, or while its job sleeps");
     }
     let samplings: Vec<_> = with_stacks.iter().filter_map(|window| window.sampling.as_ref()).collect();
-    let are_sampled_alike =
-        samplings.windows(2).all(|pair| pair[0].event == pair[1].event && pair[0].rate == pair[1].rate);
+    let are_sampled_alike = samplings.windows(2).all(|pair| {
+        pair[0].event == pair[1].event
+            && pair[0].rate == pair[1].rate
+            && pair[0].mixed_hertz == pair[1].mixed_hertz
+    });
     if exporter.mixes_samples && !is_off_cpu && !are_sampled_alike {
         console::tell(
             "the windows were sampled at different rates or on different events, \
              so their samples do not add up; choose one with -w",
+        );
+    }
+    if matches!(format, Format::Perfetto) && with_stacks.iter().any(|window| window.has_mixed_rates()) {
+        console::tell(
+            "processes were sampled at different rates, and Perfetto counts every sample as one; \
+             compare samples only within a process, or record with -F",
         );
     }
     for window in windows.iter().filter(|window| exporter.has_timeline && window.calls_left_out > 0) {

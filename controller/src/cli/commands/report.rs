@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 use perftap_common::metric;
 
 use super::selection::load_selected;
+use crate::analysis::Window;
 use crate::analysis::calls::{self, CallersAndCallees};
-use crate::analysis::{Window, hotness};
 use crate::cli::arguments::ReportArgs;
 use crate::cli::print;
 use crate::output::json::ReportJson;
@@ -26,7 +26,7 @@ pub fn report(args: &ReportArgs) -> Outcome {
     if args.format.json {
         let mut json = ReportJson::new(windows.last().map_or("", |window| &window.session), &windows);
         if args.function.is_some() {
-            json.add_function_views(&windows, &neighbours);
+            json.add_function_views(&neighbours);
         }
         console::emit_json(&json)?;
     } else if let Some(path) = &args.html {
@@ -51,11 +51,11 @@ fn add_metrics(windows: &mut [Window], definitions: &[String]) -> Result<(), Fai
 }
 
 /// Returns the callers and callees of `function` in each window. Fails if no window has that function.
-fn find_neighbours(windows: &[Window], function: Option<&str>) -> Result<Vec<Option<CallersAndCallees>>> {
-    let in_window = |window: &Window| {
-        Some(calls::callers_and_callees(&window.profile, find_function(window, function?)?))
-    };
-    let neighbours: Vec<_> = windows.iter().map(in_window).collect();
+fn find_neighbours<'a>(
+    windows: &'a [Window],
+    function: Option<&str>,
+) -> Result<Vec<Option<CallersAndCallees<'a>>>> {
+    let neighbours: Vec<_> = windows.iter().map(|window| calls::find(window, function?)).collect();
     if let Some(name) = function
         && neighbours.iter().all(Option::is_none)
     {
@@ -67,16 +67,11 @@ fn find_neighbours(windows: &[Window], function: Option<&str>) -> Result<Vec<Opt
     Ok(neighbours)
 }
 
-/// Returns the index of the hottest function that is called `name`, or else of the hottest that contains it.
-fn find_function(window: &Window, name: &str) -> Option<usize> {
-    hotness::by_function(&window.profile)
-        .into_iter()
-        .filter(|hotness| hotness.function.name.contains(name))
-        .max_by_key(|hotness| (hotness.function.name == name, hotness.total.weight))
-        .map(|hotness| hotness.index)
-}
-
-fn render_text(windows: &[Window], neighbours: &[Option<CallersAndCallees>], args: &ReportArgs) -> String {
+fn render_text(
+    windows: &[Window],
+    neighbours: &[Option<CallersAndCallees<'_>>],
+    args: &ReportArgs,
+) -> String {
     let (style, max_rows) = (print::style(), args.top);
     if args.function.is_none() && args.by.is_empty() {
         return match windows {
@@ -88,8 +83,8 @@ fn render_text(windows: &[Window], neighbours: &[Option<CallersAndCallees>], arg
     for (window, neighbours) in windows.iter().zip(neighbours) {
         let mut sections = Vec::new();
         if let Some(neighbours) = neighbours {
-            sections.push(text::calls::render_callers_and_callees(window, neighbours, max_rows, style));
-            sections.push(text::calls::render_lines(window, Some(neighbours.function), max_rows, style));
+            sections.push(text::calls::render_callers_and_callees(neighbours, max_rows, style));
+            sections.push(text::calls::render_lines_of(neighbours, max_rows, style));
         }
         for breakdown in &args.by {
             sections.push(text::breakdown::render(window, *breakdown, max_rows, style));

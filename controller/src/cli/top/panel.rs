@@ -3,10 +3,12 @@
 use std::cmp::Reverse;
 
 use super::scene::{CounterRow, FunctionRow, WindowPanel};
-use crate::analysis::{CounterSeries, CounterTotal, Unit, Window, hotness};
+use crate::analysis::{Amount, CounterSeries, CounterTotal, Function, Unit, Window, hotness, scripts};
+use crate::output::text::names;
 use crate::support::units::{Estimate, estimated_per_second, plural, reading, time};
 
 const MAX_FUNCTIONS: usize = 100;
+const MAX_PLACE_WIDTH: usize = 40;
 
 pub fn of(window: &Window) -> WindowPanel {
     WindowPanel { title: title(window), counters: counter_rows(window), functions: function_rows(window) }
@@ -77,18 +79,30 @@ fn latest_rate(series: &CounterSeries, counter: &str) -> Option<f64> {
     Some(per_second(*amounts.last()? as f64, latest_interval_ns(series)?))
 }
 
+/// Returns a Python job's own functions, each with the native code that it calls, or any other job's native ones.
 fn function_rows(window: &Window) -> Vec<FunctionRow> {
     let total_weight = window.profile.weight();
     let format_share = window.profile.share_formatter();
+    let row = |function: &Function, own: Amount, total: Amount| FunctionRow {
+        bar_length: own.weight as f64 / total_weight as f64,
+        self_share: format_share(own.weight),
+        total_share: format_share(total.weight),
+        name: function.plain_name().into(),
+        module: names::fit_place(function, MAX_PLACE_WIDTH),
+    };
+    if window.is_python_job {
+        let hottest = scripts::functions(&window.profile).into_iter().filter(|script| script.own.samples > 0);
+        return hottest
+            .take(MAX_FUNCTIONS)
+            .map(|script| row(script.symbol, script.own, script.total))
+            .collect();
+    }
     let mut hottest = hotness::by_function(&window.profile);
     hottest.retain(|hotness| hotness.own_code.samples > 0);
     hottest.sort_by_key(|hotness| Reverse(hotness.own_code.weight));
-    let row = |hotness: &hotness::Hotness<'_>| FunctionRow {
-        bar_length: hotness.own_code.weight as f64 / total_weight as f64,
-        self_share: format_share(hotness.own_code.weight),
-        total_share: format_share(hotness.total.weight),
-        name: hotness.function.name.clone(),
-        module: hotness.function.module.clone(),
-    };
-    hottest.iter().take(MAX_FUNCTIONS).map(row).collect()
+    hottest
+        .iter()
+        .take(MAX_FUNCTIONS)
+        .map(|hotness| row(hotness.function, hotness.own_code, hotness.total))
+        .collect()
 }

@@ -8,7 +8,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Table, TableState, Wrap};
 
 use super::scene::{CounterRow, FunctionRow, Scene, SessionRow};
-use crate::output::text::layout::fit;
+use crate::output::text::names::{fit_path, fit_symbol};
 use crate::support::terminal::printable;
 
 const KEY_HELP: &str = "space open or close  l label  d diff the last two  ↑↓ session  q quit";
@@ -112,7 +112,10 @@ fn draw_functions(frame: &mut Frame<'_>, functions: &[FunctionRow], area: Rect, 
     let name_width = usize::from(table_area.width.saturating_sub(other_columns_width)).max(1);
     let numeric = [0, 1];
     let rows = functions.iter().map(|FunctionRow { self_share, total_share, name, module, .. }| {
-        row(&[self_share, total_share, &fit(name, name_width), module], &numeric)
+        row(
+            &[self_share, total_share, &fit_symbol(name, name_width), &fit_path(module, module_width.into())],
+            &numeric,
+        )
     });
     let table = Table::new(rows, [Length(SHARE_WIDTH), Length(SHARE_WIDTH), Fill(1), Length(module_width)])
         .column_spacing(COLUMN_SPACING)

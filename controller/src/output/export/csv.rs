@@ -11,7 +11,9 @@ use crate::analysis::{
     CounterTotal, DerivedMetric, NoSamples, ProcessSummary, RegionSummary, SampleCount, ThreadSummary,
     Window, thread_title,
 };
-use crate::output::json::{Availability, CounterJson, FunctionJson, ScriptFunctionJson, describe_missing};
+use crate::output::json::{
+    Availability, CounterJson, FunctionJson, ScriptFunctionJson, ScriptLineJson, describe_missing,
+};
 use crate::support::terminal::printable;
 
 pub const EXPORTER: Exporter = Exporter {
@@ -102,6 +104,7 @@ impl CsvWriter<'_> {
             self.set_subject("function", function.name, function.module);
             self.write_row("self", Some(function.self_samples), "samples", "")?;
             self.write_row("total", Some(function.total_samples), "samples", "")?;
+            self.write_shares(window, function.self_share, function.total_share)?;
         }
         for script in ScriptFunctionJson::all(&window.profile) {
             let line = script.line.map(|line| format!(":{line}")).unwrap_or_default();
@@ -117,6 +120,22 @@ impl CsvWriter<'_> {
                 "with the native code that it calls",
             )?;
             self.write_row("total", Some(script.total_samples), "samples", "")?;
+            self.write_shares(window, script.self_share, script.total_share)?;
+        }
+        for line in ScriptLineJson::all(&window.profile) {
+            self.set_subject("script line", line.function, &format!("{}:{}", line.file, line.line));
+            self.write_row("self", Some(line.self_samples), "samples", "with the native code that it calls")?;
+            self.write_row("total", Some(line.total_samples), "samples", "")?;
+            self.write_shares(window, line.self_share, line.total_share)?;
+        }
+        Ok(())
+    }
+
+    /// Writes shares only where they do not follow from the numbers of samples.
+    fn write_shares(&mut self, window: &Window, self_share: f64, total_share: f64) -> io::Result<()> {
+        if window.has_mixed_rates() {
+            self.write_row("self share", Some(self_share), "", "")?;
+            self.write_row("total share", Some(total_share), "", "")?;
         }
         Ok(())
     }

@@ -14,9 +14,12 @@ use perftap_common::process::Pid;
 
 use super::exporter::{ExportRequest, Exporter};
 use super::shared::{
-    ThreadKey, caveats, cpu_ns_per_sample, first_start_unix_ns, session_name, thread_titles, window_title,
+    ThreadKey, caveats, cpu_ns_per_sample, cpu_ns_per_weight, first_start_unix_ns, session_name,
+    thread_titles, window_title,
 };
-use crate::analysis::{CounterTotal, ProcessSummary, StackTables, ThreadStack, Timeline, Window};
+use crate::analysis::{
+    CounterTotal, FunctionKind, ProcessSummary, StackTables, ThreadStack, Timeline, Window,
+};
 use crate::output::json::Availability;
 use crate::output::stacks::{TRUNCATED_FRAME, frame_name};
 
@@ -176,7 +179,13 @@ impl<'a> ProfileBuilder<'a> {
     }
 
     fn add_samples(&mut self, timeline: &'a Timeline, window: &Window, stacks: &mut StackCache) {
-        let cpu_delta = CpuDelta::from_nanos(cpu_ns_per_sample(window).unwrap_or(0));
+        let ns_per_weight = cpu_ns_per_weight(window);
+        // The profiler counts whole samples. One at a lower rate counts as several, and its fraction is carried over.
+        let weight_per_count = cpu_ns_per_sample(window)
+            .zip(ns_per_weight)
+            .and_then(|(sample, weight)| sample.checked_div(weight));
+        let weight_per_count = weight_per_count.unwrap_or(1).max(1);
+        let mut carried_weight = 0_u64;
         for sample in &timeline.samples {
             let (pid, tid) = timeline.threads[sample.thread as usize];
             let thread = self.intern_thread(ThreadKey { host: &timeline.host, pid, tid }, window);
@@ -184,8 +193,11 @@ impl<'a> ProfileBuilder<'a> {
                 .entry((thread, sample.stack))
                 .or_insert_with(|| self.intern_stack(thread, sample.stack, &window.profile.tables));
             let time = self.timestamp(timeline.start_unix_ns.saturating_add(sample.after_ns));
-            let weight = sample.weight.try_into().unwrap_or(i32::MAX);
-            self.profile.add_sample(thread, time, stack, cpu_delta, weight);
+            let cpu_delta = CpuDelta::from_nanos(sample.weight.saturating_mul(ns_per_weight.unwrap_or(0)));
+            let weight = carried_weight.saturating_add(sample.weight);
+            carried_weight = weight % weight_per_count;
+            let count = (weight / weight_per_count).try_into().unwrap_or(i32::MAX);
+            self.profile.add_sample(thread, time, stack, cpu_delta, count);
         }
     }
 
@@ -226,7 +238,7 @@ impl<'a> ProfileBuilder<'a> {
             let function = &tables.functions[frame.function];
             let category = if function.is_in_kernel() {
                 self.kernel_category
-            } else if function.is_jit {
+            } else if function.kind != FunctionKind::Native {
                 self.script_category
             } else {
                 self.user_category

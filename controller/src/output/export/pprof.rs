@@ -8,8 +8,8 @@ use prost::Message;
 
 use super::exporter::{ExportRequest, Exporter};
 use super::proto::profile as proto;
-use super::shared::{caveats, cpu_ns_per_sample, first_start_unix_ns, profile_of};
-use crate::analysis::{Rate, Window};
+use super::shared::{caveats, cpu_ns_per_weight, first_start_unix_ns, profile_of};
+use crate::analysis::{Function, Rate, StackTables, SymbolizedLocation, Window};
 use crate::output::stacks::{FastIndexSet, TRUNCATED_FRAME, frame_name};
 use crate::support::terminal::printable;
 
@@ -67,14 +67,14 @@ fn build_profile(request: &ExportRequest<'_>) -> proto::Profile {
 
 /// Returns the module at the root of the heaviest stack. Whole stacks that do not begin in a shared library
 /// are preferred, since those are the stacks of main threads.
-fn guess_main_program<'a>(request: &ExportRequest<'a>) -> Option<&'a str> {
+fn guess_main_program<'a>(request: &ExportRequest<'a>) -> Option<ModuleName<'a>> {
     let mut best = None;
     for window in request.windows {
         let profile = profile_of(window, request.is_off_cpu);
         for (stack, amount) in &profile.stacks {
-            let Some(root) = profile.tables.frames(stack.node).last() else { continue };
-            let module = profile.tables.functions[root.function].module.as_str();
-            let is_main_thread = stack.is_whole && !module.contains(".so");
+            let Some(root) = profile.tables.code_locations(stack.node).last() else { continue };
+            let module = ModuleName::of(root, &profile.tables);
+            let is_main_thread = stack.is_whole && !module.name.contains(".so");
             best = best.max(Some((is_main_thread, amount.weight, module)));
         }
     }
@@ -103,7 +103,7 @@ impl<'a> Weighting<'a> {
             return Some(new("blocked", "nanoseconds", 1));
         }
         let sampling = window.sampled()?;
-        Some(match (cpu_ns_per_sample(window), sampling.rate) {
+        Some(match (cpu_ns_per_weight(window), sampling.rate) {
             (Some(cpu_ns), _) => new("cpu", "nanoseconds", cpu_ns),
             (None, Rate::Period(period)) => new(&sampling.event, "count", period),
             (None, Rate::Hertz(_)) => new(&sampling.event, "count", 1),
@@ -111,16 +111,44 @@ impl<'a> Weighting<'a> {
     }
 }
 
-/// A function, as two indexes into the string table.
+/// What a mapping says of its module.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct ModuleName<'a> {
+    name: &'a str,
+    /// This is empty if the module has none.
+    build_id: &'a str,
+}
+
+impl<'a> ModuleName<'a> {
+    fn of(location: &SymbolizedLocation, tables: &'a StackTables) -> Self {
+        let file = location.address.map(|address| &tables.modules[address.module as usize]);
+        Self {
+            name: &tables.functions[location.frames[0].function].module,
+            build_id: file.and_then(|file| file.build_id.as_deref()).unwrap_or_default(),
+        }
+    }
+}
+
+/// A module, as two indexes into the string table.
+#[derive(PartialEq, Eq, Hash)]
+struct MappingKey {
+    file: u32,
+    build_id: u32,
+}
+
+/// A function, whose name and file are indexes into the string table.
 #[derive(PartialEq, Eq, Hash)]
 struct FunctionKey {
     name: u32,
     file: u32,
+    first_line: u32,
 }
 
 #[derive(PartialEq, Eq, Hash)]
 struct LocationKey {
     mapping: u32,
+    /// The offset of unnamed code in its module. It is 0 for other code, whose instructions are added up by line.
+    address: u64,
     lines: Vec<proto::Line>,
 }
 
@@ -129,8 +157,7 @@ struct LocationKey {
 #[derive(Default)]
 struct ProfileBuilder<'a> {
     strings: FastIndexSet<String>,
-    /// The name of each module, as an index into `strings`.
-    mappings: FastIndexSet<u32>,
+    mappings: FastIndexSet<MappingKey>,
     functions: FastIndexSet<FunctionKey>,
     locations: FastIndexSet<LocationKey>,
     /// The first type is the number of samples.
@@ -142,29 +169,25 @@ impl<'a> ProfileBuilder<'a> {
     fn add_samples(&mut self, window: &Window, is_off_cpu: bool, weighting: &Weighting<'a>) {
         let profile = profile_of(window, is_off_cpu);
         let tables = &profile.tables;
-        let mut location_ids = Vec::with_capacity(tables.locations.len());
-        for place in &tables.locations {
-            let Some(innermost) = place.drawn_frames().first() else {
-                location_ids.push(None);
-                continue;
-            };
-            let module = &tables.functions[innermost.function].module;
-            let names = place.frames.iter().map(|frame| frame_name(&tables.functions[frame.function]));
-            let source = place.line.as_ref().map(|line| (line.file.as_str(), line.number));
-            location_ids.push(Some(self.intern_location(module, names, source)));
-        }
+        // A location gets its id when a stack first has it, since the table also has the frames that were not chosen.
+        let mut location_ids = vec![None; tables.locations.len()];
         let mut window_labels = vec![self.label("window", &window.number.to_string())];
         if let Some(label) = &window.label {
             window_labels.push(self.label("label", label));
         }
         let (weight_index, _) = self.sample_types.insert_full(weighting.sample_type);
         for (stack, amount) in &profile.stacks {
-            let mut locations: Vec<u32> = tables
-                .location_indices(stack.node)
-                .filter_map(|location| location_ids[location as usize])
-                .collect();
+            let mut locations = Vec::new();
+            for index in tables.location_indices(stack.node).map(|index| index as usize) {
+                let location = &tables.locations[index];
+                if !location.drawn_frames().is_empty() {
+                    locations.push(
+                        *location_ids[index].get_or_insert_with(|| self.intern_location(location, tables)),
+                    );
+                }
+            }
             if !stack.is_whole {
-                locations.push(self.intern_location(TRUNCATED_FRAME, [TRUNCATED_FRAME.into()], None));
+                locations.push(self.intern_truncation());
             }
             let mut values = vec![0; self.sample_types.len()];
             values[0] = amount.samples;
@@ -175,27 +198,48 @@ impl<'a> ProfileBuilder<'a> {
         }
     }
 
-    /// Returns the id of the location that has these functions, innermost first. `source` is the file and
-    /// the line of the innermost function. Those of the functions that it was inlined into are not known.
-    fn intern_location(
-        &mut self,
-        module: &str,
-        function_names: impl IntoIterator<Item = String>,
-        mut source: Option<(&str, u32)>,
-    ) -> u32 {
+    /// Returns the id of a location. Only its innermost function has a line, since those of the functions that it
+    /// was inlined into are not known.
+    fn intern_location(&mut self, location: &SymbolizedLocation, tables: &StackTables) -> u32 {
+        let mut source = location.line.as_ref().map(|line| (line.file.as_str(), line.number));
         let mut lines = Vec::new();
-        for name in function_names {
+        for frame in &location.frames {
             let (file, line) = source.take().unwrap_or(("", 0));
-            let function = FunctionKey { name: self.intern_string(&name), file: self.intern_string(file) };
-            lines.push(proto::Line { function: self.functions.insert_full(function).0 as u32 + 1, line });
+            lines.push(proto::Line {
+                function: self.intern_function(&tables.functions[frame.function], file),
+                line,
+            });
         }
-        let mapping = self.intern_mapping(module);
-        self.locations.insert_full(LocationKey { mapping, lines }).0 as u32 + 1
+        let mapping = self.intern_mapping(ModuleName::of(location, tables));
+        let address = location.address.filter(|_| location.is_unnamed).map_or(0, |address| address.offset.0);
+        self.locations.insert_full(LocationKey { mapping, address, lines }).0 as u32 + 1
     }
 
-    fn intern_mapping(&mut self, module: &str) -> u32 {
-        let name = self.intern_string(module);
-        self.mappings.insert_full(name).0 as u32 + 1
+    /// Returns the id of the location that stands in for the root of a truncated stack.
+    fn intern_truncation(&mut self) -> u32 {
+        let function = self.intern_function(&Function::placeholder(TRUNCATED_FRAME), "");
+        let mapping = self.intern_mapping(ModuleName { name: TRUNCATED_FRAME, build_id: "" });
+        let lines = vec![proto::Line { function, line: 0 }];
+        self.locations.insert_full(LocationKey { mapping, address: 0, lines }).0 as u32 + 1
+    }
+
+    /// `file` is that of the sampled line. A Python function has its own, even in a frame that has no line.
+    fn intern_function(&mut self, function: &Function, file: &str) -> u32 {
+        let python = function.python();
+        let key = FunctionKey {
+            name: self.intern_string(&frame_name(function)),
+            file: self.intern_string(python.map_or(file, |python| &python.file)),
+            first_line: python.and_then(|python| python.first_line).unwrap_or(0),
+        };
+        self.functions.insert_full(key).0 as u32 + 1
+    }
+
+    fn intern_mapping(&mut self, module: ModuleName<'_>) -> u32 {
+        let key = MappingKey {
+            file: self.intern_string(module.name),
+            build_id: self.intern_string(module.build_id),
+        };
+        self.mappings.insert_full(key).0 as u32 + 1
     }
 
     fn intern_string(&mut self, text: &str) -> u32 {
@@ -215,20 +259,30 @@ impl<'a> ProfileBuilder<'a> {
         }
         let comments = comments.iter().map(|comment| self.intern_string(comment)).collect();
         // `has_functions` keeps pprof from looking for the binary.
-        let mappings =
-            (1..).zip(self.mappings).map(|(id, file)| proto::Mapping { id, file, has_functions: true });
-        let locations = (1..)
-            .zip(self.locations)
-            .map(|(id, LocationKey { mapping, lines })| proto::Location { id, mapping, lines });
-        let functions = (1..).zip(self.functions).map(|(id, FunctionKey { name, file })| proto::Function {
-            id,
-            name,
-            file,
+        let mut mappings: Vec<proto::Mapping> = (1..)
+            .zip(self.mappings)
+            .map(|(id, MappingKey { file, build_id })| proto::Mapping {
+                id,
+                limit: 0,
+                file,
+                build_id,
+                has_functions: true,
+            })
+            .collect();
+        for location in self.locations.iter().filter(|location| location.address > 0) {
+            let limit = &mut mappings[location.mapping as usize - 1].limit;
+            *limit = location.address.saturating_add(1).max(*limit);
+        }
+        let locations = (1..).zip(self.locations).map(|(id, LocationKey { mapping, address, lines })| {
+            proto::Location { id, mapping, address, lines }
+        });
+        let functions = (1..).zip(self.functions).map(|(id, FunctionKey { name, file, first_line })| {
+            proto::Function { id, name, file, first_line }
         });
         proto::Profile {
             sample_types,
             samples: self.samples,
-            mappings: mappings.collect(),
+            mappings,
             locations: locations.collect(),
             functions: functions.collect(),
             strings: self.strings.into_iter().collect(),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use perftap_common::process::{Pid, Tid};
 
-use crate::analysis::{Profile, Rate, ThreadSummary, Window, thread_title};
+use crate::analysis::{Profile, ThreadSummary, Window, WindowSampling, thread_title};
 
 /// Returns the stacks in which threads blocked if `is_off_cpu`, and otherwise the stacks of the samples.
 pub fn profile_of(window: &Window, is_off_cpu: bool) -> &Profile {
@@ -28,13 +28,14 @@ pub fn window_title(window: &Window) -> String {
     }
 }
 
-/// Returns the CPU time that each sample stands for, if the sampled event is a clock.
+/// Returns the CPU time that a sample at the window's highest rate stands for, if the sampled event is a clock.
 pub fn cpu_ns_per_sample(window: &Window) -> Option<u64> {
-    let sampling = window.sampling.as_ref().filter(|sampling| sampling.event.contains("-clock"))?;
-    Some(match sampling.rate {
-        Rate::Period(period) => period,
-        Rate::Hertz(hertz) => 1_000_000_000 / hertz.max(1),
-    })
+    window.sampling.as_ref()?.cpu_ns_per_sample()
+}
+
+/// Returns the CPU time that a weight of 1 stands for, if the sampled event is a clock.
+pub fn cpu_ns_per_weight(window: &Window) -> Option<u64> {
+    window.sampling.as_ref()?.cpu_ns_per_weight()
 }
 
 /// Returns sentences that say what an export of the window leaves out, and what the window could not see.
@@ -45,6 +46,11 @@ pub fn caveats(window: &Window) -> Vec<String> {
     }
     if window.sampling.is_none() {
         caveats.push("no samples were taken".into());
+    }
+    if let Some(rates) = window.sampling.as_ref().and_then(WindowSampling::describe_mixed_rates) {
+        caveats.push(format!(
+            "processes were sampled at {rates}, so compare their weights and not their samples"
+        ));
     }
     caveats.extend_from_slice(&window.warnings);
     caveats

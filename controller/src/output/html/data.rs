@@ -11,7 +11,8 @@ use super::heat_map::HeatMap;
 use crate::analysis::diff::Diff;
 use crate::analysis::{RegionSummary, Window};
 use crate::output::json::{
-    ByName, CounterJson, CountersJson, DiffJson, IpcJson, ScriptFunctionJson, WindowSummaryJson,
+    ByName, CounterJson, CountersJson, DiffJson, IpcJson, ScriptFunctionJson, ScriptLineJson,
+    WindowSummaryJson,
 };
 use crate::output::text::{ranks, regions};
 
@@ -25,6 +26,7 @@ const MIN_FRAMES_PER_WINDOW: usize = 300;
 const MAX_REGIONS: usize = 500;
 const MAX_THREADS: usize = 10;
 const MAX_SCRIPT_FUNCTIONS: usize = 10;
+const MAX_SCRIPT_LINES: usize = 10;
 
 /// The number of functions that a diff shows although their change could be chance.
 const MAX_INSIGNIFICANT: usize = 3;
@@ -67,10 +69,16 @@ struct PageWindow<'a> {
     headline: Vec<String>,
     /// The call tree of the samples.
     tree: FlatTree,
+    /// The same with only the script frames, if the window has Python's and the user has not chosen frames.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    script_tree: Option<FlatTree>,
+    /// Whether the page begins with `script_tree`.
+    python: bool,
     /// The call tree of the time in which threads were blocked.
     blocked: FlatTree,
     curves: ByName<Curve>,
     script_functions: Vec<ScriptFunctionJson<'a>>,
+    script_lines: Vec<ScriptLineJson<'a>>,
     threads: Vec<PageThread<'a>>,
     regions: Vec<PageRegion<'a>>,
     regions_left_out: usize,
@@ -81,14 +89,22 @@ impl<'a> PageWindow<'a> {
     fn new(window: &'a Window, functions: &mut FunctionTable<'a>, max_frames: usize) -> Self {
         let mut script_functions = ScriptFunctionJson::all(&window.profile);
         script_functions.truncate(MAX_SCRIPT_FUNCTIONS);
+        let mut script_lines = ScriptLineJson::all(&window.profile);
+        script_lines.truncate(MAX_SCRIPT_LINES);
         Self {
             summary: WindowSummaryJson::of(window),
             session: &window.session,
             headline: ranks::headlines(window),
             tree: FlatTree::new(&window.profile, functions, max_frames),
+            script_tree: window
+                .script_profile
+                .as_ref()
+                .map(|profile| FlatTree::new(profile, functions, max_frames / 2)),
+            python: window.is_python_job,
             blocked: FlatTree::new(&window.blocked, functions, max_frames / 4),
             curves: Curve::all(window),
             script_functions,
+            script_lines,
             threads: PageThread::busiest(window),
             regions: regions::longest(window, MAX_REGIONS).map(PageRegion::of).collect(),
             regions_left_out: window.regions.len().saturating_sub(MAX_REGIONS),
@@ -115,7 +131,9 @@ impl<'a> PageThread<'a> {
                 sampled.extend(names.map(|name| (process, thread.tid, name)));
             }
         }
-        sampled.sort_by_key(|(_, _, name)| Reverse(name.samples));
+        sampled.sort_by_key(|(_, _, name)| {
+            Reverse(if window.has_mixed_rates() { name.weight } else { name.samples })
+        });
         let busiest = sampled.into_iter().take(MAX_THREADS).map(|(process, tid, name)| Self {
             name: &name.name,
             tid,

@@ -26,7 +26,7 @@ enum HeatRow<'a> {
         resolution: Option<u64>,
         values: Vec<u64>,
     },
-    /// The weight in a function's own code outside MPI. It is null for a rank that has no count of samples.
+    /// A function's own weight outside MPI. It is null for a rank that has no count of samples.
     Function { name: &'a str, unit: &'static str, values: Vec<Option<u64>> },
 }
 
@@ -43,9 +43,12 @@ impl<'a> HeatMap<'a> {
             rows.push(HeatRow::CpuTime { name: "CPU time", unit: "ns", resolution, values });
         }
         let functions = &window.profile.tables.functions;
+        let is_time = window.has_mixed_rates()
+            && window.sampling.iter().any(|sampling| sampling.cpu_ns_per_weight().is_some());
+        let unit = if is_time { "ns" } else { "" };
         for function in hottest_functions(ranks, functions.len()) {
             let values = ranks.iter().map(|rank| weight_outside_mpi(rank, function)).collect();
-            rows.push(HeatRow::Function { name: &functions[function].name, unit: "", values });
+            rows.push(HeatRow::Function { name: &functions[function].name, unit, values });
         }
         Some(Self {
             ranks: ranks.iter().map(|rank| rank.number).collect(),

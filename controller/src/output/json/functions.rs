@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
-use crate::analysis::calls::{self, CallersAndCallees};
+use crate::analysis::calls::{self, CallersAndCallees, ScriptLine};
 use crate::analysis::{Amount, LocationKind, Profile, StackTables, hotness, scripts};
 
 #[derive(Serialize)]
@@ -96,6 +96,44 @@ impl<'a> SourceLineJson<'a> {
     }
 }
 
+/// A line of Python. Its `self` includes the native code that it calls.
+#[derive(Serialize)]
+pub struct ScriptLineJson<'a> {
+    pub file: &'a str,
+    pub line: u32,
+    /// The qualified name of its function.
+    pub function: &'a str,
+    #[serde(rename = "self")]
+    pub self_samples: u64,
+    #[serde(rename = "total")]
+    pub total_samples: u64,
+    pub self_share: f64,
+    pub total_share: f64,
+}
+
+impl<'a> ScriptLineJson<'a> {
+    /// Returns every line that has samples of its own, hottest first.
+    pub fn all(profile: &'a Profile) -> Vec<Self> {
+        let mut lines = calls::by_script_line(profile);
+        lines.retain(|line| line.own.samples > 0);
+        Self::of(profile, lines)
+    }
+
+    fn of(profile: &'a Profile, lines: Vec<ScriptLine<'a>>) -> Vec<Self> {
+        let total_weight = profile.weight() as f64;
+        let lines = lines.into_iter().map(|ScriptLine { line, own, total }| Self {
+            file: line.file,
+            line: line.number,
+            function: profile.tables.functions[line.function].plain_name(),
+            self_samples: own.samples,
+            total_samples: total.samples,
+            self_share: own.weight as f64 / total_weight,
+            total_share: total.weight as f64 / total_weight,
+        });
+        lines.collect()
+    }
+}
+
 /// A function that was on the stack of a thread when the thread blocked.
 #[derive(Serialize)]
 pub struct BlockedFunctionJson<'a> {
@@ -127,6 +165,9 @@ pub struct CallersAndCalleesJson<'a> {
     function: CallJson<'a>,
     callers: Vec<CallJson<'a>>,
     callees: Vec<CallJson<'a>>,
+    /// Every line of a Python function that is on some stack.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    script_lines: Vec<ScriptLineJson<'a>>,
 }
 
 /// A caller or a callee. Its name is null for a caller that was not found, and for the function's own code.
@@ -138,7 +179,8 @@ struct CallJson<'a> {
 }
 
 impl<'a> CallersAndCalleesJson<'a> {
-    pub fn of(profile: &'a Profile, function_calls: &CallersAndCallees) -> Self {
+    pub fn of(function_calls: &CallersAndCallees<'a>) -> Self {
+        let profile = function_calls.profile;
         let call = |index: Option<usize>, amount: Amount| {
             let function = index.map(|index| &profile.tables.functions[index]);
             CallJson {
@@ -151,6 +193,10 @@ impl<'a> CallersAndCalleesJson<'a> {
             function: call(Some(function_calls.function), function_calls.total),
             callers: function_calls.callers.iter().map(|(index, amount)| call(*index, *amount)).collect(),
             callees: function_calls.callees.iter().map(|(index, amount)| call(*index, *amount)).collect(),
+            script_lines: ScriptLineJson::of(
+                profile,
+                calls::script_lines_of(profile, function_calls.function),
+            ),
         }
     }
 }
@@ -168,6 +214,9 @@ pub struct StackJson<'a> {
     /// The position in `frames` of the first guessed frame.
     #[serde(skip_serializing_if = "Option::is_none")]
     guessed_from: Option<usize>,
+    /// If some of `frames` are unnamed code of a module, this has the offset of each such frame, and null for the others.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    offsets: Vec<Option<u64>>,
     samples: u64,
     weight: u64,
 }
@@ -189,12 +238,22 @@ impl<'a> StackJson<'a> {
                 whole: stack.is_whole,
                 guessed: guessed_from.is_some(),
                 guessed_from,
+                offsets: unnamed_offsets(tables, stack.node),
                 samples: amount.samples,
                 weight: amount.weight,
             });
         }
         stacks
     }
+}
+
+fn unnamed_offsets(tables: &StackTables, node: u32) -> Vec<Option<u64>> {
+    let mut offsets = Vec::new();
+    for location in tables.code_locations(node) {
+        let offset = location.address.filter(|_| location.is_unnamed).map(|address| address.offset.0);
+        offsets.extend(location.frames.iter().map(|_| offset));
+    }
+    if offsets.iter().any(Option::is_some) { offsets } else { Vec::new() }
 }
 
 /// Returns the number of frames that are inward of a stack's first guess, if it has one.
@@ -204,6 +263,7 @@ fn first_guessed_frame(tables: &StackTables, node: u32) -> Option<usize> {
         match location.kind {
             LocationKind::Guess => return Some(frames),
             LocationKind::Cut(_) => {}
+            LocationKind::UnreadPython if tables.has_trampolines(node) => {}
             _ => frames += location.frames.len(),
         }
     }

@@ -16,6 +16,7 @@ mod ranks;
 mod region;
 mod report;
 mod schema;
+mod unnamed;
 mod unsampled;
 mod window;
 
@@ -25,7 +26,7 @@ pub use catalog::CatalogJson;
 pub use checks::ChecksJson;
 pub use counter::{CounterJson, CountersJson};
 pub use diff::DiffJson;
-pub use functions::{FunctionJson, ScriptFunctionJson};
+pub use functions::{FunctionJson, ScriptFunctionJson, ScriptLineJson};
 pub use process::{ProcessJson, ThreadJson};
 pub use region::{IpcJson, RegionJson};
 pub use report::ReportJson;

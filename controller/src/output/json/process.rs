@@ -14,16 +14,21 @@ pub struct ProcessJson<'a> {
     pub rank: Option<u32>,
     pub command: &'a str,
     pub samples: Option<u64>,
+    /// The weight of the samples, if the window's processes were sampled at different rates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight: Option<u64>,
     pub samples_status: Availability,
     pub counters: CountersJson<'a>,
     pub threads: Vec<ThreadJson<'a>>,
 }
 
 impl<'a> ProcessJson<'a> {
-    pub fn of(process: &'a ProcessSummary, window_has_samples: bool) -> Self {
+    pub fn of(process: &'a ProcessSummary, window_has_samples: bool, has_mixed_rates: bool) -> Self {
         let samples = process.sample_count();
-        let threads =
-            process.threads.iter().map(|thread| ThreadJson::of(thread, process, window_has_samples));
+        let threads = process
+            .threads
+            .iter()
+            .map(|thread| ThreadJson::of(thread, process, window_has_samples, has_mixed_rates));
         Self {
             host: &process.host,
             pid: process.pid,
@@ -31,6 +36,7 @@ impl<'a> ProcessJson<'a> {
             command: &process.command,
             samples_status: Availability::of_samples(&samples),
             samples: samples_field(samples, window_has_samples),
+            weight: has_mixed_rates.then(|| process.weight()),
             counters: CounterJson::by_name(&process.counters),
             threads: threads.collect(),
         }
@@ -45,12 +51,20 @@ pub struct ThreadJson<'a> {
     /// The names under which the thread was sampled.
     pub names: Vec<ThreadNameJson<'a>>,
     pub samples: Option<u64>,
+    /// The weight of the samples, if the window's processes were sampled at different rates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight: Option<u64>,
     pub samples_status: Availability,
     pub counters: CountersJson<'a>,
 }
 
 impl<'a> ThreadJson<'a> {
-    fn of(thread: &'a ThreadSummary, process: &ProcessSummary, window_has_samples: bool) -> Self {
+    fn of(
+        thread: &'a ThreadSummary,
+        process: &ProcessSummary,
+        window_has_samples: bool,
+        has_mixed_rates: bool,
+    ) -> Self {
         let samples = thread.sample_count(process);
         Self {
             tid: thread.tid,
@@ -58,6 +72,7 @@ impl<'a> ThreadJson<'a> {
             names: thread.names.iter().map(ThreadNameJson::of).collect(),
             samples_status: Availability::of_samples(&samples),
             samples: samples_field(samples, window_has_samples),
+            weight: has_mixed_rates.then(|| thread.weight()),
             counters: CounterJson::by_name(&thread.counters),
         }
     }

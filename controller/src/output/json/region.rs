@@ -16,6 +16,11 @@ pub struct RegionJson<'a> {
     pub self_wall_ns: u64,
     pub samples: Option<u64>,
     pub self_samples: Option<u64>,
+    /// The weights of those two, if the window's processes were sampled at different rates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    self_weight: Option<u64>,
     /// False if the region may have run unobserved, so that its samples are only those of its children.
     pub has_all_samples: bool,
     pub samples_status: Availability,
@@ -53,6 +58,8 @@ impl<'a> RegionJson<'a> {
             self_wall_ns: region.self_wall_ns,
             samples: samples_field(region.sample_count(), window_has_samples),
             self_samples: samples_field(region.self_sample_count(), window_has_samples),
+            weight: window.has_mixed_rates().then_some(region.weight),
+            self_weight: window.has_mixed_rates().then_some(region.self_weight),
             has_all_samples: region.is_fully_observed,
             samples_status: Availability::of_samples(&region.sample_count()),
             counters: CounterJson::by_name(&region.counters),

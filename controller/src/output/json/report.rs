@@ -29,17 +29,10 @@ impl<'a> ReportJson<'a> {
         report
     }
 
-    /// Adds the `function` field of `report -f` to each window. `windows` are those that the report was
-    /// made of, and `function_calls` has an element for each of them.
-    pub fn add_function_views(
-        &mut self,
-        windows: &'a [Window],
-        function_calls: &[Option<CallersAndCallees>],
-    ) {
-        for ((json, window), function_calls) in self.windows.iter_mut().zip(windows).zip(function_calls) {
-            let view = function_calls
-                .as_ref()
-                .map(|function_calls| CallersAndCalleesJson::of(&window.profile, function_calls));
+    /// Adds the `function` field of `report -f` to each window. `function_calls` has an element for each.
+    pub fn add_function_views(&mut self, function_calls: &[Option<CallersAndCallees<'a>>]) {
+        for (json, function_calls) in self.windows.iter_mut().zip(function_calls) {
+            let view = function_calls.as_ref().map(CallersAndCalleesJson::of);
             json.extra = Some(ExtraField::Function(view));
         }
     }

@@ -7,11 +7,13 @@ use super::availability::Availability;
 use super::by_name::ByName;
 use super::counter::{CounterJson, CountersJson, SeriesJson};
 use super::functions::{
-    BlockedFunctionJson, CallersAndCalleesJson, FunctionJson, ScriptFunctionJson, SourceLineJson, StackJson,
+    BlockedFunctionJson, CallersAndCalleesJson, FunctionJson, ScriptFunctionJson, ScriptLineJson,
+    SourceLineJson, StackJson,
 };
 use super::process::ProcessJson;
 use super::ranks::RanksJson;
 use super::region::RegionJson;
+use super::unnamed::UnnamedModuleJson;
 use super::unsampled::UnsampledJson;
 use crate::analysis::{Rate, Source, Window};
 
@@ -21,7 +23,9 @@ pub struct WindowJson<'a> {
     pub summary: WindowSummaryJson<'a>,
     pub functions: Vec<FunctionJson<'a>>,
     pub script_functions: Vec<ScriptFunctionJson<'a>>,
+    pub script_lines: Vec<ScriptLineJson<'a>>,
     pub lines: Vec<SourceLineJson<'a>>,
+    pub unnamed: Vec<UnnamedModuleJson<'a>>,
     pub processes: Vec<ProcessJson<'a>>,
     /// The counters of each CPU. Only a per-CPU window has any.
     pub cpus: Vec<CpuCountersJson<'a>>,
@@ -69,13 +73,19 @@ impl<'a> WindowJson<'a> {
             summary: WindowSummaryJson::of(window),
             functions: FunctionJson::all(profile),
             script_functions: ScriptFunctionJson::all(profile),
+            script_lines: ScriptLineJson::all(profile),
             lines: SourceLineJson::all(profile),
-            processes: window.processes.iter().map(|process| ProcessJson::of(process, has_samples)).collect(),
+            unnamed: UnnamedModuleJson::all(profile),
+            processes: window
+                .processes
+                .iter()
+                .map(|process| ProcessJson::of(process, has_samples, window.has_mixed_rates()))
+                .collect(),
             cpus: cpus.collect(),
             cpu_samples: window
                 .samples_by_cpu
                 .iter()
-                .map(|(&cpu, &samples)| CpuSamplesJson { cpu, samples })
+                .map(|(&cpu, amount)| CpuSamplesJson { cpu, samples: amount.samples })
                 .collect(),
             series: window.series.iter().map(SeriesJson::of).collect(),
             regions: window
@@ -188,6 +198,9 @@ struct SamplingJson<'a> {
     event: &'a str,
     #[serde(flatten)]
     rate: RateField,
+    /// The frequencies of the window's processes, if they differ. `rate` is then the highest.
+    #[serde(skip_serializing_if = "<[u64]>::is_empty")]
+    frequencies: &'a [u64],
     #[serde(skip_serializing_if = "Option::is_none")]
     user_only: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -216,6 +229,7 @@ impl<'a> SamplesJson<'a> {
                 Rate::Hertz(hertz) => RateField::Frequency(hertz),
                 Rate::Period(period) => RateField::Period(period),
             },
+            frequencies: &sampling.mixed_hertz,
             user_only: sampling.source.as_ref().ok().map(|source| *source == Source::PerfUserOnly),
             why: sampling.source.as_ref().err().map(|missing| missing.why.as_str()),
         });

@@ -1,10 +1,11 @@
 //! The tables of `report --by`, which divide a window's samples and counters in one way or another.
 
-use super::calls::render_lines;
+use super::calls::{render_lines, render_script_lines};
 use super::layout::{self, fit, or_dash};
+use super::names::fit_name_and_file;
 use super::regions;
 use super::tasks::TaskTable;
-use crate::analysis::{FunctionWeight, RankSummary, Window, calls};
+use crate::analysis::{Amount, FunctionWeight, RankSummary, Window, calls};
 use crate::support::terminal::Style;
 use crate::support::units::{count, share, ticks, time};
 
@@ -50,7 +51,7 @@ pub fn render(window: &Window, breakdown: Breakdown, max_rows: usize, style: Sty
         Breakdown::Cpu => render_cpus(window, max_rows, style),
         Breakdown::Region => regions::render_with_all_counters(window, max_rows, style),
         Breakdown::Module => render_modules(window, max_rows, style),
-        Breakdown::Line => render_lines(window, None, max_rows, style),
+        Breakdown::Line => render_all_lines(window, max_rows, style),
     };
     if !lines.is_empty() {
         return lines;
@@ -62,9 +63,22 @@ pub fn render(window: &Window, breakdown: Breakdown, max_rows: usize, style: Sty
         Breakdown::Cpu | Breakdown::Module if window.all_samples() > 0 => "the filter leaves it no samples",
         Breakdown::Cpu | Breakdown::Module => "it has no samples",
         Breakdown::Region => "it has no regions",
+        Breakdown::Line if window.is_python_job => "no sample has a line of Python",
         Breakdown::Line => "no sample is in code that has debug information; build with -g",
     };
     layout::wrap("", &format!("There is no such breakdown of window {}: {reason}.", window.number))
+}
+
+/// Renders the lines of Python and those of native code, beginning with the kind that the job is written in.
+fn render_all_lines(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
+    let profile = &window.profile;
+    let mut tables =
+        vec![render_lines(profile, None, max_rows, style), render_script_lines(profile, max_rows, style)];
+    tables.retain(|table| !table.is_empty());
+    if window.is_python_job {
+        tables.reverse();
+    }
+    tables.join(&String::new())
 }
 
 fn render_tasks(title: &str, tasks: &TaskTable<'_>, max_rows: usize, style: Style) -> Vec<String> {
@@ -75,13 +89,17 @@ fn render_tasks(title: &str, tasks: &TaskTable<'_>, max_rows: usize, style: Styl
 }
 
 fn render_ranks(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
-    let total_samples = window.profile.samples();
+    let format_share = window.task_share_formatter();
     let ranks = window.ranks.as_ref().map_or(&[][..], |ranks| &ranks.each);
     let rows = ranks.iter().map(|rank| {
         vec![
             rank.number.to_string(),
             fit(&rank.host, 12),
-            or_dash(rank.sample_count().ok().and_then(|samples| share_of_samples(samples, total_samples))),
+            or_dash(
+                rank.sample_count()
+                    .ok()
+                    .and_then(|samples| format_share(Amount { samples, weight: rank.selected.weight })),
+            ),
             or_dash(rank.cpu_ns.map(if rank.is_in_ticks { ticks } else { time })),
             or_dash(describe_hottest_outside_mpi(window, rank)),
         ]
@@ -94,14 +112,15 @@ fn render_ranks(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
 fn describe_hottest_outside_mpi(window: &Window, rank: &RankSummary) -> Option<String> {
     let FunctionWeight { function, weight } = rank.selected.work.iter().max_by_key(|entry| entry.weight)?;
     let share = share(*weight, rank.selected.weight, rank.selected.samples);
-    Some(format!("{share:>6} {}", fit(&window.profile.tables.functions[*function].name, 28)))
+    Some(format!("{share:>6} {}", fit_name_and_file(&window.profile.tables.functions[*function], 28)))
 }
 
 fn render_cpus(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
-    let total_samples = window.profile.samples();
-    let rows = window.samples_by_cpu.iter().map(|(cpu, samples)| {
-        vec![cpu.to_string(), count(*samples), or_dash(share_of_samples(*samples, total_samples))]
-    });
+    let format_share = window.task_share_formatter();
+    let rows = window
+        .samples_by_cpu
+        .iter()
+        .map(|(cpu, amount)| vec![cpu.to_string(), count(amount.samples), or_dash(format_share(*amount))]);
     render_top("By CPU", ">>>", &["CPU", "samples", "share"], rows, max_rows, style)
 }
 
@@ -111,10 +130,6 @@ fn render_modules(window: &Window, max_rows: usize, style: Style) -> Vec<String>
         .into_iter()
         .map(|(module, amount)| vec![format_share(amount.weight), fit(module, 68)]);
     render_top("By module", "><", &["self", "module"], rows, max_rows, style)
-}
-
-fn share_of_samples(samples: u64, total_samples: u64) -> Option<String> {
-    (total_samples > 0).then(|| share(samples, total_samples, total_samples))
 }
 
 /// Renders a title, a heading and the first `max_rows` rows, or nothing if there are no rows.

@@ -3,6 +3,7 @@
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, fit, or_dash};
+use super::names::{fit_name, fit_place};
 use crate::analysis::diff::{Diff, FALSE_ALARM_RATE, ShareChange};
 use crate::analysis::{NoSamples, Window};
 use crate::support::terminal::Style;
@@ -53,6 +54,9 @@ fn render_functions(diff: &Diff<'_>, max_functions: usize, style: Style) -> Vec<
     let (mut significant, mut insignificant): (Vec<&ShareChange<'_>>, Vec<_>) =
         diff.functions.iter().partition(|share_change| share_change.is_significant());
     let changed = significant.len();
+    if diff.windows.iter().any(|window| window.is_python_job) {
+        significant.sort_by_key(|share_change| !share_change.is_script);
+    }
     significant.truncate(max_functions);
     insignificant.truncate(MAX_INSIGNIFICANT);
     let shown = [&significant[..], &insignificant[..]].concat();
@@ -88,7 +92,7 @@ fn render_functions(diff: &Diff<'_>, max_functions: usize, style: Style) -> Vec<
 /// Returns a heading, and a row for each function.
 fn function_rows(diff: &Diff<'_>, share_changes: &[&ShareChange<'_>]) -> Vec<Vec<String>> {
     let names: Vec<String> =
-        share_changes.iter().map(|share_change| fit(&share_change.function.name, 30)).collect();
+        share_changes.iter().map(|share_change| fit_name(share_change.function, 30)).collect();
     let name_width = names.iter().map(|name| name.width()).fold("function".len(), usize::max);
     let [samples_a, samples_b] = diff.windows.map(|window| window.profile.samples());
     let decimals = usize::from(samples_a.min(samples_b) > MAX_SAMPLES_FOR_WHOLE_PERCENTS);
@@ -100,7 +104,7 @@ fn function_rows(diff: &Diff<'_>, share_changes: &[&ShareChange<'_>]) -> Vec<Vec
             format_fraction(share_change.shares[0], samples_a),
             format_fraction(share_change.shares[1], samples_b),
             name,
-            fit(&share_change.function.module, NAME_AND_MODULE_WIDTH - name_width),
+            fit_place(share_change.function, NAME_AND_MODULE_WIDTH - name_width),
         ]);
     }
     rows

@@ -1,15 +1,19 @@
-//! The sections of a summary that rank the hottest native functions and script functions.
+//! The sections of a summary that rank the hottest native functions, script functions and operators.
 
 use std::cmp::Reverse;
 
+use unicode_width::UnicodeWidthStr;
+
 use super::layout::{self, SCREEN_WIDTH, fit};
-use crate::analysis::hotness::Hotness;
+use super::names::{fit_name, fit_place};
+use crate::analysis::hotness::{self, Hotness};
 use crate::analysis::scripts::{self, ScriptIndex};
-use crate::analysis::{Amount, Function, Rate, Window};
+use crate::analysis::{Amount, Function, FunctionKind, Rate, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{count, plural};
 
 const MAX_MODULE_WIDTH: usize = 20;
+const MAX_FILE_WIDTH: usize = 30;
 
 /// With fewer samples than this, chance alone can move a share by more than 5 percentage points.
 const ENOUGH_SAMPLES: u64 = 384;
@@ -31,42 +35,64 @@ pub fn render_hottest(
     style: Style,
 ) -> Vec<String> {
     let Some(sampling) = &window.sampling else { return Vec::new() };
-    if sampling.source.is_err() && hotness.is_empty() {
-        return Vec::new();
-    }
-    let origin = match (&window.filter, sampling.rate) {
-        (Some(filter), _) => format!("in {}", fit(filter, 40)),
-        (None, Rate::Hertz(hertz)) => format!("of {} at {hertz} Hz", fit(&sampling.event, 26)),
-        (None, Rate::Period(period)) => format!("of {}, one in {}", fit(&sampling.event, 26), count(period)),
-    };
     if hotness.is_empty() {
-        return vec![format!("{} {origin}", style.bold("No samples"))];
+        let title = format!("{} {}", style.bold("No samples"), describe_origin(window));
+        return if sampling.source.is_err() { Vec::new() } else { vec![title] };
     }
-    let mut hottest: Vec<&Hotness<'_>> =
-        hotness.iter().filter(|hotness| hotness.own_code.samples > 0).collect();
-    hottest.sort_by_key(|hotness| Reverse(hotness.own_code.weight));
-    let rows = hottest.into_iter().take(max_rows).map(|hotness| FunctionRow {
-        function: hotness.function,
-        mostly_in: hotness.mostly_in,
-        own: hotness.own_code,
-        total: hotness.total,
-    });
-    let samples = window.profile.samples();
-    let title = format!(
-        "{} ({} {origin})",
-        style.bold("Hottest functions"),
-        plural(samples as usize, "sample", "samples")
-    );
-    let mut lines = render_table(window, title, rows.collect(), style);
-    if samples < ENOUGH_SAMPLES {
-        // This is the 95% confidence interval of a share of one half, which is the least certain share.
-        let points = 98.0 / (samples as f64).sqrt();
-        lines.push(style.dim(&format!("  With so few samples, a share can be off by {points:.0} points.")));
-    }
+    let title = format!("{} ({})", style.bold("Hottest functions"), describe_samples(window));
+    let mut lines = render_table(window, title, by_own_code(hotness.iter(), max_rows), style);
+    lines.extend(describe_imprecision(window, style));
     lines
 }
 
-/// Ranks script functions, each with the native code that it calls.
+/// Ranks the native functions of a job whose script functions have come first.
+pub fn render_native_below_scripts(
+    window: &Window,
+    hotness: &[Hotness<'_>],
+    max_rows: usize,
+    style: Style,
+) -> Vec<String> {
+    let title = format!("{} (the same samples, by their native code)", style.bold("Hottest functions"));
+    render_table(window, title, by_own_code(hotness.iter(), max_rows), style)
+}
+
+/// Ranks PyTorch's operators. An operator's own samples leave out the operators that it calls.
+pub fn render_operators(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
+    let hotness = hotness::by_function(window.script_profile_or_all());
+    let operators = hotness.iter().filter(|hotness| hotness.function.kind == FunctionKind::Operator);
+    let format_share = window.profile.share_formatter();
+    let mut rows = vec![layout::row(&["self", "total", "operator"])];
+    for FunctionRow { function, own, total, .. } in by_own_code(operators, max_rows) {
+        rows.push(vec![format_share(own.weight), format_share(total.weight), fit(&function.name, 62)]);
+    }
+    if rows.len() == 1 {
+        Vec::new()
+    } else {
+        layout::titled_table(style.bold("Hottest operators"), ">><", rows, style)
+    }
+}
+
+/// Ranks script functions as the first table of a summary, each with the native code that it calls.
+pub fn render_leading_scripts(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
+    let scripts = scripts::functions(&window.profile);
+    let title = format!("{} ({})", style.bold("Hottest script functions"), describe_samples(window));
+    let mut lines = render_table(window, title, script_rows(&scripts, max_rows), style);
+    lines.push(style.dim("  A function's self includes the native code that it calls."));
+    let total_weight = window.profile.weight();
+    let without_scripts =
+        scripts.iter().fold(total_weight, |rest, script| rest.saturating_sub(script.own.weight));
+    if without_scripts > total_weight / 50 {
+        let share = window.profile.share_formatter()(without_scripts);
+        lines
+            .push(style.dim(&format!(
+                "  {share} of the samples have no script frames, as those of native threads."
+            )));
+    }
+    lines.extend(describe_imprecision(window, style));
+    lines
+}
+
+/// Ranks script functions below the native ones, each with the native code that it calls.
 ///
 /// The time of an interpreted function is spent in its interpreter's code, so [`render_hottest`] hides it.
 /// This section appears only if more than a tenth of the samples are hidden in that way.
@@ -77,18 +103,68 @@ pub fn render_hottest_scripts(
     style: Style,
 ) -> Vec<String> {
     let scripts = scripts::functions(&window.profile);
-    let under_scripts: u64 = scripts.iter().map(|script| script.own.samples).sum();
+    let under_scripts = scripts.iter().map(|script| script.own.weight).fold(0, u64::saturating_add);
     let script_indexes = ScriptIndex::new(&window.profile.tables).by_function;
     let compiled_scripts = hotness.iter().filter(|hotness| script_indexes[hotness.index].is_some());
-    let in_compiled_scripts: u64 = compiled_scripts.map(|hotness| hotness.own_code.samples).sum();
-    if under_scripts.saturating_sub(in_compiled_scripts) <= window.profile.samples() / 10 {
+    let in_compiled_scripts =
+        compiled_scripts.map(|hotness| hotness.own_code.weight).fold(0, u64::saturating_add);
+    if under_scripts.saturating_sub(in_compiled_scripts) <= window.profile.weight() / 10 {
         return Vec::new();
     }
-    let rows = scripts.iter().filter(|script| script.own.samples > 0).take(max_rows).map(|script| {
-        FunctionRow { function: script.symbol, mostly_in: None, own: script.own, total: script.total }
-    });
     let title = format!("{} (with the native code that each calls)", style.bold("Hottest script functions"));
-    render_table(window, title, rows.collect(), style)
+    render_table(window, title, script_rows(&scripts, max_rows), style)
+}
+
+fn by_own_code<'a: 'b, 'b>(
+    functions: impl Iterator<Item = &'b Hotness<'a>>,
+    max_rows: usize,
+) -> Vec<FunctionRow<'a>> {
+    let mut hottest: Vec<&Hotness<'a>> = functions.filter(|hotness| hotness.own_code.samples > 0).collect();
+    hottest.sort_by_key(|hotness| Reverse(hotness.own_code.weight));
+    let rows = hottest.into_iter().take(max_rows).map(|hotness| FunctionRow {
+        function: hotness.function,
+        mostly_in: hotness.mostly_in,
+        own: hotness.own_code,
+        total: hotness.total,
+    });
+    rows.collect()
+}
+
+fn script_rows<'a>(scripts: &[scripts::ScriptFunction<'a>], max_rows: usize) -> Vec<FunctionRow<'a>> {
+    let hottest = scripts.iter().filter(|script| script.own.samples > 0).take(max_rows);
+    hottest
+        .map(|script| FunctionRow {
+            function: script.symbol,
+            mostly_in: None,
+            own: script.own,
+            total: script.total,
+        })
+        .collect()
+}
+
+/// Returns a text such as `1,514 samples of cpu-clock at 999 Hz`.
+fn describe_samples(window: &Window) -> String {
+    format!("{} {}", plural(window.profile.samples() as usize, "sample", "samples"), describe_origin(window))
+}
+
+fn describe_origin(window: &Window) -> String {
+    let Some(sampling) = &window.sampling else { return String::new() };
+    match (&window.filter, sampling.describe_mixed_rates(), sampling.rate) {
+        (Some(filter), ..) => format!("in {}", fit(filter, 40)),
+        (None, Some(rates), _) => format!("of {} at {rates}", fit(&sampling.event, 14)),
+        (None, None, Rate::Hertz(hertz)) => format!("of {} at {hertz} Hz", fit(&sampling.event, 26)),
+        (None, None, Rate::Period(period)) => {
+            format!("of {}, one in {}", fit(&sampling.event, 26), count(period))
+        }
+    }
+}
+
+fn describe_imprecision(window: &Window, style: Style) -> Option<String> {
+    let samples = window.effective_samples();
+    // This is the 95% confidence interval of a share of one half, which is the least certain share.
+    let points = 98.0 / (samples as f64).sqrt();
+    (samples < ENOUGH_SAMPLES)
+        .then(|| style.dim(&format!("  With so few samples, a share can be off by {points:.0} points.")))
 }
 
 fn render_table(
@@ -97,21 +173,26 @@ fn render_table(
     functions: Vec<FunctionRow<'_>>,
     style: Style,
 ) -> Vec<String> {
-    let longest_module = functions.iter().map(|row| row.function.module.len()).max().unwrap_or(0);
-    let module_width = longest_module.clamp("module".len(), MAX_MODULE_WIDTH);
-    let name_width = SCREEN_WIDTH - module_width - "  100.0%  100.0%    ".len();
+    let is_python = |row: &FunctionRow<'_>| {
+        row.function.python().is_some() || row.function.kind == FunctionKind::UnreadPython
+    };
+    let (place_heading, max_place_width) = if !functions.is_empty() && functions.iter().all(is_python) {
+        ("file", MAX_FILE_WIDTH)
+    } else {
+        ("module", MAX_MODULE_WIDTH)
+    };
+    let places: Vec<String> = functions.iter().map(|row| fit_place(row.function, max_place_width)).collect();
+    let place_width = places.iter().map(|place| place.width()).fold(place_heading.len(), usize::max);
+    let name_width = SCREEN_WIDTH - place_width - "  100.0%  100.0%    ".len();
     let format_share = window.profile.share_formatter();
-    let mut rows = vec![layout::row(&["self", "total", "function", "module"])];
-    for FunctionRow { function, mostly_in, own, total } in functions {
+    let mut rows = vec![layout::row(&["self", "total", "function", place_heading])];
+    for (FunctionRow { function, mostly_in, own, total }, place) in functions.into_iter().zip(places) {
         let with_inlined = mostly_in
             .map(|inlined| format!("{} > {}", function.name, inlined.name))
             .filter(|both_names| both_names.len() <= name_width);
-        rows.push(vec![
-            format_share(own.weight),
-            format_share(total.weight),
-            fit(with_inlined.as_ref().unwrap_or(&function.name), name_width),
-            fit(&function.module, module_width),
-        ]);
+        let name =
+            with_inlined.map_or_else(|| fit_name(function, name_width), |names| fit(&names, name_width));
+        rows.push(vec![format_share(own.weight), format_share(total.weight), name, place]);
     }
     layout::titled_table(title, ">><<", rows, style)
 }

@@ -12,6 +12,7 @@ pub mod doctor;
 mod functions;
 pub mod layout;
 pub mod list;
+pub mod names;
 mod off_cpu;
 pub mod overview;
 pub mod ranks;

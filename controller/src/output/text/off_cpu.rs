@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use perftap_common::metric::OFF_CPU;
 
 use super::layout::{self, fit};
+use super::names::fit_name_and_file;
 use crate::analysis::{self, Amount, Function, Profile, ThreadStack, ThreadSummary, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{count, time};
@@ -97,7 +98,12 @@ pub fn render_stacks(window: &Window, max_rows: usize, style: Style) -> Vec<Stri
     let mut rows = vec![layout::row(&["blocked", "times", "in"])];
     for (call, amount) in calls.into_iter().take(max_rows) {
         let functions = [call.caller, call.callee].into_iter().flatten();
-        let names: Vec<&str> = functions.map(|function| &*blocked.tables.functions[function].name).collect();
+        // The system library's function comes last and has a short name, so it is the caller's that gives way.
+        let mut names: Vec<String> = Vec::new();
+        for function in functions.rev() {
+            let width = names.first().map_or(54, |callee| 51_usize.saturating_sub(callee.len()).max(26));
+            names.insert(0, fit_name_and_file(&blocked.tables.functions[function], width));
+        }
         rows.push(vec![time(amount.weight), count(amount.samples), fit(&names.join(" > "), 54)]);
     }
     layout::titled_table(style.bold("Longest blocked"), ">><", rows, style)

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use indexmap::IndexSet;
 
 use super::layout::{self, SCREEN_WIDTH, fit, or_dash};
+use super::names::{fit_name_and_file, fit_symbol};
 use crate::analysis::{DerivedMetric, MetricKind, Unit, Window, hotness, scripts};
 use crate::support::terminal::Style;
 use crate::support::units::{Estimate, brief, count, is_in_ticks, ticks, time};
@@ -70,8 +71,14 @@ fn render_as_columns(windows: &[Window], style: Style) -> Vec<String> {
     table.add_counters();
     let samples = windows.iter().map(|window| Some(brief(window.sample_count().ok()?, Unit::Events)));
     table.add_row("samples", samples);
-    table.add_functions(None, native_weights(windows));
-    table.add_functions(Some("with native code:"), script_weights(windows));
+    let script_weights = script_weights(windows, table.name_width);
+    if windows.iter().any(|window| window.is_python_job) {
+        table.add_functions(Some("with native code:"), script_weights);
+        table.add_functions(Some("native code alone:"), native_weights(windows));
+    } else {
+        table.add_functions(None, native_weights(windows));
+        table.add_functions(Some("with native code:"), script_weights);
+    }
     layout::table("<>>>>>", table.rows, style)
 }
 
@@ -137,7 +144,9 @@ impl<'a> SideBySide<'a> {
             return;
         }
         hottest.sort_by(|(name_a, weights_a), (name_b, weights_b)| {
-            largest_share(weights_b).total_cmp(&largest_share(weights_a)).then(name_a.cmp(name_b))
+            largest_share(weights_b)
+                .total_cmp(&largest_share(weights_a))
+                .then((name_a, weights_a).cmp(&(name_b, weights_b)))
         });
         self.rows.push(Vec::new());
         if let Some(heading) = heading {
@@ -147,16 +156,16 @@ impl<'a> SideBySide<'a> {
         for (name, weights) in hottest.into_iter().take(MAX_FUNCTIONS) {
             let share_cell =
                 |window: usize| (totals[window] > 0).then(|| formatters[window](weights[window]));
-            self.add_row(&name, (0..weights.len()).map(share_cell));
+            self.add_row(&fit_symbol(&name, self.name_width), (0..weights.len()).map(share_cell));
         }
     }
 }
 
 /// The own weight of each function in each window, by the name that the table shows for it.
-type FunctionWeights = HashMap<String, Vec<u64>>;
+type FunctionWeights = Vec<(String, Vec<u64>)>;
 
 fn native_weights(windows: &[Window]) -> FunctionWeights {
-    let mut functions = FunctionWeights::new();
+    let mut functions: HashMap<String, Vec<u64>> = HashMap::new();
     for (index, window) in windows.iter().enumerate() {
         for hotness in hotness::by_function(&window.profile) {
             let (name, module) = hotness.function.identity();
@@ -165,17 +174,17 @@ fn native_weights(windows: &[Window]) -> FunctionWeights {
             weights[index] = weights[index].saturating_add(hotness.own_code.weight);
         }
     }
-    functions
+    functions.into_iter().collect()
 }
 
 /// Script functions are matched by their source, since each window may have another compiled version.
-fn script_weights(windows: &[Window]) -> FunctionWeights {
+fn script_weights(windows: &[Window], name_width: usize) -> FunctionWeights {
     let mut functions = HashMap::new();
     for (index, window) in windows.iter().enumerate() {
         for script in scripts::functions(&window.profile) {
-            let (_title, weights) = functions
-                .entry(script.name)
-                .or_insert_with(|| (script.symbol.name.clone(), vec![0_u64; windows.len()]));
+            let (_title, weights) = functions.entry(script.name).or_insert_with(|| {
+                (fit_name_and_file(script.symbol, name_width), vec![0_u64; windows.len()])
+            });
             weights[index] = weights[index].saturating_add(script.own.weight);
         }
     }
@@ -195,8 +204,12 @@ fn counter_cell(window: &Window, name: &str) -> Option<String> {
 }
 
 fn hottest_function_cell(window: &Window) -> Option<String> {
-    let hottest =
-        hotness::by_function(&window.profile).into_iter().max_by_key(|hotness| hotness.own_code.weight)?;
+    let (function, own) = if window.is_python_job {
+        scripts::functions(&window.profile).first().map(|script| (script.symbol, script.own))?
+    } else {
+        let functions = hotness::by_function(&window.profile).into_iter();
+        functions.map(|hotness| (hotness.function, hotness.own_code)).max_by_key(|(_, own)| own.weight)?
+    };
     let format_share = window.profile.share_formatter();
-    Some(format!("{:>6} {}", format_share(hottest.own_code.weight), fit(&hottest.function.name, 23)))
+    Some(format!("{:>6} {}", format_share(own.weight), fit_name_and_file(function, 23)))
 }

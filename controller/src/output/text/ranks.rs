@@ -1,6 +1,7 @@
 //! The text about a window's ranks: how many took part, how far apart they started, and which differ.
 
 use super::layout::{self, fit};
+use super::names::fit_name_and_file;
 use crate::analysis::{Outlier, Spread, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{plural, reading, time};
@@ -57,7 +58,9 @@ fn describe_outlier(window: &Window, outlier: &Outlier) -> String {
     };
     let names: Vec<String> = functions
         .iter()
-        .map(|blamed| format!("`{}`", fit(&window.profile.tables.functions[blamed.function].name, 50)))
+        .map(|blamed| {
+            format!("`{}`", fit_name_and_file(&window.profile.tables.functions[blamed.function], 50))
+        })
         .collect();
     let location = match functions.first() {
         None => String::new(),

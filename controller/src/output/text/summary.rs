@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use super::layout::{self, fit};
 use super::tasks::TaskTable;
 use super::{calls, counters, functions, off_cpu, ranks, regions};
-use crate::analysis::hotness::{self, Hotness};
-use crate::analysis::{self, DerivedMetric, Window};
+use crate::analysis::{self, DerivedMetric, FrameChoice, Window};
+use crate::analysis::{hotness, scripts};
 use crate::support::terminal::Style;
 use crate::support::units::{count, plural, time};
 
@@ -20,27 +20,13 @@ const MAX_BLOCKED_STACKS: usize = 4;
 
 /// Renders the summary that is printed when a window closes.
 pub fn render(window: &Window, style: Style) -> String {
-    render_with_details(window, &hotness::by_function(&window.profile), MAX_FUNCTIONS, Vec::new(), style)
+    render_summary(window, MAX_FUNCTIONS, false, style)
 }
 
 /// Renders the summary with `max_functions` functions, the callers and callees of the hottest function,
 /// and the hottest source lines.
 pub fn render_in_depth(window: &Window, max_functions: usize, style: Style) -> String {
-    let hotness = hotness::by_function(&window.profile);
-    let mut details = Vec::new();
-    if let Some(hottest) =
-        hotness.iter().max_by_key(|hotness| (hotness.own_code.weight, Reverse(hotness.index)))
-    {
-        let function_calls = analysis::calls::callers_and_callees(&window.profile, hottest.index);
-        details.push(calls::render_callers_and_callees(
-            window,
-            &function_calls,
-            MAX_CALLERS_OR_CALLEES,
-            style,
-        ));
-    }
-    details.push(calls::render_lines(window, None, max_functions.div_ceil(2), style));
-    render_with_details(window, &hotness, max_functions, details, style)
+    render_summary(window, max_functions, true, style)
 }
 
 /// Renders only the given sections, between the window's heading and its warnings.
@@ -52,14 +38,7 @@ pub fn render_sections(window: &Window, sections: Vec<Vec<String>>, style: Style
     layout::join_sections([vec![heading], sections, vec![render_warnings(window, style)]].concat())
 }
 
-/// Renders the summary, with the sections in `details` after the tables of functions.
-fn render_with_details(
-    window: &Window,
-    hotness: &[Hotness<'_>],
-    max_functions: usize,
-    details: Vec<Vec<String>>,
-    style: Style,
-) -> String {
+fn render_summary(window: &Window, max_functions: usize, is_in_depth: bool, style: Style) -> String {
     let metrics = window.metrics();
     let mut sections = vec![
         render_heading(window, &metrics, style),
@@ -67,10 +46,13 @@ fn render_with_details(
         counters::render_metrics(&metrics),
         counters::render_cpus(window, style),
         ranks::render_spread(window, style),
-        functions::render_hottest(window, hotness, max_functions, style),
-        functions::render_hottest_scripts(window, hotness, max_functions.div_ceil(2), style),
     ];
-    sections.extend(details);
+    let wants_scripts = window.is_python_job || window.frame_choice == Some(FrameChoice::Script);
+    if wants_scripts && !scripts::functions(&window.profile).is_empty() {
+        sections.extend(render_scripts_first(window, max_functions, is_in_depth, style));
+    } else {
+        sections.extend(render_native_first(window, max_functions, is_in_depth, style));
+    }
     sections.extend([
         regions::render(window, MAX_REGIONS.max(max_functions), style),
         render_busiest_tasks(window, style),
@@ -79,6 +61,61 @@ fn render_with_details(
         render_warnings(window, style),
     ]);
     layout::join_sections(sections)
+}
+
+/// Renders the sections about the samples of a Python job.
+fn render_scripts_first(
+    window: &Window,
+    max_functions: usize,
+    is_in_depth: bool,
+    style: Style,
+) -> Vec<Vec<String>> {
+    // There are more tables than for a native job, so each is shorter.
+    let half = max_functions.div_ceil(2);
+    let mut sections = vec![
+        functions::render_leading_scripts(window, if is_in_depth { max_functions } else { half + 2 }, style),
+        calls::render_script_lines(&window.profile, half, style),
+        functions::render_operators(window, half, style),
+    ];
+    let profile = window.script_profile_or_all();
+    let script_functions = scripts::functions(profile);
+    if let Some(hottest) = script_functions.iter().find(|script| is_in_depth && script.name.file.is_some())
+        && let Some(index) = profile.tables.functions.iter().position(|function| function == hottest.symbol)
+    {
+        let function_calls = analysis::calls::callers_and_callees(profile, index);
+        sections.push(calls::render_callers_and_callees(&function_calls, MAX_CALLERS_OR_CALLEES, style));
+    }
+    if window.frame_choice != Some(FrameChoice::Script) {
+        let hotness = hotness::by_function(&window.profile);
+        sections.push(functions::render_native_below_scripts(window, &hotness, half, style));
+    }
+    sections
+}
+
+/// Renders the sections about the samples of any other job.
+fn render_native_first(
+    window: &Window,
+    max_functions: usize,
+    is_in_depth: bool,
+    style: Style,
+) -> Vec<Vec<String>> {
+    let hotness = hotness::by_function(&window.profile);
+    let half = max_functions.div_ceil(2);
+    let mut sections = vec![
+        functions::render_hottest(window, &hotness, max_functions, style),
+        functions::render_hottest_scripts(window, &hotness, half, style),
+    ];
+    if is_in_depth {
+        if let Some(hottest) =
+            hotness.iter().max_by_key(|hotness| (hotness.own_code.weight, Reverse(hotness.index)))
+        {
+            let function_calls = analysis::calls::callers_and_callees(&window.profile, hottest.index);
+            sections.push(calls::render_callers_and_callees(&function_calls, MAX_CALLERS_OR_CALLEES, style));
+        }
+        sections.push(calls::render_lines(&window.profile, None, half, style));
+        sections.push(calls::render_script_lines(&window.profile, half, style));
+    }
+    sections
 }
 
 fn render_heading(window: &Window, metrics: &[DerivedMetric], style: Style) -> Vec<String> {

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 
 use super::layout::{self, fit, or_dash};
-use crate::analysis::{self, CounterTotal, SampleCount, ThreadName, Window};
+use crate::analysis::{self, Amount, CounterTotal, SampleCount, ThreadName, Window};
 use crate::support::terminal::Style;
-use crate::support::units::{count, plural, share, ticks, time};
+use crate::support::units::{count, plural, ticks, time};
 
 const NAME_WIDTH: usize = 28;
 
@@ -15,6 +15,7 @@ struct Task<'a> {
     name: String,
     host: &'a str,
     samples: SampleCount,
+    weight: u64,
     counters: &'a [CounterTotal],
     /// The names under which a renamed thread was sampled. Any other task has none.
     names: &'a [ThreadName],
@@ -34,6 +35,7 @@ impl<'a> TaskTable<'a> {
             name: analysis::thread_title([process.main_thread()]),
             host: &process.host,
             samples: process.sample_count(),
+            weight: process.weight(),
             counters: &process.counters,
             names: &[],
         });
@@ -48,6 +50,7 @@ impl<'a> TaskTable<'a> {
                 name: thread.name.clone(),
                 host: &process.host,
                 samples: thread.sample_count(process),
+                weight: thread.weight(),
                 counters: &thread.counters,
                 names: if thread.is_renamed() { &thread.names } else { &[] },
             }));
@@ -57,7 +60,9 @@ impl<'a> TaskTable<'a> {
 
     fn sorted(window: &'a Window, id_heading: &'static str, mut tasks: Vec<Task<'a>>) -> Self {
         tasks.sort_by_key(|task| {
-            Reverse((task.samples.clone().unwrap_or(0), analysis::cpu_ns(task.counters)))
+            let samples =
+                if window.has_mixed_rates() { task.weight } else { task.samples.clone().unwrap_or(0) };
+            Reverse((samples, analysis::cpu_ns(task.counters)))
         });
         Self { window, id_heading, tasks }
     }
@@ -69,10 +74,9 @@ impl<'a> TaskTable<'a> {
     /// Renders the `max_tasks` busiest tasks. A renamed thread also gets a row for each of its busiest
     /// names, up to the same number.
     pub fn render(&self, title: String, max_tasks: usize, style: Style) -> Vec<String> {
-        let total_samples = self.window.profile.samples();
-        let share_cell = |samples: SampleCount| match samples {
-            Ok(samples) if total_samples > 0 => share(samples, total_samples, total_samples),
-            _ => or_dash(None),
+        let format_share = self.window.task_share_formatter();
+        let share_cell = |samples: SampleCount, weight: u64| {
+            or_dash(samples.ok().and_then(|samples| format_share(Amount { samples, weight })))
         };
         let mut rows = vec![layout::row(&[self.id_heading, "name", "samples", "CPU time", "page-faults"])];
         for task in self.tasks.iter().take(max_tasks) {
@@ -83,7 +87,7 @@ impl<'a> TaskTable<'a> {
             rows.push(vec![
                 task.id.to_string(),
                 self.name_cell(task),
-                share_cell(task.samples.clone()),
+                share_cell(task.samples.clone(), task.weight),
                 or_dash(cpu_time),
                 or_dash(analysis::counter_value(task.counters, "page-faults").map(count)),
             ]);
@@ -91,7 +95,7 @@ impl<'a> TaskTable<'a> {
             names.sort_by_key(|name| Reverse(name.samples));
             for name in names.into_iter().take(max_tasks) {
                 let indented = format!("  {}", fit(&name.name, NAME_WIDTH - 2));
-                rows.push(vec![task.id.to_string(), indented, share_cell(name.sample_count())]);
+                rows.push(vec![task.id.to_string(), indented, share_cell(name.sample_count(), name.weight)]);
             }
         }
         layout::titled_table(title, "><>>>", rows, style)

@@ -25,8 +25,7 @@ mod types;
 
 pub use debuginfod::Downloads;
 pub use lookup::symbolize_windows;
-pub use types::{AddressInfo, SourceLine, WindowSymbols};
 #[cfg(any(test, feature = "fuzzing"))]
-pub use types::{Detail, ModuleSymbols};
-#[allow(unused_imports)]
+pub use types::Detail;
+pub use types::{AddressInfo, ModuleSymbols, SourceLine, WindowSymbols};
 pub use types::{Unnamed, build_id};

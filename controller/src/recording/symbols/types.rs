@@ -1,5 +1,4 @@
 //! The results of symbolization, and the reasons why a module can have none.
-#![allow(dead_code)]
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;

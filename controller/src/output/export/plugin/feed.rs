@@ -9,7 +9,7 @@ use perftap_common::process::Pid;
 use super::library::Plugin;
 use super::record::{PluginRecord, RecordKind, SharedCString, c_string};
 use crate::analysis::{CounterSeries, StackTables, ThreadStack, Timeline, Window};
-use crate::output::export::shared::caveats;
+use crate::output::export::shared::{caveats, cpu_ns_per_weight};
 use crate::output::json::CounterJson;
 use crate::output::stacks::{TRUNCATED_FRAME, frame_name};
 
@@ -78,6 +78,7 @@ impl WindowFeed {
                     rank: rank_of(pid),
                     time_unix_ns: timeline.start_unix_ns.saturating_add(sample.after_ns),
                     value: sample.weight,
+                    duration_ns: sample.weight.saturating_mul(cpu_ns_per_weight(window).unwrap_or(0)),
                     name: Some(names.thread(sample.stack)),
                     frames: names.frames(sample.stack),
                     ..template.clone()

@@ -55,8 +55,13 @@ pub struct Label {
 pub struct Mapping {
     #[prost(uint32, tag = "1")]
     pub id: u32,
+    /// The end of the mapping, which begins at 0 so that an address is an offset in the file.
+    #[prost(uint64, tag = "3")]
+    pub limit: u64,
     #[prost(uint32, tag = "5")]
     pub file: u32,
+    #[prost(uint32, tag = "6")]
+    pub build_id: u32,
     #[prost(bool, tag = "7")]
     pub has_functions: bool,
 }
@@ -67,6 +72,8 @@ pub struct Location {
     pub id: u32,
     #[prost(uint32, tag = "2")]
     pub mapping: u32,
+    #[prost(uint64, tag = "3")]
+    pub address: u64,
     /// A line for each function at this address, innermost first.
     #[prost(message, repeated, tag = "4")]
     pub lines: Vec<Line>,
@@ -80,6 +87,8 @@ pub struct Function {
     pub name: u32,
     #[prost(uint32, tag = "4")]
     pub file: u32,
+    #[prost(uint32, tag = "5")]
+    pub first_line: u32,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, prost::Message)]

@@ -1,0 +1,88 @@
+//! The functions on a window's stacks, and the modules that hold them.
+
+use perftap_common::recording::frame::Module;
+
+use crate::recording::symbols::Unnamed;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Function {
+    /// The name on stacks. For a Python function it is `py::NAME:FILE`, as it is in perf.
+    pub name: String,
+    /// The name of the module's file, without its directory.
+    pub module: String,
+    pub kind: FunctionKind,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub enum FunctionKind {
+    #[default]
+    Native,
+    /// Generated code that a perf map or a jitdump has named, other than Python's trampolines.
+    Jit,
+    Python(Box<PythonFunction>),
+    /// The placeholder for the Python frames that could not be read.
+    UnreadPython,
+    /// An operator of PyTorch under its public name, which only a stack of script frames has.
+    Operator,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PythonFunction {
+    /// The qualified name, or before Python 3.11 the bare one.
+    pub name: String,
+    pub file: String,
+    /// This is `None` if only a trampoline has told of the function.
+    pub first_line: Option<u32>,
+}
+
+/// An executable or a shared library of the job, or the kernel.
+#[derive(Clone)]
+pub struct ModuleFile {
+    /// The path without its directory.
+    pub name: String,
+    pub path: String,
+    /// The build id in hex.
+    pub build_id: Option<String>,
+    /// Why its code lacks names, if some does.
+    pub why_unnamed: Unnamed,
+}
+
+impl Function {
+    /// Returns a function that stands for no particular code, and is its own module.
+    pub fn placeholder(name: &str) -> Self {
+        Self { name: name.into(), module: name.into(), kind: FunctionKind::Native }
+    }
+
+    pub fn is_in_kernel(&self) -> bool {
+        self.module == Module::KERNEL
+    }
+
+    pub fn python(&self) -> Option<&PythonFunction> {
+        match &self.kind {
+            FunctionKind::Python(python) => Some(python),
+            _ => None,
+        }
+    }
+
+    /// Returns the name that a programmer would use, which for a Python function leaves out its file.
+    pub fn plain_name(&self) -> &str {
+        self.python().map_or(&self.name, |python| &python.name)
+    }
+
+    /// Returns whether `name` is the name on stacks, or the qualified or the bare name of a Python function.
+    pub fn is_called(&self, name: &str) -> bool {
+        let is_python_name = |python: &PythonFunction| {
+            python.name.strip_suffix(name).is_some_and(|scope| scope.is_empty() || scope.ends_with('.'))
+        };
+        self.name == name || self.python().is_some_and(is_python_name)
+    }
+
+    /// Returns the name and the module by which the function is matched with one of another build.
+    ///
+    /// The module is usually empty, since it may be called differently there. Only a placeholder such as
+    /// `[unknown]` keeps its module.
+    pub fn identity(&self) -> (&str, &str) {
+        let is_placeholder = self.name.starts_with('[') && self.name != self.module;
+        (&self.name, if is_placeholder { &self.module } else { "" })
+    }
+}
