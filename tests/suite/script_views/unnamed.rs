@@ -18,7 +18,7 @@ fn unnamed_code_keeps_its_module_its_offset_and_its_build_id() {
         window["unnamed"],
         json!([{"module": "libz.so", "path": "/made-up/libz.so", "build_id": "deadbeef", "self": 40, "addresses": addresses}])
     );
-    assert_eq!(window["stacks"][0]["offsets"], json!([0x1234, 0x2000, null]));
+    assert_eq!(window["stacks"][1]["offsets"], json!([0x1234, 0x2000, null]));
     if have_program("go") {
         let raw = lab.sh("perftap export --format pprof -o pprof && go tool pprof -raw pprof").out;
         assert_says(&raw, &["0x1234 M=2 [unknown in libz.so]", "libz.so deadbeef"]);
