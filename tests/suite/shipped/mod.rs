@@ -168,6 +168,7 @@ fn an_openmp_loop_has_the_name_of_its_function_in_the_source() {
         let window = record(&lab);
         let functions = window["functions"].to_string();
         assert!(total_share(&window, function) > 0.7, "{compiler}: {functions}");
+        assert_eq!(window.function("solver::damped", "self") > 0, compiler == "gfortran -g", "{functions}");
         assert!(!functions.contains("_omp_fn") && !functions.contains("_MOD_"), "{compiler}: {functions}");
     }
 }

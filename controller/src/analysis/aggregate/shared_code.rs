@@ -6,11 +6,12 @@ use std::collections::BTreeMap;
 use perftap_common::recording::frame::Location;
 
 use crate::analysis::sum::saturating_sum;
-use crate::recording::merge::MergedStacks;
+use crate::recording::merge::{Amount, MergedStacks};
 use crate::recording::symbols::{AddressInfo, WindowSymbols};
 
-/// Shared code is mentioned if at least one in this many samples falls in it.
+/// Shared code is mentioned if at least one in this many samples falls in it, and more than a stray few.
 const MIN_SHARE_DIVISOR: u64 = 100;
+const MIN_SAMPLES: u64 = 10;
 const MAX_WARNINGS: usize = 3;
 const MAX_OTHERS_NAMED: usize = 2;
 
@@ -29,20 +30,20 @@ pub fn describe_shared_code(stacks: &MergedStacks, symbols: &WindowSymbols) -> V
         _ => None,
     };
     let infos: Vec<Option<&AddressInfo>> = stacks.locations.iter().map(info_at).collect();
-    let mut weights: BTreeMap<SharedCode<'_>, u64> = BTreeMap::new();
+    let mut amounts: BTreeMap<SharedCode<'_>, Amount> = BTreeMap::new();
     for (stack, amount) in &stacks.sums.samples {
         if let Some(info) = infos[stacks.nodes[stack.node as usize].location as usize]
             && !info.shared_with.is_empty()
             && let Some(shown) = info.functions.last()
         {
-            let weight = weights.entry(SharedCode { shown, others: &info.shared_with }).or_default();
-            *weight = weight.saturating_add(amount.weight);
+            *amounts.entry(SharedCode { shown, others: &info.shared_with }).or_default() += *amount;
         }
     }
     let min_weight =
         saturating_sum(stacks.sums.samples.values().map(|amount| amount.weight)) / MIN_SHARE_DIVISOR;
-    let mut hottest = Vec::from_iter(weights.into_iter().filter(|(_, weight)| *weight >= min_weight));
-    hottest.sort_by_key(|(_, weight)| Reverse(*weight));
+    amounts.retain(|_, amount| amount.weight >= min_weight && amount.samples >= MIN_SAMPLES);
+    let mut hottest = Vec::from_iter(amounts);
+    hottest.sort_by_key(|(_, amount)| Reverse(amount.weight));
     hottest.iter().take(MAX_WARNINGS).map(|(code, _)| describe(code)).collect()
 }
 

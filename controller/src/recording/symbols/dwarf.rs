@@ -65,8 +65,7 @@ pub fn find_inline_stacks(files: DwarfFiles<'_>, addresses: &BTreeSet<u64>) -> I
                     covered.map(|address| (address, lacking())).collect()
                 }),
         };
-        let lines = stacks.iter_mut().map(|(address, stack)| (*address, &mut stack.line)).collect();
-        line_table::fill_lines(unit.unit_ref(&info.dwarf), lines);
+        line_table::fill_lines(unit.unit_ref(&info.dwarf), &mut stacks);
         Some(stacks)
     };
     info.units_to_search(addresses).into_par_iter().filter_map(search_unit).flatten_iter().collect()
@@ -209,7 +208,16 @@ impl<'a> DebugInfo<'a> {
             [gimli::DW_AT_linkage_name, gimli::DW_AT_MIPS_linkage_name].into_iter().find_map(read_string);
         let plain_name = || {
             let name = read_string(gimli::DW_AT_name)?;
-            Some(if is_outlined(&name) { source_name(&name) } else { name.into_owned() })
+            if is_outlined(&name) {
+                return Some(source_name(&name));
+            }
+            // gfortran gives no linkage name to a module's private procedure.
+            let module =
+                fortran_module_of(unit, offset).and_then(|module| self.dwarf.attr_string(unit, module).ok());
+            Some(match module {
+                Some(module) => format!("{}::{name}", module.to_string_lossy()),
+                None => name.into_owned(),
+            })
         };
         // A linkage name is used only if it is mangled. In C it is an alias, such as `__GI___libc_write`.
         linkage_name
@@ -239,6 +247,41 @@ fn search_split(
     let mut unit = units.find(|unit| unit.dwo_id == skeleton.dwo_id)?;
     unit.copy_relocated_attributes(skeleton);
     info.find_functions(&unit, addresses)
+}
+
+/// Returns the name of the Fortran module that directly holds the entry at an offset, if one does.
+fn fortran_module_of<'a>(
+    unit: &CompilationUnit<'a>,
+    offset: UnitOffset,
+) -> Option<AttributeValue<DwarfReader<'a>>> {
+    const FORTRAN: [gimli::DwLang; 4] = [
+        gimli::DW_LANG_Fortran90,
+        gimli::DW_LANG_Fortran95,
+        gimli::DW_LANG_Fortran03,
+        gimli::DW_LANG_Fortran08,
+    ];
+    let mut tree = unit.entries_tree(None).ok()?;
+    let root = tree.root().ok()?;
+    let AttributeValue::Language(language) = root.entry().attr_value(gimli::DW_AT_language)? else {
+        return None;
+    };
+    if !FORTRAN.contains(&language) {
+        return None;
+    }
+    let mut children = root.children();
+    while let Some(child) = children.next().ok()? {
+        if child.entry().tag() != gimli::DW_TAG_module {
+            continue;
+        }
+        let name = child.entry().attr_value(gimli::DW_AT_name);
+        let mut members = child.children();
+        while let Some(member) = members.next().ok()? {
+            if member.entry().offset() == offset {
+                return name;
+            }
+        }
+    }
+    None
 }
 
 /// Returns whether entries of this form are functions, inlined or not, that have machine code.

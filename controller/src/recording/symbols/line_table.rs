@@ -1,17 +1,17 @@
 //! Finds the source lines of a few addresses in the line table of one DWARF compilation unit.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::path::Path;
 
 use gimli::{EndianSlice, FileEntry, LineProgramHeader, LineRow, NativeEndian, UnitRef};
 
-use super::types::SourceLine;
+use super::types::{InlineStacks, SourceLine};
 
 pub type DwarfReader<'a> = EndianSlice<'a, NativeEndian>;
 
-/// Runs the unit's line program once, and sets each of `lines` whose address it covers. If the program is
-/// damaged, the lines before the damage are kept.
-pub fn fill_lines(unit: UnitRef<'_, DwarfReader<'_>>, mut lines: BTreeMap<u64, &mut Option<SourceLine>>) {
+/// Runs the unit's line program once, and sets the line of each stack whose address it covers. If the program
+/// is damaged, the lines before the damage are kept.
+pub fn fill_lines(unit: UnitRef<'_, DwarfReader<'_>>, stacks: &mut InlineStacks) {
     let Some(program) = unit.line_program.clone() else { return };
     let mut rows = program.rows();
     let mut paths_by_file: HashMap<u64, Option<String>> = HashMap::new();
@@ -30,8 +30,10 @@ pub fn fill_lines(unit: UnitRef<'_, DwarfReader<'_>>, mut lines: BTreeMap<u64, &
                 .or_insert_with(|| source_path(unit, header, covering.file(header)?));
             let number = covering.line().and_then(|line| u32::try_from(line.get()).ok());
             let found = path.clone().zip(number).map(|(file, number)| SourceLine { file, number });
-            for (_, line) in lines.range_mut(covering.address()..row.address()) {
-                line.clone_from(&found);
+            for (_, stack) in stacks.range_mut(covering.address()..row.address()) {
+                // lld drops the entry of a function that it has folded, but keeps its lines.
+                stack.is_ambiguous |= stack.line.is_some() && stack.line != found;
+                stack.line.clone_from(&found);
             }
             needs_next_wanted = true;
         }
@@ -39,7 +41,7 @@ pub fn fill_lines(unit: UnitRef<'_, DwarfReader<'_>>, mut lines: BTreeMap<u64, &
             next_wanted = match row.address() {
                 // A sequence at 0 is that of a function which the linker has dropped.
                 0 => None,
-                address => lines.range(address..).next().map(|(wanted, _)| *wanted),
+                address => stacks.range(address..).next().map(|(wanted, _)| *wanted),
             };
         }
         previous_row = if row.end_sequence() { None } else { Some(*row) };
