@@ -68,6 +68,16 @@ int perftap_stop(void);
 /* Opens a window like perftap_start, and stores in `*window` a value for perftap_window_close. */
 int perftap_window_open(const char *label, uint64_t *window);
 
+/* Where a window is recorded. `perftap report DIRECTORY -w NUMBER` reads it. */
+typedef struct perftap_window_location {
+    uint32_t number;
+    char directory[4096];
+} perftap_window_location;
+
+/* Opens a window like perftap_window_open. Unless `location` is NULL, it also stores where that window
+ * is recorded, or the one that was open already. */
+int perftap_window_open_located(const char *label, uint64_t *window, perftap_window_location *location);
+
 /* Closes the window only if the matching perftap_window_open opened it. A window that somebody else
  * had opened stays open. */
 int perftap_window_close(uint64_t window);

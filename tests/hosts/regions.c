@@ -178,8 +178,12 @@ static void obey(const char *verb, const char *text) {
     else if (IS("start-fails")) CHECK(perftap_start(NULL) == PERFTAP_ERROR_NO_AGENT);
     else if (IS("window")) {
         uint64_t id;
+        uint64_t inner_id;
+        perftap_window_location location;
         CHECK(!perftap_window_open(text, &id));
         nest(NULL);
+        CHECK(!perftap_window_open_located(NULL, &inner_id, &location) && !perftap_window_close(inner_id));
+        CHECK(location.number > 0 && location.directory[0] == '/' && !access(location.directory, F_OK));
         CHECK(!perftap_window_close(id));
     } else abort();
 }

@@ -73,7 +73,8 @@ class Controlling(unittest.TestCase):
             self.assertEqual(session.start("--first", events="page-faults", frequency=4000), 1)
             job.stdin.write("nest\n")
             job.stdout.readline()
-            table = pandas.DataFrame(session.stop().regions()).set_index("path")
+            first = session.stop()
+            table = pandas.DataFrame(first.regions()).set_index("path")
             self.assertAlmostEqual(table.loc["outer/inner/leaf", "page-faults"], 3000, delta=30)
             counted = session.record(seconds=0.05, frequency=0)
             for rows in [counted.windows(), counted.processes(), counted.threads()]:
@@ -82,9 +83,12 @@ class Controlling(unittest.TestCase):
             self.assertEqual(session.read(2).json["windows"][0]["index"], 2)
             session.exit()
             self.assertRaises(perftap.NoSession, session.status)
+        # A window's stacks can be read after its session has ended.
+        self.assertEqual(pandas.DataFrame(first.stacks())["samples"].sum(), first.windows()[0]["samples"])
         recording = perftap.read(f"perftap-{name}")
         self.assertEqual(list(pandas.DataFrame(recording.windows())["label"].fillna("")), ["--first", ""])
-        for rows in [recording.counters(), recording.functions(), recording.processes(), recording.threads()]:
+        tables = ["counters", "functions", "processes", "threads", "stacks", "series"]
+        for rows in [getattr(recording, table)() for table in tables]:
             self.assertTrue(
                 rows and all(pandas.api.types.is_scalar(cell) for row in rows for cell in row.values())
             )

@@ -48,6 +48,15 @@ fn a_c_program_takes_a_window_of_its_own() {
 }
 
 #[test]
+fn a_python_program_reads_the_window_of_its_own_block() {
+    let Some(python) = python() else { return };
+    let lab = Lab::new();
+    bring(&lab, &["python/block.py"]);
+    let ran = lab.sh(&format!("{python} block.py"));
+    assert_says(&ran.out, &["Window 1 \"primes\"", "block.py", ";is_prime", "task-clock"]);
+}
+
+#[test]
 fn a_second_process_takes_a_window_on_a_numpy_training_loop() {
     let Some(python) = python() else { return };
     let lab = Lab::new();

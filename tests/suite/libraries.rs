@@ -119,6 +119,36 @@ fn counters_work_from_c_and_the_python_package_passes_its_tests() {
     });
 }
 
+/// Returns a command that runs the Python of a conda-forge environment with the installed wheel.
+fn conda_python_with_wheel(lab: &Lab, environment: &str) -> Option<String> {
+    let (installed, conda) = (python()?, conda_python(environment)?);
+    let site = lab.sh(&format!("{installed} -c 'import sysconfig; print(sysconfig.get_path(\"purelib\"))'"));
+    Some(format!("PYTHONPATH={} {conda} -B", site.out.trim()))
+}
+
+#[test]
+fn a_python_block_reads_its_own_window_on_the_oldest_and_the_newest_python() {
+    for environment in ["pythons/3.9", "pythons/3.14"] {
+        let lab = Lab::new();
+        let Some(python) = conda_python_with_wheel(&lab, environment) else { return };
+        lab.sh(&format!("{python} {}", staged("test_windows.py")));
+    }
+}
+
+#[test]
+fn regions_survive_torch_compile() {
+    let lab = Lab::new();
+    let Some(python) = conda_python_with_wheel(&lab, "torch") else { return };
+    lab.sh(&format!("{python} {} perftap", staged("test_torch.py")));
+}
+
+#[test]
+fn regions_survive_torch_compile_if_torch_is_imported_first() {
+    let lab = Lab::new();
+    let Some(python) = conda_python_with_wheel(&lab, "torch") else { return };
+    lab.sh(&format!("{python} {} torch -k every_kind_of_region", staged("test_torch.py")));
+}
+
 #[test]
 fn every_field_of_a_sample_is_readable() {
     use Field::*;

@@ -10,6 +10,12 @@ Inside the job, start an agent and name the program's parts::
     with perftap.region("step"):
         ...
 
+Measure a block, and read its window, which a notebook also displays::
+
+    with perftap.window() as w:
+        ...
+    pandas.DataFrame(w.lines())
+
 From any other process, take a window and read it::
 
     recording = perftap.Session("train").record(seconds=10)

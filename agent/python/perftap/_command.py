@@ -1,4 +1,4 @@
-"""Runs the `perftap` command with `--json`, to control sessions and to read recordings."""
+"""Runs the `perftap` command, to control sessions and to read recordings."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ _ERRORS_BY_EXIT_STATUS: dict[int, type[Error]] = {2: UsageError, 3: NoSession, 4
 @functools.cache
 def _find_program() -> str:
     """Returns the command that was installed with this package, even if its environment is not activated."""
-    for file in metadata.files("perftap") or []:
+    try:
+        files = metadata.files("perftap")
+    except metadata.PackageNotFoundError:
+        files = None
+    for file in files or []:
         if file.parts[-2:] == ("bin", "perftap"):
             return str(file.locate())
     return "perftap"
@@ -35,12 +39,17 @@ def _format_option(name: str, value: object) -> list[str]:
 
 
 def run(verb: str, *operands: str, **options: object) -> Any:
-    """Runs `perftap VERB`, and returns the JSON that it prints.
+    """Runs `perftap VERB --json` like `read_output`, and returns the JSON that it prints."""
+    return json.loads(read_output(verb, *operands, **{**options, "json": True}))
+
+
+def read_output(verb: str, *operands: str, **options: object) -> str:
+    """Runs `perftap VERB`, and returns what it prints.
 
     Each option becomes a long flag, with hyphens for its underscores. A value of None or False leaves the
     flag out, and a list or tuple repeats it.
     """
-    command = [_find_program(), verb, "--json"]
+    command = [_find_program(), verb]
     for name, value in options.items():
         command += _format_option(name, value)
     if operands:
@@ -49,11 +58,11 @@ def run(verb: str, *operands: str, **options: object) -> Any:
         command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", check=False
     )
     message = result.stderr.strip().removeprefix("perftap: ")
-    # `report` fails on a damaged recording, but still prints the undamaged parts, with warnings about the
+    # These verbs fail on a damaged recording, but still print the undamaged parts, with warnings about the
     # rest.
-    has_report = verb == "report" and bool(result.stdout)
+    has_report = verb in ("report", "export") and bool(result.stdout)
     if result.returncode != 0 and not has_report:
         raise _ERRORS_BY_EXIT_STATUS.get(result.returncode, Error)(message)
     if message:
         logging.getLogger("perftap").info("%s", message)
-    return json.loads(result.stdout)
+    return result.stdout

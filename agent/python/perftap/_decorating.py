@@ -12,7 +12,6 @@ import inspect
 import sys
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager
-from types import FrameType
 from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,8 +20,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # is about to run, and whether that will be awaited. It returns the object to run instead.
 Interceptor = Callable[[Any, bool], Any]
 
-# A scope receives the wrapper's frame, and returns a context manager that stays open while the body runs.
-Scope = Callable[[FrameType], AbstractContextManager[Interceptor]]
+# A scope is called by the wrapper's own frame, and returns a context manager that stays open while the body
+# runs.
+Scope = Callable[[], AbstractContextManager[Interceptor]]
 
 
 def pass_through(resumable: Any, _is_awaited: bool) -> Any:
@@ -34,16 +34,16 @@ def wrap_resumable(function: Function, scope: Scope) -> Function | None:
     """Returns a wrapper of the same kind that runs `function` in `scope`, or None for a plain function."""
 
     def generator_wrapper(*arguments: Any, **keywords: Any) -> Any:
-        with scope(sys._getframe()) as intercept:
+        with scope() as intercept:
             return (yield from intercept(function(*arguments, **keywords), False))
 
     async def coroutine_wrapper(*arguments: Any, **keywords: Any) -> Any:
-        with scope(sys._getframe()) as intercept:
+        with scope() as intercept:
             return await intercept(function(*arguments, **keywords), True)
 
     # Python has no `yield from` for asynchronous generators, so this forwards each operation itself.
     async def async_generator_wrapper(*arguments: Any, **keywords: Any) -> Any:
-        with scope(sys._getframe()) as intercept:
+        with scope() as intercept:
             generator = function(*arguments, **keywords)
             next_item = _start_without_hooks(generator)
             while True:
@@ -70,6 +70,15 @@ def wrap_resumable(function: Function, scope: Scope) -> Function | None:
         wrapper = async_generator_wrapper
     else:
         return None
+    return finish_wrapper(wrapper, function)
+
+
+def finish_wrapper(wrapper: Callable[..., Any], function: Function) -> Function:
+    """Gives a wrapper the name and documentation of `function`, and a code object of its own.
+
+    `torch.compile` keeps at most eight graphs for a code object, so wrappers must not share one.
+    """
+    wrapper.__code__ = wrapper.__code__.replace()
     return cast(Function, functools.wraps(function)(wrapper))
 
 

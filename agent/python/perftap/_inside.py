@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast, overload
+from typing import Any, NamedTuple, overload
 
 from . import _library
-from ._decorating import Function, Interceptor, pass_through, wrap_resumable
+from ._block import BlockRecording
+from ._decorating import Function, Interceptor, finish_wrapper, pass_through, wrap_resumable
 from ._library import encode
+from ._recording import Recording
 
 
 def init(session: str | None = None) -> None:
@@ -38,10 +39,10 @@ def stop() -> None:
     _library.stop()
 
 
-def _open_window(label: str | None) -> int:
+def _open_window(label: str | None, location: _library.WindowLocation | None = None) -> int:
     """Opens a window, and returns its id for `window_close`. Returns 0 if a window was already open."""
     window_id = ctypes.c_uint64()
-    _library.window_open(encode(label), window_id)
+    _library.window_open(encode(label), window_id, location)
     return window_id.value
 
 
@@ -82,27 +83,38 @@ def _forget_parents_window() -> None:
 os.register_at_fork(after_in_child=_forget_parents_window)
 
 
+class _OpenBlock(NamedTuple):
+    window_id: int
+    recording: BlockRecording
+
+
 class Window:
     """The context manager and decorator that `window` returns."""
 
     def __init__(self, label: str | None) -> None:
         self._label = label
         # The same object may be entered again before it has been exited.
-        self._window_ids: list[int] = []
+        self._blocks: list[_OpenBlock] = []
 
-    def __enter__(self) -> None:
-        self._window_ids.append(_open_window(self._label))
+    def __enter__(self) -> Recording:
+        location = _library.WindowLocation()
+        window_id = _open_window(self._label, location)
+        recording = BlockRecording(location.directory, location.number, was_open_already=window_id == 0)
+        self._blocks.append(_OpenBlock(window_id, recording))
+        return recording
 
     def __exit__(self, *_: object) -> None:
-        _library.window_close(self._window_ids.pop())
+        block = self._blocks.pop()
+        block.recording._end_block()
+        _library.window_close(block.window_id)
 
     def __call__(self, function: Function) -> Function:
         def function_wrapper(*arguments: Any, **keywords: Any) -> Any:
             with Window(self._label):
                 return function(*arguments, **keywords)
 
-        resumable_wrapper = wrap_resumable(function, lambda _: _shared_window.hold_open(self._label))
-        return resumable_wrapper or cast(Function, functools.wraps(function)(function_wrapper))
+        resumable_wrapper = wrap_resumable(function, lambda: _shared_window.hold_open(self._label))
+        return resumable_wrapper or finish_wrapper(function_wrapper, function)
 
 
 @overload
@@ -111,6 +123,8 @@ def window(label: str | None = None) -> Window: ...
 def window(label: Function) -> Function: ...
 def window(label: str | Callable[..., Any] | None = None) -> Window | Callable[..., Any]:
     """Opens a window for the length of a `with` block, or of each call of a decorated function.
+
+    `with perftap.window() as w` gives the window as a `Recording`, which can be read after the block.
 
     If a window is already open, that one is used and left open. For a coroutine or a generator, the window
     opens when the body first runs and closes when it has finished. Calls that overlap share one window.

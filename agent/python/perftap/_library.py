@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, c_char, c_char_p, c_double, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,12 @@ class RawCount(ctypes.Structure):
     """The `perftap_count` of perftap.h."""
 
     _fields_ = [("why", c_char_p), ("value", c_uint64), ("share_of_time", c_double), ("is_user_only", c_int)]
+
+
+class WindowLocation(ctypes.Structure):
+    """The `perftap_window_location` of perftap.h."""
+
+    _fields_ = [("number", c_uint32), ("directory", c_char * 4096)]
 
 
 def _load() -> ctypes.CDLL:
@@ -66,10 +72,24 @@ init = _declare(_releasing_gil, "init", c_int, c_char_p)
 shutdown = _declare(_releasing_gil, "shutdown", None)
 start = _declare(_releasing_gil, "start", c_int, c_char_p)
 stop = _declare(_releasing_gil, "stop", c_int)
-window_open = _declare(_releasing_gil, "window_open", c_int, c_char_p, POINTER(c_uint64))
+if hasattr(_releasing_gil, "perftap_window_open_located"):
+    window_open = _declare(
+        _releasing_gil, "window_open_located", c_int, c_char_p, POINTER(c_uint64), POINTER(WindowLocation)
+    )
+else:
+    # An older `perftap run` has preloaded a library that cannot say where a window is. Its number stays 0.
+    _window_open = _declare(_releasing_gil, "window_open", c_int, c_char_p, POINTER(c_uint64))
+
+    def _open_without_location(label: bytes | None, window_id: c_uint64, _: object) -> None:
+        _window_open(label, window_id)
+
+    window_open = _open_without_location
 window_close = _declare(_releasing_gil, "window_close", c_int, c_uint64)
 region_enter = _declare(_holding_gil, "region_enter", c_uint64, c_char_p)
-region_leave = _declare(_holding_gil, "region_leave", None, c_uint64)
+# ctypes passes bytes as a C string anyway, and is faster if it need not check the argument.
+region_enter.argtypes = None
+# The token is passed like a pointer on both architectures, and ctypes converts a pointer faster.
+region_leave = _declare(_holding_gil, "region_leave", None, c_void_p)
 if hasattr(_holding_gil, "perftap_region_suspend"):
     region_suspend = _declare(_holding_gil, "region_suspend", c_uint64, c_uint64, c_int)
     region_resume = _declare(_holding_gil, "region_resume", c_uint64, c_uint64, c_char_p)

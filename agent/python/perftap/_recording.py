@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import html
 import os
 from typing import Any
 
-from . import _command
+from . import _command, _stacks
+from ._errors import Error, UsageError
+from ._source import Row, Source
 
-Row = dict[str, Any]
+# The number of rows in each table of a summary.
+_SUMMARY_ROWS = 10
 
 
 def _scalar_columns(record: Row) -> Row:
@@ -50,15 +54,53 @@ class Recording:
     """The figures of some windows. Each method returns a list of flat dicts, for `pandas.DataFrame`.
 
     A figure that was not measured is None. The attribute `json` is the whole output of `perftap report
-    --json`.
+    --json`. `stacks` and `summary` read the recording's directory again. A notebook displays the summary.
     """
+
+    _source: Source | None = None
+    # These are warnings that only this process knows of.
+    _caveats: tuple[str, ...] = ()
+    _displayed_text: str | None = None
 
     def __init__(self, json: Row) -> None:
         self.json = json
+        if "output" in json:
+            self._source = Source(json["output"])
 
     def __repr__(self) -> str:
+        return f"<Recording of {self._describe()}>"
+
+    def _describe(self) -> str:
         numbers = [window["index"] for window in self.json["windows"]]
-        return f"<Recording of {self.json['session']}: windows {numbers}>"
+        return f"{self.json['session']}: windows {numbers}"
+
+    def _repr_html_(self) -> str:
+        # The tables are aligned with spaces, so their lines must not wrap.
+        return f'<pre style="white-space: pre; overflow-x: auto">{html.escape(self._display())}</pre>'
+
+    def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
+        printer.text(self._display())
+
+    def _display(self) -> str:
+        """Returns the summary, or why there is none. IPython asks once for each format that it knows."""
+        if self._displayed_text is not None:
+            return self._displayed_text
+        try:
+            is_final = all(window["complete"] for window in self.json["windows"])
+            text = self.summary().rstrip("\n") or repr(self)
+        except (Error, OSError) as error:
+            return f"{self!r}\n{error}"
+        if is_final:
+            self._displayed_text = text
+        return text
+
+    def summary(self, **options: object) -> str:
+        """Returns the text that `perftap report` prints. The options are its flags, such as `by="line"`."""
+        windows = self.json["windows"]
+        if not windows:
+            return ""
+        text = self._require_source().read_text(windows, {"top": _SUMMARY_ROWS, **options})
+        return "".join(f"Note: {caveat}.\n\n" for caveat in self._caveats) + text
 
     def windows(self) -> list[Row]:
         """Returns a row for each window, with a column for each counter and metric."""
@@ -103,6 +145,58 @@ class Recording:
             {**_window_columns(window), **function}
             for window, function in self._rows_with_window("script_functions")
         ]
+
+    def lines(self, frames: str | None = None) -> list[Row]:
+        """Returns a row for each source line of each window, the hottest first.
+
+        `frames` is "script" for the lines of Python, whose `self` includes the native code that they call, or
+        "native" for those of compiled code. By default they are the script's, if the recording has any.
+        """
+        if frames is None:
+            frames = "script" if self._has_rows("script_lines") else "native"
+        if frames not in ("script", "native"):
+            raise UsageError(f'lines have frames="script" or frames="native", and not {frames!r}')
+        table = "script_lines" if frames == "script" else "lines"
+        return [{**_window_columns(window), **line} for window, line in self._rows_with_window(table)]
+
+    def stacks(self, frames: str | None = None, **filters: object) -> list[Row]:
+        """Returns a row for each distinct stack in the threads of one name, the hottest of each window first.
+
+        `stack` has the functions' names, outermost first and joined by ";". `function` is the innermost one,
+        with its `file` if it is a script's, and otherwise its `module`. `share` is of the window's samples
+        that the filters keep. `frames` is "script", "native" or "all". By default it is "script" if the
+        recording has script functions. The filters are those of `perftap export`, such as `region="step"`.
+        """
+        windows = self.json["windows"]
+        if not windows:
+            return []
+        source = self._require_source()
+        if frames is None:
+            default = "script" if self._has_rows("script_functions") else None
+            filters["frames"] = source.options.get("frames") or default
+        else:
+            filters["frames"] = frames
+        return [
+            {**_window_columns(window), **stack}
+            for window in source.read_stacks(windows, filters)
+            for stack in _stacks.list_stacks(window)
+        ]
+
+    def series(self) -> list[Row]:
+        """Returns a row for each interval between two flushes of each agent, with a column for each counter.
+
+        A counter's column has its growth in the interval, except that `resident-bytes` is the peak so far.
+        `start_ns` and `end_ns` are measured from the window's start.
+        """
+        rows = []
+        for window, series in self._rows_with_window("series"):
+            agent = {**_window_columns(window), "host": series["host"], "pid": series["pid"]}
+            start_ns = series["start_ns"]
+            for index, end_ns in enumerate(series["end_ns"]):
+                amounts = {name: values[index] for name, values in series["counters"].items()}
+                rows.append({**agent, "start_ns": start_ns, "end_ns": end_ns, **amounts})
+                start_ns = end_ns
+        return rows
 
     def processes(self) -> list[Row]:
         """Returns a row for each process of each window."""
@@ -152,7 +246,15 @@ class Recording:
 
     def _rows_with_window(self, table: str) -> list[tuple[Row, Row]]:
         """Returns the entries of one list from all windows, each paired with its window."""
-        return [(window, row) for window in self.json["windows"] for row in window[table]]
+        return [(window, row) for window in self.json["windows"] for row in window.get(table, ())]
+
+    def _has_rows(self, table: str) -> bool:
+        return any(window.get(table) for window in self.json["windows"])
+
+    def _require_source(self) -> Source:
+        if self._source is None:
+            raise UsageError("this Recording does not know its directory; get it from perftap.read")
+        return self._source
 
 
 def read(directory: str | os.PathLike[str], window: int | str | None = None, **options: object) -> Recording:
@@ -160,4 +262,6 @@ def read(directory: str | os.PathLike[str], window: int | str | None = None, **o
 
     The options are the long flags of `perftap report`, with underscores for hyphens.
     """
-    return Recording(_command.run("report", os.fspath(directory), window=window, **options))
+    recording = Recording(_command.run("report", os.fspath(directory), window=window, **options))
+    recording._source = Source(directory, window=window, **options)
+    return recording

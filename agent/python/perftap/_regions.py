@@ -11,6 +11,8 @@ There are three cases:
 - A decorator sees each step of its coroutine or generator, and resumes the region for just that step.
 - A `with` block that awaits or yields cannot see the steps. It stays suspended, except while a region inside
   it is running, so it has a wall time but no counters.
+
+In code that `torch.compile` turns into a graph, a region does nothing. `_compiling` says why.
 """
 
 from __future__ import annotations
@@ -19,17 +21,22 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
 from types import FrameType
-from typing import Any, Union, cast
+from typing import Any, Union
 
 from . import _frames
-from ._decorating import Function, Interceptor, pass_through, wrap_resumable
+from ._compiling import is_being_compiled
+from ._decorating import Function, Interceptor, finish_wrapper, pass_through, wrap_resumable
+from ._frames import find_resumable_owner
 from ._library import encode, region_discard, region_enter, region_leave, region_resume, region_suspend
 
 # The reasons for suspending a region. They match the PERFTAP_SUSPEND_ constants of perftap.h.
 _WAITING, _YIELDED, _UNOBSERVED = range(3)
+
+# A `with` statement makes a new region each time, mostly under a name that has been used before.
+_encode_name = functools.lru_cache(maxsize=1024)(encode)
 
 
 class _SuspendingBlock:
@@ -180,6 +187,8 @@ class region:
     Each asyncio task and each generator has its own regions. When it decorates a coroutine or a generator,
     a region is counted and sampled only while that is running. A `with` block that awaits or yields has
     calls and wall time, but no counters or samples of its own.
+
+    A region does nothing inside code that `torch.compile` compiles. Put it around the compiled call instead.
     """
 
     __slots__ = ("_entries_by_frame", "_entries_by_thread", "_name")
@@ -187,33 +196,39 @@ class region:
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
             raise TypeError('a region needs a name, as in perftap.region("step")')
-        self._name = encode(name)
+        self._name = name
         # One object may be entered by many threads and tasks at once. The open entries of plain functions are
         # keyed by the thread's id, and those of coroutines and generators by the id of their frame.
         self._entries_by_thread: dict[int, list[_Entry]] = {}
         self._entries_by_frame: dict[int, list[_Entry]] = {}
 
     def __enter__(self) -> None:
+        if is_being_compiled():
+            return
+        name = _encode_name(self._name)
         caller = sys._getframe(1)
-        owner = _frames.find_resumable_owner(caller)
+        owner = find_resumable_owner(caller)
         if owner is None:
             entries = self._entries_by_thread.setdefault(get_ident(), [])
         else:
             entries = self._entries_by_frame.setdefault(id(owner), [])
             if _frames.may_suspend(caller) and _frames.may_suspend(owner):
-                entries.append(_SuspendingBlock(self._name, owner))
+                entries.append(_SuspendingBlock(name, owner))
                 return
         enclosing = _resume_blocks(_find_enclosing_blocks(caller)) if _open_blocks else ()
-        entries.append((region_enter(self._name), enclosing))
+        entries.append((region_enter(name), enclosing))
 
     def __exit__(self, *_: object) -> None:
+        if is_being_compiled():
+            return
         entry = self._pop_frame_entry(sys._getframe().f_back) if self._entries_by_frame else None
         if entry is None:
             entries = self._entries_by_thread.get(get_ident())
             if not entries:
                 return
             entry = entries.pop()
-        if isinstance(entry, _SuspendingBlock):
+        # `isinstance` is faster when its answer is yes, so it asks for the common case.
+        if not isinstance(entry, tuple):
             entry.end()
             return
         token, enclosing = entry
@@ -223,7 +238,7 @@ class region:
 
     def _pop_frame_entry(self, caller: FrameType | None) -> _Entry | None:
         """Pops the entry of the caller's frame. Returns None if the entry to end is the thread's instead."""
-        frame_id = id(_frames.find_resumable_owner(caller))
+        frame_id = id(find_resumable_owner(caller))
         if frame_id not in self._entries_by_frame:
             if self._entries_by_thread.get(get_ident()):
                 return None
@@ -237,14 +252,20 @@ class region:
         return entry
 
     def __call__(self, function: Function) -> Function:
-        name = self._name
+        if is_being_compiled():
+            return function
+        name = _encode_name(self._name)
 
-        def make_scope(wrapper_frame: FrameType) -> AbstractContextManager[Interceptor]:
-            if _frames.is_context_manager(wrapper_frame):
+        def make_scope() -> AbstractContextManager[Interceptor]:
+            if is_being_compiled():
+                return nullcontext(pass_through)
+            if _frames.is_context_manager(sys._getframe(1)):
                 return _ContextManagerCall(self)
             return _ResumableCall(name)
 
         def function_wrapper(*arguments: Any, **keywords: Any) -> Any:
+            if is_being_compiled():
+                return function(*arguments, **keywords)
             enclosing = _resume_blocks(_find_enclosing_blocks(sys._getframe())) if _open_blocks else None
             token = region_enter(name)
             try:
@@ -254,8 +275,7 @@ class region:
                 if enclosing:
                     _suspend_blocks(enclosing)
 
-        resumable_wrapper = wrap_resumable(function, make_scope)
-        return resumable_wrapper or cast(Function, functools.wraps(function)(function_wrapper))
+        return wrap_resumable(function, make_scope) or finish_wrapper(function_wrapper, function)
 
 
 class _ContextManagerCall:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from . import _command
-from ._recording import Recording, Row
+from ._recording import Recording, read
+from ._source import Row
 
 
 def sessions() -> list[Session]:
@@ -62,7 +63,7 @@ class Session:
 
     def read(self, window: int | str | None = None, **options: object) -> Recording:
         """Returns the windows that the session has recorded. The options are those of `perftap report`."""
-        return Recording(_command.run("report", self.status()["output"], window=window, **options))
+        return read(self.status()["output"], window, **options)
 
     def _run(self, verb: str, options: dict[str, object]) -> Any:
         return _command.run(verb, **{"session": self.name, **self._options, **options})

@@ -1,6 +1,9 @@
 //! Opens and closes windows from inside the program, by acting as a controller of its own session.
 
+use std::path::PathBuf;
+
 use perftap_common::control::{Client, DEFAULT_TIMEOUT, StartRequest, Started, validate_label};
+use perftap_common::recording::WindowNumber;
 
 use super::error::Error;
 use crate::proc::coverage;
@@ -43,7 +46,7 @@ pub fn stop() -> Result<(), Error> {
 ///
 /// If a window is open already, no new one starts, and the guard leaves that window open.
 pub fn window(label: &str) -> Result<Window, Error> {
-    open(Some(label)).map(|order_id| Window { order_id })
+    open(Some(label)).map(|opened| Window { order_id: opened.order_id })
 }
 
 /// An open window. Dropping this closes the window and ignores any error, which [`Window::close`] returns.
@@ -75,12 +78,25 @@ fn connect() -> Result<Client, Error> {
     Ok(Client::new(session, DEFAULT_TIMEOUT))
 }
 
-/// Opens a window and returns the id of its order, or `None` if a window was open already.
-pub(crate) fn open(label: Option<&str>) -> Result<Option<u64>, Error> {
+/// The window that is open after a start.
+#[cfg_attr(not(feature = "preload"), allow(dead_code))]
+pub(crate) struct Opened {
+    /// The id of the order, or `None` if the window was open already.
+    pub order_id: Option<u64>,
+    pub number: Option<WindowNumber>,
+    /// The directory of the recording.
+    pub output: PathBuf,
+}
+
+/// Opens a window, unless one is open already.
+pub(crate) fn open(label: Option<&str>) -> Result<Opened, Error> {
     let label = label.map(validate_label).transpose().map_err(|error| Error::Setting(error.to_string()))?;
     job_side::connect_to_agent();
-    let Started { id, is_new, .. } = connect()?.start(&StartRequest { label, ..StartRequest::default() })?;
-    Ok(is_new.then_some(id))
+    let mut client = connect()?;
+    let Started { id, is_new, order, .. } =
+        client.start(&StartRequest { label, ..StartRequest::default() })?;
+    let number = order.map(|order| order.window);
+    Ok(Opened { order_id: is_new.then_some(id), number, output: client.session.output().into() })
 }
 
 /// Closes the open window. If `order_id` is given, this closes it only if that order has opened it.

@@ -20,18 +20,18 @@ pub fn style() -> Style {
     Style { colour: std::io::stdout().is_terminal() && !is_unwanted && !is_dumb }
 }
 
-/// Prints the summary of each of the windows of `session`.
-pub fn windows(session: &str, windows: &[Window], format: JsonFlag) -> Result<()> {
+/// Prints the summary of each of the windows of `session`, which records in `output`.
+pub fn windows(session: &str, output: Option<&str>, windows: &[Window], format: JsonFlag) -> Result<()> {
     if format.json {
-        return console::emit_json(&ReportJson::new(session, windows));
+        return console::emit_json(&ReportJson::new(session, windows).with_output(output));
     }
     let summaries: Vec<String> = windows.iter().map(|window| summary::render(window, style())).collect();
     console::emit_text(&summaries.join("\n"))
 }
 
 /// Prints whatever a verb could read of its windows, and then fails if the verb had a fault.
-pub fn summary(session: &str, summary: Summary, format: JsonFlag) -> Outcome {
-    let printed = summary.windows.map_or(Ok(()), |loaded| windows(session, &loaded, format));
+pub fn summary(session: &str, output: Option<&str>, summary: Summary, format: JsonFlag) -> Outcome {
+    let printed = summary.windows.map_or(Ok(()), |loaded| windows(session, output, &loaded, format));
     faults(summary.faults)?;
     printed?;
     Ok(ExitStatus::SUCCESS)

@@ -117,7 +117,7 @@ pub fn stop(flags: &ControlFlags) -> Outcome {
         // The session was stopped already, so the verb has succeeded even if the summary cannot be printed.
         let summary = session.read(stopped.closed);
         if let Some(windows) = &summary.windows
-            && let Err(error) = print::windows(session.name(), windows, flags.format)
+            && let Err(error) = print::windows(session.name(), None, windows, flags.format)
         {
             console::tell(&format!("{error:#}"));
         }
@@ -158,7 +158,7 @@ pub fn exit(flags: &ControlFlags) -> Outcome {
         Err(error) => {
             let name = flags.session.selector().name_if_exited().ok_or(error)?;
             console::tell(&format!("session {name} has exited already"));
-            print::windows(name.as_str(), &[], flags.format)?;
+            print::windows(name.as_str(), None, &[], flags.format)?;
             return Ok(ExitStatus::SUCCESS);
         }
     };
@@ -172,5 +172,6 @@ fn connect_as(flags: &ControlFlags) -> Result<Box<dyn Verbs>> {
 }
 
 fn print_closed(session: &dyn Verbs, closed: Closed, flags: &ControlFlags) -> Outcome {
-    print::summary(session.name(), session.read(closed), flags.format)
+    let output = flags.format.json.then(|| session.status().status.output);
+    print::summary(session.name(), output.as_deref(), session.read(closed), flags.format)
 }

@@ -91,7 +91,7 @@ pub unsafe fn record(args: &RecordArgs) -> Outcome {
     let recorded =
         unsafe { launch::record::record_command(&args.command, &options, &schedule, &control.options()) }?;
     // A script asks about the command's status, so perftap's own failures are only reported.
-    if let Err(error) = print::summary(&recorded.session, recorded.summary, control.format) {
+    if let Err(error) = print::summary(&recorded.session, None, recorded.summary, control.format) {
         console::tell(&format!("{error:#}"));
     }
     Ok(recorded.status)

@@ -12,12 +12,19 @@ use crate::analysis::calls::CallersAndCallees;
 pub struct ReportJson<'a> {
     schema: u32,
     session: &'a str,
+    /// The directory of the recording. Only the verbs that command a session print it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output: Option<&'a str>,
     windows: Vec<WindowJson<'a>>,
 }
 
 impl<'a> ReportJson<'a> {
     pub fn new(session: &'a str, windows: &'a [Window]) -> Self {
-        Self { schema: SCHEMA, session, windows: windows.iter().map(WindowJson::of).collect() }
+        Self { schema: SCHEMA, session, output: None, windows: windows.iter().map(WindowJson::of).collect() }
+    }
+
+    pub fn with_output(self, output: Option<&'a str>) -> Self {
+        Self { output, ..self }
     }
 
     /// Returns the report with a `stacks` field in each window.
