@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use super::debug_frame::DebugFrameIndex;
 use super::eh_frame::EhFrameIndex;
 use super::entry::CfiEntry;
-use super::go::{GoFunction, GoTable};
+use super::go_table::{GoFunction, GoTable};
 use super::image::{Image, LinkAddress};
 
 pub struct IndexedImage {

@@ -1,4 +1,4 @@
-//! Caches what the instructions of x86-64 show about a frame, and bounds the work of reading them.
+//! Finds what the instructions of x86-64 show about a frame, from the cache or by a bounded search.
 
 use std::sync::Arc;
 
@@ -6,11 +6,11 @@ use perftap_common::process::Pid;
 
 use super::arch::Arch;
 use super::frame::Frame;
+use super::inference_cache::{Entry, Key, SIGNATURE_BYTES};
 use super::lookup::CodeLookup;
 use super::step::Step;
 use super::x86_64::{self, Inference, MAX_INSTRUCTIONS};
 use crate::proc::Address;
-use crate::runtime::QuickMap;
 
 /// A cache that reaches its limit is emptied.
 const MAX_ENTRIES: usize = 50_000;
@@ -20,32 +20,8 @@ const MAX_ENTRIES: usize = 50_000;
 const INSTRUCTIONS_PER_FRAME: usize = 1000;
 const MAX_DEBT: usize = 10_000_000;
 
-/// An entry keeps this much of the code at its address, to notice that a runtime has replaced it.
-const SIGNATURE_BYTES: usize = 16;
 /// The longest usual call has this length. A caller's signature begins that far before its return address.
 const CALL_BYTES: usize = 8;
-
-#[derive(Default)]
-pub struct Inferences {
-    entries: QuickMap<Key, Entry>,
-    /// The instructions that have been followed, and not yet paid for.
-    debt: usize,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Key {
-    /// The number of a location in a module, which holds for every process.
-    Location(u32),
-    Generated(Pid, u64),
-}
-
-struct Entry {
-    signature: [u8; SIGNATURE_BYTES],
-    /// Whether the signature begins with a call.
-    has_call: bool,
-    has_searched: bool,
-    inference: Option<Arc<Inference>>,
-}
 
 /// Returns the rule that the instructions give for a frame of process `pid`.
 pub fn infer(pid: Pid, frame: &Frame, code: &mut impl CodeLookup) -> Option<Arc<Inference>> {

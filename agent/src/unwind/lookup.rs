@@ -2,7 +2,7 @@
 
 use perftap_common::recording::frame::Mark;
 
-use super::inferences::Inferences;
+use super::inference_cache::Inferences;
 use super::step::Step;
 use crate::proc::Address;
 

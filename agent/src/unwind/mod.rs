@@ -5,9 +5,11 @@
 //! the copy ends.
 //!
 //! Most steps are rules from DWARF call frame information (CFI). `image` reads the ELF file, `index` holds its
-//! tables, `eh_frame` and `debug_frame` find an `entry` with the help of `search`, and `rule` decodes and applies
-//! it. `go` reads Go's own table. Where there is no table, `x86_64` and `aarch64` read the instructions,
-//! `inferences` caches what those of x86-64 show, and `fallback` takes the steps that need no rule.
+//! tables, `eh_frame` and `debug_frame` find an `entry` with the help of `search`, and `rule` decodes and
+//! applies it. `go_table` reads Go's own table, and `goroutine` the stack from which Go has called C.
+//!
+//! Where there is no table, `x86_64` and `aarch64` read the instructions. `inferences` asks for those of x86-64,
+//! and keeps the answers in an `inference_cache`. `fallback` takes the steps that need no rule.
 //!
 //! This layer knows nothing of mappings or symbols.
 
@@ -19,9 +21,11 @@ mod eh_frame;
 mod entry;
 mod fallback;
 mod frame;
-mod go;
+mod go_table;
+mod goroutine;
 pub mod image;
 mod index;
+mod inference_cache;
 mod inferences;
 mod kernel_chain;
 mod lookup;
@@ -38,7 +42,7 @@ mod tests;
 pub use arch::Arch;
 pub use frame::UserFrame;
 pub use index::IndexedImage;
-pub use inferences::Inferences;
+pub use inference_cache::Inferences;
 pub use lookup::{CodeLookup, CodePoint};
 pub use step::Step;
 pub use walk::unwind;

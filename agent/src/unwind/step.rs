@@ -6,7 +6,7 @@ use perftap_common::recording::frame::FileOffset;
 
 use super::aarch64::{self, Inference};
 use super::arch::{Arch, X86_64};
-use super::go::GoFunction;
+use super::go_table::GoFunction;
 use super::image::LinkAddress;
 use super::index::IndexedImage;
 use super::rule::{Cfa, CfiRow, Rule, Saved};

@@ -9,7 +9,7 @@ use super::arch::Arch;
 use super::caller::{End, Thread};
 use super::fallback;
 use super::frame::{Frame, UserFrame, push_without_stack_pointer};
-use super::go::GoroutineStack;
+use super::goroutine::GoroutineStack;
 use super::kernel_chain::{self, KernelChain};
 use super::lookup::CodeLookup;
 use super::state::{FrameRegisters, StackCopy};

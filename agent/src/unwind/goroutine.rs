@@ -5,10 +5,10 @@
 //! milliseconds after the sample, and is used if it still holds a call of the same C function at the same
 //! depth. That may be a later call, so its callers are a guess.
 
+use super::lookup::CodeLookup;
+use super::step::Step;
+use super::x86_64::{Effect, decode};
 use crate::proc::Address;
-use crate::unwind::lookup::CodeLookup;
-use crate::unwind::step::Step;
-use crate::unwind::x86_64::{Effect, decode};
 
 const STACK_BYTES: u64 = 16 * 1024;
 

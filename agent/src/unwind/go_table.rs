@@ -1,4 +1,5 @@
-//! Reads the `pclntab` of Go 1.18 and later, one function at a time.
+//! Reads the `pclntab` of Go 1.18 and later, one function at a time. Go has no `.eh_frame`, but its
+//! runtime needs this table, so no flag strips it.
 //!
 //! The table begins with a header, which locates its parts. One part has a sorted row for each function, which
 //! leads to the function's description. That in turn leads to the function's name, and to a list of the sizes
@@ -6,8 +7,8 @@
 
 use object::NativeEndian as Native;
 
-use crate::unwind::image::{Image, LinkAddress, Sections, u32_at, u64_at};
-use crate::unwind::search::SortedTable;
+use super::image::{Image, LinkAddress, Sections, u32_at, u64_at};
+use super::search::SortedTable;
 
 const MAGIC_1_18: u32 = 0xffff_fff0;
 const MAGIC_1_20: u32 = 0xffff_fff1;
