@@ -114,9 +114,8 @@ function showLegend() {
 
 function showSearch() {
   const wanted = search.value.toLowerCase();
-  flame.matches = wanted
-    ? data.functions.map(([name]) => printable(`${name} ${shownName(name)}`).toLowerCase().includes(wanted))
-    : [];
+  const namesOf = (/** @type {string} */ symbol) => printable(`${symbol} ${shownName(symbol)}`).toLowerCase();
+  flame.matches = wanted ? data.functions.map(([symbol]) => namesOf(symbol).includes(wanted)) : [];
   flame.draw();
   showLegend();
 }

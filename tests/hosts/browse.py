@@ -299,6 +299,20 @@ class ManyStacks(Checks):
         self.assert_selected(hottest["name"], hottest["self"])
 
 
+class Python(Checks):
+    """A job with 750 samples in `heavy` and 250 in `light`, all in the interpreter's `eval`."""
+
+    def test_native_frames_are_shown_on_request(self):
+        self.open()
+        frames = self.page.locator(".frame")
+        expect(frames).to_have_text(["all", "heavy (work.py)", "light (work.py)"])
+        self.assert_says("#lines", "/src/work.py:5")
+        self.page.check("#native")
+        expect(frames).to_have_text(["all", "heavy (work.py)", "light (work.py)", "eval", "eval"])
+        self.page.locator("#lines button").first.click()
+        self.assert_says("#legend", "75.0% matches")
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["open"]:
         with chromium() as browser:

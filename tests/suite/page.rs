@@ -2,6 +2,8 @@
 
 use perftap_tests::*;
 
+use crate::script_views::made_up::write_stacks;
+
 /// Text with markup in it. A thread's name keeps only 15 bytes, so each special character comes within those.
 const AWKWARD: &str = "<b>\"';\n\u{1b}[31m</script><!--<img src=x onerror=alert(1)>&lt;\u{202e}";
 
@@ -74,4 +76,15 @@ fn with_more_stacks_than_the_page_keeps_its_totals_are_still_exact() {
     lab.sample("-F 5000", 20_000);
     job.kill();
     browse(&lab, "ManyStacks");
+}
+
+#[test]
+fn the_page_of_a_python_job_begins_with_its_script_frames() {
+    let lab = Lab::new();
+    if !have_browser(&lab) {
+        return;
+    }
+    let stacks = [("heavy@/src/work.py:4:5;python3!eval", 750), ("light@/src/work.py:8:9;python3!eval", 250)];
+    write_stacks(&lab, 1, &stacks);
+    browse(&lab, "Python");
 }

@@ -5,10 +5,11 @@
 
 /// The overloads whose names are in lower case, and so look like a part of the operator's name. A rare one that
 /// is not listed stays in the name.
-const LOWER_CASE_OVERLOADS: [&str; 21] = [
+const LOWER_CASE_OVERLOADS: [&str; 22] = [
     "_out",
     "_grad_input",
     "_int",
+    "_float",
     "_dim",
     "_dims",
     "_vec",

@@ -92,6 +92,10 @@ pub struct ScriptFrame {
 impl<'a> ScriptIndex<'a> {
     pub fn new(tables: &'a StackTables) -> Self {
         let has_perf_map = tables.functions.iter().any(|function| function.kind == FunctionKind::Jit);
+        // Beside Python, generated code that has no source is a kernel that Python has called, such as oneDNN's.
+        // Only a JVM's methods have no source either.
+        let has_kernels = tables.functions.iter().any(|function| function.python().is_some())
+            && !tables.modules.iter().any(|module| module.name == "libjvm.so");
         let mut names: IndexSet<ScriptName<'a>, foldhash::fast::RandomState> = IndexSet::default();
         let mut by_function = Vec::with_capacity(tables.functions.len());
         for function in &tables.functions {
@@ -101,7 +105,9 @@ impl<'a> ScriptIndex<'a> {
                     Some(INTERPRETED)
                 }
                 FunctionKind::Native | FunctionKind::Operator => None,
-                FunctionKind::Jit => ScriptName::parse(&function.name),
+                FunctionKind::Jit => {
+                    ScriptName::parse(&function.name).filter(|name| name.line.is_some() || !has_kernels)
+                }
                 FunctionKind::Python(python) => Some(ScriptName {
                     name: &python.name,
                     file: Some(&python.file),

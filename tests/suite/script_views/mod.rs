@@ -2,7 +2,7 @@
 //!
 //! The recordings are written here, so that every figure has an exact answer.
 
-mod made_up;
+pub mod made_up;
 mod marks;
 mod python;
 mod rates;

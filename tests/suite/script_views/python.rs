@@ -122,7 +122,7 @@ fn script_frames_keep_pytorchs_operators_and_are_whole_beyond_a_cut() {
         "torch!at::_ops::linear::call(T);torch!at::_ops::mm::call(T);torch!at::_ops::mm::redispatch(T)";
     let backward = "torch!torch::autograd::generated::MmBackward0::apply(T);torch!at::_ops::mm::call(T)";
     let stacks = [
-        (&*format!("forward@/m.py:1:2;{EVAL};{linear};mkl!sgemm"), 30),
+        (&*format!("forward@/m.py:1:2;{EVAL};{linear};jit:jit_brgemm"), 30),
         (&*format!("step@/m.py:5:6;{EVAL};{backward};guess;mkl!sgemm"), 50),
         ("step@/m.py:5:6;no-rule;mkl!sgemm", 20),
     ];

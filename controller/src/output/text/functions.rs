@@ -85,7 +85,7 @@ pub fn render_leading_scripts(window: &Window, max_rows: usize, style: Style) ->
         let share = window.profile.share_formatter()(without_scripts);
         lines
             .push(style.dim(&format!(
-                "  {share} of the samples have no script frames, as those of native threads."
+                "  {share} of the samples have no script frames, as in native threads or at exit."
             )));
     }
     lines.extend(describe_imprecision(window, style));

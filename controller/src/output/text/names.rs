@@ -34,7 +34,8 @@ pub fn fit_name_and_file(function: &Function, width: usize) -> String {
 pub fn fit_python_line(file: &str, line: Option<u32>, width: usize) -> String {
     let in_package = PACKAGE_DIRECTORIES.iter().find_map(|directory| Some(file.rsplit_once(directory)?.1));
     let in_standard_library = || Some(file.rsplit_once(STANDARD_LIBRARY_PREFIX)?.1.split_once('/')?.1);
-    let file = in_package.or_else(in_standard_library).unwrap_or_else(|| file_name(file));
+    let frozen_module = || file.strip_prefix("<frozen ")?.strip_suffix('>');
+    let file = in_package.or_else(in_standard_library).or_else(frozen_module).unwrap_or_else(|| file_name(file));
     fit_path(&line.map_or_else(|| file.into(), |line| format!("{file}:{line}")), width)
 }
 
@@ -213,7 +214,7 @@ mod tests {
             ("/home/user/work.py", "work.py:5"),
             ("/usr/lib/python3.11/json/encoder.py", "json/encoder.py:5"),
             ("/venv/lib/python3.12/site-packages/torch/nn/modules/linear.py", "…/modules/linear.py:5"),
-            ("<frozen importlib>", "<frozen importlib>:5"),
+            ("<frozen importlib>", "importlib:5"),
         ] {
             assert_eq!(fit_python_line(file, Some(5), 22), expected);
         }
