@@ -36,19 +36,16 @@ fn assembly_and_generated_code_have_their_true_callers_whatever_their_frames_hol
     let _job = lab.run(&format!("-- {}", host("kernels")));
     let window = lab.sample("", 1500);
     let stacks = Stacks::of(&lab);
-    assert_eq!(stacks.count(|stack| stack.contains("decoy")), 0, "{:#?}", stacks.0);
+    // In their first instructions, these two have a rule or a frame pointer that leads to the decoy.
+    let can_mislead = |stack: &str| stack.contains(";wrong_rules") || stack.contains(";hopeless");
+    let is_wrong_or_cut = |stack: &str| stack.contains("decoy") || stack.contains("[truncated]");
+    assert_eq!(stacks.count(|stack| is_wrong_or_cut(stack) && !can_mislead(stack)), 0, "{:#?}", stacks.0);
     for kernel in ["pushed", "aligned_by_register", "aligned_by_word", "empty_rules"] {
         stacks.assert_path(&format!(";{kernel}"), &format!(";main;call_{kernel};{kernel}"), 1.0);
     }
     stacks.assert_path(";callee", ";main;call_calling;[guessed];calling;callee", 1.0);
     // The generated kernel has no name, so it is known as what `call_generated` calls.
     assert!(stacks.count(|stack| stack.contains(";main;call_generated;")) >= 10, "{:#?}", stacks.0);
-    assert_eq!(
-        stacks.count(|stack| stack.contains("[truncated]") && !stack.ends_with(";hopeless")),
-        0,
-        "{:#?}",
-        stacks.0
-    );
     // These have other stacks in their first or last instructions.
     stacks.assert_path(";wrong_rules", ";main;call_wrong_rules;wrong_rules", 0.9);
     stacks.assert_path(";switching", ";main;call_switching;[guessed];switching", 0.9);
@@ -133,7 +130,7 @@ fn go_has_the_true_callers_of_a_leaf_of_a_callback_and_of_c_without_frame_pointe
 fn numpy_has_whole_stacks_through_openblas() {
     let lab = Lab::new();
     let Some(_running) = programs::numpy(&lab) else { return };
-    let window = lab.sample("-F 999 --stack-size 64K", 1000);
+    let window = lab.sample("-F 999", 1000);
     assert!(window.whole_share() >= 0.97 && window.share_under("gemm") > 0.0, "{}", window.warnings());
 }
 
