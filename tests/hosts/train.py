@@ -1,9 +1,11 @@
 """Trains a small GPT-2 with random weights on the CPU, until it is killed.
 
 With the argument `bfloat16`, the matrix products are oneDNN's if the CPU has that type, and otherwise MKL's.
+With `timed`, each line of input gives seconds to train for, and is answered with the shares of the three phases.
 """
 
 import sys
+import time
 
 import torch
 from torch import nn
@@ -35,16 +37,38 @@ optimizer = torch.optim.AdamW(model.parameters())
 tokens = torch.randint(VOCABULARY, (BATCH, LENGTH + 1))
 
 
-def step() -> None:
+def forward_pass() -> torch.Tensor:
     with torch.autocast("cpu", torch.bfloat16, enabled="bfloat16" in sys.argv):
         logits = model(tokens[:, :-1])
-        loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        return nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def backward_pass(loss: torch.Tensor) -> None:
     loss.backward()
+
+
+def update() -> None:
     optimizer.step()
     optimizer.zero_grad()
 
 
+def step() -> torch.Tensor:
+    """Returns the CPU time of each phase."""
+    times = [time.thread_time()]
+    loss = forward_pass()
+    times.append(time.thread_time())
+    backward_pass(loss)
+    times.append(time.thread_time())
+    update()
+    return torch.tensor([*times, time.thread_time()], dtype=torch.float64).diff()
+
+
 step()
 print("ready", flush=True)
-while True:
+while "timed" not in sys.argv:
     step()
+for line in sys.stdin:
+    phases = step()
+    while phases.sum() < float(line):
+        phases += step()
+    print(*(phases / phases.sum()).tolist(), flush=True)

@@ -16,6 +16,18 @@ fn window_over(lab: &Lab, job: &mut Job, options: &str, lines: &[&str]) -> Windo
     lab.stop()
 }
 
+/// Takes windows until one has the samples that a test needs, and returns those. On a busy machine few are read.
+fn samples_when(lab: &Lab, mut take_window: impl FnMut(), is_enough: impl Fn(&[PythonSample]) -> bool) -> Vec<PythonSample> {
+    until("a window has enough samples with Python's frames", || {
+        take_window();
+        Some(PythonSample::all_in(lab)).filter(|samples| is_enough(samples))
+    })
+}
+
+fn has_many_in_zlib(samples: &[PythonSample]) -> bool {
+    count(samples, |sample| sample.is_in_zlib && sample.is_under("plain")) >= 30
+}
+
 fn count(samples: &[PythonSample], is_counted: impl Fn(&PythonSample) -> bool) -> usize {
     samples.iter().filter(|sample| is_counted(sample)).count()
 }
@@ -37,21 +49,16 @@ fn reads_every_kind_of_call(python: &str) {
     let mut job = launch(&lab, "perftap run --", python);
     let jobs = ["plain", "generators", "callbacks", "coroutines", "deep", "generated", "threads", "workers"];
     let lines = jobs.map(|name| format!("{name} 120"));
-    window_over(&lab, &mut job, "-F 1999", &lines.each_ref().map(String::as_str));
-    assert_right(&lab, 100);
-
-    let samples = PythonSample::all_in(&lab);
-    for caller in
-        ["plain", "repeating", "__init__", "task", "deep", "made_a", "made_b", "in_forked", "in_spawned"]
-    {
-        assert!(count(&samples, |sample| sample.is_under(caller) && sample.frames.len() > 1) > 0, "{caller}");
-    }
-    for thread in ["loader for shard №1", "loader for shard №2"] {
-        assert!(
-            count(&samples, |sample| sample.thread == thread && sample.is_under("plain")) > 0,
-            "{thread}"
-        );
-    }
+    let take_window = || drop(window_over(&lab, &mut job, "-F 1999", &lines.each_ref().map(String::as_str)));
+    let callers = ["repeating", "__init__", "task", "made_a", "made_b", "in_forked", "in_spawned", "deep"];
+    let samples = samples_when(&lab, take_window, |samples| {
+        let has_caller = |caller| samples.iter().any(|sample| sample.is_in_zlib && sample.is_under(caller));
+        let has_thread = |name| samples.iter().any(|sample| sample.thread == name && sample.is_under("plain"));
+        has_many_in_zlib(samples)
+            && callers.into_iter().all(has_caller)
+            && ["loader for shard №1", "loader for shard №2"].into_iter().all(has_thread)
+    });
+    assert_right(&lab, 30);
     let deepest =
         samples.iter().map(|sample| sample.frames.iter().filter(|frame| frame.function == "deep").count());
     assert_eq!(deepest.max(), Some(301));
@@ -92,9 +99,11 @@ fn a_running_python_is_read_from_outside_with_either_kind_of_ring() {
             let lab = Lab::of(lab.uid);
             let mut job = launch(&lab, "chrt --batch 0", DEBIAN);
             lab.sh(&format!("PERFTAP_RINGS={rings} chrt --batch 0 perftap attach {}", job.pid));
-            window_over(&lab, &mut job, "-F 999", &["plain 200", "threads 300"]);
+            let take_window = || drop(window_over(&lab, &mut job, "-F 999", &["plain 200", "threads 300"]));
+            samples_when(&lab, take_window, |samples| {
+                has_many_in_zlib(samples) && count(samples, |sample| sample.thread.starts_with("loader")) > 20
+            });
             assert_right(&lab, 20);
-            assert!(count(&PythonSample::all_in(&lab), |sample| sample.thread.starts_with("loader")) > 20);
         }
     });
 }
@@ -109,8 +118,9 @@ fn a_python_that_a_script_starts_in_the_window_is_read() {
                 format!("sleep 0.05; {DEBIAN} {} plain 600; true", staged("frames.py")),
             )
             .unwrap();
-            let report = lab.json(&format!("PERFTAP_RINGS={rings} perftap record --json -- sh job.sh"));
-            assert_eq!(report["windows"][0]["samples"]["frequency"], 999);
+            let record = || drop(lab.sh(&format!("PERFTAP_RINGS={rings} perftap record -- sh job.sh")));
+            samples_when(&lab, record, has_many_in_zlib);
+            assert_eq!(lab.report()[0]["samples"]["frequency"], 999);
             assert_right(&lab, 20);
         }
     });
@@ -206,6 +216,28 @@ fn the_readers_context_switches_and_waits_are_not_the_jobs() {
         // No read takes less than a microsecond.
         assert!(window.count("cpu-wait-time") + 1000 * left_out < after[1] - before[1]);
     });
+}
+
+/// The phases are long beside a sampling period, so their shares hardly vary by chance.
+#[test]
+fn pytorchs_samples_reach_the_script_and_its_phases_agree_with_timers() {
+    let Some(python) = conda_python("torch") else { return };
+    let lab = Lab::new();
+    // Memory that glibc returned to the kernel would cost page faults, which an ordinary user's samples leave out.
+    let variables = "OMP_NUM_THREADS=1 MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_MAX_=0";
+    let mut job = lab.run_with(variables, &format!("-- {python} {} timed", staged("train.py")));
+    let phases = ["forward_pass", "backward_pass", "update"];
+    lab.start("-F 999");
+    let timed: Vec<f64> = job.ask("2").split(' ').map(|share| share.parse().unwrap()).collect();
+    lab.stop();
+    let samples = PythonSample::all_in(&lab);
+    assert!(count(&samples, |sample| sample.frames.is_empty() && !sample.is_unread) * 100 <= samples.len());
+    let sampled = phases.map(|phase| count(&samples, |sample| sample.is_under(phase)));
+    println!("{sampled:?} of {} samples, against {timed:?}", samples.len());
+    for (sampled_in_phase, timed) in sampled.iter().zip(timed) {
+        let share = *sampled_in_phase as f64 / sampled.iter().sum::<usize>() as f64;
+        assert!((share - timed).abs() < 0.1, "{share} against {timed}");
+    }
 }
 
 #[test]

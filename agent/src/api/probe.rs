@@ -64,7 +64,8 @@ pub fn nmi_watchdog() -> Option<&'static str> {
 
 /// Returns why an attached agent could not read Python's frames, if it could not.
 pub fn obstacle_to_attached_python() -> Option<&'static str> {
-    if survives_reading_python() { explain::yama(&Linux) } else { Some(explain::READERS_UNDER_SECCOMP) }
+    let may_read = seccomp::filters().is_none() || has_filters_that_spare_readers();
+    if may_read { explain::yama(&Linux) } else { Some(explain::READERS_UNDER_SECCOMP) }
 }
 
 /// The reason that this user cannot measure some whole CPUs.
@@ -95,8 +96,8 @@ pub fn harmless_filters() -> String {
     if unsafe { succeeds_in_child(open) } { filters } else { "none".into() }
 }
 
-/// Returns false if a seccomp filter kills a process for the system calls by which Python's frames are read.
-pub fn survives_reading_python() -> bool {
+/// Whether this process has seccomp filters, and those do not kill it for the system calls by which Python's frames are read.
+pub fn has_filters_that_spare_readers() -> bool {
     let read = || {
         let _ = Linux.read_memory(Pid::current(), &[0], &mut [0]);
         let _ = isolation::pin_thread(current_tid(), 0);
@@ -104,7 +105,7 @@ pub fn survives_reading_python() -> bool {
         true
     };
     // SAFETY: for one address `read` only makes system calls, so it is async-signal-safe.
-    seccomp::filters().is_none() || unsafe { succeeds_in_child(read) }
+    seccomp::filters().is_some() && unsafe { succeeds_in_child(read) }
 }
 
 /// Returns whether a thread can have a descriptor table of its own, which an agent inside a job needs.

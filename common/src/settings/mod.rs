@@ -57,7 +57,7 @@ struct RingOwnerError(String);
 pub struct PythonSettings {
     /// Whether the job is going to run Python, even if it does not yet.
     pub is_expected: bool,
-    /// Whether a seccomp filter would kill the job for the readers' system calls.
+    /// Whether a seccomp filter may kill the job for the readers' system calls.
     pub is_forbidden: bool,
 }
 
@@ -130,7 +130,7 @@ impl Settings {
             rings: variables.parse_variable(RINGS, parse_ring_owner, &mut errors).unwrap_or_default(),
             python: PythonSettings {
                 is_expected: variables.get(EXPECTS_PYTHON).is_some(),
-                is_forbidden: variables.get(SECCOMP_KILLS_READERS).is_some(),
+                is_forbidden: variables.get(SECCOMP).is_some_and(|filters| filters != "none") && variables.get(SECCOMP_SPARES_READERS).is_none(),
             },
             forward,
             starts_at_once: false,

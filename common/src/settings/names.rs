@@ -29,8 +29,8 @@ pub const LAUNCH: &str = "PERFTAP_LAUNCH";
 /// Only perftap sets this. It names the seccomp filters under which `perf_event_open` was seen not to kill.
 pub const SECCOMP: &str = "PERFTAP_SECCOMP";
 
-/// Only perftap sets this, if its seccomp filters kill a process for reading Python's frames.
-pub const SECCOMP_KILLS_READERS: &str = "PERFTAP_SECCOMP_KILLS_READERS";
+/// Only perftap sets this, if the filters that [`SECCOMP`] names do not kill for reading Python's frames either.
+pub const SECCOMP_SPARES_READERS: &str = "PERFTAP_SECCOMP_SPARES_READERS";
 
 /// Only perftap sets this, if the command that it launches is going to run Python.
 pub const EXPECTS_PYTHON: &str = "PERFTAP_EXPECTS_PYTHON";

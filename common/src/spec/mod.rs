@@ -10,6 +10,7 @@ pub use crate::event::Rate;
 use crate::event::{self, Event, Scale, add_missing};
 use crate::metric::{Metric, OFF_CPU};
 pub use quantity::{QuantityError, parse_hertz, parse_period, parse_stack_bytes};
+use quantity::MAX_STACK_BYTES;
 
 const DEFAULT_COUNTERS: &str =
     "task-clock,page-faults,context-switches,cpu-migrations,cycles,instructions,branch-misses,cache-misses";
@@ -23,9 +24,16 @@ pub const DEFAULT_RATE: Rate = Rate::Hertz(999);
 /// Reading Python's frames makes a sample cost about twice as much, so a Python job has a lower default.
 pub const DEFAULT_PYTHON_RATE: Rate = Rate::Hertz(249);
 
-/// The sample event is in no group, so it has this one to say that nobody has chosen the rate. That fact needs
-/// a place on the board that the first release keeps and ignores.
-const DEFAULT_RATE_MARK: Option<u8> = Some(u8::MAX);
+/// OpenBLAS's `dgemm` has a frame of 28 KiB, so a Python job's samples copy all the stack that they can. Above this
+/// rate the rings would then hold too few of them.
+const MAX_HERTZ_FOR_LARGE_STACKS: u64 = 1000;
+
+/// The sample event is in no group, so its group is a set of these bits instead. They say what nobody has chosen,
+/// which needs a place on the board that the first release keeps and ignores.
+const HAS_DEFAULT_RATE: u8 = 1 << 7;
+const HAS_DEFAULT_STACK: u8 = 1 << 6;
+
+const DEFAULT_STACK_BYTES: u32 = 32 * 1024;
 
 /// Everything that a user can choose about what windows measure. It travels to agents on the board.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,11 +65,11 @@ impl Default for Spec {
             metrics: Vec::new(),
             cpus: None,
             sample_event: Event {
-                group: DEFAULT_RATE_MARK,
+                group: Some(HAS_DEFAULT_RATE | HAS_DEFAULT_STACK),
                 ..event::parse_event("cpu-clock").expect("cpu-clock is known")
             },
             rate: Some(DEFAULT_RATE),
-            stack_bytes: 32 * 1024,
+            stack_bytes: DEFAULT_STACK_BYTES,
             off_cpu: false,
             condition_counters: Vec::new(),
         }
@@ -146,8 +154,14 @@ impl Spec {
             (None, None) => self.rate,
         };
         let mut sample_event = changes.sample_event.clone().unwrap_or_else(|| self.sample_event.clone());
-        let keeps_default_rate = self.has_default_rate() && changes.period.or(changes.hertz).is_none();
-        sample_event.group = DEFAULT_RATE_MARK.filter(|_| keeps_default_rate);
+        let mut defaults = self.sample_event.group.unwrap_or(0);
+        if changes.period.or(changes.hertz).is_some() {
+            defaults &= !HAS_DEFAULT_RATE;
+        }
+        if changes.stack_bytes.is_some() {
+            defaults &= !HAS_DEFAULT_STACK;
+        }
+        sample_event.group = Some(defaults);
         let (counters, later_sets) = changes.sets.split_first().unwrap_or((&self.counters, &self.later_sets));
         Self {
             counters: counters.clone(),
@@ -162,14 +176,19 @@ impl Spec {
         }
     }
 
-    fn has_default_rate(&self) -> bool {
-        self.sample_event.group == DEFAULT_RATE_MARK && self.rate == Some(DEFAULT_RATE)
-    }
-
-    /// Returns the spec for a job that runs Python.
+    /// Returns the spec for a job that runs Python, which has other defaults.
     pub fn for_python(&self) -> Self {
-        let rate = if self.has_default_rate() { Some(DEFAULT_PYTHON_RATE) } else { self.rate };
-        Self { rate, ..self.clone() }
+        let mut spec = self.clone();
+        // A released controller leaves the bits as they are, whatever it changes.
+        let defaults = self.sample_event.group.unwrap_or(0);
+        if defaults & HAS_DEFAULT_RATE != 0 && self.rate == Some(DEFAULT_RATE) {
+            spec.rate = Some(DEFAULT_PYTHON_RATE);
+        }
+        let is_slow = matches!(spec.rate, Some(Rate::Hertz(..=MAX_HERTZ_FOR_LARGE_STACKS)));
+        if defaults & HAS_DEFAULT_STACK != 0 && self.stack_bytes == DEFAULT_STACK_BYTES && is_slow {
+            spec.stack_bytes = MAX_STACK_BYTES as u32;
+        }
+        spec
     }
 
     /// Returns all sets of counters, in the order of their rotation.
@@ -266,7 +285,7 @@ mod tests {
     }
 
     #[test]
-    fn python_gets_a_lower_rate_unless_one_was_chosen() {
+    fn python_gets_a_lower_rate_and_a_larger_stack_unless_those_were_chosen() {
         let through_board =
             |spec: Spec| -> Spec { postcard::from_bytes(&postcard::to_stdvec(&spec).unwrap()).unwrap() };
         let rate_after = |changes: &[Option<u64>]| {
@@ -279,6 +298,10 @@ mod tests {
         assert_eq!(rate_after(&[None, Some(999)]), Some(DEFAULT_RATE));
         assert_eq!(rate_after(&[Some(999), None]), Some(DEFAULT_RATE));
         assert_eq!(rate_after(&[Some(0), None]), None);
+
+        let stack_after = |hertz, stack_bytes| Spec::default().with(&SpecChanges { hertz, stack_bytes, ..SpecChanges::default() }).for_python().stack_bytes;
+        assert_eq!([stack_after(None, None), stack_after(Some(999), None)], [65_528; 2]);
+        assert_eq!([stack_after(None, Some(32_768)), stack_after(Some(5000), None)], [32_768; 2]);
     }
 
     #[test]

@@ -5,7 +5,7 @@ const MAX_HERTZ: u64 = 100_000;
 const MAX_SAMPLE_RATE_PATH: &str = "/proc/sys/kernel/perf_event_max_sample_rate";
 
 /// The kernel copies no more stack than this, because a record's length has 16 bits.
-const MAX_STACK_BYTES: u64 = 65_528;
+pub(super) const MAX_STACK_BYTES: u64 = 65_528;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum QuantityError {

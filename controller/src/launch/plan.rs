@@ -60,9 +60,9 @@ impl LaunchPlan {
         variables.remove(settings::LAUNCH);
         variables.set(settings::SECCOMP, probe::harmless_filters());
         variables.remove(settings::EXPECTS_PYTHON);
-        variables.remove(settings::SECCOMP_KILLS_READERS);
-        if !probe::survives_reading_python() {
-            variables.set(settings::SECCOMP_KILLS_READERS, "1");
+        variables.remove(settings::SECCOMP_SPARES_READERS);
+        if probe::has_filters_that_spare_readers() {
+            variables.set(settings::SECCOMP_SPARES_READERS, "1");
         }
         if variables.get(settings::EVENTS).is_none() && !options.measure.has_events() {
             translate_amd_counters(&mut variables);

@@ -150,7 +150,7 @@ impl ThreadRings {
         event.is_some_and(|event| self.table.opener.kernel.set_period(event, period).is_ok())
     }
 
-    /// Returns a thread's sample rings, which it first makes prompt if that drops no sample. The caller must poll
+    /// Returns a thread's sample rings, which it first makes prompt if that drops no record. The caller must poll
     /// them, and call this again when they have been resized.
     pub fn prompt_sample_rings(&mut self, task: Task) -> Vec<(BorrowedFd<'_>, SamplePeeker)> {
         let is_wanted = |thread: &Thread| thread.task == task && thread.state != ThreadState::Ended;
@@ -158,9 +158,10 @@ impl ThreadRings {
         let thread = &mut self.table.threads[index];
         let has_descriptors =
             thread.samplers.first().is_some_and(|sampler| sampler.ring.descriptor().is_some());
-        if !thread.is_prompt && has_descriptors && thread.can_be_resized() {
+        // A tracker that writes no switch records is replaced too.
+        let tracker = thread.tracker.as_ref().filter(|_| !thread.has_switch_records);
+        if !thread.is_prompt && has_descriptors && thread.can_be_resized() && tracker.is_none_or(EventRing::is_empty) {
             thread.is_prompt = true;
-            let tracker = thread.tracker.as_ref().filter(|_| !thread.has_switch_records);
             let (tracker_bytes, sample_bytes) =
                 (tracker.map(EventRing::capacity), thread.sample_ring_bytes());
             if let Some(bytes) = tracker_bytes {

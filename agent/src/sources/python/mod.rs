@@ -39,6 +39,13 @@ use readers::Readers;
 use reading::{Judge, Reading};
 use stage::{Exchange, PythonStage};
 
+/// A reader wakes the drain thread when its ring is filling. One that cannot get its CPU does not, so the rings are
+/// also drained after this many sampling periods.
+const PERIODS_PER_PASS: u64 = 12;
+const MIN_PASS_INTERVAL: Duration = Duration::from_millis(2);
+/// Where samples are not taken by a clock, they are taken to come this often.
+const ASSUMED_PERIOD_NS: u64 = 1_000_000;
+
 /// A per-CPU window has no such source, because it would read the memory of every user's processes.
 pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
     let plan = &context.events.plan;
@@ -139,15 +146,19 @@ impl RunningSource for Python {
         context.displacements.retain(|(_, from_ns), _| *from_ns > drained_until_ns);
 
         // A filter that the job has added since may kill it for a system call that it does not expect.
-        if unread.iter().all(|(_, cpu)| readers.is_settled(*cpu)) || seccomp::filters() != self.filters {
-            return None;
+        let has_work = unread.iter().any(|(_, cpu)| !readers.is_settled(*cpu)) && seccomp::filters() == self.filters;
+        if has_work {
+            for (task, cpu) in unread {
+                readers.serve(task, cpu, &mut context.events.rings);
+            }
+            context.threads.agent_threads.append(&mut readers.new_threads);
         }
-        for (task, cpu) in unread {
-            readers.serve(task, cpu, &mut context.events.rings);
-        }
-        context.threads.agent_threads.append(&mut readers.new_threads);
         // The source of samples is polled before this one, and may now have samplers to replace.
-        context.events.has_outdated_samplers.then_some(Duration::ZERO)
+        if has_work && context.events.has_outdated_samplers {
+            return Some(Duration::ZERO);
+        }
+        let period_ns = context.events.plan.nominal_period_ns.unwrap_or(ASSUMED_PERIOD_NS);
+        Some(Duration::from_nanos(PERIODS_PER_PASS * period_ns).max(MIN_PASS_INTERVAL))
     }
 
     /// The frames themselves are in the context's tables, which the collector writes.
@@ -164,8 +175,8 @@ impl RunningSource for Python {
             );
         } else if !readers.unserved_cpus.is_empty() {
             caveats.push(
-                "Python's frames were not read on the CPUs where the agent could start no thread; give the agent \
-                 the job's cpuset, as `perftap run` does"
+                "Python's frames were not read on the CPUs where the agent could start no thread; raise the job's \
+                 limit on threads, or give the agent the job's cpuset, as `perftap run` does"
                     .into(),
             );
         }

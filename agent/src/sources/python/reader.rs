@@ -15,7 +15,7 @@ use perftap_common::process::{Pid, Tid};
 use super::cpython::FrameReader;
 use super::interpreters::Registry;
 use super::reading::Reading;
-use crate::kernel::seccomp::FilterWatch;
+use crate::kernel::seccomp::{self, FilterWatch};
 use crate::kernel::{Kernel, current_tid};
 use crate::perf::peek::SamplePeeker;
 use crate::runtime::poller::Waker;
@@ -57,6 +57,7 @@ pub struct Reader {
     pub tid: Tid,
     pub cpu: u32,
     process: Pid,
+    filters: Option<String>,
     shared: Arc<Shared>,
     thread: Option<AgentThread>,
 }
@@ -69,13 +70,14 @@ impl Reader {
         wakeups.add(&end, EpollEvent::new(EpollFlags::EPOLLIN, END))?;
         let shared = Arc::new(Shared { wakeups, end, state: Mutex::default() });
         let (thread_shared, (report, started)) = (Arc::clone(&shared), mpsc::channel());
+        let filters = surroundings.filters.clone();
         let thread = threads::spawn(move || {
             isolation::request_wakeup_preemption();
             let _ = report.send(current_tid());
             serve(&thread_shared, &surroundings);
         })?;
         let tid = started.recv().map_err(io::Error::other)?;
-        Ok(Self { tid, cpu: u32::MAX, process: Pid::current(), shared, thread: Some(thread) })
+        Ok(Self { tid, cpu: u32::MAX, process: Pid::current(), filters, shared, thread: Some(thread) })
     }
 
     /// Moves the thread to `cpu` for good. That fails for a CPU outside the agent's cpuset.
@@ -120,9 +122,14 @@ impl Reader {
 impl Drop for Reader {
     fn drop(&mut self) {
         // A forked child has no such thread.
-        if let Some(thread) = self.thread.take().filter(|_| self.process == Pid::current())
-            && self.shared.end.write(1).is_ok()
+        let Some(thread) = self.thread.take().filter(|_| self.process == Pid::current()) else { return };
+        // A real-time job may never let the thread run on its own CPU, whereas the caller's is about to be free.
+        if seccomp::filters() == self.filters
+            && let Ok(cpu) = nix::sched::sched_getcpu()
         {
+            let _ = isolation::pin_thread(self.tid, cpu as u32);
+        }
+        if self.shared.end.write(1).is_ok() {
             thread.join();
         }
     }

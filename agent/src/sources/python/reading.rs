@@ -116,12 +116,13 @@ impl Judge {
         let usual_ns = if left.is_preempted { MAX_DELAYS * self.delays_ns.add(delay_ns) } else { 0 };
         let read_ns = if reading.stack.is_some() { self.reads_ns.add(reading.ended_ns - reading.woke_ns) } else { 0 };
         let has_left_as_usual = left.is_preempted && delay_ns <= usual_ns;
-        let has_left_at_once = has_left_as_usual && delay_ns <= MAX_READS * read_ns;
+        let has_left_soon = delay_ns <= MAX_READS * read_ns;
+        let has_left_at_once = has_left_as_usual && has_left_soon;
         let has_stayed_away = reading.resumed_ns.is_none_or(|resumed_ns| resumed_ns > reading.ended_ns);
         let is_as_sampled = if reading.is_in_kernel {
             // The kernel may finish its work before it yields, which changes no frame. It may also write to the
             // stack, as the result of a system call.
-            has_left_at_once || reading.is_stack_unchanged == Some(true)
+            has_left_at_once || (has_left_soon && reading.is_stack_unchanged == Some(true))
         } else {
             has_left_at_once && reading.is_stack_unchanged != Some(false)
         };
@@ -215,6 +216,8 @@ mod tests {
         assert!(!judge(&[BLOCKED], |_| {}).is_held, "it went to sleep");
         assert!(!judge(&[PREEMPTED, (1040, false, false)], |_| {}).is_held, "it got another CPU");
         assert!(!judge(&[(1100, true, true)], ran_late).is_held, "it left late");
+        let ran_long = |reading: &mut Reading| (reading.is_in_kernel, reading.woke_ns, reading.ended_ns) = (true, 9005, 9015);
+        assert!(!judge(&[(9000, true, true)], ran_long).is_held, "what matches may be a dead part of its stack");
         assert!(!judge(&[PREEMPTED], |reading| reading.is_stack_unchanged = Some(false)).is_held);
     }
 

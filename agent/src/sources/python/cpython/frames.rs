@@ -131,14 +131,14 @@ impl Walk<'_> {
                 thread.searches_to_skip -= 1;
                 return Some(PythonStack::default());
             }
-            match find_state(self.memory, self.interpreter, tid)? {
+            match find_state(self.memory, self.interpreter, tid) {
                 Search::Found(state) => {
                     (thread.state, thread.walks) = (Some(state), 0);
                     innermost = innermost_frame(self.memory, layout, state, tid);
                 }
-                Search::Absent(states) => {
+                Search::Absent { states, is_certain } => {
                     (thread.state, thread.searches_to_skip) = (None, states / STATES_PER_SKIPPED_SEARCH);
-                    return Some(PythonStack::default());
+                    return is_certain.then(PythonStack::default);
                 }
             }
         }

@@ -38,26 +38,38 @@ pub fn innermost_frame(memory: &mut Memory, layout: &Layout, state: u64, tid: u3
 pub enum Search {
     Found(u64),
     /// None of so many states is the thread's and has a frame.
-    Absent(u32),
+    Absent {
+        states: u32,
+        /// This is false if a list could not be read to its end.
+        is_certain: bool,
+    },
 }
 
 /// Searches the states of all interpreters. The newest interpreter comes first, which is the one that runs if
 /// the thread has frames in several.
-pub fn find_state(memory: &mut Memory, interpreter: &Interpreter, tid: u32) -> Option<Search> {
+pub fn find_state(memory: &mut Memory, interpreter: &Interpreter, tid: u32) -> Search {
+    let mut states = 0;
+    match visit_states(memory, interpreter, tid, &mut states) {
+        Some(Some(state)) => Search::Found(state),
+        outcome => Search::Absent { states, is_certain: outcome.is_some() },
+    }
+}
+
+/// Returns `None` if a read fails, and otherwise the state if there is one.
+fn visit_states(memory: &mut Memory, interpreter: &Interpreter, tid: u32, visited: &mut u32) -> Option<Option<u64>> {
     let (layout, states) = (&interpreter.layout, &interpreter.layout.states);
-    let mut visited = 0;
     let mut interpreter_state = memory.word(interpreter.runtime, states.interpreters_head)?;
-    while interpreter_state != 0 && visited < MAX_STATES {
+    while interpreter_state != 0 && *visited < MAX_STATES {
         let mut state = memory.word(interpreter_state, states.threads_head)?;
-        while state != 0 && visited < MAX_STATES {
+        while state != 0 && *visited < MAX_STATES {
             if innermost_frame(memory, layout, state, tid).is_some() {
-                return Some(Search::Found(state));
+                return Some(Some(state));
             }
             state = memory.word(state, states.thread_next)?;
-            visited += 1;
+            *visited += 1;
         }
         interpreter_state = memory.word(interpreter_state, states.interpreter_next)?;
-        visited += 1;
+        *visited += 1;
     }
-    Some(Search::Absent(visited))
+    Some(None)
 }
