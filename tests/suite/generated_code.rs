@@ -14,16 +14,16 @@ fn in_container(command: &str) -> String {
     )
 }
 
-/// Removes a process's perf map when it is dropped.
-struct PerfMap(String);
+/// Removes a perf map or a jitdump when it is dropped.
+struct RuntimeFile(String);
 
-impl PerfMap {
-    fn of(pid: impl std::fmt::Display) -> Self {
+impl RuntimeFile {
+    fn map_of(pid: impl std::fmt::Display) -> Self {
         Self(format!("/tmp/perf-{pid}.map"))
     }
 }
 
-impl Drop for PerfMap {
+impl Drop for RuntimeFile {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.0);
     }
@@ -74,7 +74,7 @@ fn a_jvm_that_writes_its_map_as_it_exits_has_its_methods_named() {
         if launch.is_empty() {
             lab.sh(&format!("perftap attach {}; perftap start", job.pid));
         }
-        let map = PerfMap::of(lab.agents()[0].0);
+        let map = RuntimeFile::map_of(lab.agents()[0].0);
         job.have_done("400");
         assert_eq!(job.finish().status, 0);
         wait_until("the agent has ended", || lab.agents().is_empty());
@@ -94,7 +94,7 @@ fn a_jvm_may_be_asked_for_its_map_before_or_after_the_stop() {
     let lab = Lab::new();
     let Some(java) = java(&lab, "") else { return };
     let mut job = lab.run(&format!("-- {java}"));
-    let map = PerfMap::of(job.pid);
+    let map = RuntimeFile::map_of(job.pid);
     let jcmd = format!("jcmd {QUICK_TOOL} {} Compiler.perfmap", job.pid);
     lab.start("");
     job.have_done("400");
@@ -173,11 +173,23 @@ fn node_on_huge_pages_has_the_same_names_and_stacks() {
     }
 }
 
+#[test]
+fn a_jitdump_of_python_adds_no_second_frame_for_a_function() {
+    let Some(python) = conda_python("pythons/3.13") else { return };
+    let lab = Lab::new();
+    let job = lab.run(&format!("-- {python} -X perf_jit {} pure", staged("work.py")));
+    let _dump = RuntimeFile(format!("/tmp/jit-{}.dump", job.pid));
+    lab.sample("", 50);
+    let stacks = lab.sh("perftap export --format folded --frames all").out;
+    let most = stacks.lines().map(|stack| stack.matches("py::pure:").count()).max();
+    assert_eq!(most, Some(1), "{stacks}");
+}
+
 /// `tests/hosts/jit.c`, and its perf map.
 struct Jit<'a> {
     lab: &'a Lab,
     job: Job,
-    map: PerfMap,
+    map: RuntimeFile,
     /// The addresses of its two pieces of code.
     code: Vec<String>,
 }
@@ -186,7 +198,7 @@ impl<'a> Jit<'a> {
     fn new(lab: &'a Lab, options: &str, memory: &str) -> Self {
         let mut job = lab.run(&format!("{options} -- {} {memory}", host("jit")));
         let code = job.line().split(' ').map(String::from).collect();
-        Self { lab, map: PerfMap::of(job.pid), job, code }
+        Self { lab, map: RuntimeFile::map_of(job.pid), job, code }
     }
 
     fn write_map(&self) {

@@ -16,7 +16,7 @@ use perftap_common::jit::{Naming, jitdump, perf_map};
 use perftap_common::process::{self, Pid, Stat};
 use perftap_common::recording::codec::{self, Frames};
 use perftap_common::recording::frame::{
-    Frame, GeneratedCode, JitNames, JitRuntime, JitdumpFile, Location, changed_unix_ns,
+    Frame, GeneratedCode, JitNames, JitRuntime, JitdumpFile, Location, Profile, changed_unix_ns,
 };
 use perftap_common::recording::window_file::WindowFile;
 
@@ -33,6 +33,31 @@ const MAP_WRITE_TIMEOUT_NS: u64 = 1_000_000_000;
 
 /// Names what can be named of the file at `path`. The rest of its generated code becomes one location.
 pub fn name_generated_code(path: &Path, file: &mut ParsedFile) {
+    add_late_names(path, file);
+    if file.contents.jit.runtimes.iter().any(|runtime| runtime.jitdump.is_some()) {
+        skip_python_trampolines(&mut file.contents.profile);
+    }
+}
+
+/// Under `-X perf_jit`, a trampoline has the name of the Python frame that follows it. The agent leaves such a
+/// frame out only if it knows the name at the time of the sample, as it does from a perf map.
+fn skip_python_trampolines(profile: &mut Profile) {
+    for index in 0..profile.nodes.len() {
+        let node = profile.nodes[index];
+        let caller = profile.nodes[index - node.caller_distance as usize];
+        if let Location::Python(_) = profile.locations[node.location as usize]
+            && let Location::Jit(name) = &profile.locations[caller.location as usize]
+            && name.starts_with("py::")
+        {
+            profile.nodes[index].caller_distance = match caller.caller_distance {
+                0 => 0,
+                distance => node.caller_distance + distance,
+            };
+        }
+    }
+}
+
+fn add_late_names(path: &Path, file: &mut ParsedFile) {
     let contents = &mut file.contents;
     if unnamed_code(contents).is_empty() {
         return;
