@@ -38,10 +38,19 @@ fn page_data(lab: &Lab, options: &str) -> Value {
 /// Calls a method of the Python package's `Recording`. The package's source is enough, since reading needs no library.
 fn python_rows(lab: &Lab, method: &str, options: &str) -> Option<Value> {
     have_program("python3").then(|| {
-        let source = fs::read_to_string(repository().join("agent/python/perftap/_recording.py")).unwrap();
-        let print =
-            format!("import json, sys\nprint(json.dumps(Recording(json.load(sys.stdin)).{method}()))");
-        fs::write(lab.path("rows.py"), source.replace("from . import _command", "") + &print).unwrap();
+        let package = lab.path("reader");
+        fs::create_dir_all(&package).unwrap();
+        for entry in fs::read_dir(repository().join("agent/python/perftap")).unwrap().flatten() {
+            let name = entry.file_name().into_string().unwrap();
+            if name.ends_with(".py") && name != "__init__.py" {
+                fs::copy(entry.path(), package.join(name)).unwrap();
+            }
+        }
+        let script = format!(
+            "import json, sys\nfrom reader._recording import Recording\n\
+             print(json.dumps(Recording(json.load(sys.stdin)).{method}()))"
+        );
+        fs::write(lab.path("rows.py"), script).unwrap();
         lab.json(&format!("perftap report --json {options} | python3 rows.py"))
     })
 }
