@@ -150,7 +150,7 @@ class Tasks(Case):
 
     def test_samples_go_to_the_task_that_runs(self):
         def spin():
-            end = time.thread_time() + 0.2
+            end = time.thread_time() + 0.7
             while time.thread_time() < end:
                 sum(range(10_000))
 
