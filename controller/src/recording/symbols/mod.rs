@@ -27,5 +27,4 @@ pub use debuginfod::Downloads;
 pub use lookup::symbolize_windows;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use types::Detail;
-pub use types::{AddressInfo, ModuleSymbols, SourceLine, WindowSymbols};
-pub use types::{Unnamed, build_id};
+pub use types::{AddressInfo, ModuleSymbols, SourceLine, Unnamed, WindowSymbols, build_id};
