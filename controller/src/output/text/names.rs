@@ -10,6 +10,9 @@ use crate::support::terminal::printable;
 const PACKAGE_DIRECTORIES: [&str; 2] = ["/site-packages/", "/dist-packages/"];
 const STANDARD_LIBRARY_PREFIX: &str = "/lib/python3.";
 
+/// The name of a C++ operator ends in some of these, as `operator<<` does.
+const OPERATOR_SIGNS: [char; 13] = ['<', '>', '=', '!', '+', '-', '*', '/', '%', '&', '|', '^', '~'];
+
 /// Fits a function's name. A Python function's has no file, which [`fit_place`] gives.
 pub fn fit_name(function: &Function, width: usize) -> String {
     fit_symbol(function.plain_name(), width)
@@ -90,8 +93,9 @@ fn collapse_groups(name: &str, open: char, close: char) -> String {
         if depth == 0 {
             let follows_name =
                 previous.is_alphanumeric() || "_>)]".contains(previous) || (previous, open) == (':', '<');
-            let is_operator = open == '<' && result.ends_with("operator");
-            depth = usize::from(character == open && follows_name && !is_operator);
+            let follows_operator = result.trim_end_matches(OPERATOR_SIGNS).ends_with("operator");
+            let opens_group = if follows_operator { open == '(' } else { follows_name };
+            depth = usize::from(character == open && opens_group);
             result.push(character);
         } else if character == open {
             depth += 1;
