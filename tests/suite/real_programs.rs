@@ -6,7 +6,7 @@ use perftap_tests::*;
 fn has_whole_stacks(launch: Launcher, share: f64, function: &str) {
     each_user(|lab| {
         let Some(_running) = launch(lab) else { return };
-        let window = lab.sample("", 1500);
+        let window = lab.sample("-F 999", 1500);
         assert!(window.whole_share() >= share, "as uid {}: {}", lab.uid, window.warnings());
         assert!(
             window.share_under(function) > 0.1,
@@ -51,6 +51,6 @@ fn numpy() {
 fn the_summary_shows_python_functions() {
     let lab = Lab::new();
     let Some(_running) = programs::python(&lab) else { return };
-    lab.sample("", 300);
+    lab.sample("-F 999", 300);
     assert_says(&lab.sh("perftap report").out, &["Hottest script functions", "fibonacci", "work.py"]);
 }

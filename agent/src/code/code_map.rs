@@ -21,9 +21,10 @@ use crate::runtime::QuickMap;
 use crate::unwind::{CodeLookup, CodePoint, Inferences};
 
 /// A short program's file may be removed before its samples have filled a ring. Programs are started in bursts,
-/// so after a mapping the rings are searched for more, at intervals that grow between these bounds.
+/// so after a mapping the rings are searched for more, at intervals that grow between these bounds. The last
+/// search also closes the files that were opened.
 const MIN_MAPPING_DELAY: Duration = Duration::from_millis(4);
-const MAX_MAPPING_DELAY: Duration = Duration::from_millis(200);
+const MAX_MAPPING_DELAY: Duration = Duration::from_millis(300);
 /// The interval is the time since the last mapping divided by this.
 const MAPPING_DELAY_DIVISOR: u32 = 4;
 

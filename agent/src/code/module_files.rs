@@ -75,7 +75,8 @@ pub fn find_file(
             continue;
         }
         if changed_unix_ns(&metadata) > limit_unix_ns {
-            is_changed |= metadata.ino() == file.inode;
+            // A time in the future, as from a file server whose clock is ahead, would be tried again at every frame.
+            is_changed |= metadata.ino() == file.inode && changed_unix_ns(&metadata) <= clock::unix_ns();
             continue;
         }
         let found = FoundFile::of(opened, &metadata);

@@ -86,10 +86,10 @@ impl Thread<'_> {
     fn by_rule(&self, frame: &Frame, rule: &Rule, code: &mut impl CodeLookup) -> Result<Frame, End> {
         // A function that never moves the stack pointer makes no call, so for a caller even a guess is better.
         if rule.is_from_empty_entry
-            && let Some(Ok(caller)) = self.by_instructions(frame, code)
-            && !(caller.is_guessed && frame.is_interrupted)
+            && let Some(outcome) = self.by_instructions(frame, code)
+            && !outcome.as_ref().is_ok_and(|caller| caller.is_guessed && frame.is_interrupted)
         {
-            return Ok(caller);
+            return outcome;
         }
         let registers = rule.apply(self.arch, &frame.registers, self.stack);
         // A rule that gives nothing needs a register that an earlier step has lost.

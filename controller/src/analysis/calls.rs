@@ -28,7 +28,7 @@ pub fn find<'a>(window: &'a Window, name: &str) -> Option<CallersAndCallees<'a>>
     for profile in [&window.profile].into_iter().chain(&window.script_profile) {
         for hotness in hotness::by_function(profile) {
             let function = hotness.function;
-            let is_python = function.python().is_some();
+            let is_python = function.python().is_some() && function.is_called(name);
             if !function.name.contains(name) {
                 continue;
             }

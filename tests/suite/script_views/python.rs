@@ -163,6 +163,15 @@ fn a_trampoline_and_a_frame_that_was_read_are_one_function() {
 }
 
 #[test]
+fn a_baseline_without_pythons_frames_shows_no_change() {
+    let lab = Lab::new();
+    let interpreter = "python3!_PyEval_EvalFrameDefault";
+    write_stacks(&lab, 1, &[(interpreter, 1000)]);
+    write_stacks(&lab, 2, &[(&*format!("f@/a:1:2;{interpreter}"), 1000)]);
+    assert_says(&lab.sh("perftap diff 1 2 --fail-if 'significant > 0'").out, &["only one has Python's frames"]);
+}
+
+#[test]
 fn a_diff_follows_functions_that_were_moved_and_allows_for_unread_samples() {
     let lab = Lab::new();
     let write = |number, file: &str, line: u32, [first, second, unread]: [u64; 3]| {

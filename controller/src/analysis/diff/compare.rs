@@ -110,6 +110,9 @@ fn describe_obstacles(windows: [&Window; 2]) -> Vec<String> {
             100.0 * unread_b
         ));
     }
+    if shares::has_python_in_only_one(windows) {
+        warnings.push("only one has Python's frames, so Python's functions are not compared".into());
+    }
     if let [Some(a), Some(b)] = windows.map(|window| window.sampling.as_ref()) {
         if a.event != b.event {
             warnings.push(format!("A sampled {} and B sampled {}", a.event, b.event));

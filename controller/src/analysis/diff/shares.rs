@@ -70,9 +70,24 @@ pub fn compare_functions(windows: [&Window; 2]) -> Vec<ShareChange<'_>> {
             margin: a.margin.hypot(b.margin),
         });
     }
+    if has_python_in_only_one(windows) {
+        changes.retain(|change| !is_of_python(change.function));
+    }
     allow_for_unread_python(&mut changes);
     changes.sort_by(|a, b| b.change().abs().total_cmp(&a.change().abs()));
     changes
+}
+
+fn is_of_python(function: &Function) -> bool {
+    matches!(function.kind, FunctionKind::Python(_) | FunctionKind::UnreadPython)
+}
+
+/// Whether both windows ran CPython, but only one tells of its functions, as when an older perftap took the other.
+pub fn has_python_in_only_one(windows: [&Window; 2]) -> bool {
+    let functions = windows.map(|window| &window.profile.tables.functions);
+    let [in_a, in_b] = functions.map(|functions| functions.iter().any(is_of_python));
+    let is_interpreter = |function: &Function| function.name == "_PyEval_EvalFrameDefault";
+    in_a != in_b && functions.iter().all(|functions| functions.iter().any(is_interpreter))
 }
 
 /// Widens the margins of Python's functions by the change that comes from more of their samples going unread in

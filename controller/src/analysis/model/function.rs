@@ -72,7 +72,10 @@ impl Function {
     /// Returns whether `name` is the name on stacks, or the qualified or the bare name of a Python function.
     pub fn is_called(&self, name: &str) -> bool {
         let is_python_name = |python: &PythonFunction| {
-            python.name.strip_suffix(name).is_some_and(|scope| scope.is_empty() || scope.ends_with('.'))
+            // A name on stacks ends in a line only in a window that has sampled a namesake.
+            let without_line = name.strip_prefix("py::").and_then(|rest| rest.split_once(':'));
+            without_line == Some((&python.name, &python.file))
+                || python.name.strip_suffix(name).is_some_and(|scope| scope.is_empty() || scope.ends_with('.'))
         };
         self.name == name || self.python().is_some_and(is_python_name)
     }

@@ -118,7 +118,7 @@ impl WatchedSession {
         let numbers = self.windows();
         let last_two =
             numbers.last_chunk::<2>().context("a diff needs two windows; space opens and closes one")?;
-        let windows = load::load_windows(
+        let windows = load::load_windows_without_downloads(
             &self.output,
             last_two,
             &ReadOptions { keeps_time_slices: true, ..ReadOptions::default() },

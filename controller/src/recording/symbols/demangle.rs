@@ -52,7 +52,8 @@ fn strip_suffixes(name: &str) -> &str {
     let clones = CLONE_SUFFIXES.iter().filter_map(|suffix| {
         // Go's names have dots of their own, so `main.colder` must keep its end.
         let (stem, rest) = name.split_once(suffix)?;
-        (!rest.starts_with(char::is_alphabetic)).then_some(stem.len())
+        let is_suffix = if suffix.ends_with('.') { !rest.starts_with(char::is_alphabetic) } else { rest.is_empty() || rest.starts_with(['.', '@']) };
+        is_suffix.then_some(stem.len())
     });
     let outlined = OPENMP_SUFFIXES.iter().filter_map(|suffix| name.find(suffix));
     let name = match clones.chain(outlined).chain(name.find('@')).min() {
@@ -139,6 +140,7 @@ mod tests {
             "__solver_MOD___copy_solver_Grid",
             "main.init.0",
             "main.colder",
+            "main.cold_start",
             ".omp_outlined..1",
         ] {
             assert_eq!(source_name(name), name);
