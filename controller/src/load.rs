@@ -24,11 +24,20 @@ pub fn load_windows(
 }
 
 /// Does the same with only those debug files that are at hand, for a caller that must not wait.
-pub fn load_windows_without_downloads(recording: &Path, numbers: &[WindowNumber], options: &ReadOptions) -> Result<Vec<Window>> {
+pub fn load_windows_without_downloads(
+    recording: &Path,
+    numbers: &[WindowNumber],
+    options: &ReadOptions,
+) -> Result<Vec<Window>> {
     load(recording, numbers, options, Downloads::CachedOnly)
 }
 
-fn load(recording: &Path, numbers: &[WindowNumber], options: &ReadOptions, downloads: Downloads) -> Result<Vec<Window>> {
+fn load(
+    recording: &Path,
+    numbers: &[WindowNumber],
+    options: &ReadOptions,
+    downloads: Downloads,
+) -> Result<Vec<Window>> {
     let symbolized = read_and_symbolize(recording, numbers, options, downloads)?;
     if let Some(filter) = options.filter.describe()
         && !symbolized.iter().any(|(recorded, _)| recorded.matches_filter)

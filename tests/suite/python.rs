@@ -17,7 +17,11 @@ fn window_over(lab: &Lab, job: &mut Job, options: &str, lines: &[&str]) -> Windo
 }
 
 /// Takes windows until one has the samples that a test needs, and returns those. On a busy machine few are read.
-fn samples_when(lab: &Lab, mut take_window: impl FnMut(), is_enough: impl Fn(&[PythonSample]) -> bool) -> Vec<PythonSample> {
+fn samples_when(
+    lab: &Lab,
+    mut take_window: impl FnMut(),
+    is_enough: impl Fn(&[PythonSample]) -> bool,
+) -> Vec<PythonSample> {
     until("a window has enough samples with Python's frames", || {
         take_window();
         Some(PythonSample::all_in(lab)).filter(|samples| is_enough(samples))
@@ -53,7 +57,8 @@ fn reads_every_kind_of_call(python: &str) {
     let callers = ["repeating", "__init__", "task", "made_a", "made_b", "in_forked", "in_spawned", "deep"];
     let samples = samples_when(&lab, take_window, |samples| {
         let has_caller = |caller| samples.iter().any(|sample| sample.is_in_zlib && sample.is_under(caller));
-        let has_thread = |name| samples.iter().any(|sample| sample.thread == name && sample.is_under("plain"));
+        let has_thread =
+            |name| samples.iter().any(|sample| sample.thread == name && sample.is_under("plain"));
         has_many_in_zlib(samples)
             && callers.into_iter().all(has_caller)
             && ["loader for shard №1", "loader for shard №2"].into_iter().all(has_thread)

@@ -130,7 +130,8 @@ impl Settings {
             rings: variables.parse_variable(RINGS, parse_ring_owner, &mut errors).unwrap_or_default(),
             python: PythonSettings {
                 is_expected: variables.get(EXPECTS_PYTHON).is_some(),
-                is_forbidden: variables.get(SECCOMP).is_some_and(|filters| filters != "none") && variables.get(SECCOMP_SPARES_READERS).is_none(),
+                is_forbidden: variables.get(SECCOMP).is_some_and(|filters| filters != "none")
+                    && variables.get(SECCOMP_SPARES_READERS).is_none(),
             },
             forward,
             starts_at_once: false,

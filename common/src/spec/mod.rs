@@ -9,8 +9,8 @@ use crate::cpus::Cpus;
 pub use crate::event::Rate;
 use crate::event::{self, Event, Scale, add_missing};
 use crate::metric::{Metric, OFF_CPU};
-pub use quantity::{QuantityError, parse_hertz, parse_period, parse_stack_bytes};
 use quantity::MAX_STACK_BYTES;
+pub use quantity::{QuantityError, parse_hertz, parse_period, parse_stack_bytes};
 
 const DEFAULT_COUNTERS: &str =
     "task-clock,page-faults,context-switches,cpu-migrations,cycles,instructions,branch-misses,cache-misses";
@@ -299,7 +299,12 @@ mod tests {
         assert_eq!(rate_after(&[Some(999), None]), Some(DEFAULT_RATE));
         assert_eq!(rate_after(&[Some(0), None]), None);
 
-        let stack_after = |hertz, stack_bytes| Spec::default().with(&SpecChanges { hertz, stack_bytes, ..SpecChanges::default() }).for_python().stack_bytes;
+        let stack_after = |hertz, stack_bytes| {
+            Spec::default()
+                .with(&SpecChanges { hertz, stack_bytes, ..SpecChanges::default() })
+                .for_python()
+                .stack_bytes
+        };
         assert_eq!([stack_after(None, None), stack_after(Some(999), None)], [65_528; 2]);
         assert_eq!([stack_after(None, Some(32_768)), stack_after(Some(5000), None)], [32_768; 2]);
     }

@@ -168,7 +168,10 @@ fn a_baseline_without_pythons_frames_shows_no_change() {
     let interpreter = "python3!_PyEval_EvalFrameDefault";
     write_stacks(&lab, 1, &[(interpreter, 1000)]);
     write_stacks(&lab, 2, &[(&*format!("f@/a:1:2;{interpreter}"), 1000)]);
-    assert_says(&lab.sh("perftap diff 1 2 --fail-if 'significant > 0'").out, &["only one has Python's frames"]);
+    assert_says(
+        &lab.sh("perftap diff 1 2 --fail-if 'significant > 0'").out,
+        &["only one has Python's frames"],
+    );
 }
 
 #[test]

@@ -160,7 +160,11 @@ impl ThreadRings {
             thread.samplers.first().is_some_and(|sampler| sampler.ring.descriptor().is_some());
         // A tracker that writes no switch records is replaced too.
         let tracker = thread.tracker.as_ref().filter(|_| !thread.has_switch_records);
-        if !thread.is_prompt && has_descriptors && thread.can_be_resized() && tracker.is_none_or(EventRing::is_empty) {
+        if !thread.is_prompt
+            && has_descriptors
+            && thread.can_be_resized()
+            && tracker.is_none_or(EventRing::is_empty)
+        {
             thread.is_prompt = true;
             let (tracker_bytes, sample_bytes) =
                 (tracker.map(EventRing::capacity), thread.sample_ring_bytes());

@@ -146,7 +146,8 @@ impl RunningSource for Python {
         context.displacements.retain(|(_, from_ns), _| *from_ns > drained_until_ns);
 
         // A filter that the job has added since may kill it for a system call that it does not expect.
-        let has_work = unread.iter().any(|(_, cpu)| !readers.is_settled(*cpu)) && seccomp::filters() == self.filters;
+        let has_work =
+            unread.iter().any(|(_, cpu)| !readers.is_settled(*cpu)) && seccomp::filters() == self.filters;
         if has_work {
             for (task, cpu) in unread {
                 readers.serve(task, cpu, &mut context.events.rings);

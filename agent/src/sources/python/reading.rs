@@ -56,7 +56,8 @@ impl Reading {
         let (mut stack, mut is_stack_unchanged) = (None, None);
         if let Some(interpreter) = &interpreter {
             stack = frames.read(sample.task, interpreter);
-            is_stack_unchanged = frames.finish_and_compare(sample.task, sample.stack_pointer, sample.stack_top);
+            is_stack_unchanged =
+                frames.finish_and_compare(sample.task, sample.stack_pointer, sample.stack_top);
         }
         Self {
             task: sample.task,
@@ -114,7 +115,8 @@ impl Judge {
         };
         let delay_ns = left.time_ns - reading.sample_ns;
         let usual_ns = if left.is_preempted { MAX_DELAYS * self.delays_ns.add(delay_ns) } else { 0 };
-        let read_ns = if reading.stack.is_some() { self.reads_ns.add(reading.ended_ns - reading.woke_ns) } else { 0 };
+        let read_ns =
+            if reading.stack.is_some() { self.reads_ns.add(reading.ended_ns - reading.woke_ns) } else { 0 };
         let has_left_as_usual = left.is_preempted && delay_ns <= usual_ns;
         let has_left_soon = delay_ns <= MAX_READS * read_ns;
         let has_left_at_once = has_left_as_usual && has_left_soon;
@@ -216,8 +218,13 @@ mod tests {
         assert!(!judge(&[BLOCKED], |_| {}).is_held, "it went to sleep");
         assert!(!judge(&[PREEMPTED, (1040, false, false)], |_| {}).is_held, "it got another CPU");
         assert!(!judge(&[(1100, true, true)], ran_late).is_held, "it left late");
-        let ran_long = |reading: &mut Reading| (reading.is_in_kernel, reading.woke_ns, reading.ended_ns) = (true, 9005, 9015);
-        assert!(!judge(&[(9000, true, true)], ran_long).is_held, "what matches may be a dead part of its stack");
+        let ran_long = |reading: &mut Reading| {
+            (reading.is_in_kernel, reading.woke_ns, reading.ended_ns) = (true, 9005, 9015)
+        };
+        assert!(
+            !judge(&[(9000, true, true)], ran_long).is_held,
+            "what matches may be a dead part of its stack"
+        );
         assert!(!judge(&[PREEMPTED], |reading| reading.is_stack_unchanged = Some(false)).is_held);
     }
 

@@ -82,8 +82,9 @@ impl StackStage for PythonStage {
         let mut exchange = self.exchange.lock();
         let Some(interpreter) = exchange.interpreters.of(task.pid, stack.code) else { return };
         let reading = exchange.held.remove(&(task.tid, stack.origin.time_ns));
-        let python =
-            reading.filter(|reading| reading.interpreter.as_ref() == Some(&interpreter)).and_then(|reading| reading.stack);
+        let python = reading
+            .filter(|reading| reading.interpreter.as_ref() == Some(&interpreter))
+            .and_then(|reading| reading.stack);
         if let Some(python) = python.as_ref().filter(|python| !python.frames.is_empty()) {
             drop(exchange);
             return self.add_frames(stack, python, &interpreter);

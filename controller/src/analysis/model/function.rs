@@ -75,7 +75,10 @@ impl Function {
             // A name on stacks ends in a line only in a window that has sampled a namesake.
             let without_line = name.strip_prefix("py::").and_then(|rest| rest.split_once(':'));
             without_line == Some((&python.name, &python.file))
-                || python.name.strip_suffix(name).is_some_and(|scope| scope.is_empty() || scope.ends_with('.'))
+                || python
+                    .name
+                    .strip_suffix(name)
+                    .is_some_and(|scope| scope.is_empty() || scope.ends_with('.'))
         };
         self.name == name || self.python().is_some_and(is_python_name)
     }

@@ -83,10 +83,9 @@ pub fn render_leading_scripts(window: &Window, max_rows: usize, style: Style) ->
         scripts.iter().fold(total_weight, |rest, script| rest.saturating_sub(script.own.weight));
     if without_scripts > total_weight / 50 {
         let share = window.profile.share_formatter()(without_scripts);
-        lines
-            .push(style.dim(&format!(
-                "  {share} of the samples have no script frames, as in native threads or at exit."
-            )));
+        lines.push(style.dim(&format!(
+            "  {share} of the samples have no script frames, as in native threads or at exit."
+        )));
     }
     lines.extend(describe_imprecision(window, style));
     lines

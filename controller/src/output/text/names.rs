@@ -38,7 +38,8 @@ pub fn fit_python_line(file: &str, line: Option<u32>, width: usize) -> String {
     let in_package = PACKAGE_DIRECTORIES.iter().find_map(|directory| Some(file.rsplit_once(directory)?.1));
     let in_standard_library = || Some(file.rsplit_once(STANDARD_LIBRARY_PREFIX)?.1.split_once('/')?.1);
     let frozen_module = || file.strip_prefix("<frozen ")?.strip_suffix('>');
-    let file = in_package.or_else(in_standard_library).or_else(frozen_module).unwrap_or_else(|| file_name(file));
+    let file =
+        in_package.or_else(in_standard_library).or_else(frozen_module).unwrap_or_else(|| file_name(file));
     fit_path(&line.map_or_else(|| file.into(), |line| format!("{file}:{line}")), width)
 }
 

@@ -52,7 +52,11 @@ fn strip_suffixes(name: &str) -> &str {
     let clones = CLONE_SUFFIXES.iter().filter_map(|suffix| {
         // Go's names have dots of their own, so `main.colder` must keep its end.
         let (stem, rest) = name.split_once(suffix)?;
-        let is_suffix = if suffix.ends_with('.') { !rest.starts_with(char::is_alphabetic) } else { rest.is_empty() || rest.starts_with(['.', '@']) };
+        let is_suffix = if suffix.ends_with('.') {
+            !rest.starts_with(char::is_alphabetic)
+        } else {
+            rest.is_empty() || rest.starts_with(['.', '@'])
+        };
         is_suffix.then_some(stem.len())
     });
     let outlined = OPENMP_SUFFIXES.iter().filter_map(|suffix| name.find(suffix));

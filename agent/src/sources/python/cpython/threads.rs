@@ -56,7 +56,12 @@ pub fn find_state(memory: &mut Memory, interpreter: &Interpreter, tid: u32) -> S
 }
 
 /// Returns `None` if a read fails, and otherwise the state if there is one.
-fn visit_states(memory: &mut Memory, interpreter: &Interpreter, tid: u32, visited: &mut u32) -> Option<Option<u64>> {
+fn visit_states(
+    memory: &mut Memory,
+    interpreter: &Interpreter,
+    tid: u32,
+    visited: &mut u32,
+) -> Option<Option<u64>> {
     let (layout, states) = (&interpreter.layout, &interpreter.layout.states);
     let mut interpreter_state = memory.word(interpreter.runtime, states.interpreters_head)?;
     while interpreter_state != 0 && *visited < MAX_STATES {
