@@ -72,7 +72,7 @@ pub fn real_programs() {
             let lab = Lab::of(lab.uid);
             let Some(running) = launch(&lab) else { continue };
             let take_window = |_| {
-                lab.start("");
+                lab.start("-F 999");
                 std::thread::sleep(Duration::from_secs(10));
                 milliseconds(|| drop(lab.sh("exec perftap stop")))
             };
@@ -82,7 +82,7 @@ pub fn real_programs() {
 
             // An agent's memory can be told from its job's only when it has a process of its own.
             lab.sh(&format!(
-                "perftap exit && perftap attach {} && perftap start && sleep 10",
+                "perftap exit && perftap attach {} && perftap start -F 999 && sleep 10",
                 running[0].pid
             ));
             let agent = Footprint::of(running[0].outside_agent().unwrap());

@@ -85,7 +85,7 @@ fn a_program_with_no_usable_rules_at_all_has_whole_stacks_that_are_marked_as_gue
 fn sample_go(lab: &Lab, go_build: &str) -> Window {
     lab.sh(&format!("cp {} . && {go_build} -o job cgo_calls.go", staged("cgo_calls.go")));
     let _job = lab.run("-- ./job 80000000");
-    lab.sample("", 1500)
+    lab.sample("", 2500)
 }
 
 #[cfg(target_arch = "x86_64")]
