@@ -5,9 +5,11 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use perftap_tests::*;
 
-use crate::figures::{milliseconds, spread};
+use crate::figures::{median_with_confidence, milliseconds, spread};
 
-const ROUNDS: usize = 15;
+/// perftap's cost is small beside the machine's noise, so it needs more rounds.
+const ROUNDS: usize = 61;
+const SPY_ROUNDS: usize = 7;
 
 /// Debian's Python, and the oldest and the newest of conda-forge's that are read.
 fn interpreters() -> Vec<String> {
@@ -62,37 +64,46 @@ pub fn accuracy() {
     }
 }
 
-/// Each round times the same work bare and under each profiler, in one process.
+fn time_work(job: &mut Job) -> f64 {
+    milliseconds(|| job.have_done("fixed 120"))
+}
+
+/// Each round times the same work in one process, first bare and then under a profiler that has already started.
 pub fn slowdown() {
-    let spy = format!("{}/numpy/bin/py-spy record --format raw --output spy.txt", tools().display());
-    let profilers = [
-        ("perftap", "perftap record".to_owned()),
-        ("perftap -F 999", "perftap record -F 999".to_owned()),
-        ("py-spy --native, 249 Hz", format!("{spy} --native --rate 249 --pid PID")),
-        ("py-spy --native, 999 Hz", format!("{spy} --native --rate 999 --pid PID")),
-        ("py-spy, 100 Hz", format!("{spy} --pid PID")),
-    ];
     for python in interpreters() {
         let lab = Lab::new();
         let mut job = launch(&lab, &python);
-        let pid = job.pid.to_string();
-        let mut time = || milliseconds(|| job.have_done("fixed 300"));
-        let mut slowdowns = vec![Vec::new(); profilers.len()];
-        for _ in 0..ROUNDS {
-            for ((_, command), slowdowns) in profilers.iter().zip(&mut slowdowns) {
-                let bare_ms = time();
-                let mut profiler = lab.spawn(&format!("exec {} > /dev/null", command.replace("PID", &pid)));
-                // Neither profiler's own start is timed.
-                std::thread::sleep(Duration::from_millis(200));
-                time();
-                slowdowns.push(100.0 * (time() / bare_ms - 1.0));
-                signal(profiler.pid, Signal::SIGINT);
-                profiler.finish();
-            }
-        }
         println!("  {python}, % slower:");
-        for ((name, _), slowdowns) in profilers.iter().zip(&slowdowns) {
-            println!("    {name:24} {}", spread(slowdowns, 1));
+        for options in ["", "-F 999"] {
+            let mut slowdowns = Vec::new();
+            for _ in 0..ROUNDS {
+                let bare_ms = time_work(&mut job);
+                lab.start(options);
+                job.have_done("fixed 20");
+                slowdowns.push(100.0 * (time_work(&mut job) / bare_ms - 1.0));
+                assert!(!lab.stop().list("script_functions").is_empty());
+            }
+            let [low, median, high] = median_with_confidence(&slowdowns);
+            println!("    perftap {options:19} {median:.1} (95% interval {low:.1} to {high:.1})");
+        }
+        for options in ["--native --rate 249", "--native --rate 999"] {
+            let slowdowns: Vec<f64> =
+                (0..SPY_ROUNDS).map(|_| slowdown_under_spy(&lab, &mut job, options)).collect();
+            println!("    py-spy {options:20} {}", spread(slowdowns, 1));
         }
     }
+}
+
+fn slowdown_under_spy(lab: &Lab, job: &mut Job, options: &str) -> f64 {
+    let bare_ms = time_work(job);
+    let program = format!("{}/numpy/bin/py-spy", tools().display());
+    let mut spy =
+        lab.spawn(&format!("exec {program} record -f raw -o spy.txt {options} --pid {} > log", job.pid));
+    std::thread::sleep(Duration::from_millis(200));
+    time_work(job);
+    let measured_ms = time_work(job);
+    signal(spy.pid, Signal::SIGINT);
+    spy.finish();
+    assert_says(&lab.sh("cat spy.txt; rm spy.txt").out, &["leaf_a"]);
+    100.0 * (measured_ms / bare_ms - 1.0)
 }

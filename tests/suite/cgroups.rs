@@ -106,13 +106,13 @@ fn a_window_spans_restarts_of_redis(hierarchy: Hierarchy, rings: &str) {
             pids.push(redis.pid);
         }
         echo(4000);
-        lab.sh("redis-cli -s redis.sock eval 'for i = 1, 25000000 do end' 0");
+        lab.sh("redis-cli -s redis.sock eval 'for i = 1, 10000000 do end' 0");
         let window = lab.stop();
         window.assert_complete();
         assert_eq!(window.count(&event), 1000 + 2000 + 4000, "{}", window.warnings());
         assert!(pids.iter().all(|pid| lists(&window, *pid)) && window.list("processes").len() == 3);
-        // The script takes over 100 ms. Its share would depend on what a breakpoint costs on this machine.
-        assert!(window.function("evalGenericCommand", "total") > 200, "{}", window["functions"]);
+        // The script takes 50 ms or more. Its share would depend on what a breakpoint costs on this machine.
+        assert!(window.function("evalGenericCommand", "total") > 80, "{}", window["functions"]);
         assert!(window.whole_share() > 0.9, "{}", window.warnings());
         assert_says(
             &window.warnings(),
