@@ -95,7 +95,8 @@ fn every_verb_names_the_ranks_that_are_not_sampled_in_one_warning() {
     assert_says(&lab.sh("perftap report").out, &[warning, "heavy"]);
     assert_eq!(lab.json("perftap status --json")["warnings"], json!([]));
 
-    for verb in ["record --for 10ms", "start", "start --last 1s"] {
+    // An agent tells of its unsampled threads only while its window is open.
+    for verb in ["record --for 2s", "start", "start --last 1s"] {
         assert_eq!(warning_in(&lab.sh(&format!("perftap {verb}")).err), warning);
         lab.sh("perftap stop");
     }
@@ -122,7 +123,7 @@ fn the_unsampled_ranks_of_all_nodes_are_named_in_one_warning() {
     cluster.submit("--wrap 'echo ready; srun sh rank.sh'");
     wait_until("every rank is there", || lab.try_to("perftap status --job 1").out.contains(": 4 ranks"));
     for nodes in ["--job 1 --timeout 30s", "--hosts n1,n2 -s slurm-1 --timeout 30s"] {
-        for verb in ["arm", "start", "record --for 10ms"] {
+        for verb in ["arm", "start", "record --for 2s"] {
             let said = lab.sh(&format!("perftap {verb} {nodes}")).err;
             assert_says(warning_in(&said), &["2 of 4 ranks are not sampled (ranks 1-2): ", "seccomp"]);
             if verb == "start" {
