@@ -202,6 +202,11 @@ pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(|line| Some(line.strip_prefix(key)?.trim_start().strip_prefix(':')?.trim()))
 }
 
+/// Returns the id that a thread has in its own pid namespace, from the contents of its `status` file.
+pub fn id_in_own_namespace(status: &str) -> Option<u32> {
+    field(status, "NSpid")?.split_whitespace().next_back()?.parse().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

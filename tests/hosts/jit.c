@@ -1,5 +1,6 @@
 /* Puts two pieces of code in anonymous memory, as a JIT compiler does, and prints their addresses. With the
- * argument "memfd" they are in a memfd that it has closed, and with "shared" in shared memory.
+ * argument "memfd" they are in a memfd that it has closed, and with "shared" in shared memory. With
+ * "secret" the program makes itself not dumpable.
  *
  * Each line of input, "PIECE MS", runs one piece for that much CPU time. An MS of 0 instead replaces the piece
  * with other code. The test writes the program's perf map. */
@@ -7,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -31,7 +33,8 @@ static void install(char *piece, const char *start, const char *stop) {
 }
 
 static char *map_code(const char *kind) {
-    int flags = (*kind ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS, file = -1;
+    if (!strcmp(kind, "secret")) prctl(PR_SET_DUMPABLE, 0);
+    int flags = (!strcmp(kind, "shared") ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS, file = -1;
     if (!strcmp(kind, "memfd")) {
         flags = MAP_SHARED;
         file = memfd_create("code", 0);

@@ -23,12 +23,6 @@ def numpy():
     return hidden.sum()
 
 
-def touch_stack(depth):
-    """The kernel's copy of a stack ends at a page that was never touched, as one in `dgemm`'s frame may be."""
-    return depth and sum(map(touch_stack, [depth - 1]))
-
-
-touch_stack(300)
 step = {"pure": pure, "numpy": numpy}[sys.argv[1]]
 step()
 print("ready", flush=True)

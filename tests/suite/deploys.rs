@@ -216,6 +216,35 @@ fn a_container_that_has_ended_keeps_its_names() {
 }
 
 #[test]
+fn programs_with_one_path_and_inode_number_in_two_containers_keep_their_own_names() {
+    let lab = Lab::new();
+    build(&lab, "first", "first_work", "");
+    build(&lab, "second", "second_work", "");
+    let script = "mount -t tmpfs none disk; cp $0 disk/job; echo split 100 | disk/job";
+    fs::write(
+        lab.path("job.sh"),
+        format!("for job in first second; do unshare -Urm sh -ec '{script}' $job; done"),
+    )
+    .unwrap();
+    lab.sh("mkdir disk; perftap record -- sh job.sh");
+    let window = lab.report().remove(0);
+    assert_named(&window, "first_work");
+    assert_named(&window, "second_work");
+}
+
+#[test]
+fn a_removed_program_is_closed_once_nothing_runs_it() {
+    let lab = Lab::new();
+    let script =
+        "cp /bin/sh removed; ./removed -c \"rm removed; echo ready; read line\"; echo ended; read line";
+    let mut job = lab.run(&format!("--outside --start -F 1 -- sh -c '{script}'"));
+    let list = format!("ls -l /proc/{}/task/*/fd", job.outside_agent().unwrap());
+    wait_until("the agent holds the file", || lab.try_to(&list).out.contains("removed (deleted)"));
+    assert_eq!(job.ask(""), "ended");
+    wait_until("the agent has closed the file", || !lab.try_to(&list).out.contains("removed (deleted)"));
+}
+
+#[test]
 fn a_library_that_is_overwritten_on_an_overlay_never_gets_the_new_ones_names() {
     let lab = Lab::new();
     build(&lab, "server", "work", "");

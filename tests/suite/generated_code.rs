@@ -129,6 +129,16 @@ fn node_has_its_functions_named_in_a_container_and_from_a_jitdump() {
 }
 
 #[test]
+fn a_perf_map_that_two_pid_namespaces_write_gives_no_names() {
+    let lab = Lab::new();
+    let Some(node) = node(&lab, "--perf-basic-prof") else { return };
+    let one = format!("echo 600 | unshare -pf {node}");
+    fs::write(lab.path("split.sh"), format!("{one} & {one}; wait")).unwrap();
+    lab.sh(&format!("perftap record -- {}", in_container("sh split.sh")));
+    assert_says(&lab.report()[0].warnings(), &["several pid namespaces write /tmp/perf-1.map"]);
+}
+
+#[test]
 fn a_jitdump_names_the_open_and_the_closed_windows_of_a_running_node() {
     let lab = Lab::new();
     let Some(node) = node(&lab, "--perf-prof --interpreted-frames-native-stack") else { return };
@@ -231,6 +241,19 @@ fn a_late_map_does_not_give_samples_the_name_of_code_that_came_after_them() {
         assert_eq!(window.function("first", "total"), 0);
         assert!(window.share_under("second") > 0.3, "{}", window.warnings());
     }
+}
+
+#[test]
+fn a_late_map_for_code_that_cannot_be_read_has_a_caveat() {
+    let lab = Lab::new();
+    let mut jit = Jit::new(&lab, "--flush 20ms", "secret");
+    lab.start("");
+    jit.job.have_done("0 100");
+    jit.wait_for_flush();
+    jit.write_map();
+    let window = lab.stop();
+    assert!(window.share_under("first") > 0.5);
+    assert_says(&window.warnings(), &["memory could not be read", "successor's name"]);
 }
 
 #[test]

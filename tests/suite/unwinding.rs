@@ -79,6 +79,17 @@ fn a_program_with_no_usable_rules_at_all_has_whole_stacks_that_are_marked_as_gue
     assert_says(&window.warnings(), &["guessed callers"]);
 }
 
+#[test]
+fn a_page_of_the_stack_that_was_never_touched_cuts_only_the_first_samples() {
+    for agent in ["", "--outside"] {
+        let lab = Lab::new();
+        lab.sh(&format!("cc -O1 -fno-stack-clash-protection -pthread {} -o job", staged("sparse_frame.c")));
+        let _job = lab.run(&format!("{agent} -- ./job"));
+        assert_says(&lab.sample("", 100).warnings(), &["cut short"]);
+        assert_eq!(lab.sample("", 100).whole_share(), 1.0);
+    }
+}
+
 /// Builds `cgo_calls.go` with `go_build`, and samples it. Each of its calls takes much longer than a sample
 /// waits to be unwound.
 #[cfg(target_arch = "x86_64")]

@@ -10,6 +10,7 @@ use perftap_common::jit::jitdump;
 use perftap_common::process::Pid;
 use perftap_common::recording::frame::{FileOffset, Module};
 
+use crate::perf::record::FileNumber;
 use crate::proc::Address;
 
 /// One executable mapping, from `start` up to but not including `end`.
@@ -33,7 +34,7 @@ pub enum Backing {
 #[derive(Debug)]
 pub struct MappedFile {
     pub path: Vec<u8>,
-    pub inode: u64,
+    pub number: FileNumber,
     /// A time on the monotonic clock at which the file is known to have held the mapped bytes.
     pub seen_ns: u64,
     /// The file's module number, which is set when a sample first needs it. It is `None` for a file
@@ -42,6 +43,11 @@ pub struct MappedFile {
 }
 
 impl MappedFile {
+    /// Containers can each have a file with one path and one inode number, so the device counts too.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.number == other.number && self.path == other.path
+    }
+
     pub fn is_memfd(&self) -> bool {
         self.path.starts_with(b"/memfd:")
     }
@@ -64,16 +70,21 @@ impl Mapping {
         start: Address,
         length: u64,
         offset: FileOffset,
-        inode: u64,
+        number: FileNumber,
         path: &[u8],
         seen_ns: u64,
     ) -> Self {
         let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
-        let is_file = inode != 0
+        let is_file = number.inode != 0
             && path.starts_with(b"/")
             && !ANONYMOUS_PATHS.iter().any(|start| path.starts_with(start));
         let backing = if is_file || path == VDSO {
-            Backing::File(Arc::new(MappedFile { path: path.into(), inode, seen_ns, module: OnceLock::new() }))
+            Backing::File(Arc::new(MappedFile {
+                path: path.into(),
+                number,
+                seen_ns,
+                module: OnceLock::new(),
+            }))
         } else {
             Backing::Anonymous
         };
@@ -84,7 +95,7 @@ impl Mapping {
     fn includes(&self, other: &Self) -> bool {
         let is_same_code = match (&self.backing, &other.backing) {
             (Backing::File(own), Backing::File(others)) => {
-                own.inode == others.inode && self.offset_of(other.start) == other.offset
+                own.number.inode == others.number.inode && self.offset_of(other.start) == other.offset
             }
             (Backing::Anonymous, Backing::Anonymous) => true,
             _ => false,
@@ -105,7 +116,7 @@ pub struct MapsLine<'a> {
     pub end: Address,
     pub is_executable: bool,
     pub offset: FileOffset,
-    pub inode: u64,
+    pub file: FileNumber,
     pub path: &'a [u8],
 }
 
@@ -116,14 +127,19 @@ pub fn parse_maps(maps: &[u8]) -> impl Iterator<Item = MapsLine<'_>> {
         let mut next_field = || str::from_utf8(fields.next()?).ok();
         let hex = |digits| u64::from_str_radix(digits, 16).ok();
         let (start, end) = next_field()?.split_once('-')?;
-        let (access, offset, _device, inode) = (next_field()?, next_field()?, next_field()?, next_field()?);
+        let (access, offset, device, inode) = (next_field()?, next_field()?, next_field()?, next_field()?);
         let (start, end) = (Address(hex(start)?), Address(hex(end)?));
+        let (major, minor) = device.split_once(':')?;
         (start < end).then_some(MapsLine {
             start,
             end,
             is_executable: access.contains('x'),
             offset: FileOffset(hex(offset)?),
-            inode: inode.parse().ok()?,
+            file: FileNumber {
+                major: hex(major)? as u32,
+                minor: hex(minor)? as u32,
+                inode: inode.parse().ok()?,
+            },
             path: fields.next().unwrap_or_default().trim_ascii_start(),
         })
     })
@@ -169,7 +185,7 @@ impl AddressSpace {
     pub fn add_from_maps(&mut self, maps: &[u8], read_at_ns: u64) {
         for line in parse_maps(maps).filter(|line| line.is_executable) {
             let length = line.end.0 - line.start.0;
-            let new = Mapping::new(line.start, length, line.offset, line.inode, line.path, read_at_ns);
+            let new = Mapping::new(line.start, length, line.offset, line.file, line.path, read_at_ns);
             if !self.find(new.start).is_some_and(|old| old.includes(&new)) {
                 self.map(new);
             }
@@ -248,7 +264,14 @@ mod tests {
         let maps = b"1000-5000 r-xp 00010000 fe:00 7    /lib/old name.so (deleted)\n5000-6000 rw-p 0 fe:00 7 /data\n";
         let mut space = AddressSpace::from_maps(maps, 0, 1, Pid(1));
         let child = space.fork(Pid(2));
-        space.map(Mapping::new(Address(0x2000), 0x1000, FileOffset(0), 8, b"/lib/new.so", 0));
+        space.map(Mapping::new(
+            Address(0x2000),
+            0x1000,
+            FileOffset(0),
+            FileNumber { inode: 8, ..FileNumber::default() },
+            b"/lib/new.so",
+            0,
+        ));
         assert_eq!(file_and_offset_at(&space, 0x1fff), Some(("/lib/old name.so".into(), 0x10fff)));
         assert_eq!(file_and_offset_at(&space, 0x2001), Some(("/lib/new.so".into(), 1)));
         assert_eq!(file_and_offset_at(&space, 0x3000), Some(("/lib/old name.so".into(), 0x12000)));

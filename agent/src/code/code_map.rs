@@ -67,10 +67,10 @@ impl CodeMap {
     /// Updates the address spaces with a record of the tracker.
     pub fn apply_record(&mut self, record: &PerfRecord<'_>, time_ns: u64) {
         match *record {
-            PerfRecord::Mmap { pid, start, length, offset, inode, path } => {
+            PerfRecord::Mmap { pid, start, length, offset, file, path } => {
                 self.add_mapping(
                     pid,
-                    Mapping::new(start, length, FileOffset(offset), inode, path, time_ns),
+                    Mapping::new(start, length, FileOffset(offset), file, path, time_ns),
                     time_ns,
                 );
             }
@@ -209,6 +209,11 @@ impl CodeMap {
     pub fn end_pass(&mut self) {
         self.jit.end_pass();
         self.modules.recent_files.close_old(clock::monotonic_ns());
+    }
+
+    /// Has the kernel map the pages of a thread's stack from `end` on, where a sample's copy of it has ended.
+    pub fn fault_in_stack(&mut self, pid: Pid, end: Address) {
+        self.memory.fault_in_stack(pid, end);
     }
 
     /// Returns the executable mappings of a process, in the order of their addresses.

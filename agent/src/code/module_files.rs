@@ -71,12 +71,13 @@ pub fn find_file(
         let is_on_overlay =
             fstatfs(&opened).is_ok_and(|found| found.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
         let in_memory = if is_on_overlay { image_in_memory(kernel, pid, mapping, file).ok() } else { None };
-        if in_memory.is_none() && metadata.ino() != file.inode {
+        if in_memory.is_none() && metadata.ino() != file.number.inode {
             continue;
         }
         if changed_unix_ns(&metadata) > limit_unix_ns {
             // A time in the future, as from a file server whose clock is ahead, would be tried again at every frame.
-            is_changed |= metadata.ino() == file.inode && changed_unix_ns(&metadata) <= clock::unix_ns();
+            is_changed |=
+                metadata.ino() == file.number.inode && changed_unix_ns(&metadata) <= clock::unix_ns();
             continue;
         }
         let found = FoundFile::of(opened, &metadata);
@@ -87,18 +88,18 @@ pub fn find_file(
             _ => return found,
         }
         // The process's links would lead to the rewritten file too.
-        if metadata.ino() == file.inode {
+        if metadata.ino() == file.number.inode {
             return FoundFile::Absent;
         }
     }
     // Nobody can write to a program while it runs.
-    let mut found = open_inode(format!("/proc/{pid}/exe").into(), file.inode);
+    let mut found = open_inode(format!("/proc/{pid}/exe").into(), file.number.inode);
     if found.is_none() {
         if is_changed {
             return FoundFile::Changed;
         }
         let link = format!("/proc/{pid}/map_files/{:x}-{:x}", mapping.start.0, mapping.end.0);
-        found = open_inode(link.into(), file.inode).or_else(|| open_by_descriptor(kernel, pid, file));
+        found = open_inode(link.into(), file.number.inode).or_else(|| open_by_descriptor(kernel, pid, file));
     }
     found.map_or(FoundFile::Absent, |(opened, metadata)| FoundFile::of(opened, &metadata))
 }
@@ -172,7 +173,9 @@ fn find_mapped_header(
 ) -> Result<Address, NoImage> {
     let maps = kernel.read(&format!("/proc/{pid}/maps")).unwrap_or_default();
     let (mut header, mut is_in_place) = (None, false);
-    for line in parse_maps(&maps).filter(|line| line.inode == file.inode && line.start <= mapping.start) {
+    for line in
+        parse_maps(&maps).filter(|line| line.file.inode == file.number.inode && line.start <= mapping.start)
+    {
         if line.offset == FileOffset(0) {
             header = Some(line.start);
         }
@@ -192,7 +195,7 @@ fn is_same(one: &Image, other: &Image) -> bool {
 
 /// Opens a mapped file that its process goes on writing.
 pub fn open_by_any_name(kernel: &dyn Kernel, pid: Pid, file: &MappedFile) -> Option<File> {
-    let by_path = paths_to(pid, &file.path).into_iter().find_map(|path| open_inode(path, file.inode));
+    let by_path = paths_to(pid, &file.path).into_iter().find_map(|path| open_inode(path, file.number.inode));
     Some(by_path.or_else(|| open_by_descriptor(kernel, pid, file))?.0)
 }
 
@@ -203,7 +206,7 @@ fn open_by_descriptor(kernel: &dyn Kernel, pid: Pid, file: &MappedFile) -> Optio
         let link = PathBuf::from(format!("/proc/{pid}/fd/{descriptor}"));
         // An inode number alone could be that of a file on another file system.
         fs::read_link(&link).ok().filter(|target| target.as_os_str().as_bytes().starts_with(&file.path))?;
-        open_inode(link, file.inode)
+        open_inode(link, file.number.inode)
     })
 }
 

@@ -38,7 +38,7 @@ pub fn recognize_all(
         }
         let from = |start: Address| {
             let offset = FileOffset(before.offset.0.wrapping_add(start.0 - before.start.0));
-            Mapping::new(start, line.end.0 - start.0, offset, before.inode, before.path, now_ns)
+            Mapping::new(start, line.end.0 - start.0, offset, before.file, before.path, now_ns)
         };
         space.map(from(line.start));
         // What is copied may begin in the part that was too short to be moved.
@@ -53,8 +53,8 @@ pub fn recognize_all(
 /// Whether `line` is executable, and is exactly where the part of a file between its neighbours' would be.
 fn fills_gap_in_file(before: &MapsLine<'_>, line: &MapsLine<'_>, after: &MapsLine<'_>) -> bool {
     line.is_executable
-        && before.inode != 0
-        && before.inode == after.inode
+        && before.file.inode != 0
+        && before.file == after.file
         && before.end == line.start
         && line.end == after.start
         && after.offset.0.wrapping_sub(before.offset.0) == after.start.0 - before.start.0

@@ -6,8 +6,16 @@ use std::os::unix::fs::FileExt;
 
 use perftap_common::process::Pid;
 
+use super::address_space::parse_maps;
 use crate::kernel::Kernel;
 use crate::proc::Address;
+
+/// Every size of page is a multiple of this.
+const PAGE_BYTES: u64 = 4096;
+/// No sample copies more of a stack than this.
+const MAX_STACK_BYTES: u64 = 64 << 10;
+/// Each attempt reads the process's mappings, so a measurement makes only this many.
+const MAX_FAULTED_STACKS: usize = 1024;
 
 pub struct ProcessMemory {
     kernel: &'static dyn Kernel,
@@ -15,6 +23,8 @@ pub struct ProcessMemory {
     open: Option<OpenMemory>,
     /// The processes whose memory may not be read. They are not tried again, since Yama logs each refusal.
     refused: Vec<Pid>,
+    /// The places where [`Self::fault_in_stack`] has been tried.
+    faulted_stacks: Vec<(Pid, Address)>,
 }
 
 struct OpenMemory {
@@ -24,7 +34,7 @@ struct OpenMemory {
 
 impl ProcessMemory {
     pub fn new(kernel: &'static dyn Kernel) -> Self {
-        Self { kernel, open: None, refused: Vec::new() }
+        Self { kernel, open: None, refused: Vec::new(), faulted_stacks: Vec::new() }
     }
 
     /// Reads `length` bytes as they are now, or fewer if the mapped memory ends sooner.
@@ -48,6 +58,26 @@ impl ProcessMemory {
         }
         bytes.truncate(length);
         Some(bytes)
+    }
+
+    /// Reads a stack from `end` on, where a sample's copy of it has ended.
+    ///
+    /// The kernel takes no page fault in a sample, so its copy ends at a page that the thread has never touched, as
+    /// in a large array. A read maps the shared page of zeros there, which costs the job no memory.
+    pub fn fault_in_stack(&mut self, pid: Pid, end: Address) {
+        if !end.0.is_multiple_of(PAGE_BYTES)
+            || self.faulted_stacks.len() == MAX_FAULTED_STACKS
+            || self.faulted_stacks.contains(&(pid, end))
+        {
+            return;
+        }
+        self.faulted_stacks.push((pid, end));
+        // What lies beyond the stack's own mapping may be a device's memory.
+        let maps = self.kernel.read(&format!("/proc/{pid}/maps")).unwrap_or_default();
+        let stack = parse_maps(&maps).find(|line| line.start < end && end < line.end && line.file.inode == 0);
+        if let Some(stack) = stack {
+            self.read(pid, end, MAX_STACK_BYTES.min(stack.end.0 - end.0));
+        }
     }
 
     /// Forgets a process that has ended.

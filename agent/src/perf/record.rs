@@ -16,6 +16,14 @@ pub struct Task {
     pub tid: Tid,
 }
 
+/// The device and the inode of a mapped file. On an overlay or on btrfs, `stat` gives another device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FileNumber {
+    pub major: u32,
+    pub minor: u32,
+    pub inode: u64,
+}
+
 /// A record from a window's ring. The variants are named after perf's `PERF_RECORD_*` types.
 #[derive(Debug, PartialEq, Eq)]
 pub enum PerfRecord<'a> {
@@ -26,7 +34,7 @@ pub enum PerfRecord<'a> {
         start: Address,
         length: u64,
         offset: u64,
-        inode: u64,
+        file: FileNumber,
         path: &'a [u8],
     },
     /// A thread has a new name, either by `exec` or by setting it.
@@ -81,9 +89,9 @@ impl<'a> PerfRecord<'a> {
             sys::PERF_RECORD_MMAP2 => {
                 let pid = read_task(&mut body)?.pid;
                 let (start, length, offset) = (Address(body.u64()?), body.u64()?, body.u64()?);
-                let (_device, inode) = (body.u64()?, body.u64()?);
+                let file = FileNumber { major: body.u32()?, minor: body.u32()?, inode: body.u64()? };
                 let _generation_and_flags = body.bytes(16)?;
-                Self::Mmap { pid, start, length, offset, inode, path: body.c_string()? }
+                Self::Mmap { pid, start, length, offset, file, path: body.c_string()? }
             }
             sys::PERF_RECORD_COMM => Self::Comm {
                 task: read_task(&mut body)?,

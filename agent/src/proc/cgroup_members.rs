@@ -261,7 +261,7 @@ impl CgroupMembers {
     /// Whether a process is the first of its pid namespace.
     fn is_init(&self, pid: Pid) -> bool {
         let status = self.kernel.read_text(&format!("/proc/{pid}/status")).unwrap_or_default();
-        process::field(&status, "NSpid").and_then(|pids| pids.split_whitespace().last()) == Some("1")
+        process::id_in_own_namespace(&status) == Some(1)
     }
 
     fn is_foreign(&self, process: ProcessId) -> bool {

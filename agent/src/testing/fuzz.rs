@@ -115,6 +115,6 @@ pub fn module(bytes: &[u8]) {
     };
     for arch in [Arch::X86_64, Arch::Aarch64] {
         let mut code = RepeatedModule { arch, module: &module, bytes, inferences: Inferences::default() };
-        unwind::unwind(arch, &sample, &mut code, &mut Vec::new());
+        let _ = unwind::unwind(arch, &sample, &mut code, &mut Vec::new());
     }
 }

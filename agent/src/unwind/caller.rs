@@ -16,11 +16,21 @@ use crate::proc::Address;
 /// The reason why a frame has no caller in the copy of the stack.
 pub enum End {
     Root,
-    Cut {
-        cause: CutCause,
-        /// Whether the frame pointer points to this frame's record, and not to that of a frame further out.
-        has_own_record: bool,
-    },
+    Cut { cause: CutCause, own_record: OwnRecord },
+}
+
+/// Whether the frame pointer points to a frame's own record, and not to that of a frame further out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OwnRecord {
+    Yes,
+    Assumed,
+    No,
+}
+
+impl From<bool> for OwnRecord {
+    fn from(has_own_record: bool) -> Self {
+        if has_own_record { Self::Yes } else { Self::No }
+    }
 }
 
 /// What the steps of one sample have in common.
@@ -48,7 +58,8 @@ impl Thread<'_> {
                 let caller = self
                     .by_frame_pointer(frame, code)
                     .map(|caller| Frame { is_guessed: !has_record, ..caller });
-                return caller.ok_or(End::Cut { cause: CutCause::OtherStack, has_own_record: *has_record });
+                return caller
+                    .ok_or(End::Cut { cause: CutCause::OtherStack, own_record: (*has_record).into() });
             }
         };
         self.check(frame, caller, false, code).ok_or_else(|| {
@@ -58,7 +69,10 @@ impl Thread<'_> {
                 }
                 _ => frame.point.step.follows_frame_pointer(arch),
             };
-            End::Cut { cause: self.cause_unless_beyond_copy(CutCause::BadRule), has_own_record }
+            End::Cut {
+                cause: self.cause_unless_beyond_copy(CutCause::BadRule),
+                own_record: has_own_record.into(),
+            }
         })
     }
 
@@ -104,7 +118,7 @@ impl Thread<'_> {
         {
             return Ok(caller);
         }
-        Err(End::Cut { cause, has_own_record: rule.has_frame_record(self.arch, &frame.registers) })
+        Err(End::Cut { cause, own_record: rule.has_frame_record(self.arch, &frame.registers).into() })
     }
 
     fn without_rule(&self, frame: &Frame, is_first: bool, code: &mut impl CodeLookup) -> Result<Frame, End> {
@@ -113,38 +127,31 @@ impl Thread<'_> {
         }
         let (arch, mut registers) = (self.arch, frame.registers);
         self.stack.was_exceeded.set(false);
-        let (caller, has_own_record) = match frame.point.step {
+        let (caller, own_record) = match frame.point.step {
             Step::FramePointer { if_interrupted: FrameRecord::Absent(offset), .. }
                 if frame.is_interrupted =>
             {
-                (
-                    self.check(
-                        frame,
-                        fallback::step_by_offset(arch, &registers, self.stack, offset),
-                        false,
-                        code,
-                    ),
-                    false,
-                )
+                let caller = fallback::step_by_offset(arch, &registers, self.stack, offset);
+                (self.check(frame, caller, false, code), OwnRecord::No)
             }
             Step::FramePointer { if_interrupted: FrameRecord::Uncertain, .. }
                 if frame.is_interrupted && self.is_caller_in_link_register(frame, code) =>
             {
                 // The function may have moved the stack pointer all the same.
                 registers.set(arch.roles().stack_pointer, None);
-                (self.check(frame, fallback::step_by_link_register(arch, &registers), false, code), false)
+                (
+                    self.check(frame, fallback::step_by_link_register(arch, &registers), false, code),
+                    OwnRecord::No,
+                )
             }
             Step::FramePointer { null_is_root: true, .. }
                 if !is_first && frame.frame_pointer(arch) == Some(0) =>
             {
                 return Err(End::Root);
             }
-            _ => (self.by_assumed_frame_pointer(frame, code), true),
+            _ => (self.by_assumed_frame_pointer(frame, code), OwnRecord::Assumed),
         };
-        caller.ok_or_else(|| End::Cut {
-            cause: self.cause_unless_beyond_copy(CutCause::NoRule),
-            has_own_record,
-        })
+        caller.ok_or_else(|| End::Cut { cause: self.cause_unless_beyond_copy(CutCause::NoRule), own_record })
     }
 
     /// Steps by the rule that the instructions of x86-64 give. Returns `None` if they give none that holds.
@@ -162,11 +169,14 @@ impl Thread<'_> {
         };
         let registers = inference.rule.apply(self.arch, &frame.registers, self.stack);
         let Some(mut caller) = self.check(frame, registers, false, code) else {
-            return self
-                .stack
-                .was_exceeded
-                .get()
-                .then_some(Err(End::Cut { cause: CutCause::StackCopy, has_own_record }));
+            if !self.stack.was_exceeded.get() {
+                return None;
+            }
+            // A rule that is not proved may be another function's, so it must not outweigh a frame record.
+            let caller = if inference.is_proved { None } else { self.by_assumed_frame_pointer(frame, code) };
+            return Some(
+                caller.ok_or(End::Cut { cause: CutCause::StackCopy, own_record: has_own_record.into() }),
+            );
         };
         // A frame pointer that leads to the same caller confirms the rule.
         caller.is_guessed = !inference.is_proved && !has_own_record;
@@ -183,11 +193,9 @@ impl Thread<'_> {
             .then(|| Frame::new(self.arch, registers, stack_floor, false, code))?
     }
 
-    /// Runtimes keep frame pointers among their own frames. But code that C has called on x86-64 need not have
-    /// made a record, and then the frame pointer skips its callers.
     fn by_assumed_frame_pointer(&self, frame: &Frame, code: &mut impl CodeLookup) -> Option<Frame> {
         let mut caller = self.by_frame_pointer(frame, code)?;
-        caller.is_guessed = self.arch == Arch::X86_64 && matches!(caller.point.step, Step::Rule(_));
+        caller.is_guessed = caller.point.step.may_be_skipped_to(self.arch);
         (!caller.is_guessed || inferences::is_return_address(self.pid, &caller, code)).then_some(caller)
     }
 

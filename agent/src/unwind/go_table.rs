@@ -61,6 +61,10 @@ pub enum GoFunction {
     Callback {
         frame_bytes: u64,
     },
+    /// A signal has made the goroutine call the function, at an arbitrary instruction.
+    Preemption {
+        frame_bytes: u64,
+    },
     /// The function can move to another stack.
     SwitchesStack {
         frame_bytes: u64,
@@ -121,7 +125,9 @@ impl GoTable {
         if flags & FLAG_TOP_FRAME != 0 {
             return Some(GoFunction::Outermost);
         }
-        if flags & FLAG_WRITES_STACK_POINTER == 0 {
+        // The byte before the flags is 0 unless the runtime treats the function specially.
+        let writes_stack_pointer = flags & FLAG_WRITES_STACK_POINTER != 0;
+        if !writes_stack_pointer && description[self.flags_offset - 1] == 0 {
             return Some(GoFunction::Ordinary { frame_bytes });
         }
         let name =
@@ -130,7 +136,9 @@ impl GoTable {
             // These leave the goroutine for good, and it may be running on another thread by now.
             b"runtime.mcall" | b"runtime.morestack" => GoFunction::Outermost,
             b"runtime.cgocallback" => GoFunction::Callback { frame_bytes },
-            _ => GoFunction::SwitchesStack { frame_bytes },
+            b"runtime.asyncPreempt" => GoFunction::Preemption { frame_bytes },
+            _ if writes_stack_pointer => GoFunction::SwitchesStack { frame_bytes },
+            _ => GoFunction::Ordinary { frame_bytes },
         })
     }
 }

@@ -20,6 +20,10 @@ const MAX_ENTRIES: usize = 50_000;
 const INSTRUCTIONS_PER_FRAME: usize = 1000;
 const MAX_DEBT: usize = 10_000_000;
 
+/// A read of code is a system call, which takes as long as following this many instructions.
+const INSTRUCTIONS_PER_READ: usize = 100;
+const MAX_READS: usize = MAX_INSTRUCTIONS / INSTRUCTIONS_PER_READ;
+
 /// The longest usual call has this length. A caller's signature begins that far before its return address.
 const CALL_BYTES: usize = 8;
 
@@ -35,10 +39,17 @@ pub fn infer(pid: Pid, frame: &Frame, code: &mut impl CodeLookup) -> Option<Arc<
     let is_return_address = !frame.is_interrupted;
     let start = frame.address.0.wrapping_add(is_return_address.into());
     let mut instructions_left = MAX_INSTRUCTIONS;
-    let mut read = |address, length| code.read(Address(address), length);
+    let mut reads = 0;
+    let mut read = |address, length| {
+        if reads == MAX_READS {
+            return None;
+        }
+        reads += 1;
+        code.read(Address(address), length)
+    };
     let inference = x86_64::infer(&mut read, start, is_return_address, &mut instructions_left).map(Arc::new);
     let inferences = code.inferences();
-    inferences.debt += MAX_INSTRUCTIONS - instructions_left;
+    inferences.debt += MAX_INSTRUCTIONS - instructions_left + reads * INSTRUCTIONS_PER_READ;
     let entry = inferences.entries.get_mut(&key_of(pid, frame))?;
     (entry.has_searched, entry.inference) = (true, inference.clone());
     inference

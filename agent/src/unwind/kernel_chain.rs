@@ -42,6 +42,12 @@ impl KernelChain<'_> {
         Some(self.arch.strip_signature(address))
     }
 
+    /// Returns the step of the caller whose return address is at `position`.
+    pub fn step_at(&self, position: usize, code: &mut impl CodeLookup) -> Option<Step> {
+        let address = self.arch.strip_signature(self.addresses.get(position)?);
+        Some(code.look_up(Address(address.wrapping_sub(1)))?.step)
+    }
+
     /// Appends the return addresses from `position` on, for as long as each frame is known to keep a frame
     /// pointer. None of those frames is below `stack_floor`. Returns whether they reach the root.
     pub fn continue_from(

@@ -100,7 +100,16 @@ impl Step {
                 (Some(GoFunction::Outermost), _) => Self::Root,
                 (Some(GoFunction::Ordinary { frame_bytes }), Arch::X86_64) => Self::GoFrame(frame_bytes),
                 (Some(GoFunction::Callback { frame_bytes }), Arch::X86_64) => {
-                    Self::in_go_callback(frame_bytes)
+                    // The frame pointer leads to the other stack.
+                    Self::to_suspended_go_frame(frame_bytes, Saved::Unknown)
+                }
+                (Some(GoFunction::Preemption { frame_bytes }), Arch::X86_64) => {
+                    let frame_pointer = if frame_bytes > 0 {
+                        Saved::AtCfa(-16)
+                    } else {
+                        Saved::InRegister(X86_64.frame_pointer)
+                    };
+                    Self::to_suspended_go_frame(frame_bytes, frame_pointer)
                 }
                 (Some(GoFunction::SwitchesStack { frame_bytes }), Arch::X86_64) => {
                     Self::GoStackSwitch { has_record: frame_bytes > 0 }
@@ -110,10 +119,10 @@ impl Step {
         }
     }
 
-    /// The caller's address follows no call, as after a signal. The frame pointer leads to the other stack.
-    fn in_go_callback(frame_bytes: u64) -> Self {
+    /// The caller's address follows no call, as after a signal.
+    fn to_suspended_go_frame(frame_bytes: u64, frame_pointer: Saved) -> Self {
         let cfa = Cfa::Offset { register: X86_64.stack_pointer, offset: frame_bytes as i64 + 8 };
-        let saved = vec![(X86_64.program_counter, Saved::AtCfa(-8)), (X86_64.frame_pointer, Saved::Unknown)];
+        let saved = vec![(X86_64.program_counter, Saved::AtCfa(-8)), (X86_64.frame_pointer, frame_pointer)];
         Self::Rule(Arc::new(Rule { is_signal_frame: true, ..Rule::new(cfa, saved, X86_64.program_counter) }))
     }
 
@@ -137,6 +146,14 @@ impl Step {
             self,
             Self::FramePointer { is_in_module: false, .. } | Self::ReturnAddressAt(_) | Self::InLinkRegister
         )
+    }
+
+    /// Whether a frame pointer that is only assumed may have skipped frames on its way to this step's frame.
+    ///
+    /// Runtimes keep frame pointers among their own frames. But code that C has called on x86-64 need not have
+    /// made a record.
+    pub(super) fn may_be_skipped_to(&self, arch: Arch) -> bool {
+        arch == Arch::X86_64 && matches!(self, Self::Rule(_))
     }
 
     /// Whether the kernel's walk by frame pointer takes this same step.

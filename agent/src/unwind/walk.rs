@@ -6,7 +6,7 @@
 use perftap_common::recording::frame::{CutCause, Mark};
 
 use super::arch::Arch;
-use super::caller::{End, Thread};
+use super::caller::{End, OwnRecord, Thread};
 use super::fallback;
 use super::frame::{Frame, UserFrame, push_without_stack_pointer};
 use super::goroutine::GoroutineStack;
@@ -21,20 +21,20 @@ use crate::proc::Address;
 /// The largest copy of a stack holds fewer frames than this, unless a signal frame leads into a loop.
 const MAX_FRAMES: usize = 4096;
 
-/// Appends the sample's user frames, innermost first. Returns whether they reach the root.
+/// Appends the sample's user frames, innermost first. Fails if they do not reach the root.
 pub fn unwind(
     arch: Arch,
     sample: &PerfSample<'_>,
     code: &mut impl CodeLookup,
     frames: &mut Vec<UserFrame>,
-) -> bool {
+) -> Result<(), CutCause> {
     let result = walk_sample(arch, sample, code, frames);
     if let Err(cause) = result
         && !frames.is_empty()
     {
         push_mark(Mark::Cut(cause), code, frames);
     }
-    result.is_ok()
+    result
 }
 
 fn push_mark(mark: Mark, code: &mut impl CodeLookup, frames: &mut Vec<UserFrame>) {
@@ -84,8 +84,8 @@ fn walk(
         frame = match thread.caller_of(&frame, depth == 0, code) {
             Ok(caller) => caller,
             Err(End::Root) => return Ok(()),
-            Err(End::Cut { cause, has_own_record }) => {
-                return continue_beyond_copy(thread, &frame, cause, has_own_record, code, frames);
+            Err(End::Cut { cause, own_record }) => {
+                return continue_beyond_copy(thread, &frame, cause, own_record, code, frames);
             }
         };
     }
@@ -97,16 +97,25 @@ fn continue_beyond_copy(
     thread: &Thread<'_>,
     last: &Frame,
     cause: CutCause,
-    has_own_record: bool,
+    own_record: OwnRecord,
     code: &mut impl CodeLookup,
     frames: &mut Vec<UserFrame>,
 ) -> Result<(), CutCause> {
     let is_stack_switch = matches!(last.point.step, Step::GoStackSwitch { .. });
-    let is_usable = |record: &u64| is_stack_switch || (has_own_record && *record >= thread.stack.start);
+    let is_usable =
+        |record: &u64| is_stack_switch || (own_record != OwnRecord::No && *record >= thread.stack.start);
     let record = last.frame_pointer(thread.arch).filter(is_usable).ok_or(cause)?;
     let length = frames.len();
     let cause = if let Some(position) = thread.chain.position_of(record) {
-        if !has_own_record {
+        let is_guessed = match own_record {
+            OwnRecord::Yes => false,
+            OwnRecord::Assumed => thread
+                .chain
+                .step_at(position, code)
+                .is_some_and(|caller| caller.may_be_skipped_to(thread.arch)),
+            OwnRecord::No => true,
+        };
+        if is_guessed {
             push_mark(Mark::Guessed, code, frames);
         }
         let first_caller = frames.len();

@@ -15,6 +15,8 @@ pub struct MapPlace {
     pub runtime: JitRuntime,
     /// The process's `/tmp`, as this thread reaches it.
     directory: String,
+    /// That directory's device and inode.
+    directory_id: Option<(u64, u64)>,
     /// That directory, if it is not ours. A container's `/tmp` has no path once the container has ended.
     held_directory: Option<File>,
 }
@@ -22,19 +24,20 @@ pub struct MapPlace {
 impl MapPlace {
     pub fn find(kernel: &dyn Kernel, pid: Pid, may_hold_directory: bool) -> Self {
         let status = kernel.read_text(&format!("/proc/{pid}/status")).unwrap_or_default();
-        let last_number = |key| process::field(&status, key)?.rsplit('\t').next()?.parse().ok();
+        // The last of a process's user ids is the one that its new files get.
+        let uid = process::field(&status, "Uid").and_then(|ids| ids.rsplit('\t').next()?.parse().ok());
         let runtime = JitRuntime {
             process: Stat::read(pid).map_or(ProcessId { pid, started: 0 }, |stat| stat.id),
-            own_pid: last_number("NSpid").map_or(pid, Pid),
-            // The last of a process's user ids is the one that its new files get.
-            uid: last_number("Uid").unwrap_or(0),
+            own_pid: process::id_in_own_namespace(&status).map_or(pid, Pid),
+            uid: uid.unwrap_or(0),
             jitdump: None,
         };
 
         let mut directory = format!("/proc/{pid}/root/tmp");
         let mut held_directory = None;
         let id_of = |path: &str| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
-        if id_of(&directory).is_none_or(|id| Some(id) == id_of("/tmp")) {
+        let directory_id = id_of(&directory);
+        if directory_id.is_none_or(|id| Some(id) == id_of("/tmp")) {
             directory = "/tmp".into();
         } else if may_hold_directory
             && let Ok(held) = File::options().read(true).custom_flags(libc::O_PATH).open(&directory)
@@ -42,7 +45,15 @@ impl MapPlace {
             directory = format!("/proc/thread-self/fd/{}", held.as_raw_fd());
             held_directory = Some(held);
         }
-        Self { runtime, directory, held_directory }
+        Self { runtime, directory, directory_id, held_directory }
+    }
+
+    /// Whether two running processes write the same file, as in pid namespaces that share a `/tmp`.
+    pub fn collides_with(&self, other: &Self) -> bool {
+        self.runtime.own_pid == other.runtime.own_pid
+            && self.directory_id.is_some()
+            && self.directory_id == other.directory_id
+            && other.runtime.process.is_running()
     }
 
     pub fn holds_directory(&self) -> bool {

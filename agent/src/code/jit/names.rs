@@ -45,6 +45,8 @@ struct WaitingProcess {
     /// The version of its perf map that has been searched for the addresses.
     searched_version: u32,
     may_have_ended: bool,
+    /// Whether a late map has named code that could not be checked for replacement.
+    has_unchecked_names: bool,
 }
 
 /// The generated code of all measured processes.
@@ -56,6 +58,7 @@ pub struct JitCode {
     unnamed: usize,
     has_overflowed: bool,
     has_late_names: bool,
+    has_unchecked_names: bool,
     /// What the recording does not have yet.
     unwritten: JitNames,
 }
@@ -69,6 +72,7 @@ impl JitCode {
             unnamed: 0,
             has_overflowed: false,
             has_late_names: false,
+            has_unchecked_names: false,
             unwritten: JitNames::default(),
         }
     }
@@ -119,7 +123,7 @@ impl JitCode {
             let offsets = self.kernel.read_text(&format!("/proc/{pid}/timens_offsets")).unwrap_or_default();
             let clock_offset_ns = clock::parse_offset(&offsets, "monotonic").unwrap_or(0);
             runtime.jitdump =
-                Some(JitdumpFile { path: dump.path.clone(), inode: dump.inode, clock_offset_ns });
+                Some(JitdumpFile { path: dump.path.clone(), inode: dump.number.inode, clock_offset_ns });
             if self.waiting.values().filter(|process| process.jitdump.is_some()).count() < MAX_HELD_JITDUMPS {
                 jitdump = open_by_any_name(self.kernel, pid, dump);
             }
@@ -128,7 +132,14 @@ impl JitCode {
         let addresses = self.waiting.remove(&pid).map(|earlier| earlier.addresses).unwrap_or_default();
         self.waiting.insert(
             pid,
-            WaitingProcess { runtime, addresses, jitdump, searched_version: 0, may_have_ended: false },
+            WaitingProcess {
+                runtime,
+                addresses,
+                jitdump,
+                searched_version: 0,
+                may_have_ended: false,
+                has_unchecked_names: false,
+            },
         );
     }
 
@@ -161,7 +172,7 @@ impl JitCode {
     /// Looks for the names of the waiting addresses, and returns what the recording does not have yet.
     /// `is_last` says that no checkpoint follows.
     pub fn take_names(&mut self, is_last: bool, memory: &mut ProcessMemory) -> JitNames {
-        let Self { perf_maps, waiting, unwritten, has_late_names, unnamed, .. } = self;
+        let Self { perf_maps, waiting, unwritten, has_late_names, has_unchecked_names, unnamed, .. } = self;
         let pages = PAGES_PER_CHECKPOINT.div_ceil(waiting.len().max(1));
         *unnamed = 0;
         waiting.retain(|&pid, process| {
@@ -169,6 +180,7 @@ impl JitCode {
             let is_full = process.addresses.entries.len() >= MAX_UNNAMED / 4;
             if process.runtime.jitdump.is_none() {
                 *has_late_names |= process.name_from_map(perf_maps, memory, unwritten);
+                *has_unchecked_names |= process.has_unchecked_names;
                 for code in process.addresses.remove_replaced(pages, memory) {
                     unwritten.add(code, None);
                 }
@@ -196,6 +208,13 @@ impl JitCode {
                 "more than {MAX_UNNAMED} addresses waited for a perf map, so some samples have no names; \
                  have the map written earlier"
             ));
+        }
+        if self.has_unchecked_names {
+            caveats.push(
+                "the job's memory could not be read, so generated code that was replaced before a perf map listed \
+                 it has its successor's name; launch the job with `perftap run`, or measure as root"
+                    .into(),
+            );
         }
         caveats
     }
@@ -226,6 +245,7 @@ impl WaitingProcess {
                 Check::Same => maps.name_at(pid, address, u64::MAX),
                 Check::Unknown => maps.name_at(pid, address, entry.code.time_ns),
             };
+            self.has_unchecked_names |= name.is_some() && !entry.is_checkable();
             names.add(entry.code, name.as_deref());
             false
         });

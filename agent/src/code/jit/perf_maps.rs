@@ -43,6 +43,8 @@ pub struct LimitsHit {
     too_many: Option<Pid>,
     too_long: Option<Pid>,
     too_fast: Option<Pid>,
+    /// This is the pid in the name of the file.
+    shared: Option<Pid>,
 }
 
 impl LimitsHit {
@@ -64,6 +66,12 @@ impl LimitsHit {
             caveats.push(format!(
                 "{path} was not always read in time, so some samples have no names; \
                  perf maps are read at {rate} MiB a second"
+            ));
+        }
+        if let Some(path) = self.shared.map(map_path) {
+            caveats.push(format!(
+                "processes in several pid namespaces write {path}, so it gives no names; give each its own /tmp, \
+                 or have them write jitdumps"
             ));
         }
         caveats
@@ -119,6 +127,8 @@ struct PerfMap {
     is_checked_in_pass: bool,
     /// Whether the file has changes that could not be read yet. They may concern any address.
     is_behind: bool,
+    /// Whether another process writes the same file, so that no line is known to be this one's.
+    is_shared: bool,
 }
 
 /// The perf maps of all measured processes.
@@ -226,6 +236,16 @@ impl PerfMaps {
         self.maps.get_mut(&pid).expect("a refresh adds the map")
     }
 
+    fn add_map(&mut self, pid: Pid, may_hold_directory: bool) {
+        let mut new = PerfMap::new(MapPlace::find(self.kernel, pid, may_hold_directory));
+        for other in self.maps.values_mut() {
+            if new.place.collides_with(&other.place) {
+                (new.is_shared, other.is_shared, other.is_checked_in_pass) = (true, true, false);
+            }
+        }
+        self.maps.insert(pid, new);
+    }
+
     /// Brings a process's functions up to date with its file.
     fn refresh(&mut self, pid: Pid) {
         let (mut max_functions, mut held_directories) = (MAX_FUNCTIONS, 0);
@@ -233,11 +253,17 @@ impl PerfMaps {
             max_functions = max_functions.saturating_sub(other.functions.count());
             held_directories += usize::from(other.place.holds_directory());
         }
-        let new_map =
-            || PerfMap::new(MapPlace::find(self.kernel, pid, held_directories < MAX_HELD_DIRECTORIES));
-        let map = self.maps.entry(pid).or_insert_with(new_map);
+        if !self.maps.contains_key(&pid) {
+            self.add_map(pid, held_directories < MAX_HELD_DIRECTORIES);
+        }
+        let Some(map) = self.maps.get_mut(&pid) else { return };
         map.is_checked_in_pass = true;
         let Some((file, metadata)) = map.place.open() else { return };
+        if map.is_shared {
+            map.is_behind = true;
+            self.limits_hit.shared.get_or_insert(map.place.runtime.own_pid);
+            return;
+        }
         let stamp = FileStamp {
             inode: metadata.ino(),
             length: metadata.len(),
@@ -287,6 +313,7 @@ impl PerfMap {
             end_hash: None,
             is_checked_in_pass: false,
             is_behind: false,
+            is_shared: false,
         }
     }
 

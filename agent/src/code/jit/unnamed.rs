@@ -36,6 +36,11 @@ pub enum Check {
 }
 
 impl UnnamedAddress {
+    /// Whether the code could be read when it was sampled, so that its replacement can be noticed.
+    pub fn is_checkable(&self) -> bool {
+        self.block.is_some()
+    }
+
     /// Compares the code with what is there now.
     pub fn check(&self, memory: &mut ProcessMemory) -> Check {
         self.compare(read_block(memory, self.code.pid, self.code.address).as_ref())

@@ -127,6 +127,11 @@ impl Plan {
         self.sampler.as_ref().map_or(EventCode::DUMMY, |sampler| sampler.code)
     }
 
+    /// Returns the time between a thread's samples. Unless a clock takes them, that is only assumed.
+    pub fn rough_period_ns(&self) -> u64 {
+        self.nominal_period_ns.unwrap_or(1_000_000)
+    }
+
     /// Whether the job's threads and mappings must be followed. Off-CPU time needs the names even of
     /// threads that are never sampled.
     pub fn needs_profiler(&self) -> bool {

@@ -48,10 +48,10 @@ impl Libraries {
 
         let maps = kernel.read(&format!("/proc/{pid}/maps")).unwrap_or_default();
         let open = |path, inode| paths_to(pid, path).into_iter().find_map(|path| open_inode(path, inode));
-        let code = parse_maps(&maps).filter(|line| line.is_executable && line.inode != 0);
+        let code = parse_maps(&maps).filter(|line| line.is_executable && line.file.inode != 0);
         let mut mapped = Vec::new();
         for line in code.take(MAX_MAPPINGS) {
-            if let Some((file, _)) = open(line.path, line.inode) {
+            if let Some((file, _)) = open(line.path, line.file.inode) {
                 mapped.push((line, read_linkage(file)));
             }
         }
@@ -69,7 +69,7 @@ impl Libraries {
             };
             let (line, linkage) = mapped.swap_remove(at);
             needed.extend(linkage.needed);
-            if let Some((file, _)) = open(line.path, line.inode) {
+            if let Some((file, _)) = open(line.path, line.file.inode) {
                 self.held.push(HeldLibrary { path: line.path.into(), file: Arc::new(file) });
             }
         }

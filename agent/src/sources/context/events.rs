@@ -12,7 +12,7 @@ use perftap_common::spec::Spec;
 
 use super::follower::Follower;
 use super::threads::JobThreads;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, seccomp};
 use crate::perf::attach::Attacher;
 use crate::perf::descriptor_pool::DescriptorPool;
 use crate::perf::per_cpu::{self, PerCpuError};
@@ -29,6 +29,8 @@ pub struct PerfEvents {
     /// What each row of the pool counts: an initial thread with its descendants, or a CPU.
     pub scopes: Vec<Scope>,
     pub rings: RingSet,
+    /// The seccomp filters under which the events were opened. This is read only if there are rings.
+    pub filters: Option<String>,
     /// Whether the inherited trackers write switch records.
     pub has_switch_records: bool,
     /// Whether the plan has become prompt since the inherited samplers were opened.
@@ -81,9 +83,10 @@ impl PerfEvents {
             if rings.exists() {
                 threads.track(has_all_events);
             }
+            let filters = rings.exists().then(seccomp::filters).flatten();
             if let Some(by_thread) = &rings.by_thread {
                 threads.has_all_trackers &= !by_thread.has_missed_records;
-                threads.follower = Some(Follower::new(kernel, attached.late_threads > 0));
+                threads.follower = Some(Follower::new(kernel, filters.clone(), attached.late_threads > 0));
             }
             let has_switch_records = plan.wants_switch_records();
             let mut events = Self {
@@ -91,6 +94,7 @@ impl PerfEvents {
                 pool: attached.pool,
                 scopes,
                 rings,
+                filters,
                 has_switch_records,
                 has_outdated_samplers: false,
                 unsampled,
@@ -127,11 +131,18 @@ impl PerfEvents {
             plan,
             pool,
             scopes,
+            filters: rings.exists().then(seccomp::filters).flatten(),
             rings,
             has_switch_records: false,
             has_outdated_samplers: false,
             unsampled: None,
         })
+    }
+
+    /// Whether the job has added a seccomp filter since the events were opened. That may kill it for a system call
+    /// that it does not expect.
+    pub fn has_new_filter(&self) -> bool {
+        seccomp::filters() != self.filters
     }
 
     /// Enables or disables the events that take samples. Counters and trackers always run.

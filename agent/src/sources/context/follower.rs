@@ -111,10 +111,10 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn new(kernel: &'static dyn Kernel, needs_listing: bool) -> Self {
+    pub fn new(kernel: &'static dyn Kernel, filters: Option<String>, needs_listing: bool) -> Self {
         Self {
             kernel,
-            filters: seccomp::filters(),
+            filters,
             newborn: VecDeque::new(),
             found: Vec::new(),
             execs: Vec::new(),

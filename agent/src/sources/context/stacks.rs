@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use perftap_common::process::{Pid, Tid};
-use perftap_common::recording::frame::{self, JitNames, Location, Module, Profile, ThreadEntry};
+use perftap_common::recording::frame::{self, CutCause, JitNames, Location, Module, Profile, ThreadEntry};
 
 use super::stage::{StackStage, UnwoundStack};
 use crate::code::CodeMap;
@@ -120,12 +120,21 @@ impl Stacks {
             let address = Address(address.wrapping_sub(u64::from(depth > 0)));
             locations.push(code.kernel_location(address, tables));
         }
-        let mut is_whole = unwind::unwind(
+        let outcome = unwind::unwind(
             Arch::NATIVE,
             sample,
             &mut code.process_code(sample.task.pid, origin.time_ns, tables),
             user_frames,
         );
+        if outcome == Err(CutCause::StackCopy)
+            && let Some(first) = user_frames.first()
+        {
+            code.fault_in_stack(
+                sample.task.pid,
+                Address(first.stack_pointer.wrapping_add(sample.stack.len() as u64)),
+            );
+        }
+        let mut is_whole = outcome.is_ok();
         locations.extend(user_frames.iter().map(|frame| frame.location));
         // A kernel thread has no user side, so its kernel stack is the whole stack.
         is_whole |= !locations.is_empty() && sample.registers.0.is_empty() && sample.user_chain.0.is_empty();

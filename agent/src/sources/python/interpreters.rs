@@ -40,8 +40,7 @@ impl Registry {
 }
 
 struct KnownFile {
-    path: Vec<u8>,
-    inode: u64,
+    file: Arc<MappedFile>,
     binary: Option<Result<Binary, UnknownVersion>>,
 }
 
@@ -111,11 +110,10 @@ impl Interpreters {
         &mut self,
         pid: Pid,
         mapping: &Mapping,
-        file: &MappedFile,
+        file: &Arc<MappedFile>,
         is_likely: bool,
     ) -> Option<&Result<Binary, UnknownVersion>> {
-        let position =
-            self.files.iter().position(|known| known.inode == file.inode && known.path == file.path);
+        let position = self.files.iter().position(|known| known.file.is_same(file));
         if let Some(position) = position {
             return self.files[position].binary.as_ref();
         }
@@ -126,13 +124,13 @@ impl Interpreters {
             };
             Binary::recognise(&module.image, &name, true)
         } else {
-            let (program, _) = open_inode(format!("/proc/{pid}/exe").into(), file.inode)?;
+            let (program, _) = open_inode(format!("/proc/{pid}/exe").into(), file.number.inode)?;
             Binary::recognise(&Image::open(ImageSource::File(Arc::new(program)))?, &name, false)
         };
         if self.files.len() == MAX_FILES {
             self.files.clear();
         }
-        self.files.push(KnownFile { path: file.path.clone(), inode: file.inode, binary });
+        self.files.push(KnownFile { file: Arc::clone(file), binary });
         self.files.last()?.binary.as_ref()
     }
 

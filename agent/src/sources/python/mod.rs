@@ -9,7 +9,7 @@
 //! | `interpreters` | Knows which processes run CPython |
 //! | `readers`, `reader` | The threads that samples wake |
 //! | `cpython` | Reads the interpreter's structures |
-//! | `reading` | Judges whether a thread had stayed as it was sampled |
+//! | `reading` | Checks whether a thread had stayed as it was sampled |
 //! | `stage`, `interleave` | Add the frames to the sample's stack |
 
 mod cpython;
@@ -30,21 +30,19 @@ use perftap_common::python::is_interpreter_name;
 use super::context::Context;
 use super::context::stage::StackStage;
 use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
-use crate::kernel::{explain, seccomp};
+use crate::kernel::explain;
 use crate::perf::record::{PerfRecord, Task};
 use crate::runtime::QuickMap;
 use interpreters::Interpreters;
-use reader::Surroundings;
+use reader::ReaderSetup;
 use readers::Readers;
-use reading::{Judge, Reading};
-use stage::{Exchange, PythonStage};
+use reading::{Reading, ReadingValidator};
+use stage::{PythonStage, StageState};
 
 /// A reader wakes the drain thread when its ring is filling. One that cannot get its CPU does not, so the rings are
 /// also drained after this many sampling periods.
 const PERIODS_PER_PASS: u64 = 12;
 const MIN_PASS_INTERVAL: Duration = Duration::from_millis(2);
-/// Where samples are not taken by a clock, they are taken to come this often.
-const ASSUMED_PERIOD_NS: u64 = 1_000_000;
 
 /// A per-CPU window has no such source, because it would read the memory of every user's processes.
 pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
@@ -53,31 +51,28 @@ pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
         return None;
     }
     let interpreters = Interpreters::new(context.kernel, !context.python.is_forbidden);
-    let exchange = Exchange { interpreters, held: QuickMap::default(), unread: Vec::new() };
+    let stage_state = StageState { interpreters, held: QuickMap::default(), unread: Vec::new() };
     Some(Box::new(Python {
-        exchange: Arc::new(Mutex::new(exchange)),
-        filters: seccomp::filters(),
+        stage_state: Arc::new(Mutex::new(stage_state)),
         readers: None,
-        judge: Judge::default(),
+        validator: ReadingValidator::default(),
         looks_at_initial_threads: plan.is_prompt,
     }))
 }
 
 /// The armed and the running source are one type, because all its work begins after the start.
 struct Python {
-    exchange: Arc<Mutex<Exchange>>,
-    /// The seccomp filters under which the events were opened.
-    filters: Option<String>,
+    stage_state: Arc<Mutex<StageState>>,
     /// This is `None` until some thread runs Python.
     readers: Option<Readers>,
-    judge: Judge,
+    validator: ReadingValidator,
     /// Whether the next poll is to look for interpreters, without waiting for their samples.
     looks_at_initial_threads: bool,
 }
 
 impl ArmedSource for Python {
     fn stack_stage(&mut self) -> Option<Box<dyn StackStage>> {
-        Some(Box::new(PythonStage::new(Arc::clone(&self.exchange))))
+        Some(Box::new(PythonStage::new(Arc::clone(&self.stage_state))))
     }
 
     fn start(self: Box<Self>, _context: &mut Context, _start: &mut Start) -> Box<dyn RunningSource> {
@@ -86,7 +81,7 @@ impl ArmedSource for Python {
 }
 
 impl RunningSource for Python {
-    /// Judges the new readings. Their switch records come after their samples, so those are read ahead.
+    /// Validates the new readings. Their switch records come after their samples, so those are read ahead.
     fn look_ahead(&mut self, context: &mut Context) {
         let Some(readers) = &self.readers else { return };
         let mut by_thread: QuickMap<Tid, Vec<Reading>> = QuickMap::default();
@@ -103,9 +98,9 @@ impl RunningSource for Python {
                 }
             }
         });
-        let held = &mut self.exchange.lock().held;
+        let held = &mut self.stage_state.lock().held;
         for reading in by_thread.into_values().flatten() {
-            let (tid, verdict) = (reading.task.tid, self.judge.judge(&reading));
+            let (tid, verdict) = (reading.task.tid, self.validator.validate(&reading));
             if let Some(displacement) = verdict.displacement {
                 context.displacements.insert((tid, displacement.from_ns), displacement.length_ns);
             }
@@ -131,7 +126,7 @@ impl RunningSource for Python {
             Event::Late { thread, .. } => thread.task.pid,
             _ => return,
         };
-        self.exchange.lock().interpreters.forget(changed);
+        self.stage_state.lock().interpreters.forget(changed);
     }
 
     fn poll(&mut self, context: &mut Context) -> Option<Duration> {
@@ -142,12 +137,11 @@ impl RunningSource for Python {
         }
         let drained_until_ns = context.drained_until_ns;
         let readers = self.readers.as_mut()?;
-        self.exchange.lock().held.retain(|(_, sample_ns), _| *sample_ns > drained_until_ns);
+        self.stage_state.lock().held.retain(|(_, sample_ns), _| *sample_ns > drained_until_ns);
         context.displacements.retain(|(_, from_ns), _| *from_ns > drained_until_ns);
 
-        // A filter that the job has added since may kill it for a system call that it does not expect.
         let has_work =
-            unread.iter().any(|(_, cpu)| !readers.is_settled(*cpu)) && seccomp::filters() == self.filters;
+            unread.iter().any(|(_, cpu)| !readers.is_settled(*cpu)) && !context.events.has_new_filter();
         if has_work {
             for (task, cpu) in unread {
                 readers.serve(task, cpu, &mut context.events.rings);
@@ -158,7 +152,7 @@ impl RunningSource for Python {
         if has_work && context.events.has_outdated_samplers {
             return Some(Duration::ZERO);
         }
-        let period_ns = context.events.plan.nominal_period_ns.unwrap_or(ASSUMED_PERIOD_NS);
+        let period_ns = context.events.plan.rough_period_ns();
         Some(Duration::from_nanos(PERIODS_PER_PASS * period_ns).max(MIN_PASS_INTERVAL))
     }
 
@@ -166,9 +160,9 @@ impl RunningSource for Python {
     fn checkpoint(&mut self, _context: &mut Context, _checkpoint: &mut Checkpoint) {}
 
     fn caveats(&self, context: &Context) -> Vec<String> {
-        let mut caveats = self.exchange.lock().interpreters.caveats.clone();
+        let mut caveats = self.stage_state.lock().interpreters.caveats.clone();
         let Some(readers) = &self.readers else { return caveats };
-        if seccomp::filters() != self.filters {
+        if context.events.has_new_filter() {
             caveats.push(explain::READERS_UNDER_SECCOMP.into());
         } else if context.events.has_outdated_samplers {
             caveats.push(
@@ -195,33 +189,35 @@ impl Python {
     fn note_sample(&mut self, context: &Context, task: Task, cpu: u32) {
         let has_prompt_cpu_rings = context.events.plan.is_prompt && context.threads.follower.is_none();
         if has_prompt_cpu_rings && self.readers.as_ref().is_none_or(|readers| !readers.is_settled(cpu)) {
-            self.exchange.lock().note_unread(task, cpu);
+            self.stage_state.lock().note_unread(task, cpu);
         }
     }
 
     /// Returns the threads that run Python and may lack a reader, each with its latest CPU.
     fn take_unread_threads(&mut self, context: &Context) -> Vec<(Task, u32)> {
-        let exchange = &mut *self.exchange.lock();
+        let stage_state = &mut *self.stage_state.lock();
         if let Some(stacks) =
             context.stacks.as_ref().filter(|_| std::mem::take(&mut self.looks_at_initial_threads))
         {
             for thread in
                 context.threads.initial.iter().filter(|thread| thread.tid == thread.pid.main_thread())
             {
-                if exchange.interpreters.of(thread.pid, stacks.code()).is_some() {
-                    exchange.unread.push((Task { pid: thread.pid, tid: thread.tid }, thread.stat.last_cpu));
+                if stage_state.interpreters.of(thread.pid, stacks.code()).is_some() {
+                    stage_state
+                        .unread
+                        .push((Task { pid: thread.pid, tid: thread.tid }, thread.stat.last_cpu));
                 }
             }
         }
-        std::mem::take(&mut exchange.unread)
+        std::mem::take(&mut stage_state.unread)
     }
 
     fn prepare_readers(&self, context: &Context) -> Option<Readers> {
-        Some(Readers::new(Surroundings {
+        Some(Readers::new(ReaderSetup {
             kernel: context.kernel,
-            registry: Arc::clone(&self.exchange.lock().interpreters.registry),
+            registry: Arc::clone(&self.stage_state.lock().interpreters.registry),
             drain_thread: context.drain_thread.clone()?,
-            filters: self.filters.clone(),
+            filters: context.events.filters.clone(),
         }))
     }
 }

@@ -30,7 +30,7 @@ const END: u64 = u64::MAX;
 
 /// What all readers of a measurement share.
 #[derive(Clone)]
-pub struct Surroundings {
+pub struct ReaderSetup {
     pub kernel: &'static dyn Kernel,
     pub registry: Arc<Mutex<Registry>>,
     pub drain_thread: Arc<Waker>,
@@ -64,17 +64,17 @@ pub struct Reader {
 
 impl Reader {
     /// Starts a reader that has no CPU and no rings yet.
-    pub fn start(surroundings: Surroundings) -> io::Result<Self> {
+    pub fn start(setup: ReaderSetup) -> io::Result<Self> {
         let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let end = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
         wakeups.add(&end, EpollEvent::new(EpollFlags::EPOLLIN, END))?;
         let shared = Arc::new(Shared { wakeups, end, state: Mutex::default() });
         let (thread_shared, (report, started)) = (Arc::clone(&shared), mpsc::channel());
-        let filters = surroundings.filters.clone();
+        let filters = setup.filters.clone();
         let thread = threads::spawn(move || {
             isolation::request_wakeup_preemption();
             let _ = report.send(current_tid());
-            serve(&thread_shared, &surroundings);
+            serve(&thread_shared, &setup);
         })?;
         let tid = started.recv().map_err(io::Error::other)?;
         Ok(Self { tid, cpu: u32::MAX, process: Pid::current(), filters, shared, thread: Some(thread) })
@@ -135,9 +135,9 @@ impl Drop for Reader {
     }
 }
 
-fn serve(shared: &Shared, surroundings: &Surroundings) {
-    let mut frames = FrameReader::new(surroundings.kernel);
-    let mut filters = FilterWatch::new(surroundings.filters.as_deref());
+fn serve(shared: &Shared, setup: &ReaderSetup) {
+    let mut frames = FrameReader::new(setup.kernel);
+    let mut filters = FilterWatch::new(setup.filters.as_deref());
     let mut ready = [EpollEvent::empty(); 16];
     loop {
         let count = match shared.wakeups.wait(&mut ready, EpollTimeout::NONE) {
@@ -157,7 +157,7 @@ fn serve(shared: &Shared, surroundings: &Surroundings) {
             needs_drain |= peeker.ring.is_filling();
             let Some(sample) = peeker.newest_sample() else { continue };
             let (is_known, interpreter) = {
-                let registry = surroundings.registry.lock();
+                let registry = setup.registry.lock();
                 (registry.knows(sample.task.pid), registry.presumed_for(sample.task.pid))
             };
             // The drain thread looks at a new process, and hands a thread that has moved to another reader.
@@ -171,7 +171,7 @@ fn serve(shared: &Shared, surroundings: &Surroundings) {
         }
         drop(state);
         if needs_drain {
-            surroundings.drain_thread.wake();
+            setup.drain_thread.wake();
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use perftap_common::process::Tid;
 
-use super::reader::{Reader, Surroundings};
+use super::reader::{Reader, ReaderSetup};
 use super::reading::Reading;
 use crate::perf::record::Task;
 use crate::perf::rings::RingSet;
@@ -15,7 +15,7 @@ use crate::perf::thread_rings::ThreadRings;
 const READING_DELAY: Duration = Duration::from_micros(100);
 
 pub struct Readers {
-    surroundings: Surroundings,
+    setup: ReaderSetup,
     readers: Vec<Reader>,
     /// The CPUs whose own rings have a reader.
     served_cpus: Vec<u32>,
@@ -26,9 +26,9 @@ pub struct Readers {
 }
 
 impl Readers {
-    pub fn new(surroundings: Surroundings) -> Self {
+    pub fn new(setup: ReaderSetup) -> Self {
         Self {
-            surroundings,
+            setup,
             readers: Vec::new(),
             served_cpus: Vec::new(),
             unserved_cpus: Vec::new(),
@@ -80,7 +80,7 @@ impl Readers {
             return Some(index);
         }
         let index = self.readers.iter().position(Reader::is_idle).or_else(|| {
-            let reader = Reader::start(self.surroundings.clone()).ok()?;
+            let reader = Reader::start(self.setup.clone()).ok()?;
             self.new_threads.push(reader.tid);
             self.readers.push(reader);
             Some(self.readers.len() - 1)

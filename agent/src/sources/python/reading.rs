@@ -1,4 +1,4 @@
-//! A reader's look at a sampled thread, and the judgement whether that thread had stayed as it was sampled.
+//! A reader's look at a sampled thread, and the check whether that thread had stayed as it was sampled.
 //!
 //! A sample wakes the reader on its CPU, which normally preempts the thread before that runs on. The kernel does
 //! not promise this. So a reading is *held*, and is trusted, only if the thread's switch records show that it
@@ -100,16 +100,16 @@ pub struct Verdict {
     pub displacement: Option<Displacement>,
 }
 
-/// Judges readings by the times that are typical on this machine.
+/// Validates readings by the times that are typical on this machine.
 #[derive(Default)]
-pub struct Judge {
+pub struct ReadingValidator {
     delays_ns: RunningMedian,
     reads_ns: RunningMedian,
 }
 
-impl Judge {
+impl ReadingValidator {
     /// All switch records up to the reading's end must have been noted.
-    pub fn judge(&mut self, reading: &Reading) -> Verdict {
+    pub fn validate(&mut self, reading: &Reading) -> Verdict {
         let Some(left) = reading.left.filter(|left| left.time_ns <= reading.woke_ns) else {
             return Verdict { is_held: false, displacement: None };
         };
@@ -167,12 +167,12 @@ mod tests {
 
     use super::*;
 
-    /// Judges a reading from 35 to 45 µs after its sample, on a machine where threads leave after 30 µs.
-    fn judge(switches: &[(u64, bool, bool)], change: fn(&mut Reading)) -> Verdict {
-        let mut judge = Judge::default();
+    /// Validates a reading from 35 to 45 µs after its sample, on a machine where threads leave after 30 µs.
+    fn validate(switches: &[(u64, bool, bool)], change: fn(&mut Reading)) -> Verdict {
+        let mut validator = ReadingValidator::default();
         for _ in 0..3 {
-            judge.delays_ns.add(30);
-            judge.reads_ns.add(10);
+            validator.delays_ns.add(30);
+            validator.reads_ns.add(10);
         }
         let mut reading = Reading {
             task: Task { pid: Pid(1), tid: Tid(1) },
@@ -190,7 +190,7 @@ mod tests {
         for &(time_ns, out, is_preempted) in switches {
             reading.note_switch(time_ns, out, is_preempted);
         }
-        judge.judge(&reading)
+        validator.validate(&reading)
     }
 
     const PREEMPTED: (u64, bool, bool) = (1030, true, true);
@@ -199,14 +199,14 @@ mod tests {
     #[test]
     fn a_thread_that_the_reader_has_preempted_at_once_is_held() {
         let verdict =
-            judge(&[(1050, false, false), (990, false, false), (2000, true, false), PREEMPTED], |_| {});
+            validate(&[(1050, false, false), (990, false, false), (2000, true, false), PREEMPTED], |_| {});
         let displacement = Some(Displacement { from_ns: 1030, length_ns: 20 });
         assert_eq!(verdict, Verdict { is_held: true, displacement });
     }
 
     #[test]
     fn the_time_of_a_third_thread_before_the_reader_is_the_jobs_own_wait() {
-        let verdict = judge(&[PREEMPTED], |reading| (reading.woke_ns, reading.ended_ns) = (4000, 4010));
+        let verdict = validate(&[PREEMPTED], |reading| (reading.woke_ns, reading.ended_ns) = (4000, 4010));
         let displacement = Some(Displacement { from_ns: 1030, length_ns: 10 });
         assert_eq!(verdict, Verdict { is_held: true, displacement });
     }
@@ -214,23 +214,23 @@ mod tests {
     #[test]
     fn a_thread_that_may_have_run_on_is_not_held() {
         let ran_late = |reading: &mut Reading| (reading.woke_ns, reading.ended_ns) = (1105, 1115);
-        assert!(!judge(&[], |_| {}).is_held, "it ran beside a reader on another CPU");
-        assert!(!judge(&[BLOCKED], |_| {}).is_held, "it went to sleep");
-        assert!(!judge(&[PREEMPTED, (1040, false, false)], |_| {}).is_held, "it got another CPU");
-        assert!(!judge(&[(1100, true, true)], ran_late).is_held, "it left late");
+        assert!(!validate(&[], |_| {}).is_held, "it ran beside a reader on another CPU");
+        assert!(!validate(&[BLOCKED], |_| {}).is_held, "it went to sleep");
+        assert!(!validate(&[PREEMPTED, (1040, false, false)], |_| {}).is_held, "it got another CPU");
+        assert!(!validate(&[(1100, true, true)], ran_late).is_held, "it left late");
         let ran_long = |reading: &mut Reading| {
             (reading.is_in_kernel, reading.woke_ns, reading.ended_ns) = (true, 9005, 9015)
         };
         assert!(
-            !judge(&[(9000, true, true)], ran_long).is_held,
+            !validate(&[(9000, true, true)], ran_long).is_held,
             "what matches may be a dead part of its stack"
         );
-        assert!(!judge(&[PREEMPTED], |reading| reading.is_stack_unchanged = Some(false)).is_held);
+        assert!(!validate(&[PREEMPTED], |reading| reading.is_stack_unchanged = Some(false)).is_held);
     }
 
     #[test]
     fn a_thread_that_blocks_in_the_system_call_of_its_sample_is_held_but_not_displaced() {
-        let verdict = judge(&[BLOCKED], |reading| reading.is_in_kernel = true);
+        let verdict = validate(&[BLOCKED], |reading| reading.is_in_kernel = true);
         assert_eq!(verdict, Verdict { is_held: true, displacement: None });
     }
 }

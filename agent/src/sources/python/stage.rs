@@ -20,7 +20,7 @@ use crate::unwind::{CodeLookup, Step};
 const MAX_LOCATIONS: usize = 50_000;
 
 /// What the stage and its source share. Both run under the dispatcher's lock.
-pub struct Exchange {
+pub struct StageState {
     pub interpreters: Interpreters,
     /// The held readings, by the thread and the time of their samples.
     pub held: QuickMap<(Tid, u64), Reading>,
@@ -28,7 +28,7 @@ pub struct Exchange {
     pub unread: Vec<(Task, u32)>,
 }
 
-impl Exchange {
+impl StageState {
     pub fn note_unread(&mut self, task: Task, cpu: u32) {
         self.unread.retain(|other| *other != (task, cpu));
         self.unread.push((task, cpu));
@@ -36,14 +36,14 @@ impl Exchange {
 }
 
 pub struct PythonStage {
-    exchange: Arc<Mutex<Exchange>>,
+    stage_state: Arc<Mutex<StageState>>,
     /// The numbers of locations, by the id of their code and their offset in it.
     locations: QuickMap<(u64, u32), u32>,
 }
 
 impl PythonStage {
-    pub fn new(exchange: Arc<Mutex<Exchange>>) -> Self {
-        Self { exchange, locations: QuickMap::default() }
+    pub fn new(stage_state: Arc<Mutex<StageState>>) -> Self {
+        Self { stage_state, locations: QuickMap::default() }
     }
 
     fn add_frames(&mut self, stack: &mut UnwoundStack<'_>, python: &PythonStack, interpreter: &Interpreter) {
@@ -79,14 +79,14 @@ impl StackStage for PythonStage {
             return;
         }
         let task = stack.sample.task;
-        let mut exchange = self.exchange.lock();
-        let Some(interpreter) = exchange.interpreters.of(task.pid, stack.code) else { return };
-        let reading = exchange.held.remove(&(task.tid, stack.origin.time_ns));
+        let mut stage_state = self.stage_state.lock();
+        let Some(interpreter) = stage_state.interpreters.of(task.pid, stack.code) else { return };
+        let reading = stage_state.held.remove(&(task.tid, stack.origin.time_ns));
         let python = reading
             .filter(|reading| reading.interpreter.as_ref() == Some(&interpreter))
             .and_then(|reading| reading.stack);
         if let Some(python) = python.as_ref().filter(|python| !python.frames.is_empty()) {
-            drop(exchange);
+            drop(stage_state);
             return self.add_frames(stack, python, &interpreter);
         }
 
@@ -102,7 +102,7 @@ impl StackStage for PythonStage {
         let Some(position) = position.map(|index| index + 1).or(is_cut_main.then_some(native.len())) else {
             return;
         };
-        exchange.note_unread(task, stack.origin.cpu);
+        stage_state.note_unread(task, stack.origin.cpu);
         // Under `-X perf` the trampolines name the functions anyway.
         if position == native.len() || !is_trampoline(stack, position, &interpreter) {
             let mark = stack.tables.intern_location(Location::Mark(Mark::UnreadPython));

@@ -5,9 +5,6 @@ use crate::sources::context::late_thread::LateThread;
 /// A gap is worth a caveat if it is more than one part in this many.
 const REPORTED_PARTS: u64 = 100;
 
-/// Where samples are not taken by a clock, each is taken to stand for this much CPU time.
-const ASSUMED_PERIOD_NS: u64 = 1_000_000;
-
 #[derive(Default)]
 pub struct Gaps {
     samples: u64,
@@ -37,10 +34,9 @@ impl Gaps {
         self.unseen_lives_ns += life_ns;
     }
 
-    /// `period_ns` is the CPU time that a sample stands for, if that is known.
-    pub fn caveats(&self, period_ns: Option<u64>) -> Vec<String> {
+    /// `period_ns` is the CPU time that a sample stands for.
+    pub fn caveats(&self, period_ns: u64) -> Vec<String> {
         let mut caveats = Vec::new();
-        let period_ns = period_ns.unwrap_or(ASSUMED_PERIOD_NS);
         if self.late_cpu_ns + self.unseen_lives_ns > period_ns * (self.samples / REPORTED_PARTS).max(1) {
             let mut parts = Vec::new();
             if self.late_threads > 0 {

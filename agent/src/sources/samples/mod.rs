@@ -20,7 +20,7 @@ pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
     let variation = plan.nominal_period_ns.map(PeriodVariation::new);
     Some(Box::new(Samples {
         variation,
-        reopener: Reopener::new(),
+        reopener: Reopener::default(),
         stack_bytes,
         lost: 0,
         was_throttled: false,
@@ -103,7 +103,7 @@ impl RunningSource for Samples {
                     .into(),
             );
         }
-        caveats.extend(self.gaps.caveats(context.events.plan.nominal_period_ns));
+        caveats.extend(self.gaps.caveats(context.events.plan.rough_period_ns()));
         caveats
     }
 }

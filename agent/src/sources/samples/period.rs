@@ -3,7 +3,6 @@
 
 use perftap_common::clock;
 
-use crate::kernel::seccomp;
 use crate::perf::jitter::Jitter;
 use crate::perf::record::PerfSample;
 use crate::sources::context::events::PerfEvents;
@@ -13,13 +12,11 @@ const MAX_TIMERS_PER_THREAD: usize = 2;
 
 pub struct PeriodVariation {
     jitter: Jitter,
-    /// The seccomp filters under which the events were opened.
-    filters: Option<String>,
 }
 
 impl PeriodVariation {
     pub fn new(nominal_period_ns: u64) -> Self {
-        Self { jitter: Jitter::new(nominal_period_ns, clock::monotonic_ns()), filters: seccomp::filters() }
+        Self { jitter: Jitter::new(nominal_period_ns, clock::monotonic_ns()) }
     }
 
     /// Returns how many times to record a sample, so that each recorded one stands for the nominal period.
@@ -37,9 +34,7 @@ impl PeriodVariation {
             open.sort_unstable();
             self.jitter.keep_only(&open);
         }
-        // A filter that the job has added since may kill it for a system call that the filter does not
-        // expect.
-        if !self.jitter.has_due_timers() || seccomp::filters() != self.filters {
+        if !self.jitter.has_due_timers() || events.has_new_filter() {
             return false;
         }
         self.jitter

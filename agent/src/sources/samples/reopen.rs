@@ -14,7 +14,7 @@ use nix::errno::Errno;
 use perftap_common::clock;
 use perftap_common::process::Tid;
 
-use crate::kernel::{Attr, Kernel, attr, seccomp};
+use crate::kernel::{Attr, Kernel, attr};
 use crate::perf::record::{PerfRecord, Task};
 use crate::perf::rings::{CpuRing, RingKind};
 use crate::proc::tasks::read_thread_stat;
@@ -39,20 +39,15 @@ const DELAY_FACTOR: u64 = 100;
 const URGENT_STEP_DELAY: Duration = Duration::from_millis(1);
 
 /// Makes attempts to replace the sampling events, whenever that is needed.
+#[derive(Default)]
 pub struct Reopener {
     attempt: Option<Reopening>,
     next_attempt_ns: u64,
-    /// Whether the plan was prompt at the last step.
-    was_prompt: bool,
-    /// The seccomp filters under which the events were opened.
-    filters: Option<String>,
+    /// Whether the samplers were outdated at the last step.
+    were_outdated: bool,
 }
 
 impl Reopener {
-    pub fn new() -> Self {
-        Self { attempt: None, next_attempt_ns: 0, was_prompt: false, filters: seccomp::filters() }
-    }
-
     /// Handles a record of a tracker or of a sampling event.
     pub fn note(&mut self, record: &PerfRecord<'_>, time_ns: u64) {
         if let Some(attempt) = &mut self.attempt {
@@ -64,17 +59,18 @@ impl Reopener {
     /// been replaced.
     pub fn step(&mut self, context: &mut Context, has_inherited_timer: bool) -> bool {
         let events = &mut context.events;
-        if std::mem::replace(&mut self.was_prompt, events.plan.is_prompt) != events.plan.is_prompt {
+        // An attempt that is under way has opened events of the old plan.
+        if events.has_outdated_samplers && !self.were_outdated {
             (self.attempt, self.next_attempt_ns) = (None, 0);
         }
+        self.were_outdated = events.has_outdated_samplers;
         let is_wanted = has_inherited_timer || events.has_outdated_samplers;
         let is_due = is_wanted && clock::monotonic_ns() >= self.next_attempt_ns;
         if !is_due && self.attempt.is_none() {
             return false;
         }
-        // Where threads have rings of their own, no event is inherited. A filter that the job has added since may
-        // kill it for a system call that the filter does not expect.
-        let is_possible = events.rings.by_thread.is_none() && seccomp::filters() == self.filters;
+        // Where threads have rings of their own, no event is inherited.
+        let is_possible = events.rings.by_thread.is_none() && !events.has_new_filter();
         let Some(lineage) = context.threads.complete_lineage().filter(|_| is_possible) else {
             self.attempt = None;
             return false;

@@ -94,7 +94,7 @@ impl SimulatedThread {
         };
         let mut frames = Vec::new();
         self.program.marks.clear();
-        let is_whole = unwind(self.arch, &sample, &mut self.program, &mut frames);
+        let is_whole = unwind(self.arch, &sample, &mut self.program, &mut frames).is_ok();
         assert_eq!(matches!(self.program.marks.last(), Some(Mark::Cut(_))), !is_whole);
         assert!(frames.is_sorted_by_key(|frame| frame.stack_pointer));
         (frames.iter().map(|frame| frame.location).filter(|location| *location != MARK).collect(), is_whole)

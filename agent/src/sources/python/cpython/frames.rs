@@ -110,7 +110,7 @@ fn tid_in_own_namespace(kernel: &dyn Kernel, Task { pid, tid }: Task) -> Option<
         return None;
     }
     let status = kernel.read_text(&format!("/proc/{pid}/task/{tid}/status")).ok()?;
-    process::field(&status, "NSpid")?.split_whitespace().next_back()?.parse().ok()
+    process::id_in_own_namespace(&status)
 }
 
 struct Walk<'a> {
