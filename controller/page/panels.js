@@ -246,53 +246,52 @@ function showHottest(weights, whole, samples) {
   byId("hottest").replaceChildren(makeTable(["function", "module"], ["self"], rows));
 }
 
+/**
+ * @param {HTMLElement[]} nameCells
+ * @param {{ self_share: number, total_share: number }} shares
+ * @param {number} largestShare
+ * @param {number} samples
+ */
+function makeScriptRow(nameCells, { self_share, total_share }, largestShare, samples) {
+  const selfCell = shade(makeElement("td", "share", formatPercent(self_share, samples)), self_share / largestShare);
+  return makeRow("", [...nameCells, formatPercent(total_share, samples), selfCell]);
+}
+
 /** @param {PageWindow} pageWindow */
 function showScripts({ script_functions, samples }) {
   const hottest = script_functions.filter(({ self_share }) => self_share > 0);
-  const rows = hottest.map(({ name, file, symbol, self_share, total_share }) =>
-    makeRow("", [
-      makeFunctionCell(name, symbol),
-      makeNameCell(file ?? ""),
-      formatPercent(total_share, samples.count),
-      shade(
-        makeElement("td", "share", formatPercent(self_share, samples.count)),
-        self_share / hottest[0].self_share,
-      ),
-    ]),
-  );
+  const rows = hottest.map((script) => {
+    const nameCells = [makeFunctionCell(script.name, script.symbol), makeNameCell(script.file ?? "")];
+    return makeScriptRow(nameCells, script, hottest[0].self_share, samples.count);
+  });
   byId("scripts-section").hidden = rows.length === 0;
   byId("scripts").replaceChildren(makeTable(["function", "file"], ["total", "self"], rows));
 }
 
 /** @param {PageWindow} pageWindow */
 function showScriptLines({ script_lines, samples }) {
-  const rows = script_lines.map(({ file, line, function: name, self_share, total_share }) =>
-    makeRow("", [
-      makeFunctionCell(name, `py::${name}:${file}`),
-      makeNameCell(`${file}:${line}`),
-      formatPercent(total_share, samples.count),
-      shade(
-        makeElement("td", "share", formatPercent(self_share, samples.count)),
-        self_share / script_lines[0].self_share,
-      ),
-    ]),
-  );
+  const rows = script_lines.map((scriptLine) => {
+    const { file, line, function: name } = scriptLine;
+    const nameCells = [makeFunctionCell(name, `py::${name}:${file}`), makeNameCell(`${file}:${line}`)];
+    return makeScriptRow(nameCells, scriptLine, script_lines[0].self_share, samples.count);
+  });
   byId("lines-section").hidden = rows.length === 0;
   byId("lines").replaceChildren(makeTable(["function", "line"], ["total", "self"], rows));
 }
 
 /** @param {PageWindow} pageWindow */
-function showThreads({ threads }) {
-  const rows = threads.map(({ name, process, tid, samples }) =>
+function showThreads({ threads, samples: all }) {
+  const rows = threads.map(({ name, process, tid, samples, share }) =>
     makeRow("", [
       makeNameCell(name),
       makeNameCell(process),
       String(tid),
-      shade(makeElement("td", "share", formatAmount(samples)), samples / threads[0].samples),
+      formatAmount(samples),
+      shade(makeElement("td", "share", formatPercent(share, all.count)), share / threads[0].share),
     ]),
   );
   byId("threads-section").hidden = rows.length === 0;
-  byId("threads").replaceChildren(makeTable(["thread", "process"], ["tid", "samples"], rows));
+  byId("threads").replaceChildren(makeTable(["thread", "process"], ["tid", "samples", "share"], rows));
 }
 
 /** @param {PageWindow} pageWindow */

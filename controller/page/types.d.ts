@@ -31,7 +31,7 @@ interface PageWindow {
   python: boolean;
   blocked: FlatTree;
   curves: Record<string, Curve>;
-  threads: { name: string; tid: number; process: string; samples: number }[];
+  threads: { name: string; tid: number; process: string; samples: number; share: number }[];
   regions: Region[];
   regions_left_out: number;
   heat: HeatMap | null;

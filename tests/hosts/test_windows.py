@@ -69,6 +69,21 @@ class Blocks(unittest.TestCase):
             self.assertAlmostEqual(row["page-faults"], pages, delta=300)
             self.assertNotIn("the block", row["warnings"])
 
+    def test_blocks_of_one_object_that_overlap_each_end_their_own(self):
+        shared = perftap.window()
+
+        def block():
+            with shared as recording:
+                yield recording
+
+        first, second = block(), block()
+        recordings = [next(first), next(second)]
+        first.close()
+        self.assertTrue(recordings[0].windows()[0]["complete"])
+        with self.assertRaisesRegex(perftap.UsageError, "still measuring"):
+            recordings[1].windows()
+        second.close()
+
     def test_a_block_that_raises_still_has_its_window(self):
         with self.assertRaises(KeyError), perftap.window() as window:
             work(1000)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -86,6 +87,8 @@ os.register_at_fork(after_in_child=_forget_parents_window)
 class _OpenBlock(NamedTuple):
     window_id: int
     recording: BlockRecording
+    # The `id` of the frame that has the `with` statement.
+    frame_id: int
 
 
 class Window:
@@ -93,18 +96,22 @@ class Window:
 
     def __init__(self, label: str | None) -> None:
         self._label = label
-        # The same object may be entered again before it has been exited.
+        # The same object may be entered again before it has been exited, also by another thread or task.
         self._blocks: list[_OpenBlock] = []
 
     def __enter__(self) -> Recording:
         location = _library.WindowLocation()
         window_id = _open_window(self._label, location)
         recording = BlockRecording(location.directory, location.number, was_open_already=window_id == 0)
-        self._blocks.append(_OpenBlock(window_id, recording))
+        self._blocks.append(_OpenBlock(window_id, recording, id(sys._getframe(1))))
         return recording
 
     def __exit__(self, *_: object) -> None:
-        block = self._blocks.pop()
+        frame_id = id(sys._getframe(1))
+        # An `ExitStack` exits from another frame than it has entered from.
+        blocks = [block for block in self._blocks.copy() if block.frame_id == frame_id] or self._blocks
+        block = blocks[-1]
+        self._blocks.remove(block)
         block.recording._end_block()
         _library.window_close(block.window_id)
 

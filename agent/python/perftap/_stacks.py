@@ -26,7 +26,10 @@ _UNKNOWN = _Frame("[unknown]", None, None)
 
 def _list_frames(window: Row) -> list[_Frame]:
     """Returns a frame for each of the window's `functions`. A script's function has its name and file."""
-    scripts = {script["symbol"]: script for script in window["script_functions"]}
+    scripts = {}
+    for function in window["script_functions"]:
+        for symbol in [function["symbol"], *function.get("other_symbols", [])]:
+            scripts[symbol] = function
     frames = []
     for function in window["functions"]:
         script = scripts.get(function["name"])

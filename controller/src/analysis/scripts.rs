@@ -133,6 +133,8 @@ pub struct ScriptFunction<'a> {
     pub name: ScriptName<'a>,
     /// Its symbol on stacks. If it was compiled several times, this is the version with the most weight.
     pub symbol: &'a Function,
+    /// The symbols of its other versions that are on some stack.
+    pub other_symbols: Vec<&'a Function>,
     /// The samples in which it is the innermost script function, including the native code that it called.
     pub own: Amount,
     /// The samples that have it anywhere on their stack. A recursive function counts once.
@@ -148,34 +150,36 @@ pub fn functions(profile: &Profile) -> Vec<ScriptFunction<'_>> {
     let mut own = vec![Amount::default(); scripts.names.len()];
     let mut total = own.clone();
     let mut last_counted_stack = vec![usize::MAX; scripts.names.len()];
-    let mut symbol_weights = vec![0_u64; scripts.by_function.len()];
+    let mut symbol_weights = vec![None::<u64>; scripts.by_function.len()];
     for (stack_index, (stack, amount)) in profile.stacks.iter().enumerate() {
         for (depth, ScriptFrame { script, function }) in scripts.on_stack(stack.node).enumerate() {
             if depth == 0 {
                 own[script] += *amount;
             }
+            let symbol_weight = symbol_weights[function].get_or_insert(0);
             if last_counted_stack[script] != stack_index {
                 last_counted_stack[script] = stack_index;
                 total[script] += *amount;
-                symbol_weights[function] = symbol_weights[function].saturating_add(amount.weight);
+                *symbol_weight = symbol_weight.saturating_add(amount.weight);
             }
         }
     }
 
-    let mut heaviest_symbols: Vec<Option<usize>> = vec![None; scripts.names.len()];
+    let mut symbols = vec![Vec::new(); scripts.names.len()];
     for (function, weight) in symbol_weights.iter().enumerate() {
-        if let Some(script) = scripts.by_function[function]
-            && *weight > heaviest_symbols[script].map_or(0, |heaviest| symbol_weights[heaviest])
-        {
-            heaviest_symbols[script] = Some(function);
+        if let (Some(script), Some(weight)) = (scripts.by_function[function], weight) {
+            symbols[script].push((Reverse(*weight), function));
         }
     }
     let mut functions = Vec::new();
-    for (script, symbol) in heaviest_symbols.into_iter().enumerate() {
-        if let Some(symbol) = symbol {
+    for (script, mut symbols) in symbols.into_iter().enumerate() {
+        symbols.sort_unstable();
+        let mut symbols = symbols.into_iter().map(|(_, function)| &profile.tables.functions[function]);
+        if let Some(symbol) = symbols.next() {
             functions.push(ScriptFunction {
                 name: scripts.names[script],
-                symbol: &profile.tables.functions[symbol],
+                symbol,
+                other_symbols: symbols.collect(),
                 own: own[script],
                 total: total[script],
             });

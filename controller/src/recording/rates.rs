@@ -52,5 +52,5 @@ pub fn period_ns(file: &WindowFile) -> u64 {
 }
 
 pub fn is_clock(event: &str) -> bool {
-    event.contains("-clock")
+    matches!(event.split(':').next(), Some("cpu-clock" | "task-clock"))
 }

@@ -29,6 +29,12 @@ fn shares_are_of_cpu_time_whatever_each_process_was_sampled_at() {
     assert_says(&lab.sh("perftap report").out, &["at 250 and 1000 Hz", "57.1% 57.1% step", "44 job44 57.1%"]);
     assert_says(&lab.sh("perftap report --by rank,cpu").out, &["3 n1 57.1%", "44 1,000 57.1%"]);
     assert_eq!(folded(&lab, "")[2..], ["job43;solve 1000000000", "job44;py::step:/w.py;eval 4000000000"]);
+    let csv = lab.sh("perftap export --format csv").out;
+    assert_eq!(
+        csv.lines().filter(|row| row.contains(",job44,") && row.contains(",share,0.571")).count(),
+        2,
+        "{csv}"
+    );
 
     let firefox = lab.json("perftap export --format firefox");
     let weights = firefox["threads"][3]["samples"]["weight"].as_array().unwrap();

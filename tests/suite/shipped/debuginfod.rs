@@ -195,3 +195,25 @@ fn a_server_that_hangs_is_given_up_and_is_not_waited_for_again() {
         assert!(again.contains("took too long") && !again.contains("asking for"), "{again}");
     }
 }
+
+#[test]
+fn a_file_that_is_too_slow_does_not_block_its_server() {
+    if !have_program("curl") {
+        return;
+    }
+    let lab = Lab::new();
+    let build_id = ship(&lab);
+    record(&lab);
+    let stalling = Server::new(&build_id, |stream| {
+        let _ = write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: 999999\r\n\r\n\x7fELF{:20000}", "");
+        let _ = stream.read(&mut [0]);
+    });
+    let variables = format!("PERFTAP_VERBOSE=info DEBUGINFOD_MAXTIME=2 DEBUGINFOD_URLS={}", stalling.url);
+    assert_says(&report(&lab, &variables).notices, &["took too long"]);
+
+    build(&lab, "-O1");
+    lab.sh("strip job");
+    record(&lab);
+    assert_says(&report(&lab, &variables).notices, &["asking for"]);
+    assert_eq!(stalling.request_count(), 1);
+}

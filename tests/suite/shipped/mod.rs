@@ -116,6 +116,23 @@ fn split_dwarf_is_read_from_its_objects_and_from_a_package() {
 }
 
 #[test]
+fn a_dwo_file_that_comes_back_is_used_while_another_is_still_missing() {
+    let lab = Lab::new();
+    lab.sh(&format!(
+        "flags='-O2 -g -gsplit-dwarf -c'; cc $flags -DNAME=other {} && cc $flags -Dmain=begin {}
+         echo 'int begin(int, char **); int main(int n, char **words) {{ return begin(n, words) > 9; }}' > main.c
+         cc $flags main.c && cc main.o plugin.o outlined.o -o job && rm main.dwo && mv outlined.dwo away",
+        staged("plugin.c"),
+        staged("outlined.c")
+    ));
+    assert_eq!(record(&lab).function("spin", "total"), 0);
+    lab.sh("mv away outlined.dwo");
+    let window = lab.report().remove(0);
+    assert!(window.function("spin", "total") > 0);
+    assert_says(&window.warnings(), &["job lacks inlined functions"]);
+}
+
+#[test]
 fn a_dwo_file_of_another_build_is_refused_and_the_right_one_is_used_when_it_comes() {
     let lab = Lab::new();
     build(&lab, "-gsplit-dwarf");

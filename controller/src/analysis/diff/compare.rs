@@ -2,12 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use super::moved_functions;
 use super::shares::{self, ShareChange};
 use crate::analysis::model::{self, MetricKind, Unit, Window};
 use crate::support::units::Estimate;
 
 /// There is a warning if the windows' shares of samples without their Python frames differ by more than this.
 const MAX_UNREAD_DIFFERENCE: f64 = 0.05;
+
+/// The warnings name this many directories of Python's source that have moved, at most.
+const MAX_NAMED_MOVES: usize = 5;
 
 /// The differences between two windows.
 pub struct Diff<'a> {
@@ -40,12 +44,19 @@ impl CounterChange {
 /// Compares two windows, which must have been read with their time slices.
 pub fn compare_windows(windows: [&Window; 2]) -> Diff<'_> {
     let have_samples = windows.iter().all(|window| window.profile.samples() > 0);
+    let moves = moved_functions::find(windows);
+    let mut warnings = describe_obstacles(windows);
+    for [in_a, in_b] in moves.directories.iter().take(MAX_NAMED_MOVES) {
+        let [in_a, in_b] = [in_a, in_b].map(|directory| if directory.is_empty() { "./" } else { directory });
+        warnings
+            .push(format!("Python's files in {in_a} of A are compared with their namesakes in {in_b} of B"));
+    }
     Diff {
         windows,
         counters: compare_counters(windows),
         metrics: compare_metrics(windows),
-        functions: if have_samples { shares::compare_functions(windows) } else { Vec::new() },
-        warnings: describe_obstacles(windows),
+        functions: if have_samples { shares::compare_functions(windows, &moves) } else { Vec::new() },
+        warnings,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::moved_functions;
+use super::moved_functions::Moves;
 use super::statistics::{self, SliceWeights};
 use crate::analysis::model::{Function, FunctionKind, Window};
 use crate::analysis::scripts::{self, ScriptIndex, ScriptName};
@@ -52,10 +52,9 @@ struct MatchedFunction<'a> {
 type MatchedFunctions<'a> = BTreeMap<MatchKey<'a>, MatchedFunction<'a>>;
 
 /// Returns the change of each function's share, the largest first. Both windows must have samples.
-pub fn compare_functions(windows: [&Window; 2]) -> Vec<ShareChange<'_>> {
+pub fn compare_functions<'a>(windows: [&'a Window; 2], moves: &Moves<'a>) -> Vec<ShareChange<'a>> {
     let mut matched = MatchedFunctions::new();
-    let moved = moved_functions::find(windows);
-    let totals = [0, 1].map(|side| add_window(&mut matched, side, windows[side], &moved));
+    let totals = [0, 1].map(|side| add_window(&mut matched, side, windows[side], &moves.functions));
     let samples = windows.map(|window| window.effective_samples() as f64);
     // The margins are widened for the number of functions that are compared, by Bonferroni's correction.
     let sigmas = statistics::normal_quantile(FALSE_ALARM_RATE / matched.len() as f64);

@@ -34,6 +34,7 @@ fn write(request: &ExportRequest<'_>, out: &mut dyn Write) -> io::Result<()> {
         out: csv::Writer::from_writer(out),
         window: Default::default(),
         subject: Default::default(),
+        total_weight: 1.0,
     };
     writer.out.write_record(COLUMNS)?;
     for window in request.windows {
@@ -54,18 +55,21 @@ struct CsvWriter<'a> {
     window: [String; 2],
     /// The `kind`, `name` and `where` columns of the next rows.
     subject: [String; 3],
+    /// The weight of all samples of the current window.
+    total_weight: f64,
 }
 
 impl CsvWriter<'_> {
     fn write_window(&mut self, window: &Window) -> io::Result<()> {
         self.window = [window.number.to_string(), escape(window.label.as_deref().unwrap_or_default())];
+        self.total_weight = window.profile.weight().max(1) as f64;
         self.write_totals(window)?;
         self.write_functions(window)?;
         for region in &window.regions {
             self.write_region(window, region)?;
         }
         for process in &window.processes {
-            self.write_process(process)?;
+            self.write_process(window, process)?;
         }
         for (cpu, counters) in &window.counters_by_cpu {
             self.set_subject("cpu", &cpu.to_string(), "");
@@ -140,6 +144,16 @@ impl CsvWriter<'_> {
         Ok(())
     }
 
+    /// Does the same for a weight, unless its subject was not sampled.
+    fn write_share(&mut self, window: &Window, measure: &str, weight: SampleCount) -> io::Result<()> {
+        match weight {
+            Ok(weight) if window.has_mixed_rates() => {
+                self.write_row(measure, Some(weight as f64 / self.total_weight), "", "")
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn write_region(&mut self, window: &Window, region: &RegionSummary) -> io::Result<()> {
         self.set_subject("region", &region.name, &window.region_path(region).join("/"));
         self.write_row("calls", Some(region.calls), "", "")?;
@@ -154,35 +168,47 @@ impl CsvWriter<'_> {
                 self.write_row(measure, None::<u64>, "samples", "its `with` block awaits or yields")?;
             }
         }
+        if region.is_fully_observed {
+            self.write_share(window, "share", region.sample_count().map(|_| region.weight))?;
+            self.write_share(window, "self share", region.self_sample_count().map(|_| region.self_weight))?;
+        }
         self.write_counters("", &region.counters)?;
         self.write_counters("self ", &region.self_counters)
     }
 
-    fn write_process(&mut self, process: &ProcessSummary) -> io::Result<()> {
+    fn write_process(&mut self, window: &Window, process: &ProcessSummary) -> io::Result<()> {
         self.set_subject("process", &process.command, &format!("{}:{}", process.host, process.pid));
         if process.rank.is_some() {
             self.write_row("rank", process.rank, "", "")?;
         }
         self.write_samples("samples", process.sample_count())?;
+        self.write_share(window, "share", process.sample_count().map(|_| process.weight()))?;
         self.write_counters("", &process.counters)?;
         for thread in &process.threads {
-            self.write_thread(process, thread)?;
+            self.write_thread(window, process, thread)?;
         }
         Ok(())
     }
 
     /// A renamed thread has its samples under each of its names, and its counters under all names together.
-    fn write_thread(&mut self, process: &ProcessSummary, thread: &ThreadSummary) -> io::Result<()> {
+    fn write_thread(
+        &mut self,
+        window: &Window,
+        process: &ProcessSummary,
+        thread: &ThreadSummary,
+    ) -> io::Result<()> {
         let location = format!("{}:{}:{}", process.host, process.pid, thread.tid);
         if thread.is_renamed() {
             for name in &thread.names {
                 self.set_subject("thread", &name.name, &location);
                 self.write_samples("samples", name.sample_count())?;
+                self.write_share(window, "share", name.sample_count().map(|_| name.weight))?;
             }
             self.set_subject("thread", &thread_title([thread]), &location);
         } else {
             self.set_subject("thread", &thread.name, &location);
             self.write_samples("samples", thread.sample_count(process))?;
+            self.write_share(window, "share", thread.sample_count(process).map(|_| thread.weight()))?;
         }
         self.write_counters("", &thread.counters)
     }

@@ -119,6 +119,8 @@ struct PageThread<'a> {
     tid: Tid,
     process: String,
     samples: u64,
+    /// The share of the window's weight, which does not follow from the samples if the rates differ.
+    share: f64,
 }
 
 impl<'a> PageThread<'a> {
@@ -131,14 +133,14 @@ impl<'a> PageThread<'a> {
                 sampled.extend(names.map(|name| (process, thread.tid, name)));
             }
         }
-        sampled.sort_by_key(|(_, _, name)| {
-            Reverse(if window.has_mixed_rates() { name.weight } else { name.samples })
-        });
+        sampled.sort_by_key(|(_, _, name)| Reverse(name.weight));
+        let total_weight = window.profile.weight().max(1) as f64;
         let busiest = sampled.into_iter().take(MAX_THREADS).map(|(process, tid, name)| Self {
             name: &name.name,
             tid,
             process: process.title(),
             samples: name.samples,
+            share: name.weight as f64 / total_weight,
         });
         busiest.collect()
     }

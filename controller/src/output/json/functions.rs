@@ -48,6 +48,9 @@ pub struct ScriptFunctionJson<'a> {
     pub line: Option<u32>,
     /// The name that the function has in stacks and in `functions`.
     pub symbol: &'a str,
+    /// The names of its other compiled versions.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_symbols: Vec<&'a str>,
     #[serde(rename = "self")]
     pub self_samples: u64,
     #[serde(rename = "total")]
@@ -65,6 +68,7 @@ impl<'a> ScriptFunctionJson<'a> {
             file: script.name.file,
             line: script.name.line,
             symbol: &script.symbol.name,
+            other_symbols: script.other_symbols.iter().map(|symbol| &*symbol.name).collect(),
             self_samples: script.own.samples,
             total_samples: script.total.samples,
             self_share: script.own.weight as f64 / total_weight,

@@ -101,9 +101,12 @@ impl ElfFiles<'_> {
             symbol_table,
             unwind_ranges: OnceCell::new(),
         };
-        let detail = if lacks_split_units { Detail::SomeDwarf } else { detail };
         let resolve = |offset: FileOffset| {
-            let info = link_address(module, offset).and_then(|address| resolver.resolve(address));
+            let address = link_address(module, offset);
+            let stack = address.and_then(|address| resolver.inline_stacks.get(&address));
+            let detail =
+                if stack.is_some_and(|stack| stack.lacks_split_unit) { Detail::SomeDwarf } else { detail };
+            let info = address.and_then(|address| resolver.resolve(address));
             (offset, AddressInfo { detail, ..info.unwrap_or_default() })
         };
         ElfSymbols {

@@ -11,6 +11,7 @@ use perftap_common::recording::codec::{self, Frames};
 use perftap_common::recording::directory::host_prefix;
 use serde::{Deserialize, Serialize};
 
+use super::demangle::source_name;
 use super::types::{AddressInfo, Detail, ModuleSymbols, WindowSymbols, add_if_better};
 use crate::recording::container;
 use crate::recording::merge::ModuleKey;
@@ -69,10 +70,24 @@ pub fn parse_into(symbols: &mut WindowSymbols, file: &[u8]) {
         let Ok((module, addresses, additions)) = decoded else { continue };
         let known = symbols.modules.entry(module).or_default();
         let mut additions = additions.into_iter();
-        for (offset, info) in addresses {
-            let Addition { detail, shared_with } = additions.next().unwrap_or_else(|| Addition::infer(&info));
+        for (offset, mut info) in addresses {
+            let Addition { detail, shared_with } = additions.next().unwrap_or_else(|| {
+                rename_as_now(&mut info);
+                Addition::infer(&info)
+            });
             add_if_better(known, offset, AddressInfo { detail, shared_with, ..info });
         }
+    }
+}
+
+/// The first release kept Fortran's mangling and some of the compilers' suffixes. A diff must not take such a
+/// name for that of another function.
+fn rename_as_now(info: &mut AddressInfo) {
+    if !info.is_named() {
+        return;
+    }
+    for name in &mut info.functions {
+        *name = source_name(name.split_once(" [clone ").map_or(name, |(function, _)| function));
     }
 }
 
@@ -85,4 +100,30 @@ pub fn write(window_directory: &Path, symbols: &WindowSymbols) -> io::Result<()>
     }
     let name = format!("{}.{EXTENSION}", host_prefix(&process::host()));
     files::replace(&window_directory.join(name), &bytes, files::PRIVATE)
+}
+
+#[cfg(test)]
+mod tests {
+    use perftap_common::recording::frame::{FileOffset, Identity};
+
+    use super::*;
+
+    #[test]
+    fn the_names_that_the_first_release_stored_are_read_as_they_would_be_found_now() {
+        let stored = [
+            "__solver_MOD_relax._omp_fn.0",
+            "grid::relax(long) [clone ._omp_fn.0]",
+            "main",
+            "libm.so.6+0x10",
+        ];
+        let info = |name: &str| AddressInfo { functions: vec![name.into()], ..AddressInfo::default() };
+        let addresses: ModuleSymbols = (0..).map(FileOffset).zip(stored.map(info)).collect();
+        let module = ModuleKey { path: b"/job".into(), identity: Identity::Unknown };
+        let mut file = codec::header();
+        codec::append(&mut file, MODULE_FRAME, &(&module, addresses));
+        let mut symbols = WindowSymbols::default();
+        parse_into(&mut symbols, &file);
+        let names = Vec::from_iter(symbols.modules[&module].values().map(|info| &*info.functions[0]));
+        assert_eq!(names, ["solver::relax", "grid::relax(long)", "main", "libm.so.6+0x10"]);
+    }
 }

@@ -13,6 +13,7 @@ use super::checked_file::{CheckedFile, CpuTimes};
 use super::finding::{self, Finding};
 use crate::analysis::model::{CounterTotal, Rate, Source, Unit};
 use crate::analysis::sum::saturating_sum;
+use crate::recording::rates;
 use crate::recording::read::MergedFile;
 use crate::support::units::{TICK_NS, amount, count, percent};
 
@@ -54,7 +55,7 @@ impl<'a> SampledEvent<'a> {
     fn of(file: &'a WindowFile) -> Option<Self> {
         let sampling = file.begin.sampling.as_ref()?;
         let source = *sampling.source.as_ref().ok()?;
-        let is_clock = matches!(sampling.event.split(':').next(), Some("cpu-clock" | "task-clock"));
+        let is_clock = rates::is_clock(&sampling.event);
         let level = match source {
             Source::PerfUserOnly => Level::User,
             // Only a clock's name is parsed, since any other could make the parser read this machine's sysfs.

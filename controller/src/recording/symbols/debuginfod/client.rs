@@ -105,18 +105,29 @@ impl<'a> Client<'a> {
     ) {
         let mut is_miss = true;
         for server in &config.servers {
-            let timeout_record = timeout_record(config, cache, server);
-            let outcome = if cache.is_recent_miss(&timeout_record) {
-                Err(TransferError::TimedOut)
-            } else if self.started.get().is_some_and(|started| started.deadline <= Instant::now()) {
-                // The time has gone to other requests, which this server is not to blame for.
+            let url = format!("{server}/{resource}");
+            let [server_record, file_record] = [server, &url].map(|url| timeout_record(config, cache, url));
+            let time_left = self.started.get().map_or(config.max_time, |started| {
+                started.deadline.saturating_duration_since(Instant::now())
+            });
+            let outcome = if cache.is_recent_miss(&server_record)
+                || cache.is_recent_miss(&file_record)
+                || time_left.is_zero()
+            {
                 Err(TransferError::TimedOut)
             } else {
-                let outcome = self.download(config, cache, &format!("{server}/{resource}"), path, is_right);
-                if let Err(TransferError::TimedOut) = outcome {
-                    // Without the record, the next command only waits again.
-                    let _ = cache.record_miss(&timeout_record);
-                }
+                let outcome = self.download(config, cache, &url, path, is_right);
+                // A request is not to blame if most of the time had gone to others. Without a record, the next
+                // command only waits again.
+                let _ = match outcome {
+                    Err(TransferError::TimedOut) if time_left >= config.timeout.min(config.max_time / 2) => {
+                        cache.record_miss(&server_record)
+                    }
+                    Err(TransferError::TooSlow) if time_left >= config.max_time / 2 => {
+                        cache.record_miss(&file_record)
+                    }
+                    _ => Ok(()),
+                };
                 outcome
             };
             match outcome {
@@ -162,9 +173,9 @@ impl<'a> Client<'a> {
     }
 }
 
-/// Returns the path of the file which records that a server has timed out, so that not every command waits
-/// for it. The name depends on the limits, so that the server is asked again as soon as they are raised.
-fn timeout_record(config: &Config, cache: &Cache, server: &str) -> PathBuf {
-    let key = format!("{} {:?} {:?}", without_login(server), config.timeout, config.max_time);
+/// Returns the path of the file which records that a server, or one file of it, has timed out, so that not
+/// every command waits for it. The name depends on the limits, so that the server is asked again as soon as they are raised.
+fn timeout_record(config: &Config, cache: &Cache, url: &str) -> PathBuf {
+    let key = format!("{} {:?} {:?}", without_login(url), config.timeout, config.max_time);
     cache.directory.join(format!("perftap-timeout-{:08x}", crc32fast::hash(key.as_bytes())))
 }

@@ -24,6 +24,9 @@ pub enum TransferError {
     NotFound,
     #[error("it took too long; {TIMEOUT} and {MAX_TIME} set the limits, in seconds")]
     TimedOut,
+    /// The server had begun to send the file.
+    #[error("{}", Self::TimedOut)]
+    TooSlow,
     #[error("it sent more than {0} bytes; {MAX_SIZE} sets the limit")]
     TooLarge(u64),
     #[error("what it sent is not an ELF file with the build id that was asked for")]
@@ -60,6 +63,7 @@ pub fn download(
         Some(0) => Ok(()),
         Some(HTTP_ERROR) if message.contains("error: 404") => Err(TransferError::NotFound),
         Some(NO_SUCH_LOCAL_FILE) => Err(TransferError::NotFound),
+        Some(TIMED_OUT) if file.metadata()?.len() > 0 => Err(TransferError::TooSlow),
         Some(TIMED_OUT) => Err(TransferError::TimedOut),
         _ => Err(TransferError::Failed(message.lines().next().unwrap_or("curl was ended").into())),
     }

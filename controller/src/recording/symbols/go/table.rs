@@ -180,7 +180,11 @@ impl<'a> Table<'a> {
             _ => (20, 12, 16),
         };
         let mut names = Vec::new();
-        while let Some(node) = function.inline_list.and_then(|list| self.value_at(list, offset)) {
+        // All levels share one limit, since each reads the list from its start.
+        let mut bytes_left = MAX_LIST_BYTES;
+        while let Some(node) =
+            function.inline_list.and_then(|list| self.value_within(list, offset, &mut bytes_left))
+        {
             if names.len() == MAX_INLINE_DEPTH {
                 return None;
             }
@@ -189,7 +193,7 @@ impl<'a> Table<'a> {
             // This is an instruction whose place in the source is the call's.
             offset = u32_at(node, caller_at)?.into();
         }
-        Some(names)
+        (bytes_left > 0).then_some(names)
     }
 
     fn line_at(&self, function: &Function, offset: u64) -> Option<SourceLine> {
@@ -207,8 +211,13 @@ impl<'a> Table<'a> {
     ///
     /// A list is made of pairs: a change to the value, which begins at -1, and the length of code that has it.
     fn value_at(&self, list: u32, offset: u64) -> Option<u32> {
+        self.value_within(list, offset, &mut { MAX_LIST_BYTES })
+    }
+
+    /// Does what [`Self::value_at`] does, and takes the bytes that it reads from `bytes_left`.
+    fn value_within(&self, list: u32, offset: u64, bytes_left: &mut usize) -> Option<u32> {
         let bytes = from(self.header.lists, list.into()).filter(|_| list != 0)?;
-        let mut bytes = bytes.iter().copied().take(MAX_LIST_BYTES);
+        let mut bytes = bytes.iter().copied().take(*bytes_left).inspect(|_| *bytes_left -= 1);
         let (mut value, mut end) = (-1_i32, 0);
         while end <= offset {
             let change = read_varint(&mut bytes)?;
