@@ -29,6 +29,7 @@ const BENCHMARKS: &[(&str, &str, fn())] = &[
     ("overhead", "regions", regions::cost),
     ("overhead", "threads", threads::cost),
     ("python", "frames", python::accuracy),
+    ("python", "pytorch", python::pytorch),
     ("python", "py-spy", python::slowdown),
     ("scale", "skew", scale::skew),
     ("scale", "nodes", scale::nodes),

@@ -64,6 +64,30 @@ pub fn accuracy() {
     }
 }
 
+/// Compares default windows on one thread of PyTorch with the job's own timers.
+pub fn pytorch() {
+    let Some(python) = conda_python("torch") else { return };
+    let lab = Lab::new();
+    // Memory that glibc returned to the kernel would cost page faults, which an ordinary user's samples leave out.
+    let variables = "OMP_NUM_THREADS=1 MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_MAX_=0";
+    let mut job = lab.run_with(variables, &format!("-- {python} {} timed", staged("train.py")));
+    let (mut reached, mut whole, mut errors) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..5 {
+        lab.start("");
+        let timed: Vec<f64> = job.ask("5").split(' ').map(|share| share.parse().unwrap()).collect();
+        let window = lab.stop();
+        let sampled =
+            ["py::forward_pass:", "py::backward_pass:", "py::update:"].map(|name| window.share_under(name));
+        let differences = sampled.iter().zip(timed).map(|(sampled, timed)| 100.0 * (sampled - timed).abs());
+        errors.push(differences.fold(0.0, f64::max));
+        reached.push(100.0 * window.share_under("py::step:"));
+        whole.push(100.0 * window.whole_share());
+    }
+    println!("  % of samples that reach the script: {}", spread(reached, 1));
+    println!("  % of native stacks that are whole: {}", spread(whole, 1));
+    println!("  largest error of a phase, in points: {}", spread(errors, 1));
+}
+
 fn time_work(job: &mut Job) -> f64 {
     milliseconds(|| job.have_done("fixed 120"))
 }
