@@ -51,9 +51,9 @@ pub use api::error::Error;
 pub use api::region::{Region, region};
 pub use api::sampler::Sampler;
 pub use api::window::{Window, start, stop, window};
-pub use api::{instruction_counter, sampler};
 #[doc(hidden)]
-pub use api::{load, outside, probe};
+pub use api::{dump, load, outside, probe};
+pub use api::{instruction_counter, sampler};
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub use testing::fuzz;

@@ -22,6 +22,10 @@ pub const PER_SECOND: &str = "-per-second";
 /// The counters that `--off-cpu` adds: the time that threads slept, and the time that they waited for a CPU.
 pub const OFF_CPU: [&str; 2] = ["blocked-time", "cpu-wait-time"];
 
+/// The part of `blocked-time` in which a thread waited for Python's global interpreter lock. Only the off-CPU
+/// time of a Python job has it.
+pub const GIL_WAIT_TIME: &str = "gil-wait-time";
+
 pub const USER_TIME: &str = "user-time";
 pub const SYSTEM_TIME: &str = "system-time";
 

@@ -21,7 +21,8 @@
 //! ```
 //!
 //! A [`Schedule`] has the agents open windows by themselves, or run a flight recorder. A [`Cluster`] reaches
-//! a session on every node of a Slurm job, or on a list of hosts.
+//! a session on every node of a Slurm job, or on a list of hosts. [`dump`] and [`Session::dump`] say where the
+//! threads of a job are now.
 //!
 //! The library prints nothing, and sends its warnings to the `log` crate. What goes inside a job, such as
 //! regions, is in the `perftap-agent` crate.
@@ -40,7 +41,7 @@ mod recording;
 mod session;
 mod support;
 
-pub use api::{Cluster, Error, Options, Recording, Schedule, Session};
+pub use api::{Cluster, Error, Options, Recording, Schedule, Session, dump};
 #[doc(hidden)]
 pub use cli::command_line;
 pub use output::records;

@@ -3,9 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use perftap_common::recording::{WindowNumber, directory};
+use perftap_common::process;
+use perftap_common::recording::{WindowNumber, directory, dump as recorded};
 
-use crate::analysis::{self, Window};
+use crate::analysis::{self, Dump, Window};
+use crate::recording::merge::StackMerger;
 use crate::recording::read::{self, ReadOptions, RecordedWindow};
 use crate::recording::symbols::{self, Downloads, WindowSymbols};
 use crate::support::console;
@@ -45,7 +47,22 @@ fn load(
         bail!("there is no {filter} in the chosen windows; `perftap report` shows what they have");
     }
     let build = |(recorded, symbols)| analysis::build_window(recorded, &symbols, &options.filter);
-    Ok(symbolized.into_iter().map(build).collect())
+    let windows: Vec<Window> = symbolized.into_iter().map(build).collect();
+    if options.filter.wall.is_some() && !windows.iter().any(Window::has_off_cpu_time) {
+        bail!("--wall needs time off the CPU, which was not measured; start the window with --off-cpu");
+    }
+    Ok(windows)
+}
+
+/// Symbolizes the parts of a dump that has just been taken on this host.
+pub fn load_dump(mut parts: Vec<recorded::Dump>) -> Dump {
+    let mut merger = StackMerger::default();
+    for part in &mut parts {
+        merger.add_dump(part);
+    }
+    let stacks = merger.finish();
+    let symbols = symbols::symbolize_stacks(&stacks);
+    analysis::build_dump(&process::host(), parts, stacks, &symbols)
 }
 
 /// Loads a window that may still be open. Returns `None` if it has been removed, which can happen at any moment.

@@ -246,16 +246,10 @@ fn each_threads_time_is_running_blocked_or_waiting() {
         assert!(time(newborn, "blocked-time") < duration / 10 && time(main, "blocked-time") > 20_000_000);
 
         let naps = window.list("blocked_in").iter().find(|function| function["name"] == "usleep");
-        let summary = lab.sh("perftap report").out;
-        if lab.uid == 0 {
-            assert!((250..=300).contains(&naps.unwrap()["times"].as_u64().unwrap()), "{naps:?}");
-            assert_says(&summary, &["Off the CPU", "Longest blocked", "obey > usleep"]);
-        } else if naps.is_none() {
-            assert_says(
-                &summary,
-                &["Off the CPU", "the stacks that threads blocked in", "perf_event_paranoid"],
-            );
-        }
+        // An ordinary user's rounds meet only some of the short waits.
+        let times = if lab.uid == 0 { 250..=300 } else { 1..=300 };
+        assert!(times.contains(&naps.unwrap()["times"].as_u64().unwrap()), "{naps:?}");
+        assert_says(&lab.sh("perftap report").out, &["Off the CPU", "Longest blocked", "obey > usleep"]);
     });
 }
 

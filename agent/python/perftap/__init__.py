@@ -20,10 +20,15 @@ From any other process, take a window and read it::
 
     recording = perftap.Session("train").record(seconds=10)
     pandas.DataFrame(recording.functions())
+
+See where a job is stuck, which needs no agent::
+
+    print(perftap.dump(pid))
 """
 
 from . import instruction_counter
 from ._counters import Count, Counters, Counts, count
+from ._dump import Dump, dump
 from ._errors import Error, NoAnswer, NoSession, Unavailable, UsageError
 from ._inside import init, shutdown, start, stop, window
 from ._recording import Recording, read
@@ -34,6 +39,7 @@ __all__ = [
     "Count",
     "Counters",
     "Counts",
+    "Dump",
     "Error",
     "NoAnswer",
     "NoSession",
@@ -42,6 +48,7 @@ __all__ = [
     "Unavailable",
     "UsageError",
     "count",
+    "dump",
     "init",
     "instruction_counter",
     "read",

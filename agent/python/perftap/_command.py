@@ -58,9 +58,9 @@ def read_output(verb: str, *operands: str, **options: object) -> str:
         command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", check=False
     )
     message = result.stderr.strip().removeprefix("perftap: ")
-    # These verbs fail on a damaged recording, but still print the undamaged parts, with warnings about the
-    # rest.
-    has_report = verb in ("report", "export") and bool(result.stdout)
+    # These verbs fail on a damaged recording or a silent node, but still print the other parts, with warnings
+    # about the rest.
+    has_report = verb in ("report", "export", "dump") and bool(result.stdout)
     if result.returncode != 0 and not has_report:
         raise _ERRORS_BY_EXIT_STATUS.get(result.returncode, Error)(message)
     if message:

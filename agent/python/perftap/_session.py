@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from . import _command
+from ._dump import Dump
 from ._recording import Recording, read
 from ._source import Row
 
@@ -32,6 +33,10 @@ class Session:
     def status(self) -> Row:
         """Returns the output of `perftap status --json`."""
         return dict(self._run("status", {}))
+
+    def dump(self, **options: object) -> Dump:
+        """Returns where every thread of the job is now."""
+        return Dump(self._run("dump", options))
 
     def arm(self, **options: object) -> None:
         """Opens the perf events now, so that the next start is immediate."""

@@ -3,6 +3,8 @@
 
 pub mod agent;
 pub mod counters;
+#[doc(hidden)]
+pub mod dump;
 pub mod error;
 mod event_names;
 pub mod instruction_counter;

@@ -62,8 +62,8 @@ pub fn nmi_watchdog() -> Option<&'static str> {
     ((&Linux as &dyn Kernel).sysctl("nmi_watchdog") == Some(1)).then_some(explain::NMI_WATCHDOG)
 }
 
-/// Returns why an attached agent could not read Python's frames, if it could not.
-pub fn obstacle_to_attached_python() -> Option<&'static str> {
+/// Returns why an attached agent could not read Python's frames or blocked stacks, if it could not.
+pub fn obstacle_to_reading_memory() -> Option<&'static str> {
     let may_read = seccomp::filters().is_none() || has_filters_that_spare_readers();
     if may_read { explain::yama(&Linux) } else { Some(explain::READERS_UNDER_SECCOMP) }
 }

@@ -33,6 +33,9 @@ use super::attr::Attr;
 use super::count::Count;
 use super::ring::Ring;
 
+/// This is for recognising the call in a blocked thread of the job. The agent's own go through [`Kernel`].
+pub const IOCTL_NUMBER: i64 = libc::SYS_ioctl;
+
 /// The thread id that opens an event on a whole CPU. It is `perf_event_open`'s pid of -1.
 pub const EVERY_THREAD: Tid = Tid(u32::MAX);
 

@@ -1,8 +1,11 @@
 //! Turns the errno of a failed perf call into a message with its cause and its remedy.
 
+use std::os::unix::fs::MetadataExt;
+
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use perftap_common::event::EventCode;
+use perftap_common::process::{self, Pid};
 use perftap_common::recording::frame::{Missing, MissingStatus};
 
 use super::calls::Kernel;
@@ -154,15 +157,39 @@ pub fn ring_refusal(kernel: &dyn Kernel, errno: Errno) -> Missing {
 pub const READERS_UNDER_SECCOMP: &str = "Python's functions are not named, since a seccomp filter may forbid reading \
                                          them; have it allow process_vm_readv and sched_setaffinity";
 
+pub const MEMORY_UNDER_SECCOMP: &str = "a seccomp filter may forbid process_vm_readv; have it allow that call and \
+                                        sched_setaffinity, or run perftap outside the filter";
+
+/// Explains why the kernel has refused to show the memory or the registers of a process.
+pub fn memory_refusal(kernel: &dyn Kernel, pid: Pid) -> &'static str {
+    let own_uid = nix::unistd::geteuid().as_raw();
+    let status = kernel.read_text(&format!("/proc/{pid}/status")).unwrap_or_default();
+    let real_uid = process::field(&status, "Uid").and_then(|ids| ids.split_whitespace().next()?.parse().ok());
+    // The files of a process that is not dumpable belong to root.
+    let has_own_files =
+        std::fs::metadata(format!("/proc/{pid}/syscall")).is_ok_and(|file| file.uid() == own_uid);
+    if !kernel.is_root() && real_uid.is_some_and(|uid: u32| uid != own_uid) {
+        "it is another user's; run perftap as that user, or as root"
+    } else if !kernel.is_root() && !has_own_files {
+        "it is not dumpable, as after a change of user or `prctl(PR_SET_DUMPABLE, 0)`; run perftap as root"
+    } else if let Some(reason) = yama(kernel) {
+        reason
+    } else if seccomp::filters().is_some() {
+        MEMORY_UNDER_SECCOMP
+    } else {
+        "a security policy, or a container without CAP_SYS_PTRACE, forbids it; allow ptrace access to the job"
+    }
+}
+
 /// Says what the Yama security module keeps this user's outside agents from reading, if anything.
 pub fn yama(kernel: &dyn Kernel) -> Option<&'static str> {
     match kernel.sysctl("yama/ptrace_scope")? {
         3.. => Some(
-            "kernel.yama.ptrace_scope=3 lets no process read another's memory; launch Python with `perftap run`",
+            "kernel.yama.ptrace_scope=3 lets no process read another's memory; launch the job with `perftap run`",
         ),
         _ if kernel.is_root() => None,
         2 => Some(
-            "kernel.yama.ptrace_scope=2 lets only root read another process's memory; launch Python with \
+            "kernel.yama.ptrace_scope=2 lets only root read another process's memory; launch the job with \
              `perftap run`, or measure as root",
         ),
         1 => Some(

@@ -16,7 +16,7 @@ pub mod seccomp;
 mod system;
 
 pub use attr::Attr;
-pub use calls::{EVERY_THREAD, Kernel, Linux, Pmu};
+pub use calls::{EVERY_THREAD, IOCTL_NUMBER, Kernel, Linux, Pmu};
 pub use count::Count;
 pub use ring::{Ring, RingMemory, RingPeeker};
 pub use system::{current_tid, page_bytes};

@@ -21,7 +21,7 @@ pub mod attach;
 pub mod cpu_claim;
 pub mod cpu_rings;
 pub mod descriptor_pool;
-mod event_ring;
+pub mod event_ring;
 pub mod event_set;
 pub mod jitter;
 mod open_order;

@@ -14,6 +14,7 @@ pub mod open_files;
 pub mod pending_exec;
 pub mod ranks;
 pub mod scheduling;
+pub mod system_call;
 pub mod tasks;
 pub mod tree;
 

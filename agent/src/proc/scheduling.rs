@@ -4,7 +4,7 @@ use perftap_common::process::{self, Pid, Tid};
 
 use crate::kernel::Kernel;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Times {
     pub cpu_ns: u64,
     /// How long the thread has been ready to run without having a CPU.

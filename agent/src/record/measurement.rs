@@ -20,6 +20,7 @@ use crate::proc::cgroup_watch::CgroupWatch;
 use crate::proc::tree::ProcessTree;
 use crate::sources::collector::{ArmedCollector, Collector};
 use crate::sources::context::Context;
+use crate::sources::dump::DumpSettings;
 use crate::sources::list;
 use crate::sources::regions::SharedRegistry;
 use crate::sources::source::{ArmedSource, CheckpointKind};
@@ -161,6 +162,11 @@ impl ArmedMeasurement {
         self.unsampled.as_ref()
     }
 
+    /// Returns a frame that says where the measured threads are now.
+    pub fn dump(&self, settings: DumpSettings) -> Option<Frame> {
+        Some(Frame::Dump(Box::new(self.collector.dump(settings)?)))
+    }
+
     /// Prepares for a wait before the start. Nothing is sampled until then.
     pub fn hold(&mut self) {
         self.collector.hold();
@@ -263,6 +269,11 @@ impl Measurement {
     /// Keeps the CPU time and I/O of one of the agent's own threads out of the job's counts.
     pub fn exclude_thread(&self, tid: Tid) {
         self.collector.exclude_thread(tid);
+    }
+
+    /// Returns a frame that says where the measured threads are now.
+    pub fn dump(&self, settings: DumpSettings) -> Option<Frame> {
+        Some(Frame::Dump(Box::new(self.collector.dump(settings)?)))
     }
 
     /// Returns the first frame of a window that starts when this measurement did.

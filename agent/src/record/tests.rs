@@ -25,6 +25,7 @@ use crate::perf::rings::{ItemOrigin, RingKind};
 use crate::proc::tree::ProcessTree;
 use crate::sources::context::Context;
 use crate::sources::context::stage::{StackStage, UnwoundStack};
+use crate::sources::dump::DumpPolicy;
 use crate::sources::list::arm_all;
 use crate::sources::source::{ArmedSource, Checkpoint, RunningSource, Start};
 
@@ -144,7 +145,11 @@ fn read_device_data(output: &Path) -> (u64, Vec<u64>) {
     assert!(file.caveats.contains(&"the device is imaginary".into()));
 
     let mut waits_ns = Vec::new();
-    for wait in file.waits.iter().filter(|wait| file.profile.threads[wait.thread as usize].tid == DEVICE.tid)
+    for wait in file
+        .waits
+        .iter()
+        .flat_map(|checkpoint| &checkpoint.waits)
+        .filter(|wait| file.profile.threads[wait.thread as usize].tid == DEVICE.tid)
     {
         let outermost = file.profile.stack(wait.node).last().unwrap();
         assert_eq!(file.profile.locations[outermost as usize], Location::Jit("train_step".into()));
@@ -168,7 +173,8 @@ fn a_new_source_and_its_stage_reach_a_window_file() {
         clock: None,
         cause: None,
     };
-    let mut window = OpenWindow::open(start_measuring(&is_stopped), &order, output.path(), false).unwrap();
+    let mut window =
+        OpenWindow::open(start_measuring(&is_stopped), &order, output.path(), false, None).unwrap();
     window.flush().unwrap();
     window.flush().unwrap();
     window.end(Ending::Stopped, None).unwrap();
@@ -189,6 +195,7 @@ fn a_new_source_and_its_stage_reach_the_flight_recorder() {
     assert!(recorder.latest("launches").unwrap() > 0.0);
 
     let snapshot = Snapshot { id: 1, window: WINDOW, label: None, cause: None };
-    recorder.save(&snapshot, None, output.path(), &mut ModuleCopier::default()).unwrap();
+    let dump_settings = DumpPolicy { harmless_filters: None, is_reading_forbidden: false }.settings();
+    recorder.save(&snapshot, None, output.path(), &mut ModuleCopier::default(), dump_settings).unwrap();
     assert_eq!(read_device_data(output.path()), (10, vec![3]));
 }

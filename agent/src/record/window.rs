@@ -33,10 +33,13 @@ impl OpenWindow {
         order: &WindowOrder,
         directory: &Path,
         joined_late: bool,
+        dump: Option<Frame>,
     ) -> io::Result<Self> {
         let begin = Begin { joined_late, ..measurement.begin(order.window, order.label.clone()) };
         let mut file = WindowFileWriter::create(directory, order.window, &begin.host, begin.process.pid)?;
-        if let Err(error) = file.append(&first_frames(&measurement, begin, order)) {
+        let mut frames = first_frames(&measurement, begin, order);
+        frames.extend(dump);
+        if let Err(error) = file.append(&frames) {
             file.discard();
             return Err(error);
         }

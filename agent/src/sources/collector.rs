@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use perftap_common::clock;
 use perftap_common::process::Tid;
+use perftap_common::recording::dump::Dump;
 use perftap_common::recording::frame::{Counter, Counts, Frame, Module, Reading, Scope};
 
-use super::context::Context;
+use super::context::{Context, Target};
 use super::dispatcher::{Dispatcher, SharedDispatcher};
+use super::dump::{self, DumpSettings};
 use super::source::{ArmedSource, Checkpoint, CheckpointKind, Start};
 use crate::code::held_file::HeldFile;
 use crate::perf::rings::{RingKind, RingSet};
@@ -44,6 +46,10 @@ impl ArmedCollector {
     /// Keeps the CPU time and I/O of one of the agent's own threads out of the job's counts.
     pub fn exclude_thread(&self, tid: Tid) {
         self.dispatcher.lock().context.threads.agent_threads.push(tid);
+    }
+
+    pub fn dump(&self, settings: DumpSettings) -> Option<Dump> {
+        dump_target(&self.dispatcher, settings)
     }
 
     /// Prepares for a wait before the start. Nothing is sampled until then.
@@ -117,6 +123,15 @@ fn refresh(dispatcher: &mut Dispatcher) -> bool {
         source.reload(context);
     }
     has_same_threads
+}
+
+/// Takes a dump of the measured processes, unless whole CPUs are measured. The rings are drained meanwhile.
+fn dump_target(dispatcher: &SharedDispatcher, settings: DumpSettings) -> Option<Dump> {
+    let tree = match &dispatcher.lock().context.target {
+        Target::Tree(tree) => tree.clone(),
+        Target::Cpus(_) => return None,
+    };
+    Some(dump::take(&tree.list(settings.kernel, &tree.roots(settings.kernel)).processes, settings))
 }
 
 fn discard_samples(rings: &mut RingSet) {
@@ -205,6 +220,10 @@ impl Collector {
             stacks.start_new_tables();
         }
         frames
+    }
+
+    pub fn dump(&self, settings: DumpSettings) -> Option<Dump> {
+        dump_target(&self.dispatcher, settings)
     }
 
     /// Returns what the measurement has failed to see so far.

@@ -16,12 +16,16 @@
 //! | `samples` | Source: sampled stacks |
 //! | `python` | Source: Python's frames, which it adds to sampled stacks |
 //! | `off_cpu` | Source: the time that threads are blocked or wait for a CPU, and where they block |
+//! | `blocked` | Reads a blocked thread's stack, for `off_cpu` and `dump` |
+//! | `dump` | Says where every thread is now. It needs no measurement |
 //! | `regions` | Source: named parts of the program. It also has the side that runs in the job |
 
+mod blocked;
 pub mod collector;
 pub mod context;
 mod counters;
 mod dispatcher;
+pub mod dump;
 pub mod list;
 mod off_cpu;
 mod python;

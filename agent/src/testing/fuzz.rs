@@ -11,6 +11,7 @@ use crate::perf::raw_record::SampleLayout;
 use crate::perf::record::{PerfRecord, PerfSample, RecordHeader, Task};
 use crate::perf::ring_bytes::{Backlog, Words};
 use crate::proc::Address;
+use crate::proc::system_call::BlockedRegisters;
 use crate::unwind::image::{Image, ImageSource};
 use crate::unwind::{self, Arch, CodeLookup, CodePoint, IndexedImage, Inferences, Step};
 
@@ -116,5 +117,8 @@ pub fn module(bytes: &[u8]) {
     for arch in [Arch::X86_64, Arch::Aarch64] {
         let mut code = RepeatedModule { arch, module: &module, bytes, inferences: Inferences::default() };
         let _ = unwind::unwind(arch, &sample, &mut code, &mut Vec::new());
+        let program_counter = last_words.iter().next().unwrap_or(0);
+        let blocked = BlockedRegisters { call: None, stack_pointer: 0x1000, program_counter };
+        let _ = unwind::unwind_blocked(arch, task.pid, &blocked, bytes, &mut code, &mut Vec::new());
     }
 }

@@ -39,6 +39,8 @@ pub struct Thread<'a> {
     pub pid: Pid,
     pub stack: &'a StackCopy<'a>,
     pub chain: KernelChain<'a>,
+    /// Whether the walk has begun with only the registers that `/proc` shows of a blocked thread.
+    pub is_blocked: bool,
 }
 
 impl Thread<'_> {
@@ -106,6 +108,11 @@ impl Thread<'_> {
             return outcome;
         }
         let registers = rule.apply(self.arch, &frame.registers, self.stack);
+        if registers.is_none()
+            && let Some(caller) = self.by_prologue(frame, code)
+        {
+            return Ok(caller);
+        }
         // A rule that gives nothing needs a register that an earlier step has lost.
         let cause = if registers.is_some() { CutCause::BadRule } else { CutCause::NoRule };
         if let Some(caller) = self.check(frame, registers, rule.is_signal_frame, code) {
@@ -119,6 +126,32 @@ impl Thread<'_> {
             return Ok(caller);
         }
         Err(End::Cut { cause, own_record: rule.has_frame_record(self.arch, &frame.registers).into() })
+    }
+
+    /// Steps out of a blocked thread's frame of a fixed size, whose frame pointer no callee has saved.
+    fn by_prologue(&self, frame: &Frame, code: &mut impl CodeLookup) -> Option<Frame> {
+        if !self.is_blocked
+            || self.arch != Arch::X86_64
+            || frame.is_interrupted
+            || frame.frame_pointer(self.arch).is_some()
+        {
+            return None;
+        }
+        let size = inferences::frame_size(self.pid, frame, code).filter(|size| size.is_fixed)?;
+        let caller = self.by_record_at(frame, frame.stack_floor.checked_add(size.bytes)?, code)?;
+        inferences::is_return_address(self.pid, &caller, code).then_some(caller)
+    }
+
+    /// Returns the caller that a frame has if its frame pointer is `record`.
+    pub fn by_record_at(&self, frame: &Frame, record: u64, code: &mut impl CodeLookup) -> Option<Frame> {
+        let mut registers = frame.registers;
+        registers.set(self.arch.roles().frame_pointer, Some(record));
+        match &frame.point.step {
+            Step::Rule(rule) if self.arch == Arch::X86_64 => {
+                self.check(frame, rule.apply(self.arch, &registers, self.stack), false, code)
+            }
+            _ => self.by_frame_pointer(&Frame { registers, point: frame.point.clone(), ..*frame }, code),
+        }
     }
 
     fn without_rule(&self, frame: &Frame, is_first: bool, code: &mut impl CodeLookup) -> Result<Frame, End> {

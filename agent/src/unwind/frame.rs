@@ -3,6 +3,7 @@
 use super::arch::Arch;
 use super::lookup::{CodeLookup, CodePoint};
 use super::state::FrameRegisters;
+use super::step::Step;
 use crate::proc::Address;
 
 /// One entry of an unwound user stack.
@@ -52,6 +53,12 @@ impl Frame {
     #[inline]
     pub fn can_return_to(&self, stack_floor: u64) -> bool {
         stack_floor > self.stack_floor || (stack_floor == self.stack_floor && self.is_interrupted)
+    }
+
+    /// Returns where the frame's function begins, if its CFI says so.
+    pub fn function_start(&self) -> Option<u64> {
+        let Step::Rule(rule) = &self.point.step else { return None };
+        self.address.0.checked_sub(rule.offset_in_function?.into())
     }
 
     pub fn frame_pointer(&self, arch: Arch) -> Option<u64> {

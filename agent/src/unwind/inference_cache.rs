@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use perftap_common::process::Pid;
 
-use super::x86_64::Inference;
+use super::x86_64::{FrameSize, Inference};
 use crate::runtime::QuickMap;
 
 /// An entry keeps this much of the code at its address, to notice that a runtime has replaced it.
@@ -30,4 +30,5 @@ pub(super) struct Entry {
     pub(super) has_call: bool,
     pub(super) has_searched: bool,
     pub(super) inference: Option<Arc<Inference>>,
+    pub(super) frame_size: Option<FrameSize>,
 }

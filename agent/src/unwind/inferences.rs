@@ -9,7 +9,7 @@ use super::frame::Frame;
 use super::inference_cache::{Entry, Key, SIGNATURE_BYTES};
 use super::lookup::CodeLookup;
 use super::step::Step;
-use super::x86_64::{self, Inference, MAX_INSTRUCTIONS};
+use super::x86_64::{self, FrameSize, Inference, MAX_INSTRUCTIONS};
 use crate::proc::Address;
 
 /// A cache that reaches its limit is emptied.
@@ -23,6 +23,8 @@ const MAX_DEBT: usize = 10_000_000;
 /// A read of code is a system call, which takes as long as following this many instructions.
 const INSTRUCTIONS_PER_READ: usize = 100;
 const MAX_READS: usize = MAX_INSTRUCTIONS / INSTRUCTIONS_PER_READ;
+
+const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 
 /// The longest usual call has this length. A caller's signature begins that far before its return address.
 const CALL_BYTES: usize = 8;
@@ -53,6 +55,18 @@ pub fn infer(pid: Pid, frame: &Frame, code: &mut impl CodeLookup) -> Option<Arc<
     let entry = inferences.entries.get_mut(&key_of(pid, frame))?;
     (entry.has_searched, entry.inference) = (true, inference.clone());
     inference
+}
+
+/// Returns what the prologue of a frame's function says about its size.
+pub fn frame_size(pid: Pid, frame: &Frame, code: &mut impl CodeLookup) -> Option<FrameSize> {
+    let Step::Rule(rule) = &frame.point.step else { return None };
+    if let Some(known) = entry(pid, frame, code)?.frame_size {
+        return Some(known);
+    }
+    let length = Some(rule.function_bytes.into()).filter(|length| *length <= MAX_FUNCTION_BYTES)?;
+    let size = x86_64::frame_size(&code.read(Address(frame.function_start()?), length)?);
+    code.inferences().entries.get_mut(&key_of(pid, frame))?.frame_size = Some(size);
+    Some(size)
 }
 
 /// Whether a caller's address is one that a function can return to.
@@ -91,7 +105,10 @@ fn entry<'a>(pid: Pid, frame: &Frame, code: &'a mut impl CodeLookup) -> Option<&
                 entries.clear();
             }
             let has_call = x86_64::ends_with_call(&signature[..CALL_BYTES]);
-            entries.insert(key, Entry { signature, has_call, has_searched: false, inference: None });
+            entries.insert(
+                key,
+                Entry { signature, has_call, has_searched: false, inference: None, frame_size: None },
+            );
         }
     }
     code.inferences().entries.get(&key)

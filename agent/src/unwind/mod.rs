@@ -11,6 +11,9 @@
 //! Where there is no table, `x86_64` and `aarch64` read the instructions. `inferences` asks for those of x86-64,
 //! and keeps the answers in an `inference_cache`. `fallback` takes the steps that need no rule.
 //!
+//! A blocked thread shows hardly any registers. Its frame pointer comes from a function's prologue, or from a
+//! `scan` of its stack, whose results `tail_calls` helps to rank.
+//!
 //! This layer knows nothing of mappings or symbols.
 
 mod aarch64;
@@ -30,9 +33,11 @@ mod inferences;
 mod kernel_chain;
 mod lookup;
 mod rule;
+mod scan;
 mod search;
 mod state;
 mod step;
+mod tail_calls;
 mod walk;
 mod x86_64;
 
@@ -45,4 +50,4 @@ pub use index::IndexedImage;
 pub use inference_cache::Inferences;
 pub use lookup::{CodeLookup, CodePoint};
 pub use step::Step;
-pub use walk::unwind;
+pub use walk::{unwind, unwind_blocked};

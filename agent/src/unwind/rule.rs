@@ -27,6 +27,8 @@ pub struct Rule {
     pub is_signal_frame: bool,
     /// The distance of the rule's address from the start of its CFI entry, if it is from one.
     pub offset_in_function: Option<u32>,
+    /// The length of the code that that entry covers, or 0.
+    pub function_bytes: u32,
     /// Whether the entry says that its function never moves the stack pointer, on x86-64. Assemblers also make
     /// such an entry for a function whose author has described nothing.
     pub is_from_empty_entry: bool,
@@ -107,6 +109,7 @@ impl CfiRow {
             is_from_empty_entry: arch == Arch::X86_64 && is_only_row && is_without_frame,
             is_signal_frame: fde.is_signal_trampoline(),
             offset_in_function: address.0.wrapping_sub(fde.initial_address()).try_into().ok(),
+            function_bytes: fde.len().try_into().unwrap_or(0),
             ..Rule::new(cfa, saved, return_address.0.into())
         };
         Some(Self::Rule(rule))
@@ -122,6 +125,7 @@ impl Rule {
             return_address,
             is_signal_frame: false,
             offset_in_function: None,
+            function_bytes: 0,
             is_from_empty_entry: false,
         }
     }

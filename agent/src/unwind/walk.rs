@@ -3,20 +3,22 @@
 //! A stack that cannot be walked to the root ends in a mark that says why. It is never completed from an
 //! earlier sample, which would be wrong about as often as right.
 
+use perftap_common::process::Pid;
 use perftap_common::recording::frame::{CutCause, Mark};
 
 use super::arch::Arch;
 use super::caller::{End, OwnRecord, Thread};
-use super::fallback;
 use super::frame::{Frame, UserFrame, push_without_stack_pointer};
 use super::goroutine::GoroutineStack;
 use super::kernel_chain::{self, KernelChain};
 use super::lookup::CodeLookup;
 use super::state::{FrameRegisters, StackCopy};
 use super::step::Step;
+use super::{fallback, scan};
 use crate::perf::record::PerfSample;
 use crate::perf::ring_bytes::Words;
 use crate::proc::Address;
+use crate::proc::system_call::BlockedRegisters;
 
 /// The largest copy of a stack holds fewer frames than this, unless a signal frame leads into a loop.
 const MAX_FRAMES: usize = 4096;
@@ -29,6 +31,37 @@ pub fn unwind(
     frames: &mut Vec<UserFrame>,
 ) -> Result<(), CutCause> {
     let result = walk_sample(arch, sample, code, frames);
+    mark_if_cut(result, code, frames)
+}
+
+/// Does the same for a blocked thread. `stack` is a copy from its stack pointer upwards.
+pub fn unwind_blocked(
+    arch: Arch,
+    pid: Pid,
+    blocked: &BlockedRegisters,
+    stack: &[u8],
+    code: &mut impl CodeLookup,
+    frames: &mut Vec<UserFrame>,
+) -> Result<(), CutCause> {
+    let mut registers = FrameRegisters::default();
+    registers.set(arch.roles().stack_pointer, Some(blocked.stack_pointer));
+    registers.set(arch.roles().program_counter, Some(blocked.program_counter));
+    // On x86-64, `vfork` keeps its return address in `rdi`, which is the first argument's register.
+    if let (Arch::X86_64, Some(call)) = (arch, &blocked.call) {
+        registers.set(5, Some(call.arguments[0]));
+    }
+    let first = Frame::new(arch, registers, blocked.stack_pointer, true, code).ok_or(CutCause::NoRule)?;
+    let stack = &StackCopy::new(blocked.stack_pointer, stack);
+    let chain = KernelChain { arch, addresses: Words::default(), stack, first_record: None };
+    let result = walk(&Thread { arch, pid, stack, chain, is_blocked: true }, first, code, frames);
+    mark_if_cut(result, code, frames)
+}
+
+fn mark_if_cut(
+    result: Result<(), CutCause>,
+    code: &mut impl CodeLookup,
+    frames: &mut Vec<UserFrame>,
+) -> Result<(), CutCause> {
     if let Err(cause) = result
         && !frames.is_empty()
     {
@@ -62,7 +95,7 @@ fn walk_sample(
     let stack = &StackCopy::new(start, sample.stack);
     let chain =
         KernelChain { arch, addresses: sample.user_chain, stack, first_record: first.frame_pointer(arch) };
-    walk(&Thread { arch, pid: sample.task.pid, stack, chain }, first, code, frames)
+    walk(&Thread { arch, pid: sample.task.pid, stack, chain, is_blocked: false }, first, code, frames)
 }
 
 /// Appends `frame` and its callers.
@@ -84,12 +117,40 @@ fn walk(
         frame = match thread.caller_of(&frame, depth == 0, code) {
             Ok(caller) => caller,
             Err(End::Root) => return Ok(()),
+            Err(End::Cut { cause: CutCause::NoRule, .. })
+                if thread.is_blocked && frame.frame_pointer(thread.arch).is_none() =>
+            {
+                return continue_by_scan(thread, &frame, code, frames);
+            }
             Err(End::Cut { cause, own_record }) => {
                 return continue_beyond_copy(thread, &frame, cause, own_record, code, frames);
             }
         };
     }
     Err(CutCause::BadRule)
+}
+
+/// Appends the first of the possible callers of `last` that leads to the root, and its own callers.
+fn continue_by_scan(
+    thread: &Thread<'_>,
+    last: &Frame,
+    code: &mut impl CodeLookup,
+    frames: &mut Vec<UserFrame>,
+) -> Result<(), CutCause> {
+    let callers = scan::possible_callers(thread, last, code);
+    let mut cause = if thread.stack.was_exceeded.get() { CutCause::StackCopy } else { CutCause::NoRule };
+    // Every candidate has a frame pointer, so no second scan is needed.
+    let thread = Thread { is_blocked: false, chain: KernelChain { ..thread.chain }, ..*thread };
+    let length = frames.len();
+    for caller in callers {
+        match walk(&thread, caller, code, frames) {
+            Ok(()) => return Ok(()),
+            Err(CutCause::StackCopy) => cause = CutCause::StackCopy,
+            Err(_) => {}
+        }
+        frames.truncate(length);
+    }
+    Err(cause)
 }
 
 /// Appends the callers of the last frame that the copy has given, if its frame pointer leads to them.
@@ -155,5 +216,11 @@ fn walk_goroutine(
     let registers = fallback::step_by_frame_pointer(arch, &registers, stack, record)?;
     let first = Frame::new(arch, registers, record.checked_add(16)?, false, code)?;
     let chain = KernelChain { arch, addresses: Words::default(), stack, first_record: None };
-    walk(&Thread { arch, pid, stack, chain }, Frame { is_guessed: true, ..first }, code, frames).ok()
+    walk(
+        &Thread { arch, pid, stack, chain, is_blocked: false },
+        Frame { is_guessed: true, ..first },
+        code,
+        frames,
+    )
+    .ok()
 }

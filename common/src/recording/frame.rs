@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::WindowNumber;
 use super::codec::{self, Flaw, RawFrame};
+use super::dump::Dump;
 pub use super::jit_names::*;
 pub use super::location::*;
+pub use super::profile::*;
 use crate::event::Scale;
 use crate::metric::Metric;
 use crate::process::{Pid, ProcessId, Tid};
@@ -62,6 +64,7 @@ frames! {
     16 => Cgroup(CgroupActivity),
     17 => Scales(Vec<(String, Scale)>),
     18 => JitNames(JitNames),
+    19 => Dump(Box<Dump>),
 }
 
 /// The first frame of a window file, which says who measured what, and from when.
@@ -146,65 +149,6 @@ pub struct Sampling {
     pub event: String,
     pub rate: Rate,
     pub source: Result<Source, Missing>,
-}
-
-/// Additions to the file's four stack tables, and samples that refer to them. The entries of a table
-/// are numbered from 0, in the order in which they appear in the file.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Profile {
-    pub threads: Vec<ThreadEntry>,
-    pub modules: Vec<Module>,
-    pub locations: Vec<Location>,
-    pub nodes: Vec<StackNode>,
-    pub samples: Vec<Sample>,
-}
-
-impl Profile {
-    /// Returns the locations of the stack that ends in `node`, innermost first. `self` must hold the
-    /// tables from their first entries on.
-    pub fn stack(&self, node: u32) -> impl Iterator<Item = u32> {
-        let caller = |&index: &u32| {
-            let distance = self.nodes[index as usize].caller_distance;
-            (distance > 0).then(|| index - distance)
-        };
-        std::iter::successors(Some(node), caller).map(|index| self.nodes[index as usize].location)
-    }
-}
-
-/// An entry of the thread table. A thread that is renamed gets another entry.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct ThreadEntry {
-    pub pid: Pid,
-    pub tid: Tid,
-    pub name: String,
-}
-
-impl ThreadEntry {
-    /// The name of an agent's thread. Such a thread has an entry only if it was mistaken for one of the
-    /// job's before it took this name.
-    pub const AGENT: &str = "perftap-agent";
-}
-
-/// A node of the tree of stacks. It stands for a location on top of its caller's stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct StackNode {
-    /// How many entries earlier the caller's node is, or 0 for the outermost stack frame that was found.
-    pub caller_distance: u32,
-    pub location: u32,
-}
-
-/// One sampled stack. `thread` and `node` are numbers in the file's tables.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sample {
-    /// Microseconds after the file's previous sample, or after its start.
-    pub after_us: u64,
-    pub thread: u32,
-    pub cpu: u32,
-    pub node: u32,
-    /// Whether the stack reaches the thread's root.
-    pub whole: bool,
-    /// How many events the sample stands for, or 0 where all samples weigh the same.
-    pub weight: u64,
 }
 
 /// The counters' totals since the start. Only the rows that have changed are written again.

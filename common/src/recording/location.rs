@@ -109,6 +109,11 @@ pub enum Mark {
     Guessed,
     /// The native frames end here, short of the thread's root. Only Python's can follow.
     Cut(CutCause),
+    /// The thread was blocked on Python's global interpreter lock. This is the innermost entry.
+    WaitingForGil,
+    /// This and the next are whole stacks, which stand for time that has no other. Only a report adds them.
+    BlockedWithoutStack,
+    WaitingForCpu,
 }
 
 /// The reason why a stack could not be unwound beyond some frame.

@@ -7,10 +7,12 @@
 pub mod codec;
 pub mod copies;
 pub mod directory;
+pub mod dump;
 pub mod frame;
 mod jit_names;
 mod location;
 pub mod numbering;
+mod profile;
 pub mod replay;
 pub mod window_file;
 mod window_number;

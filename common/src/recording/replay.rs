@@ -81,9 +81,12 @@ impl Retention {
                 Self::Nothing
             }
             // Each snapshot gets new ones of these.
-            Frame::Begin(_) | Frame::Scales(_) | Frame::End(_) | Frame::Clock(_) | Frame::Cause(_) => {
-                Self::Nothing
-            }
+            Frame::Begin(_)
+            | Frame::Scales(_)
+            | Frame::End(_)
+            | Frame::Clock(_)
+            | Frame::Cause(_)
+            | Frame::Dump(_) => Self::Nothing,
             // This covers a whole window, and cannot be cut to a part of one.
             Frame::MachineTime(_) => Self::Nothing,
         }

@@ -1,12 +1,14 @@
 //! Reads a window file into tables in which every reference is known to be valid.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use super::codec::{Flaw, Frames, HeaderError};
+use super::dump::Dump;
 use super::frame::{
-    Begin, Births, CgroupActivity, ClockOffset, Counter, Counts, Ending, Frame, JitNames, Location,
-    MachineTime, Missing, MissingStatus, Profile, Reading, RegionName, RegionTotal, Regions, Scope, Source,
-    Spans, Suspension, Unsampled, Wait,
+    Begin, Births, CgroupActivity, ClockOffset, Counter, Counts, Ending, Frame, JitNames, MachineTime,
+    Missing, MissingStatus, Profile, Reading, RegionName, RegionTotal, Regions, Scope, Source, Spans,
+    Suspension, Unsampled, Wait,
 };
 use crate::event::{self, Scale};
 use crate::process::Pid;
@@ -48,7 +50,9 @@ pub struct WindowFile {
     /// The sum of the file's frames of this kind, or `None` if it is not of a cgroup.
     pub cgroup: Option<CgroupActivity>,
     pub regions: RegionTree,
-    pub waits: Vec<Wait>,
+    pub waits: Vec<WaitsUntil>,
+    /// Where the threads were when a trigger fired, or when the flight recorder was saved.
+    pub dump: Option<Box<Dump>>,
     /// The file's frames of this kind, joined. Their names are in the profile's locations already.
     pub jit: JitNames,
     pub ranks: BTreeMap<Pid, Rank>,
@@ -59,6 +63,14 @@ pub struct WindowFile {
     pub caveats: Vec<String>,
     pub ending: Option<Ending>,
     pub flaw: Option<Flaw>,
+}
+
+/// The waits of one checkpoint.
+#[derive(Debug, PartialEq)]
+pub struct WaitsUntil {
+    /// The times of the previous checkpoint and of this one, since the start.
+    pub elapsed_ns: Range<u64>,
+    pub waits: Vec<Wait>,
 }
 
 /// The regions of a window file. A region's number is its index in `names`.
@@ -134,6 +146,7 @@ impl WindowFile {
             cgroup: None,
             regions: RegionTree::default(),
             waits: Vec::new(),
+            dump: None,
             jit: JitNames::default(),
             ranks: BTreeMap::new(),
             clock: None,
@@ -172,6 +185,10 @@ impl WindowFile {
             Frame::Suspensions(suspensions) => self.add_suspensions(suspensions)?,
             Frame::Spans(spans) => self.add_spans(spans)?,
             Frame::Waits(waits) => self.add_waits(waits)?,
+            Frame::Dump(dump) => {
+                require(dump.is_valid())?;
+                self.dump = Some(dump);
+            }
             Frame::JitNames(new) => {
                 self.jit.runtimes.extend(new.runtimes);
                 self.jit.names.extend(new.names);
@@ -220,7 +237,8 @@ impl WindowFile {
         for wait in &new {
             require((wait.thread as usize) < threads.len() && (wait.node as usize) < nodes.len())?;
         }
-        self.waits.extend(new);
+        let previous_ns = self.series.iter().nth_back(1).map_or(0, |(elapsed_ns, _)| *elapsed_ns);
+        self.waits.push(WaitsUntil { elapsed_ns: previous_ns..self.elapsed_ns.unwrap_or(0), waits: new });
         Ok(())
     }
 
@@ -236,23 +254,7 @@ impl WindowFile {
 
     fn add_profile(&mut self, new: Profile) -> Result<(), InvalidFrame> {
         let old = &mut self.profile;
-        let threads = old.threads.len() + new.threads.len();
-        let modules = old.modules.len() + new.modules.len();
-        let locations = old.locations.len() + new.locations.len();
-        let nodes = old.nodes.len() + new.nodes.len();
-        for location in &new.locations {
-            match location {
-                Location::Native { module, .. } => require((*module as usize) < modules)?,
-                Location::Jit(_) | Location::Generated(_) | Location::Unknown => {}
-                Location::Python(_) | Location::Mark(_) => {}
-            }
-        }
-        for (index, node) in (old.nodes.len()..).zip(&new.nodes) {
-            require(node.caller_distance as usize <= index && (node.location as usize) < locations)?;
-        }
-        for sample in &new.samples {
-            require((sample.thread as usize) < threads && (sample.node as usize) < nodes)?;
-        }
+        require(old.can_append(&new))?;
         old.threads.extend(new.threads);
         old.modules.extend(new.modules);
         old.locations.extend(new.locations);

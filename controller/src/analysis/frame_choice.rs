@@ -168,7 +168,10 @@ impl<'a> FrameSelector<'a> {
                 LocationKind::Guess => passed_guess = Some(index),
                 LocationKind::Cut(_) => {}
                 LocationKind::UnreadPython if has_trampolines || selected.last() == Some(&index) => {}
-                _ if self.is_script[index as usize] => {
+                // These say how the time has passed, in whatever language.
+                _ if self.is_script[index as usize]
+                    || self.functions[location.frames[0].function].is_wait() =>
+                {
                     has_script = true;
                     selected.push(index);
                 }

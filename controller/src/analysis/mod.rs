@@ -7,6 +7,7 @@
 mod aggregate;
 pub mod calls;
 pub mod diff;
+pub mod dump;
 pub mod fail_if;
 mod frame_choice;
 pub mod hotness;
@@ -14,6 +15,8 @@ mod model;
 mod operators;
 pub mod scripts;
 mod sum;
+pub mod waiting;
+mod wall;
 
-pub use aggregate::build_window;
+pub use aggregate::{build_dump, build_window};
 pub use model::*;

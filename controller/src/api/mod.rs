@@ -2,6 +2,7 @@
 //! notices go to the `log` crate.
 
 mod cluster;
+mod dump;
 mod error;
 mod options;
 mod recording;
@@ -9,6 +10,7 @@ mod schedule;
 mod session;
 
 pub use cluster::Cluster;
+pub use dump::dump;
 pub use error::Error;
 pub use options::Options;
 pub use recording::Recording;

@@ -11,8 +11,10 @@ use super::cluster::Cluster;
 use super::error::{Error, classify};
 use super::options::Options;
 use super::schedule::Schedule;
-use crate::output::records::{Status, Window};
-use crate::session::cluster::{ClusterSession, Nodes};
+use crate::output::json::DumpJson;
+use crate::output::records::{Dump, Status, Window};
+use crate::session::cluster::{self, ClusterSession, Nodes};
+use crate::session::dump;
 use crate::session::find::{LAUNCH_TIMEOUT, RESTORE_TIMEOUT, SessionSelector};
 use crate::session::local::LocalSession;
 use crate::session::options::ScheduleOptions;
@@ -113,6 +115,21 @@ impl Session {
             check_faults(inspected.faults)?;
             Ok(inspected.status.into())
         })
+    }
+
+    /// Returns where every thread of the job is now. The nodes that do not answer are in its warnings.
+    pub fn dump(&mut self) -> Result<Dump, Error> {
+        let dump = classify(|| match &mut self.0 {
+            Location::Local(local) => {
+                local.refresh()?;
+                Ok(dump::of_session(local.session(), dump::DEFAULT_TIMEOUT))
+            }
+            Location::Remote(remote) => {
+                let timeout = remote.options.timeout.max(dump::DEFAULT_TIMEOUT);
+                Ok(cluster::dump(&remote.nodes, &remote.options.selector, timeout)?.0)
+            }
+        })?;
+        Ok(Dump::of(&DumpJson::of(&dump)))
     }
 
     /// Opens the events now, so that the next start with no other options is immediate.

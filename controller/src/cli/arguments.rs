@@ -70,6 +70,9 @@ pub enum Verb {
     /// Take one window and print its summary: for a time, or over a whole command
     #[command(after_help = "Examples:\n  perftap record -s demo --for 5s\n  perftap record -- make -j2")]
     Record(RecordArgs),
+    /// Say where every thread is now, and what it waits for, without stopping the job
+    #[command(after_help = "Examples:\n  perftap dump 4711\n  perftap dump -s demo\n  perftap dump --job 42")]
+    Dump(DumpArgs),
     /// List this user's live sessions
     #[command(after_help = "Example:\n  perftap ls --hosts 'n[1-4]'")]
     Ls(InventoryArgs),
@@ -237,6 +240,22 @@ pub struct RecordArgs {
 }
 
 #[derive(Args)]
+pub struct DumpArgs {
+    /// A process, with its descendants; it needs no session [default: the session's]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..), conflicts_with_all = ["session", "shm", "rocsys", "job", "hosts"])]
+    pub pid: Option<u32>,
+    #[command(flatten)]
+    pub session: SessionFlags,
+    #[command(flatten)]
+    pub nodes: NodeFlags,
+    /// How long to wait for nodes, and for processes that are stuck in the kernel
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    pub timeout: Duration,
+    #[command(flatten)]
+    pub format: JsonFlag,
+}
+
+#[derive(Args)]
 pub struct StatusArgs {
     #[command(flatten)]
     pub session: SessionFlags,
@@ -277,6 +296,9 @@ pub struct ReportArgs {
     /// Show a function's callers, callees and lines
     #[arg(short, long, value_name = "NAME")]
     pub function: Option<String>,
+    /// Show where every thread was when the window's trigger fired, or its snapshot was taken
+    #[arg(long, conflicts_with_all = ["by", "function", "html", "wall"])]
+    pub dump: bool,
     /// How many rows a table has
     #[arg(long, value_name = "N", default_value_t = 20)]
     pub top: usize,
@@ -326,7 +348,7 @@ pub struct ExportArgs {
     #[arg(long, requires = "plugin", conflicts_with_all = ["format", "window"])]
     pub follow: bool,
     /// The stacks that threads blocked in, by nanoseconds, in place of the samples
-    #[arg(long)]
+    #[arg(long, conflicts_with = "wall")]
     pub off_cpu: bool,
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "FILE", default_value = "-")]

@@ -16,7 +16,7 @@ use perftap_common::spec;
 
 use super::time_of_day;
 use crate::launch::plan::LaunchOptions;
-use crate::recording::filter::{Filter, FrameChoice, RankList};
+use crate::recording::filter::{Filter, FrameChoice, RankList, WallThreads};
 use crate::session::cluster::slurm::JobId;
 use crate::session::cluster::{HostList, NodeList, Nodes};
 use crate::session::find::SessionSelector;
@@ -317,11 +317,15 @@ pub struct FilterFlags {
     /// Which frames their stacks show [default: all]
     #[arg(long, value_name = "WHICH", ignore_case = true)]
     frames: Option<FrameChoice>,
+    /// Weigh stacks by time on and off the CPU together; the window needs --off-cpu
+    #[arg(long)]
+    wall: bool,
 }
 
 impl FilterFlags {
     pub fn filter(&self) -> Filter {
-        let Self { rank, process, thread, cpu, region, frames } = self.clone();
-        Filter { rank, process, thread, cpu, region, frames }
+        let Self { rank, process, thread, cpu, region, frames, wall } = self.clone();
+        let wall = wall.then_some(if thread.is_some() { WallThreads::All } else { WallThreads::NotIdle });
+        Filter { rank, process, thread, cpu, region, frames, wall }
     }
 }

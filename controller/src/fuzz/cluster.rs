@@ -33,6 +33,9 @@ pub fn cluster_message(bytes: &[u8]) {
     }
     if let Ok(NodeResponse { outcome: Ok(reply), .. }) = serde_json::from_slice(bytes) {
         let style = Style { colour: false };
+        if let Some(dump) = reply.dump.as_ref().filter(|dump| dump.is_valid()) {
+            text::dump::render(dump, style);
+        }
         text::status::render_removed(&reply.removed);
         text::status::render_list(&reply.statuses, style);
         if let Some(merged) = SessionStatus::merge(reply.statuses) {

@@ -102,16 +102,18 @@ fn command_lines() -> Vec<Vec<u8>> {
 /// Returns an input for each window of the recordings that the black-box tests use.
 fn recorded_windows() -> Vec<Vec<u8>> {
     let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests");
-    let mut seeds = Vec::new();
+    let mut windows = vec![("recordings/format-2", 3, ""), ("recordings/format-2", 4, "--wall")];
     for recording in ["recordings/format-1", "golden/mixed"] {
-        for (number, flags) in (1..).zip(DIFF_FLAGS) {
-            let entries = fs::read_dir(tests.join(format!("{recording}/window-{number:04}")));
-            let mut paths: Vec<_> =
-                entries.expect("this is a checkout").flatten().map(|entry| entry.path()).collect();
-            paths.sort();
-            let files: Vec<Vec<u8>> = paths.iter().filter_map(|path| fs::read(path).ok()).collect();
-            seeds.push(windows::encode_input(flags, &files));
-        }
+        windows.extend((1..).zip(DIFF_FLAGS).map(|(number, flags)| (recording, number, flags)));
+    }
+    let mut seeds = Vec::new();
+    for (recording, number, flags) in windows {
+        let entries = fs::read_dir(tests.join(format!("{recording}/window-{number:04}")));
+        let mut paths: Vec<_> =
+            entries.expect("this is a checkout").flatten().map(|entry| entry.path()).collect();
+        paths.sort();
+        let files: Vec<Vec<u8>> = paths.iter().filter_map(|path| fs::read(path).ok()).collect();
+        seeds.push(windows::encode_input(flags, &files));
     }
     seeds
 }

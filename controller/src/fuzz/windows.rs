@@ -120,6 +120,9 @@ fn render_reports(windows: &[Window; 2]) {
         let callers_and_callees = calls::callers_and_callees(&window.profile, hottest.index);
         text::calls::render_callers_and_callees(&callers_and_callees, MAX_ROWS, STYLE);
     }
+    if let Some(dump) = &window.dump {
+        text::dump::render(dump, STYLE);
+    }
     records::Window::of(window);
     serde_json::to_writer(io::sink(), &ReportJson::new("fuzz", windows)).expect("a window has a JSON form");
     html::write(windows, None, &mut io::sink()).expect("a window has a page");

@@ -9,12 +9,12 @@ use perftap_common::name::SessionName;
 use perftap_common::process::Stat;
 use perftap_common::settings;
 
-use super::job_processes::JobProcesses;
 use super::outside_agent::{self, Target};
 use super::plan::{LaunchOptions, LaunchPlan};
 use crate::session::cluster::message::Attachment;
 use crate::session::cluster::{self, Nodes};
 use crate::session::find::SessionSelector;
+use crate::session::job_processes::JobProcesses;
 use crate::session::verbs::Inspected;
 use crate::support::failure::Failure;
 

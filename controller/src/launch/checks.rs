@@ -42,7 +42,11 @@ pub unsafe fn run_all() -> Result<Vec<Check>> {
         check_sampling(&measurable),
         check(
             "Python",
-            probe::obstacle_to_attached_python().map_or(Ok("functions and lines, also when attached"), Err),
+            probe::obstacle_to_reading_memory().map_or(Ok("functions and lines, also when attached"), Err),
+        ),
+        check(
+            "blocked stacks",
+            probe::obstacle_to_reading_memory().map_or(Ok("`dump` and --off-cpu, also when attached"), Err),
         ),
         check_counter("kernel code", kernel, "counted and sampled"),
         check("whole CPUs", probe::check_cpus(&Cpus::Online).map(|()| "-a and -C")),

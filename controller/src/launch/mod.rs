@@ -8,7 +8,6 @@ pub mod attach_job;
 mod cgroup_path;
 pub mod checks;
 mod exec;
-mod job_processes;
 pub mod outside_agent;
 pub mod plan;
 pub mod program;

@@ -4,6 +4,7 @@
 
 pub mod catalog;
 pub mod checks;
+mod dump_records;
 pub mod export;
 pub mod html;
 pub mod json;

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
+pub use super::dump_records::{Awaited, Dump, DumpedThread, StackFrame};
 use super::json::{
     CounterJson, CountersJson, FunctionJson, ProcessJson, RegionJson, ScriptFunctionJson, ScriptLineJson,
     ThreadJson, WindowJson,
@@ -64,6 +65,9 @@ pub struct Window {
     pub cpus: Vec<Cpu>,
     /// The regions, each of which comes after its parent.
     pub regions: Vec<Region>,
+    /// Where the threads were when the window's trigger fired, or its snapshot was taken.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dump: Option<Dump>,
     /// What the window could not see.
     pub warnings: Vec<String>,
 }
@@ -81,6 +85,7 @@ impl Window {
         let cpus = json.cpus.into_iter().map(|cpu| Cpu { cpu: cpu.cpu, counters: counters_of(cpu.counters) });
         Self {
             index: summary.index.0,
+            dump: json.dump.as_ref().map(Dump::of),
             label: summary.label.map(String::from),
             start_unix_ns: summary.start_unix_ns,
             duration_ns: summary.duration_ns,

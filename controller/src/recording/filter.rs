@@ -23,6 +23,16 @@ pub struct Filter {
     pub region: Option<String>,
     /// The frames that stacks show. This selects no samples. Without it, each view makes its own choice.
     pub frames: Option<FrameChoice>,
+    /// With this, stacks are weighted by wall time, on and off the CPU. It selects no samples either.
+    pub wall: Option<WallThreads>,
+}
+
+/// The threads whose wall time is shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WallThreads {
+    All,
+    /// Each idle thread would otherwise weigh as much as one that does the job's work.
+    NotIdle,
 }
 
 /// Which frames a stack shows.
@@ -74,7 +84,7 @@ impl RankList {
 impl Filter {
     /// Returns whether the filter has no term, so that it selects every sample.
     pub fn selects_all(&self) -> bool {
-        matches!(self, Self { rank: None, process: None, thread: None, cpu: None, region: None, frames: _ })
+        matches!(self, Self { rank: None, process: None, thread: None, cpu: None, region: None, .. })
     }
 
     /// Returns the filter in words, such as `rank 0, CPU 2-5`, or `None` if it selects every sample.
@@ -121,7 +131,9 @@ impl Filter {
                     .into(),
             );
         }
-        file.waits.retain(|wait| threads[wait.thread as usize]);
+        for checkpoint in &mut file.waits {
+            checkpoint.waits.retain(|wait| threads[wait.thread as usize]);
+        }
     }
 
     /// Returns for each of the file's threads whether it is selected.

@@ -51,6 +51,16 @@ pub fn period_ns(file: &WindowFile) -> u64 {
     }
 }
 
+/// Returns the CPU time that each of the file's samples stands for, if it has sampled a clock.
+pub fn cpu_ns_per_sample(file: &WindowFile) -> Option<u64> {
+    let sampling = file
+        .begin
+        .sampling
+        .as_ref()
+        .filter(|sampling| sampling.source.is_ok() && is_clock(&sampling.event))?;
+    Some(if let Rate::Period(period_ns) = sampling.rate { period_ns } else { period_ns(file) })
+}
+
 pub fn is_clock(event: &str) -> bool {
     matches!(event.split(':').next(), Some("cpu-clock" | "task-clock"))
 }

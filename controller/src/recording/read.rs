@@ -152,7 +152,7 @@ impl<'a> WindowBuilder<'a> {
     pub fn new(options: &'a ReadOptions) -> Self {
         Self {
             filter: &options.filter,
-            merger: StackMerger::new(options.keeps_timeline, options.keeps_time_slices),
+            merger: StackMerger::new(options.keeps_timeline, options.keeps_time_slices, &options.filter),
             label: None,
             files: Vec::new(),
             problems: ReadProblems::default(),

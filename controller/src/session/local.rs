@@ -42,6 +42,11 @@ impl LocalSession {
         self.client.session.output()
     }
 
+    /// Returns the session as of the last verb, or of [`Self::refresh`].
+    pub fn session(&self) -> &Session {
+        &self.client.session
+    }
+
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.client.timeout = timeout;
     }

@@ -6,11 +6,13 @@
 
 pub mod cluster;
 pub mod connect;
+pub mod dump;
 mod elsewhere;
 pub mod event_catalog;
 pub mod find;
 pub mod follow;
 pub mod inventory;
+pub mod job_processes;
 pub mod libpfm;
 pub mod local;
 pub mod options;

@@ -16,7 +16,7 @@ use std::os::fd::OwnedFd;
 
 use perftap_common::clock;
 use perftap_common::event::{Event, EventCode, Level, Modifiers};
-use perftap_common::metric::OFF_CPU;
+use perftap_common::metric::{GIL_WAIT_TIME, OFF_CPU};
 use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Sampling, Source, Unit};
 use perftap_common::spec::{Rate, Spec};
 
@@ -73,6 +73,11 @@ pub struct PlannedCounter {
 }
 
 impl PlannedCounter {
+    /// Whether the source of off-CPU time reports this counter.
+    pub fn is_off_cpu_time(&self) -> bool {
+        self.code == EventCode::DUMMY && self.counter.unit == Unit::Nanoseconds
+    }
+
     pub(super) fn is_pinned(&self) -> bool {
         self.attrs.as_ref().is_some_and(|attrs| attrs.attr().pinned() != 0)
     }
@@ -338,21 +343,34 @@ impl Plan {
             )
     }
 
+    /// Adds the time that threads wait for the GIL, and gives up the kernel's samples of blocked stacks, which would
+    /// lack Python's frames.
+    pub fn adapt_off_cpu_to_python(&mut self, spec: &Spec) {
+        if self.is_off_cpu && spec.stack_bytes > 0 {
+            self.add_off_cpu_counter(GIL_WAIT_TIME);
+            self.blocked_stack_sampler = None;
+        }
+    }
+
+    fn add_off_cpu_counter(&mut self, name: &str) {
+        self.counters.push(PlannedCounter {
+            counter: Counter {
+                name: name.into(),
+                unit: Unit::Nanoseconds,
+                source: Ok(Source::SwitchRecords),
+            },
+            code: EventCode::DUMMY,
+            attrs: None,
+            group: None,
+            must_lead: false,
+            is_of_core: false,
+            may_be_multiplexed: false,
+        });
+    }
+
     fn add_off_cpu(&mut self, trials: &mut Trials<'_>, spec: &Spec) {
         for name in OFF_CPU {
-            self.counters.push(PlannedCounter {
-                counter: Counter {
-                    name: name.into(),
-                    unit: Unit::Nanoseconds,
-                    source: Ok(Source::SwitchRecords),
-                },
-                code: EventCode::DUMMY,
-                attrs: None,
-                group: None,
-                must_lead: false,
-                is_of_core: false,
-                may_be_multiplexed: false,
-            });
+            self.add_off_cpu_counter(name);
         }
         let stack_bytes = spec.stack_bytes.min(MAX_BLOCKED_STACK_BYTES);
         if stack_bytes == 0 {
@@ -364,10 +382,8 @@ impl Plan {
         };
         let build_attr =
             |code, privileges| attr::sampler(code, privileges, Rate::Period(1), REGISTER_MASK, stack_bytes);
-        match trials.try_event(&switches, build_attr) {
-            Ok((_, attrs)) => self.blocked_stack_sampler = Some(attrs),
-            Err(missing) => self.caveats.push(format!("the stacks that threads blocked in: {}", missing.why)),
-        }
+        // Where the kernel refuses, the agent reads the stacks itself.
+        self.blocked_stack_sampler = trials.try_event(&switches, build_attr).ok().map(|(_, attrs)| attrs);
     }
 }
 

@@ -17,6 +17,7 @@ use crate::proc::cgroup_watch::CgroupWatch;
 use crate::record::measurement::{Measurement, Owner};
 use crate::record::renewal::{self, Renewed};
 use crate::record::writer::{ModuleCopier, WindowFileWriter};
+use crate::sources::dump::DumpSettings;
 use crate::sources::source::CheckpointKind;
 
 /// A snapshot has at most this many files of earlier measurements.
@@ -47,7 +48,8 @@ struct EarlierMeasurement {
 struct SavedPart<'a> {
     begin: Begin,
     history: &'a History,
-    caveats: Vec<Frame>,
+    /// The caveats, and in the last file the dump.
+    notes: Vec<Frame>,
     ending: Ending,
     module_file: &'a dyn Fn(&Module) -> Option<HeldFile>,
 }
@@ -168,10 +170,11 @@ impl FlightRecorder {
         clock: Option<ClockOffset>,
         directory: &Path,
         copier: &mut ModuleCopier,
+        dump_settings: DumpSettings,
     ) -> io::Result<()> {
         self.checkpoint();
         let mut is_first = true;
-        let mut write = |SavedPart { begin, history, caveats, ending, module_file }: SavedPart<'_>| {
+        let mut write = |SavedPart { begin, history, notes, ending, module_file }: SavedPart<'_>| {
             let replayed = history.replay();
             let begin = Begin {
                 window: snapshot.window,
@@ -185,7 +188,7 @@ impl FlightRecorder {
                 WindowFileWriter::create(directory, snapshot.window, &begin.host, begin.process.pid)?;
             let mut frames = self.measurement.heading(begin, clock, snapshot.cause.clone());
             frames.extend(replayed.frames);
-            frames.extend(caveats);
+            frames.extend(notes);
             frames.push(Frame::End(ending));
             file.append(&frames)?;
             copier.queue_new_modules(&mut file, module_file);
@@ -196,22 +199,23 @@ impl FlightRecorder {
             write(SavedPart {
                 begin: earlier.begin.clone(),
                 history: &earlier.history,
-                caveats: earlier.caveats.clone(),
+                notes: earlier.caveats.clone(),
                 ending: Ending::Suspended,
                 module_file: &|module| earlier.files.get(module).cloned(),
             })?;
         }
-        let mut caveats: Vec<Frame> = self.measurement.final_caveats().collect();
+        let mut notes: Vec<Frame> = self.measurement.final_caveats().collect();
         if let Some(cut_short_ns) = self.cut_short_ns.filter(|end_ns| is_recent(*end_ns)) {
-            caveats.push(Frame::Caveat(format!(
+            notes.push(Frame::Caveat(format!(
                 "the flight recorder holds only {:.1} s in its memory, because processes kept entering the cgroup",
                 (self.end_ns() - cut_short_ns) as f64 / 1e9
             )));
         }
+        notes.extend(self.measurement.dump(dump_settings));
         write(SavedPart {
             begin: self.measurement.begin(snapshot.window, None),
             history: &self.history,
-            caveats,
+            notes,
             ending: Ending::Stopped,
             module_file: &|module| self.measurement.module_file(module),
         })

@@ -58,10 +58,13 @@ impl WindowFileWriter {
         if self.overflow.is_none() {
             for frame in frames {
                 frame.append_to(&mut self.unwritten);
-                if let Frame::Profile(profile) = frame {
-                    let room = MAX_MODULES - self.modules.len();
-                    self.modules.extend(profile.modules.iter().take(room).cloned());
-                }
+                let tables = match frame {
+                    Frame::Profile(profile) => profile,
+                    Frame::Dump(dump) => &dump.tables,
+                    _ => continue,
+                };
+                let room = MAX_MODULES - self.modules.len();
+                self.modules.extend(tables.modules.iter().take(room).cloned());
             }
         }
         if let Err(error) = self.file.write_all_at(&self.unwritten, self.written_bytes) {

@@ -19,6 +19,7 @@ use crate::record::measurement::{ArmError, ArmedMeasurement, Owner};
 use crate::runtime::diagnostics::note;
 use crate::session::membership::Membership;
 use crate::session::state_machine::{Action, Call, Event, Executor, ForwardedCommands, Inputs, ProbePlan};
+use crate::sources::dump::DumpPolicy;
 use crate::sources::regions::{RegionServer, SharedRegistry};
 
 /// AMD's agent spins, so it takes a command within microseconds unless it is busy with the last one.
@@ -67,20 +68,31 @@ impl<'a> AgentExecutor<'a> {
         seccomp::kernel(self.harmless_filters.as_deref())
     }
 
+    fn dump_policy(&self) -> DumpPolicy {
+        DumpPolicy {
+            harmless_filters: self.harmless_filters.clone(),
+            is_reading_forbidden: self.settings.python.is_forbidden,
+        }
+    }
+
     /// Starts the region server, unless that has been tried before.
     pub fn start_region_server(&mut self) {
         let RegionServerState::NotNeeded = self.region_server else { return };
-        self.region_server =
-            match RegionServer::start(&self.membership.slot, self.settings.launch, &self.regions) {
-                Ok(server) => {
-                    self.measurements.exclude_thread(server.tid());
-                    RegionServerState::Running(server)
-                }
-                Err(error) => {
-                    note!(Error, "regions cannot reach us: {error}");
-                    RegionServerState::Stopped
-                }
-            };
+        self.region_server = match RegionServer::start(
+            &self.membership.slot,
+            self.settings.launch,
+            &self.regions,
+            self.dump_policy(),
+        ) {
+            Ok(server) => {
+                self.measurements.exclude_thread(server.tid());
+                RegionServerState::Running(server)
+            }
+            Err(error) => {
+                note!(Error, "regions cannot reach us: {error}");
+                RegionServerState::Stopped
+            }
+        };
     }
 
     pub fn stop_region_server(&mut self) {
@@ -124,7 +136,8 @@ impl<'a> AgentExecutor<'a> {
     }
 
     fn open_window(&mut self, order: &WindowOrder, at_ns: Option<u64>, is_late: bool) -> Event {
-        match self.measurements.open_window(order, at_ns, is_late, &self.membership.output) {
+        let dump_settings = order.cause.is_some().then(|| self.dump_policy().settings()).filter(|_| !is_late);
+        match self.measurements.open_window(order, at_ns, is_late, &self.membership.output, dump_settings) {
             Ok(start_ns) => {
                 note!(Info, "opened window {}", order.window);
                 Event::WindowOpened { start_ns }
@@ -236,7 +249,9 @@ impl Executor for AgentExecutor<'_> {
             Action::SaveSnapshot(snapshot) => {
                 membership.slot.failure = None;
                 let clock = membership.wanted.schedule.as_ref().and_then(|schedule| schedule.clock);
-                let outcome = measurements.save_snapshot(&snapshot, clock, &membership.output);
+                let dump_settings = self.dump_policy().settings();
+                let outcome =
+                    self.measurements.save_snapshot(&snapshot, clock, &self.membership.output, dump_settings);
                 self.record_write(snapshot.window, outcome);
             }
             Action::CloseProbe => measurements.close_probe(),

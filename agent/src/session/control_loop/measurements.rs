@@ -18,6 +18,7 @@ use crate::record::measurement::{ArmedMeasurement, Owner};
 use crate::record::window::OpenWindow;
 use crate::record::writer::ModuleCopier;
 use crate::runtime::diagnostics::note;
+use crate::sources::dump::DumpSettings;
 
 /// A condition needs a counter that cannot be measured. It would never fire, and nobody would know why.
 #[derive(Debug, thiserror::Error)]
@@ -86,11 +87,14 @@ impl Measurements {
         at_ns: Option<u64>,
         is_late: bool,
         output: &Path,
+        dump_settings: Option<DumpSettings>,
     ) -> io::Result<u64> {
         let armed = self.armed.take().expect("the state machine arms a window before it opens it");
+        // The dump comes first, so that it is neither in the window's figures nor in the way of its end.
+        let dump = dump_settings.and_then(|settings| armed.dump(settings));
         let measurement = armed.start(at_ns);
         let start_ns = measurement.start_ns();
-        self.window = Some(OpenWindow::open(measurement, order, output, is_late)?);
+        self.window = Some(OpenWindow::open(measurement, order, output, is_late, dump)?);
         Ok(start_ns)
     }
 
@@ -213,9 +217,10 @@ impl Measurements {
         snapshot: &Snapshot,
         clock: Option<ClockOffset>,
         output: &Path,
+        dump_settings: DumpSettings,
     ) -> io::Result<()> {
         if let Some(probe) = &mut self.probe {
-            probe.save(snapshot, clock, output, &mut self.copier)?;
+            probe.save(snapshot, clock, output, &mut self.copier, dump_settings)?;
             self.copier.step();
         }
         Ok(())

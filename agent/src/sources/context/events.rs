@@ -153,6 +153,14 @@ impl PerfEvents {
         }
     }
 
+    /// Stops the kernel's samples at context switches, for the rest of the measurement.
+    pub fn disable_blocked_stack_samplers(&mut self) {
+        match &mut self.rings.by_thread {
+            Some(rings) => rings.disable_blocked_stack_samplers(),
+            None => self.pool.disable_blocked_stack_samplers(),
+        }
+    }
+
     /// Changes the period of the sampling event with the kernel's id `id`. Returns false if the agent has no
     /// descriptor for it, as for an inherited copy.
     pub fn set_period(&mut self, id: u64, period: u64) -> bool {
@@ -187,7 +195,7 @@ fn plan_for_job(kernel: &dyn Kernel, spec: &Spec, job: &Listing, python: PythonS
         let program = std::fs::read_link(format!("/proc/{}/exe", process.stat.id.pid));
         program.is_ok_and(|program| is_interpreter_name(program.as_os_str().as_encoded_bytes()))
     };
-    if spec.rate.is_none()
+    if (spec.rate.is_none() && !spec.off_cpu)
         || python.is_forbidden
         || !(python.is_expected || job.processes.iter().any(runs_python))
     {
@@ -195,6 +203,7 @@ fn plan_for_job(kernel: &dyn Kernel, spec: &Spec, job: &Listing, python: PythonS
     }
     let mut plan = Plan::new(kernel, &spec.for_python(), None);
     plan.make_prompt();
+    plan.adapt_off_cpu_to_python(spec);
     plan
 }
 

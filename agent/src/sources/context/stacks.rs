@@ -16,6 +16,7 @@ use crate::perf::attach::InitialThread;
 use crate::perf::record::{PerfRecord, PerfSample, Task};
 use crate::perf::rings::ItemOrigin;
 use crate::proc::Address;
+use crate::proc::system_call::BlockedRegisters;
 use crate::proc::tasks::read_thread_stat;
 use crate::runtime::QuickMap;
 use crate::unwind::{self, Arch, UserFrame};
@@ -61,11 +62,7 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    pub(super) fn new(
-        kernel: &'static dyn Kernel,
-        processes: Vec<Pid>,
-        initial_threads: &[InitialThread],
-    ) -> Self {
+    pub fn new(kernel: &'static dyn Kernel, processes: Vec<Pid>, initial_threads: &[InitialThread]) -> Self {
         let mut stacks = Self {
             kernel,
             code: CodeMap::new(kernel, processes.into_iter()),
@@ -86,7 +83,7 @@ impl Stacks {
         stacks
     }
 
-    fn set_name(&mut self, tid: Tid, name: String) {
+    pub fn set_name(&mut self, tid: Tid, name: String) {
         self.threads.insert(tid, NamedThread { name, script_name: None, number: None });
     }
 
@@ -112,7 +109,13 @@ impl Stacks {
 
     /// Unwinds a sample, runs the stages on its stack, and interns the result.
     pub fn intern_stack(&mut self, sample: &PerfSample<'_>, origin: &ItemOrigin) -> Option<InternedStack> {
-        let Self { code, tables, locations, user_frames, stages, .. } = self;
+        let is_whole = self.unwind_sample(sample, origin);
+        self.intern_unwound(sample.task, origin, is_whole, &mut |_| {})
+    }
+
+    /// Unwinds a sample for [`Self::intern_unwound`]. Returns whether its stack is whole.
+    pub fn unwind_sample(&mut self, sample: &PerfSample<'_>, origin: &ItemOrigin) -> bool {
+        let Self { code, tables, locations, user_frames, .. } = self;
         locations.clear();
         user_frames.clear();
         for (depth, address) in sample.kernel_chain.iter().enumerate() {
@@ -134,27 +137,63 @@ impl Stacks {
                 Address(first.stack_pointer.wrapping_add(sample.stack.len() as u64)),
             );
         }
-        let mut is_whole = outcome.is_ok();
         locations.extend(user_frames.iter().map(|frame| frame.location));
         // A kernel thread has no user side, so its kernel stack is the whole stack.
-        is_whole |= !locations.is_empty() && sample.registers.0.is_empty() && sample.user_chain.0.is_empty();
+        outcome.is_ok()
+            || (!locations.is_empty() && sample.registers.0.is_empty() && sample.user_chain.0.is_empty())
+    }
+
+    /// Unwinds a copy of a blocked thread's stack for [`Self::intern_unwound`].
+    pub fn unwind_blocked(
+        &mut self,
+        pid: Pid,
+        registers: &BlockedRegisters,
+        stack: &[u8],
+        time_ns: u64,
+    ) -> Result<(), CutCause> {
+        let Self { code, tables, locations, user_frames, .. } = self;
+        locations.clear();
+        user_frames.clear();
+        let outcome = unwind::unwind_blocked(
+            Arch::NATIVE,
+            pid,
+            registers,
+            stack,
+            &mut code.process_code(pid, time_ns, tables),
+            user_frames,
+        );
+        locations.extend(user_frames.iter().map(|frame| frame.location));
+        outcome
+    }
+
+    /// Runs the stages and then `amend` on the stack that was unwound last, and interns the result.
+    pub fn intern_unwound(
+        &mut self,
+        task: Task,
+        origin: &ItemOrigin,
+        mut is_whole: bool,
+        amend: &mut dyn FnMut(&mut UnwoundStack<'_>),
+    ) -> Option<InternedStack> {
+        let Self { code, tables, locations, user_frames, stages, .. } = self;
         let mut thread_name = None;
+        let mut stack = UnwoundStack {
+            task,
+            origin,
+            locations,
+            user_frames,
+            thread_name: &mut thread_name,
+            is_whole: &mut is_whole,
+            code,
+            tables,
+        };
         for stage in stages {
-            stage.amend(&mut UnwoundStack {
-                sample,
-                origin,
-                locations,
-                user_frames,
-                thread_name: &mut thread_name,
-                is_whole: &mut is_whole,
-                code,
-                tables,
-            });
+            stage.amend(&mut stack);
         }
+        amend(&mut stack);
         if locations.is_empty() {
             locations.push(tables.intern_location(Location::Unknown));
         }
-        let thread = self.intern_renamed_thread(sample.task, thread_name);
+        let thread = self.intern_renamed_thread(task, thread_name);
         Some(InternedStack { thread, node: self.tables.intern_stack(&self.locations)?, is_whole })
     }
 
@@ -245,6 +284,11 @@ impl Stacks {
         &self.code
     }
 
+    /// Returns the name that the job's runtime has for a thread, if one of its stacks has told it.
+    pub fn script_name(&self, tid: Tid) -> Option<&str> {
+        self.threads.get(&tid)?.script_name.as_deref()
+    }
+
     /// Whether a thread is known under this name.
     pub fn has_name(&self, tid: Tid, name: &str) -> bool {
         self.threads.get(&tid).is_some_and(|thread| thread.name == name)
@@ -255,7 +299,7 @@ impl Stacks {
     }
 
     /// Returns the table entries and samples that have been added since the last call.
-    pub(super) fn take_profile(&mut self) -> Profile {
+    pub fn take_profile(&mut self) -> Profile {
         self.tables.take()
     }
 
@@ -287,7 +331,7 @@ impl Stacks {
     }
 
     /// Returns the reasons why some code has no name.
-    pub(super) fn caveats(&self) -> Vec<String> {
+    pub fn caveats(&self) -> Vec<String> {
         let mut caveats = Vec::new();
         if self.code.has_lost_mappings {
             caveats.push(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::code::CodeMap;
 use crate::code::interner::Interner;
-use crate::perf::record::PerfSample;
+use crate::perf::record::Task;
 use crate::perf::rings::ItemOrigin;
 use crate::unwind::UserFrame;
 
@@ -20,7 +20,7 @@ pub trait StackStage: Send {
 
 /// A stack that has just been unwound, with what a stage needs in order to change it.
 pub struct UnwoundStack<'a> {
-    pub sample: &'a PerfSample<'a>,
+    pub task: Task,
     pub origin: &'a ItemOrigin,
     /// The stack frames as numbers of locations, innermost first.
     pub locations: &'a mut Vec<u32>,

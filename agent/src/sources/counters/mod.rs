@@ -5,7 +5,6 @@ mod switches;
 use std::collections::HashMap;
 
 use perftap_common::event::EventCode;
-use perftap_common::metric::OFF_CPU;
 use perftap_common::recording::frame::{Missing, MissingStatus, Reading, Source};
 
 use super::context::Context;
@@ -141,7 +140,7 @@ fn add_switch_rows(switches: &SwitchCounter, context: &mut Context, checkpoint: 
         if description.source != Ok(Source::SwitchRecords) {
             continue;
         }
-        let is_off_cpu_time = events.plan.is_off_cpu && OFF_CPU.contains(&description.name.as_str());
+        let is_off_cpu_time = events.plan.counters[counter].is_off_cpu_time();
         if let Some(why) = &why_incomplete {
             withdraw(&mut events.plan, counter, why, checkpoint);
         } else if !is_off_cpu_time {

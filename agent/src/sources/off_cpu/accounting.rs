@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use perftap_common::process::Tid;
 use perftap_common::recording::frame::Wait;
 
+use super::waits::{Evidence, Settled, ThreadWaits, WaitStack};
 use crate::perf::record::{PerfRecord, Task};
 use crate::sources::context::late_thread::LateThread;
 use crate::sources::context::stacks::InternedStack;
@@ -32,8 +33,9 @@ struct LiveThread {
     state: ThreadState,
     /// The thread's time has been accounted for until then.
     since_ns: u64,
-    /// The stack in which the thread last left its CPU.
+    /// The stack in which the kernel has last seen the thread leave its CPU.
     stack: Option<InternedStack>,
+    waits: ThreadWaits,
     /// How much of the thread's run delay is accounted for, or is from before the window.
     known_delay_ns: u64,
     /// Whether the thread has woken since its run delay was last read.
@@ -42,7 +44,21 @@ struct LiveThread {
 
 impl LiveThread {
     fn new(task: Task, row: Task, state: ThreadState, since_ns: u64) -> Self {
-        Self { task, row, state, since_ns, stack: None, known_delay_ns: 0, has_woken: false }
+        let waits = ThreadWaits::default();
+        let mut thread =
+            Self { task, row, state, since_ns, stack: None, waits, known_delay_ns: 0, has_woken: false };
+        thread.set_state(state);
+        thread
+    }
+
+    fn set_state(&mut self, state: ThreadState) {
+        self.state = state;
+        if state == ThreadState::Blocked {
+            let sampled = self.stack.map(|stack| Evidence::Sampled(WaitStack { stack, is_for_gil: false }));
+            self.waits.begin(self.since_ns, sampled.unwrap_or(Evidence::None));
+        } else {
+            self.waits.cancel();
+        }
     }
 }
 
@@ -50,12 +66,7 @@ impl LiveThread {
 struct RowTimes {
     blocked_ns: u64,
     ready_ns: u64,
-}
-
-#[derive(Default)]
-struct StackWaits {
-    count: u64,
-    blocked_ns: u64,
+    gil_ns: u64,
 }
 
 #[derive(Default)]
@@ -63,7 +74,7 @@ struct Totals {
     /// The times since the start.
     rows: BTreeMap<Task, RowTimes>,
     /// The waits since the last checkpoint.
-    stacks: HashMap<InternedStack, StackWaits>,
+    settled: Settled,
 }
 
 impl Totals {
@@ -80,11 +91,19 @@ impl Totals {
             }
             ThreadState::Blocked => {
                 row.blocked_ns += spent_ns;
-                if let Some(stack) = thread.stack {
-                    self.stacks.entry(stack).or_default().blocked_ns += spent_ns;
-                }
+                thread.waits.add_blocked_time(spent_ns);
             }
         }
+    }
+
+    /// Gives the thread's latest waits to their stacks. `delay_ns` of them were waits for a CPU after all.
+    fn settle(&mut self, thread: &mut LiveThread, delay_ns: u64) {
+        let gil_ns = thread.waits.settle(delay_ns, &mut self.settled);
+        let row = self.rows.entry(thread.row).or_default();
+        row.blocked_ns -= delay_ns;
+        row.ready_ns += delay_ns;
+        row.gil_ns += gil_ns;
+        thread.known_delay_ns += delay_ns;
     }
 }
 
@@ -131,7 +150,9 @@ impl OffCpuAccounts {
                 );
             }
             PerfRecord::Exit(task) => {
-                self.threads.remove(&task.tid);
+                if let Some(mut thread) = self.threads.remove(&task.tid) {
+                    self.totals.settle(&mut thread, 0);
+                }
             }
             PerfRecord::Switch { task, out: true, is_preempted } => {
                 self.switch_out(task.tid, is_preempted, time_ns)
@@ -148,7 +169,6 @@ impl OffCpuAccounts {
             .threads
             .entry(late.task.tid)
             .or_insert_with(|| LiveThread::new(late.task, late.task, ThreadState::Ready, start_ns));
-        thread.state = if late.is_running { ThreadState::Running } else { ThreadState::Blocked };
         if is_born_in_window {
             let ready_ns = late.times.run_delay_ns.saturating_sub(thread.known_delay_ns);
             let elapsed_ns = late.read_ns.saturating_sub(thread.since_ns);
@@ -161,16 +181,15 @@ impl OffCpuAccounts {
             thread.since_ns = thread.since_ns.max(late.read_ns);
         }
         thread.known_delay_ns = thread.known_delay_ns.max(late.times.run_delay_ns);
+        thread.set_state(if late.is_running { ThreadState::Running } else { ThreadState::Blocked });
     }
 
     fn switch_out(&mut self, tid: Tid, is_preempted: bool, time_ns: u64) {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         // The thread was running until now, whatever `/proc` said at the start, so nothing is charged.
         thread.since_ns = thread.since_ns.max(time_ns);
-        thread.state = if is_preempted { ThreadState::Ready } else { ThreadState::Blocked };
-        if !is_preempted && let Some(stack) = thread.stack {
-            self.totals.stacks.entry(stack).or_default().count += 1;
-        }
+        thread.waits.cancel();
+        thread.set_state(if is_preempted { ThreadState::Ready } else { ThreadState::Blocked });
     }
 
     fn switch_in(&mut self, tid: Tid, time_ns: u64) {
@@ -180,6 +199,7 @@ impl OffCpuAccounts {
             thread.state = ThreadState::Ready;
         }
         self.totals.charge(thread, time_ns);
+        thread.waits.end(time_ns);
         thread.has_woken |= thread.state == ThreadState::Blocked;
         thread.state = ThreadState::Running;
         thread.stack = None;
@@ -204,40 +224,46 @@ impl OffCpuAccounts {
     pub fn forget_stacks(&mut self) {
         for thread in self.threads.values_mut() {
             thread.stack = None;
+            thread.waits.set_evidence(Evidence::None);
         }
+    }
+
+    /// Returns the waits of every live thread.
+    pub fn waits(&mut self) -> impl Iterator<Item = (Task, &mut ThreadWaits)> {
+        self.threads.values_mut().map(|thread| (thread.task, &mut thread.waits))
     }
 
     /// Brings the rows up to `now_ns`, and moves the waits that followed wake-ups out of the blocked time.
-    pub fn advance_to(&mut self, now_ns: u64, read_run_delay_ns: impl Fn(Task) -> Option<u64>) {
+    pub fn advance_to(
+        &mut self,
+        now_ns: u64,
+        is_last: bool,
+        read_run_delay_ns: impl Fn(Task) -> Option<u64>,
+    ) {
         for thread in self.threads.values_mut() {
             self.totals.charge(thread, now_ns);
-            if std::mem::take(&mut thread.has_woken)
-                && let Some(delay_ns) = read_run_delay_ns(thread.task)
-            {
-                let row = self.totals.rows.entry(thread.row).or_default();
-                let after_waking_ns = delay_ns.saturating_sub(thread.known_delay_ns).min(row.blocked_ns);
-                row.blocked_ns -= after_waking_ns;
-                row.ready_ns += after_waking_ns;
-                thread.known_delay_ns += after_waking_ns;
-            }
+            thread.waits.advance_to(now_ns, is_last);
+            let delay_ns =
+                if std::mem::take(&mut thread.has_woken) { read_run_delay_ns(thread.task) } else { None };
+            let blocked_ns = self.totals.rows.get(&thread.row).map_or(0, |row| row.blocked_ns);
+            let after_waking_ns = delay_ns.unwrap_or(0).saturating_sub(thread.known_delay_ns).min(blocked_ns);
+            self.totals.settle(thread, after_waking_ns);
         }
     }
 
-    /// Returns each row's times, in the order of the counters in `metric::OFF_CPU`.
-    pub fn rows(&self) -> impl Iterator<Item = (Task, [u64; 2])> {
-        self.totals.rows.iter().map(|(task, row)| (*task, [row.blocked_ns, row.ready_ns]))
+    /// Returns each row's times, in the order of `metric::OFF_CPU` and then `metric::GIL_WAIT_TIME`.
+    pub fn rows(&self) -> impl Iterator<Item = (Task, [u64; 3])> {
+        self.totals.rows.iter().map(|(task, row)| (*task, [row.blocked_ns, row.ready_ns, row.gil_ns]))
     }
 
     /// Returns the blocked time by stack since the last call.
     pub fn take_waits(&mut self) -> Vec<Wait> {
-        let wait = |(stack, waits): (InternedStack, StackWaits)| Wait {
-            thread: stack.thread,
-            node: stack.node,
-            whole: stack.is_whole,
-            times: waits.count,
-            blocked_ns: waits.blocked_ns,
-        };
-        self.totals.stacks.drain().map(wait).collect()
+        std::mem::take(&mut self.totals.settled.waits)
+    }
+
+    /// Whether the time of some stacks has been estimated from samples.
+    pub fn has_estimates(&self) -> bool {
+        self.totals.settled.has_estimates
     }
 }
 
@@ -258,8 +284,8 @@ mod tests {
         accounts.note(&switch(false, false), 147);
         accounts.set_stack(task.tid, InternedStack { thread: 0, node: 9, is_whole: true });
         accounts.note(&switch(true, false), 150);
-        accounts.advance_to(200, |_| Some(5000 + 7 + 10));
-        assert_eq!(accounts.rows().collect::<Vec<_>>(), [(task, [20 + 50, 10 + 7])]);
+        accounts.advance_to(200, false, |_| Some(5000 + 7 + 10));
+        assert_eq!(accounts.rows().collect::<Vec<_>>(), [(task, [20 + 50, 10 + 7, 0])]);
         assert_eq!(
             accounts.take_waits(),
             [Wait { thread: 0, node: 9, whole: true, times: 1, blocked_ns: 50 }]

@@ -1,12 +1,21 @@
-//! The source of off-CPU time: how long each thread was blocked or waited for a CPU, and, if this user
-//! may sample in the scheduler, the stacks that it blocked in.
+//! The source of off-CPU time: how long each thread was blocked or waited for a CPU, and the stacks that it
+//! blocked in.
+//!
+//! `accounting` follows the switch records, and `waits` divides the blocked time between stacks. If this user may
+//! sample in the scheduler, the kernel gives a stack for each switch, unless they are too many. `rounds` reads
+//! all the others.
 
 mod accounting;
+mod rounds;
+mod waits;
 
-use perftap_common::metric::OFF_CPU;
-use perftap_common::recording::frame::{Frame, Reading, Scope, Source};
+use std::time::Duration;
+
+use perftap_common::metric::{GIL_WAIT_TIME, OFF_CPU};
+use perftap_common::recording::frame::{Frame, Missing, MissingStatus, Reading, Scope, Source};
 use perftap_common::spec::Spec;
 
+use super::blocked::BlockedReader;
 use super::context::Context;
 use super::source::{ArmedSource, Checkpoint, CheckpointKind, Event, RunningSource, Start};
 use crate::kernel::Kernel;
@@ -14,16 +23,24 @@ use crate::perf::record::{PerfRecord, Task};
 use crate::perf::rings::{ItemOrigin, RingKind};
 use crate::proc::scheduling;
 use accounting::{OffCpuAccounts, ThreadState};
+use rounds::Rounds;
+use waits::{LONG_WAIT_NS, ROUND_INTERVAL_NS};
+
+/// A sample at a switch costs the job about 10 µs. If this many come within this time, the rounds take over.
+const MAX_SWITCH_SAMPLES: u32 = 1000;
+const SWITCH_SAMPLES_SPAN_NS: u64 = 200_000_000;
 
 pub fn arm(context: &Context, spec: &Spec) -> Option<Box<dyn ArmedSource>> {
     if !spec.off_cpu || context.is_per_cpu() {
         return None;
     }
-    Some(Box::new(ArmedOffCpu))
+    Some(Box::new(ArmedOffCpu { wants_stacks: spec.stack_bytes > 0 }))
 }
 
 /// There is nothing to prepare, because the plan has already asked for switch records and their stacks.
-struct ArmedOffCpu;
+struct ArmedOffCpu {
+    wants_stacks: bool,
+}
 
 impl ArmedSource for ArmedOffCpu {
     fn start(self: Box<Self>, context: &mut Context, start: &mut Start) -> Box<dyn RunningSource> {
@@ -34,17 +51,26 @@ impl ArmedSource for ArmedOffCpu {
             let state = if thread.stat.state == 'R' { ThreadState::Running } else { ThreadState::Blocked };
             accounts.add_initial_thread(task, state, read_run_delay_ns(context.kernel, task).unwrap_or(0));
         }
-        Box::new(RunningOffCpu { accounts, has_lost_stacks: false })
+        // Without switch records, nothing would show that a thread has stayed blocked.
+        let reads_stacks = self.wants_stacks && context.events.plan.needs_switch_records();
+        let rounds = reads_stacks
+            .then(|| Rounds::new(BlockedReader::new(context.kernel, !context.python.is_forbidden)));
+        Box::new(RunningOffCpu { accounts, rounds, switch_samples: Some((start.time_ns, 0)) })
     }
 }
 
 struct RunningOffCpu {
     accounts: OffCpuAccounts,
-    has_lost_stacks: bool,
+    rounds: Option<Rounds>,
+    /// When the latest span began, and how many samples at switches it has had. This is `None` once they are off.
+    switch_samples: Option<(u64, u32)>,
 }
 
 impl RunningSource for RunningOffCpu {
     fn observe(&mut self, context: &mut Context, event: &Event<'_>) {
+        if let Some(rounds) = &mut self.rounds {
+            rounds.reader.python.observe(event);
+        }
         match *event {
             Event::Record { record, origin, .. } => self.note(context, record, origin),
             Event::Late { thread, is_born_in_window } => self.accounts.note_late(thread, is_born_in_window),
@@ -54,12 +80,25 @@ impl RunningSource for RunningOffCpu {
         }
     }
 
+    fn poll(&mut self, context: &mut Context) -> Option<Duration> {
+        if self.switch_samples.take_if(|(_, count)| *count >= MAX_SWITCH_SAMPLES).is_some() {
+            context.events.disable_blocked_stack_samplers();
+        }
+        // Those counters are withdrawn once a record is missing.
+        let rounds = self.rounds.as_mut().filter(|_| context.events.plan.needs_switch_records())?;
+        Some(rounds.poll(&mut self.accounts, context))
+    }
+
     fn checkpoint(&mut self, context: &mut Context, checkpoint: &mut Checkpoint) {
-        self.accounts.advance_to(checkpoint.time_ns, |task| read_run_delay_ns(context.kernel, task));
+        self.withdraw_unread_gil_time(context, checkpoint);
+        self.accounts.advance_to(checkpoint.time_ns, checkpoint.is_last(), |task| {
+            read_run_delay_ns(context.kernel, task)
+        });
         for (counter, planned) in context.events.plan.counters.iter().enumerate() {
             // The source of counters has withdrawn these if any switch record is missing.
             if planned.counter.source == Ok(Source::SwitchRecords)
-                && let Some(index) = OFF_CPU.iter().position(|name| *name == planned.counter.name)
+                && let Some(index) =
+                    OFF_CPU.iter().chain([&GIL_WAIT_TIME]).position(|name| *name == planned.counter.name)
             {
                 for (task, times_ns) in self.accounts.rows() {
                     checkpoint.add_row(
@@ -80,23 +119,70 @@ impl RunningSource for RunningOffCpu {
     }
 
     fn caveats(&self, _context: &Context) -> Vec<String> {
-        if !self.has_lost_stacks {
-            return Vec::new();
+        let mut caveats = Vec::new();
+        if self.accounts.has_estimates() {
+            caveats.push(format!(
+                "waits of under {} ms were sampled about every {} ms, so their time in each stack is an estimate, and \
+                 only the sampled ones are counted",
+                LONG_WAIT_NS / 1_000_000,
+                ROUND_INTERVAL_NS / 1_000_000
+            ));
         }
-        vec!["threads switched faster than their stacks could be read, so some blocked time has none".into()]
+        let Some(reader) = self.rounds.as_ref().map(|rounds| &rounds.reader) else { return caveats };
+        for (_, reason) in &reader.refusals {
+            let caveat = format!("the blocked stacks of a process could not be read, since {reason}");
+            if !caveats.contains(&caveat) {
+                caveats.push(caveat);
+            }
+        }
+        caveats.extend_from_slice(reader.python.caveats());
+        caveats
     }
 }
 
 impl RunningOffCpu {
+    /// Only a thread's stack shows that it waits for the GIL, so without stacks that time is not known.
+    fn withdraw_unread_gil_time(&self, context: &mut Context, checkpoint: &mut Checkpoint) {
+        let Some(reader) = self.rounds.as_ref().map(|rounds| &rounds.reader) else { return };
+        let counters = &mut context.events.plan.counters;
+        if (!reader.refusals.is_empty() || !reader.python.caveats().is_empty())
+            && let Some(index) = counters.iter().position(|planned| planned.counter.name == GIL_WAIT_TIME)
+            && counters[index].counter.source.is_ok()
+        {
+            let missing = Missing {
+                status: MissingStatus::NotCounted,
+                why: "it needs the blocked stacks of all Python threads".into(),
+            };
+            counters[index].counter.source = Err(missing.clone());
+            checkpoint.counts.withdrawn.push((index as u32, missing));
+        }
+    }
+
+    fn count_switch_samples(&mut self, new: u32, time_ns: u64) {
+        let Some((began_ns, count)) = &mut self.switch_samples else { return };
+        if *count < MAX_SWITCH_SAMPLES && time_ns > *began_ns + SWITCH_SAMPLES_SPAN_NS {
+            (*began_ns, *count) = (time_ns, 0);
+        }
+        *count = count.saturating_add(new);
+    }
+
     fn note(&mut self, context: &mut Context, record: &PerfRecord<'_>, origin: &ItemOrigin) {
         let Some(stacks) = &mut context.stacks else { return };
         match (origin.kind, record) {
             (RingKind::BlockedStacks, PerfRecord::Sample(sample)) => {
-                if let Some(stack) = stacks.intern_stack(sample, origin) {
+                self.count_switch_samples(1, origin.time_ns);
+                // Python's frames would have changed by now, so its threads are left to the rounds.
+                let is_python = self
+                    .rounds
+                    .as_mut()
+                    .is_some_and(|rounds| rounds.reader.python.is_python(sample.task.pid, stacks.code()));
+                if !is_python && let Some(stack) = stacks.intern_stack(sample, origin) {
                     self.accounts.set_stack(sample.task.tid, stack);
                 }
             }
-            (RingKind::BlockedStacks, PerfRecord::Lost(count)) => self.has_lost_stacks |= *count > 0,
+            (RingKind::BlockedStacks, PerfRecord::Lost(count)) => {
+                self.count_switch_samples(u32::try_from(*count).unwrap_or(u32::MAX), origin.time_ns)
+            }
             (RingKind::Tracker, _) => {
                 self.accounts.note(record, origin.time_ns);
                 // A thread with a row needs a name in the recording, even if it is never sampled.

@@ -12,7 +12,9 @@ use crate::code::CodeMap;
 use crate::code::address_space::{Backing, MappedFile, Mapping};
 use crate::code::module_files::{MappedContents, open_inode, open_mapped};
 use crate::kernel::{Kernel, explain};
+use crate::perf::record::PerfRecord;
 use crate::runtime::QuickMap;
+use crate::sources::source::Event;
 use crate::unwind::image::{Image, ImageSource};
 
 /// What is known of files is forgotten when there are this many.
@@ -36,6 +38,22 @@ impl Registry {
     /// so the caller must check the result later.
     pub fn presumed_for(&self, pid: Pid) -> Option<Arc<Interpreter>> {
         self.by_process.get(&pid).unwrap_or(&self.latest).clone()
+    }
+}
+
+/// Returns the process whose interpreter may have come or gone with `event`.
+pub fn changed_process(event: &Event<'_>) -> Option<Pid> {
+    match *event {
+        Event::Record { record, .. } => match *record {
+            PerfRecord::Mmap { pid, path, .. } if is_interpreter_name(path) => Some(pid),
+            PerfRecord::Comm { task, by_exec: true, .. } => Some(task.pid),
+            PerfRecord::Fork { task, .. } | PerfRecord::Exit(task) if task.tid == task.pid.main_thread() => {
+                Some(task.pid)
+            }
+            _ => None,
+        },
+        Event::Late { thread, .. } => Some(thread.task.pid),
+        _ => None,
     }
 }
 
@@ -146,10 +164,7 @@ impl Interpreters {
         ) {
             return true;
         }
-        let reason = explain::yama(self.kernel).unwrap_or(
-            "the kernel refuses process_vm_readv on it, as for a process that is not dumpable or under a seccomp \
-             filter; measure as root, or allow that call",
-        );
+        let reason = explain::memory_refusal(self.kernel, pid);
         self.add_caveat(format!("the functions of a Python process are not named, since {reason}"));
         false
     }

@@ -10,9 +10,12 @@
 //! | `readers`, `reader` | The threads that samples wake |
 //! | `cpython` | Reads the interpreter's structures |
 //! | `reading` | Checks whether a thread had stayed as it was sampled |
-//! | `stage`, `interleave` | Add the frames to the sample's stack |
+//! | `stage`, `insert`, `interleave` | Add the frames to the sample's stack |
+//! | `direct` | Reads a thread with no reader, for dumps and blocked stacks |
 
 mod cpython;
+mod direct;
+mod insert;
 mod interleave;
 mod interpreters;
 mod reader;
@@ -25,7 +28,6 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use perftap_common::process::Tid;
-use perftap_common::python::is_interpreter_name;
 
 use super::context::Context;
 use super::context::stage::StackStage;
@@ -33,7 +35,8 @@ use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
 use crate::kernel::explain;
 use crate::perf::record::{PerfRecord, Task};
 use crate::runtime::QuickMap;
-use interpreters::Interpreters;
+pub use direct::DirectReader;
+use interpreters::{Interpreters, changed_process};
 use reader::ReaderSetup;
 use readers::Readers;
 use reading::{Reading, ReadingValidator};
@@ -111,22 +114,16 @@ impl RunningSource for Python {
     }
 
     fn observe(&mut self, context: &mut Context, event: &Event<'_>) {
-        let changed = match *event {
-            Event::Record { record, origin, .. } => match *record {
-                PerfRecord::Sample(ref sample) => return self.note_sample(context, sample.task, origin.cpu),
-                PerfRecord::Mmap { pid, path, .. } if is_interpreter_name(path) => pid,
-                PerfRecord::Comm { task, by_exec: true, .. } => task.pid,
-                PerfRecord::Fork { task, .. } | PerfRecord::Exit(task)
-                    if task.tid == task.pid.main_thread() =>
-                {
-                    task.pid
+        match *event {
+            Event::Record { record: PerfRecord::Sample(sample), origin, .. } => {
+                self.note_sample(context, sample.task, origin.cpu)
+            }
+            _ => {
+                if let Some(pid) = changed_process(event) {
+                    self.stage_state.lock().interpreters.forget(pid);
                 }
-                _ => return,
-            },
-            Event::Late { thread, .. } => thread.task.pid,
-            _ => return,
-        };
-        self.stage_state.lock().interpreters.forget(changed);
+            }
+        }
     }
 
     fn poll(&mut self, context: &mut Context) -> Option<Duration> {

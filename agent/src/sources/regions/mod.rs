@@ -24,3 +24,4 @@ pub use agent_side::registry::SharedRegistry;
 pub use agent_side::server::RegionServer;
 #[cfg(feature = "preload")]
 pub use shared::name::MAX_NAME_BYTES;
+pub use shared::protocol::{RegionClient, ThreadRequest};

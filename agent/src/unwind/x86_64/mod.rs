@@ -10,7 +10,9 @@
 mod decode;
 mod infer;
 mod patterns;
+mod prologue;
 
 pub use decode::{Effect, decode};
 pub use infer::{Inference, MAX_INSTRUCTIONS, infer};
 pub use patterns::{ends_with_call, return_address_offset, return_address_offset_in_trampoline};
+pub use prologue::{FrameSize, frame_size};

@@ -5,8 +5,10 @@
 mod cgroup;
 mod counters;
 mod cross_check;
+mod dump;
 mod incomplete_stacks;
 mod interruptions;
+mod off_cpu_outliers;
 mod outliers;
 mod processes;
 mod profiles;
@@ -19,4 +21,5 @@ mod unsampled;
 mod warnings;
 mod window;
 
+pub use dump::build_dump;
 pub use window::build_window;

@@ -1,9 +1,9 @@
 //! Finds the ranks that did much more or much less work than the median rank, and the functions to blame.
 //!
-//! Ranks that wait for a slow one spin in MPI and use as much CPU time as it does, so work leaves out the
-//! time in MPI's calls. A rank is an outlier only if it passes all four thresholds below.
+//! Ranks that wait for a slow one spin in MPI or the like, and use as much CPU time as it does, so work leaves out the
+//! time in those waits. A rank is an outlier only if it passes all four thresholds below.
 
-use crate::analysis::model::{FunctionShare, Outlier, RankProfile, RankSummary};
+use crate::analysis::model::{FunctionShare, Outlier, OutlierMeasure, RankProfile, RankSummary};
 
 /// The least factor between an outlier's work and the median.
 const MIN_RATIO: f64 = 1.25;
@@ -17,7 +17,7 @@ const MIN_SAMPLING_SIGMAS: f64 = 4.0;
 /// This scales a median absolute deviation to the standard deviation of a normal distribution.
 const MAD_TO_SIGMA: f64 = 1.4826;
 
-/// With fewer ranks than this there is no majority to differ from.
+/// With fewer ranks than this there is no majority to differ from, unless one rank's waits show that the other is slow.
 const MIN_RANKS: usize = 3;
 
 /// The number of functions that are named for an outlier, at most.
@@ -25,29 +25,34 @@ const MAX_BLAMED_FUNCTIONS: usize = 3;
 
 /// Returns the outliers, the one with the most work first, since that one holds up the job.
 ///
-/// `has_mpi` says whether any sample is in MPI, and `function_count` is the number of the window's functions.
-pub fn find_outliers(ranks: &[RankSummary], has_mpi: bool, function_count: usize) -> Vec<Outlier> {
+/// `function_count` is the number of the window's functions.
+pub fn find_outliers(ranks: &[RankSummary], measure: OutlierMeasure, function_count: usize) -> Vec<Outlier> {
+    let has_waits = measure != OutlierMeasure::Cpu;
     // Work is measured in CPU time if every rank has that, and otherwise in the weight of its samples.
     let has_cpu_time = ranks.iter().all(|rank| rank.cpu_ns.is_some());
-    // Only samples tell work from waiting in MPI, so a rank with none cannot be compared on that.
-    let depends_on_samples = has_mpi || !has_cpu_time;
+    // Only samples tell work from waiting, so a rank with none cannot be compared on that.
+    let depends_on_samples = has_waits || !has_cpu_time;
     let ranks: Vec<&RankSummary> =
         ranks.iter().filter(|rank| rank.unsampled.is_none() || !depends_on_samples).collect();
-    if ranks.len() < MIN_RANKS {
+    if ranks.len() < MIN_RANKS && !(has_waits && ranks.len() == 2) {
         return Vec::new();
     }
     let work_of = |rank: &RankSummary| {
-        let time_ns = if has_mpi { rank.sampled_ns() } else { rank.cpu_ns };
+        let time_ns = if has_waits { rank.sampled_ns() } else { rank.cpu_ns };
         time_ns.filter(|_| has_cpu_time).unwrap_or(rank.all.weight) as f64 * rank.all.work_share()
     };
     // Ranks may have been sampled at different rates, so their noise is compared by weight.
     let work_weight_of = |rank: &RankSummary| rank.all.weight as f64 * rank.all.work_share();
     let variance_of =
         |rank: &RankSummary| work_weight_of(rank) * rank.all.weight as f64 / rank.all.samples.max(1) as f64;
-    let median_work = median(&ranks, work_of);
-    let median_weight = median(&ranks, work_weight_of);
-    let median_variance = median(&ranks, variance_of);
-    let deviation = MAD_TO_SIGMA * median(&ranks, |rank| (work_of(rank) - median_work).abs());
+    let baseline = match ranks[..] {
+        [one, other] => vec![if work_of(one) < work_of(other) { one } else { other }],
+        _ => ranks.clone(),
+    };
+    let median_work = median(&baseline, work_of);
+    let median_weight = median(&baseline, work_weight_of);
+    let median_variance = median(&baseline, variance_of);
+    let deviation = MAD_TO_SIGMA * median(&baseline, |rank| (work_of(rank) - median_work).abs());
 
     let is_outlier = |rank: &&RankSummary| {
         let work = work_of(rank);
@@ -79,7 +84,7 @@ pub fn find_outliers(ranks: &[RankSummary], has_mpi: bool, function_count: usize
             rank: rank.number,
             host: rank.host.clone(),
             ratio: work / median_work,
-            is_outside_mpi: has_mpi,
+            measure,
             functions,
         });
     }
@@ -87,7 +92,7 @@ pub fn find_outliers(ranks: &[RankSummary], has_mpi: bool, function_count: usize
     outliers
 }
 
-fn median(ranks: &[&RankSummary], value_of: impl Fn(&RankSummary) -> f64) -> f64 {
+pub fn median(ranks: &[&RankSummary], value_of: impl Fn(&RankSummary) -> f64) -> f64 {
     let mut values: Vec<f64> = ranks.iter().map(|rank| value_of(rank)).collect();
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
@@ -132,7 +137,8 @@ mod tests {
             all: RankProfile { samples: 1000, weight: 1000, work: to_work(work) },
             ..RankSummary::default()
         };
-        let outliers = find_outliers(&(0..).zip(work).map(rank).collect::<Vec<_>>(), true, 2);
+        let outliers =
+            find_outliers(&(0..).zip(work).map(rank).collect::<Vec<_>>(), OutlierMeasure::CpuOutsideMpi, 2);
         outliers.iter().map(|outlier| (outlier.rank, outlier.functions[0].function)).collect()
     }
 
@@ -140,6 +146,7 @@ mod tests {
     fn a_slow_rank_stands_out_though_the_others_spin() {
         assert_eq!(outliers_of(&[[400, 50], [410, 55], [395, 600], [405, 45]]), [(2, 1)]);
         assert_eq!(outliers_of(&[[400, 50], [10, 55], [395, 60], [405, 45]]), [(1, 0)]);
+        assert_eq!(outliers_of(&[[200, 50], [210, 600]]), [(1, 1)]);
     }
 
     #[test]
@@ -153,7 +160,7 @@ mod tests {
         };
         let ranks: Vec<RankSummary> =
             (0..).zip([(200, 500), (200, 400), (600, 0), (200, 0)]).map(rank).collect();
-        let outliers = find_outliers(&ranks, true, 1);
+        let outliers = find_outliers(&ranks, OutlierMeasure::CpuOutsideMpi, 1);
         let found: Vec<_> = outliers.iter().map(|outlier| (outlier.rank, outlier.ratio)).collect();
         assert_eq!(found, [(2, 3.0)]);
     }

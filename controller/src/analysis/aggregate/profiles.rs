@@ -26,10 +26,11 @@ const PYTHON_MODULE: &str = "[python]";
 const GUESSED: &str = "[guessed]";
 const UNREAD_PYTHON: &str = "[python not read]";
 
-/// The two profiles of a window, which share their tables.
+/// The profiles of a window, which share their tables.
 pub struct Profiles {
     pub samples: Profile,
     pub waits: Profile,
+    pub wall: Profile,
 }
 
 pub fn build_profiles(stacks: MergedStacks, symbols: &WindowSymbols) -> Profiles {
@@ -49,7 +50,11 @@ pub fn build_profiles(stacks: MergedStacks, symbols: &WindowSymbols) -> Profiles
         stacks.sort_unstable_by_key(|(stack, _)| *stack);
         Profile { tables: Arc::clone(&tables), stacks }
     };
-    Profiles { samples: to_profile(stacks.sums.samples), waits: to_profile(stacks.sums.waits) }
+    Profiles {
+        samples: to_profile(stacks.sums.samples),
+        waits: to_profile(stacks.sums.waits),
+        wall: to_profile(stacks.sums.wall),
+    }
 }
 
 /// Builds the table of functions, location by location.
@@ -104,6 +109,15 @@ impl<'a> Symbolizer<'a> {
                 function_in(UNREAD_PYTHON, PYTHON_MODULE, FunctionKind::UnreadPython),
                 LocationKind::UnreadPython,
             ),
+            Location::Mark(Mark::WaitingForGil) => {
+                (Function::placeholder(Function::WAITING_FOR_GIL), LocationKind::MachineCode)
+            }
+            Location::Mark(Mark::WaitingForCpu) => {
+                (Function::placeholder(Function::WAITING_FOR_CPU), LocationKind::MachineCode)
+            }
+            Location::Mark(Mark::BlockedWithoutStack) => {
+                (Function::placeholder(Function::NO_STACK), LocationKind::MachineCode)
+            }
             Location::Mark(Mark::Guessed) => (Function::placeholder(GUESSED), LocationKind::Guess),
             Location::Mark(Mark::Cut(cause)) => (Function::placeholder(UNKNOWN), LocationKind::Cut(*cause)),
         };
@@ -131,6 +145,7 @@ impl<'a> Symbolizer<'a> {
                 None => vec![intern(UNKNOWN)],
             },
             line: info.and_then(|info| info.line.clone()),
+            caller_lines: info.map(|info| info.caller_lines.clone()).unwrap_or_default(),
             kind: LocationKind::MachineCode,
             address: Some(address),
             is_unnamed: !info.is_some_and(AddressInfo::is_named),

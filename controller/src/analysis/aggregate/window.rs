@@ -7,13 +7,13 @@ use perftap_common::recording::frame;
 use perftap_common::recording::window_file::WindowFile;
 
 use super::{
-    cgroup, counters, cross_check, interruptions, processes, profiles, ranks, regions, shared_code,
+    cgroup, counters, cross_check, dump, interruptions, processes, profiles, ranks, regions, shared_code,
     timelines, unsampled, warnings,
 };
-use crate::analysis::frame_choice;
 use crate::analysis::model::{ProcessSummary, Window};
 use crate::analysis::sum::saturating_sum;
-use crate::recording::filter::Filter;
+use crate::analysis::{frame_choice, wall};
+use crate::recording::filter::{Filter, FrameChoice};
 use crate::recording::read::{MergedFile, RecordedWindow};
 use crate::recording::symbols::WindowSymbols;
 
@@ -36,6 +36,11 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
     let profiles = profiles::build_profiles(stacks, symbols);
     let interruptions = interruptions::find_interruptions(&merged_files, &problems);
     let processes = processes::summarize_processes(&merged_files);
+    let dumps = Vec::from_iter(merged_files.iter_mut().map(|file| file.contents.dump.take()));
+    let has_dump = dumps.iter().any(Option::is_some);
+    let dumps =
+        merged_files.iter().zip(dumps).filter_map(|(file, dump)| Some((&*file.contents.begin.host, *dump?)));
+    let dump = has_dump.then(|| dump::join(dumps, &profiles.samples.tables));
 
     let files: Vec<&WindowFile> = merged_files.iter().map(|file| &file.contents).collect();
     let sum_over_files = |field: fn(&WindowFile) -> u64| saturating_sum(files.iter().map(|file| field(file)));
@@ -74,7 +79,9 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
         unsampled: Vec::new(),
         is_python_job: python_process_weight > profiles.samples.weight() / 2,
         profile: profiles.samples,
+        wall: None,
         script_profile: None,
+        dump,
         blocked: profiles.waits,
         timelines,
         weight_by_slice,
@@ -89,7 +96,7 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
         warnings: Vec::new(),
         damage: problems.damage,
     };
-    window.ranks = ranks::summarize_ranks(&window, &merged_files);
+    window.ranks = ranks::summarize_ranks(&window, &merged_files, filter.frames != Some(FrameChoice::Native));
     window.unsampled = unsampled::find_unsampled(&window, &files);
 
     regions::copy_scales(&mut window);
@@ -108,6 +115,9 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
     all_warnings.extend(problems.warnings);
     all_warnings.extend(symbols.warnings.iter().cloned());
     window.warnings = all_warnings;
+    if let Some(threads) = filter.wall {
+        wall::apply(&mut window, profiles.wall, threads);
+    }
     // The warnings are about the stacks as they were recorded, so frames are left out only now.
     frame_choice::apply(&mut window, filter.frames);
     window

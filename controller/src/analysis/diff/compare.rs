@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::moved_functions;
 use super::shares::{self, ShareChange};
 use crate::analysis::model::{self, MetricKind, Unit, Window};
-use crate::support::units::Estimate;
+use crate::support::units::{Estimate, time};
 
 /// There is a warning if the windows' shares of samples without their Python frames differ by more than this.
 const MAX_UNREAD_DIFFERENCE: f64 = 0.05;
@@ -107,6 +107,9 @@ fn describe_obstacles(windows: [&Window; 2]) -> Vec<String> {
             warnings.push(format!("{side} has no samples, so functions cannot be compared"));
         } else if window.processes.iter().any(|process| process.unsampled.is_some()) {
             warnings.push(format!("{side} has processes that were not sampled, which its shares leave out"));
+        }
+        if let Some(idle_ns @ 1..) = window.wall.as_ref().map(|wall| wall.idle_ns) {
+            warnings.push(format!("{side}'s wall time leaves out {} of idle threads", time(idle_ns)));
         }
         if window.lost_samples > 0 {
             warnings.push(format!("{side} has lost samples, which may bias its shares"));

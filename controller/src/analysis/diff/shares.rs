@@ -123,7 +123,7 @@ fn add_window<'a>(
     let script_index = ScriptIndex::new(tables);
     let mut totals = NO_WEIGHTS;
     let mut weights_by_function = vec![NO_WEIGHTS; tables.functions.len()];
-    for &(StackInSlice { node, slice }, weight) in &window.weight_by_slice {
+    for &(StackInSlice { node, slice, .. }, weight) in &window.weight_by_slice {
         let (slice, weight) = (usize::from(slice), weight as f64);
         totals[slice] += weight;
         let own_function = tables.own_function(tables.nodes[node as usize].location);

@@ -48,6 +48,16 @@ pub struct ModuleFile {
 }
 
 impl Function {
+    /// The names of the placeholders for time in which a thread was off the CPU.
+    pub const WAITING_FOR_GIL: &str = "[waiting for the GIL]";
+    pub const WAITING_FOR_CPU: &str = "[waiting for a CPU]";
+    pub const NO_STACK: &str = "[blocked, no stack]";
+
+    /// Whether this is a placeholder for a kind of wait.
+    pub fn is_wait(&self) -> bool {
+        [Self::WAITING_FOR_GIL, Self::WAITING_FOR_CPU, Self::NO_STACK].contains(&self.name.as_str())
+    }
+
     /// Returns a function that stands for no particular code, and is its own module.
     pub fn placeholder(name: &str) -> Self {
         Self { name: name.into(), module: name.into(), kind: FunctionKind::Native }

@@ -4,6 +4,8 @@
 //! ones, and one called `all_samples` counts all, whatever the filter.
 
 mod counter;
+mod dump;
+mod frame_view;
 mod function;
 mod metrics;
 mod process;
@@ -17,6 +19,8 @@ mod unsampled;
 mod window;
 
 pub use counter::*;
+pub use dump::*;
+pub use frame_view::FrameView;
 pub use function::*;
 pub use metrics::{DerivedMetric, MetricKind};
 pub use perftap_common::recording::frame::{CutCause, Missing, MissingStatus, Source, Span, Unit};
@@ -28,7 +32,8 @@ pub use region::{Ipc, RegionSummary};
 pub use sample_count::{NoSamples, SampleCount, WindowSampling};
 pub use timeline::{CounterSeries, Timeline};
 pub use unsampled::{JobSize, ThreadShare, Unsampled, UnsampledProcess};
-pub use window::Window;
+pub use window::{WallTime, Window};
 
 pub use crate::recording::filter::FrameChoice;
 pub use crate::recording::merge::{Amount, ThreadStack};
+pub use crate::recording::off_cpu::ThreadRole;

@@ -19,7 +19,7 @@ use crate::support::units;
 /// The distinct stacks of a window, with the samples or the waits in each.
 #[derive(Default)]
 pub struct Profile {
-    /// A window's two profiles, of samples and of waits, share these.
+    /// A window's profiles share these.
     pub tables: Arc<StackTables>,
     pub stacks: Vec<(ThreadStack, Amount)>,
 }
@@ -44,6 +44,8 @@ pub struct SymbolizedLocation {
     /// These are innermost first, and there is at least one. All but the last are inlined.
     pub frames: Vec<StackFrame>,
     pub line: Option<SourceLine>,
+    /// The lines of the frames after the first, as far as they are known.
+    pub caller_lines: Vec<Option<SourceLine>>,
     pub kind: LocationKind,
     /// This is `None` for code that is in no module.
     pub address: Option<ModuleOffset>,
@@ -77,7 +79,14 @@ pub enum LocationKind {
 impl SymbolizedLocation {
     /// Returns a location that has this one function, and nothing else.
     pub fn of_function(function: usize, kind: LocationKind) -> Self {
-        Self { frames: vec![StackFrame { function }], line: None, kind, address: None, is_unnamed: false }
+        Self {
+            frames: vec![StackFrame { function }],
+            line: None,
+            caller_lines: Vec::new(),
+            kind,
+            address: None,
+            is_unnamed: false,
+        }
     }
 
     /// Returns whether the location is a frame of Python, or stands for some.
@@ -141,6 +150,19 @@ impl Profile {
 
     pub fn weight(&self) -> u64 {
         saturating_sum(self.stacks.iter().map(|(_, amount)| amount.weight))
+    }
+
+    /// Returns the weight of the stacks whose innermost function has this name.
+    pub fn weight_in(&self, name: &str) -> u64 {
+        let leaf_of = |stack: &ThreadStack| {
+            &self.tables.functions[self.tables.innermost(stack.node).frames[0].function]
+        };
+        saturating_sum(
+            self.stacks
+                .iter()
+                .filter(|(stack, _)| leaf_of(stack).name == name)
+                .map(|(_, amount)| amount.weight),
+        )
     }
 
     /// Returns a function that formats a weight as a share of the profile, with the digits that the number

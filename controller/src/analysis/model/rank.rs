@@ -1,7 +1,7 @@
 //! The ranks of a parallel job, and how they differ.
 //!
-//! A rank's "work" is its time outside MPI's calls. A rank that waits for another spins inside MPI, so its
-//! CPU time alone says nothing about the balance of the load.
+//! A rank's "work" is its time outside the waits of MPI, OpenMP, Gloo and NCCL. A rank that waits for another spins
+//! in those, so its CPU time alone says nothing about the balance of the load.
 
 use perftap_common::recording::frame::Unit;
 
@@ -17,6 +17,20 @@ pub struct Ranks {
     pub spread: Vec<Spread>,
     /// The one with the most work comes first.
     pub outliers: Vec<Outlier>,
+    /// The longest comes first.
+    pub waits: Vec<WaitingCall>,
+}
+
+/// The time that the ranks have spent in one call of a parallel library.
+pub struct WaitingCall {
+    pub name: String,
+    /// The call's share of the weight of all ranks' samples.
+    pub share: f64,
+    /// The least and the most that one rank has in it, in thousandths of its own samples.
+    pub min: RankValue,
+    pub max: RankValue,
+    /// The time for which the ranks' main threads were blocked in it, if that was measured.
+    pub blocked_ns: Option<u64>,
 }
 
 /// The sums over the processes of one rank.
@@ -37,6 +51,12 @@ pub struct RankSummary {
     pub selected: RankProfile,
     /// All samples, whatever the filter.
     pub all: RankProfile,
+    /// The weight of all samples in the calls that wait for other ranks, which those of OpenMP do not.
+    pub waiting_weight: u64,
+    /// The time for which its main thread was blocked in those calls.
+    pub waiting_blocked_ns: u64,
+    /// The rest of that thread's blocked time, by the caller that matters. The weights are nanoseconds.
+    pub blocked: Vec<FunctionWeight>,
 }
 
 /// The sums of some of a rank's samples.
@@ -44,7 +64,7 @@ pub struct RankSummary {
 pub struct RankProfile {
     pub samples: u64,
     pub weight: u64,
-    /// The weight outside MPI's calls, sorted by function. A sample counts for its innermost Python function,
+    /// The weight outside waits, sorted by function. A sample counts for its innermost Python function,
     /// or else for the function whose machine code it is in.
     pub work: Vec<FunctionWeight>,
 }
@@ -66,7 +86,7 @@ pub struct Spread {
 }
 
 /// A value, and the rank that has it.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RankValue {
     pub value: u64,
     pub rank: u32,
@@ -76,12 +96,22 @@ pub struct RankValue {
 pub struct Outlier {
     pub rank: u32,
     pub host: String,
-    /// Its CPU time divided by the median rank's.
+    /// Its time divided by the median rank's. Of two ranks, it is divided by the other's.
     pub ratio: f64,
-    /// Whether both of those times leave out MPI's calls.
-    pub is_outside_mpi: bool,
+    pub measure: OutlierMeasure,
     /// The functions that account for most of the difference, largest first.
     pub functions: Vec<FunctionShare>,
+}
+
+/// The time in which an outlier differs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OutlierMeasure {
+    Cpu,
+    CpuOutsideMpi,
+    /// The CPU time outside the waits of any parallel library.
+    CpuOutsideWaits,
+    /// The wall time outside those waits, of a rank that has done no more work than the others.
+    OffCpu,
 }
 
 /// A function's share of the difference between an outlier and the other ranks.
@@ -105,7 +135,7 @@ impl RankSummary {
 }
 
 impl RankProfile {
-    /// Returns the share of the weight that is outside MPI's calls, or 1 if there are no samples.
+    /// Returns the share of the weight that is outside waits, or 1 if there are no samples.
     pub fn work_share(&self) -> f64 {
         if self.weight == 0 {
             return 1.0;

@@ -8,6 +8,7 @@ use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::Unit;
 
 use super::counter::{self, CounterTotal};
+use super::dump::Dump;
 use super::metrics::{DerivedMetric, MetricInputs};
 use super::process::ProcessSummary;
 use super::profile::Profile;
@@ -23,6 +24,9 @@ use crate::support::units;
 
 /// The kernel's share of the CPU time is not shown if it can be wrong by more than this many points.
 const MAX_KERNEL_SHARE_MARGIN: f64 = 30.0;
+
+/// An agent samples short waits about this often.
+const WAIT_SAMPLING_NS: u64 = 10_000_000;
 
 /// All that is known of one window, over all of its files.
 pub struct Window {
@@ -67,7 +71,9 @@ pub struct Window {
     pub lost_samples: u64,
     /// The processes and threads that were not sampled, by their reasons.
     pub unsampled: Vec<Unsampled>,
+    /// The samples or, if there is `wall`, the nanoseconds on and off the CPU.
     pub profile: Profile,
+    pub wall: Option<WallTime>,
     /// The same samples with only their script frames, if some have Python's and the user has made no choice.
     /// The functions of `profile` have the same indices here.
     pub script_profile: Option<Profile>,
@@ -75,6 +81,8 @@ pub struct Window {
     pub is_python_job: bool,
     /// The stacks that threads blocked in: how often, and for how many nanoseconds.
     pub blocked: Profile,
+    /// Where the threads were when a trigger fired, or when the flight recorder was saved.
+    pub dump: Option<Dump>,
     /// There is one for each of `series`. They have samples and ended spans only if the window was read
     /// with its timeline.
     pub timelines: Vec<Timeline>,
@@ -102,7 +110,24 @@ pub struct Window {
     pub damage: Vec<String>,
 }
 
+/// What a window has besides its profile, if that is of wall time.
+pub struct WallTime {
+    /// The profile of the samples alone.
+    pub samples: Profile,
+    /// The time of idle threads that the window's profile leaves out.
+    pub idle_ns: u64,
+}
+
 impl Window {
+    /// Returns the profile of the samples, even if the window is shown by wall time.
+    pub fn cpu_profile(&self) -> &Profile {
+        self.wall.as_ref().map_or(&self.profile, |wall| &wall.samples)
+    }
+
+    pub fn has_off_cpu_time(&self) -> bool {
+        counter::counter_value(&self.counters, metric::OFF_CPU[0]).is_some()
+    }
+
     /// Returns what was sampled, or `None` if no samples were asked for or some agent could take none.
     pub fn sampled(&self) -> Option<&WindowSampling> {
         self.sampling.as_ref().filter(|sampling| sampling.source.is_ok())
@@ -117,7 +142,7 @@ impl Window {
     /// function returns `None` if the window has no samples.
     pub fn task_share_formatter(&self) -> impl Fn(Amount) -> Option<String> + use<> {
         let (samples, weight, is_weighted) =
-            (self.profile.samples(), self.profile.weight(), self.has_mixed_rates());
+            (self.cpu_profile().samples(), self.cpu_profile().weight(), self.has_mixed_rates());
         move |amount| match samples {
             0 => None,
             _ if is_weighted => Some(units::share(amount.weight, weight, samples)),
@@ -128,6 +153,9 @@ impl Window {
     /// Returns the number of samples that a share's precision can rely on. With mixed rates, that is the number
     /// that the lowest rate alone would have given.
     pub fn effective_samples(&self) -> u64 {
+        if self.wall.is_some() {
+            return (self.profile.weight() / WAIT_SAMPLING_NS).clamp(1, self.profile.samples().max(1));
+        }
         let clock = self.sampling.as_ref().filter(|sampling| sampling.cpu_ns_per_sample().is_some());
         match clock.and_then(|sampling| sampling.mixed_hertz.first()) {
             Some(hertz) => (self.profile.weight() as f64 * *hertz as f64 / 1e9).ceil() as u64,
@@ -146,7 +174,7 @@ impl Window {
 
     pub fn sample_count(&self) -> SampleCount {
         let unsampled = NoSamples::of_source(self.sampling.as_ref().map(|sampling| &sampling.source));
-        sample_count(self.profile.samples(), self.all_samples(), unsampled.as_ref())
+        sample_count(self.cpu_profile().samples(), self.all_samples(), unsampled.as_ref())
     }
 
     /// Returns the unit of the counter with that name.

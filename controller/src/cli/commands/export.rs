@@ -9,6 +9,7 @@ use crate::cli::arguments::ExportArgs;
 use crate::cli::{print, signals};
 use crate::output::export::plugin::{Plugin, WindowFeed};
 use crate::output::export::{Format, profile_of};
+use crate::recording::filter::WallThreads;
 use crate::recording::read::ReadOptions;
 use crate::session::follow::Follower;
 use crate::support::console;
@@ -23,9 +24,12 @@ pub fn export(args: &ExportArgs) -> Outcome {
     }
     // A plugin gets the time of every sample.
     let has_timeline = args.format.is_none_or(|format| format.exporter().has_timeline);
+    let mut filter = args.selection.filter.filter();
+    // Other tools can leave threads out themselves.
+    filter.wall = filter.wall.and(Some(WallThreads::All));
     let windows = load_selected(
         &args.selection,
-        ReadOptions { keeps_timeline: has_timeline, ..ReadOptions::default() },
+        &ReadOptions { filter, keeps_timeline: has_timeline, ..ReadOptions::default() },
     )?;
     for window in windows.iter().filter(|window| !window.is_complete) {
         console::tell(&format!("window {} is incomplete; `perftap report` says why", window.number));
@@ -66,6 +70,12 @@ fn check_usage(args: &ExportArgs) -> Result<(), Failure> {
             "blocked time has stacks but no samples; export it with --format {names}"
         )));
     }
+    if args.selection.filter.filter().wall.is_some() && exporter.is_none_or(|exporter| exporter.has_timeline)
+    {
+        return Err(Failure::usage(
+            "waits have no place on a timeline; export --wall with --format folded, pprof, csv or json",
+        ));
+    }
     let is_to_terminal = args.output == Path::new("-") && std::io::stdout().is_terminal();
     if is_to_terminal && exporter.is_some_and(|exporter| exporter.is_binary) {
         return Err(Failure::usage("that format is not text; name a file with -o"));
@@ -90,10 +100,7 @@ fn tell_what_is_missing(format: Format, windows: &[Window], is_off_cpu: bool) {
     let with_stacks: Vec<&Window> =
         windows.iter().filter(|window| !profile_of(window, is_off_cpu).stacks.is_empty()).collect();
     if with_stacks.is_empty() && is_off_cpu {
-        console::tell(
-            "there are no stacks that threads blocked in; \
-             they need a window with --off-cpu, and a view of the kernel",
-        );
+        console::tell("there are no stacks that threads blocked in; they need a window with --off-cpu");
     } else if with_stacks.is_empty() && exporter.needs_stacks {
         console::tell("there are no samples to export; a window has none with -F 0, or while its job sleeps");
     }
@@ -103,7 +110,11 @@ fn tell_what_is_missing(format: Format, windows: &[Window], is_off_cpu: bool) {
             && pair[0].rate == pair[1].rate
             && pair[0].mixed_hertz == pair[1].mixed_hertz
     });
-    if exporter.mixes_samples && !is_off_cpu && !are_sampled_alike {
+    if exporter.mixes_samples
+        && !is_off_cpu
+        && windows.iter().all(|window| window.wall.is_none())
+        && !are_sampled_alike
+    {
         console::tell(
             "the windows were sampled at different rates or on different events, \
              so their samples do not add up; choose one with -w",

@@ -3,6 +3,7 @@
 mod control;
 mod diff;
 mod doctor;
+mod dump;
 mod export;
 mod launch;
 mod lib_path;
@@ -40,6 +41,7 @@ pub unsafe fn dispatch(verb: Verb) -> Outcome {
         Verb::Record(args) if args.command.is_empty() => control::record(&args),
         // SAFETY: The caller guarantees that the process has only one thread.
         Verb::Record(args) => unsafe { launch::record(&args) },
+        Verb::Dump(args) => dump::dump(&args),
         Verb::Ls(args) => status::ls(&args),
         Verb::Status(args) => status::status(&args),
         Verb::Clean(args) => status::clean(&args),

@@ -9,15 +9,22 @@ use super::selection::load_selected;
 use crate::analysis::Window;
 use crate::analysis::calls::{self, CallersAndCallees};
 use crate::cli::arguments::ReportArgs;
+use crate::cli::flags::JsonFlag;
 use crate::cli::print;
-use crate::output::json::ReportJson;
+use crate::output::json::{DumpJson, ReportJson};
 use crate::output::{html, text};
 use crate::recording::read::ReadOptions;
 use crate::support::console;
 use crate::support::failure::{Failure, Outcome};
 
 pub fn report(args: &ReportArgs) -> Outcome {
-    let mut windows = load_selected(&args.selection, ReadOptions::default())?;
+    let mut windows = load_selected(
+        &args.selection,
+        &ReadOptions { filter: args.selection.filter.filter(), ..ReadOptions::default() },
+    )?;
+    if args.dump {
+        return print_dump(&windows, args.format);
+    }
     add_metrics(&mut windows, &args.metrics)?;
     let neighbours = find_neighbours(&windows, args.function.as_deref())?;
     if let Some(path) = &args.html {
@@ -37,6 +44,25 @@ pub fn report(args: &ReportArgs) -> Outcome {
         console::emit_text(&render_text(&windows, &neighbours, args))?;
     }
     Ok(print::damage(&windows))
+}
+
+/// Prints the dump of the last of the windows that has one.
+fn print_dump(windows: &[Window], format: JsonFlag) -> Outcome {
+    let Some((window, dump)) = windows.iter().rev().find_map(|window| Some((window, window.dump.as_ref()?)))
+    else {
+        bail!(
+            "only a snapshot, or a window that a trigger has fired, holds a dump; `perftap dump` takes one now"
+        );
+    };
+    if windows.len() > 1 {
+        console::tell(&format!("this is the dump of window {}; -w chooses another", window.number));
+    }
+    if format.json {
+        console::emit_json(&DumpJson::of(dump))?;
+    } else {
+        console::emit_text(&text::dump::render(dump, print::style()))?;
+    }
+    Ok(print::damage(windows))
 }
 
 /// Adds the metrics that `definitions` derive from the recorded counters to each window.

@@ -8,9 +8,9 @@ use crate::load;
 use crate::recording::read::ReadOptions;
 use crate::recording::select::select_windows;
 
-/// Loads the selected windows with the selected samples, and with the details that `choice` asks for.
-pub fn load_selected(flags: &SelectionFlags, choice: ReadOptions) -> Result<Vec<Window>> {
+/// Loads the selected windows, with what `options` ask for.
+pub fn load_selected(flags: &SelectionFlags, options: &ReadOptions) -> Result<Vec<Window>> {
     let directory = flags.find_directory()?;
     let numbers = select_windows(&directory, flags.window.as_deref())?;
-    load::load_windows(&directory, &numbers, &ReadOptions { filter: flags.filter.filter(), ..choice })
+    load::load_windows(&directory, &numbers, options)
 }

@@ -102,6 +102,9 @@ impl<'a> Weighting<'a> {
         if is_off_cpu {
             return Some(new("blocked", "nanoseconds", 1));
         }
+        if window.wall.is_some() {
+            return Some(new("wall", "nanoseconds", 1));
+        }
         let sampling = window.sampled()?;
         Some(match (cpu_ns_per_weight(window), sampling.rate) {
             (Some(cpu_ns), _) => new("cpu", "nanoseconds", cpu_ns),

@@ -44,6 +44,9 @@ pub fn caveats(window: &Window) -> Vec<String> {
     if let Some(filter) = &window.filter {
         caveats.push(format!("only the samples of {filter} are here"));
     }
+    if window.wall.is_some() {
+        caveats.push("stacks and functions are weighted by wall time, on and off the CPU".into());
+    }
     if window.sampling.is_none() {
         caveats.push("no samples were taken".into());
     }

@@ -134,7 +134,7 @@ impl<'a> PageThread<'a> {
             }
         }
         sampled.sort_by_key(|(_, _, name)| Reverse(name.weight));
-        let total_weight = window.profile.weight().max(1) as f64;
+        let total_weight = window.cpu_profile().weight().max(1) as f64;
         let busiest = sampled.into_iter().take(MAX_THREADS).map(|(process, tid, name)| Self {
             name: &name.name,
             tid,

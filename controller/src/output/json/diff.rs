@@ -59,7 +59,7 @@ impl<'a> ComparedWindowJson<'a> {
             index: window.number,
             label: window.label.as_deref(),
             duration_ns: window.duration_ns,
-            samples: window.profile.samples(),
+            samples: window.cpu_profile().samples(),
             samples_status: Availability::of_samples(&window.sample_count()),
         }
     }

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use serde::Serialize;
 
 use crate::analysis::calls::{self, CallersAndCallees, ScriptLine};
-use crate::analysis::{Amount, LocationKind, Profile, StackTables, hotness, scripts};
+use crate::analysis::{Amount, Function, LocationKind, Profile, StackTables, hotness, scripts};
 
 #[derive(Serialize)]
 pub struct FunctionJson<'a> {
@@ -151,6 +151,7 @@ impl<'a> BlockedFunctionJson<'a> {
     /// Returns every function of a profile of blocked time, longest blocked first.
     pub fn all(blocked: &'a Profile) -> Vec<Self> {
         let mut functions = hotness::by_function(blocked);
+        functions.retain(|hotness| hotness.function.name != Function::NO_STACK);
         functions.sort_by_key(|hotness| Reverse(hotness.total.weight));
         let functions = functions.into_iter().map(|hotness| Self {
             name: &hotness.function.name,

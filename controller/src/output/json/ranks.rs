@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::by_name::ByName;
-use crate::analysis::{Function, FunctionShare, Outlier, Ranks, Spread};
+use crate::analysis::{Function, FunctionShare, Outlier, OutlierMeasure, Ranks, Spread, WaitingCall};
 
 #[derive(Serialize)]
 pub struct RanksJson<'a> {
@@ -13,6 +13,34 @@ pub struct RanksJson<'a> {
     expected: Option<u32>,
     spread: ByName<SpreadJson>,
     outliers: Vec<OutlierJson<'a>>,
+    waits: Vec<WaitingCallJson<'a>>,
+}
+
+/// A call of MPI or the like, with its shares of the ranks' samples.
+#[derive(Serialize)]
+struct WaitingCallJson<'a> {
+    name: &'a str,
+    share: f64,
+    min_share: f64,
+    min_rank: u32,
+    max_share: f64,
+    max_rank: u32,
+    blocked_ns: Option<u64>,
+}
+
+impl<'a> WaitingCallJson<'a> {
+    fn of(WaitingCall { name, share, min, max, blocked_ns }: &'a WaitingCall) -> Self {
+        let [min_share, max_share] = [min, max].map(|thousandths| thousandths.value as f64 / 1000.0);
+        Self {
+            name,
+            share: *share,
+            min_share,
+            min_rank: min.rank,
+            max_share,
+            max_rank: max.rank,
+            blocked_ns: *blocked_ns,
+        }
+    }
 }
 
 impl<'a> RanksJson<'a> {
@@ -23,6 +51,7 @@ impl<'a> RanksJson<'a> {
             expected: ranks.expected,
             spread: ranks.spread.iter().map(|spread| (spread.name.clone(), SpreadJson::of(spread))).collect(),
             outliers: ranks.outliers.iter().map(|outlier| OutlierJson::of(outlier, functions)).collect(),
+            waits: ranks.waits.iter().map(WaitingCallJson::of).collect(),
         }
     }
 }
@@ -51,8 +80,10 @@ struct OutlierJson<'a> {
     host: &'a str,
     /// The rank's CPU time divided by the median rank's. It is printed as null if it is infinite.
     ratio: f64,
-    /// Whether the time in MPI calls was left out of the comparison.
+    /// Whether the waits of MPI and the like were left out of the comparison.
     outside_mpi: bool,
+    /// Whether the ratio is of wall time, because the rank was slow without using a CPU.
+    off_cpu: bool,
     functions: Vec<OutlierFunctionJson<'a>>,
 }
 
@@ -76,7 +107,8 @@ impl<'a> OutlierJson<'a> {
             rank: outlier.rank,
             host: &outlier.host,
             ratio: outlier.ratio,
-            outside_mpi: outlier.is_outside_mpi,
+            outside_mpi: outlier.measure != OutlierMeasure::Cpu,
+            off_cpu: outlier.measure == OutlierMeasure::OffCpu,
             functions: differing.collect(),
         }
     }

@@ -6,6 +6,7 @@ use serde::Serialize;
 use super::availability::Availability;
 use super::by_name::ByName;
 use super::counter::{CounterJson, CountersJson, SeriesJson};
+use super::dump::DumpJson;
 use super::functions::{
     BlockedFunctionJson, CallersAndCalleesJson, FunctionJson, ScriptFunctionJson, ScriptLineJson,
     SourceLineJson, StackJson,
@@ -15,7 +16,7 @@ use super::ranks::RanksJson;
 use super::region::RegionJson;
 use super::unnamed::UnnamedModuleJson;
 use super::unsampled::UnsampledJson;
-use crate::analysis::{Rate, Source, Window};
+use crate::analysis::{Function, Rate, Source, Window};
 
 #[derive(Serialize)]
 pub struct WindowJson<'a> {
@@ -35,6 +36,13 @@ pub struct WindowJson<'a> {
     pub ranks: Option<RanksJson<'a>>,
     pub unsampled: Vec<UnsampledJson<'a>>,
     pub blocked_in: Vec<BlockedFunctionJson<'a>>,
+    /// The part of `blocked-time` that is in no stack. It is present if that was measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    blocked_without_stack_ns: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    wall: Option<WallJson>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dump: Option<DumpJson<'a>>,
     #[serde(flatten)]
     pub extra: Option<ExtraField<'a>>,
 }
@@ -47,6 +55,13 @@ pub enum ExtraField<'a> {
     Function(Option<CallersAndCalleesJson<'a>>),
     /// `export --format json` adds this field.
     Stacks(Vec<StackJson<'a>>),
+}
+
+/// What the shares are of, with `--wall`.
+#[derive(Serialize)]
+struct WallJson {
+    time_ns: u64,
+    idle_ns: u64,
 }
 
 #[derive(Serialize)]
@@ -96,6 +111,14 @@ impl<'a> WindowJson<'a> {
             ranks: window.ranks.as_ref().map(|ranks| RanksJson::of(ranks, &profile.tables.functions)),
             unsampled: window.unsampled.iter().map(UnsampledJson::of).collect(),
             blocked_in: BlockedFunctionJson::all(&window.blocked),
+            blocked_without_stack_ns: window
+                .has_off_cpu_time()
+                .then(|| window.blocked.weight_in(Function::NO_STACK)),
+            wall: window
+                .wall
+                .as_ref()
+                .map(|wall| WallJson { time_ns: profile.weight(), idle_ns: wall.idle_ns }),
+            dump: window.dump.as_ref().map(DumpJson::of),
             extra: None,
         }
     }
@@ -217,7 +240,8 @@ enum RateField {
 
 impl<'a> SamplesJson<'a> {
     fn of(window: &'a Window) -> Self {
-        let count = window.profile.samples();
+        let profile = window.cpu_profile();
+        let count = profile.samples();
         let status = match window.sampling.as_ref().map(|sampling| &sampling.source) {
             None => Availability::Off,
             Some(Ok(_)) => Availability::Ok,
@@ -235,9 +259,9 @@ impl<'a> SamplesJson<'a> {
         });
         Self {
             count,
-            whole: window.profile.whole_samples(),
-            guessed: window.profile.guessed_samples(),
-            python_not_read: window.profile.unread_python_samples(),
+            whole: profile.whole_samples(),
+            guessed: profile.guessed_samples(),
+            python_not_read: profile.unread_python_samples(),
             lost: window.lost_samples,
             status,
             filtered: window.all_samples() - count,

@@ -24,6 +24,9 @@ pub fn render(diff: &Diff<'_>, max_functions: usize, style: Style) -> String {
     if let Some(filter) = &a.filter {
         heading.extend(layout::wrap("  ", &format!("samples in {filter}")));
     }
+    if a.wall.is_some() {
+        heading.push("  shares are of wall time, on and off the CPU".into());
+    }
     let warnings = diff.warnings.iter().flat_map(|warning| layout::wrap("  ! ", warning)).collect();
     layout::join_sections([
         heading,

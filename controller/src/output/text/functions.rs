@@ -10,7 +10,7 @@ use crate::analysis::hotness::{self, Hotness};
 use crate::analysis::scripts::{self, ScriptIndex};
 use crate::analysis::{Amount, Function, FunctionKind, Rate, Window};
 use crate::support::terminal::Style;
-use crate::support::units::{count, plural};
+use crate::support::units::{count, plural, time};
 
 const MAX_MODULE_WIDTH: usize = 20;
 const MAX_FILE_WIDTH: usize = 30;
@@ -143,6 +143,9 @@ fn script_rows<'a>(scripts: &[scripts::ScriptFunction<'a>], max_rows: usize) -> 
 
 /// Returns a text such as `1,514 samples of cpu-clock at 999 Hz`.
 fn describe_samples(window: &Window) -> String {
+    if window.wall.is_some() {
+        return format!("{} of wall time, on and off the CPU", time(window.profile.weight()));
+    }
     format!("{} {}", plural(window.profile.samples() as usize, "sample", "samples"), describe_origin(window))
 }
 

@@ -9,6 +9,7 @@ pub mod calls;
 mod counters;
 pub mod diff;
 pub mod doctor;
+pub mod dump;
 mod functions;
 pub mod layout;
 pub mod list;

@@ -3,7 +3,7 @@
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::fit;
-use crate::analysis::Function;
+use crate::analysis::{FrameView, Function};
 use crate::support::terminal::printable;
 
 /// What follows one of these in a path is the file's name as Python imports it.
@@ -31,6 +31,25 @@ pub fn fit_name_and_file(function: &Function, width: usize) -> String {
     let with_file =
         function.python().map(|python| printable(&format!("{} ({})", python.name, file_name(&python.file))));
     with_file.filter(|text| text.width() <= width).unwrap_or_else(|| fit_name(function, width))
+}
+
+/// Fits a frame's name and its place in the source, as in `exchange (solver.c:88)`.
+pub fn fit_frame(frame: &FrameView<'_>, name_width: usize) -> String {
+    let name = fit_symbol(frame.name, name_width);
+    match frame.file {
+        Some(file) => format!("{name} ({})", fit_python_line(file, frame.line, 36)),
+        None => name,
+    }
+}
+
+/// Does the same within a whole width. The name gives way first, since the line is what a reader looks up.
+pub fn fit_frame_within(frame: &FrameView<'_>, width: usize) -> String {
+    let Some(file) = frame.file else { return fit_symbol(frame.name, width) };
+    let place = fit_python_line(file, frame.line, (2 * width / 3).saturating_sub(3));
+    let name_width = width.saturating_sub(place.width() + " ()".len());
+    let is_too_long = frame.is_python && frame.name.width() > name_width;
+    let name = frame.name.rsplit('.').next().filter(|_| is_too_long).unwrap_or(frame.name);
+    format!("{} ({place})", fit_symbol(name, name_width))
 }
 
 /// Fits a text such as `torch/nn/modules/linear.py:133`. A file that is in no installed package has no directory.

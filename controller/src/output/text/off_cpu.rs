@@ -1,18 +1,19 @@
 //! The sections of a summary that show how long threads were off the CPU, and where they blocked.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 
-use perftap_common::metric::OFF_CPU;
+use perftap_common::metric::{GIL_WAIT_TIME, OFF_CPU};
+use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, fit};
-use super::names::fit_name_and_file;
-use crate::analysis::{self, Amount, Function, Profile, ThreadStack, ThreadSummary, Window};
+use super::names::fit_frame_within;
+use crate::analysis::waiting::calls::{self, CallTime, Relevance};
+use crate::analysis::{self, FrameView, Function, ThreadSummary, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{count, time};
 
-/// A module whose name begins with one of these is a system library, and not the program's own code.
-const SYSTEM_MODULE_PREFIXES: [&str; 5] = ["libc.", "libc-", "libpthread", "libstdc++", "[vdso]"];
+/// A shorter time is not worth a line of its own.
+const MIN_SHOWN_NS: u64 = 1_000_000;
 
 struct OffCpuThread<'a> {
     thread: &'a ThreadSummary,
@@ -46,65 +47,112 @@ pub fn render_threads(window: &Window, max_rows: usize, style: Style) -> Vec<Str
         title += &format!(" ({max_rows} of {} threads)", count(threads.len() as u64));
     }
     let mut rows = vec![layout::row(&["tid", "name", "blocked", "waited for a CPU"])];
+    let has_gil = analysis::counter_value(&window.counters, GIL_WAIT_TIME).is_some();
+    rows[0].extend(has_gil.then(|| "blocked on the GIL".into()));
     for OffCpuThread { thread, blocked_ns, cpu_wait_ns } in threads.into_iter().take(max_rows) {
-        let name = fit(&analysis::thread_title([thread]), 24);
-        rows.push(vec![thread.tid.to_string(), name, time(blocked_ns), time(cpu_wait_ns)]);
+        let name = fit(&analysis::thread_title([thread]), if has_gil { 20 } else { 24 });
+        let mut row = vec![thread.tid.to_string(), name, time(blocked_ns), time(cpu_wait_ns)];
+        let gil_ns = analysis::counter_value(&thread.counters, GIL_WAIT_TIME);
+        row.extend(has_gil.then(|| layout::or_dash(gil_ns.map(time))));
+        rows.push(row);
     }
-    layout::titled_table(title, "><>>", rows, style)
+    layout::titled_table(title, "><>>>", rows, style)
 }
 
-/// The two functions of a stack that best say where a thread blocked, as indexes into the function table.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct BlockingCall {
-    /// The innermost function of the program's own code.
-    caller: Option<usize>,
-    /// The function of a system library that it called.
-    callee: Option<usize>,
-}
-
-impl BlockingCall {
-    fn of(blocked: &Profile, stack: &ThreadStack) -> Self {
-        let mut callee = None;
-        for frame in blocked.tables.frames(stack.node) {
-            let function = &blocked.tables.functions[frame.function];
-            if function.is_in_kernel() {
-                continue;
-            }
-            if !is_in_system_library(function) {
-                return Self { caller: Some(frame.function), callee };
-            }
-            callee = Some(frame.function);
-        }
-        Self { caller: None, callee }
-    }
-}
-
-fn is_in_system_library(function: &Function) -> bool {
-    SYSTEM_MODULE_PREFIXES.iter().any(|prefix| function.module.starts_with(prefix))
-}
-
-/// Renders the calls in which threads were blocked for longest.
+/// Renders the calls in which threads were blocked for longest, and then the time that has no stack.
 pub fn render_stacks(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
-    let blocked = &window.blocked;
-    if blocked.stacks.is_empty() {
+    let calls = calls::by_call(&window.blocked, window.duration_ns.unwrap_or(0));
+    let (without_stack, calls): (Vec<_>, Vec<_>) = calls.into_iter().partition(CallTime::has_no_stack);
+    let mut rows = vec![layout::row(&["blocked", "times", "in"])];
+    for call in calls.iter().take(max_rows) {
+        let suffix = if call.relevance == Relevance::Idle { " (idle)" } else { "" };
+        rows.push(vec![
+            time(call.amount.weight),
+            count(call.amount.samples),
+            fit_calls(&call.frames, 58 - suffix.len()) + suffix,
+        ]);
+    }
+    let others = calls.get(max_rows..).unwrap_or_default();
+    for (calls, text) in
+        [(others, format!("({} more)", others.len())), (&without_stack, "(no stack was read)".into())]
+    {
+        let blocked_ns = calls.iter().map(|call| call.amount.weight).fold(0, u64::saturating_add);
+        if blocked_ns >= MIN_SHOWN_NS {
+            rows.push(vec![time(blocked_ns), "-".into(), text]);
+        }
+    }
+    if rows.len() == 1 {
+        Vec::new()
+    } else {
+        layout::titled_table(style.bold("Longest blocked"), ">><", rows, style)
+    }
+}
+
+/// Renders where the wall time went. Main threads come first, because their time is what the job takes.
+pub fn render_wall_time(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
+    if window.wall.is_none() {
         return Vec::new();
     }
-    let mut amounts: HashMap<BlockingCall, Amount> = HashMap::new();
-    for (stack, amount) in &blocked.stacks {
-        *amounts.entry(BlockingCall::of(blocked, stack)).or_default() += *amount;
+    let calls = calls::by_call(&window.profile, window.duration_ns.unwrap_or(0));
+    let mut rows = vec![layout::row(&["time", "state", "thread", "in"])];
+    for call in calls.iter().take(max_rows) {
+        let is_ready = call.frames.first().is_some_and(|frame| frame.name == Function::WAITING_FOR_CPU);
+        let state = if is_ready {
+            "ready"
+        } else if call.is_waiting {
+            "blocked"
+        } else {
+            "on CPU"
+        };
+        rows.push(vec![
+            time(call.amount.weight),
+            state.into(),
+            fit(call.thread_name, 10),
+            fit_calls(&call.frames, 48),
+        ]);
     }
-    let mut calls = Vec::from_iter(amounts);
-    calls.sort_by_key(|(call, amount)| (Reverse(amount.weight), *call));
-    let mut rows = vec![layout::row(&["blocked", "times", "in"])];
-    for (call, amount) in calls.into_iter().take(max_rows) {
-        let functions = [call.caller, call.callee].into_iter().flatten();
-        // The system library's function comes last and has a short name, so it is the caller's that gives way.
-        let mut names: Vec<String> = Vec::new();
-        for function in functions.rev() {
-            let width = names.first().map_or(54, |callee| 51_usize.saturating_sub(callee.len()).max(26));
-            names.insert(0, fit_name_and_file(&blocked.tables.functions[function], width));
+    layout::titled_table(
+        layout::top_title("Wall time, main threads first", max_rows, calls.len(), style),
+        "><<<",
+        rows,
+        style,
+    )
+}
+
+/// Returns a line for the heading of a window whose threads were mostly off the CPU.
+pub fn describe_mostly_blocked(window: &Window) -> Option<&'static str> {
+    let duration_ns = window.duration_ns.filter(|duration_ns| *duration_ns >= MIN_SHOWN_NS)?;
+    let ranks = window.ranks.as_ref().map_or(1, |ranks| ranks.each.len().max(1)) as u64;
+    if window.is_per_cpu
+        || window.wall.is_some()
+        || analysis::cpu_ns(&window.counters)? / ranks > duration_ns / 2
+    {
+        return None;
+    }
+    Some(if window.has_off_cpu_time() {
+        "mostly off the CPU; `perftap report --wall` shows all of the time"
+    } else {
+        "mostly blocked or without a CPU; start with --off-cpu to see where"
+    })
+}
+
+/// Fits frames, which are given innermost first, as in `main > read_input > read`. The middle ones give way first.
+fn fit_calls(frames: &[FrameView<'_>], width: usize) -> String {
+    let [innermost, callers @ ..] = frames else { return String::new() };
+    let Some(outermost) = callers.last() else { return fit_frame_within(innermost, width) };
+    let call = fit_frame_within(innermost, 2 * width / 5);
+    let gap = if callers.len() > 1 { " > … > " } else { " > " };
+    let mut names = vec![fit_frame_within(outermost, width - call.width() - gap.width())];
+    for frame in callers.iter().rev().skip(1).filter(|frame| frame.is_named()) {
+        let name = fit_frame_within(frame, width / 2);
+        if names.join(" > ").width() + name.width() + call.width() + " >  > … > ".width() > width {
+            break;
         }
-        rows.push(vec![time(amount.weight), count(amount.samples), fit(&names.join(" > "), 54)]);
+        names.push(name);
     }
-    layout::titled_table(style.bold("Longest blocked"), ">><", rows, style)
+    if names.len() < callers.len() {
+        names.push("…".into());
+    }
+    names.push(call);
+    fit(&names.join(" > "), width)
 }

@@ -1,8 +1,8 @@
 //! The text about a window's ranks: how many took part, how far apart they started, and which differ.
 
 use super::layout::{self, fit};
-use super::names::fit_name_and_file;
-use crate::analysis::{Outlier, Spread, Window};
+use super::names::{fit_name_and_file, fit_symbol};
+use crate::analysis::{Outlier, OutlierMeasure, RankValue, Spread, WaitingCall, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{plural, reading, time};
 
@@ -48,11 +48,18 @@ fn describe_participants(window: &Window) -> String {
 
 /// Returns a text such as ``rank 3 on n2 used 2.0x the median CPU, mostly in `solve` ``.
 fn describe_outlier(window: &Window, outlier: &Outlier) -> String {
-    let Outlier { rank, host, ratio, is_outside_mpi, functions } = outlier;
-    let resource = if *is_outside_mpi { "CPU outside MPI" } else { "CPU" };
+    let Outlier { rank, host, ratio, measure, functions } = outlier;
+    let resource = match measure {
+        OutlierMeasure::Cpu => "CPU",
+        OutlierMeasure::CpuOutsideMpi => "CPU outside MPI",
+        OutlierMeasure::CpuOutsideWaits => "CPU outside waits",
+        OutlierMeasure::OffCpu => return describe_off_cpu_outlier(window, outlier),
+    };
+    let is_of_two = window.ranks.as_ref().is_some_and(|ranks| ranks.each.len() == 2);
+    let baseline = if is_of_two { "the other's" } else { "the median" };
     let usage = if ratio.is_finite() {
         let decimals = if *ratio < 1.0 { 2 } else { 1 };
-        format!("{ratio:.decimals$}x the median {resource}")
+        format!("{ratio:.decimals$}x {baseline} {resource}")
     } else {
         format!("{resource} while most used none")
     };
@@ -69,6 +76,43 @@ fn describe_outlier(window: &Window, outlier: &Outlier) -> String {
         Some(_) => format!(", with more in {}", names.join(", ")),
     };
     format!("rank {rank} on {host} used {usage}{location}")
+}
+
+fn describe_off_cpu_outlier(window: &Window, Outlier { rank, host, functions, .. }: &Outlier) -> String {
+    let reason = match functions.first() {
+        Some(blamed) => format!(
+            "blocked, mostly in `{}`",
+            fit_name_and_file(&window.profile.tables.functions[blamed.function], 50)
+        ),
+        None if window.has_off_cpu_time() => "in the kernel, or off the CPU".into(),
+        None => "in the kernel, or off the CPU; --off-cpu shows where".into(),
+    };
+    format!("rank {rank} on {host} kept the others waiting while it was {reason}")
+}
+
+/// Renders the time in each call of MPI and the like, and the ranks with the least and the most of it.
+pub fn render_waits(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
+    let Some(ranks) = window.ranks.as_ref().filter(|ranks| !ranks.waits.is_empty()) else {
+        return Vec::new();
+    };
+    let mut rows = vec![layout::row(&["", "of CPU", "min", "rank", "max", "rank"])];
+    rows[0].extend(window.has_off_cpu_time().then(|| "blocked".into()));
+    let is_sampled = window.all_samples() > 0;
+    let percent = |share: f64| layout::or_dash(is_sampled.then(|| format!("{:.0}%", 100.0 * share)));
+    let with_rank = |RankValue { value, rank }| {
+        [percent(value as f64 / 1000.0), layout::or_dash(is_sampled.then(|| rank.to_string()))]
+    };
+    for WaitingCall { name, share, min, max, blocked_ns } in ranks.waits.iter().take(max_rows) {
+        let mut row = vec![fit_symbol(name, 30), percent(*share)];
+        row.extend(with_rank(*min).into_iter().chain(with_rank(*max)).chain(blocked_ns.map(time)));
+        rows.push(row);
+    }
+    layout::titled_table(
+        layout::top_title("Waiting in parallel calls", max_rows, ranks.waits.len(), style),
+        "<>>>>>>",
+        rows,
+        style,
+    )
 }
 
 /// Renders the minimum, the median and the maximum of each counter across the ranks.

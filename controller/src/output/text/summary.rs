@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::layout::{self, fit};
 use super::tasks::TaskTable;
-use super::{calls, counters, functions, off_cpu, ranks, regions};
+use super::{calls, counters, dump, functions, off_cpu, ranks, regions};
 use crate::analysis::{self, DerivedMetric, FrameChoice, Window};
 use crate::analysis::{hotness, scripts};
 use crate::support::terminal::Style;
@@ -42,10 +42,13 @@ fn render_summary(window: &Window, max_functions: usize, is_in_depth: bool, styl
     let metrics = window.metrics();
     let mut sections = vec![
         render_heading(window, &metrics, style),
+        render_dump(window, style),
+        off_cpu::render_wall_time(window, max_functions.div_ceil(2), style),
         counters::render_totals(window),
         counters::render_metrics(&metrics),
         counters::render_cpus(window, style),
         ranks::render_spread(window, style),
+        ranks::render_waits(window, max_functions.div_ceil(2), style),
     ];
     let wants_scripts = window.is_python_job || window.frame_choice == Some(FrameChoice::Script);
     if wants_scripts && !scripts::functions(&window.profile).is_empty() {
@@ -57,7 +60,7 @@ fn render_summary(window: &Window, max_functions: usize, is_in_depth: bool, styl
         regions::render(window, MAX_REGIONS.max(max_functions), style),
         render_busiest_tasks(window, style),
         off_cpu::render_threads(window, MAX_OFF_CPU_THREADS, style),
-        off_cpu::render_stacks(window, MAX_BLOCKED_STACKS, style),
+        off_cpu::render_stacks(window, MAX_BLOCKED_STACKS.max(max_functions / 2), style),
         render_warnings(window, style),
     ]);
     layout::join_sections(sections)
@@ -140,6 +143,20 @@ fn render_heading(window: &Window, metrics: &[DerivedMetric], style: Style) -> V
     }
     for headline in ranks::headlines(window) {
         lines.extend(layout::wrap("  ", &headline));
+    }
+    if let Some(hint) = off_cpu::describe_mostly_blocked(window) {
+        lines.extend(layout::wrap("  ", hint));
+    }
+    lines
+}
+
+fn render_dump(window: &Window, style: Style) -> Vec<String> {
+    let Some(dump) = &window.dump else { return Vec::new() };
+    let mut lines =
+        vec![format!("{} (`perftap report --dump` has their stacks)", style.bold("Where the threads were"))];
+    for headline in dump::headlines(dump) {
+        let indent = if headline.starts_with(' ') { "    " } else { "  " };
+        lines.extend(layout::wrap(indent, headline.trim_start()));
     }
     lines
 }

@@ -18,7 +18,7 @@ use rayon::prelude::*;
 use super::debug_sections::DebugSections;
 use super::demangle::{demangle, is_outlined, source_name};
 use super::line_table::{self, DwarfReader};
-use super::types::{InlineStack, InlineStacks};
+use super::types::{CallSite, InlineStack, InlineStacks};
 
 /// A function's name is at most a few references away from its entry, so a longer chain is a cycle.
 const MAX_REFERENCES: usize = 8;
@@ -165,7 +165,15 @@ impl<'a> DebugInfo<'a> {
             if !is_function_with_code(abbreviation) {
                 continue;
             }
-            let ranges = self.dwarf.die_ranges(unit, &unit.entry(offset).ok()?).ok()?;
+            let entry = unit.entry(offset).ok()?;
+            let ranges = self.dwarf.die_ranges(unit, &entry).ok()?;
+            let call_position = || {
+                let AttributeValue::FileIndex(file) = entry.attr_value(gimli::DW_AT_call_file)? else {
+                    return None;
+                };
+                let line = entry.attr_value(gimli::DW_AT_call_line)?.udata_value()?;
+                Some((file, u32::try_from(line).ok().filter(|line| *line > 0)?))
+            };
             let name = std::cell::LazyCell::new(|| {
                 self.function_name(unit, offset, MAX_REFERENCES).filter(|name| !name.is_empty())
             });
@@ -175,7 +183,9 @@ impl<'a> DebugInfo<'a> {
                 if abbreviation.tag() == gimli::DW_TAG_subprogram {
                     stack.is_ambiguous |= !stack.functions.is_empty();
                     stack.functions.clear();
+                    stack.call_sites.clear();
                 }
+                stack.call_sites.push(CallSite { position: call_position(), line: None });
                 stack.functions.push((*name).clone());
             }
         }

@@ -12,7 +12,7 @@ use perftap_common::recording::frame::FileOffset;
 use super::debuginfod::Client;
 use super::dwarf::{self, DwarfFiles, SplitFiles};
 use super::symbol_table::SymbolTable;
-use super::types::{AddressInfo, Detail, InlineStacks, ModuleSymbols, SymbolError};
+use super::types::{AddressInfo, Detail, InlineStack, InlineStacks, ModuleSymbols, SourceLine, SymbolError};
 use super::{go, locate, mini_debug_info};
 
 /// The offsets to look up, each with the detail in which it is known already.
@@ -183,6 +183,7 @@ impl AddressResolver<'_> {
         Some(AddressInfo {
             functions: inlined.chain([name]).collect(),
             line: stack.and_then(|stack| stack.line.clone()),
+            caller_lines: stack.map(caller_lines).unwrap_or_default(),
             shared_with: holders,
             ..AddressInfo::default()
         })
@@ -204,6 +205,15 @@ impl AddressResolver<'_> {
         let module = self.path.file_name().unwrap_or_default().to_string_lossy();
         Some(self.symbol_table.name_of_sizeless(start).unwrap_or_else(|| format!("{module}+{start:#x}")))
     }
+}
+
+/// Returns the lines of the functions that hold inlined calls, innermost first. There are none if a function
+/// without a name is left out, since they would then be given to the wrong ones.
+fn caller_lines(stack: &InlineStack) -> Vec<Option<SourceLine>> {
+    if stack.functions.iter().skip(1).any(Option::is_none) {
+        return Vec::new();
+    }
+    stack.call_sites.iter().skip(1).rev().map(|site| site.line.clone()).collect()
 }
 
 /// Converts a file offset to the virtual address that the linker gave it, which symbols and DWARF use.

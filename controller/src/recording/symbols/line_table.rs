@@ -9,7 +9,7 @@ use super::types::{InlineStacks, SourceLine};
 
 pub type DwarfReader<'a> = EndianSlice<'a, NativeEndian>;
 
-/// Runs the unit's line program once, and sets the line of each stack whose address it covers. If the program
+/// Runs the unit's line program once, and sets the lines of each stack whose address it covers. If the program
 /// is damaged, the lines before the damage are kept.
 pub fn fill_lines(unit: UnitRef<'_, DwarfReader<'_>>, stacks: &mut InlineStacks) {
     let Some(program) = unit.line_program.clone() else { return };
@@ -45,6 +45,12 @@ pub fn fill_lines(unit: UnitRef<'_, DwarfReader<'_>>, stacks: &mut InlineStacks)
             };
         }
         previous_row = if row.end_sequence() { None } else { Some(*row) };
+    }
+    let header = rows.header();
+    for site in stacks.values_mut().flat_map(|stack| &mut stack.call_sites) {
+        let Some((file, number)) = site.position else { continue };
+        let path = paths_by_file.entry(file).or_insert_with(|| source_path(unit, header, header.file(file)?));
+        site.line = path.clone().map(|file| SourceLine { file, number });
     }
 }
 

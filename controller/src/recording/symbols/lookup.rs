@@ -63,8 +63,26 @@ pub fn symbolize_windows(
     debuginfod.finish();
 
     for ((window, symbols), requests) in windows.iter().zip(&mut symbols).zip(&requests) {
-        add_and_store(window, symbols, requests, &outcomes);
+        if add_outcomes(symbols, requests, &outcomes)
+            && let Err(error) = names_file::write(&window.directory, symbols)
+        {
+            log::info!("cannot store names in {}: {error}", window.directory.display());
+        }
     }
+    symbols
+}
+
+/// Returns the symbols of stacks that are in no recording. It downloads and stores nothing.
+pub fn symbolize_stacks(stacks: &MergedStacks) -> WindowSymbols {
+    let mut symbols = WindowSymbols::default();
+    let requests = find_wanted(stacks, &symbols);
+    let progress = ProgressBar::hidden();
+    let debuginfod = Client::new(Downloads::CachedOnly, &progress);
+    let outcomes: Outcomes<'_> = requests
+        .par_iter()
+        .map(|(module, request)| (*module, look_up(module, request, &BTreeSet::new(), &debuginfod)))
+        .collect();
+    add_outcomes(&mut symbols, &requests, &outcomes);
     symbols
 }
 
@@ -124,13 +142,8 @@ fn look_up(
     outcome
 }
 
-/// Adds the outcomes of one window's `requests` to its `symbols`, and writes its names file if that gains any.
-fn add_and_store(
-    window: &RecordedWindow,
-    symbols: &mut WindowSymbols,
-    requests: &LookupRequests<'_>,
-    outcomes: &Outcomes<'_>,
-) {
+/// Adds the outcomes of one window's `requests` to its `symbols`. Returns whether that has gained any.
+fn add_outcomes(symbols: &mut WindowSymbols, requests: &LookupRequests<'_>, outcomes: &Outcomes<'_>) -> bool {
     let mut has_new_symbols = false;
     let mut warnings = Vec::new();
     for (module, request) in requests {
@@ -145,11 +158,9 @@ fn add_and_store(
             Err(_) => {}
         }
     }
-    if has_new_symbols && let Err(error) = names_file::write(&window.directory, symbols) {
-        log::info!("cannot store names in {}: {error}", window.directory.display());
-    }
     warnings.sort();
     symbols.warnings.extend(warnings);
+    has_new_symbols
 }
 
 /// Adds only the addresses in `request`, since `found` also has those of the other windows. Returns whether

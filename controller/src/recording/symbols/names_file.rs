@@ -12,7 +12,7 @@ use perftap_common::recording::directory::host_prefix;
 use serde::{Deserialize, Serialize};
 
 use super::demangle::source_name;
-use super::types::{AddressInfo, Detail, ModuleSymbols, WindowSymbols, add_if_better};
+use super::types::{AddressInfo, Detail, ModuleSymbols, SourceLine, WindowSymbols, add_if_better};
 use crate::recording::container;
 use crate::recording::merge::ModuleKey;
 use crate::support::files;
@@ -28,11 +28,16 @@ const MODULE_FRAME: u8 = 1;
 struct Addition {
     detail: Detail,
     shared_with: Vec<String>,
+    caller_lines: Vec<Option<SourceLine>>,
 }
 
 impl Addition {
     fn of(info: &AddressInfo) -> Self {
-        Self { detail: info.detail, shared_with: info.shared_with.clone() }
+        Self {
+            detail: info.detail,
+            shared_with: info.shared_with.clone(),
+            caller_lines: info.caller_lines.clone(),
+        }
     }
 
     /// Works out the detail of an address that was stored without it.
@@ -42,7 +47,7 @@ impl Addition {
             _ if info.is_named() => Detail::Symbols,
             _ => Detail::Nothing,
         };
-        Self { detail, shared_with: Vec::new() }
+        Self { detail, shared_with: Vec::new(), caller_lines: Vec::new() }
     }
 }
 
@@ -71,11 +76,11 @@ pub fn parse_into(symbols: &mut WindowSymbols, file: &[u8]) {
         let known = symbols.modules.entry(module).or_default();
         let mut additions = additions.into_iter();
         for (offset, mut info) in addresses {
-            let Addition { detail, shared_with } = additions.next().unwrap_or_else(|| {
+            let Addition { detail, shared_with, caller_lines } = additions.next().unwrap_or_else(|| {
                 rename_as_now(&mut info);
                 Addition::infer(&info)
             });
-            add_if_better(known, offset, AddressInfo { detail, shared_with, ..info });
+            add_if_better(known, offset, AddressInfo { detail, shared_with, caller_lines, ..info });
         }
     }
 }

@@ -20,6 +20,9 @@ pub struct AddressInfo {
     pub functions: Vec<String>,
     /// The source line in the innermost function.
     pub line: Option<SourceLine>,
+    /// For each of `functions` after the first, the line at which it calls the one before. This may be shorter.
+    #[serde(skip)]
+    pub caller_lines: Vec<Option<SourceLine>>,
     /// The other functions that have the same machine code as the last of `functions`.
     #[serde(skip)]
     pub shared_with: Vec<String>,
@@ -49,11 +52,22 @@ pub struct InlineStack {
     /// The function that holds the address, and then those that are inlined there, outermost first. An
     /// entry is `None` if the function has no name.
     pub functions: Vec<Option<String>>,
+    /// Where each of `functions` was inlined. Only DWARF gives these.
+    pub call_sites: Vec<CallSite>,
     pub line: Option<SourceLine>,
     /// Whether several functions of one compilation unit claim the address.
     pub is_ambiguous: bool,
     /// Whether the address is in a unit whose `.dwo` file was not found.
     pub lacks_split_unit: bool,
+}
+
+/// The place of a call that has been inlined.
+#[derive(Clone, Default)]
+pub struct CallSite {
+    /// The index of the file in the unit's line table, and the number of the line.
+    pub position: Option<(u64, u32)>,
+    /// The same, once the line table has been read.
+    pub line: Option<SourceLine>,
 }
 
 /// The inline stack at each address that has one.

@@ -19,7 +19,7 @@ use super::message::{
 };
 use crate::load;
 use crate::session::find::{self, SessionSelector};
-use crate::session::status;
+use crate::session::{dump, status};
 use crate::support::console;
 
 /// The agents cancel a prepared window after this many times the verb's timeout, in case the helper has
@@ -120,6 +120,13 @@ impl Helper {
                 let statuses = attach(&attachment)?.iter().map(status::with_agents).collect();
                 return Ok(NodeReply { statuses, ..empty });
             }
+            NodeCommand::Dump(query) => {
+                let dump = match &query.job {
+                    Some(job_id) => dump::of_slurm_job(job_id, query.timeout),
+                    None => dump::of_session(&find_session(&query)?, query.timeout),
+                };
+                return Ok(NodeReply { dump: Some(dump), ..empty });
+            }
             NodeCommand::Open(query) => self.open(&query)?,
             NodeCommand::Refresh => self.client()?.refresh()?,
             NodeCommand::Prepare(preparation) => self.prepare(&preparation)?,
@@ -153,15 +160,7 @@ impl Helper {
     }
 
     fn open(&mut self, query: &SessionQuery) -> Result<()> {
-        let selector = SessionSelector {
-            name: query.session.as_deref().map(str::parse).transpose()?,
-            segment: query.segment.as_deref().map(str::parse).transpose()?,
-        };
-        let found = selector.find(Duration::ZERO).ok().or_else(|| find_session_of_job(query.job.as_ref()?));
-        let session = match found {
-            Some(session) => session,
-            None => selector.find(query.find_timeout)?,
-        };
+        let session = find_session(query)?;
         let keep_notice = |notice: &str| NOTICES.with_borrow_mut(|notices| notices.push(notice.into()));
         self.command_id = query.command_id;
         self.client = Some(Client::new(session, query.timeout).with_notice_handler(keep_notice));
@@ -212,6 +211,18 @@ impl Helper {
             client.abandon(&started, "another node could not take part")?;
         }
         Ok(())
+    }
+}
+
+fn find_session(query: &SessionQuery) -> Result<Session> {
+    let selector = SessionSelector {
+        name: query.session.as_deref().map(str::parse).transpose()?,
+        segment: query.segment.as_deref().map(str::parse).transpose()?,
+    };
+    let found = selector.find(Duration::ZERO).ok().or_else(|| find_session_of_job(query.job.as_ref()?));
+    match found {
+        Some(session) => Ok(session),
+        None => selector.find(query.find_timeout),
     }
 }
 

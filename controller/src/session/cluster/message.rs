@@ -11,6 +11,7 @@ use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::ClockOffset;
 use serde::{Deserialize, Serialize};
 
+use crate::analysis::Dump;
 use crate::output::status::SessionStatus;
 use crate::session::options::{MeasureOptions, ScheduleOptions};
 use crate::support::failure::ExitStatus;
@@ -67,6 +68,8 @@ pub enum NodeCommand {
     /// Stores the symbols for the node's files of these windows, since only it may have the binaries.
     #[serde(rename = "Name")]
     StoreSymbols(Vec<WindowNumber>),
+    /// Dumps the processes of the query's Slurm job if it has one, and otherwise those of its session.
+    Dump(SessionQuery),
 }
 
 /// How a helper finds the session on its node.
@@ -146,6 +149,8 @@ pub struct NodeReply {
     /// What has gone wrong with some of the node's agents, while the others carried the command out.
     #[serde(rename = "trouble")]
     pub fault: Option<NodeError>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dump: Option<Dump>,
 }
 
 /// An error on one node.

@@ -7,6 +7,7 @@
 mod attach;
 mod clocks;
 mod connection;
+mod dump;
 pub mod fragments;
 pub mod helper;
 mod hosts;
@@ -19,6 +20,7 @@ mod watch;
 
 pub use attach::attach;
 pub use connection::{NodeList, Nodes, broadcast_once};
+pub use dump::dump;
 pub use hosts::HostList;
 pub use session::ClusterSession;
 pub use watch::ClusterWatch;

@@ -6,6 +6,7 @@ use perftap_common::process::{self, Pid, Tid};
 
 use super::binary::Interpreter;
 use super::code::{Code, CodeCache};
+use super::gil::{self, Gil};
 use super::layout::Layout;
 use super::memory::{ExpectedBlock, Memory};
 use super::objects::{UNTAGGED, read_text_attribute};
@@ -47,6 +48,8 @@ pub struct PythonStack {
     pub is_too_deep: bool,
     /// The name of the thread's `threading.Thread`.
     pub thread_name: Option<Arc<str>>,
+    /// The address of the thread's `PyThreadState`.
+    pub state: Option<u64>,
 }
 
 #[derive(Default)]
@@ -67,16 +70,23 @@ pub struct FrameReader {
     memory: Memory,
     codes: CodeCache,
     threads: QuickMap<Tid, KnownThread>,
+    /// The states that the last search has passed. Without them, reading every thread would take quadratic time.
+    passed_states: QuickMap<u32, u64>,
 }
 
 impl FrameReader {
     pub fn new(kernel: &'static dyn Kernel) -> Self {
-        Self { memory: Memory::new(kernel), codes: CodeCache::default(), threads: QuickMap::default() }
+        Self {
+            memory: Memory::new(kernel),
+            codes: CodeCache::default(),
+            threads: QuickMap::default(),
+            passed_states: QuickMap::default(),
+        }
     }
 
     /// Returns `None` if the frames cannot be read, or do not form a chain.
     pub fn read(&mut self, task: Task, interpreter: &Interpreter) -> Option<PythonStack> {
-        let Self { memory, codes, threads } = self;
+        let Self { memory, codes, threads, passed_states } = self;
         if threads.len() >= MAX_THREADS {
             threads.clear();
         }
@@ -88,10 +98,18 @@ impl FrameReader {
             return None;
         }
         memory.begin(task.pid, &thread.expected);
-        let mut walk = Walk { memory, codes, pid: task.pid, interpreter, outermost: 0 };
+        let mut walk = Walk { memory, codes, passed_states, pid: task.pid, interpreter, outermost: 0 };
         let stack = walk.read_thread(thread, task.tid == task.pid.main_thread());
         thread.is_refused = memory.is_refused;
         stack
+    }
+
+    /// Ends the read of `task`, and returns its process's GIL.
+    pub fn finish_with_gil(&mut self, task: Task, interpreter: &Interpreter) -> Option<Gil> {
+        let thread = self.threads.get_mut(&task.tid).filter(|thread| !thread.is_refused)?;
+        let gil = gil::read(&mut self.memory, interpreter);
+        self.memory.end(&mut thread.expected);
+        gil
     }
 
     /// Ends the read of `task`. Returns whether its process has `bytes` at `address`, if that can be read.
@@ -116,6 +134,7 @@ fn tid_in_own_namespace(kernel: &dyn Kernel, Task { pid, tid }: Task) -> Option<
 struct Walk<'a> {
     memory: &'a mut Memory,
     codes: &'a mut CodeCache,
+    passed_states: &'a mut QuickMap<u32, u64>,
     pid: Pid,
     interpreter: &'a Interpreter,
     /// The address of the last frame that has been read.
@@ -125,13 +144,14 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn read_thread(&mut self, thread: &mut KnownThread, is_main: bool) -> Option<PythonStack> {
         let (layout, tid) = (&self.interpreter.layout, thread.own_tid);
+        thread.state = thread.state.or_else(|| self.passed_states.remove(&tid));
         let mut innermost = thread.state.and_then(|state| innermost_frame(self.memory, layout, state, tid));
         if innermost.is_none() {
             if thread.searches_to_skip > 0 {
                 thread.searches_to_skip -= 1;
                 return Some(PythonStack::default());
             }
-            match find_state(self.memory, self.interpreter, tid) {
+            match find_state(self.memory, self.interpreter, tid, self.passed_states) {
                 Search::Found(state) => {
                     (thread.state, thread.walks) = (Some(state), 0);
                     innermost = innermost_frame(self.memory, layout, state, tid);
@@ -149,6 +169,7 @@ impl Walk<'_> {
         }
         thread.walks = thread.walks.wrapping_add(1);
         stack.thread_name.clone_from(&thread.name);
+        stack.state = thread.state;
         Some(stack)
     }
 

@@ -17,6 +17,17 @@ pub struct Layout {
     pub states: StateLayout,
     pub frame: FrameLayout,
     pub code: CodeLayout,
+    /// A free-threaded build has none.
+    pub gil: Option<GilPlace>,
+}
+
+/// Where the `_gil_runtime_state` is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GilPlace {
+    /// It is at this offset in `_PyRuntime`.
+    InRuntime(u64),
+    /// Each `PyInterpreterState` has a pointer to one at this offset.
+    BehindInterpreter(u64),
 }
 
 /// The lists of `PyInterpreterState` and `PyThreadState`.
@@ -81,7 +92,15 @@ impl Layout {
         };
         let header = if is_free_threaded { 32 } else { 16 };
         let has_tlbc = is_free_threaded && minor >= 14;
+        let gil = match minor {
+            ..=10 => GilPlace::InRuntime(352),
+            11 => GilPlace::InRuntime(360),
+            12 => GilPlace::BehindInterpreter(384),
+            13 => GilPlace::BehindInterpreter(debug_offsets?[14]),
+            _ => GilPlace::BehindInterpreter(debug_offsets?[15]),
+        };
         Some(Self {
+            gil: (!is_free_threaded).then_some(gil),
             minor,
             is_free_threaded,
             header,

@@ -3,6 +3,7 @@
 use super::binary::Interpreter;
 use super::layout::Layout;
 use super::memory::Memory;
+use crate::runtime::QuickMap;
 
 /// A search ends after this many states, since a list that is being changed may form a cycle.
 const MAX_STATES: u32 = 2048;
@@ -46,10 +47,16 @@ pub enum Search {
 }
 
 /// Searches the states of all interpreters. The newest interpreter comes first, which is the one that runs if
-/// the thread has frames in several.
-pub fn find_state(memory: &mut Memory, interpreter: &Interpreter, tid: u32) -> Search {
+/// the thread has frames in several. `passed` gets the states of the other threads on the way, by their likely ids.
+pub fn find_state(
+    memory: &mut Memory,
+    interpreter: &Interpreter,
+    tid: u32,
+    passed: &mut QuickMap<u32, u64>,
+) -> Search {
     let mut states = 0;
-    match visit_states(memory, interpreter, tid, &mut states) {
+    passed.clear();
+    match visit_states(memory, interpreter, tid, &mut states, passed) {
         Some(Some(state)) => Search::Found(state),
         outcome => Search::Absent { states, is_certain: outcome.is_some() },
     }
@@ -61,6 +68,7 @@ fn visit_states(
     interpreter: &Interpreter,
     tid: u32,
     visited: &mut u32,
+    passed: &mut QuickMap<u32, u64>,
 ) -> Option<Option<u64>> {
     let (layout, states) = (&interpreter.layout, &interpreter.layout.states);
     let mut interpreter_state = memory.word(interpreter.runtime, states.interpreters_head)?;
@@ -69,6 +77,15 @@ fn visit_states(
         while state != 0 && *visited < MAX_STATES {
             if innermost_frame(memory, layout, state, tid).is_some() {
                 return Some(Some(state));
+            }
+            let likely_tid = match states.native_thread_id {
+                Some(offset) => memory.u32(state, offset),
+                None => memory
+                    .word(state, states.thread_id)
+                    .and_then(|pthread| memory.u32(pthread, TID_OFFSETS[0])),
+            };
+            if let Some(other) = likely_tid.filter(|other| !passed.contains_key(other)) {
+                passed.insert(other, state);
             }
             state = memory.word(state, states.thread_next)?;
             *visited += 1;

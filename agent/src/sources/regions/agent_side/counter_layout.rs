@@ -8,7 +8,6 @@ use std::os::fd::AsRawFd;
 
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
-use perftap_common::metric::OFF_CPU;
 use perftap_common::process::Tid;
 use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Reading};
 
@@ -55,7 +54,7 @@ pub struct CounterLayout {
 
 impl CounterLayout {
     pub fn new(kernel: &'static dyn Kernel, plan: &Plan, expendable: Vec<ExpendableCounter>) -> Self {
-        let is_event = |planned: &&PlannedCounter| !OFF_CPU.contains(&planned.counter.name.as_str());
+        let is_event = |planned: &&PlannedCounter| !planned.is_off_cpu_time();
         let counters = plan.counters.iter().take_while(is_event).cloned().collect();
         Self {
             kernel,

@@ -1,23 +1,32 @@
-//! The region server: the agent's thread that gives buffers and counters to the job's threads.
+//! The region server: the agent's thread that gives buffers and counters to the job's threads. It also dumps
+//! the job for a controller that Yama keeps from reading it.
 //!
 //! It starts only once some thread of the session has asked for it on the board. Until then, which in
 //! most jobs is for ever, regions cost the agent no thread, no socket and no system call.
 
+use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::PollTimeout;
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::MutexGuard;
 use perftap_common::control::Slot;
 use perftap_common::process::{Pid, ProcessId, Stat, Tid};
+use perftap_common::recording::codec;
+use perftap_common::recording::frame::Frame;
 use perftap_common::settings::Launch;
 
 use super::registry::SharedRegistry;
 use crate::proc::coverage;
+use crate::proc::tasks::threads_of;
+use crate::proc::tree::ListedProcess;
 use crate::runtime::mailbox::MAILBOX;
 use crate::runtime::poller::{Polled, Poller};
+use crate::sources::dump::{self, DumpPolicy};
 use crate::sources::regions::shared::protocol::{self, Message, REPLY_TIMEOUT, ThreadRequest};
 
 /// How often the control thread is woken while a thread waits for it to act on the entry trigger.
@@ -30,12 +39,18 @@ pub struct RegionServer {
 
 impl RegionServer {
     /// Starts to serve the process of `slot`, and the processes below it.
-    pub fn start(slot: &Slot, launch: Option<Launch>, registry: &SharedRegistry) -> std::io::Result<Self> {
+    pub fn start(
+        slot: &Slot,
+        launch: Option<Launch>,
+        registry: &SharedRegistry,
+        dump_policy: DumpPolicy,
+    ) -> std::io::Result<Self> {
         let handler = RequestHandler {
             socket: protocol::bind(&protocol::server_address(slot)?)?,
             root: slot.process,
             launch,
             registry: Arc::clone(registry),
+            dump_policy,
         };
         let descriptors = vec![handler.socket.as_raw_fd()];
         let serve = move |_: &mut Polled<'_>| {
@@ -63,6 +78,7 @@ struct RequestHandler {
     root: ProcessId,
     launch: Option<Launch>,
     registry: SharedRegistry,
+    dump_policy: DumpPolicy,
 }
 
 impl RequestHandler {
@@ -104,11 +120,30 @@ impl RequestHandler {
                 }
                 reply(&[], &[]);
             }
+            Some(ThreadRequest::Dump(pid)) => {
+                match self.covered_process(message.sender.uid(), pid).and_then(|_| self.write_dump(pid)) {
+                    Some(file) => reply(&[], &[file.as_raw_fd()]),
+                    None => reply(&[], &[]),
+                }
+            }
             None => reply(&[], &[]),
         }
     }
 
-    /// Returns the sender's process, if it runs as the agent's user and the agent covers it.
+    fn write_dump(&self, pid: Pid) -> Option<File> {
+        let settings = self.dump_policy.settings();
+        let process = ListedProcess {
+            stat: Stat::read(pid).filter(|_| settings.may_read)?,
+            threads: threads_of(settings.kernel, pid),
+        };
+        let mut bytes = codec::header();
+        Frame::Dump(Box::new(dump::take(&[process], settings))).append_to(&mut bytes);
+        let file = File::from(memfd_create(c"perftap-dump", MFdFlags::MFD_CLOEXEC).ok()?);
+        file.write_all_at(&bytes, 0).ok()?;
+        Some(file)
+    }
+
+    /// Returns the process `pid`, if the agent covers it and the sender runs as the agent's user.
     fn covered_process(&self, uid: u32, pid: Pid) -> Option<ProcessId> {
         if uid != nix::unistd::geteuid().as_raw() {
             return None;

@@ -15,6 +15,7 @@ use nix::sys::socket::{
     UnixCredentials, sockopt,
 };
 use perftap_common::control::Slot;
+use perftap_common::process::Pid;
 
 /// The longest that a thread waits for an agent that does not answer.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
@@ -46,6 +47,9 @@ pub enum ThreadRequest {
     /// Asks for the members of the group that can be read in user space. The reply is the event id of
     /// that group, together with its members.
     BorrowMembers(BufferId),
+    /// Asks for a dump of a process. A controller sends this if only the agent may read that process. The reply
+    /// carries a file with one recording frame.
+    Dump(Pid),
 }
 
 impl ThreadRequest {
@@ -53,6 +57,7 @@ impl ThreadRequest {
     const JOIN_WINDOW: u64 = 2;
     const REPORT_ENTRY: u64 = 3;
     const BORROW_MEMBERS: u64 = 4;
+    const DUMP: u64 = 5;
 
     fn encode(self) -> Vec<u64> {
         match self {
@@ -60,6 +65,7 @@ impl ThreadRequest {
             Self::JoinWindow(buffer) => vec![Self::JOIN_WINDOW, buffer.0],
             Self::ReportEntry { buffer, name_hash } => vec![Self::REPORT_ENTRY, buffer.0, name_hash],
             Self::BorrowMembers(buffer) => vec![Self::BORROW_MEMBERS, buffer.0],
+            Self::Dump(pid) => vec![Self::DUMP, pid.0.into()],
         }
     }
 
@@ -71,6 +77,7 @@ impl ThreadRequest {
                 Some(Self::ReportEntry { buffer: BufferId(id), name_hash })
             }
             [Self::BORROW_MEMBERS, id] => Some(Self::BorrowMembers(BufferId(id))),
+            [Self::DUMP, pid] => Some(Self::Dump(Pid(pid.try_into().ok()?))),
             _ => None,
         }
     }

@@ -1,4 +1,4 @@
-//! Finds the processes of a Slurm job on this node that should get an agent each.
+//! Finds the processes of a Slurm job on this node, for its agents or for a dump.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,0 +1,90 @@
+//! Reads the stacks of the blocked threads at random moments, which needs no privilege.
+
+use std::time::Duration;
+
+use perftap_common::clock;
+
+use super::accounting::OffCpuAccounts;
+use super::waits::{Evidence, ROUND_INTERVAL_NS, WaitStack};
+use crate::proc::system_call::Unread;
+use crate::sources::blocked::BlockedReader;
+use crate::sources::context::Context;
+
+/// The rings are not drained meanwhile, so long waits are read for only this long at a time.
+const LONG_WAITS_BUDGET_NS: u64 = 8_000_000;
+/// Short waits never stop coming, so this bounds the agent's share of a CPU.
+const SHORT_WAITS_BUDGET_NS: u64 = 1_000_000;
+
+pub struct Rounds {
+    pub reader: BlockedReader,
+    next_round_ns: u64,
+    /// The state of a generator of random numbers.
+    random: u64,
+}
+
+impl Rounds {
+    pub fn new(reader: BlockedReader) -> Self {
+        Self { reader, next_round_ns: 0, random: clock::monotonic_ns() | 1 }
+    }
+
+    /// Reads the stacks that are due, just after a pass over the rings. Returns the delay until the next call.
+    pub fn poll(&mut self, accounts: &mut OffCpuAccounts, context: &mut Context) -> Duration {
+        let now_ns = context.drained_until_ns;
+        let is_round = now_ns >= self.next_round_ns;
+        let (mut long, mut short) = (Vec::new(), Vec::new());
+        for (task, waits) in accounts.waits() {
+            if is_round {
+                waits.meet_round();
+            }
+            // A wait that is older than the measurement may be about to end, and cannot count as a short one.
+            match waits.unread_since_ns() {
+                Some(since_ns) if since_ns <= context.start_ns || since_ns + ROUND_INTERVAL_NS < now_ns => {
+                    long.push((task, waits))
+                }
+                Some(_) if is_round => short.push((task, waits)),
+                _ => {}
+            }
+        }
+        if is_round {
+            // Rounds must not fall in step with a loop of the job, and no thread may always come last.
+            self.next_round_ns = now_ns + ROUND_INTERVAL_NS / 2 + self.next_random() % ROUND_INTERVAL_NS;
+            let first = self.next_random() as usize % short.len().max(1);
+            short.rotate_left(first);
+        }
+        if (!long.is_empty() || !short.is_empty()) && context.events.has_new_filter() {
+            self.reader.may_read = false;
+        }
+        let Some(stacks) = &mut context.stacks else { return Duration::MAX };
+        let mut is_behind = false;
+        for (threads, budget_ns) in [(short, SHORT_WAITS_BUDGET_NS), (long, LONG_WAITS_BUDGET_NS)] {
+            let deadline_ns = clock::monotonic_ns() + budget_ns;
+            is_behind = false;
+            for (task, waits) in threads {
+                is_behind = clock::monotonic_ns() > deadline_ns;
+                if is_behind {
+                    break;
+                }
+                waits.set_evidence(match self.reader.read(task, stacks) {
+                    Ok(blocked) => {
+                        let stack = WaitStack { stack: blocked.stack, is_for_gil: blocked.waits_for_gil };
+                        Evidence::Read { stack, read_ns: blocked.read_ns }
+                    }
+                    Err(Unread::Running) => Evidence::Woken { read_ns: clock::monotonic_ns() },
+                    Err(Unread::Refused | Unread::Ended) => Evidence::Unreadable,
+                });
+            }
+        }
+        // The poller's timeout is in whole milliseconds, and is rounded down.
+        let delay = Duration::from_nanos(self.next_round_ns.saturating_sub(clock::monotonic_ns()))
+            + Duration::from_millis(1);
+        if is_behind { Duration::from_millis(1) } else { delay }
+    }
+
+    /// This is Marsaglia's xorshift.
+    fn next_random(&mut self) -> u64 {
+        self.random ^= self.random << 13;
+        self.random ^= self.random >> 7;
+        self.random ^= self.random << 17;
+        self.random
+    }
+}

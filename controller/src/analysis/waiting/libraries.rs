@@ -1,0 +1,100 @@
+//! Recognises the frames of system libraries, language runtimes and the libraries that parallel jobs wait in.
+
+use perftap_common::python::is_interpreter_name;
+
+use crate::analysis::model::FrameView;
+
+const SYSTEM_MODULES: [&str; 10] = [
+    "libc.",
+    "libc-",
+    "libc++",
+    "libpthread",
+    "libstdc++",
+    "libgcc_s",
+    "librt.",
+    "ld-",
+    "[vdso]",
+    "[kernel]",
+];
+
+/// The standard libraries of C++, Rust and Go, and libuv, are often linked into the program.
+const SYSTEM_NAMES: [&str; 10] = [
+    "std::",
+    "<std::",
+    "core::",
+    "<core::",
+    "__gthread",
+    "runtime.",
+    "syscall.",
+    "internal/",
+    "uv_",
+    "[waiting for",
+];
+
+const OPENMP_MODULES: [&str; 4] = ["libgomp", "libomp", "libiomp", "libnvomp"];
+
+/// A library in which a rank waits for others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ParallelLibrary {
+    Mpi,
+    /// Gloo, NCCL, RCCL, or PyTorch's layer above them.
+    Collectives,
+    /// The job's own parallel regions are called from here, so only this library's own code is a wait.
+    OpenMp,
+}
+
+pub fn is_system(frame: &FrameView<'_>) -> bool {
+    !frame.is_python
+        && (has_prefix(frame.module, &SYSTEM_MODULES)
+            || has_prefix(frame.name, &SYSTEM_NAMES)
+            || frame.name == "_start"
+            || frame.file.is_some_and(|file| has_prefix(file, &["/usr/include/", "/rustc/"])))
+}
+
+/// Whether the frame is native code that only runs Python's frames, or binds a function to Python.
+pub fn is_interpreter(frame: &FrameView<'_>) -> bool {
+    !frame.is_python && (is_interpreter_name(frame.module.as_bytes()) || frame.name.contains("pybind11::"))
+}
+
+pub fn is_in_python_standard_library(frame: &FrameView<'_>) -> bool {
+    let is_standard = |file: &str| {
+        file.starts_with("<frozen ") || file.contains("/lib/python3") || file.contains("/lib64/python3")
+    };
+    frame.is_python && frame.file.is_some_and(is_standard) && !is_in_python_package(frame)
+}
+
+fn is_in_python_package(frame: &FrameView<'_>) -> bool {
+    frame.file.is_some_and(|file| file.contains("/site-packages/") || file.contains("/dist-packages/"))
+}
+
+pub fn is_users_python(frame: &FrameView<'_>) -> bool {
+    frame.is_python && !is_in_python_standard_library(frame) && !is_in_python_package(frame)
+}
+
+pub fn parallel_library(frame: &FrameView<'_>) -> Option<ParallelLibrary> {
+    if frame.is_python {
+        let is_collective = frame.file?.ends_with("torch/distributed/distributed_c10d.py");
+        return is_collective.then_some(ParallelLibrary::Collectives);
+    }
+    let is_torch_wait = frame.name.starts_with("c10d::") && frame.bare_name().ends_with("::wait");
+    if frame.module.starts_with("libmpi") || mpi_call(frame).is_some() {
+        Some(ParallelLibrary::Mpi)
+    } else if is_torch_wait
+        || frame.name.starts_with("gloo::")
+        || has_prefix(frame.module, &["libnccl", "librccl", "libgloo"])
+    {
+        Some(ParallelLibrary::Collectives)
+    } else {
+        has_prefix(frame.module, &OPENMP_MODULES).then_some(ParallelLibrary::OpenMp)
+    }
+}
+
+/// Returns the standard's name for a frame of MPI's C interface.
+pub fn mpi_call<'a>(frame: &FrameView<'a>) -> Option<&'a str> {
+    Some(frame.name.strip_prefix('P').unwrap_or(frame.name))
+        .filter(|name| name.starts_with("MPI_") && !frame.is_python)
+}
+
+fn has_prefix(text: &str, prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| text.starts_with(prefix))
+}
