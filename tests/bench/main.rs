@@ -8,8 +8,10 @@ mod perf;
 mod python;
 mod regions;
 mod scale;
+mod synthetic;
 mod threads;
 mod versus;
+mod waiting;
 
 /// Each benchmark's group, name and function.
 const BENCHMARKS: &[(&str, &str, fn())] = &[
@@ -31,6 +33,8 @@ const BENCHMARKS: &[(&str, &str, fn())] = &[
     ("python", "frames", python::accuracy),
     ("python", "pytorch", python::pytorch),
     ("python", "py-spy", python::slowdown),
+    ("waiting", "dump", waiting::dump),
+    ("waiting", "off-cpu", waiting::off_cpu),
     ("scale", "skew", scale::skew),
     ("scale", "nodes", scale::nodes),
     ("scale", "agents", scale::agents),

@@ -1,16 +1,11 @@
 //! Measures perftap with many nodes, many agents and large recordings.
 
-use std::path::Path;
 use std::time::Duration;
 
-use perftap_common::process::{Pid, ProcessId, Tid};
-use perftap_common::rank::Rank;
-use perftap_common::recording::frame::*;
-use perftap_common::recording::{WindowNumber, codec, directory};
-use perftap_common::spec::Rate;
 use perftap_tests::*;
 
 use crate::figures::{milliseconds, spread};
+use crate::synthetic::synthesize;
 
 pub fn skew() {
     let Some(cluster) = Cluster::new() else { return };
@@ -64,87 +59,11 @@ pub fn agents() {
     }
 }
 
-/// Writes one rank's window file. Its samples fall on 4,096 stacks of 32 frames, the lower the number the more often.
-fn synthesize(output: &Path, rank: u32, ranks: u32, samples: u64) {
-    const STACKS: u32 = 4096;
-    let (pid, host) = (Pid(1000 + rank % 64), format!("n{}", rank / 64));
-    let process = ProcessId { pid, started: 1 };
-    let begin = Begin {
-        session: "synthetic".into(),
-        window: WindowNumber(1),
-        label: None,
-        host: host.clone(),
-        process,
-        writer: process,
-        rank: Some(rank),
-        start_unix_ns: 1,
-        joined_late: false,
-        counters: vec![Counter {
-            name: "task-clock".into(),
-            unit: Unit::Nanoseconds,
-            source: Ok(Source::Perf),
-        }],
-        sampling: Some(Sampling {
-            event: "cpu-clock".into(),
-            rate: Rate::Hertz(999),
-            source: Ok(Source::Perf),
-        }),
-        metrics: Vec::new(),
-        is_per_cpu: false,
-        start_span_ns: 0,
-    };
-    // All stacks share 20 outer frames, and the inner ones form a binary tree.
-    let trunk = (0..20).map(|depth| StackNode { caller_distance: depth.min(1), location: depth });
-    let tree = (1..2 * STACKS).map(|n| StackNode { caller_distance: n - n / 2, location: 20 + n % 2000 });
-    let tables = Profile {
-        threads: vec![ThreadEntry { pid, tid: Tid(pid.0), name: "solver".into() }],
-        locations: (0..2020).map(|n| Location::Jit(format!("function_{n}"))).collect(),
-        nodes: trunk.chain(tree).collect(),
-        ..Profile::default()
-    };
-    let mut file = codec::header();
-    let heading = [
-        Frame::Begin(Box::new(begin)),
-        Frame::Ranks(vec![(pid, Rank { number: rank, of: Some(ranks) })]),
-        Frame::Profile(tables),
-    ];
-    for frame in &heading {
-        frame.append_to(&mut file);
-    }
-    let mut random = u64::from(rank);
-    for flush in 1..=samples / 200 {
-        let sample = |_| {
-            random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            let stack = ((random >> 52) * (random >> 40 & 0xfff)) as u32 / STACKS;
-            Sample {
-                after_us: 1000,
-                thread: 0,
-                cpu: rank % 64,
-                node: 19 + STACKS + stack,
-                whole: true,
-                weight: 0,
-            }
-        };
-        Frame::Profile(Profile { samples: (0..200).map(sample).collect(), ..Profile::default() })
-            .append_to(&mut file);
-        let rows = vec![Row {
-            scope: Scope::Thread(pid, Tid(pid.0)),
-            counter: 0,
-            reading: Reading::exact(flush * 200_000_000),
-        }];
-        Frame::Counts(Counts { elapsed_ns: flush * 200_000_000, rows, ..Counts::default() })
-            .append_to(&mut file);
-    }
-    Frame::End(Ending::Stopped).append_to(&mut file);
-    let (path, _) = directory::create_window_file(output, WindowNumber(1), &host, pid).unwrap();
-    std::fs::write(path, file).unwrap();
-}
-
 /// Prints the time and the peak memory of `perftap report`.
 fn time_report(ranks: u32, samples: u64) {
     let lab = Lab::of(nix::unistd::geteuid().as_raw());
     for rank in 0..ranks {
-        synthesize(&lab.output(), rank, ranks, samples);
+        synthesize(&lab.output(), rank, ranks, samples, false);
     }
     let peak = "import resource, subprocess; subprocess.run([\"perftap\", \"report\"], stdout=subprocess.DEVNULL, check=True); \
                 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)";
@@ -161,7 +80,7 @@ pub fn merging() {
 
 pub fn page() {
     let lab = Lab::of(nix::unistd::geteuid().as_raw());
-    synthesize(&lab.output(), 0, 1, 1_000_000);
+    synthesize(&lab.output(), 0, 1, 1_000_000, false);
     let writing = milliseconds(|| drop(lab.sh("exec perftap report --html page.html"))) / 1e3;
     let open = format!("{}/numpy/bin/python3 {} open page.html", tools().display(), staged("browse.py"));
     let seconds = (0..5).map(|_| lab.sh(&open).out.trim().parse::<f64>().unwrap());

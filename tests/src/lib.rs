@@ -8,6 +8,7 @@
 mod cgroup;
 mod cluster;
 mod deadline;
+mod dump;
 mod footprint;
 mod guest;
 mod job;
@@ -23,6 +24,7 @@ mod window;
 pub use cgroup::{CgroupLab, Hierarchy};
 pub use cluster::{Cluster, simulate_nodes, solver};
 pub use deadline::{BUILD_TIMEOUT, COMMAND_TIMEOUT, CONDITION_TIMEOUT, Ran, until, wait_until, within};
+pub use dump::{Dump, place_of, stalls, wait_until_blocked};
 pub use footprint::Footprint;
 pub use guest::{Guest, GuestError, set_sysctl};
 pub use job::{Job, is_running, signal};

@@ -1,6 +1,7 @@
 //! Real programs under steady load, for the tests and the benchmarks.
 
 use std::net::TcpListener;
+use std::path::PathBuf;
 
 use crate::{Job, Lab, have, have_program, staged, wait_until};
 
@@ -78,6 +79,14 @@ pub fn numpy(lab: &Lab) -> Option<Running> {
     ));
     job.expect("ready");
     Some(vec![job])
+}
+
+/// The directory of PostgreSQL's programs; `None`, with the test skipped, if there is none.
+pub fn postgres_directory() -> Option<PathBuf> {
+    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let programs = versions.map(|version| version.path().join("bin")).find(|bin| bin.join("initdb").exists());
+    have(programs.is_some(), "PostgreSQL");
+    programs
 }
 
 /// A loopback port that was free a moment ago.

@@ -183,12 +183,8 @@ fn exit_holds_for_the_commands_of_a_survivor() {
 /// Each backend of PostgreSQL calls `setsid`, and `pg_ctl` leaves the server behind.
 #[test]
 fn postgres_has_no_thread_of_ours_and_none_of_our_work() {
-    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-    let programs = versions.map(|version| version.path().join("bin")).find(|bin| bin.join("initdb").exists());
-    if !have(programs.is_some(), "PostgreSQL") {
-        return;
-    }
-    let (lab, programs) = (Lab::new(), programs.unwrap());
+    let Some(programs) = programs::postgres_directory() else { return };
+    let lab = Lab::new();
     let with_path =
         |line: &str| format!("export PATH={}:$PATH PGHOST=$PWD PGDATA=data; {line}", programs.display());
     lab.sh(&with_path("initdb --no-sync -A trust > /dev/null; echo 'select 1' > query"));

@@ -54,3 +54,4 @@ mod true_reports;
 mod unwinding;
 mod upgrades;
 mod views;
+mod waiting;
