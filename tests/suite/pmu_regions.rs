@@ -259,7 +259,7 @@ fn install_python_package(lab: &Lab) {
     }
     install!("__init__" "_command" "_counters" "_decorating" "_errors" "_frames" "_inside" "_library");
     install!("_recording" "_regions" "_session" "instruction_counter");
-    install!("_block" "_compiling" "_source" "_stacks");
+    install!("_block" "_compiling" "_dump" "_source" "_stacks");
 }
 
 #[test]

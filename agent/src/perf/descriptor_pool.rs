@@ -193,13 +193,6 @@ impl DescriptorPool {
         });
     }
 
-    pub fn disable_blocked_stack_samplers(&self) {
-        self.run_on_every_table(|table| {
-            table.set_writers_enabled(&[RingKind::BlockedStacks], false);
-            TableReply::default()
-        });
-    }
-
     /// Changes the period of a sampling event. Returns false if `id` is not in the pool, which is the
     /// case for an inherited copy.
     pub fn set_period(&mut self, id: u64, period: u64) -> bool {
@@ -399,14 +392,10 @@ impl EventTable {
     }
 
     fn set_samplers_enabled(&self, is_enabled: bool) {
-        self.set_writers_enabled(&[RingKind::Samples, RingKind::BlockedStacks], is_enabled);
-    }
-
-    fn set_writers_enabled(&self, kinds: &[RingKind], is_enabled: bool) {
         // There are two rounds, because a thread that is created during the first can inherit the old state.
         for _ in 0..2 {
             for (role, event) in &self.events {
-                if matches!(role, EventRole::RingWriter(kind) if kinds.contains(kind)) {
+                if matches!(role, EventRole::RingWriter(RingKind::Samples | RingKind::BlockedStacks)) {
                     let event = event.as_fd();
                     let _ = if is_enabled { self.kernel.enable(event) } else { self.kernel.disable(event) };
                 }

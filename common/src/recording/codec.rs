@@ -73,6 +73,10 @@ impl<'a> Frames<'a> {
             other => Err(HeaderError::Version(other)),
         }
     }
+
+    pub fn version(&self) -> u32 {
+        le_u32(self.file, MAGIC.len()).expect("`of` has read it")
+    }
 }
 
 impl<'a> Iterator for Frames<'a> {

@@ -29,6 +29,8 @@ pub enum WindowFileError {
 /// The contents of a window file, which is one agent's share of a window, up to its first flaw.
 #[derive(Debug, PartialEq)]
 pub struct WindowFile {
+    /// The version of the format that the file was written in.
+    pub version: u32,
     pub begin: Begin,
     /// What one count stands for, by the name of its counter. Most counters have no entry.
     pub scales: BTreeMap<String, Scale>,
@@ -131,6 +133,7 @@ impl WindowFile {
     /// Reads a file, and calls `progress` with the length of each frame's payload.
     pub fn read_with_progress(file: &[u8], progress: impl Fn(usize)) -> Result<Self, WindowFileError> {
         let mut contents = Self {
+            version: Frames::of(file)?.version(),
             begin: Self::read_begin(file)?,
             scales: BTreeMap::new(),
             profile: Profile::default(),

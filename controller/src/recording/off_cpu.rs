@@ -58,12 +58,19 @@ pub fn add_time_without_stacks(file: &mut WindowFile) {
     if blocked_ns.is_empty() {
         return;
     }
-    // A thread that has no row of its own counts in that of some other.
     let mut excess_ns = 0_u64;
-    for wait in file.waits.iter().flat_map(|checkpoint| &checkpoint.waits) {
-        let rest_ns = blocked_ns.entry(file.profile.threads[wait.thread as usize].tid).or_default();
-        excess_ns = excess_ns.saturating_add(wait.blocked_ns.saturating_sub(*rest_ns));
-        *rest_ns = rest_ns.saturating_sub(wait.blocked_ns);
+    for wait in file.waits.iter_mut().flat_map(|checkpoint| &mut checkpoint.waits) {
+        match blocked_ns.get_mut(&file.profile.threads[wait.thread as usize].tid) {
+            // A wait for a CPU after a wake-up can come to light only after its time has been given to a stack.
+            Some(rest_ns) if file.version > 1 => {
+                wait.blocked_ns = wait.blocked_ns.min(*rest_ns);
+                *rest_ns -= wait.blocked_ns;
+            }
+            // The stacks of the first format include those waits, and are shown as its release showed them.
+            Some(rest_ns) => *rest_ns = rest_ns.saturating_sub(wait.blocked_ns),
+            // A thread that has no row of its own counts in that of some other.
+            None => excess_ns = excess_ns.saturating_add(wait.blocked_ns),
+        }
     }
     for rest_ns in blocked_ns.values_mut() {
         let taken_ns = excess_ns.min(*rest_ns);

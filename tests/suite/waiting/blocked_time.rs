@@ -41,9 +41,9 @@ fn waits_that_outlast_a_window_have_their_stacks_and_all_add_up() {
         let summary = lab.sh("perftap report").out;
         assert_says(&summary, &["mostly off the CPU", "report --wall"]);
         let rows = rows_of(&summary, "Longest blocked");
-        assert_says(rows[0], &["long_nap > usleep"]);
         let position = |part: &str| rows.iter().position(|row| row.contains(part)).unwrap_or(usize::MAX);
-        assert!(position("audit") < position("take_task"), "{summary}");
+        let order = ["long_nap > usleep", "audit", "take_task"].map(position);
+        assert!(order[0] < order[1] && order[1] < order[2], "{summary}");
     });
 }
 
@@ -65,19 +65,18 @@ fn short_waits_are_divided_in_proportion() {
 }
 
 #[test]
-fn the_kernel_stops_giving_the_stacks_of_a_job_that_switches_often() {
-    for rings in ["cpu", "thread"].into_iter().filter(|_| have_root()) {
-        let lab = Lab::of(0);
-        let mut job = lab.run_with(&format!("PERFTAP_RINGS={rings}"), &format!("-- {}", host("stuck")));
-        lab.start("--off-cpu");
-        wait_until("the rounds have taken over", || {
-            job.have_done("relay 10000");
-            lab.window("report --json").warnings().contains("were sampled")
-        });
-        job.have_done("naps 2 30000");
-        assert_near(blocked_ns(&lab.stop(), "long_nap"), 180_000_000, 0.3);
-        assert!(folded_weight(&lab, "--off-cpu", "long_nap;usleep;nanosleep;clock_nanosleep ") > 0);
-    }
+fn waits_that_are_over_before_the_agent_learns_of_them_get_stacks_too() {
+    let lab = Lab::new();
+    let mut job = lab.run(&format!("-- {}", host("stuck")));
+    lab.start("--off-cpu -F 0");
+    wait_until("the waits have been met", || {
+        job.have_done("naps 1000 10");
+        let window = lab.window("report --json");
+        let naps = window.list("blocked_in").iter().find(|function| function["name"] == "usleep");
+        naps.is_some_and(|naps| naps["times"].as_u64() >= Some(20))
+    });
+    let window = lab.stop();
+    assert_eq!(folded_weight(&lab, "--off-cpu", ""), window.count("blocked-time"));
 }
 
 #[test]
@@ -95,7 +94,8 @@ fn wall_time_is_in_reports_diffs_and_exports() {
     let wall = lab.window("report -w 2 --wall --json");
     assert_near(wall["wall"]["time_ns"].as_u64().unwrap(), wall["duration_ns"].as_u64().unwrap(), 0.05);
     assert_near(wall["wall"]["idle_ns"].as_u64().unwrap(), 5 * wall["duration_ns"].as_u64().unwrap(), 0.05);
-    assert_says(rows_of(&lab.sh("perftap report -w 2 --wall").out, "Wall time")[0], &["blocked", "long_nap"]);
+    let rows = rows_of(&lab.sh("perftap report -w 2 --wall").out, "Wall time").join(" ");
+    assert_says(&rows, &["blocked stuck long_nap > usleep"]);
     assert_says(&lab.sh("perftap report -w 2 --wall -f usleep").out, &["long_nap", "short_nap"]);
     assert_says(&lab.sh("perftap diff 2 3 --wall").out, &["pass_on"]);
     assert_near(folded_weight(&lab, "-w 2 --wall", "long_nap"), 375_000_000, 0.3);

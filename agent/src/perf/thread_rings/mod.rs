@@ -144,10 +144,6 @@ impl ThreadRings {
         self.table.set_samplers_enabled(is_enabled);
     }
 
-    pub fn disable_blocked_stack_samplers(&mut self) {
-        self.table.disable_blocked_stack_samplers();
-    }
-
     /// Changes the period of the sampler with the kernel's id `id`. Returns false if it cannot be reached.
     pub fn set_period(&self, id: u64, period: u64) -> bool {
         let event = self.table.sampler_with_id(id);

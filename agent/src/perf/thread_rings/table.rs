@@ -76,7 +76,6 @@ pub struct ThreadTable {
     /// How many more samplers may keep their descriptors, through which their periods are varied.
     spare_descriptors: usize,
     are_samplers_enabled: bool,
-    wants_blocked_stacks: bool,
     /// The processes in which a tracker has been replaced or closed, so that records may be missing.
     pub interrupted: Vec<Pid>,
     pub has_uncounted_loss: bool,
@@ -98,7 +97,6 @@ impl ThreadTable {
             sampled: 0,
             spare_descriptors,
             are_samplers_enabled: true,
-            wants_blocked_stacks: true,
             interrupted: Vec::new(),
             has_uncounted_loss: false,
             failure: None,
@@ -167,10 +165,6 @@ impl ThreadTable {
         };
         for Sampler { ring, .. } in &mut samplers {
             self.locked_by_samplers += ring.capacity() + self.demand.page_bytes;
-            let is_unwanted = ring.kind == RingKind::BlockedStacks && !self.wants_blocked_stacks;
-            if let Some(event) = ring.descriptor().filter(|_| is_unwanted) {
-                let _ = self.opener.kernel.disable(event);
-            }
             if self.spare_descriptors == 0 {
                 ring.close_descriptor();
             } else {
@@ -249,16 +243,6 @@ impl ThreadTable {
         let kernel = self.opener.kernel;
         for event in self.samplers().filter_map(|sampler| sampler.ring.descriptor()) {
             let _ = if is_enabled { kernel.enable(event) } else { kernel.disable(event) };
-        }
-    }
-
-    /// Those that have no descriptor go on until they are next replaced.
-    pub fn disable_blocked_stack_samplers(&mut self) {
-        self.wants_blocked_stacks = false;
-        for sampler in self.samplers().filter(|sampler| sampler.ring.kind == RingKind::BlockedStacks) {
-            if let Some(event) = sampler.ring.descriptor() {
-                let _ = self.opener.kernel.disable(event);
-            }
         }
     }
 

@@ -153,14 +153,6 @@ impl PerfEvents {
         }
     }
 
-    /// Stops the kernel's samples at context switches, for the rest of the measurement.
-    pub fn disable_blocked_stack_samplers(&mut self) {
-        match &mut self.rings.by_thread {
-            Some(rings) => rings.disable_blocked_stack_samplers(),
-            None => self.pool.disable_blocked_stack_samplers(),
-        }
-    }
-
     /// Changes the period of the sampling event with the kernel's id `id`. Returns false if the agent has no
     /// descriptor for it, as for an inherited copy.
     pub fn set_period(&mut self, id: u64, period: u64) -> bool {

@@ -224,7 +224,7 @@ impl OffCpuAccounts {
     pub fn forget_stacks(&mut self) {
         for thread in self.threads.values_mut() {
             thread.stack = None;
-            thread.waits.set_evidence(Evidence::None);
+            thread.waits.forget_stacks();
         }
     }
 

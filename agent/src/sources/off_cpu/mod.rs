@@ -2,8 +2,7 @@
 //! blocked in.
 //!
 //! `accounting` follows the switch records, and `waits` divides the blocked time between stacks. If this user may
-//! sample in the scheduler, the kernel gives a stack for each switch, unless they are too many. `rounds` reads
-//! all the others.
+//! sample in the scheduler, the kernel gives a stack for each switch. `rounds` reads all the others.
 
 mod accounting;
 mod rounds;
@@ -25,10 +24,6 @@ use crate::proc::scheduling;
 use accounting::{OffCpuAccounts, ThreadState};
 use rounds::Rounds;
 use waits::{LONG_WAIT_NS, ROUND_INTERVAL_NS};
-
-/// A sample at a switch costs the job about 10 µs. If this many come within this time, the rounds take over.
-const MAX_SWITCH_SAMPLES: u32 = 1000;
-const SWITCH_SAMPLES_SPAN_NS: u64 = 200_000_000;
 
 pub fn arm(context: &Context, spec: &Spec) -> Option<Box<dyn ArmedSource>> {
     if !spec.off_cpu || context.is_per_cpu() {
@@ -55,15 +50,14 @@ impl ArmedSource for ArmedOffCpu {
         let reads_stacks = self.wants_stacks && context.events.plan.needs_switch_records();
         let rounds = reads_stacks
             .then(|| Rounds::new(BlockedReader::new(context.kernel, !context.python.is_forbidden)));
-        Box::new(RunningOffCpu { accounts, rounds, switch_samples: Some((start.time_ns, 0)) })
+        Box::new(RunningOffCpu { accounts, rounds, has_lost_stacks: false })
     }
 }
 
 struct RunningOffCpu {
     accounts: OffCpuAccounts,
     rounds: Option<Rounds>,
-    /// When the latest span began, and how many samples at switches it has had. This is `None` once they are off.
-    switch_samples: Option<(u64, u32)>,
+    has_lost_stacks: bool,
 }
 
 impl RunningSource for RunningOffCpu {
@@ -81,9 +75,6 @@ impl RunningSource for RunningOffCpu {
     }
 
     fn poll(&mut self, context: &mut Context) -> Option<Duration> {
-        if self.switch_samples.take_if(|(_, count)| *count >= MAX_SWITCH_SAMPLES).is_some() {
-            context.events.disable_blocked_stack_samplers();
-        }
         // Those counters are withdrawn once a record is missing.
         let rounds = self.rounds.as_mut().filter(|_| context.events.plan.needs_switch_records())?;
         Some(rounds.poll(&mut self.accounts, context))
@@ -120,6 +111,12 @@ impl RunningSource for RunningOffCpu {
 
     fn caveats(&self, _context: &Context) -> Vec<String> {
         let mut caveats = Vec::new();
+        if self.has_lost_stacks {
+            caveats.push(
+                "threads switched faster than their stacks could be read, so some blocked time has none"
+                    .into(),
+            );
+        }
         if self.accounts.has_estimates() {
             caveats.push(format!(
                 "waits of under {} ms were sampled about every {} ms, so their time in each stack is an estimate, and \
@@ -158,19 +155,10 @@ impl RunningOffCpu {
         }
     }
 
-    fn count_switch_samples(&mut self, new: u32, time_ns: u64) {
-        let Some((began_ns, count)) = &mut self.switch_samples else { return };
-        if *count < MAX_SWITCH_SAMPLES && time_ns > *began_ns + SWITCH_SAMPLES_SPAN_NS {
-            (*began_ns, *count) = (time_ns, 0);
-        }
-        *count = count.saturating_add(new);
-    }
-
     fn note(&mut self, context: &mut Context, record: &PerfRecord<'_>, origin: &ItemOrigin) {
         let Some(stacks) = &mut context.stacks else { return };
         match (origin.kind, record) {
             (RingKind::BlockedStacks, PerfRecord::Sample(sample)) => {
-                self.count_switch_samples(1, origin.time_ns);
                 // Python's frames would have changed by now, so its threads are left to the rounds.
                 let is_python = self
                     .rounds
@@ -180,9 +168,7 @@ impl RunningOffCpu {
                     self.accounts.set_stack(sample.task.tid, stack);
                 }
             }
-            (RingKind::BlockedStacks, PerfRecord::Lost(count)) => {
-                self.count_switch_samples(u32::try_from(*count).unwrap_or(u32::MAX), origin.time_ns)
-            }
+            (RingKind::BlockedStacks, PerfRecord::Lost(count)) => self.has_lost_stacks |= *count > 0,
             (RingKind::Tracker, _) => {
                 self.accounts.note(record, origin.time_ns);
                 // A thread with a row needs a name in the recording, even if it is never sampled.

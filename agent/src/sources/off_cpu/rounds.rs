@@ -6,9 +6,11 @@ use perftap_common::clock;
 
 use super::accounting::OffCpuAccounts;
 use super::waits::{Evidence, ROUND_INTERVAL_NS, WaitStack};
+use crate::perf::record::Task;
 use crate::proc::system_call::Unread;
 use crate::sources::blocked::BlockedReader;
 use crate::sources::context::Context;
+use crate::sources::context::stacks::Stacks;
 
 /// The rings are not drained meanwhile, so long waits are read for only this long at a time.
 const LONG_WAITS_BUDGET_NS: u64 = 8_000_000;
@@ -33,16 +35,18 @@ impl Rounds {
         let is_round = now_ns >= self.next_round_ns;
         let (mut long, mut short) = (Vec::new(), Vec::new());
         for (task, waits) in accounts.waits() {
-            if is_round {
-                waits.meet_round();
-            }
+            waits.resolve_probe(now_ns);
             // A wait that is older than the measurement may be about to end, and cannot count as a short one.
-            match waits.unread_since_ns() {
-                Some(since_ns) if since_ns <= context.start_ns || since_ns + ROUND_INTERVAL_NS < now_ns => {
-                    long.push((task, waits))
-                }
-                Some(_) if is_round => short.push((task, waits)),
-                _ => {}
+            let is_long = |since_ns| since_ns <= context.start_ns || since_ns + ROUND_INTERVAL_NS < now_ns;
+            let needs_probe = is_round && waits.meet_round();
+            if needs_probe {
+                // This counts the meeting even if the budget does not reach the thread.
+                waits.set_probe(now_ns, Evidence::None);
+            }
+            if waits.unread_since_ns().is_some_and(is_long) {
+                long.push((task, waits));
+            } else if needs_probe {
+                short.push((task, waits));
             }
         }
         if is_round {
@@ -55,29 +59,37 @@ impl Rounds {
             self.reader.may_read = false;
         }
         let Some(stacks) = &mut context.stacks else { return Duration::MAX };
-        let mut is_behind = false;
-        for (threads, budget_ns) in [(short, SHORT_WAITS_BUDGET_NS), (long, LONG_WAITS_BUDGET_NS)] {
-            let deadline_ns = clock::monotonic_ns() + budget_ns;
-            is_behind = false;
-            for (task, waits) in threads {
-                is_behind = clock::monotonic_ns() > deadline_ns;
-                if is_behind {
-                    break;
-                }
-                waits.set_evidence(match self.reader.read(task, stacks) {
-                    Ok(blocked) => {
-                        let stack = WaitStack { stack: blocked.stack, is_for_gil: blocked.waits_for_gil };
-                        Evidence::Read { stack, read_ns: blocked.read_ns }
-                    }
-                    Err(Unread::Running) => Evidence::Woken { read_ns: clock::monotonic_ns() },
-                    Err(Unread::Refused | Unread::Ended) => Evidence::Unreadable,
-                });
+        let deadline_ns = clock::monotonic_ns() + SHORT_WAITS_BUDGET_NS;
+        for (task, waits) in short {
+            let began_ns = clock::monotonic_ns();
+            if began_ns > deadline_ns {
+                break;
             }
+            waits.set_probe(began_ns, self.read(task, stacks));
+        }
+        let (deadline_ns, mut is_behind) = (clock::monotonic_ns() + LONG_WAITS_BUDGET_NS, false);
+        for (task, waits) in long {
+            is_behind = clock::monotonic_ns() > deadline_ns;
+            if is_behind {
+                break;
+            }
+            waits.set_evidence(self.read(task, stacks));
         }
         // The poller's timeout is in whole milliseconds, and is rounded down.
         let delay = Duration::from_nanos(self.next_round_ns.saturating_sub(clock::monotonic_ns()))
             + Duration::from_millis(1);
         if is_behind { Duration::from_millis(1) } else { delay }
+    }
+
+    fn read(&mut self, task: Task, stacks: &mut Stacks) -> Evidence {
+        match self.reader.read(task, stacks) {
+            Ok(blocked) => {
+                let stack = WaitStack { stack: blocked.stack, is_for_gil: blocked.waits_for_gil };
+                Evidence::Read { stack, read_ns: blocked.read_ns }
+            }
+            Err(Unread::Running) => Evidence::Woken { read_ns: clock::monotonic_ns() },
+            Err(Unread::Refused | Unread::Ended) => Evidence::Unreadable,
+        }
     }
 
     /// This is Marsaglia's xorshift.

@@ -48,6 +48,12 @@ struct CurrentWait {
     is_counted: bool,
 }
 
+/// A round's read of a thread that may have switched since its latest record. Later records say which wait it has met.
+struct Probe {
+    began_ns: u64,
+    evidence: Evidence,
+}
+
 /// What one stack has got since the last checkpoint.
 struct StackSums {
     stack: WaitStack,
@@ -61,6 +67,9 @@ struct StackSums {
 #[derive(Default)]
 pub struct ThreadWaits {
     current: Option<CurrentWait>,
+    probe: Option<Probe>,
+    /// Whether a wait that the kernel has not sampled has ended since the last round.
+    is_switching: bool,
     stacks: Vec<StackSums>,
     /// The time of the short waits that has not been shared out yet.
     short_ns: u64,
@@ -101,10 +110,37 @@ impl ThreadWaits {
         }
     }
 
-    pub fn meet_round(&mut self) {
-        if let Some(wait) = &mut self.current {
-            wait.meetings += 1;
+    /// Counts a round for a wait whose stack is known. Returns whether the round must probe the thread instead.
+    pub fn meet_round(&mut self) -> bool {
+        let is_switching = std::mem::take(&mut self.is_switching);
+        match &mut self.current {
+            Some(wait) if wait.evidence != Evidence::None => {
+                wait.meetings += 1;
+                false
+            }
+            current => current.is_some() || is_switching,
         }
+    }
+
+    pub fn set_probe(&mut self, began_ns: u64, evidence: Evidence) {
+        self.probe = Some(Probe { began_ns, evidence });
+    }
+
+    /// Gives the probe to the wait that it has met, if any, once the thread's records reach as far as the probe.
+    pub fn resolve_probe(&mut self, known_until_ns: u64) {
+        let Some(probe) = self.probe.take_if(|probe| probe.began_ns <= known_until_ns) else { return };
+        if let Some(wait) = self.current.as_mut().filter(|wait| wait.began_ns <= probe.began_ns) {
+            wait.meetings += 1;
+            if wait.evidence == Evidence::None {
+                wait.evidence = probe.evidence;
+            }
+        }
+    }
+
+    /// Forgets the evidence, because the numbers of its stacks are no longer valid.
+    pub fn forget_stacks(&mut self) {
+        self.set_evidence(Evidence::None);
+        self.probe = None;
     }
 
     /// Returns when the current wait began, if its stack has yet to be read.
@@ -120,8 +156,10 @@ impl ThreadWaits {
 
     /// Ends the current wait, because the thread has got a CPU.
     pub fn end(&mut self, time_ns: u64) {
+        self.resolve_probe(time_ns);
         let Some(wait) = self.current.take() else { return };
         self.wakeups += 1;
+        self.is_switching |= !matches!(wait.evidence, Evidence::Sampled(_));
         let stack = wait.stack_at(time_ns);
         if wait.is_exact(time_ns) {
             if let Some(sums) = stack.map(|stack| self.sums_of(stack)) {
@@ -152,6 +190,7 @@ impl ThreadWaits {
 
     /// Gives the current wait's time so far to its stack, unless that must wait for a later checkpoint.
     pub fn advance_to(&mut self, now_ns: u64, is_last: bool) {
+        self.resolve_probe(now_ns);
         let Some(mut wait) = self.current.take() else { return };
         if let Some(stack) = wait.stack_at(now_ns).filter(|_| is_last || wait.is_exact(now_ns)) {
             let sums = self.sums_of(stack);
@@ -223,9 +262,9 @@ mod tests {
     fn divide(waits: &[(u64, Evidence)]) -> Vec<(u32, u64)> {
         let mut thread = ThreadWaits::default();
         for &(length_ms, evidence) in waits {
-            thread.begin(0, evidence);
+            thread.begin(0, Evidence::None);
             if evidence != Evidence::None {
-                thread.meet_round();
+                thread.set_probe(0, evidence);
             }
             thread.add_blocked_time(length_ms * MS);
             thread.end(length_ms * MS);
@@ -246,5 +285,20 @@ mod tests {
     #[test]
     fn a_stack_that_was_read_after_its_wait_gets_nothing_and_nor_do_the_others_get_its_time() {
         assert_eq!(divide(&[(50, read(1, 51 * MS)), (5, read(2, 6 * MS)), (5, read(3, 0))]), [(3, 5)]);
+    }
+
+    #[test]
+    fn a_probe_belongs_to_the_wait_that_lasts_through_it() {
+        for (began_ms, expected) in [(1, vec![]), (3, vec![]), (5, vec![7]), (7, vec![])] {
+            let (mut thread, mut settled) = (ThreadWaits::default(), Settled::default());
+            thread.set_probe(began_ms * MS, read(7, (began_ms + 2) * MS));
+            for (from_ms, to_ms) in [(0, 2), (4, 8)] {
+                thread.begin(from_ms * MS, Evidence::None);
+                thread.add_blocked_time((to_ms - from_ms) * MS);
+                thread.end(to_ms * MS);
+            }
+            thread.settle(0, &mut settled);
+            assert_eq!(Vec::from_iter(settled.waits.iter().map(|wait| wait.node)), expected, "{began_ms}");
+        }
     }
 }

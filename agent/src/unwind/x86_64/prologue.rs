@@ -68,7 +68,7 @@ mod tests {
 
     #[test]
     fn only_a_frame_that_never_changes_is_fixed() {
-        let (push, call): (&[u8], &[u8]) = (&[0x53], &[0xe8, 0, 0, 0, 0]);
+        let (push, call): (&[u8], &[u8]) = (&[0x53], &[0xe8, 0, 1, 0, 0]);
         let (take_32, give_8): (&[u8], &[u8]) = (&[0x48, 0x83, 0xec, 32], &[0x48, 0x83, 0xc4, 8]);
         let (alloca, realign): (&[u8], &[u8]) = (&[0x48, 0x29, 0xc4], &[0x48, 0x83, 0xe4, 0xc0]);
         assert_eq!(size_with(&[push, take_32, call, call]), (40, true));
