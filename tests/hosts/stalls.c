@@ -30,7 +30,7 @@ NOINLINE void write_checkpoint(void) {
 }
 
 NOINLINE void read_input(void) {
-    usleep(30000);
+    usleep(200000);
     __asm__ volatile("");
 }
 

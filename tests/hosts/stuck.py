@@ -115,4 +115,20 @@ def gloo():
     distributed.all_reduce(torch.ones(4))  # others wait here
 
 
+def slow_input():
+    import torch
+    from torch import distributed
+
+    def load():
+        time.sleep(0.3 if distributed.get_rank() == 2 else 0)
+        return torch.ones(8, 8)
+
+    distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+    for step in range(1_000_000):
+        model(load()).sum().backward()
+        if step == 2 and distributed.get_rank() == 0:
+            ready()
+
+
 globals()[sys.argv[1]]()

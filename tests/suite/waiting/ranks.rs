@@ -1,5 +1,7 @@
 //! Ranks that wait for each other.
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use perftap_tests::*;
 
 use super::{rows_of, stuck_python};
@@ -34,24 +36,57 @@ fn a_hung_rank_and_its_line_come_first_in_a_dump_of_two_nodes() {
 }
 
 #[test]
-fn a_gloo_rank_that_is_deadlocked_in_python_is_named_with_its_line() {
-    let Some(python) = conda_python("torch") else { return };
+fn a_session_is_dumped_over_ssh_and_a_silent_host_is_named() {
+    let Some(cluster) = Cluster::new() else { return };
+    cluster.submit_idle();
+    let dump = Dump::once_it_says(&cluster.lab, "--hosts n1,n2", &["4 ranks wait in", "sleep"]);
+    assert_eq!(dump.threads().iter().filter(|thread| thread["host"] == "n2").count(), 2);
+    let partial = cluster.lab.try_to("perftap dump --hosts n1,head");
+    assert_says(&partial.out, &["2 ranks wait in", "Not seen", "head"]);
+}
+
+/// Three ranks of `stuck.py` under torchrun.
+struct Torchrun(Job);
+
+impl Torchrun {
+    fn start(lab: &Lab, launcher: &str, function: &str) -> Option<Self> {
+        let python = conda_python("torch")?;
+        let options =
+            format!("--nproc-per-node 3 --master-addr 127.0.0.1 --master-port {}", programs::free_port());
+        let mut torchrun = Self(lab.spawn(&format!(
+            "GLOO_SOCKET_IFNAME=lo exec {launcher} {python} -m torch.distributed.run {options} --no-python {}",
+            stuck_python(&python, function)
+        )));
+        torchrun.0.expect("ready");
+        Some(torchrun)
+    }
+}
+
+impl Drop for Torchrun {
+    /// Each rank has a process group of its own, so it would outlive the job.
+    fn drop(&mut self) {
+        let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.0.pid));
+        for child in children.unwrap_or_default().split_whitespace() {
+            let _ = kill(Pid::from_raw(child.parse().unwrap()), Signal::SIGKILL);
+        }
+    }
+}
+
+#[test]
+fn a_rank_whose_slow_input_holds_up_distributed_data_parallel_is_an_outlier() {
     let lab = Lab::new();
-    let torchrun = format!(
-        "{python} -m torch.distributed.run --nproc-per-node 3 --master-addr 127.0.0.1 --master-port {} --no-python",
-        programs::free_port()
-    );
-    let line = format!("GLOO_SOCKET_IFNAME=lo exec {torchrun} {}", stuck_python(&python, "gloo"));
-    let mut job = lab.spawn(&line);
-    job.expect("ready");
+    let Some(_job) = Torchrun::start(&lab, "perftap run --", "slow_input") else { return };
+    let summary = lab.sh("perftap record --off-cpu --for 3s").out;
+    assert_says(&summary, &["rank 2 on", "kept the others waiting while it was blocked", "load"]);
+    assert_says(rows_of(&summary, "Waiting in parallel calls")[0], &["DistributedDataParallel"]);
+}
+
+#[test]
+fn a_gloo_rank_that_is_deadlocked_in_python_is_named_with_its_line() {
+    let lab = Lab::new();
+    let Some(Torchrun(job)) = &Torchrun::start(&lab, "", "gloo") else { return };
     let (others, own) = (place_of("stuck.py", "others wait here"), place_of("stuck.py", "deadlocks here"));
     let dump = Dump::once_it_says(&lab, job.pid, &["2 ranks wait in all_reduce", &others, &own]);
-    // torchrun gives each rank a process group of its own.
-    for thread in
-        dump.threads().iter().filter(|thread| thread["rank"].is_u64() && thread["tid"] == thread["pid"])
-    {
-        signal(thread["pid"].as_u64().unwrap() as u32, nix::sys::signal::Signal::SIGKILL);
-    }
     assert_says(dump.summary().lines().nth(1).unwrap(), &["rank 1 on", "differs", "save_checkpoint", &own]);
 }
 

@@ -63,6 +63,13 @@ pub fn join<'a>(parts: impl Iterator<Item = (&'a str, recorded::Dump)>, tables: 
     }
     warnings.extend(caveats);
     let DumpBuilder { frames, stacks, threads, .. } = builder;
+    if frames.iter().any(|frame| frame.name == profiles::UNKNOWN && frame.offset.is_none()) {
+        warnings.push(
+            "some frames are in generated code that no perf map names; have the runtime write one, as \
+             `jcmd PID Compiler.perfmap` does"
+                .into(),
+        );
+    }
     Dump { frames: frames.into_iter().collect(), stacks: stacks.into_values().collect(), threads, warnings }
 }
 

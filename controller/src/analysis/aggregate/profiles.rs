@@ -18,7 +18,7 @@ use crate::recording::rates::SampleRates;
 use crate::recording::symbols::{self, AddressInfo, ModuleSymbols, SourceLine, WindowSymbols};
 
 /// The placeholder for a function or a module that has no name.
-const UNKNOWN: &str = "[unknown]";
+pub const UNKNOWN: &str = "[unknown]";
 /// The module of the functions that a perf map names.
 const JIT_MODULE: &str = "[jit]";
 /// The module of Python's functions, in a window in which the agent has read the interpreter's frames.

@@ -1,7 +1,7 @@
 //! Merges the threads of a dump that have like stacks, and the ranks that are in the same place.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
@@ -98,12 +98,20 @@ pub struct ThreadGroup<'a, 'b> {
 
 /// Returns the groups, those that say most first. Idle ones come last.
 pub fn group_threads<'a, 'b>(dump: &'a Dump, places: &'b Places<'a>) -> Vec<ThreadGroup<'a, 'b>> {
+    // A main thread may only wait for the one that does its work, as Java's does.
+    let mut joined = HashSet::new();
+    for thread in dump.threads.iter().filter(|thread| thread.is_main()) {
+        if let Some(Awaited::Thread(tid)) = thread.awaited {
+            joined.insert((&thread.host, tid));
+        }
+    }
     let mut by_place: IndexMap<_, Vec<&DumpThread>, RandomState> = IndexMap::default();
     for thread in &dump.threads {
+        let leads = thread.is_main() || joined.contains(&(&thread.host, thread.tid));
         let place = places.of(thread);
         // A thread that is stopped was blocked or running before, and its system call tells which.
         let is_waiting = thread.system_call.is_some() || place.is_in_parallel_wait;
-        let is_idle = place.looks_idle && is_waiting && !thread.is_main() && !thread.holds_gil;
+        let is_idle = place.looks_idle && is_waiting && !leads && !thread.holds_gil;
         let state = (!place.is_in_parallel_wait).then_some(thread.state);
         by_place.entry((places.by_stack[thread.stack], state, is_idle)).or_default().push(thread);
     }

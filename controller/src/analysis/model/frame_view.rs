@@ -32,7 +32,9 @@ impl<'a> FrameView<'a> {
 
     /// Returns the name without any parameters or template arguments.
     pub fn bare_name(&self) -> &'a str {
-        self.name.split(['(', '<']).find(|part| !part.is_empty()).unwrap_or(self.name)
+        let opens_arguments = |at: &usize| *at > 0 && !self.name[*at..].starts_with("(anonymous namespace)");
+        let end = self.name.match_indices(['(', '<']).map(|(at, _)| at).find(opens_arguments);
+        &self.name[..end.unwrap_or(self.name.len())]
     }
 }
 

@@ -18,14 +18,18 @@ const SYSTEM_MODULES: [&str; 10] = [
 ];
 
 /// The standard libraries of C++, Rust and Go, and libuv, are often linked into the program.
-const SYSTEM_NAMES: [&str; 10] = [
+const SYSTEM_NAMES: [&str; 14] = [
     "std::",
     "<std::",
     "core::",
     "<core::",
     "__gthread",
     "runtime.",
+    "runtime/",
     "syscall.",
+    "os.",
+    "net.",
+    "sync.",
     "internal/",
     "uv_",
     "[waiting for",
@@ -74,7 +78,8 @@ pub fn is_users_python(frame: &FrameView<'_>) -> bool {
 pub fn parallel_library(frame: &FrameView<'_>) -> Option<ParallelLibrary> {
     if frame.is_python {
         let is_collective = frame.file?.ends_with("torch/distributed/distributed_c10d.py");
-        return is_collective.then_some(ParallelLibrary::Collectives);
+        let is_query = ["get_", "is_", "_"].iter().any(|prefix| frame.name.starts_with(prefix));
+        return (is_collective && !is_query).then_some(ParallelLibrary::Collectives);
     }
     let is_torch_wait = frame.name.starts_with("c10d::") && frame.bare_name().ends_with("::wait");
     if frame.module.starts_with("libmpi") || mpi_call(frame).is_some() {

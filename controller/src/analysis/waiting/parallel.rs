@@ -3,6 +3,9 @@
 use super::libraries::{self, ParallelLibrary};
 use crate::analysis::model::{FrameView, StackTables};
 
+/// Which of these is on the stack of a wait for a future depends on what the compiler has inlined.
+const CONDITION_WAITS: [&str; 3] = ["Future::wait", "condition_variable::wait", "pthread_cond_"];
+
 /// The call of a parallel library that a stack is waiting in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ParallelWait<'a> {
@@ -16,7 +19,8 @@ pub struct WaitFinder<'a> {
     pub wait: Option<ParallelWait<'a>>,
     /// Whether `wait` has the name of a call of MPI's C interface, which is better than that of Fortran's wrapper.
     has_standard_name: bool,
-    is_in_torch_distributed: bool,
+    /// Whether the stack is in the part of DistributedDataParallel that waits for the gradients.
+    is_in_reducer: bool,
 }
 
 impl<'a> WaitFinder<'a> {
@@ -31,11 +35,13 @@ impl<'a> WaitFinder<'a> {
         if current.is_some_and(|library| library != ParallelLibrary::OpenMp) {
             return false;
         }
-        // DistributedDataParallel waits for its gradients through a future.
-        self.is_in_torch_distributed |= frame.name.starts_with("c10d::");
-        let is_future = self.is_in_torch_distributed && frame.name.starts_with("c10::ivalue::Future::wait");
-        let library =
-            libraries::parallel_library(frame).or(is_future.then_some(ParallelLibrary::Collectives));
+        self.is_in_reducer |= frame.name.starts_with("c10d::Reducer::");
+        if self.is_in_reducer && CONDITION_WAITS.iter().any(|part| frame.name.contains(part)) {
+            self.wait =
+                Some(ParallelWait { library: ParallelLibrary::Collectives, name: "DistributedDataParallel" });
+            return true;
+        }
+        let library = libraries::parallel_library(frame);
         if library == current || (library.is_none() && libraries::is_system(frame)) {
             return false;
         }

@@ -24,6 +24,10 @@ const IDLE_CALLS: [&str; 12] = [
     "syscall",
 ];
 
+/// These functions of glibc's end in a jump to an inner one, so their own frames are gone.
+const PUBLIC_NAMES: [(&str, &str); 2] =
+    [("__new_sem_wait", "sem_wait"), ("__pthread_clockjoin", "pthread_join")];
+
 const CHILD_CALLS: [&str; 5] = ["wait3", "wait4", "waitpid", "waitid", "sigsuspend"];
 
 /// A function that has one of these in its name waits on behalf of its caller, which says more.
@@ -86,12 +90,7 @@ impl<'a> Site<'a> {
             }
             // A library's own threads wait for work in it, whereas the job's threads wait there for other ranks.
             None if finder.wait.is_some() && caller.is_some() => false,
-            None => {
-                !is_in_lock
-                    && inward
-                        .iter()
-                        .any(|frame| IDLE_CALLS.iter().any(|part| frame.bare_name().contains(part)))
-            }
+            None => !is_in_lock && inward.iter().any(waits_for_work),
         };
         let waits_for_child =
             inward.iter().any(|frame| CHILD_CALLS.contains(&frame.name.trim_start_matches('_')));
@@ -113,9 +112,11 @@ impl<'a> Site<'a> {
             .parallel
             .filter(|_| frame.name != Function::WAITING_FOR_GIL)
             .map_or(frame.name, |wait| wait.name);
-        // glibc's `sem_wait` ends in a jump to an inner function, so its own frame is gone.
-        let name = if name.starts_with("__new_sem_wait") { "sem_wait" } else { name };
-        Some(FrameView { name, file: None, line: None, ..frame })
+        let public = PUBLIC_NAMES.iter().find(|(inner, _)| name.starts_with(inner));
+        let name = public.map_or(name, |(_, public)| *public);
+        // A parallel wait that shows only as a call of libc's has a name that is not libc's.
+        let module = if self.parallel.is_some() && is_system(&frame) { "" } else { frame.module };
+        Some(FrameView { name, module, file: None, line: None, ..frame })
     }
 
     /// Returns the first caller beyond `caller` that is no wrapper of a wait, if `caller` is one.
@@ -156,10 +157,18 @@ fn is_telling(frame: &FrameView<'_>) -> bool {
     frame.is_named() && frame.module != "[kernel]" && !is_interpreter(frame) && !is_wrapper
 }
 
+fn waits_for_work(frame: &FrameView<'_>) -> bool {
+    // Every read and write of Go's passes through its packages `syscall` and `internal/poll`.
+    let is_of_go_package = frame.name.starts_with("syscall.") || frame.bare_name().contains('/');
+    !is_of_go_package && IDLE_CALLS.iter().any(|part| frame.bare_name().contains(part))
+}
+
 fn takes_lock(frame: &FrameView<'_>) -> bool {
     let name = frame.bare_name();
     frame.module != "[kernel]"
-        && ["_lock", "Lock", "::lock", "flock", "rwlock"].iter().any(|part| name.contains(part))
+        && ["_lock", "Lock", "::lock", "flock", "rwlock", "Monitor::enter"]
+            .iter()
+            .any(|part| name.contains(part))
 }
 
 #[cfg(test)]
@@ -197,6 +206,18 @@ mod tests {
             (
                 "libc.so.6!poll libpal.so!spin libmpi.so!PMPI_Bcast libmpi_f.so!mpi_bcast_ job!step",
                 ("MPI_Bcast", "step", false),
+            ),
+            (
+                "libc.so.6!pthread_cond_wait libtorch.so!c10d::Reducer::finalize_backward() step@/job.py",
+                ("DistributedDataParallel", "step", false),
+            ),
+            (
+                "libtorch.so!at::copy libtorch.so!c10d::Reducer::finalize_backward() job!step",
+                ("", "at::copy", false),
+            ),
+            (
+                "job!runtime/internal/syscall.Syscall6 job!os.(*File).Read job!main.load",
+                ("os.(*File).Read", "main.load", false),
             ),
             ("libgomp.so.1!libgomp.so.1+0x10 libc.so.6!start_thread", ("OpenMP", "", true)),
             ("job!relax libgomp.so.1!GOMP_parallel job!main", ("", "relax", false)),

@@ -6,12 +6,12 @@ mod threads;
 pub use headlines::headlines;
 
 use super::layout::{self, fit};
-use super::names::{fit_python_line, fit_symbol};
+use super::names::{fit_frame_within, fit_python_line, fit_symbol};
 use crate::analysis::dump::{self, Place, ThreadGroup, ThreadIndex};
 use crate::analysis::{Dump, FrameView};
 use crate::support::terminal::Style;
 use crate::support::units::plural;
-use threads::{describe_site, describe_threads, describe_waits};
+use threads::{describe_threads, describe_waits};
 
 const MAX_FRAMES: usize = 40;
 
@@ -63,11 +63,11 @@ fn render_idle(groups: &[&ThreadGroup<'_, '_>], style: Style) -> Vec<String> {
     let total = groups.iter().map(|group| group.threads.len()).sum();
     let mut lines = vec![format!("{} ({})", style.bold("Idle"), plural(total, "thread", "threads"))];
     let row = |group: &&ThreadGroup<'_, '_>| {
-        vec![
-            group.threads.len().to_string(),
-            fit(&group.threads[0].name, 16),
-            fit(&describe_site(group.place, 30), 54),
-        ]
+        let Place { call, caller, outer_caller, .. } = group.place;
+        let call = call.map(|call| fit_frame_within(&call, 22));
+        let caller = outer_caller.or(*caller).map(|caller| fit_frame_within(&caller, 30));
+        let site = Vec::from_iter(call.into_iter().chain(caller)).join(" < ");
+        vec![group.threads.len().to_string(), fit(&group.threads[0].name, 16), site]
     };
     lines.extend(layout::columns("><<", groups.iter().map(row).collect()));
     lines
