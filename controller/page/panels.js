@@ -253,7 +253,10 @@ function showHottest(weights, whole, samples) {
  * @param {number} samples
  */
 function makeScriptRow(nameCells, { self_share, total_share }, largestShare, samples) {
-  const selfCell = shade(makeElement("td", "share", formatPercent(self_share, samples)), self_share / largestShare);
+  const selfCell = shade(
+    makeElement("td", "share", formatPercent(self_share, samples)),
+    self_share / largestShare,
+  );
   return makeRow("", [...nameCells, formatPercent(total_share, samples), selfCell]);
 }
 

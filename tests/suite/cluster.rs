@@ -139,7 +139,15 @@ fn a_task_that_starts_ranks_is_a_launcher_and_a_wrapper_is_its_rank() {
     assert_eq!(windows.len(), 3);
     for (window, nodes) in windows.iter().zip([1, 1, 2]) {
         assert!(nodes == 2 || (40_000..60_000).contains(&window.count("page-faults")));
-        assert_eq!(window["ranks"]["measured"], 2 * nodes);
+        let seen =
+            window.list("processes").iter().map(|one| json!([one["pid"], one["command"], one["rank"]]));
+        assert_eq!(
+            window["ranks"]["measured"],
+            2 * nodes,
+            "{}\n{}",
+            Value::from_iter(seen),
+            window.warnings()
+        );
         let processes = window.list("processes").iter();
         let launchers: Vec<&Value> = processes.filter(|process| process["command"] == "python3").collect();
         assert!(launchers.len() == nodes && launchers.iter().all(|launcher| launcher["rank"].is_null()));

@@ -178,7 +178,8 @@ fn says_the_shortfall_when_descriptors_cannot_suffice() {
 fn counts_the_samples_that_it_loses() {
     let lab = Lab::new();
     let mut job = lab.worker("--outside");
-    lab.start("");
+    // A stopped agent cannot vary the period, so a frequency would stay up to 20% off while samples are lost.
+    lab.start("-c 1000000");
     let agent = job.outside_agent().unwrap();
     signal(agent, nix::sys::signal::Signal::SIGSTOP);
     job.have_done("split 1000");
@@ -192,6 +193,6 @@ fn counts_the_samples_that_it_loses() {
     assert_says(&window.warnings(), &["lost"]);
     if !window.warnings().contains("more samples may be lost") {
         assert!(lost > 0);
-        assert_near(window.samples() + lost, window.count("task-clock") * 999 / 1_000_000_000, 0.1);
+        assert_near(window.samples() + lost, window.count("task-clock") / 1_000_000, 0.1);
     }
 }
