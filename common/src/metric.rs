@@ -40,6 +40,10 @@ pub const PROCFS_COUNTERS: [&str; 7] = [
     "resident-bytes",
 ];
 
+/// The figures of whole GPUs, which every window has on a node with one.
+pub const GPU_COUNTERS: [&str; 4] =
+    ["gpu-busy-time", "gpu-memory-bytes", "gpu-millijoules", "gpu-throttled-time"];
+
 /// A metric that every report shows if the window has its counters.
 #[derive(Clone, Copy)]
 pub struct BuiltinMetric {
@@ -54,7 +58,7 @@ const fn builtin(name: &'static str, formula: &'static str, description: &'stati
 }
 
 #[rustfmt::skip]
-pub const BUILTIN_METRICS: [BuiltinMetric; 11] = [
+pub const BUILTIN_METRICS: [BuiltinMetric; 13] = [
     builtin("cpus", "task-clock / 1e9 / seconds", "CPUs kept busy"),
     builtin("ipc", "instructions / cycles", "instructions a cycle"),
     builtin("ghz", "cycles / task-clock", "clock rate while running"),
@@ -66,6 +70,8 @@ pub const BUILTIN_METRICS: [BuiltinMetric; 11] = [
     builtin("backend-stall-ratio", "stalled-cycles-backend / cycles", "share of cycles held up"),
     builtin("branch-mpki", "1000 * branch-misses / instructions", "mispredictions in 1,000 instructions"),
     builtin("cache-mpki", "1000 * cache-misses / instructions", "cache misses in 1,000 instructions"),
+    builtin("gpus-busy", "gpu-busy-time / 1e9 / seconds", "GPUs kept busy, by any job"),
+    builtin("gpu-watts", "gpu-millijoules / 1000 / seconds", "power drawn by the GPUs"),
 ];
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -184,7 +190,9 @@ fn define(
 pub fn resolve(word: &str, counters: &[&str], metrics: &[Metric]) -> Result<Formula, FormulaError> {
     let with_hyphens = word.replace('_', "-");
     let is_word = |name: &&&str| name.eq_ignore_ascii_case(word) || name.eq_ignore_ascii_case(&with_hyphens);
-    if let Some(name) = [SECONDS].iter().chain(&PROCFS_COUNTERS).chain(counters).find(is_word) {
+    if let Some(name) =
+        [SECONDS].iter().chain(&PROCFS_COUNTERS).chain(counters).chain(&GPU_COUNTERS).find(is_word)
+    {
         return Ok(Formula::Name((*name).into()));
     }
     if let Some(metric) =

@@ -44,16 +44,16 @@ function showFlame() {
   const tree = new Tree(flatTreeOf(pageWindow), invert.checked);
   const isEmpty = tree.root.total === 0;
   byId("flame-body").hidden = byId("flame-controls").hidden = isEmpty;
-  const event = pageWindow.samples.event ?? "samples";
+  const event = pageWindow.weighted_by ?? pageWindow.samples.event ?? "samples";
   byId("flame-title").textContent = printable(
     isEmpty ? whyNoStacks(pageWindow) : blocked.checked ? "blocked time" : event,
   );
   weights = ownWeights(tree.flat);
-  const samples = blocked.checked ? Infinity : pageWindow.samples.count;
+  const samples = blocked.checked || pageWindow.weighted_by ? Infinity : pageWindow.samples.count;
   showHottest(weights, tree.root.total, samples);
   if (isEmpty) return;
   const unit = tree.root.total === pageWindow.samples.count ? "samples" : "events";
-  const isTime = blocked.checked || (pageWindow.samples.frequencies && event.includes("-clock"));
+  const isTime = blocked.checked || pageWindow.weighted_by || (pageWindow.samples.frequencies && event.includes("-clock"));
   // This gives the first hues to the busiest modules.
   for (const [module] of busiestModules()) hueOf(module);
   flame.show({
@@ -157,7 +157,7 @@ function chooseWindow(index, other = comparedIndex) {
   byId("blocked-choice").hidden = !pageWindow.blocked.name.length;
   blocked.checked = pageWindow.blocked.name.length > 0 && (blocked.checked || !pageWindow.tree.name.length);
   byId("native-choice").hidden = !pageWindow.script_tree;
-  for (const show of [showFacts, showScripts, showScriptLines, showThreads, showRegions, showRanks]) {
+  for (const show of [showFacts, showGpu, showScripts, showScriptLines, showThreads, showRegions, showRanks]) {
     show(pageWindow);
   }
   showCounters(pageWindow, data.windows[comparedIndex]);
@@ -255,6 +255,7 @@ byId("theme").addEventListener("click", switchTheme);
 native.checked = !data.windows.some(({ python }) => python);
 showWindows();
 showChanges();
+showGpuChanges();
 if (data.diff) {
   chooseWindow(1, 0);
 } else if (data.windows.length) {

@@ -3,7 +3,7 @@ interface PageData {
   windows: PageWindow[];
   /** The name and the module of each function that the trees refer to. */
   functions: [string, string][];
-  diff: { functions: FunctionChange[]; warnings: string[] } | null;
+  diff: { functions: FunctionChange[]; gpu?: GpuChanges; warnings: string[] } | null;
 }
 
 interface PageWindow {
@@ -30,11 +30,49 @@ interface PageWindow {
   /** Whether the job is mostly Python. */
   python: boolean;
   blocked: FlatTree;
+  /** What the trees are weighted by, unless that is samples. */
+  weighted_by?: string;
+  gpu?: Gpu;
   curves: Record<string, Curve>;
   threads: { name: string; tid: number; process: string; samples: number; share: number }[];
   regions: Region[];
   regions_left_out: number;
   heat: HeatMap | null;
+}
+
+interface Gpu {
+  devices: GpuDevice[];
+  kernels: { name: string; calls: number; time_ns: number; regions: { path: string }[]; launched_from: GpuPlace[] }[];
+  copies: { kind: string; calls: number; bytes: number; time_ns: number }[];
+  calls: { name: string; calls: number; time_ns: number }[];
+  waits: (GpuPlace & { call: string | null; region: string | null; calls: number; bytes: number })[];
+}
+
+interface GpuDevice {
+  name: string;
+  index: number;
+  host: string;
+  ranks: number[];
+  compute_ns: number;
+  communication_ns: number;
+  copy_ns: number;
+  idle_ns: number;
+  unseen_ns: number;
+  queued_ns: number;
+  idle_in: (GpuPlace & { blocked: boolean; call: string | null; region: string | null })[];
+}
+
+/** The job's own code that some time belongs to. */
+interface GpuPlace {
+  function: string;
+  file: string | null;
+  line: number | null;
+  time_ns: number;
+}
+
+interface GpuChanges {
+  shares: Record<string, { a: number; b: number }>;
+  kernels: { name: string; share_a: number; share_b: number }[];
 }
 
 interface Samples {

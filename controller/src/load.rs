@@ -51,6 +51,9 @@ fn load(
     if options.filter.wall.is_some() && !windows.iter().any(Window::has_off_cpu_time) {
         bail!("--wall needs time off the CPU, which was not measured; start the window with --off-cpu");
     }
+    if options.filter.gpu && windows.iter().all(|window| window.gpu.is_none()) {
+        bail!("--gpu needs a trace of the GPU, which was not taken; launch the job with `perftap run --gpu`");
+    }
     Ok(windows)
 }
 

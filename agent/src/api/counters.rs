@@ -10,6 +10,7 @@ use perftap_common::cpus::Cpus;
 use perftap_common::event::EventCode;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{Reading, Source};
+use perftap_common::sort;
 use perftap_common::spec::Spec;
 
 use super::error::Error;
@@ -21,7 +22,7 @@ use crate::kernel::{self, Attr, EVERY_THREAD, Kernel, Linux, current_tid};
 use crate::perf::per_cpu::{self, PerCpuError};
 use crate::perf::plan::{Plan, PlannedCounter};
 use crate::proc::tasks::{read_thread_stat, threads_of};
-use crate::runtime::isolation::THREAD_NAME;
+use crate::runtime::isolation::is_perftaps;
 
 /// Opening starts over if a thread is created meanwhile, and gives up after this long.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(2);
@@ -417,8 +418,7 @@ impl CountSource {
 /// Returns the threads of this process, other than an agent's.
 fn program_threads() -> BTreeSet<Tid> {
     let threads = threads_of(&Linux, Pid::current()).into_iter();
-    let is_agent_thread = |tid: &Tid| {
-        read_thread_stat(&Linux, Pid::current(), *tid).is_some_and(|stat| stat.name == THREAD_NAME)
-    };
-    threads.filter(|tid| !is_agent_thread(tid)).chain([current_tid()]).collect()
+    let is_agent_thread =
+        |tid: &Tid| read_thread_stat(&Linux, Pid::current(), *tid).is_some_and(|stat| is_perftaps(&stat));
+    sort::set_of(threads.filter(|tid| !is_agent_thread(tid)).chain([current_tid()]))
 }

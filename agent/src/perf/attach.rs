@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use perftap_common::event::EventCode;
 use perftap_common::process::{Pid, ProcessId, Stat, Tid};
 use perftap_common::recording::frame::{Missing, MissingStatus};
+use perftap_common::sort;
 
 use super::descriptor_pool::{DescriptorPool, OpenFailure, PoolBuilder};
 use super::event_set::{EventRole, EventTarget};
@@ -25,7 +26,7 @@ use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{Attr, Kernel};
 use crate::proc::tasks::read_thread_stat;
 use crate::proc::tree::{Listing, ProcessTree};
-use crate::runtime::isolation::THREAD_NAME;
+use crate::runtime::isolation::is_perftaps;
 
 /// After this long we stop starting over, and a caveat says how many threads may be missing.
 const ATTACH_TIMEOUT: Duration = Duration::from_millis(500);
@@ -114,18 +115,14 @@ impl Attacher<'_> {
     /// Returns `None` for a thread that has exited, or that belongs to an agent.
     fn read_job_thread(&self, pid: Pid, tid: Tid, stats: &mut StatCache) -> Option<InitialThread> {
         let stat = stats.entry(tid).or_insert_with(|| read_thread_stat(self.kernel, pid, tid)).clone()?;
-        (stat.name != THREAD_NAME && !matches!(stat.state, 'Z' | 'X')).then_some(InitialThread {
-            pid,
-            tid,
-            stat,
-        })
+        (!is_perftaps(&stat) && !matches!(stat.state, 'Z' | 'X')).then_some(InitialThread { pid, tid, stat })
     }
 
     fn open_on_listed(&mut self, listing: Listing, stats: &mut StatCache) -> Attached {
         let mut threads: Vec<InitialThread> =
             listing.threads().filter_map(|(pid, tid)| self.read_job_thread(pid, tid, stats)).collect();
         // If not all threads can be sampled, those that have used the most CPU time come first.
-        threads.sort_unstable_by_key(|InitialThread { pid, tid, stat }| {
+        sort::by_key(&mut threads, |InitialThread { pid, tid, stat }| {
             (Reverse(stat.user_ticks + stat.system_ticks), *pid, *tid)
         });
 

@@ -13,6 +13,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use perftap_common::process::Tid;
+use perftap_common::sort;
 
 use super::event_set::{CounterKey, EventRole, EventSet, OpenRequest, OpenedEvent};
 use super::plan::Plan;
@@ -174,7 +175,7 @@ impl DescriptorPool {
     /// events of one counter are added up.
     pub fn read_counters(&self) -> Vec<CounterReading> {
         let mut readings = self.run_on_every_table(EventTable::read_counters).readings;
-        readings.sort_unstable_by_key(|reading| reading.key);
+        sort::by_key(&mut readings, |reading| reading.key);
         readings.dedup_by(|next, kept| {
             let is_same_counter = next.key == kept.key;
             if is_same_counter {

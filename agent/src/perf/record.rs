@@ -167,14 +167,14 @@ impl RecordHeader {
     }
 }
 
-/// Returns the threads that take `name` in a tracker's backlog, other than by `exec`.
-pub fn threads_named(mut backlog: Backlog<'_>, name: &str) -> Vec<Task> {
+/// Returns the threads that take a wanted name in a tracker's backlog, other than by `exec`.
+pub fn threads_named(mut backlog: Backlog<'_>, is_wanted: fn(&[u8]) -> bool) -> Vec<Task> {
     let (mut found, mut scratch) = (Vec::new(), Vec::new());
     while let Some(length) = backlog.first_length() {
         if backlog.word(0).is_some_and(|header| header.starts_with(&sys::PERF_RECORD_COMM.to_ne_bytes()))
-            && let Some(PerfRecord::Comm { task, name: new_name, by_exec: false }) =
+            && let Some(PerfRecord::Comm { task, name, by_exec: false }) =
                 PerfRecord::decode(backlog.bytes(length, &mut scratch), SampleLayout::default())
-            && new_name == name.as_bytes()
+            && is_wanted(name)
         {
             found.push(task);
         }

@@ -84,10 +84,14 @@ impl RingSet {
             || self.by_thread.as_ref().is_some_and(ThreadRings::has_uncounted_loss)
     }
 
-    /// Returns the threads that take `name` in records that have not been drained yet.
-    pub fn threads_named(&self, name: &str) -> Vec<Task> {
+    pub fn discard_samples(&mut self) {
+        self.discard(|kind| kind != RingKind::Tracker);
+    }
+
+    /// Returns the threads that take a wanted name in records that have not been drained yet.
+    pub fn threads_named(&self, is_wanted: fn(&[u8]) -> bool) -> Vec<Task> {
         let trackers = self.all().filter(|ring| ring.kind == RingKind::Tracker);
-        trackers.flat_map(|ring| record::threads_named(ring.backlog(), name)).collect()
+        trackers.flat_map(|ring| record::threads_named(ring.backlog(), is_wanted)).collect()
     }
 
     /// Shows the trackers' records that have not been drained yet, each with its time, in no particular order.

@@ -13,6 +13,7 @@ use perftap_common::clock;
 use perftap_common::process::{self, Pid, ProcessId, Stat};
 use perftap_common::recording::frame::{CgroupChange, CgroupChangeKind};
 use perftap_common::settings::Launch;
+use perftap_common::sort;
 
 use super::coverage::processes_above;
 use super::tasks::{may_observe, posix_session_of, read_stat};
@@ -206,7 +207,7 @@ impl CgroupMembers {
             }
         }
         // A parent's standing must be decided before its child's.
-        arrivals.sort_unstable_by_key(|stat| (stat.id.started, stat.id.pid));
+        sort::by_key(&mut arrivals, |stat| (stat.id.started, stat.id.pid));
         for stat in arrivals {
             let pid = stat.id.pid;
             let standing = if !may_observe(self.kernel, pid) {

@@ -10,6 +10,7 @@ use perftap_common::name::Segment;
 use perftap_common::process::{self, Pid, ProcessId};
 use perftap_common::rank::{self, Rank};
 use perftap_common::settings::{Launch, Variables};
+use perftap_common::sort;
 
 use super::job_mark;
 use crate::kernel::Linux;
@@ -104,6 +105,12 @@ pub fn processes_above(process: ProcessId, launch: Option<Launch>) -> Vec<Proces
     processes
 }
 
+/// Returns whether one of `others`, which have agents of their own, is `process` or lies between it and `root`.
+pub fn has_nearer_agent(process: ProcessId, root: ProcessId, others: &[ProcessId]) -> bool {
+    let lineage = [process].into_iter().chain(process::ancestors(process.pid));
+    lineage.take_while(|process| *process != root).any(|process| others.contains(&process))
+}
+
 /// How near an agent is to this process. The derived order puts the nearest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Nearness {
@@ -134,6 +141,6 @@ pub fn nearest_agents() -> Vec<(Session, Member)> {
             found.push((nearness, session, member));
         }
     }
-    found.sort_by_key(|(nearness, ..)| *nearness);
+    sort::by_key(&mut found, |(nearness, ..)| *nearness);
     found.into_iter().map(|(_, session, member)| (session, member)).collect()
 }

@@ -22,7 +22,7 @@ use crate::sources::collector::{ArmedCollector, Collector};
 use crate::sources::context::Context;
 use crate::sources::dump::DumpSettings;
 use crate::sources::list;
-use crate::sources::regions::SharedRegistry;
+use crate::sources::registries::Registries;
 use crate::sources::source::{ArmedSource, CheckpointKind};
 
 /// The agent that measures.
@@ -65,20 +65,22 @@ pub struct ArmedMeasurement {
 
 impl ArmedMeasurement {
     /// Opens all events and arms all sources. With `may_wait_long` it follows the job's threads until the
-    /// start, which makes that start faster. Regions are measured only if there is a `registry`.
+    /// start, which makes that start faster. Regions and GPUs' work are measured only with `registries`.
     pub fn arm(
         owner: &Owner<'_>,
         tree: ProcessTree,
         spec: &Spec,
         may_wait_long: bool,
-        registry: Option<&SharedRegistry>,
+        registries: Option<&Registries>,
     ) -> Result<Self, ArmError> {
         if spec.cpus.is_none()
             && let Some(watch) = CgroupWatch::new(owner.kernel, &tree)
         {
             return Ok(Self::arm_cgroup(owner, watch, spec, may_wait_long));
         }
-        Self::arm_sources(owner, tree, spec, may_wait_long, |context| list::arm_all(context, spec, registry))
+        Self::arm_sources(owner, tree, spec, may_wait_long, |context| {
+            list::arm_all(context, spec, registries)
+        })
     }
 
     /// Opens all events on the processes of `watch`. A thread with regions looks for its agent among its

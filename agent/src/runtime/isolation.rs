@@ -6,14 +6,15 @@ use std::os::fd::IntoRawFd;
 use nix::fcntl::OFlag;
 use nix::sched::{CloneFlags, CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::stat::Mode;
-use perftap_common::process::Tid;
+use perftap_common::process::{Stat, Tid};
 use perftap_common::recording::frame::ThreadEntry;
 
 use crate::kernel::{Kernel, current_tid, seccomp};
 
-/// The name by which an agent's threads are told from the job's. A thread that another agent thread
-/// spawns has it from the start.
-pub const THREAD_NAME: &str = ThreadEntry::AGENT;
+/// Tells perftap's threads from the job's. A thread that another of them spawns has such a name from the start.
+pub fn is_perftaps(thread: &Stat) -> bool {
+    ThreadEntry::is_perftaps(thread.name.as_bytes())
+}
 
 /// Gives the calling thread an empty descriptor table of its own, with `/dev/null` on 0 to 2. If the
 /// kernel allows it, the thread also gets a working directory and a umask of its own.

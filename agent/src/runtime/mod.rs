@@ -6,6 +6,7 @@ pub mod diagnostics;
 pub mod forks;
 pub mod isolation;
 pub mod mailbox;
+pub mod mapping;
 pub mod memory;
 pub mod panics;
 pub mod poller;

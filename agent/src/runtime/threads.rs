@@ -11,8 +11,8 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
+use perftap_common::recording::frame::ThreadEntry;
 
-use super::isolation::THREAD_NAME;
 use super::{memory, panics};
 use crate::kernel::page_bytes;
 
@@ -59,7 +59,7 @@ fn create(body: Body, stack_bytes: usize) -> io::Result<AgentThread> {
     /// `body` must be a leaked `Box<Body>` that nothing else uses.
     unsafe extern "C" fn run(body: *mut c_void) -> *mut c_void {
         as_agent_thread(|| {
-            let _ = nix::sys::prctl::set_name(&CString::new(THREAD_NAME).unwrap_or_default());
+            let _ = nix::sys::prctl::set_name(&CString::new(ThreadEntry::AGENT).unwrap_or_default());
             // SAFETY: `create` has leaked this box for this thread alone.
             panics::catch(unsafe { Box::from_raw(body.cast::<Body>()) });
         });

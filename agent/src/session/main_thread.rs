@@ -11,7 +11,7 @@ use perftap_common::process::Pid;
 
 use crate::kernel::Linux;
 use crate::proc::tasks::{read_thread_stat, threads_of};
-use crate::runtime::isolation::THREAD_NAME;
+use crate::runtime::isolation::is_perftaps;
 
 /// A handle on the main thread of this process.
 pub struct MainThread {
@@ -34,7 +34,7 @@ impl MainThread {
 pub fn has_job_threads() -> bool {
     let pid = Pid::current();
     let others = threads_of(&Linux, pid).into_iter().filter(|tid| *tid != pid.main_thread());
-    others.filter_map(|tid| read_thread_stat(&Linux, pid, tid)).any(|thread| thread.name != THREAD_NAME)
+    others.filter_map(|tid| read_thread_stat(&Linux, pid, tid)).any(|thread| !is_perftaps(&thread))
 }
 
 /// Ends the calling thread with the main thread's status, because Linux 6.0 and later give a process the

@@ -16,7 +16,6 @@ use super::dispatcher::{Dispatcher, SharedDispatcher};
 use super::dump::{self, DumpSettings};
 use super::source::{ArmedSource, Checkpoint, CheckpointKind, Start};
 use crate::code::held_file::HeldFile;
-use crate::perf::rings::{RingKind, RingSet};
 
 /// After a start at an agreed instant, the agent sleeps for this long. The other agents on the host need
 /// the CPUs to read their own baselines at that same instant.
@@ -86,9 +85,9 @@ impl ArmedCollector {
         // This thread holds the lock, so the drain thread cannot keep the rings from filling.
         while let Some(left_ns) = at_ns.and_then(|at_ns| at_ns.checked_sub(clock::monotonic_ns())) {
             std::thread::sleep(Duration::from_nanos(left_ns).min(DISCARD_INTERVAL));
-            discard_samples(&mut events.rings);
+            events.rings.discard_samples();
         }
-        discard_samples(&mut events.rings);
+        events.rings.discard_samples();
         let (unix_ns, time_ns) = (clock::unix_ns(), clock::monotonic_ns());
         let perf_counts = events.pool.read_counters();
         let span_ns = clock::monotonic_ns() - time_ns;
@@ -132,10 +131,6 @@ fn dump_target(dispatcher: &SharedDispatcher, settings: DumpSettings) -> Option<
         Target::Cpus(_) => return None,
     };
     Some(dump::take(&tree.list(settings.kernel, &tree.roots(settings.kernel)).processes, settings))
-}
-
-fn discard_samples(rings: &mut RingSet) {
-    rings.discard(|kind| kind != RingKind::Tracker);
 }
 
 /// When a measurement started.

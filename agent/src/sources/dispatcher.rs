@@ -8,13 +8,13 @@ use std::time::Duration;
 use nix::poll::PollTimeout;
 use parking_lot::{Mutex, MutexGuard};
 use perftap_common::clock;
+use perftap_common::recording::frame::ThreadEntry;
 
 use super::context::Context;
 use super::context::follower::News;
 use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
 use crate::perf::record::{PerfRecord, Task};
 use crate::perf::rings::{ItemOrigin, RingItem, RingKind};
-use crate::runtime::isolation::THREAD_NAME;
 use crate::runtime::poller::{Polled, Poller};
 
 pub struct Dispatcher {
@@ -35,7 +35,7 @@ impl Dispatcher {
     pub fn drain(&mut self, horizon_ns: u64) {
         // A thread takes its name only after its fork, so the names of agents' threads are looked up ahead.
         if let Some(lineage) = &mut self.context.threads.lineage {
-            for task in self.context.events.rings.threads_named(THREAD_NAME) {
+            for task in self.context.events.rings.threads_named(ThreadEntry::is_perftaps) {
                 if task.tid != task.pid.main_thread() {
                     lineage.mark_agent(task);
                 }
@@ -178,7 +178,8 @@ impl SharedDispatcher {
 
 fn start_drain_thread(dispatcher: &Arc<Mutex<Dispatcher>>) -> Option<Poller> {
     let rings = dispatcher.lock().context.events.rings.wakeup_descriptors();
-    if rings.is_empty() {
+    // The tracers of GPUs need polling even where perf is forbidden.
+    if rings.is_empty() && !dispatcher.lock().context.events.plan.traces_gpu {
         return None;
     }
     let shared = Arc::clone(dispatcher);

@@ -16,9 +16,12 @@
 //! | `samples` | Source: sampled stacks |
 //! | `python` | Source: Python's frames, which it adds to sampled stacks |
 //! | `off_cpu` | Source: the time that threads are blocked or wait for a CPU, and where they block |
-//! | `blocked` | Reads a blocked thread's stack, for `off_cpu` and `dump` |
+//! | `blocked` | Reads a blocked thread's stack, for `off_cpu`, `dump` and `gpu` |
 //! | `dump` | Says where every thread is now. It needs no measurement |
 //! | `regions` | Source: named parts of the program. It also has the side that runs in the job |
+//! | `gpu` | Source: what the job's tracers see of GPUs, and what the threads that feed those are doing |
+//! | `gpu_figures` | Source: the activity, memory, energy and throttling of whole GPUs |
+//! | `registries` | The buffers that `regions` and `gpu` share with the job |
 
 mod blocked;
 pub mod collector;
@@ -26,10 +29,13 @@ pub mod context;
 mod counters;
 mod dispatcher;
 pub mod dump;
+pub mod gpu;
+mod gpu_figures;
 pub mod list;
 mod off_cpu;
 mod python;
 pub mod regions;
+pub mod registries;
 mod samples;
 pub mod source;
 #[cfg(test)]

@@ -51,16 +51,21 @@ pub fn start_ticks(shown_ticks: u64) -> u64 {
 
 /// Converts a time since 1970 to the monotonic clock.
 pub fn monotonic_at(time_unix_ns: u64) -> u64 {
+    let (now_ns, now_unix_ns) = pair_with(unix_ns);
+    time_unix_ns.saturating_add(now_ns).saturating_sub(now_unix_ns)
+}
+
+/// Returns one moment on the monotonic clock, and on the clock that `read` reads.
+pub fn pair_with(read: impl Fn() -> u64) -> (u64, u64) {
     // Of three attempts, the quickest is the one that was least likely preempted between the clocks.
-    let (mut shortest_ns, mut best_ns) = (u64::MAX, 0);
+    let (mut shortest_ns, mut best) = (u64::MAX, (0, 0));
     for _ in 0..3 {
-        let (before_ns, now_unix_ns, after_ns) = (monotonic_ns(), unix_ns(), monotonic_ns());
+        let (before_ns, other, after_ns) = (monotonic_ns(), read(), monotonic_ns());
         if after_ns - before_ns < shortest_ns {
-            shortest_ns = after_ns - before_ns;
-            best_ns = time_unix_ns.saturating_add(after_ns).saturating_sub(now_unix_ns);
+            (shortest_ns, best) = (after_ns - before_ns, (after_ns, other));
         }
     }
-    best_ns
+    best
 }
 
 /// Returns the length of a clock tick, which is the unit of the times in `/proc`.

@@ -1,5 +1,6 @@
 //! The built-in names: those of the generic events and the cache events, which every Linux defines.
 
+use crate::sort;
 use perf_event_open_sys::bindings as sys;
 
 use super::code::EventCode;
@@ -156,6 +157,6 @@ pub fn nearest(spelling: &str, names: Vec<String>) -> Vec<String> {
     let spelling = spelling.to_ascii_lowercase();
     let with_similarity = |name: String| (strsim::jaro_winkler(&name.to_ascii_lowercase(), &spelling), name);
     let mut ranked: Vec<_> = names.into_iter().map(with_similarity).collect();
-    ranked.sort_by(|(a, _), (b, _)| b.total_cmp(a));
+    sort::by(&mut ranked, |(a, _), (b, _)| b.total_cmp(a));
     ranked.into_iter().take(3).map(|(_, name)| name).collect()
 }

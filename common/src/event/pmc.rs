@@ -1,6 +1,7 @@
 //! Parses the counter files of AMD's tools, which have a `pmc:` line for each set of events.
 //!
-//! Such a file may also have counters and settings for a GPU. Those are skipped, with a notice.
+//! Such a file may also have counters and settings for a GPU. The settings are skipped, with a notice, and so are the
+//! counters unless the session traces GPUs.
 
 use std::collections::BTreeSet;
 
@@ -38,13 +39,24 @@ pub enum CounterFileError {
     NoPmcLine,
 }
 
-/// What a counter file asks of the CPU.
+/// What a counter file asks for.
 #[derive(Debug, Default, PartialEq)]
 pub struct CounterFile {
     /// There are no sets if every counter was a GPU's.
     pub sets: Vec<Vec<Event>>,
+    /// The names that are no CPU events, by the lines that have any.
+    pub gpu_sets: Vec<Vec<String>>,
     /// The messages that tell the user what was skipped.
     pub notices: Vec<String>,
+}
+
+impl CounterFile {
+    /// Takes back the notice that the GPU's counters are skipped.
+    pub fn keep_gpu_sets(&mut self) {
+        if !self.gpu_sets.is_empty() {
+            self.notices.pop();
+        }
+    }
 }
 
 /// Which unknown names are skipped. Any other is an error.
@@ -98,12 +110,13 @@ pub struct SetReader<'a> {
     catalog: &'a Catalog,
     skip_policy: SkipPolicy,
     sets: Vec<Vec<Event>>,
+    gpu_sets: Vec<Vec<String>>,
     skipped_names: BTreeSet<String>,
 }
 
 impl<'a> SetReader<'a> {
     pub fn new(catalog: &'a Catalog, skip_policy: SkipPolicy) -> Self {
-        Self { catalog, skip_policy, sets: Vec::new(), skipped_names: BTreeSet::new() }
+        Self { catalog, skip_policy, sets: Vec::new(), gpu_sets: Vec::new(), skipped_names: BTreeSet::new() }
     }
 
     /// Adds the list's CPU events as a set, if it has any. A derived metric stands for the events that
@@ -114,7 +127,7 @@ impl<'a> SetReader<'a> {
             return Err(EventError::TooMany);
         }
         let (mut event_items, mut events_of_metrics) = (Vec::new(), Vec::new());
-        for item in items {
+        for &item in &items {
             if self.skipped_names.contains(item) {
                 continue;
             }
@@ -125,6 +138,11 @@ impl<'a> SetReader<'a> {
                 }
                 _ => event_items.push(item),
             }
+        }
+        let skipped = items.iter().filter(|item| self.skipped_names.contains(**item));
+        let gpu_set: Vec<String> = skipped.map(|item| (*item).into()).collect();
+        if !gpu_set.is_empty() && self.gpu_sets.len() < MAX_SETS {
+            self.gpu_sets.push(gpu_set);
         }
         let mut events = if event_items.is_empty() {
             Vec::new()
@@ -151,7 +169,11 @@ impl<'a> SetReader<'a> {
             notice(kind, others.into_iter().collect()),
             notice("counters that are no CPU events", self.skipped_names),
         ];
-        CounterFile { sets: self.sets, notices: notices.into_iter().flatten().collect() }
+        CounterFile {
+            sets: self.sets,
+            gpu_sets: self.gpu_sets,
+            notices: notices.into_iter().flatten().collect(),
+        }
     }
 }
 

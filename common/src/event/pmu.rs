@@ -3,6 +3,7 @@
 //! Each PMU has a directory. Its `type` file has the PMU's number, `format/` says which bits of the
 //! configuration each term sets, and `events/` has named lists of terms.
 
+use crate::sort;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -94,7 +95,7 @@ impl PmuDirectory {
 pub(super) fn sorted_entries(directory: &Path) -> Vec<String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     let mut names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    names.sort_unstable();
+    sort::ascending(&mut names);
     names
 }
 

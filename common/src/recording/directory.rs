@@ -10,6 +10,7 @@ use super::WindowNumber;
 use super::frame::{Ending, Frame};
 use crate::private;
 use crate::process::Pid;
+use crate::sort;
 
 pub(super) const WINDOW_PREFIX: &str = "window-";
 const WINDOW_FILE_EXTENSION: &str = "rec";
@@ -26,7 +27,7 @@ pub fn windows(output: &Path) -> io::Result<Vec<WindowNumber>> {
         (entry.path() == window_path(output, window)).then_some(window)
     };
     let mut windows: Vec<_> = fs::read_dir(output)?.flatten().filter_map(number).collect();
-    windows.sort_unstable();
+    sort::ascending(&mut windows);
     Ok(windows)
 }
 
@@ -35,7 +36,7 @@ pub fn window_files(output: &Path, window: WindowNumber) -> io::Result<Vec<PathB
     let paths = fs::read_dir(window_path(output, window))?.flatten().map(|entry| entry.path());
     let mut files: Vec<_> =
         paths.filter(|path| path.extension().is_some_and(|found| found == WINDOW_FILE_EXTENSION)).collect();
-    files.sort_unstable();
+    sort::ascending(&mut files);
     Ok(files)
 }
 

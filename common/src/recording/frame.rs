@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::WindowNumber;
 use super::codec::{self, Flaw, RawFrame};
 use super::dump::Dump;
+use super::gpu::{GpuActivity, GpuDefinitions, MonitoredGpu, PciAddress};
 pub use super::jit_names::*;
 pub use super::location::*;
 pub use super::profile::*;
@@ -65,6 +66,9 @@ frames! {
     17 => Scales(Vec<(String, Scale)>),
     18 => JitNames(JitNames),
     19 => Dump(Box<Dump>),
+    20 => GpuDefinitions(Vec<GpuDefinitions>),
+    21 => GpuActivity(Box<GpuActivity>),
+    22 => MonitoredGpus(Vec<MonitoredGpu>),
 }
 
 /// The first frame of a window file, which says who measured what, and from when.
@@ -127,6 +131,8 @@ pub enum Source {
     /// The agent derives the counter from `PERF_RECORD_SWITCH` records.
     SwitchRecords,
     Procfs,
+    /// The figure is of a whole GPU, and comes from its vendor's library or from sysfs.
+    Gpu,
 }
 
 /// The reason why something was not measured.
@@ -173,7 +179,7 @@ pub struct Row {
     pub reading: Reading,
 }
 
-/// What a row counts: a CPU, or a task that existed at the start together with all that it has spawned
+/// What a row counts: a CPU, a GPU, or a task that existed at the start together with all that it has spawned
 /// since. A process's total is its own row where it has one, and otherwise the sum of its threads' rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Scope {
@@ -181,6 +187,8 @@ pub enum Scope {
     Thread(Pid, Tid),
     /// All that ran on one CPU.
     Cpu(u32),
+    /// All that ran on one GPU.
+    Gpu(PciAddress),
 }
 
 /// A counter's raw value, with the times that are needed to scale it.

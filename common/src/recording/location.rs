@@ -73,6 +73,8 @@ pub enum Location {
     Mark(Mark),
     /// Generated code that had no name when it was sampled. A `JitNames` frame may give it one later.
     Generated(GeneratedCode),
+    /// A kernel or a kind of copy, on top of the stack that launched it. Only a report adds these.
+    GpuWork(String),
 }
 
 /// The code that was at an address of a process at some time. Other code may be there before and after.
@@ -111,9 +113,10 @@ pub enum Mark {
     Cut(CutCause),
     /// The thread was blocked on Python's global interpreter lock. This is the innermost entry.
     WaitingForGil,
-    /// This and the next are whole stacks, which stand for time that has no other. Only a report adds them.
+    /// This and the next two are whole stacks, which stand for time that has no other. Only a report adds them.
     BlockedWithoutStack,
     WaitingForCpu,
+    NotSampled,
 }
 
 /// The reason why a stack could not be unwound beyond some frame.

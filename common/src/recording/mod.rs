@@ -9,6 +9,8 @@ pub mod copies;
 pub mod directory;
 pub mod dump;
 pub mod frame;
+pub mod gpu;
+pub mod gpu_trace;
 mod jit_names;
 mod location;
 pub mod numbering;

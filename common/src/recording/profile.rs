@@ -38,7 +38,7 @@ impl Profile {
         let has_module = |location: &Location| match location {
             Location::Native { module, .. } => (*module as usize) < modules,
             Location::Jit(_) | Location::Generated(_) | Location::Unknown => true,
-            Location::Python(_) | Location::Mark(_) => true,
+            Location::Python(_) | Location::Mark(_) | Location::GpuWork(_) => true,
         };
         let is_linked = |(index, node): (usize, &StackNode)| {
             node.caller_distance as usize <= index && (node.location as usize) < locations
@@ -63,6 +63,13 @@ impl ThreadEntry {
     /// The name of an agent's thread. Such a thread has an entry only if it was mistaken for one of the
     /// job's before it took this name.
     pub const AGENT: &str = "perftap-agent";
+    /// The name of the thread that calls a GPU's profiling library. The threads which that starts inherit it.
+    pub const GPU_TRACER: &str = "perftap-gpu";
+
+    /// Whether a thread of this name is perftap's, and not the job's.
+    pub fn is_perftaps(name: &[u8]) -> bool {
+        name == Self::AGENT.as_bytes() || name == Self::GPU_TRACER.as_bytes()
+    }
 }
 
 /// A node of the tree of stacks. It stands for a location on top of its caller's stack.

@@ -17,6 +17,7 @@ use super::frame::{
     Births, CgroupActivity, Counter, Counts, Frame, JitNames, JitRuntime, Profile, RegionName, RegionTotal,
     Regions, Span, Spans, Suspension, Unsampled, Wait,
 };
+use super::gpu::{GpuActivity, GpuDefinitions, MonitoredGpu, ProbedState};
 use crate::process::Pid;
 use crate::rank::Rank;
 
@@ -24,6 +25,8 @@ use crate::rank::Rank;
 const MAX_RANKS: usize = crate::control::MAX_AGENTS;
 /// Nor must one that keeps starting processes with generated code.
 const MAX_JIT_RUNTIMES: usize = 1024;
+/// Nor must one that keeps starting processes that use a GPU.
+const MAX_ENDED_GPU_TRACES: usize = 64;
 
 /// What the flight recorder keeps of one frame until the frame's checkpoint expires.
 pub enum Retention {
@@ -71,6 +74,20 @@ impl Retention {
                 let excess = permanent.jit_runtimes.len().saturating_sub(MAX_JIT_RUNTIMES);
                 permanent.jit_runtimes.drain(..excess);
                 Self::JitNames(names)
+            }
+            Frame::GpuDefinitions(definitions) => {
+                permanent.gpu_definitions.get_or_insert_default().extend(definitions);
+                Self::Nothing
+            }
+            Frame::GpuActivity(activity) => {
+                for (trace, _) in &activity.ended {
+                    permanent.end_gpu_trace(*trace);
+                }
+                Self::Payload(activity)
+            }
+            Frame::MonitoredGpus(gpus) => {
+                permanent.monitored_gpus = gpus;
+                Self::Nothing
             }
             Frame::Unsampled(unsampled) => {
                 permanent.unsampled = Some(unsampled);
@@ -121,8 +138,23 @@ pub struct Permanent {
     open_spans: Vec<Span>,
     ranks: BTreeMap<Pid, Rank>,
     jit_runtimes: Vec<JitRuntime>,
+    gpu_definitions: Option<Vec<GpuDefinitions>>,
+    ended_gpu_traces: Vec<u32>,
+    monitored_gpus: Vec<MonitoredGpu>,
     unsampled: Option<Unsampled>,
     caveats: Vec<String>,
+}
+
+impl Permanent {
+    fn end_gpu_trace(&mut self, trace: u32) {
+        self.ended_gpu_traces.push(trace);
+        if self.ended_gpu_traces.len() > MAX_ENDED_GPU_TRACES
+            && let Some(definitions) = &mut self.gpu_definitions
+        {
+            let oldest = self.ended_gpu_traces.remove(0);
+            definitions.retain(|definitions| definitions.trace != oldest);
+        }
+    }
 }
 
 /// The totals since the start of the measurement, as of some checkpoint.
@@ -142,6 +174,28 @@ impl Replayable for Vec<Wait> {
         let renumber =
             |wait: &Wait| Wait { thread: tables.thread(wait.thread), node: tables.node(wait.node), ..*wait };
         (!self.is_empty()).then(|| Frame::Waits(self.iter().map(renumber).collect()))
+    }
+}
+
+impl Replayable for GpuActivity {
+    fn items(&self) -> usize {
+        let in_batches: usize = self.batches.iter().map(|(_, batch)| 1 + batch.len() / 32).sum();
+        in_batches + self.stacks.len() + self.probes.len()
+    }
+
+    fn replay(&self, replay: &mut Replay<'_>, tables: &mut dyn Renumber) -> Option<Frame> {
+        let mut activity = Box::new(self.clone());
+        activity.origin_ns += replay.expired.elapsed_ns;
+        for stack in &mut activity.stacks {
+            (stack.thread, stack.node) = (tables.thread(stack.thread), tables.node(stack.node));
+        }
+        for probe in &mut activity.probes {
+            probe.thread = tables.thread(probe.thread);
+            if let ProbedState::Blocked { node, .. } = &mut probe.state {
+                *node = tables.node(*node);
+            }
+        }
+        Some(Frame::GpuActivity(activity))
     }
 }
 
@@ -273,6 +327,10 @@ impl<'a> Replay<'a> {
         if !permanent.jit_runtimes.is_empty() {
             let runtimes = permanent.jit_runtimes.clone();
             frames.push(Frame::JitNames(JitNames { runtimes, names: Vec::new() }));
+        }
+        frames.extend(permanent.gpu_definitions.clone().map(Frame::GpuDefinitions));
+        if !permanent.monitored_gpus.is_empty() {
+            frames.push(Frame::MonitoredGpus(permanent.monitored_gpus.clone()));
         }
         frames.extend(permanent.unsampled.clone().map(Frame::Unsampled));
         frames.extend(permanent.caveats.iter().cloned().map(Frame::Caveat));

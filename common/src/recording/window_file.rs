@@ -10,6 +10,7 @@ use super::frame::{
     Missing, MissingStatus, Profile, Reading, RegionName, RegionTotal, Regions, Scope, Source, Spans,
     Suspension, Unsampled, Wait,
 };
+use super::gpu::{GpuActivity, GpuDefinitions, MonitoredGpu, ProbedState};
 use crate::event::{self, Scale};
 use crate::process::Pid;
 use crate::rank::Rank;
@@ -55,6 +56,9 @@ pub struct WindowFile {
     pub waits: Vec<WaitsUntil>,
     /// Where the threads were when a trigger fired, or when the flight recorder was saved.
     pub dump: Option<Box<Dump>>,
+    /// This is `None` unless the file's session traces GPUs.
+    pub gpu: Option<GpuFrames>,
+    pub monitored_gpus: Vec<MonitoredGpu>,
     /// The file's frames of this kind, joined. Their names are in the profile's locations already.
     pub jit: JitNames,
     pub ranks: BTreeMap<Pid, Rank>,
@@ -65,6 +69,13 @@ pub struct WindowFile {
     pub caveats: Vec<String>,
     pub ending: Option<Ending>,
     pub flaw: Option<Flaw>,
+}
+
+/// A file's frames about its traces, joined.
+#[derive(Debug, Default, PartialEq)]
+pub struct GpuFrames {
+    pub definitions: Vec<GpuDefinitions>,
+    pub activity: GpuActivity,
 }
 
 /// The waits of one checkpoint.
@@ -150,6 +161,8 @@ impl WindowFile {
             regions: RegionTree::default(),
             waits: Vec::new(),
             dump: None,
+            gpu: None,
+            monitored_gpus: Vec::new(),
             jit: JitNames::default(),
             ranks: BTreeMap::new(),
             clock: None,
@@ -192,6 +205,9 @@ impl WindowFile {
                 require(dump.is_valid())?;
                 self.dump = Some(dump);
             }
+            Frame::GpuDefinitions(new) => self.gpu.get_or_insert_default().definitions.extend(new),
+            Frame::GpuActivity(activity) => self.add_gpu_activity(*activity)?,
+            Frame::MonitoredGpus(gpus) => self.monitored_gpus = gpus,
             Frame::JitNames(new) => {
                 self.jit.runtimes.extend(new.runtimes);
                 self.jit.names.extend(new.names);
@@ -210,6 +226,24 @@ impl WindowFile {
             Frame::Caveat(text) => self.caveats.push(text),
             Frame::End(ending) => self.ending = Some(ending),
         }
+        Ok(())
+    }
+
+    fn add_gpu_activity(&mut self, new: GpuActivity) -> Result<(), InvalidFrame> {
+        let (threads, nodes) = (self.profile.threads.len(), self.profile.nodes.len());
+        for stack in &new.stacks {
+            require((stack.thread as usize) < threads && (stack.node as usize) < nodes)?;
+        }
+        for probe in &new.probes {
+            require((probe.thread as usize) < threads)?;
+            require(!matches!(probe.state, ProbedState::Blocked { node, .. } if node as usize >= nodes))?;
+        }
+        let all = &mut self.gpu.get_or_insert_default().activity;
+        all.origin_ns = new.origin_ns;
+        all.batches.extend(new.batches);
+        all.stacks.extend(new.stacks);
+        all.probes.extend(new.probes);
+        all.ended.extend(new.ended);
         Ok(())
     }
 

@@ -16,7 +16,7 @@ use crate::cpus::Cpus;
 use crate::event::{self, Catalog};
 use crate::metric;
 use crate::name::{BadName, Segment, SessionName};
-use crate::spec::{self, Spec, SpecChanges};
+use crate::spec::{self, GpuSpec, Spec, SpecChanges};
 
 const DEFAULT_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -75,6 +75,7 @@ pub struct Settings {
     pub defaults: Spec,
     pub rings: RingOwner,
     pub python: PythonSettings,
+    pub gpu: GpuSpec,
     /// The segment of another tool's agent, to which commands are forwarded.
     pub forward: Option<Segment>,
     /// Whether to open a window as the session begins.
@@ -119,6 +120,7 @@ impl Settings {
             amd_flush_ms.filter(|ms| *ms > 0).map_or(DEFAULT_FLUSH_INTERVAL, Duration::from_millis);
         let flush = variables.parse_variable(FLUSH, parse_interval, &mut errors).unwrap_or(default_flush);
 
+        let text_of = |name| variables.get(name).map(|value| value.to_string_lossy().into_owned());
         let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
         Ok(Self {
             output: absolute(variables.get(OUTPUT).map_or_else(|| session.default_output(), PathBuf::from)),
@@ -130,14 +132,18 @@ impl Settings {
             rings: variables.parse_variable(RINGS, parse_ring_owner, &mut errors).unwrap_or_default(),
             python: PythonSettings {
                 is_expected: variables.get(EXPECTS_PYTHON).is_some(),
-                is_forbidden: variables.get(SECCOMP).is_some_and(|filters| filters != "none")
-                    && variables.get(SECCOMP_SPARES_READERS).is_none(),
+                is_forbidden: variables.may_filters_kill_readers(),
+            },
+            gpu: GpuSpec {
+                traces: variables.get(GPU).is_some(),
+                obstacles: text_of(GPU_OBSTACLES).unwrap_or_default(),
+                monitor: text_of(GPU_MONITOR),
             },
             forward,
             starts_at_once: false,
             launch: variables.launch(),
             log: variables.get(LOG).map(|path| absolute(path.into())),
-            harmless_filters: variables.get(SECCOMP).map(|filters| filters.to_string_lossy().into()),
+            harmless_filters: text_of(SECCOMP),
             errors,
             notices,
         })

@@ -20,6 +20,8 @@ pub const LOG: &str = "PERFTAP_LOG";
 pub const LIBRARY_DIR: &str = "PERFTAP_LIBRARY_DIR";
 pub const SSH: &str = "PERFTAP_SSH";
 pub const DEBUG_DIRS: &str = "PERFTAP_DEBUG_DIRS";
+/// The path of the CUPTI library to load into a job that has none.
+pub const CUPTI: &str = "PERFTAP_CUPTI";
 /// Only perftap sets this, to mark its helpers on other nodes. A site may preload the agent into every
 /// task, and the helpers are not ranks.
 pub const HELPER: &str = "PERFTAP_HELPER";
@@ -34,6 +36,13 @@ pub const SECCOMP_SPARES_READERS: &str = "PERFTAP_SECCOMP_SPARES_READERS";
 
 /// Only perftap sets this, if the command that it launches is going to run Python.
 pub const EXPECTS_PYTHON: &str = "PERFTAP_EXPECTS_PYTHON";
+
+/// Only perftap sets these. The first is present with `--gpu`, and the next two are the other fields of a
+/// [`GpuSpec`](crate::spec::GpuSpec). The last has the [sets of a GPU's counters](crate::gpu::counter_sets).
+pub const GPU: &str = "PERFTAP_GPU";
+pub const GPU_OBSTACLES: &str = "PERFTAP_GPU_OBSTACLES";
+pub const GPU_MONITOR: &str = "PERFTAP_GPU_MONITOR";
+pub const GPU_COUNTERS: &str = "PERFTAP_GPU_COUNTERS";
 
 /// Only perftap sets this. It repeats [`EVENTS`] with their scales, which a program that embeds the first
 /// release would refuse there.

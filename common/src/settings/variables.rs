@@ -77,6 +77,12 @@ impl Variables {
         self.set(SESSION, name);
     }
 
+    /// Whether the launcher has found seccomp filters that may kill the job for reading Python's frames.
+    pub fn may_filters_kill_readers(&self) -> bool {
+        self.get(SECCOMP).is_some_and(|filters| filters != "none")
+            && self.get(SECCOMP_SPARES_READERS).is_none()
+    }
+
     pub fn launch(&self) -> Option<Launch> {
         self.get(LAUNCH)?.to_str()?.parse().ok()
     }

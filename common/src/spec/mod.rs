@@ -55,6 +55,20 @@ pub struct Spec {
     /// The counters that a trigger's condition reads. Each agent works them out, so they do not travel.
     #[serde(skip)]
     pub condition_counters: Vec<String>,
+    /// This is fixed when a job is launched, so it does not travel either.
+    #[serde(skip)]
+    pub gpu: GpuSpec,
+}
+
+/// What a launcher has prepared for measuring GPUs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GpuSpec {
+    /// Whether the job's GPU runtimes load a tracer.
+    pub traces: bool,
+    /// A sentence, on a line of its own, for each runtime that does not.
+    pub obstacles: String,
+    /// The name of the monitor's socket, if the node may have a GPU.
+    pub monitor: Option<String>,
 }
 
 impl Default for Spec {
@@ -72,6 +86,7 @@ impl Default for Spec {
             stack_bytes: DEFAULT_STACK_BYTES,
             off_cpu: false,
             condition_counters: Vec::new(),
+            gpu: GpuSpec::default(),
         }
     }
 }
@@ -173,6 +188,7 @@ impl Spec {
             stack_bytes: changes.stack_bytes.unwrap_or(self.stack_bytes),
             off_cpu: changes.off_cpu || self.off_cpu,
             condition_counters: Vec::new(),
+            gpu: GpuSpec::default(),
         }
     }
 

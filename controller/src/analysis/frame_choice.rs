@@ -30,8 +30,7 @@ pub fn apply(window: &mut Window, choice: Option<FrameChoice>) {
         Some(FrameChoice::All) => {}
         Some(choice) => replace_stacks(window, choice),
         None if window.profile.tables.locations.iter().any(SymbolizedLocation::is_python) => {
-            let projection = Projection::new(&[&window.profile], FrameChoice::Script);
-            window.script_profile = Some(projection.profile(&window.profile));
+            window.script_profile = Some(project(&window.profile, FrameChoice::Script));
         }
         None => {}
     }
@@ -48,6 +47,11 @@ fn replace_stacks(window: &mut Window, choice: FrameChoice) {
     for (stack, _) in &mut window.weight_by_slice {
         stack.node = projection.stacks[&stack.node].node;
     }
+}
+
+/// Returns a profile with only the chosen frames.
+fn project(profile: &Profile, choice: FrameChoice) -> Profile {
+    Projection::new(&[profile], choice).profile(profile)
 }
 
 /// A call tree that has only the chosen frames, and what has become of each stack in it.
@@ -168,6 +172,9 @@ impl<'a> FrameSelector<'a> {
                 LocationKind::Guess => passed_guess = Some(index),
                 LocationKind::Cut(_) => {}
                 LocationKind::UnreadPython if has_trampolines || selected.last() == Some(&index) => {}
+                _ if self.functions[location.frames[0].function].kind == FunctionKind::GpuWork => {
+                    selected.push(index)
+                }
                 // These say how the time has passed, in whatever language.
                 _ if self.is_script[index as usize]
                     || self.functions[location.frames[0].function].is_wait() =>

@@ -10,6 +10,7 @@ pub mod diff;
 pub mod dump;
 pub mod fail_if;
 mod frame_choice;
+pub mod gpu;
 pub mod hotness;
 mod model;
 mod operators;

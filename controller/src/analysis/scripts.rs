@@ -104,7 +104,7 @@ impl<'a> ScriptIndex<'a> {
                 FunctionKind::Native if has_perf_map && V8_INTERPRETER_NAMES.contains(&&*function.name) => {
                     Some(INTERPRETED)
                 }
-                FunctionKind::Native | FunctionKind::Operator => None,
+                FunctionKind::Native | FunctionKind::Operator | FunctionKind::GpuWork => None,
                 FunctionKind::Jit => {
                     ScriptName::parse(&function.name).filter(|name| name.line.is_some() || !has_kernels)
                 }

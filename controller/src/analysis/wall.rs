@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::model::{Profile, SymbolizedLocation, ThreadRole, WallTime, Window, WindowSampling};
+use super::model::{Profile, SymbolizedLocation, ThreadRole, TimeKind, TimeView, Window, WindowSampling};
 use super::waiting::site::Site;
 use crate::recording::filter::WallThreads;
 use crate::support::units::time;
@@ -35,7 +35,8 @@ pub fn apply(window: &mut Window, mut wall: Profile, threads: WallThreads) {
     });
     window.weight_by_slice.retain(|(stack, _)| !(stack.is_waiting_helper && is_idle(stack.node)));
     window.is_python_job |= python_ns > wall.weight() / 2;
-    window.wall = Some(WallTime { samples: std::mem::replace(&mut window.profile, wall), idle_ns });
+    let samples = std::mem::replace(&mut window.profile, wall);
+    window.time_view = Some(TimeView { kind: TimeKind::Wall { idle_ns }, samples });
 
     if !window.has_off_cpu_time() {
         window.warnings.push(

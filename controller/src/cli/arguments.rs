@@ -9,6 +9,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 use perftap_common::clock::parse_duration;
 use perftap_common::control::validate_label;
+use perftap_common::name::Segment;
 
 use super::flags::{
     ControlFlags, FilterFlags, ForwardFlag, JsonFlag, MeasureFlags, NodeFlags, ScheduleFlags, SelectionFlags,
@@ -130,6 +131,12 @@ pub enum Verb {
         #[arg(long, conflicts_with = "pid")]
         cgroup: Option<PathBuf>,
     },
+    /// The process that reads the figures of GPUs for a session
+    #[command(hide = true)]
+    GpuMonitor { segment: Segment },
+    /// The process in which a GPU vendor's library is tried
+    #[command(hide = true)]
+    GpuTrial { name: String, library: Option<PathBuf> },
     /// The helper on one node of a job
     #[command(hide = true)]
     Node,
@@ -174,6 +181,9 @@ pub struct RunArgs {
     /// Measure from a process of its own, and put nothing into the job
     #[arg(long)]
     pub outside: bool,
+    /// Have the session's windows trace the GPU too: CUDA, ROCm or OpenCL
+    #[arg(long, conflicts_with_all = ["all_cpus", "cpus"])]
+    pub gpu: bool,
     /// Open a window before the command begins
     #[arg(long, conflicts_with = "forward_shm")]
     pub start: bool,
@@ -232,6 +242,9 @@ impl StartArgs {
 pub struct RecordArgs {
     #[command(flatten)]
     pub setup: SetupFlags,
+    /// Trace the command's use of the GPU too: CUDA, ROCm or OpenCL
+    #[arg(long, conflicts_with_all = ["all_cpus", "cpus"])]
+    pub gpu: bool,
     /// A command to measure from beginning to end, instead of a session's job
     #[arg(trailing_var_arg = true, value_name = "CMD")]
     pub command: Vec<OsString>,
@@ -297,7 +310,7 @@ pub struct ReportArgs {
     #[arg(short, long, value_name = "NAME")]
     pub function: Option<String>,
     /// Show where every thread was when the window's trigger fired, or its snapshot was taken
-    #[arg(long, conflicts_with_all = ["by", "function", "html", "wall"])]
+    #[arg(long, conflicts_with_all = ["by", "function", "html", "wall", "gpu"])]
     pub dump: bool,
     /// How many rows a table has
     #[arg(long, value_name = "N", default_value_t = 20)]
@@ -348,7 +361,7 @@ pub struct ExportArgs {
     #[arg(long, requires = "plugin", conflicts_with_all = ["format", "window"])]
     pub follow: bool,
     /// The stacks that threads blocked in, by nanoseconds, in place of the samples
-    #[arg(long, conflicts_with = "wall")]
+    #[arg(long, conflicts_with_all = ["wall", "gpu"])]
     pub off_cpu: bool,
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "FILE", default_value = "-")]

@@ -206,6 +206,7 @@ impl MeasureFlags {
             off_cpu: flags.off_cpu,
             all_cpus: flags.all_cpus,
             cpus: flags.cpus,
+            traces_gpu: false,
         }
     }
 }
@@ -320,12 +321,15 @@ pub struct FilterFlags {
     /// Weigh stacks by time on and off the CPU together; the window needs --off-cpu
     #[arg(long)]
     wall: bool,
+    /// Weigh stacks by the GPU time that they launched, with the kernel on top; the job needs `run --gpu`
+    #[arg(long, conflicts_with_all = ["wall", "cpu"])]
+    gpu: bool,
 }
 
 impl FilterFlags {
     pub fn filter(&self) -> Filter {
-        let Self { rank, process, thread, cpu, region, frames, wall } = self.clone();
+        let Self { rank, process, thread, cpu, region, frames, wall, gpu } = self.clone();
         let wall = wall.then_some(if thread.is_some() { WallThreads::All } else { WallThreads::NotIdle });
-        Filter { rank, process, thread, cpu, region, frames, wall }
+        Filter { rank, process, thread, cpu, region, frames, wall, gpu }
     }
 }

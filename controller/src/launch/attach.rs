@@ -27,6 +27,7 @@ pub fn attach(pid: Option<Pid>, options: &LaunchOptions) -> Result<Session> {
         probe::check_cpus(cpus).map_err(|error| anyhow!(error))?;
     }
     plan.prepare_output()?;
+    plan.start_gpu_monitor();
     // An agent with no target has nothing to add to a session that is live already.
     if target.is_some() || !Session::read(&plan.settings.segment).is_ok_and(|session| session.is_live()) {
         outside_agent::spawn(&plan.variables, &target.map(|target| target.id.pid).into())?;

@@ -40,6 +40,7 @@ pub fn attach(path: &OsStr, options: &LaunchOptions) -> Result<Session> {
         ),
         None => {
             plan.prepare_output()?;
+            plan.start_gpu_monitor();
             outside_agent::spawn(&plan.variables, &Target::Cgroup(cgroup))?;
             tell_limits(&processes);
         }

@@ -61,6 +61,7 @@ pub fn attach_on_node(attachment: &Attachment) -> Result<Option<Session>> {
     };
     let mut plan = LaunchPlan::new(&options, name)?;
     plan.prepare_output()?;
+    plan.start_gpu_monitor();
     // An outside agent is an orphan. As their adopter, the helper can wait for all of them.
     nix::sys::prctl::set_child_subreaper(true)?;
     for pid in targets {

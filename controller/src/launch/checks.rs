@@ -10,6 +10,7 @@ use perftap_common::name::SHM_DIRECTORY;
 use perftap_common::recording::frame::{Counter, Source};
 use perftap_common::spec::Spec;
 
+use super::gpu;
 use crate::output::checks::Check;
 use crate::recording::symbols;
 use crate::session::libpfm;
@@ -30,7 +31,8 @@ pub unsafe fn run_all() -> Result<Vec<Check>> {
     let counters = event::parse_list("task-clock,page-faults:k,instructions,mem:0x1000:w")?;
     let measurable = probe::measurable(&Spec { counters, ..Spec::default() });
     let [software, kernel, hardware, breakpoint] = [0, 1, 2, 3].map(|index| &measurable.counters[index]);
-    Ok(vec![
+    let obstacle_to_reading = probe::obstacle_to_reading_memory();
+    let mut checks = vec![
         check_shared_memory(),
         // SAFETY: The caller guarantees that the process has only one thread.
         unsafe { check_preloading() },
@@ -42,11 +44,11 @@ pub unsafe fn run_all() -> Result<Vec<Check>> {
         check_sampling(&measurable),
         check(
             "Python",
-            probe::obstacle_to_reading_memory().map_or(Ok("functions and lines, also when attached"), Err),
+            obstacle_to_reading.as_ref().map_or(Ok("functions and lines, also when attached"), Err),
         ),
         check(
             "blocked stacks",
-            probe::obstacle_to_reading_memory().map_or(Ok("`dump` and --off-cpu, also when attached"), Err),
+            obstacle_to_reading.as_ref().map_or(Ok("`dump` and --off-cpu, also when attached"), Err),
         ),
         check_counter("kernel code", kernel, "counted and sampled"),
         check("whole CPUs", probe::check_cpus(&Cpus::Online).map(|()| "-a and -C")),
@@ -55,7 +57,9 @@ pub unsafe fn run_all() -> Result<Vec<Check>> {
             "kernel names",
             symbols::kernel::check_kallsyms_access().map(|()| "/proc/kallsyms is readable"),
         ),
-    ])
+    ];
+    checks.extend(gpu::checks::run_all());
+    Ok(checks)
 }
 
 /// Returns the check `name`, which says either what works or why it does not.

@@ -34,6 +34,14 @@ impl Environment {
         environment
     }
 
+    /// Sets each of these variables, in place of any value that it has.
+    pub fn extend(&mut self, variables: &[(&str, OsString)]) {
+        for (name, value) in variables {
+            self.0.retain(|(other, _)| other != name);
+            self.0.push((name.into(), value.clone()));
+        }
+    }
+
     fn preload(&mut self, library: Option<&Path>) {
         let position = self.0.iter().position(|(name, _)| name == LD_PRELOAD);
         let inherited = position.map(|position| self.0.remove(position).1).unwrap_or_default();

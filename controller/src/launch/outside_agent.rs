@@ -5,20 +5,19 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::RawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, bail};
-use nix::sys::signal::SigSet;
-use nix::unistd::{ForkResult, fork, setsid};
-use perftap_agent::outside::{Outside, raise_limits};
+use nix::unistd::{ForkResult, fork};
+use perftap_agent::outside::Outside;
 use perftap_common::cgroup::Cgroup;
 use perftap_common::process::{Pid, Stat};
 use perftap_common::settings::{Settings, Variables};
 
+use super::daemon::daemonize;
 use crate::support::console;
 
 /// What the agent writes once controllers can reach it.
@@ -88,34 +87,6 @@ pub unsafe fn serve(target: Target) -> Result<()> {
     if let Ok(Some(agent)) = agent {
         agent.wait(|| is_terminated.load(Ordering::Relaxed));
     }
-    Ok(())
-}
-
-/// Gives up the terminal, descriptors, signal mask and soft limits that were inherited from the job. A
-/// signal to terminate sets `is_terminated` from now on.
-///
-/// # Safety
-///
-/// Nothing in the process may own a descriptor above 2, since all of them are closed.
-unsafe fn daemonize(is_terminated: &Arc<AtomicBool>) -> Result<()> {
-    setsid()?;
-    // The process was started as /proc/self/exe, so `top` and `pgrep` would show it as "exe". Nothing
-    // else depends on its name.
-    let _ = nix::sys::prctl::set_name(c"perftap");
-    // A pipe of the job's that stayed open here would keep its reader waiting.
-    let open: Vec<RawFd> = std::fs::read_dir("/proc/self/fd")?
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect();
-    for fd in open.into_iter().filter(|fd| *fd > libc::STDERR_FILENO) {
-        // SAFETY: The caller guarantees that nothing owns the descriptor.
-        unsafe { libc::close(fd) };
-    }
-    SigSet::empty().thread_set_mask()?;
-    for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
-        signal_hook::flag::register(signal, Arc::clone(is_terminated))?;
-    }
-    raise_limits();
     Ok(())
 }
 

@@ -15,7 +15,7 @@ use perftap_common::recording::directory;
 use perftap_common::settings::{self, Settings, Variables};
 use perftap_common::spec::SpecChanges;
 
-use super::program;
+use super::{gpu, program};
 use crate::recording::symbols;
 use crate::session::find::SessionSelector;
 use crate::session::libpfm;
@@ -44,6 +44,8 @@ pub struct LaunchPlan {
     pub settings: Settings,
     /// The same settings as the environment carries them to an agent.
     pub variables: Variables,
+    /// The variables that have the job's GPU runtimes load perftap's tracers.
+    pub gpu_variables: Vec<(&'static str, OsString)>,
     /// Whether the user has named the output directory.
     has_chosen_output: bool,
 }
@@ -60,6 +62,7 @@ impl LaunchPlan {
         variables.remove(settings::LAUNCH);
         variables.set(settings::SECCOMP, probe::harmless_filters());
         variables.remove(settings::EXPECTS_PYTHON);
+        variables.remove(settings::GPU_MONITOR);
         variables.remove(settings::SECCOMP_SPARES_READERS);
         if probe::has_filters_that_spare_readers() {
             variables.set(settings::SECCOMP_SPARES_READERS, "1");
@@ -68,7 +71,13 @@ impl LaunchPlan {
             translate_amd_counters(&mut variables);
         }
         let inherited = Settings::new(name.clone(), &variables).map_err(Failure::usage)?.defaults;
-        variables.set_changes(&options.measure.changes(&inherited)?);
+        // A counter file may be a pipe, which can be read only once.
+        let measure = options.measure.with_file_contents()?;
+        variables.set_changes(&measure.changes(&inherited)?);
+        let mut gpu_variables = Vec::new();
+        if measure.traces_gpu {
+            gpu_variables = gpu::injection::prepare(&mut variables, &measure.gpu_counter_sets()?);
+        }
         for (variable, interval) in [(settings::POLL, options.poll), (settings::FLUSH, options.flush)] {
             if let Some(interval) = interval {
                 variables.set(variable, interval.as_secs_f64().to_string());
@@ -90,7 +99,7 @@ impl LaunchPlan {
             variables.set(settings::LOG, log);
         }
         symbols::kernel::warm_cache();
-        Ok(Self { settings, variables, has_chosen_output })
+        Ok(Self { settings, variables, gpu_variables, has_chosen_output })
     }
 
     /// Tells the agent if `command` is going to run Python, so that a window which opens before then suits it.
@@ -98,6 +107,14 @@ impl LaunchPlan {
         if program::runs_python(command, program) {
             self.variables.set(settings::EXPECTS_PYTHON, "1");
             self.settings.python.is_expected = true;
+        }
+    }
+
+    /// Makes sure that the session has a monitor on this node, if the node may have a GPU.
+    pub fn start_gpu_monitor(&mut self) {
+        self.settings.gpu.monitor = gpu::monitor::ensure_running(&self.settings.segment);
+        if let Some(name) = &self.settings.gpu.monitor {
+            self.variables.set(settings::GPU_MONITOR, name);
         }
     }
 

@@ -55,8 +55,10 @@ pub unsafe fn record_command(
     let request = schedule.request(&plan.settings.defaults, SpecChanges::default(), 0)?;
     plan.note_command(command, &program::locate(&command[0])?);
     plan.prepare_output()?;
+    plan.start_gpu_monitor();
     let mut environment = Environment::inherited();
     environment.send_nvtx_to(shared_library::unpack().ok().as_deref());
+    environment.extend(&plan.gpu_variables);
 
     // SAFETY: The caller guarantees that the process has only one thread.
     let mut child = unsafe { HeldChild::fork(command, &environment) }?;

@@ -80,16 +80,16 @@ pub unsafe fn run(options: &RunOptions) -> Result<Infallible> {
     if starts && let Err(error) = retry_while_busy(|| issue_start(&plan, &request, &agent)) {
         console::tell(&error.to_string());
     }
-    let failure = match agent {
-        JobAgent::Outside => exec(command, &Environment::for_session(&plan.variables, None)),
-        JobAgent::Preloaded { library, reservation } => {
-            let failure = exec(command, &Environment::for_session(&plan.variables, Some(&library)));
-            if let Some(reservation) = reservation {
-                reservation.cancel();
-            }
-            failure
-        }
+    let (library, reservation) = match agent {
+        JobAgent::Outside => (None, None),
+        JobAgent::Preloaded { library, reservation } => (Some(library), reservation),
     };
+    let mut environment = Environment::for_session(&plan.variables, library.as_deref());
+    environment.extend(&plan.gpu_variables);
+    let failure = exec(command, &environment);
+    if let Some(reservation) = reservation {
+        reservation.cancel();
+    }
     Err(failure.into())
 }
 
@@ -112,6 +112,10 @@ unsafe fn begin_session(plan: &mut LaunchPlan, program: &Path, is_outside: bool)
     }
     let job = ProcessId::current().context("/proc is not mounted for this pid namespace; mount it")?;
     plan.variables.set(settings::LAUNCH, Launch::of(job).to_string());
+    // The first process of a container would adopt the monitor, and then find it among its children.
+    if job.pid != Pid(1) {
+        plan.start_gpu_monitor();
+    }
 
     // SAFETY: The caller guarantees that the process has only one thread.
     let library = if is_outside { None } else { unsafe { library_to_preload(program) } };

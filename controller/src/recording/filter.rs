@@ -25,6 +25,8 @@ pub struct Filter {
     pub frames: Option<FrameChoice>,
     /// With this, stacks are weighted by wall time, on and off the CPU. It selects no samples either.
     pub wall: Option<WallThreads>,
+    /// With this, stacks are weighted by the device time that they have launched.
+    pub gpu: bool,
 }
 
 /// The threads whose wall time is shown.
@@ -136,8 +138,15 @@ impl Filter {
         }
     }
 
+    /// Returns whether a path, whose names have slashes between them, is of the wanted region or of one below it.
+    pub fn selects_path(&self, path: Option<&str>) -> bool {
+        self.region.as_ref().is_none_or(|wanted| {
+            path.is_some_and(|path| format!("/{path}/").contains(&format!("/{wanted}/")))
+        })
+    }
+
     /// Returns for each of the file's threads whether it is selected.
-    fn selected_threads(&self, file: &WindowFile) -> Vec<bool> {
+    pub fn selected_threads(&self, file: &WindowFile) -> Vec<bool> {
         let threads = &file.profile.threads;
         // A process's command is the name of its main thread.
         let mut pids_with_command = BTreeSet::new();

@@ -15,6 +15,7 @@ use perftap_common::recording::frame::Location;
 use perftap_common::recording::window_file::WindowFile;
 
 use super::filter::Filter;
+use super::gpu::{GpuMerger, GpuSums};
 use super::off_cpu::{self, ThreadRole};
 use super::rates::{self, SampleRates};
 pub use super::sums::*;
@@ -32,6 +33,8 @@ pub struct MergedStacks {
     pub thread_names: Vec<String>,
     pub sums: StackSums,
     pub rates: SampleRates,
+    /// This is `None` unless the window's session traces GPUs.
+    pub gpu: Option<GpuSums>,
 }
 
 /// Builds [`MergedStacks`] from each file that is added.
@@ -47,6 +50,7 @@ pub struct StackMerger {
     /// A clock's samples weigh their period here, since a later file may have another.
     sums: StackSums,
     rates: SampleRates,
+    gpu: GpuMerger,
 }
 
 /// What the numbers in one file stand for.
@@ -75,7 +79,14 @@ impl FileKeys {
 
 impl StackMerger {
     pub fn new(keeps_timeline: bool, keeps_time_slices: bool, filter: &Filter) -> Self {
-        Self { keeps_timeline, keeps_time_slices, wants_wall_time: filter.wall.is_some(), ..Self::default() }
+        let gpu = GpuMerger::new(filter.clone(), keeps_timeline, keeps_time_slices && filter.gpu);
+        Self {
+            keeps_timeline,
+            keeps_time_slices,
+            wants_wall_time: filter.wall.is_some(),
+            gpu,
+            ..Self::default()
+        }
     }
 
     /// Moves the stacks, samples and waits out of `file`. Of its profile, only the threads remain.
@@ -92,6 +103,9 @@ impl StackMerger {
             self.add_dump(dump);
         }
         self.rates.add_file(file);
+        self.gpu.add_file(file, &keys.thread_names, &|thread, node, is_whole| {
+            keys.stack_of(thread, node, is_whole)
+        });
         let (all, all_by_rank) = (sum_samples(file), sum_samples_by_rank(file, &keys));
         let blocked_by_rank = sum_waits_by_rank(file, &keys);
         filter.apply(file);
@@ -134,7 +148,9 @@ impl StackMerger {
                 *weight /= period_ns;
             }
         }
+        let gpu = self.gpu.finish(&mut self.tables, &mut self.thread_names);
         MergedStacks {
+            gpu,
             modules: self.tables.modules.into_iter().collect(),
             mapped_by: self.tables.mapped_by,
             locations: self.tables.locations.into_iter().collect(),

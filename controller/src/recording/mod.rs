@@ -6,6 +6,7 @@
 mod container;
 pub mod filter;
 mod generated_code;
+pub mod gpu;
 pub mod label;
 pub mod merge;
 pub mod off_cpu;

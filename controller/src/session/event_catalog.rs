@@ -5,7 +5,7 @@
 use perftap_agent::probe;
 use perftap_common::event::{self, BuiltinEvent, Event};
 use perftap_common::metric::{self, BuiltinMetric};
-use perftap_common::recording::frame::{Missing, Source};
+use perftap_common::recording::frame::{Missing, MissingStatus, Source};
 use perftap_common::spec::Spec;
 
 use super::libpfm;
@@ -35,7 +35,11 @@ pub fn search(pattern: &str) -> Catalog {
                 name: name.into(),
                 description: description.into(),
                 formula: Some(formula.into()),
-                source: try_events(metric::events_of_builtin(name).unwrap_or_default()),
+                source: if metric::GPU_COUNTERS.iter().any(|counter| formula.contains(counter)) {
+                    gpu_source()
+                } else {
+                    try_events(metric::events_of_builtin(name).unwrap_or_default())
+                },
             });
         }
     }
@@ -70,4 +74,12 @@ fn try_events(counters: Vec<Event>) -> Result<Source, Missing> {
         }
     }
     Ok(most_limited)
+}
+
+/// Only `perftap doctor` goes as far as to open a GPU.
+fn gpu_source() -> Result<Source, Missing> {
+    if ["/dev/nvidiactl", "/dev/dxg", "/dev/kfd"].iter().any(|device| std::path::Path::new(device).exists()) {
+        return Ok(Source::Gpu);
+    }
+    Err(Missing { status: MissingStatus::Unsupported, why: "this machine has no GPU".into() })
 }

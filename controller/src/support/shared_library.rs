@@ -1,4 +1,5 @@
-//! Unpacks the shared library that this binary embeds, with its C headers, for jobs to preload or link.
+//! Unpacks the shared libraries that this binary embeds, with the C headers and the script that validates the tracing of
+//! GPUs, for jobs to preload or link.
 //!
 //! The files go into the cache directory, which only this user can write but everyone can read, since a
 //! job that drops privileges and then calls `exec` must still load the library. Their subdirectory is
@@ -18,6 +19,11 @@ use super::{cache, console, files};
 
 const LIBRARY_NAME: &str = "libperftap.so";
 
+/// The names of the other files that are beside that library.
+pub const GPU_LIBRARY: &str = "libperftap-gpu.so";
+pub const ROCM_LIBRARY: &str = "libperftap-rocm.so";
+pub const GPU_VALIDATOR: &str = "validate_gpu.py";
+
 const PKG_CONFIG: &str = concat!(
     "Name: perftap\nDescription: Windows, regions and counters from inside a program\nVersion: ",
     env!("CARGO_PKG_VERSION"),
@@ -25,11 +31,14 @@ const PKG_CONFIG: &str = concat!(
 );
 
 /// The name and the contents of each file that is unpacked.
-static EMBEDDED_FILES: [(&str, &[u8]); 4] = [
+static EMBEDDED_FILES: [(&str, &[u8]); 7] = [
     ("perftap.h", include_bytes!(concat!(env!("OUT_DIR"), "/perftap.h"))),
     ("perftap_plugin.h", include_bytes!("../../include/perftap_plugin.h")),
     ("perftap.pc", PKG_CONFIG.as_bytes()),
     (LIBRARY_NAME, include_bytes!(concat!(env!("OUT_DIR"), "/libperftap.so"))),
+    (GPU_LIBRARY, include_bytes!(concat!(env!("OUT_DIR"), "/libperftap-gpu.so"))),
+    (ROCM_LIBRARY, include_bytes!(concat!(env!("OUT_DIR"), "/libperftap-rocm.so"))),
+    (GPU_VALIDATOR, include_bytes!("../../scripts/validate_gpu.py")),
 ];
 
 /// Returns the path of the library, after unpacking it into the first cache directory that is fit for it.
@@ -55,9 +64,9 @@ pub fn unpack() -> Result<PathBuf> {
     ))
 }
 
-/// Returns whether an entry of `LD_PRELOAD` is perftap's library, of this version or another.
+/// Returns whether a path is of one of perftap's libraries, of this version or another.
 pub fn is_ours(entry: &Path) -> bool {
-    entry.ends_with(LIBRARY_NAME)
+    [LIBRARY_NAME, GPU_LIBRARY, ROCM_LIBRARY].iter().any(|name| entry.ends_with(name))
 }
 
 fn unpack_into(cache_directory: &Path) -> io::Result<PathBuf> {

@@ -7,6 +7,7 @@
 mod agent;
 mod counters;
 mod errors;
+mod gpu;
 mod nvtx;
 mod push_pop;
 mod regions;

@@ -1,4 +1,4 @@
-//! Turns ROCTx's ranges and marks into regions.
+//! Turns ROCTx's ranges and marks into regions. With `--gpu`, its pause and its resume close and open a window.
 //!
 //! ROCTx is a shared library, so these functions interpose on it. Each also calls the real function, so
 //! that any tool of AMD's still sees the call, and returns what that returns.
@@ -6,8 +6,12 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 
+use perftap_common::settings;
+
 use super::push_pop;
 use super::strings::region_name;
+use crate::api::window;
+use crate::runtime::panics::catch_on_job_thread;
 use crate::sources::regions::job_side::ranges;
 
 /// ROCTx's pushes are a domain of their own. NVTX's domains are addresses, and none has this one.
@@ -103,4 +107,29 @@ pub extern "C" fn roctxRangeStop(id: u64) {
     // SAFETY: the signature is ROCTx's.
     let has_real = unsafe { call_real!(c"roctxRangeStop"(id: u64) -> ()) }.is_some();
     ranges::end(if has_real { id | ROCTX_ID_BIT } else { id });
+}
+
+/// A window is of the whole job, whichever thread `tid` names.
+#[unsafe(no_mangle)]
+#[allow(non_snake_case)]
+pub extern "C" fn roctxProfilerPause(tid: u64) -> c_int {
+    command_window(|| _ = window::stop());
+    // SAFETY: the signature is ROCTx's.
+    unsafe { call_real!(c"roctxProfilerPause"(tid: u64) -> c_int) }.unwrap_or(0)
+}
+
+#[unsafe(no_mangle)]
+#[allow(non_snake_case)]
+pub extern "C" fn roctxProfilerResume(tid: u64) -> c_int {
+    command_window(|| _ = window::start(None));
+    // SAFETY: the signature is ROCTx's.
+    unsafe { call_real!(c"roctxProfilerResume"(tid: u64) -> c_int) }.unwrap_or(0)
+}
+
+/// Without `--gpu` these calls are meant for some other tool. The job is not told of a failure, since it has not asked
+/// for a window.
+fn command_window(command: fn()) {
+    if std::env::var_os(settings::GPU).is_some() {
+        catch_on_job_thread(command);
+    }
 }

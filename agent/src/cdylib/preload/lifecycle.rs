@@ -22,6 +22,7 @@ use crate::runtime::forks::PerProcess;
 use crate::runtime::mailbox::{MAILBOX, Request};
 use crate::runtime::panics::{self, catch_on_job_thread};
 use crate::session::launch::{self, Role};
+use crate::sources::gpu;
 
 static REQUESTED_AGENT: PerProcess<Option<Agent>> = PerProcess::new();
 
@@ -104,7 +105,10 @@ fn end_agent_with_main_thread() {
 
 /// Has the agent close its window and end. This may run in a signal handler, so it must not allocate.
 pub(super) fn before_exit() {
-    catch_on_job_thread(|| launch::end_with_job());
+    catch_on_job_thread(|| {
+        gpu::hooks::before_exit();
+        launch::end_with_job();
+    });
 }
 
 /// Removes the [mark](exited) that `perftap exit` may have left for this process's preloaded agent.

@@ -18,6 +18,7 @@ use perftap_common::clock;
 use perftap_common::event::{Event, EventCode, Level, Modifiers};
 use perftap_common::metric::{GIL_WAIT_TIME, OFF_CPU};
 use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Sampling, Source, Unit};
+use perftap_common::sort;
 use perftap_common::spec::{Rate, Spec};
 
 use super::jitter::{self, Jitter};
@@ -46,6 +47,8 @@ pub struct Plan {
     pub begins_at_exec: bool,
     /// Whether off-CPU time is measured.
     pub is_off_cpu: bool,
+    /// Whether GPUs are traced, for which the stacks of launches are unwound.
+    pub traces_gpu: bool,
     /// The event that samples the stack in which a thread blocks, if this user may open it.
     blocked_stack_sampler: Option<EventAttrs>,
     /// The caveats that the recording does not have yet.
@@ -86,7 +89,7 @@ impl PlannedCounter {
 /// Returns the indexes of `counters` in the order in which they must be opened.
 pub(super) fn opening_order(counters: &[PlannedCounter]) -> Vec<usize> {
     let mut order: Vec<usize> = (0..counters.len()).collect();
-    order.sort_by_key(|index| !counters[*index].must_lead);
+    sort::by_key(&mut order, |index| !counters[*index].must_lead);
     order
 }
 
@@ -105,6 +108,7 @@ impl Plan {
             is_prompt: false,
             begins_at_exec: false,
             is_off_cpu: spec.off_cpu && cpus.is_none(),
+            traces_gpu: spec.gpu.traces && cpus.is_none(),
             blocked_stack_sampler: None,
             caveats: Vec::new(),
             trials: Vec::new(),
@@ -140,7 +144,7 @@ impl Plan {
     /// Whether the job's threads and mappings must be followed. Off-CPU time needs the names even of
     /// threads that are never sampled.
     pub fn needs_profiler(&self) -> bool {
-        self.sampler.is_some() || self.is_off_cpu
+        self.sampler.is_some() || self.is_off_cpu || self.traces_gpu
     }
 
     /// Whether some counter is derived from `PERF_RECORD_SWITCH`.
@@ -190,7 +194,7 @@ impl Plan {
             }
             self.add_counter(trials, &event, leaders.contains(&index));
         }
-        for group in events.iter().filter_map(|event| event.group).collect::<BTreeSet<u8>>() {
+        for group in sort::set_of(events.iter().filter_map(|event| event.group)) {
             let is_weak = events.iter().any(|event| event.group == Some(group) && event.modifiers.weak);
             self.fit_group(trials, group, is_weak);
         }

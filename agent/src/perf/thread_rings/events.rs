@@ -8,6 +8,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use perf_event_open_sys::bindings as sys;
 use perftap_common::event::EventCode;
 use perftap_common::process::Tid;
+use perftap_common::sort;
 
 use crate::kernel::explain::Attempt;
 use crate::kernel::{Attr, Kernel, attr, page_bytes};
@@ -161,7 +162,7 @@ impl Opener {
                 }
             }
             if count < ready.len() {
-                ended.sort_unstable();
+                sort::ascending(&mut ended);
                 return ended;
             }
         }

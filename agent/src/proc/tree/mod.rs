@@ -13,6 +13,7 @@ use std::time::Duration;
 use perftap_common::cgroup::Cgroup;
 use perftap_common::process::{self, Pid, ProcessId, Stat, Tid};
 use perftap_common::settings::Launch;
+use perftap_common::sort;
 
 use super::children::ChildLister;
 use super::job_mark;
@@ -120,7 +121,7 @@ impl ProcessTree {
     pub(super) fn with_members(&self, mut members: Vec<ProcessId>) -> Self {
         let mut tree = self.clone();
         if let Some(roots) = &mut tree.cgroup {
-            members.sort_unstable_by_key(|id| (id.started, id.pid));
+            sort::by_key(&mut members, |id| (id.started, id.pid));
             tree.root = members.first().copied().unwrap_or(roots.agent);
             roots.members = members;
         }

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
+use perftap_common::metric::GPU_COUNTERS;
 use perftap_common::recording::frame::{Counter, Counts, Row, Unit};
 
-use super::checkpoint::{CountTotals, RetainedCheckpoint, sum_of};
+use super::checkpoint::{CountTotals, Readings, RetainedCheckpoint, sum_of};
 
 pub struct CountsReplay<'a> {
     expired: &'a CountTotals,
@@ -13,14 +14,29 @@ pub struct CountsReplay<'a> {
     /// The index of the counter of resident memory, which is a level and not a total.
     memory_counter: Option<u32>,
     peak_bytes: u64,
+    /// The index of the counter of the GPUs' memory, and each GPU's peak so far.
+    gpu_memory_counter: Option<u32>,
+    gpu_peaks: Readings,
     is_first: bool,
 }
 
 impl<'a> CountsReplay<'a> {
     pub fn new(counters: &[Counter], expired: &'a CountTotals) -> Self {
-        let memory_counter = counters.iter().position(|counter| counter.unit == Unit::BytesHeld);
-        let memory_counter = memory_counter.map(|index| index as u32);
-        Self { expired, totals: expired.clone(), memory_counter, peak_bytes: 0, is_first: true }
+        let memory_of = |is_gpus: bool| {
+            let is_wanted = |counter: &Counter| {
+                counter.unit == Unit::BytesHeld && GPU_COUNTERS.contains(&counter.name.as_str()) == is_gpus
+            };
+            counters.iter().position(is_wanted).map(|index| index as u32)
+        };
+        Self {
+            expired,
+            totals: expired.clone(),
+            memory_counter: memory_of(false),
+            peak_bytes: 0,
+            gpu_memory_counter: memory_of(true),
+            gpu_peaks: Readings::new(),
+            is_first: true,
+        }
     }
 
     /// Returns the counts of the next checkpoint. The first has every row, and later ones have the rows
@@ -38,6 +54,11 @@ impl<'a> CountsReplay<'a> {
         for (key @ &(scope, counter), &reading) in &totals.readings {
             if Some(counter) == self.memory_counter {
                 if is_peak {
+                    rows.push(Row { scope, counter, reading });
+                }
+            } else if Some(counter) == self.gpu_memory_counter {
+                if self.gpu_peaks.get(key).is_none_or(|peak| reading.value > peak.value) {
+                    self.gpu_peaks.insert(*key, reading);
                     rows.push(Row { scope, counter, reading });
                 }
             } else if is_first || changed.contains(key) {

@@ -1,6 +1,6 @@
 //! Keeps each window's list of the module copies that it uses, and removes the copies that are in no list.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ fn read(list: &File) -> io::Result<String> {
 pub fn add<'a>(path: &Path, names: impl Iterator<Item = &'a str>) -> io::Result<()> {
     let mut list = private::options().append(true).create(true).open(path)?;
     let old = read(&list)?;
-    let mut listed: BTreeSet<&str> = old.lines().collect();
+    let mut listed: HashSet<&str> = old.lines().collect();
     let new: String = names.filter(|name| listed.insert(name)).flat_map(|name| [name, "\n"]).collect();
     list.write_all(new.as_bytes())
 }

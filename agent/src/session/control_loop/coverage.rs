@@ -13,7 +13,7 @@ use crate::proc::coverage;
 use crate::proc::tree::ProcessTree;
 use crate::session::membership::Membership;
 use crate::session::state_machine::{Coverage, CoveringAgent};
-use crate::sources::regions::SharedRegistry;
+use crate::sources::registries::Registries;
 
 /// Whole CPUs are measured by the first of the agents that had joined.
 pub fn of_cpus(membership: &Membership, given_ns: u64) -> Result<Coverage> {
@@ -29,7 +29,7 @@ pub fn of_tree(
     membership: &Membership,
     tree: &ProcessTree,
     launch: Option<Launch>,
-    regions: &SharedRegistry,
+    registries: &Registries,
     given_ns: u64,
 ) -> Result<Coverage> {
     let Membership { slot, board, .. } = membership;
@@ -50,7 +50,7 @@ pub fn of_tree(
     if board.header()?.slots_used > 1 && tree.has_descendants(&Linux) {
         foreign.extend(others_at(membership, given_ns)?.iter().map(|member| member.slot.process));
     }
-    regions.lock().release_to_nearer_agents(slot.process, &foreign);
+    registries.release_to_nearer_agents(slot.process, &foreign);
     Ok(Coverage::Own { foreign })
 }
 

@@ -152,14 +152,14 @@ impl<'a> ControlLoop<'a> {
     /// Sends the events of one iteration. Returns the header that was acted on, so that a sleep on it
     /// misses no later command.
     fn send_events(&mut self) -> Result<Header> {
-        let is_region_reached = self.executor.regions.lock().has_entry_trigger_fired();
+        let is_region_reached = self.executor.registries.regions.lock().has_entry_trigger_fired();
         // The timers run first, so that a window is written and ends on time even if the board has failed.
         let timers = self.run_timers(is_region_reached);
         let is_unlinked = self.executor.membership.board.is_unlinked();
         let outcome = if is_unlinked { Err(Error::Gone) } else { self.follow_board() };
         if is_region_reached {
             // The window is open by now, so it measures the whole of the call that has fired it.
-            self.executor.regions.lock().release_triggering_thread();
+            self.executor.registries.regions.lock().release_triggering_thread();
         }
         match outcome {
             Err(Error::Gone | Error::Damaged | Error::Version(_)) => {

@@ -20,7 +20,8 @@ use crate::runtime::diagnostics::note;
 use crate::session::membership::Membership;
 use crate::session::state_machine::{Action, Call, Event, Executor, ForwardedCommands, Inputs, ProbePlan};
 use crate::sources::dump::DumpPolicy;
-use crate::sources::regions::{RegionServer, SharedRegistry};
+use crate::sources::regions::RegionServer;
+use crate::sources::registries::Registries;
 
 /// AMD's agent spins, so it takes a command within microseconds unless it is busy with the last one.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(1);
@@ -45,7 +46,7 @@ pub struct AgentExecutor<'a> {
     /// The seccomp filters under which the agent's system calls are known to be safe.
     pub harmless_filters: Option<String>,
     pub measurements: Measurements,
-    pub regions: SharedRegistry,
+    pub registries: Registries,
     region_server: RegionServerState,
 }
 
@@ -58,7 +59,7 @@ impl<'a> AgentExecutor<'a> {
             // If no launcher has tried the filters, those that the program was started under are trusted.
             harmless_filters: settings.harmless_filters.clone().or_else(seccomp::filters),
             measurements: Measurements::default(),
-            regions: SharedRegistry::default(),
+            registries: Registries::default(),
             region_server: RegionServerState::NotNeeded,
         }
     }
@@ -81,7 +82,8 @@ impl<'a> AgentExecutor<'a> {
         self.region_server = match RegionServer::start(
             &self.membership.slot,
             self.settings.launch,
-            &self.regions,
+            &self.registries.regions,
+            &self.registries.tracers,
             self.dump_policy(),
         ) {
             Ok(server) => {
@@ -116,12 +118,15 @@ impl<'a> AgentExecutor<'a> {
         spec: &Spec,
         foreign: Vec<ProcessId>,
         may_wait_long: bool,
-        measures_regions: bool,
+        is_recorded: bool,
     ) -> std::result::Result<ArmedMeasurement, ArmError> {
         let owner = owner(self.settings, &self.membership, &self.region_server, self.kernel());
         let mut tree = self.tree.clone();
         tree.foreign = foreign;
-        ArmedMeasurement::arm(&owner, tree, spec, may_wait_long, measures_regions.then_some(&self.regions))
+        // A measurement that only tests a condition needs neither regions nor traces.
+        let mut spec = Spec { gpu: self.settings.gpu.clone(), ..spec.clone() };
+        spec.gpu.traces &= is_recorded;
+        ArmedMeasurement::arm(&owner, tree, &spec, may_wait_long, is_recorded.then_some(&self.registries))
     }
 
     fn arm_window(&mut self, order: &WindowOrder, foreign: Vec<ProcessId>) -> Event {
@@ -227,7 +232,7 @@ impl Executor for AgentExecutor<'_> {
     }
 
     fn perform(&mut self, action: Action) {
-        let Self { membership, measurements, regions, .. } = self;
+        let Self { membership, measurements, registries: Registries { regions, .. }, .. } = self;
         match action {
             Action::ClearFailure => membership.slot.failure = None,
             Action::HoldArmed => measurements.hold_armed(),
@@ -273,7 +278,7 @@ impl Executor for AgentExecutor<'_> {
                 &self.membership,
                 &self.tree,
                 self.settings.launch,
-                &self.regions,
+                &self.registries,
                 given_ns,
             )?),
             Call::Arm { order, foreign } => self.arm_window(&order, foreign),

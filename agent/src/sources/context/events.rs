@@ -8,6 +8,7 @@ use perftap_common::process::Pid;
 use perftap_common::python::is_interpreter_name;
 use perftap_common::recording::frame::{Scope, Unsampled};
 use perftap_common::settings::PythonSettings;
+use perftap_common::sort;
 use perftap_common::spec::Spec;
 
 use super::follower::Follower;
@@ -29,7 +30,7 @@ pub struct PerfEvents {
     /// What each row of the pool counts: an initial thread with its descendants, or a CPU.
     pub scopes: Vec<Scope>,
     pub rings: RingSet,
-    /// The seccomp filters under which the events were opened. This is read only if there are rings.
+    /// The seccomp filters under which the events were opened. This is read only if some source needs it.
     pub filters: Option<String>,
     /// Whether the inherited trackers write switch records.
     pub has_switch_records: bool,
@@ -56,7 +57,7 @@ impl PerfEvents {
             let mut plan = plan_for_job(kernel, spec, &listing, python);
             plan.begins_at_exec = begins_at_exec;
             let (mut rings, mut thread_rings_budget) = (RingSet::default(), None);
-            if plan.sampler.is_some() || plan.needs_switch_records() || wants_trackers {
+            if plan.sampler.is_some() || plan.needs_switch_records() || plan.traces_gpu || wants_trackers {
                 match choose_rings(kernel, &plan, &listing, options) {
                     Ok(RingChoice::OfCpus(of_cpus)) => rings = *of_cpus,
                     Ok(RingChoice::OfThreads { budget }) => thread_rings_budget = Some(budget),
@@ -83,7 +84,7 @@ impl PerfEvents {
             if rings.exists() {
                 threads.track(has_all_events);
             }
-            let filters = rings.exists().then(seccomp::filters).flatten();
+            let filters = (rings.exists() || plan.traces_gpu).then(seccomp::filters).flatten();
             if let Some(by_thread) = &rings.by_thread {
                 threads.has_all_trackers &= !by_thread.has_missed_records;
                 threads.follower = Some(Follower::new(kernel, filters.clone(), attached.late_threads > 0));
@@ -207,7 +208,7 @@ fn describe_unsampled(
     why: impl FnOnce() -> String,
 ) -> Option<Unsampled> {
     let threads = pids.len() as u32;
-    pids.sort_unstable();
+    sort::ascending(&mut pids);
     pids.dedup();
     (threads > 0 && plan.sampler.is_some()).then(|| Unsampled {
         threads,

@@ -20,7 +20,7 @@ use crate::perf::thread_rings::{NewThread, ThreadRings, Watch};
 use crate::proc::children::ChildLister;
 use crate::proc::tasks::{read_thread_stat, threads_of};
 use crate::proc::tree::ProcessTree;
-use crate::runtime::isolation::THREAD_NAME;
+use crate::runtime::isolation::is_perftaps;
 
 /// A younger thread gets no rings yet. Many threads end sooner, and opening their events would cost the
 /// job more than creating them has.
@@ -321,7 +321,7 @@ impl Follower {
     fn consider(&mut self, task: Task, creator: Task, lineage: &Lineage) {
         if !lineage.knows(task)
             && self.found.iter().all(|found| found.task != task)
-            && self.read_live(task).is_some_and(|stat| stat.name != THREAD_NAME)
+            && self.read_live(task).is_some_and(|stat| !is_perftaps(&stat))
         {
             self.found.push(Found { task, creator });
         }
@@ -366,5 +366,5 @@ impl Follower {
 
 /// A process that an agent's thread has forked has that thread's name too, until its `exec`.
 fn is_agent(task: Task, stat: &Stat) -> bool {
-    stat.name == THREAD_NAME && task.tid != task.pid.main_thread()
+    is_perftaps(stat) && task.tid != task.pid.main_thread()
 }

@@ -272,7 +272,7 @@ impl Stacks {
         self.code.replace_mappings(pid);
     }
 
-    pub(super) fn add_missed_mappings(&mut self, pid: Pid) {
+    pub fn add_missed_mappings(&mut self, pid: Pid) {
         self.code.add_missed_mappings(pid);
     }
 

@@ -3,7 +3,7 @@
 //! An *initial thread* existed when the events were opened. It has events and a row of counts of its own.
 //! Later threads inherit their creator's events, and count in its row.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
 use nix::time::ClockId;
 use perftap_common::clock;
@@ -59,7 +59,7 @@ impl JobThreads {
     /// Lists the job again. Returns whether it has the same threads as before.
     pub(super) fn relist(&mut self, kernel: &dyn Kernel, tree: &ProcessTree) -> bool {
         let listing = tree.list(kernel, &tree.roots(kernel));
-        let job_tids = |listing: &Listing| -> BTreeSet<Tid> {
+        let job_tids = |listing: &Listing| -> HashSet<Tid> {
             listing.threads().map(|(_, tid)| tid).filter(|tid| !self.agent_threads.contains(tid)).collect()
         };
         let has_same_threads = job_tids(&listing) == job_tids(&self.listing);

@@ -97,7 +97,7 @@ impl Dumper<'_> {
         let mut threads = Vec::new();
         for &tid in &process.threads {
             let Some(stat) = read_thread_stat(self.kernel, pid, tid) else { continue };
-            if stat.is_exiting() || stat.name == ThreadEntry::AGENT {
+            if stat.is_exiting() || ThreadEntry::is_perftaps(stat.name.as_bytes()) {
                 continue;
             }
             let state = if stat.is_stopped() { ThreadState::Stopped } else { ThreadState::Blocked };

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use perftap_common::clock;
+use perftap_common::random::Random;
 
 use super::accounting::OffCpuAccounts;
 use super::waits::{Evidence, ROUND_INTERVAL_NS, WaitStack};
@@ -20,13 +21,12 @@ const SHORT_WAITS_BUDGET_NS: u64 = 1_000_000;
 pub struct Rounds {
     pub reader: BlockedReader,
     next_round_ns: u64,
-    /// The state of a generator of random numbers.
-    random: u64,
+    random: Random,
 }
 
 impl Rounds {
     pub fn new(reader: BlockedReader) -> Self {
-        Self { reader, next_round_ns: 0, random: clock::monotonic_ns() | 1 }
+        Self { reader, next_round_ns: 0, random: Random::seeded_by_clock() }
     }
 
     /// Reads the stacks that are due, just after a pass over the rings. Returns the delay until the next call.
@@ -51,8 +51,8 @@ impl Rounds {
         }
         if is_round {
             // Rounds must not fall in step with a loop of the job, and no thread may always come last.
-            self.next_round_ns = now_ns + ROUND_INTERVAL_NS / 2 + self.next_random() % ROUND_INTERVAL_NS;
-            let first = self.next_random() as usize % short.len().max(1);
+            self.next_round_ns = now_ns + ROUND_INTERVAL_NS / 2 + self.random.below(ROUND_INTERVAL_NS);
+            let first = self.random.below(short.len() as u64) as usize;
             short.rotate_left(first);
         }
         if (!long.is_empty() || !short.is_empty()) && context.events.has_new_filter() {
@@ -90,13 +90,5 @@ impl Rounds {
             Err(Unread::Running) => Evidence::Woken { read_ns: clock::monotonic_ns() },
             Err(Unread::Refused | Unread::Ended) => Evidence::Unreadable,
         }
-    }
-
-    /// This is Marsaglia's xorshift.
-    fn next_random(&mut self) -> u64 {
-        self.random ^= self.random << 13;
-        self.random ^= self.random >> 7;
-        self.random ^= self.random << 17;
-        self.random
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use perftap_common::process::Pid;
 
+use super::copied;
 use super::cpython::{FrameReader, Interpreter, PythonStack};
 use super::insert::{self, LocationCache};
 use super::interpreters::{Interpreters, changed_process};
@@ -54,6 +55,13 @@ impl DirectReader {
         Some(ThreadFrames { interpreter, stack, holds_gil, waits_for_gil })
     }
 
+    /// Adds the frames that the stack's thread has copied for itself.
+    pub fn add_copied(&mut self, copy: &[u8], stack: &mut UnwoundStack<'_>) {
+        if let Some(interpreter) = self.interpreters.of(stack.task.pid, stack.code) {
+            copied::add_to(stack, copy, &interpreter);
+        }
+    }
+
     /// Returns the reasons why some interpreters cannot be read.
     pub fn caveats(&self) -> &[String] {
         &self.interpreters.caveats
@@ -69,10 +77,6 @@ impl ThreadFrames {
         if let Some(python) = self.stack.as_ref().filter(|python| !python.frames.is_empty()) {
             return insert::add_frames(stack, python, &self.interpreter, &mut LocationCache::default());
         }
-        if let Some(index) =
-            stack.user_frames.iter().position(|frame| self.interpreter.eval.contains(&frame.address.0))
-        {
-            insert::mark_unread(stack, index + 1, &self.interpreter);
-        }
+        insert::mark_unread_if_in_loop(stack, &self.interpreter);
     }
 }

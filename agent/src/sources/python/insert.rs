@@ -23,25 +23,48 @@ pub fn add_frames(
     if locations.len() >= MAX_LOCATIONS {
         locations.clear();
     }
+    let (mut lines, mut entries) = (Vec::new(), Vec::new());
+    for frame in &python.frames {
+        let intern =
+            || stack.tables.intern_location(Location::Python(Box::new(frame.code.line_at(frame.offset))));
+        lines.push(*locations.entry((frame.code.id, frame.offset)).or_insert_with(intern));
+        entries.push((frame.is_entry, frame.entry_address));
+    }
+    add_lines(stack, &lines, &entries, interpreter);
+    if python.is_too_deep {
+        stack.locations.push(stack.tables.intern_location(Location::Mark(Mark::UnreadPython)));
+    }
+    stack.thread_name.clone_from(&python.thread_name);
+}
+
+/// Adds the locations of Python's frames. `entries` is as [`interleave::positions`] takes it.
+pub fn add_lines(
+    stack: &mut UnwoundStack<'_>,
+    lines: &[u32],
+    entries: &[(bool, Option<u64>)],
+    interpreter: &Interpreter,
+) {
     let native = stack.user_frames;
-    let positions = interleave::positions(native, *stack.is_whole, &python.frames, interpreter);
+    let positions = interleave::positions(native, *stack.is_whole, entries, interpreter);
     stack.locations.truncate(stack.locations.len() - native.len());
-    let mut python_frames = python.frames.iter().zip(positions).peekable();
+    let mut lines = lines.iter().zip(positions).peekable();
     for position in 0..=native.len() {
-        while let Some((frame, _)) = python_frames.next_if(|(_, own)| *own == position) {
-            let intern =
-                || stack.tables.intern_location(Location::Python(Box::new(frame.code.line_at(frame.offset))));
-            let location = *locations.entry((frame.code.id, frame.offset)).or_insert_with(intern);
-            stack.locations.push(location);
+        while let Some((line, _)) = lines.next_if(|(_, own)| *own == position) {
+            stack.locations.push(*line);
         }
         if position < native.len() && !is_trampoline(stack, position, interpreter) {
             stack.locations.push(native[position].location);
         }
     }
-    if python.is_too_deep {
-        stack.locations.push(stack.tables.intern_location(Location::Mark(Mark::UnreadPython)));
+}
+
+/// Adds the mark if the interpreter's loop is on the stack.
+pub fn mark_unread_if_in_loop(stack: &mut UnwoundStack<'_>, interpreter: &Interpreter) {
+    if let Some(index) =
+        stack.user_frames.iter().position(|frame| interpreter.eval.contains(&frame.address.0))
+    {
+        mark_unread(stack, index + 1, interpreter);
     }
-    stack.thread_name.clone_from(&python.thread_name);
 }
 
 /// Adds the mark after the innermost `position` native frames.

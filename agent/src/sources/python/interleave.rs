@@ -3,22 +3,20 @@
 //! One call of the interpreter's loop runs one or more Python frames. They stand on the caller's side of that
 //! call's native frame, so that a stack's leaf stays native.
 
-use super::cpython::{Interpreter, PythonFrame};
+use super::cpython::Interpreter;
 use crate::unwind::UserFrame;
 
-/// Returns, for each of the Python frames, the number of native frames that are inward of it.
+/// Returns, for each of the Python frames, the number of native frames that are inward of it. `entries` has the
+/// `is_entry` and the `entry_address` of each Python frame.
 pub fn positions(
     native: &[UserFrame],
     is_whole: bool,
-    python: &[PythonFrame],
+    entries: &[(bool, Option<u64>)],
     interpreter: &Interpreter,
 ) -> Vec<usize> {
-    let calls: Vec<Call> = python
-        .split_inclusive(|frame| frame.is_entry)
-        .map(|frames| Call {
-            frames: frames.len(),
-            address: frames.last().and_then(|frame| frame.entry_address),
-        })
+    let calls: Vec<Call> = entries
+        .split_inclusive(|(is_entry, _)| *is_entry)
+        .map(|frames| Call { frames: frames.len(), address: frames.last().and_then(|(_, address)| *address) })
         .collect();
     positions_of_calls(native, is_whole, &calls, interpreter)
 }

@@ -12,12 +12,16 @@
 //! | `reading` | Checks whether a thread had stayed as it was sampled |
 //! | `stage`, `insert`, `interleave` | Add the frames to the sample's stack |
 //! | `direct` | Reads a thread with no reader, for dumps and blocked stacks |
+//! | `own`, `copied` | The frames that a thread copies for itself as it calls a GPU runtime |
 
+mod copied;
 mod cpython;
 mod direct;
 mod insert;
 mod interleave;
 mod interpreters;
+#[cfg(feature = "preload")]
+pub mod own;
 mod reader;
 mod readers;
 mod reading;

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use perftap_common::clock;
+use perftap_common::sort;
 
 use super::cpython::{FrameReader, Interpreter, PythonStack};
 use crate::perf::peek::SampleHead;
@@ -156,7 +157,7 @@ impl RunningMedian {
         self.values[self.count % HISTORY] = value;
         self.count += 1;
         let latest = &mut { self.values }[..self.count.min(HISTORY)];
-        latest.sort_unstable();
+        sort::ascending(latest);
         latest[(latest.len() - 1) / 2]
     }
 }

@@ -2,6 +2,7 @@
 //! `perf/jitter.rs` chooses the periods, and this file applies them.
 
 use perftap_common::clock;
+use perftap_common::sort;
 
 use crate::perf::jitter::Jitter;
 use crate::perf::record::PerfSample;
@@ -31,7 +32,7 @@ impl PeriodVariation {
             && self.jitter.timer_count() > MAX_TIMERS_PER_THREAD * rings.thread_count()
         {
             let mut open: Vec<u64> = rings.sampler_ids().collect();
-            open.sort_unstable();
+            sort::ascending(&mut open);
             self.jitter.keep_only(&open);
         }
         if !self.jitter.has_due_timers() || events.has_new_filter() {

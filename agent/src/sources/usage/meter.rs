@@ -11,6 +11,7 @@ use perftap_common::clock;
 use perftap_common::metric::PROCFS_COUNTERS;
 use perftap_common::process::{Pid, ProcessId, Stat, Tid};
 use perftap_common::recording::frame::{Counter, Missing, MissingStatus, Source, Unit};
+use perftap_common::sort;
 
 use super::accounting::{ProcessSnapshot, Usage, UsageAccounts};
 use super::other_agents::{Ancestor, OtherAgents};
@@ -197,7 +198,7 @@ impl TreeMeter {
             self.next_search = began + began.elapsed() * SEARCH_DELAY_FACTOR;
         }
         // This puts parents before their children.
-        ids.sort_unstable_by_key(|id| (id.started, id.pid));
+        sort::by_key(&mut ids, |id| (id.started, id.pid));
         ids.dedup();
         self.other_agents.update();
         let mut snapshots = self.take_snapshots(&ids, agent_threads);

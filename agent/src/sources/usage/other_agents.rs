@@ -17,7 +17,7 @@ use crate::perf::record::Task;
 use crate::proc::scheduling;
 use crate::proc::tasks::read_thread_stat;
 use crate::proc::tree::Listing;
-use crate::runtime::isolation::THREAD_NAME;
+use crate::runtime::isolation::is_perftaps;
 use crate::sources::context::events::PerfEvents;
 
 /// Work of other agents that cannot be subtracted is worth a caveat only from this much CPU time on.
@@ -109,8 +109,7 @@ impl OtherAgents {
             if pid == own_pid || tid == pid.main_thread() || self.threads.contains_key(&tid) {
                 continue;
             }
-            let is_agent =
-                || read_thread_stat(self.kernel, pid, tid).is_some_and(|stat| stat.name == THREAD_NAME);
+            let is_agent = || read_thread_stat(self.kernel, pid, tid).is_some_and(|stat| is_perftaps(&stat));
             if !known.contains(&tid) && is_agent() {
                 self.add(Task { pid, tid }, ancestor(pid));
             } else {

@@ -11,6 +11,7 @@ use nix::fcntl::{AT_FDCWD, AtFlags};
 use crate::control::error::{Error, Result};
 use crate::name::{SHM_DIRECTORY, Segment};
 use crate::private;
+use crate::sort;
 
 /// The size of the command word's segment, as AMDSYS has it.
 pub(super) const WORD_SEGMENT_BYTES: u64 = 1024;
@@ -20,7 +21,7 @@ pub fn list_segments() -> Vec<Segment> {
     let entries = std::fs::read_dir(SHM_DIRECTORY).into_iter().flatten().flatten();
     let mut segments: Vec<Segment> =
         entries.filter_map(|entry| Segment::from_board_name(entry.file_name().to_str()?)).collect();
-    segments.sort_unstable();
+    sort::ascending(&mut segments);
     segments
 }
 

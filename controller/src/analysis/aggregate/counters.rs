@@ -1,15 +1,16 @@
 //! Sums the readings of counters, for a thread, a process, a CPU or a whole window.
 //!
-//! A window file has a reading for each counter and scope. A scope is a CPU, or else a task that was there
+//! A window file has a reading for each counter and scope. A scope is a CPU or a GPU, or else a task that was there
 //! at the window's start together with all that it has spawned since.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
 use perftap_common::event::Scale;
-use perftap_common::metric::PROCFS_COUNTERS;
+use perftap_common::metric::{GPU_COUNTERS, PROCFS_COUNTERS};
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{Reading, Scope};
+use perftap_common::recording::gpu::PciAddress;
 use perftap_common::recording::window_file::WindowFile;
 
 use crate::analysis::model::{Count, CounterTotal, Missing, MissingStatus, Scaling, Source, Unit};
@@ -28,11 +29,13 @@ enum Unread {
 /// Returns the totals of the whole window.
 pub fn sum_window(files: &[&WindowFile]) -> Vec<CounterTotal> {
     let all_readings = |file: &WindowFile| {
-        if file.begin.is_per_cpu {
+        let mut readings = if file.begin.is_per_cpu {
             readings_between(file, Scope::Cpu(0), Scope::Cpu(u32::MAX))
         } else {
             process_readings(file, Pid(0), Pid(u32::MAX))
-        }
+        };
+        readings.extend(readings_between(file, Scope::Gpu(PciAddress(0)), Scope::Gpu(PciAddress(u32::MAX))));
+        readings
     };
     sum_files(files.iter().map(|file| (*file, all_readings(file))), Unread::ReportMissing)
 }
@@ -56,6 +59,7 @@ pub fn sum_process(files: &[&WindowFile], pid: Pid) -> Vec<CounterTotal> {
     let unread = if was_there_at_start { Unread::ReportMissing } else { Unread::LeaveOut };
     let readings = files.iter().map(|file| (*file, process_readings(file, pid, pid)));
     let mut counters = sum_files(readings.filter(|(_, readings)| !readings.is_empty()), unread);
+    counters.retain(|counter| !GPU_COUNTERS.contains(&counter.name.as_str()));
     if let Some(missing) = files.iter().find_map(|file| file.incomplete_usage.get(&pid)) {
         for counter in counters.iter_mut().filter(|counter| is_usage(&counter.name)) {
             counter.outcome = Err(missing.clone());
@@ -102,7 +106,7 @@ fn process_readings(file: &WindowFile, first: Pid, last: Pid) -> ReadingsByCount
     readings
 }
 
-fn sum_scope(files: &[&WindowFile], scope: Scope) -> Vec<CounterTotal> {
+pub fn sum_scope(files: &[&WindowFile], scope: Scope) -> Vec<CounterTotal> {
     sum_files(files.iter().map(|file| (*file, readings_between(file, scope, scope))), Unread::LeaveOut)
 }
 

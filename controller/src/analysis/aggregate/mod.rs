@@ -6,6 +6,7 @@ mod cgroup;
 mod counters;
 mod cross_check;
 mod dump;
+mod gpu;
 mod incomplete_stacks;
 mod interruptions;
 mod off_cpu_outliers;

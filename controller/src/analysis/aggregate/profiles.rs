@@ -23,6 +23,7 @@ pub const UNKNOWN: &str = "[unknown]";
 const JIT_MODULE: &str = "[jit]";
 /// The module of Python's functions, in a window in which the agent has read the interpreter's frames.
 const PYTHON_MODULE: &str = "[python]";
+const GPU_MODULE: &str = "[gpu]";
 const GUESSED: &str = "[guessed]";
 const UNREAD_PYTHON: &str = "[python not read]";
 
@@ -117,6 +118,12 @@ impl<'a> Symbolizer<'a> {
             }
             Location::Mark(Mark::BlockedWithoutStack) => {
                 (Function::placeholder(Function::NO_STACK), LocationKind::MachineCode)
+            }
+            Location::Mark(Mark::NotSampled) => {
+                (Function::placeholder(Function::NOT_SAMPLED), LocationKind::MachineCode)
+            }
+            Location::GpuWork(name) => {
+                (function_in(name, GPU_MODULE, FunctionKind::GpuWork), LocationKind::MachineCode)
             }
             Location::Mark(Mark::Guessed) => (Function::placeholder(GUESSED), LocationKind::Guess),
             Location::Mark(Mark::Cut(cause)) => (Function::placeholder(UNKNOWN), LocationKind::Cut(*cause)),

@@ -7,8 +7,8 @@ use perftap_common::recording::frame;
 use perftap_common::recording::window_file::WindowFile;
 
 use super::{
-    cgroup, counters, cross_check, dump, interruptions, processes, profiles, ranks, regions, shared_code,
-    timelines, unsampled, warnings,
+    cgroup, counters, cross_check, dump, gpu, interruptions, processes, profiles, ranks, regions,
+    shared_code, timelines, unsampled, warnings,
 };
 use crate::analysis::model::{ProcessSummary, Window};
 use crate::analysis::sum::saturating_sum;
@@ -21,12 +21,14 @@ use crate::recording::symbols::WindowSymbols;
 pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &Filter) -> Window {
     let RecordedWindow { number, label, files: mut merged_files, mut stacks, problems, .. } = recorded;
     // These withdraw counters that would be wrong, so they come before anything reads them.
+    gpu::keep_figures_once(&mut merged_files);
     let cgroup_warnings = cgroup::check_window(&mut merged_files);
     let disagreements = cross_check::check_window(&mut merged_files);
     let rates = mem::take(&mut stacks.rates);
     for file in &mut merged_files {
         file.samples.scale_weights(rates.scale_of(&file.contents));
     }
+    let gpu_sums = stacks.gpu.take();
     let python_process_weight = stacks.sums.python_process_weight;
     let timelines = merged_files.iter_mut().map(timelines::take_timeline).collect();
     let weight_by_slice = mem::take(&mut stacks.sums.weight_by_slice).into_iter().collect();
@@ -51,6 +53,9 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
     let clocks: ClocksByHost<'_> = files.iter().map(|file| (&*file.begin.host, file.clock)).collect();
     let unlisted_processes = sum_over_files(|file| file.births.map_or(0, |births| births.unlisted_processes));
     let unlisted_threads = sum_over_files(|file| file.births.map_or(0, |births| births.unlisted_threads));
+
+    let gpu_figures = gpu::summarize_figures(&files);
+    let gpu = gpu_sums.map(|sums| gpu::build(sums, &profiles.samples.tables, &gpu_figures));
 
     let mut window = Window {
         number,
@@ -79,7 +84,9 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
         unsampled: Vec::new(),
         is_python_job: python_process_weight > profiles.samples.weight() / 2,
         profile: profiles.samples,
-        wall: None,
+        time_view: None,
+        gpu,
+        gpu_figures,
         script_profile: None,
         dump,
         blocked: profiles.waits,
@@ -104,6 +111,7 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
     all_warnings.extend(interruptions.warnings);
     all_warnings.extend(cgroup_warnings);
     all_warnings.extend(files.iter().flat_map(|file| file.caveats.iter().cloned()));
+    all_warnings.extend(gpu::describe_omissions(&window));
     all_warnings.extend(disagreements);
     all_warnings.extend(warnings::describe_omissions(&window));
     all_warnings.extend(regions::describe_missing_counters(&window));
@@ -118,6 +126,9 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
     if let Some(threads) = filter.wall {
         wall::apply(&mut window, profiles.wall, threads);
     }
+    if filter.gpu {
+        gpu::show_launches(&mut window);
+    }
     // The warnings are about the stacks as they were recorded, so frames are left out only now.
     frame_choice::apply(&mut window, filter.frames);
     window
@@ -126,7 +137,7 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
 /// Returns the number of listed threads, leaving out those of other agents.
 fn count_job_threads(processes: &[ProcessSummary]) -> u64 {
     let threads = processes.iter().flat_map(|process| &process.threads);
-    threads.filter(|thread| thread.name != frame::ThreadEntry::AGENT).count() as u64
+    threads.filter(|thread| !frame::ThreadEntry::is_perftaps(thread.name.as_bytes())).count() as u64
 }
 
 /// Returns how far apart the agents, or the CPUs of a per-CPU window, started. `files` are sorted by their start.

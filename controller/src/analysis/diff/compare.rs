@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use super::gpu::{self, GpuDiff};
 use super::moved_functions;
 use super::shares::{self, ShareChange};
-use crate::analysis::model::{self, MetricKind, Unit, Window};
+use crate::analysis::model::{self, MetricKind, TimeKind, Unit, Window};
 use crate::support::units::{Estimate, time};
 
 /// There is a warning if the windows' shares of samples without their Python frames differ by more than this.
@@ -22,6 +23,7 @@ pub struct Diff<'a> {
     pub metrics: Vec<(String, [Option<Estimate>; 2])>,
     /// The largest change comes first. This is empty unless both windows have samples.
     pub functions: Vec<ShareChange<'a>>,
+    pub gpu: Option<GpuDiff<'a>>,
     pub warnings: Vec<String>,
 }
 
@@ -56,6 +58,7 @@ pub fn compare_windows(windows: [&Window; 2]) -> Diff<'_> {
         counters: compare_counters(windows),
         metrics: compare_metrics(windows),
         functions: if have_samples { shares::compare_functions(windows, &moves) } else { Vec::new() },
+        gpu: gpu::compare(windows),
         warnings,
     }
 }
@@ -108,7 +111,7 @@ fn describe_obstacles(windows: [&Window; 2]) -> Vec<String> {
         } else if window.processes.iter().any(|process| process.unsampled.is_some()) {
             warnings.push(format!("{side} has processes that were not sampled, which its shares leave out"));
         }
-        if let Some(idle_ns @ 1..) = window.wall.as_ref().map(|wall| wall.idle_ns) {
+        if let Some(TimeKind::Wall { idle_ns: idle_ns @ 1.. }) = window.time_kind() {
             warnings.push(format!("{side}'s wall time leaves out {} of idle threads", time(idle_ns)));
         }
         if window.lost_samples > 0 {
@@ -123,6 +126,9 @@ fn describe_obstacles(windows: [&Window; 2]) -> Vec<String> {
             100.0 * unread_a,
             100.0 * unread_b
         ));
+    }
+    if windows[0].gpu.is_some() != windows[1].gpu.is_some() {
+        warnings.push("only one has traced the GPU, so its work is not compared".into());
     }
     if shares::has_python_in_only_one(windows) {
         warnings.push("only one has Python's frames, so Python's functions are not compared".into());

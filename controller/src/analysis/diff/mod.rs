@@ -3,6 +3,7 @@
 //! Wherever there is a pair, as in `[T; 2]`, its first side is A's and its second is B's.
 
 mod compare;
+pub mod gpu;
 mod moved_functions;
 mod shares;
 mod statistics;

@@ -24,6 +24,8 @@ pub enum FunctionKind {
     UnreadPython,
     /// An operator of PyTorch under its public name, which only a stack of script frames has.
     Operator,
+    /// A kernel or a kind of copy, on top of the stack that has launched it.
+    GpuWork,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -52,6 +54,8 @@ impl Function {
     pub const WAITING_FOR_GIL: &str = "[waiting for the GIL]";
     pub const WAITING_FOR_CPU: &str = "[waiting for a CPU]";
     pub const NO_STACK: &str = "[blocked, no stack]";
+    /// The placeholder for GPU time, or for a GPU's idle time, that no sample has fallen in.
+    pub const NOT_SAMPLED: &str = "[not sampled]";
 
     /// Whether this is a placeholder for a kind of wait.
     pub fn is_wait(&self) -> bool {

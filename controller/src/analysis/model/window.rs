@@ -9,6 +9,7 @@ use perftap_common::recording::frame::Unit;
 
 use super::counter::{self, CounterTotal};
 use super::dump::Dump;
+use super::gpu::{Gpu, GpuFigures};
 use super::metrics::{DerivedMetric, MetricInputs};
 use super::process::ProcessSummary;
 use super::profile::Profile;
@@ -71,9 +72,9 @@ pub struct Window {
     pub lost_samples: u64,
     /// The processes and threads that were not sampled, by their reasons.
     pub unsampled: Vec<Unsampled>,
-    /// The samples or, if there is `wall`, the nanoseconds on and off the CPU.
+    /// The samples or, if there is a `time_view`, its nanoseconds.
     pub profile: Profile,
-    pub wall: Option<WallTime>,
+    pub time_view: Option<TimeView>,
     /// The same samples with only their script frames, if some have Python's and the user has made no choice.
     /// The functions of `profile` have the same indices here.
     pub script_profile: Option<Profile>,
@@ -89,6 +90,10 @@ pub struct Window {
     /// The weight of each stack in each time slice, if the window was read with its time slices.
     pub weight_by_slice: Vec<(StackInSlice, u64)>,
     pub samples_by_cpu: BTreeMap<u32, Amount>,
+
+    /// This is `None` unless the session has `--gpu`.
+    pub gpu: Option<Gpu>,
+    pub gpu_figures: Vec<GpuFigures>,
 
     /// This is `None` unless some process is a rank.
     pub ranks: Option<Ranks>,
@@ -110,18 +115,39 @@ pub struct Window {
     pub damage: Vec<String>,
 }
 
-/// What a window has besides its profile, if that is of wall time.
-pub struct WallTime {
+/// What a window has besides its profile, if that is weighted by some time and not by samples.
+pub struct TimeView {
+    pub kind: TimeKind,
     /// The profile of the samples alone.
     pub samples: Profile,
-    /// The time of idle threads that the window's profile leaves out.
-    pub idle_ns: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TimeKind {
+    /// The profile leaves out this much time of idle threads.
+    Wall {
+        idle_ns: u64,
+    },
+    Gpu,
+}
+
+impl TimeKind {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Wall { .. } => "wall time, on and off the CPU",
+            Self::Gpu => "GPU time, whose launching stacks are sampled",
+        }
+    }
 }
 
 impl Window {
-    /// Returns the profile of the samples, even if the window is shown by wall time.
+    /// Returns the profile of the samples, even if the window is shown by some time.
     pub fn cpu_profile(&self) -> &Profile {
-        self.wall.as_ref().map_or(&self.profile, |wall| &wall.samples)
+        self.time_view.as_ref().map_or(&self.profile, |view| &view.samples)
+    }
+
+    pub fn time_kind(&self) -> Option<TimeKind> {
+        self.time_view.as_ref().map(|view| view.kind)
     }
 
     pub fn has_off_cpu_time(&self) -> bool {
@@ -153,8 +179,12 @@ impl Window {
     /// Returns the number of samples that a share's precision can rely on. With mixed rates, that is the number
     /// that the lowest rate alone would have given.
     pub fn effective_samples(&self) -> u64 {
-        if self.wall.is_some() {
-            return (self.profile.weight() / WAIT_SAMPLING_NS).clamp(1, self.profile.samples().max(1));
+        match self.time_kind() {
+            Some(TimeKind::Wall { .. }) => {
+                return (self.profile.weight() / WAIT_SAMPLING_NS).clamp(1, self.profile.samples().max(1));
+            }
+            Some(TimeKind::Gpu) => return self.gpu.as_ref().map_or(0, |gpu| gpu.sums.sampled_calls).max(1),
+            None => {}
         }
         let clock = self.sampling.as_ref().filter(|sampling| sampling.cpu_ns_per_sample().is_some());
         match clock.and_then(|sampling| sampling.mixed_hertz.first()) {

@@ -35,6 +35,23 @@ const SYSTEM_NAMES: [&str; 14] = [
     "[waiting for",
 ];
 
+const GPU_MODULES: [&str; 13] = [
+    "libcuda.",
+    "libcudart",
+    "libcupti",
+    "libnvidia-",
+    "libamdhip",
+    "libamdocl",
+    "libhsa-runtime",
+    "librocprofiler",
+    "libOpenCL",
+    "libpocl",
+    "libigdrcl",
+    "libRusticlOpenCL",
+    "libperftap-gpu",
+];
+const GPU_NAMES: [&str; 3] = ["__cuda", "__device_stub__", "libcudart_static"];
+
 const OPENMP_MODULES: [&str; 4] = ["libgomp", "libomp", "libiomp", "libnvomp"];
 
 /// A library in which a rank waits for others.
@@ -53,6 +70,15 @@ pub fn is_system(frame: &FrameView<'_>) -> bool {
             || has_prefix(frame.name, &SYSTEM_NAMES)
             || frame.name == "_start"
             || frame.file.is_some_and(|file| has_prefix(file, &["/usr/include/", "/rustc/"])))
+}
+
+/// Whether the frame is in a GPU's runtime or its driver, or in a tracer of those.
+pub fn is_gpu_runtime(frame: &FrameView<'_>) -> bool {
+    // CUDA's runtime is often linked into the program.
+    let is_cuda_call =
+        frame.name.strip_prefix("cuda").is_some_and(|rest| rest.starts_with(char::is_uppercase));
+    !frame.is_python
+        && (is_cuda_call || has_prefix(frame.module, &GPU_MODULES) || has_prefix(frame.name, &GPU_NAMES))
 }
 
 /// Whether the frame is native code that only runs Python's frames, or binds a function to Python.

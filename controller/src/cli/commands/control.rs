@@ -97,6 +97,11 @@ pub fn record(args: &RecordArgs) -> Outcome {
     if schedule.duration.is_none() && schedule.last.is_none() {
         return Err(Failure::usage("say what to record: --for TIME on a session's job, or -- CMD").into());
     }
+    if args.gpu {
+        let message = "a GPU's runtime loads its tracer as it starts; launch the job with `perftap run --gpu`, \
+                       and every window of it traces the GPU";
+        return Err(Failure::usage(message).into());
+    }
     if args.setup.is_any_given() {
         let message = "-o, --poll and --flush are fixed when a session begins; \
                        give them to `perftap run` or `perftap attach`";

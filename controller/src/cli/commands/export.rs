@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 use std::path::Path;
 
 use super::selection::load_selected;
-use crate::analysis::Window;
+use crate::analysis::{TimeKind, Window};
 use crate::cli::arguments::ExportArgs;
 use crate::cli::{print, signals};
 use crate::output::export::plugin::{Plugin, WindowFeed};
@@ -76,6 +76,11 @@ fn check_usage(args: &ExportArgs) -> Result<(), Failure> {
             "waits have no place on a timeline; export --wall with --format folded, pprof, csv or json",
         ));
     }
+    if args.selection.filter.filter().gpu && exporter.is_none_or(|exporter| exporter.has_timeline) {
+        return Err(Failure::usage(
+            "a timeline has the GPU's work without --gpu; export --gpu with --format folded, pprof, csv or json",
+        ));
+    }
     let is_to_terminal = args.output == Path::new("-") && std::io::stdout().is_terminal();
     if is_to_terminal && exporter.is_some_and(|exporter| exporter.is_binary) {
         return Err(Failure::usage("that format is not text; name a file with -o"));
@@ -101,6 +106,9 @@ fn tell_what_is_missing(format: Format, windows: &[Window], is_off_cpu: bool) {
         windows.iter().filter(|window| !profile_of(window, is_off_cpu).stacks.is_empty()).collect();
     if with_stacks.is_empty() && is_off_cpu {
         console::tell("there are no stacks that threads blocked in; they need a window with --off-cpu");
+    } else if with_stacks.is_empty() && windows.iter().any(|window| window.time_kind() == Some(TimeKind::Gpu))
+    {
+        console::tell("there is no GPU work to export; `perftap report` says why");
     } else if with_stacks.is_empty() && exporter.needs_stacks {
         console::tell("there are no samples to export; a window has none with -F 0, or while its job sleeps");
     }
@@ -112,7 +120,7 @@ fn tell_what_is_missing(format: Format, windows: &[Window], is_off_cpu: bool) {
     });
     if exporter.mixes_samples
         && !is_off_cpu
-        && windows.iter().all(|window| window.wall.is_none())
+        && windows.iter().all(|window| window.time_view.is_none())
         && !are_sampled_alike
     {
         console::tell(

@@ -19,9 +19,11 @@ use crate::support::failure::{ExitStatus, Failure, Outcome};
 ///
 /// The process must have only one thread.
 pub unsafe fn run(args: &RunArgs) -> Outcome {
+    let mut launch = args.setup.options(&args.session, &args.forward, &args.measure);
+    launch.measure.traces_gpu = args.gpu;
     let options = RunOptions {
         command: args.command.clone(),
-        launch: args.setup.options(&args.session, &args.forward, &args.measure),
+        launch,
         starts: args.start,
         schedule: args.schedule.options(),
         is_outside: args.outside,
@@ -86,7 +88,8 @@ pub unsafe fn record(args: &RecordArgs) -> Outcome {
         let message = "--job and --hosts are for a job that is running; launch its ranks with `srun perftap run -- CMD`";
         return Err(Failure::usage(message).into());
     }
-    let options = args.setup.options(&control.session, &control.forward, measure);
+    let mut options = args.setup.options(&control.session, &control.forward, measure);
+    options.measure.traces_gpu = args.gpu;
     // SAFETY: The caller guarantees that the process has only one thread.
     let recorded =
         unsafe { launch::record::record_command(&args.command, &options, &schedule, &control.options()) }?;

@@ -19,8 +19,9 @@ use perftap_common::process::Pid;
 use super::arguments::Verb;
 use super::top;
 use crate::launch::outside_agent::Target;
-use crate::launch::{attach_job, outside_agent};
+use crate::launch::{attach_job, gpu, outside_agent};
 use crate::session::cluster::helper;
+use crate::support::console;
 use crate::support::failure::{ExitStatus, Outcome};
 
 /// Runs `verb`.
@@ -62,6 +63,14 @@ pub unsafe fn dispatch(verb: Verb) -> Outcome {
             };
             // SAFETY: The caller guarantees that there is one thread, and that nothing owns a descriptor.
             unsafe { outside_agent::serve(target) }.map(|()| ExitStatus::SUCCESS)
+        }
+        // SAFETY: The caller guarantees that there is one thread, and that nothing owns a descriptor.
+        Verb::GpuMonitor { segment } => {
+            unsafe { gpu::monitor::serve(&segment) }.map(|()| ExitStatus::SUCCESS)
+        }
+        Verb::GpuTrial { name, library } => {
+            console::emit_text(&gpu::trial::serve(&name, library.as_deref()))?;
+            Ok(ExitStatus::SUCCESS)
         }
         Verb::Node => helper::serve(attach_job::attach_on_node).map(|()| ExitStatus::SUCCESS),
     }

@@ -1,24 +1,23 @@
-//! The Firefox Profiler's processed profile format. Windows and regions become markers.
+//! The Firefox Profiler's processed profile format. Windows, regions and the work of GPUs become markers.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, Write};
 use std::time::Duration;
 
 use fxprof_processed_profile::{
-    CategoryColor, CategoryHandle, CpuDelta, Frame, FrameFlags, FrameInfo, MarkerFieldFlags,
-    MarkerFieldFormat, MarkerLocations, MarkerTiming, ProcessHandle, Profile, ReferenceTimestamp,
-    SamplingInterval, StackHandle, StaticSchemaMarker, StaticSchemaMarkerField, StringHandle, ThreadHandle,
-    Timestamp,
+    CategoryColor, CategoryHandle, CpuDelta, Frame, FrameFlags, FrameInfo, MarkerTiming, ProcessHandle,
+    Profile, ReferenceTimestamp, SamplingInterval, StackHandle, ThreadHandle, Timestamp,
 };
 use perftap_common::process::Pid;
 
 use super::exporter::{ExportRequest, Exporter};
+use super::firefox_markers::{GpuMarker, RegionMarker, WindowMarker};
 use super::shared::{
-    ThreadKey, caveats, cpu_ns_per_sample, cpu_ns_per_weight, first_start_unix_ns, session_name,
+    ThreadKey, caveats, cpu_ns_per_sample, cpu_ns_per_weight, first_start_unix_ns, queue_title, session_name,
     thread_titles, window_title,
 };
 use crate::analysis::{
-    CounterTotal, FunctionKind, ProcessSummary, StackTables, ThreadStack, Timeline, Window,
+    CounterTotal, FunctionKind, Gpu, ProcessSummary, StackTables, ThreadStack, Timeline, Window,
 };
 use crate::output::json::Availability;
 use crate::output::stacks::{TRUNCATED_FRAME, frame_name};
@@ -36,6 +35,9 @@ pub const EXPORTER: Exporter = Exporter {
 
 /// The format needs a sampling interval even if no window sampled a clock.
 const DEFAULT_SAMPLING_INTERVAL_NS: u64 = 1_000_000;
+
+/// The kernel's `PID_MAX_LIMIT`, which is above the id of every real thread.
+const FIRST_QUEUE_TID: u32 = 1 << 22;
 
 /// The text with which the library's JSON begins.
 const JSON_PREFIX: &str = r#"{"meta":{"#;
@@ -94,6 +96,8 @@ struct ProfileBuilder<'a> {
     processes: HashMap<(&'a str, Pid), ProcessHandle>,
     threads: HashMap<ThreadKey<'a>, ThreadHandle>,
     thread_titles: HashMap<ThreadKey<'a>, String>,
+    /// A marker must belong to a thread, so each queue of a GPU is shown as one.
+    gpu_queues: HashMap<(ProcessHandle, String), ThreadHandle>,
 }
 
 impl<'a> ProfileBuilder<'a> {
@@ -115,6 +119,7 @@ impl<'a> ProfileBuilder<'a> {
             processes: HashMap::new(),
             threads: HashMap::new(),
             thread_titles: thread_titles(windows),
+            gpu_queues: HashMap::new(),
         }
     }
 
@@ -127,6 +132,9 @@ impl<'a> ProfileBuilder<'a> {
         for timeline in &window.timelines {
             self.add_samples(timeline, window, &mut stacks);
             self.add_region_markers(timeline, window);
+        }
+        if let Some(gpu) = &window.gpu {
+            self.add_gpu_markers(gpu, window);
         }
     }
 
@@ -211,6 +219,32 @@ impl<'a> ProfileBuilder<'a> {
         }
     }
 
+    fn add_gpu_markers(&mut self, gpu: &'a Gpu, window: &Window) {
+        for queue in &gpu.sums.queues {
+            let (host, pid) = (&*gpu.sums.devices[queue.device].host, queue.pid);
+            self.intern_thread(ThreadKey { host, pid, tid: pid.main_thread() }, window);
+            let (process, start) =
+                (self.processes[&(host, pid)], self.timestamp(window.start_unix_ns.unwrap_or(0)));
+            let tid = FIRST_QUEUE_TID + self.gpu_queues.len() as u32;
+            let thread = *self.gpu_queues.entry((process, queue_title(gpu, queue))).or_insert_with_key(
+                |(_, title)| {
+                    let thread = self.profile.add_thread(process, tid, start, false);
+                    self.profile.set_thread_name(thread, title);
+                    self.profile.set_thread_show_markers_in_timeline(thread, true);
+                    thread
+                },
+            );
+            for work in &queue.work {
+                let marker = GpuMarker {
+                    name: self.profile.intern_string(&work.name),
+                    region: self.profile.intern_string(work.region.as_deref().unwrap_or_default()),
+                    bytes: work.bytes,
+                };
+                self.profile.add_marker(thread, self.interval(work.start_unix_ns, work.length_ns), marker);
+            }
+        }
+    }
+
     /// Returns a thread's handle, and adds the thread and its process if they are new. They are called by
     /// their ids at first, since a window has names only for the threads that it began with or sampled.
     fn intern_thread(&mut self, key: ThreadKey<'a>, window: &Window) -> ThreadHandle {
@@ -274,74 +308,5 @@ fn describe_counter(counter: &CounterTotal) -> String {
     match &counter.outcome {
         Ok(count) => format!("{} {} {}", counter.name, count.value, counter.unit.symbol()).trim_end().into(),
         Err(missing) => format!("{} {}", counter.name, Availability::of_missing(missing)),
-    }
-}
-
-/// The marker of a window, which also appears in the overview at the top of the profiler.
-#[derive(Clone, Copy)]
-struct WindowMarker {
-    title: StringHandle,
-    counters: StringHandle,
-    caveats: StringHandle,
-}
-
-impl StaticSchemaMarker for WindowMarker {
-    const UNIQUE_MARKER_TYPE_NAME: &'static str = "Window";
-    const LOCATIONS: MarkerLocations = RegionMarker::LOCATIONS.union(MarkerLocations::TIMELINE_OVERVIEW);
-    const CHART_LABEL: Option<&'static str> = Some("{marker.name}");
-    const FIELDS: &'static [StaticSchemaMarkerField] =
-        &[string_field("counters", "Counters"), string_field("unseen", "Not seen")];
-
-    fn name(&self, _: &mut Profile) -> StringHandle {
-        self.title
-    }
-
-    fn category(&self, _: &mut Profile) -> CategoryHandle {
-        CategoryHandle::OTHER
-    }
-
-    fn string_field_value(&self, field_index: u32) -> StringHandle {
-        [self.counters, self.caveats][field_index as usize]
-    }
-
-    fn number_field_value(&self, _: u32) -> f64 {
-        unreachable!("a window's marker has no number fields")
-    }
-}
-
-const fn string_field(key: &'static str, label: &'static str) -> StaticSchemaMarkerField {
-    StaticSchemaMarkerField {
-        key,
-        label,
-        format: MarkerFieldFormat::String,
-        flags: MarkerFieldFlags::empty(),
-    }
-}
-
-/// The marker of one call of a region.
-struct RegionMarker {
-    name: StringHandle,
-}
-
-impl StaticSchemaMarker for RegionMarker {
-    const UNIQUE_MARKER_TYPE_NAME: &'static str = "Region";
-    const LOCATIONS: MarkerLocations = MarkerLocations::MARKER_CHART.union(MarkerLocations::MARKER_TABLE);
-    const CHART_LABEL: Option<&'static str> = Some("{marker.name}");
-    const FIELDS: &'static [StaticSchemaMarkerField] = &[];
-
-    fn name(&self, _: &mut Profile) -> StringHandle {
-        self.name
-    }
-
-    fn category(&self, _: &mut Profile) -> CategoryHandle {
-        CategoryHandle::OTHER
-    }
-
-    fn string_field_value(&self, _: u32) -> StringHandle {
-        unreachable!("a region's marker has no fields")
-    }
-
-    fn number_field_value(&self, _: u32) -> f64 {
-        unreachable!("a region's marker has no fields")
     }
 }

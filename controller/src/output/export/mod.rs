@@ -12,6 +12,7 @@
 mod csv;
 mod exporter;
 mod firefox;
+mod firefox_markers;
 mod folded;
 mod format;
 mod json;

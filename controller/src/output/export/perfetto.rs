@@ -1,4 +1,4 @@
-//! A Perfetto trace. Windows and regions become slices, counters become counter tracks, and samples keep
+//! A Perfetto trace. Windows, regions and the work of GPUs become slices, counters become counter tracks, and samples keep
 //! their stacks.
 //!
 //! In Perfetto a track is a row of the timeline, and a slice is an interval on a track. The slices of one
@@ -13,8 +13,10 @@ use prost::Message;
 
 use super::exporter::{ExportRequest, Exporter};
 use super::proto::trace::{self as proto, Annotation, Event, Interned, Packet, Track};
-use super::shared::{ThreadKey, caveats, thread_titles, window_title};
-use crate::analysis::{CounterSeries, ProcessSummary, Span, ThreadStack, Timeline, Unit, Window};
+use super::shared::{ThreadKey, caveats, queue_title, thread_titles, window_title};
+use crate::analysis::{
+    CounterSeries, Gpu, ProcessSummary, QueueTimeline, Span, ThreadStack, TimedWork, Timeline, Unit, Window,
+};
 use crate::output::json::CounterJson;
 use crate::output::stacks::{FastIndexSet, TRUNCATED_FRAME, frame_name};
 
@@ -66,6 +68,13 @@ enum TrackKey {
     Counter {
         pid: u32,
         name: String,
+    },
+    /// Work of one queue that overlaps goes in several lanes.
+    GpuQueue {
+        pid: u32,
+        name: String,
+        lane: usize,
+        window_row: usize,
     },
 }
 
@@ -128,6 +137,11 @@ impl<'a> TraceWriter<'a> {
         for timeline in &window.timelines {
             self.write_regions(timeline, row)?;
             self.write_samples(window, timeline, &mut stack_ids)?;
+        }
+        if let Some(gpu) = &window.gpu {
+            for queue in &gpu.sums.queues {
+                self.write_gpu_queue(gpu, queue, row)?;
+            }
         }
         Ok(())
     }
@@ -230,6 +244,42 @@ impl<'a> TraceWriter<'a> {
                 Track { name: format!("regions of thread {}", first.tid), parent, ..Track::default() },
             )?;
             self.write_nested_slices(timeline, stack_spans, track)?;
+        }
+        Ok(())
+    }
+
+    fn write_gpu_queue(&mut self, gpu: &'a Gpu, queue: &QueueTimeline, window_row: usize) -> io::Result<()> {
+        let pid = self.task_id(&gpu.sums.devices[queue.device].host, queue.pid.0);
+        let (parent, name) = (self.intern_process_track(pid, String::new())?, queue_title(gpu, queue));
+        let mut work: Vec<&TimedWork> = queue.work.iter().collect();
+        work.sort_by_key(|work| work.start_unix_ns);
+        // Each lane has its track, and the end of its latest work.
+        let mut lanes: Vec<(u64, u64)> = Vec::new();
+        for work in work {
+            let lane =
+                lanes.iter().position(|(_, end_ns)| *end_ns <= work.start_unix_ns).unwrap_or(lanes.len());
+            if lane == lanes.len() {
+                let key = TrackKey::GpuQueue { pid, name: name.clone(), lane, window_row };
+                lanes.push((
+                    self.intern_track(key, Track { name: name.clone(), parent, ..Track::default() })?,
+                    0,
+                ));
+            }
+            lanes[lane].1 = work.start_unix_ns.saturating_add(work.length_ns);
+            let region = work.region.as_ref().map(|path| Annotation {
+                name: "region".into(),
+                number: None,
+                text: Some(path.to_string()),
+            });
+            let bytes = (work.bytes > 0).then(|| Annotation {
+                name: "bytes".into(),
+                number: Some(work.bytes),
+                text: None,
+            });
+            let annotations = region.into_iter().chain(bytes).collect();
+            let event =
+                Event { track: lanes[lane].0, name: work.name.to_string(), annotations, ..Event::default() };
+            self.write_slice(work.start_unix_ns, lanes[lane].1, event)?;
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use prost::Message;
 use super::exporter::{ExportRequest, Exporter};
 use super::proto::profile as proto;
 use super::shared::{caveats, cpu_ns_per_weight, first_start_unix_ns, profile_of};
-use crate::analysis::{Function, Rate, StackTables, SymbolizedLocation, Window};
+use crate::analysis::{Function, Rate, StackTables, SymbolizedLocation, TimeKind, Window};
 use crate::output::stacks::{FastIndexSet, TRUNCATED_FRAME, frame_name};
 use crate::support::terminal::printable;
 
@@ -102,8 +102,8 @@ impl<'a> Weighting<'a> {
         if is_off_cpu {
             return Some(new("blocked", "nanoseconds", 1));
         }
-        if window.wall.is_some() {
-            return Some(new("wall", "nanoseconds", 1));
+        if let Some(kind) = window.time_kind() {
+            return Some(new(if kind == TimeKind::Gpu { "gpu" } else { "wall" }, "nanoseconds", 1));
         }
         let sampling = window.sampled()?;
         Some(match (cpu_ns_per_weight(window), sampling.rate) {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use perftap_common::process::{Pid, Tid};
 
-use crate::analysis::{Profile, ThreadSummary, Window, WindowSampling, thread_title};
+use crate::analysis::{Gpu, Profile, QueueTimeline, ThreadSummary, Window, WindowSampling, thread_title};
 
 /// Returns the stacks in which threads blocked if `is_off_cpu`, and otherwise the stacks of the samples.
 pub fn profile_of(window: &Window, is_off_cpu: bool) -> &Profile {
@@ -28,6 +28,10 @@ pub fn window_title(window: &Window) -> String {
     }
 }
 
+pub fn queue_title(gpu: &Gpu, queue: &QueueTimeline) -> String {
+    format!("GPU {}, queue {}", gpu.numbers[queue.device], queue.queue)
+}
+
 /// Returns the CPU time that a sample at the window's highest rate stands for, if the sampled event is a clock.
 pub fn cpu_ns_per_sample(window: &Window) -> Option<u64> {
     window.sampling.as_ref()?.cpu_ns_per_sample()
@@ -44,9 +48,9 @@ pub fn caveats(window: &Window) -> Vec<String> {
     if let Some(filter) = &window.filter {
         caveats.push(format!("only the samples of {filter} are here"));
     }
-    if window.wall.is_some() {
-        caveats.push("stacks and functions are weighted by wall time, on and off the CPU".into());
-    }
+    caveats.extend(
+        window.time_kind().map(|kind| format!("stacks and functions are weighted by {}", kind.describe())),
+    );
     if window.sampling.is_none() {
         caveats.push("no samples were taken".into());
     }

@@ -9,12 +9,12 @@ use super::curves::Curve;
 use super::flame_tree::{FlatTree, FunctionTable};
 use super::heat_map::HeatMap;
 use crate::analysis::diff::Diff;
-use crate::analysis::{RegionSummary, Window};
+use crate::analysis::{RegionSummary, TimeKind, Window};
 use crate::output::json::{
-    ByName, CounterJson, CountersJson, DiffJson, IpcJson, ScriptFunctionJson, ScriptLineJson,
+    ByName, CounterJson, CountersJson, DiffJson, GpuJson, IpcJson, ScriptFunctionJson, ScriptLineJson,
     WindowSummaryJson,
 };
-use crate::output::text::{ranks, regions};
+use crate::output::text::{gpu, ranks, regions};
 
 /// The number of frames that the flame graphs of all windows share. Past it, the smallest frames are
 /// counted in their callers.
@@ -27,6 +27,7 @@ const MAX_REGIONS: usize = 500;
 const MAX_THREADS: usize = 10;
 const MAX_SCRIPT_FUNCTIONS: usize = 10;
 const MAX_SCRIPT_LINES: usize = 10;
+const MAX_GPU_ROWS: usize = 10;
 
 /// The number of functions that a diff shows although their change could be chance.
 const MAX_INSIGNIFICANT: usize = 3;
@@ -57,6 +58,9 @@ fn shortened_diff<'a>(diff: &'a Diff<'_>) -> DiffJson<'a> {
         insignificant_seen += usize::from(!change.significant);
         change.significant || insignificant_seen <= MAX_INSIGNIFICANT
     });
+    if let Some(gpu) = &mut json.gpu {
+        gpu.kernels.truncate(MAX_GPU_ROWS);
+    }
     json
 }
 
@@ -76,6 +80,11 @@ struct PageWindow<'a> {
     python: bool,
     /// The call tree of the time in which threads were blocked.
     blocked: FlatTree,
+    /// What the trees are weighted by, unless that is samples.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weighted_by: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gpu: Option<GpuJson<'a>>,
     curves: ByName<Curve>,
     script_functions: Vec<ScriptFunctionJson<'a>>,
     script_lines: Vec<ScriptLineJson<'a>>,
@@ -94,7 +103,7 @@ impl<'a> PageWindow<'a> {
         Self {
             summary: WindowSummaryJson::of(window),
             session: &window.session,
-            headline: ranks::headlines(window),
+            headline: [gpu::headlines(window), ranks::headlines(window)].concat(),
             tree: FlatTree::new(&window.profile, functions, max_frames),
             script_tree: window
                 .script_profile
@@ -102,6 +111,8 @@ impl<'a> PageWindow<'a> {
                 .map(|profile| FlatTree::new(profile, functions, max_frames / 2)),
             python: window.is_python_job,
             blocked: FlatTree::new(&window.blocked, functions, max_frames / 4),
+            weighted_by: window.time_kind().map(TimeKind::describe),
+            gpu: GpuJson::of(window, Some(MAX_GPU_ROWS)),
             curves: Curve::all(window),
             script_functions,
             script_lines,

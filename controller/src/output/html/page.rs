@@ -10,11 +10,12 @@ const MARKUP: &str = include_str!("../../../page/page.html");
 const STYLE: &str = include_str!("../../../page/page.css");
 
 /// These are joined into one script, in this order, so that they can use each other's names.
-const SCRIPTS: [&str; 5] = [
+const SCRIPTS: [&str; 6] = [
     include_str!("../../../page/dom.js"),
     include_str!("../../../page/tree.js"),
     include_str!("../../../page/flame.js"),
     include_str!("../../../page/panels.js"),
+    include_str!("../../../page/gpu.js"),
     include_str!("../../../page/main.js"),
 ];
 

@@ -7,6 +7,7 @@ use super::availability::Availability;
 use super::by_name::ByName;
 use super::schema::SCHEMA;
 use crate::analysis::Window;
+use crate::analysis::diff::gpu::{self, GpuDiff, KernelChange};
 use crate::analysis::diff::{CounterChange, Diff, ShareChange};
 use crate::support::units::Estimate;
 
@@ -20,6 +21,8 @@ pub struct DiffJson<'a> {
     metrics: ByName<MetricChangeJson>,
     /// The functions, with the largest change first.
     pub functions: Vec<FunctionChangeJson<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<GpuDiffJson<'a>>,
     warnings: &'a [String],
 }
 
@@ -37,6 +40,7 @@ impl<'a> DiffJson<'a> {
             counters: counters.collect(),
             metrics: metrics.collect(),
             functions: diff.functions.iter().map(FunctionChangeJson::of).collect(),
+            gpu: diff.gpu.as_ref().map(GpuDiffJson::of),
             warnings: &diff.warnings,
         }
     }
@@ -155,6 +159,52 @@ impl<'a> FunctionChangeJson<'a> {
             significant: share_change.is_significant(),
             change,
             interval: [change - share_change.margin, change + share_change.margin],
+        }
+    }
+}
+
+/// Every share is of the time of all of a window's devices.
+#[derive(Serialize)]
+pub struct GpuDiffJson<'a> {
+    shares: ByName<SharesJson>,
+    pub kernels: Vec<KernelChangeJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct SharesJson {
+    a: f64,
+    b: f64,
+}
+
+#[derive(Serialize)]
+pub struct KernelChangeJson<'a> {
+    name: &'a str,
+    calls_a: u64,
+    calls_b: u64,
+    time_ns_a: u64,
+    time_ns_b: u64,
+    share_a: f64,
+    share_b: f64,
+}
+
+impl<'a> GpuDiffJson<'a> {
+    fn of(diff: &GpuDiff<'a>) -> Self {
+        let of_kernel = |change: &KernelChange<'a>| {
+            let KernelChange {
+                name,
+                calls: [calls_a, calls_b],
+                time_ns: [time_ns_a, time_ns_b],
+                shares: [share_a, share_b],
+            } = *change;
+            KernelChangeJson { name, calls_a, calls_b, time_ns_a, time_ns_b, share_a, share_b }
+        };
+        Self {
+            shares: gpu::PARTS
+                .into_iter()
+                .zip(diff.shares)
+                .map(|(name, [a, b])| (name.to_owned(), SharesJson { a, b }))
+                .collect(),
+            kernels: diff.kernels.iter().map(of_kernel).collect(),
         }
     }
 }

@@ -11,12 +11,13 @@ use super::functions::{
     BlockedFunctionJson, CallersAndCalleesJson, FunctionJson, ScriptFunctionJson, ScriptLineJson,
     SourceLineJson, StackJson,
 };
+use super::gpu::{GpuFiguresJson, GpuJson};
 use super::process::ProcessJson;
 use super::ranks::RanksJson;
 use super::region::RegionJson;
 use super::unnamed::UnnamedModuleJson;
 use super::unsampled::UnsampledJson;
-use crate::analysis::{Function, Rate, Source, Window};
+use crate::analysis::{Function, Rate, Source, TimeKind, Window};
 
 #[derive(Serialize)]
 pub struct WindowJson<'a> {
@@ -41,6 +42,9 @@ pub struct WindowJson<'a> {
     blocked_without_stack_ns: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     wall: Option<WallJson>,
+    gpu: Option<GpuJson<'a>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    gpu_figures: Vec<GpuFiguresJson<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dump: Option<DumpJson<'a>>,
     #[serde(flatten)]
@@ -114,10 +118,12 @@ impl<'a> WindowJson<'a> {
             blocked_without_stack_ns: window
                 .has_off_cpu_time()
                 .then(|| window.blocked.weight_in(Function::NO_STACK)),
-            wall: window
-                .wall
-                .as_ref()
-                .map(|wall| WallJson { time_ns: profile.weight(), idle_ns: wall.idle_ns }),
+            wall: match window.time_kind() {
+                Some(TimeKind::Wall { idle_ns }) => Some(WallJson { time_ns: profile.weight(), idle_ns }),
+                _ => None,
+            },
+            gpu: GpuJson::of(window, None),
+            gpu_figures: window.gpu_figures.iter().map(GpuFiguresJson::of).collect(),
             dump: window.dump.as_ref().map(DumpJson::of),
             extra: None,
         }

@@ -16,7 +16,10 @@ pub fn render_totals(window: &Window) -> Vec<String> {
     let mut events = Vec::new();
     let mut procfs_counters = Vec::new();
     for counter in &window.counters {
-        let Ok(measured) = counter.outcome else { continue };
+        // The figures of GPUs have a line of their own.
+        let Some(measured) = counter.outcome.as_ref().ok().filter(|count| count.source != Source::Gpu) else {
+            continue;
+        };
         let name = fit(&counter.name, 26);
         let value = match &counter.scale {
             Some(scale) => converted(measured.value as f64, scale),
@@ -70,10 +73,13 @@ pub fn converted(raw: f64, scale: &Scale) -> String {
 }
 
 /// Renders the user's own metrics, even those without a value, and the built-in metrics whose events were
-/// counted. `cpus` and the rates are left out, since the heading and the totals show them.
+/// counted. The rates and the metrics of busy CPUs and of GPUs are left out, since other lines show them.
 pub fn render_metrics(metrics: &[DerivedMetric]) -> Vec<String> {
     let is_shown = |metric: &&DerivedMetric| match metric.kind {
-        MetricKind::Builtin => (metric.value.is_some() || metric.lacks_ticks) && metric.name != "cpus",
+        MetricKind::Builtin => {
+            (metric.value.is_some() || metric.lacks_ticks)
+                && !["cpus", "gpus-busy", "gpu-watts"].contains(&&*metric.name)
+        }
         MetricKind::UserDefined => true,
         MetricKind::Rate => false,
     };
@@ -115,7 +121,10 @@ pub fn render_cpus(window: &Window, style: Style) -> Vec<String> {
     let events: Vec<&CounterTotal> = window
         .counters
         .iter()
-        .filter(|counter| counter.unit == Unit::Events && counter.outcome.is_ok())
+        .filter(|counter| {
+            counter.unit == Unit::Events
+                && counter.outcome.as_ref().is_ok_and(|count| count.source != Source::Gpu)
+        })
         .take(MAX_CPU_EVENTS)
         .collect();
     let cpu_row = |name: String, counters: &[CounterTotal], cpu_count: usize| {

@@ -3,7 +3,8 @@
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, fit, or_dash};
-use super::names::{fit_name, fit_place};
+use super::names::{fit_name, fit_place, fit_symbol};
+use crate::analysis::diff::gpu::{self, GpuDiff};
 use crate::analysis::diff::{Diff, FALSE_ALARM_RATE, ShareChange};
 use crate::analysis::{NoSamples, Window};
 use crate::support::terminal::Style;
@@ -24,12 +25,11 @@ pub fn render(diff: &Diff<'_>, max_functions: usize, style: Style) -> String {
     if let Some(filter) = &a.filter {
         heading.extend(layout::wrap("  ", &format!("samples in {filter}")));
     }
-    if a.wall.is_some() {
-        heading.push("  shares are of wall time, on and off the CPU".into());
-    }
+    heading.extend(a.time_kind().map(|kind| format!("  shares are of {}", kind.describe())));
     let warnings = diff.warnings.iter().flat_map(|warning| layout::wrap("  ! ", warning)).collect();
     layout::join_sections([
         heading,
+        diff.gpu.as_ref().map(|gpu| render_gpu(gpu, max_functions, style)).unwrap_or_default(),
         render_functions(diff, max_functions, style),
         render_counters(diff, style),
         warnings,
@@ -47,6 +47,26 @@ fn describe_window(letter: &str, window: &Window, style: Style) -> String {
         Err(_) => "not sampled".into(),
     };
     format!("{} window {}{label} of {session}{duration}, {samples}", style.bold(letter), window.number)
+}
+
+/// Renders the shares of the devices' time, and then the kernels whose shares have changed most.
+fn render_gpu(diff: &GpuDiff<'_>, max_kernels: usize, style: Style) -> Vec<String> {
+    let cells = |[a, b]: [f64; 2]| {
+        vec![format!("{:+.1}", 100.0 * (b - a)), format!("{:.1}%", 100.0 * a), format!("{:.1}%", 100.0 * b)]
+    };
+    let mut rows = vec![layout::row(&["points", "A", "B", "a call in A", "in B", ""])];
+    for (name, shares) in gpu::PARTS.into_iter().zip(diff.shares).filter(|(_, shares)| *shares != [0.0; 2]) {
+        rows.push([cells(shares), layout::row(&["", "", name])].concat());
+    }
+    for kernel in diff.kernels.iter().take(max_kernels) {
+        let means =
+            [0, 1].map(|side| or_dash(kernel.time_ns[side].checked_div(kernel.calls[side]).map(time)));
+        rows.push(
+            [cells(kernel.shares), means.into(), vec![format!("  {}", fit_symbol(kernel.name, 28))]].concat(),
+        );
+    }
+    let title = layout::top_title("GPU time, and its kernels", max_kernels, diff.kernels.len(), style);
+    layout::titled_table(title, ">>>>><", rows, style)
 }
 
 /// Renders the significant changes, and then, dimmed, the largest changes that could be chance.

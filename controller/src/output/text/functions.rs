@@ -8,7 +8,7 @@ use super::layout::{self, SCREEN_WIDTH, fit};
 use super::names::{fit_name, fit_place};
 use crate::analysis::hotness::{self, Hotness};
 use crate::analysis::scripts::{self, ScriptIndex};
-use crate::analysis::{Amount, Function, FunctionKind, Rate, Window};
+use crate::analysis::{Amount, Function, FunctionKind, Rate, TimeKind, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{count, plural, time};
 
@@ -143,8 +143,10 @@ fn script_rows<'a>(scripts: &[scripts::ScriptFunction<'a>], max_rows: usize) -> 
 
 /// Returns a text such as `1,514 samples of cpu-clock at 999 Hz`.
 fn describe_samples(window: &Window) -> String {
-    if window.wall.is_some() {
-        return format!("{} of wall time, on and off the CPU", time(window.profile.weight()));
+    match window.time_kind() {
+        Some(TimeKind::Gpu) => return format!("{} of GPU time", time(window.profile.weight())),
+        Some(kind) => return format!("{} of {}", time(window.profile.weight()), kind.describe()),
+        None => {}
     }
     format!("{} {}", plural(window.profile.samples() as usize, "sample", "samples"), describe_origin(window))
 }

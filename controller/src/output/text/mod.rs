@@ -11,6 +11,7 @@ pub mod diff;
 pub mod doctor;
 pub mod dump;
 mod functions;
+pub mod gpu;
 pub mod layout;
 pub mod list;
 pub mod names;

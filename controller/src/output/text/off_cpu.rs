@@ -8,7 +8,7 @@ use unicode_width::UnicodeWidthStr;
 use super::layout::{self, fit};
 use super::names::fit_frame_within;
 use crate::analysis::waiting::calls::{self, CallTime, Relevance};
-use crate::analysis::{self, FrameView, Function, ThreadSummary, Window};
+use crate::analysis::{self, FrameView, Function, ThreadSummary, TimeKind, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{count, time};
 
@@ -90,7 +90,7 @@ pub fn render_stacks(window: &Window, max_rows: usize, style: Style) -> Vec<Stri
 
 /// Renders where the wall time went. Main threads come first, because their time is what the job takes.
 pub fn render_wall_time(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
-    if window.wall.is_none() {
+    if !matches!(window.time_kind(), Some(TimeKind::Wall { .. })) {
         return Vec::new();
     }
     let calls = calls::by_call(&window.profile, window.duration_ns.unwrap_or(0));
@@ -124,7 +124,9 @@ pub fn describe_mostly_blocked(window: &Window) -> Option<&'static str> {
     let duration_ns = window.duration_ns.filter(|duration_ns| *duration_ns >= MIN_SHOWN_NS)?;
     let ranks = window.ranks.as_ref().map_or(1, |ranks| ranks.each.len().max(1)) as u64;
     if window.is_per_cpu
-        || window.wall.is_some()
+        || window.time_view.is_some()
+        // A job that feeds a GPU is expected to wait, and its summary says for what.
+        || window.gpu.as_ref().is_some_and(|gpu| !gpu.sums.kernels.is_empty())
         || analysis::cpu_ns(&window.counters)? / ranks > duration_ns / 2
     {
         return None;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::layout::{self, fit};
 use super::tasks::TaskTable;
-use super::{calls, counters, dump, functions, off_cpu, ranks, regions};
+use super::{calls, counters, dump, functions, gpu, off_cpu, ranks, regions};
 use crate::analysis::{self, DerivedMetric, FrameChoice, Window};
 use crate::analysis::{hotness, scripts};
 use crate::support::terminal::Style;
@@ -40,16 +40,16 @@ pub fn render_sections(window: &Window, sections: Vec<Vec<String>>, style: Style
 
 fn render_summary(window: &Window, max_functions: usize, is_in_depth: bool, style: Style) -> String {
     let metrics = window.metrics();
-    let mut sections = vec![
-        render_heading(window, &metrics, style),
-        render_dump(window, style),
+    let mut sections = vec![render_heading(window, &metrics, style), render_dump(window, style)];
+    sections.extend(gpu::render(window, max_functions, style));
+    sections.extend([
         off_cpu::render_wall_time(window, max_functions.div_ceil(2), style),
         counters::render_totals(window),
         counters::render_metrics(&metrics),
         counters::render_cpus(window, style),
         ranks::render_spread(window, style),
         ranks::render_waits(window, max_functions.div_ceil(2), style),
-    ];
+    ]);
     let wants_scripts = window.is_python_job || window.frame_choice == Some(FrameChoice::Script);
     if wants_scripts && !scripts::functions(&window.profile).is_empty() {
         sections.extend(render_scripts_first(window, max_functions, is_in_depth, style));
@@ -141,7 +141,7 @@ fn render_heading(window: &Window, metrics: &[DerivedMetric], style: Style) -> V
     if let Some(trigger) = &window.cause {
         lines.extend(layout::wrap("  ", &format!("fired by {trigger}")));
     }
-    for headline in ranks::headlines(window) {
+    for headline in gpu::headlines(window).into_iter().chain(ranks::headlines(window)) {
         lines.extend(layout::wrap("  ", &headline));
     }
     if let Some(hint) = off_cpu::describe_mostly_blocked(window) {

@@ -73,8 +73,15 @@ pub fn read_text(path: &Path) -> Result<String, CounterFileError> {
 }
 
 /// Returns the sets of events in `text`, the contents of `path`, and tells the user what was skipped.
-pub fn parse_sets(path: &Path, text: &str) -> Result<Vec<Vec<Event>>, CounterFileError> {
-    let counters = parse(path, text)?;
+pub fn parse_sets(
+    path: &Path,
+    text: &str,
+    keeps_gpu_sets: bool,
+) -> Result<Vec<Vec<Event>>, CounterFileError> {
+    let mut counters = parse(path, text)?;
+    if keeps_gpu_sets {
+        counters.keep_gpu_sets();
+    }
     for notice in &counters.notices {
         console::tell(&format!("{}: {notice}", path.display()));
     }

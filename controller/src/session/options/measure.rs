@@ -31,6 +31,9 @@ pub struct MeasureOptions {
     pub off_cpu: bool,
     pub all_cpus: bool,
     pub cpus: Option<Cpus>,
+    /// Whether a job is being launched with `--gpu`. Only then can the counters of a GPU be collected.
+    #[serde(skip)]
+    pub traces_gpu: bool,
 }
 
 impl MeasureOptions {
@@ -75,9 +78,16 @@ impl MeasureOptions {
         Ok(changes)
     }
 
+    /// Returns the counter file's sets of a GPU's counters.
+    pub fn gpu_counter_sets(&self) -> Result<Vec<Vec<String>>, Failure> {
+        let Some(path) = &self.input else { return Ok(Vec::new()) };
+        let counters = counter_file::parse(path, &self.read_counter_file(path)?);
+        Ok(counters.map_err(|error| counter_file_failure(path, &error))?.gpu_sets)
+    }
+
     fn event_sets(&self) -> Result<Vec<Vec<Event>>, Failure> {
         match &self.input {
-            Some(path) => counter_file::parse_sets(path, &self.read_counter_file(path)?)
+            Some(path) => counter_file::parse_sets(path, &self.read_counter_file(path)?, self.traces_gpu)
                 .map_err(|error| counter_file_failure(path, &error)),
             None if self.events.is_empty() => Ok(Vec::new()),
             None => libpfm::catalog().parse_sets(&self.events.join(",")).map_err(Failure::usage),

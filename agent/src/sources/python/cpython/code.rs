@@ -41,13 +41,20 @@ struct Fields {
 impl Code {
     /// Returns the place in the source of the instruction that is `offset` bytes into the bytecode.
     pub fn line_at(&self, offset: u32) -> PythonLine {
-        let first_line = self.fields.firstlineno;
         PythonLine {
             function: self.function.clone(),
             file: self.file.clone(),
-            first_line,
-            line: line_at(self.minor, &self.line_table, first_line, offset),
+            first_line: self.first_line(),
+            line: self.line_number_at(offset),
         }
+    }
+
+    pub fn first_line(&self) -> u32 {
+        self.fields.firstlineno
+    }
+
+    pub fn line_number_at(&self, offset: u32) -> u32 {
+        line_at(self.minor, &self.line_table, self.first_line(), offset)
     }
 
     /// Whether this is the code that 3.13 and later put below `__init__`, to check its result.

@@ -20,4 +20,4 @@ mod tests;
 mod threads;
 
 pub use binary::{Binary, Interpreter, UnknownVersion};
-pub use frames::{FrameReader, PythonFrame, PythonStack};
+pub use frames::{FrameReader, PythonStack};

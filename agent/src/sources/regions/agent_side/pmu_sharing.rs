@@ -11,6 +11,7 @@
 use std::collections::BTreeSet;
 
 use nix::sched::{sched_getaffinity, sched_getcpu};
+use perftap_common::sort;
 
 use super::occupancy::Occupancy;
 use crate::kernel::{Attr, Kernel};
@@ -156,7 +157,7 @@ impl SharedPmu<'_> {
                 return None;
             }
         }
-        let given_up: BTreeSet<usize> = given_up.iter().copied().collect();
+        let given_up = sort::set_of(given_up.iter().copied());
         let mut share = RegionShare { groups: vec![Vec::new()], left_out: given_up.clone(), given_up };
         for member in kept() {
             if occupancy.try_add(&member.attr) {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use perftap_common::process::{ProcessId, Tid};
 
-use crate::sources::regions::shared::buffer::{NO_AGENT, RegionBuffer};
+use crate::sources::regions::shared::buffer::NO_AGENT;
 use crate::sources::regions::shared::mapping::MappedBuffer;
 use crate::sources::regions::shared::protocol::BufferId;
 
@@ -33,14 +33,7 @@ impl RegisteredBuffer {
 
     /// Returns whether the process no longer has the buffer mapped, because it has ended or called `exec`.
     pub fn is_abandoned(&self) -> bool {
-        // The address is 0 until the thread has mapped the buffer.
-        let start = self.buffer.address.load(Relaxed);
-        let end = start.wrapping_add(size_of::<RegionBuffer>() as u64);
-        match std::fs::read_link(format!("/proc/{}/map_files/{start:x}-{end:x}", self.process.pid)) {
-            Ok(file) => !file.to_string_lossy().contains(&file_name(self.id)),
-            Err(error) if start != 0 && error.kind() == std::io::ErrorKind::NotFound => true,
-            Err(_) => !self.process.is_running(),
-        }
+        MappedBuffer::is_abandoned_by(self.process, self.buffer.address.load(Relaxed), &file_name(self.id))
     }
 }
 

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
-use perftap_common::process::{self, Pid, ProcessId};
+use perftap_common::process::{Pid, ProcessId};
 use perftap_common::recording::frame::{Frame, Missing, Regions};
 
 use super::aggregator::RegionAggregator;
 use super::counter_layout::CounterLayout;
 use super::registered_buffer::{MAX_BUFFERS, RegisteredBuffer};
+use crate::proc::coverage;
 use crate::sources::context::stacks::RecordedSample;
 use crate::sources::regions::shared::buffer::{IDLE, RegionBuffer, TRIGGER_ONLY};
 use crate::sources::regions::shared::name;
@@ -191,13 +192,8 @@ impl BufferRegistry {
         self.aggregator.as_ref()?.lend_members(id)
     }
 
-    /// Releases the buffers of processes that now have a nearer agent, so that their threads move to it.
-    /// `root` is this agent's process, and `others` are the processes that have agents of their own.
     pub fn release_to_nearer_agents(&mut self, root: ProcessId, others: &[ProcessId]) {
-        self.remove_if(|registered| {
-            let lineage = [registered.process].into_iter().chain(process::ancestors(registered.process.pid));
-            lineage.take_while(|process| *process != root).any(|process| others.contains(&process))
-        });
+        self.remove_if(|registered| coverage::has_nearer_agent(registered.process, root, others));
     }
 
     fn remove_abandoned(&mut self) {

@@ -1,5 +1,5 @@
-//! The region server: the agent's thread that gives buffers and counters to the job's threads. It also dumps
-//! the job for a controller that Yama keeps from reading it.
+//! The region server: the agent's thread that gives buffers and counters to the job's threads. It also gives
+//! buffers to the tracers of GPUs, and dumps the job for a controller that Yama keeps from reading it.
 //!
 //! It starts only once some thread of the session has asked for it on the board. Until then, which in
 //! most jobs is for ever, regions cost the agent no thread, no socket and no system call.
@@ -27,6 +27,7 @@ use crate::proc::tree::ListedProcess;
 use crate::runtime::mailbox::MAILBOX;
 use crate::runtime::poller::{Polled, Poller};
 use crate::sources::dump::{self, DumpPolicy};
+use crate::sources::gpu::SharedTracers;
 use crate::sources::regions::shared::protocol::{self, Message, REPLY_TIMEOUT, ThreadRequest};
 
 /// How often the control thread is woken while a thread waits for it to act on the entry trigger.
@@ -43,6 +44,7 @@ impl RegionServer {
         slot: &Slot,
         launch: Option<Launch>,
         registry: &SharedRegistry,
+        tracers: &SharedTracers,
         dump_policy: DumpPolicy,
     ) -> std::io::Result<Self> {
         let handler = RequestHandler {
@@ -50,6 +52,7 @@ impl RegionServer {
             root: slot.process,
             launch,
             registry: Arc::clone(registry),
+            tracers: Arc::clone(tracers),
             dump_policy,
         };
         let descriptors = vec![handler.socket.as_raw_fd()];
@@ -78,6 +81,7 @@ struct RequestHandler {
     root: ProcessId,
     launch: Option<Launch>,
     registry: SharedRegistry,
+    tracers: SharedTracers,
     dump_policy: DumpPolicy,
 }
 
@@ -122,6 +126,13 @@ impl RequestHandler {
             }
             Some(ThreadRequest::Dump(pid)) => {
                 match self.covered_process(message.sender.uid(), pid).and_then(|_| self.write_dump(pid)) {
+                    Some(file) => reply(&[], &[file.as_raw_fd()]),
+                    None => reply(&[], &[]),
+                }
+            }
+            Some(ThreadRequest::NewTraceBuffer) => {
+                let process = self.covered_process(message.sender.uid(), pid);
+                match process.and_then(|process| self.tracers.lock().add(process)) {
                     Some(file) => reply(&[], &[file.as_raw_fd()]),
                     None => reply(&[], &[]),
                 }

@@ -13,7 +13,6 @@ use perftap_common::process::{Pid, Stat, Tid};
 use perftap_common::recording::frame::Frame;
 use perftap_common::spec::Spec;
 
-use super::registry::SharedRegistry;
 use crate::kernel::{Attr, Count, Kernel, Linux, Pmu};
 use crate::perf::ring_choice::RingOptions;
 use crate::proc::tree::ProcessTree;
@@ -21,6 +20,7 @@ use crate::sources::collector::ArmedCollector;
 use crate::sources::context::Context;
 use crate::sources::list::arm_all;
 use crate::sources::regions::shared::mapping::MappedBuffer;
+use crate::sources::registries::Registries;
 use crate::sources::source::CheckpointKind;
 
 const CYCLES: u64 = sys::PERF_COUNT_HW_CPU_CYCLES as u64;
@@ -130,7 +130,7 @@ fn measure(machine: X86, spec: &Spec, has_regions: bool) -> Counted {
     let machine = Box::leak(Box::new(machine));
     let mut job = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
     let process = Stat::read(Pid(job.id())).unwrap().id;
-    let registry = SharedRegistry::default();
+    let registries = Registries::default();
     let context = Context::for_tree(
         machine,
         ProcessTree::new(process, None),
@@ -139,14 +139,14 @@ fn measure(machine: X86, spec: &Spec, has_regions: bool) -> Counted {
         RingOptions::default(),
         Default::default(),
     );
-    let sources = arm_all(&context, spec, Some(&registry));
+    let sources = arm_all(&context, spec, Some(&registries));
     let mut collector = ArmedCollector::new(context, sources).start(None);
     if has_regions {
-        let (id, file) = registry.lock().create_buffer(process).unwrap();
+        let (id, file) = registries.regions.lock().create_buffer(process).unwrap();
         let buffer = MappedBuffer::from_file(&file).unwrap();
         buffer.assign_to(job.id());
         buffer.push(b"step");
-        registry.lock().join_window(process.pid, id).unwrap();
+        registries.regions.lock().join_window(process.pid, id).unwrap();
     }
 
     let (mut in_window, mut in_regions) = (collector.counters().to_vec(), Vec::new());

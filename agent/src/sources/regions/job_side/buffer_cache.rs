@@ -112,12 +112,16 @@ impl BufferCache {
         unsafe { &*self.0 }
     }
 
+    #[inline(always)]
+    pub fn buffer(&self) -> Option<&RegionBuffer> {
+        // SAFETY: the pointer is null, or the caller of `set` keeps the buffer mapped.
+        unsafe { self.entry().buffer.load(Relaxed).as_ref() }
+    }
+
     /// Returns the thread's buffer if the fast path may use it, which is while no agent wants anything.
     #[inline(always)]
     pub fn idle_buffer(&self) -> Option<&RegionBuffer> {
-        let entry = self.entry();
-        // SAFETY: the pointer is null, or the caller of `set` keeps the buffer mapped.
-        let buffer = unsafe { entry.buffer.load(Relaxed).as_ref() }?;
+        let (entry, buffer) = (self.entry(), self.buffer()?);
         match buffer.mode.load(Relaxed) {
             IDLE => {}
             NO_AGENT => entry.calls_to_skip.store(entry.calls_to_skip.load(Relaxed).checked_sub(1)?, Relaxed),
@@ -130,7 +134,7 @@ impl BufferCache {
     ///
     /// # Safety
     /// The buffer must stay mapped until the cache has been cleared or released, and until no reference
-    /// from [`Self::idle_buffer`] is left.
+    /// from [`Self::buffer`] is left.
     pub unsafe fn set(self, buffer: &RegionBuffer, calls_to_skip: u32) {
         self.entry().buffer.store(ptr::from_ref(buffer).cast_mut(), Relaxed);
         self.entry().calls_to_skip.store(calls_to_skip, Relaxed);

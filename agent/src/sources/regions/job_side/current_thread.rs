@@ -154,3 +154,21 @@ pub(super) fn sync_with_agent() {
         with_stack(RegionStack::sync_with_agent);
     }
 }
+
+/// Returns the token of the innermost region, or 0 if none is open. This asks nothing of the agent.
+#[cfg(feature = "preload")]
+pub fn innermost_token() -> u64 {
+    BufferCache::current().buffer().map_or(0, RegionBuffer::innermost_token)
+}
+
+/// Returns the names of the open regions, with slashes between them.
+#[cfg(feature = "preload")]
+pub fn path() -> Vec<u8> {
+    let mut path = Vec::new();
+    for name in BufferCache::current().buffer().into_iter().flat_map(RegionBuffer::open_names) {
+        path.extend(name);
+        path.push(b'/');
+    }
+    path.pop();
+    path
+}

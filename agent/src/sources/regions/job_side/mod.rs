@@ -5,6 +5,7 @@
 //! | [`current_thread`] | Enters and leaves regions on the calling thread's stack |
 //! | `buffer_cache` | Finds that thread's buffer without a function call |
 //! | `stack` | One region stack, which finds its agent and joins that agent's windows |
+//! | [`nearest_agent`] | Reaches that agent's server |
 //! | `totals` | Reads the counters and keeps a stack's totals during a window |
 //! | `ranges` | Regions that need not nest, and that any thread may end |
 //! | `coroutines` | Takes regions off a thread's stack, and puts them back |
@@ -13,6 +14,7 @@ mod buffer_cache;
 #[cfg(feature = "preload")]
 pub mod coroutines;
 pub mod current_thread;
+pub mod nearest_agent;
 #[cfg(feature = "preload")]
 pub mod ranges;
 mod stack;

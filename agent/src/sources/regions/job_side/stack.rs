@@ -5,19 +5,17 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
 use perftap_common::clock;
 
+use super::nearest_agent::ask_nearest_agent;
 use super::totals::{WindowCounters, WindowTotals};
 use crate::kernel::current_tid;
-use crate::proc::coverage;
 use crate::runtime::forks::PerProcess;
 use crate::sources::regions::shared::buffer::{IDLE, NO_AGENT, RegionBuffer, TRIGGER_ONLY};
 use crate::sources::regions::shared::mapping::MappedBuffer;
 use crate::sources::regions::shared::name;
-use crate::sources::regions::shared::protocol::{BufferId, REPLY_TIMEOUT, RegionClient, ThreadRequest};
+use crate::sources::regions::shared::protocol::{BufferId, RegionClient, ThreadRequest};
 
 /// How often a process with no agent searches for one, which `perftap attach` may have given it.
 const SEARCH_INTERVAL_NS: u64 = 1_000_000_000;
@@ -28,10 +26,6 @@ const MIN_INTERVAL_PER_SEARCH_TIME: u64 = 100;
 /// A stack with no agent that reads the clock more often than this backs off, by skipping more calls.
 const CLOCK_CHECK_INTERVAL_NS: u64 = 1_000_000;
 const MAX_CALLS_TO_SKIP: u32 = 256;
-
-/// The delays between attempts to reach a region server that is still starting.
-const FIRST_RETRY_DELAY: Duration = Duration::from_micros(100);
-const MAX_RETRY_DELAY: Duration = Duration::from_millis(20);
 
 /// The time at which this process may next search for an agent.
 static NEXT_SEARCH_NS: AtomicU64 = AtomicU64::new(0);
@@ -248,25 +242,9 @@ impl RegionStack {
     }
 }
 
-/// Gets a buffer from the nearest agent that measures this process. If that agent runs no region server
-/// yet, this asks for one on the board and waits for it.
+/// Gets a buffer from the nearest agent that measures this process.
 fn request_shared_buffer() -> Option<(MappedBuffer, AgentLink)> {
-    let began = Instant::now();
-    let mut delay = FIRST_RETRY_DELAY;
-    loop {
-        let (session, member) = coverage::nearest_agents().into_iter().next()?;
-        let client = RegionClient::new(&member.slot).ok()?;
-        match client.request(ThreadRequest::NewBuffer) {
-            Err(Errno::ECONNREFUSED) if began.elapsed() < REPLY_TIMEOUT => {
-                session.board.request_region_servers().ok()?
-            }
-            reply => {
-                let reply = reply.ok()?;
-                let buffer = MappedBuffer::from_file(reply.descriptors.first()?).ok()?;
-                return Some((buffer, AgentLink { client, buffer_id: BufferId(*reply.words.first()?) }));
-            }
-        }
-        std::thread::sleep(delay);
-        delay = (2 * delay).min(MAX_RETRY_DELAY);
-    }
+    let (client, reply) = ask_nearest_agent(ThreadRequest::NewBuffer)?;
+    let buffer = MappedBuffer::from_file(reply.descriptors.first()?).ok()?;
+    Some((buffer, AgentLink { client, buffer_id: BufferId(*reply.words.first()?) }))
 }

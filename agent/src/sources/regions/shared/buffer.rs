@@ -149,6 +149,12 @@ impl RegionBuffer {
         (depth < self.depth() && is_open).then_some(depth)
     }
 
+    #[cfg(feature = "preload")]
+    pub fn innermost_token(&self) -> u64 {
+        let innermost = self.depth().min(MAX_DEPTH).checked_sub(1);
+        innermost.map_or(0, |depth| self.stack[depth].token.load(Relaxed))
+    }
+
     /// Ends all regions but the outermost `depth`.
     #[inline]
     pub fn truncate(&self, depth: usize) {

@@ -50,6 +50,8 @@ pub enum ThreadRequest {
     /// Asks for a dump of a process. A controller sends this if only the agent may read that process. The reply
     /// carries a file with one recording frame.
     Dump(Pid),
+    /// Asks for a trace buffer for a GPU runtime. The reply carries its file.
+    NewTraceBuffer,
 }
 
 impl ThreadRequest {
@@ -58,6 +60,7 @@ impl ThreadRequest {
     const REPORT_ENTRY: u64 = 3;
     const BORROW_MEMBERS: u64 = 4;
     const DUMP: u64 = 5;
+    const NEW_TRACE_BUFFER: u64 = 6;
 
     fn encode(self) -> Vec<u64> {
         match self {
@@ -66,6 +69,7 @@ impl ThreadRequest {
             Self::ReportEntry { buffer, name_hash } => vec![Self::REPORT_ENTRY, buffer.0, name_hash],
             Self::BorrowMembers(buffer) => vec![Self::BORROW_MEMBERS, buffer.0],
             Self::Dump(pid) => vec![Self::DUMP, pid.0.into()],
+            Self::NewTraceBuffer => vec![Self::NEW_TRACE_BUFFER],
         }
     }
 
@@ -78,6 +82,7 @@ impl ThreadRequest {
             }
             [Self::BORROW_MEMBERS, id] => Some(Self::BorrowMembers(BufferId(id))),
             [Self::DUMP, pid] => Some(Self::Dump(Pid(pid.try_into().ok()?))),
+            [Self::NEW_TRACE_BUFFER] => Some(Self::NewTraceBuffer),
             _ => None,
         }
     }

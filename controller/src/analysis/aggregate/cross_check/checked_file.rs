@@ -37,6 +37,7 @@ impl<'a> CheckedFile<'a> {
                     rows.entry(Some(pid)).or_insert_with(|| counters::sum_process(&[contents], pid))
                 }
                 Scope::Cpu(_) => rows.entry(None).or_insert_with(|| counters::sum_window(&[contents])),
+                Scope::Gpu(_) => continue,
             };
         }
         // A process that was forked in the window has readings of its time off the CPU, but is no row.

@@ -1,0 +1,113 @@
+// The panels about GPUs.
+
+const DEVICE_PARTS = ["compute", "communication", "copy", "idle", "unseen"];
+
+/** @param {GpuPlace} place */
+function formatPlace({ function: name, file, line }) {
+  return file === null || line === null ? name : `${name} (${file.split("/").at(-1)}:${line})`;
+}
+
+/**
+ * @param {number} bytes
+ * @param {number} ns
+ */
+function formatTransferRate(bytes, ns) {
+  return bytes && ns ? `${formatAmount((1e9 * bytes) / ns, "bytes")}/s` : "";
+}
+
+/**
+ * Makes a table whose last column is a time with a bar. It is left out if it has no rows.
+ * @param {string} title
+ * @param {string[]} names The headings of the columns of names.
+ * @param {string[]} numbers The headings of the columns of numbers before the time.
+ * @param {{ cells: string[], ns: number }[]} rows
+ */
+function makeTimeTable(title, names, numbers, rows) {
+  const longest = maxOf(rows.map(({ ns }) => ns));
+  const elements = rows.map(({ cells, ns }) =>
+    makeRow("", [
+      ...cells.map((cell, column) => (column < names.length ? makeNameCell(cell) : cell)),
+      shade(makeElement("td", "share", formatDuration(ns)), ns / (longest || 1)),
+    ]),
+  );
+  const table = makeElement("div", "scroll", makeTable(names, [...numbers, "time"], elements));
+  return rows.length ? [makeElement("h3", "", title), table] : [];
+}
+
+/** @param {GpuDevice[]} devices */
+function makeDevicesTable(devices) {
+  const rows = devices.map((device) => {
+    const parts = [device.compute_ns, device.communication_ns, device.copy_ns, device.idle_ns, device.unseen_ns];
+    const total = parts.reduce((sum, ns) => sum + ns, 0) || 1;
+    return makeRow("", [
+      makeNameCell(`GPU ${device.index} of ${device.host}`),
+      makeNameCell(device.name),
+      device.ranks.join(", "),
+      ...parts.map((ns) => shade(makeElement("td", "heat", formatPercent(ns / total)), ns / total)),
+    ]);
+  });
+  const headings = ["ranks", "compute", "communication", "copies", "idle", "not seen"];
+  return makeElement("div", "scroll", makeTable(["GPU", "device"], headings, rows));
+}
+
+/**
+ * Returns the longest causes of idle time on any device.
+ * @param {GpuDevice[]} devices
+ */
+function idleRows(devices) {
+  const rows = devices.flatMap(({ index, queued_ns, idle_in }) => [
+    { cells: [`GPU ${index}`, "work that was launched, but had not begun", "", ""], ns: queued_ns },
+    ...idle_in.map((idle) => ({
+      cells: [`GPU ${index}`, formatPlace(idle), idle.blocked ? `blocked${idle.call ? ` in ${idle.call}` : ""}` : "", idle.region ?? ""],
+      ns: idle.time_ns,
+    })),
+  ]);
+  return rows.filter(({ ns }) => ns > 0).toSorted((a, b) => b.ns - a.ns).slice(0, MAX_HOTTEST_FUNCTIONS);
+}
+
+/** @param {PageWindow} pageWindow */
+function showGpu({ gpu }) {
+  byId("gpu-section").hidden = !gpu?.devices.length;
+  if (!gpu) return;
+  const kernels = gpu.kernels.map(({ name, calls, time_ns, regions, launched_from }) => ({
+    cells: [name, launched_from.length ? formatPlace(launched_from[0]) : "", regions[0]?.path ?? "", withSeparators.format(calls)],
+    ns: time_ns,
+  }));
+  const copies = gpu.copies.map(({ kind, calls, bytes, time_ns }) => ({
+    cells: [kind, withSeparators.format(calls), formatAmount(bytes, "bytes"), formatTransferRate(bytes, time_ns)],
+    ns: time_ns,
+  }));
+  const calls = gpu.calls.map(({ name, calls, time_ns }) => ({ cells: [name, withSeparators.format(calls)], ns: time_ns }));
+  const waits = gpu.waits.map((wait) => ({
+    cells: [
+      formatPlace(wait),
+      wait.call ?? "",
+      wait.region ?? "",
+      withSeparators.format(wait.calls),
+      wait.bytes ? formatAmount(wait.bytes, "bytes") : "",
+      formatTransferRate(wait.bytes, wait.time_ns),
+    ],
+    ns: wait.time_ns,
+  }));
+  byId("gpu").replaceChildren(
+    makeDevicesTable(gpu.devices),
+    ...makeTimeTable("Why it was idle", ["GPU", "the launching thread was in", "state", "region"], [], idleRows(gpu.devices)),
+    ...makeTimeTable("Top kernels", ["kernel", "mostly launched from", "region"], ["calls"], kernels),
+    ...makeTimeTable("Copies", ["kind"], ["calls", "bytes", "rate"], copies),
+    ...makeTimeTable("Runtime calls", ["function"], ["calls"], calls),
+    ...makeTimeTable("Where the CPU waited", ["in", "for", "region"], ["calls", "bytes", "rate"], waits),
+  );
+}
+
+/** Shows how the devices' time and the kernels differ, on the page of a diff. */
+function showGpuChanges() {
+  const gpu = data.diff?.gpu;
+  byId("gpu-changes-section").hidden = !gpu;
+  if (!gpu) return;
+  /** @type {(name: string, a: number, b: number) => HTMLElement} */
+  const makeChange = (name, a, b) => makeRow("", [makeNameCell(name), formatPercent(a), formatPercent(b), formatPoints(b - a)]);
+  const parts = DEVICE_PARTS.map((name) => makeChange(name, gpu.shares[name].a, gpu.shares[name].b));
+  const kernels = gpu.kernels.map(({ name, share_a, share_b }) => makeChange(name, share_a, share_b));
+  const headings = [...data.windows.map(titleOf), "points"];
+  byId("gpu-changes").replaceChildren(makeTable(["GPU time"], headings, parts), makeTable(["kernel"], headings, kernels));
+}

@@ -1,0 +1,144 @@
+//! Sums a GPU's idle time, its kernels' time and the waits for it by *place*: the job's own code that a stack is in.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use crate::analysis::model::{FrameView, Function, Gpu, KernelTotal, StackTables, ThreadStack, TracedDevice};
+use crate::analysis::operators;
+use crate::analysis::waiting::libraries::{is_gpu_runtime, is_system};
+use crate::analysis::waiting::site::Site;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place<'a> {
+    /// The innermost frame of the job's own code, or else the stack's innermost. Only a Python frame has its line.
+    pub caller: FrameView<'a>,
+    /// What that has called: a function of the GPU's runtime, or one that the thread was blocked in.
+    pub call: Option<&'a str>,
+    /// The outermost of PyTorch's operators on the stack.
+    pub operator: Option<String>,
+    pub is_blocked: bool,
+    pub region: Option<&'a str>,
+}
+
+impl Place<'_> {
+    pub fn is_known(&self) -> bool {
+        ![Function::NOT_SAMPLED, Function::NO_STACK].contains(&self.caller.name)
+    }
+}
+
+/// The sums of one place.
+pub struct PlaceTime<'a> {
+    /// Here a native caller has the line with the most time.
+    pub place: Place<'a>,
+    /// The stack with the most time.
+    pub stack: ThreadStack,
+    pub time_ns: u64,
+    pub calls: u64,
+    pub bytes: u64,
+}
+
+/// Collects stacks into places.
+struct Places<'a> {
+    tables: &'a StackTables,
+    by_stack: HashMap<ThreadStack, Place<'a>>,
+    /// Each has the time of its heaviest stack.
+    sums: BTreeMap<Place<'a>, (PlaceTime<'a>, u64)>,
+}
+
+impl<'a> Places<'a> {
+    fn new(gpu: &'a Gpu) -> Self {
+        Self { tables: &gpu.launches.tables, by_stack: HashMap::default(), sums: BTreeMap::new() }
+    }
+
+    /// `amend` makes the stack's place into the one that it is summed by.
+    fn add(
+        &mut self,
+        stack: ThreadStack,
+        [time_ns, calls, bytes]: [u64; 3],
+        amend: impl FnOnce(Place<'a>) -> Place<'a>,
+    ) {
+        let place = amend(self.by_stack.entry(stack).or_insert_with(|| place_of(self.tables, stack)).clone());
+        let mut key = place.clone();
+        if !key.caller.is_python {
+            (key.caller.file, key.caller.line) = (None, None);
+        }
+        let empty = || (PlaceTime { place: place.clone(), stack, time_ns: 0, calls: 0, bytes: 0 }, 0);
+        let (sum, heaviest_ns) = self.sums.entry(key).or_insert_with(empty);
+        if time_ns > *heaviest_ns {
+            (sum.place, sum.stack, *heaviest_ns) = (place, stack, time_ns);
+        }
+        sum.time_ns = sum.time_ns.saturating_add(time_ns);
+        sum.calls = sum.calls.saturating_add(calls);
+        sum.bytes = sum.bytes.saturating_add(bytes);
+    }
+
+    fn longest_first(self) -> Vec<PlaceTime<'a>> {
+        let mut places: Vec<_> = self.sums.into_values().map(|(sum, _)| sum).collect();
+        places.sort_by_key(|place| Reverse(place.time_ns));
+        places
+    }
+}
+
+fn place_of(tables: &StackTables, stack: ThreadStack) -> Place<'_> {
+    let views = tables.views(stack.node);
+    let operator = views.iter().rev().find_map(|frame| operators::public_name(frame.name));
+    let runtime = views.iter().rposition(is_gpu_runtime);
+    let frames = &views[runtime.map_or(0, |position| position + 1)..];
+    let site = Site::of(frames);
+    let caller = site.caller.map(|position| frames[position]);
+    let caller = caller
+        .or_else(|| views.iter().find(|frame| !is_system(frame)).or(views.first()).copied())
+        .unwrap_or_default();
+    let of_runtime = views.iter().rev().find(|frame| is_gpu_runtime(frame) && frame.is_named());
+    let call = of_runtime.copied().or_else(|| site.call_frame(frames).filter(|_| stack.is_waiting));
+    let call = call.filter(|call| call.name != caller.name).map(|call| call.bare_name());
+    Place { caller, call, operator, is_blocked: stack.is_waiting, region: None }
+}
+
+/// Returns where the threads that these devices waited for were, in the devices' idle time.
+pub fn idle<'a>(gpu: &'a Gpu, devices: &'a [TracedDevice]) -> Vec<PlaceTime<'a>> {
+    let mut places = Places::new(gpu);
+    for (stack, region, time_ns) in devices.iter().flat_map(|device| &device.idle_in) {
+        // A line that launches many small kernels is one cause, whichever part of each launch was sampled.
+        let merge_launches = |place: Place<'a>| Place {
+            call: place.call.filter(|_| place.is_blocked),
+            operator: None,
+            region: region.as_deref(),
+            ..place
+        };
+        places.add(*stack, [*time_ns, 0, 0], merge_launches);
+    }
+    places.longest_first()
+}
+
+/// Returns the places that have launched a kernel.
+pub fn launches<'a>(gpu: &'a Gpu, kernel: &KernelTotal) -> Vec<PlaceTime<'a>> {
+    let mut places = Places::new(gpu);
+    for (stack, time_ns) in &kernel.time_by_stack {
+        places.add(*stack, [*time_ns, 0, 0], |place| Place { call: None, ..place });
+    }
+    places.longest_first()
+}
+
+/// Returns where the job has waited for a device or for a copy.
+pub fn waits(gpu: &Gpu) -> Vec<PlaceTime<'_>> {
+    let mut places = Places::new(gpu);
+    for wait in &gpu.sums.waits {
+        let name_call = |place| Place { call: Some(&wait.function), region: wait.region.as_deref(), ..place };
+        places.add(wait.stack, [wait.time_ns, wait.calls, wait.bytes], name_call);
+    }
+    places.longest_first()
+}
+
+/// Returns the function that has the most of some idle time: its heaviest place, and the time of all its places.
+pub fn leading_function<'a, 'b>(places: &'b [PlaceTime<'a>]) -> Option<(&'b Place<'a>, u64)> {
+    let mut functions: BTreeMap<_, (&Place<'a>, u64)> = BTreeMap::new();
+    for PlaceTime { place, time_ns, .. } in places.iter().filter(|sum| sum.place.is_known()) {
+        let FrameView { name, module, file, is_python, .. } = place.caller;
+        let (_, total_ns) = functions.entry((name, module, file.filter(|_| is_python))).or_insert((place, 0));
+        *total_ns = total_ns.saturating_add(*time_ns);
+    }
+    functions.into_values().max_by_key(|(_, time_ns)| *time_ns)
+}

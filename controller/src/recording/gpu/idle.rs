@@ -1,0 +1,84 @@
+//! Shares a device's gaps out between the stacks of the thread that it was waiting for.
+//!
+//! A long gap is certain to hold a probe, so its exact length goes to the evidence in it. The short gaps of a thread
+//! are pooled, and their exact total goes to the evidence that has fallen in any of them.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use perftap_common::recording::gpu::Probe;
+
+use super::file::{Activity, Evidence};
+use super::stacks::share_out;
+use super::sums::RegionPath;
+
+const LONG_GAP_NS: u64 = 2 * Probe::INTERVAL_NS;
+
+/// Nanoseconds by what the thread was doing. [`Activity::Runnable`] stands for all time that has no sample or probe.
+pub type IdleTimes = HashMap<(Activity, RegionPath), u64>;
+
+/// Both the gaps and the evidence must be in the order of time.
+pub fn attribute(gaps: impl Iterator<Item = Range<u64>>, mut evidence: &[Evidence], times: &mut IdleTimes) {
+    let (mut pooled, mut pooled_ns) = (Vec::new(), 0);
+    for gap in gaps {
+        // Most gaps are far shorter than the time between two samples, so a linear search is the quicker.
+        evidence = &evidence[evidence.iter().take_while(|item| item.time_ns < gap.start).count()..];
+        let inside = evidence.iter().take_while(|item| item.time_ns < gap.end);
+        if gap.end - gap.start >= LONG_GAP_NS {
+            share(gap.end - gap.start, &inside.collect::<Vec<_>>(), times);
+        } else {
+            pooled_ns += gap.end - gap.start;
+            pooled.extend(inside);
+        }
+    }
+    share(pooled_ns, &pooled, times);
+}
+
+fn share(length_ns: u64, evidence: &[&Evidence], times: &mut IdleTimes) {
+    let weight_where = |is_counted: fn(&Activity) -> bool| -> f64 {
+        evidence.iter().filter(|item| is_counted(&item.activity)).map(|item| item.weight_ns as f64).sum()
+    };
+    let sampled_ns = weight_where(|activity| matches!(activity, Activity::OnCpu(_)));
+    let runnable_ns = weight_where(|activity| *activity == Activity::Runnable);
+    let weigh = |item: &&Evidence| match item.activity {
+        // The samples lack the waits for a CPU, and an ordinary user's lack the time in the kernel.
+        Activity::OnCpu(_) => item.weight_ns as f64 * (runnable_ns / sampled_ns).max(1.0),
+        Activity::Runnable if sampled_ns > 0.0 => 0.0,
+        _ => item.weight_ns as f64,
+    };
+    let weights: Vec<f64> = evidence.iter().map(weigh).collect();
+    match share_out(length_ns, &weights) {
+        Some(shares) => {
+            for (item, share_ns) in evidence.iter().zip(shares).filter(|(_, share_ns)| *share_ns > 0) {
+                *times.entry((item.activity, item.region.clone())).or_default() += share_ns;
+            }
+        }
+        None if length_ns > 0 => *times.entry((Activity::Runnable, None)).or_default() += length_ns,
+        None => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: u64 = 1_000_000;
+
+    #[test]
+    fn a_long_gap_keeps_its_length_and_short_ones_share_theirs() {
+        let probe = |ms: u64, region: &str| Evidence {
+            time_ns: ms * MS,
+            weight_ns: Probe::INTERVAL_NS,
+            activity: Activity::Blocked(None),
+            region: Some(region.into()),
+        };
+        let evidence = [probe(5, "long"), probe(50, "busy"), probe(61, "a"), probe(71, "b"), probe(81, "b")];
+        let gaps = [(0, 33), (60, 62), (65, 69), (70, 72), (80, 84), (100, 130)];
+        let mut times = IdleTimes::default();
+        attribute(gaps.into_iter().map(|(from, to)| from * MS..to * MS), &evidence, &mut times);
+        let mut found: Vec<_> =
+            times.iter().map(|((_, region), time_ns)| (region.as_deref(), time_ns / MS)).collect();
+        found.sort_unstable();
+        assert_eq!(found, [(None, 30), (Some("a"), 4), (Some("b"), 8), (Some("long"), 33)]);
+    }
+}

@@ -1,0 +1,25 @@
+//! Merges the GPU traces of a window's files. It does no I/O.
+//!
+//! Several processes may share a device, and it is idle only while none of them has work on it. So the traces stay
+//! encoded, at about ten bytes for each kernel, until all files have been read. They are then decoded a host at a time.
+//!
+//! | module | job |
+//! |---|---|
+//! | `file` | Takes a file's traces, and the evidence of what its launching threads were doing |
+//! | `merger` | Decodes the traces, and puts their work on its devices |
+//! | `totals` | Sums the work and the calls that the filter selects |
+//! | `stacks` | Shares exact times out between sampled stacks |
+//! | `device` | Divides a device's time into its kinds of work, and finds its gaps |
+//! | `idle` | Shares the gaps out between the stacks of the threads that ended them |
+//! | `sums` | The result |
+
+mod device;
+mod file;
+mod idle;
+mod merger;
+mod stacks;
+mod sums;
+mod totals;
+
+pub use merger::GpuMerger;
+pub use sums::*;
