@@ -212,7 +212,7 @@ class Job:
     def window(self) -> Iterator[dict[str, Any]]:
         """Yields a dictionary that has the window's JSON once the block has ended."""
         window: dict[str, Any] = {}
-        self.control("start", "-q")
+        self.control("start")
         yield window
         window.update(json.loads(self.control("stop", "--json"))["windows"][0])
 

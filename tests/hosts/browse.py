@@ -313,6 +313,26 @@ class Python(Checks):
         self.assert_says("#legend", "75.0% matches")
 
 
+class Gpu(Checks):
+    """Checks a window of 30 busy steps, and one of 10 stalled steps."""
+
+    def test_the_kernels_are_listed(self):
+        self.open()
+        calls = {row[0]: row[-2] for row in self.rows("#gpu")}
+        self.assertIn((calls["long_kernel"], calls["short_kernel"]), [("30", "30"), ("10", "10")])
+        self.assert_says("#gpu", "clFinish")
+
+    def test_a_diff_has_the_idle_time(self):
+        self.open("diff.html")
+        idle = next(row for row in self.rows("#gpu-changes") if row[0] == "idle")
+        self.assertGreater(float(idle[2].rstrip("%")), float(idle[1].rstrip("%")))
+
+    def test_the_flame_graph_can_end_in_kernels(self):
+        self.open("gpu.html")
+        expect(self.frame("long_kernel")).to_have_count(1)
+        expect(self.frame("backward")).to_have_count(1)
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["open"]:
         with chromium() as browser:

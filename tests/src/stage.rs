@@ -78,6 +78,7 @@ impl Stage {
 
     /// Calls `make` unless some test process has already made `name` in this stage.
     pub fn once(&self, name: &str, make: impl FnOnce()) {
+        let name = name.replace('/', "-");
         let _alone = Lock::exclusive(&self.directory.join(format!(".{name}.lock")));
         let done = self.directory.join(format!(".{name}.done"));
         if !done.exists() {

@@ -12,7 +12,7 @@ const FORMATS: [&str; 6] = ["pprof", "firefox", "perfetto", "folded", "csv", "js
 const ODD: &str = "=<b>\"a;\n\x1b[1m,'";
 
 /// Returns what the format's reader sees in `perftap export OPTIONS`. If the reader is missing, the test is skipped.
-fn read(lab: &Lab, format: &str, options: &str) -> Option<Value> {
+pub fn read(lab: &Lab, format: &str, options: &str) -> Option<Value> {
     read_with(lab, format, options, "")
 }
 
@@ -79,7 +79,7 @@ fn sum(counts: &Value) -> u64 {
     counts.as_object().unwrap().values().map(|count| count.as_u64().unwrap()).sum()
 }
 
-fn slices<'a>(seen: &'a Value, name: &str) -> Vec<&'a Value> {
+pub fn slices<'a>(seen: &'a Value, name: &str) -> Vec<&'a Value> {
     seen["slices"].as_array().unwrap().iter().filter(|slice| slice["name"] == name).collect()
 }
 

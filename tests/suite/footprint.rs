@@ -4,24 +4,41 @@ use std::collections::BTreeSet;
 
 use perftap_tests::*;
 
+fn assert_needs_only_libc(lab: &Lab, library: &str) {
+    let needed = lab.sh(&format!("readelf -d {library} | grep NEEDED")).out;
+    let is_glibc = |line: &str| {
+        ["[libc.", "[ld-", "[libdl.", "[libpthread.", "[librt."].iter().any(|name| line.contains(name))
+    };
+    assert!(needed.lines().all(is_glibc), "{needed}");
+}
+
 #[test]
 fn the_library_exports_only_its_hooks_and_its_header_and_needs_only_libc() {
     let lab = Lab::new();
     let exports = lab.sh("nm -D --defined-only -j $(perftap lib-path)").out;
     let hooks = "_Exit _exit capset daemon execl execle execlp execv execve execveat execvp execvpe fexecve \
                  initgroups setegid seteuid setgid setgroups setregid setresgid setresuid setreuid setuid \
-                 mlockall quick_exit setns setsid unshare InitializeInjectionNvtx2 \
-                 roctxMarkA roctxRangePop roctxRangePushA roctxRangeStartA roctxRangeStop";
+                 mlockall quick_exit setns setsid unshare InitializeInjectionNvtx2 PerftapGpuHooks \
+                 roctxProfilerPause roctxProfilerResume roctxMarkA roctxRangePop roctxRangePushA roctxRangeStartA roctxRangeStop";
     let declared =
         lab.sh("grep -o 'perftap_[a-z_]*(' $(perftap lib-path --include-dir)/perftap.h | tr -d '('").out;
     let expected: BTreeSet<&str> = hooks.split(' ').chain(declared.lines()).collect();
     assert_eq!(exports.lines().collect::<BTreeSet<_>>(), expected);
-    let needed = lab.sh("readelf -d $(perftap lib-path) | grep NEEDED").out;
-    let is_glibc = |line: &str| {
-        ["[libc.", "[ld-", "[libdl.", "[libpthread.", "[librt."].iter().any(|name| line.contains(name))
-    };
-    assert!(needed.lines().all(is_glibc), "{needed}");
+    assert_needs_only_libc(&lab, "$(perftap lib-path)");
     assert!(lab.sh("stat -c %s $(perftap lib-path)").out.trim().parse::<u64>().unwrap() < 2 << 20);
+}
+
+#[test]
+fn the_tracers_export_only_what_their_runtimes_look_for_and_link_no_vendors_library() {
+    let lab = Lab::new();
+    let tracers = "InitializeInjection clDeinitLayer clGetLayerInfo clInitLayer clInitLayerWithProperties \
+                   perftap_rocm_configure";
+    for (name, expected) in [("gpu", tracers), ("rocm", "rocprofiler_configure")] {
+        let library = format!("$(dirname $(perftap lib-path))/libperftap-{name}.so");
+        let exports = lab.sh(&format!("nm -D --defined-only -j {library}")).out;
+        assert_eq!(exports.lines().collect::<BTreeSet<_>>(), expected.split(' ').collect());
+        assert_needs_only_libc(&lab, &library);
+    }
 }
 
 #[test]

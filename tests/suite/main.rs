@@ -20,6 +20,7 @@ mod exports;
 mod footprint;
 mod generated_code;
 mod golden;
+mod gpu;
 mod guests;
 mod harmless;
 mod isolation;

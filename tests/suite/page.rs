@@ -11,14 +11,14 @@ fn interpreter() -> String {
     format!("{}/numpy/bin/python3", tools().display())
 }
 
-fn have_browser(lab: &Lab) -> bool {
+pub fn have_browser(lab: &Lab) -> bool {
     have_program("chromium")
         && have(lab.try_to(&format!("{} -c 'import playwright'", interpreter())).status == 0, "playwright")
 }
 
 /// Writes the page of the session's recording, and runs the group `checks` of `browse.py` on it.
 #[track_caller]
-fn browse(lab: &Lab, checks: &str) {
+pub fn browse(lab: &Lab, checks: &str) {
     lab.sh("perftap report --json > report.json && perftap report --html report.html");
     lab.sh(&format!("{} {} {checks}", interpreter(), staged("browse.py")));
 }

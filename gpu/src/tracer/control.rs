@@ -41,6 +41,8 @@ const MIN_OPEN_CALL_NS: u64 = 1_000_000;
 /// The job's threads may send this many extra batches in a burst, and get this many more with each regular one.
 const MAX_EXTRA_BATCHES: u32 = 32;
 const EXTRA_BATCHES_PER_INTERVAL: u32 = 2;
+/// One of the job's threads waits no longer than this for the tracer's own to finish a batch.
+const MAX_EXTRA_WAIT_NS: u64 = 1_000_000;
 
 pub struct Tracer {
     recorder: Recorder,
@@ -91,7 +93,7 @@ impl Tracer {
             engine: Mutex::new(engine),
             is_ending: AtomicBool::new(false),
             busy: AtomicU32::new(0),
-            extra_batches: AtomicU32::new(0),
+            extra_batches: AtomicU32::new(MAX_EXTRA_BATCHES),
         }
     }
 
@@ -166,11 +168,13 @@ impl Tracer {
     pub fn send_extra_batch(&self) {
         let has_budget =
             self.extra_batches.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
-        if has_budget
-            && let Some(buffer) = self.buffer()
-            && let Ok(mut engine) = self.engine.try_lock()
-        {
-            engine.send_batch(self, buffer);
+        let Some(buffer) = self.buffer().filter(|_| has_budget) else { return };
+        let deadline_ns = clock::monotonic_ns() + MAX_EXTRA_WAIT_NS;
+        while clock::monotonic_ns() < deadline_ns {
+            if let Ok(mut engine) = self.engine.try_lock() {
+                return engine.send_batch(self, buffer);
+            }
+            std::thread::yield_now();
         }
     }
 

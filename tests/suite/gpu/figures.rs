@@ -1,0 +1,78 @@
+//! The figures of whole devices, which need no `--gpu`.
+
+use perftap_tests::*;
+use serde_json::Value;
+
+fn assert_figures(window: &Window) -> &Value {
+    let ([figures], duration_ns) = (window.list("gpu_figures"), window["duration_ns"].as_u64().unwrap()) else {
+        panic!("{}: {}", window["gpu_figures"], window.warnings())
+    };
+    assert_eq!(figures["pci_address"], "0000:3b:00.0");
+    assert_eq!(figures["memory_bytes"], 3_u64 << 30);
+    assert_near(figures["busy_ns"].as_u64().unwrap(), duration_ns * 2 / 5, 0.1);
+    assert_near(figures["millijoules"].as_u64().unwrap(), duration_ns / 4000, 0.1);
+    figures
+}
+
+#[test]
+fn a_launched_and_an_attached_job_have_them_and_never_load_nvml() {
+    each_runtime([Runtime::CUDA], |lab, _| {
+        let job = lab.run_with(&nvml(), &format!("-- {}", host("worker")));
+        let window = lab.window("record --for 1500ms --json");
+        let throttled_ns = assert_figures(&window)["throttled_ns"].as_u64().unwrap();
+        assert_near(throttled_ns, window["duration_ns"].as_u64().unwrap() / 10, 0.1);
+        assert!(window["gpu"].is_null());
+        assert!(!std::fs::read_to_string(format!("/proc/{}/maps", job.pid)).unwrap().contains("nvidia-ml"));
+        assert_says(&lab.sh("perftap report").out, &["GPU 0, all jobs: busy", "3.00 GiB held", " W, throttled"]);
+
+        let lab = Lab::new();
+        let mut plain = lab.spawn(&format!("exec {}", host("worker")));
+        plain.expect("ready");
+        lab.sh(&format!("{} perftap attach {}", nvml(), plain.pid));
+        assert_figures(&lab.window("record --for 1500ms --json"));
+    });
+}
+
+#[test]
+fn triggers_and_metrics_can_use_them() {
+    each_runtime([Runtime::CUDA], |lab, _| {
+        let _job = lab.run_with(&nvml(), &format!("-- {}", host("worker")));
+        let options = "--when 'gpus-busy > 0.3' --metric 'joules = gpu-millijoules / 1000' --for 1s";
+        let window = lab.window(&format!("record {options} --json"));
+        let millijoules = window.count("gpu-millijoules");
+        assert_near((window["metrics"]["joules"].as_f64().unwrap() * 1000.0) as u64, millijoules, 0.001);
+    });
+}
+
+#[test]
+fn what_nvml_does_not_give_is_said_and_is_not_zero() {
+    each_runtime([Runtime::CUDA], |_, _| {
+        let record = |variables: &str| {
+            let lab = Lab::new();
+            let launch = format!("{} {variables} perftap record --json -- sleep 0.5", nvml());
+            Window::all(&lab.json(&format!("touch stuck; {launch}"))).remove(0)
+        };
+        let partitioned = record("FAULT=mig");
+        let figures = &partitioned.list("gpu_figures")[0];
+        assert!(figures["busy_ns"].is_null() && figures["memory_bytes"].is_u64(), "{figures}");
+        for (variables, why) in [("FAULT=mismatch", "nvidia-smi"), ("STUCK_WHILE=$PWD/stuck", "driver")] {
+            let window = record(variables);
+            window.assert_complete();
+            assert!(window["counters"]["gpu-millijoules"].is_null());
+            assert_says(&window.warnings(), &[why]);
+        }
+    });
+}
+
+#[test]
+fn amds_are_read_from_sysfs() {
+    let lab = Lab::new();
+    let script = "mount -t tmpfs none /sys/bus && mkdir -p /sys/bus/pci/drivers/amdgpu/0000:3b:00.0/hwmon/hwmon4
+        (cd /sys/bus/pci/drivers/amdgpu/0000*; echo 40 > gpu_busy_percent; echo 3221225472 > mem_info_vram_used
+         echo 250000000 > hwmon/hwmon4/power1_input; echo Instinct > product_name; touch ../bind)
+        perftap record --json -- sleep 1.5";
+    std::fs::write(lab.path("script"), script).unwrap();
+    let window = Window::all(&lab.json("unshare -Urm sh script")).remove(0);
+    let figures = assert_figures(&window);
+    assert!(figures["name"] == "Instinct" && figures["throttled_ns"].is_null(), "{figures}");
+}
