@@ -206,7 +206,10 @@ class Job:
         return json.loads(answer)
 
     def control(self, *arguments: str) -> str:
-        return subprocess.check_output([self.perftap, *arguments], env=self.environment, text=True)
+        ran = subprocess.run([self.perftap, *arguments], env=self.environment, text=True, capture_output=True)
+        if ran.returncode:
+            sys.exit(f"FAIL  perftap {arguments[0]} has ended with status {ran.returncode}: {ran.stderr}")
+        return ran.stdout
 
     @contextmanager
     def window(self) -> Iterator[dict[str, Any]]:
@@ -262,7 +265,7 @@ class Checks:
         stalled_ns = sum(place["time_ns"] for place in device["idle_in"] if place["function"] == "next_batch")
         share = stalled_ns / max(device["idle_ns"], 1)
         self.say(share > 0.5, "cause of the idle time", f"{share:.0%} in `next_batch`")
-        print("      device figures:", json.dumps(window["gpu_figures"]))
+        print("      device figures:", json.dumps(window.get("gpu_figures", [])))
         count = calls(job.measure("spawn"))
         self.say(count >= calls_in_steps, "spawned worker", f"{count} kernels, of which its steps have {calls_in_steps}")
 

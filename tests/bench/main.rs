@@ -3,6 +3,7 @@
 //!     cargo run --release -p perftap-tests --bin bench [GROUP or NAME...]
 
 mod figures;
+mod gpu;
 mod overhead;
 mod perf;
 mod python;
@@ -35,6 +36,8 @@ const BENCHMARKS: &[(&str, &str, fn())] = &[
     ("python", "py-spy", python::slowdown),
     ("waiting", "dump", waiting::dump),
     ("waiting", "off-cpu", waiting::off_cpu),
+    ("gpu", "launch", gpu::launch),
+    ("gpu", "million", gpu::million),
     ("scale", "skew", scale::skew),
     ("scale", "nodes", scale::nodes),
     ("scale", "agents", scale::agents),

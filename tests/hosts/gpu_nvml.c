@@ -1,6 +1,6 @@
 /* A stand-in for NVML, compiled with NVIDIA's header. Its one GPU is 40% busy, holds 3 GiB, draws 250 W, and is
- * throttled for a tenth of the time. FAULT names what it does wrong, and it hangs while the file STUCK_WHILE
- * exists. */
+ * throttled for a tenth of the time. It has a fault while the last directory of LD_LIBRARY_PATH has a file of that
+ * name, since no other variable reaches the monitor. */
 #include <nvml.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +8,11 @@
 #include <time.h>
 #include <unistd.h>
 
-static int has_fault(const char *name) { return getenv("FAULT") && !strcmp(getenv("FAULT"), name); }
+static int has_fault(const char *name) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%s", strrchr(getenv("LD_LIBRARY_PATH"), ':') + 1, name);
+    return !access(path, F_OK);
+}
 
 static unsigned long long now_ns(void) {
     struct timespec now;
@@ -42,7 +46,7 @@ nvmlReturn_t nvmlDeviceGetPciInfo(nvmlDevice_t, nvmlPciInfo_t *pci) {
 }
 
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t, nvmlUtilization_t *rates) {
-    while (getenv("STUCK_WHILE") && !access(getenv("STUCK_WHILE"), F_OK))
+    while (has_fault("hang"))
         usleep(10000);
     *rates = (nvmlUtilization_t){.gpu = 40, .memory = 7};
     return has_fault("mig") ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;

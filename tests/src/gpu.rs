@@ -51,7 +51,9 @@ impl Runtime {
                 NATIVE.once(&link, || std::os::unix::fs::symlink("libcuda.so.1", staged(&link)).unwrap());
                 (format!("PERFTAP_CUPTI={}", staged(&link)), driver)
             }
-            Self::Rocm => (format!("LD_LIBRARY_PATH={directory}"), build("librocprofiler-sdk.so.1", "gpu_rocm.c", "")),
+            Self::Rocm => {
+                (format!("LD_LIBRARY_PATH={directory}"), build("librocprofiler-sdk.so.1", "gpu_rocm.c", ""))
+            }
         };
         NATIVE.compile(&program, "gpu_job.c", "cc", &libraries);
         (variables, staged(&program))
@@ -75,8 +77,13 @@ fn includes(version: &str) -> String {
 /// Builds the stand-in for NVML, and returns the variable that finds it.
 pub fn nvml() -> String {
     create_public_directory(staged("nvml").as_ref());
-    NATIVE.compile("nvml/libnvidia-ml.so.1", "gpu_nvml.c", "cc", &format!("-shared -fPIC {}", includes("13")));
-    format!("LD_LIBRARY_PATH={}", staged("nvml"))
+    NATIVE.compile(
+        "nvml/libnvidia-ml.so.1",
+        "gpu_nvml.c",
+        "cc",
+        &format!("-shared -fPIC {}", includes("13")),
+    );
+    format!("LD_LIBRARY_PATH={}:$PWD", staged("nvml"))
 }
 
 /// Runs `test` with a new lab for each of the runtimes that is installed.

@@ -4,12 +4,10 @@ use std::collections::BTreeSet;
 
 use perftap_tests::*;
 
-fn assert_needs_only_libc(lab: &Lab, library: &str) {
+fn assert_needs_only_libc_and(lab: &Lab, library: &str, others: &[&str]) {
     let needed = lab.sh(&format!("readelf -d {library} | grep NEEDED")).out;
-    let is_glibc = |line: &str| {
-        ["[libc.", "[ld-", "[libdl.", "[libpthread.", "[librt."].iter().any(|name| line.contains(name))
-    };
-    assert!(needed.lines().all(is_glibc), "{needed}");
+    let allowed = [&["[libc.", "[ld-", "[libdl.", "[libpthread.", "[librt."], others].concat();
+    assert!(needed.lines().all(|line| allowed.iter().any(|name| line.contains(name))), "{needed}");
 }
 
 #[test]
@@ -24,7 +22,7 @@ fn the_library_exports_only_its_hooks_and_its_header_and_needs_only_libc() {
         lab.sh("grep -o 'perftap_[a-z_]*(' $(perftap lib-path --include-dir)/perftap.h | tr -d '('").out;
     let expected: BTreeSet<&str> = hooks.split(' ').chain(declared.lines()).collect();
     assert_eq!(exports.lines().collect::<BTreeSet<_>>(), expected);
-    assert_needs_only_libc(&lab, "$(perftap lib-path)");
+    assert_needs_only_libc_and(&lab, "$(perftap lib-path)", &[]);
     assert!(lab.sh("stat -c %s $(perftap lib-path)").out.trim().parse::<u64>().unwrap() < 2 << 20);
 }
 
@@ -37,7 +35,8 @@ fn the_tracers_export_only_what_their_runtimes_look_for_and_link_no_vendors_libr
         let library = format!("$(dirname $(perftap lib-path))/libperftap-{name}.so");
         let exports = lab.sh(&format!("nm -D --defined-only -j {library}")).out;
         assert_eq!(exports.lines().collect::<BTreeSet<_>>(), expected.split(' ').collect());
-        assert_needs_only_libc(&lab, &library);
+        // Every GPU runtime has loaded libgcc_s already.
+        assert_needs_only_libc_and(&lab, &library, &["[libgcc_s."]);
     }
 }
 

@@ -59,6 +59,8 @@ pub struct TraceBuffer {
     /// The value of `requests` that the tracer has carried out.
     pub answered: AtomicU32,
     pub tracer_tid: AtomicU32,
+    /// This is 1 once the tracer has sent all that it has, as its process ends.
+    pub has_ended: AtomicU32,
     /// The address at which the tracer's process has mapped this buffer.
     pub address: AtomicU64,
     /// The threads that call the runtime. An unused entry is 0.
@@ -69,7 +71,7 @@ pub struct TraceBuffer {
     ring: UnsafeCell<[u8; RING_BYTES]>,
 }
 
-const _: () = assert!(size_of::<TraceBuffer>() == 328 + RING_BYTES);
+const _: () = assert!(size_of::<TraceBuffer>() == 336 + RING_BYTES);
 
 // SAFETY: the ring is only copied through raw pointers, and the two counts hand each byte from one side to the other.
 unsafe impl Sync for TraceBuffer {}

@@ -142,6 +142,7 @@ impl Tracer {
             let is_tracing = engine.trace.is_some();
             drop(engine);
 
+            buffer.has_ended.store(is_ending.into(), SeqCst);
             buffer.answered.store(requests, SeqCst);
             futex::wake(buffer.answered.as_ptr().addr());
             if is_tracing {

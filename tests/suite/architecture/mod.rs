@@ -28,7 +28,7 @@ fn no_file_imports_a_higher_layer() {
 #[test]
 fn no_files_import_each_other_in_a_circle() {
     let mut circular = Vec::new();
-    for source in ["agent/src", "common/src", "controller/src"] {
+    for source in ["agent/src", "common/src", "controller/src", "gpu/src"] {
         for file in files_in_circles(&imports::read(&repository().join(source))) {
             circular.push(Path::new(source).join(file));
         }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use perftap_tests::repository;
 
-const SOURCES: &[&str] = &["agent/src", "common/src", "controller/src"];
+const SOURCES: &[&str] = &["agent/src", "common/src", "controller/src", "gpu/src"];
 
 /// What a file would have to name in order to use the kernel, a clock or a file.
 const EFFECTS: &[&str] = &[

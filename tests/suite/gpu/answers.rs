@@ -21,7 +21,8 @@ fn kernels_have_exact_counts_and_their_own_times_and_none_from_outside() {
             let parts = ["compute_ns", "communication_ns", "copy_ns", "idle_ns", "unseen_ns"];
             let total_ns = parts.map(|part| window.device_ns(part)).iter().sum();
             assert_near(total_ns, window["duration_ns"].as_u64().unwrap(), 0.001);
-            let launches = window.gpu_list("calls").iter().find(|call| call["name"].to_string().contains("Kernel"));
+            let launches =
+                window.gpu_list("calls").iter().find(|call| call["name"].to_string().contains("Kernel"));
             assert_eq!(launches.unwrap()["calls"], 2 * steps);
         }
         assert_eq!(job.finish(), Ran { status: 0, out: String::new(), err: String::new() });
@@ -59,14 +60,19 @@ fn copies_have_exact_bytes_and_collectives_are_communication() {
         let mut job = runtime.run(lab, "", "--gpu");
         let window = window_of(lab, &mut job, &["copy 4000004", "reduce", "copy 4000"]);
         let bytes_of = |list, field: &str, name: &str| {
-            let chosen = window.gpu_list(list).iter().filter(|item| item[field].as_str().unwrap().contains(name));
+            let chosen =
+                window.gpu_list(list).iter().filter(|item| item[field].as_str().unwrap().contains(name));
             chosen.map(|item| item["bytes"].as_u64().unwrap()).sum::<u64>()
         };
         let kinds = ["host-to-device", "device-to-device", "device-to-host"];
         assert_eq!(kinds.map(|kind| bytes_of("copies", "kind", kind)), [4_004_004, 2_002_002, 1_001_001]);
         // OpenCL's copy within the device does not block.
         let blocking = if runtime == Runtime::OpenCl { 5_005_005 } else { 7_007_007 };
-        assert!((blocking..=7_007_007).contains(&bytes_of("waits", "call", "")), "{}", window["gpu"]["waits"]);
+        assert!(
+            (blocking..=7_007_007).contains(&bytes_of("waits", "call", "")),
+            "{}",
+            window["gpu"]["waits"]
+        );
         assert!(window.device_ns("copy_ns") > 0 && window.device_ns("compute_ns") == 0);
         assert_near(window.device_ns("communication_ns"), window.kernel_ns("nccl"), 0.001);
     });
@@ -80,7 +86,10 @@ fn a_stall_on_or_off_the_cpu_is_named_as_the_cause_of_idle_time() {
             let window = window_of(lab, &mut job, &[command]);
             let causes = window.gpu_list("devices")[0]["idle_in"].as_array().unwrap();
             let cause = &causes[0];
-            assert_eq!([&cause["function"], &cause["blocked"]], [&json!(function), &json!(function == "next_batch")]);
+            assert_eq!(
+                [&cause["function"], &cause["blocked"]],
+                [&json!(function), &json!(function == "next_batch")]
+            );
             let stalls = causes.iter().filter(|cause| cause["function"] == function);
             let stalled_ns: u64 = stalls.map(|cause| cause["time_ns"].as_u64().unwrap()).sum();
             assert!(stalled_ns > 700_000_000 && stalled_ns <= window.device_ns("idle_ns"), "{causes:?}");

@@ -4,7 +4,8 @@ use perftap_tests::*;
 use serde_json::Value;
 
 fn assert_figures(window: &Window) -> &Value {
-    let ([figures], duration_ns) = (window.list("gpu_figures"), window["duration_ns"].as_u64().unwrap()) else {
+    let ([figures], duration_ns) = (window.list("gpu_figures"), window["duration_ns"].as_u64().unwrap())
+    else {
         panic!("{}: {}", window["gpu_figures"], window.warnings())
     };
     assert_eq!(figures["pci_address"], "0000:3b:00.0");
@@ -23,7 +24,10 @@ fn a_launched_and_an_attached_job_have_them_and_never_load_nvml() {
         assert_near(throttled_ns, window["duration_ns"].as_u64().unwrap() / 10, 0.1);
         assert!(window["gpu"].is_null());
         assert!(!std::fs::read_to_string(format!("/proc/{}/maps", job.pid)).unwrap().contains("nvidia-ml"));
-        assert_says(&lab.sh("perftap report").out, &["GPU 0, all jobs: busy", "3.00 GiB held", " W, throttled"]);
+        assert_says(
+            &lab.sh("perftap report").out,
+            &["GPU 0, all jobs: busy", "3.00 GiB held", " W, throttled"],
+        );
 
         let lab = Lab::new();
         let mut plain = lab.spawn(&format!("exec {}", host("worker")));
@@ -47,16 +51,15 @@ fn triggers_and_metrics_can_use_them() {
 #[test]
 fn what_nvml_does_not_give_is_said_and_is_not_zero() {
     each_runtime([Runtime::CUDA], |_, _| {
-        let record = |variables: &str| {
-            let lab = Lab::new();
-            let launch = format!("{} {variables} perftap record --json -- sleep 0.5", nvml());
-            Window::all(&lab.json(&format!("touch stuck; {launch}"))).remove(0)
+        let record = |fault: &str| {
+            let launch = format!("touch {fault}; {} perftap record --json -- sleep 0.5", nvml());
+            Window::all(&Lab::new().json(&launch)).remove(0)
         };
-        let partitioned = record("FAULT=mig");
+        let partitioned = record("mig");
         let figures = &partitioned.list("gpu_figures")[0];
         assert!(figures["busy_ns"].is_null() && figures["memory_bytes"].is_u64(), "{figures}");
-        for (variables, why) in [("FAULT=mismatch", "nvidia-smi"), ("STUCK_WHILE=$PWD/stuck", "driver")] {
-            let window = record(variables);
+        for (fault, why) in [("mismatch", "nvidia-smi"), ("hang", "driver")] {
+            let window = record(fault);
             window.assert_complete();
             assert!(window["counters"]["gpu-millijoules"].is_null());
             assert_says(&window.warnings(), &[why]);

@@ -39,6 +39,11 @@ fn forked_workers_are_covered_to_their_last_kernel() {
         for (index, verb) in ["run --start", "run --start --outside", "record"].into_iter().enumerate() {
             lab.sh(&format!("{variables} COLD=1 perftap {verb} --gpu -o out{index} -- {program} workers 5"));
             let window = lab.window(&format!("report out{index} --json"));
+            // Only the preloaded library learns of an `_exit`, and only OpenCL's work can be read after each wait.
+            assert_eq!(window.warnings().contains("its last GPU work may be missing"), index > 0, "{verb}");
+            if index > 0 && runtime != Runtime::OpenCl {
+                continue;
+            }
             assert_eq!(window.kernel_calls("long_kernel"), 20, "{verb}: {}", window.warnings());
             assert_eq!(window.gpu_list("devices")[0]["pids"].as_array().unwrap().len(), 4);
         }
@@ -53,8 +58,12 @@ fn a_killed_job_keeps_what_was_flushed() {
         job.have_done("steps 10");
         let calls = || {
             let report = lab.try_to("perftap report --json");
-            let windows = serde_json::from_str(&report.out).map(|report| Window::all(&report)).unwrap_or_default();
-            windows.first().filter(|window| !window["gpu"].is_null()).map(|window| window.kernel_calls("long_kernel"))
+            let windows =
+                serde_json::from_str(&report.out).map(|report| Window::all(&report)).unwrap_or_default();
+            windows
+                .first()
+                .filter(|window| !window["gpu"].is_null())
+                .map(|window| window.kernel_calls("long_kernel"))
         };
         wait_until("the kernels are on disk", || calls() == Some(10));
         job.kill();

@@ -65,7 +65,8 @@ fn the_script_that_doctor_names_runs_against_pyopencl() {
         let script = doctor.split(['`', ' ']).find(|word| word.ends_with("validate_gpu.py")).unwrap();
         let ran = lab.try_to(&format!("POCL_CACHE_DIR=$PWD/pocl {python} {script} pyopencl --windows 3"));
         // That check compares the times of two runs, which differ on a busy CPU.
-        let failures = ran.out.lines().filter(|line| line.starts_with("FAIL") && !line.contains("time of the kernels"));
+        let failures =
+            ran.out.lines().filter(|line| line.starts_with("FAIL") && !line.contains("time of the kernels"));
         assert_eq!(failures.count(), 0, "{ran:?}");
         assert_says(&format!("{ran:?}"), &["3 of 3 have exact counts", "ok    the job's exit status"]);
     });

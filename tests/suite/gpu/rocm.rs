@@ -8,7 +8,7 @@ use super::window_of;
 #[test]
 fn each_pmc_line_has_a_window_and_its_gpu_counters_are_per_kernel() {
     let lab = Lab::new();
-    lab.sh(r"printf 'pmc: SQ_WAVES page-faults grbm_count\r\npmc: TCC_HIT_sum NO_SUCH\npmc: SQ_WAVES GRBM_COUNT TCC_HIT_sum' > in");
+    lab.sh(r"printf 'pmc: SQ_WAVES page-faults grbm_count\r\npmc: TCC_HIT_sum SQ_NO_SUCH\npmc: SQ_WAVES GRBM_COUNT TCC_HIT_sum' > in");
     let mut job = Runtime::Rocm.run(&lab, "", "--gpu -i in");
     let windows = [(); 3].map(|()| window_of(&lab, &mut job, &["steps 4"]));
     let counters = windows.each_ref().map(|window| &window.kernel("long_kernel")["counters"]);
@@ -17,7 +17,7 @@ fn each_pmc_line_has_a_window_and_its_gpu_counters_are_per_kernel() {
     assert_eq!(counters[1], &json!({"TCC_HIT_sum": four_calls(300.0)}));
     assert!(counters[2].is_null());
     assert_says(&windows[0].warnings(), &["serialises"]);
-    assert_says(&windows[1].warnings(), &["no counter NO_SUCH"]);
+    assert_says(&windows[1].warnings(), &["no counter SQ_NO_SUCH"]);
     assert_says(&windows[2].warnings(), &["split them"]);
 }
 

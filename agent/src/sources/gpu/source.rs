@@ -187,6 +187,12 @@ impl GpuSource {
         let is_stuck = if checkpoint.is_last() { !has_answered } else { is_silent };
         if is_abandoned {
             self.activity.ended.push((tracer.trace, checkpoint.time_ns));
+            if tracer.buffer.has_ended.load(Relaxed) == 0 && !(checkpoint.is_last() && has_answered) {
+                self.add_caveat(
+                    "a process has ended without notice, as by a signal, so its last GPU work may be missing"
+                        .into(),
+                );
+            }
         } else if is_stuck {
             self.add_caveat(format!(
                 "the GPU's driver has not answered in process {pid}, or that is stopped, so some of its work is missing"
