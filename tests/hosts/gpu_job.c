@@ -48,18 +48,17 @@ KEEP static void preprocess(void) {
         for (volatile int i = 0; i < 20000; i++) {}
 }
 
-/* Prints the mean time of a launch in nanoseconds, in the fastest of the bursts. */
+/* Prints the mean time of a launch in nanoseconds. The waits between bursts do not count. */
 static void launch_empty_kernels(long count) {
-    double best = 1e9;
+    double total = 0;
     for (long done = 0; done < count; done += 250) {
         double start = seconds();
         for (int i = 0; i < 250; i++)
             device_launch(EMPTY);
-        double took = seconds() - start;
-        best = took < best ? took : best;
+        total += seconds() - start;
         device_synchronize();
     }
-    printf("%.0f\n", best * 1e9 / 250);
+    printf("%.0f\n", total * 1e9 / count);
 }
 
 static void *steps_on_thread(void *count) {

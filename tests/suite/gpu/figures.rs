@@ -50,7 +50,7 @@ fn triggers_and_metrics_can_use_them() {
 
 #[test]
 fn what_nvml_does_not_give_is_said_and_is_not_zero() {
-    each_runtime([Runtime::CUDA], |_, _| {
+    each_runtime([Runtime::CUDA], |lab, _| {
         let record = |fault: &str| {
             let launch = format!("touch {fault}; {} perftap record --json -- sleep 0.5", nvml());
             Window::all(&Lab::new().json(&launch)).remove(0)
@@ -58,12 +58,14 @@ fn what_nvml_does_not_give_is_said_and_is_not_zero() {
         let partitioned = record("mig");
         let figures = &partitioned.list("gpu_figures")[0];
         assert!(figures["busy_ns"].is_null() && figures["memory_bytes"].is_u64(), "{figures}");
-        for (fault, why) in [("mismatch", "nvidia-smi"), ("hang", "driver")] {
-            let window = record(fault);
-            window.assert_complete();
-            assert!(window["counters"]["gpu-millijoules"].is_null());
-            assert_says(&window.warnings(), &[why]);
-        }
+        let hung = record("hang");
+        hung.assert_complete();
+        assert_eq!(hung["counters"]["gpu-millijoules"]["status"], "not-counted");
+        assert_says(&hung.warnings(), &["gpu-millijoules"]);
+        // A node can have NVML without a GPU, so only `doctor` speaks of that.
+        assert!(record("mismatch")["counters"].get("gpu-millijoules").is_none());
+        let doctor = lab.try_to(&format!("touch mismatch; {} perftap doctor --json", nvml()));
+        assert_says(&doctor.out, &["nvidia-smi"]);
     });
 }
 
