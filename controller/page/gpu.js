@@ -37,7 +37,13 @@ function makeTimeTable(title, names, numbers, rows) {
 /** @param {GpuDevice[]} devices */
 function makeDevicesTable(devices) {
   const rows = devices.map((device) => {
-    const parts = [device.compute_ns, device.communication_ns, device.copy_ns, device.idle_ns, device.unseen_ns];
+    const parts = [
+      device.compute_ns,
+      device.communication_ns,
+      device.copy_ns,
+      device.idle_ns,
+      device.unseen_ns,
+    ];
     const total = parts.reduce((sum, ns) => sum + ns, 0) || 1;
     return makeRow("", [
       makeNameCell(`GPU ${device.index} of ${device.host}`),
@@ -58,11 +64,19 @@ function idleRows(devices) {
   const rows = devices.flatMap(({ index, queued_ns, idle_in }) => [
     { cells: [`GPU ${index}`, "work that was launched, but had not begun", "", ""], ns: queued_ns },
     ...idle_in.map((idle) => ({
-      cells: [`GPU ${index}`, formatPlace(idle), idle.blocked ? `blocked${idle.call ? ` in ${idle.call}` : ""}` : "", idle.region ?? ""],
+      cells: [
+        `GPU ${index}`,
+        formatPlace(idle),
+        idle.blocked ? `blocked${idle.call ? ` in ${idle.call}` : ""}` : "",
+        idle.region ?? "",
+      ],
       ns: idle.time_ns,
     })),
   ]);
-  return rows.filter(({ ns }) => ns > 0).toSorted((a, b) => b.ns - a.ns).slice(0, MAX_HOTTEST_FUNCTIONS);
+  return rows
+    .filter(({ ns }) => ns > 0)
+    .toSorted((a, b) => b.ns - a.ns)
+    .slice(0, MAX_HOTTEST_FUNCTIONS);
 }
 
 /** @param {PageWindow} pageWindow */
@@ -70,14 +84,27 @@ function showGpu({ gpu }) {
   byId("gpu-section").hidden = !gpu?.devices.length;
   if (!gpu) return;
   const kernels = gpu.kernels.map(({ name, calls, time_ns, regions, launched_from }) => ({
-    cells: [name, launched_from.length ? formatPlace(launched_from[0]) : "", regions[0]?.path ?? "", withSeparators.format(calls)],
+    cells: [
+      name,
+      launched_from.length ? formatPlace(launched_from[0]) : "",
+      regions[0]?.path ?? "",
+      withSeparators.format(calls),
+    ],
     ns: time_ns,
   }));
   const copies = gpu.copies.map(({ kind, calls, bytes, time_ns }) => ({
-    cells: [kind, withSeparators.format(calls), formatAmount(bytes, "bytes"), formatTransferRate(bytes, time_ns)],
+    cells: [
+      kind,
+      withSeparators.format(calls),
+      formatAmount(bytes, "bytes"),
+      formatTransferRate(bytes, time_ns),
+    ],
     ns: time_ns,
   }));
-  const calls = gpu.calls.map(({ name, calls, time_ns }) => ({ cells: [name, withSeparators.format(calls)], ns: time_ns }));
+  const calls = gpu.calls.map(({ name, calls, time_ns }) => ({
+    cells: [name, withSeparators.format(calls)],
+    ns: time_ns,
+  }));
   const waits = gpu.waits.map((wait) => ({
     cells: [
       formatPlace(wait),
@@ -91,7 +118,12 @@ function showGpu({ gpu }) {
   }));
   byId("gpu").replaceChildren(
     makeDevicesTable(gpu.devices),
-    ...makeTimeTable("Why it was idle", ["GPU", "the launching thread was in", "state", "region"], [], idleRows(gpu.devices)),
+    ...makeTimeTable(
+      "Why it was idle",
+      ["GPU", "the launching thread was in", "state", "region"],
+      [],
+      idleRows(gpu.devices),
+    ),
     ...makeTimeTable("Top kernels", ["kernel", "mostly launched from", "region"], ["calls"], kernels),
     ...makeTimeTable("Copies", ["kind"], ["calls", "bytes", "rate"], copies),
     ...makeTimeTable("Runtime calls", ["function"], ["calls"], calls),
@@ -105,9 +137,13 @@ function showGpuChanges() {
   byId("gpu-changes-section").hidden = !gpu;
   if (!gpu) return;
   /** @type {(name: string, a: number, b: number) => HTMLElement} */
-  const makeChange = (name, a, b) => makeRow("", [makeNameCell(name), formatPercent(a), formatPercent(b), formatPoints(b - a)]);
+  const makeChange = (name, a, b) =>
+    makeRow("", [makeNameCell(name), formatPercent(a), formatPercent(b), formatPoints(b - a)]);
   const parts = DEVICE_PARTS.map((name) => makeChange(name, gpu.shares[name].a, gpu.shares[name].b));
   const kernels = gpu.kernels.map(({ name, share_a, share_b }) => makeChange(name, share_a, share_b));
   const headings = [...data.windows.map(titleOf), "points"];
-  byId("gpu-changes").replaceChildren(makeTable(["GPU time"], headings, parts), makeTable(["kernel"], headings, kernels));
+  byId("gpu-changes").replaceChildren(
+    makeTable(["GPU time"], headings, parts),
+    makeTable(["kernel"], headings, kernels),
+  );
 }

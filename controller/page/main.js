@@ -53,7 +53,8 @@ function showFlame() {
   showHottest(weights, tree.root.total, samples);
   if (isEmpty) return;
   const unit = tree.root.total === pageWindow.samples.count ? "samples" : "events";
-  const isTime = blocked.checked || pageWindow.weighted_by || (pageWindow.samples.frequencies && event.includes("-clock"));
+  const isTime =
+    blocked.checked || pageWindow.weighted_by || (pageWindow.samples.frequencies && event.includes("-clock"));
   // This gives the first hues to the busiest modules.
   for (const [module] of busiestModules()) hueOf(module);
   flame.show({
@@ -157,7 +158,15 @@ function chooseWindow(index, other = comparedIndex) {
   byId("blocked-choice").hidden = !pageWindow.blocked.name.length;
   blocked.checked = pageWindow.blocked.name.length > 0 && (blocked.checked || !pageWindow.tree.name.length);
   byId("native-choice").hidden = !pageWindow.script_tree;
-  for (const show of [showFacts, showGpu, showScripts, showScriptLines, showThreads, showRegions, showRanks]) {
+  for (const show of [
+    showFacts,
+    showGpu,
+    showScripts,
+    showScriptLines,
+    showThreads,
+    showRegions,
+    showRanks,
+  ]) {
     show(pageWindow);
   }
   showCounters(pageWindow, data.windows[comparedIndex]);

@@ -42,7 +42,13 @@ interface PageWindow {
 
 interface Gpu {
   devices: GpuDevice[];
-  kernels: { name: string; calls: number; time_ns: number; regions: { path: string }[]; launched_from: GpuPlace[] }[];
+  kernels: {
+    name: string;
+    calls: number;
+    time_ns: number;
+    regions: { path: string }[];
+    launched_from: GpuPlace[];
+  }[];
   copies: { kind: string; calls: number; bytes: number; time_ns: number }[];
   calls: { name: string; calls: number; time_ns: number }[];
   waits: (GpuPlace & { call: string | null; region: string | null; calls: number; bytes: number })[];

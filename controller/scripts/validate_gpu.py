@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Checks `perftap run --gpu` on this machine's GPU against the framework's own profiler.
 
 Run it with a Python that has PyTorch for CUDA or ROCm, or pyopencl, and with nothing else on the GPU. It starts the
@@ -19,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -80,6 +80,7 @@ class Torch:
     def profile(self) -> list[tuple[int, int]]:
         """Returns the calls and the nanoseconds of each kernel in `STEPS` steps."""
         profiler = self.torch.profiler
+        warnings.filterwarnings("ignore", module="torch.profiler")
         with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
             for _ in range(STEPS):
                 self.step()
@@ -142,7 +143,7 @@ class OpenCl:
         return [(len(events), sum(event.profile.end - event.profile.start for event in events))]
 
 
-FRAMEWORKS: dict[str, type[Torch] | type[OpenCl]] = {"torch": Torch, "pyopencl": OpenCl}
+FRAMEWORKS: dict[str, type[Torch | OpenCl]] = {"torch": Torch, "pyopencl": OpenCl}
 
 
 def next_batch() -> None:
@@ -206,7 +207,9 @@ class Job:
         return json.loads(answer)
 
     def control(self, *arguments: str) -> str:
-        ran = subprocess.run([self.perftap, *arguments], env=self.environment, text=True, capture_output=True)
+        ran = subprocess.run(
+            [self.perftap, *arguments], env=self.environment, text=True, capture_output=True, check=False
+        )
         if ran.returncode:
             sys.exit(f"FAIL  perftap {arguments[0]} has ended with status {ran.returncode}: {ran.stderr}")
         return ran.stdout
@@ -254,8 +257,14 @@ class Checks:
         self.say(ours == theirs, "calls of each kernel", f"{ours}, against {theirs}")
         ratio = sum(kernel["time_ns"] for kernel in listed(window, "kernels")) / sum(ns for _, ns in truth)
         self.say(abs(ratio - 1) < TOLERANCE, "time of the kernels", f"{ratio:.3f} of the profiler's")
-        places = {place["function"] for kernel in listed(window, "kernels") for place in kernel["launched_from"]}
-        self.say(bool(places & {"Torch.step", "OpenCl.launch"}), "launching stacks", ", ".join(sorted(places)))
+        places = {
+            place["function"] for kernel in listed(window, "kernels") for place in kernel["launched_from"]
+        }
+        self.say(
+            bool(places & {"Torch.step", "OpenCl.launch"}),
+            "launching stacks",
+            ", ".join(sorted(name[:60] for name in places)),
+        )
 
     def check_answers(self, job: Job, calls_in_steps: int) -> None:
         copied = {copy["kind"]: copy["bytes"] for copy in listed(job.measure("copy"), "copies")}
@@ -267,7 +276,11 @@ class Checks:
         self.say(share > 0.5, "cause of the idle time", f"{share:.0%} in `next_batch`")
         print("      device figures:", json.dumps(window.get("gpu_figures", [])))
         count = calls(job.measure("spawn"))
-        self.say(count >= calls_in_steps, "spawned worker", f"{count} kernels, of which its steps have {calls_in_steps}")
+        self.say(
+            count >= calls_in_steps,
+            "spawned worker",
+            f"{count} kernels, of which its steps have {calls_in_steps}",
+        )
 
     def repeat_windows(self, job: Job, count: int, calls_in_steps: int) -> None:
         free_bytes = job.ask("free_bytes")
@@ -283,8 +296,9 @@ class Checks:
         for name, command in [("window after the profiler", "steps"), ("profiler in a window", "profile")]:
             window = job.measure(command)
             # Either tool may keep the device, but a window must not lack kernels silently.
-            is_honest = calls(window) == calls_in_steps or any("profiler" in text for text in window["warnings"])
-            self.say(is_honest, name, "; ".join([f"{calls(window)} kernels", *window["warnings"]]))
+            reasons = [text for text in window["warnings"] if "profiler" in text]
+            is_honest = calls(window) == calls_in_steps or bool(reasons)
+            self.say(is_honest, name, "; ".join([f"{calls(window)} kernels", *reasons]))
 
 
 def validate(framework: str, perftap: str, windows: int, directory: str) -> bool:

@@ -86,10 +86,9 @@ pub unsafe extern "C" fn on_return(
         unsafe { (cupti.cuptiActivityGetNumDroppedRecords)(context, stream, &raw mut dropped) };
         let (returned, names) = &mut *lock(&RETURNED);
         returned.has_dropped |= dropped > 0;
+        let next = cupti.cuptiActivityGetNextRecord;
         // SAFETY: CUPTI has filled this much of the buffer, and steps from one of its records to the next.
-        while used_bytes > 0
-            && unsafe { (cupti.cuptiActivityGetNextRecord)(address, used_bytes, &raw mut record) } == 0
-        {
+        while used_bytes > 0 && unsafe { next(address, used_bytes, &raw mut record) } == 0 {
             // SAFETY: CUPTI has just found this record.
             match unsafe { records::read(record, names) } {
                 Some(Record::Work { .. }) if returned.work.len() == MAX_WAITING_WORK => {

@@ -17,11 +17,13 @@ const SPARE_EVENTS: u32 = 32;
 
 const RUNNING: i32 = 1;
 
+/// What must be added to each device's clock.
+type Offsets = HashMap<Handle, i64>;
+
 pub struct OpenCl {
     state: &'static State,
     queues: HashMap<Handle, QueueBacklog>,
-    /// What must be added to each device's clock.
-    offsets_ns: HashMap<Handle, i64>,
+    offsets_ns: Offsets,
 }
 
 #[derive(Default)]
@@ -38,7 +40,7 @@ impl OpenCl {
     }
 
     /// Releases the events of the commands that have ended, after `visit` has seen each with its status.
-    fn reap(&mut self, visit: &mut dyn FnMut(&mut HashMap<Handle, i64>, &Command, i32)) {
+    fn reap(&mut self, visit: &mut dyn FnMut(&mut Offsets, &Command, i32)) {
         let new = std::mem::take(&mut lock(&self.state.queues).new);
         for command in new {
             self.queues.entry(command.queue).or_default().commands.push_back(command);
@@ -62,7 +64,7 @@ impl OpenCl {
 }
 
 /// Returns the times of a command that has ended with `status`.
-fn progress_of(offsets_ns: &mut HashMap<Handle, i64>, command: &Command, status: i32) -> Progress {
+fn progress_of(offsets_ns: &mut Offsets, command: &Command, status: i32) -> Progress {
     if status != 0 {
         return Progress::NotRun;
     }

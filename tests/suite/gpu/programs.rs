@@ -68,6 +68,9 @@ fn the_script_that_doctor_names_runs_against_pyopencl() {
         let failures =
             ran.out.lines().filter(|line| line.starts_with("FAIL") && !line.contains("time of the kernels"));
         assert_eq!(failures.count(), 0, "{ran:?}");
-        assert_says(&format!("{}{}", ran.out, ran.err), &["3 of 3 have exact counts", "ok    the job's exit status"]);
+        assert_says(
+            &format!("{}{}", ran.out, ran.err),
+            &["3 of 3 have exact counts", "ok    the job's exit status"],
+        );
     });
 }

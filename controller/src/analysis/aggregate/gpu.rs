@@ -98,11 +98,11 @@ pub fn build(mut sums: GpuSums, tables: &Arc<StackTables>, figures: &[GpuFigures
     Gpu { sums, launches, numbers }
 }
 
-/// Says what the window has not seen of its GPUs.
-pub fn describe_omissions(window: &Window) -> Vec<String> {
+/// Says what the window has not seen of its GPUs, beyond what the agents' `caveats` say.
+pub fn describe_omissions(window: &Window, caveats: &[String]) -> Vec<String> {
     let Some(gpu) = &window.gpu else { return Vec::new() };
     let mut warnings = gpu.sums.warnings.clone();
-    if gpu.sums.devices.is_empty() {
+    if gpu.sums.devices.is_empty() && !caveats.iter().any(|caveat| caveat.contains("was not traced")) {
         warnings
             .push("no GPU work was traced; `perftap doctor` says which runtimes can be traced here".into());
     }

@@ -111,7 +111,7 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
     all_warnings.extend(interruptions.warnings);
     all_warnings.extend(cgroup_warnings);
     all_warnings.extend(files.iter().flat_map(|file| file.caveats.iter().cloned()));
-    all_warnings.extend(gpu::describe_omissions(&window));
+    all_warnings.extend(gpu::describe_omissions(&window, &all_warnings));
     all_warnings.extend(disagreements);
     all_warnings.extend(warnings::describe_omissions(&window));
     all_warnings.extend(regions::describe_missing_counters(&window));

@@ -83,11 +83,17 @@ impl<'a> Places<'a> {
 
 fn place_of(tables: &StackTables, stack: ThreadStack) -> Place<'_> {
     let views = tables.views(stack.node);
-    let operator = views.iter().rev().find_map(|frame| operators::public_name(frame.name));
+    let operator = views.iter().rposition(|frame| operators::public_name(frame.name).is_some());
     let runtime = views.iter().rposition(is_gpu_runtime);
     let frames = &views[runtime.map_or(0, |position| position + 1)..];
     let site = Site::of(frames);
-    let caller = site.caller.map(|position| frames[position]);
+    let mut caller = site.caller.map(|position| frames[position]);
+    // The threads of a backward pass have none of the job's code, and their operator says more than a library's frame.
+    if let Some(position) = operator.filter(|_| !caller.is_some_and(|caller| caller.is_python)) {
+        let is_own = |frame: &&FrameView<'_>| !is_system(frame) && !frame.module.starts_with("libtorch");
+        caller = views[position..].iter().find(is_own).or(views.get(position)).copied();
+    }
+    let operator = operator.and_then(|position| operators::public_name(views[position].name));
     let caller = caller
         .or_else(|| views.iter().find(|frame| !is_system(frame)).or(views.first()).copied())
         .unwrap_or_default();

@@ -64,8 +64,8 @@ pub unsafe fn dispatch(verb: Verb) -> Outcome {
             // SAFETY: The caller guarantees that there is one thread, and that nothing owns a descriptor.
             unsafe { outside_agent::serve(target) }.map(|()| ExitStatus::SUCCESS)
         }
-        // SAFETY: The caller guarantees that there is one thread, and that nothing owns a descriptor.
         Verb::GpuMonitor { segment } => {
+            // SAFETY: The caller guarantees that there is one thread, and that nothing owns a descriptor.
             unsafe { gpu::monitor::serve(&segment) }.map(|()| ExitStatus::SUCCESS)
         }
         Verb::GpuTrial { name, library } => {

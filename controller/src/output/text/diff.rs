@@ -3,7 +3,7 @@
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, fit, or_dash};
-use super::names::{fit_name, fit_place, fit_symbol};
+use super::names::{fit_kernel, fit_name, fit_place};
 use crate::analysis::diff::gpu::{self, GpuDiff};
 use crate::analysis::diff::{Diff, FALSE_ALARM_RATE, ShareChange};
 use crate::analysis::{NoSamples, Window};
@@ -62,7 +62,7 @@ fn render_gpu(diff: &GpuDiff<'_>, max_kernels: usize, style: Style) -> Vec<Strin
         let means =
             [0, 1].map(|side| or_dash(kernel.time_ns[side].checked_div(kernel.calls[side]).map(time)));
         rows.push(
-            [cells(kernel.shares), means.into(), vec![format!("  {}", fit_symbol(kernel.name, 28))]].concat(),
+            [cells(kernel.shares), means.into(), vec![format!("  {}", fit_kernel(kernel.name, 28))]].concat(),
         );
     }
     let title = layout::top_title("GPU time, and its kernels", max_kernels, diff.kernels.len(), style);

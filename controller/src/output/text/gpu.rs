@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, fit};
-use super::names::{fit_frame_within, fit_symbol};
+use super::names::{fit_frame_within, fit_kernel, fit_symbol};
 use crate::analysis::gpu::outlier;
 use crate::analysis::gpu::places::{self, Place, PlaceTime};
 use crate::analysis::{Gpu, GpuFigures, KernelTotal, TracedDevice, Window};
@@ -183,7 +183,8 @@ fn render_figures(window: &Window) -> Vec<String> {
 
 /// Fits a place, as in `next_batch (train.py:31) > sleep [load]`.
 fn fit_place(place: &Place<'_>, width: usize) -> String {
-    let callee = place.call.or(place.operator.as_deref());
+    let callee =
+        place.call.or(place.operator.as_deref().filter(|operator| !place.caller.name.contains(operator)));
     let callee = callee.map(|name| format!(" > {}", fit_symbol(name, width / 2 - 3))).unwrap_or_default();
     let region = place
         .region
@@ -241,7 +242,7 @@ fn render_kernels(gpu: &Gpu, max_rows: usize, style: Style) -> Vec<String> {
             time(kernel.time_ns),
             percent(kernel.time_ns, total_ns),
             count(kernel.calls),
-            fit_symbol(&kernel.name, 49),
+            fit_kernel(&kernel.name, 49),
         ]);
         let counters = kernel.counters.iter().take(MAX_COUNTERS_LINES);
         let counters = counters

@@ -23,6 +23,15 @@ pub fn fit(text: &str, width: usize) -> String {
     head.chars().chain(['…']).chain(reversed_tail.chars().rev()).collect()
 }
 
+/// Shortens printable text to at most `width` columns, by putting an ellipsis at its end.
+pub fn fit_start(text: &str, width: usize) -> String {
+    if text.width() <= width {
+        text.into()
+    } else {
+        take_columns(text.chars(), width.saturating_sub(1)) + "…"
+    }
+}
+
 /// Returns the first characters that together are at most `width` columns wide.
 fn take_columns(characters: impl Iterator<Item = char>, width: usize) -> String {
     let mut taken = String::new();

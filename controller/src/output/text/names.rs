@@ -2,7 +2,7 @@
 
 use unicode_width::UnicodeWidthStr;
 
-use super::layout::fit;
+use super::layout::{fit, fit_start};
 use crate::analysis::{FrameView, Function};
 use crate::support::terminal::printable;
 
@@ -94,6 +94,20 @@ pub fn fit_symbol(symbol: &str, width: usize) -> String {
         name = step(&name);
     }
     fit_scopes(&name, width)
+}
+
+/// Fits the name of a GPU's kernel. Many are instances of one template, so its first arguments stay and scopes go.
+pub fn fit_kernel(symbol: &str, width: usize) -> String {
+    let symbol = printable(symbol);
+    if symbol.width() <= width || !symbol.contains('<') {
+        return fit_symbol(&symbol, width);
+    }
+    let mut name = String::new();
+    for part in symbol.trim_start_matches("void ").replace("(anonymous namespace)::", "").split("::") {
+        name.truncate(name.trim_end_matches(|last: char| last.is_alphanumeric() || last == '_').len());
+        name += part;
+    }
+    fit_start(&collapse_groups(&name, '(', ')'), width)
 }
 
 /// Turns V8's `JS:*f /src/a.js:3:19` into `JS:*f a.js:3:19`.
@@ -198,6 +212,15 @@ fn fit_scopes(name: &str, width: usize) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_kernel_keeps_its_first_template_arguments() {
+        let cutlass = "void cutlass::Kernel2<cutlass_80_simt_sgemm_256x128_8x4_nn_align1>(cutlass::Params)";
+        assert_eq!(fit_kernel(cutlass, 40), "Kernel2<cutlass_80_simt_sgemm_256x128_8…");
+        let fill =
+            "void at::native::(anonymous namespace)::apply<4, at::native::Fill<float> >(int, at::Array)";
+        assert_eq!(fit_kernel(fill, 40), "apply<4, Fill<float> >(…)");
+    }
 
     #[test]
     fn a_long_name_keeps_the_functions_own() {
