@@ -70,7 +70,7 @@ fn the_script_that_doctor_names_runs_against_pyopencl() {
         assert_eq!(failures.count(), 0, "{ran:?}");
         assert_says(
             &format!("{}{}", ran.out, ran.err),
-            &["3 of 3 have exact counts", "ok    the job's exit status"],
+            &["3 of 3 have exact counts", "the job's exit status: 0"],
         );
     });
 }

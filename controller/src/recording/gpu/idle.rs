@@ -17,21 +17,37 @@ const LONG_GAP_NS: u64 = 2 * Probe::INTERVAL_NS;
 /// Nanoseconds by what the thread was doing. [`Activity::Runnable`] stands for all time that has no sample or probe.
 pub type IdleTimes = HashMap<(Activity, RegionPath), u64>;
 
-/// Both the gaps and the evidence must be in the order of time.
-pub fn attribute(gaps: impl Iterator<Item = Range<u64>>, mut evidence: &[Evidence], times: &mut IdleTimes) {
-    let (mut pooled, mut pooled_ns) = (Vec::new(), 0);
-    for gap in gaps {
+/// Takes one thread's gaps. Both they and the evidence must be in the order of time.
+pub struct Attribution<'a> {
+    /// The evidence from the latest gap on.
+    evidence: &'a [Evidence],
+    pooled: Vec<&'a Evidence>,
+    pooled_ns: u64,
+    times: IdleTimes,
+}
+
+impl<'a> Attribution<'a> {
+    pub fn new(evidence: &'a [Evidence]) -> Self {
+        Self { evidence, pooled: Vec::new(), pooled_ns: 0, times: IdleTimes::default() }
+    }
+
+    pub fn add(&mut self, gap: Range<u64>) {
         // Most gaps are far shorter than the time between two samples, so a linear search is the quicker.
-        evidence = &evidence[evidence.iter().take_while(|item| item.time_ns < gap.start).count()..];
-        let inside = evidence.iter().take_while(|item| item.time_ns < gap.end);
+        let earlier = self.evidence.iter().take_while(|item| item.time_ns < gap.start).count();
+        self.evidence = &self.evidence[earlier..];
+        let inside = self.evidence.iter().take_while(|item| item.time_ns < gap.end);
         if gap.end - gap.start >= LONG_GAP_NS {
-            share(gap.end - gap.start, &inside.collect::<Vec<_>>(), times);
+            share(gap.end - gap.start, &inside.collect::<Vec<_>>(), &mut self.times);
         } else {
-            pooled_ns += gap.end - gap.start;
-            pooled.extend(inside);
+            self.pooled_ns += gap.end - gap.start;
+            self.pooled.extend(inside);
         }
     }
-    share(pooled_ns, &pooled, times);
+
+    pub fn finish(mut self) -> IdleTimes {
+        share(self.pooled_ns, &self.pooled, &mut self.times);
+        self.times
+    }
 }
 
 fn share(length_ns: u64, evidence: &[&Evidence], times: &mut IdleTimes) {
@@ -74,8 +90,11 @@ mod tests {
         };
         let evidence = [probe(5, "long"), probe(50, "busy"), probe(61, "a"), probe(71, "b"), probe(81, "b")];
         let gaps = [(0, 33), (60, 62), (65, 69), (70, 72), (80, 84), (100, 130)];
-        let mut times = IdleTimes::default();
-        attribute(gaps.into_iter().map(|(from, to)| from * MS..to * MS), &evidence, &mut times);
+        let mut attribution = Attribution::new(&evidence);
+        for (from, to) in gaps {
+            attribution.add(from * MS..to * MS);
+        }
+        let times = attribution.finish();
         let mut found: Vec<_> =
             times.iter().map(|((_, region), time_ns)| (region.as_deref(), time_ns / MS)).collect();
         found.sort_unstable();

@@ -6,7 +6,8 @@
 //! | module | job |
 //! |---|---|
 //! | `file` | Takes a file's traces, and the evidence of what its launching threads were doing |
-//! | `merger` | Decodes the traces, and puts their work on its devices |
+//! | `merger` | Keeps the traces until all files have been read |
+//! | `host` | Decodes one host's traces, and puts their work on its devices |
 //! | `totals` | Sums the work and the calls that the filter selects |
 //! | `stacks` | Shares exact times out between sampled stacks |
 //! | `device` | Divides a device's time into its kinds of work, and finds its gaps |
@@ -15,6 +16,7 @@
 
 mod device;
 mod file;
+mod host;
 mod idle;
 mod merger;
 mod stacks;

@@ -213,17 +213,21 @@ impl<'a> TraceTotals<'a> {
         }
     }
 
-    /// Adds the part of some work that is in the window. Returns its class, and its entry for a timeline if it needs one.
+    pub fn class(&self, work_site: usize) -> Class {
+        self.groups[self.work_sites[work_site].0].class
+    }
+
+    /// Adds the part of some work that is in the window. Returns its entry for a timeline, if it needs one.
     pub fn add_work(
         &mut self,
         work: &Work,
         part_ns: &Range<u64>,
         serial: Option<&u32>,
         keeps_timeline: bool,
-    ) -> (Class, Option<TimedWork>) {
+    ) -> Option<TimedWork> {
         let (index, is_selected) = self.work_sites[work.site as usize];
         if !is_selected {
-            return (self.groups[index].class, None);
+            return None;
         }
         let length_ns = part_ns.end - part_ns.start;
         let bytes = if length_ns < work.length_ns {
@@ -246,14 +250,13 @@ impl<'a> TraceTotals<'a> {
         let in_slice = &mut group.time_by_slice
             [(after_ns / ((window_ns.end - window_ns.start) / TIME_SLICES as u64 + 1)) as usize];
         *in_slice = in_slice.saturating_add(length_ns);
-        let timed = keeps_timeline.then(|| TimedWork {
+        keeps_timeline.then(|| TimedWork {
             start_unix_ns: self.file.start_unix_ns.saturating_add(after_ns),
             length_ns,
             name: Arc::clone(&group.name),
             region: group.region.clone(),
             bytes,
-        });
-        (group.class, timed)
+        })
     }
 
     pub fn finish(mut self) {
