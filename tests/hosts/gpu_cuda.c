@@ -34,7 +34,7 @@ static CUpti_BuffersCallbackRequestFunc request_buffer;
 static CUpti_BuffersCallbackCompleteFunc return_buffer;
 static _Atomic CUpti_CallbackFunc subscriber;
 static _Atomic char has_callback[MAX_FUNCTIONS], has_record[MAX_FUNCTIONS], is_enabled[CUPTI_ACTIVITY_KIND_COUNT];
-static _Atomic int was_refused;
+static _Atomic int was_refused, is_torn_down;
 static uint64_t realtime_offset_ns;
 
 static void *real_cupti(void) {
@@ -46,8 +46,17 @@ static void *real_cupti(void) {
 
 static CUptiResult use_cupti(void) {
     use_driver();
-    RULE(!was_refused);
+    RULE(!was_refused && !is_torn_down);
     return CUPTI_SUCCESS;
+}
+
+static void tear_down(void) { is_torn_down = 1; }
+
+/* CUPTI's exit handlers free its state, and a call after them crashes. It registers some as it is loaded, and others
+ * as it is first used in each way. */
+static void register_teardown(int *is_registered) {
+    if (!*is_registered) atexit(tear_down);
+    *is_registered = 1;
 }
 
 /* Another profiler may have registered a clock that counts cycles. */
@@ -189,6 +198,8 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned *, int *is_active) {
 }
 
 CUptiResult cuptiGetVersion(uint32_t *version) {
+    static int is_loaded;
+    register_teardown(&is_loaded);
     return has_fault("version") ? (*version = 140000, CUPTI_SUCCESS) : REAL(cuptiGetVersion)(version);
 }
 
@@ -254,6 +265,8 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requ
 }
 
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
+    static int is_used;
+    register_teardown(&is_used);
     /* That kind would run the kernels one at a time. */
     RULE(kind != CUPTI_ACTIVITY_KIND_KERNEL && request_buffer);
     is_enabled[kind] = 1;

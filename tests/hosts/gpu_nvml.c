@@ -52,8 +52,9 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t, nvmlUtilization_t *rate
     return has_fault("mig") ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t, nvmlMemory_t *memory) {
-    *memory = (nvmlMemory_t){.total = 8ull << 30, .free = 5ull << 30, .used = 3ull << 30};
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t, nvmlMemory_v2_t *memory) {
+    if (memory->version != nvmlMemory_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    *memory = (nvmlMemory_v2_t){.total = 8ull << 30, .reserved = 1 << 30, .free = 4ull << 30, .used = 3ull << 30};
     return NVML_SUCCESS;
 }
 

@@ -1,4 +1,4 @@
-//! Compares the reports of three fixed recordings with the transcripts in `tests/golden`.
+//! Compares the reports of four fixed recordings with the transcripts in `tests/golden`.
 //!
 //! A transcript is a list of commands, each followed by what it printed. `tests/golden/README.md` gives
 //! the format. `PERFTAP_UPDATE_GOLDEN=1` rewrites the transcripts from what the commands print now.
@@ -62,13 +62,13 @@ fn differing_lines(expected: &str, actual: &str) -> String {
     shown
 }
 
-/// Returns a lab that holds copies of the recordings `phases`, `mixed` and `service`.
+/// Returns a lab that holds copies of the recordings `phases`, `mixed`, `service` and `train`.
 fn lab_with_recordings() -> Lab {
     let tests = repository().join("tests");
     // The lab belongs to the current user, because other users may be unable to read the checkout.
     let lab = Lab::of(nix::unistd::geteuid().as_raw());
     lab.sh(&format!(
-        "cp -r '{0}/recordings/format-1' phases && cp -r '{0}/golden/mixed' '{0}/golden/service' .",
+        "cp -r '{0}/recordings/format-1' phases && cp -r '{0}/golden/mixed' '{0}/golden/service' '{0}/golden/train' .",
         tests.display()
     ));
     lab
@@ -128,6 +128,11 @@ fn the_json_is_unchanged() {
 #[test]
 fn exports_are_unchanged() {
     assert_matches_transcript("exports.txt");
+}
+
+#[test]
+fn the_reports_of_a_gpu_are_unchanged() {
+    assert_matches_transcript("gpu.txt");
 }
 
 #[test]

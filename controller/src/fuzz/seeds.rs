@@ -103,6 +103,7 @@ fn command_lines() -> Vec<Vec<u8>> {
 fn recorded_windows() -> Vec<Vec<u8>> {
     let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests");
     let mut windows = vec![("recordings/format-2", 3, ""), ("recordings/format-2", 4, "--wall")];
+    windows.extend([("golden/train", 2, ""), ("golden/train", 3, "--gpu")]);
     for recording in ["recordings/format-1", "golden/mixed"] {
         windows.extend((1..).zip(DIFF_FLAGS).map(|(number, flags)| (recording, number, flags)));
     }

@@ -17,7 +17,7 @@ use super::clock::{Clock, Moment};
 use super::library::{Cupti, Driver, Subscriber};
 use super::records::{CALL_KINDS, WORK_KINDS};
 use crate::loader::written_text;
-use crate::tracer::{Backend, Collected, DeviceWork, LaunchTimes, Progress, Role, Runtime};
+use crate::tracer::{self, Backend, Collected, DeviceWork, LaunchTimes, Progress, Role, Runtime};
 
 /// `CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED`.
 const HAS_SUBSCRIBER: i32 = 39;
@@ -31,6 +31,8 @@ pub struct Cuda {
     driver: Driver,
     subscription: Option<Subscription>,
     may_have_earlier_work: bool,
+    has_started: bool,
+    has_had_work: bool,
 }
 
 struct Subscription {
@@ -49,13 +51,23 @@ unsafe impl Send for Subscription {}
 
 impl Cuda {
     pub fn new(driver: Driver) -> Self {
-        Self { driver, subscription: None, may_have_earlier_work: true }
+        Self {
+            driver,
+            subscription: None,
+            may_have_earlier_work: true,
+            has_started: false,
+            has_had_work: false,
+        }
     }
 
     fn subscribe(&mut self) -> Result<(), String> {
         let cupti = match CUPTI.get() {
             Some(cupti) => cupti,
-            None => Cupti::find(&self.driver).map(|cupti| CUPTI.get_or_init(|| cupti))?,
+            None => {
+                let found = Cupti::find(&self.driver)?;
+                tracer::end_tracers_first_at_exit();
+                CUPTI.get_or_init(|| found)
+            }
         };
         let mut handle = ptr::null_mut();
         // SAFETY: the handle is writable, and the callback lives for ever.
@@ -158,6 +170,10 @@ impl Backend for Cuda {
         if outcome.is_err() {
             self.stop();
         }
+        // CUPTI registers more exit handlers as it is first used, and the driver does as it makes a context.
+        if !std::mem::replace(&mut self.has_started, true) {
+            tracer::end_tracers_first_at_exit();
+        }
         self.may_have_earlier_work = !Runtime::Cuda.is_starting();
         outcome.map_err(|why| format!("CUDA was not traced: {why}"))
     }
@@ -167,6 +183,9 @@ impl Backend for Cuda {
         // SAFETY: the call takes only a number.
         unsafe { (subscription.cupti.functions.cuptiActivityFlushAll)(if is_last { FORCED } else { 0 }) };
         let returned = buffers::take_returned();
+        if !returned.work.is_empty() && !std::mem::replace(&mut self.has_had_work, true) {
+            tracer::end_tracers_first_at_exit();
+        }
         if returned.has_dropped && !std::mem::replace(&mut subscription.has_reported_drops, true) {
             collected
                 .caveats

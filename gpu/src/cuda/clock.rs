@@ -104,6 +104,7 @@ mod tests {
         let theirs = |ours_ns: u64| 77 + 4 * ours_ns;
         let call = |ms: u64| (theirs(ms * MS)..theirs(ms * MS + 2000), ms * MS..ms * MS + 2000);
         let kernel = theirs(8100 * MS)..theirs(8103 * MS);
+        clock.update(USUAL, &mut []);
         assert_eq!(clock.convert(&kernel, true), None);
         clock.update(USUAL, &mut [call(8000)]);
         clock.update(USUAL, &mut [call(8001)]);

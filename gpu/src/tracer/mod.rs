@@ -25,5 +25,5 @@ mod trace;
 pub use backend::{Backend, Collected, CounterReading, DeviceWork, Kind, LaunchTimes, Names, Progress};
 pub use calls::{Ended, begin_call, end_call};
 pub use control::Tracer;
-pub use process::{Runtime, end_tracers};
+pub use process::{Runtime, end_tracers, end_tracers_first_at_exit};
 pub use roles::{Function, Role};

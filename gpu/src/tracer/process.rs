@@ -86,8 +86,7 @@ impl Runtime {
         let buffer = (hooks.connect)();
         tracer.set_buffer(buffer);
         slot.tracer.store(ptr::from_ref(tracer).cast_mut(), Release);
-        // SAFETY: the library is never unloaded. This comes after the runtime's own handlers, and so runs before them.
-        unsafe { libc::atexit(end_tracers) };
+        end_tracers_first_at_exit();
         slot.is_starting.store(true, SeqCst);
         let has_thread = spawn(tracer).is_some();
         let deadline_ns = clock::monotonic_ns() + START_TIMEOUT_NS;
@@ -112,6 +111,13 @@ fn spawn(tracer: &'static Tracer) -> Option<()> {
     let thread = std::thread::Builder::new().name(ThreadEntry::GPU_TRACER.into()).spawn(|| tracer.run());
     original.thread_set_mask().ok()?;
     thread.ok().map(drop)
+}
+
+/// Has the tracers end before any exit handler that exists now has run. A vendor's handlers free its state, and a call
+/// after them crashes the job. So this must be called again whenever a vendor's library may have registered one.
+pub fn end_tracers_first_at_exit() {
+    // SAFETY: the library is never unloaded, and the handler may run any number of times.
+    unsafe { libc::atexit(end_tracers) };
 }
 
 /// Has the tracers send what they have. A signal handler may call this.

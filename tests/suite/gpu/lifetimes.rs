@@ -51,6 +51,17 @@ fn forked_workers_are_covered_to_their_last_kernel() {
 }
 
 #[test]
+fn a_job_that_exits_in_a_window_is_unharmed_and_has_all_its_kernels() {
+    each_runtime(Runtime::ALL, |lab, runtime| {
+        let mut job = runtime.run(lab, "", "--gpu");
+        lab.start("");
+        job.have_done("steps 3");
+        assert_eq!(job.finish(), Ran { status: 0, out: String::new(), err: String::new() });
+        assert_eq!(lab.report()[0].kernel_calls("long_kernel"), 3);
+    });
+}
+
+#[test]
 fn a_killed_job_keeps_what_was_flushed() {
     each_runtime(Runtime::ALL, |lab, runtime| {
         let mut job = runtime.run(lab, "", "--gpu");

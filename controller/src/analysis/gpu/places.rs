@@ -10,6 +10,8 @@ use crate::analysis::operators;
 use crate::analysis::waiting::libraries::{is_gpu_runtime, is_system};
 use crate::analysis::waiting::site::Site;
 
+const NVCC_STUBS: [&str; 2] = ["__device_stub__Z", "__wrapper__device_stub_"];
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place<'a> {
     /// The innermost frame of the job's own code, or else the stack's innermost. Only a Python frame has its line.
@@ -23,6 +25,11 @@ pub struct Place<'a> {
 }
 
 impl Place<'_> {
+    /// Whether the stack has none of the job's code, so that the caller is the operator's own frame.
+    pub fn is_only_operator(&self) -> bool {
+        operators::public_name(self.caller.name).is_some()
+    }
+
     pub fn is_known(&self) -> bool {
         ![Function::NOT_SAMPLED, Function::NO_STACK].contains(&self.caller.name)
     }
@@ -85,7 +92,10 @@ fn place_of(tables: &StackTables, stack: ThreadStack) -> Place<'_> {
     let views = tables.views(stack.node);
     let operator = views.iter().rposition(|frame| operators::public_name(frame.name).is_some());
     let runtime = views.iter().rposition(is_gpu_runtime);
-    let frames = &views[runtime.map_or(0, |position| position + 1)..];
+    // nvcc gives each kernel a host function of the same name, which only calls the kernel's stub.
+    let stub = views.iter().rposition(|frame| NVCC_STUBS.iter().any(|stub| frame.name.contains(stub)));
+    let innermost = runtime.map_or(0, |position| position + 1).max(stub.map_or(0, |position| position + 2));
+    let frames = views.get(innermost..).unwrap_or_default();
     let site = Site::of(frames);
     let mut caller = site.caller.map(|position| frames[position]);
     // The threads of a backward pass have none of the job's code, and their operator says more than a library's frame.
@@ -97,7 +107,10 @@ fn place_of(tables: &StackTables, stack: ThreadStack) -> Place<'_> {
     let caller = caller
         .or_else(|| views.iter().find(|frame| !is_system(frame)).or(views.first()).copied())
         .unwrap_or_default();
-    let of_runtime = views.iter().rev().find(|frame| is_gpu_runtime(frame) && frame.is_named());
+    let of_runtime = views
+        .iter()
+        .rev()
+        .find(|frame| is_gpu_runtime(frame) && frame.is_named() && !frame.name.starts_with("__device_stub"));
     let call = of_runtime.copied().or_else(|| site.call_frame(frames).filter(|_| stack.is_waiting));
     let call = call.filter(|call| call.name != caller.name).map(|call| call.bare_name());
     Place { caller, call, operator, is_blocked: stack.is_waiting, region: None }

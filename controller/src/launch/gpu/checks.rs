@@ -6,10 +6,10 @@ use crate::output::checks::Check;
 use crate::support::shared_library::{self, GPU_LIBRARY, GPU_VALIDATOR};
 
 /// `docs/gpu.md` says the same.
-const CUDA_VALIDATION: &str = "it has met only stand-ins, and is untested on real hardware";
+const CUDA_VALIDATION: &str = "it is tested with CUDA 13.0 on an H100 and an H200, and on no other GPU";
 const ROCM_VALIDATION: &str = "it has met only a stand-in, and is untested on real hardware";
-const OPENCL_VALIDATION: &str = "it is tested on PoCL, and untested on any GPU";
-const FIGURES_VALIDATION: &str = "NVML and amdgpu have met only stand-ins, and are untested on real hardware";
+const OPENCL_VALIDATION: &str = "it is tested on PoCL and on an NVIDIA H100, and on no other GPU";
+const FIGURES_VALIDATION: &str = "they are tested on an H100 and an H200, and untested on AMD's GPUs";
 
 pub fn run_all() -> Vec<Check> {
     let library = shared_library::unpack().ok();

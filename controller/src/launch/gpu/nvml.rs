@@ -28,6 +28,20 @@ struct PciInfo {
     id: [u8; 32],
 }
 
+/// `nvmlMemory_v2_t`. The first version counts what the driver has reserved as used, which `nvidia-smi` does not.
+#[repr(C)]
+struct Memory {
+    version: u32,
+    total_reserved_and_free: [u64; 3],
+    used: u64,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self { version: 2 << 24 | size_of::<Self>() as u32, total_reserved_and_free: [0; 3], used: 0 }
+    }
+}
+
 functions! {
     struct Functions {
         nvmlInit_v2();
@@ -37,7 +51,7 @@ functions! {
         nvmlDeviceGetName(Handle, *mut c_char, u32);
         nvmlDeviceGetPciInfo_v3(Handle, *mut PciInfo);
         nvmlDeviceGetUtilizationRates(Handle, *mut [u32; 2]);
-        nvmlDeviceGetMemoryInfo(Handle, *mut [u64; 3]);
+        nvmlDeviceGetMemoryInfo_v2(Handle, *mut Memory);
         nvmlDeviceGetTotalEnergyConsumption(Handle, *mut u64);
         nvmlDeviceGetPowerUsage(Handle, *mut u32);
         nvmlDeviceGetViolationStatus(Handle, u32, *mut [u64; 2]);
@@ -106,8 +120,8 @@ impl Nvml {
                 gpu: gpu.clone(),
                 busy_percent: output(|rates| (nvml.nvmlDeviceGetUtilizationRates)(device, rates))
                     .map(|[gpu, _]| gpu.into()),
-                memory_bytes: output(|memory| (nvml.nvmlDeviceGetMemoryInfo)(device, memory))
-                    .map(|[_, _, used]| used),
+                memory_bytes: output(|memory| (nvml.nvmlDeviceGetMemoryInfo_v2)(device, memory))
+                    .map(|memory| memory.used),
                 millijoules: output(|energy| (nvml.nvmlDeviceGetTotalEnergyConsumption)(device, energy)),
                 milliwatts: output(|power| (nvml.nvmlDeviceGetPowerUsage)(device, power)).map(u64::from),
                 throttled_ns: throttled_ns[0].zip(throttled_ns[1]).map(Into::into),

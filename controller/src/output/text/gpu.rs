@@ -8,7 +8,7 @@ use super::layout::{self, fit};
 use super::names::{fit_frame_within, fit_kernel, fit_symbol};
 use crate::analysis::gpu::outlier;
 use crate::analysis::gpu::places::{self, Place, PlaceTime};
-use crate::analysis::{Gpu, GpuFigures, KernelTotal, TracedDevice, Window};
+use crate::analysis::{FrameView, Gpu, GpuFigures, KernelTotal, TracedDevice, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{bytes, count, number, percent, plural, time};
 
@@ -183,15 +183,17 @@ fn render_figures(window: &Window) -> Vec<String> {
 
 /// Fits a place, as in `next_batch (train.py:31) > sleep [load]`.
 fn fit_place(place: &Place<'_>, width: usize) -> String {
-    let callee =
-        place.call.or(place.operator.as_deref().filter(|operator| !place.caller.name.contains(operator)));
+    let (caller, callee) = match place.operator.as_deref() {
+        Some(name) if place.is_only_operator() => (FrameView { name, ..FrameView::default() }, place.call),
+        operator => (place.caller, place.call.or(operator)),
+    };
     let callee = callee.map(|name| format!(" > {}", fit_symbol(name, width / 2 - 3))).unwrap_or_default();
     let region = place
         .region
         .map(|path| format!(" [{}]", fit(path.rsplit('/').next().unwrap_or(path), width / 5)))
         .unwrap_or_default();
     let suffix = callee + &region;
-    fit_frame_within(&place.caller, width - suffix.width()) + &suffix
+    fit_frame_within(&caller, width - suffix.width()) + &suffix
 }
 
 fn render_idle_time(gpu: &Gpu, max_rows: usize, style: Style) -> Vec<String> {
