@@ -160,6 +160,8 @@ void device_launch(enum kernel kernel) { call(RUNTIME(cudaLaunchKernel_v7000), &
 void device_synchronize(void) { call(RUNTIME(cudaDeviceSynchronize_v3020), NULL, 1); }
 
 void device_copy(size_t bytes) {
+    static int has_copied;
+    register_teardown(&has_copied);
     for (enum direction direction = TO_DEVICE; direction <= TO_HOST; direction++, bytes /= 2)
         call(RUNTIME(cudaMemcpy_v3020), &(struct work){.direction = direction, .bytes = bytes}, 1);
 }

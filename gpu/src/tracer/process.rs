@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::time::Duration;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::unistd::{getpid, gettid};
 use perftap_common::clock;
 use perftap_common::control::futex;
 use perftap_common::gpu::buffer::NO_TRACE;
@@ -51,6 +52,18 @@ static SLOTS: [Slot; 3] = [const {
 /// The process that the tracers are in. A child of `vfork` shares their memory, but has another pid.
 static PID: AtomicU32 = AtomicU32::new(0);
 
+/// The main thread's thread-local values are dropped only by `exit`, and before all its handlers. So this ends the
+/// tracers in time even if a vendor has registered a handler at a moment that no back end knows of.
+struct MainThreadEnd;
+
+impl Drop for MainThreadEnd {
+    fn drop(&mut self) {
+        end_tracers();
+    }
+}
+
+thread_local!(static MAIN_THREAD_END: MainThreadEnd = const { MainThreadEnd });
+
 impl Runtime {
     pub fn name(self) -> &'static str {
         match self {
@@ -87,6 +100,9 @@ impl Runtime {
         tracer.set_buffer(buffer);
         slot.tracer.store(ptr::from_ref(tracer).cast_mut(), Release);
         end_tracers_first_at_exit();
+        if gettid() == getpid() {
+            let _ = MAIN_THREAD_END.try_with(|_| {});
+        }
         slot.is_starting.store(true, SeqCst);
         let has_thread = spawn(tracer).is_some();
         let deadline_ns = clock::monotonic_ns() + START_TIMEOUT_NS;

@@ -36,6 +36,8 @@ fn a_job_that_uses_no_gpu_loads_no_tracer_and_its_window_says_so() {
 fn forked_workers_are_covered_to_their_last_kernel() {
     each_runtime(Runtime::ALL, |lab, runtime| {
         let (variables, program) = runtime.job();
+        // Builds that fill PoCL's cache at the same time can fail.
+        lab.sh(&format!("{variables} {program} < /dev/null"));
         for (index, verb) in ["run --start", "run --start --outside", "record"].into_iter().enumerate() {
             lab.sh(&format!("{variables} COLD=1 perftap {verb} --gpu -o out{index} -- {program} workers 5"));
             let window = lab.window(&format!("report out{index} --json"));
@@ -55,7 +57,8 @@ fn a_job_that_exits_in_a_window_is_unharmed_and_has_all_its_kernels() {
     each_runtime(Runtime::ALL, |lab, runtime| {
         let mut job = runtime.run(lab, "", "--gpu");
         lab.start("");
-        job.have_done("steps 3");
+        // The copy comes well after the first work, and has the stand-in for CUDA register one more exit handler.
+        job.have_all_done(&["sleep 3", "copy 64"]);
         assert_eq!(job.finish(), Ran { status: 0, out: String::new(), err: String::new() });
         assert_eq!(lab.report()[0].kernel_calls("long_kernel"), 3);
     });

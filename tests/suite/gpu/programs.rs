@@ -5,9 +5,11 @@ use serde_json::{Value, json};
 
 use super::window_of;
 
+const CACHE: &str = "POCL_CACHE_DIR=$PWD/pocl PYOPENCL_NO_CACHE=1";
+
 fn train(lab: &Lab) -> Option<Job> {
     let command = format!("--gpu -- {} {}", python()?, staged("gpu_train.py"));
-    Some(lab.run_with("POCL_CACHE_DIR=$PWD/pocl PYOPENCL_NO_CACHE=1", &command))
+    Some(lab.run_with(CACHE, &command))
 }
 
 #[test]
@@ -35,6 +37,8 @@ fn a_python_job_has_its_lines_and_regions() {
 fn a_pools_forked_and_spawned_workers_are_covered() {
     each_runtime([Runtime::OpenCl], |lab, _| {
         let Some(mut job) = train(lab) else { return };
+        // Builds that fill PoCL's cache at the same time can fail.
+        lab.sh(&format!("echo train 1 | {CACHE} {} {}", python().unwrap(), staged("gpu_train.py")));
         for method in ["fork", "spawn", "forkserver"] {
             let window = window_of(lab, &mut job, &[&format!("{method} 6")]);
             assert_eq!(window.kernel_calls("train"), 12, "{method}: {}", window.warnings());

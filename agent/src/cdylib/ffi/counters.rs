@@ -1,6 +1,8 @@
 //! The C functions that count events with no agent.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint};
+use std::hint::black_box;
+use std::ptr;
 use std::sync::OnceLock;
 
 use super::errors::{non_null, run_to_status};
@@ -27,7 +29,7 @@ const _: () = assert!(size_of::<CCount>() == 32);
 impl From<&Count> for CCount {
     fn from(count: &Count) -> Self {
         let (value, why) = match &count.value {
-            Ok(value) => (*value, std::ptr::null()),
+            Ok(value) => (*value, ptr::null()),
             Err(error) => (0, intern(&error.to_string()).as_ptr()),
         };
         Self { why, value, share_of_time: count.share_of_time, is_user_only: count.is_user_only.into() }
@@ -100,9 +102,17 @@ unsafe fn open_into(
         // SAFETY: the caller gives `length` pointers, each of which is null or a C string.
         let name_at = |index| unsafe { strings::to_string(*names.add(index)) }.unwrap_or_default();
         let names: Vec<String> = (0..length).map(name_at).collect();
-        let opened = open(&names)?;
-        // SAFETY: the caller gives a place for the set.
-        unsafe { counters.write(Box::into_raw(Box::new(opened))) };
+        let opened = Box::into_raw(Box::new(open(&names)?));
+        // A first call can fault its own code in, which the caller's first interval must not count.
+        let enable: unsafe extern "C" fn(*mut Counters) -> c_int = perftap_counters_enable;
+        let disable: unsafe extern "C" fn(*mut Counters, *mut CCount, usize) -> c_int =
+            perftap_counters_disable;
+        // SAFETY: the set is open and not shared yet, and the caller gives a place for it.
+        unsafe {
+            black_box(enable)(opened);
+            black_box(disable)(opened, ptr::null_mut(), 0);
+            counters.write(opened);
+        }
         Ok(())
     })
 }
