@@ -95,13 +95,11 @@ fn read_and_symbolize(
     let paths =
         numbers.iter().flat_map(|number| directory::window_files(recording, *number).unwrap_or_default());
     let progress = console::progress(|| paths.filter_map(|path| Some(path.metadata().ok()?.len())).sum());
-    // Only a diff asks for time slices, and it needs each of its windows.
-    let needs_all = options.keeps_time_slices;
     let mut windows = Vec::new();
     for number in numbers {
         match read::read_window(recording, *number, options, &progress) {
             Ok(window) => windows.push(window),
-            Err(error) if needs_all || (windows.is_empty() && Some(number) == numbers.last()) => {
+            Err(error) if windows.is_empty() && Some(number) == numbers.last() => {
                 return Err(error).context(format!("cannot read window {number} of {}", recording.display()));
             }
             Err(error) => log::info!("window {number} has been removed: {error}"),

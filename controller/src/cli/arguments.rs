@@ -352,13 +352,13 @@ pub struct DiffArgs {
 #[derive(Args)]
 pub struct ExportArgs {
     /// The format to write
-    #[arg(long, ignore_case = true, required_unless_present_any = ["plugin", "follow"])]
+    #[arg(long, ignore_case = true, required_unless_present = "plugin")]
     pub format: Option<export::Format>,
     /// A shared library to give the records to instead; see perftap_plugin.h
     #[arg(long, value_name = "LIB", conflicts_with = "format")]
     pub plugin: Option<PathBuf>,
-    /// Go on feeding the plugin as the agents write, until the session ends
-    #[arg(long, requires = "plugin", conflicts_with_all = ["format", "window"])]
+    /// Go on exporting as the agents write, until the session ends
+    #[arg(long, conflicts_with = "window")]
     pub follow: bool,
     /// The stacks that threads blocked in, by nanoseconds, in place of the samples
     #[arg(long, conflicts_with_all = ["wall", "gpu"])]

@@ -25,8 +25,11 @@ struct Operand {
 
 pub fn diff(args: &DiffArgs) -> Outcome {
     let (directory, sides) = args.operands.split_at(args.operands.len() - 2);
-    let choice =
-        ReadOptions { filter: args.filter.filter(), keeps_time_slices: true, ..ReadOptions::default() };
+    let filter = args.filter.filter();
+    let choice = match args.html {
+        Some(_) => html::read_options(filter),
+        None => ReadOptions { filter, keeps_time_slices: true, ..ReadOptions::default() },
+    };
     let load_side = |side: &Path| resolve_operand(side, directory.first(), args)?.load(&choice);
     let windows = [load_side(&sides[0])?, load_side(&sides[1])?];
     let diff = diff::compare_windows([&windows[0], &windows[1]]);
@@ -34,7 +37,14 @@ pub fn diff(args: &DiffArgs) -> Outcome {
         args.fail_if.iter().map(|text| fail_if::parse(text, &diff)).collect::<Result<Vec<_>, _>>()?;
 
     if let Some(path) = &args.html {
-        console::emit_to(path, |out| html::write(&windows, Some(&diff), out))?;
+        let page = html::Page {
+            windows: &windows,
+            diff: Some(&diff),
+            function: None,
+            top: args.top,
+            breakdowns: &[],
+        };
+        console::emit_to(path, |out| html::write(&page, out))?;
     }
     if args.format.json {
         console::emit_json(&DiffJson::of(&diff))?;

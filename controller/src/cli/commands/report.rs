@@ -18,17 +18,22 @@ use crate::support::console;
 use crate::support::failure::{Failure, Outcome};
 
 pub fn report(args: &ReportArgs) -> Outcome {
-    let mut windows = load_selected(
-        &args.selection,
-        &ReadOptions { filter: args.selection.filter.filter(), ..ReadOptions::default() },
-    )?;
+    let filter = args.selection.filter.filter();
+    let options = match args.html {
+        Some(_) => html::read_options(filter),
+        None => ReadOptions { filter, ..ReadOptions::default() },
+    };
+    let mut windows = load_selected(&args.selection, &options)?;
     if args.dump {
         return print_dump(&windows, args.format);
     }
     add_metrics(&mut windows, &args.metrics)?;
     let neighbours = find_neighbours(&windows, args.function.as_deref())?;
     if let Some(path) = &args.html {
-        console::emit_to(path, |out| html::write(&windows, None, out))?;
+        let function = args.function.as_deref();
+        let page =
+            html::Page { windows: &windows, diff: None, function, top: args.top, breakdowns: &args.by };
+        console::emit_to(path, |out| html::write(&page, out))?;
     }
     if args.format.json {
         let mut json = ReportJson::new(windows.last().map_or("", |window| &window.session), &windows);

@@ -9,4 +9,4 @@ mod flame_tree;
 mod heat_map;
 mod page;
 
-pub use page::write;
+pub use page::{Page, read_options, write};

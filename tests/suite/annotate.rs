@@ -1,0 +1,1 @@
+//! The source and the instructions of a function, with their samples.

@@ -1,0 +1,1 @@
+//! Exports that go on as the agents write.

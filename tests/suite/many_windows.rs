@@ -1,0 +1,1 @@
+//! Choosing, merging and surveying many windows.

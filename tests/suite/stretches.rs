@@ -1,0 +1,1 @@
+//! Stretches of a window, and the moments at which a window changes.
