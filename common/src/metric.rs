@@ -29,15 +29,22 @@ pub const GIL_WAIT_TIME: &str = "gil-wait-time";
 pub const USER_TIME: &str = "user-time";
 pub const SYSTEM_TIME: &str = "system-time";
 
+/// The most resident memory that the job has held at any checkpoint so far.
+pub const PEAK_RSS: &str = "resident-bytes";
+
+/// The resident memory that the job holds at a checkpoint. A window's figure is that of its last one.
+pub const RSS: &str = "rss";
+
 /// The counters that every window has from `/proc`, whatever its events.
-pub const PROCFS_COUNTERS: [&str; 7] = [
+pub const PROCFS_COUNTERS: [&str; 8] = [
     USER_TIME,
     SYSTEM_TIME,
     "read-bytes",
     "write-bytes",
     "disk-read-bytes",
     "disk-write-bytes",
-    "resident-bytes",
+    PEAK_RSS,
+    RSS,
 ];
 
 /// The figures of whole GPUs, which every window has on a node with one.
@@ -190,14 +197,15 @@ fn define(
 pub fn resolve(word: &str, counters: &[&str], metrics: &[Metric]) -> Result<Formula, FormulaError> {
     let with_hyphens = word.replace('_', "-");
     let is_word = |name: &&&str| name.eq_ignore_ascii_case(word) || name.eq_ignore_ascii_case(&with_hyphens);
+    let users_metric = metrics.iter().find(|metric| metric.name == word);
     if let Some(name) =
         [SECONDS].iter().chain(&PROCFS_COUNTERS).chain(counters).chain(&GPU_COUNTERS).find(is_word)
+        // A script for an earlier release, which had no such counter, may have a metric of this name.
+        && (*name != RSS || users_metric.is_none())
     {
         return Ok(Formula::Name((*name).into()));
     }
-    if let Some(metric) =
-        metrics.iter().find(|metric| metric.name == word).cloned().or_else(|| find_builtin(word))
-    {
+    if let Some(metric) = users_metric.cloned().or_else(|| find_builtin(word)) {
         return Formula::parse_verbatim(&metric.formula);
     }
     match word.strip_suffix(PER_SECOND) {
@@ -222,6 +230,12 @@ mod tests {
         let events: Vec<String> = metrics[1].events().into_iter().map(|event| event.name).collect();
         assert_eq!(events, ["page-faults", "instructions", "cycles"]);
         assert_eq!(metrics[2].name, "cache-mpki");
+    }
+
+    #[test]
+    fn a_metric_that_is_named_rss_hides_the_counter() {
+        let metrics = parse("held=RSS; rss=resident-bytes/1024; twice=2*rss", &[]).unwrap();
+        assert_eq!([&metrics[0].formula, &metrics[2].formula], ["rss", "2 * (resident-bytes / 1024)"]);
     }
 
     #[test]

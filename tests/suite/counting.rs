@@ -215,3 +215,101 @@ fn misses_no_thread_while_others_come_and_go() {
         assert_near(window.count("page-faults"), 4 * PAGES, 0.01);
     }
 }
+
+const MIB: u64 = 1 << 20;
+
+/// Returns the readings of a counter of memory in the window's series, one agent after another.
+fn levels(window: &Window, name: &str) -> Vec<u64> {
+    let readings = window.list("series").iter().filter_map(|series| series["counters"][name].as_array());
+    readings.flatten().map(|bytes| bytes.as_u64().unwrap()).collect()
+}
+
+/// The programs and their agents hold a few MiB beside what they are told to.
+fn in_hundreds_of_mib(bytes: u64) -> u64 {
+    bytes / (100 * MIB)
+}
+
+/// Returns the distinct levels that a counter has passed through, in hundreds of MiB, from its highest on.
+fn levels_from_peak(window: &Window, name: &str) -> Vec<u64> {
+    let mut levels: Vec<u64> = levels(window, name).into_iter().map(in_hundreds_of_mib).collect();
+    let peak = levels.iter().max().copied();
+    levels.drain(..levels.iter().position(|level| Some(*level) == peak).unwrap());
+    levels.dedup();
+    levels
+}
+
+fn wait_until_held(lab: &Lab, verb: &str, hundreds: u64) {
+    wait_until("a checkpoint has seen that", || {
+        let rss = lab.window(&format!("{verb} --json"))["counters"]["rss"]["value"].as_u64();
+        rss.map(in_hundreds_of_mib) == Some(hundreds)
+    });
+}
+
+#[test]
+fn memory_that_is_freed_falls_in_rss_and_stays_in_the_peak() {
+    each_user(|lab| {
+        for (number, (launch, take, release)) in (1..).zip([
+            ("", "hold 200", "hold 0"),
+            ("", "child 200", "reap 0"),
+            ("--outside", "hold 200", "hold 0"),
+        ]) {
+            let mut job = lab.run(&format!("{launch} --flush 20ms -- {}", host("holder")));
+            lab.start("");
+            job.have_done(take);
+            wait_until_held(lab, &format!("report -w {number}"), 2);
+            job.have_done(release);
+            let window = lab.stop();
+            let from_peak = levels_from_peak(&window, "rss");
+            assert_eq!((from_peak[0], from_peak.last()), (2, Some(&0)), "{take}");
+            assert_eq!(levels_from_peak(&window, "resident-bytes"), [2]);
+            assert_eq!(levels(&window, "rss").last(), Some(&window.count("rss")));
+            assert_eq!(levels(&window, "rss").iter().max(), Some(&window.count("resident-bytes")));
+            assert!(window.count("rss") > 0);
+            job.finish();
+            wait_until("the session has ended", || !lab.board().exists());
+        }
+    });
+}
+
+#[test]
+fn rss_is_what_the_ranks_that_still_run_hold_and_an_exec_counts_once() {
+    let lab = Lab::new();
+    let launch = |rank| {
+        lab.run_with(&format!("PMI_RANK={rank} PMI_SIZE=3"), &format!("--flush 20ms -- {}", host("holder")))
+    };
+    let mut ranks = [0, 1, 2].map(launch);
+    lab.start("");
+    for rank in &mut ranks {
+        rank.have_done("hold 100");
+    }
+    wait_until_held(&lab, "report", 3);
+    ranks[1].finish();
+    assert_eq!(ranks[2].ask("exec 0"), "ready");
+    let window = lab.stop();
+    assert_eq!(["rss", "resident-bytes"].map(|name| in_hundreds_of_mib(window.count(name))), [1, 3]);
+    let held_by = |rank: &Job| {
+        let process = window.list("processes").iter().find(|process| process["pid"] == rank.pid).unwrap();
+        process["counters"]["rss"]["value"].as_u64().unwrap()
+    };
+    assert_eq!(ranks.each_ref().map(|rank| in_hundreds_of_mib(held_by(rank))), [1, 0, 0]);
+    assert!(held_by(&ranks[1]) == 0 && held_by(&ranks[2]) > 0);
+    assert_says(&lab.sh("perftap report").out, &["rss at the end 10"]);
+}
+
+#[test]
+fn a_snapshot_a_trigger_and_a_diff_see_what_is_held() {
+    let lab = Lab::new();
+    let mut job = lab.run(&format!("--flush 20ms -- {}", host("holder")));
+    job.have_done("hold 200");
+    lab.start("--last 1m --when 'rss < 50e6'");
+    assert_eq!(in_hundreds_of_mib(lab.window("snapshot --json").count("rss")), 2);
+    job.have_done("hold 0");
+    let window = until("the trigger has fired", || {
+        lab.report().into_iter().nth(1).filter(|it| it["complete"] == true)
+    });
+    let from_peak = levels_from_peak(&window, "rss");
+    assert_eq!((from_peak[0], from_peak.last()), (2, Some(&0)));
+    assert_eq!(in_hundreds_of_mib(window.count("resident-bytes")), 2);
+    lab.sh("perftap diff 1 2 --fail-if 'b.rss > a.rss / 4'");
+    lab.fails("perftap diff 2 1 --fail-if 'b.rss > a.rss / 4'", 1, &["failed: b.rss"]);
+}

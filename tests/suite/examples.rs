@@ -71,3 +71,45 @@ fn a_second_process_takes_a_window_on_a_numpy_training_loop() {
         ["step", "step/backward", "step/forward", "step/load"]
     );
 }
+
+#[test]
+fn each_window_reaches_a_stand_in_for_pyroscope_though_it_refuses_at_first() {
+    if !have_program("curl") || !have_program("go") {
+        return;
+    }
+    let lab = Lab::new();
+    bring(&lab, &["pyroscope.sh"]);
+    let mut server = lab.spawn(&format!("exec python3 {} 1", staged("ingest_server.py")));
+    let port = server.line();
+    let mut job = lab.worker("");
+    let mut sender = lab.spawn(&format!(
+        "exec ./pyroscope.sh http://127.0.0.1:{port}/ 'api{{env=a b&c}}' -s {}",
+        lab.session
+    ));
+    for _ in 0..2 {
+        lab.start("-F 500");
+        job.have_done("split 200");
+        let window = lab.stop();
+        let request: serde_json::Value = serde_json::from_str(&server.line()).unwrap();
+        let start_ns = window["start_unix_ns"].as_u64().unwrap();
+        let end_ns = start_ns + window["duration_ns"].as_u64().unwrap();
+        let query = serde_json::json!({
+            "format": "pprof",
+            "spyName": "perftap",
+            "name": "api{env=a b&c}",
+            "from": (start_ns / 1_000_000_000).to_string(),
+            "until": end_ns.div_ceil(1_000_000_000).to_string(),
+        });
+        assert_eq!((request["path"].as_str(), &request["query"]), (Some("/ingest"), &query));
+        let pprof = |options| lab.sh(&format!("go tool pprof {options} {}", request["file"])).out;
+        assert_says(
+            &pprof("-top -sample_index=0"),
+            &[&format!("Total samples = {}", window.samples()), "heavy"],
+        );
+        let raw = pprof("-raw");
+        assert_says(&raw, &["PeriodType: cpu nanoseconds", "Period: 2000000", "thread:"]);
+        assert!(!raw.contains("window:"), "every window would be a new series");
+    }
+    job.finish();
+    assert_eq!(sender.finish().status, 0);
+}

@@ -157,7 +157,7 @@ fn perfetto_has_windows_regions_counter_tracks_and_samples() {
             assert_eq!(area, None, "{name}");
         } else {
             assert_eq!(notes[name], counter["value"], "{name}");
-            if counter["status"] == "ok" && name != "resident-bytes" {
+            if counter["status"] == "ok" && !["resident-bytes", "rss"].contains(&&**name) {
                 assert_eq!(area, counter["value"].as_u64(), "{name}");
             }
         }
@@ -335,6 +335,12 @@ fn odd_names_stay_plain_text_where_they_could_do_harm_and_survive_elsewhere() {
     let samples = lab.report()[0].function(name, "self");
     assert!(samples > 20);
     let (title, escaped) = (format!("window 1: {name}"), r#"=<b>"a;\n\u{1b}[1m,'"#);
+    lab.sh("perftap export --format openmetrics -o odd.prom");
+    let gauges = read_gauges(&lab, "odd.prom");
+    let quoted = escaped.replace('\\', "\\\\").replace('"', "\\\"");
+    for series in ["window_info{label", "region_calls{region", "function_self_ratio{function"] {
+        assert!(gauges.keys().any(|name| name.starts_with(&format!("{series}=\"{quoted}\""))), "{gauges:?}");
+    }
     for format in FORMATS {
         let Some(seen) = read(&lab, format, "") else { continue };
         let shown = match format {
@@ -400,8 +406,110 @@ fn these_tests_know_every_format() {
     let refusal = Lab::new().try_to("perftap export --format unknown").err;
     let (_, listed) = refusal.split_once("[possible values: ").unwrap();
     let mut offered: Vec<&str> = listed.split(']').next().unwrap().split(", ").collect();
-    let mut tested = FORMATS;
+    // That format has no stacks, so it has tests of its own.
+    let mut tested = [&FORMATS[..], &["openmetrics"]].concat();
     offered.sort_unstable();
     tested.sort_unstable();
     assert_eq!(offered, tested, "add the new format to FORMATS");
+}
+
+/// Returns the value of each series in a file of the format `openmetrics`, which promtool must accept. A series is
+/// named without the prefix and the label that all have.
+pub fn read_gauges(lab: &Lab, file: &str) -> BTreeMap<String, f64> {
+    let text = fs::read_to_string(lab.path(file)).unwrap();
+    if have_program("promtool") {
+        assert_eq!(lab.sh(&format!("promtool check metrics < {file} 2>&1")).out, "");
+    }
+    assert!(text.ends_with("\n# EOF\n"));
+    let mut gauges = BTreeMap::new();
+    for line in text.lines().filter(|line| !line.starts_with('#')) {
+        // A timestamp would come after the value, and fail to parse here.
+        let (series, value) = line.strip_prefix("perftap_").unwrap().rsplit_once("} ").unwrap();
+        let (family, labels) = series.split_once("{session=\"").unwrap();
+        let name = match labels.split_once("\",") {
+            Some((_, others)) => format!("{family}{{{others}}}"),
+            None => family.into(),
+        };
+        assert_eq!(gauges.insert(name, value.parse().unwrap()), None, "{line} is there twice");
+    }
+    gauges
+}
+
+#[test]
+fn prometheus_gets_the_figures_of_the_report_and_nothing_that_was_not_measured() {
+    let (lab, windows) = three_windows();
+    let gauges_of = |options: &str| {
+        lab.sh(&format!("perftap export --format openmetrics {options} -o job.prom"));
+        read_gauges(&lab, "job.prom")
+    };
+    let (gauges, window) = (gauges_of("-w first"), &windows[0]);
+    assert_eq!(
+        [gauges["window_number"], gauges["window_complete"], gauges[r#"window_info{label="first"}"#]],
+        [1.0; 3]
+    );
+    assert_eq!(gauges["window_duration_seconds"], window["duration_ns"].as_f64().unwrap() / 1e9);
+    for (name, counter) in window["counters"].as_object().unwrap() {
+        let (family, divisor) = match counter["unit"].as_str() {
+            _ if ["rss", "resident-bytes"].contains(&&**name) => ("memory_bytes", 1.0),
+            Some("ns") => ("counter_seconds", 1e9),
+            Some(_) => ("counter_bytes", 1.0),
+            None => ("counter_events", 1.0),
+        };
+        let exported = gauges.get(&format!("{family}{{counter=\"{name}\"}}"));
+        assert_eq!(exported.copied(), counter["value"].as_f64().map(|value| value / divisor), "{name}");
+    }
+    assert_eq!(gauges[r#"metric{metric="cpus"}"#], window["metrics"]["cpus"].as_f64().unwrap());
+    assert_eq!(gauges[r#"region_calls{region="outer/inner/leaf"}"#], 12.0);
+    let faults = &window.region("outer")["counters"]["page-faults"]["value"];
+    assert_eq!(
+        gauges[r#"region_counter_events{region="outer",counter="page-faults"}"#],
+        faults.as_f64().unwrap()
+    );
+
+    let heavy = windows[1].function("heavy", "self_with_inlined") as f64 / windows[1].samples() as f64;
+    let self_share = r#"function_self_ratio{function="heavy",module="job"}"#;
+    assert_eq!(gauges_of("-w 2")[self_share], heavy);
+    assert!(gauges_of("-w 2 --region solve")[self_share] > 0.95);
+
+    // The latest window has no samples.
+    assert_says(&lab.sh("perftap export --format openmetrics").err, &["holds one window", "window 3"]);
+    let gauges = gauges_of("");
+    assert_eq!(gauges["window_number"], 3.0);
+    assert!(!gauges.keys().any(|name| name.contains("samples") || name.contains("function")), "{gauges:?}");
+}
+
+#[test]
+fn the_collectors_file_is_public_and_is_replaced_in_one_step() {
+    let (lab, _) = three_windows();
+    let export = "perftap export --format openmetrics";
+    let modes = lab.sh(&format!(
+        "umask 022; {export} -w 1 -o collector/ && ln collector/*.prom before && ln -s collector/*.prom link &&
+         {export} -w 2 -o link && stat -c '%a %n' collector/* link && ls -A collector | wc -l"
+    ));
+    assert_eq!(modes.out, format!("644 collector/perftap-{}.prom\n777 link\n1\n", lab.session));
+    assert_eq!(["before", "link"].map(|file| read_gauges(&lab, file)["window_number"]), [1.0, 2.0]);
+    lab.sh(&format!("{export} -w 2 -o /dev/stdout | cmp - link"));
+    lab.fails(&format!("{export} -o /dev/full"), 1, &["cannot write /dev/full"]);
+    lab.fails(&format!("{export} -o missing/job.prom"), 1, &["cannot write in the directory missing"]);
+}
+
+#[test]
+fn promtool_accepts_every_golden_window() {
+    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let mut families = std::collections::BTreeSet::new();
+    for entry in fs::read_dir(repository().join("tests/golden")).unwrap() {
+        let recording = entry.unwrap().path();
+        if recording.is_dir() {
+            let export = "perftap export copy --format openmetrics -o '{window}.prom'";
+            for file in
+                lab.sh(&format!("rm -rf copy; cp -r '{}' copy; {export}", recording.display())).out.lines()
+            {
+                let series = read_gauges(&lab, file).into_keys();
+                families.extend(series.map(|name| name.split('{').next().unwrap().to_owned()));
+            }
+        }
+    }
+    for family in ["gpu_traced_seconds", "gpu_kernel_seconds", "script_function_self_ratio", "region_calls"] {
+        assert!(families.contains(family), "{family} is not among {families:?}");
+    }
 }

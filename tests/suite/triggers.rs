@@ -279,3 +279,124 @@ fn a_bad_time_or_condition_is_refused_with_its_cause() {
     );
     assert!(lab.agents()[0].1 == "idle" && !lab.output().exists());
 }
+
+#[test]
+fn a_schedule_and_the_flight_recorder_run_together_in_either_order() {
+    let options = ["--at-region step:11 --for 30m --count 0 --keep 100 -l routine", "--last 10m -l kept"];
+    for order in [[0, 1], [1, 0]] {
+        let lab = Lab::new();
+        let mut job = lab.run(&format!("-- {}", linked_host("regions.c")));
+        for index in order {
+            let started = lab.json(&format!("perftap start {} --json", options[index]));
+            assert_eq!(started["pending"]["label"], ["routine", "kept"][index]);
+        }
+        assert_says(&lab.sh("perftap start --last 5s").err, &["was waiting already", "in memory"]);
+        job.have_done("steps 40");
+        let shown = status(&lab);
+        assert!(shown["pending"]["label"] == "routine" && shown["flight_recorder"]["label"] == "kept");
+        assert_says(&lab.sh("perftap status").out, &["measuring window 1", "keeping 100", "in memory"]);
+
+        let snapshot = lab.window("snapshot --json");
+        snapshot.assert_complete();
+        assert!(snapshot["index"] == 2 && snapshot["label"] == "kept");
+        assert_eq!(snapshot.region("step")["calls"], 40);
+        job.have_done("steps 5");
+        let stopped = lab.sh("perftap stop --json");
+        assert_eq!(stopped.err.matches("cancelled").count(), 2);
+        let window = lab.report().remove(0);
+        window.assert_complete();
+        assert!(window["label"] == "routine" && window.region("step")["calls"] == 35);
+        assert!(status(&lab)["pending"].is_null() && status(&lab)["flight_recorder"].is_null());
+    }
+}
+
+#[test]
+fn a_flight_recorder_can_be_started_at_any_moment_of_a_duty_cycle() {
+    let lab = Lab::new();
+    let _job = lab.worker("--every 0.2s --for 0.15s --keep 3 -l cycle");
+    lab.wait_for_state("measuring");
+    lab.start("--last 10m -l kept");
+    let fired = || status(&lab)["pending"]["fired"].as_u64().unwrap();
+    let fired_before = fired();
+    wait_until("three more windows have closed", || fired() > fired_before + 3);
+    let snapshot = lab.window("snapshot --json");
+    snapshot.assert_complete();
+    // Each window is a part of the snapshot, and so is the time after it.
+    assert!(snapshot.list("series").len() >= 6);
+    lab.sh("perftap stop");
+    let labels: Vec<Value> = lab.report().iter().map(|window| window["label"].clone()).collect();
+    assert_eq!((labels.len(), labels.iter().filter(|label| *label == "cycle").count()), (4, 3));
+}
+
+/// Opens a window that only the returned command can close, by an interrupt.
+fn open_beside_recorder(lab: &Lab, options: &str) -> Job {
+    let record = lab.spawn(&format!("exec perftap record --for 1h --json {options}"));
+    lab.wait_for_state("measuring");
+    record
+}
+
+fn close(mut record: Job) -> Window {
+    signal(record.pid, nix::sys::signal::Signal::SIGINT);
+    Window::all(&serde_json::from_str(&record.finish().out).unwrap()).remove(0)
+}
+
+#[test]
+fn a_snapshot_adds_up_what_came_before_during_and_after_a_window() {
+    each_user(|lab| {
+        let mut job = lab.worker("--last 10m -F 500 --off-cpu");
+        job.have_all_done(&["touch 1000", "split 300"]);
+        let record = open_beside_recorder(lab, "-F 1000 -e task-clock,page-faults,minor-faults");
+        job.have_all_done(&["touch 2000", "descend 1"]);
+        assert_near(lab.window("snapshot --json").count("page-faults"), 3000, 0.03);
+        let window = close(record);
+        assert_near(window.count("minor-faults"), 2000, 0.03);
+        job.have_done("touch 4000");
+
+        let snapshot = lab.window("snapshot --json");
+        snapshot.assert_complete();
+        assert_near(snapshot.count("page-faults"), 7000, 0.03);
+        assert_eq!(snapshot.function("descend", "total"), window.function("descend", "total"));
+        // Each of the two has had 300 ms, at different rates.
+        assert_near((100.0 * snapshot.share_under("descend")) as u64, 50, 0.25);
+        assert!(snapshot.count("blocked-time") > 0 && snapshot.list("processes").len() == 1);
+        for partial in ["minor-faults", "context-switches"] {
+            assert!(snapshot["counters"][partial]["value"].is_null(), "{partial}");
+        }
+        assert_says(
+            &snapshot.warnings(),
+            &["each time that a window began or ended", "do not both count it"],
+        );
+    });
+}
+
+#[test]
+fn the_recorders_trigger_fires_during_a_window_that_does_not_count_its_event() {
+    let lab = Lab::new();
+    let mut job = lab.worker("--flush 20ms --last 10m --when 'page-faults > 20000'");
+    let record = open_beside_recorder(&lab, "-e task-clock");
+    wait_until("it has fired", || {
+        job.have_done("touch 20000");
+        status(&lab)["last_window"] == 2
+    });
+    close(record).assert_complete();
+    let snapshot = lab.report().remove(1);
+    assert_says(snapshot["trigger"].as_str().unwrap(), &["page-faults > 20000"]);
+    assert_eq!(lab.agents(), [(job.pid, "waiting".into())]);
+}
+
+#[test]
+fn a_recorded_schedule_keeps_its_own_windows_and_leaves_the_recorder_running() {
+    let lab = Lab::new();
+    let mut jobs = [lab.worker("--last 10m --keep 1"), lab.worker("")];
+    jobs[0].have_done("touch 5000");
+    lab.sh("perftap snapshot && perftap record --every 0.2s --for 0.1s --count 4 --keep 2");
+    let numbers = || Value::from_iter(lab.report().iter().map(|window| window["index"].clone()));
+    assert_eq!(numbers(), serde_json::json!([1, 4, 5]));
+    let snapshot = lab.window("snapshot --json");
+    assert_near(snapshot.count("page-faults"), 5000, 0.05);
+    assert_eq!((numbers(), snapshot.list("processes").len()), (serde_json::json!([4, 5, 6]), 2));
+
+    lab.fails("perftap start --every 1h --for 1s -F 0", 1, &["must sample alike", "-F 0"]);
+    lab.fails("perftap record --for 1s --sample-event page-faults", 1, &["--sample-event"]);
+    assert_eq!(status(&lab)["pending"], status(&lab)["flight_recorder"]);
+}

@@ -110,3 +110,21 @@ fn an_agent_of_the_first_release_is_asked_only_for_what_it_can_measure() {
     assert_near(window.function("touch", "total"), 100, 0.05);
     assert!(window["counters"]["page-faults:u"].get("converted").is_none());
 }
+
+/// Such an agent would drop the second schedule whenever it writes to the board.
+#[test]
+fn an_agent_of_the_first_release_gets_a_schedule_or_a_flight_recorder_and_never_both() {
+    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let job = lab.worker("");
+    let options = ["--after 1h --for 1s", "--last 10s"];
+    for (first, second) in [(0, 1), (1, 0)] {
+        lab.start(options[first]);
+        let session = Session::read(&Segment::of(lab.uid, &lab.session.parse().unwrap())).unwrap();
+        let member = &session.members[0];
+        session.board.answer(member.index, &Slot { revision: None, ..member.slot.clone() }).unwrap();
+        let why =
+            format!("pid {} is of an older perftap, which cannot run a flight recorder beside", job.pid);
+        lab.fails(&format!("perftap start {}", options[second]), 1, &[&why]);
+        assert_eq!(lab.sh("perftap stop").err.matches("cancelled").count(), 1);
+    }
+}

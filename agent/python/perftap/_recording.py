@@ -185,8 +185,8 @@ class Recording:
     def series(self) -> list[Row]:
         """Returns a row for each interval between two flushes of each agent, with a column for each counter.
 
-        A counter's column has its growth in the interval, except that `resident-bytes` is the peak so far.
-        `start_ns` and `end_ns` are measured from the window's start.
+        A counter's column has its growth in the interval, except that `rss` is what is held at its end and
+        `resident-bytes` is the peak so far. `start_ns` and `end_ns` are measured from the window's start.
         """
         rows = []
         for window, series in self._rows_with_window("series"):

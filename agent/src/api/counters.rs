@@ -1,6 +1,7 @@
 //! Counts events with no agent. An *interval* lasts from a call of `enable` to the matching `disable`.
 
 use std::collections::BTreeSet;
+use std::hint::black_box;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -187,13 +188,22 @@ impl Counters {
             // A thread that was created meanwhile may or may not have inherited the events, and nothing
             // tells which.
             if list_threads().is_subset(&threads) {
-                return Ok(Self { process: Pid::current(), scope, counters, baselines: Vec::new() });
+                let mut set = Self { process: Pid::current(), scope, counters, baselines: Vec::new() };
+                set.warm_up()?;
+                return Ok(set);
             }
             if began.elapsed() > OPEN_TIMEOUT {
                 let why = "threads kept being born while the counters opened; open them at a quieter moment";
                 return Err(Error::System(why.into()));
             }
         }
+    }
+
+    /// Counts an empty interval. A first call can fault its own code in, which the caller's first interval must
+    /// not count. `black_box` keeps the compiler from running an inlined copy of that code instead.
+    fn warm_up(&mut self) -> Result<(), Error> {
+        black_box(Self::enable as fn(&mut Self) -> Result<(), Error>)(self)?;
+        black_box(Self::disable as fn(&mut Self) -> Result<Counts, Error>)(self).map(drop)
     }
 
     /// Begins to count.

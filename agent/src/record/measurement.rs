@@ -227,6 +227,28 @@ fn count_shortcomings(context: &Context) -> usize {
     missing_counters + unsampled_threads + plan.caveats.len()
 }
 
+/// What a window file says of its measurement before any data.
+#[derive(Clone)]
+pub(super) struct Heading {
+    pub begin: Begin,
+    scales: Vec<(String, Scale)>,
+    rank: Option<Rank>,
+}
+
+impl Heading {
+    pub fn into_frames(self, clock: Option<ClockOffset>, cause: Option<String>) -> Vec<Frame> {
+        let pid = self.begin.process.pid;
+        let mut frames = vec![Frame::Begin(Box::new(self.begin))];
+        if !self.scales.is_empty() {
+            frames.push(Frame::Scales(self.scales));
+        }
+        frames.extend(self.rank.map(|rank| Frame::Ranks(vec![(pid, rank)])));
+        frames.extend(clock.map(Frame::Clock));
+        frames.extend(cause.map(Frame::Cause));
+        frames
+    }
+}
+
 /// A measurement that has started. Dropping it closes its events.
 pub struct Measurement {
     collector: Collector,
@@ -278,32 +300,23 @@ impl Measurement {
         Some(Frame::Dump(Box::new(self.collector.dump(settings)?)))
     }
 
-    /// Returns the first frame of a window that starts when this measurement did.
-    pub(super) fn begin(&self, window: WindowNumber, label: Option<String>) -> Begin {
-        Begin { window, label, counters: self.counters().to_vec(), ..self.begin.clone() }
-    }
-
-    /// Returns the frames that a window file begins with.
-    pub(super) fn heading(
-        &self,
-        begin: Begin,
-        clock: Option<ClockOffset>,
-        cause: Option<String>,
-    ) -> Vec<Frame> {
-        let pid = begin.process.pid;
-        let mut frames = vec![Frame::Begin(Box::new(begin))];
-        if !self.scales.is_empty() {
-            frames.push(Frame::Scales(self.scales.clone()));
+    /// Returns the heading of a window that starts when this measurement did.
+    pub(super) fn heading(&self, window: WindowNumber, label: Option<String>) -> Heading {
+        Heading {
+            begin: Begin { window, label, counters: self.counters().to_vec(), ..self.begin.clone() },
+            scales: self.scales.clone(),
+            rank: self.rank,
         }
-        frames.extend(self.rank.map(|rank| Frame::Ranks(vec![(pid, rank)])));
-        frames.extend(clock.map(Frame::Clock));
-        frames.extend(cause.map(Frame::Cause));
-        frames
     }
 
     /// Returns what is known before the first checkpoint: the names of threads, and the plan's caveats.
     pub(super) fn take_pending_frames(&self) -> Vec<Frame> {
         self.collector.take_pending_frames()
+    }
+
+    /// Tells the next checkpoint that the agent's own process is about to exit.
+    pub(super) fn announce_exit(&self) {
+        self.collector.announce_exit();
     }
 
     /// Returns the frames that bring a recording up to now.

@@ -174,10 +174,10 @@ fn a_new_source_and_its_stage_reach_a_window_file() {
         cause: None,
     };
     let mut window =
-        OpenWindow::open(start_measuring(&is_stopped), &order, output.path(), false, None).unwrap();
-    window.flush().unwrap();
-    window.flush().unwrap();
-    window.end(Ending::Stopped, None).unwrap();
+        OpenWindow::open(start_measuring(&is_stopped), &order, output.path(), false, None, None).unwrap();
+    window.flush(None).unwrap();
+    window.flush(None).unwrap();
+    window.end(Ending::Stopped, None, None).unwrap();
     assert_eq!(read_device_data(output.path()), (30, vec![1, 2, 3]));
 
     assert!(!is_stopped.load(SeqCst));
@@ -188,14 +188,17 @@ fn a_new_source_and_its_stage_reach_a_window_file() {
 #[test]
 fn a_new_source_and_its_stage_reach_the_flight_recorder() {
     let output = tempfile::tempdir().unwrap();
-    // With a length of 0, only the last checkpoint is retained.
-    let mut recorder = FlightRecorder::new(start_measuring(&Arc::default()), 0);
-    recorder.checkpoint();
-    recorder.checkpoint();
-    assert!(recorder.latest("launches").unwrap() > 0.0);
+    // With a length of 1 ns, only the last checkpoint is retained.
+    let (mut recorder, mut measurement) = (FlightRecorder::new(1), start_measuring(&Arc::default()));
+    recorder.begin_part(&measurement, Vec::new());
+    for _ in 0..3 {
+        recorder.checkpoint(&mut measurement);
+    }
+    assert!(recorder.tested_history().unwrap().latest("launches").unwrap() > 0.0);
 
     let snapshot = Snapshot { id: 1, window: WINDOW, label: None, cause: None };
     let dump_settings = DumpPolicy { harmless_filters: None, is_reading_forbidden: false }.settings();
-    recorder.save(&snapshot, None, output.path(), &mut ModuleCopier::default(), dump_settings).unwrap();
+    let copier = &mut ModuleCopier::default();
+    recorder.save(Some(&measurement), &snapshot, None, output.path(), copier, dump_settings).unwrap();
     assert_eq!(read_device_data(output.path()), (10, vec![3]));
 }

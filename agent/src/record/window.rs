@@ -1,12 +1,15 @@
 //! An open window: a measurement, and the window file that its frames are appended to.
+//!
+//! The methods that take a flight recorder give it the same frames, once they are written.
 
 use std::io;
 use std::path::Path;
 
 use perftap_common::control::WindowOrder;
-use perftap_common::recording::frame::{Begin, Ending, Frame};
+use perftap_common::recording::frame::{Ending, Frame};
 
-use super::measurement::{Measurement, Owner};
+use super::flight_recorder::FlightRecorder;
+use super::measurement::{Heading, Measurement, Owner};
 use super::renewal::{self, Renewed};
 use super::writer::{ModuleCopier, WindowFileWriter};
 use crate::runtime::panics;
@@ -34,14 +37,18 @@ impl OpenWindow {
         directory: &Path,
         joined_late: bool,
         dump: Option<Frame>,
+        recorder: Option<&mut FlightRecorder>,
     ) -> io::Result<Self> {
-        let begin = Begin { joined_late, ..measurement.begin(order.window, order.label.clone()) };
-        let mut file = WindowFileWriter::create(directory, order.window, &begin.host, begin.process.pid)?;
-        let mut frames = first_frames(&measurement, begin, order);
+        let heading = measurement.heading(order.window, order.label.clone());
+        let mut file = create_file(&heading, directory)?;
+        let mut frames = first_frames(&measurement, heading, joined_late, order);
         frames.extend(dump);
         if let Err(error) = file.append(&frames) {
             file.discard();
             return Err(error);
+        }
+        if let Some(recorder) = recorder {
+            recorder.begin_part(&measurement, frames);
         }
         Ok(Self { order: order.clone(), measurement, file: OpenFile { writer: file, is_closed: false } })
     }
@@ -53,33 +60,48 @@ impl OpenWindow {
         owner: &Owner<'_>,
         directory: &Path,
         copier: &mut ModuleCopier,
+        mut recorder: Option<&mut FlightRecorder>,
     ) -> (Self, io::Result<()>) {
         let Some(armed) = renewal::arm(&self.measurement, owner) else { return (self, Ok(())) };
-        let Begin { host, process, .. } = self.measurement.begin(self.order.window, None);
-        let mut writer = match WindowFileWriter::create(directory, self.order.window, &host, process.pid) {
+        let mut writer = match create_file(&self.measurement.heading(self.order.window, None), directory) {
             Ok(writer) => writer,
             Err(error) => return (self, Err(error)),
         };
         let Self { order, file: mut old_file, measurement } = self;
         let mut outcome = Ok(());
         let retire = |old: &Measurement, mut frames: Vec<Frame>| {
+            let checkpoint_length = frames.len();
             frames.extend(old.lasting_caveats());
             frames.push(Frame::End(Ending::Suspended));
             outcome = old_file.writer.append(&frames);
             copier.queue_new_modules(&mut old_file.writer, |module| old.module_file(module));
+            if let Some(recorder) = &mut recorder {
+                frames.truncate(checkpoint_length);
+                recorder.retain(frames);
+                recorder.end_part(Some(old));
+            }
         };
         let Renewed { measurement, old } =
             renewal::switch(measurement, armed, owner, CheckpointKind::Last, retire);
-        let begin = Begin { joined_late: true, ..measurement.begin(order.window, order.label.clone()) };
+        let frames =
+            first_frames(&measurement, measurement.heading(order.window, order.label.clone()), true, &order);
         // What cannot be written now is tried again at the next flush.
-        let appended = writer.append(&first_frames(&measurement, begin, &order));
+        let appended = writer.append(&frames);
+        if let Some(recorder) = recorder {
+            recorder.begin_part(&measurement, frames);
+        }
         drop(old);
         (Self { order, measurement, file: OpenFile { writer, is_closed: false } }, outcome.and(appended))
     }
 
     /// Appends a checkpoint.
-    pub fn flush(&mut self) -> io::Result<()> {
-        self.file.writer.append(&self.measurement.checkpoint(CheckpointKind::Flush))
+    pub fn flush(&mut self, recorder: Option<&mut FlightRecorder>) -> io::Result<()> {
+        let frames = self.measurement.checkpoint(CheckpointKind::Flush);
+        let appended = self.file.writer.append(&frames);
+        if let Some(recorder) = recorder {
+            recorder.retain(frames);
+        }
+        appended
     }
 
     /// Gives `copier` the modules that have been sampled for the first time since the last call.
@@ -89,8 +111,17 @@ impl OpenWindow {
 
     /// Completes the file as of now. The events stay open until the window is dropped, so that the slow
     /// work of closing them can wait until the controller has its answer.
-    pub fn end(&mut self, ending: Ending, caveat: Option<&str>) -> io::Result<()> {
+    pub fn end(
+        &mut self,
+        ending: Ending,
+        caveat: Option<&str>,
+        recorder: Option<&mut FlightRecorder>,
+    ) -> io::Result<()> {
+        if ending == Ending::JobEnded {
+            self.measurement.announce_exit();
+        }
         let mut frames = self.measurement.checkpoint(CheckpointKind::Last);
+        let checkpoint_length = frames.len();
         frames.extend(self.measurement.final_caveats());
         // If another thread has panicked, the frames lack whatever it was working on.
         if panics::first().is_some() {
@@ -105,6 +136,10 @@ impl OpenWindow {
         }
         let restored = self.file.writer.restore();
         let appended = self.file.writer.append(&frames);
+        if let Some(recorder) = recorder {
+            frames.truncate(checkpoint_length);
+            recorder.retain(frames);
+        }
         restored.and(appended)
     }
 
@@ -119,8 +154,18 @@ impl OpenWindow {
     }
 }
 
-fn first_frames(measurement: &Measurement, begin: Begin, order: &WindowOrder) -> Vec<Frame> {
-    let mut frames = measurement.heading(begin, order.clock, order.cause.clone());
+fn create_file(Heading { begin, .. }: &Heading, directory: &Path) -> io::Result<WindowFileWriter> {
+    WindowFileWriter::create(directory, begin.window, &begin.host, begin.process.pid)
+}
+
+fn first_frames(
+    measurement: &Measurement,
+    mut heading: Heading,
+    joined_late: bool,
+    order: &WindowOrder,
+) -> Vec<Frame> {
+    heading.begin.joined_late = joined_late;
+    let mut frames = heading.into_frames(order.clock, order.cause.clone());
     frames.extend(measurement.take_pending_frames());
     frames
 }

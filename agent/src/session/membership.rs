@@ -4,11 +4,13 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use perftap_common::control::{
-    Activity, Board, Error, InitialContents, Medium, Member, Result, Shm, Slot, WantedState, describe_agent,
+    Activity, Board, Error, InitialContents, Medium, Member, Result, ScheduleKind, Shm, Slot, WantedState,
+    describe_agent,
 };
 use perftap_common::name::Segment;
 use perftap_common::process::ProcessId;
 use perftap_common::rank::{self, Rank};
+use perftap_common::recording::WindowNumber;
 use perftap_common::settings::Settings;
 
 use super::state_machine::{BoardCall, Event};
@@ -85,6 +87,13 @@ impl<M: Medium> Membership<M> {
         self.slot.is_covered = is_covered;
         self.slot.acknowledged = self.wanted.sequence;
         self.publish_slot()
+    }
+
+    /// Notes in the slot how the saving of a snapshot went.
+    pub fn set_snapshot_outcome(&mut self, snapshot: WindowNumber, error: Option<String>) {
+        let has_windows =
+            self.wanted.order.is_some() || self.wanted.schedule(ScheduleKind::Windows).is_some();
+        self.slot.set_snapshot_outcome(snapshot, error, has_windows);
     }
 
     pub fn publish_slot(&self) -> Result<()> {

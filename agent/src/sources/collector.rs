@@ -180,6 +180,11 @@ impl Collector {
         self.dispatcher.wake();
     }
 
+    /// Tells the sources that the agent's own process is about to exit.
+    pub fn announce_exit(&self) {
+        self.dispatcher.lock().context.is_exiting = true;
+    }
+
     /// Returns the table entries, samples and caveats that have not been returned before.
     pub fn take_pending_frames(&self) -> Vec<Frame> {
         self.dispatcher.lock().context.take_pending_frames()

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::error::{Error, Result};
 use super::protocol::board::Board;
 use super::protocol::layout::Header;
+use super::protocol::schedule::{ScheduleKind, Timing};
 use super::protocol::slot::{Member, Presence};
 use super::protocol::state::{Begins, WantedState, WindowOrder};
 use super::protocol::transaction::Issued;
@@ -53,6 +54,8 @@ pub struct Started {
     pub order: Option<WindowOrder>,
     /// The id of the order or the schedule.
     pub id: u64,
+    /// The kind of the schedule, if the start has set one.
+    kind: Option<ScheduleKind>,
     /// This is false if the session had that order or schedule already.
     pub is_new: bool,
     /// For a schedule, the last window that was on disk before it.
@@ -60,11 +63,6 @@ pub struct Started {
 }
 
 impl Started {
-    /// Returns the argument for [`Client::stop`] that undoes this start.
-    pub fn order_id(&self) -> Option<u64> {
-        self.order.as_ref().map(|order| order.id)
-    }
-
     /// Fails if the session had the order or schedule already.
     pub fn require_new(self) -> Result<Self> {
         if self.is_new {
@@ -139,13 +137,15 @@ impl Client {
             None => None,
         };
         let Issued { wanted, changed, .. } = self.issue(|board| board.start(request))?;
+        let kind = request.timing.as_ref().map(Timing::kind);
+        let schedule_id = kind.and_then(|kind| wanted.schedule(kind)).map(|schedule| schedule.id);
         let order = wanted.order.filter(|_| request.timing.is_none());
-        let id = match (&order, &wanted.schedule) {
+        let id = match (&order, schedule_id) {
             (Some(order), _) => order.id,
-            (None, Some(schedule)) => schedule.id,
+            (None, Some(schedule_id)) => schedule_id,
             (None, None) => return Err(Error::Declined("the session did not take the start".into())),
         };
-        let started = Started { order, id, is_new: changed, previous_window };
+        let started = Started { order, id, kind, is_new: changed, previous_window };
         self.confirm_start(&started, wanted.sequence, request.is_partial)?;
         Ok(started)
     }
@@ -188,7 +188,7 @@ impl Client {
         Ok((window, answers.map_err(|error| error.with_consequence("the snapshot lacks some agents"))))
     }
 
-    /// Closes the window and cancels the schedule, or with `only` just that order. Returns whether there
+    /// Closes the window and cancels the schedules, or with `only` just that one. Returns whether there
     /// was anything to stop.
     pub fn stop(&mut self, only: Option<u64>) -> Result<bool> {
         self.timed_out_slots.clear();
@@ -196,6 +196,20 @@ impl Client {
         self.wait_for_answers(wanted.sequence)
             .map_err(|error| error.with_consequence("the window will close when it runs again"))?;
         Ok(changed)
+    }
+
+    /// Ends what a start has begun. A schedule of the other kind goes on.
+    pub fn stop_started(&mut self, started: &Started) -> Result<()> {
+        let Some(kind) = started.kind else { return self.stop(Some(started.id)).map(drop) };
+        // The schedule goes first, so that it opens no further window.
+        self.issue(|board| board.stop(Some(started.id)))?;
+        let wanted = &self.session.wanted;
+        let only = match (wanted.schedule(kind.other()), &wanted.order) {
+            (None, _) => None,
+            (Some(_), Some(order)) if kind == ScheduleKind::Windows => Some(order.id),
+            (Some(_), _) => Some(started.id),
+        };
+        self.stop(only).map(drop)
     }
 
     /// Closes the window, and waits until the agents have left.
@@ -217,9 +231,9 @@ impl Client {
         loop {
             let header = self.read_board()?;
             let wanted = &self.session.wanted;
-            let is_active = match started.order {
-                Some(_) => wanted.has_order(started.id),
-                None => wanted.schedule.is_some() || wanted.begun_order().is_some(),
+            let is_active = match started.kind {
+                None => wanted.has_order(started.id),
+                Some(kind) => wanted.schedule(kind).is_some() || wanted.begun_order().is_some(),
             };
             if !is_active
                 || !self.session.is_live()
@@ -230,8 +244,8 @@ impl Client {
             }
             self.session.board.wait_for_command(&header, WINDOW_POLL_INTERVAL);
         }
-        match self.stop(started.order_id()) {
-            Ok(_) | Err(Error::Absent(_)) => Ok(()),
+        match self.stop_started(started) {
+            Ok(()) | Err(Error::Absent(_)) => Ok(()),
             Err(error) => Err(error),
         }
     }

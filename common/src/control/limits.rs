@@ -4,12 +4,15 @@
 pub const VERSION: u32 = 1;
 
 /// What an agent understands within this version. Revision 1 added events with all of perf's modifiers.
-pub const REVISION: u8 = 1;
+pub const REVISION: u8 = 2;
+
+/// From this revision on, an agent can take windows while its flight recorder runs.
+pub const REVISION_OF_WINDOWS_BESIDE_RECORDER: u8 = 2;
 
 /// The number of slots on a board.
 pub const MAX_AGENTS: usize = 4096;
 
-/// The highest value of `--keep`. The board lists the numbers of the kept windows.
+/// The most that a session's values of `--keep` may add up to. The board lists the numbers of the kept windows.
 pub const MAX_KEPT: u32 = 4096;
 
 /// Two messages of this length fit in a slot beside its other fields.

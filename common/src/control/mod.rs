@@ -24,7 +24,7 @@ pub use protocol::board::{Board, InitialContents};
 pub use protocol::layout::Header;
 pub use protocol::medium::{CommandWord, EXIT, Hosts, Medium, START, STOP, WakeChannel, WindowStore};
 pub use protocol::retention::Retention;
-pub use protocol::schedule::{Schedule, ScheduleState, Snapshot, Timing};
+pub use protocol::schedule::{Schedule, ScheduleKind, ScheduleState, Snapshot, Timing};
 pub use protocol::slot::{Activity, Member, Presence, Slot, UnsampledThreads};
 pub use protocol::state::{Begins, SessionConfig, WantedState, WindowOrder};
 pub use protocol::transaction::Issued;

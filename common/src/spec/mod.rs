@@ -239,22 +239,22 @@ impl Spec {
         Self { counters, later_sets: Vec::new(), ..self.clone() }
     }
 
-    /// Returns what is measured while a trigger waits: the counters that its condition names, and if a
-    /// flight recorder runs, everything that a window measures.
-    pub fn for_trigger(&self, condition: Option<&Condition>, has_flight_recorder: bool) -> Self {
-        let names = condition.map(Condition::names).unwrap_or_default();
-        let mut spec = self.for_window(0);
-        if !has_flight_recorder {
-            spec = Self { counters: Vec::new(), rate: None, stack_bytes: 0, off_cpu: false, ..spec };
-        }
-        spec.off_cpu |= names.iter().any(|name| OFF_CPU.contains(&name.as_str()));
-        let find_in_sets = |name: &String| self.sets().flatten().find(|event| event.name == *name).cloned();
+    /// Returns a spec that measures nothing, to which the counters of conditions can be added.
+    pub fn without_measurements(&self) -> Self {
+        Self { counters: Vec::new(), rate: None, stack_bytes: 0, off_cpu: false, ..self.for_window(0) }
+    }
+
+    /// Adds the counters that `condition` names. `origin` is the spec that was given with the condition, and has
+    /// the definitions of its events.
+    pub fn add_condition(&mut self, condition: &Condition, origin: &Self) {
+        let names = condition.names();
+        self.off_cpu |= names.iter().any(|name| OFF_CPU.contains(&name.as_str()));
+        let find_in_sets = |name: &String| origin.sets().flatten().find(|event| event.name == *name).cloned();
         add_missing(
-            &mut spec.counters,
+            &mut self.counters,
             names.iter().filter_map(|name| find_in_sets(name).or_else(|| event::parse_event(name).ok())),
         );
-        spec.condition_counters = names;
-        spec
+        self.condition_counters.extend(names);
     }
 
     /// Returns the indexes of the counters that a window may give up to make room on the PMU, in that
@@ -297,7 +297,9 @@ mod tests {
         assert_eq!(names(Spec { metrics, ..Spec::default() }.for_window(0)), ["branch-misses"]);
         let resolve = &mut |word: &str| crate::metric::resolve(word, &[], &[]);
         let condition = Condition::parse("branch-misses > 5", resolve).unwrap();
-        assert_eq!(names(Spec::default().for_trigger(Some(&condition), true)), ["cache-misses"]);
+        let mut with_condition = Spec::default();
+        with_condition.add_condition(&condition, &Spec::default());
+        assert_eq!(names(with_condition), ["cache-misses"]);
     }
 
     #[test]

@@ -23,12 +23,12 @@ use crate::support::failure::Failure;
 /// // Five seconds in every ten minutes, of which the latest 100 windows stay on disk.
 /// let every_ten_minutes = Schedule::new().every(Duration::from_secs(600)).keep(100);
 /// session.schedule(&every_ten_minutes, &Options::new().duration(Duration::from_secs(5)))?;
-/// session.stop()?;
 ///
-/// // A flight recorder, which saves the last 30 seconds if the job stalls, or on request.
+/// // Beside that, a flight recorder, which saves the last 30 seconds if the job stalls, or on request.
 /// let on_stall = Schedule::new().last(Duration::from_secs(30)).when("cpus < 0.5 for 2s");
 /// session.schedule(&on_stall, &Options::new().label("stall"))?;
 /// let window = session.snapshot(Some("now"))?;
+/// session.stop()?;
 /// # Ok::<(), perftap::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]

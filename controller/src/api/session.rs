@@ -147,7 +147,7 @@ impl Session {
     }
 
     /// Has the agents open windows on `schedule`, or run a flight recorder, and returns without waiting for
-    /// that. It fails if another schedule is pending.
+    /// that. A session can have one of each at a time, and a second one fails.
     ///
     /// The schedule outlives this program. [`status`](Self::status) shows it while it is pending,
     /// [`stop`](Self::stop) cancels it, and [`Recording`](crate::Recording) reads its windows.

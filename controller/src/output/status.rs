@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use perftap_common::control::ScheduleKind;
 use perftap_common::recording::WindowNumber;
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +23,10 @@ pub struct SessionStatus {
     pub output: String,
     pub window: Option<OpenWindow>,
     pub armed: bool,
+    /// The schedule that opens windows, or else the flight recorder.
     pub pending: Option<Pending>,
+    #[serde(default)]
+    pub flight_recorder: Option<Pending>,
     /// The latest window that has begun, which may still be open.
     pub last_window: Option<WindowNumber>,
     /// The number of ranks that the job has, if its launcher says.
@@ -76,16 +80,35 @@ impl SessionStatus {
         let mut statuses = statuses.into_iter();
         let mut merged = statuses.next()?;
         for status in statuses {
+            let schedule = merged.schedule().or(status.schedule()).cloned();
             merged.agents.extend(status.agents);
             merged.warnings.extend(status.warnings);
             merged.window = merged.window.or(status.window);
             merged.armed |= status.armed;
-            merged.pending = merged.pending.or(status.pending);
+            merged.flight_recorder = merged.flight_recorder.or(status.flight_recorder);
+            merged.pending = schedule.or_else(|| merged.flight_recorder.clone());
             merged.last_window = merged.last_window.max(status.last_window);
             merged.ranks_expected = merged.ranks_expected.max(status.ranks_expected);
         }
         merged.agents.sort_by_key(|agent| agent.rank);
         Some(merged)
+    }
+
+    /// Returns the schedule that opens windows.
+    pub fn schedule(&self) -> Option<&Pending> {
+        self.pending.as_ref().filter(|pending| pending.last_ns.is_none())
+    }
+
+    pub fn pending_of(&self, kind: ScheduleKind) -> Option<&Pending> {
+        match kind {
+            ScheduleKind::Windows => self.schedule(),
+            ScheduleKind::FlightRecorder => self.flight_recorder.as_ref(),
+        }
+    }
+
+    /// Returns the schedule and the flight recorder, as far as the session has them.
+    pub fn all_pending(&self) -> impl Iterator<Item = &Pending> {
+        self.schedule().into_iter().chain(&self.flight_recorder)
     }
 
     /// Returns the number of ranks that have an agent.

@@ -76,7 +76,7 @@ impl LocalSession {
     /// Ends what [`Self::issue_start`] began, but not a window that it found open.
     pub fn stop_own(&mut self, started: &Started) -> control::Result<()> {
         if started.is_new {
-            self.client.stop(started.order_id())?;
+            self.client.stop_started(started)?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use perftap_common::cgroup::Cgroup;
 use perftap_common::clock;
 use perftap_common::control::{
-    self, Activity, Schedule, Session, Slot, UnsampledThreads, WantedState, WindowOrder,
+    self, Activity, Schedule, ScheduleKind, Session, Slot, UnsampledThreads, WantedState, WindowOrder,
 };
 use perftap_common::process::{self, Stat};
 
@@ -66,12 +66,19 @@ pub fn describe_unsampled(session: &Session) -> Vec<String> {
 
 /// Returns the status that `session` has in the state `wanted`, with no agents and no warnings.
 pub fn without_agents(session: &Session, wanted: &WantedState) -> SessionStatus {
+    let mut flight_recorder = wanted.flight_recorder().map(pending_schedule);
+    if let Some(recorder) = &mut flight_recorder
+        && let Some(order) = wanted.window_in_way_of(ScheduleKind::FlightRecorder)
+    {
+        recorder.description += &format!(", once window {} has closed", order.window);
+    }
     let mut status = SessionStatus {
         schema: SCHEMA,
         session: session.name().to_string(),
         segment: session.segment.to_string(),
         output: session.output().to_string_lossy().into(),
-        pending: wanted.schedule.as_ref().map(pending_schedule),
+        pending: wanted.schedule(ScheduleKind::Windows).map(pending_schedule).or(flight_recorder.clone()),
+        flight_recorder,
         last_window: wanted.last_begun_window(),
         ..SessionStatus::default()
     };

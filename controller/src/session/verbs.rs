@@ -57,7 +57,7 @@ pub trait Verbs {
     /// the job ends. It fails if a window is open or a schedule is pending already.
     fn record(&mut self, options: &StartOptions, is_cancelled: &dyn Fn() -> bool) -> Result<Closed>;
 
-    /// Closes the open window, disarms, and cancels a schedule or flight recorder.
+    /// Closes the open window, disarms, and cancels the schedule and the flight recorder.
     fn stop(&mut self) -> Result<Stopped>;
 
     /// Saves what the flight recorder holds as a window.

@@ -103,7 +103,7 @@ unsafe fn open_into(
         let name_at = |index| unsafe { strings::to_string(*names.add(index)) }.unwrap_or_default();
         let names: Vec<String> = (0..length).map(name_at).collect();
         let opened = Box::into_raw(Box::new(open(&names)?));
-        // A first call can fault its own code in, which the caller's first interval must not count.
+        // The constructor has faulted in the code that counts, but these wrappers can be on other pages.
         let enable: unsafe extern "C" fn(*mut Counters) -> c_int = perftap_counters_enable;
         let disable: unsafe extern "C" fn(*mut Counters, *mut CCount, usize) -> c_int =
             perftap_counters_disable;

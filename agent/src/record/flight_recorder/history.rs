@@ -8,10 +8,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use perftap_common::metric::SECONDS;
+use perftap_common::metric::{PEAK_RSS, RSS, SECONDS};
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{
-    Counter, Counts, Frame, Module, Profile, Sample, Scope, ThreadEntry, Unit,
+    Counter, Counts, Frame, Module, Profile, Sample, Scope, Source, ThreadEntry, Unit,
 };
 use perftap_common::recording::replay::{Expired, Permanent, Renumber, Replay, Retention, Totals};
 
@@ -43,6 +43,8 @@ pub struct History {
     expired_counts: CountTotals,
     expired_totals: Totals,
     latest: LatestInterval,
+    /// The checkpoint whose frames are being added.
+    next: RetainedCheckpoint,
     /// Whether the last checkpoint to expire did so for lack of memory.
     is_cut_short: bool,
 }
@@ -86,6 +88,7 @@ impl History {
             expired_counts: CountTotals::default(),
             expired_totals: Totals::default(),
             latest: LatestInterval::default(),
+            next: RetainedCheckpoint::default(),
             is_cut_short: false,
         }
     }
@@ -109,27 +112,39 @@ impl History {
         self.tables.get(&self.generation).is_some_and(|tables| count_entries(tables) > MAX_TABLE_ENTRIES)
     }
 
-    /// Retains the frames of one checkpoint. With `ends_generation`, later ones refer to new tables.
-    pub fn push(&mut self, frames: Vec<Frame>, ends_generation: bool) {
-        let mut checkpoint = RetainedCheckpoint { generation: self.generation, ..Default::default() };
+    /// Adds frames to the next checkpoint.
+    pub fn add_frames(&mut self, frames: Vec<Frame>) {
         for frame in frames {
             match Retention::of(frame, &mut self.permanent) {
                 Retention::Nothing => {}
-                Retention::Profile(profile) => checkpoint.samples = self.extend_tables(profile),
+                Retention::Profile(profile) => self.add_profile(profile),
                 Retention::Counts(mut counts) => {
                     for (counter, missing) in counts.withdrawn.drain(..) {
                         self.counters[counter as usize].source = Err(missing);
                     }
-                    checkpoint.counts = counts;
+                    // A window reads its threads' own times only at its end, so they cannot be cut to a part of it.
+                    counts.rows.retain(|row| {
+                        !matches!(row.scope, Scope::Thread(..))
+                            || self.counters[row.counter as usize].source != Ok(Source::Procfs)
+                    });
+                    self.next.counts = counts;
                 }
                 Retention::JitNames(names) => {
                     for tables in self.tables.values_mut() {
                         names.apply(&mut tables.locations);
                     }
                 }
-                Retention::Payload(payload) => checkpoint.payloads.push(payload),
+                Retention::Payload(payload) => self.next.payloads.push(payload),
             }
         }
+    }
+
+    /// Retains the frames of one checkpoint. With `ends_generation`, later ones refer to new tables.
+    pub fn push(&mut self, frames: Vec<Frame>, ends_generation: bool) {
+        self.add_frames(frames);
+        let mut checkpoint = std::mem::take(&mut self.next);
+        checkpoint.generation = self.generation;
+        checkpoint.samples.shrink_to_fit();
         self.update_latest(&checkpoint.counts);
         self.checkpoint_items += checkpoint.items();
         self.checkpoints.push_back(checkpoint);
@@ -140,8 +155,8 @@ impl History {
         self.expire();
     }
 
-    /// Adds a profile's entries to the current tables, and returns its samples.
-    fn extend_tables(&mut self, mut new: Profile) -> Vec<Sample> {
+    /// Adds a profile's entries to the current tables, and its samples to the next checkpoint.
+    fn add_profile(&mut self, new: Profile) {
         for thread in &new.threads {
             self.thread_names.insert((thread.pid, thread.tid), thread.name.clone());
         }
@@ -150,8 +165,7 @@ impl History {
         tables.modules.extend(new.modules);
         tables.locations.extend(new.locations);
         tables.nodes.extend(new.nodes);
-        new.samples.shrink_to_fit();
-        new.samples
+        self.next.samples.extend(new.samples);
     }
 
     fn update_latest(&mut self, counts: &Counts) {
@@ -210,6 +224,8 @@ impl History {
         if name == SECONDS {
             return Some(1.0);
         }
+        // A condition on the peak is about what is held now.
+        let name = if name == PEAK_RSS { RSS } else { name };
         let index =
             self.counters.iter().position(|counter| counter.name == name && counter.source.is_ok())?;
         Some(match self.counters[index].unit {

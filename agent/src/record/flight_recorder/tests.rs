@@ -1,5 +1,6 @@
 //! Tests of what the flight recorder retains and replays, on frames that are made by hand.
 
+use perftap_common::metric::{PEAK_RSS, RSS};
 use perftap_common::process::{Pid, ProcessId, Tid};
 use perftap_common::recording::frame::{
     Begin, Counter, Counts, Frame, Location, Profile, Reading, Row, Sample, Scope, Source, StackNode,
@@ -74,7 +75,10 @@ fn record(seconds: u64, length: u64, samples: u32) -> (History, u64, WindowFile)
 fn replayed(history: &History) -> (u64, WindowFile) {
     let Replayed { skipped_ns, frames } = history.replay();
     let mut file = codec::header();
-    for frame in [Frame::Begin(Box::new(begin()))].iter().chain(&frames) {
+    for frame in [Frame::Begin(Box::new(Begin { counters: history.counters().to_vec(), ..begin() }))]
+        .iter()
+        .chain(&frames)
+    {
         frame.append_to(&mut file);
     }
     (skipped_ns, WindowFile::read(&file).unwrap())
@@ -120,4 +124,30 @@ fn a_replay_is_scaled_by_its_own_share_of_the_pmu() {
     }
     let estimates: Vec<u64> = replayed(&history).1.readings.values().map(|r| r.estimate()).collect();
     assert_eq!(estimates, [1000]);
+}
+
+#[test]
+fn a_replay_has_what_was_held_and_a_peak_of_its_own() {
+    let counter =
+        |name: &str| Counter { name: name.into(), unit: Unit::BytesHeld, source: Ok(Source::Procfs) };
+    let mut history = History::new(vec![counter(PEAK_RSS), counter(RSS)], 4 * SECOND);
+    let row = |counter, value| Row { scope: Scope::Process(Pid(1)), counter, reading: Reading::exact(value) };
+    // A checkpoint has only the rows that have changed.
+    let checkpoints = [
+        vec![row(0, 900), row(1, 900)],
+        vec![row(1, 30)],
+        vec![],
+        vec![row(1, 230)],
+        vec![],
+        vec![row(1, 20)],
+    ];
+    for (second, rows) in (1..).zip(checkpoints) {
+        history.push(
+            vec![Frame::Counts(Counts { elapsed_ns: second * SECOND, rows, ..Counts::default() })],
+            false,
+        );
+    }
+    let series: Vec<Vec<u64>> = replayed(&history).1.series.into_iter().map(|(_, totals)| totals).collect();
+    assert_eq!(series, [[30, 30], [230, 230], [230, 230], [230, 20]]);
+    assert_eq!([history.latest(PEAK_RSS), history.latest(RSS)], [Some(20.0); 2]);
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use perftap_common::clock;
-use perftap_common::control::{self, Error, Header, Result, exited};
+use perftap_common::control::{self, Error, Header, Result, ScheduleKind, exited};
 use perftap_common::settings::Settings;
 
 use super::executor::AgentExecutor;
@@ -181,7 +181,10 @@ impl<'a> ControlLoop<'a> {
         if self.warm_up.is_due() {
             self.warm_up = WarmUp::perform(self.executor.kernel());
         }
-        self.dispatch(Event::ScheduleTick { is_region_reached })
+        for kind in ScheduleKind::ALL {
+            self.dispatch(Event::ScheduleTick { kind, is_region_reached })?;
+        }
+        Ok(())
     }
 
     fn follow_board(&mut self) -> Result<Header> {

@@ -4,7 +4,9 @@ use std::io;
 use std::time::Duration;
 
 use perftap_common::clock;
-use perftap_common::control::{Begins, EXIT, Result, START, STOP, WindowOrder, describe_agent, forward};
+use perftap_common::control::{
+    Begins, EXIT, Result, START, STOP, Snapshot, WindowOrder, describe_agent, forward,
+};
 use perftap_common::process::ProcessId;
 use perftap_common::recording::frame::Ending;
 use perftap_common::recording::{WindowNumber, directory};
@@ -142,7 +144,9 @@ impl<'a> AgentExecutor<'a> {
 
     fn open_window(&mut self, order: &WindowOrder, at_ns: Option<u64>, is_late: bool) -> Event {
         let dump_settings = order.cause.is_some().then(|| self.dump_policy().settings()).filter(|_| !is_late);
-        match self.measurements.open_window(order, at_ns, is_late, &self.membership.output, dump_settings) {
+        let Membership { wanted, output, .. } = &self.membership;
+        let history_ns = wanted.recorder_of(order).and_then(|recorder| recorder.timing.last_ns);
+        match self.measurements.open_window(order, at_ns, is_late, output, dump_settings, history_ns) {
             Ok(start_ns) => {
                 note!(Info, "opened window {}", order.window);
                 Event::WindowOpened { start_ns }
@@ -164,27 +168,36 @@ impl<'a> AgentExecutor<'a> {
         let Some(window) = self.measurements.open_window_number() else { return };
         note!(Info, "window {window}: {ending:?}");
         let outcome = self.measurements.complete_window_file(ending, caveat);
-        self.record_write(window, outcome);
-    }
-
-    /// Puts the error of a write to the recording into the log and the slot.
-    fn record_write(&mut self, window: WindowNumber, outcome: io::Result<()>) {
-        if let Err(error) = outcome {
-            let why = directory::explain_write_error(&self.membership.output, &error);
-            note!(Error, "{why}");
+        if let Some(why) = self.explain_write(outcome) {
             self.membership.slot.set_failure(window, why);
         }
     }
 
+    fn save_snapshot(&mut self, snapshot: &Snapshot) {
+        let clock = self.membership.wanted.flight_recorder().and_then(|recorder| recorder.clock);
+        let dump_settings = self.dump_policy().settings();
+        let outcome =
+            self.measurements.save_snapshot(snapshot, clock, &self.membership.output, dump_settings);
+        let error = self.explain_write(outcome);
+        self.membership.set_snapshot_outcome(snapshot.window, error);
+    }
+
+    /// Logs and returns the error of a write to the recording.
+    fn explain_write(&self, outcome: io::Result<()>) -> Option<String> {
+        let why = directory::explain_write_error(&self.membership.output, &outcome.err()?);
+        note!(Error, "{why}");
+        Some(why)
+    }
+
     fn open_probe(&mut self, plan: ProbePlan) -> Event {
-        let ProbePlan { spec, foreign, history_ns, condition } = plan;
+        let ProbePlan { spec, foreign, history_ns, conditions } = plan;
         let armed = match self.arm(&spec, foreign, false, history_ns.is_some()) {
             Ok(armed) => armed,
-            Err(error) => return Event::ProbeFailed { why: error.to_string() },
+            Err(error) => return Event::ProbeFailed { schedule_id: None, why: error.to_string() },
         };
-        match self.measurements.start_probe(armed, history_ns.unwrap_or(0), condition.as_ref()) {
+        match self.measurements.start_probe(armed, history_ns.unwrap_or(0), &conditions) {
             Ok(()) => Event::ProbeOpened,
-            Err(error) => Event::ProbeFailed { why: error.to_string() },
+            Err(error) => Event::ProbeFailed { schedule_id: Some(error.schedule_id), why: error.to_string() },
         }
     }
 
@@ -251,14 +264,8 @@ impl Executor for AgentExecutor<'_> {
             Action::DiscardWindow => measurements.discard_window(),
             Action::CloseEndedWindow => measurements.close_ended_window(),
             Action::CheckpointProbe => measurements.checkpoint_probe(),
-            Action::SaveSnapshot(snapshot) => {
-                membership.slot.failure = None;
-                let clock = membership.wanted.schedule.as_ref().and_then(|schedule| schedule.clock);
-                let dump_settings = self.dump_policy().settings();
-                let outcome =
-                    self.measurements.save_snapshot(&snapshot, clock, &self.membership.output, dump_settings);
-                self.record_write(snapshot.window, outcome);
-            }
+            Action::SaveSnapshot(snapshot) => self.save_snapshot(&snapshot),
+            Action::SuspendProbe => measurements.suspend_probe(),
             Action::CloseProbe => measurements.close_probe(),
             Action::SetRegionTrigger { name, entries } => regions.lock().set_entry_trigger(&name, entries),
             Action::ClearRegionTrigger => regions.lock().clear_entry_trigger(),
@@ -285,10 +292,10 @@ impl Executor for AgentExecutor<'_> {
             Call::CheckThreads => Event::ThreadsChecked { have_changed: !self.measurements.refresh_armed() },
             Call::OpenWindow { order, at_ns, is_late } => self.open_window(&order, at_ns, is_late),
             Call::OpenProbe(plan) => self.open_probe(*plan),
-            Call::TestCondition(condition) => Event::ConditionTested {
-                holds: self.measurements.holds(&condition),
-                interval_ns: self.measurements.latest_probe_interval_ns(),
-            },
+            Call::TestCondition(condition) => {
+                let (holds, interval_ns) = self.measurements.test_condition(&condition);
+                Event::ConditionTested { holds, interval_ns }
+            }
             Call::CheckLauncher => Event::LauncherChecked {
                 is_launcher: launcher::leaves_conditions_to_ranks(&self.membership, &self.tree)?,
             },

@@ -3,7 +3,7 @@
 //! A launcher that runs under `srun` has the variables of a rank. It can only learn what it is from the
 //! ranks below it.
 
-use perftap_common::control::{Header, Member, Result};
+use perftap_common::control::{Header, Member, Result, ScheduleKind};
 use perftap_common::process::{self, Pid};
 use perftap_common::{clock, rank};
 
@@ -70,7 +70,8 @@ pub fn announce_if_nested(membership: &Membership) -> Result<()> {
 /// them, and its figures are those of the job.
 pub fn leaves_conditions_to_ranks(membership: &Membership, tree: &ProcessTree) -> Result<bool> {
     // One agent measures whole CPUs for all, whatever its process is.
-    if membership.wanted.schedule.as_ref().is_some_and(|schedule| schedule.spec.cpus.is_some()) {
+    let schedule = ScheduleKind::ALL.into_iter().find_map(|kind| membership.wanted.schedule(kind));
+    if schedule.is_some_and(|schedule| schedule.spec.cpus.is_some()) {
         return Ok(false);
     }
     let ranks = other_rank_agents(membership)?;

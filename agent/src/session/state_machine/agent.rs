@@ -5,7 +5,7 @@
 //! 1. Close what is no longer wanted, and save a snapshot that is due.
 //! 2. Apply `--keep` for windows that have closed on all agents.
 //! 3. Arm or open the ordered window.
-//! 4. Open the schedule's probe, and set its trigger.
+//! 4. Open the schedules' probe, and set their triggers.
 //! 5. Forward the change to AMD's agent.
 //! 6. Answer.
 
@@ -13,7 +13,7 @@ use perftap_common::control::Activity;
 
 use super::retention::RetentionQueue;
 use super::schedule::ScheduleMachine;
-use super::step::{Action, BoardCall, Call, CoveringAgent, Event, ForwardedCommands, Inputs, Step};
+use super::step::{Action, BoardCall, Call, Coverage, CoveringAgent, Event, ForwardedCommands, Inputs, Step};
 use super::window::WindowMachine;
 
 /// A covered agent checks at this interval whether the agent that covers it has ended. A rank's agent
@@ -126,7 +126,12 @@ impl AgentMachine {
             Event::WantedRead => return self.on_wanted_read(inputs, actions),
             Event::CoverageFound(coverage) => {
                 return match &inputs.wanted.order {
-                    Some(order) => window.on_coverage_found(coverage, order, inputs),
+                    Some(order) => {
+                        if let Coverage::Own { .. } = coverage {
+                            schedule.suspend_probe(actions);
+                        }
+                        window.on_coverage_found(coverage, order, inputs)
+                    }
                     None => schedule.on_coverage_found(coverage, inputs, actions),
                 };
             }
@@ -138,7 +143,13 @@ impl AgentMachine {
             }
             Event::CalledOff => {}
 
-            Event::WindowTick => return window.on_tick(inputs, actions),
+            Event::WindowTick => {
+                let call = window.on_tick(inputs, actions);
+                if let Some(Action::FlushWindow) = actions.last() {
+                    schedule.on_window_flushed(inputs);
+                }
+                return call;
+            }
             Event::OutOfMemory => return window.on_out_of_memory(actions),
             Event::Armed => return window.on_armed(inputs),
             Event::WindowFailed { why } => return window.on_failed(why, inputs),
@@ -146,12 +157,15 @@ impl AgentMachine {
             Event::ThreadsChecked { have_changed } => {
                 window.on_threads_checked(have_changed, inputs, actions)
             }
-            Event::WindowOpened { start_ns } => window.on_opened(start_ns, inputs),
+            Event::WindowOpened { start_ns } => {
+                window.on_opened(start_ns, inputs);
+                schedule.on_window_opened(inputs);
+            }
             Event::OrderStopped => window.on_order_stopped(),
             Event::ExecAnnounced => window.on_exec(actions),
 
-            Event::ScheduleTick { is_region_reached } => {
-                return schedule.on_tick(is_region_reached, inputs, actions);
+            Event::ScheduleTick { kind, is_region_reached } => {
+                return schedule.on_tick(kind, is_region_reached, inputs, actions);
             }
             Event::ConditionTested { holds, interval_ns } => {
                 return schedule.on_condition_tested(holds, interval_ns, inputs);
@@ -159,7 +173,9 @@ impl AgentMachine {
             Event::LauncherChecked { is_launcher } => {
                 return schedule.on_launcher_checked(is_launcher, inputs);
             }
-            Event::ProbeFailed { why } => return schedule.on_probe_failed(why),
+            Event::ProbeFailed { schedule_id, why } => {
+                return schedule.on_probe_failed(schedule_id, why, inputs);
+            }
             Event::ProbeOpened => schedule.on_probe_opened(inputs),
 
             Event::Fired(None) => {}
@@ -176,7 +192,7 @@ impl AgentMachine {
         self.phase = Phase::Converging;
         self.window.on_wanted_read(inputs, actions);
         self.schedule.on_wanted_read(inputs, actions);
-        if inputs.wanted.order.is_some() || inputs.wanted.schedule.is_some() {
+        if inputs.wanted.order.is_some() || inputs.wanted.has_schedule() {
             // The next measurement needs the ended window's rings and breakpoints.
             actions.push(Action::CloseEndedWindow);
         }
@@ -235,11 +251,11 @@ impl AgentMachine {
             (Some(order), None) if order.begins_ns().is_none() => Activity::Armed,
             (Some(_), None) => Activity::Measuring,
             _ if self.window.is_open() => Activity::Measuring,
-            _ if wanted.schedule.is_some() => Activity::Waiting,
+            _ if wanted.has_schedule() => Activity::Waiting,
             _ => Activity::Idle,
         };
         let is_covered =
-            self.covering_agent().is_some() && (wanted.order.is_some() || wanted.has_flight_recorder());
+            self.covering_agent().is_some() && (wanted.order.is_some() || wanted.flight_recorder().is_some());
         Some(Call::Answer { activity, is_covered })
     }
 

@@ -8,7 +8,8 @@
 //! |---|---|
 //! | `agent` | When to read the board, in which order to carry it out, and when to answer |
 //! | `window` | When to arm, open, flush and close a window |
-//! | `schedule` | What to watch for a schedule, and when to fire it |
+//! | `schedule` | What to measure while the schedules wait, and when to save a snapshot |
+//! | `trigger` | When to fire one schedule |
 //! | `retention` | When a window has closed on all agents, so that `--keep` can be applied |
 
 mod agent;
@@ -18,10 +19,12 @@ mod schedule;
 mod step;
 #[cfg(test)]
 mod tests;
+mod trigger;
 mod window;
 
 pub use agent::{AgentMachine, Config};
 pub use dispatch::{Executor, dispatch};
 pub use step::{
     Action, BoardCall, Call, Coverage, CoveringAgent, Departure, Event, ForwardedCommands, Inputs, ProbePlan,
+    ScheduledCondition,
 };

@@ -1,147 +1,37 @@
-//! The state machine that follows the board's schedule: it watches the clock or the trigger, fires the
-//! schedule, and keeps a probe open for as long as that is needed.
+//! The state machine that follows the board's schedules, of which one opens windows and one is a flight recorder.
 //!
-//! The state has two independent parts, [`TriggerState`] and [`ProbeState`]. Both start afresh with each
-//! schedule. A new kind of [`Trigger`] does not compile until [`TriggerState`] handles it.
+//! Each has a [`TriggerMachine`], and they share one probe. Two measurements would compete for the PMU and for
+//! lockable memory, so the probe makes way for a window. The flight recorder then retains what the window
+//! measures, and its condition is tested on that.
 
-use perftap_common::condition::Condition;
-use perftap_common::control::{Schedule, ScheduleState, Trigger};
+use perftap_common::control::{Schedule, ScheduleKind, WantedState};
 
-use super::step::{Action, BoardCall, Call, Coverage, CoveringAgent, Inputs, ProbePlan};
+use super::step::{Action, BoardCall, Call, Coverage, CoveringAgent, Inputs, ProbePlan, ScheduledCondition};
+use super::trigger::TriggerMachine;
 
-/// A window is ordered this long before its time, so that the agents can arm it and begin punctually.
-const ORDER_LEAD_NS: u64 = 100_000_000;
-
-/// What this agent has seen of the schedule's trigger.
-#[derive(Debug)]
-enum TriggerState {
-    /// There is no trigger, so only the clock can fire the schedule.
-    Clock,
-    Condition {
-        condition: Condition,
-        /// Since when the condition has held without a break.
-        holding_since_ns: Option<u64>,
-        /// How often the schedule had fired when the condition last did not hold. The condition can fire
-        /// it only while that is still so, which gives one window for one stall.
-        fired_when_clear: u32,
-    },
-    Region {
-        name: String,
-        entries: u64,
-        /// How often the schedule had fired when the counting of entries began, if it has begun.
-        fired_when_set: Option<u32>,
-    },
-}
-
-#[deny(clippy::wildcard_enum_match_arm)]
-impl TriggerState {
-    fn new(trigger: Option<&Trigger>) -> Self {
-        match trigger.cloned() {
-            None => Self::Clock,
-            Some(Trigger::Condition(condition)) => {
-                Self::Condition { condition, holding_since_ns: None, fired_when_clear: 0 }
-            }
-            Some(Trigger::Region { name, entries }) => Self::Region { name, entries, fired_when_set: None },
-        }
-    }
-
-    /// Returns the condition whose counters the probe has to measure.
-    fn condition(&self) -> Option<&Condition> {
-        match self {
-            Self::Condition { condition, .. } => Some(condition),
-            Self::Clock | Self::Region { .. } => None,
-        }
-    }
-
-    /// Returns when the clock fires the schedule, or when the watching of its trigger begins. Nothing is
-    /// due while a window is open.
-    fn due_ns(&self, schedule: &Schedule, inputs: Inputs<'_>) -> Option<u64> {
-        if inputs.wanted.begun_order().is_some() {
-            return None;
-        }
-        match schedule.state() {
-            ScheduleState::Exhausted => None,
-            ScheduleState::AwaitingTime { due_ns } if schedule.is_flight_recorder() => Some(due_ns),
-            ScheduleState::AwaitingTime { due_ns } => Some(due_ns.saturating_sub(ORDER_LEAD_NS)),
-            ScheduleState::AwaitingTrigger { from_ns, .. } => match self {
-                Self::Region { fired_when_set, .. } => {
-                    (*fired_when_set != Some(schedule.fired)).then_some(from_ns)
-                }
-                // A condition is tested whenever the probe is read, and needs no timer of its own.
-                Self::Clock | Self::Condition { .. } => None,
-            },
-        }
-    }
-
-    fn is_due(&self, schedule: &Schedule, inputs: Inputs<'_>) -> bool {
-        self.due_ns(schedule, inputs).is_some_and(|due_ns| inputs.now_ns >= due_ns)
-    }
-
-    /// Begins to watch a trigger whose time has come.
-    fn start_watching(&mut self, schedule: &Schedule, inputs: Inputs<'_>, actions: &mut Vec<Action>) {
-        let is_due = self.is_due(schedule, inputs);
-        match self {
-            Self::Region { name, entries, fired_when_set } if is_due => {
-                *fired_when_set = Some(schedule.fired);
-                actions.push(Action::SetRegionTrigger { name: name.clone(), entries: *entries });
-            }
-            Self::Clock | Self::Condition { .. } | Self::Region { .. } => {}
-        }
-    }
-
-    /// Returns the call that fires the schedule, or that finds out whether to.
-    fn poll(&mut self, schedule: &Schedule, findings: TickFindings, inputs: Inputs<'_>) -> Option<Call> {
-        let is_watched = matches!(schedule.state(), ScheduleState::AwaitingTrigger { from_ns, .. } if inputs.now_ns >= from_ns);
-        match self {
-            Self::Clock => self.is_due(schedule, inputs).then(|| fire(schedule)),
-            Self::Condition { condition, .. } => {
-                (is_watched && findings.has_new_counts).then(|| Call::TestCondition(condition.clone()))
-            }
-            Self::Region { fired_when_set, .. } => {
-                if !is_watched || !findings.is_region_reached || *fired_when_set != Some(schedule.fired) {
-                    return None;
-                }
-                // If an open window is in the way of the firing, the entries are counted again.
-                *fired_when_set = None;
-                Some(fire(schedule))
-            }
-        }
-    }
-
-    /// Forgets how long a condition has held.
-    fn interrupt(&mut self) {
-        match self {
-            Self::Condition { holding_since_ns, .. } => *holding_since_ns = None,
-            Self::Clock | Self::Region { .. } => {}
-        }
-    }
-}
-
-/// What a tick has found that a trigger may be waiting for.
-#[derive(Clone, Copy)]
-struct TickFindings {
-    has_new_counts: bool,
-    is_region_reached: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum ProbeState {
-    /// The schedule needs no probe, a window is in its way, or it has not been opened yet.
+    /// The schedules need no probe, a window is in its way, or it has not been opened yet.
     Closed,
-    /// The probe measures all that the schedule needs from this agent.
-    Full { last_read_ns: u64 },
-    /// The agent of an ancestor records this rank, so the probe measures only what the condition needs.
-    ConditionOnly { last_read_ns: u64 },
+    /// The probe measures all that the schedules need from this agent.
+    Full,
+    /// The agent of an ancestor records this rank, so the probe measures only what the conditions need.
+    ConditionOnly,
     /// The probe has failed, or another agent measures the whole CPUs.
     Unavailable,
 }
 
 #[derive(Debug)]
 pub struct ScheduleMachine {
-    /// The schedule that `trigger` and `probe` belong to.
-    schedule_id: Option<u64>,
-    trigger: TriggerState,
+    windows: TriggerMachine,
+    recorder: TriggerMachine,
+    /// The schedule that the latest tick was for, and so the one that a reply is about.
+    ticked: ScheduleKind,
     probe: ProbeState,
+    /// Whether the flight recorder holds anything that this agent has measured, with a probe or in a window.
+    has_history: bool,
+    /// When the probe or the window in its place was last read.
+    last_read_ns: u64,
     covering_agent: Option<CoveringAgent>,
     /// The latest snapshot that the agent has seen, whether or not it had anything to save.
     last_snapshot_id: u64,
@@ -151,9 +41,12 @@ pub struct ScheduleMachine {
 impl ScheduleMachine {
     pub fn new(read_interval_ns: u64) -> Self {
         Self {
-            schedule_id: None,
-            trigger: TriggerState::Clock,
+            windows: TriggerMachine::new(ScheduleKind::Windows),
+            recorder: TriggerMachine::new(ScheduleKind::FlightRecorder),
+            ticked: ScheduleKind::Windows,
             probe: ProbeState::Closed,
+            has_history: false,
+            last_read_ns: 0,
             covering_agent: None,
             last_snapshot_id: 0,
             read_interval_ns,
@@ -165,9 +58,8 @@ impl ScheduleMachine {
     }
 
     pub fn next_wake_ns(&self, inputs: Inputs<'_>) -> Option<u64> {
-        let due_ns = self.trigger.due_ns(inputs.wanted.schedule.as_ref()?, inputs);
-        let next_read_ns = self.last_read_ns().map(|last_read_ns| last_read_ns + self.read_interval_ns);
-        due_ns.into_iter().chain(next_read_ns).min()
+        let next_read_ns = self.is_probe_open().then_some(self.last_read_ns + self.read_interval_ns);
+        [self.windows.due_ns(inputs), self.recorder.due_ns(inputs), next_read_ns].into_iter().flatten().min()
     }
 
     /// Saves a new snapshot, and then closes a probe that is no longer wanted or is in a window's way.
@@ -177,32 +69,36 @@ impl ScheduleMachine {
             && snapshot.id > self.last_snapshot_id
         {
             self.last_snapshot_id = snapshot.id;
-            if let ProbeState::Full { .. } = self.probe {
+            if self.has_history {
                 actions.push(Action::SaveSnapshot(snapshot.clone()));
             }
         }
-        self.adopt_schedule(inputs, actions);
+        self.adopt_schedules(inputs, actions);
         if inputs.wanted.order.is_some() {
-            self.close_probe(actions);
-            self.trigger.interrupt();
+            self.windows.interrupt();
+            // A rank that its launcher's agent measures has no window on which to test the recorder's condition.
+            if self.probe != ProbeState::ConditionOnly || !self.recorder.has_condition() {
+                self.suspend_probe(actions);
+            }
         }
     }
 
-    /// Opens a probe if one is needed, and then begins to watch the trigger. That comes before the
+    /// Opens a probe if one is needed, and then begins to watch the triggers. That comes before the
     /// answer, because the answer may let the job start.
     pub fn converge(&mut self, inputs: Inputs<'_>, actions: &mut Vec<Action>) -> Option<Call> {
-        let schedule = inputs.wanted.schedule.as_ref()?;
-        let needs_probe = inputs.wanted.order.is_none()
-            && (schedule.is_flight_recorder() || self.trigger.condition().is_some());
-        let is_decided = matches!(self.probe, ProbeState::Full { .. } | ProbeState::Unavailable)
-            || self.covering_agent.is_some();
-        if needs_probe && !is_decided {
+        let is_decided =
+            matches!(self.probe, ProbeState::Full | ProbeState::Unavailable) || self.covering_agent.is_some();
+        if let Some(schedule) = schedule_of_probe(inputs.wanted)
+            && inputs.wanted.order.is_none()
+            && !is_decided
+        {
             return Some(Call::FindCoverage {
                 given_ns: schedule.id,
                 is_per_cpu: schedule.spec.cpus.is_some(),
             });
         }
-        self.trigger.start_watching(schedule, inputs, actions);
+        self.windows.start_watching(inputs, actions);
+        self.recorder.start_watching(inputs, actions);
         None
     }
 
@@ -212,8 +108,7 @@ impl ScheduleMachine {
         inputs: Inputs<'_>,
         actions: &mut Vec<Action>,
     ) -> Option<Call> {
-        let schedule = inputs.wanted.schedule.as_ref()?;
-        let condition = self.trigger.condition().cloned();
+        let schedule = schedule_of_probe(inputs.wanted)?;
         let (foreign, history_ns) = match coverage {
             Coverage::Own { foreign } => (foreign, schedule.timing.last_ns),
             Coverage::OtherAgentsCpus => {
@@ -222,111 +117,145 @@ impl ScheduleMachine {
             }
             Coverage::Ancestor(agent) => {
                 self.covering_agent = Some(agent);
-                // A rank tests the condition itself, because the launcher above it does not.
-                let tests_condition = inputs.slot.rank.is_some() && condition.is_some();
-                if !tests_condition || !matches!(self.probe, ProbeState::Closed) {
+                // A rank tests the conditions itself, because the launcher above it does not.
+                let has_condition = self.windows.has_condition() || self.recorder.has_condition();
+                if inputs.slot.rank.is_none() || !has_condition || self.probe != ProbeState::Closed {
                     return None;
                 }
                 (Vec::new(), None)
             }
         };
-        self.close_probe(actions);
-        let spec = schedule.spec.for_trigger(condition.as_ref(), history_ns.is_some());
-        Some(Call::OpenProbe(Box::new(ProbePlan { spec, foreign, history_ns, condition })))
+        if history_ns.is_none() || self.is_probe_open() {
+            self.close_probe(actions);
+        }
+        let mut spec = match history_ns {
+            Some(_) => schedule.spec.for_window(0),
+            None => schedule.spec.without_measurements(),
+        };
+        let mut conditions = Vec::new();
+        for kind in ScheduleKind::ALL {
+            if let Some(schedule) = inputs.wanted.schedule(kind)
+                && let Some(condition) = schedule.condition()
+            {
+                spec.add_condition(condition, &schedule.spec);
+                conditions
+                    .push(ScheduledCondition { schedule_id: schedule.id, condition: condition.clone() });
+            }
+        }
+        Some(Call::OpenProbe(Box::new(ProbePlan { spec, foreign, history_ns, conditions })))
     }
 
     pub fn on_probe_opened(&mut self, inputs: Inputs<'_>) {
-        let last_read_ns = inputs.now_ns;
-        self.probe = match self.covering_agent {
-            Some(_) => ProbeState::ConditionOnly { last_read_ns },
-            None => ProbeState::Full { last_read_ns },
-        };
+        self.last_read_ns = inputs.now_ns;
+        self.probe = if self.covering_agent.is_some() { ProbeState::ConditionOnly } else { ProbeState::Full };
+        self.has_history = self.probe == ProbeState::Full && inputs.wanted.flight_recorder().is_some();
     }
 
-    pub fn on_probe_failed(&mut self, why: String) -> Option<Call> {
+    /// Calls off the schedule that is at fault, or else the one that the probe was for.
+    pub fn on_probe_failed(
+        &mut self,
+        schedule_id: Option<u64>,
+        why: String,
+        inputs: Inputs<'_>,
+    ) -> Option<Call> {
         self.probe = ProbeState::Unavailable;
-        Some(Call::Board(BoardCall::Abandon { id: self.schedule_id?, why }))
+        let id = schedule_id.unwrap_or(schedule_of_probe(inputs.wanted)?.id);
+        Some(Call::Board(BoardCall::Abandon { id, why }))
+    }
+
+    pub fn on_window_opened(&mut self, inputs: Inputs<'_>) {
+        self.has_history |= is_window_retained(inputs.wanted);
+    }
+
+    pub fn on_window_flushed(&mut self, inputs: Inputs<'_>) {
+        if is_window_retained(inputs.wanted) {
+            self.last_read_ns = inputs.now_ns;
+            self.recorder.note_new_counts();
+        }
     }
 
     pub fn on_tick(
         &mut self,
+        kind: ScheduleKind,
         is_region_reached: bool,
         inputs: Inputs<'_>,
         actions: &mut Vec<Action>,
     ) -> Option<Call> {
         // The first tick comes before the first read of the board. A schedule that is due by then fires
         // here, so that its window is open before the job starts.
-        self.adopt_schedule(inputs, actions);
-        let schedule = inputs.wanted.schedule.as_ref()?;
-        let mut findings = TickFindings { has_new_counts: false, is_region_reached };
-        if let ProbeState::Full { last_read_ns } | ProbeState::ConditionOnly { last_read_ns } =
-            &mut self.probe
-            && inputs.now_ns >= *last_read_ns + self.read_interval_ns
+        self.adopt_schedules(inputs, actions);
+        // Only the first tick of an iteration reads the probe, so that both triggers see the counts at once.
+        if kind == ScheduleKind::ALL[0]
+            && self.is_probe_open()
+            && inputs.now_ns >= self.last_read_ns + self.read_interval_ns
         {
-            *last_read_ns = inputs.now_ns;
+            self.last_read_ns = inputs.now_ns;
             actions.push(Action::CheckpointProbe);
-            findings.has_new_counts = true;
+            self.recorder.note_new_counts();
+            if inputs.wanted.order.is_none() {
+                self.windows.note_new_counts();
+            }
         }
-        self.trigger.start_watching(schedule, inputs, actions);
-        self.trigger.poll(schedule, findings, inputs)
+        self.ticked = kind;
+        let trigger = self.ticked_trigger();
+        trigger.start_watching(inputs, actions);
+        trigger.poll(is_region_reached, inputs)
     }
 
     pub fn on_condition_tested(&mut self, holds: bool, interval_ns: u64, inputs: Inputs<'_>) -> Option<Call> {
-        let (fired, read_ns) = (inputs.wanted.schedule.as_ref()?.fired, self.last_read_ns()?);
-        let TriggerState::Condition { condition, holding_since_ns, fired_when_clear } = &mut self.trigger
-        else {
-            return None;
-        };
-        if !holds {
-            *holding_since_ns = None;
-            *fired_when_clear = fired;
-            return None;
-        }
-        let since_ns = *holding_since_ns.get_or_insert(read_ns.saturating_sub(interval_ns));
-        (*fired_when_clear == fired && read_ns - since_ns >= condition.lasting_ns)
-            .then_some(Call::CheckLauncher)
+        let read_ns = self.last_read_ns;
+        self.ticked_trigger().on_condition_tested(holds, interval_ns, read_ns, inputs)
     }
 
-    /// Fires on a condition that has held for long enough, unless this process is a launcher.
     pub fn on_launcher_checked(&mut self, is_launcher: bool, inputs: Inputs<'_>) -> Option<Call> {
-        if is_launcher {
-            self.trigger.interrupt();
-            return None;
-        }
-        inputs.wanted.schedule.as_ref().map(fire)
+        self.ticked_trigger().on_launcher_checked(is_launcher, inputs)
     }
 
-    /// Starts afresh if the board has another schedule than before, or none.
-    fn adopt_schedule(&mut self, inputs: Inputs<'_>, actions: &mut Vec<Action>) {
-        let schedule = inputs.wanted.schedule.as_ref();
-        let schedule_id = schedule.map(|schedule| schedule.id);
-        if schedule_id != self.schedule_id {
-            self.schedule_id = schedule_id;
-            self.trigger = TriggerState::new(schedule.and_then(|schedule| schedule.timing.trigger.as_ref()));
-            self.close_probe(actions);
-            actions.push(Action::ClearRegionTrigger);
+    /// Makes way for another measurement, and keeps a flight recorder's history.
+    pub fn suspend_probe(&mut self, actions: &mut Vec<Action>) {
+        if self.is_probe_open() {
+            actions.push(if self.has_history { Action::SuspendProbe } else { Action::CloseProbe });
         }
+        self.probe = ProbeState::Closed;
     }
 
     fn close_probe(&mut self, actions: &mut Vec<Action>) {
-        if self.last_read_ns().is_some() {
+        if std::mem::take(&mut self.has_history) || self.is_probe_open() {
             actions.push(Action::CloseProbe);
         }
         self.probe = ProbeState::Closed;
     }
 
-    /// Returns `None` unless a probe is open.
-    fn last_read_ns(&self) -> Option<u64> {
-        match self.probe {
-            ProbeState::Full { last_read_ns } | ProbeState::ConditionOnly { last_read_ns } => {
-                Some(last_read_ns)
-            }
-            ProbeState::Closed | ProbeState::Unavailable => None,
+    fn is_probe_open(&self) -> bool {
+        matches!(self.probe, ProbeState::Full | ProbeState::ConditionOnly)
+    }
+
+    fn ticked_trigger(&mut self) -> &mut TriggerMachine {
+        match self.ticked {
+            ScheduleKind::Windows => &mut self.windows,
+            ScheduleKind::FlightRecorder => &mut self.recorder,
+        }
+    }
+
+    /// Takes up any schedule that is new, and closes a probe that was opened for others.
+    fn adopt_schedules(&mut self, inputs: Inputs<'_>, actions: &mut Vec<Action>) {
+        let had_condition = self.windows.has_condition();
+        if self.windows.adopt(inputs, actions) && (had_condition || self.windows.has_condition()) {
+            self.suspend_probe(actions);
+        }
+        if self.recorder.adopt(inputs, actions) {
+            self.close_probe(actions);
         }
     }
 }
 
-fn fire(schedule: &Schedule) -> Call {
-    let trigger = schedule.timing.trigger.clone();
-    Call::Board(BoardCall::Fire { schedule_id: schedule.id, fired: schedule.fired, trigger })
+/// Returns the schedule that says what the probe measures, if one is needed.
+fn schedule_of_probe(wanted: &WantedState) -> Option<&Schedule> {
+    let with_condition =
+        wanted.schedule(ScheduleKind::Windows).filter(|schedule| schedule.condition().is_some());
+    wanted.flight_recorder().or(with_condition)
+}
+
+fn is_window_retained(wanted: &WantedState) -> bool {
+    wanted.order.as_ref().is_some_and(|order| wanted.recorder_of(order).is_some())
 }

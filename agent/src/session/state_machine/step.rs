@@ -1,11 +1,12 @@
 //! What goes into a step of the state machine, and what comes out of it.
 //!
 //! A *probe* is a measurement that goes to memory while a schedule waits. It holds a flight recorder's
-//! history, or the counters that a condition needs, or both.
+//! history, or the counters that conditions need, or both. It makes way for a window, and a flight recorder then
+//! retains what that window measures.
 
 use perftap_common::condition::Condition;
 use perftap_common::control::{
-    Activity, Member, Retention, Slot, Snapshot, Trigger, WantedState, WindowOrder,
+    Activity, Member, Retention, ScheduleKind, Slot, Snapshot, Trigger, WantedState, WindowOrder,
 };
 use perftap_common::process::ProcessId;
 use perftap_common::recording::frame::Ending;
@@ -36,8 +37,9 @@ pub enum Event {
     OutOfMemory,
     /// The loop has woken, so the window's timers may be due.
     WindowTick,
-    /// The loop has woken, so the schedule may be due.
+    /// The loop has woken, so the schedule of this kind may be due.
     ScheduleTick {
+        kind: ScheduleKind,
         /// Whether a thread of the job is waiting in the entry that [`Action::SetRegionTrigger`] named.
         is_region_reached: bool,
     },
@@ -77,6 +79,8 @@ pub enum Event {
     },
     ProbeOpened,
     ProbeFailed {
+        /// The schedule whose condition cannot be measured, if that is the cause.
+        schedule_id: Option<u64>,
         why: String,
     },
     /// `interval_ns` is the length of the interval that the condition was tested on.
@@ -117,7 +121,9 @@ pub enum Action {
     /// Reads the probe's counters and samples into its history.
     CheckpointProbe,
     SaveSnapshot(Snapshot),
-    /// Closes the probe, if there is one.
+    /// Closes the probe, and keeps the flight recorder's history for the next probe or window to continue.
+    SuspendProbe,
+    /// Closes the probe if there is one, and drops its history.
     CloseProbe,
     /// Counts entries of a region from now on, and stops the job's thread at the last of them.
     SetRegionTrigger {
@@ -159,7 +165,7 @@ pub enum Call {
     },
     /// The reply is [`Event::ProbeOpened`] or [`Event::ProbeFailed`].
     OpenProbe(Box<ProbePlan>),
-    /// Tests a condition on the probe's latest interval. The reply is [`Event::ConditionTested`].
+    /// Tests a condition on the latest interval of the probe, or of the window in its place. The reply is [`Event::ConditionTested`].
     TestCondition(Condition),
     /// Checks whether this process is a launcher, which leaves conditions to the agents of its ranks.
     /// The reply is [`Event::LauncherChecked`].
@@ -222,8 +228,14 @@ pub struct ProbePlan {
     pub foreign: Vec<ProcessId>,
     /// The length of the history, if the probe is a flight recorder.
     pub history_ns: Option<u64>,
-    /// The probe fails if it cannot measure what this condition needs.
-    pub condition: Option<Condition>,
+    /// The probe fails if it cannot measure what these conditions need.
+    pub conditions: Vec<ScheduledCondition>,
+}
+
+#[derive(Debug)]
+pub struct ScheduledCondition {
+    pub schedule_id: u64,
+    pub condition: Condition,
 }
 
 /// The commands that bring AMD's agent to the wanted state. They are sent in the order of the fields.

@@ -154,7 +154,14 @@ impl WindowMachine {
             }
             _ => {
                 actions.push(Action::ClearFailure);
-                Some(Call::FindCoverage { given_ns: order.id, is_per_cpu: order.spec.cpus.is_some() })
+                // Each agent measures the same processes as for the flight recorder, so that the parts of a
+                // snapshot add up. Whole CPUs cannot be left to an agent that may have ended since.
+                let is_per_cpu = order.spec.cpus.is_some();
+                let recorder = inputs.wanted.recorder_of(order).filter(|_| !is_per_cpu);
+                Some(Call::FindCoverage {
+                    given_ns: recorder.map_or(order.id, |recorder| recorder.id),
+                    is_per_cpu,
+                })
             }
         }
     }
@@ -169,7 +176,8 @@ impl WindowMachine {
             Coverage::Own { foreign } => {
                 self.state =
                     WindowState::Arming { order_id: order.id, is_late: self.is_late(order, inputs.now_ns) };
-                return Some(Call::Arm { order: Box::new(order.clone()), foreign });
+                let order = Box::new(with_needs_of_recorder(order, inputs));
+                return Some(Call::Arm { order, foreign });
             }
             Coverage::OtherAgentsCpus => self.state = WindowState::Finished { order_id: order.id },
             Coverage::Ancestor(agent) => self.state = WindowState::Covered(agent),
@@ -337,6 +345,18 @@ impl WindowMachine {
             actions.push(Action::Disarm);
         }
     }
+}
+
+/// Adds to a window what a flight recorder must not do without: its condition's counters, and the time off the CPU.
+fn with_needs_of_recorder(order: &WindowOrder, inputs: Inputs<'_>) -> WindowOrder {
+    let mut order = order.clone();
+    if let Some(recorder) = inputs.wanted.recorder_of(&order) {
+        order.spec.off_cpu |= recorder.spec.off_cpu;
+        if let Some(condition) = recorder.condition() {
+            order.spec.add_condition(condition, &recorder.spec);
+        }
+    }
+    order
 }
 
 /// Returns when a timed window ends if it opens `delay_ns` after its time.

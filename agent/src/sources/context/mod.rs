@@ -51,6 +51,8 @@ pub struct Context {
     /// All records up to this time have been observed.
     pub drained_until_ns: u64,
     pub python: PythonSettings,
+    /// Whether the process that the agent runs in is about to exit.
+    pub is_exiting: bool,
     /// This is `None` if there is no drain thread.
     pub drain_thread: Option<Arc<Waker>>,
     /// For how long the agent's own threads have displaced the job's, by the thread and the time of its switch
@@ -97,6 +99,7 @@ impl Context {
             start_ns: u64::MAX,
             drained_until_ns: 0,
             python: PythonSettings::default(),
+            is_exiting: false,
             drain_thread: None,
             displacements: QuickMap::default(),
             written_unsampled: None,

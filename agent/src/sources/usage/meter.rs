@@ -21,7 +21,8 @@ use crate::proc::pending_exec;
 use crate::proc::tasks::read_stat;
 use crate::proc::tree::{Listing, ProcessTree};
 
-/// The units of the counters, which are the fields of a [`Usage`] and then the peak of resident memory.
+/// The units of the counters, which are the fields of a [`Usage`], the peak of resident memory, and what is
+/// resident now.
 const UNITS: [Unit; PROCFS_COUNTERS.len()] = [
     Unit::Nanoseconds,
     Unit::Nanoseconds,
@@ -29,6 +30,7 @@ const UNITS: [Unit; PROCFS_COUNTERS.len()] = [
     Unit::Bytes,
     Unit::Bytes,
     Unit::Bytes,
+    Unit::BytesHeld,
     Unit::BytesHeld,
 ];
 /// The indices of the counters that come from `/proc/PID/io`.
@@ -96,7 +98,7 @@ impl TreeMeter {
         let without_io = ours.iter().chain(&foreign).filter(|snapshot| !snapshot.has_io);
         self.without_io = without_io.map(|snapshot| snapshot.id).collect();
         self.accounts = UsageAccounts::new(self.tree.root.pid, &ours, &foreign);
-        self.forget_peak();
+        self.peak.clear();
         self.update_peak();
     }
 
@@ -151,22 +153,24 @@ impl TreeMeter {
         self.other_agents.search(listing, ancestor);
     }
 
-    pub(super) fn forget_peak(&mut self) {
-        self.peak.clear();
-    }
-
     /// Returns whether the root vanished between two updates, so that its last usage is unknown.
     pub(super) fn has_lost_root(&self) -> bool {
         !self.tree.has_outlived_root()
             && self.accounts.last_snapshots().all(|snapshot| snapshot.id != self.tree.root)
     }
 
-    /// Returns each row's values as of the last update, in the order of [`TreeMeter::counters`].
-    pub(super) fn rows(&self) -> impl Iterator<Item = (Pid, impl Iterator<Item = u64>)> {
-        self.accounts.rows().into_iter().map(|(pid, row)| {
+    /// Returns each row's values as of the last update, in the order of [`TreeMeter::counters`]. If the agent's
+    /// own process `is_exiting`, its memory is no longer counted as held.
+    pub(super) fn rows(&self, is_exiting: bool) -> impl Iterator<Item = (Pid, impl Iterator<Item = u64>)> {
+        let own = self.accounts.last_snapshots().find(|snapshot| snapshot.id.pid == self.own_pid);
+        let released_bytes = own.filter(|_| is_exiting).map_or(0, |own| own.resident_bytes);
+        let own_row = self.accounts.row_of(self.own_pid);
+        self.accounts.rows().into_iter().map(move |(pid, row)| {
+            let held = row.resident_bytes - if own_row == Some(pid) { released_bytes } else { 0 };
+            let memory = [self.peak.get(&pid).copied().unwrap_or(0), held];
             // A command that ended before the first update after its `exec` has no known size.
-            let peak = (!self.peak.is_empty()).then(|| self.peak.get(&pid).copied().unwrap_or(0));
-            (pid, row.usage.to_array().into_iter().chain(peak))
+            let known = if self.peak.is_empty() { 0 } else { memory.len() };
+            (pid, row.usage.to_array().into_iter().chain(memory.into_iter().take(known)))
         })
     }
 

@@ -10,7 +10,7 @@ mod other_agents;
 use perftap_common::recording::frame::{Frame, MachineTime, Reading, Scope};
 
 use super::context::{Context, Target};
-use super::source::{ArmedSource, Checkpoint, CheckpointKind, Event, RunningSource, Start};
+use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
 use crate::proc::cpu_times::{CpuTime, CpuTimeMeter};
 use crate::proc::machine_time;
 use crate::proc::ranks::RankFinder;
@@ -140,29 +140,26 @@ fn add_tree_rows(
     meter.set_tracked_processes(threads.lineage.iter().flat_map(|lineage| lineage.processes()));
     meter.update(&threads.agent_threads, checkpoint.is_last());
     meter.other_agents.subtract_from(&mut checkpoint.counts.rows, &context.events);
-    for (pid, values) in meter.rows() {
+    for (pid, values) in meter.rows(context.is_exiting) {
         for (index, value) in values.enumerate() {
             checkpoint.add_row(Scope::Process(pid), first_counter + index, Reading::exact(value));
         }
     }
-    match checkpoint.kind {
-        CheckpointKind::Flush => {}
-        CheckpointKind::Retained { .. } => meter.forget_peak(),
-        // Each thread's own CPU time and name take a read for every thread, so they are read only once.
-        CheckpointKind::Last => {
-            for thread in &mut threads.initial {
-                let stat = read_thread_stat(context.kernel, thread.pid, thread.tid);
-                let Some(stat) = stat.filter(|stat| stat.id == thread.stat.id) else { continue };
-                for (index, value) in meter.cpu_times_between(&thread.stat, &stat).into_iter().enumerate() {
-                    checkpoint.add_row(
-                        Scope::Thread(thread.pid, thread.tid),
-                        first_counter + index,
-                        Reading::exact(value),
-                    );
-                }
-                threads.are_names_written &= stat.name == thread.stat.name;
-                thread.stat.name = stat.name;
-            }
+    // Each thread's own CPU time and name take a read for every thread, so they are read only once.
+    if !checkpoint.is_last() {
+        return;
+    }
+    for thread in &mut threads.initial {
+        let stat = read_thread_stat(context.kernel, thread.pid, thread.tid);
+        let Some(stat) = stat.filter(|stat| stat.id == thread.stat.id) else { continue };
+        for (index, value) in meter.cpu_times_between(&thread.stat, &stat).into_iter().enumerate() {
+            checkpoint.add_row(
+                Scope::Thread(thread.pid, thread.tid),
+                first_counter + index,
+                Reading::exact(value),
+            );
         }
+        threads.are_names_written &= stat.name == thread.stat.name;
+        thread.stat.name = stat.name;
     }
 }

@@ -11,7 +11,7 @@ use super::state::{Begins, WantedState};
 use super::transaction::{self, Issued};
 use super::transition::{Change, StartRequest};
 use crate::control::error::{Error, Result};
-use crate::control::limits::MAX_AGENTS;
+use crate::control::limits::{MAX_AGENTS, REVISION_OF_WINDOWS_BESIDE_RECORDER};
 use crate::process::{Pid, ProcessId};
 use crate::recording::numbering::AgreedNumber;
 use crate::spec::Spec;
@@ -153,7 +153,24 @@ impl<M: Medium> Board<M> {
     /// Orders a window, or sets a schedule if the request has a timing.
     pub fn start(&self, request: &StartRequest) -> Result<Issued> {
         let request = self.adapt_to_oldest_agent(request)?;
-        transaction::issue(&self.layout, |transition| transition.start(&request))
+        transaction::issue(&self.layout, |transition| {
+            if transition.would_share_session(&request) {
+                self.check_agents_can_share()?;
+            }
+            transition.start(&request)
+        })
+    }
+
+    /// Fails if an agent would drop the second schedule from the board, or its flight recorder's history.
+    fn check_agents_can_share(&self) -> Result<()> {
+        let old_members =
+            self.members_where(|slot| slot.revision < Some(REVISION_OF_WINDOWS_BESIDE_RECORDER))?;
+        let Some(old) = old_members.iter().find(|member| member.is_serving()) else { return Ok(()) };
+        Err(Error::Declined(format!(
+            "the agent of pid {} is of an older perftap, which cannot run a flight recorder beside windows or a \
+             schedule; end what it has with `perftap stop` first, or launch the job again",
+            old.slot.shown_process().pid
+        )))
     }
 
     /// Returns a request that every agent of the session understands, or fails if one cannot measure it. An
@@ -183,7 +200,7 @@ impl<M: Medium> Board<M> {
         transaction::issue(&self.layout, |transition| Ok(transition.release(order_id, begins)))
     }
 
-    /// Closes the window and cancels the schedule. With `only`, it affects just that order or schedule.
+    /// Closes the window and cancels the schedules. With `only`, it affects just that order or schedule.
     pub fn stop(&self, only: Option<u64>) -> Result<Issued> {
         transaction::issue(&self.layout, |transition| Ok(transition.stop(only)))
     }

@@ -4,6 +4,7 @@
 //! liveness of processes and the recording's directory are all reached through [`medium::Medium`].
 
 pub mod board;
+mod coexistence;
 pub mod layout;
 pub mod medium;
 pub mod retention;

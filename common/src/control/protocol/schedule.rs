@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::trigger::Trigger;
+use crate::condition::Condition;
 use crate::recording::WindowNumber;
 use crate::recording::frame::ClockOffset;
 use crate::spec::Spec;
@@ -41,6 +42,32 @@ pub struct Schedule {
     pub(super) next_window: Option<WindowNumber>,
     /// With `--keep`, the schedule's windows that were on disk at the last firing, oldest first.
     pub(super) kept: Vec<WindowNumber>,
+}
+
+/// What the firings of a schedule do. A session can have one schedule of each kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScheduleKind {
+    /// Each firing opens a window.
+    Windows,
+    /// Each firing saves a snapshot.
+    FlightRecorder,
+}
+
+impl ScheduleKind {
+    pub const ALL: [Self; 2] = [Self::Windows, Self::FlightRecorder];
+
+    pub fn other(self) -> Self {
+        match self {
+            Self::Windows => Self::FlightRecorder,
+            Self::FlightRecorder => Self::Windows,
+        }
+    }
+}
+
+impl Timing {
+    pub fn kind(&self) -> ScheduleKind {
+        if self.last_ns.is_some() { ScheduleKind::FlightRecorder } else { ScheduleKind::Windows }
+    }
 }
 
 /// What a schedule waits for.
@@ -81,8 +108,17 @@ impl Schedule {
         !matches!(self.state(), ScheduleState::Exhausted)
     }
 
+    pub fn kind(&self) -> ScheduleKind {
+        self.timing.kind()
+    }
+
     pub fn is_flight_recorder(&self) -> bool {
-        self.timing.last_ns.is_some()
+        self.kind() == ScheduleKind::FlightRecorder
+    }
+
+    /// Returns the condition of `--when`.
+    pub fn condition(&self) -> Option<&Condition> {
+        if let Some(Trigger::Condition(condition)) = &self.timing.trigger { Some(condition) } else { None }
     }
 
     /// Counts a firing, and moves on to the next time. Times that have long passed, as while the job

@@ -45,6 +45,8 @@ pub struct Slot {
     pub unsampled: Option<UnsampledThreads>,
     /// The agent's revision of the protocol, or `None` for an agent of the first release.
     pub revision: Option<u8>,
+    /// The latest snapshot, if the agent could not save it. `failure` may be about a window that was open then.
+    pub failed_snapshot: Option<WindowNumber>,
 }
 
 /// How many of an agent's threads go without samples. The order of the fields is part of the protocol.
@@ -74,6 +76,7 @@ impl Slot {
             panic: None,
             unsampled: None,
             revision: Some(REVISION),
+            failed_snapshot: None,
         }
     }
 
@@ -82,10 +85,28 @@ impl Slot {
         self.keep_two_messages();
     }
 
-    /// Returns why the agent has failed in `window`, if that is the last window it took part in.
+    /// Records how the saving of a snapshot went. With `has_windows`, the failure of an earlier window stays,
+    /// because `stop` or `--keep` may not have seen it yet.
+    pub fn set_snapshot_outcome(&mut self, snapshot: WindowNumber, error: Option<String>, has_windows: bool) {
+        let earlier_snapshot = self.failed_snapshot.take();
+        // The number of a window that was refused may have gone to this snapshot.
+        self.failure
+            .take_if(|(failed, _)| !has_windows || *failed == snapshot || Some(*failed) == earlier_snapshot);
+        if let Some(why) = error {
+            self.failed_snapshot = Some(snapshot);
+            if self.failure.is_none() {
+                self.set_failure(snapshot, why);
+            }
+        }
+    }
+
+    /// Returns why the agent has failed in `window`, if that is the last window or snapshot it took part in.
     pub fn failure_in(&self, window: WindowNumber) -> Option<&str> {
-        let (failed_window, why) = self.failure.as_ref()?;
-        (*failed_window == window).then_some(why)
+        match &self.failure {
+            Some((failed, why)) if *failed == window => Some(why),
+            _ => (self.failed_snapshot == Some(window))
+                .then_some("an agent could not write it; check the disk"),
+        }
     }
 
     pub fn set_forward_error(&mut self, why: Option<String>) {

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::schedule::{Schedule, Snapshot};
+use super::schedule::{Schedule, ScheduleKind, Snapshot};
 use crate::control::limits::truncate_message;
 use crate::name::SessionName;
 use crate::recording::WindowNumber;
@@ -46,8 +46,8 @@ pub struct WantedState {
     pub session: SessionConfig,
     /// The window that should be armed or open.
     pub order: Option<WindowOrder>,
-    /// The start that waits for a time or a trigger, or the flight recorder.
-    pub schedule: Option<Schedule>,
+    /// The start that waits for a time or a trigger, or else the flight recorder.
+    schedule: Option<Schedule>,
     /// The latest snapshot that was asked for.
     pub snapshot: Option<Snapshot>,
     /// The latest number that the session has reserved.
@@ -67,7 +67,16 @@ pub struct WantedState {
     /// Whether perftap has to store that value. It is false if a bare command has put it there.
     pub(super) must_store_word: bool,
     /// The id of the schedule's command on all nodes. It is 0 if an older release has written the state.
-    pub(super) schedule_command_id: u64,
+    schedule_command_id: u64,
+    /// The flight recorder, while `schedule` holds a start. Older releases neither read nor keep this field.
+    second_schedule: Option<CommandedSchedule>,
+}
+
+/// A schedule, and the id that its command has on all nodes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct CommandedSchedule {
+    pub schedule: Schedule,
+    pub command_id: u64,
 }
 
 /// An order or a schedule that was called off.
@@ -101,6 +110,7 @@ impl WantedState {
             word: 0,
             must_store_word: false,
             schedule_command_id: 0,
+            second_schedule: None,
         }
     }
 
@@ -129,12 +139,71 @@ impl WantedState {
 
     /// Returns the last window that was more than armed.
     pub fn last_begun_window(&self) -> Option<WindowNumber> {
-        if self.armed_order().is_some() { self.previous_window } else { self.last_window }
+        let is_armed = self.armed_order().is_some_and(|order| Some(order.window) == self.last_window);
+        if is_armed { self.previous_window } else { self.last_window }
     }
 
-    /// Returns whether the schedule is a flight recorder.
-    pub fn has_flight_recorder(&self) -> bool {
-        self.schedule.as_ref().is_some_and(Schedule::is_flight_recorder)
+    /// Returns the session's schedule of that kind. It has at most one of each.
+    pub fn schedule(&self, kind: ScheduleKind) -> Option<&Schedule> {
+        match &self.schedule {
+            Some(schedule) if schedule.kind() == kind => Some(schedule),
+            _ => self
+                .second_schedule
+                .as_ref()
+                .map(|second| &second.schedule)
+                .filter(|second| second.kind() == kind),
+        }
+    }
+
+    pub fn flight_recorder(&self) -> Option<&Schedule> {
+        self.schedule(ScheduleKind::FlightRecorder)
+    }
+
+    /// Returns whether there is a schedule of either kind.
+    pub fn has_schedule(&self) -> bool {
+        self.schedule.is_some()
+    }
+
+    /// Returns the flight recorder that retains what the order measures. One that was started during the window
+    /// does not, because it has missed the window's stack tables.
+    pub fn recorder_of(&self, order: &WindowOrder) -> Option<&Schedule> {
+        self.flight_recorder().filter(|recorder| recorder.id < order.id)
+    }
+
+    /// Returns the open window that keeps the schedule of that kind from firing.
+    pub fn window_in_way_of(&self, kind: ScheduleKind) -> Option<&WindowOrder> {
+        self.begun_order().filter(|order| kind == ScheduleKind::Windows || self.recorder_of(order).is_none())
+    }
+
+    /// Removes the schedule of that kind, if `id` is its id or is `None`.
+    pub(super) fn take_schedule(&mut self, kind: ScheduleKind, id: Option<u64>) -> Option<CommandedSchedule> {
+        self.schedule(kind).filter(|schedule| id.is_none_or(|id| id == schedule.id))?;
+        let second = self.second_schedule.take();
+        let Some(schedule) = self.schedule.take_if(|first| first.kind() == kind) else { return second };
+        let command_id = self.schedule_command_id;
+        if let Some(second) = second {
+            self.put_schedule(second);
+        }
+        Some(CommandedSchedule { schedule, command_id })
+    }
+
+    /// Adds a schedule of a kind that the session does not have. A schedule that is alone has the bytes that
+    /// every release reads.
+    pub(super) fn put_schedule(&mut self, new: CommandedSchedule) {
+        if self.has_schedule() && new.schedule.is_flight_recorder() {
+            self.second_schedule = Some(new);
+            return;
+        }
+        let command_id = std::mem::replace(&mut self.schedule_command_id, new.command_id);
+        let recorder = self.schedule.replace(new.schedule);
+        self.second_schedule = recorder.map(|schedule| CommandedSchedule { schedule, command_id });
+    }
+
+    /// Removes a window that has been withdrawn from the list of those that `--keep` counts.
+    pub(super) fn forget_kept_window(&mut self, window: WindowNumber) {
+        if let Some(schedule) = &mut self.schedule {
+            schedule.kept.retain(|kept| *kept != window);
+        }
     }
 
     /// Returns why the order or schedule `id` was called off, if it is the latest that was.

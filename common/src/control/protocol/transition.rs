@@ -10,10 +10,11 @@
 //! | to begin at a later instant | does nothing | abandons it, and its number stays used |
 //! | open | does nothing | closes it |
 
+use super::coexistence;
 use super::medium::{EXIT, START, STOP, WindowStore};
 use super::retention::Retention;
-use super::schedule::{Schedule, Snapshot, Timing};
-use super::state::{Abandoned, Begins, WantedState, WindowOrder};
+use super::schedule::{Schedule, ScheduleKind, Snapshot, Timing};
+use super::state::{Abandoned, Begins, CommandedSchedule, WantedState, WindowOrder};
 use crate::control::error::{Error, Result};
 use crate::control::limits::truncate_message;
 use crate::recording::frame::ClockOffset;
@@ -37,6 +38,13 @@ pub struct StartRequest {
     pub agreed: Option<AgreedNumber>,
     /// How this node's clock differs from the controller's.
     pub clock: Option<ClockOffset>,
+}
+
+impl StartRequest {
+    /// Returns whether the window is about to begin, and will then close by itself.
+    fn is_timed(&self) -> bool {
+        self.duration_ns.is_some() && self.begins != Some(Begins::Armed { until_ns: None })
+    }
 }
 
 /// What a transition has changed.
@@ -73,23 +81,29 @@ impl<'a, S: WindowStore> Transition<'a, S> {
             Some(order) if request.changes == SpecChanges::default() => order.spec.clone(),
             _ => self.wanted.session.defaults.with(&request.changes),
         };
-        let has_begun = self.wanted.begun_order().is_some();
         match &request.timing {
-            None if has_begun => return Ok(Change::Nothing),
-            None if self.wanted.has_flight_recorder() => {
-                return Err(Error::Declined(
-                    "a flight recorder is running; save it with `perftap snapshot`, or end it with `perftap stop`"
-                        .into(),
-                ));
+            None if self.wanted.begun_order().is_some() => return Ok(Change::Nothing),
+            None => {
+                coexistence::check_window(self.wanted, &spec, request.is_timed())?;
+                self.order_window(request, spec, None)?;
             }
-            None => self.order_window(request, spec, None)?,
-            Some(_) if self.wanted.schedule.is_some() => return Ok(Change::Nothing),
-            Some(timing) if has_begun && timing.last_ns.is_some() => {
-                return Err(Error::Declined("a window is open; close it with `perftap stop` first".into()));
+            Some(timing) if self.wanted.schedule(timing.kind()).is_some() => return Ok(Change::Nothing),
+            Some(timing) => {
+                coexistence::check_schedule(self.wanted, timing, &spec)?;
+                self.set_schedule(request, timing, spec);
             }
-            Some(timing) => self.set_schedule(request, timing, spec),
         }
         Ok(self.change_with_word())
+    }
+
+    /// Returns whether the request asks for a flight recorder and for windows at once.
+    pub fn would_share_session(&self, request: &StartRequest) -> bool {
+        let has_recorder = self.wanted.flight_recorder().is_some();
+        match &request.timing {
+            None => has_recorder && request.is_timed(),
+            Some(timing) if timing.kind() == ScheduleKind::Windows => has_recorder,
+            Some(_) => !has_recorder && (self.wanted.has_schedule() || self.wanted.begun_order().is_some()),
+        }
     }
 
     /// Lets an armed order begin.
@@ -103,10 +117,10 @@ impl<'a, S: WindowStore> Transition<'a, S> {
         }
     }
 
-    /// Closes the window and cancels the schedule. With `only`, it affects just that order or schedule.
+    /// Closes the window and cancels the schedules. With `only`, it affects just that order or schedule.
     pub fn stop(&mut self, only: Option<u64>) -> Change {
         let is_meant = |id: u64| only.is_none_or(|only| only == id);
-        let had_schedule = self.wanted.schedule.take_if(|schedule| is_meant(schedule.id)).is_some();
+        let had_schedule = self.cancel_schedules(only);
         match self.wanted.order {
             Some(WindowOrder { id, begins, .. }) if is_meant(id) => match begins {
                 Begins::Armed { .. } => self.disarm(),
@@ -132,8 +146,7 @@ impl<'a, S: WindowStore> Transition<'a, S> {
 
     /// Calls off the order or schedule `id`. `is_unwritten` says that no agent will write for the order.
     pub fn abandon(&mut self, id: u64, why: &str, is_unwritten: bool) -> Change {
-        let was_current = self.withdraw_order(id, is_unwritten)
-            || self.wanted.schedule.take_if(|schedule| schedule.id == id).is_some();
+        let was_current = self.withdraw_order(id, is_unwritten) || self.cancel_schedules(Some(id));
         if !was_current {
             return Change::Nothing;
         }
@@ -146,19 +159,23 @@ impl<'a, S: WindowStore> Transition<'a, S> {
         self.wanted.order.as_ref().is_some_and(|order| order.clock.is_none())
     }
 
-    /// Orders the schedule's next window or snapshot. Nothing happens while a window is open, or if the
+    /// Orders the schedule's next window or snapshot. Nothing happens while a window is in its way, or if the
     /// schedule has not fired exactly `fired` times, because then another agent has been quicker.
     ///
     /// If the firing fails, the next controller is told, and the schedule goes on.
     pub fn fire(&mut self, schedule_id: u64, fired: u32, cause: Option<String>) -> Change {
-        let has_begun = self.wanted.begun_order().is_some();
-        let is_due =
-            |schedule: &mut Schedule| !has_begun && schedule.id == schedule_id && schedule.fired == fired;
-        let Some(mut schedule) = self.wanted.schedule.take_if(is_due) else { return Change::Nothing };
+        let is_due = |kind: &ScheduleKind| {
+            self.wanted
+                .schedule(*kind)
+                .is_some_and(|schedule| (schedule.id, schedule.fired) == (schedule_id, fired))
+                && self.wanted.window_in_way_of(*kind).is_none()
+        };
+        let due =
+            ScheduleKind::ALL.into_iter().find(is_due).and_then(|kind| self.wanted.take_schedule(kind, None));
+        let Some(CommandedSchedule { mut schedule, command_id }) = due else { return Change::Nothing };
 
         let firing = schedule.advance(self.now_ns);
-        let command_id = Some(self.wanted.schedule_command_id);
-        let agreed = firing.window.map(|window| AgreedNumber { window, command_id });
+        let agreed = firing.window.map(|window| AgreedNumber { window, command_id: Some(command_id) });
         let (label, cause) = (schedule.label.clone(), cause.map(truncate_message));
         let outcome = if schedule.is_flight_recorder() {
             self.order_snapshot(label, agreed, cause)
@@ -180,21 +197,29 @@ impl<'a, S: WindowStore> Transition<'a, S> {
             Err(error) => self.wanted.notice = Some(truncate_message(error.to_string())),
         }
         if schedule.can_fire() || schedule.is_flight_recorder() {
-            self.wanted.schedule = Some(schedule);
+            self.wanted.put_schedule(CommandedSchedule { schedule, command_id });
         }
         self.change_with_word()
     }
 
     /// Orders a snapshot of the flight recorder, which does not count as a firing.
     pub fn snapshot(&mut self, label: Option<&str>, agreed: Option<AgreedNumber>) -> Result<Change> {
-        let Some(mut schedule) = self.wanted.schedule.clone().filter(Schedule::is_flight_recorder) else {
+        let Some(recorder) = self.wanted.flight_recorder() else {
             return Err(Error::Declined(
                 "no flight recorder is running; start one with `perftap start --last 30s`".into(),
             ));
         };
-        self.order_snapshot(label.map(Into::into).or(schedule.label.clone()), agreed, None)?;
-        self.add_last_window_to(&mut schedule);
-        self.wanted.schedule = Some(schedule);
+        if let Some(order) = self.wanted.window_in_way_of(ScheduleKind::FlightRecorder) {
+            return Err(Error::Declined(format!(
+                "the flight recorder holds nothing yet, since it begins when window {} closes; try again then",
+                order.window
+            )));
+        }
+        self.order_snapshot(label.map(Into::into).or(recorder.label.clone()), agreed, None)?;
+        if let Some(mut recorder) = self.wanted.take_schedule(ScheduleKind::FlightRecorder, None) {
+            self.add_last_window_to(&mut recorder.schedule);
+            self.wanted.put_schedule(recorder);
+        }
         Ok(Change::State)
     }
 
@@ -219,13 +244,13 @@ impl<'a, S: WindowStore> Transition<'a, S> {
     /// While a window is open or a schedule is pending the word holds a start, so that a bare stop is a
     /// change of its value.
     fn change_with_word(&self) -> Change {
-        let is_active = self.wanted.begun_order().is_some() || self.wanted.schedule.is_some();
+        let is_active = self.wanted.begun_order().is_some() || self.wanted.has_schedule();
         Change::StateAndWord(if is_active { START } else { STOP })
     }
 
     fn set_schedule(&mut self, request: &StartRequest, timing: &Timing, spec: Spec) {
         self.disarm();
-        self.wanted.schedule = Some(Schedule {
+        let schedule = Schedule {
             id: self.now_ns,
             timing: timing.clone(),
             fired: 0,
@@ -235,8 +260,18 @@ impl<'a, S: WindowStore> Transition<'a, S> {
             clock: request.clock,
             next_window: request.agreed.map(|agreed| agreed.window),
             kept: Vec::new(),
-        });
-        self.wanted.schedule_command_id = request.agreed.and_then(|agreed| agreed.command_id).unwrap_or(0);
+        };
+        let command_id = request.agreed.and_then(|agreed| agreed.command_id).unwrap_or(0);
+        self.wanted.put_schedule(CommandedSchedule { schedule, command_id });
+    }
+
+    /// Cancels the schedule `only`, or all. Returns whether there was one.
+    fn cancel_schedules(&mut self, only: Option<u64>) -> bool {
+        let mut had_schedule = false;
+        for kind in ScheduleKind::ALL {
+            had_schedule |= self.wanted.take_schedule(kind, only).is_some();
+        }
+        had_schedule
     }
 
     /// An armed order that measures the same keeps its id, so that agents use the events they have opened.
@@ -248,7 +283,9 @@ impl<'a, S: WindowStore> Transition<'a, S> {
             Some(armed) => (armed.id, armed.window, spec),
             None => {
                 self.disarm();
+                let previous_window = self.wanted.last_window;
                 let window = self.reserve_window(request.agreed)?;
+                self.wanted.previous_window = previous_window;
                 let turn = self.wanted.counter_set_turn;
                 if !spec.later_sets.is_empty() {
                     self.wanted.counter_set_turn = turn.wrapping_add(1);
@@ -286,7 +323,7 @@ impl<'a, S: WindowStore> Transition<'a, S> {
         let window = self.store.reserve_window(output, agreed, self.wanted.last_window);
         let window =
             window.map_err(|error| Error::Declined(directory::explain_write_error(output, &error)))?;
-        self.wanted.previous_window = self.wanted.last_window.replace(window);
+        self.wanted.last_window = Some(window);
         Ok(window)
     }
 
@@ -313,10 +350,11 @@ impl<'a, S: WindowStore> Transition<'a, S> {
         } else {
             self.store.cancel_window(output, order.window);
         }
-        self.wanted.last_window = self.wanted.previous_window;
-        if let Some(schedule) = &mut self.wanted.schedule {
-            schedule.kept.retain(|window| *window != order.window);
+        // A snapshot may have taken a later number meanwhile.
+        if self.wanted.last_window == Some(order.window) {
+            self.wanted.last_window = self.wanted.previous_window;
         }
+        self.wanted.forget_kept_window(order.window);
         true
     }
 }

@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
 use perftap_common::event::Scale;
-use perftap_common::metric::{GPU_COUNTERS, PROCFS_COUNTERS};
+use perftap_common::metric::{GPU_COUNTERS, PEAK_RSS, PROCFS_COUNTERS, RSS};
 use perftap_common::process::{Pid, Tid};
+use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::{Reading, Scope};
 use perftap_common::recording::gpu::PciAddress;
 use perftap_common::recording::window_file::WindowFile;
@@ -37,7 +38,19 @@ pub fn sum_window(files: &[&WindowFile]) -> Vec<CounterTotal> {
         readings.extend(readings_between(file, Scope::Gpu(PciAddress(0)), Scope::Gpu(PciAddress(u32::MAX))));
         readings
     };
-    sum_files(files.iter().map(|file| (*file, all_readings(file))), Unread::ReportMissing)
+    let mut counters = sum_files(files.iter().map(|file| (*file, all_readings(file))), Unread::ReportMissing);
+    let has_peak_alone = |file: &&WindowFile| {
+        let has = |name| file.begin.counters.iter().any(|counter| counter.name == name);
+        has(PEAK_RSS) && !has(RSS)
+    };
+    if let Some(rss) = counters.iter_mut().find(|counter| counter.name == RSS)
+        && files.iter().any(has_peak_alone)
+    {
+        let why =
+            "a process has the agent of an older perftap, which does not record it; launch the job again";
+        rss.outcome = Err(Missing { status: MissingStatus::Unsupported, why: why.into() });
+    }
+    counters
 }
 
 /// Returns the totals of each CPU, which has only the counters that were opened on it.
@@ -76,7 +89,7 @@ pub fn sum_thread(files: &[&WindowFile], pid: Pid, tid: Tid) -> Vec<CounterTotal
 /// Returns whether a counter is a time or an amount of I/O from `/proc`. The kernel adds a child's to its
 /// parent's only when the parent waits for it.
 pub fn is_usage(counter: &str) -> bool {
-    PROCFS_COUNTERS.contains(&counter) && counter != "resident-bytes"
+    PROCFS_COUNTERS.contains(&counter) && ![PEAK_RSS, RSS].contains(&counter)
 }
 
 /// Lowers the `source` of a sum to that of another of its terms, if that one is missing or leaves out the kernel.
@@ -127,13 +140,16 @@ fn sum_files<'a>(
                 scale: file.scales.get(&counter.name),
                 source: counter.source.clone(),
                 readings: Vec::new(),
-                peak_by_agent: BTreeMap::new(),
+                held_by_agent: BTreeMap::new(),
+                latest_window: file.begin.window,
             });
             // Nodes with different CPUs can have different scales, and then none fits the sum.
             collected.scale.take_if(|scale| Some(*scale) != file.scales.get(&counter.name));
             weaken_source(&mut collected.source, &counter.source);
-            let peak = collected.peak_by_agent.entry((&file.begin.host, file.begin.process.pid)).or_default();
-            *peak = saturating_sum(readings.iter().map(|reading| reading.value)).max(*peak);
+            if counter.unit == Unit::BytesHeld && !readings.is_empty() {
+                let bytes = saturating_sum(readings.iter().map(|reading| reading.value));
+                collected.add_held(file, bytes, counter.name == RSS);
+            }
             collected.readings.extend(readings);
         }
     }
@@ -154,12 +170,24 @@ struct CollectedCounter<'a> {
     scale: Option<&'a Scale>,
     source: Result<Source, Missing>,
     readings: Vec<Reading>,
-    /// The largest total in any file of each agent, by its host and pid. Memory that is held before and
-    /// after an `exec` is in two files, but must not be counted twice.
-    peak_by_agent: BTreeMap<(&'a str, Pid), u64>,
+    /// The memory of each agent's processes, by its host and pid. Memory that is held before and after an `exec`
+    /// is in two files, but must not be counted twice.
+    held_by_agent: BTreeMap<(&'a str, Pid), u64>,
+    latest_window: WindowNumber,
 }
 
-impl CollectedCounter<'_> {
+impl<'a> CollectedCounter<'a> {
+    /// Adds a file's last reading of memory, which is a peak unless it `is_current`. Files come in the order of
+    /// their starts.
+    fn add_held(&mut self, file: &'a WindowFile, bytes: u64, is_current: bool) {
+        // An agent that only an earlier window has may have ended since.
+        if is_current && std::mem::replace(&mut self.latest_window, file.begin.window) != file.begin.window {
+            self.held_by_agent.clear();
+        }
+        let held = self.held_by_agent.entry((&file.begin.host, file.begin.process.pid)).or_default();
+        *held = if is_current { bytes } else { bytes.max(*held) };
+    }
+
     fn sum(self) -> Result<Count, Missing> {
         let source = self.source?;
         if self.readings.is_empty() {
@@ -167,7 +195,7 @@ impl CollectedCounter<'_> {
         }
         match self.unit {
             Unit::BytesHeld => {
-                Ok(Count { value: saturating_sum(self.peak_by_agent.into_values()), source, scaling: None })
+                Ok(Count { value: saturating_sum(self.held_by_agent.into_values()), source, scaling: None })
             }
             _ => sum_readings(&self.readings, source),
         }

@@ -26,7 +26,7 @@ struct StartJson<'a> {
     label: &'a Option<String>,
     /// Whether this command has opened the window.
     opened: bool,
-    pending: &'a Option<Pending>,
+    pending: Option<&'a Pending>,
     warnings: &'a [String],
 }
 
@@ -53,6 +53,7 @@ fn print_opened(opened: &Opened, schedule: &ScheduleOptions, flags: &ControlFlag
     let Opened { status, is_new, .. } = opened;
     // A window that is open beside a new schedule is not this command's.
     let window = status.window.as_ref().filter(|_| !schedule.is_deferred());
+    let pending = schedule.kind().map_or(status.pending.as_ref(), |kind| status.pending_of(kind));
     if flags.format.json {
         console::emit_json(&StartJson {
             schema: SCHEMA,
@@ -60,7 +61,7 @@ fn print_opened(opened: &Opened, schedule: &ScheduleOptions, flags: &ControlFlag
             window: window.map(|window| window.index.0),
             label: window.map_or(&schedule.label, |window| &window.label),
             opened: *is_new && window.is_some(),
-            pending: &status.pending,
+            pending,
             warnings: &opened.warnings,
         })?;
         if *is_new {
@@ -70,7 +71,7 @@ fn print_opened(opened: &Opened, schedule: &ScheduleOptions, flags: &ControlFlag
     let name = &status.session;
     let size =
         if flags.nodes.is_remote() { format!(" for {}", status.describe_size()) } else { String::new() };
-    console::tell(&match (window, &status.pending) {
+    console::tell(&match (window, pending) {
         (Some(window), _) if *is_new => format!("window {} of {name} is open{size}", window.index),
         (Some(window), _) => {
             format!("window {} of {name} was open already, and goes on as it was", window.index)
@@ -134,7 +135,7 @@ pub fn stop(flags: &ControlFlags) -> Outcome {
 /// Tells what a stop has found. An open window needs no notice, since its summary follows.
 fn tell_what_was_stopped(before: &SessionStatus) {
     let name = &before.session;
-    if let Some(pending) = &before.pending {
+    for pending in before.all_pending() {
         console::tell(&format!("cancelled for {name}: {}", pending.description));
     }
     if before.window.is_some() {

@@ -3,60 +3,157 @@
 use std::io::IsTerminal;
 use std::path::Path;
 
+use anyhow::Result;
+
 use super::selection::load_selected;
-use crate::analysis::{TimeKind, Window};
+use crate::analysis::{Rate, TimeKind, Window};
 use crate::cli::arguments::ExportArgs;
 use crate::cli::{print, signals};
 use crate::output::export::plugin::{Plugin, WindowFeed};
-use crate::output::export::{Format, profile_of};
+use crate::output::export::{Destination, Format, Layout, WindowWriter, profile_of};
 use crate::recording::filter::WallThreads;
 use crate::recording::read::ReadOptions;
-use crate::session::follow::Follower;
+use crate::session::follow::{Backlog, RecordFollower, WindowFollower};
 use crate::support::console;
 use crate::support::failure::{ExitStatus, Failure, Outcome};
 
+const ENDING_SIGNALS: [libc::c_int; 2] = [libc::SIGINT, libc::SIGTERM];
+
+const MIXED_SAMPLES: &str = "the windows were sampled at different rates or on different events, \
+                             so their samples do not add up";
+
 pub fn export(args: &ExportArgs) -> Outcome {
     check_usage(args)?;
-    if let Some(plugin) = &args.plugin
-        && args.follow
-    {
-        return follow(&args.selection.find_directory()?, plugin, &args.output);
+    match (args.format, &args.plugin) {
+        (Some(format), _) if args.follow => follow_in_format(args, format),
+        (Some(format), _) => export_in_format(args, format),
+        (None, Some(plugin)) if args.follow => follow_with_plugin(args, plugin),
+        (None, Some(plugin)) => export_to_plugin(args, plugin),
+        (None, None) => unreachable!("the parser requires a format or a plugin"),
     }
+}
+
+fn read_options(args: &ExportArgs) -> ReadOptions {
     // A plugin gets the time of every sample.
     let has_timeline = args.format.is_none_or(|format| format.exporter().has_timeline);
     let mut filter = args.selection.filter.filter();
     // Other tools can leave threads out themselves.
     filter.wall = filter.wall.and(Some(WallThreads::All));
-    let windows = load_selected(
-        &args.selection,
-        &ReadOptions { filter, keeps_timeline: has_timeline, ..ReadOptions::default() },
-    )?;
-    for window in windows.iter().filter(|window| !window.is_complete) {
-        console::tell(&format!("window {} is incomplete; `perftap report` says why", window.number));
+    ReadOptions { filter, keeps_timeline: has_timeline, ..ReadOptions::default() }
+}
+
+fn export_in_format(args: &ExportArgs, format: Format) -> Outcome {
+    let destination = Destination::new(&args.output, format)?;
+    let mut windows = load_selected(&args.selection, &read_options(args))?;
+    let is_split = destination.has_file_for_each_window();
+    let is_latest_only = format.exporter().layout == Layout::LatestOnly && !is_split;
+    if is_latest_only {
+        keep_only_latest(&mut windows);
     }
-    if let Some(format) = args.format {
-        tell_what_is_missing(format, &windows, args.off_cpu);
+    tell_which_are_incomplete(&windows);
+    for notice in describe_what_is_missing(format, &windows, args.off_cpu) {
+        console::tell(&notice);
+    }
+    let samplings: Vec<_> =
+        windows.iter().filter_map(|window| summed_sampling(format, window, args.off_cpu)).collect();
+    if !is_split && samplings.windows(2).any(|pair| pair[0] != pair[1]) {
+        console::tell(&format!("{MIXED_SAMPLES}; choose one with -w"));
+    }
+    if is_split || is_latest_only {
+        let mut writer = WindowWriter::open(format, args.off_cpu, destination)?;
+        for window in &windows {
+            // The files are wanted even if nobody reads their names.
+            let _ = writer.write(window)?;
+        }
+    } else {
         console::emit_to(&args.output, |out| format.write(&windows, args.off_cpu, out))?;
-    }
-    if let Some(path) = &args.plugin {
-        Plugin::run(path, &args.output, |plugin| {
-            for window in &windows {
-                WindowFeed::begin(plugin, window)?.end(plugin, window)?;
-            }
-            Ok(())
-        })?;
     }
     Ok(print::damage(&windows))
 }
 
-fn follow(recording: &Path, plugin: &Path, output: &Path) -> Outcome {
-    let mut follower = Follower::new(recording)?;
-    console::hide_progress();
-    let is_interrupted = signals::catch(&[libc::SIGINT, libc::SIGTERM])?;
+/// Leaves the latest window that has closed, or else the one that is open.
+fn keep_only_latest(windows: &mut Vec<Window>) {
+    if windows.len() < 2 {
+        return;
+    }
+    let index = windows.iter().rposition(|window| !window.is_being_written).unwrap_or(windows.len() - 1);
+    let latest = windows.swap_remove(index);
+    console::tell(&format!(
+        "that format holds one window, so this is window {}; choose another with -w",
+        latest.number
+    ));
+    *windows = vec![latest];
+}
+
+fn export_to_plugin(args: &ExportArgs, plugin: &Path) -> Outcome {
+    let windows = load_selected(&args.selection, &read_options(args))?;
+    tell_which_are_incomplete(&windows);
+    Plugin::run(plugin, &args.output, |plugin| {
+        for window in &windows {
+            WindowFeed::begin(plugin, window)?.end(plugin, window)?;
+        }
+        Ok(())
+    })?;
+    Ok(print::damage(&windows))
+}
+
+fn follow_in_format(args: &ExportArgs, format: Format) -> Outcome {
+    let destination = Destination::new(&args.output, format)?;
+    let is_split = destination.has_file_for_each_window();
+    let backlog = match format.exporter().layout {
+        _ if is_split => Backlog::All,
+        Layout::Appendable => Backlog::All,
+        Layout::LatestOnly => Backlog::OnlyLatest,
+        Layout::WholeFile => return Err(explain_whole_file(format).into()),
+    };
+    let (recording, options) = (args.selection.find_directory()?, read_options(args));
+    let follower = WindowFollower::new(&recording, &options, backlog)?;
+    let is_interrupted = prepare_to_follow()?;
+    let mut writer = WindowWriter::open(format, args.off_cpu, destination)?;
+    let mut status = ExitStatus::SUCCESS;
+    let (mut last_notices, mut last_sampling) = (Vec::new(), None);
+    follower.run(is_interrupted, |window| {
+        let windows = std::slice::from_ref(&window);
+        tell_which_are_incomplete(windows);
+        // What holds for one window after another is told only once.
+        let notices = describe_what_is_missing(format, windows, args.off_cpu);
+        for notice in notices.iter().filter(|notice| !last_notices.contains(*notice)) {
+            console::tell(&format!("at window {}, {notice}", window.number));
+        }
+        last_notices = notices;
+        if let Some(sampling) = summed_sampling(format, &window, args.off_cpu).filter(|_| !is_split)
+            && last_sampling.replace(sampling.clone()).is_some_and(|last| last != sampling)
+        {
+            console::tell(&format!("at window {}, {MIXED_SAMPLES}; name a directory with -o", window.number));
+        }
+        status = status.max(print::damage(windows));
+        writer.write(&window)
+    })?;
+    Ok(status)
+}
+
+fn explain_whole_file(format: Format) -> Failure {
+    let exporter = format.exporter();
+    Failure::Usage(format!(
+        "{} cannot be appended to, so --follow needs a file for each window; give -o DIR/ or -o 'job-{{window}}.{}'",
+        exporter.name, exporter.extension
+    ))
+}
+
+fn follow_with_plugin(args: &ExportArgs, plugin: &Path) -> Outcome {
+    let recording = args.selection.find_directory()?;
+    let mut follower = RecordFollower::new(&recording)?;
+    let is_interrupted = prepare_to_follow()?;
     let mut status = ExitStatus::SUCCESS;
     let check_damage = |window| status = status.max(print::damage(&[window]));
-    Plugin::run(plugin, output, |plugin| follower.run(plugin, is_interrupted, check_damage))?;
+    Plugin::run(plugin, &args.output, |plugin| follower.run(plugin, is_interrupted, check_damage))?;
     Ok(status)
+}
+
+/// Returns a function that says whether a signal has asked for the end.
+fn prepare_to_follow() -> Result<impl Fn() -> bool> {
+    console::hide_progress();
+    Ok(signals::catch(&ENDING_SIGNALS)?)
 }
 
 fn check_usage(args: &ExportArgs) -> Result<(), Failure> {
@@ -73,25 +170,26 @@ fn check_usage(args: &ExportArgs) -> Result<(), Failure> {
     if args.selection.filter.filter().wall.is_some() && exporter.is_none_or(|exporter| exporter.has_timeline)
     {
         return Err(Failure::usage(
-            "waits have no place on a timeline; export --wall with --format folded, pprof, csv or json",
+            "waits have no place on a timeline; export --wall with --format folded, pprof, csv, json or openmetrics",
         ));
     }
     if args.selection.filter.filter().gpu && exporter.is_none_or(|exporter| exporter.has_timeline) {
         return Err(Failure::usage(
-            "a timeline has the GPU's work without --gpu; export --gpu with --format folded, pprof, csv or json",
+            "a timeline has the GPU's work without --gpu; export --gpu with --format folded, pprof, csv, json or openmetrics",
         ));
     }
     let is_to_terminal = args.output == Path::new("-") && std::io::stdout().is_terminal();
-    if is_to_terminal && exporter.is_some_and(|exporter| exporter.is_binary) {
+    if is_to_terminal && !args.follow && exporter.is_some_and(|exporter| exporter.is_binary) {
         return Err(Failure::usage("that format is not text; name a file with -o"));
     }
     // A filter cannot be applied as samples arrive, since their region, rank or command may be written later.
-    if args.follow && !args.selection.filter.filter().selects_all() {
+    let follows_samples = args.follow && args.plugin.is_some();
+    if follows_samples && !args.selection.filter.filter().selects_all() {
         return Err(Failure::usage(
             "--follow gives every sample; choose among them in the plugin, or export once the window has closed",
         ));
     }
-    if args.follow && args.selection.filter.filter().frames.is_some() {
+    if follows_samples && args.selection.filter.filter().frames.is_some() {
         return Err(Failure::usage(
             "--follow gives every frame; export once the window has closed to use --frames",
         ));
@@ -99,45 +197,50 @@ fn check_usage(args: &ExportArgs) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Tells the user of anything that the export will lack or misrepresent.
-fn tell_what_is_missing(format: Format, windows: &[Window], is_off_cpu: bool) {
+fn tell_which_are_incomplete(windows: &[Window]) {
+    for window in windows.iter().filter(|window| !window.is_complete) {
+        console::tell(&format!("window {} is incomplete; `perftap report` says why", window.number));
+    }
+}
+
+/// Returns how a window was sampled, if the format adds its samples to those of other windows.
+fn summed_sampling(format: Format, window: &Window, is_off_cpu: bool) -> Option<(String, Rate, Vec<u64>)> {
+    let is_summed = format.exporter().mixes_samples
+        && !is_off_cpu
+        && window.time_view.is_none()
+        && !window.profile.stacks.is_empty();
+    let sampling = window.sampling.as_ref().filter(|_| is_summed)?;
+    Some((sampling.event.clone(), sampling.rate, sampling.mixed_hertz.clone()))
+}
+
+/// Returns a notice for anything that the export will lack or misrepresent.
+fn describe_what_is_missing(format: Format, windows: &[Window], is_off_cpu: bool) -> Vec<String> {
     let exporter = format.exporter();
+    let mut notices: Vec<String> = Vec::new();
     let with_stacks: Vec<&Window> =
         windows.iter().filter(|window| !profile_of(window, is_off_cpu).stacks.is_empty()).collect();
     if with_stacks.is_empty() && is_off_cpu {
-        console::tell("there are no stacks that threads blocked in; they need a window with --off-cpu");
+        notices.push("there are no stacks that threads blocked in; they need a window with --off-cpu".into());
     } else if with_stacks.is_empty() && windows.iter().any(|window| window.time_kind() == Some(TimeKind::Gpu))
     {
-        console::tell("there is no GPU work to export; `perftap report` says why");
+        notices.push("there is no GPU work to export; `perftap report` says why".into());
     } else if with_stacks.is_empty() && exporter.needs_stacks {
-        console::tell("there are no samples to export; a window has none with -F 0, or while its job sleeps");
-    }
-    let samplings: Vec<_> = with_stacks.iter().filter_map(|window| window.sampling.as_ref()).collect();
-    let are_sampled_alike = samplings.windows(2).all(|pair| {
-        pair[0].event == pair[1].event
-            && pair[0].rate == pair[1].rate
-            && pair[0].mixed_hertz == pair[1].mixed_hertz
-    });
-    if exporter.mixes_samples
-        && !is_off_cpu
-        && windows.iter().all(|window| window.time_view.is_none())
-        && !are_sampled_alike
-    {
-        console::tell(
-            "the windows were sampled at different rates or on different events, \
-             so their samples do not add up; choose one with -w",
+        notices.push(
+            "there are no samples to export; a window has none with -F 0, or while its job sleeps".into(),
         );
     }
     if matches!(format, Format::Perfetto) && with_stacks.iter().any(|window| window.has_mixed_rates()) {
-        console::tell(
+        notices.push(
             "processes were sampled at different rates, and Perfetto counts every sample as one; \
-             compare samples only within a process, or record with -F",
+             compare samples only within a process, or record with -F"
+                .into(),
         );
     }
     for window in windows.iter().filter(|window| exporter.has_timeline && window.calls_left_out > 0) {
-        console::tell(&format!(
+        notices.push(format!(
             "the time line of window {} lacks the {} shortest calls of regions",
             window.number, window.calls_left_out
         ));
     }
+    notices
 }

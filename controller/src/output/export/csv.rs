@@ -5,7 +5,7 @@
 
 use std::io::{self, Write};
 
-use super::exporter::{ExportRequest, Exporter};
+use super::exporter::{ExportRequest, Exporter, Layout, Position};
 use super::shared::caveats;
 use crate::analysis::{
     CounterTotal, DerivedMetric, NoSamples, ProcessSummary, RegionSummary, SampleCount, ThreadSummary,
@@ -24,6 +24,8 @@ pub const EXPORTER: Exporter = Exporter {
     mixes_samples: false,
     is_binary: false,
     supports_off_cpu: false,
+    extension: "csv",
+    layout: Layout::Appendable,
     write,
 };
 
@@ -36,7 +38,9 @@ fn write(request: &ExportRequest<'_>, out: &mut dyn Write) -> io::Result<()> {
         subject: Default::default(),
         total_weight: 1.0,
     };
-    writer.out.write_record(COLUMNS)?;
+    if request.position != Position::Appended {
+        writer.out.write_record(COLUMNS)?;
+    }
     for window in request.windows {
         writer.write_window(window)?;
     }

@@ -23,7 +23,32 @@ pub struct Exporter {
     pub is_binary: bool,
     /// Whether the format can show the stacks in which threads blocked, for `--off-cpu`.
     pub supports_off_cpu: bool,
+    /// What the name of a file ends in, after a dot.
+    pub extension: &'static str,
+    pub layout: Layout,
     pub(super) write: fn(&ExportRequest<'_>, &mut dyn Write) -> io::Result<()>,
+}
+
+/// How a format's file can take a further window.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Layout {
+    /// The window is appended.
+    Appendable,
+    /// The file is written as a whole, so the window needs another.
+    WholeFile,
+    /// The file holds one window, which the next replaces. It is meant for a collector that runs as another user.
+    LatestOnly,
+}
+
+/// Where the windows of one write stand in all that is exported.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Position {
+    /// They are all that is exported, or the first of a stream.
+    First,
+    /// Earlier windows are in the same stream.
+    Appended,
+    /// The window has a file of its own, whose name has its number.
+    OwnFile,
 }
 
 /// What an exporter is asked to write.
@@ -31,4 +56,5 @@ pub(super) struct ExportRequest<'a> {
     pub windows: &'a [Window],
     /// Whether to write the blocked time instead of the samples. See [`Exporter::supports_off_cpu`].
     pub is_off_cpu: bool,
+    pub position: Position,
 }

@@ -10,7 +10,7 @@ use fxprof_processed_profile::{
 };
 use perftap_common::process::Pid;
 
-use super::exporter::{ExportRequest, Exporter};
+use super::exporter::{ExportRequest, Exporter, Layout};
 use super::firefox_markers::{GpuMarker, RegionMarker, WindowMarker};
 use super::shared::{
     ThreadKey, caveats, cpu_ns_per_sample, cpu_ns_per_weight, first_start_unix_ns, queue_title, session_name,
@@ -30,6 +30,8 @@ pub const EXPORTER: Exporter = Exporter {
     mixes_samples: true,
     is_binary: false,
     supports_off_cpu: false,
+    extension: "firefox.json",
+    layout: Layout::WholeFile,
     write,
 };
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use super::exporter::{ExportRequest, Exporter};
+use super::exporter::{ExportRequest, Exporter, Layout};
 use super::shared::profile_of;
 use crate::output::stacks::{TRUNCATED_FRAME, frame_name};
 use crate::support::terminal::printable;
@@ -16,6 +16,8 @@ pub const EXPORTER: Exporter = Exporter {
     mixes_samples: true,
     is_binary: false,
     supports_off_cpu: true,
+    extension: "folded",
+    layout: Layout::Appendable,
     write,
 };
 

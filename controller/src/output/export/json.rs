@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::exporter::{ExportRequest, Exporter};
+use super::exporter::{ExportRequest, Exporter, Layout};
 use super::shared::session_name;
 use crate::output::json::ReportJson;
 
@@ -14,6 +14,8 @@ pub const EXPORTER: Exporter = Exporter {
     mixes_samples: false,
     is_binary: false,
     supports_off_cpu: false,
+    extension: "json",
+    layout: Layout::Appendable,
     write,
 };
 

@@ -10,17 +10,22 @@
 //!    Describe the format in `docs/export.md`.
 
 mod csv;
+mod destination;
 mod exporter;
+mod exposition;
 mod firefox;
 mod firefox_markers;
 mod folded;
 mod format;
 mod json;
+mod openmetrics;
 mod perfetto;
 pub mod plugin;
 mod pprof;
 mod proto;
 mod shared;
 
+pub use destination::{Destination, WindowWriter};
+pub use exporter::Layout;
 pub use format::Format;
 pub use shared::profile_of;

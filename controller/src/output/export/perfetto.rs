@@ -9,9 +9,10 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 use std::ops::Range;
 
+use perftap_common::metric::RSS;
 use prost::Message;
 
-use super::exporter::{ExportRequest, Exporter};
+use super::exporter::{ExportRequest, Exporter, Layout};
 use super::proto::trace::{self as proto, Annotation, Event, Interned, Packet, Track};
 use super::shared::{ThreadKey, caveats, queue_title, thread_titles, window_title};
 use crate::analysis::{
@@ -28,6 +29,8 @@ pub const EXPORTER: Exporter = Exporter {
     mixes_samples: true,
     is_binary: true,
     supports_off_cpu: false,
+    extension: "pftrace",
+    layout: Layout::WholeFile,
     write,
 };
 
@@ -213,6 +216,13 @@ impl<'a> TraceWriter<'a> {
                 let event = Event { kind: proto::COUNTER, track, value: Some(value), ..Event::default() };
                 self.write_event(window_start_ns.saturating_add(time_ns), event)
             };
+            if name == RSS {
+                // Each reading is of one instant, which is the end of its interval.
+                for (end_ns, bytes) in series.end_ns.iter().zip(amounts) {
+                    write_value(*end_ns, *bytes as f64)?;
+                }
+                continue;
+            }
             let mut last_value = None;
             for (Range { start: start_ns, end: end_ns }, amount) in series.intervals_ns().zip(amounts) {
                 let seconds = end_ns.saturating_sub(start_ns).max(1) as f64 / 1e9;

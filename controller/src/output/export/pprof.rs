@@ -6,7 +6,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
 
-use super::exporter::{ExportRequest, Exporter};
+use super::exporter::{ExportRequest, Exporter, Layout, Position};
 use super::proto::profile as proto;
 use super::shared::{caveats, cpu_ns_per_weight, first_start_unix_ns, profile_of};
 use crate::analysis::{Function, Rate, StackTables, SymbolizedLocation, TimeKind, Window};
@@ -21,6 +21,8 @@ pub const EXPORTER: Exporter = Exporter {
     mixes_samples: false,
     is_binary: true,
     supports_off_cpu: true,
+    extension: "pb.gz",
+    layout: Layout::WholeFile,
     write,
 };
 
@@ -32,11 +34,13 @@ fn write(request: &ExportRequest<'_>, out: &mut dyn Write) -> io::Result<()> {
 }
 
 fn build_profile(request: &ExportRequest<'_>) -> proto::Profile {
-    let &ExportRequest { windows, is_off_cpu } = request;
+    let &ExportRequest { windows, is_off_cpu, position } = request;
     let sampled: Vec<(&Window, Weighting<'_>)> =
         windows.iter().filter_map(|window| Some((window, Weighting::of(window, is_off_cpu)?))).collect();
 
-    let mut builder = ProfileBuilder::default();
+    // A server of profiles makes a series of each set of labels, so every window would begin new ones.
+    let mut builder =
+        ProfileBuilder { labels_window: position != Position::OwnFile, ..ProfileBuilder::default() };
     // pprof requires the first string to be empty, and takes the first mapping for the main program.
     builder.intern_string("");
     if let Some(program) = guess_main_program(request) {
@@ -58,11 +62,25 @@ fn build_profile(request: &ExportRequest<'_>) -> proto::Profile {
         comments.extend(caveats.map(|caveat| format!("window {}: {}", window.number, printable(&caveat))));
     }
     let durations_ns = sampled.iter().filter_map(|(window, _)| window.duration_ns);
+    let profile = builder.finish(&comments);
     proto::Profile {
+        // Pyroscope names a profile's type after this too.
+        period_type: profile.sample_types.get(1).cloned(),
+        period: common_period(&sampled, is_off_cpu).unwrap_or(0),
         time_ns: first_start_unix_ns(windows),
         duration_ns: durations_ns.fold(0, u64::saturating_add),
-        ..builder.finish(&comments)
+        ..profile
     }
+}
+
+/// Returns what one sample stands for in the unit of the second sample type, if that is the same for all.
+fn common_period(sampled: &[(&Window, Weighting<'_>)], is_off_cpu: bool) -> Option<u64> {
+    let (_, first) = sampled.first().filter(|_| !is_off_cpu)?;
+    let is_alike = |(_, other): &(&Window, Weighting<'_>)| {
+        (other.sample_type, other.scale) == (first.sample_type, first.scale)
+    };
+    // With a scale of 1, each sample has a weight of its own.
+    (first.scale > 1 && sampled.iter().all(is_alike)).then_some(first.scale)
 }
 
 /// Returns the module at the root of the heaviest stack. Whole stacks that do not begin in a shared library
@@ -166,6 +184,8 @@ struct ProfileBuilder<'a> {
     /// The first type is the number of samples.
     sample_types: FastIndexSet<SampleType<'a>>,
     samples: Vec<proto::Sample>,
+    /// Whether samples have the number of their window as a label.
+    labels_window: bool,
 }
 
 impl<'a> ProfileBuilder<'a> {
@@ -174,7 +194,10 @@ impl<'a> ProfileBuilder<'a> {
         let tables = &profile.tables;
         // A location gets its id when a stack first has it, since the table also has the frames that were not chosen.
         let mut location_ids = vec![None; tables.locations.len()];
-        let mut window_labels = vec![self.label("window", &window.number.to_string())];
+        let mut window_labels = Vec::new();
+        if self.labels_window {
+            window_labels.push(self.label("window", &window.number.to_string()));
+        }
         if let Some(label) = &window.label {
             window_labels.push(self.label("label", label));
         }

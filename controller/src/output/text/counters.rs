@@ -1,6 +1,7 @@
 //! The sections of a summary that show counters, derived metrics, and the CPUs of a per-CPU window.
 
 use perftap_common::event::Scale;
+use perftap_common::metric::RSS;
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, SCREEN_WIDTH, fit, mark_scaled, or_dash};
@@ -20,7 +21,14 @@ pub fn render_totals(window: &Window) -> Vec<String> {
         let Some(measured) = counter.outcome.as_ref().ok().filter(|count| count.source != Source::Gpu) else {
             continue;
         };
-        let name = fit(&counter.name, 26);
+        // A job that has ended holds nothing, which goes without saying.
+        if counter.name == RSS && measured.value == 0 {
+            continue;
+        }
+        let name = match counter.name.as_str() {
+            RSS => format!("{RSS} at the end"),
+            name => fit(name, 26),
+        };
         let value = match &counter.scale {
             Some(scale) => converted(measured.value as f64, scale),
             None => reading(&counter.name, measured.value, counter.unit),

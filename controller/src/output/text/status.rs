@@ -24,7 +24,7 @@ pub fn render_session(status: &SessionStatus, style: Style) -> String {
     if let Some(cgroup) = status.cgroup() {
         facts.insert(0, row(&["cgroup", cgroup]));
     }
-    if let Some(pending) = &status.pending {
+    for pending in status.all_pending() {
         facts.push(row(&["pending", &pending.description]));
     }
     lines.extend(layout::columns("<<", facts));

@@ -134,8 +134,12 @@ impl Helper {
             NodeCommand::Commit => self.is_committed = true,
             NodeCommand::Abort => self.abort()?,
             NodeCommand::Stop(only_prepared) => {
-                let order_id = self.prepared.as_ref().and_then(Started::order_id).filter(|_| only_prepared);
-                fault = close_window(self.client()?, |client| client.stop(order_id).map(drop)).err();
+                let prepared = self.prepared.take_if(|_| only_prepared);
+                let stop = |client: &mut Client| match &prepared {
+                    Some(started) => client.stop_started(started),
+                    None => client.stop(None).map(drop),
+                };
+                fault = close_window(self.client()?, stop).err();
             }
             NodeCommand::Exit => fault = close_window(self.client()?, Client::exit).err(),
             NodeCommand::Snapshot(label, window) => {
@@ -259,7 +263,11 @@ fn close_window(
 ) -> control::Result<()> {
     let open_window = client.session.wanted.begun_order().map(|order| order.window);
     command(client)?;
-    if let Some(window) = open_window {
+    // The window goes on if the command has only ended the flight recorder beside it.
+    let is_closed = |window: &WindowNumber| {
+        client.session.wanted.order.as_ref().is_none_or(|order| order.window != *window)
+    };
+    if let Some(window) = open_window.filter(is_closed) {
         client.check_ranks()?;
         client.check_whole(window)?;
     }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use perftap_common::clock;
+use perftap_common::control::ScheduleKind;
 use perftap_common::recording::{WindowNumber, directory};
 
 use super::clocks;
@@ -56,9 +57,11 @@ pub struct ClusterSession {
     armed_window: Option<WindowNumber>,
     /// The faults of nodes that still take part.
     node_faults: BTreeMap<String, NodeError>,
-    /// The nodes that have an open window or a pending schedule.
-    busy_nodes: Vec<String>,
-    /// How often the pending schedule has fired on each node that has one.
+    /// The kind of schedule that the verb sets, if it sets one.
+    kind: Option<ScheduleKind>,
+    /// The latest status of each node that has answered the last command, without its agents.
+    node_statuses: BTreeMap<String, SessionStatus>,
+    /// How often the flight recorder has fired on each node that has one.
     firings: BTreeMap<String, u32>,
 }
 
@@ -94,7 +97,8 @@ impl ClusterSession {
             next_window: WindowNumber(1),
             armed_window: None,
             node_faults: BTreeMap::new(),
-            busy_nodes: Vec::new(),
+            kind: None,
+            node_statuses: BTreeMap::new(),
             firings: BTreeMap::new(),
         };
         session.merge_replies(replies);
@@ -135,7 +139,7 @@ impl ClusterSession {
 
     fn merge_replies(&mut self, replies: Replies) {
         let mut statuses = Vec::new();
-        self.busy_nodes.clear();
+        self.node_statuses.clear();
         for (node, received) in replies {
             let reply = received.reply;
             let next_window = WindowNumber(reply.next_window);
@@ -146,17 +150,27 @@ impl ClusterSession {
             if let Some(fault) = reply.fault {
                 self.node_faults.insert(node.clone(), fault);
             }
-            if let Some(pending) = reply.statuses.iter().find_map(|status| status.pending.as_ref()) {
+            if let Some(pending) = reply.statuses.iter().find_map(|status| status.flight_recorder.as_ref()) {
                 self.firings.insert(node.clone(), pending.fired);
             }
-            if reply.statuses.iter().any(|status| status.window.is_some() || status.pending.is_some()) {
-                self.busy_nodes.push(node);
+            if let Some(status) = reply.statuses.first() {
+                self.node_statuses.insert(node, SessionStatus { agents: Vec::new(), ..status.clone() });
             }
             statuses.extend(reply.statuses);
         }
         if let Some(merged) = SessionStatus::merge(statuses) {
             self.status = merged;
         }
+    }
+
+    /// Returns the nodes that have what the verb starts: an open window, or a pending schedule of its kind.
+    fn busy_nodes(&self) -> Vec<&str> {
+        let is_busy = |status: &SessionStatus| match self.kind {
+            None => status.window.is_some(),
+            Some(ScheduleKind::Windows) => status.window.is_some() || status.schedule().is_some(),
+            Some(ScheduleKind::FlightRecorder) => status.flight_recorder.is_some(),
+        };
+        self.node_statuses.iter().filter(|(_, status)| is_busy(status)).map(|(node, _)| &**node).collect()
     }
 
     /// Returns all that has gone wrong on any node as one failure, whose message begins with `prefix`.
@@ -197,11 +211,12 @@ impl ClusterSession {
         let is_deferred = options.schedule.is_deferred();
         let measure = options.measure.with_file_contents()?;
         self.abort_if_any_failed()?;
+        self.kind = options.schedule.kind();
         let is_started =
-            if is_deferred { self.status.pending.is_some() } else { self.status.window.is_some() };
+            self.kind.map_or(self.status.window.is_some(), |kind| self.status.pending_of(kind).is_some());
         if is_started {
-            if self.busy_nodes.len() < self.connection.active_nodes() {
-                let busy = self.busy_nodes.join(",");
+            if self.busy_nodes().len() < self.connection.active_nodes() {
+                let busy = self.busy_nodes().join(",");
                 bail!("only {busy} is measuring or waiting; close that with `perftap stop` first");
             }
             return Ok(false);
@@ -243,7 +258,7 @@ impl ClusterSession {
     fn wait_while_busy(&mut self, limit: Duration, is_cancelled: &dyn Fn() -> bool) {
         let began = Instant::now();
         let mut refreshed = began;
-        while !self.busy_nodes.is_empty() && began.elapsed() < limit && !is_cancelled() {
+        while !self.busy_nodes().is_empty() && began.elapsed() < limit && !is_cancelled() {
             std::thread::sleep(CANCEL_POLL_INTERVAL.min(limit.saturating_sub(began.elapsed())));
             if refreshed.elapsed() > REFRESH_INTERVAL {
                 self.broadcast(&NodeCommand::Refresh);
@@ -265,7 +280,7 @@ impl ClusterSession {
         let wanted = schedule.count.map_or(1, |count| if count == 0 { usize::MAX } else { count as usize });
         let mut windows = Vec::new();
         let mut relayed = BTreeMap::new();
-        while windows.len() < wanted && !self.busy_nodes.is_empty() && !is_cancelled() {
+        while windows.len() < wanted && !self.busy_nodes().is_empty() && !is_cancelled() {
             let is_new = |(node, fired): &(&String, &u32)| *fired > relayed.get(*node).unwrap_or(&0);
             let Some((node, _)) = self.firings.iter().find(is_new) else {
                 std::thread::sleep(TRIGGER_POLL_INTERVAL);
@@ -327,14 +342,23 @@ impl Verbs for ClusterSession {
             return Ok(self.finish(windows));
         }
         let mut limit = Duration::MAX;
+        let mut own_window = None;
         if !options.schedule.is_deferred() {
             // Another run in the same directory may have taken the agreed number meanwhile.
-            first = self.status.last_window.unwrap_or(first);
+            first = self
+                .status
+                .window
+                .as_ref()
+                .map(|window| window.index)
+                .or(self.status.last_window)
+                .unwrap_or(first);
+            own_window = Some(first);
             limit = options.schedule.duration.unwrap_or(limit);
         }
         self.wait_while_busy(limit, is_cancelled);
         self.broadcast(&NodeCommand::Stop(true));
-        let last = self.status.last_window.map_or(0, |last| last.0);
+        // The flight recorder may have saved later windows meanwhile.
+        let last = own_window.or(self.status.last_window).map_or(0, |last| last.0);
         Ok(self.finish((first.0..=last).map(WindowNumber).collect()))
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::{Timestamp, Zoned};
 use perftap_common::clock;
 use perftap_common::condition::Condition;
-use perftap_common::control::{MAX_KEPT, StartRequest, Timing, Trigger};
+use perftap_common::control::{MAX_KEPT, ScheduleKind, StartRequest, Timing, Trigger};
 use perftap_common::formula::Formula;
 use perftap_common::metric;
 use perftap_common::spec::{Spec, SpecChanges};
@@ -44,6 +44,14 @@ impl ScheduleOptions {
     /// Returns whether the start waits for a time, a trigger or a snapshot, instead of opening a window now.
     pub fn is_deferred(&self) -> bool {
         self.fires() || self.last.is_some()
+    }
+
+    /// Returns the kind of the schedule, if the start is deferred.
+    pub fn kind(&self) -> Option<ScheduleKind> {
+        match self.last {
+            Some(_) => Some(ScheduleKind::FlightRecorder),
+            None => self.fires().then_some(ScheduleKind::Windows),
+        }
     }
 
     fn fires(&self) -> bool {

@@ -5,7 +5,10 @@ use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 
-use perftap_common::control::{Activity, Board, InitialContents, Result, Slot, WantedState, WindowOrder};
+use perftap_common::condition::Condition;
+use perftap_common::control::{
+    Activity, Board, InitialContents, Result, ScheduleKind, Slot, WantedState, WindowOrder,
+};
 use perftap_common::process::{Pid, ProcessId};
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::Ending;
@@ -14,12 +17,16 @@ use perftap_common::settings::Settings;
 use super::world::{MS, SimulatedMedium, World};
 use crate::session::membership::Membership;
 use crate::session::state_machine::{
-    Action, AgentMachine, Call, Config, Coverage, CoveringAgent, Departure, Event, Executor,
-    ForwardedCommands, Inputs, dispatch,
+    Action, AgentMachine, BoardCall, Call, Config, Coverage, CoveringAgent, Departure, Event, Executor,
+    ForwardedCommands, Inputs, ProbePlan, dispatch,
 };
 
 pub const POLL_INTERVAL_NS: u64 = 100 * MS;
 pub const FLUSH_INTERVAL_NS: u64 = 200 * MS;
+
+/// A condition on this counter is independent of the others, and one on the second cannot be measured.
+pub const OTHER_COUNTER: &str = "other";
+pub const MISSING_COUNTER: &str = "missing";
 
 /// An event that leads to more calls than this has sent the machine into a loop.
 const MAX_CALLS_PER_EVENT: usize = 20;
@@ -65,6 +72,7 @@ impl SimulatedAgent {
                 job: Job::default(),
                 held: Held::default(),
                 log: Log::default(),
+                condition_counters: Vec::new(),
                 is_leaving: false,
                 busy_until_ns: 0,
                 calls_left: 0,
@@ -122,7 +130,10 @@ impl SimulatedAgent {
             self.send(Event::OutOfMemory)?;
         }
         self.send(Event::WindowTick)?;
-        self.send(Event::ScheduleTick { is_region_reached })
+        for kind in ScheduleKind::ALL {
+            self.send(Event::ScheduleTick { kind, is_region_reached })?;
+        }
+        Ok(())
     }
 
     fn follow_board(&mut self) -> Result<()> {
@@ -137,7 +148,9 @@ impl SimulatedAgent {
 #[derive(Default)]
 pub struct Job {
     pub cannot_be_measured: bool,
+    /// Whether conditions hold, apart from those on [`OTHER_COUNTER`].
     pub meets_condition: bool,
+    pub meets_other_condition: bool,
     pub has_new_threads: bool,
     pub is_launcher: bool,
     is_in_triggering_entry: bool,
@@ -149,9 +162,24 @@ pub struct Held {
     pub armed_order_id: Option<u64>,
     pub window: Option<WindowNumber>,
     pub probe: Option<Probe>,
+    /// What the flight recorder has retained. This is `None` until some measurement goes to it.
+    pub history: Option<History>,
     /// The number of entries that are left until the region trigger fires.
     pub region_entries_left: Option<u64>,
     has_ended_window: bool,
+}
+
+/// The measurements that a flight recorder has retained, oldest first. Nothing expires here.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct History {
+    pub parts: Vec<Part>,
+    recorder_id: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Part {
+    Probe,
+    Window(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -167,9 +195,15 @@ pub struct Log {
     pub flushes: usize,
     pub calls: usize,
     pub forwarded: Vec<ForwardedCommands>,
+    /// The parts of each snapshot that the agent has saved.
+    pub snapshots: Vec<Vec<Part>>,
     opened_order_ids: Vec<u64>,
     last_answered: Option<u32>,
     has_lost_cover: bool,
+    has_probe_failed: bool,
+    last_saved_id: u64,
+    /// The time of the last answer, if the agent had a history then.
+    has_history_since_ns: Option<u64>,
 }
 
 pub struct SimulatedExecutor {
@@ -179,6 +213,8 @@ pub struct SimulatedExecutor {
     pub job: Job,
     pub held: Held,
     pub log: Log,
+    /// The counters of conditions that the latest probe or window measures.
+    condition_counters: Vec<String>,
     is_leaving: bool,
     /// The agent waits until this time for an agreed instant, and reads no command meanwhile.
     busy_until_ns: u64,
@@ -216,8 +252,45 @@ impl SimulatedExecutor {
 
     /// Two measurements at once would compete for rings and breakpoints.
     fn assert_nothing_is_measuring(&self) {
-        let region_entries_left = self.held.region_entries_left;
-        assert_eq!(self.held, Held { region_entries_left, ..Held::default() });
+        let Held { armed_order_id, window, probe, has_ended_window, .. } = self.held;
+        assert_eq!((armed_order_id, window, probe, has_ended_window), (None, None, None, false));
+    }
+
+    fn retain(&mut self, part: Part, recorder_id: u64) {
+        let history = self.held.history.get_or_insert(History { parts: Vec::new(), recorder_id });
+        assert_eq!(history.recorder_id, recorder_id, "a flight recorder has continued another's history");
+        history.parts.push(part);
+    }
+
+    fn open_probe(&mut self, plan: ProbePlan) -> Event {
+        self.assert_nothing_is_measuring();
+        if let Some(failed) = plan.conditions.iter().find(|it| it.condition.names() == [MISSING_COUNTER]) {
+            return Event::ProbeFailed {
+                schedule_id: Some(failed.schedule_id),
+                why: "no such counter".into(),
+            };
+        }
+        self.condition_counters = plan.spec.condition_counters;
+        if plan.history_ns.is_some() {
+            self.held.probe = Some(Probe::FlightRecorder);
+            self.retain(Part::Probe, self.membership.wanted.flight_recorder().unwrap().id);
+        } else {
+            assert_eq!(self.held.history, None, "a flight recorder would retain a probe that has no samples");
+            self.held.probe = Some(Probe::ConditionOnly);
+        }
+        Event::ProbeOpened
+    }
+
+    fn test_condition(&self, condition: &Condition) -> Event {
+        let latest_part = self.held.history.as_ref().and_then(|history| history.parts.last());
+        let is_window_retained =
+            self.held.window.is_some_and(|window| latest_part == Some(&Part::Window(window.0)));
+        assert!(self.held.probe.is_some() || is_window_retained, "a condition was tested on old counts");
+        let names = condition.names();
+        assert!(self.condition_counters.contains(&names[0]), "{names:?} is not being measured");
+        let holds =
+            if names == [OTHER_COUNTER] { self.job.meets_other_condition } else { self.job.meets_condition };
+        Event::ConditionTested { holds, interval_ns: FLUSH_INTERVAL_NS }
     }
 
     fn find_coverage(&self, given_ns: u64) -> Result<Coverage> {
@@ -247,6 +320,10 @@ impl SimulatedExecutor {
             return self.fail(order, "the disk is full");
         }
         self.held.window = Some(order.window);
+        match self.membership.wanted.recorder_of(order) {
+            Some(recorder) => self.retain(Part::Window(order.window.0), recorder.id),
+            None => assert_eq!(self.held.history, None, "a window has left a hole in the flight recorder"),
+        }
         Event::WindowOpened { start_ns }
     }
 
@@ -265,10 +342,21 @@ impl SimulatedExecutor {
             self.held.window.is_none() || self.held.window == ordered,
             "it answered with a stale window open"
         );
-        assert!(
-            self.held.probe.is_none() || wanted.schedule.is_some(),
-            "it answered with a stale probe open"
-        );
+        assert!(self.held.probe.is_none() || wanted.has_schedule(), "it answered with a stale probe open");
+        let recorder_id = wanted.flight_recorder().map(|recorder| recorder.id);
+        let history_id = self.held.history.as_ref().map(|history| history.recorder_id);
+        assert!(history_id.is_none() || history_id == recorder_id, "it answered with a stale history");
+        if recorder_id.is_some() && wanted.order.is_none() && !is_covered && !self.log.has_probe_failed {
+            assert_eq!(self.held.probe, Some(Probe::FlightRecorder), "the flight recorder is not measuring");
+        }
+        self.log.has_probe_failed = false;
+        if let Some(snapshot) = &wanted.snapshot
+            && self.log.has_history_since_ns.is_some_and(|since_ns| since_ns < snapshot.id)
+            && history_id.is_some()
+        {
+            assert_eq!(self.log.last_saved_id, snapshot.id, "snapshot {} was lost", snapshot.window);
+        }
+        self.log.has_history_since_ns = history_id.map(|_| self.world.borrow().now_ns);
         match (activity, ordered) {
             _ if is_covered => assert!(self.held.window.is_none(), "a covered process was measured twice"),
             (Activity::Measuring, Some(window)) => {
@@ -319,16 +407,20 @@ impl Executor for SimulatedExecutor {
             Action::CloseEndedWindow => self.held.has_ended_window = false,
             Action::CheckpointProbe => assert!(self.held.probe.is_some()),
             Action::SaveSnapshot(snapshot) => {
-                assert!(self.held.probe.is_some());
-                self.membership.slot.failure = None;
-                let outcome =
-                    self.world.borrow_mut().create_file(snapshot.window, snapshot.id, pid, snapshot.id);
-                match outcome {
-                    Ok(()) => self.end_file(snapshot.window, Ending::Stopped),
-                    failure => self.record(snapshot.window, failure),
-                }
+                let history = self.held.history.as_ref().expect("a snapshot needs a history");
+                self.log.snapshots.push(history.parts.clone());
+                self.log.last_saved_id = snapshot.id;
+                let mut world = self.world.borrow_mut();
+                let created = world.create_file(snapshot.window, snapshot.id, pid, snapshot.id);
+                let outcome = created.and_then(|()| world.end_file(snapshot.window, pid, Ending::Stopped));
+                self.membership
+                    .set_snapshot_outcome(snapshot.window, outcome.err().map(|error| error.to_string()));
             }
-            Action::CloseProbe => assert!(self.held.probe.take().is_some()),
+            Action::SuspendProbe => assert_eq!(self.held.probe.take(), Some(Probe::FlightRecorder)),
+            Action::CloseProbe => {
+                assert!(self.held.probe.take().is_some() | self.held.history.take().is_some());
+                self.log.has_history_since_ns = None;
+            }
             Action::SetRegionTrigger { entries, .. } => self.held.region_entries_left = Some(entries),
             Action::ClearRegionTrigger => self.held.region_entries_left = None,
             Action::ApplyRetention { retention, has_failed } => {
@@ -345,8 +437,15 @@ impl Executor for SimulatedExecutor {
         self.calls_left = self.calls_left.checked_sub(1).expect("the machine makes calls without end");
         let reply = match call {
             Call::Board(call) => {
+                let fired = match call {
+                    BoardCall::Fire { schedule_id, .. } => {
+                        let schedules = ScheduleKind::ALL.map(|kind| self.membership.wanted.schedule(kind));
+                        schedules.into_iter().flatten().find(|schedule| schedule.id == schedule_id).cloned()
+                    }
+                    _ => None,
+                };
                 let reply = self.membership.call(call)?;
-                match (&reply, &self.membership.wanted.schedule) {
+                match (&reply, &fired) {
                     (Some(Event::CoveringAgentChecked { is_serving: false }), _) => {
                         self.log.has_lost_cover = true
                     }
@@ -362,6 +461,7 @@ impl Executor for SimulatedExecutor {
             Call::Arm { order, .. } => {
                 self.assert_nothing_is_measuring();
                 self.held.armed_order_id = Some(order.id);
+                self.condition_counters = order.spec.condition_counters;
                 self.job.has_new_threads = false;
                 self.log.armings += 1;
                 Event::Armed
@@ -369,18 +469,15 @@ impl Executor for SimulatedExecutor {
             Call::CheckThreads => Event::ThreadsChecked { have_changed: self.job.has_new_threads },
             Call::OpenWindow { order, at_ns, .. } => self.open_window(&order, at_ns),
             Call::OpenProbe(_) if self.job.cannot_be_measured => {
-                Event::ProbeFailed { why: "the CPUs are taken".into() }
+                self.log.has_probe_failed = true;
+                Event::ProbeFailed { schedule_id: None, why: "the CPUs are taken".into() }
             }
             Call::OpenProbe(plan) => {
-                self.assert_nothing_is_measuring();
-                self.held.probe =
-                    Some(plan.history_ns.map_or(Probe::ConditionOnly, |_| Probe::FlightRecorder));
-                Event::ProbeOpened
+                let reply = self.open_probe(*plan);
+                self.log.has_probe_failed = matches!(reply, Event::ProbeFailed { .. });
+                reply
             }
-            Call::TestCondition(_) => {
-                assert!(self.held.probe.is_some());
-                Event::ConditionTested { holds: self.job.meets_condition, interval_ns: FLUSH_INTERVAL_NS }
-            }
+            Call::TestCondition(condition) => self.test_condition(&condition),
             Call::CheckLauncher => Event::LauncherChecked { is_launcher: self.job.is_launcher },
             Call::Forward(commands) => {
                 self.log.forwarded.push(commands);

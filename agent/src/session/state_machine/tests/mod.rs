@@ -5,6 +5,7 @@
 //! every story and every random sequence checks all of them.
 
 mod agent;
+mod beside_recorder;
 mod properties;
 mod simulation;
 mod stories;

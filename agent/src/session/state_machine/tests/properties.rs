@@ -5,9 +5,12 @@
 //! - No two windows have the same number.
 //! - `--keep` judges a window only after all agents have closed it. It removes no window that was taken
 //!   by hand, and no other unless enough newer whole ones exist.
+//! - A flight recorder measures whenever no window does, retains each window that opens beside it, and saves every
+//!   snapshot that it sees. A condition is tested only on new counts of its own counters.
 //! - An agent never has two measurements open, never spins, and holds nothing after a stop.
 
-use perftap_common::control::{Begins, EXIT, START, STOP, StartRequest, Timing};
+use perftap_common::control::{Begins, EXIT, START, STOP, ScheduleKind, StartRequest, Timing};
+use perftap_common::rank::Rank;
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
@@ -47,6 +50,7 @@ enum Command {
 enum Cause {
     Every { ms: u64 },
     Condition,
+    OtherCondition,
     Region,
 }
 
@@ -56,6 +60,8 @@ enum AgentOperation {
     SetStopped(bool),
     SetUnmeasurable(bool),
     SetCondition(bool),
+    SetOtherCondition(bool),
+    BecomeRank,
     EnterRegion,
     CreateThread,
     RunOutOfMemory,
@@ -64,17 +70,20 @@ enum AgentOperation {
     Kill,
 }
 
-fn any_command() -> impl Strategy<Value = Command> {
-    let cause = prop_oneof![
+fn any_cause() -> impl Strategy<Value = Cause> {
+    prop_oneof![
         2 => (120..400_u64).prop_map(|ms| Cause::Every { ms }),
-        1 => select(vec![Cause::Condition, Cause::Region]),
-    ];
+        1 => select(vec![Cause::Condition, Cause::OtherCondition, Cause::Region]),
+    ]
+}
+
+fn any_command() -> impl Strategy<Value = Command> {
     prop_oneof![
         4 => (option::of(1..400_u64), any::<bool>())
             .prop_map(|(duration_ms, is_partial)| Command::Start { duration_ms, is_partial }),
         3 => option::of(1..400_u64).prop_map(|timeout_ms| Command::Arm { timeout_ms }),
         3 => (0..100_u64).prop_map(|in_ms| Command::Release { in_ms }),
-        8 => (cause, option::of(1..6_u32), option::of(1..4_u32), prop::bool::weighted(0.3)).prop_map(
+        8 => (any_cause(), option::of(1..6_u32), option::of(1..4_u32), prop::bool::weighted(0.3)).prop_map(
             |(cause, count, keep, is_flight_recorder)| Command::Schedule { cause, count, keep, is_flight_recorder }
         ),
         2 => Just(Command::Snapshot),
@@ -104,15 +113,25 @@ fn any_wait() -> impl Strategy<Value = Operation> {
         .prop_map(|ms| Operation::Wait { ms })
 }
 
-fn any_operation() -> impl Strategy<Value = Operation> {
+fn any_activity() -> impl Strategy<Value = Operation> {
     let activity = prop_oneof![
         any::<bool>().prop_map(AgentOperation::SetCondition),
-        select(vec![AgentOperation::Iterate, AgentOperation::EnterRegion, AgentOperation::CreateThread]),
+        any::<bool>().prop_map(AgentOperation::SetOtherCondition),
+        select(vec![
+            AgentOperation::Iterate,
+            AgentOperation::EnterRegion,
+            AgentOperation::CreateThread,
+            AgentOperation::BecomeRank
+        ]),
     ];
+    (any::<Index>(), activity).prop_map(|(agent, operation)| Operation::OnAgent(agent, operation))
+}
+
+fn any_operation() -> impl Strategy<Value = Operation> {
     prop_oneof![
         3 => any_command().prop_map(Operation::Command),
         4 => any_wait(),
-        2 => (any::<Index>(), activity).prop_map(|(agent, operation)| Operation::OnAgent(agent, operation)),
+        2 => any_activity(),
         2 => any_fault(),
     ]
 }
@@ -136,12 +155,19 @@ fn give(session: &mut Simulation, command: Command) {
             session.board.release(order_id, Begins::At(session.in_ms(in_ms))).map(drop)
         }
         Command::Schedule { cause, count, keep, is_flight_recorder } => {
+            // A window is flushed, and a flight recorder's condition tested in it, only if it lasts long enough.
+            let window_ms = match cause {
+                Cause::Every { ms } => ms - 40,
+                _ => 80,
+            };
             let timing = match cause {
                 Cause::Every { ms } => session.every(ms, None),
                 Cause::Condition => Timing { trigger: when("cpus < 1"), ..Timing::default() },
+                Cause::OtherCondition => Timing { trigger: when("other > 1"), ..Timing::default() },
                 Cause::Region => Timing { trigger: at_entry(1), ..Timing::default() },
             };
-            session.schedule(Timing { count, keep, last_ns: is_flight_recorder.then_some(MS), ..timing }, 80)
+            let timing = Timing { count, keep, ..timing };
+            if is_flight_recorder { session.record_last(timing) } else { session.schedule(timing, window_ms) }
         }
         Command::Snapshot => session.snapshot(),
         Command::Stop => session.board.stop(None).map(drop),
@@ -170,6 +196,10 @@ fn operate_on_agent(session: &mut Simulation, index: usize, operation: AgentOper
         _ if agent.is_stopped => {}
         AgentOperation::SetUnmeasurable(fails) => agent.executor.job.cannot_be_measured = fails,
         AgentOperation::SetCondition(holds) => agent.executor.job.meets_condition = holds,
+        AgentOperation::SetOtherCondition(holds) => agent.executor.job.meets_other_condition = holds,
+        AgentOperation::BecomeRank => {
+            agent.executor.membership.slot.rank = Some(Rank { number: 0, of: None })
+        }
         AgentOperation::EnterRegion => agent.executor.enter_region(),
         AgentOperation::CreateThread => agent.executor.job.has_new_threads = true,
         AgentOperation::RunOutOfMemory => agent.is_out_of_memory = true,
@@ -219,6 +249,28 @@ proptest! {
         let session = Simulation::with_agents(agents);
         let timing = Timing { last_ns: is_flight_recorder.then_some(MS), ..session.every(200, Some(keep)) };
         session.schedule(timing, 120).unwrap();
+        run(session, operations);
+    }
+
+    #[test]
+    fn no_sequence_of_snapshots_and_faults_loses_a_window_of_a_schedule_beside_a_recorder(
+        agents in 1..=3_usize,
+        keep in (1..=3_u32, 1..=3_u32),
+        recorder_cause in any_cause(),
+        is_recorder_first: bool,
+        operations in vec(
+            prop_oneof![3 => any_wait(), 2 => any_fault(), 2 => any_activity(), 1 => Just(Operation::Command(Command::Snapshot))],
+            0..40,
+        ),
+    ) {
+        let mut session = Simulation::with_agents(agents);
+        for is_flight_recorder in [is_recorder_first, !is_recorder_first] {
+            let (cause, keep) =
+                if is_flight_recorder { (recorder_cause, keep.0) } else { (Cause::Every { ms: 300 }, keep.1) };
+            give(&mut session, Command::Schedule { cause, count: None, keep: Some(keep), is_flight_recorder });
+        }
+        let wanted = session.board.wanted().unwrap();
+        assert!(ScheduleKind::ALL.iter().all(|kind| wanted.schedule(*kind).is_some()));
         run(session, operations);
     }
 }

@@ -116,6 +116,12 @@ impl Simulation {
         self.board.start(&request).map(drop)
     }
 
+    /// Starts a flight recorder that fires as `timing` says.
+    pub fn record_last(&self, timing: Timing) -> Result<()> {
+        let timing = Some(Timing { last_ns: Some(30_000 * MS), ..timing });
+        self.board.start(&StartRequest { timing, ..StartRequest::default() }).map(drop)
+    }
+
     /// Returns the timing of `--every` and `--keep`.
     pub fn every(&self, ms: u64, keep: Option<u32>) -> Timing {
         Timing { due_ns: Some(self.in_ms(ms)), every_ns: Some(ms * MS), keep, ..Timing::default() }
@@ -124,7 +130,7 @@ impl Simulation {
     /// Gives the snapshot command, and applies `--keep` as a client does if all agents answer at once.
     pub fn snapshot(&mut self) -> Result<()> {
         let issued = self.board.snapshot(None, None)?;
-        if let (Some(retention), Some(schedule)) = (&issued.retention, &issued.wanted.schedule) {
+        if let (Some(retention), Some(schedule)) = (&issued.retention, issued.wanted.flight_recorder()) {
             self.world().assign_to_schedule(retention.window, schedule);
         }
         self.run_for(1);

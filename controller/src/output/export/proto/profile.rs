@@ -19,6 +19,11 @@ pub struct Profile {
     pub time_ns: u64,
     #[prost(uint64, tag = "10")]
     pub duration_ns: u64,
+    #[prost(message, optional, tag = "11")]
+    pub period_type: Option<ValueType>,
+    /// This is 0 if the samples stand for different amounts.
+    #[prost(uint64, tag = "12")]
+    pub period: u64,
     #[prost(uint32, repeated, tag = "13")]
     pub comments: Vec<u32>,
 }

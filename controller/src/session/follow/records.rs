@@ -1,27 +1,23 @@
-//! Feeds a plugin from a recording that is still being written, as `export --follow` does.
+//! Feeds a plugin from a recording that is still being written, as `export --plugin --follow` does.
 
 use std::io;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::time::Instant;
 
 use anyhow::Result;
-use perftap_common::control::{Member, Session};
+use perftap_common::control::Session;
 use perftap_common::recording::{WindowNumber, directory};
 
+use super::writers::{
+    check_followable, has_closed, is_snapshot, may_have_files, pause_after_poll, sessions_recording_in,
+};
 use crate::analysis::Window;
 use crate::load;
 use crate::output::export::plugin::{Plugin, WindowFeed};
 use crate::recording::read::ReadOptions;
-use crate::recording::select::select_windows;
-
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
-
-/// Each poll reads an open window from its beginning. The pause after a poll is at least this many times
-/// as long as the poll took, which bounds the share of a CPU that following takes.
-const PAUSE_FACTOR: u32 = 3;
 
 /// Follows one recording.
-pub struct Follower<'a> {
+pub struct RecordFollower<'a> {
     recording: &'a Path,
     /// The plugin gets nothing more of the windows up to this one.
     last_finished: WindowNumber,
@@ -34,12 +30,10 @@ struct ListedWindow {
     has_files: bool,
 }
 
-impl<'a> Follower<'a> {
+impl<'a> RecordFollower<'a> {
     /// Fails if `recording` has no window, and no live session records there.
     pub fn new(recording: &'a Path) -> Result<Self> {
-        if sessions_recording_in(recording).is_empty() {
-            select_windows(recording, None)?;
-        }
+        check_followable(recording)?;
         Ok(Self { recording, last_finished: WindowNumber(0), open_feed: None })
     }
 
@@ -62,11 +56,7 @@ impl<'a> Follower<'a> {
                 return self.feed(plugin, self.list_unfinished(), &[], &mut on_finished);
             }
             self.feed(plugin, windows, &sessions, &mut on_finished)?;
-            let next_poll = Instant::now() + began.elapsed() * PAUSE_FACTOR;
-            std::thread::sleep(POLL_INTERVAL);
-            while Instant::now() < next_poll && !is_interrupted() {
-                std::thread::sleep(POLL_INTERVAL);
-            }
+            pause_after_poll(began, &is_interrupted);
         }
     }
 
@@ -126,41 +116,6 @@ impl<'a> Follower<'a> {
             .map(|number| ListedWindow { number, has_files: may_have_files(self.recording, number) })
             .collect()
     }
-}
-
-/// Returns true also for a window that cannot be listed, so that reading it reports what is wrong.
-fn may_have_files(recording: &Path, number: WindowNumber) -> bool {
-    !directory::window_files(recording, number).is_ok_and(|files| files.is_empty())
-}
-
-fn sessions_recording_in(recording: &Path) -> Vec<Session> {
-    let recording = resolve_directory(recording);
-    let mut sessions = Session::all_live();
-    sessions.retain(|session| resolve_directory(session.output()) == recording);
-    sessions
-}
-
-/// Returns the canonical path of a directory that may not exist, as a recording before its first window.
-fn resolve_directory(path: &Path) -> Option<PathBuf> {
-    let path = std::path::absolute(path).ok()?;
-    let through_parent = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
-    path.canonicalize().ok().or_else(through_parent).or(Some(path))
-}
-
-fn is_snapshot(sessions: &[Session], number: WindowNumber) -> bool {
-    sessions.iter().flat_map(|session| &session.wanted.snapshot).any(|snapshot| snapshot.window == number)
-}
-
-/// Returns whether the agents of `session` will write no more to the window `number`.
-///
-/// Until every agent has answered the last command, some may have yet to write or close their files. But a
-/// command for a later instant is not answered before that instant, so an earlier window whose files are
-/// complete counts as closed too.
-fn has_closed(session: &Session, number: WindowNumber, is_complete: bool) -> bool {
-    let wanted = &session.wanted;
-    let has_answered = |member: &Member| !member.is_live() || member.slot.has_carried_out(wanted.sequence);
-    wanted.order.as_ref().is_none_or(|order| order.window != number)
-        && (session.members.iter().all(has_answered) || (is_complete && Some(number) < wanted.last_window))
 }
 
 fn load_unless_removed(recording: &Path, number: WindowNumber) -> Result<Option<Window>> {
