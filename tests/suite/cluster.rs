@@ -307,6 +307,29 @@ fn schedules_and_snapshots_reach_every_node() {
 }
 
 #[test]
+fn a_schedule_and_a_flight_recorder_run_together_on_every_node() {
+    let Some(cluster) = Cluster::new() else { return };
+    let lab = &cluster.lab;
+    cluster.submit_idle();
+    lab.sh(&format!("perftap start {JOB} --last 10m"));
+    let mut windows = vec![lab.window(&format!("record {JOB} --for 0.5s --json"))];
+    windows.extend(Window::all(
+        &lab.json(&format!("perftap record {JOB} --every 2s --for 1s --count 2 --json")),
+    ));
+    lab.sh(&format!("perftap start {JOB} --every 1h --for 30m"));
+    wait_until("the window is open", || ranks(&status(lab)) == all_are("measuring"));
+    windows.push(lab.window(&format!("snapshot {JOB} --json")));
+    windows.push(lab.window(&format!("stop {JOB} --json")));
+    assert_eq!(windows.iter().map(|window| &window["index"]).collect::<Vec<_>>(), [1, 2, 3, 5, 4]);
+    for window in &windows {
+        window.assert_complete();
+        assert_eq!(window["ranks"]["measured"], 4);
+    }
+    assert!(windows[3]["duration_ns"].as_u64() > Some(3_500_000_000));
+    assert_eq!(ranks(&status(lab)), all_are("idle"));
+}
+
+#[test]
 fn the_sbatch_example_samples_its_job() {
     let Some(cluster) = Cluster::new() else { return };
     let lab = &cluster.lab;

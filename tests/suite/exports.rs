@@ -451,9 +451,9 @@ fn prometheus_gets_the_figures_of_the_report_and_nothing_that_was_not_measured()
     for (name, counter) in window["counters"].as_object().unwrap() {
         let (family, divisor) = match counter["unit"].as_str() {
             _ if ["rss", "resident-bytes"].contains(&&**name) => ("memory_bytes", 1.0),
-            Some("ns") => ("counter_seconds", 1e9),
-            Some(_) => ("counter_bytes", 1.0),
-            None => ("counter_events", 1.0),
+            Some("ns") => ("time_seconds", 1e9),
+            Some(_) => ("io_bytes", 1.0),
+            None => ("events", 1.0),
         };
         let exported = gauges.get(&format!("{family}{{counter=\"{name}\"}}"));
         assert_eq!(exported.copied(), counter["value"].as_f64().map(|value| value / divisor), "{name}");
@@ -461,10 +461,7 @@ fn prometheus_gets_the_figures_of_the_report_and_nothing_that_was_not_measured()
     assert_eq!(gauges[r#"metric{metric="cpus"}"#], window["metrics"]["cpus"].as_f64().unwrap());
     assert_eq!(gauges[r#"region_calls{region="outer/inner/leaf"}"#], 12.0);
     let faults = &window.region("outer")["counters"]["page-faults"]["value"];
-    assert_eq!(
-        gauges[r#"region_counter_events{region="outer",counter="page-faults"}"#],
-        faults.as_f64().unwrap()
-    );
+    assert_eq!(gauges[r#"region_events{region="outer",counter="page-faults"}"#], faults.as_f64().unwrap());
 
     let heavy = windows[1].function("heavy", "self_with_inlined") as f64 / windows[1].samples() as f64;
     let self_share = r#"function_self_ratio{function="heavy",module="job"}"#;

@@ -106,7 +106,7 @@ fn a_filter_applies_to_each_window_and_passes_over_those_that_it_does_not_fit() 
             && followed.function("light", "self") == 0
             && taken.function("light", "self") > 0
     );
-    assert_eq!(followed.samples(), taken.region("solve")["samples"].as_u64().unwrap());
+    assert_eq!(followed.samples(), taken.region("step/solve")["samples"].as_u64().unwrap());
     job.finish();
     let ran = follower.finish();
     assert_says(&ran.err, &["window 1 is left out", "no region solve"]);
@@ -163,7 +163,7 @@ fn the_collectors_file_always_has_the_latest_closed_window() {
     }
     lab.start("");
     let _follower = follow(&lab, "--format openmetrics -o job.prom");
-    let faults = r#"counter_events{counter="page-faults"}"#;
+    let faults = r#"events{counter="page-faults"}"#;
     wait_until("there is a file", || lab.path("job.prom").exists());
     assert_near(read_gauges(&lab, "job.prom")[faults] as u64, 2000, 0.02);
     job.have_done("touch 3000");

@@ -37,15 +37,15 @@ struct CounterFamilies {
 }
 
 const WINDOW_COUNTERS: CounterFamilies = CounterFamilies {
-    events: Family("counter_events", "The events that a counter has counted in the window."),
-    seconds: Family("counter_seconds", "The time that a counter has counted in the window."),
-    bytes: Family("counter_bytes", "The bytes that a counter has counted in the window."),
+    events: Family("events", "The events that a counter has counted in the window."),
+    seconds: Family("time_seconds", "The time that a counter has counted in the window."),
+    bytes: Family("io_bytes", "The bytes that a counter has counted in the window."),
 };
 
 const REGION_COUNTERS: CounterFamilies = CounterFamilies {
-    events: Family("region_counter_events", "The events that a counter has counted in a region."),
-    seconds: Family("region_counter_seconds", "The time that a counter has counted in a region."),
-    bytes: Family("region_counter_bytes", "The bytes that a counter has counted in a region."),
+    events: Family("region_events", "The events that a counter has counted in a region."),
+    seconds: Family("region_time_seconds", "The time that a counter has counted in a region."),
+    bytes: Family("region_io_bytes", "The bytes that a counter has counted in a region."),
 };
 
 const MEMORY: Family = Family(
@@ -129,20 +129,16 @@ fn add_counters(gauges: &mut Exposition, window: &Window) {
         add_counter(gauges, &WINDOW_COUNTERS, &[name], counter);
         if let Some(scale) = &counter.scale {
             let family =
-                Family("counter_converted", "A count in the unit that the kernel gives for its event.");
+                Family("converted_events", "A count in the unit that the kernel gives for its event.");
             gauges.add(family, &[name, ("unit", &scale.unit)], count.value as f64 * scale.factor);
         }
         if let Some(scaling) = count.scaling {
             let help = "The share of the time in which a multiplexed counter ran. Its count is an estimate.";
             let ratio = scaling.running_ns as f64 / scaling.enabled_ns as f64;
-            gauges.add(Family("counter_running_ratio", help), &[name], ratio);
+            gauges.add(Family("running_ratio", help), &[name], ratio);
         }
         if counter.is_user_only() {
-            gauges.add(
-                Family("counter_user_only", "1 for a counter that leaves out the kernel."),
-                &[name],
-                1.0,
-            );
+            gauges.add(Family("user_only", "1 for a counter that leaves out the kernel."), &[name], 1.0);
         }
     }
 }

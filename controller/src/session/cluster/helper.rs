@@ -104,7 +104,7 @@ impl Helper {
 
     fn execute(&mut self, command: NodeCommand, attach: Attach) -> Result<NodeReply> {
         let empty = NodeReply::default();
-        let mut fault = None;
+        let (mut fault, mut saved_window) = (None, None);
         match command {
             NodeCommand::ReadClock => return Ok(NodeReply { unix_ns: clock::unix_ns(), ..empty }),
             NodeCommand::List => {
@@ -147,6 +147,7 @@ impl Helper {
                 let client = self.client()?;
                 wait_for_earlier_snapshot(client);
                 let (window, answers) = client.snapshot(label.as_deref(), Some(agreed))?;
+                saved_window = Some(window);
                 fault = answers.and_then(|()| client.check_whole(window)).err();
             }
         }
@@ -154,6 +155,7 @@ impl Helper {
         Ok(NodeReply {
             statuses: vec![status::with_agents(session)],
             next_window: next_window(session).0,
+            saved_window,
             fault: fault.map(|fault| anyhow::Error::from(fault).into()),
             ..empty
         })

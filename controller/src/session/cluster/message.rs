@@ -144,6 +144,9 @@ pub struct NodeReply {
     pub statuses: Vec<SessionStatus>,
     /// The number that the session's next window would have.
     pub next_window: u32,
+    /// The window that `Snapshot` has saved. A schedule may have opened a later one since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub saved_window: Option<WindowNumber>,
     /// The segments that `Clean` has removed.
     pub removed: Vec<String>,
     /// What has gone wrong with some of the node's agents, while the others carried the command out.

@@ -290,12 +290,19 @@ impl ClusterSession {
             console::tell(&format!(
                 "the trigger has fired on {node}; saving the flight recorders of all nodes"
             ));
-            self.broadcast(&NodeCommand::Snapshot(schedule.label.clone(), self.next_window));
-            windows.extend(self.status.last_window.filter(|_| self.has_active_nodes()));
+            windows.extend(self.save_recorders(schedule.label.clone()));
             // The snapshot also serves the nodes that have fired meanwhile.
             relayed = self.firings.clone();
         }
         windows
+    }
+
+    /// Saves the flight recorders of all nodes, and returns the window unless none has answered.
+    fn save_recorders(&mut self, label: Option<String>) -> Option<WindowNumber> {
+        let replies = self.connection.broadcast(&NodeCommand::Snapshot(label, self.next_window));
+        let saved = replies.values().filter_map(|received| received.reply.saved_window).max();
+        self.merge_replies(replies);
+        saved
     }
 
     /// Ends a verb that has closed `windows`: collects its fault, and has each node store its symbols.
@@ -370,8 +377,7 @@ impl Verbs for ClusterSession {
     }
 
     fn snapshot(&mut self, label: Option<&str>) -> Result<Closed> {
-        self.broadcast(&NodeCommand::Snapshot(label.map(Into::into), self.next_window));
-        let saved = self.status.last_window.filter(|_| self.has_active_nodes());
+        let saved = self.save_recorders(label.map(Into::into));
         Ok(self.finish(Vec::from_iter(saved)))
     }
 
