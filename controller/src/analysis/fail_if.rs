@@ -8,14 +8,17 @@ use perftap_common::condition::{Comparison, Condition};
 use perftap_common::formula::{Formula, FormulaError};
 use perftap_common::metric::{self, SECONDS};
 
-use super::diff::Diff;
+use super::diff::{Diff, MIN_WINDOWS_FOR_SCATTER};
 use super::hotness;
-use super::model::{self, DerivedMetric, Window};
+use super::model::{self, DerivedMetric, Unit, Window};
 use crate::support::failure::Failure;
 use crate::support::units::number;
 
 /// The name for the number of functions whose shares have changed by more than chance.
 const SIGNIFICANT: &str = "significant";
+
+/// The name for the number of counters and metrics that have changed by more than the scatter between windows.
+const SIGNIFICANT_COUNTERS: &str = "significant-counters";
 
 /// The name for the largest significant gain of a function's share, in percentage points.
 const LARGEST_GAIN: &str = "largest-gain";
@@ -59,6 +62,14 @@ fn resolve(diff: &Diff<'_>, name: &str) -> Result<Formula, FormulaError> {
     if name == SIGNIFICANT || name == LARGEST_GAIN {
         return Ok(unchanged);
     }
+    if name == SIGNIFICANT_COUNTERS {
+        if diff.chances.is_empty() {
+            return Err(FormulaError::Unresolved(format!(
+                "{name} needs at least {MIN_WINDOWS_FOR_SCATTER} windows in all, as in `perftap diff 1-20 21`"
+            )));
+        }
+        return Ok(unchanged);
+    }
     let Some((window, unprefixed)) = split_window(diff, name) else {
         return Err(FormulaError::Unresolved(format!(
             "say which window's {name} is meant, as a.{name} or b.{name}; or use {SIGNIFICANT} or {LARGEST_GAIN}"
@@ -88,6 +99,9 @@ fn resolve(diff: &Diff<'_>, name: &str) -> Result<Formula, FormulaError> {
 fn value_of(diff: &Diff<'_>, name: &str) -> Option<f64> {
     match split_window(diff, name) {
         Some((window, unprefixed)) => value_in_window(window, unprefixed),
+        None if name == SIGNIFICANT_COUNTERS => {
+            Some(diff.chances.values().filter(|chance| chance.is_significant()).count() as f64)
+        }
         None if diff.functions.is_empty() => None,
         None => {
             let significant = diff.functions.iter().filter(|function| function.is_significant());
@@ -108,10 +122,12 @@ fn value_in_window(window: &Window, name: &str) -> Option<f64> {
         let weight = matching.map(|hotness| hotness.total.weight).max().unwrap_or(0);
         return Some(weight as f64 / window.profile.weight() as f64);
     }
+    // A baseline of many stands for its mean window, so that a condition on totals means what it does for one.
+    let windows = if window.unit_of(name) == Unit::BytesHeld { 1 } else { window.parts.len().max(1) } as f64;
     match find_metric(window, name) {
         Some(metric) => metric.value.map(|estimate| estimate.value),
-        None if name == SECONDS => window.duration_ns.map(|ns| ns as f64 / 1e9),
-        None => model::counter_value(&window.counters, name).map(|value| value as f64),
+        None if name == SECONDS => window.duration_ns.map(|ns| ns as f64 / 1e9 / windows),
+        None => model::counter_value(&window.counters, name).map(|value| value as f64 / windows),
     }
 }
 

@@ -44,9 +44,9 @@ fn replace_stacks(window: &mut Window, choice: FrameChoice) {
     for sample in window.timelines.iter_mut().flat_map(|timeline| &mut timeline.samples) {
         sample.stack = projection.stack(sample.stack);
     }
-    for (stack, _) in &mut window.weight_by_slice {
-        stack.node = projection.stacks[&stack.node].node;
-    }
+    window.edit_weighted_stacks(|stack| {
+        projection.stacks.get(&stack.node).map(|projected| stack.node = projected.node).is_some()
+    });
 }
 
 /// Returns a profile with only the chosen frames.

@@ -16,8 +16,9 @@ mod model;
 mod operators;
 pub mod scripts;
 mod sum;
+pub mod trends;
 pub mod waiting;
 mod wall;
 
-pub use aggregate::{build_dump, build_window};
+pub use aggregate::{WindowMerger, build_dump, build_window};
 pub use model::*;

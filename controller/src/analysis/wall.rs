@@ -33,7 +33,7 @@ pub fn apply(window: &mut Window, mut wall: Profile, threads: WallThreads) {
         }
         true
     });
-    window.weight_by_slice.retain(|(stack, _)| !(stack.is_waiting_helper && is_idle(stack.node)));
+    window.edit_weighted_stacks(|stack| !(stack.is_waiting_helper && is_idle(stack.node)));
     window.is_python_job |= python_ns > wall.weight() / 2;
     let samples = std::mem::replace(&mut window.profile, wall);
     window.time_view = Some(TimeView { kind: TimeKind::Wall { idle_ns }, samples });

@@ -12,8 +12,8 @@ use perftap_common::control::validate_label;
 use perftap_common::name::Segment;
 
 use super::flags::{
-    ControlFlags, FilterFlags, ForwardFlag, JsonFlag, MeasureFlags, NodeFlags, ScheduleFlags, SelectionFlags,
-    SessionFlags, SetupFlags,
+    ControlFlags, FilterFlags, ForwardFlag, JsonFlag, ManyWindowsFlags, MeasureFlags, NodeFlags,
+    ScheduleFlags, SelectionFlags, SessionFlags, SetupFlags,
 };
 use crate::output::export;
 use crate::output::text::breakdown::Breakdown;
@@ -85,12 +85,12 @@ pub enum Verb {
     Clean(InventoryArgs),
     /// Show a recording: all its windows side by side, or one in depth
     #[command(
-        after_help = "Examples:\n  perftap report perftap-demo -w warm --by thread\n  perftap report perftap-demo --html demo.html"
+        after_help = "Examples:\n  perftap report perftap-demo -w warm --by thread\n  perftap report -w last --from 2s --to 2.5s\n  perftap report --since 14:00 --merge\n  perftap report perftap-demo --html demo.html"
     )]
     Report(ReportArgs),
     /// Say what is different between two windows, and whether that is more than chance
     #[command(
-        after_help = "Examples:\n  perftap diff perftap-demo warm slow\n  perftap diff new old:1 1 --fail-if 'largest-gain > 5'"
+        after_help = "Examples:\n  perftap diff perftap-demo warm slow\n  perftap diff 1-20 last\n  perftap diff 3@..2s 3@2s..\n  perftap diff new old:1 1 --fail-if 'largest-gain > 5'"
     )]
     Diff(DiffArgs),
     /// Watch sessions live; space opens and closes a window
@@ -310,7 +310,7 @@ pub struct ReportArgs {
     #[arg(short, long, value_name = "NAME")]
     pub function: Option<String>,
     /// Show where every thread was when the window's trigger fired, or its snapshot was taken
-    #[arg(long, conflicts_with_all = ["by", "function", "html", "wall", "gpu"])]
+    #[arg(long, conflicts_with_all = ["by", "function", "html", "wall", "gpu", "from", "to", "merge"])]
     pub dump: bool,
     /// How many rows a table has
     #[arg(long, value_name = "N", default_value_t = 20)]
@@ -329,7 +329,8 @@ pub struct ReportArgs {
 
 #[derive(Args)]
 pub struct DiffArgs {
-    /// Two windows, each a number, a label or OTHERDIR:WINDOW, after their recording [default: the session's]
+    /// Two windows, after their recording [default: the session's]. Each is a number, a label, last, a range such as
+    /// 1-20, a stretch such as 3@2s..5s, or OTHERDIR:WINDOW
     #[arg(value_name = "[DIR] A B", num_args = 2..=3, required = true)]
     pub operands: Vec<PathBuf>,
     /// Exit with 1 if this holds, as in 'b.task-clock > 1.1 * a.task-clock' or 'significant > 0'
@@ -341,6 +342,8 @@ pub struct DiffArgs {
     /// How many changed functions to list
     #[arg(long, value_name = "N", default_value_t = 15)]
     pub top: usize,
+    #[command(flatten)]
+    pub many: ManyWindowsFlags,
     #[command(flatten)]
     pub session: SessionFlags,
     #[command(flatten)]
@@ -358,7 +361,7 @@ pub struct ExportArgs {
     #[arg(long, value_name = "LIB", conflicts_with = "format")]
     pub plugin: Option<PathBuf>,
     /// Go on exporting as the agents write, until the session ends
-    #[arg(long, conflicts_with = "window")]
+    #[arg(long, conflicts_with_all = ["window", "since", "until", "merge", "from", "to"])]
     pub follow: bool,
     /// The stacks that threads blocked in, by nanoseconds, in place of the samples
     #[arg(long, conflicts_with_all = ["wall", "gpu"])]

@@ -14,9 +14,11 @@ use perftap_common::name::{Segment, SessionName};
 use perftap_common::settings::parse_interval;
 use perftap_common::spec;
 
-use super::time_of_day;
+use super::times;
 use crate::launch::plan::LaunchOptions;
 use crate::recording::filter::{Filter, FrameChoice, RankList, WallThreads};
+use crate::recording::period::{ClockTime, Period};
+use crate::recording::stretch::{Moment, Stretch};
 use crate::session::cluster::slurm::JobId;
 use crate::session::cluster::{HostList, NodeList, Nodes};
 use crate::session::find::SessionSelector;
@@ -224,7 +226,7 @@ pub struct ScheduleFlags {
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     after: Option<Duration>,
     /// Open it at a time, as in 14:30, "2027-01-31 02:00" or @UNIX-SECONDS
-    #[arg(long, value_name = "TIME", value_parser = time_of_day::parse, conflicts_with = "after")]
+    #[arg(long, value_name = "TIME", value_parser = times::parse_future, conflicts_with = "after")]
     at: Option<u64>,
     /// Open one again and again, this far apart
     #[arg(long, value_name = "TIME", value_parser = parse_duration, conflicts_with_all = ["condition", "at_region"])]
@@ -275,9 +277,11 @@ pub struct SelectionFlags {
     /// The recording [default: the session's]
     #[arg(value_name = "DIR", conflicts_with_all = ["job", "hosts"])]
     pub directory: Option<PathBuf>,
-    /// Only this window, by number or label; label=1 is the label "1"
-    #[arg(short, long)]
+    /// Only these windows: a number, a label, last, or a list such as 3-9,12; label=1 is the label "1"
+    #[arg(short, long, value_name = "WINDOWS", alias = "windows")]
     pub window: Option<String>,
+    #[command(flatten)]
+    pub many: ManyWindowsFlags,
     #[command(flatten)]
     pub session: SessionFlags,
     #[command(flatten)]
@@ -297,9 +301,34 @@ impl SelectionFlags {
     }
 }
 
+#[derive(Args, Clone, Copy)]
+pub struct ManyWindowsFlags {
+    /// Only windows that began at this time or later, as in 14:30, "2027-01-31 02:00", yesterday or 2h
+    #[arg(long, value_name = "TIME", value_parser = times::parse_past, allow_hyphen_values = true)]
+    since: Option<ClockTime>,
+    /// Only windows that began by this time
+    #[arg(long, value_name = "TIME", value_parser = times::parse_past, allow_hyphen_values = true)]
+    until: Option<ClockTime>,
+    /// Read the chosen windows as one
+    #[arg(long)]
+    pub merge: bool,
+}
+
+impl ManyWindowsFlags {
+    pub fn period(self) -> Period {
+        Period { since: self.since, until: self.until }
+    }
+}
+
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Which samples")]
 pub struct FilterFlags {
+    /// Only a stretch, counters included, from this time: 1.5s after the window's start, -2s before its end, or 14:30:05
+    #[arg(long, value_name = "TIME", value_parser = times::parse_moment, allow_hyphen_values = true)]
+    from: Option<Moment>,
+    /// Only a stretch up to this time
+    #[arg(long, value_name = "TIME", value_parser = times::parse_moment, allow_hyphen_values = true)]
+    to: Option<Moment>,
     /// Only those of these ranks, as in 0,2-5
     #[arg(long, value_name = "RANKS")]
     rank: Option<RankList>,
@@ -328,8 +357,9 @@ pub struct FilterFlags {
 
 impl FilterFlags {
     pub fn filter(&self) -> Filter {
-        let Self { rank, process, thread, cpu, region, frames, wall, gpu } = self.clone();
+        let Self { from, to, rank, process, thread, cpu, region, frames, wall, gpu } = self.clone();
         let wall = wall.then_some(if thread.is_some() { WallThreads::All } else { WallThreads::NotIdle });
-        Filter { rank, process, thread, cpu, region, frames, wall, gpu }
+        let stretch = from.or(to).map(|_| Stretch { from, to });
+        Filter { rank, process, thread, cpu, region, frames, wall, gpu, stretch }
     }
 }

@@ -5,7 +5,7 @@ mod commands;
 mod flags;
 mod print;
 mod signals;
-mod time_of_day;
+mod times;
 mod top;
 mod value_enums;
 

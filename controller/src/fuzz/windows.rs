@@ -13,13 +13,13 @@ use perftap_common::recording::codec::{self, Frames};
 use perftap_common::recording::window_file::WindowFile;
 
 use super::options::parse_arguments;
-use crate::analysis::{self, Window, calls, diff, fail_if};
+use crate::analysis::{self, Window, WindowMerger, calls, diff, fail_if};
 use crate::cli::arguments::Verb;
 use crate::output::export::Format;
 use crate::output::json::{DiffJson, ReportJson};
 use crate::output::text::breakdown::{self, Breakdown};
 use crate::output::{html, records, text};
-use crate::recording::read::{PendingFile, ReadOptions, WindowBuilder};
+use crate::recording::read::{Listing, PendingFile, ReadOptions, RecordedWindow, WindowBuilder};
 use crate::recording::symbols::{WindowSymbols, names_file};
 use crate::recording::window_file::ParsedFile;
 use crate::support::terminal::Style;
@@ -43,10 +43,15 @@ pub fn window(bytes: &[u8]) {
     let windows = [build(&files, &options), build(&files[files.len() / 2..], &options)];
     render_reports(&windows);
 
+    let merged = build_merged(&files, &options);
+    text::summary::render(&merged, STYLE);
+    text::trends::render(&merged, MAX_ROWS, STYLE);
+    text::diff::render(&diff::compare_windows([&merged, &windows[1]]), MAX_ROWS, STYLE);
+
     let diff = diff::compare_windows([&windows[0], &windows[1]]);
     text::diff::render(&diff, MAX_ROWS, STYLE);
     serde_json::to_writer(io::sink(), &DiffJson::of(&diff)).expect("a diff has a JSON form");
-    html::write(&windows, Some(&diff), &mut io::sink()).expect("a diff has a page");
+    write_page(&windows, Some(&diff)).expect("a diff has a page");
     for condition in conditions {
         if let Ok(condition) = fail_if::parse(&condition, &diff) {
             let _ = fail_if::check(&condition, &diff);
@@ -89,23 +94,53 @@ fn split<'a>(mut bytes: &'a [u8], separator: &[u8]) -> Vec<&'a [u8]> {
     pieces
 }
 
-/// Builds a window as `load` does, but from memory. What is no window file is taken for a names file.
+/// Builds a window as `load` does, but from memory.
 fn build(files: &[Vec<u8>], options: &ReadOptions) -> Window {
-    let mut symbols = WindowSymbols::default();
-    let mut batch = Vec::new();
-    for file in files {
-        match WindowFile::read(file) {
-            Ok(contents) => batch.push(PendingFile {
-                path: Path::new("window-file"),
-                matches_filter: options.filter.matches(&contents),
-                outcome: Ok(ParsedFile { is_being_written: contents.ending.is_none(), contents }),
-            }),
-            Err(_) => names_file::parse_into(&mut symbols, file),
-        }
+    let (mut builder, mut symbols) = (WindowBuilder::new(options), WindowSymbols::default());
+    let listing = add_files(&mut builder, &mut symbols, files, options);
+    let contents = builder.end_window(WindowNumber(1), listing);
+    let recorded = RecordedWindow { directory: PathBuf::new(), contents, stacks: builder.merger.finish() };
+    analysis::build_window(recorded, &symbols, &options.filter)
+}
+
+/// Merges enough windows for a scatter, which have all of the files and half of them in turn.
+fn build_merged(files: &[Vec<u8>], options: &ReadOptions) -> Window {
+    let options = ReadOptions { filter: options.filter.clone(), ..ReadOptions::default() };
+    let (mut builder, mut symbols) = (WindowBuilder::new(&options), WindowSymbols::default());
+    builder.merger.expect_several_windows();
+    let mut merger = WindowMerger::default();
+    for index in 0..diff::MIN_WINDOWS_FOR_SCATTER {
+        let listing = add_files(&mut builder, &mut symbols, &files[index % 2 * files.len() / 2..], &options);
+        let weights = builder.merger.end_window();
+        merger.add(builder.end_window(WindowNumber(index as u32), listing), weights);
     }
-    let mut builder = WindowBuilder::new(options);
-    builder.add_batch(batch);
-    analysis::build_window(builder.finish(WindowNumber(1), PathBuf::new()), &symbols, &options.filter)
+    merger.finish(builder.merger.finish(), &symbols, &options.filter)
+}
+
+/// What is no window file is taken for a names file.
+fn add_files(
+    builder: &mut WindowBuilder<'_>,
+    symbols: &mut WindowSymbols,
+    files: &[Vec<u8>],
+    options: &ReadOptions,
+) -> Listing {
+    let mut listing = Listing::default();
+    for bytes in files {
+        let Ok(contents) = WindowFile::read(bytes) else {
+            names_file::parse_into(symbols, bytes);
+            continue;
+        };
+        let start_unix_ns = contents.begin.start_unix_ns;
+        let end_unix_ns = || start_unix_ns.saturating_add(contents.elapsed_ns.unwrap_or(0));
+        listing.bounds = listing
+            .bounds
+            .or(options.filter.stretch.map(|stretch| stretch.bounds(start_unix_ns, end_unix_ns)));
+        let file = ParsedFile { is_being_written: contents.ending.is_none(), contents };
+        let pending =
+            PendingFile::new(Path::new("window-file"), file, bytes, &options.filter, listing.bounds.as_ref());
+        builder.add_batch(vec![pending]);
+    }
+    listing
 }
 
 /// Renders the first window in every way, and both where a format has a form for several.
@@ -125,11 +160,23 @@ fn render_reports(windows: &[Window; 2]) {
     }
     records::Window::of(window);
     serde_json::to_writer(io::sink(), &ReportJson::new("fuzz", windows)).expect("a window has a JSON form");
-    html::write(windows, None, &mut io::sink()).expect("a window has a page");
+    write_page(windows, None).expect("a window has a page");
     for format in Format::ALL {
         let _ = format.write(windows, false, &mut io::sink());
     }
     for format in [Format::Folded, Format::Pprof] {
         let _ = format.write(windows, true, &mut io::sink());
     }
+}
+
+fn write_page(windows: &[Window], diff: Option<&diff::Diff<'_>>) -> io::Result<()> {
+    let page = html::Page {
+        windows,
+        diff,
+        overview: None,
+        function: None,
+        top: MAX_ROWS,
+        breakdowns: Breakdown::ALL,
+    };
+    html::write(&page, &mut io::sink())
 }

@@ -10,6 +10,8 @@ use perftap_common::cpus;
 use perftap_common::recording::frame::{RegionName, ThreadEntry};
 use perftap_common::recording::window_file::WindowFile;
 
+use super::stretch::Stretch;
+
 /// The terms that a sample must meet, all at once. A term that is `None` is met by every sample.
 #[derive(Clone, Default)]
 pub struct Filter {
@@ -27,6 +29,8 @@ pub struct Filter {
     pub wall: Option<WallThreads>,
     /// With this, stacks are weighted by the device time that they have launched.
     pub gpu: bool,
+    /// With this, each window is cut to a range of time before the terms apply. That cuts its counters too.
+    pub stretch: Option<Stretch>,
 }
 
 /// The threads whose wall time is shown.

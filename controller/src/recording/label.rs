@@ -8,16 +8,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use perftap_common::control::validate_label;
-use perftap_common::recording::window_file::WindowFile;
 use perftap_common::recording::{WindowNumber, directory};
 
+use super::heading;
 use crate::support::files;
 
 /// No label is this long, so a longer label file is refused without being read whole.
 const MAX_LABEL_FILE_BYTES: u64 = 4096;
-
-/// The first recording frame of a window file is shorter than this, even with the most events there can be.
-const MAX_FIRST_FRAME_BYTES: u64 = 64 * 1024;
 
 /// Returns the path of a window's label file, which need not exist.
 pub fn label_path(window_directory: &Path) -> PathBuf {
@@ -45,9 +42,5 @@ pub fn current_label(recording: &Path, number: WindowNumber) -> Option<String> {
     if let Ok(Some(label)) = read_label_file(&directory::window_path(recording, number)) {
         return Some(label);
     }
-    let read_first_frame = |path: &PathBuf| {
-        WindowFile::read_begin(&files::read_beginning(path, MAX_FIRST_FRAME_BYTES).ok()?).ok()
-    };
-    // All files of a window have the same label, and there may be thousands, so the first one will do.
-    directory::window_files(recording, number).ok()?.iter().find_map(read_first_frame)?.label
+    heading::read_any(recording, number)?.begin.label
 }

@@ -18,6 +18,7 @@ use super::filter::Filter;
 use super::gpu::{GpuMerger, GpuSums};
 use super::off_cpu::{self, ThreadRole};
 use super::rates::{self, SampleRates};
+use super::subsample::Subsample;
 pub use super::sums::*;
 pub use super::tables::{CallTreeNode, ModuleKey, PYTHON_PREFIX};
 use super::tables::{IndexSet, InternedNode, TableInterner, intern};
@@ -33,6 +34,8 @@ pub struct MergedStacks {
     pub thread_names: Vec<String>,
     pub sums: StackSums,
     pub rates: SampleRates,
+    /// This is empty if the stacks are of several windows.
+    pub subsample: Subsample,
     /// This is `None` unless the window's session traces GPUs.
     pub gpu: Option<GpuSums>,
 }
@@ -45,12 +48,25 @@ pub struct StackMerger {
     /// Whether weights are also summed by time slice.
     keeps_time_slices: bool,
     wants_wall_time: bool,
+    wants_gpu_time: bool,
     tables: TableInterner,
     thread_names: IndexSet<String>,
     /// A clock's samples weigh their period here, since a later file may have another.
     sums: StackSums,
     rates: SampleRates,
+    subsample: Subsample,
     gpu: GpuMerger,
+    /// This is `None` unless the files of several windows are added.
+    several: Option<EndedWindows>,
+}
+
+/// The sums of the windows that have ended.
+#[derive(Default)]
+struct EndedWindows {
+    /// Whether the caller needs the weights by time slice. Each window's weights are summed in any case.
+    keeps_time_slices: bool,
+    weight_by_slice: HashMap<StackInSlice, u64>,
+    gpu: Option<GpuSums>,
 }
 
 /// What the numbers in one file stand for.
@@ -84,9 +100,44 @@ impl StackMerger {
             keeps_timeline,
             keeps_time_slices,
             wants_wall_time: filter.wall.is_some(),
+            wants_gpu_time: filter.gpu,
             gpu,
             ..Self::default()
         }
+    }
+
+    /// Prepares for the files of several windows, each of which [`Self::end_window`] must end.
+    pub fn expect_several_windows(&mut self) {
+        let keeps_time_slices = mem::replace(&mut self.keeps_time_slices, true);
+        self.several = Some(EndedWindows { keeps_time_slices, ..EndedWindows::default() });
+        self.gpu.keep_time_slices_if_weighing();
+    }
+
+    /// Returns the weights of the stacks in the files that have been added since the last call.
+    pub fn end_window(&mut self) -> PackedWeights {
+        let several = self.several.get_or_insert_default();
+        // The time between two windows must not pass for a device's idle time, so each window's traces end here.
+        let gpu = self.gpu.finish(&mut self.tables, &mut self.thread_names);
+        let packed = match &gpu {
+            _ if !self.wants_gpu_time => {
+                PackedWeights::new(self.sums.weight_by_slice.iter().map(|(a, b)| (*a, *b)))
+            }
+            Some(gpu) => PackedWeights::new(gpu.launches_by_slice.iter().copied()),
+            None => PackedWeights::default(),
+        };
+        for (stack, weight) in self.sums.weight_by_slice.drain().filter(|_| several.keeps_time_slices) {
+            let sum = several.weight_by_slice.entry(stack).or_default();
+            *sum = sum.saturating_add(weight);
+        }
+        if let Some(mut gpu) = gpu {
+            gpu.launches_by_slice.retain(|_| several.keeps_time_slices);
+            several.gpu.get_or_insert_default().add(gpu);
+        }
+        packed
+    }
+
+    pub fn location_count(&self) -> usize {
+        self.tables.locations.len()
     }
 
     /// Moves the stacks, samples and waits out of `file`. Of its profile, only the threads remain.
@@ -97,8 +148,12 @@ impl StackMerger {
             thread_names: threads.map(|thread| intern(&mut self.thread_names, thread.name.clone())).collect(),
             roles: if file.waits.is_empty() { Vec::new() } else { off_cpu::find_roles(file) },
             nodes: self.tables.add(&mut file.profile),
-            slice_ns: (file.elapsed_ns.unwrap_or(0) / 1000 / TIME_SLICES as u64 + 1) * 1000,
+            slice_ns: match self.several {
+                Some(EndedWindows { keeps_time_slices: false, .. }) => u64::MAX,
+                _ => (file.elapsed_ns.unwrap_or(0) / 1000 / TIME_SLICES as u64 + 1) * 1000,
+            },
         };
+        file.dump.take_if(|_| self.several.is_some());
         if let Some(dump) = &mut file.dump {
             self.add_dump(dump);
         }
@@ -138,6 +193,13 @@ impl StackMerger {
 
     /// Returns the result, and frees the hash tables that only interning needs.
     pub fn finish(mut self) -> MergedStacks {
+        let gpu = match self.several.take() {
+            Some(EndedWindows { weight_by_slice, gpu, .. }) => {
+                self.sums.weight_by_slice = weight_by_slice;
+                gpu.map(GpuSums::joined)
+            }
+            None => self.gpu.finish(&mut self.tables, &mut self.thread_names),
+        };
         if let Some(period_ns) = self.rates.common_period_ns() {
             let StackSums { samples, samples_by_cpu, python_process_weight, weight_by_slice, .. } =
                 &mut self.sums;
@@ -148,7 +210,6 @@ impl StackMerger {
                 *weight /= period_ns;
             }
         }
-        let gpu = self.gpu.finish(&mut self.tables, &mut self.thread_names);
         MergedStacks {
             gpu,
             modules: self.tables.modules.into_iter().collect(),
@@ -158,6 +219,7 @@ impl StackMerger {
             thread_names: self.thread_names.into_iter().collect(),
             sums: self.sums,
             rates: self.rates,
+            subsample: self.subsample,
         }
     }
 
@@ -169,6 +231,7 @@ impl StackMerger {
         let mut by_thread = vec![ThreadWeight::default(); keys.thread_names.len()];
         let period_ns = rates::period_ns(file);
         let wall_ns = self.wants_wall_time.then(|| rates::cpu_ns_per_sample(file).unwrap_or(0));
+        let cpu_ns = rates::cpu_ns_per_sample(file);
         let mut timeline = Vec::new();
         let mut after_ns = 0_u64;
         for sample in &samples {
@@ -186,6 +249,10 @@ impl StackMerger {
             after_ns = after_ns.saturating_add(sample.after_us.saturating_mul(1000));
             if self.keeps_time_slices {
                 self.add_to_slice(stack, keys.slice_at(after_ns), wall_ns.unwrap_or(weight));
+            }
+            if self.several.is_none() {
+                let time_unix_ns = file.begin.start_unix_ns.saturating_add(after_ns);
+                self.subsample.offer(time_unix_ns, stack.node, cpu_ns.unwrap_or(weight));
             }
             if self.keeps_timeline {
                 timeline.push(TimedSample {

@@ -1,25 +1,21 @@
-//! Reads the window files of one window in parallel, and merges each as it comes in.
+//! Reads one window, and merges each of its files as it comes in.
 
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{io, mem};
 
 use indicatif::ProgressBar;
-use perftap_common::process;
 use perftap_common::recording::codec::{Flaw, HeaderError};
+use perftap_common::recording::frame::Ending;
 use perftap_common::recording::window_file::{WindowFile, WindowFileError};
 use perftap_common::recording::{WindowNumber, directory};
-use rayon::prelude::*;
 
 use super::container::describe_unreadable;
 use super::filter::Filter;
-use super::generated_code::name_generated_code;
-use super::label;
+use super::heading;
 use super::merge::{FileSamples, MergedStacks, StackMerger};
-use super::window_file::{self, ParsedFile, ReadError};
-use crate::support::files;
-
-/// The number of files that are parsed at once, at most. It bounds the number of samples in memory.
-const MAX_BATCH_FILES: usize = 16;
+pub use super::parse::{Listing, PendingFile};
+use super::stretch::Interpolation;
+use super::window_file::{ParsedFile, ReadError};
 
 /// What to take from a window's files.
 #[derive(Clone, Default)]
@@ -35,16 +31,47 @@ pub struct ReadOptions {
 
 /// All that was read of one window.
 pub struct RecordedWindow {
-    pub number: WindowNumber,
     pub directory: PathBuf,
+    pub contents: WindowContents,
+    pub stacks: MergedStacks,
+}
+
+/// All that was read of one window but its stacks.
+pub struct WindowContents {
+    pub number: WindowNumber,
     /// The label in the window's label file, which overrides the one in its window files.
     pub label: Option<String>,
     /// The window files, in the order in which they began.
     pub files: Vec<MergedFile>,
-    pub stacks: MergedStacks,
     pub problems: ReadProblems,
     /// Whether any file has the threads and the region that the filter names.
     pub matches_filter: bool,
+    /// This is `None` unless the files have been cut to a stretch.
+    pub cut: Option<Cut>,
+}
+
+/// What has come of cutting a window to a stretch.
+#[derive(Default)]
+pub struct Cut {
+    pub window_start_unix_ns: u64,
+    /// The latest end of a file that lies outside the stretch.
+    pub outside_end_unix_ns: u64,
+    /// The number of agents whose recording breaks off before the stretch.
+    pub broken_off: usize,
+    pub interpolation: Interpolation,
+}
+
+impl WindowContents {
+    pub fn empty(number: WindowNumber) -> Self {
+        let problems = ReadProblems::default();
+        Self { number, label: None, files: Vec::new(), problems, matches_filter: false, cut: None }
+    }
+
+    /// Returns the length of a window that has nothing of the stretch which was asked for.
+    pub fn length_outside_stretch_ns(&self) -> Option<u64> {
+        let cut = self.cut.as_ref().filter(|_| self.files.is_empty())?;
+        Some(cut.outside_end_unix_ns.saturating_sub(cut.window_start_unix_ns))
+    }
 }
 
 /// A window file whose stacks and samples have been moved into the window's [`MergedStacks`].
@@ -73,79 +100,25 @@ pub fn read_window(
     options: &ReadOptions,
     progress: &ProgressBar,
 ) -> io::Result<RecordedWindow> {
-    let window_directory = directory::window_path(recording, number);
-    let mut builder = WindowBuilder::new(options);
-    let mut paths = match directory::window_files(recording, number) {
-        Ok(paths) => paths,
-        Err(error) if files::is_removed(&window_directory, &error) => return Err(error),
-        Err(error) => {
-            builder.problems.damage.push(describe_unreadable(&window_directory, &error));
-            return Ok(builder.finish(number, window_directory));
-        }
-    };
-    match label::read_label_file(&window_directory) {
-        Ok(label) => builder.label = label,
-        Err(error) => {
-            builder.problems.warnings.push(describe_unreadable(&label::label_path(&window_directory), &error))
-        }
-    }
+    let mut listing = Listing::read(recording, number, &options.filter)?;
     if options.is_local_only {
-        let prefix = directory::host_prefix(&process::host()) + "-";
-        paths.retain(|path| {
-            path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
-        });
+        listing.retain_local();
     }
-
-    // Each batch is merged while the next one is parsed.
-    let mut batches = paths.chunks(MAX_BATCH_FILES.min(2 * rayon::current_num_threads()));
-    let parse = |batch| parse_batch(batch, &options.filter, progress);
-    let mut parsed = parse(batches.next().unwrap_or_default())?;
-    for batch in batches {
-        let ((), next) = rayon::join(|| builder.add_batch(parsed), || parse(batch));
-        parsed = next?;
-    }
-    builder.add_batch(parsed);
-    Ok(builder.finish(number, window_directory))
+    let mut builder = WindowBuilder::new(options);
+    listing.parse(&options.filter, progress, |batch| builder.add_batch(batch))?;
+    let contents = builder.end_window(number, listing);
+    let directory = directory::window_path(recording, number);
+    Ok(RecordedWindow { directory, contents, stacks: builder.merger.finish() })
 }
 
-/// The outcome of reading a window file that has yet to be merged.
-pub struct PendingFile<'a> {
-    pub path: &'a Path,
-    pub outcome: Result<ParsedFile, ReadError>,
-    pub matches_filter: bool,
-}
-
-/// Parses some files in parallel. This fails only if one has been removed, as `--keep` does with whole windows.
-fn parse_batch<'a>(
-    paths: &'a [PathBuf],
-    filter: &Filter,
-    progress: &ProgressBar,
-) -> io::Result<Vec<PendingFile<'a>>> {
-    let parse = |path: &'a PathBuf| match window_file::read(path, progress) {
-        Err(ReadError::Io(error)) if files::is_removed(path, &error) => Err(error),
-        mut outcome => {
-            if let Ok(file) = &mut outcome {
-                name_generated_code(path, file);
-            }
-            let matches_filter = outcome.as_ref().is_ok_and(|file| filter.matches(&file.contents));
-            Ok(PendingFile { path, outcome, matches_filter })
-        }
-    };
-    match paths {
-        // A single file is not worth the handover to another thread.
-        [only] => Ok(vec![parse(only)?]),
-        _ => paths.par_iter().map(parse).collect(),
-    }
-}
-
-/// Collects parsed window files into a [`RecordedWindow`]. It does no I/O.
+/// Collects parsed window files into windows, whose stacks all go into one merger. It does no I/O.
 pub struct WindowBuilder<'a> {
     filter: &'a Filter,
-    merger: StackMerger,
-    label: Option<String>,
-    files: Vec<MergedFile>,
-    problems: ReadProblems,
-    matches_filter: bool,
+    pub merger: StackMerger,
+    contents: WindowContents,
+    cut: Cut,
+    /// The end of each file outside the stretch that its agent has not closed.
+    open_ends_unix_ns: Vec<u64>,
 }
 
 impl<'a> WindowBuilder<'a> {
@@ -153,43 +126,49 @@ impl<'a> WindowBuilder<'a> {
         Self {
             filter: &options.filter,
             merger: StackMerger::new(options.keeps_timeline, options.keeps_time_slices, &options.filter),
-            label: None,
-            files: Vec::new(),
-            problems: ReadProblems::default(),
-            matches_filter: false,
+            contents: WindowContents::empty(WindowNumber(0)),
+            cut: Cut::default(),
+            open_ends_unix_ns: Vec::new(),
         }
     }
 
-    pub fn add_batch(&mut self, batch: Vec<PendingFile<'_>>) {
-        for PendingFile { path, outcome, matches_filter } in batch {
-            self.matches_filter |= matches_filter;
+    pub fn add_batch(&mut self, batch: Vec<PendingFile>) {
+        for PendingFile { path, outcome, matches_filter, interpolation } in batch {
+            self.contents.matches_filter |= matches_filter;
             match outcome {
-                Ok(file) => self.add_file(path, file),
-                Err(error) => self.add_error(path, &error),
+                Ok(file) => self.add_file(&path, file, interpolation),
+                Err(error) => self.add_error(&path, &error),
             }
         }
     }
 
-    fn add_file(&mut self, path: &Path, ParsedFile { mut contents, is_being_written }: ParsedFile) {
+    fn add_file(&mut self, path: &Path, file: ParsedFile, interpolation: Option<Interpolation>) {
+        let ParsedFile { mut contents, is_being_written } = file;
         if let Some(Flaw::Damaged { offset }) = contents.flaw {
-            self.problems.damage.push(format!(
+            self.contents.problems.damage.push(format!(
                 "{} is damaged at byte {offset}, so only what comes before is shown; restore it from a copy",
                 path.display()
             ));
         }
-        if let Some(clock) = contents.clock {
-            let start_unix_ns = &mut contents.begin.start_unix_ns;
-            *start_unix_ns = start_unix_ns.saturating_add_signed(clock.ahead_ns.saturating_neg());
-        }
+        contents.begin.start_unix_ns = heading::corrected_start_unix_ns(&contents);
+        let Some(interpolation) = interpolation else {
+            let end_unix_ns = contents.begin.start_unix_ns.saturating_add(contents.elapsed_ns.unwrap_or(0));
+            self.cut.outside_end_unix_ns = self.cut.outside_end_unix_ns.max(end_unix_ns);
+            if matches!(contents.ending, None | Some(Ending::Aborted)) {
+                self.open_ends_unix_ns.push(end_unix_ns);
+            }
+            return;
+        };
+        self.cut.interpolation.add(interpolation);
         let samples = self.merger.add_file(&mut contents, self.filter);
-        self.files.push(MergedFile { contents, samples, is_being_written });
+        self.contents.files.push(MergedFile { contents, samples, is_being_written });
     }
 
     fn add_error(&mut self, path: &Path, error: &ReadError) {
         let shown = path.display();
         let message = match error {
             ReadError::Format(WindowFileError::Header(HeaderError::Short)) => {
-                self.problems.empty_files += 1;
+                self.contents.problems.empty_files += 1;
                 return;
             }
             ReadError::Format(WindowFileError::Header(HeaderError::Version(_))) => {
@@ -200,19 +179,22 @@ impl<'a> WindowBuilder<'a> {
             }
             ReadError::Io(error) => describe_unreadable(path, error),
         };
-        self.problems.damage.push(message);
+        self.contents.problems.damage.push(message);
     }
 
-    pub fn finish(mut self, number: WindowNumber, directory: PathBuf) -> RecordedWindow {
-        self.files.sort_by_key(|file| file.contents.begin.start_unix_ns);
-        RecordedWindow {
-            number,
-            directory,
-            label: self.label,
-            files: self.files,
-            stacks: self.merger.finish(),
-            problems: self.problems,
-            matches_filter: self.matches_filter,
-        }
+    /// Returns the window of the files that have been added since the last call.
+    pub fn end_window(&mut self, number: WindowNumber, listing: Listing) -> WindowContents {
+        let mut contents = mem::replace(&mut self.contents, WindowContents::empty(number));
+        (contents.number, contents.label) = (number, listing.label);
+        contents.files.sort_by_key(|file| file.contents.begin.start_unix_ns);
+        contents.problems.damage.extend(listing.damage);
+        contents.problems.warnings.extend(listing.warning);
+        let (cut, open_ends_unix_ns) = (mem::take(&mut self.cut), mem::take(&mut self.open_ends_unix_ns));
+        contents.cut = listing.bounds.map(|bounds| Cut {
+            window_start_unix_ns: bounds.window_start_unix_ns,
+            broken_off: open_ends_unix_ns.iter().filter(|end_ns| **end_ns <= bounds.unix_ns.start).count(),
+            ..cut
+        });
+        contents
     }
 }

@@ -60,6 +60,38 @@ pub struct StackInSlice {
     pub is_waiting_helper: bool,
 }
 
+/// The weights that one of many merged windows has in its stacks, at about three bytes for each stack. They are in a
+/// unit of their own, so only their shares have a meaning.
+#[derive(Default)]
+pub struct PackedWeights(Box<[u8]>);
+
+impl PackedWeights {
+    /// The time slices are not kept.
+    pub fn new(weights: impl Iterator<Item = (StackInSlice, u64)>) -> Self {
+        let key_of = |stack: StackInSlice| u64::from(stack.node) << 1 | u64::from(stack.is_waiting_helper);
+        let mut entries: Vec<(u64, u64)> = weights.map(|(stack, weight)| (key_of(stack), weight)).collect();
+        entries.sort_unstable();
+        // Samples of a clock all weigh their period, which would take four bytes.
+        let least = entries.iter().map(|(_, weight)| *weight).min().unwrap_or(0).max(1);
+        let unit = if entries.iter().all(|(_, weight)| weight % least == 0) { least } else { 1 };
+        let mut previous_key = 0;
+        for (key, weight) in &mut entries {
+            (*key, *weight) = (*key - std::mem::replace(&mut previous_key, *key), *weight / unit);
+        }
+        Self(postcard::to_stdvec(&entries).expect("a vector takes any payload").into())
+    }
+
+    /// Every stack is in the first time slice. A stack may come more than once.
+    pub fn unpack(&self) -> impl Iterator<Item = (StackInSlice, u64)> + use<> {
+        let entries: Vec<(u64, u64)> = postcard::from_bytes(&self.0).unwrap_or_default();
+        let mut key = 0;
+        entries.into_iter().map(move |(step, weight)| {
+            key += step;
+            (StackInSlice { node: (key >> 1) as u32, slice: 0, is_waiting_helper: key & 1 == 1 }, weight)
+        })
+    }
+}
+
 /// The weight that one rank has in one stack.
 #[derive(Clone, Copy)]
 pub struct RankWeight {

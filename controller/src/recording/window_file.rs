@@ -35,7 +35,9 @@ pub enum ReadError {
 }
 
 /// Reads a window file. If its agent is about to close it, this waits for that and reads it again.
-pub fn read(path: &Path, progress: &ProgressBar) -> Result<ParsedFile, ReadError> {
+///
+/// The bytes that were parsed are returned too.
+pub fn read(path: &Path, progress: &ProgressBar) -> Result<(ParsedFile, Vec<u8>), ReadError> {
     let deadline = Instant::now() + CLOSE_TIMEOUT;
     loop {
         let file = container::read(path)?;
@@ -43,7 +45,7 @@ pub fn read(path: &Path, progress: &ProgressBar) -> Result<ParsedFile, ReadError
         contents.flaw = contents.flaw.or(file.cut_at);
         let is_closed = matches!(contents.ending, Some(Ending::Stopped | Ending::JobEnded | Ending::Aborted));
         if is_closed || contents.begin.host != process::host() {
-            return Ok(ParsedFile { contents, is_being_written: false });
+            return Ok((ParsedFile { contents, is_being_written: false }, file.bytes));
         }
         let is_being_written = contents.begin.writer.is_running();
         let is_closing = if is_being_written {
@@ -53,7 +55,7 @@ pub fn read(path: &Path, progress: &ProgressBar) -> Result<ParsedFile, ReadError
             fs::metadata(path)?.len() != file.file_length
         };
         if !is_closing || Instant::now() > deadline {
-            return Ok(ParsedFile { contents, is_being_written });
+            return Ok((ParsedFile { contents, is_being_written }, file.bytes));
         }
         thread::sleep(CLOSE_POLL_INTERVAL);
     }

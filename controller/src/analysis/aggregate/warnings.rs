@@ -23,6 +23,7 @@ const MAX_COSTLY_TURN_NS: u64 = 50_000;
 /// Returns a warning for each thing that the finished model of a window lacks.
 pub fn describe_omissions(window: &Window) -> Vec<String> {
     let warnings = [
+        describe_interpolation(window),
         describe_missing_ranks(window),
         describe_excluded_kernel(window),
         describe_reads_by_regions(window),
@@ -62,6 +63,25 @@ fn lacks_samples_as_a_whole(window: &Window) -> bool {
     window.sampled().is_none()
         && window.ranks.is_none()
         && window.processes.iter().all(|process| process.unsampled.is_some())
+}
+
+fn describe_interpolation(window: &Window) -> Option<String> {
+    let interval_ns = Some(window.interpolation.interval_ns).filter(|interval_ns| *interval_ns > 0)?;
+    let mut uncertain = Vec::new();
+    for counter in model::uncertain_counters(&window.counters, &window.interpolation) {
+        let margin = window.interpolation.margin(&counter.name) as u64;
+        uncertain.push(format!("{} by {}", counter.name, amount(margin, counter.unit)));
+    }
+    let errors = if uncertain.is_empty() {
+        String::new()
+    } else {
+        format!(", and can be wrong: {}", list_some(&uncertain))
+    };
+    Some(format!(
+        "counters, waits and the totals of regions were read {} apart, so at this stretch's ends they are \
+         interpolated{errors}",
+        amount(interval_ns, Unit::Nanoseconds)
+    ))
 }
 
 fn describe_lost_samples(window: &Window) -> Option<String> {

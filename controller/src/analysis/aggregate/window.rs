@@ -6,24 +6,37 @@ use std::mem;
 use perftap_common::recording::frame;
 use perftap_common::recording::window_file::WindowFile;
 
+use super::checks::Findings;
 use super::{
-    cgroup, counters, cross_check, dump, gpu, interruptions, processes, profiles, ranks, regions,
-    shared_code, timelines, unsampled, warnings,
+    changes, checks, counters, dump, gpu, processes, profiles, ranks, regions, shared_code, timelines,
+    unsampled, warnings,
 };
-use crate::analysis::model::{ProcessSummary, Window};
+use crate::analysis::model::{Part, ProcessSummary, Window};
 use crate::analysis::sum::saturating_sum;
 use crate::analysis::{frame_choice, wall};
 use crate::recording::filter::{Filter, FrameChoice};
-use crate::recording::read::{MergedFile, RecordedWindow};
+use crate::recording::merge::MergedStacks;
+use crate::recording::read::{RecordedWindow, WindowContents};
 use crate::recording::symbols::WindowSymbols;
 
 /// Builds the model of a window that was read with this filter.
 pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &Filter) -> Window {
-    let RecordedWindow { number, label, files: mut merged_files, mut stacks, problems, .. } = recorded;
-    // These withdraw counters that would be wrong, so they come before anything reads them.
-    gpu::keep_figures_once(&mut merged_files);
-    let cgroup_warnings = cgroup::check_window(&mut merged_files);
-    let disagreements = cross_check::check_window(&mut merged_files);
+    let RecordedWindow { mut contents, stacks, .. } = recorded;
+    let findings = checks::check_files(&mut contents);
+    assemble(contents, findings, Vec::new(), stacks, symbols, filter)
+}
+
+/// Builds the model from files that have been checked. With `parts`, the files hold the sums of those windows.
+pub fn assemble(
+    contents: WindowContents,
+    findings: Findings,
+    parts: Vec<Part>,
+    mut stacks: MergedStacks,
+    symbols: &WindowSymbols,
+    filter: &Filter,
+) -> Window {
+    let WindowContents { number, label, files: mut merged_files, problems, cut, .. } = contents;
+    let subsample = mem::take(&mut stacks.subsample);
     let rates = mem::take(&mut stacks.rates);
     for file in &mut merged_files {
         file.samples.scale_weights(rates.scale_of(&file.contents));
@@ -36,7 +49,6 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
     let shared_code = shared_code::describe_shared_code(&stacks, symbols);
     let unnamed_modules = warnings::describe_unnamed_modules(&stacks.modules, symbols);
     let profiles = profiles::build_profiles(stacks, symbols);
-    let interruptions = interruptions::find_interruptions(&merged_files, &problems);
     let processes = processes::summarize_processes(&merged_files);
     let dumps = Vec::from_iter(merged_files.iter_mut().map(|file| file.contents.dump.take()));
     let has_dump = dumps.iter().any(Option::is_some);
@@ -48,8 +60,17 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
     let sum_over_files = |field: fn(&WindowFile) -> u64| saturating_sum(files.iter().map(|file| field(file)));
     let first = files.first().map(|file| &file.begin);
     let start_unix_ns = first.map(|begin| begin.start_unix_ns);
-    let end_unix_ns =
-        files.iter().filter_map(|file| Some(file.begin.start_unix_ns.saturating_add(file.elapsed_ns?))).max();
+    let duration_ns = if parts.is_empty() {
+        duration_ns(&files)
+    } else {
+        Some(saturating_sum(parts.iter().filter_map(|part| part.duration_ns)))
+    };
+    let stretch = cut.as_ref().zip(start_unix_ns.zip(duration_ns)).filter(|_| parts.is_empty()).map(
+        |(cut, (start_unix_ns, duration_ns))| {
+            let from_ns = start_unix_ns.saturating_sub(cut.window_start_unix_ns);
+            from_ns..from_ns.saturating_add(duration_ns)
+        },
+    );
     let clocks: ClocksByHost<'_> = files.iter().map(|file| (&*file.begin.host, file.clock)).collect();
     let unlisted_processes = sum_over_files(|file| file.births.map_or(0, |births| births.unlisted_processes));
     let unlisted_threads = sum_over_files(|file| file.births.map_or(0, |births| births.unlisted_threads));
@@ -59,21 +80,22 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
 
     let mut window = Window {
         number,
+        parts,
+        stretch,
+        interpolation: cut.map(|cut| cut.interpolation).unwrap_or_default(),
         session: first.map(|begin| begin.session.clone()).unwrap_or_default(),
         label: label.or_else(|| first?.label.clone()),
         cause: files.iter().find_map(|file| file.cause.clone()),
         filter: filter.describe(),
         frame_choice: None,
         start_unix_ns,
-        duration_ns: start_unix_ns.zip(end_unix_ns).map(|(start, end)| end - start),
+        duration_ns,
         start_skew_ns: start_skew_ns(&files),
         skew_uncertainty_ns: skew_uncertainty_ns(&clocks),
         stop_skew_ns: stop_skew_ns(&files),
         host_count: clocks.len(),
-        is_complete: interruptions.is_uninterrupted && problems.damage.is_empty(),
-        is_being_written: merged_files
-            .iter()
-            .any(|file| file.is_being_written && !is_continued(file, &files)),
+        is_complete: findings.is_complete,
+        is_being_written: findings.is_being_written,
         is_per_cpu: files.iter().any(|file| file.begin.is_per_cpu),
         counters: counters::sum_window(&files),
         user_metrics: first.map(|begin| begin.metrics.clone()).unwrap_or_default(),
@@ -93,6 +115,7 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
         timelines,
         weight_by_slice,
         samples_by_cpu,
+        changes: Vec::new(),
         ranks: None,
         process_count: unlisted_processes.saturating_add(processes.len() as u64),
         thread_count: unlisted_threads.saturating_add(count_job_threads(&processes)),
@@ -103,16 +126,19 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
         warnings: Vec::new(),
         damage: problems.damage,
     };
+    if !window.parts.is_empty() {
+        (window.series, window.timelines) = (Vec::new(), Vec::new());
+        (window.start_skew_ns, window.skew_uncertainty_ns) = (cpu_start_skew_ns(&files), None);
+    }
+    window.changes = changes::find(&window, &subsample, filter.frames);
     window.ranks = ranks::summarize_ranks(&window, &merged_files, filter.frames != Some(FrameChoice::Native));
     window.unsampled = unsampled::find_unsampled(&window, &files);
 
     regions::copy_scales(&mut window);
     let mut all_warnings = window.damage.clone();
-    all_warnings.extend(interruptions.warnings);
-    all_warnings.extend(cgroup_warnings);
-    all_warnings.extend(files.iter().flat_map(|file| file.caveats.iter().cloned()));
+    all_warnings.extend(findings.omissions);
     all_warnings.extend(gpu::describe_omissions(&window, &all_warnings));
-    all_warnings.extend(disagreements);
+    all_warnings.extend(findings.disagreements);
     all_warnings.extend(warnings::describe_omissions(&window));
     all_warnings.extend(regions::describe_missing_counters(&window));
     all_warnings.extend(unnamed_modules);
@@ -134,6 +160,13 @@ pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &
     window
 }
 
+/// Returns the time from the first file's start to the latest end. `files` are sorted by their start.
+pub fn duration_ns(files: &[&WindowFile]) -> Option<u64> {
+    let ends =
+        files.iter().filter_map(|file| Some(file.begin.start_unix_ns.saturating_add(file.elapsed_ns?)));
+    Some(ends.max()? - files[0].begin.start_unix_ns)
+}
+
 /// Returns the number of listed threads, leaving out those of other agents.
 fn count_job_threads(processes: &[ProcessSummary]) -> u64 {
     let threads = processes.iter().flat_map(|process| &process.threads);
@@ -148,9 +181,11 @@ fn start_skew_ns(files: &[&WindowFile]) -> Option<u64> {
     let starts = files.iter().filter(|file| !file.begin.joined_late).map(|file| file.begin.start_unix_ns);
     let of_agents =
         starts.clone().next().zip(starts.clone().next_back()).map_or(0, |(first, last)| last - first);
-    let of_cpus =
-        files.iter().filter(|file| file.begin.is_per_cpu).map(|file| file.begin.start_span_ns).max();
-    Some(of_agents.max(of_cpus.unwrap_or(0)))
+    Some(of_agents.max(cpu_start_skew_ns(files).unwrap_or(0)))
+}
+
+fn cpu_start_skew_ns(files: &[&WindowFile]) -> Option<u64> {
+    files.iter().filter(|file| file.begin.is_per_cpu).map(|file| file.begin.start_span_ns).max()
 }
 
 fn stop_skew_ns(files: &[&WindowFile]) -> Option<u64> {
@@ -169,14 +204,4 @@ fn skew_uncertainty_ns(clocks: &ClocksByHost<'_>) -> Option<u64> {
         clocks.values().map(|clock| Some(clock.as_ref()?.doubt_ns)).collect::<Option<_>>()?;
     uncertainties.sort_unstable();
     Some(saturating_sum(uncertainties.into_iter().rev().take(2)))
-}
-
-/// Returns whether the file's process has gone on in a later file, as it does after `exec`.
-fn is_continued(file: &MergedFile, files: &[&WindowFile]) -> bool {
-    let begin = &file.contents.begin;
-    files.iter().map(|other| &other.begin).any(|other| {
-        other.start_unix_ns > begin.start_unix_ns
-            && other.host == begin.host
-            && other.process == begin.process
-    })
 }

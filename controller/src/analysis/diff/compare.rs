@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use super::gpu::{self, GpuDiff};
 use super::moved_functions;
-use super::shares::{self, ShareChange};
+use super::scatter::{self, Judge, Scatter};
+use super::shares::{self, FALSE_ALARM_RATE, ShareChange};
 use crate::analysis::model::{self, MetricKind, TimeKind, Unit, Window};
+use crate::analysis::trends;
 use crate::support::units::{Estimate, time};
 
 /// There is a warning if the windows' shares of samples without their Python frames differ by more than this.
@@ -14,6 +16,10 @@ const MAX_UNREAD_DIFFERENCE: f64 = 0.05;
 /// The warnings name this many directories of Python's source that have moved, at most.
 const MAX_NAMED_MOVES: usize = 5;
 
+/// A difference of up to this many events in a window, or of up to this share, is never significant.
+const MAX_CHANCE_EVENTS: f64 = 10.0;
+const MAX_CHANCE_SHARE: f64 = 0.01;
+
 /// The differences between two windows.
 pub struct Diff<'a> {
     pub windows: [&'a Window; 2],
@@ -21,10 +27,26 @@ pub struct Diff<'a> {
     pub counters: Vec<CounterChange>,
     /// The name and the values of every metric but the rates, which are in `counters`.
     pub metrics: Vec<(String, [Option<Estimate>; 2])>,
+    /// What the scatter between windows says of each counter's rate and of each metric, by its name. This is empty
+    /// unless enough windows have been merged.
+    pub chances: BTreeMap<String, Chance>,
     /// The largest change comes first. This is empty unless both windows have samples.
     pub functions: Vec<ShareChange<'a>>,
     pub gpu: Option<GpuDiff<'a>>,
     pub warnings: Vec<String>,
+}
+
+/// B's figure minus A's, and the most by which chance can make them differ.
+#[derive(Clone, Copy)]
+pub struct Chance {
+    pub change: f64,
+    pub margin: f64,
+}
+
+impl Chance {
+    pub fn is_significant(self) -> bool {
+        self.change.abs() > self.margin
+    }
 }
 
 /// One counter in both windows.
@@ -53,10 +75,12 @@ pub fn compare_windows(windows: [&Window; 2]) -> Diff<'_> {
         warnings
             .push(format!("Python's files in {in_a} of A are compared with their namesakes in {in_b} of B"));
     }
+    let (counters, metrics) = (compare_counters(windows), compare_metrics(windows));
     Diff {
         windows,
-        counters: compare_counters(windows),
-        metrics: compare_metrics(windows),
+        chances: judge_by_scatter(windows, &counters, &metrics),
+        counters,
+        metrics,
         functions: if have_samples { shares::compare_functions(windows, &moves) } else { Vec::new() },
         gpu: gpu::compare(windows),
         warnings,
@@ -72,8 +96,9 @@ fn compare_counters(windows: [&Window; 2]) -> Vec<CounterChange> {
         }
         let values = windows.map(|window| model::counter_value(&window.counters, &counter.name));
         let rate_in = |side: usize| {
-            let total =
-                Estimate { value: values[side]? as f64, margin: tick_errors[side].margin(&counter.name) };
+            let margin =
+                tick_errors[side].margin(&counter.name) + windows[side].interpolation.margin(&counter.name);
+            let total = Estimate { value: values[side]? as f64, margin };
             match counter.unit {
                 Unit::BytesHeld => Some(total),
                 _ => total.multiplied_by(1e9).divided_by(Estimate::exact(windows[side].duration_ns? as f64)),
@@ -99,6 +124,51 @@ fn compare_metrics(windows: [&Window; 2]) -> Vec<(String, [Option<Estimate>; 2])
     values_by_name.into_iter().collect()
 }
 
+fn judge_by_scatter(
+    windows: [&Window; 2],
+    counters: &[CounterChange],
+    metrics: &[(String, [Option<Estimate>; 2])],
+) -> BTreeMap<String, Chance> {
+    let mut chances = BTreeMap::new();
+    if !scatter::has_enough_windows(windows) {
+        return chances;
+    }
+    let mut judge = Judge::new(FALSE_ALARM_RATE / (counters.len() + metrics.len()) as f64);
+    let rates = counters.iter().map(|change| (&change.name, change.rates));
+    for (name, figures) in rates.chain(metrics.iter().map(|(name, values)| (name, *values))) {
+        let [Some(a), Some(b)] = figures else { continue };
+        let sides =
+            [(windows[0], a), (windows[1], b)].map(|(window, figure)| values_of_parts(window, name, figure));
+        let Some(margin) = judge.margin(sides.each_ref().map(|values| Scatter::of(values.iter().copied())))
+        else {
+            continue;
+        };
+        // The figure of merged windows is their highest or their latest for memory, and so is not their mean.
+        let [mean_a, mean_b] = sides.map(|values| values.iter().sum::<f64>() / values.len() as f64);
+        // A counter that was always 0 has no scatter, but a few events can still be chance.
+        let is_rare = |change: &&CounterChange| change.name == *name && change.unit == Unit::Events;
+        let shortest_ns = windows.iter().filter_map(|window| window.duration_ns).min().unwrap_or(0).max(1);
+        let least =
+            counters.iter().find(is_rare).map_or(0.0, |_| MAX_CHANCE_EVENTS * 1e9 / shortest_ns as f64);
+        let margin = margin.max(a.margin + b.margin).max(least).max(MAX_CHANCE_SHARE * mean_a.abs());
+        chances.insert(name.clone(), Chance { change: mean_b - mean_a, margin });
+    }
+    chances
+}
+
+/// Returns a counter's rate or a metric's value in each of a side's windows. `whole` is the side's own figure.
+fn values_of_parts(window: &Window, name: &str, whole: Estimate) -> Vec<f64> {
+    let values = if window.parts.is_empty() {
+        vec![Some(whole.value)]
+    } else if let Some(index) = window.counters.iter().position(|counter| counter.name == name) {
+        trends::counter_rates(window, index)
+    } else {
+        let metric = window.metrics().into_iter().find(|metric| metric.name == name);
+        metric.map(|metric| trends::metric_values(window, &metric)).unwrap_or_default()
+    };
+    values.into_iter().flatten().collect()
+}
+
 /// Returns a warning for each thing that can make the comparison misleading.
 fn describe_obstacles(windows: [&Window; 2]) -> Vec<String> {
     let mut warnings = Vec::new();
@@ -117,6 +187,12 @@ fn describe_obstacles(windows: [&Window; 2]) -> Vec<String> {
         if window.lost_samples > 0 {
             warnings.push(format!("{side} has lost samples, which may bias its shares"));
         }
+    }
+    if windows.iter().any(|window| !window.parts.is_empty()) && !scatter::has_enough_windows(windows) {
+        warnings.push(format!(
+            "the margins do not allow for the scatter between windows, which needs at least {} of them in all",
+            scatter::MIN_WINDOWS
+        ));
     }
     let [unread_a, unread_b] =
         windows.map(|window| window.profile.unread_python_samples() as f64 / window.profile.samples() as f64);

@@ -5,8 +5,10 @@
 mod compare;
 pub mod gpu;
 mod moved_functions;
+mod scatter;
 mod shares;
 mod statistics;
 
-pub use compare::{CounterChange, Diff, compare_windows};
+pub use compare::{Chance, CounterChange, Diff, compare_windows};
+pub use scatter::MIN_WINDOWS as MIN_WINDOWS_FOR_SCATTER;
 pub use shares::{FALSE_ALARM_RATE, ShareChange};

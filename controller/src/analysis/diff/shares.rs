@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::moved_functions::Moves;
+use super::scatter::{self, Judge, Scatter};
 use super::statistics::{self, SliceWeights};
 use crate::analysis::model::{Function, FunctionKind, Window};
 use crate::analysis::scripts::{self, ScriptIndex, ScriptName};
+use crate::analysis::trends::shares::PartShares;
 use crate::recording::merge::{StackInSlice, TIME_SLICES};
 
 /// The probability that two windows of the same behaviour show any significant change at all.
@@ -47,6 +49,8 @@ struct MatchedFunction<'a> {
     /// The function that is shown for all of them. It is B's if B has one.
     shown: &'a Function,
     weights: [SliceWeights; 2],
+    /// Its shares in the windows that have been merged on each side.
+    scatter: [Scatter; 2],
 }
 
 type MatchedFunctions<'a> = BTreeMap<MatchKey<'a>, MatchedFunction<'a>>;
@@ -54,19 +58,24 @@ type MatchedFunctions<'a> = BTreeMap<MatchKey<'a>, MatchedFunction<'a>>;
 /// Returns the change of each function's share, the largest first. Both windows must have samples.
 pub fn compare_functions<'a>(windows: [&'a Window; 2], moves: &Moves<'a>) -> Vec<ShareChange<'a>> {
     let mut matched = MatchedFunctions::new();
-    let totals = [0, 1].map(|side| add_window(&mut matched, side, windows[side], &moves.functions));
+    let sides = [0, 1].map(|side| add_window(&mut matched, side, windows[side], &moves.functions));
+    let totals = sides.map(|side| side.totals);
     let samples = windows.map(|window| window.effective_samples() as f64);
     // The margins are widened for the number of functions that are compared, by Bonferroni's correction.
     let sigmas = statistics::normal_quantile(FALSE_ALARM_RATE / matched.len() as f64);
+    let mut judge =
+        scatter::has_enough_windows(windows).then(|| Judge::new(FALSE_ALARM_RATE / matched.len() as f64));
     let mut changes = Vec::new();
-    for (key, MatchedFunction { shown, weights }) in matched {
+    for (key, MatchedFunction { shown, weights, scatter }) in matched {
+        let scatter = [0, 1].map(|side| scatter[side].padded_to(sides[side].sampled_windows));
+        let between_windows = judge.as_mut().and_then(|judge| judge.margin(scatter));
         let [a, b] = [0, 1]
             .map(|side| statistics::estimate_share(&weights[side], &totals[side], samples[side], sigmas));
         changes.push(ShareChange {
             function: shown,
             is_script: matches!(key, MatchKey::Script(_)),
             shares: [a.value, b.value],
-            margin: a.margin.hypot(b.margin),
+            margin: a.margin.hypot(b.margin).max(between_windows.unwrap_or(0.0)),
         });
     }
     if has_python_in_only_one(windows) {
@@ -111,19 +120,32 @@ fn allow_for_unread_python(changes: &mut [ShareChange<'_>]) {
     }
 }
 
-/// Adds the weights of a window's functions to that `side` of `matched`. Returns the window's total weights.
+#[derive(Clone, Copy)]
+struct SideTotals {
+    totals: SliceWeights,
+    sampled_windows: usize,
+}
+
+/// Adds the weights of a window's functions to that `side` of `matched`.
 fn add_window<'a>(
     matched: &mut MatchedFunctions<'a>,
     side: usize,
     window: &'a Window,
     moved: &BTreeMap<ScriptName<'a>, ScriptName<'a>>,
-) -> SliceWeights {
+) -> SideTotals {
     let key_of_script = |name: ScriptName<'a>| MatchKey::Script(moved.get(&name).copied().unwrap_or(name));
     let tables = &*window.profile.tables;
     let script_index = ScriptIndex::new(tables);
     let mut totals = NO_WEIGHTS;
     let mut weights_by_function = vec![NO_WEIGHTS; tables.functions.len()];
-    for &(StackInSlice { node, slice, .. }, weight) in &window.weight_by_slice {
+    // Many merged windows are read without their time slices, since their scatter says more.
+    let whole = window.profile.stacks.iter().filter(|_| window.weight_by_slice.is_empty());
+    let whole = whole.map(|(stack, amount)| (stack.node, 0, amount.weight));
+    let sliced = window
+        .weight_by_slice
+        .iter()
+        .map(|&(StackInSlice { node, slice, .. }, weight)| (node, slice, weight));
+    for (node, slice, weight) in sliced.chain(whole) {
         let (slice, weight) = (usize::from(slice), weight as f64);
         totals[slice] += weight;
         let own_function = tables.own_function(tables.nodes[node as usize].location);
@@ -135,6 +157,7 @@ fn add_window<'a>(
             weights_by_function[frame.function][slice] += weight;
         }
     }
+    let (scatters, sampled_windows) = scatter_of_functions(window);
     for (index, weights) in weights_by_function.into_iter().enumerate() {
         if weights == NO_WEIGHTS {
             continue;
@@ -144,9 +167,13 @@ fn add_window<'a>(
             Some(script) => key_of_script(script_index.names[script]),
             None => MatchKey::Native(function.identity()),
         };
-        let entry =
-            matched.entry(key).or_insert(MatchedFunction { shown: function, weights: [NO_WEIGHTS; 2] });
+        let entry = matched.entry(key).or_insert(MatchedFunction {
+            shown: function,
+            weights: [NO_WEIGHTS; 2],
+            scatter: Default::default(),
+        });
         entry.shown = function;
+        entry.scatter[side] = scatters.get(index).copied().unwrap_or_default();
         for (sum, weight) in entry.weights[side].iter_mut().zip(weights) {
             *sum += weight;
         }
@@ -157,5 +184,22 @@ fn add_window<'a>(
             entry.shown = script.symbol;
         }
     }
-    totals
+    SideTotals { totals, sampled_windows }
+}
+
+/// Returns the scatter of each function's shares that are not 0, and the number of windows that have samples.
+fn scatter_of_functions(window: &Window) -> (Vec<Scatter>, usize) {
+    if window.parts.is_empty() {
+        return (Vec::new(), 1);
+    }
+    let shares = PartShares::new(window);
+    let (mut scatters, mut sampled_windows) = (vec![Scatter::default(); shares.functions.len()], 0);
+    for part in &window.parts {
+        let of_part = shares.of(part);
+        sampled_windows += usize::from(!of_part.is_empty());
+        for (function, share) in of_part {
+            scatters[function].add(share);
+        }
+    }
+    (shares.indices.iter().map(|index| scatters[*index]).collect(), sampled_windows)
 }

@@ -3,6 +3,8 @@
 //! A share is uncertain for two reasons: samples are few, and programs have phases. The first error is
 //! binomial. The second shows in how the share varies between the window's time slices. The larger counts.
 
+use std::f64::consts::FRAC_PI_2;
+
 use crate::recording::merge::TIME_SLICES;
 use crate::support::units::Estimate;
 
@@ -46,6 +48,31 @@ pub fn normal_quantile(probability: f64) -> f64 {
     high
 }
 
+/// Does the same for Student's distribution with that many degrees of freedom, which must be at least 1.
+pub fn student_quantile(probability: f64, degrees: usize) -> f64 {
+    // The probability within t = sqrt(degrees) * tan(angle) is a finite series in the angle's cosine.
+    let within = |angle: f64| {
+        let (sine, cosine) = angle.sin_cos();
+        let is_odd = degrees % 2 == 1;
+        let (mut term, mut series) = (if is_odd { cosine } else { 1.0 }, 0.0);
+        for power in (degrees % 2..degrees - 1).step_by(2) {
+            series += term;
+            term *= cosine * cosine * (power + 1) as f64 / (power + 2) as f64;
+        }
+        if is_odd { (angle + sine * series) / FRAC_PI_2 } else { sine * series }
+    };
+    let (mut low, mut high) = (0.0_f64, FRAC_PI_2);
+    for _ in 0..50 {
+        let middle = low.midpoint(high);
+        if 1.0 - within(middle) > probability {
+            low = middle;
+        } else {
+            high = middle;
+        }
+    }
+    (degrees as f64).sqrt() * high.tan()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -55,6 +82,15 @@ mod tests {
         assert!(
             (normal_quantile(0.05) - 1.95996).abs() < 1e-4 && (normal_quantile(1e-4) - 3.89059).abs() < 1e-4
         );
+    }
+
+    #[test]
+    fn quantiles_are_those_of_students_distribution() {
+        for (probability, degrees, expected) in
+            [(0.05, 1, 12.706), (0.001, 4, 8.610), (0.01, 9, 3.250), (0.05, 9999, 1.960)]
+        {
+            assert!((student_quantile(probability, degrees) - expected).abs() < 1e-3, "{degrees}");
+        }
     }
 
     #[test]

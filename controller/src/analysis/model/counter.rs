@@ -4,6 +4,12 @@ use perftap_common::event::Scale;
 use perftap_common::metric::{SYSTEM_TIME, USER_TIME};
 use perftap_common::recording::frame::{Missing, Source, Unit};
 
+use crate::recording::stretch::Interpolation;
+use crate::support::units::{TICK_NS, is_in_ticks};
+
+/// A stretch's counter is uncertain if interpolation can make it wrong by more than this share of itself.
+const MAX_CERTAIN_ERROR: f64 = 0.1;
+
 /// The total of one counter, or the reason why there is none.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CounterTotal {
@@ -58,4 +64,19 @@ pub fn cpu_ns(counters: &[CounterTotal]) -> Option<u64> {
 /// Returns the CPU time by a clock of perf's, which is not rounded to ticks.
 pub fn clock_ns(counters: &[CounterTotal]) -> Option<u64> {
     counter_value(counters, "task-clock").or_else(|| counter_value(counters, "cpu-clock"))
+}
+
+/// Returns the counters of a stretch that the interpolation at its ends can have changed noticeably.
+pub fn uncertain_counters<'a>(
+    counters: &'a [CounterTotal],
+    interpolation: &'a Interpolation,
+) -> impl Iterator<Item = &'a CounterTotal> {
+    counters.iter().filter(|counter| {
+        let resolution = if is_in_ticks(&counter.name) { 3.0 * TICK_NS as f64 } else { 1.0 };
+        let margin = interpolation.margin(&counter.name);
+        counter
+            .outcome
+            .as_ref()
+            .is_ok_and(|count| margin > resolution.max(MAX_CERTAIN_ERROR * count.value as f64))
+    })
 }

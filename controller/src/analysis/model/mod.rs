@@ -3,12 +3,14 @@
 //! A filter such as `--rank` selects some of the samples. A field called `samples` counts the selected
 //! ones, and one called `all_samples` counts all, whatever the filter.
 
+mod change;
 mod counter;
 mod dump;
 mod frame_view;
 mod function;
 mod gpu;
 mod metrics;
+mod part;
 mod process;
 mod profile;
 mod rank;
@@ -19,12 +21,14 @@ mod timeline;
 mod unsampled;
 mod window;
 
+pub use change::{Change, ShareShift};
 pub use counter::*;
 pub use dump::*;
 pub use frame_view::FrameView;
 pub use function::*;
 pub use gpu::*;
 pub use metrics::{DerivedMetric, MetricKind};
+pub use part::{Part, spell_numbers};
 pub use perftap_common::recording::frame::{CutCause, Missing, MissingStatus, Source, Span, Unit};
 pub use perftap_common::spec::Rate;
 pub use process::*;

@@ -1,16 +1,19 @@
 //! The model of one window.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use perftap_common::formula::Formula;
 use perftap_common::metric::{self, USER_TIME};
 use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::Unit;
 
+use super::change::Change;
 use super::counter::{self, CounterTotal};
 use super::dump::Dump;
 use super::gpu::{Gpu, GpuFigures};
 use super::metrics::{DerivedMetric, MetricInputs};
+use super::part::{Part, spell_numbers};
 use super::process::ProcessSummary;
 use super::profile::Profile;
 use super::rank::Ranks;
@@ -20,7 +23,8 @@ use super::tick_errors::TickErrors;
 use super::timeline::{CounterSeries, Timeline};
 use super::unsampled::Unsampled;
 use crate::recording::filter::FrameChoice;
-use crate::recording::merge::{Amount, StackInSlice};
+use crate::recording::merge::{Amount, PackedWeights, StackInSlice};
+use crate::recording::stretch::Interpolation;
 use crate::support::units;
 
 /// The kernel's share of the CPU time is not shown if it can be wrong by more than this many points.
@@ -31,7 +35,15 @@ const WAIT_SAMPLING_NS: u64 = 10_000_000;
 
 /// All that is known of one window, over all of its files.
 pub struct Window {
+    /// Of merged windows, this is the number of the first.
     pub number: WindowNumber,
+    /// This is empty unless several windows have been merged into this one. Its duration is then the sum of theirs,
+    /// and it has no series, timelines, changes or dump.
+    pub parts: Vec<Part>,
+    /// The times from the recorded window's start to which this one has been cut. All else is then as if only those
+    /// had been measured.
+    pub stretch: Option<Range<u64>>,
+    pub interpolation: Interpolation,
     pub session: String,
     pub label: Option<String>,
     /// The trigger that opened the window, in words, unless a command did.
@@ -90,6 +102,8 @@ pub struct Window {
     /// The weight of each stack in each time slice, if the window was read with its time slices.
     pub weight_by_slice: Vec<(StackInSlice, u64)>,
     pub samples_by_cpu: BTreeMap<u32, Amount>,
+    /// These are in the order of time.
+    pub changes: Vec<Change>,
 
     /// This is `None` unless the session has `--gpu`.
     pub gpu: Option<Gpu>,
@@ -148,6 +162,25 @@ impl Window {
 
     pub fn time_kind(&self) -> Option<TimeKind> {
         self.time_view.as_ref().map(|view| view.kind)
+    }
+
+    /// Returns its number, or those of the windows that have been merged into it, as `-w` takes them.
+    pub fn numbers(&self) -> String {
+        if self.parts.is_empty() {
+            self.number.to_string()
+        } else {
+            spell_numbers(self.parts.iter().map(|part| part.number))
+        }
+    }
+
+    /// Changes each stack that has a weight in some time slice or part, or removes it if `edit` returns false.
+    pub fn edit_weighted_stacks(&mut self, mut edit: impl FnMut(&mut StackInSlice) -> bool) {
+        self.weight_by_slice.retain_mut(|(stack, _)| edit(stack));
+        for part in &mut self.parts {
+            let mut weights: Vec<(StackInSlice, u64)> = part.weights.unpack().collect();
+            weights.retain_mut(|(stack, _)| edit(stack));
+            part.weights = PackedWeights::new(weights.into_iter());
+        }
     }
 
     pub fn has_off_cpu_time(&self) -> bool {
@@ -242,7 +275,7 @@ impl Window {
         } else {
             self.processes.iter().filter(has_run).count()
         };
-        TickErrors::new(&self.counters, readings)
+        TickErrors::new(&self.counters, readings.max(self.parts.len()))
     }
 
     /// Returns the kernel's share of the CPU time, as in `about 4%`, or `None` if the ticks are too few to tell.

@@ -2,36 +2,43 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
+use perftap_common::recording::WindowNumber;
 
 use crate::analysis::{Window, diff, fail_if};
 use crate::cli::arguments::DiffArgs;
-use crate::cli::print;
+use crate::cli::{print, times};
 use crate::load;
 use crate::output::json::DiffJson;
 use crate::output::{html, text};
 use crate::recording::read::ReadOptions;
-use crate::recording::select::select_windows;
+use crate::recording::select::select_in_period;
+use crate::recording::stretch::Stretch;
 use crate::session::recording_directory;
 use crate::support::console;
 use crate::support::failure::{ExitStatus, Outcome};
 
-/// One of the two windows to compare.
-struct Operand {
+/// One of the two sides to compare.
+struct Side {
     recording: PathBuf,
-    /// The number or label of the window.
-    window: String,
+    /// Several windows are merged.
+    numbers: Vec<WindowNumber>,
+    /// The stretch in the operand, which takes the place of `--from` and `--to`.
+    stretch: Option<Stretch>,
 }
 
 pub fn diff(args: &DiffArgs) -> Outcome {
-    let (directory, sides) = args.operands.split_at(args.operands.len() - 2);
+    let (directory, operands) = args.operands.split_at(args.operands.len() - 2);
+    let choose = |operand: &Path| Side::choose(operand, directory.first(), args);
+    let [mut a, b] = [choose(&operands[0])?, choose(&operands[1])?];
+    a.leave_out(&b);
     let filter = args.filter.filter();
-    let choice = match args.html {
+    let options = match args.html {
         Some(_) => html::read_options(filter),
         None => ReadOptions { filter, keeps_time_slices: true, ..ReadOptions::default() },
     };
-    let load_side = |side: &Path| resolve_operand(side, directory.first(), args)?.load(&choice);
-    let windows = [load_side(&sides[0])?, load_side(&sides[1])?];
+    let has_scatter = a.numbers.len() + b.numbers.len() >= diff::MIN_WINDOWS_FOR_SCATTER;
+    let windows = [a.load(&options, has_scatter)?, b.load(&options, has_scatter)?];
     let diff = diff::compare_windows([&windows[0], &windows[1]]);
     let conditions =
         args.fail_if.iter().map(|text| fail_if::parse(text, &diff)).collect::<Result<Vec<_>, _>>()?;
@@ -40,6 +47,7 @@ pub fn diff(args: &DiffArgs) -> Outcome {
         let page = html::Page {
             windows: &windows,
             diff: Some(&diff),
+            overview: None,
             function: None,
             top: args.top,
             breakdowns: &[],
@@ -61,37 +69,65 @@ pub fn diff(args: &DiffArgs) -> Outcome {
     Ok(status.max(print::damage(&windows)))
 }
 
-/// Resolves `side`, which names a window either in its own recording, or in `directory`, or in the session's.
-fn resolve_operand(side: &Path, directory: Option<&PathBuf>, args: &DiffArgs) -> Result<Operand> {
-    if let Some(operand) = side.to_str().and_then(Operand::parse_with_directory) {
-        return Ok(operand);
+impl Side {
+    /// `operand` names windows either in its own recording, or in `directory`, or in the session's.
+    fn choose(operand: &Path, directory: Option<&PathBuf>, args: &DiffArgs) -> Result<Self> {
+        let text = operand.to_string_lossy();
+        let (recording, wanted) = match (split_directory(&text), directory) {
+            (Some((directory, wanted)), _) => (directory.into(), wanted),
+            (None, Some(directory)) => (directory.clone(), &*text),
+            (None, None) => (recording_directory::find(&args.session.selector())?, &*text),
+        };
+        let select = |wanted: &str| select_in_period(&recording, Some(wanted), args.many.period());
+        // A label may have an @ too, so a stretch is split off only if no window has the whole text as its label.
+        let (selection, wanted, stretch) = match (select(wanted), wanted.rsplit_once('@')) {
+            (Err(_), Some((wanted, times))) => {
+                let stretch = times::parse_stretch(times).ok_or_else(|| {
+                    anyhow!("{times:?} is not a stretch; write it like {wanted}@2s..5s or {wanted}@2s..")
+                })?;
+                (select(wanted)?, wanted, Some(stretch))
+            }
+            (selection, _) => (selection?, wanted, None),
+        };
+        let mut numbers = selection.numbers;
+        if let [.., _, latest] = numbers[..]
+            && selection.is_by_label
+            && !args.many.merge
+        {
+            let count = numbers.len();
+            console::tell(&format!(
+                "{count} windows are labelled {wanted:?}; taking the latest, {latest}; --merge takes them all"
+            ));
+            numbers = vec![latest];
+        }
+        Ok(Self { recording, numbers, stretch })
     }
-    let recording = match directory {
-        Some(directory) => directory.clone(),
-        None => recording_directory::find(&args.session.selector())?,
-    };
-    Ok(Operand { recording, window: side.to_string_lossy().into() })
+
+    /// Removes the other side's windows from a baseline, whose margins they would widen.
+    fn leave_out(&mut self, other: &Self) {
+        let is_own = |number: &WindowNumber| other.numbers.binary_search(number).is_err();
+        if self.recording == other.recording
+            && self.stretch == other.stretch
+            && self.numbers.iter().any(is_own)
+        {
+            self.numbers.retain(is_own);
+        }
+    }
+
+    /// Merged windows need their time slices only if they are too few for their scatter to give the margins.
+    fn load(&self, options: &ReadOptions, has_scatter: bool) -> Result<Window> {
+        let mut options = options.clone();
+        options.filter.stretch = self.stretch.or(options.filter.stretch);
+        options.keeps_time_slices = self.numbers.len() == 1 || !has_scatter;
+        load::load_merged(&self.recording, &self.numbers, &options)
+    }
 }
 
-impl Operand {
-    /// Parses `OTHERDIR:WINDOW`. A label may contain colons too, so `OTHERDIR` must be a directory, or at
-    /// least look like a path.
-    fn parse_with_directory(text: &str) -> Option<Self> {
-        let splits = || text.match_indices(':').map(|(colon, _)| (&text[..colon], &text[colon + 1..]));
-        let (directory, window) = splits()
-            .find(|(directory, _)| Path::new(directory).is_dir())
-            .or_else(|| splits().find(|(directory, _)| directory.starts_with(['/', '.'])))?;
-        Some(Self { recording: directory.into(), window: window.into() })
-    }
-
-    /// Loads the window. Of several that have the label, this takes the latest.
-    fn load(&self, choice: &ReadOptions) -> Result<Window> {
-        let numbers = select_windows(&self.recording, Some(&self.window))?;
-        let latest = numbers[numbers.len() - 1];
-        if numbers.len() > 1 {
-            let (count, label) = (numbers.len(), &self.window);
-            console::tell(&format!("{count} windows are labelled {label:?}; taking the latest, {latest}"));
-        }
-        load::load_windows(&self.recording, &[latest], choice)?.pop().context("no window was read")
-    }
+/// Splits `OTHERDIR:WINDOW`. A label may contain colons too, so `OTHERDIR` must be a directory, or at
+/// least look like a path.
+fn split_directory(text: &str) -> Option<(&str, &str)> {
+    let splits = || text.match_indices(':').map(|(colon, _)| (&text[..colon], &text[colon + 1..]));
+    splits()
+        .find(|(directory, _)| Path::new(directory).is_dir())
+        .or_else(|| splits().find(|(directory, _)| directory.starts_with(['/', '.'])))
 }

@@ -1,54 +1,102 @@
 //! The verb `report`.
 
 use std::path::Path;
+use std::slice;
 
 use anyhow::{Result, bail};
 use perftap_common::metric;
 
-use super::selection::load_selected;
-use crate::analysis::Window;
+use super::selection::Selection;
 use crate::analysis::calls::{self, CallersAndCallees};
+use crate::analysis::{Window, trends};
 use crate::cli::arguments::ReportArgs;
 use crate::cli::flags::JsonFlag;
 use crate::cli::print;
-use crate::output::json::{DumpJson, ReportJson};
+use crate::load;
+use crate::output::json::{DumpJson, OverviewJson, ReportJson};
 use crate::output::{html, text};
 use crate::recording::read::ReadOptions;
 use crate::support::console;
-use crate::support::failure::{Failure, Outcome};
+use crate::support::failure::{ExitStatus, Failure, Outcome};
+
+/// A page shows at most this many windows in depth. The others are only in its trends.
+const MAX_PAGE_WINDOWS: usize = 200;
+
+/// The page's trends follow this many functions.
+const PAGE_TREND_FUNCTIONS: usize = 12;
 
 pub fn report(args: &ReportArgs) -> Outcome {
-    let filter = args.selection.filter.filter();
-    let options = match args.html {
-        Some(_) => html::read_options(filter),
-        None => ReadOptions { filter, ..ReadOptions::default() },
-    };
-    let mut windows = load_selected(&args.selection, &options)?;
+    let selection = Selection::of(&args.selection)?;
+    let mut status = ExitStatus::SUCCESS;
+    if let Some(path) = &args.html {
+        status = write_page(path, &selection, args)?;
+        if !args.format.json {
+            if path != Path::new("-") {
+                console::tell(&format!("wrote {}; open it in a browser", path.display()));
+            }
+            return Ok(status);
+        }
+    }
+    let wants_each_window = args.format.json || args.dump || args.function.is_some() || !args.by.is_empty();
+    if selection.numbers.len() > text::overview::MAX_WINDOWS && !selection.is_merged && !wants_each_window {
+        let merged = load_overview(&selection, args)?;
+        console::emit_text(&text::trends::render(&merged, args.top, print::style()))?;
+        return Ok(print::damage(&[merged]));
+    }
+
+    let mut windows =
+        selection.load(&ReadOptions { filter: args.selection.filter.filter(), ..ReadOptions::default() })?;
     if args.dump {
         return print_dump(&windows, args.format);
     }
     add_metrics(&mut windows, &args.metrics)?;
     let neighbours = find_neighbours(&windows, args.function.as_deref())?;
-    if let Some(path) = &args.html {
-        let function = args.function.as_deref();
-        let page =
-            html::Page { windows: &windows, diff: None, function, top: args.top, breakdowns: &args.by };
-        console::emit_to(path, |out| html::write(&page, out))?;
-    }
     if args.format.json {
         let mut json = ReportJson::new(windows.last().map_or("", |window| &window.session), &windows);
         if args.function.is_some() {
             json.add_function_views(&neighbours);
         }
         console::emit_json(&json)?;
-    } else if let Some(path) = &args.html {
-        if path != Path::new("-") {
-            console::tell(&format!("wrote {}; open it in a browser", path.display()));
-        }
     } else {
         console::emit_text(&render_text(&windows, &neighbours, args))?;
     }
-    Ok(print::damage(&windows))
+    // The page has told of any damage already.
+    Ok(if args.html.is_some() { status } else { print::damage(&windows) })
+}
+
+fn load_overview(selection: &Selection, args: &ReportArgs) -> Result<Window> {
+    let mut merged =
+        load::load_overview(&selection.directory, &selection.numbers, &args.selection.filter.filter())?;
+    add_metrics(slice::from_mut(&mut merged), &args.metrics)?;
+    Ok(merged)
+}
+
+fn write_page(path: &Path, selection: &Selection, args: &ReportArgs) -> Outcome {
+    let options = html::read_options(args.selection.filter.filter());
+    let (mut windows, overview) = if selection.numbers.len() == 1 || selection.is_merged {
+        (selection.load(&options)?, None)
+    } else {
+        let merged = load_overview(selection, args)?;
+        let trends = trends::find(&merged, PAGE_TREND_FUNCTIONS);
+        let numbers = trends::choose_windows(&merged, &trends, MAX_PAGE_WINDOWS);
+        let overview = (OverviewJson::new(&merged, trends), print::damage(slice::from_ref(&merged)));
+        drop(merged);
+        (load::load_windows(&selection.directory, &numbers, &options)?, Some(overview))
+    };
+    add_metrics(&mut windows, &args.metrics)?;
+    let function = args.function.as_deref();
+    find_neighbours(&windows, function)?;
+    let (overview, status) = overview.unzip();
+    let page = html::Page {
+        windows: &windows,
+        diff: None,
+        overview: overview.as_ref(),
+        function,
+        top: args.top,
+        breakdowns: &args.by,
+    };
+    console::emit_to(path, |out| html::write(&page, out))?;
+    Ok(status.unwrap_or_else(|| print::damage(&windows)))
 }
 
 /// Prints the dump of the last of the windows that has one.

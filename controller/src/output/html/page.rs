@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use super::data::PageData;
 use crate::analysis::Window;
 use crate::analysis::diff::Diff;
+use crate::output::json::OverviewJson;
 use crate::output::text::breakdown::Breakdown;
 use crate::recording::filter::Filter;
 use crate::recording::read::ReadOptions;
@@ -27,6 +28,8 @@ pub struct Page<'a> {
     /// With a `diff`, these are the two windows that it compares.
     pub windows: &'a [Window],
     pub diff: Option<&'a Diff<'a>>,
+    /// The trends of all chosen windows, of which `windows` may be only some.
+    pub overview: Option<&'a OverviewJson>,
     /// The function that the page begins with.
     pub function: Option<&'a str>,
     /// The number of rows in a table.

@@ -5,10 +5,11 @@ use serde::Serialize;
 
 use super::availability::Availability;
 use super::by_name::ByName;
+use super::moments::{StretchJson, merged_numbers};
 use super::schema::SCHEMA;
 use crate::analysis::Window;
 use crate::analysis::diff::gpu::{self, GpuDiff, KernelChange};
-use crate::analysis::diff::{CounterChange, Diff, ShareChange};
+use crate::analysis::diff::{Chance, CounterChange, Diff, ShareChange};
 use crate::support::units::Estimate;
 
 #[derive(Serialize)]
@@ -29,9 +30,15 @@ pub struct DiffJson<'a> {
 impl<'a> DiffJson<'a> {
     pub fn of(diff: &'a Diff<'_>) -> Self {
         let [a, b] = diff.windows;
-        let counters =
-            diff.counters.iter().map(|change| (change.name.clone(), CounterChangeJson::of(change)));
-        let metrics = diff.metrics.iter().map(|(name, values)| (name.clone(), MetricChangeJson::of(*values)));
+        let chance_of = |name: &str| diff.chances.get(name).copied().map(ChanceJson::of);
+        let counters = diff
+            .counters
+            .iter()
+            .map(|change| (change.name.clone(), CounterChangeJson::of(change, chance_of(&change.name))));
+        let metrics = diff
+            .metrics
+            .iter()
+            .map(|(name, values)| (name.clone(), MetricChangeJson::of(*values, chance_of(name))));
         Self {
             schema: SCHEMA,
             a: ComparedWindowJson::of(a),
@@ -50,6 +57,10 @@ impl<'a> DiffJson<'a> {
 struct ComparedWindowJson<'a> {
     session: &'a str,
     index: WindowNumber,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    merged: Vec<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stretch: Option<StretchJson>,
     label: Option<&'a str>,
     duration_ns: Option<u64>,
     samples: u64,
@@ -61,6 +72,8 @@ impl<'a> ComparedWindowJson<'a> {
         Self {
             session: &window.session,
             index: window.number,
+            merged: merged_numbers(window),
+            stretch: StretchJson::of(window),
             label: window.label.as_deref(),
             duration_ns: window.duration_ns,
             samples: window.cpu_profile().samples(),
@@ -83,10 +96,12 @@ struct CounterChangeJson {
     ratio: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ratio_margin: Option<f64>,
+    #[serde(flatten)]
+    chance: Option<ChanceJson>,
 }
 
 impl CounterChangeJson {
-    fn of(change: &CounterChange) -> Self {
+    fn of(change: &CounterChange, chance: Option<ChanceJson>) -> Self {
         let ([a, b], [rate_a, rate_b]) = (change.values, change.rates);
         Self {
             a,
@@ -97,6 +112,7 @@ impl CounterChangeJson {
             rate_b_margin: rounded_margin(rate_b),
             ratio: rounded_value(change.ratio()),
             ratio_margin: rounded_margin(change.ratio()),
+            chance,
         }
     }
 }
@@ -109,16 +125,34 @@ struct MetricChangeJson {
     b: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     b_margin: Option<f64>,
+    #[serde(flatten)]
+    chance: Option<ChanceJson>,
 }
 
 impl MetricChangeJson {
-    fn of([a, b]: [Option<Estimate>; 2]) -> Self {
+    fn of([a, b]: [Option<Estimate>; 2], chance: Option<ChanceJson>) -> Self {
         Self {
             a: rounded_value(a),
             a_margin: rounded_margin(a),
             b: rounded_value(b),
             b_margin: rounded_margin(b),
+            chance,
         }
+    }
+}
+
+/// The fields of a counter or a metric that has been judged by the scatter between merged windows.
+#[derive(Serialize)]
+struct ChanceJson {
+    significant: bool,
+    /// The mean of B's windows minus that of A's, and its confidence interval.
+    change: f64,
+    interval: [f64; 2],
+}
+
+impl ChanceJson {
+    fn of(chance @ Chance { change, margin }: Chance) -> Self {
+        Self { significant: chance.is_significant(), change, interval: [change - margin, change + margin] }
     }
 }
 

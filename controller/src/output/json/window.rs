@@ -12,12 +12,17 @@ use super::functions::{
     SourceLineJson, StackJson,
 };
 use super::gpu::{GpuFiguresJson, GpuJson};
+use super::moments::{ChangeJson, StretchJson, merged_numbers};
+use super::overview::OverviewJson;
 use super::process::ProcessJson;
 use super::ranks::RanksJson;
 use super::region::RegionJson;
 use super::unnamed::UnnamedModuleJson;
 use super::unsampled::UnsampledJson;
-use crate::analysis::{Function, Rate, Source, TimeKind, Window};
+use crate::analysis::{Function, Rate, Source, TimeKind, Window, trends};
+
+/// The trends of merged windows follow this many functions.
+const TREND_FUNCTIONS: usize = 20;
 
 #[derive(Serialize)]
 pub struct WindowJson<'a> {
@@ -47,6 +52,9 @@ pub struct WindowJson<'a> {
     gpu_figures: Vec<GpuFiguresJson<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dump: Option<DumpJson<'a>>,
+    /// Only merged windows have this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    overview: Option<OverviewJson>,
     #[serde(flatten)]
     pub extra: Option<ExtraField<'a>>,
 }
@@ -125,6 +133,8 @@ impl<'a> WindowJson<'a> {
             gpu: GpuJson::of(window, None),
             gpu_figures: window.gpu_figures.iter().map(GpuFiguresJson::of).collect(),
             dump: window.dump.as_ref().map(DumpJson::of),
+            overview: (!window.parts.is_empty())
+                .then(|| OverviewJson::new(window, trends::find(window, TREND_FUNCTIONS))),
             extra: None,
         }
     }
@@ -134,6 +144,10 @@ impl<'a> WindowJson<'a> {
 #[derive(Serialize)]
 pub struct WindowSummaryJson<'a> {
     pub index: WindowNumber,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    merged: Vec<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stretch: Option<StretchJson>,
     pub label: Option<&'a str>,
     pub start_unix_ns: Option<u64>,
     pub duration_ns: Option<u64>,
@@ -156,6 +170,7 @@ pub struct WindowSummaryJson<'a> {
     pub scaled_metrics: Vec<String>,
     pub formulas: ByName<String>,
     pub samples: SamplesJson<'a>,
+    changes: Vec<ChangeJson<'a>>,
     pub agent_cpu_ns: Option<u64>,
     pub warnings: &'a [String],
 }
@@ -180,6 +195,8 @@ impl<'a> WindowSummaryJson<'a> {
         }
         Self {
             index: window.number,
+            merged: merged_numbers(window),
+            stretch: StretchJson::of(window),
             label: window.label.as_deref(),
             start_unix_ns: window.start_unix_ns,
             duration_ns: window.duration_ns,
@@ -197,6 +214,7 @@ impl<'a> WindowSummaryJson<'a> {
             scaled_metrics,
             formulas,
             samples: SamplesJson::of(window),
+            changes: window.changes.iter().map(ChangeJson::of).collect(),
             agent_cpu_ns: window.duration_ns.is_some().then_some(window.agent_cpu_ns),
             warnings: &window.warnings,
         }

@@ -3,13 +3,15 @@
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, fit, or_dash};
+use super::moments;
 use super::names::{fit_kernel, fit_name, fit_place};
 use crate::analysis::diff::gpu::{self, GpuDiff};
 use crate::analysis::diff::{Diff, FALSE_ALARM_RATE, ShareChange};
 use crate::analysis::{NoSamples, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{
-    Estimate, MAX_SAMPLES_FOR_WHOLE_PERCENTS, count, estimated_per_second, number, plural, share, time,
+    Estimate, MAX_SAMPLES_FOR_WHOLE_PERCENTS, count, estimated_per_second, number, per_second, plural, share,
+    time,
 };
 
 /// The number of functions that are shown although their change could be chance.
@@ -21,7 +23,7 @@ const NAME_AND_MODULE_WIDTH: usize = 43;
 /// Renders the comparison, with at most `max_functions` significant changes.
 pub fn render(diff: &Diff<'_>, max_functions: usize, style: Style) -> String {
     let [a, b] = diff.windows;
-    let mut heading = vec![describe_window("A", a, style), describe_window("B", b, style)];
+    let mut heading = [describe_window("A", a, style), describe_window("B", b, style)].concat();
     if let Some(filter) = &a.filter {
         heading.extend(layout::wrap("  ", &format!("samples in {filter}")));
     }
@@ -36,7 +38,7 @@ pub fn render(diff: &Diff<'_>, max_functions: usize, style: Style) -> String {
     ])
 }
 
-fn describe_window(letter: &str, window: &Window, style: Style) -> String {
+fn describe_window(letter: &str, window: &Window, style: Style) -> Vec<String> {
     let label = window.label.as_ref().map(|label| format!(" \"{}\"", fit(label, 18))).unwrap_or_default();
     let session = fit(&window.session, 14);
     let duration =
@@ -46,7 +48,11 @@ fn describe_window(letter: &str, window: &Window, style: Style) -> String {
         Err(NoSamples::Filtered) => "none chosen".into(),
         Err(_) => "not sampled".into(),
     };
-    format!("{} window {}{label} of {session}{duration}, {samples}", style.bold(letter), window.number)
+    let windows = moments::name_windows(window);
+    let mut lines =
+        vec![format!("{} {windows}{label} of {session}{duration}, {samples}", style.bold(letter))];
+    lines.extend(moments::describe_when(window).map(|when| format!("  {when}")));
+    lines
 }
 
 /// Renders the shares of the devices' time, and then the kernels whose shares have changed most.
@@ -141,16 +147,31 @@ fn format_fraction(fraction: f64, samples: u64) -> String {
 
 /// Renders the metrics, and then the counters as rates, since the windows may differ in length.
 fn render_counters(diff: &Diff<'_>, style: Style) -> Vec<String> {
-    let mut rows = vec![layout::row(&["", "A", "B", "change"])];
+    let mut rows = Vec::new();
     for (name, values) in &diff.metrics {
-        rows.extend(comparison_row(name, *values, Estimate::brief));
+        rows.extend(comparison_row(name, *values, Estimate::brief).map(|row| (name, row, None)));
     }
     for change in &diff.counters {
-        rows.extend(comparison_row(&change.name, change.rates, |rate| {
-            estimated_per_second(rate, change.unit)
-        }));
+        let row = comparison_row(&change.name, change.rates, |rate| estimated_per_second(rate, change.unit));
+        rows.extend(row.map(|row| (&change.name, row, Some(change.unit))));
     }
-    layout::table("<>>>", rows, style)
+    let mut table = vec![layout::row(&["", "A", "B", "change"])];
+    if diff.chances.is_empty() {
+        table.extend(rows.into_iter().map(|(_, row, _)| row));
+        return layout::table("<>>>", table, style);
+    }
+    table[0].push("chance".into());
+    for (name, mut row, unit) in rows {
+        row[0] = fit(name, 20);
+        if let Some(chance) = diff.chances.get(name) {
+            let margin = unit.map_or_else(|| number(chance.margin), |unit| per_second(chance.margin, unit));
+            row.extend([format!("±{margin}"), if chance.is_significant() { "*" } else { "" }.into()]);
+        }
+        table.push(row);
+    }
+    let mut lines = layout::table("<>>>><", table, style);
+    lines.push(style.dim("  A * marks a change that is more than chance, by the scatter between windows."));
+    lines
 }
 
 /// Returns `None` for a figure that is zero or missing in both windows.

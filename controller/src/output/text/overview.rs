@@ -1,4 +1,4 @@
-//! The report of several windows: a column for each, or a row for each if there are many.
+//! The report of a few windows, with a column for each.
 
 use std::collections::HashMap;
 
@@ -8,13 +8,13 @@ use super::layout::{self, SCREEN_WIDTH, fit, or_dash};
 use super::names::{fit_name_and_file, fit_symbol};
 use crate::analysis::{DerivedMetric, MetricKind, Unit, Window, hotness, scripts};
 use crate::support::terminal::Style;
-use crate::support::units::{Estimate, brief, count, is_in_ticks, ticks, time};
+use crate::support::units::{Estimate, brief, count, format_instant, is_in_ticks, ticks, time};
 
 const WINDOWS_PER_TABLE: usize = 5;
 const MAX_FUNCTIONS: usize = 8;
 
-/// With more windows than this, each window gets a row instead of a column.
-const MAX_SIDE_BY_SIDE: usize = 3 * WINDOWS_PER_TABLE;
+/// More windows than this are shown by their trends instead.
+pub const MAX_WINDOWS: usize = 3 * WINDOWS_PER_TABLE;
 
 const FOOTNOTE: &str = "A dash is for what was not measured, or was left out by a filter. -w WINDOW shows one \
                         in depth, with all that it could not see; `perftap diff` compares two.";
@@ -26,11 +26,7 @@ pub fn render(windows: &[Window], style: Style) -> String {
         title += &format!(", samples in {}", fit(filter, 24));
     }
     let mut sections = vec![vec![title]];
-    if windows.len() > MAX_SIDE_BY_SIDE {
-        sections.push(render_as_rows(windows, style));
-    } else {
-        sections.extend(windows.chunks(WINDOWS_PER_TABLE).map(|windows| render_as_columns(windows, style)));
-    }
+    sections.extend(windows.chunks(WINDOWS_PER_TABLE).map(|windows| render_as_columns(windows, style)));
 
     let incomplete: Vec<String> =
         windows.iter().filter(|window| !window.is_complete).map(|window| window.number.to_string()).collect();
@@ -44,27 +40,15 @@ pub fn render(windows: &[Window], style: Style) -> String {
     layout::join_sections(sections)
 }
 
-fn render_as_rows(windows: &[Window], style: Style) -> Vec<String> {
-    let first_start_ns = windows.iter().filter_map(|window| window.start_unix_ns).min().unwrap_or(0);
-    let mut rows = vec![layout::row(&["window", "label", "at", "length", "cpus", "hottest function"])];
-    for window in windows {
-        rows.push(vec![
-            window.number.to_string(),
-            fit(window.label.as_deref().unwrap_or_default(), 10),
-            or_dash(window.start_unix_ns.map(|start_ns| time(start_ns - first_start_ns))),
-            or_dash(window.duration_ns.map(time)),
-            or_dash(metric_cell(&window.metrics(), "cpus")),
-            or_dash(hottest_function_cell(window)),
-        ]);
-    }
-    layout::table("><>>><", rows, style)
-}
-
 fn render_as_columns(windows: &[Window], style: Style) -> Vec<String> {
     let mut table = SideBySide::new(windows);
     table.add_row("window", windows.iter().map(|window| Some(window.number.to_string())));
     if windows.iter().any(|window| window.label.is_some()) {
         table.add_row("label", windows.iter().map(|window| Some(window.label.clone().unwrap_or_default())));
+    }
+    for (name, pattern) in [("day", "%b %-d"), ("began", "%T")] {
+        table
+            .add_row(name, windows.iter().map(|window| Some(format_instant(window.start_unix_ns?, pattern))));
     }
     table.add_row("length", windows.iter().map(|window| window.duration_ns.map(time)));
     table.add_metrics();
@@ -201,15 +185,4 @@ fn counter_cell(window: &Window, name: &str) -> Option<String> {
     let count = counter.outcome.as_ref().ok()?;
     let value = if is_in_ticks(name) { ticks(count.value) } else { brief(count.value, counter.unit) };
     Some(if count.scaling.is_some() { format!("~{value}") } else { value })
-}
-
-fn hottest_function_cell(window: &Window) -> Option<String> {
-    let (function, own) = if window.is_python_job {
-        scripts::functions(&window.profile).first().map(|script| (script.symbol, script.own))?
-    } else {
-        let functions = hotness::by_function(&window.profile).into_iter();
-        functions.map(|hotness| (hotness.function, hotness.own_code)).max_by_key(|(_, own)| own.weight)?
-    };
-    let format_share = window.profile.share_formatter();
-    Some(format!("{:>6} {}", format_share(own.weight), fit_name_and_file(function, 23)))
 }

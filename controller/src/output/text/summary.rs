@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::layout::{self, fit};
 use super::tasks::TaskTable;
-use super::{calls, counters, dump, functions, gpu, off_cpu, ranks, regions};
+use super::{calls, counters, dump, functions, gpu, moments, off_cpu, ranks, regions};
 use crate::analysis::{self, DerivedMetric, FrameChoice, Window};
 use crate::analysis::{hotness, scripts};
 use crate::support::terminal::Style;
@@ -122,7 +122,7 @@ fn render_native_first(
 }
 
 fn render_heading(window: &Window, metrics: &[DerivedMetric], style: Style) -> Vec<String> {
-    let mut title = format!("Window {}", window.number);
+    let mut title = moments::name_windows(window).replacen('w', "W", 1);
     if let Some(label) = &window.label {
         title += &format!(" \"{}\"", fit(label, 32));
     }
@@ -134,6 +134,13 @@ fn render_heading(window: &Window, metrics: &[DerivedMetric], style: Style) -> V
         title += &format!(" {}", style.warning("(incomplete)"));
     }
     let mut lines = vec![title];
+    if let Some(when) = moments::describe_when(window) {
+        if textwrap::core::display_width(&format!("{}, {when}", lines[0])) <= layout::SCREEN_WIDTH {
+            lines[0] += &format!(", {when}");
+        } else {
+            lines.push(format!("  {when}"));
+        }
+    }
     if let Some(duration_ns) = window.duration_ns {
         let activity = describe_activity(window, duration_ns, metrics);
         lines.push(format!("  {activity}; perftap used {}", time(window.agent_cpu_ns)));
@@ -143,6 +150,9 @@ fn render_heading(window: &Window, metrics: &[DerivedMetric], style: Style) -> V
     }
     for headline in gpu::headlines(window).into_iter().chain(ranks::headlines(window)) {
         lines.extend(layout::wrap("  ", &headline));
+    }
+    for sentence in moments::headlines(window).into_iter().chain(moments::suggest_diff(window)) {
+        lines.extend(layout::wrap("  ", &sentence));
     }
     if let Some(hint) = off_cpu::describe_mostly_blocked(window) {
         lines.extend(layout::wrap("  ", hint));

@@ -30,9 +30,14 @@ impl GpuMerger {
         self.files.extend(file::take(file, &self.filter, thread_names, stack_of));
     }
 
-    /// Returns `None` unless some file's session traces GPUs.
+    /// Has the launches summed by time slice, if stacks are weighted by them.
+    pub fn keep_time_slices_if_weighing(&mut self) {
+        self.keeps_time_slices = self.filter.gpu;
+    }
+
+    /// Merges the files that have been added since the last call. Returns `None` unless the session of one traces GPUs.
     pub fn finish(
-        mut self,
+        &mut self,
         tables: &mut TableInterner,
         thread_names: &mut IndexSet<String>,
     ) -> Option<GpuSums> {

@@ -13,11 +13,13 @@
 //! | `device` | Divides a device's time into its kinds of work, and finds its gaps |
 //! | `idle` | Shares the gaps out between the stacks of the threads that ended them |
 //! | `sums` | The result |
+//! | `join` | Adds the results of several windows together |
 
 mod device;
 mod file;
 mod host;
 mod idle;
+mod join;
 mod merger;
 mod stacks;
 mod sums;

@@ -3,7 +3,9 @@
 //! An address that was stored without all its debug information is looked up again if that has come since.
 
 use std::collections::{BTreeSet, HashMap};
-use std::path::PathBuf;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Instant;
 
 use indicatif::ProgressBar;
@@ -17,6 +19,7 @@ use super::types::{Detail, ModuleSymbols, SymbolError, WindowSymbols, add_if_bet
 use super::{kernel, locate, names_file};
 use crate::recording::merge::{MergedStacks, ModuleKey};
 use crate::recording::read::RecordedWindow;
+use crate::recording::read_many::RecordedWindows;
 
 /// The addresses of one module that have to be looked up.
 #[derive(Clone, Default)]
@@ -56,9 +59,19 @@ pub fn symbolize_windows(
     let recordings: BTreeSet<PathBuf> =
         windows.iter().filter_map(|window| Some(window.directory.parent()?.into())).collect();
     let debuginfod = Client::new(downloads, progress);
+    let shared = LazyLock::new(|| recordings.first().map(|recording| names_file::read_all(recording)));
+    let look_up_or_take_shared = |module: &ModuleKey, request: &LookupRequest| {
+        look_up(module, request, &recordings, &debuginfod).or_else(|error| {
+            let stored = shared.as_ref().and_then(|shared| shared.modules.get(module));
+            let has_all =
+                |stored: &&ModuleSymbols| request.offsets.keys().all(|offset| stored.contains_key(offset));
+            let symbols = stored.filter(has_all).ok_or(error)?.clone();
+            Ok(ElfSymbols { symbols, ..ElfSymbols::default() })
+        })
+    };
     let outcomes: Outcomes<'_> = combined
         .into_par_iter()
-        .map(|(module, request)| (module, look_up(module, &request, &recordings, &debuginfod)))
+        .map(|(module, request)| (module, look_up_or_take_shared(module, &request)))
         .collect();
     debuginfod.finish();
 
@@ -72,16 +85,65 @@ pub fn symbolize_windows(
     symbols
 }
 
+/// Returns the symbols of many windows that have been merged.
+///
+/// Reading and writing a names file for each of thousands of windows would take longer than all else. So these symbols
+/// are stored once, in the recording's own directory, and a window's file is read only for an address that is not there.
+pub fn symbolize_merged(
+    recording: &Path,
+    windows: &RecordedWindows,
+    progress: &ProgressBar,
+) -> WindowSymbols {
+    let stacks = &windows.stacks;
+    let mut symbols = names_file::read_all(recording);
+    let is_unknown = |location: &Location| match location {
+        Location::Native { module, offset } => {
+            let known = symbols.modules.get(&stacks.modules[*module as usize]);
+            !known.is_some_and(|known| known.contains_key(offset))
+        }
+        _ => false,
+    };
+    let read_new_names = |(directory, locations): &(PathBuf, Range<usize>)| {
+        let mut unknown =
+            stacks.locations[locations.clone()].iter().filter(|location| is_unknown(location)).peekable();
+        let mut found = Vec::new();
+        if unknown.peek().is_some() {
+            let mut stored = names_file::read_all(directory);
+            for location in unknown {
+                if let Location::Native { module, offset } = location {
+                    let module = &stacks.modules[*module as usize];
+                    let info = stored.modules.get_mut(module).and_then(|stored| stored.remove(offset));
+                    found.extend(info.map(|info| (module, *offset, info)));
+                }
+            }
+        }
+        found
+    };
+    let found: Vec<_> = windows.new_locations.par_iter().flat_map_iter(read_new_names).collect();
+    let mut has_gained = !found.is_empty();
+    for (module, offset, info) in found {
+        add_if_better(symbols.modules.entry(module.clone()).or_default(), offset, info);
+    }
+
+    let requests = find_wanted(stacks, &symbols);
+    let (recordings, debuginfod) =
+        (BTreeSet::from([recording.into()]), Client::new(Downloads::Allowed, progress));
+    let outcomes = look_up_all(&requests, &recordings, &debuginfod);
+    debuginfod.finish();
+    has_gained |= add_outcomes(&mut symbols, &requests, &outcomes);
+    if has_gained && let Err(error) = names_file::write(recording, &symbols) {
+        log::info!("cannot store names in {}: {error}", recording.display());
+    }
+    symbols
+}
+
 /// Returns the symbols of stacks that are in no recording. It downloads and stores nothing.
 pub fn symbolize_stacks(stacks: &MergedStacks) -> WindowSymbols {
     let mut symbols = WindowSymbols::default();
     let requests = find_wanted(stacks, &symbols);
     let progress = ProgressBar::hidden();
     let debuginfod = Client::new(Downloads::CachedOnly, &progress);
-    let outcomes: Outcomes<'_> = requests
-        .par_iter()
-        .map(|(module, request)| (*module, look_up(module, request, &BTreeSet::new(), &debuginfod)))
-        .collect();
+    let outcomes = look_up_all(&requests, &BTreeSet::new(), &debuginfod);
     add_outcomes(&mut symbols, &requests, &outcomes);
     symbols
 }
@@ -118,6 +180,17 @@ fn find_wanted<'a>(stacks: &'a MergedStacks, stored: &WindowSymbols) -> LookupRe
         }
     }
     requests
+}
+
+fn look_up_all<'a>(
+    requests: &LookupRequests<'a>,
+    recordings: &BTreeSet<PathBuf>,
+    debuginfod: &Client<'_>,
+) -> Outcomes<'a> {
+    requests
+        .par_iter()
+        .map(|(module, request)| (*module, look_up(module, request, recordings, debuginfod)))
+        .collect()
 }
 
 fn look_up(

@@ -24,7 +24,7 @@ mod symbol_table;
 mod types;
 
 pub use debuginfod::Downloads;
-pub use lookup::{symbolize_stacks, symbolize_windows};
+pub use lookup::{symbolize_merged, symbolize_stacks, symbolize_windows};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use types::Detail;
 pub use types::{AddressInfo, ModuleSymbols, SourceLine, Unnamed, WindowSymbols, build_id};

@@ -100,10 +100,12 @@ impl Estimate {
     }
 }
 
-/// Formats a rate that may have a margin. Only times have one, so such a rate is in seconds for each second.
+/// Formats a rate that may have a margin. A time with a margin is in seconds for each second.
 pub fn estimated_per_second(rate: Estimate, unit: Unit) -> String {
     if rate.is_exact() {
         per_second(rate.value, unit)
+    } else if unit != Unit::Nanoseconds {
+        format!("~{}", per_second(rate.rounded().value, unit))
     } else if rate.value.max(rate.margin) >= 1e9 {
         rate.multiplied_by(1e-9).brief() + " s/s"
     } else {

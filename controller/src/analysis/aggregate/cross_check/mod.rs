@@ -11,16 +11,29 @@ mod samples;
 
 use checked_file::CheckedFile;
 
+use super::counters;
+use crate::analysis::model;
 use crate::recording::read::MergedFile;
+use crate::recording::stretch::Interpolation;
 
 /// Returns a warning for each kind of disagreement, and withdraws the counters that are known to be too low.
-pub fn check_window(files: &mut [MergedFile]) -> Vec<String> {
+pub fn check_window(files: &mut [MergedFile], interpolation: &Interpolation) -> Vec<String> {
+    // A stretch has exactly its own samples, which an uncertain count of the sampled event cannot contradict.
+    let can_judge_samples = interpolation.margins.is_empty() || {
+        let counters = counters::sum_window(&Vec::from_iter(files.iter().map(|file| &file.contents)));
+        let sampling = files.iter().find_map(|file| file.contents.begin.sampling.as_ref());
+        let is_compared =
+            |name: &str| name == "task-clock" || sampling.is_some_and(|sampling| sampling.event == name);
+        !model::uncertain_counters(&counters, interpolation).any(|counter| is_compared(&counter.name))
+    };
     let mut sample_findings = Vec::new();
     let mut time_findings = Vec::new();
     // A file that ends before its first readings has nothing to compare.
     for (index, file) in files.iter().enumerate().filter(|(_, file)| file.contents.elapsed_ns.is_some()) {
         let checked = CheckedFile::new(index, file);
-        sample_findings.extend(samples::check(&checked));
+        if can_judge_samples {
+            sample_findings.extend(samples::check(&checked));
+        }
         time_findings.extend(cpu_time::check(&checked));
     }
     let mut warnings = Vec::new();
