@@ -3,6 +3,8 @@
 use std::borrow::Borrow;
 use std::time::Instant;
 
+use perftap_tests::Lab;
+
 pub fn cpus() -> usize {
     std::thread::available_parallelism().unwrap().get()
 }
@@ -11,6 +13,16 @@ pub fn milliseconds(work: impl FnOnce()) -> f64 {
     let began = Instant::now();
     work();
     began.elapsed().as_secs_f64() * 1e3
+}
+
+/// Returns the seconds that `perftap ARGUMENTS` takes, and its peak memory in MiB.
+pub fn time_and_peak(lab: &Lab, arguments: &str) -> (f64, f64) {
+    let script = "import resource, subprocess, sys, time; began = time.monotonic(); \
+                  subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True); \
+                  print(time.monotonic() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)";
+    let printed = lab.sh(&format!("python3 -c '{script}' perftap {arguments}")).out;
+    let (seconds, mib) = printed.trim().split_once(' ').unwrap();
+    (seconds.parse().unwrap(), mib.parse().unwrap())
 }
 
 pub fn quantile(values: &[f64], share: f64) -> f64 {

@@ -2,6 +2,7 @@
 //!
 //!     cargo run --release -p perftap-tests --bin bench [GROUP or NAME...]
 
+mod days;
 mod figures;
 mod gpu;
 mod overhead;
@@ -44,6 +45,8 @@ const BENCHMARKS: &[(&str, &str, fn())] = &[
     ("scale", "merging", scale::merging),
     ("scale", "page", scale::page),
     ("scale", "alarms", scale::alarms),
+    ("days", "many", days::many),
+    ("days", "changes", days::alarms),
 ];
 
 fn main() {

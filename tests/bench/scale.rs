@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use perftap_tests::*;
 
-use crate::figures::{milliseconds, spread};
+use crate::figures::{milliseconds, spread, time_and_peak};
 use crate::synthetic::synthesize;
 
 pub fn skew() {
@@ -65,11 +65,8 @@ fn time_report(ranks: u32, samples: u64) {
     for rank in 0..ranks {
         synthesize(&lab.output(), rank, ranks, samples, false);
     }
-    let peak = "import resource, subprocess; subprocess.run([\"perftap\", \"report\"], stdout=subprocess.DEVNULL, check=True); \
-                print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)";
-    let mib = lab.sh(&format!("python3 -c '{peak}'")).out;
-    let seconds = (0..3).map(|_| milliseconds(|| drop(lab.sh("exec perftap report"))) / 1e3);
-    println!("  {ranks:4} ranks × {samples:8} samples: {} s, {} MiB", spread(seconds, 2), mib.trim());
+    let (seconds, mib): (Vec<f64>, Vec<f64>) = (0..3).map(|_| time_and_peak(&lab, "report")).unzip();
+    println!("  {ranks:4} ranks × {samples:8} samples: {} s, {:.0} MiB", spread(seconds, 2), mib[0]);
 }
 
 pub fn merging() {

@@ -27,7 +27,7 @@ fn entries(transcript: &str) -> Vec<String> {
 
 /// Runs a command, and returns its entry in a transcript.
 fn transcribe(lab: &Lab, command: &str) -> String {
-    let ran = lab.try_to(command);
+    let ran = lab.try_to(&format!("export TZ=UTC; {command}"));
     let mut entry = format!("{PROMPT}{command}\n{}", ran.out);
     if !entry.ends_with('\n') {
         entry.push_str("\n[no newline]\n");
@@ -63,7 +63,7 @@ fn differing_lines(expected: &str, actual: &str) -> String {
 }
 
 /// Returns a lab that holds copies of the recordings `phases`, `mixed`, `service` and `train`.
-fn lab_with_recordings() -> Lab {
+pub fn lab_with_recordings() -> Lab {
     let tests = repository().join("tests");
     // The lab belongs to the current user, because other users may be unable to read the checkout.
     let lab = Lab::of(nix::unistd::geteuid().as_raw());
