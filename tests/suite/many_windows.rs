@@ -171,7 +171,7 @@ fn runs_of_a_job_merge_without_their_memory_adding_up_and_without_their_binary()
     assert_eq!(lab.window("report --merge --json")["functions"], merged["functions"]);
     assert!(lab.window("report -w 2 --json").function("heavy", "total") > 0);
 
-    lab.sh("for run in 1 2 3; do perftap record -o runs -- sleep 0.05; done");
+    lab.sh("for run in 1 2 3; do perftap record --flush 10ms -o runs -- sleep 0.5; done");
     let peaks = Window::all(&lab.json("perftap report runs --json"))
         .into_iter()
         .map(|run| run.count("resident-bytes"));
@@ -225,7 +225,7 @@ fn hundreds_of_windows_are_one_screen_that_says_where_they_changed() {
         &[
             "300 windows of routine 2027-01-15 08:00:00 to 2027-01-17 09:50:00",
             "in windows 50-69 (2027-01-15 16:10:00): page-faults",
-            "from window 143 on (2027-01-16 07:40:00): Stub:compact 20% → 60%",
+            "from window 143 on (2027-01-16 07:40:00): Stub:compact 19% → 60%",
             "perftap diff 1-142 143-300",
             "Stub:compact ▃▃▃▃▃▃▃▃▃▆██████████",
         ],
@@ -279,5 +279,5 @@ fn a_baseline_of_many_takes_its_margins_from_their_scatter() {
         steady.sh(&format!("perftap diff 1-29 30 --fail-if '{condition}'"));
     }
     assert_says(&steady.sh("perftap diff 1-3 31").out, &["needs at least 6 of them"]);
-    steady.fails("perftap diff 1 31 --fail-if 'significant-counters > 0'", 2, &["at least 6 windows"]);
+    steady.fails("perftap diff 1 31 --fail-if 'significant-counters > 0'", 1, &["at least 6 windows"]);
 }

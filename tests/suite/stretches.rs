@@ -100,6 +100,9 @@ pub fn assert_adds_up(parts: &[Window], whole: &Window, rounding: u64) {
     let of_parts: Vec<(String, u64)> = parts.iter().flat_map(totals).collect();
     for (name, total) in totals(whole) {
         let sum: u64 = of_parts.iter().filter(|(other, _)| *other == name).map(|(_, value)| value).sum();
+        // The agent's own ticks are taken from these two, which can therefore fall by one.
+        let rounding =
+            if ["user-time", "system-time"].contains(&name.as_str()) { 10_000_000 } else { rounding };
         assert!(sum.abs_diff(total) <= rounding, "{name}: {sum} in the parts, and {total} in the whole");
     }
 }
@@ -165,7 +168,7 @@ fn memory_in_a_stretch_is_what_was_held_then() {
 #[test]
 fn a_stretch_of_a_snapshot_and_of_blocked_time_adds_up() {
     let lab = Lab::new();
-    let mut job = lab.run(&format!("--flush 20ms -- {} job", linked_host("phases")));
+    let mut job = lab.run(&format!("--flush 20ms -- {} job", linked_host("phases.c")));
     lab.start("--last 1m --off-cpu");
     job.have_all_done(&["200 100", "100 200"]);
     let whole = lab.window("snapshot --json");

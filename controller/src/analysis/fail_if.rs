@@ -59,15 +59,7 @@ fn split_window<'a, 'n>(diff: &Diff<'a>, name: &'n str) -> Option<(&'a Window, &
 /// Returns the formula that a name stands for, in terms of the names that [`value_of`] knows.
 fn resolve(diff: &Diff<'_>, name: &str) -> Result<Formula, FormulaError> {
     let unchanged = Formula::Name(name.into());
-    if name == SIGNIFICANT || name == LARGEST_GAIN {
-        return Ok(unchanged);
-    }
-    if name == SIGNIFICANT_COUNTERS {
-        if diff.chances.is_empty() {
-            return Err(FormulaError::Unresolved(format!(
-                "{name} needs at least {MIN_WINDOWS_FOR_SCATTER} windows in all, as in `perftap diff 1-20 21`"
-            )));
-        }
+    if [SIGNIFICANT, SIGNIFICANT_COUNTERS, LARGEST_GAIN].contains(&name) {
         return Ok(unchanged);
     }
     let Some((window, unprefixed)) = split_window(diff, name) else {
@@ -100,7 +92,8 @@ fn value_of(diff: &Diff<'_>, name: &str) -> Option<f64> {
     match split_window(diff, name) {
         Some((window, unprefixed)) => value_in_window(window, unprefixed),
         None if name == SIGNIFICANT_COUNTERS => {
-            Some(diff.chances.values().filter(|chance| chance.is_significant()).count() as f64)
+            let significant = diff.chances.values().filter(|chance| chance.is_significant());
+            (!diff.chances.is_empty()).then(|| significant.count() as f64)
         }
         None if diff.functions.is_empty() => None,
         None => {
@@ -146,6 +139,8 @@ fn explain_missing_value(condition: &Condition, diff: &Diff<'_>) -> String {
     };
     if unmeasured.is_empty() {
         "it divides by zero".into()
+    } else if unmeasured.contains(&SIGNIFICANT_COUNTERS) {
+        format!("that needs at least {MIN_WINDOWS_FOR_SCATTER} windows in all, as in `perftap diff 1-20 21`")
     } else if let Some(name) = unmeasured.iter().find(lacks_ticks) {
         format!("{name} rests on too few of /proc's 10 ms ticks; take a longer window")
     } else {

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use perftap_common::metric::{PEAK_RSS, RSS};
 use perftap_common::recording::frame::{Missing, MissingStatus, Unit};
 use perftap_common::recording::window_file::WindowFile;
 
 use super::totals::{Edge, History, interval_ns};
 
-pub const HELD_MEMORY: &str = "rss";
-const PEAK_MEMORY: &str = "resident-bytes";
 const ONLY_EARLIER_PEAK: &str = "only the peak so far was recorded, and that was reached before this stretch";
 
 /// How uncertain the totals of a stretch are, because its ends lie between checkpoints.
@@ -88,7 +87,7 @@ impl MemoryReadings {
         let first = from.checkpoints + 1;
         let last = to.checkpoints.max(first);
         let counters = &file.begin.counters;
-        let held = counters.iter().position(|counter| counter.name == HELD_MEMORY && counter.source.is_ok());
+        let held = counters.iter().position(|counter| counter.name == RSS && counter.source.is_ok());
         let highest = held.and_then(|held| {
             Some((held, (first..=last).max_by_key(|checkpoints| total_after(file, held, *checkpoints))?))
         });
@@ -115,8 +114,8 @@ pub fn cut(file: &mut WindowFile, history: &History, memory: &MemoryReadings, st
             continue;
         }
         let (source, checkpoints) = match memory.highest {
-            _ if description.name == HELD_MEMORY => (counter, memory.last),
-            Some((held, checkpoints)) if description.name == PEAK_MEMORY => {
+            _ if description.name == RSS => (counter, memory.last),
+            Some((held, checkpoints)) if description.name == PEAK_RSS => {
                 let mut peak = 0;
                 for (_, totals) in &mut series {
                     peak = totals[held].max(peak);

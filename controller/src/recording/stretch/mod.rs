@@ -18,5 +18,5 @@ mod totals;
 mod traces;
 
 pub use bounds::{Bounds, Moment, Stretch};
-pub use counters::{HELD_MEMORY, Interpolation};
+pub use counters::Interpolation;
 pub use cut::cut;

@@ -4,11 +4,11 @@
 //! scaled to the length of all windows, as one that the kernel has multiplexed is.
 
 use indexmap::IndexMap;
+use perftap_common::metric::RSS;
 use perftap_common::recording::frame::{Counter, Reading, Unit};
 
 use crate::analysis::aggregate::counters::weaken_source;
 use crate::analysis::model::CounterTotal;
-use crate::recording::stretch::HELD_MEMORY;
 use crate::support::units::count;
 
 #[derive(Default)]
@@ -34,6 +34,7 @@ pub enum Treatment {
     /// It takes the place of those from earlier windows, since memory does not add up over time.
     Replace {
         window: usize,
+        is_peak: bool,
     },
     Ignore,
 }
@@ -66,7 +67,7 @@ impl CounterList {
             listed.windows += 1;
             listed.measured_ns = listed.measured_ns.saturating_add(duration_ns);
             listed.latest_window = Some(window);
-            if name == HELD_MEMORY || listed.level.is_none_or(|(_, peak)| count.value > peak) {
+            if name == RSS || listed.level.is_none_or(|(_, peak)| count.value > peak) {
                 listed.level = Some((window, count.value));
             }
             values.resize(values.len().max(index + 1), None);
@@ -82,7 +83,7 @@ impl CounterList {
         let treatment = match listed.description.unit {
             _ if listed.latest_window != Some(last) => Treatment::Ignore,
             Unit::BytesHeld if self.level_window(index as u32) == Some(last) => {
-                Treatment::Replace { window: last }
+                Treatment::Replace { window: last, is_peak: name != RSS }
             }
             Unit::BytesHeld => Treatment::Ignore,
             _ => Treatment::Add,

@@ -12,6 +12,7 @@ use perftap_common::recording::window_file::{RegionTree, WindowFile};
 
 use super::counters::{CounterList, ReadingSum, Treatment};
 use crate::analysis::aggregate::counters::{not_counted, weaken_source};
+use crate::analysis::sum::saturating_sum;
 use crate::recording::merge::{Amount, FileSamples, RankWeight, SampleSums};
 use crate::recording::read::MergedFile;
 
@@ -34,8 +35,8 @@ struct SummedFile {
     first: WindowFile,
     threads: IndexSet<ThreadEntry>,
     readings: BTreeMap<(Scope, u32), ReadingSum>,
-    /// The readings of memory, each with the index of its window.
-    levels: BTreeMap<(Scope, u32), (usize, u64)>,
+    /// For each counter of memory, the readings of the one file that counts.
+    levels: BTreeMap<u32, Level>,
     region_names: IndexSet<RegionName>,
     regions: Vec<RegionSum>,
     /// The samples that the filter selects, and all samples.
@@ -43,6 +44,19 @@ struct SummedFile {
     /// These are by rank and node: of all samples, of the selected ones, and of blocked time.
     by_rank: [HashMap<(u32, u32), u64>; 3],
     is_filtered: bool,
+}
+
+#[derive(Default)]
+struct Level {
+    /// The index of the window.
+    window: usize,
+    readings: Vec<(Scope, Reading)>,
+}
+
+impl Level {
+    fn total(&self) -> u64 {
+        saturating_sum(self.readings.iter().map(|(_, reading)| reading.value))
+    }
 }
 
 #[derive(Default)]
@@ -63,18 +77,7 @@ impl SummedFiles {
                 file.begin.counters.iter().map(|counter| counters.treatment(&counter.name)).collect();
             let region_counters = self.add_region_counters(&regions);
             let sum = self.sum_of(file);
-            for ((scope, counter), reading) in readings {
-                match treatments[counter as usize] {
-                    (counter, Treatment::Add) => {
-                        sum.readings.entry((scope, counter)).or_default().add(reading)
-                    }
-                    (counter, Treatment::Replace { window }) => {
-                        let level = sum.levels.entry((scope, counter)).or_default();
-                        *level = (window, reading.value).max(*level);
-                    }
-                    (_, Treatment::Ignore) => {}
-                }
-            }
+            sum.add_readings(readings, &treatments);
             let threads: Vec<usize> =
                 threads.into_iter().map(|thread| sum.threads.insert_full(thread).0).collect();
             let regions = sum.add_regions(regions, &region_counters);
@@ -167,6 +170,28 @@ impl SummedFile {
         }
     }
 
+    fn add_readings(&mut self, readings: BTreeMap<(Scope, u32), Reading>, treatments: &[(u32, Treatment)]) {
+        let mut levels: BTreeMap<u32, (Level, bool)> = BTreeMap::new();
+        for ((scope, counter), reading) in readings {
+            match treatments[counter as usize] {
+                (counter, Treatment::Add) => self.readings.entry((scope, counter)).or_default().add(reading),
+                (counter, Treatment::Replace { window, is_peak }) => {
+                    let (level, _) =
+                        levels.entry(counter).or_insert((Level { window, readings: Vec::new() }, is_peak));
+                    level.readings.push((scope, reading));
+                }
+                (_, Treatment::Ignore) => {}
+            }
+        }
+        // An agent has several files in one window after an `exec`.
+        for (counter, (level, is_peak)) in levels {
+            let kept = self.levels.entry(counter).or_default();
+            if !is_peak || (level.window, level.total()) >= (kept.window, kept.total()) {
+                *kept = level;
+            }
+        }
+    }
+
     /// Returns the index that each of the tree's regions has here.
     fn add_regions(&mut self, tree: RegionTree, counter_indices: &[usize]) -> Vec<usize> {
         let mut indices: Vec<usize> = Vec::new();
@@ -220,9 +245,10 @@ impl SummedFile {
         for (key @ (_, counter), sum) in self.readings {
             file.readings.insert(key, counters.scaled(counter, sum));
         }
-        for (key @ (_, counter), (window, value)) in self.levels {
+        for (counter, Level { window, readings }) in self.levels {
             if counters.level_window(counter) == Some(window) {
-                file.readings.insert(key, Reading::exact(value));
+                file.readings
+                    .extend(readings.into_iter().map(|(scope, reading)| ((scope, counter), reading)));
             }
         }
         let tree = &mut file.regions;
