@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod aggregate;
+pub mod annotation;
 pub mod calls;
 pub mod diff;
 pub mod dump;
@@ -12,6 +13,7 @@ pub mod fail_if;
 mod frame_choice;
 pub mod gpu;
 pub mod hotness;
+pub mod lines;
 mod model;
 mod operators;
 pub mod scripts;

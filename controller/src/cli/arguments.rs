@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::Resettable;
 use clap::{Args, Parser, Subcommand};
 use perftap_common::clock::parse_duration;
 use perftap_common::control::validate_label;
@@ -15,8 +16,10 @@ use super::flags::{
     ControlFlags, FilterFlags, ForwardFlag, JsonFlag, MeasureFlags, NodeFlags, ScheduleFlags, SelectionFlags,
     SessionFlags, SetupFlags,
 };
+use crate::analysis::lines::SortOrder;
 use crate::output::export;
 use crate::output::text::breakdown::Breakdown;
+use crate::output::text::tables::TableOptions;
 use crate::session::cluster::slurm::JobId;
 use crate::session::options::StartOptions;
 
@@ -88,6 +91,12 @@ pub enum Verb {
         after_help = "Examples:\n  perftap report perftap-demo -w warm --by thread\n  perftap report perftap-demo --html demo.html"
     )]
     Report(ReportArgs),
+    /// Show a function's source and instructions, each with its share of the samples
+    #[command(
+        override_usage = "perftap annotate [OPTIONS] [DIR] <FUNCTION>",
+        after_help = "Examples:\n  perftap annotate hash_rows\n  perftap annotate perftap-demo -w slow Grid::relax --source-dir ~/src/grid"
+    )]
+    Annotate(AnnotateArgs),
     /// Say what is different between two windows, and whether that is more than chance
     #[command(
         after_help = "Examples:\n  perftap diff perftap-demo warm slow\n  perftap diff new old:1 1 --fail-if 'largest-gain > 5'"
@@ -312,15 +321,56 @@ pub struct ReportArgs {
     /// Show where every thread was when the window's trigger fired, or its snapshot was taken
     #[arg(long, conflicts_with_all = ["by", "function", "html", "wall", "gpu"])]
     pub dump: bool,
-    /// How many rows a table has
-    #[arg(long, value_name = "N", default_value_t = 20)]
-    pub top: usize,
+    /// How many rows each table has [default: 20, and fewer for the minor ones]
+    #[arg(long, value_name = "N")]
+    pub top: Option<usize>,
+    /// The column by which the tables of functions, lines and modules are sorted [default: self]
+    #[arg(long, value_name = "COLUMN", ignore_case = true, conflicts_with = "dump")]
+    pub sort: Option<SortOrder>,
     /// Write one page that needs no network, with charts and flame graphs
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
     /// A metric to derive from the recorded counters
     #[arg(long = "metric", value_name = "NAME=FORMULA")]
     pub metrics: Vec<String>,
+    #[command(flatten)]
+    pub format: JsonFlag,
+    #[command(flatten)]
+    pub selection: SelectionFlags,
+}
+
+impl ReportArgs {
+    pub fn tables(&self) -> TableOptions {
+        TableOptions {
+            top: self.top,
+            order: self.sort.unwrap_or_default(),
+            filter: self.selection.filter.filter(),
+        }
+    }
+}
+
+// A lone operand is the function, so the first one cannot conflict with `--job` as a directory does.
+#[derive(Args)]
+#[command(mut_arg("directory", |operand| operand.index(1).conflicts_with(Resettable::Reset)))]
+pub struct AnnotateArgs {
+    /// The function: its name, with or without scopes and parameters, or a part that only it has
+    #[arg(index = 2)]
+    pub function: Option<String>,
+    /// Only a function of the module whose file's name begins so
+    #[arg(long, value_name = "NAME")]
+    pub module: Option<String>,
+    /// A directory in which to look for source that has moved; may be given several times
+    #[arg(long = "source-dir", value_name = "DIR")]
+    pub source_directories: Vec<PathBuf>,
+    /// How many of the hottest lines and instructions a long function shows, each with its neighbours
+    #[arg(long, value_name = "N", default_value_t = 10)]
+    pub top: usize,
+    /// Show every line and instruction of a long function
+    #[arg(long, conflicts_with = "top")]
+    pub all: bool,
+    /// Show only the source
+    #[arg(long)]
+    pub no_instructions: bool,
     #[command(flatten)]
     pub format: JsonFlag,
     #[command(flatten)]

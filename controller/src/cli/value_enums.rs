@@ -3,6 +3,7 @@
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 
+use crate::analysis::lines::SortOrder;
 use crate::output::export::Format;
 use crate::output::text::breakdown::Breakdown;
 use crate::recording::filter::FrameChoice;
@@ -39,5 +40,18 @@ impl ValueEnum for Breakdown {
 
     fn to_possible_value(&self) -> Option<PossibleValue> {
         Some(PossibleValue::new(self.name()))
+    }
+}
+
+impl ValueEnum for SortOrder {
+    fn value_variants<'a>() -> &'a [Self] {
+        &[Self::Own, Self::Total]
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(PossibleValue::new(match self {
+            Self::Own => "self",
+            Self::Total => "total",
+        }))
     }
 }

@@ -102,7 +102,7 @@ pub fn build(mut sums: GpuSums, tables: &Arc<StackTables>, figures: &[GpuFigures
 pub fn describe_omissions(window: &Window, caveats: &[String]) -> Vec<String> {
     let Some(gpu) = &window.gpu else { return Vec::new() };
     let mut warnings = gpu.sums.warnings.clone();
-    if gpu.sums.devices.is_empty() && !caveats.iter().any(|caveat| caveat.contains("was not traced")) {
+    if gpu.sums.devices.is_empty() && !caveats.iter().any(|caveat| caveat.contains(" not traced")) {
         warnings
             .push("no GPU work was traced; `perftap doctor` says which runtimes can be traced here".into());
     }

@@ -1,5 +1,6 @@
 //! One function for each verb. It converts the arguments, calls a lower layer, and prints the result.
 
+mod annotate;
 mod control;
 mod diff;
 mod doctor;
@@ -47,6 +48,7 @@ pub unsafe fn dispatch(verb: Verb) -> Outcome {
         Verb::Status(args) => status::status(&args),
         Verb::Clean(args) => status::clean(&args),
         Verb::Report(args) => report::report(&args),
+        Verb::Annotate(args) => annotate::annotate(args),
         Verb::Diff(args) => diff::diff(&args),
         Verb::Top(args) => top::top(&args.session.selector(), args.nodes.prepare()),
         Verb::Export(args) => export::export(&args),

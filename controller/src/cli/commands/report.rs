@@ -27,12 +27,22 @@ pub fn report(args: &ReportArgs) -> Outcome {
     if args.dump {
         return print_dump(&windows, args.format);
     }
+    if args.sort.is_some() && (args.format.json || args.html.is_some()) {
+        console::tell(
+            "--sort orders only the text report; the JSON and the page have both columns for every row",
+        );
+    }
     add_metrics(&mut windows, &args.metrics)?;
     let neighbours = find_neighbours(&windows, args.function.as_deref())?;
     if let Some(path) = &args.html {
         let function = args.function.as_deref();
-        let page =
-            html::Page { windows: &windows, diff: None, function, top: args.top, breakdowns: &args.by };
+        let page = html::Page {
+            windows: &windows,
+            diff: None,
+            function,
+            top: args.tables().max_rows(),
+            breakdowns: &args.by,
+        };
         console::emit_to(path, |out| html::write(&page, out))?;
     }
     if args.format.json {
@@ -103,10 +113,10 @@ fn render_text(
     neighbours: &[Option<CallersAndCallees<'_>>],
     args: &ReportArgs,
 ) -> String {
-    let (style, max_rows) = (print::style(), args.top);
+    let (style, tables) = (print::style(), &args.tables());
     if args.function.is_none() && args.by.is_empty() {
         return match windows {
-            [only] => text::summary::render_in_depth(only, max_rows, style),
+            [only] => text::summary::render_in_depth(only, tables, style),
             _ => text::overview::render(windows, style),
         };
     }
@@ -114,11 +124,11 @@ fn render_text(
     for (window, neighbours) in windows.iter().zip(neighbours) {
         let mut sections = Vec::new();
         if let Some(neighbours) = neighbours {
-            sections.push(text::calls::render_callers_and_callees(neighbours, max_rows, style));
-            sections.push(text::calls::render_lines_of(neighbours, max_rows, style));
+            sections.push(text::calls::render_callers_and_callees(neighbours, tables.max_rows(), style));
+            sections.extend(text::calls::render_lines_of(neighbours, tables, style));
         }
         for breakdown in &args.by {
-            sections.push(text::breakdown::render(window, *breakdown, max_rows, style));
+            sections.push(text::breakdown::render(window, *breakdown, tables, style));
         }
         reports.push(text::summary::render_sections(window, sections, style));
     }

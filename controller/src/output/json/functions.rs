@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use serde::Serialize;
 
 use crate::analysis::calls::{self, CallersAndCallees, ScriptLine};
+use crate::analysis::lines::{self, ChargedLine, SelfAndTotal, SortOrder};
 use crate::analysis::{Amount, Function, LocationKind, Profile, StackTables, hotness, scripts};
 
 #[derive(Serialize)]
@@ -100,6 +101,51 @@ impl<'a> SourceLineJson<'a> {
     }
 }
 
+/// The samples of a line or an instruction, and their shares of the window's.
+#[derive(Serialize)]
+pub struct SelfAndTotalJson {
+    #[serde(rename = "self")]
+    self_samples: u64,
+    #[serde(rename = "total")]
+    total_samples: u64,
+    self_share: f64,
+    total_share: f64,
+}
+
+impl SelfAndTotalJson {
+    pub fn of(SelfAndTotal { own, total }: SelfAndTotal, total_weight: u64) -> Self {
+        let share = |amount: Amount| amount.weight as f64 / total_weight.max(1) as f64;
+        Self {
+            self_samples: own.samples,
+            total_samples: total.samples,
+            self_share: share(own),
+            total_share: share(total),
+        }
+    }
+}
+
+/// A line of one native function. Its `self` includes the code that is inlined there.
+#[derive(Serialize)]
+struct OwnLineJson<'a> {
+    file: &'a str,
+    line: u32,
+    #[serde(flatten)]
+    amounts: SelfAndTotalJson,
+}
+
+impl<'a> OwnLineJson<'a> {
+    /// Returns every line of the function that is on some stack, hottest first.
+    fn all(profile: &'a Profile, function: usize) -> Vec<Self> {
+        let total_weight = profile.weight();
+        let to_json = |ChargedLine { line, amounts, .. }| Self {
+            file: line.file,
+            line: line.number,
+            amounts: SelfAndTotalJson::of(amounts, total_weight),
+        };
+        lines::of_function(profile, function, SortOrder::Own).into_iter().map(to_json).collect()
+    }
+}
+
 /// A line of Python. Its `self` includes the native code that it calls.
 #[derive(Serialize)]
 pub struct ScriptLineJson<'a> {
@@ -173,6 +219,9 @@ pub struct CallersAndCalleesJson<'a> {
     /// Every line of a Python function that is on some stack.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     script_lines: Vec<ScriptLineJson<'a>>,
+    /// The same for a native function.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    lines: Vec<OwnLineJson<'a>>,
 }
 
 /// A caller or a callee. Its name is null for a caller that was not found, and for the function's own code.
@@ -202,6 +251,7 @@ impl<'a> CallersAndCalleesJson<'a> {
                 profile,
                 calls::script_lines_of(profile, function_calls.function),
             ),
+            lines: OwnLineJson::all(profile, function_calls.function),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The GPUs of a window in the JSON.
+//! The GPUs of a window, and their host's side in a diff, in the JSON.
 
 use std::cmp::Reverse;
 
@@ -6,8 +6,9 @@ use perftap_common::process::Pid;
 use serde::Serialize;
 
 use super::by_name::ByName;
+use crate::analysis::diff::gpu::{GpuDiff, TimeChange};
 use crate::analysis::gpu::outlier;
-use crate::analysis::gpu::places::{self, PlaceTime};
+use crate::analysis::gpu::places::{self, Place, PlaceTime};
 use crate::analysis::{FrameView, Gpu, GpuFigures, KernelTotal, Window};
 
 /// A device or a kernel lists no more places than this.
@@ -271,6 +272,72 @@ impl<'a> GpuFiguresJson<'a> {
             memory_bytes,
             millijoules,
             throttled_ns,
+        }
+    }
+}
+
+/// How the host's side of the GPU's work differs between two windows. The largest change of each list comes first.
+#[derive(Serialize)]
+pub struct GpuHostChangesJson<'a> {
+    idle_in: Vec<TimeChangeJson<'a>>,
+    calls: Vec<TimeChangeJson<'a>>,
+    waits: Vec<TimeChangeJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct TimeChangeJson<'a> {
+    /// This is null for the idle time in which work was launched, but had not begun.
+    function: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    call: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    region: Option<&'a str>,
+    /// Idle time has no calls.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    calls_a: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    calls_b: Option<u64>,
+    time_ns_a: u64,
+    time_ns_b: u64,
+    share_a: f64,
+    share_b: f64,
+}
+
+impl<'a> GpuHostChangesJson<'a> {
+    pub fn of(diff: &GpuDiff<'a>) -> Self {
+        let of_cause = |change: &TimeChange<Option<Place<'a>>>| TimeChangeJson {
+            calls_a: None,
+            calls_b: None,
+            ..TimeChangeJson::of(change, change.subject.as_ref())
+        };
+        let of_call = |change: &TimeChange<&'a str>| TimeChangeJson {
+            function: Some(change.subject),
+            ..TimeChangeJson::of(change, None)
+        };
+        Self {
+            idle_in: diff.idle_causes.iter().map(of_cause).collect(),
+            calls: diff.calls.iter().map(of_call).collect(),
+            waits: diff
+                .waits
+                .iter()
+                .map(|change| TimeChangeJson::of(change, Some(&change.subject)))
+                .collect(),
+        }
+    }
+}
+
+impl<'a> TimeChangeJson<'a> {
+    fn of<Subject>(change: &TimeChange<Subject>, place: Option<&Place<'a>>) -> Self {
+        Self {
+            function: place.map(|place| place.caller.name),
+            call: place.and_then(|place| place.call),
+            region: place.and_then(|place| place.region),
+            calls_a: Some(change.calls[0]),
+            calls_b: Some(change.calls[1]),
+            time_ns_a: change.time_ns[0],
+            time_ns_b: change.time_ns[1],
+            share_a: change.shares[0],
+            share_b: change.shares[1],
         }
     }
 }

@@ -4,6 +4,7 @@
 //! page, the plugins and the Rust library's `records` are made from the same structs. Scripts rely on the
 //! names, so a field may be added, but never renamed or removed. `docs/reports.md` describes each field.
 
+mod annotation;
 mod availability;
 mod by_name;
 mod catalog;
@@ -22,6 +23,7 @@ mod unnamed;
 mod unsampled;
 mod window;
 
+pub use annotation::AnnotationJson;
 pub use availability::{Availability, describe_missing};
 pub use by_name::ByName;
 pub use catalog::CatalogJson;

@@ -4,7 +4,9 @@ use super::calls::{render_lines, render_script_lines};
 use super::layout::{self, fit, or_dash};
 use super::names::fit_name_and_file;
 use super::regions;
+use super::tables::TableOptions;
 use super::tasks::TaskTable;
+use crate::analysis::lines::{self, SelfAndTotal, SortOrder};
 use crate::analysis::{Amount, FunctionWeight, RankSummary, Window, calls};
 use crate::support::terminal::Style;
 use crate::support::units::{count, share, ticks, time};
@@ -43,15 +45,17 @@ impl Breakdown {
 }
 
 /// Renders the table, or a sentence that says why the window has nothing to put in it.
-pub fn render(window: &Window, breakdown: Breakdown, max_rows: usize, style: Style) -> Vec<String> {
+pub fn render(window: &Window, breakdown: Breakdown, tables: &TableOptions, style: Style) -> Vec<String> {
+    let (max_rows, order) = (tables.max_rows(), tables.order);
     let lines = match breakdown {
         Breakdown::Rank => render_ranks(window, max_rows, style),
         Breakdown::Process => render_tasks("By process", &TaskTable::of_processes(window), max_rows, style),
         Breakdown::Thread => render_tasks("By thread", &TaskTable::of_threads(window), max_rows, style),
         Breakdown::Cpu => render_cpus(window, max_rows, style),
-        Breakdown::Region => regions::render_with_all_counters(window, max_rows, style),
+        Breakdown::Region => regions::render_with_all_counters(window, max_rows, &tables.filter, style),
+        Breakdown::Module if order == SortOrder::Total => render_module_totals(window, max_rows, style),
         Breakdown::Module => render_modules(window, max_rows, style),
-        Breakdown::Line => render_all_lines(window, max_rows, style),
+        Breakdown::Line => render_all_lines(window, max_rows, order, style),
     };
     if !lines.is_empty() {
         return lines;
@@ -70,14 +74,12 @@ pub fn render(window: &Window, breakdown: Breakdown, max_rows: usize, style: Sty
 }
 
 /// Renders the lines of Python and those of native code, beginning with the kind that the job is written in.
-fn render_all_lines(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
+fn render_all_lines(window: &Window, max_rows: usize, order: SortOrder, style: Style) -> Vec<String> {
     let profile = &window.profile;
-    let mut tables =
-        vec![render_lines(profile, None, max_rows, style), render_script_lines(profile, max_rows, style)];
+    let mut tables = render_lines(profile, max_rows, order, style);
+    let position = if window.is_python_job { 0 } else { tables.len() };
+    tables.insert(position, render_script_lines(profile, max_rows, order, style));
     tables.retain(|table| !table.is_empty());
-    if window.is_python_job {
-        tables.reverse();
-    }
     tables.join(&String::new())
 }
 
@@ -130,6 +132,16 @@ fn render_modules(window: &Window, max_rows: usize, style: Style) -> Vec<String>
         .into_iter()
         .map(|(module, amount)| vec![format_share(amount.weight), fit(module, 68)]);
     render_top("By module", "><", &["self", "module"], rows, max_rows, style)
+}
+
+fn render_module_totals(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
+    let format_share = window.profile.share_formatter();
+    let mut modules = Vec::from_iter(lines::by_module(&window.profile));
+    modules.sort_by_key(|(_, amounts)| SortOrder::Total.key(*amounts));
+    let rows = modules.into_iter().map(|(module, SelfAndTotal { own, total })| {
+        vec![format_share(own.weight), format_share(total.weight), fit(module, 60)]
+    });
+    render_top("By module", ">><", &["self", "total", "module"], rows, max_rows, style)
 }
 
 /// Renders a title, a heading and the first `max_rows` rows, or nothing if there are no rows.

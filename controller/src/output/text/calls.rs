@@ -2,9 +2,13 @@
 
 use super::layout::{self, fit};
 use super::names::{fit_name, fit_place, fit_python_line};
+use super::tables::TableOptions;
 use crate::analysis::calls::{self, CallersAndCallees, SampledLine, ScriptLine};
+use crate::analysis::lines::{self, ChargedLine, SelfAndTotal, SortOrder};
 use crate::analysis::{Amount, Profile};
 use crate::support::terminal::Style;
+
+const INLINED_TITLE: &str = "Hottest lines of inlined code";
 
 /// Renders a function below its callers and above its callees. Past `max_each` callers or callees, one row
 /// sums up the rest.
@@ -47,33 +51,65 @@ pub fn render_callers_and_callees(
     lines
 }
 
-/// Renders the hottest source lines of one function.
-pub fn render_lines_of(function_calls: &CallersAndCallees<'_>, max_rows: usize, style: Style) -> Vec<String> {
+/// Renders the sections about the source lines of one function: its own, and those of the code inlined into it.
+pub fn render_lines_of(
+    function_calls: &CallersAndCallees<'_>,
+    tables: &TableOptions,
+    style: Style,
+) -> Vec<Vec<String>> {
     let CallersAndCallees { profile, function, .. } = *function_calls;
-    match profile.tables.functions[function].python() {
-        Some(_) => {
-            render_script_line_table(profile, &calls::script_lines_of(profile, function), max_rows, style)
-        }
-        None => render_lines(profile, Some(function), max_rows, style),
+    let (max_rows, order) = (tables.max_rows(), tables.order);
+    if profile.tables.functions[function].python().is_some() {
+        let lines = calls::script_lines_of(profile, function);
+        return vec![render_script_line_table(profile, lines, max_rows, order, style)];
     }
+    let own_lines = lines::of_function(profile, function, order);
+    let format_share = profile.share_formatter();
+    let mut rows = vec![layout::row(&["self", "total", "line", "mostly in"])];
+    for ChargedLine { line, amounts, mostly_in } in own_lines.iter().take(max_rows) {
+        rows.push(vec![
+            format_share(amounts.own.weight),
+            format_share(amounts.total.weight),
+            fit_line(line),
+            mostly_in.map(|callee| fit_name(&profile.tables.functions[callee], 32)).unwrap_or_default(),
+        ]);
+    }
+    let mut sections = Vec::new();
+    if !own_lines.is_empty() {
+        let title = layout::top_title("Hottest lines", max_rows, own_lines.len(), style);
+        let mut section = layout::titled_table(title, ">><<", rows, style);
+        section
+            .push(style.dim("  A line's self includes inlined code. `perftap annotate` shows the source."));
+        sections.push(section);
+    }
+    let inlined = lines::of_inlined_code(profile, Some(function), order);
+    sections.push(render_line_table(INLINED_TITLE, profile, inlined, max_rows, order, style));
+    sections
 }
 
 /// Renders the hottest lines of Python, each with the native code that it calls.
-pub fn render_script_lines(profile: &Profile, max_rows: usize, style: Style) -> Vec<String> {
+pub fn render_script_lines(
+    profile: &Profile,
+    max_rows: usize,
+    order: SortOrder,
+    style: Style,
+) -> Vec<String> {
     let mut lines = calls::by_script_line(profile);
-    lines.retain(|line| line.own.samples > 0);
-    render_script_line_table(profile, &lines, max_rows, style)
+    lines.retain(|line| order.lists(SelfAndTotal { own: line.own, total: line.total }));
+    render_script_line_table(profile, lines, max_rows, order, style)
 }
 
 fn render_script_line_table(
     profile: &Profile,
-    lines: &[ScriptLine<'_>],
+    mut lines: Vec<ScriptLine<'_>>,
     max_rows: usize,
+    order: SortOrder,
     style: Style,
 ) -> Vec<String> {
     if lines.is_empty() {
         return Vec::new();
     }
+    lines.sort_by_key(|line| order.key(SelfAndTotal { own: line.own, total: line.total }));
     let format_share = profile.share_formatter();
     let mut rows = vec![layout::row(&["self", "total", "line", "function"])];
     for ScriptLine { line, own, total } in lines.iter().take(max_rows) {
@@ -88,31 +124,60 @@ fn render_script_line_table(
     layout::titled_table(title, ">><<", rows, style)
 }
 
-/// Renders the hottest source lines of native code, or only those of the function with the index `within`.
-pub fn render_lines(profile: &Profile, within: Option<usize>, max_rows: usize, style: Style) -> Vec<String> {
-    let source_lines = calls::by_line(profile, within);
-    if source_lines.is_empty() {
+/// Renders the sections about the source lines of native code. The first charges inlined code to the line of the
+/// function that holds it, as the table of functions does. The second has the lines of that inlined code.
+pub fn render_lines(profile: &Profile, max_rows: usize, order: SortOrder, style: Style) -> Vec<Vec<String>> {
+    let outermost = lines::of_all_functions(profile, order);
+    let inlined = lines::of_inlined_code(profile, None, order);
+    let mut sections = vec![
+        render_line_table("Hottest lines", profile, outermost, max_rows, order, style),
+        render_line_table(INLINED_TITLE, profile, inlined, max_rows, order, style),
+    ];
+    sections.retain(|section| !section.is_empty());
+
+    let total_weight = profile.weight();
+    let with_lines = calls::by_line(profile, None).into_iter().map(|(_, amount)| amount.weight);
+    let without_lines = with_lines.fold(total_weight, u64::saturating_sub);
+    if let Some(first) = sections.first_mut().filter(|_| without_lines > total_weight / 10) {
+        let share = profile.share_formatter()(without_lines);
+        first.push(style.dim(&format!("  {share} of the samples are in code with no line information.")));
+    }
+    sections
+}
+
+/// The table has a column of totals only if it is sorted by them, since the hottest lines rarely call anything.
+fn render_line_table(
+    title: &str,
+    profile: &Profile,
+    mut lines: Vec<ChargedLine<'_>>,
+    max_rows: usize,
+    order: SortOrder,
+    style: Style,
+) -> Vec<String> {
+    lines.retain(|line| order.lists(line.amounts));
+    if lines.is_empty() {
         return Vec::new();
     }
     let format_share = profile.share_formatter();
-    let mut rows = vec![layout::row(&["self", "line", "function"])];
-    for (SampledLine { file, number, function }, amount) in source_lines.iter().take(max_rows) {
-        let file_name = file.rsplit('/').next().unwrap_or(file);
+    let has_totals = order == SortOrder::Total;
+    let mut rows = vec![layout::row(&["self", "total", "line", "function"])];
+    for ChargedLine { line, amounts, .. } in lines.iter().take(max_rows) {
         rows.push(vec![
-            format_share(amount.weight),
-            format!("{}:{number}", fit(file_name, 22)),
-            fit_name(&profile.tables.functions[*function], 36),
+            format_share(amounts.own.weight),
+            format_share(amounts.total.weight),
+            fit_line(line),
+            fit_name(&profile.tables.functions[line.function], if has_totals { 32 } else { 36 }),
         ]);
     }
-    let title = layout::top_title("Hottest lines", max_rows, source_lines.len(), style);
-    let mut lines = layout::titled_table(title, "><<", rows, style);
-
-    let total_weight = profile.weight();
-    let with_lines = source_lines.iter().map(|(_, amount)| amount.weight).fold(0, u64::saturating_add);
-    let without_lines = total_weight - with_lines;
-    if within.is_none() && without_lines > total_weight / 10 {
-        let share = format_share(without_lines);
-        lines.push(style.dim(&format!("  {share} of the samples are in code with no line information.")));
+    if !has_totals {
+        for row in &mut rows {
+            row.remove(1);
+        }
     }
-    lines
+    let title = layout::top_title(title, max_rows, lines.len(), style);
+    layout::titled_table(title, if has_totals { ">><<" } else { "><<" }, rows, style)
+}
+
+fn fit_line(line: &SampledLine<'_>) -> String {
+    format!("{}:{}", fit(line.file.rsplit('/').next().unwrap_or(line.file), 22), line.number)
 }

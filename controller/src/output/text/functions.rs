@@ -7,10 +7,13 @@ use unicode_width::UnicodeWidthStr;
 use super::layout::{self, SCREEN_WIDTH, fit};
 use super::names::{fit_name, fit_place};
 use crate::analysis::hotness::{self, Hotness};
+use crate::analysis::lines::{SelfAndTotal, SortOrder};
 use crate::analysis::scripts::{self, ScriptIndex};
-use crate::analysis::{Amount, Function, FunctionKind, Rate, TimeKind, Window};
+use crate::analysis::{Function, FunctionKind, Profile, Rate, TimeKind, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{count, plural, time};
+
+const INLINED_MARK: &str = " (inlined)";
 
 const MAX_MODULE_WIDTH: usize = 20;
 const MAX_FILE_WIDTH: usize = 30;
@@ -21,10 +24,11 @@ const ENOUGH_SAMPLES: u64 = 384;
 /// A row of a table of functions.
 struct FunctionRow<'a> {
     function: &'a Function,
-    /// The inlined function that has most of `own`, if one does.
+    /// The inlined function that has most of its own samples, if one does.
     mostly_in: Option<&'a Function>,
-    own: Amount,
-    total: Amount,
+    /// Whether it has no machine code of its own, so that its samples are the self of the functions that hold it.
+    is_only_inlined: bool,
+    amounts: SelfAndTotal,
 }
 
 /// Ranks functions by the samples in their own machine code, as `perf report` does.
@@ -32,6 +36,7 @@ pub fn render_hottest(
     window: &Window,
     hotness: &[Hotness<'_>],
     max_rows: usize,
+    order: SortOrder,
     style: Style,
 ) -> Vec<String> {
     let Some(sampling) = &window.sampling else { return Vec::new() };
@@ -40,7 +45,8 @@ pub fn render_hottest(
         return if sampling.source.is_err() { Vec::new() } else { vec![title] };
     }
     let title = format!("{} ({})", style.bold("Hottest functions"), describe_samples(window));
-    let mut lines = render_table(window, title, by_own_code(hotness.iter(), max_rows), style);
+    let mut lines =
+        render_table(window, title, native_rows(&window.profile, hotness.iter(), max_rows, order), style);
     lines.extend(describe_imprecision(window, style));
     lines
 }
@@ -50,19 +56,23 @@ pub fn render_native_below_scripts(
     window: &Window,
     hotness: &[Hotness<'_>],
     max_rows: usize,
+    order: SortOrder,
     style: Style,
 ) -> Vec<String> {
     let title = format!("{} (the same samples, by their native code)", style.bold("Hottest functions"));
-    render_table(window, title, by_own_code(hotness.iter(), max_rows), style)
+    render_table(window, title, native_rows(&window.profile, hotness.iter(), max_rows, order), style)
 }
 
 /// Ranks PyTorch's operators. An operator's own samples leave out the operators that it calls.
-pub fn render_operators(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
-    let hotness = hotness::by_function(window.script_profile_or_all());
+pub fn render_operators(window: &Window, max_rows: usize, order: SortOrder, style: Style) -> Vec<String> {
+    let profile = window.script_profile_or_all();
+    let hotness = hotness::by_function(profile);
     let operators = hotness.iter().filter(|hotness| hotness.function.kind == FunctionKind::Operator);
     let format_share = window.profile.share_formatter();
     let mut rows = vec![layout::row(&["self", "total", "operator"])];
-    for FunctionRow { function, own, total, .. } in by_own_code(operators, max_rows) {
+    for FunctionRow { function, amounts: SelfAndTotal { own, total }, .. } in
+        native_rows(profile, operators, max_rows, order)
+    {
         rows.push(vec![format_share(own.weight), format_share(total.weight), fit(&function.name, 62)]);
     }
     if rows.len() == 1 {
@@ -73,10 +83,15 @@ pub fn render_operators(window: &Window, max_rows: usize, style: Style) -> Vec<S
 }
 
 /// Ranks script functions as the first table of a summary, each with the native code that it calls.
-pub fn render_leading_scripts(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
+pub fn render_leading_scripts(
+    window: &Window,
+    max_rows: usize,
+    order: SortOrder,
+    style: Style,
+) -> Vec<String> {
     let scripts = scripts::functions(&window.profile);
     let title = format!("{} ({})", style.bold("Hottest script functions"), describe_samples(window));
-    let mut lines = render_table(window, title, script_rows(&scripts, max_rows), style);
+    let mut lines = render_table(window, title, script_rows(&scripts, max_rows, order), style);
     lines.push(style.dim("  A function's self includes the native code that it calls."));
     let total_weight = window.profile.weight();
     let without_scripts =
@@ -99,6 +114,7 @@ pub fn render_hottest_scripts(
     window: &Window,
     hotness: &[Hotness<'_>],
     max_rows: usize,
+    order: SortOrder,
     style: Style,
 ) -> Vec<String> {
     let scripts = scripts::functions(&window.profile);
@@ -111,34 +127,51 @@ pub fn render_hottest_scripts(
         return Vec::new();
     }
     let title = format!("{} (with the native code that each calls)", style.bold("Hottest script functions"));
-    render_table(window, title, script_rows(&scripts, max_rows), style)
+    render_table(window, title, script_rows(&scripts, max_rows, order), style)
 }
 
-fn by_own_code<'a: 'b, 'b>(
+fn native_rows<'a: 'b, 'b>(
+    profile: &Profile,
     functions: impl Iterator<Item = &'b Hotness<'a>>,
     max_rows: usize,
+    order: SortOrder,
 ) -> Vec<FunctionRow<'a>> {
-    let mut hottest: Vec<&Hotness<'a>> = functions.filter(|hotness| hotness.own_code.samples > 0).collect();
-    hottest.sort_by_key(|hotness| Reverse(hotness.own_code.weight));
-    let rows = hottest.into_iter().take(max_rows).map(|hotness| FunctionRow {
+    let tables = &profile.tables;
+    let mut has_code = vec![false; tables.functions.len()];
+    for location in 0..tables.locations.len() as u32 {
+        has_code[tables.own_function(location)] = true;
+    }
+    let rows = functions.map(|hotness| FunctionRow {
         function: hotness.function,
         mostly_in: hotness.mostly_in,
-        own: hotness.own_code,
-        total: hotness.total,
+        is_only_inlined: !has_code[hotness.index],
+        amounts: SelfAndTotal { own: hotness.own_code, total: hotness.total },
     });
-    rows.collect()
+    first_rows(rows.collect(), max_rows, order)
 }
 
-fn script_rows<'a>(scripts: &[scripts::ScriptFunction<'a>], max_rows: usize) -> Vec<FunctionRow<'a>> {
-    let hottest = scripts.iter().filter(|script| script.own.samples > 0).take(max_rows);
-    hottest
-        .map(|script| FunctionRow {
-            function: script.symbol,
-            mostly_in: None,
-            own: script.own,
-            total: script.total,
-        })
-        .collect()
+fn script_rows<'a>(
+    scripts: &[scripts::ScriptFunction<'a>],
+    max_rows: usize,
+    order: SortOrder,
+) -> Vec<FunctionRow<'a>> {
+    let rows = scripts.iter().map(|script| FunctionRow {
+        function: script.symbol,
+        mostly_in: None,
+        is_only_inlined: false,
+        amounts: SelfAndTotal { own: script.own, total: script.total },
+    });
+    first_rows(rows.collect(), max_rows, order)
+}
+
+fn first_rows(mut rows: Vec<FunctionRow<'_>>, max_rows: usize, order: SortOrder) -> Vec<FunctionRow<'_>> {
+    rows.retain(|row| order.lists(row.amounts));
+    match order {
+        SortOrder::Own => rows.sort_by_key(|row| Reverse(row.amounts.own.weight)),
+        SortOrder::Total => rows.sort_by_key(|row| order.key(row.amounts)),
+    }
+    rows.truncate(max_rows);
+    rows
 }
 
 /// Returns a text such as `1,514 samples of cpu-clock at 999 Hz`.
@@ -190,7 +223,15 @@ fn render_table(
     let name_width = SCREEN_WIDTH - place_width - "  100.0%  100.0%    ".len();
     let format_share = window.profile.share_formatter();
     let mut rows = vec![layout::row(&["self", "total", "function", place_heading])];
-    for (FunctionRow { function, mostly_in, own, total }, place) in functions.into_iter().zip(places) {
+    for (FunctionRow { function, mostly_in, is_only_inlined, amounts }, place) in
+        functions.into_iter().zip(places)
+    {
+        let SelfAndTotal { own, total } = amounts;
+        if is_only_inlined {
+            let name = fit_name(function, name_width - INLINED_MARK.len()) + INLINED_MARK;
+            rows.push(vec!["-".into(), format_share(total.weight), name, place]);
+            continue;
+        }
         let with_inlined = mostly_in
             .map(|inlined| format!("{} > {}", function.name, inlined.name))
             .filter(|both_names| both_names.len() <= name_width);

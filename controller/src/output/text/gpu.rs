@@ -1,4 +1,4 @@
-//! The sections of a summary that are about GPUs.
+//! The sections of a summary and of a diff that are about GPUs.
 
 use std::cmp::Reverse;
 
@@ -6,17 +6,20 @@ use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, fit};
 use super::names::{fit_frame_within, fit_kernel, fit_symbol};
+use crate::analysis::diff::gpu::{GpuDiff, TimeChange};
 use crate::analysis::gpu::outlier;
 use crate::analysis::gpu::places::{self, Place, PlaceTime};
 use crate::analysis::{FrameView, Gpu, GpuFigures, KernelTotal, TracedDevice, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{bytes, count, number, percent, plural, time};
 
-const MAX_DEVICES: usize = 8;
 const MAX_COUNTERS_LINES: usize = 4;
 
 /// A device that is idle for less than one part in this many is not said to be so for any reason.
 const MIN_IDLE_PARTS: u64 = 20;
+
+/// A diff leaves out a function or a place whose share has changed by less than this.
+const MIN_SHARE_CHANGE: f64 = 0.005;
 
 const QUEUED: &str = "work that was launched, but had not begun";
 
@@ -89,17 +92,16 @@ fn describe_idleness(gpu: &Gpu, index: usize) -> String {
     line
 }
 
-/// Renders all sections but the headlines. `max_rows` is for the kernels, and the other tables are shorter.
-pub fn render(window: &Window, max_rows: usize, style: Style) -> Vec<Vec<String>> {
+/// Renders all sections but the headlines. `max_devices` is for the first table, and `max_rows` for the others.
+pub fn render(window: &Window, max_devices: usize, max_rows: usize, style: Style) -> Vec<Vec<String>> {
     let Some(gpu) = &window.gpu else { return vec![render_figures(window)] };
-    let half = max_rows.div_ceil(2);
     vec![
-        [render_devices(gpu, MAX_DEVICES.max(max_rows), style), render_figures(window)].concat(),
-        render_idle_time(gpu, half, style),
-        render_kernels(gpu, half, style),
-        render_copies(gpu, style),
-        render_calls(gpu, half, style),
-        render_waits(gpu, half, style),
+        [render_devices(gpu, max_devices, style), render_figures(window)].concat(),
+        render_idle_time(gpu, max_rows, style),
+        render_kernels(gpu, max_rows, style),
+        render_copies(gpu, max_rows, style),
+        render_calls(gpu, max_rows, style),
+        render_waits(gpu, max_rows, style),
     ]
 }
 
@@ -285,9 +287,9 @@ fn transfer_rate(amount: u64, time_ns: u64) -> String {
     }
 }
 
-fn render_copies(gpu: &Gpu, style: Style) -> Vec<String> {
+fn render_copies(gpu: &Gpu, max_rows: usize, style: Style) -> Vec<String> {
     let mut rows = vec![layout::row(&["time", "calls", "bytes", "rate", "kind"])];
-    for copy in &gpu.sums.copies {
+    for copy in gpu.sums.copies.iter().take(max_rows) {
         let pageable = if copy.pageable_bytes > 0 {
             format!(", {} pageable", whole_percent(copy.pageable_bytes, copy.bytes))
         } else {
@@ -305,7 +307,12 @@ fn render_copies(gpu: &Gpu, style: Style) -> Vec<String> {
     if rows.len() == 1 {
         Vec::new()
     } else {
-        layout::titled_table(style.bold("Copies"), ">>>><", rows, style)
+        layout::titled_table(
+            layout::top_title("Copies", max_rows, gpu.sums.copies.len(), style),
+            ">>>><",
+            rows,
+            style,
+        )
     }
 }
 
@@ -344,4 +351,61 @@ fn render_waits(gpu: &Gpu, max_rows: usize, style: Style) -> Vec<String> {
         plural(gpu.sums.sampled_calls as usize, "call was", "calls were")
     );
     if waits.is_empty() { Vec::new() } else { layout::titled_table(title, ">><", rows, style) }
+}
+
+/// Renders how the host's side of the work has changed: why the devices were idle, the runtime's calls, and the waits.
+pub fn render_host_changes(diff: &GpuDiff<'_>, max_rows: usize, style: Style) -> Vec<String> {
+    let idle_causes = render_changes("Why the GPU was idle", &diff.idle_causes, max_rows, style, |cause| {
+        cause.as_ref().map_or(QUEUED.into(), |place| fit_place(place, 52))
+    });
+    let calls = render_changes("Runtime calls", &diff.calls, max_rows, style, |name| fit(name, 28));
+    let waits = render_changes("Where the CPU waited for the GPU", &diff.waits, max_rows, style, |place| {
+        fit_place(place, 30)
+    });
+    let mut sections = Vec::new();
+    for (mut section, note) in [
+        (idle_causes, "  These are shares of the GPU's time, divided between places by samples."),
+        (calls, "  These are shares of the window's length, summed over threads."),
+        (waits, "  These are shares of the window's length, divided between places by samples."),
+    ] {
+        if !section.is_empty() {
+            section.push(style.dim(note));
+            sections.push(section);
+        }
+    }
+    sections.join(&String::new())
+}
+
+fn render_changes<Subject>(
+    title: &str,
+    changes: &[TimeChange<Subject>],
+    max_rows: usize,
+    style: Style,
+    describe: impl Fn(&Subject) -> String,
+) -> Vec<String> {
+    let changed =
+        changes.partition_point(|change| (change.shares[1] - change.shares[0]).abs() >= MIN_SHARE_CHANGE);
+    if changed == 0 {
+        return Vec::new();
+    }
+    let has_calls = changes.iter().any(|change| change.calls != [0; 2]);
+    let mut rows = vec![layout::row(if has_calls {
+        &["points", "A", "B", "a call in A", "in B"]
+    } else {
+        &["points", "A", "B"]
+    })];
+    for TimeChange { subject, calls, time_ns, shares: [a, b] } in &changes[..changed.min(max_rows)] {
+        let mut row = vec![
+            format!("{:+.1}", 100.0 * (b - a)),
+            format!("{:.1}%", 100.0 * a),
+            format!("{:.1}%", 100.0 * b),
+        ];
+        if has_calls {
+            row.extend([0, 1].map(|side| layout::or_dash(time_ns[side].checked_div(calls[side]).map(time))));
+        }
+        row.push(describe(subject));
+        rows.push(row);
+    }
+    let title = layout::top_title(title, max_rows, changed, style);
+    layout::titled_table(title, if has_calls { ">>>>><" } else { ">>><" }, rows, style)
 }

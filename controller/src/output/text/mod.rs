@@ -4,6 +4,7 @@
 //! nothing to show.
 #![forbid(unsafe_code)]
 
+pub mod annotation;
 pub mod breakdown;
 pub mod calls;
 mod counters;
@@ -21,4 +22,5 @@ pub mod ranks;
 pub mod regions;
 pub mod status;
 pub mod summary;
+pub mod tables;
 mod tasks;

@@ -8,7 +8,8 @@ use unicode_width::UnicodeWidthStr;
 use super::layout::{self, fit};
 use super::names::fit_frame_within;
 use crate::analysis::waiting::calls::{self, CallTime, Relevance};
-use crate::analysis::{self, FrameView, Function, ThreadSummary, TimeKind, Window};
+use crate::analysis::{self, FrameView, Function, ProcessSummary, ThreadSummary, TimeKind, Window};
+use crate::recording::filter::Filter;
 use crate::support::terminal::Style;
 use crate::support::units::{count, time};
 
@@ -33,9 +34,12 @@ impl<'a> OffCpuThread<'a> {
 
 /// Renders the threads that were off the CPU for longest. Threads that have samples come first, since a
 /// thread that never runs would otherwise always be at the top.
-pub fn render_threads(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
-    let all_threads = window.processes.iter().flat_map(|process| &process.threads);
-    let mut threads: Vec<OffCpuThread<'_>> = all_threads.filter_map(OffCpuThread::of).collect();
+pub fn render_threads(window: &Window, max_rows: usize, filter: &Filter, style: Style) -> Vec<String> {
+    let mut threads = Vec::new();
+    for process in &window.processes {
+        let selected = process.threads.iter().filter(|thread| is_selected(filter, process, thread));
+        threads.extend(selected.filter_map(OffCpuThread::of));
+    }
     if threads.is_empty() {
         return Vec::new();
     }
@@ -45,6 +49,9 @@ pub fn render_threads(window: &Window, max_rows: usize, style: Style) -> Vec<Str
     let mut title = style.bold("Off the CPU");
     if threads.len() > max_rows {
         title += &format!(" ({max_rows} of {} threads)", count(threads.len() as u64));
+    }
+    if filter.cpu.is_some() || filter.region.is_some() {
+        title += " (on any CPU, in any region)";
     }
     let mut rows = vec![layout::row(&["tid", "name", "blocked", "waited for a CPU"])];
     let has_gil = analysis::counter_value(&window.counters, GIL_WAIT_TIME).is_some();
@@ -57,6 +64,20 @@ pub fn render_threads(window: &Window, max_rows: usize, style: Style) -> Vec<Str
         rows.push(row);
     }
     layout::titled_table(title, "><>>>", rows, style)
+}
+
+/// Returns whether the filter selects a thread. Its times are not divided by CPU or by region, so if the filter has
+/// one of those, it selects the threads that have a sample there.
+fn is_selected(filter: &Filter, process: &ProcessSummary, thread: &ThreadSummary) -> bool {
+    if thread.samples > 0 {
+        return true;
+    }
+    let is_named = |wanted: &str, id: u32, name: &str| wanted == name || wanted.trim().parse() == Ok(id);
+    filter.cpu.is_none()
+        && filter.region.is_none()
+        && filter.rank.as_ref().is_none_or(|ranks| process.rank.is_some_and(|rank| ranks.contains(rank)))
+        && filter.process.as_deref().is_none_or(|wanted| is_named(wanted, process.pid.0, &process.command))
+        && filter.thread.as_deref().is_none_or(|wanted| is_named(wanted, thread.tid.0, &thread.name))
 }
 
 /// Renders the calls in which threads were blocked for longest, and then the time that has no stack.

@@ -107,12 +107,11 @@ pub fn render_waits(window: &Window, max_rows: usize, style: Style) -> Vec<Strin
         row.extend(with_rank(*min).into_iter().chain(with_rank(*max)).chain(blocked_ns.map(time)));
         rows.push(row);
     }
-    layout::titled_table(
-        layout::top_title("Waiting in parallel calls", max_rows, ranks.waits.len(), style),
-        "<>>>>>>",
-        rows,
-        style,
-    )
+    let mut title = layout::top_title("Waiting in parallel calls", max_rows, ranks.waits.len(), style);
+    if window.filter.is_some() {
+        title += " (of all ranks)";
+    }
+    layout::titled_table(title, "<>>>>>>", rows, style)
 }
 
 /// Renders the minimum, the median and the maximum of each counter across the ranks.

@@ -7,6 +7,7 @@ use unicode_width::UnicodeWidthStr;
 use super::counters::converted;
 use super::layout::{self, SCREEN_WIDTH, fit, mark_scaled, or_dash};
 use crate::analysis::{self, CounterTotal, RegionSummary, Unit, Window};
+use crate::recording::filter::Filter;
 use crate::support::terminal::Style;
 use crate::support::units::{amount, brief, count, time};
 
@@ -19,6 +20,15 @@ type Format = fn(u64, Unit) -> String;
 
 /// Returns the `max_regions` regions with the most wall time, each after its parent.
 pub fn longest(window: &Window, max_regions: usize) -> impl Iterator<Item = &RegionSummary> {
+    longest_of(window, (0..window.regions.len()).collect(), max_regions)
+}
+
+/// Does the same for the regions with these indexes, which must include their parents'.
+fn longest_of(
+    window: &Window,
+    mut indexes: Vec<usize>,
+    max_regions: usize,
+) -> impl Iterator<Item = &RegionSummary> {
     // Concurrent children can have more wall time in sum than their parent. The parent is therefore sorted
     // by the longest of its descendants. The sort is stable, so a child is never kept without its parent.
     let mut sort_keys_ns: Vec<u64> = window.regions.iter().map(|region| region.wall_ns).collect();
@@ -27,36 +37,63 @@ pub fn longest(window: &Window, max_regions: usize) -> impl Iterator<Item = &Reg
             sort_keys_ns[parent] = sort_keys_ns[parent].max(sort_keys_ns[index]);
         }
     }
-    let mut indexes: Vec<usize> = (0..window.regions.len()).collect();
     indexes.sort_by_key(|index| Reverse(sort_keys_ns[*index]));
     indexes.truncate(max_regions);
     indexes.sort_unstable();
     indexes.into_iter().map(|index| &window.regions[index])
 }
 
+/// Returns the indexes of the regions that `--region` selects, and of those that they are inside.
+fn select(window: &Window, filter: &Filter) -> Vec<usize> {
+    let mut is_selected = vec![filter.region.is_none(); window.regions.len()];
+    for (index, region) in window.regions.iter().enumerate().rev() {
+        is_selected[index] =
+            is_selected[index] || filter.selects_path(Some(&window.region_path(region).join("/")));
+        if let Some(parent) = region.parent {
+            is_selected[parent] |= is_selected[index];
+        }
+    }
+    (0..is_selected.len()).filter(|index| is_selected[*index]).collect()
+}
+
 /// Renders one table, with the counters that matter most.
-pub fn render(window: &Window, max_regions: usize, style: Style) -> Vec<String> {
-    render_tables(window, max_regions, false, style)
+pub fn render(window: &Window, max_regions: usize, filter: &Filter, style: Style) -> Vec<String> {
+    render_tables(window, max_regions, filter, false, style)
 }
 
 /// Renders that table, and then as many more as the other counters need.
-pub fn render_with_all_counters(window: &Window, max_regions: usize, style: Style) -> Vec<String> {
-    render_tables(window, max_regions, true, style)
+pub fn render_with_all_counters(
+    window: &Window,
+    max_regions: usize,
+    filter: &Filter,
+    style: Style,
+) -> Vec<String> {
+    render_tables(window, max_regions, filter, true, style)
 }
 
-fn render_tables(window: &Window, max_regions: usize, has_all_counters: bool, style: Style) -> Vec<String> {
-    if window.regions.is_empty() {
+fn render_tables(
+    window: &Window,
+    max_regions: usize,
+    filter: &Filter,
+    has_all_counters: bool,
+    style: Style,
+) -> Vec<String> {
+    let selected = select(window, filter);
+    let total = selected.len();
+    if total == 0 {
         return Vec::new();
     }
-    let rows = Rows { window, regions: longest(window, max_regions).collect() };
-    let total = window.regions.len();
+    let rows = Rows { window, regions: longest_of(window, selected, max_regions).collect() };
     let shown = if total > max_regions {
         format!("{max_regions} of {}; ", count(total as u64))
     } else {
         String::new()
     };
+    // The totals of regions are counters, which a filter of threads does not divide.
+    let threads =
+        if (Filter { region: None, ..filter.clone() }).selects_all() { "threads" } else { "all threads" };
     let mut lines =
-        vec![format!("{} ({shown}summed over threads, with their children)", style.bold("Regions"))];
+        vec![format!("{} ({shown}summed over {threads}, with their children)", style.bold("Regions"))];
     let mut tables = vec![rows.main_table()];
     if has_all_counters {
         tables.extend(rows.further_tables(&tables[0]));

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use super::layout::{self, fit};
+use super::tables::TableOptions;
 use super::tasks::TaskTable;
 use super::{calls, counters, dump, functions, gpu, off_cpu, ranks, regions};
 use crate::analysis::{self, DerivedMetric, FrameChoice, Window};
@@ -16,17 +17,30 @@ const MAX_REGIONS: usize = 12;
 const MAX_TASKS: usize = 4;
 const MAX_CALLERS_OR_CALLEES: usize = 4;
 const MAX_OFF_CPU_THREADS: usize = 8;
-const MAX_BLOCKED_STACKS: usize = 4;
 
 /// Renders the summary that is printed when a window closes.
 pub fn render(window: &Window, style: Style) -> String {
-    render_summary(window, MAX_FUNCTIONS, false, style)
+    render_summary(window, &TableOptions::default(), false, style)
 }
 
-/// Renders the summary with `max_functions` functions, the callers and callees of the hottest function,
-/// and the hottest source lines.
-pub fn render_in_depth(window: &Window, max_functions: usize, style: Style) -> String {
-    render_summary(window, max_functions, true, style)
+/// Renders the summary with longer tables, the callers and callees of the hottest function, and the hottest
+/// source lines.
+pub fn render_in_depth(window: &Window, tables: &TableOptions, style: Style) -> String {
+    render_summary(window, tables, true, style)
+}
+
+/// The lengths of a summary's tables, which are all that of `--top` if it is given.
+#[derive(Clone, Copy)]
+struct Lengths {
+    main: usize,
+    minor: usize,
+}
+
+impl Lengths {
+    fn of(tables: &TableOptions, is_in_depth: bool) -> Self {
+        let main = if is_in_depth { TableOptions::DEFAULT_ROWS } else { MAX_FUNCTIONS };
+        Self { main: tables.rows_or(main), minor: tables.rows_or(main / 2) }
+    }
 }
 
 /// Renders only the given sections, between the window's heading and its warnings.
@@ -38,29 +52,30 @@ pub fn render_sections(window: &Window, sections: Vec<Vec<String>>, style: Style
     layout::join_sections([vec![heading], sections, vec![render_warnings(window, style)]].concat())
 }
 
-fn render_summary(window: &Window, max_functions: usize, is_in_depth: bool, style: Style) -> String {
+fn render_summary(window: &Window, tables: &TableOptions, is_in_depth: bool, style: Style) -> String {
+    let Lengths { main, minor } = Lengths::of(tables, is_in_depth);
     let metrics = window.metrics();
     let mut sections = vec![render_heading(window, &metrics, style), render_dump(window, style)];
-    sections.extend(gpu::render(window, max_functions, style));
+    sections.extend(gpu::render(window, main, minor, style));
     sections.extend([
-        off_cpu::render_wall_time(window, max_functions.div_ceil(2), style),
+        off_cpu::render_wall_time(window, minor, style),
         counters::render_totals(window),
         counters::render_metrics(&metrics),
         counters::render_cpus(window, style),
         ranks::render_spread(window, style),
-        ranks::render_waits(window, max_functions.div_ceil(2), style),
+        ranks::render_waits(window, minor, style),
     ]);
     let wants_scripts = window.is_python_job || window.frame_choice == Some(FrameChoice::Script);
     if wants_scripts && !scripts::functions(&window.profile).is_empty() {
-        sections.extend(render_scripts_first(window, max_functions, is_in_depth, style));
+        sections.extend(render_scripts_first(window, tables, is_in_depth, style));
     } else {
-        sections.extend(render_native_first(window, max_functions, is_in_depth, style));
+        sections.extend(render_native_first(window, tables, is_in_depth, style));
     }
     sections.extend([
-        regions::render(window, MAX_REGIONS.max(max_functions), style),
-        render_busiest_tasks(window, style),
-        off_cpu::render_threads(window, MAX_OFF_CPU_THREADS, style),
-        off_cpu::render_stacks(window, MAX_BLOCKED_STACKS.max(max_functions / 2), style),
+        regions::render(window, tables.rows_or(MAX_REGIONS.max(main)), &tables.filter, style),
+        render_busiest_tasks(window, tables.rows_or(MAX_TASKS), style),
+        off_cpu::render_threads(window, tables.rows_or(MAX_OFF_CPU_THREADS), &tables.filter, style),
+        off_cpu::render_stacks(window, minor, style),
         render_warnings(window, style),
     ]);
     layout::join_sections(sections)
@@ -69,16 +84,16 @@ fn render_summary(window: &Window, max_functions: usize, is_in_depth: bool, styl
 /// Renders the sections about the samples of a Python job.
 fn render_scripts_first(
     window: &Window,
-    max_functions: usize,
+    tables: &TableOptions,
     is_in_depth: bool,
     style: Style,
 ) -> Vec<Vec<String>> {
+    let (Lengths { main, minor }, order) = (Lengths::of(tables, is_in_depth), tables.order);
     // There are more tables than for a native job, so each is shorter.
-    let half = max_functions.div_ceil(2);
     let mut sections = vec![
-        functions::render_leading_scripts(window, if is_in_depth { max_functions } else { half + 2 }, style),
-        calls::render_script_lines(&window.profile, half, style),
-        functions::render_operators(window, half, style),
+        functions::render_leading_scripts(window, if is_in_depth { main } else { minor + 2 }, order, style),
+        calls::render_script_lines(&window.profile, minor, order, style),
+        functions::render_operators(window, minor, order, style),
     ];
     let profile = window.script_profile_or_all();
     let script_functions = scripts::functions(profile);
@@ -86,11 +101,15 @@ fn render_scripts_first(
         && let Some(index) = profile.tables.functions.iter().position(|function| function == hottest.symbol)
     {
         let function_calls = analysis::calls::callers_and_callees(profile, index);
-        sections.push(calls::render_callers_and_callees(&function_calls, MAX_CALLERS_OR_CALLEES, style));
+        sections.push(calls::render_callers_and_callees(
+            &function_calls,
+            tables.rows_or(MAX_CALLERS_OR_CALLEES),
+            style,
+        ));
     }
     if window.frame_choice != Some(FrameChoice::Script) {
         let hotness = hotness::by_function(&window.profile);
-        sections.push(functions::render_native_below_scripts(window, &hotness, half, style));
+        sections.push(functions::render_native_below_scripts(window, &hotness, minor, order, style));
     }
     sections
 }
@@ -98,25 +117,29 @@ fn render_scripts_first(
 /// Renders the sections about the samples of any other job.
 fn render_native_first(
     window: &Window,
-    max_functions: usize,
+    tables: &TableOptions,
     is_in_depth: bool,
     style: Style,
 ) -> Vec<Vec<String>> {
     let hotness = hotness::by_function(&window.profile);
-    let half = max_functions.div_ceil(2);
+    let (Lengths { main, minor }, order) = (Lengths::of(tables, is_in_depth), tables.order);
     let mut sections = vec![
-        functions::render_hottest(window, &hotness, max_functions, style),
-        functions::render_hottest_scripts(window, &hotness, half, style),
+        functions::render_hottest(window, &hotness, main, order, style),
+        functions::render_hottest_scripts(window, &hotness, minor, order, style),
     ];
     if is_in_depth {
         if let Some(hottest) =
             hotness.iter().max_by_key(|hotness| (hotness.own_code.weight, Reverse(hotness.index)))
         {
             let function_calls = analysis::calls::callers_and_callees(&window.profile, hottest.index);
-            sections.push(calls::render_callers_and_callees(&function_calls, MAX_CALLERS_OR_CALLEES, style));
+            sections.push(calls::render_callers_and_callees(
+                &function_calls,
+                tables.rows_or(MAX_CALLERS_OR_CALLEES),
+                style,
+            ));
         }
-        sections.push(calls::render_lines(&window.profile, None, half, style));
-        sections.push(calls::render_script_lines(&window.profile, half, style));
+        sections.extend(calls::render_lines(&window.profile, minor, order, style));
+        sections.push(calls::render_script_lines(&window.profile, minor, order, style));
     }
     sections
 }
@@ -180,7 +203,7 @@ fn describe_activity(window: &Window, duration_ns: u64, metrics: &[DerivedMetric
 }
 
 /// Renders the busiest processes, or the busiest threads if there is only one process.
-fn render_busiest_tasks(window: &Window, style: Style) -> Vec<String> {
+fn render_busiest_tasks(window: &Window, max_tasks: usize, style: Style) -> Vec<String> {
     let (title, tasks) = match window.processes.len() {
         1 => ("Busiest threads", TaskTable::of_threads(window)),
         _ => ("Busiest processes", TaskTable::of_processes(window)),
@@ -190,8 +213,8 @@ fn render_busiest_tasks(window: &Window, style: Style) -> Vec<String> {
         return Vec::new();
     }
     let shown =
-        if total > MAX_TASKS { format!("{MAX_TASKS} of {}; ", count(total as u64)) } else { String::new() };
-    tasks.render(format!("{} ({shown}counts include what each spawned)", style.bold(title)), MAX_TASKS, style)
+        if total > max_tasks { format!("{max_tasks} of {}; ", count(total as u64)) } else { String::new() };
+    tasks.render(format!("{} ({shown}counts include what each spawned)", style.bold(title)), max_tasks, style)
 }
 
 fn render_warnings(window: &Window, style: Style) -> Vec<String> {

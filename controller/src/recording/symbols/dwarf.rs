@@ -18,7 +18,7 @@ use rayon::prelude::*;
 use super::debug_sections::DebugSections;
 use super::demangle::{demangle, is_outlined, source_name};
 use super::line_table::{self, DwarfReader};
-use super::types::{CallSite, InlineStack, InlineStacks};
+use super::types::{CallSite, InlineStack, InlineStacks, SourceOrigins};
 
 /// A function's name is at most a few references away from its entry, so a longer chain is a cycle.
 const MAX_REFERENCES: usize = 8;
@@ -69,6 +69,21 @@ pub fn find_inline_stacks(files: DwarfFiles<'_>, addresses: &BTreeSet<u64>) -> I
         Some(stacks)
     };
     info.units_to_search(addresses).into_par_iter().filter_map(search_unit).flatten_iter().collect()
+}
+
+/// Returns the source files of the units that hold one of the link-time `addresses`.
+pub fn find_source_origins(files: DwarfFiles<'_>, addresses: &BTreeSet<u64>) -> SourceOrigins {
+    let sections = DebugSections::load(files.main);
+    let supplement = files.supplement.map(DebugSections::load);
+    let info = DebugInfo::new(&sections, supplement.as_ref());
+    let mut origins = SourceOrigins::new();
+    for unit in info.units_to_search(addresses).into_iter().filter_map(|start| info.open_unit(start)) {
+        let Ok(ranges) = info.dwarf.unit_ranges(&unit) else { continue };
+        if ranges.map_while(Result::ok).any(|range| addresses_in(addresses, range).next().is_some()) {
+            line_table::add_origins(unit.unit_ref(&info.dwarf), &mut origins);
+        }
+    }
+    origins
 }
 
 /// All units of a file, by their start. Each is opened when a reference first leads into it.

@@ -12,7 +12,9 @@ use perftap_common::recording::frame::FileOffset;
 use super::debuginfod::Client;
 use super::dwarf::{self, DwarfFiles, SplitFiles};
 use super::symbol_table::SymbolTable;
-use super::types::{AddressInfo, Detail, InlineStack, InlineStacks, ModuleSymbols, SourceLine, SymbolError};
+use super::types::{
+    AddressInfo, Detail, InlineStack, InlineStacks, ModuleSymbols, SourceLine, SourceOrigins, SymbolError,
+};
 use super::{go, locate, mini_debug_info};
 
 /// The offsets to look up, each with the detail in which it is known already.
@@ -29,10 +31,17 @@ pub struct ElfSymbols {
 }
 
 /// A module's file, and the other files that its debug information is in.
-struct ElfFiles<'a> {
+pub(super) struct ElfFiles<'a> {
     module: &'a object::File<'a>,
     debug_file: Option<&'a object::File<'a>>,
     dwarf: Option<DwarfFiles<'a>>,
+}
+
+/// The machine code of one symbol.
+pub(super) struct FunctionExtent {
+    /// Its link-time addresses.
+    pub extent: Range<u64>,
+    pub name: Option<String>,
 }
 
 /// Finds the debug files of the module with these `bytes`, which the job had at `path`, and looks up those
@@ -43,6 +52,16 @@ pub fn symbolize(
     wanted: &WantedOffsets,
     debuginfod: &Client<'_>,
 ) -> Result<ElfSymbols, SymbolError> {
+    with_files(bytes, path, debuginfod, |files| files.symbolize(path, wanted))
+}
+
+/// Finds the debug files of the module with these `bytes`, and returns what `read` makes of them.
+pub(super) fn with_files<T>(
+    bytes: &[u8],
+    path: &Path,
+    debuginfod: &Client<'_>,
+    read: impl FnOnce(&ElfFiles<'_>) -> T,
+) -> Result<T, SymbolError> {
     let module = object::File::parse(bytes).map_err(SymbolError::Malformed)?;
     let debug_bytes = locate::find_debug_file(&module, path, debuginfod);
     let debug_file = parse(debug_bytes.as_deref());
@@ -55,15 +74,20 @@ pub fn symbolize(
         find_objects: &|written| locate::find_split_objects(path, written),
     };
     let dwarf = with_dwarf.map(|main| DwarfFiles { main, supplement: supplement.as_ref(), split });
-    Ok(ElfFiles { module: &module, debug_file: debug_file.as_ref(), dwarf }.symbolize(path, wanted))
+    Ok(read(&ElfFiles { module: &module, debug_file: debug_file.as_ref(), dwarf }))
 }
 
 /// Looks up offsets in a file that also serves as its own supplement and package, and opens no other.
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn symbolize_alone(file: &object::File<'_>, wanted: &WantedOffsets) -> ElfSymbols {
+    files_alone(file).symbolize(Path::new("module"), wanted)
+}
+
+#[cfg(any(test, feature = "fuzzing"))]
+pub(super) fn files_alone<'a>(file: &'a object::File<'a>) -> ElfFiles<'a> {
     let split = SplitFiles { package: Some(file), find_objects: &|_| Vec::new() };
     let dwarf = Some(DwarfFiles { main: file, supplement: Some(file), split });
-    ElfFiles { module: file, debug_file: None, dwarf }.symbolize(Path::new("module"), wanted)
+    ElfFiles { module: file, debug_file: None, dwarf }
 }
 
 fn parse(bytes: Option<&[u8]>) -> Option<object::File<'_>> {
@@ -71,7 +95,7 @@ fn parse(bytes: Option<&[u8]>) -> Option<object::File<'_>> {
 }
 
 impl ElfFiles<'_> {
-    fn symbolize(&self, path: &Path, wanted: &WantedOffsets) -> ElfSymbols {
+    pub fn symbolize(&self, path: &Path, wanted: &WantedOffsets) -> ElfSymbols {
         let Self { module, debug_file, dwarf } = *self;
         let detail = self.detail();
         let offsets = wanted.iter().filter(|(_, known)| **known < detail).map(|(offset, _)| *offset);
@@ -114,6 +138,41 @@ impl ElfFiles<'_> {
             lacks_debug_info,
             lacks_split_units,
         }
+    }
+
+    /// Returns the symbol that covers each of the link-time `addresses`, or else what Go's table or the unwind
+    /// entries say of its function.
+    pub fn find_functions(&self, addresses: &BTreeSet<u64>) -> BTreeMap<u64, FunctionExtent> {
+        let mini_bytes = if self.has_symbol_table() { None } else { mini_debug_info::extract(self.module) };
+        let mini_debug_file = parse(mini_bytes.as_deref());
+        let with_symbols =
+            Vec::from_iter([self.module].into_iter().chain(self.debug_file).chain(&mini_debug_file));
+        let symbol_table = SymbolTable::read(&with_symbols, addresses);
+        let go_table = LazyCell::new(|| go::find_table(self.module));
+        let unwind_ranges = LazyCell::new(|| read_unwind_ranges(self.module));
+        let mut functions = BTreeMap::new();
+        for &address in addresses {
+            let (extent, name) = if let Some(extent) = symbol_table.extent_covering(address) {
+                (extent, symbol_table.functions_covering(address).into_iter().next())
+            } else if let Some(function) = go_table.as_ref().and_then(|table| table.function_at(address)) {
+                function
+            } else if let Some(extent) = range_covering(&unwind_ranges, address) {
+                (extent.clone(), symbol_table.name_of_sizeless(extent.start))
+            } else {
+                continue;
+            };
+            functions.insert(address, FunctionExtent { extent, name });
+        }
+        functions
+    }
+
+    /// Returns what DWARF says of the source files of the code at the link-time `addresses`.
+    pub fn find_source_origins(&self, addresses: &BTreeSet<u64>) -> SourceOrigins {
+        self.dwarf.map(|dwarf| dwarf::find_source_origins(dwarf, addresses)).unwrap_or_default()
+    }
+
+    pub fn link_address(&self, offset: FileOffset) -> Option<u64> {
+        link_address(self.module, offset)
     }
 
     /// Returns the most that these files can say.
@@ -200,8 +259,7 @@ impl AddressResolver<'_> {
         }
         // Unwind entries outlast stripping, and still tell where each function begins and ends.
         let ranges = self.unwind_ranges.get_or_init(|| read_unwind_ranges(self.file));
-        let before = &ranges[..ranges.partition_point(|range| range.start <= address)];
-        let start = before.last().filter(|range| range.contains(&address))?.start;
+        let start = range_covering(ranges, address)?.start;
         let module = self.path.file_name().unwrap_or_default().to_string_lossy();
         Some(self.symbol_table.name_of_sizeless(start).unwrap_or_else(|| format!("{module}+{start:#x}")))
     }
@@ -223,6 +281,11 @@ fn link_address(file: &object::File<'_>, offset: FileOffset) -> Option<u64> {
         let within = offset.0.checked_sub(start).filter(|within| *within < length)?;
         segment.address().checked_add(within)
     })
+}
+
+fn range_covering(sorted_ranges: &[Range<u64>], address: u64) -> Option<&Range<u64>> {
+    let before = &sorted_ranges[..sorted_ranges.partition_point(|range| range.start <= address)];
+    before.last().filter(|range| range.contains(&address))
 }
 
 /// Returns the address range of every function that has an entry in `.eh_frame`, sorted.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use gimli::{EndianSlice, FileEntry, LineProgramHeader, LineRow, NativeEndian, UnitRef};
 
-use super::types::{InlineStacks, SourceLine};
+use super::types::{InlineStacks, SourceLine, SourceOrigin, SourceOrigins};
 
 pub type DwarfReader<'a> = EndianSlice<'a, NativeEndian>;
 
@@ -51,6 +51,24 @@ pub fn fill_lines(unit: UnitRef<'_, DwarfReader<'_>>, stacks: &mut InlineStacks)
         let Some((file, number)) = site.position else { continue };
         let path = paths_by_file.entry(file).or_insert_with(|| source_path(unit, header, header.file(file)?));
         site.line = path.clone().map(|file| SourceLine { file, number });
+    }
+}
+
+/// Adds the files of the unit's line table to `origins`, unless those have them with a checksum.
+pub fn add_origins(unit: UnitRef<'_, DwarfReader<'_>>, origins: &mut SourceOrigins) {
+    let Some(header) = unit.line_program.as_ref().map(|program| program.header()) else { return };
+    let directory =
+        unit.comp_dir.map(|directory| directory.to_string_lossy().into_owned()).unwrap_or_default();
+    for file in header.file_names() {
+        let Some(path) = source_path(unit, header, file) else { continue };
+        // An assembler writes zeros for a file that the compiler gave it no checksum of.
+        let md5 = Some(*file.md5()).filter(|md5| header.file_has_md5() && *md5 != [0; 16]);
+        // A relative path that begins with the directory of a reproducible build, such as `./nptl`, is complete.
+        let is_complete = Path::new(&path).starts_with(&directory);
+        let compilation_directory = if is_complete { "" } else { &directory }.into();
+        if origins.get(&path).is_none_or(|known| known.md5.is_none()) {
+            origins.insert(path, SourceOrigin { compilation_directory, md5 });
+        }
     }
 }
 

@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use memmap2::{Mmap, MmapMut};
 use object::{Object, ObjectSection};
@@ -17,7 +18,7 @@ use perftap_common::recording::frame::{Identity, Module};
 use perftap_common::settings;
 
 use super::debuginfod::{Artifact, Client};
-use super::types::{SymbolError, to_hex};
+use super::types::{NoCode, SymbolError, to_hex};
 use crate::recording::merge::ModuleKey;
 use crate::support::files;
 
@@ -64,6 +65,40 @@ pub fn find_module(
         None if path.exists() => Err(SymbolError::Replaced),
         None => Err(SymbolError::Absent),
     }
+}
+
+/// Finds a file that has the module's machine code, which neither an agent's copy nor a debug file has.
+pub fn find_executable(module: &ModuleKey, debuginfod: &Client<'_>) -> Result<ModuleFile, NoCode> {
+    let identity = &module.identity;
+    let path = PathBuf::from(OsStr::from_bytes(&module.path));
+    let open = |candidate: &Path| open_if_identical(candidate, identity).filter(|bytes| has_code(bytes));
+    let in_debug_directory = || {
+        let name = path.file_name()?;
+        debug_directories().iter().find_map(|directory| open(&directory.join(name)))
+    };
+    let bytes = match identity {
+        Identity::BuildId(id) if path == Path::new(Module::VDSO) => {
+            read_own_vdso().filter(|bytes| has_build_id(bytes, id))
+        }
+        Identity::BuildId(id) => open(&path)
+            .or_else(in_debug_directory)
+            .or_else(|| find_on_server(id, Artifact::Executable, debuginfod)),
+        _ => open(&path),
+    };
+    match bytes {
+        Some(bytes) => Ok(ModuleFile { path, bytes }),
+        None if !matches!(identity, Identity::BuildId(_)) => Err(NoCode::Unidentified),
+        None if !path.exists() => Err(NoCode::Absent),
+        None if map(&path).is_none() => Err(NoCode::Unreadable),
+        None => Err(NoCode::Replaced),
+    }
+}
+
+/// Returns when the module's own file was written, if it is still at its path.
+pub fn modified_time(module: &ModuleKey) -> Option<SystemTime> {
+    let path = Path::new(OsStr::from_bytes(&module.path));
+    open_if_identical(path, &module.identity)?;
+    path.metadata().ok()?.modified().ok()
 }
 
 /// Finds the separate debug file of the module at `path`. A server is asked only if no file here has its DWARF.
@@ -195,6 +230,12 @@ fn map(path: &Path) -> Option<(File, Mmap)> {
     // truncated one gives a SIGBUS. That is accepted in the controller, where it cannot harm a job.
     let bytes = unsafe { Mmap::map(&file) }.ok()?;
     Some((file, bytes))
+}
+
+fn has_code(bytes: &[u8]) -> bool {
+    let Ok(file) = object::File::parse(bytes) else { return false };
+    file.sections()
+        .any(|section| section.kind() == object::SectionKind::Text && section.file_range().is_some())
 }
 
 fn has_symbol_table(bytes: &[u8]) -> bool {

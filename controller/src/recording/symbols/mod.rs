@@ -6,10 +6,15 @@
 //! `lookup` does the work for whole windows. It takes what `names_file` has stored, and asks `kernel` or
 //! `elf` for the rest. `elf` reads the files that `locate` finds, here or through `debuginfod`, with
 //! `symbol_table`, `mini_debug_info`, `dwarf` and `go`.
+//!
+//! For `annotate`, `machine_code` reads whole functions, with `disassembler` and `call_targets`, and `source_file`
+//! reads their source.
 
+mod call_targets;
 mod debug_sections;
 mod debuginfod;
 pub mod demangle;
+mod disassembler;
 mod dwarf;
 pub mod elf;
 mod go;
@@ -17,9 +22,11 @@ pub mod kernel;
 mod line_table;
 mod locate;
 mod lookup;
+pub mod machine_code;
 mod mini_debug_info;
 pub mod names_file;
 mod section_cache;
+pub mod source_file;
 mod symbol_table;
 mod types;
 
@@ -27,4 +34,4 @@ pub use debuginfod::Downloads;
 pub use lookup::{symbolize_stacks, symbolize_windows};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use types::Detail;
-pub use types::{AddressInfo, ModuleSymbols, SourceLine, Unnamed, WindowSymbols, build_id};
+pub use types::{AddressInfo, ModuleSymbols, NoCode, SourceLine, Unnamed, WindowSymbols, build_id};

@@ -1,6 +1,7 @@
 //! Finds the function at an address in the ELF symbol tables, `.symtab` and `.dynsym`.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use object::{Object, ObjectSymbol, SymbolKind};
 
@@ -64,13 +65,17 @@ impl<'a> SymbolTable<'a> {
     /// code. A symbol that only comes before the address is not used, since the address may be in a stripped
     /// function after it.
     pub fn functions_covering(&self, address: u64) -> Vec<String> {
-        let before = &self.symbols[..self.symbols.partition_point(|symbol| symbol.start <= address)];
-        let Some(innermost) = before.iter().rfind(|symbol| address - symbol.start < symbol.size) else {
-            return Vec::new();
-        };
+        let Some(innermost) = self.extent_covering(address) else { return Vec::new() };
         let covering =
             self.starting_at(innermost.start).filter(|symbol| address - symbol.start < symbol.size);
         distinct_functions(covering.collect())
+    }
+
+    /// Returns the addresses of the innermost symbol that covers `address`.
+    pub fn extent_covering(&self, address: u64) -> Option<Range<u64>> {
+        let before = &self.symbols[..self.symbols.partition_point(|symbol| symbol.start <= address)];
+        let innermost = before.iter().rfind(|symbol| address - symbol.start < symbol.size)?;
+        Some(innermost.start..innermost.start.saturating_add(innermost.size))
     }
 
     /// Returns the name of a symbol without a size at `start`. Functions in assembly often have no size.

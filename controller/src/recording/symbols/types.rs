@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
+use std::path::PathBuf;
 
 use perftap_common::recording::frame::{FileOffset, Identity};
 use serde::{Deserialize, Serialize};
@@ -52,7 +53,7 @@ pub struct InlineStack {
     /// The function that holds the address, and then those that are inlined there, outermost first. An
     /// entry is `None` if the function has no name.
     pub functions: Vec<Option<String>>,
-    /// Where each of `functions` was inlined. Only DWARF gives these.
+    /// Where each of `functions` was inlined.
     pub call_sites: Vec<CallSite>,
     pub line: Option<SourceLine>,
     /// Whether several functions of one compilation unit claim the address.
@@ -89,6 +90,16 @@ pub struct SourceLine {
     pub file: String,
     pub number: u32,
 }
+
+/// What DWARF says of a source file.
+pub struct SourceOrigin {
+    /// The directory in which the compiler ran, from which a relative path leads to the file.
+    pub compilation_directory: PathBuf,
+    pub md5: Option<[u8; 16]>,
+}
+
+/// The origins of some source files, by the paths that their [`SourceLine`]s have.
+pub type SourceOrigins = HashMap<String, SourceOrigin>;
 
 /// The addresses of one module that have been looked up.
 pub type ModuleSymbols = BTreeMap<FileOffset, AddressInfo>;
@@ -198,4 +209,32 @@ pub enum SymbolError {
          `sysctl kernel.kptr_restrict=0 kernel.perf_event_paranoid=1`"
     )]
     KallsymsRestricted,
+}
+
+/// Why a function has no instructions. Each message follows the path of its module.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub enum NoCode {
+    #[error("is the kernel, whose code perftap does not read")]
+    Kernel,
+    #[error(
+        "is not here, and a recording keeps no machine code; put it back, or in a directory of PERFTAP_DEBUG_DIRS"
+    )]
+    Absent,
+    #[error(
+        "is no longer the file that the job ran, and a recording keeps no machine code; put that one back, or in a \
+         directory of PERFTAP_DEBUG_DIRS"
+    )]
+    Replaced,
+    #[error(
+        "has no build id, and nothing else proves that it is the file that the job ran; link with --build-id"
+    )]
+    Unidentified,
+    #[error("cannot be read, or lacks the function's code")]
+    Unreadable,
+    #[error("is for neither x86-64 nor aarch64")]
+    OtherArchitecture,
+    #[error("does not say where the function begins and ends")]
+    NoExtent,
+    #[error("has over 1 MiB of code in this function")]
+    TooLarge,
 }

@@ -4,8 +4,10 @@
 //! to its name, to its tree of inlined calls, and to lists that give a value for each of its instructions:
 //! the file, the line, and the innermost inlined call.
 
+use std::ops::Range;
+
 use super::image::{Image, from, u32_at, u64_at};
-use crate::recording::symbols::types::{InlineStack, SourceLine};
+use crate::recording::symbols::types::{CallSite, InlineStack, SourceLine};
 
 /// The index of the list of inlined calls among a function's lists, and of their tree among its data.
 const PCDATA_INLINE_INDEX: u64 = 2;
@@ -98,6 +100,12 @@ struct Function {
     inline_tree: Option<u64>,
 }
 
+struct InlinedCall {
+    name: String,
+    /// The offset of an instruction whose place in the source is the call's.
+    caller_offset: u64,
+}
+
 impl<'a> Table<'a> {
     pub fn new(header: Header<'a>, address: u64, bases: Bases, image: Image<'a>) -> Self {
         Self { header, address, bases, image }
@@ -113,8 +121,20 @@ impl<'a> Table<'a> {
         let Some(inlined) = self.inlined_at(&function, offset) else {
             return Some(InlineStack { functions, ..InlineStack::default() });
         };
-        functions.extend(inlined.into_iter().rev().map(Some));
-        Some(InlineStack { functions, line: self.line_at(&function, offset), ..InlineStack::default() })
+        let mut call_sites = vec![CallSite::default()];
+        for InlinedCall { name, caller_offset } in inlined.into_iter().rev() {
+            functions.push(Some(name));
+            call_sites.push(CallSite { position: None, line: self.line_at(&function, caller_offset) });
+        }
+        let line = self.line_at(&function, offset);
+        Some(InlineStack { functions, call_sites, line, ..InlineStack::default() })
+    }
+
+    /// Returns the extent and the name of the function at a link-time address, if that is in Go's code.
+    pub fn function_at(&self, address: u64) -> Option<(Range<u64>, Option<String>)> {
+        let index = self.index_of(address)?;
+        let name = self.read_function(index).and_then(|function| self.function_name(function.name));
+        Some((self.entry(index)?..self.entry(index + 1)?, name))
     }
 
     /// Returns the address at which a function begins. The entry after the last one gives the end of the code.
@@ -174,26 +194,28 @@ impl<'a> Table<'a> {
     }
 
     /// Returns the functions that are inlined at an offset, innermost first, or `None` if the tree is damaged.
-    fn inlined_at(&self, function: &Function, mut offset: u64) -> Option<Vec<String>> {
+    fn inlined_at(&self, function: &Function, mut offset: u64) -> Option<Vec<InlinedCall>> {
         let (node_bytes, name_at, caller_at) = match self.header.version {
             Version::Go1_20 => (16, 4, 8),
             _ => (20, 12, 16),
         };
-        let mut names = Vec::new();
+        let mut calls = Vec::new();
         // All levels share one limit, since each reads the list from its start.
         let mut bytes_left = MAX_LIST_BYTES;
         while let Some(node) =
             function.inline_list.and_then(|list| self.value_within(list, offset, &mut bytes_left))
         {
-            if names.len() == MAX_INLINE_DEPTH {
+            if calls.len() == MAX_INLINE_DEPTH {
                 return None;
             }
             let node = from(self.image.bytes_at(function.inline_tree?)?, u64::from(node) * node_bytes)?;
-            names.push(self.function_name(u32_at(node, name_at)?)?);
-            // This is an instruction whose place in the source is the call's.
             offset = u32_at(node, caller_at)?.into();
+            calls.push(InlinedCall {
+                name: self.function_name(u32_at(node, name_at)?)?,
+                caller_offset: offset,
+            });
         }
-        (bytes_left > 0).then_some(names)
+        (bytes_left > 0).then_some(calls)
     }
 
     fn line_at(&self, function: &Function, offset: u64) -> Option<SourceLine> {
