@@ -55,7 +55,7 @@ fn project(profile: &Profile, choice: FrameChoice) -> Profile {
 }
 
 /// A call tree that has only the chosen frames, and what has become of each stack in it.
-struct Projection {
+pub struct Projection {
     tables: Arc<StackTables>,
     /// These are by the node in the original tree.
     stacks: HashMap<u32, ProjectedStack>,
@@ -69,7 +69,7 @@ struct ProjectedStack {
 
 impl Projection {
     /// The profiles must share their tables.
-    fn new(profiles: &[&Profile], choice: FrameChoice) -> Self {
+    pub fn new(profiles: &[&Profile], choice: FrameChoice) -> Self {
         let original = &*profiles[0].tables;
         let selector = FrameSelector::new(original);
         let mut nodes: IndexSet<CallTreeNode, foldhash::fast::RandomState> = IndexSet::default();
@@ -101,7 +101,7 @@ impl Projection {
         Self { tables: Arc::new(tables), stacks }
     }
 
-    fn stack(&self, stack: ThreadStack) -> ThreadStack {
+    pub fn stack(&self, stack: ThreadStack) -> ThreadStack {
         let ProjectedStack { node, is_from_interpreter } = self.stacks[&stack.node];
         ThreadStack { node, is_whole: stack.is_whole || is_from_interpreter, ..stack }
     }

@@ -9,7 +9,7 @@ pub mod calls;
 pub mod diff;
 pub mod dump;
 pub mod fail_if;
-mod frame_choice;
+pub mod frame_choice;
 pub mod gpu;
 pub mod hotness;
 mod model;

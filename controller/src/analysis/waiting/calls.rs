@@ -41,9 +41,9 @@ impl CallTime<'_> {
 }
 
 /// The stacks of one call that have the same caller further out.
-struct Branch<'a> {
-    call: CallTime<'a>,
-    next_caller: Option<FrameView<'a>>,
+pub struct Branch<'a> {
+    pub call: CallTime<'a>,
+    pub next_caller: Option<FrameView<'a>>,
 }
 
 /// Returns the calls of working threads before those of idle ones, and then the longest first.
@@ -93,7 +93,7 @@ fn join<'a>(sum: &mut CallTime<'a>, other: CallTime<'a>) {
     sum.amount += other.amount;
 }
 
-fn describe<'a>(profile: &'a Profile, stack: &ThreadStack, amount: Amount) -> Branch<'a> {
+pub fn describe<'a>(profile: &'a Profile, stack: &ThreadStack, amount: Amount) -> Branch<'a> {
     let mut views = profile.tables.views(stack.node);
     let site = Site::of(&views);
     // A native function has too many lines to list apart, whereas a line of Python is what its author looks for.
