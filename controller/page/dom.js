@@ -1,15 +1,17 @@
-// Helpers that make elements and format numbers, and the page's data.
+// The page's data, and helpers that make elements.
 //
 // Names come from jobs and may hold markup, so they only ever become text nodes.
 
-const withSeparators = new Intl.NumberFormat("en");
-
-/** With this many samples or fewer, whole percentages are enough to tell any two counts apart. */
-const FEW_SAMPLES = 100;
+const data = /** @type {PageData} */ (JSON.parse(byId("data").textContent ?? ""));
 
 /** @param {string} id */
 function byId(id) {
   return /** @type {HTMLElement} */ (document.getElementById(id));
+}
+
+/** @param {string} id */
+function inputById(id) {
+  return /** @type {HTMLInputElement} */ (byId(id));
 }
 
 /**
@@ -23,25 +25,48 @@ function printable(text) {
 }
 
 /**
- * @param {string} tag
- * @param {string} className
- * @param {...(Node | string)} children
+ * Replaces what an element holds.
+ * @param {HTMLElement} element
+ * @param {...Content} children
  */
-function makeElement(tag, className, ...children) {
-  const element = document.createElement(tag);
-  if (className) element.className = className;
-  element.append(...children.map((child) => (typeof child === "string" ? printable(child) : child)));
+function fill(element, ...children) {
+  element.replaceChildren(...children.map((child) => (typeof child === "string" ? printable(child) : child)));
   return element;
 }
 
 /**
- * Makes a cell for a name. The name is also its tooltip, since it may not fit.
- * @param {...(Node | string)} children
+ * @param {string} tag
+ * @param {string} className
+ * @param {...Content} children
  */
+function makeElement(tag, className, ...children) {
+  const element = document.createElement(tag);
+  if (className) element.className = className;
+  return fill(element, ...children);
+}
+
+/**
+ * @param {string} className
+ * @param {() => void} action
+ * @param {...Content} children
+ */
+function makeButton(className, action, ...children) {
+  const button = makeElement("button", className, ...children);
+  button.addEventListener("click", action);
+  return button;
+}
+
+/**
+ * Splits one of the terminal's sentences, so that what it has in backticks is set as code.
+ * @param {string} sentence
+ */
+function withCode(sentence) {
+  return sentence.split(/`([^`]+)`/).map((part, index) => (index % 2 ? makeElement("code", "", part) : part));
+}
+
+/** @param {...Content} children */
 function makeNameCell(...children) {
-  const cell = makeElement("td", "text", ...children);
-  cell.title = cell.lastChild?.textContent ?? "";
-  return cell;
+  return makeElement("td", "text", ...children);
 }
 
 /**
@@ -49,16 +74,13 @@ function makeNameCell(...children) {
  * @param {(HTMLElement | string)[]} cells
  */
 function makeRow(className, cells) {
-  return makeElement(
-    "tr",
-    className,
-    ...cells.map((cell) => (typeof cell === "string" ? makeElement("td", "", cell) : cell)),
-  );
+  const elements = cells.map((cell) => (typeof cell === "string" ? makeElement("td", "", cell) : cell));
+  return makeElement("tr", className, ...elements);
 }
 
 /**
  * @param {string[]} names The headings of the columns of names, which come first.
- * @param {string[]} numbers The headings of the columns of numbers.
+ * @param {Content[]} numbers The headings of the columns of numbers.
  * @param {HTMLElement[]} rows
  */
 function makeTable(names, numbers, rows) {
@@ -66,12 +88,23 @@ function makeTable(names, numbers, rows) {
     ...names.map((text) => makeElement("th", "text", text)),
     ...numbers.map((text) => makeElement("th", "", text)),
   ];
-  return makeElement(
-    "table",
-    "",
-    makeElement("thead", "", makeRow("", cells)),
-    makeElement("tbody", "", ...rows),
-  );
+  const heading = makeElement("thead", "", makeRow("", cells));
+  return makeElement("div", "scroll", makeElement("table", "", heading, makeElement("tbody", "", ...rows)));
+}
+
+/**
+ * Makes a button that shows these elements, which are hidden until then.
+ * @param {HTMLElement[]} elements
+ * @param {string} noun
+ */
+function makeShowMore(elements, noun) {
+  for (const element of elements) element.classList.add("beyond");
+  const show = () => {
+    for (const element of elements) element.classList.remove("beyond");
+    button.remove();
+  };
+  const button = makeButton("link show-more", show, `Show ${elements.length} more ${noun}`);
+  return elements.length ? button : "";
 }
 
 /**
@@ -82,6 +115,23 @@ function maxOf(values) {
   let maximum = 0;
   for (const value of values) maximum = Math.max(maximum, value ?? 0);
   return maximum;
+}
+
+/** @param {Iterable<number>} values */
+function sumOf(values) {
+  let sum = 0;
+  for (const value of values) sum += value;
+  return sum;
+}
+
+/**
+ * @template Key
+ * @param {Map<Key, number>} sums
+ * @param {Key} key
+ * @param {number} amount
+ */
+function addTo(sums, key, amount) {
+  if (amount) sums.set(key, (sums.get(key) ?? 0) + amount);
 }
 
 /**
@@ -95,83 +145,19 @@ function shade(element, share) {
 }
 
 /**
- * Formats three significant digits, in the largest unit that leaves a digit before the point.
- * @param {number} value
- * @param {number} step
- * @param {string[]} units
+ * Shows some lines beside the pointer, on the side that has room for them.
+ * @param {MouseEvent} event
+ * @param {Content[]} lines
  */
-function formatScaled(value, step, units) {
-  let power = 0;
-  while (power < units.length - 1 && Math.abs(value) / step ** power >= 999.5) power++;
-  const number = value / step ** power;
-  return `${power > 0 ? number.toPrecision(3) : Number(number.toPrecision(3))}${units[power]}`;
+function showTip({ clientX, clientY }, lines) {
+  const tip = fill(byId("tip"), ...lines.filter(Boolean).map((line) => makeElement("p", "", line)));
+  tip.hidden = false;
+  const left = Math.min(clientX + 12, document.documentElement.clientWidth - tip.offsetWidth - 6);
+  const fitsBelow = clientY + tip.offsetHeight + 24 < innerHeight;
+  const top = fitsBelow ? clientY + 18 : clientY - tip.offsetHeight - 10;
+  tip.style.translate = `${Math.max(6, left)}px ${Math.max(0, top)}px`;
 }
 
-/**
- * @param {number | null | undefined} value
- * @param {string} [unit]
- */
-function formatAmount(value, unit) {
-  if (value === null || value === undefined) return "not measured";
-  if (unit === "ns") return formatDuration(value);
-  if (unit === "bytes") return formatScaled(value, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
-  return Number.isInteger(value) && value < 1e6
-    ? withSeparators.format(value)
-    : formatScaled(value, 1000, ["", "k", "M", "G", "T"]);
+function hideTip() {
+  byId("tip").hidden = true;
 }
-
-/** @param {number} ns */
-function formatDuration(ns) {
-  if (ns < 6e11) return formatScaled(ns, 1000, [" ns", " µs", " ms", " s"]);
-  return ns < 72e11 ? formatScaled(ns / 6e10, 1, [" min"]) : formatScaled(ns / 36e11, 1, [" h"]);
-}
-
-/**
- * Formats a time that is counted in clock ticks of `step` nanoseconds, with no digit finer than a tick.
- * @param {number} ns
- * @param {number} step
- */
-function formatTicks(ns, step) {
-  if (ns === 0) return `<${step / 1e6} ms`;
-  return ns < 1e9 ? `${Math.round(ns / 1e6)} ms` : formatDuration(ns);
-}
-
-/**
- * Formats a value down to the first digit of its margin of error.
- * @param {number} value
- * @param {number} margin
- */
-function formatEstimate(value, margin) {
-  const place = Math.floor(Math.log10(margin) + 1e-9);
-  const digits = (/** @type {number} */ steps) =>
-    (steps * 10 ** place).toFixed(Math.min(20, Math.max(0, -place)));
-  const steps = Math.round(value / 10 ** place);
-  return steps === 0 ? `<${digits(Math.ceil(margin / 10 ** place - 1e-6))}` : `~${digits(steps)}`;
-}
-
-/**
- * @param {number} share
- * @param {number} [samples] The number of samples that the share is based on.
- */
-function formatPercent(share, samples = Infinity) {
-  if (samples <= FEW_SAMPLES) return share > 0 && share < 0.005 ? "<1%" : `${(100 * share).toFixed(0)}%`;
-  return share > 0 && share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
-}
-
-/**
- * Formats a change of a share in percentage points.
- * @param {number} change
- */
-function formatPoints(change) {
-  return `${change < 0 ? "−" : "+"}${Math.abs(100 * change).toFixed(1)}`;
-}
-
-/**
- * Returns the name to show for a function. Python's `py::heavy:/src/work.py` becomes `heavy (work.py)`.
- * @param {string} symbol
- */
-function shownName(symbol) {
-  return symbol.replace(/^py::([^:]*):(?:.*\/)?([^/]*)$/, "$1 ($2)");
-}
-
-const data = /** @type {PageData} */ (JSON.parse(byId("data").textContent ?? ""));

@@ -1,6 +1,4 @@
-// The panels about GPUs.
-
-const DEVICE_PARTS = ["compute", "communication", "copy", "idle", "unseen"];
+// The panel about GPUs.
 
 /** @param {GpuPlace} place */
 function formatPlace({ function: name, file, line }) {
@@ -30,7 +28,7 @@ function makeTimeTable(title, names, numbers, rows) {
       shade(makeElement("td", "share", formatDuration(ns)), ns / (longest || 1)),
     ]),
   );
-  const table = makeElement("div", "scroll", makeTable(names, [...numbers, "time"], elements));
+  const table = makeTable(names, [...numbers, "time"], elements);
   return rows.length ? [makeElement("h3", "", title), table] : [];
 }
 
@@ -44,16 +42,16 @@ function makeDevicesTable(devices) {
       device.idle_ns,
       device.unseen_ns,
     ];
-    const total = parts.reduce((sum, ns) => sum + ns, 0) || 1;
+    const total = sumOf(parts) || 1;
     return makeRow("", [
       makeNameCell(`GPU ${device.index} of ${device.host}`),
       makeNameCell(device.name),
       device.ranks.join(", "),
-      ...parts.map((ns) => shade(makeElement("td", "heat", formatPercent(ns / total)), ns / total)),
+      ...parts.map((ns) => shade(makeElement("td", "heat", formatShare(ns, total)), ns / total)),
     ]);
   });
   const headings = ["ranks", "compute", "communication", "copies", "idle", "not seen"];
-  return makeElement("div", "scroll", makeTable(["GPU", "device"], headings, rows));
+  return makeTable(["GPU", "device"], headings, rows);
 }
 
 /**
@@ -76,11 +74,11 @@ function idleRows(devices) {
   return rows
     .filter(({ ns }) => ns > 0)
     .toSorted((a, b) => b.ns - a.ns)
-    .slice(0, MAX_HOTTEST_FUNCTIONS);
+    .slice(0, data.top);
 }
 
-/** @param {PageWindow} pageWindow */
-function showGpu({ gpu }) {
+/** @param {Shown} shown */
+function showGpu({ pageWindow: { gpu } }) {
   byId("gpu-section").hidden = !gpu?.devices.length;
   if (!gpu) return;
   const kernels = gpu.kernels.map(({ name, calls, time_ns, regions, launched_from }) => ({
@@ -128,22 +126,5 @@ function showGpu({ gpu }) {
     ...makeTimeTable("Copies", ["kind"], ["calls", "bytes", "rate"], copies),
     ...makeTimeTable("Runtime calls", ["function"], ["calls"], calls),
     ...makeTimeTable("Where the CPU waited", ["in", "for", "region"], ["calls", "bytes", "rate"], waits),
-  );
-}
-
-/** Shows how the devices' time and the kernels differ, on the page of a diff. */
-function showGpuChanges() {
-  const gpu = data.diff?.gpu;
-  byId("gpu-changes-section").hidden = !gpu;
-  if (!gpu) return;
-  /** @type {(name: string, a: number, b: number) => HTMLElement} */
-  const makeChange = (name, a, b) =>
-    makeRow("", [makeNameCell(name), formatPercent(a), formatPercent(b), formatPoints(b - a)]);
-  const parts = DEVICE_PARTS.map((name) => makeChange(name, gpu.shares[name].a, gpu.shares[name].b));
-  const kernels = gpu.kernels.map(({ name, share_a, share_b }) => makeChange(name, share_a, share_b));
-  const headings = [...data.windows.map(titleOf), "points"];
-  byId("gpu-changes").replaceChildren(
-    makeTable(["GPU time"], headings, parts),
-    makeTable(["kernel"], headings, kernels),
   );
 }

@@ -1,15 +1,37 @@
 /** The data that `controller/src/output/html/data.rs` embeds in the page, as far as the scripts use it. */
 interface PageData {
+  /** The windows that the page has in full. A long recording has more, which only `overview` tells of. */
   windows: PageWindow[];
-  /** The name and the module of each function that the trees refer to. */
-  functions: [string, string][];
-  diff: { functions: FunctionChange[]; gpu?: GpuChanges; warnings: string[] } | null;
+  overview?: Overview | null;
+  functions: PageFunction[];
+  scripts: { name: string; file: string | null; line: number | null }[];
+  diff: Diff | null;
+  false_alarm_rate: number;
+  top: number;
+  wants_regions: boolean;
+}
+
+/** An amount for each step of a window's time, which `steps.js` reads. */
+type ByStep = string;
+
+interface PageFunction {
+  name: string;
+  module: string;
+  /** A shorter name. */
+  label?: string;
+  /** The index in `PageData.scripts` of the script function that it is a version of. */
+  script?: number;
+  python?: "read" | "unread";
 }
 
 interface PageWindow {
   index: number;
   session: string;
   label: string | null;
+  /** The numbers of the windows that `--merge` has read as this one. */
+  merged?: number[] | null;
+  /** The part of the recorded window that `--from` and `--to` have chosen. */
+  stretch?: { from_ns: number; to_ns: number } | null;
   start_unix_ns: number | null;
   duration_ns: number | null;
   complete: boolean;
@@ -20,10 +42,10 @@ interface PageWindow {
   metrics: Record<string, number | null>;
   metric_margins: Record<string, number>;
   scaled_metrics?: string[];
-  script_functions: ScriptFunction[];
-  script_lines: ScriptLine[];
   samples: Samples;
   warnings: string[];
+  steps: { count: number; length_ns: number };
+  samples_by_step: ByStep;
   tree: FlatTree;
   /** The same samples with only their script frames. */
   script_tree?: FlatTree;
@@ -32,12 +54,42 @@ interface PageWindow {
   blocked: FlatTree;
   /** What the trees are weighted by, unless that is samples. */
   weighted_by?: string;
+  /** The function that `-f` names. */
+  function?: number;
   gpu?: Gpu;
   curves: Record<string, Curve>;
-  threads: { name: string; tid: number; process: string; samples: number; share: number }[];
+  time_line: { lanes: Lane[]; left_out: number; calls_left_out: number };
+  tables: Table[];
   regions: Region[];
   regions_left_out: number;
   heat: HeatMap | null;
+  /** These are there if the page has several windows. */
+  figures?: Record<string, Figure>;
+  gpu_shares?: Record<string, number> | null;
+  kernel_shares?: Record<string, number>;
+  diff_inputs?: DiffInputs;
+}
+
+interface Overview {
+  windows: WindowBrief[];
+  trends: Trend[];
+}
+
+interface WindowBrief {
+  window: number;
+  label: string | null;
+  start_unix_ns: number | null;
+  complete: boolean;
+}
+
+interface Trend {
+  name: string;
+  kind: "counter" | "metric" | "function";
+  unit: string;
+  is_rate: boolean;
+  /** There is one for each of `Overview.windows`. */
+  values: (number | null)[];
+  change: { window: number; before: number; after: number } | null;
 }
 
 interface Gpu {
@@ -76,17 +128,13 @@ interface GpuPlace {
   time_ns: number;
 }
 
-interface GpuChanges {
-  shares: Record<string, { a: number; b: number }>;
-  kernels: { name: string; share_a: number; share_b: number }[];
-}
-
 interface Samples {
   count: number;
   filtered: number;
   lost: number;
   status: string;
   event?: string;
+  user_only?: boolean;
   why?: string;
   /** The sampling rates, if they differ. A clock's weights are then nanoseconds. */
   frequencies?: number[];
@@ -101,22 +149,6 @@ interface Counter {
   resolution?: number;
 }
 
-interface ScriptFunction {
-  name: string;
-  file: string | null;
-  symbol: string;
-  self_share: number;
-  total_share: number;
-}
-
-interface ScriptLine {
-  file: string;
-  line: number;
-  function: string;
-  self_share: number;
-  total_share: number;
-}
-
 interface Curve {
   /** Whether the values are levels, such as of memory, and not rates. */
   held: boolean;
@@ -126,23 +158,61 @@ interface Curve {
   values: (number | null)[];
 }
 
-/** A call tree as parallel arrays. All arrays but `strays` have an element for each frame. */
+interface Lane {
+  kind: "thread" | "region" | "gpu";
+  title: string;
+  detail: string;
+  /** Each state, region or kernel, with the percentage of each step that it has taken. */
+  parts: [string, ByStep][];
+}
+
+interface Table {
+  id: string;
+  title: string;
+  note: string;
+  headings: string[];
+  columns: Column[];
+  rows: TableRow[];
+  /** What the shares are of. */
+  whole: ByStep;
+  left_out: number;
+}
+
+interface Column {
+  heading: string;
+  format: "share" | "count" | "time" | "ticks";
+  /** Whether it can be shown for a stretch. */
+  is_timed: boolean;
+}
+
+interface TableRow {
+  function?: number;
+  label?: string;
+  remark?: string;
+  texts: string[];
+  amounts: (ByStep | null)[];
+}
+
+/** A call tree as parallel arrays. All arrays but the last two have an element for each frame. */
 interface FlatTree {
   /** The index of the calling frame, which comes earlier, or -1. */
   parent: number[];
   /** The function's index in `PageData.functions`. */
   name: number[];
+  /** This is 1 if the function is inlined into its parent. */
+  inlined: number[];
   /** The weight of the stacks that end in the frame. */
-  own: number[];
-  /** The weight of the frame's callees that were pruned for being too small. */
-  folded: number[];
-  /** Pairs of a function and its own weight in all the frames that were pruned. */
-  strays: [number, number][];
+  own: ByStep[];
+  /** Pairs of a frame and the weight of its callees that were pruned for being too small. */
+  folded: [number, ByStep][];
+  /** Pairs of a function and the weight of its machine code in all the frames that were pruned. */
+  strays: [number, ByStep][];
 }
 
 interface Region {
   name: string;
   depth: number;
+  is_top: boolean;
   calls: number;
   wall_ns: number;
   self_wall_ns: number;
@@ -155,36 +225,137 @@ interface HeatMap {
   ranks: number[];
   hosts: string[];
   /** A value is null for a rank that was not sampled, or that the filter left out. */
-  rows: { name: string; unit: string; resolution?: number | null; values: (number | null)[] }[];
+  rows: {
+    name: string;
+    function?: number;
+    unit: string;
+    resolution?: number | null;
+    values: (number | null)[];
+  }[];
+}
+
+/** A metric, a counter's rate, or a level, as a diff compares it. */
+interface Figure {
+  value: number;
+  margin: number;
+  unit: string;
+  is_rate: boolean;
+}
+
+interface DiffInputs {
+  /** A function, its script function, and its weight in each time slice. */
+  weights: [number, number | null, ByStep][];
+  totals: ByStep;
+  effective_samples: number;
+  /** These lack the letter that they begin with. */
+  warnings: string[];
+  python_scripts: number[];
+  tells_of_python: boolean;
+  runs_cpython: boolean;
+  unread_python_share: number | null;
+}
+
+interface Diff {
+  /** The largest change comes first. */
+  functions: FunctionChange[];
+  warnings: string[];
 }
 
 interface FunctionChange {
-  name: string;
-  script: boolean;
-  share_a: number;
-  share_b: number;
-  change: number;
-  interval: [number, number];
-  significant: boolean;
+  function: number;
+  is_script: boolean;
+  /** The shares in A and in B. */
+  shares: number[];
+  margin: number;
+}
+
+// The rest are the scripts' own types.
+
+type Content = Node | string;
+
+/** All that the user has chosen, as the address has it. An empty text means no, or none. */
+interface View {
+  window: string;
+  against: string;
+  /** The stretch, in seconds. */
+  from: string;
+  to: string;
+  /** The full name of the function that is marked. */
+  function: string;
+  search: string;
+  /** The paths that are zoomed in on, from the outermost function and from the innermost. */
+  zoom: string;
+  leaf: string;
+  invert: string;
+  native: string;
+  blocked: string;
+  /** A word such as `hottest.1` for each table that is sorted by a column. */
+  sort: string;
+  theme: string;
+}
+
+/** The steps from `first` up to but not including `end`. */
+interface Stretch {
+  first: number;
+  end: number;
+}
+
+/** What the view stands for, which each panel is drawn from. */
+interface Shown {
+  pageWindow: PageWindow;
+  /** The window that it is compared with. */
+  other?: PageWindow;
+  diff?: Diff;
+  stretch: Stretch | null;
+}
+
+/** The weights of a `FlatTree` in some stretch. */
+interface Weights {
+  own: Float64Array;
+  folded: Float64Array;
+  strays: Map<number, number>;
 }
 
 /** A node of a drawn tree: one function under one chain of callers, or of callees if it is inverted. */
 interface Call {
   /** The function's index in `PageData.functions`, or -1 for the root. */
   name: number;
+  isInlined: boolean;
   parent: Call | null;
   total: number;
-  own: number;
+  /** The weight of its own code, with what is inlined into it. It is 0 in an inverted tree. */
+  self: number;
   /** The frames that its children are made from. */
   frames: number[];
-  children: Map<number, Call> | null;
+  children?: Map<number, Call>;
+}
+
+/** A box of the flame graph. */
+interface Box {
+  call: Call;
+  /** The same call in the tree that the graph is compared with. */
+  baseCall: Call | undefined;
+  depth: number;
+  /** A share of the graph's width. */
+  left: number;
+  /** The number of frames that the box stands for, if they are folded away above a zoomed box. */
+  hidden?: number;
 }
 
 /** What the flame graph shows. */
 interface FlameView {
   tree: Tree;
-  /** The tree to compare with. */
+  rootName: string;
+  zoomed: Call;
+  /** The weight that shares are of. */
+  whole: number;
+  /** The tree to compare with, and its weight. */
   base: Tree | null;
+  baseWhole: number;
+  /** The diff's change of each function. The sign is -1 if the shown window is A. */
+  changes: { sign: number; of(index: number): FunctionChange | undefined } | null;
+  /** Whether each function is marked. */
+  matches: boolean[];
   formatWeight(weight: number): string;
   /** The number of samples that the shares are based on. */
   samples: number;

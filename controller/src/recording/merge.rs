@@ -115,7 +115,7 @@ impl StackMerger {
         if !self.keeps_timeline {
             file.regions.spans.ended = Vec::new();
         }
-        self.add_waits(file, &keys);
+        let timed_waits = self.add_waits(file, &keys);
         FileSamples {
             selected,
             all,
@@ -123,6 +123,7 @@ impl StackMerger {
             selected_by_rank,
             blocked_by_rank,
             timeline: self.add_samples(file, &keys),
+            timed_waits,
         }
     }
 
@@ -205,7 +206,9 @@ impl StackMerger {
         timeline
     }
 
-    fn add_waits(&mut self, file: &mut WindowFile, keys: &FileKeys) {
+    /// Moves the file's waits into the sums, and returns them with their times if the timeline is kept.
+    fn add_waits(&mut self, file: &mut WindowFile, keys: &FileKeys) -> Vec<TimedWait> {
+        let mut timed_waits = Vec::new();
         for checkpoint in mem::take(&mut file.waits) {
             let Range { start, end } = checkpoint.elapsed_ns;
             let slices = keys.slice_at(start.min(end))..=keys.slice_at(end);
@@ -220,6 +223,10 @@ impl StackMerger {
                 if !keys.nodes[wait.node as usize].is_wait_for_cpu {
                     *self.sums.waits.entry(stack).or_default() += amount;
                 }
+                if self.keeps_timeline {
+                    let (thread, waited_ns) = (wait.thread, wait.blocked_ns);
+                    timed_waits.push(TimedWait { between_ns: start..end, thread, stack, waited_ns });
+                }
                 if self.wants_wall_time && amount.weight > 0 {
                     *self.sums.wall.entry(stack).or_default() += amount;
                 }
@@ -230,6 +237,7 @@ impl StackMerger {
                 }
             }
         }
+        timed_waits
     }
 
     fn add_to_slice(&mut self, stack: ThreadStack, slice: u8, weight: u64) {

@@ -1,6 +1,7 @@
 //! The sums into which samples and waits are merged.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use foldhash::HashMap;
 
@@ -51,6 +52,17 @@ pub struct TimedSample {
     pub weight: u64,
 }
 
+/// The time that one thread was off the CPU in one stack, between two checkpoints.
+#[derive(Clone, Debug)]
+pub struct TimedWait {
+    /// The times of the two checkpoints, since the start of the wait's file.
+    pub between_ns: Range<u64>,
+    /// An index into the threads of the wait's file.
+    pub thread: u32,
+    pub stack: ThreadStack,
+    pub waited_ns: u64,
+}
+
 /// A stack during one of the window's [`TIME_SLICES`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StackInSlice {
@@ -90,6 +102,8 @@ pub struct FileSamples {
     pub blocked_by_rank: Vec<RankWeight>,
     /// Each selected sample. This is empty unless the window is read with its timeline.
     pub timeline: Vec<TimedSample>,
+    /// The same for the selected waits.
+    pub timed_waits: Vec<TimedWait>,
 }
 
 impl FileSamples {

@@ -42,7 +42,7 @@ fn increments(totals: impl Iterator<Item = u64>) -> Vec<u64> {
     increments
 }
 
-/// Moves the single samples and calls of regions out of the file.
+/// Moves the single samples, waits and calls of regions out of the file.
 pub fn take_timeline(MergedFile { contents, samples, .. }: &mut MergedFile) -> Timeline {
     let regions = &mut contents.regions;
     let mut spans = mem::take(&mut regions.spans.ended);
@@ -57,6 +57,7 @@ pub fn take_timeline(MergedFile { contents, samples, .. }: &mut MergedFile) -> T
         start_unix_ns: contents.begin.start_unix_ns,
         threads: contents.profile.threads.iter().map(|thread| (thread.pid, thread.tid)).collect(),
         samples: mem::take(&mut samples.timeline),
+        waits: mem::take(&mut samples.timed_waits),
         region_names,
         spans,
     }

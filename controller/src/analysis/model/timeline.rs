@@ -5,7 +5,7 @@ use std::ops::Range;
 use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::Span;
 
-use crate::recording::merge::TimedSample;
+use crate::recording::merge::{TimedSample, TimedWait};
 
 /// The counters of one window file, by interval. Times are from the window's start.
 pub struct CounterSeries {
@@ -28,13 +28,14 @@ impl CounterSeries {
     }
 }
 
-/// The single samples and calls of regions in one window file. Times are from the file's own start.
+/// The single samples, waits and calls of regions in one window file. Times are from the file's own start.
 pub struct Timeline {
     pub host: String,
     pub start_unix_ns: u64,
     /// A sample's `thread` is an index into this.
     pub threads: Vec<(Pid, Tid)>,
     pub samples: Vec<TimedSample>,
+    pub waits: Vec<TimedWait>,
     /// A span's `region` is an index into this.
     pub region_names: Vec<String>,
     pub spans: Vec<Span>,

@@ -1,67 +1,79 @@
 //! The JSON that is embedded in the page. Its lists are limited, so that a large job makes a usable page.
 
-use std::cmp::Reverse;
+use std::ptr;
 
-use perftap_common::process::Tid;
 use serde::Serialize;
 
+use super::comparison::{DiffInputs, Figures, PageDiff};
 use super::curves::Curve;
-use super::flame_tree::{FlatTree, FunctionTable};
+use super::flame_tree::FlatTree;
+use super::function_table::{FunctionTable, PageFunction, PageScript};
 use super::heat_map::HeatMap;
-use crate::analysis::diff::Diff;
-use crate::analysis::{RegionSummary, TimeKind, Window};
-use crate::output::json::{
-    ByName, CounterJson, CountersJson, DiffJson, GpuJson, IpcJson, ScriptFunctionJson, ScriptLineJson,
-    WindowSummaryJson,
-};
+use super::lanes::Lanes;
+use super::options::Page;
+use super::steps::{ByStep, Steps};
+use super::table::Table;
+use super::tables::{self, TableSources};
+use super::task_tables::TaskTables;
+use super::timed_profile::TimedProfiles;
+use crate::analysis::{RegionSummary, TimeKind, Window, calls, diff};
+use crate::output::json::{ByName, CounterJson, CountersJson, GpuJson, IpcJson, WindowSummaryJson};
+use crate::output::text::breakdown::Breakdown;
 use crate::output::text::{gpu, ranks, regions};
 
-/// The number of frames that the flame graphs of all windows share. Past it, the smallest frames are
-/// counted in their callers.
-const MAX_FRAMES: usize = 120_000;
+/// How much of each thing one window may have. The more windows share a page, the less each gets.
+struct Limits {
+    /// Past this many frames of a flame graph, the smallest are counted in their callers.
+    frames: usize,
+    steps: u64,
+    /// The rows of a table, of which `--top` are shown at first.
+    rows: usize,
+    regions: usize,
+    lanes: usize,
+}
 
-/// A flame graph may have this many frames, however many windows there are.
-const MIN_FRAMES_PER_WINDOW: usize = 300;
-
-const MAX_REGIONS: usize = 500;
-const MAX_THREADS: usize = 10;
-const MAX_SCRIPT_FUNCTIONS: usize = 10;
-const MAX_SCRIPT_LINES: usize = 10;
-const MAX_GPU_ROWS: usize = 10;
-
-/// The number of functions that a diff shows although their change could be chance.
-const MAX_INSIGNIFICANT: usize = 3;
+impl Limits {
+    fn of(page: &Page<'_>) -> Self {
+        let share = |of_page: usize, least, most| (of_page / page.windows.len().max(1)).clamp(least, most);
+        Self {
+            frames: share(120_000, 300, 120_000),
+            steps: share(4000, 20, 400) as u64,
+            rows: share(1000, 10, 100).max(page.top),
+            regions: share(10_000, 50, 500).max(page.top),
+            lanes: share(600, 4, 64),
+        }
+    }
+}
 
 #[derive(Serialize)]
 pub struct PageData<'a> {
     windows: Vec<PageWindow<'a>>,
-    /// The name and the module of each function that the trees refer to.
-    functions: Vec<[&'a str; 2]>,
-    diff: Option<DiffJson<'a>>,
+    functions: Vec<PageFunction<'a>>,
+    scripts: Vec<PageScript<'a>>,
+    diff: Option<PageDiff<'a>>,
+    false_alarm_rate: f64,
+    top: usize,
+    /// Whether `--by region` has asked for the regions.
+    wants_regions: bool,
 }
 
 impl<'a> PageData<'a> {
-    pub fn new(windows: &'a [Window], diff: Option<&'a Diff<'_>>) -> Self {
-        let mut functions = FunctionTable::default();
-        let max_frames = (MAX_FRAMES / windows.len().max(1)).max(MIN_FRAMES_PER_WINDOW);
-        let windows =
-            windows.iter().map(|window| PageWindow::new(window, &mut functions, max_frames)).collect();
-        Self { windows, functions: functions.names_and_modules(), diff: diff.map(shortened_diff) }
+    pub fn new(page: &Page<'a>) -> Self {
+        let mut table = FunctionTable::default();
+        let windows = (0..page.windows.len()).map(|index| PageWindow::new(page, index, &mut table)).collect();
+        let diff = page.diff.map(|diff| PageDiff::of(diff, &mut table));
+        let (functions, scripts) = table.finish();
+        let wants_regions = page.breakdowns.contains(&Breakdown::Region);
+        Self {
+            windows,
+            functions,
+            scripts,
+            diff,
+            false_alarm_rate: diff::FALSE_ALARM_RATE,
+            top: page.top,
+            wants_regions,
+        }
     }
-}
-
-/// Returns the diff with all significant changes, but only the largest of the others.
-fn shortened_diff<'a>(diff: &'a Diff<'_>) -> DiffJson<'a> {
-    let mut json = DiffJson::of(diff);
-    let mut insignificant_seen = 0;
-    json.functions.retain(|change| {
-        insignificant_seen += usize::from(!change.significant);
-        change.significant || insignificant_seen <= MAX_INSIGNIFICANT
-    });
-    if let Some(gpu) = &mut json.gpu {
-        gpu.kernels.truncate(MAX_GPU_ROWS);
-    }
-    json
 }
 
 #[derive(Serialize)]
@@ -71,6 +83,8 @@ struct PageWindow<'a> {
     session: &'a str,
     /// The sentences about the window's ranks.
     headline: Vec<String>,
+    steps: Steps,
+    samples_by_step: ByStep,
     /// The call tree of the samples.
     tree: FlatTree,
     /// The same with only the script frames, if the window has Python's and the user has not chosen frames.
@@ -83,77 +97,71 @@ struct PageWindow<'a> {
     /// What the trees are weighted by, unless that is samples.
     #[serde(skip_serializing_if = "Option::is_none")]
     weighted_by: Option<&'static str>,
+    /// The number of the function that `-f` names, if the window has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    function: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     gpu: Option<GpuJson<'a>>,
     curves: ByName<Curve>,
-    script_functions: Vec<ScriptFunctionJson<'a>>,
-    script_lines: Vec<ScriptLineJson<'a>>,
-    threads: Vec<PageThread<'a>>,
+    time_line: Lanes,
+    tables: Vec<Table>,
     regions: Vec<PageRegion<'a>>,
     regions_left_out: usize,
     heat: Option<HeatMap<'a>>,
+    #[serde(flatten)]
+    figures: Option<Figures>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    diff_inputs: Option<DiffInputs>,
 }
 
 impl<'a> PageWindow<'a> {
-    fn new(window: &'a Window, functions: &mut FunctionTable<'a>, max_frames: usize) -> Self {
-        let mut script_functions = ScriptFunctionJson::all(&window.profile);
-        script_functions.truncate(MAX_SCRIPT_FUNCTIONS);
-        let mut script_lines = ScriptLineJson::all(&window.profile);
-        script_lines.truncate(MAX_SCRIPT_LINES);
+    fn new(page: &Page<'a>, index: usize, functions: &mut FunctionTable<'a>) -> Self {
+        let (window, limits) = (&page.windows[index], Limits::of(page));
+        let steps = Steps::of(window, limits.steps);
+        let (profiles, tasks) = (TimedProfiles::of(window, steps), TaskTables::new(window, steps));
+        let found = page.function.and_then(|name| calls::find(window, name));
+        let sources = TableSources {
+            window,
+            steps,
+            profiles: &profiles,
+            tasks: &tasks,
+            function: found.as_ref().map(|found| found.function),
+            breakdowns: page.breakdowns,
+        };
+        let mut tables = tables::all(&sources, functions);
+        for table in &mut tables {
+            table.shorten(limits.rows);
+        }
+        let (figures, diff_inputs) = match page.diff {
+            Some(diff) => (Some(Figures::of(diff, index)), None),
+            None if page.windows.len() > 1 => {
+                let with_itself = diff::compare_windows([window, window]);
+                (Some(Figures::of(&with_itself, 0)), Some(DiffInputs::of(window, &with_itself, functions)))
+            }
+            None => (None, None),
+        };
         Self {
             summary: WindowSummaryJson::of(window),
             session: &window.session,
             headline: [gpu::headlines(window), ranks::headlines(window)].concat(),
-            tree: FlatTree::new(&window.profile, functions, max_frames),
-            script_tree: window
-                .script_profile
-                .as_ref()
-                .map(|profile| FlatTree::new(profile, functions, max_frames / 2)),
+            steps,
+            samples_by_step: tasks.all.samples.clone(),
+            tree: FlatTree::new(&profiles.all, functions, limits.frames),
+            script_tree: profiles.script.map(|script| FlatTree::new(&script, functions, limits.frames / 2)),
             python: window.is_python_job,
-            blocked: FlatTree::new(&window.blocked, functions, max_frames / 4),
+            blocked: FlatTree::new(&profiles.blocked, functions, limits.frames / 4),
             weighted_by: window.time_kind().map(TimeKind::describe),
-            gpu: GpuJson::of(window, Some(MAX_GPU_ROWS)),
-            curves: Curve::all(window),
-            script_functions,
-            script_lines,
-            threads: PageThread::busiest(window),
-            regions: regions::longest(window, MAX_REGIONS).map(PageRegion::of).collect(),
-            regions_left_out: window.regions.len().saturating_sub(MAX_REGIONS),
-            heat: HeatMap::of(window),
+            function: found.map(|found| functions.intern(&found.profile.tables.functions[found.function])),
+            gpu: GpuJson::of(window, Some(page.top)),
+            curves: Curve::all(window, steps),
+            time_line: Lanes::of(window, steps, limits.lanes),
+            tables,
+            regions: PageRegion::longest(window, limits.regions, page.top),
+            regions_left_out: window.regions.len().saturating_sub(limits.regions),
+            heat: HeatMap::of(window, functions, page.top),
+            figures,
+            diff_inputs,
         }
-    }
-}
-
-#[derive(Serialize)]
-struct PageThread<'a> {
-    name: &'a str,
-    tid: Tid,
-    process: String,
-    samples: u64,
-    /// The share of the window's weight, which does not follow from the samples if the rates differ.
-    share: f64,
-}
-
-impl<'a> PageThread<'a> {
-    /// Returns the threads with the most samples. A renamed thread is listed once for each of its names.
-    fn busiest(window: &'a Window) -> Vec<Self> {
-        let mut sampled = Vec::new();
-        for process in &window.processes {
-            for thread in &process.threads {
-                let names = thread.names.iter().filter(|name| name.samples > 0);
-                sampled.extend(names.map(|name| (process, thread.tid, name)));
-            }
-        }
-        sampled.sort_by_key(|(_, _, name)| Reverse(name.weight));
-        let total_weight = window.cpu_profile().weight().max(1) as f64;
-        let busiest = sampled.into_iter().take(MAX_THREADS).map(|(process, tid, name)| Self {
-            name: &name.name,
-            tid,
-            process: process.title(),
-            samples: name.samples,
-            share: name.weight as f64 / total_weight,
-        });
-        busiest.collect()
     }
 }
 
@@ -161,6 +169,8 @@ impl<'a> PageThread<'a> {
 struct PageRegion<'a> {
     name: &'a str,
     depth: usize,
+    /// Whether it is among the `--top` longest, which are shown at first.
+    is_top: bool,
     calls: u64,
     wall_ns: u64,
     self_wall_ns: u64,
@@ -170,15 +180,19 @@ struct PageRegion<'a> {
 }
 
 impl<'a> PageRegion<'a> {
-    fn of(region: &'a RegionSummary) -> Self {
-        Self {
+    fn longest(window: &'a Window, max_count: usize, top: usize) -> Vec<Self> {
+        // Both lists are in the window's order, and one is a part of the other.
+        let mut top_regions = regions::longest(window, top).peekable();
+        let of_region = |region: &'a RegionSummary| Self {
             name: &region.name,
             depth: region.depth,
+            is_top: top_regions.next_if(|top_region| ptr::eq(*top_region, region)).is_some(),
             calls: region.calls,
             wall_ns: region.wall_ns,
             self_wall_ns: region.self_wall_ns,
             counters: CounterJson::by_name(&region.counters),
             ipc: IpcJson::of(region),
-        }
+        };
+        regions::longest(window, max_count).map(of_region).collect()
     }
 }

@@ -4,10 +4,9 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
+use super::function_table::FunctionTable;
 use crate::analysis::{FunctionWeight, RankSummary, Window};
 use crate::support::units::TICK_NS;
-
-const MAX_FUNCTIONS: usize = 10;
 
 #[derive(Serialize)]
 pub struct HeatMap<'a> {
@@ -27,12 +26,12 @@ enum HeatRow<'a> {
         values: Vec<u64>,
     },
     /// A function's own weight outside MPI. It is null for a rank that has no count of samples.
-    Function { name: &'a str, unit: &'static str, values: Vec<Option<u64>> },
+    Function { name: &'a str, function: u32, unit: &'static str, values: Vec<Option<u64>> },
 }
 
 impl<'a> HeatMap<'a> {
     /// Returns `None` unless the window has several ranks.
-    pub fn of(window: &'a Window) -> Option<Self> {
+    pub fn of(window: &'a Window, table: &mut FunctionTable<'a>, max_functions: usize) -> Option<Self> {
         let ranks = &window.ranks.as_ref()?.each;
         if ranks.len() < 2 {
             return None;
@@ -46,9 +45,15 @@ impl<'a> HeatMap<'a> {
         let is_time = window.has_mixed_rates()
             && window.sampling.iter().any(|sampling| sampling.cpu_ns_per_weight().is_some());
         let unit = if is_time { "ns" } else { "" };
-        for function in hottest_functions(ranks, functions.len()) {
+        for function in hottest_functions(ranks, functions.len(), max_functions) {
             let values = ranks.iter().map(|rank| weight_outside_mpi(rank, function)).collect();
-            rows.push(HeatRow::Function { name: &functions[function].name, unit, values });
+            let function = &functions[function];
+            rows.push(HeatRow::Function {
+                name: &function.name,
+                function: table.intern(function),
+                unit,
+                values,
+            });
         }
         Some(Self {
             ranks: ranks.iter().map(|rank| rank.number).collect(),
@@ -59,7 +64,7 @@ impl<'a> HeatMap<'a> {
 }
 
 /// Returns the indexes of the functions that reach the highest weights outside MPI in any one rank.
-fn hottest_functions(ranks: &[RankSummary], function_count: usize) -> Vec<usize> {
+fn hottest_functions(ranks: &[RankSummary], function_count: usize, max_functions: usize) -> Vec<usize> {
     let mut peak_weights = vec![0; function_count];
     for FunctionWeight { function, weight } in ranks.iter().flat_map(|rank| &rank.selected.work) {
         peak_weights[*function] = peak_weights[*function].max(*weight);
@@ -67,7 +72,7 @@ fn hottest_functions(ranks: &[RankSummary], function_count: usize) -> Vec<usize>
     let mut hottest: Vec<usize> =
         (0..function_count).filter(|function| peak_weights[*function] > 0).collect();
     hottest.sort_by_key(|function| Reverse(peak_weights[*function]));
-    hottest.truncate(MAX_FUNCTIONS);
+    hottest.truncate(max_functions);
     hottest
 }
 

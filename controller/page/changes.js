@@ -1,0 +1,121 @@
+// The panel of a comparison, which has what `perftap diff` prints.
+
+/** The number of functions that are shown although their change could be chance. */
+const MAX_INSIGNIFICANT = 3;
+
+/**
+ * Makes the table of the significant changes, followed by the largest that could be chance.
+ * @param {PageWindow[]} sides
+ * @param {FunctionChange[]} functions
+ */
+function makeFunctionChanges(sides, functions) {
+  if (!functions.length) return [];
+  const significant = functions.filter(isSignificant);
+  if (sides.some(({ python }) => python))
+    significant.sort((a, b) => Number(b.is_script) - Number(a.is_script));
+  const listed = [
+    ...significant,
+    ...functions.filter((change) => !isSignificant(change)).slice(0, MAX_INSIGNIFICANT),
+  ];
+  const samples = sides.map((pageWindow) => samplesOf({ pageWindow, stretch: null }));
+  const decimals = Math.min(...samples) > FEW_SAMPLES ? 1 : 0;
+  const rows = listed.map((change) => {
+    const points = makeElement("td", "", formatPoints(changeOf(change), decimals));
+    if (isSignificant(change)) {
+      shade(points, Math.abs(changeOf(change) / changeOf(functions[0])));
+      points.classList.add("share", changeOf(change) > 0 ? "gain" : "loss");
+    }
+    return makeRow(isSignificant(change) ? "" : "noise", [
+      makeFunctionCell(
+        change.function,
+        labelOf(change.function),
+        isSignificant(change) ? "" : "could be chance",
+      ),
+      ...change.shares.map((share, side) => formatShare(share, 1, samples[side])),
+      points,
+      `±${formatFixed(100 * change.margin, decimals)}`,
+    ]);
+  });
+  const count = significant.length;
+  const summary = count
+    ? `${count} ${count === 1 ? "function's share has" : "functions' shares have"} changed`
+    : "No function's share has changed by more than chance";
+  const confidence = `${100 * (1 - data.false_alarm_rate)}% confidence`;
+  return [
+    makeElement("h3", "", summary),
+    makeTable(["function"], ["A", "B", "points", "margin"], rows),
+    makeShowMore(rows.slice(data.top, count), "functions"),
+    makeElement(
+      "p",
+      "note",
+      listed.some(({ is_script }) => is_script)
+        ? "A script function's share includes the native code that it calls. "
+        : "",
+      `The margins hold with ${confidence} for all ${withSeparators.format(functions.length)} functions at once.`,
+    ),
+  ];
+}
+
+/**
+ * Makes the table of the metrics, and of the counters as rates.
+ * @param {PageWindow[]} sides
+ */
+function makeFigureChanges(sides) {
+  const rows = [];
+  for (const name of new Set(sides.flatMap(({ figures }) => Object.keys(figures ?? {})))) {
+    const [a, b] = sides.map(({ figures }) => figures?.[name]);
+    const values = [a, b].map((figure) => (figure ? formatFigure(figure) : "–"));
+    if (a?.value || b?.value) rows.push(makeRow("", [makeNameCell(name), ...values, describeChange(a, b)]));
+  }
+  return rows.length ? [makeTable(["counter"], ["A", "B", "change"], rows)] : [];
+}
+
+/**
+ * Makes the tables of the devices' time and of the kernels. Those times are exact, so they have no margins.
+ * @param {PageWindow[]} sides
+ */
+function makeGpuChanges(sides) {
+  if (!sides.every(({ gpu_shares }) => gpu_shares)) return [];
+  /** @param {Record<string, number>[]} tables */
+  const compare = (tables) =>
+    [...new Set(tables.flatMap(Object.keys))].map((name) => {
+      const [a, b] = tables.map((shares) => (Object.hasOwn(shares, name) ? shares[name] : 0));
+      const row = makeRow("", [
+        makeNameCell(name),
+        formatShare(a, 1),
+        formatShare(b, 1),
+        formatPoints(b - a),
+      ]);
+      return { row, size: Math.abs(b - a) };
+    });
+  const parts = compare(sides.map(({ gpu_shares }) => gpu_shares ?? {})).map(({ row }) => row);
+  const bySize = compare(sides.map(({ kernel_shares }) => kernel_shares ?? {})).sort(
+    (a, b) => b.size - a.size,
+  );
+  const kernels = bySize.map(({ row }) => row);
+  return [
+    makeTable(["GPU time"], ["A", "B", "points"], parts),
+    makeElement(
+      "div",
+      "",
+      makeTable(["kernel"], ["A", "B", "points"], kernels),
+      makeShowMore(kernels.slice(data.top), "kernels"),
+    ),
+  ];
+}
+
+/** @param {Shown} shown */
+function showChanges({ pageWindow, other, diff }) {
+  byId("changes-section").hidden = !diff;
+  if (!diff || !other) return;
+  const sides = data.diff ? data.windows : [other, pageWindow];
+  const titles = sides.map((side, index) => (data.diff ? titleOf(side) : `${"AB"[index]}: ${titleOf(side)}`));
+  fill(byId("changes-sides"), titles.join(" · "));
+  fill(
+    byId("changes-warnings"),
+    ...diff.warnings.map((warning) => makeElement("li", "", ...withCode(warning))),
+  );
+  fill(byId("changes"), ...makeFunctionChanges(sides, diff.functions));
+  fill(byId("figure-changes"), ...makeFigureChanges(sides));
+  fill(byId("gpu-changes"), ...makeGpuChanges(sides));
+}

@@ -1,0 +1,151 @@
+//! What the page needs of one window to compare it with any other, as `diff` does.
+//!
+//! A page of 200 windows has too many pairs to hold their diffs. So `controller/page/compare.js` repeats the
+//! part of `analysis::diff` that needs both windows, and a test holds its answers to those of `diff --json`.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::function_table::FunctionTable;
+use super::steps::ByStep;
+use crate::analysis::diff::{self, Diff};
+use crate::analysis::scripts::{self, ScriptIndex};
+use crate::analysis::{FunctionKind, Unit, Window};
+use crate::output::json::ByName;
+use crate::support::units::Estimate;
+
+/// The figures that a diff lists for one of its windows.
+#[derive(Serialize)]
+pub struct Figures {
+    /// The metrics, and then the counters. A figure that was not measured is left out.
+    figures: ByName<Figure>,
+    gpu_shares: Option<ByName<f64>>,
+    /// Each kernel's share of the time of all devices.
+    kernel_shares: ByName<f64>,
+}
+
+#[derive(Serialize)]
+struct Figure {
+    value: f64,
+    margin: f64,
+    unit: &'static str,
+    /// Whether the value is for each second.
+    is_rate: bool,
+}
+
+impl Figures {
+    pub fn of(diff: &Diff<'_>, side: usize) -> Self {
+        let mut figures = ByName::default();
+        for (name, values) in &diff.metrics {
+            if let Some(Estimate { value, margin }) = values[side] {
+                figures.insert(name, Figure { value, margin, unit: "", is_rate: false });
+            }
+        }
+        for counter in &diff.counters {
+            if let Some(Estimate { value, margin }) = counter.rates[side] {
+                let (unit, is_rate) = (counter.unit.symbol(), counter.unit != Unit::BytesHeld);
+                figures.insert(&counter.name, Figure { value, margin, unit, is_rate });
+            }
+        }
+        let gpu_shares = diff.gpu.as_ref().map(|gpu| {
+            let parts = diff::gpu::PARTS.into_iter().zip(gpu.shares);
+            parts.map(|(name, shares)| (name.into(), shares[side])).collect()
+        });
+        let kernels = diff.gpu.iter().flat_map(|gpu| &gpu.kernels);
+        let kernel_shares = kernels.map(|kernel| (kernel.name.into(), kernel.shares[side])).collect();
+        Self { figures, gpu_shares, kernel_shares }
+    }
+}
+
+/// The part of a diff that the page of `perftap diff` takes as it is.
+#[derive(Serialize)]
+pub struct PageDiff<'a> {
+    functions: Vec<PageChange>,
+    warnings: &'a [String],
+}
+
+#[derive(Serialize)]
+struct PageChange {
+    function: u32,
+    is_script: bool,
+    shares: [f64; 2],
+    margin: f64,
+}
+
+impl<'a> PageDiff<'a> {
+    pub fn of(diff: &'a Diff<'a>, functions: &mut FunctionTable<'a>) -> Self {
+        let changes = diff.functions.iter().map(|change| PageChange {
+            function: functions.intern(change.function),
+            is_script: change.is_script,
+            shares: change.shares,
+            margin: change.margin,
+        });
+        Self { functions: changes.collect(), warnings: &diff.warnings }
+    }
+}
+
+/// What the page computes a diff from.
+#[derive(Serialize)]
+pub struct DiffInputs {
+    /// The number of a function, that of its script function, and its weight in each time slice.
+    weights: Vec<(u32, Option<u32>, ByStep)>,
+    totals: ByStep,
+    effective_samples: u64,
+    /// The warnings that the window causes by itself, without the letter that they begin with.
+    warnings: Vec<String>,
+    /// The numbers of all of its script functions that are Python's.
+    python_scripts: BTreeSet<u32>,
+    tells_of_python: bool,
+    runs_cpython: bool,
+    unread_python_share: f64,
+}
+
+impl DiffInputs {
+    /// `with_itself` compares the window with itself.
+    pub fn of<'a>(window: &'a Window, with_itself: &Diff<'_>, functions: &mut FunctionTable<'a>) -> Self {
+        let tables = &*window.profile.tables;
+        let index = ScriptIndex::new(tables);
+        let mut totals = ByStep::default();
+        let mut by_function = vec![ByStep::default(); tables.functions.len()];
+        for (stack, weight) in &window.weight_by_slice {
+            let own_function = tables.own_function(tables.nodes[stack.node as usize].location);
+            let script = index.on_stack(stack.node).next().filter(|frame| frame.function != own_function);
+            totals.add(stack.slice.into(), *weight);
+            for function in script.map(|frame| frame.function).into_iter().chain([own_function]) {
+                by_function[function].add(stack.slice.into(), *weight);
+            }
+        }
+        // A script function is shown under the same symbol as in the window's own tables.
+        let symbols: foldhash::HashMap<_, _> = scripts::functions(&window.profile)
+            .into_iter()
+            .map(|script| (script.name, script.symbol))
+            .collect();
+        let (mut weights, mut python_scripts) = (Vec::new(), BTreeSet::new());
+        for ((function, script), by_slice) in tables.functions.iter().zip(&index.by_function).zip(by_function)
+        {
+            let name = script.map(|script| index.names[script]);
+            let script = name.map(|name| functions.intern_script(name));
+            python_scripts.extend(function.python().and(script));
+            if by_slice.total() > 0 {
+                let shown = name.and_then(|name| symbols.get(&name).copied()).unwrap_or(function);
+                weights.push((functions.intern(shown), script, by_slice));
+            }
+        }
+        let own_warnings = with_itself.warnings.iter().filter_map(|warning| warning.strip_prefix('A'));
+        let mut all_functions = tables.functions.iter();
+        Self {
+            weights,
+            totals,
+            effective_samples: window.effective_samples(),
+            warnings: own_warnings.map(String::from).collect(),
+            python_scripts,
+            tells_of_python: all_functions
+                .clone()
+                .any(|function| function.python().is_some() || function.kind == FunctionKind::UnreadPython),
+            runs_cpython: all_functions.any(|function| function.name == "_PyEval_EvalFrameDefault"),
+            unread_python_share: window.profile.unread_python_samples() as f64
+                / window.profile.samples() as f64,
+        }
+    }
+}
