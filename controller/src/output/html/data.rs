@@ -17,9 +17,9 @@ use super::tables::{self, TableSources};
 use super::task_tables::TaskTables;
 use super::timed_profile::TimedProfiles;
 use crate::analysis::{RegionSummary, TimeKind, Window, calls, diff};
-use crate::output::json::{ByName, CounterJson, CountersJson, GpuJson, IpcJson, WindowSummaryJson};
+use crate::output::json::{ByName, CounterJson, CountersJson, GpuJson, IpcJson, OverviewJson, WindowSummaryJson};
 use crate::output::text::breakdown::Breakdown;
-use crate::output::text::{gpu, ranks, regions};
+use crate::output::text::{gpu, moments, ranks, regions};
 
 /// How much of each thing one window may have. The more windows share a page, the less each gets.
 struct Limits {
@@ -48,6 +48,7 @@ impl Limits {
 #[derive(Serialize)]
 pub struct PageData<'a> {
     windows: Vec<PageWindow<'a>>,
+    overview: Option<&'a OverviewJson>,
     functions: Vec<PageFunction<'a>>,
     scripts: Vec<PageScript<'a>>,
     diff: Option<PageDiff<'a>>,
@@ -66,6 +67,7 @@ impl<'a> PageData<'a> {
         let wants_regions = page.breakdowns.contains(&Breakdown::Region);
         Self {
             windows,
+            overview: page.overview,
             functions,
             scripts,
             diff,
@@ -81,7 +83,7 @@ struct PageWindow<'a> {
     #[serde(flatten)]
     summary: WindowSummaryJson<'a>,
     session: &'a str,
-    /// The sentences about the window's ranks.
+    /// The sentences about the window's GPUs, its ranks and its changes.
     headline: Vec<String>,
     steps: Steps,
     samples_by_step: ByStep,
@@ -143,7 +145,7 @@ impl<'a> PageWindow<'a> {
         Self {
             summary: WindowSummaryJson::of(window),
             session: &window.session,
-            headline: [gpu::headlines(window), ranks::headlines(window)].concat(),
+            headline: [gpu::headlines(window), ranks::headlines(window), moments::headlines(window)].concat(),
             steps,
             samples_by_step: tasks.all.samples.clone(),
             tree: FlatTree::new(&profiles.all, functions, limits.frames),
