@@ -5,19 +5,22 @@
 #![forbid(unsafe_code)]
 
 mod aggregate;
+pub mod annotation;
 pub mod calls;
 pub mod diff;
 pub mod dump;
 pub mod fail_if;
-mod frame_choice;
+pub mod frame_choice;
 pub mod gpu;
 pub mod hotness;
+pub mod lines;
 mod model;
 mod operators;
 pub mod scripts;
 mod sum;
+pub mod trends;
 pub mod waiting;
 mod wall;
 
-pub use aggregate::{build_dump, build_window};
+pub use aggregate::{WindowMerger, build_dump, build_window};
 pub use model::*;

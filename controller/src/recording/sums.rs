@@ -1,6 +1,7 @@
 //! The sums into which samples and waits are merged.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use foldhash::HashMap;
 
@@ -51,6 +52,17 @@ pub struct TimedSample {
     pub weight: u64,
 }
 
+/// The time that one thread was off the CPU in one stack, between two checkpoints.
+#[derive(Clone, Debug)]
+pub struct TimedWait {
+    /// The times of the two checkpoints, since the start of the wait's file.
+    pub between_ns: Range<u64>,
+    /// An index into the threads of the wait's file.
+    pub thread: u32,
+    pub stack: ThreadStack,
+    pub waited_ns: u64,
+}
+
 /// A stack during one of the window's [`TIME_SLICES`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StackInSlice {
@@ -58,6 +70,38 @@ pub struct StackInSlice {
     pub slice: u8,
     /// Whether the threads were waiting, and have the role of helpers.
     pub is_waiting_helper: bool,
+}
+
+/// The weights that one of many merged windows has in its stacks, at about three bytes for each stack. They are in a
+/// unit of their own, so only their shares have a meaning.
+#[derive(Default)]
+pub struct PackedWeights(Box<[u8]>);
+
+impl PackedWeights {
+    /// The time slices are not kept.
+    pub fn new(weights: impl Iterator<Item = (StackInSlice, u64)>) -> Self {
+        let key_of = |stack: StackInSlice| u64::from(stack.node) << 1 | u64::from(stack.is_waiting_helper);
+        let mut entries: Vec<(u64, u64)> = weights.map(|(stack, weight)| (key_of(stack), weight)).collect();
+        entries.sort_unstable();
+        // Samples of a clock all weigh their period, which would take four bytes.
+        let least = entries.iter().map(|(_, weight)| *weight).min().unwrap_or(0).max(1);
+        let unit = if entries.iter().all(|(_, weight)| weight % least == 0) { least } else { 1 };
+        let mut previous_key = 0;
+        for (key, weight) in &mut entries {
+            (*key, *weight) = (*key - std::mem::replace(&mut previous_key, *key), *weight / unit);
+        }
+        Self(postcard::to_stdvec(&entries).expect("a vector takes any payload").into())
+    }
+
+    /// Every stack is in the first time slice. A stack may come more than once.
+    pub fn unpack(&self) -> impl Iterator<Item = (StackInSlice, u64)> + use<> {
+        let entries: Vec<(u64, u64)> = postcard::from_bytes(&self.0).unwrap_or_default();
+        let mut key = 0;
+        entries.into_iter().map(move |(step, weight)| {
+            key += step;
+            (StackInSlice { node: (key >> 1) as u32, slice: 0, is_waiting_helper: key & 1 == 1 }, weight)
+        })
+    }
 }
 
 /// The weight that one rank has in one stack.
@@ -90,6 +134,8 @@ pub struct FileSamples {
     pub blocked_by_rank: Vec<RankWeight>,
     /// Each selected sample. This is empty unless the window is read with its timeline.
     pub timeline: Vec<TimedSample>,
+    /// The same for the selected waits.
+    pub timed_waits: Vec<TimedWait>,
 }
 
 impl FileSamples {

@@ -1,54 +1,107 @@
 //! The verb `report`.
 
 use std::path::Path;
+use std::slice;
 
 use anyhow::{Result, bail};
 use perftap_common::metric;
 
-use super::selection::load_selected;
-use crate::analysis::Window;
+use super::selection::Selection;
 use crate::analysis::calls::{self, CallersAndCallees};
+use crate::analysis::{Window, trends};
 use crate::cli::arguments::ReportArgs;
 use crate::cli::flags::JsonFlag;
 use crate::cli::print;
-use crate::output::json::{DumpJson, ReportJson};
+use crate::load;
+use crate::output::json::{DumpJson, OverviewJson, ReportJson};
 use crate::output::{html, text};
 use crate::recording::read::ReadOptions;
 use crate::support::console;
-use crate::support::failure::{Failure, Outcome};
+use crate::support::failure::{ExitStatus, Failure, Outcome};
+
+/// A page shows at most this many windows in depth. The others are only in its trends.
+const MAX_PAGE_WINDOWS: usize = 200;
+
+/// The page's trends follow this many functions.
+const PAGE_TREND_FUNCTIONS: usize = 12;
 
 pub fn report(args: &ReportArgs) -> Outcome {
-    let filter = args.selection.filter.filter();
-    let options = match args.html {
-        Some(_) => html::read_options(filter),
-        None => ReadOptions { filter, ..ReadOptions::default() },
-    };
-    let mut windows = load_selected(&args.selection, &options)?;
+    if args.sort.is_some() && (args.format.json || args.html.is_some()) {
+        console::tell(
+            "--sort orders only the text report; the JSON and the page have both columns for every row",
+        );
+    }
+    let selection = Selection::of(&args.selection)?;
+    let mut status = ExitStatus::SUCCESS;
+    if let Some(path) = &args.html {
+        status = write_page(path, &selection, args)?;
+        if !args.format.json {
+            if path != Path::new("-") {
+                console::tell(&format!("wrote {}; open it in a browser", path.display()));
+            }
+            return Ok(status);
+        }
+    }
+    let wants_each_window = args.format.json || args.dump || args.function.is_some() || !args.by.is_empty();
+    if selection.numbers.len() > text::overview::MAX_WINDOWS && !selection.is_merged && !wants_each_window {
+        let merged = load_overview(&selection, args)?;
+        console::emit_text(&text::trends::render(&merged, args.tables().max_rows(), print::style()))?;
+        return Ok(print::damage(&[merged]));
+    }
+
+    let mut windows =
+        selection.load(&ReadOptions { filter: args.selection.filter.filter(), ..ReadOptions::default() })?;
     if args.dump {
         return print_dump(&windows, args.format);
     }
     add_metrics(&mut windows, &args.metrics)?;
     let neighbours = find_neighbours(&windows, args.function.as_deref())?;
-    if let Some(path) = &args.html {
-        let function = args.function.as_deref();
-        let page =
-            html::Page { windows: &windows, diff: None, function, top: args.top, breakdowns: &args.by };
-        console::emit_to(path, |out| html::write(&page, out))?;
-    }
     if args.format.json {
         let mut json = ReportJson::new(windows.last().map_or("", |window| &window.session), &windows);
         if args.function.is_some() {
             json.add_function_views(&neighbours);
         }
         console::emit_json(&json)?;
-    } else if let Some(path) = &args.html {
-        if path != Path::new("-") {
-            console::tell(&format!("wrote {}; open it in a browser", path.display()));
-        }
     } else {
         console::emit_text(&render_text(&windows, &neighbours, args))?;
     }
-    Ok(print::damage(&windows))
+    // The page has told of any damage already.
+    Ok(if args.html.is_some() { status } else { print::damage(&windows) })
+}
+
+fn load_overview(selection: &Selection, args: &ReportArgs) -> Result<Window> {
+    let mut merged =
+        load::load_overview(&selection.directory, &selection.numbers, &args.selection.filter.filter())?;
+    add_metrics(slice::from_mut(&mut merged), &args.metrics)?;
+    Ok(merged)
+}
+
+fn write_page(path: &Path, selection: &Selection, args: &ReportArgs) -> Outcome {
+    let options = html::read_options(args.selection.filter.filter());
+    let (mut windows, overview) = if selection.numbers.len() == 1 || selection.is_merged {
+        (selection.load(&options)?, None)
+    } else {
+        let merged = load_overview(selection, args)?;
+        let trends = trends::find(&merged, PAGE_TREND_FUNCTIONS);
+        let numbers = trends::choose_windows(&merged, &trends, MAX_PAGE_WINDOWS);
+        let overview = (OverviewJson::new(&merged, trends), print::damage(slice::from_ref(&merged)));
+        drop(merged);
+        (load::load_windows(&selection.directory, &numbers, &options)?, Some(overview))
+    };
+    add_metrics(&mut windows, &args.metrics)?;
+    let function = args.function.as_deref();
+    find_neighbours(&windows, function)?;
+    let (overview, status) = overview.unzip();
+    let page = html::Page {
+        windows: &windows,
+        diff: None,
+        overview: overview.as_ref(),
+        function,
+        top: args.tables().max_rows(),
+        breakdowns: &args.by,
+    };
+    console::emit_to(path, |out| html::write(&page, out))?;
+    Ok(status.unwrap_or_else(|| print::damage(&windows)))
 }
 
 /// Prints the dump of the last of the windows that has one.
@@ -103,10 +156,10 @@ fn render_text(
     neighbours: &[Option<CallersAndCallees<'_>>],
     args: &ReportArgs,
 ) -> String {
-    let (style, max_rows) = (print::style(), args.top);
+    let (style, tables) = (print::style(), &args.tables());
     if args.function.is_none() && args.by.is_empty() {
         return match windows {
-            [only] => text::summary::render_in_depth(only, max_rows, style),
+            [only] => text::summary::render_in_depth(only, tables, style),
             _ => text::overview::render(windows, style),
         };
     }
@@ -114,11 +167,11 @@ fn render_text(
     for (window, neighbours) in windows.iter().zip(neighbours) {
         let mut sections = Vec::new();
         if let Some(neighbours) = neighbours {
-            sections.push(text::calls::render_callers_and_callees(neighbours, max_rows, style));
-            sections.push(text::calls::render_lines_of(neighbours, max_rows, style));
+            sections.push(text::calls::render_callers_and_callees(neighbours, tables.max_rows(), style));
+            sections.extend(text::calls::render_lines_of(neighbours, tables, style));
         }
         for breakdown in &args.by {
-            sections.push(text::breakdown::render(window, *breakdown, max_rows, style));
+            sections.push(text::breakdown::render(window, *breakdown, tables, style));
         }
         reports.push(text::summary::render_sections(window, sections, style));
     }

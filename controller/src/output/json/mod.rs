@@ -4,6 +4,7 @@
 //! page, the plugins and the Rust library's `records` are made from the same structs. Scripts rely on the
 //! names, so a field may be added, but never renamed or removed. `docs/reports.md` describes each field.
 
+mod annotation;
 mod availability;
 mod by_name;
 mod catalog;
@@ -13,6 +14,8 @@ mod diff;
 mod dump;
 mod functions;
 mod gpu;
+mod moments;
+mod overview;
 mod process;
 mod ranks;
 mod region;
@@ -22,6 +25,7 @@ mod unnamed;
 mod unsampled;
 mod window;
 
+pub use annotation::AnnotationJson;
 pub use availability::{Availability, describe_missing};
 pub use by_name::ByName;
 pub use catalog::CatalogJson;
@@ -31,6 +35,7 @@ pub use diff::DiffJson;
 pub use dump::DumpJson;
 pub use functions::{FunctionJson, ScriptFunctionJson, ScriptLineJson};
 pub use gpu::GpuJson;
+pub use overview::OverviewJson;
 pub use process::{ProcessJson, ThreadJson};
 pub use region::{IpcJson, RegionJson};
 pub use report::ReportJson;

@@ -4,6 +4,7 @@
 //! nothing to show.
 #![forbid(unsafe_code)]
 
+pub mod annotation;
 pub mod breakdown;
 pub mod calls;
 mod counters;
@@ -14,6 +15,7 @@ mod functions;
 pub mod gpu;
 pub mod layout;
 pub mod list;
+pub mod moments;
 pub mod names;
 mod off_cpu;
 pub mod overview;
@@ -21,4 +23,6 @@ pub mod ranks;
 pub mod regions;
 pub mod status;
 pub mod summary;
+pub mod tables;
 mod tasks;
+pub mod trends;
