@@ -7,7 +7,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -20,6 +20,7 @@ use super::plan::Plan;
 use super::rings::{RingKind, RingSet};
 use crate::kernel::{Attr, Count, Kernel, current_tid};
 use crate::runtime::QuickMap;
+use crate::runtime::channel::{Sender, channel};
 use crate::runtime::isolation;
 use crate::runtime::threads::{self, AgentThread};
 
@@ -111,7 +112,7 @@ impl<'a> PoolBuilder<'a> {
             (0..holders_needed.min(MAX_HOLDERS)).map_while(|_| Holder::start(event_set.kernel)).collect();
 
         let shares = holders.len() + if holders.len() < holders_needed { 1 } else { local_shares };
-        let (sender, replies) = mpsc::channel();
+        let (sender, replies) = channel();
         for holder in &holders {
             let share = take_share(&event_set, &mut requests, total.div_ceil(shares)).to_vec();
             let (event_set, sender) = (Arc::clone(&event_set), sender.clone());
@@ -261,7 +262,7 @@ impl DescriptorPool {
         if self.holders.is_empty() {
             return task(&self.local);
         }
-        let (sender, replies) = mpsc::channel();
+        let (sender, replies) = channel();
         for holder in &self.holders {
             let sender = sender.clone();
             holder.submit(move |table| drop(sender.send(task(table))));
@@ -299,7 +300,7 @@ impl CounterSwitch {
     pub fn disable(&self) {
         // There are two rounds, because a thread that is created during the first can inherit the old state.
         for _ in 0..2 {
-            let (sender, replies) = mpsc::channel();
+            let (sender, replies) = channel();
             for holder in &self.holders {
                 let (sender, counter) = (sender.clone(), self.counter);
                 let _ = holder.send(Box::new(move |table| {
@@ -417,8 +418,8 @@ struct Holder {
 impl Holder {
     /// Starts a holder, and returns once it has its copy of the calling thread's table.
     fn start(kernel: &'static dyn Kernel) -> Option<Self> {
-        let (tasks, submitted) = mpsc::channel::<HolderTask>();
-        let (announce, ready) = mpsc::channel();
+        let (tasks, submitted) = channel::<HolderTask>();
+        let (announce, ready) = channel();
         let thread = threads::spawn(move || {
             if isolation::unshare_descriptor_table(kernel).is_ok() && announce.send(current_tid()).is_ok() {
                 let mut table = EventTable::new(kernel);

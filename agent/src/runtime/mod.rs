@@ -2,6 +2,7 @@
 //! and the handling of panics and forks. Nothing here knows what is measured.
 
 pub mod affinity;
+pub mod channel;
 pub mod diagnostics;
 pub mod forks;
 pub mod isolation;

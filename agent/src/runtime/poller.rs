@@ -1,14 +1,15 @@
 //! Runs a callback on a thread of its own whenever one of a set of descriptors becomes readable.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use perftap_common::process::{Pid, Tid};
 
+use super::channel::channel;
 use super::threads::{self, AgentThread};
 use crate::kernel::current_tid;
 
@@ -57,7 +58,7 @@ impl Poller {
     ) -> std::io::Result<Self> {
         let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
         let waker = Arc::new(Waker { event, must_end: false.into() });
-        let (thread_waker, (report, started)) = (Arc::clone(&waker), mpsc::channel());
+        let (thread_waker, (report, started)) = (Arc::clone(&waker), channel());
         let thread = threads::spawn(move || {
             let _ = report.send(current_tid());
             // SAFETY: the caller keeps the descriptors open.

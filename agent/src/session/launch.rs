@@ -1,7 +1,7 @@
 //! Starts the agent's control thread, and makes sure that no failure on that thread reaches the job.
 
 use std::io;
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
 use perftap_common::control;
@@ -14,6 +14,7 @@ use super::main_thread::{self, MainThread};
 use super::membership::Membership;
 use crate::kernel::Linux;
 use crate::proc::tree::ProcessTree;
+use crate::runtime::channel::{Sender, channel};
 use crate::runtime::diagnostics::{self, note};
 use crate::runtime::forks::PerProcess;
 use crate::runtime::mailbox::{MAILBOX, Request};
@@ -71,7 +72,7 @@ pub fn start(settings: Settings, role: Role) -> Result<StartOutcome, StartError>
         return Err(StartError::AlreadyRunning);
     }
     panics::forget();
-    let (sender, receiver) = mpsc::channel();
+    let (sender, receiver) = channel();
     // SAFETY: this call is all that the new thread does, and none of its arguments holds a descriptor.
     match threads::spawn(move || unsafe { run_control_thread(&settings, role, &sender) }) {
         Ok(thread) => *CONTROL_THREAD.lock() = Some(thread),

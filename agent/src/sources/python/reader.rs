@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -18,6 +18,7 @@ use super::reading::Reading;
 use crate::kernel::seccomp::{self, FilterWatch};
 use crate::kernel::{Kernel, current_tid};
 use crate::perf::peek::SamplePeeker;
+use crate::runtime::channel::channel;
 use crate::runtime::poller::Waker;
 use crate::runtime::threads::{self, AgentThread};
 use crate::runtime::{QuickMap, isolation};
@@ -69,7 +70,7 @@ impl Reader {
         let end = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
         wakeups.add(&end, EpollEvent::new(EpollFlags::EPOLLIN, END))?;
         let shared = Arc::new(Shared { wakeups, end, state: Mutex::default() });
-        let (thread_shared, (report, started)) = (Arc::clone(&shared), mpsc::channel());
+        let (thread_shared, (report, started)) = (Arc::clone(&shared), channel());
         let filters = setup.filters.clone();
         let thread = threads::spawn(move || {
             isolation::request_wakeup_preemption();
