@@ -139,7 +139,7 @@ fn explain_missing_value(condition: &Condition, diff: &Diff<'_>) -> String {
     };
     if unmeasured.is_empty() {
         "it divides by zero".into()
-    } else if unmeasured.contains(&SIGNIFICANT_COUNTERS) {
+    } else if unmeasured.iter().any(|name| name == SIGNIFICANT_COUNTERS) {
         format!("that needs at least {MIN_WINDOWS_FOR_SCATTER} windows in all, as in `perftap diff 1-20 21`")
     } else if let Some(name) = unmeasured.iter().find(lacks_ticks) {
         format!("{name} rests on too few of /proc's 10 ms ticks; take a longer window")

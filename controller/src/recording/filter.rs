@@ -82,7 +82,7 @@ impl FromStr for RankList {
 }
 
 impl RankList {
-    fn contains(&self, rank: u32) -> bool {
+    pub fn contains(&self, rank: u32) -> bool {
         self.ranges.iter().any(|range| range.contains(&rank))
     }
 }

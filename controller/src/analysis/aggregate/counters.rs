@@ -9,7 +9,6 @@ use indexmap::IndexMap;
 use perftap_common::event::Scale;
 use perftap_common::metric::{GPU_COUNTERS, PEAK_RSS, PROCFS_COUNTERS, RSS};
 use perftap_common::process::{Pid, Tid};
-use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::{Reading, Scope};
 use perftap_common::recording::gpu::PciAddress;
 use perftap_common::recording::window_file::WindowFile;
@@ -141,7 +140,6 @@ fn sum_files<'a>(
                 source: counter.source.clone(),
                 readings: Vec::new(),
                 held_by_agent: BTreeMap::new(),
-                latest_window: file.begin.window,
             });
             // Nodes with different CPUs can have different scales, and then none fits the sum.
             collected.scale.take_if(|scale| Some(*scale) != file.scales.get(&counter.name));
@@ -173,17 +171,12 @@ struct CollectedCounter<'a> {
     /// The memory of each agent's processes, by its host and pid. Memory that is held before and after an `exec`
     /// is in two files, but must not be counted twice.
     held_by_agent: BTreeMap<(&'a str, Pid), u64>,
-    latest_window: WindowNumber,
 }
 
 impl<'a> CollectedCounter<'a> {
     /// Adds a file's last reading of memory, which is a peak unless it `is_current`. Files come in the order of
     /// their starts.
     fn add_held(&mut self, file: &'a WindowFile, bytes: u64, is_current: bool) {
-        // An agent that only an earlier window has may have ended since.
-        if is_current && std::mem::replace(&mut self.latest_window, file.begin.window) != file.begin.window {
-            self.held_by_agent.clear();
-        }
         let held = self.held_by_agent.entry((&file.begin.host, file.begin.process.pid)).or_default();
         *held = if is_current { bytes } else { bytes.max(*held) };
     }

@@ -188,6 +188,7 @@ fn describe_module(module: &ModuleKey, symbols: &WindowSymbols) -> ModuleFile {
         name: Path::new(&path).file_name().unwrap_or_default().to_string_lossy().into_owned(),
         path,
         build_id: symbols::build_id(module),
+        key: module.clone(),
         why_unnamed: symbols.why_unnamed(module),
     }
 }

@@ -2,6 +2,7 @@
 
 use perftap_common::recording::frame::Module;
 
+use crate::recording::merge::ModuleKey;
 use crate::recording::symbols::Unnamed;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -45,6 +46,8 @@ pub struct ModuleFile {
     pub path: String,
     /// The build id in hex.
     pub build_id: Option<String>,
+    /// What its file is found and recognised by.
+    pub key: ModuleKey,
     /// Why its code lacks names, if some does.
     pub why_unnamed: Unnamed,
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::selection::load_selected;
+use super::selection::Selection;
 use crate::analysis::{Rate, TimeKind, Window};
 use crate::cli::arguments::ExportArgs;
 use crate::cli::{print, signals};
@@ -18,6 +18,9 @@ use crate::support::console;
 use crate::support::failure::{ExitStatus, Failure, Outcome};
 
 const ENDING_SIGNALS: [libc::c_int; 2] = [libc::SIGINT, libc::SIGTERM];
+
+/// A scheduled window and a snapshot can be open at once.
+const MAX_OPEN_WINDOWS: usize = 2;
 
 const MIXED_SAMPLES: &str = "the windows were sampled at different rates or on different events, \
                              so their samples do not add up";
@@ -42,11 +45,22 @@ fn read_options(args: &ExportArgs) -> ReadOptions {
     ReadOptions { filter, keeps_timeline: has_timeline, ..ReadOptions::default() }
 }
 
+fn select(args: &ExportArgs) -> Result<Selection> {
+    let mut selection = Selection::of(&args.selection)?;
+    // A timeline has all windows in one file anyway, and merging would lose their times.
+    selection.is_merged &= !read_options(args).keeps_timeline;
+    Ok(selection)
+}
+
 fn export_in_format(args: &ExportArgs, format: Format) -> Outcome {
     let destination = Destination::new(&args.output, format)?;
-    let mut windows = load_selected(&args.selection, &read_options(args))?;
     let is_split = destination.has_file_for_each_window();
     let is_latest_only = format.exporter().layout == Layout::LatestOnly && !is_split;
+    let mut selection = select(args)?;
+    if is_latest_only && !selection.is_merged {
+        selection.numbers.drain(..selection.numbers.len().saturating_sub(MAX_OPEN_WINDOWS + 1));
+    }
+    let mut windows = selection.load(&read_options(args))?;
     if is_latest_only {
         keep_only_latest(&mut windows);
     }
@@ -86,7 +100,7 @@ fn keep_only_latest(windows: &mut Vec<Window>) {
 }
 
 fn export_to_plugin(args: &ExportArgs, plugin: &Path) -> Outcome {
-    let windows = load_selected(&args.selection, &read_options(args))?;
+    let windows = select(args)?.load(&read_options(args))?;
     tell_which_are_incomplete(&windows);
     Plugin::run(plugin, &args.output, |plugin| {
         for window in &windows {

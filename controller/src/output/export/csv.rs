@@ -65,7 +65,7 @@ struct CsvWriter<'a> {
 
 impl CsvWriter<'_> {
     fn write_window(&mut self, window: &Window) -> io::Result<()> {
-        self.window = [window.number.to_string(), escape(window.label.as_deref().unwrap_or_default())];
+        self.window = [window.numbers(), escape(window.label.as_deref().unwrap_or_default())];
         self.total_weight = window.cpu_profile().weight().max(1) as f64;
         self.write_totals(window)?;
         self.write_functions(window)?;

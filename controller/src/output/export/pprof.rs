@@ -59,7 +59,7 @@ fn build_profile(request: &ExportRequest<'_>) -> proto::Profile {
     for window in windows {
         // pprof prints comments as they are, so they are escaped here.
         let caveats = caveats(window).into_iter();
-        comments.extend(caveats.map(|caveat| format!("window {}: {}", window.number, printable(&caveat))));
+        comments.extend(caveats.map(|caveat| format!("window {}: {}", window.numbers(), printable(&caveat))));
     }
     let durations_ns = sampled.iter().filter_map(|(window, _)| window.duration_ns);
     let profile = builder.finish(&comments);
@@ -196,7 +196,7 @@ impl<'a> ProfileBuilder<'a> {
         let mut location_ids = vec![None; tables.locations.len()];
         let mut window_labels = Vec::new();
         if self.labels_window {
-            window_labels.push(self.label("window", &window.number.to_string()));
+            window_labels.push(self.label("window", &window.numbers()));
         }
         if let Some(label) = &window.label {
             window_labels.push(self.label("label", label));

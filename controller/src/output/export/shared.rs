@@ -23,8 +23,8 @@ pub fn first_start_unix_ns(windows: &[Window]) -> u64 {
 
 pub fn window_title(window: &Window) -> String {
     match &window.label {
-        Some(label) => format!("window {}: {label}", window.number),
-        None => format!("window {}", window.number),
+        Some(label) => format!("window {}: {label}", window.numbers()),
+        None => format!("window {}", window.numbers()),
     }
 }
 

@@ -274,6 +274,7 @@ impl SummedFile {
             selected_by_rank,
             blocked_by_rank,
             timeline: Vec::new(),
+            timed_waits: Vec::new(),
         };
         MergedFile { contents: file, samples, is_being_written: false }
     }
