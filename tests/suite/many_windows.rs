@@ -138,13 +138,17 @@ fn merged_windows_are_the_sum_of_their_parts() {
         let counters = in_all.0["counters"].as_object_mut().unwrap();
         counters.retain(|name, _| parts.iter().all(|part| part["counters"][name]["value"].is_u64()));
         assert_adds_up(&parts, &in_all, 0);
+        let calls = |window: &Window| {
+            window.list("regions").iter().map(|region| region["calls"].as_u64().unwrap()).sum::<u64>()
+        };
+        assert_eq!(parts.iter().map(calls).sum::<u64>(), calls(&merged), "{choice}");
         let peaks = parts.iter().filter_map(|part| part["counters"]["resident-bytes"]["value"].as_u64());
         assert_eq!(merged["counters"]["resident-bytes"]["value"].as_u64(), peaks.max(), "{choice}");
     }
     let folded =
         |options: &str| lab.sh(&format!("perftap export phases --format folded {options} | sort")).out;
     assert_eq!(folded("--merge"), folded(""));
-    assert_eq!(lab.window("report phases --merge --json")["ranks"]["count"], 2);
+    assert_eq!(lab.window("report phases --merge --json")["ranks"]["measured"], 2);
 }
 
 #[test]

@@ -79,7 +79,6 @@ pub fn totals(window: &Window) -> Vec<(String, u64)> {
         totals.push((format!("{} in {}", function["name"], function["module"]), number(&function["total"])));
     }
     for region in window.list("regions") {
-        totals.push((format!("calls of {}", region["path"]), number(&region["calls"])));
         totals.push((format!("time of {}", region["path"]), number(&region["wall_ns"])));
     }
     if !window["gpu"].is_null() {
@@ -166,21 +165,26 @@ fn memory_in_a_stretch_is_what_was_held_then() {
 }
 
 #[test]
-fn a_stretch_of_a_snapshot_and_of_blocked_time_adds_up() {
-    let lab = Lab::new();
-    let mut job = lab.run(&format!("--flush 20ms -- {} job", linked_host("phases.c")));
-    lab.start("--last 1m --off-cpu");
-    job.have_all_done(&["200 100", "100 200"]);
-    let whole = lab.window("snapshot --json");
-    let half_ns = number(&whole["duration_ns"]) / 2;
-    let parts = ["--to", "--from"].map(|end| lab.window(&format!("report --json {end} {half_ns}ns")));
-    assert_adds_up(&parts, &whole, 0);
-    assert!(
-        parts
-            .iter()
-            .all(|part| part["dump"].is_null()
-                && number(&part["regions"][0]["wall_ns"]) <= half_ns + 50_000_000)
-    );
+fn regions_and_waits_are_cut_in_a_window_and_in_a_snapshot() {
+    for (options, verb) in [("", "stop"), ("--last 1m", "snapshot")] {
+        let lab = Lab::new();
+        let mut job = lab.run(&format!("--flush 20ms -- {} job", linked_host("phases.c")));
+        lab.start(&format!("--off-cpu {options}"));
+        job.have_all_done(&["100 0", "100 0"]);
+        let began_ns = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_nanos() as u64;
+        job.have_all_done(&["0 300"]);
+        let whole = lab.window(&format!("{verb} --json"));
+        let between = after_start(&whole, began_ns);
+        let parts = ["--to", "--from"].map(|end| lab.window(&format!("report --json {end} {between}")));
+        assert_adds_up(&parts, &whole, 0);
+        let [solving, storing] = [(&parts[0], "job/solving"), (&parts[1], "job/storing")]
+            .map(|(part, path)| [part, &whole].map(|window| number(&window.region(path)["wall_ns"])));
+        assert!(
+            solving[0] > solving[1] * 2 / 3 && storing[0] > storing[1] * 2 / 3,
+            "{verb}: {solving:?} {storing:?}"
+        );
+        assert!(parts.iter().all(|part| part["dump"].is_null()));
+    }
 }
 
 #[test]

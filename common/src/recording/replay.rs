@@ -283,6 +283,8 @@ pub struct Replay<'a> {
     expired: Expired<'a>,
     /// The totals as of the last payload that was added.
     totals: Totals,
+    /// The total of each region that the file has so far. This is empty until the file has their names.
+    written: Vec<RegionTotal>,
     /// The number of each sample in the replayed file, with a region that it is in.
     region_samples: Vec<(u64, u32)>,
     spans: Spans,
@@ -290,7 +292,13 @@ pub struct Replay<'a> {
 
 impl<'a> Replay<'a> {
     pub fn after(expired: Expired<'a>) -> Self {
-        Self { expired, totals: expired.totals.clone(), region_samples: Vec::new(), spans: Spans::default() }
+        Self {
+            expired,
+            totals: expired.totals.clone(),
+            written: Vec::new(),
+            region_samples: Vec::new(),
+            spans: Spans::default(),
+        }
     }
 
     /// Replays the next payload. Returns a frame if the payload belongs with its own checkpoint.
@@ -299,27 +307,46 @@ impl<'a> Replay<'a> {
         payload.replay(self, tables)
     }
 
-    /// Returns the frames that follow the last checkpoint.
-    pub fn finish(mut self, permanent: &Permanent) -> Vec<Frame> {
+    /// Returns the totals as of the checkpoint whose payloads have just been added, from which a reader can cut a stretch.
+    pub fn end_checkpoint(&mut self, permanent: &Permanent) -> Vec<Frame> {
         let mut frames = Vec::new();
         if let Some(births) = self.births() {
             frames.push(Frame::Births(births));
         }
         if !permanent.region_names.is_empty() {
-            let mut regions = Regions {
-                names: permanent.region_names.clone(),
-                counters: permanent.region_counters.clone(),
-                totals: self.totals.regions.values().map(|total| self.region_total(total)).collect(),
-                sample_steps: Vec::new(),
-            };
-            regions.set_samples(self.region_samples.drain(..));
-            let open = permanent.open_spans.iter().map(|span| self.expired.clip(span)).collect();
-            let spans = Spans { open, ..std::mem::take(&mut self.spans) };
-            frames.extend([Frame::Regions(regions), Frame::Spans(spans)]);
+            let mut regions = Regions::default();
+            if self.written.is_empty() {
+                (regions.names, regions.counters) =
+                    (permanent.region_names.clone(), permanent.region_counters.clone());
+                self.written.resize(regions.names.len(), RegionTotal::default());
+            }
+            for total in self.totals.regions.values() {
+                let total = self.region_total(total);
+                if let Some(written) =
+                    self.written.get_mut(total.region as usize).filter(|written| **written != total)
+                {
+                    *written = total.clone();
+                    regions.totals.push(total);
+                }
+            }
+            frames.push(Frame::Regions(regions));
         }
         if !self.totals.suspensions.is_empty() {
             let suspensions = self.totals.suspensions.values().map(|total| self.suspension(total));
             frames.push(Frame::Suspensions(suspensions.collect()));
+        }
+        frames
+    }
+
+    /// Returns the frames that follow the last checkpoint.
+    pub fn finish(mut self, permanent: &Permanent) -> Vec<Frame> {
+        let mut frames = Vec::new();
+        if !self.written.is_empty() {
+            let mut regions = Regions::default();
+            regions.set_samples(self.region_samples.drain(..));
+            let open = permanent.open_spans.iter().map(|span| self.expired.clip(span)).collect();
+            let spans = Spans { open, ..std::mem::take(&mut self.spans) };
+            frames.extend([Frame::Regions(regions), Frame::Spans(spans)]);
         }
         if !permanent.ranks.is_empty() {
             frames.push(Frame::Ranks(permanent.ranks.iter().map(|(pid, rank)| (*pid, *rank)).collect()));

@@ -270,8 +270,10 @@ impl History {
                 }
                 // The table entries must come before the frames that refer to them.
                 frames.push(Frame::Profile(copier.to.take()));
-                frames.extend(payload_frames);
+                // A reader takes the time of the other frames from the counts before them.
                 frames.push(Frame::Counts(counts.add(checkpoint)));
+                frames.extend(payload_frames);
+                frames.extend(payloads.end_checkpoint(&self.permanent));
             }
         }
         frames.extend(payloads.finish(&self.permanent));

@@ -11,6 +11,8 @@ pub struct Change {
     pub around_ns: Range<u64>,
     /// The number of CPUs that were busy, if that has changed.
     pub cpus: Option<[f64; 2]>,
+    /// Where most of the samples are on the busier side, if the number of busy CPUs has changed.
+    pub busy_in: Option<Function>,
     /// The function that has taken over, and the one that has given way.
     pub gained: Option<ShareShift>,
     pub lost: Option<ShareShift>,

@@ -30,6 +30,7 @@ pub struct ChangeJson<'a> {
     /// This is from the start of the recorded window, even in a stretch.
     at_ns: u64,
     cpus: Option<LevelsJson>,
+    busy_in: Option<&'a str>,
     gained: Option<ShiftJson<'a>>,
     lost: Option<ShiftJson<'a>>,
 }
@@ -59,6 +60,7 @@ impl<'a> ChangeJson<'a> {
         Self {
             at_ns: change.at_ns,
             cpus: change.cpus.map(levels),
+            busy_in: change.busy_in.as_ref().map(|function| &*function.name),
             gained: change.gained.as_ref().map(shift),
             lost: change.lost.as_ref().map(shift),
         }

@@ -55,9 +55,10 @@ pub fn headlines(window: &Window) -> Vec<String> {
         .collect()
 }
 
-/// Returns the command that compares what came before the first change with what came after it.
+/// Returns the command that compares the two sides of the first change of code. A job that has only become busier or
+/// idler has few samples on one side.
 pub fn suggest_diff(window: &Window) -> Option<String> {
-    let change = window.changes.first()?;
+    let change = window.changes.iter().find(|change| change.gained.is_some() || change.lost.is_some())?;
     let [from, at, to] =
         [change.around_ns.start, change.at_ns, change.around_ns.end].map(|ns| seconds(ns, window));
     let number = window.number;
@@ -90,10 +91,11 @@ fn describe(change: &Change) -> String {
         (None, lost) => lost.map(|lost| format!("{lost} gave way")),
     };
     let of_cpus = change.cpus.map(|[before, after]| {
-        format!(
-            "the busy CPUs {} from {before:.2} to {after:.2}",
-            if after > before { "rose" } else { "fell" }
-        )
+        let (verb, preposition) = if after > before { ("rose", "in") } else { ("fell", "after") };
+        let busy_in = change.busy_in.as_ref().filter(|_| of_code.is_none());
+        let place = busy_in
+            .map(|function| format!(", {preposition} {}", fit_name_and_file(function, MAX_NAME_WIDTH)));
+        format!("the busy CPUs {verb} from {before:.2} to {after:.2}{}", place.unwrap_or_default())
     });
     let parts: Vec<String> = [of_code, of_cpus].into_iter().flatten().collect();
     if parts.is_empty() { "other code took over".into() } else { parts.join(", and ") }

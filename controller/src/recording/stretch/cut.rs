@@ -77,11 +77,19 @@ fn cut_waits(file: &mut WindowFile, stretch_ns: &Range<u64>) {
 
 fn cut_regions(file: &mut WindowFile, history: &History, stretch_ns: &Range<u64>) {
     let tree = &mut file.regions;
-    for (region, total) in (0..).zip(&mut tree.totals) {
+    // A snapshot of the first release has these totals only at its end.
+    let has_totals = file.version > 1 || history.has_early_regions;
+    if !has_totals && !tree.names.is_empty() {
+        file.caveats.push("the totals of regions were recorded only for the whole window".into());
+        tree.totals.fill(RegionTotal::default());
+    }
+    for (region, total) in (0..).zip(&mut tree.totals).filter(|_| has_totals) {
         let growth = |field: fn(&RegionTotal) -> u64| {
             history.growth(|totals| totals.regions.get(&region).map_or(0, field))
         };
         (total.calls, total.wall_ns) = (growth(|total| total.calls), growth(|total| total.wall_ns));
+        // A region that was open throughout counts as one call, as it does in any window.
+        total.calls = total.calls.max((total.wall_ns > 0).into());
         for (counter, reading) in total.readings.iter_mut().enumerate() {
             *reading = history
                 .growth_of_reading(|totals| totals.regions.get(&region)?.readings.get(counter).copied());

@@ -70,6 +70,8 @@ pub struct History {
     snapshots: BTreeMap<usize, Totals>,
     /// For each of the file's batches of GPU work, the index of the checkpoint that it came with.
     pub batch_checkpoints: Vec<usize>,
+    /// Whether there are totals of regions before the last checkpoint.
+    pub has_early_regions: bool,
 }
 
 impl History {
@@ -81,7 +83,12 @@ impl History {
             Some(Flaw::Torn { offset } | Flaw::Damaged { offset }) => &bytes[..offset.min(bytes.len())],
             None => bytes,
         };
-        let mut history = Self { ends, snapshots: BTreeMap::new(), batch_checkpoints: Vec::new() };
+        let mut history = Self {
+            ends,
+            snapshots: BTreeMap::new(),
+            batch_checkpoints: Vec::new(),
+            has_early_regions: false,
+        };
         let (mut totals, mut checkpoints) = (Totals::default(), 0_usize);
         for raw in Frames::of(valid_bytes).into_iter().flatten().flatten() {
             let Ok(Some(frame)) = Frame::decode(&raw) else { continue };
@@ -90,6 +97,7 @@ impl History {
                 if wanted.contains(&checkpoints) {
                     history.snapshots.insert(checkpoints, totals.clone());
                 }
+                history.has_early_regions = !totals.regions.is_empty();
                 checkpoints += 1;
             }
             if let Frame::GpuActivity(activity) = &frame {

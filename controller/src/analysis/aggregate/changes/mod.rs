@@ -4,11 +4,9 @@
 
 mod phases;
 
-use std::ops::Range;
-
 use foldhash::HashMap;
 
-use self::phases::{Bins, Division};
+use self::phases::Bins;
 use crate::analysis::model::{Change, FrameChoice, ShareShift, StackTables, Window};
 use crate::analysis::scripts::ScriptIndex;
 use crate::recording::subsample::Subsample;
@@ -67,11 +65,21 @@ pub fn find(window: &Window, subsample: &Subsample, frames: Option<FrameChoice>)
         let has_other_activity = is_clock && division.activity_differs(&pair);
         let cpus = pair.clone().map(|phase| bins.mean_total(&phase) * subsample.scale() / bin_ns as f64);
         let [gained, lost] = [1.0, -1.0].map(|sign| {
-            let index = choose(&candidates, &division, &pair, sign, prefers_scripts)?;
+            let shifts =
+                (0..candidates.len()).filter_map(|index| Some((index, sign * division.shift(index, &pair)?)));
+            let index =
+                choose(&candidates, shifts.filter(|(_, shift)| *shift > 0.0).collect(), prefers_scripts)?;
             let function = tables.functions[candidates[index].function].clone();
             Some(ShareShift { function, shares: pair.clone().map(|phase| bins.share(index, &phase)) })
         });
+        let busier = &pair[usize::from(cpus[1] > cpus[0])];
+        let shares = (0..candidates.len()).map(|index| (index, bins.share(index, busier)));
+        // Every function that has most of the samples counts alike, so the innermost of them is chosen.
+        let with_most =
+            shares.filter(|(_, share)| has_other_activity && *share > 0.5).map(|(index, _)| (index, 1.0));
+        let busy_in = choose(&candidates, with_most.collect(), prefers_scripts);
         changes.push(Change {
+            busy_in: busy_in.map(|index| tables.functions[candidates[index].function].clone()),
             at_ns: time_ns(pair[1].start),
             around_ns: time_ns(pair[0].start)..time_ns(pair[1].end),
             cpus: has_other_activity.then_some(cpus),
@@ -152,20 +160,8 @@ fn follow_functions(
     candidates
 }
 
-/// Returns the index of the function after which to name a gain, or with a negative `sign` a loss.
-fn choose(
-    candidates: &[Candidate],
-    division: &Division<'_>,
-    pair: &[Range<usize>; 2],
-    sign: f64,
-    prefers_scripts: bool,
-) -> Option<usize> {
-    let mut shifts: Vec<(usize, f64)> = Vec::new();
-    for index in 0..candidates.len() {
-        shifts.extend(
-            division.shift(index, pair).map(|shift| (index, sign * shift)).filter(|(_, shift)| *shift > 0.0),
-        );
-    }
+/// Returns the index of the function after which to name a change, given the indices and the sizes of some shifts.
+fn choose(candidates: &[Candidate], mut shifts: Vec<(usize, f64)>, prefers_scripts: bool) -> Option<usize> {
     if prefers_scripts && shifts.iter().any(|(index, _)| candidates[*index].is_script) {
         shifts.retain(|(index, _)| candidates[*index].is_script);
     }
