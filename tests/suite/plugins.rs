@@ -277,6 +277,6 @@ fn following_says_what_it_needs() {
         lab.fails("perftap export nowhere --plugin plugin.so --follow", 1, &["no recording at nowhere"]).out,
         ""
     );
-    assert!(!lab.fails("perftap export --follow", 2, &["--plugin"]).err.contains("--format"));
+    lab.fails("perftap export --follow", 2, &["required", "--format"]);
     lab.fails("perftap export --plugin plugin.so --follow --region step", 2, &["every sample"]);
 }
