@@ -418,9 +418,12 @@ pub struct Status {
     pub agents: Vec<Agent>,
     /// Problems that the user should know of, such as an agent that has failed.
     pub warnings: Vec<String>,
-    /// What the session is waiting for, if anything.
+    /// The schedule that opens windows, or else the flight recorder.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pending: Option<Pending>,
+    /// The flight recorder, which can run beside a schedule.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flight_recorder: Option<Pending>,
 }
 
 /// A schedule, a trigger or a flight recorder that a session waits on.

@@ -184,6 +184,7 @@ impl From<SessionStatus> for records::Status {
             agents: status.agents.into_iter().map(agent).collect(),
             warnings: status.warnings,
             pending: status.pending,
+            flight_recorder: status.flight_recorder,
         }
     }
 }

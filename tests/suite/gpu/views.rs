@@ -54,7 +54,7 @@ fn stacks_can_be_weighed_by_device_time() {
 }
 
 #[test]
-fn the_time_lines_have_every_kernel() {
+fn the_time_lines_have_every_kernel_and_the_cause_of_each_stall() {
     with_two_windows(|lab, windows| {
         for format in ["perfetto", "firefox"] {
             let Some(seen) = read(lab, format, "") else { continue };
@@ -62,6 +62,10 @@ fn the_time_lines_have_every_kernel() {
             assert_eq!(kernels.len(), 40, "{format}");
             let total_ns = kernels.iter().map(|slice| slice["ns"].as_u64().unwrap()).sum();
             assert_near(total_ns, windows.iter().map(|window| window.kernel_ns("long_kernel")).sum(), 0.001);
+            // The job sleeps for 60 ms before each of its last ten steps.
+            let mut stalls = slices(&seen, "idle: blocked in next_batch");
+            stalls.retain(|stall| stall["ns"].as_u64() >= Some(55_000_000));
+            assert!((8..=10).contains(&stalls.len()), "{format}: {}", seen["slices"]);
         }
     });
 }

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use crate::analysis::model::{FrameView, Function, Gpu, KernelTotal, StackTables, ThreadStack, TracedDevice};
+use crate::analysis::model::{
+    FrameView, Function, Gpu, IdleGap, KernelTotal, RegionPath, StackTables, ThreadStack, TracedDevice,
+};
 use crate::analysis::operators;
 use crate::analysis::waiting::libraries::{is_gpu_runtime, is_system};
 use crate::analysis::waiting::site::Site;
@@ -81,6 +83,19 @@ impl<'a> Places<'a> {
         sum.bytes = sum.bytes.saturating_add(bytes);
     }
 
+    fn add_idle(&mut self, idle_in: &'a [(ThreadStack, RegionPath, u64)]) {
+        for (stack, region, time_ns) in idle_in {
+            // A line that launches many small kernels is one cause, whichever part of each launch was sampled.
+            let merge_launches = |place: Place<'a>| Place {
+                call: place.call.filter(|_| place.is_blocked),
+                operator: None,
+                region: region.as_deref(),
+                ..place
+            };
+            self.add(*stack, [*time_ns, 0, 0], merge_launches);
+        }
+    }
+
     fn longest_first(self) -> Vec<PlaceTime<'a>> {
         let mut places: Vec<_> = self.sums.into_values().map(|(sum, _)| sum).collect();
         places.sort_by_key(|place| Reverse(place.time_ns));
@@ -119,17 +134,21 @@ fn place_of(tables: &StackTables, stack: ThreadStack) -> Place<'_> {
 /// Returns where the threads that these devices waited for were, in the devices' idle time.
 pub fn idle<'a>(gpu: &'a Gpu, devices: &'a [TracedDevice]) -> Vec<PlaceTime<'a>> {
     let mut places = Places::new(gpu);
-    for (stack, region, time_ns) in devices.iter().flat_map(|device| &device.idle_in) {
-        // A line that launches many small kernels is one cause, whichever part of each launch was sampled.
-        let merge_launches = |place: Place<'a>| Place {
-            call: place.call.filter(|_| place.is_blocked),
-            operator: None,
-            region: region.as_deref(),
-            ..place
-        };
-        places.add(*stack, [*time_ns, 0, 0], merge_launches);
+    for device in devices {
+        places.add_idle(&device.idle_in);
     }
     places.longest_first()
+}
+
+/// Returns each of a device's gaps, with the place that has the most of its time.
+pub fn gaps<'a>(gpu: &'a Gpu, device: &'a TracedDevice) -> Vec<(&'a IdleGap, Place<'a>)> {
+    let (mut places, mut gaps) = (Places::new(gpu), Vec::new());
+    for gap in &device.gaps {
+        places.add_idle(&gap.idle_in);
+        let sums = std::mem::take(&mut places.sums).into_values();
+        gaps.extend(sums.max_by_key(|(sum, _)| sum.time_ns).map(|(sum, _)| (gap, sum.place)));
+    }
+    gaps
 }
 
 /// Returns the places that have launched a kernel.

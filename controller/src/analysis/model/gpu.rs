@@ -5,7 +5,9 @@ use perftap_common::recording::gpu::MonitoredGpu;
 
 use super::counter::{self, CounterTotal};
 use super::profile::Profile;
-pub use crate::recording::gpu::{DeviceTime, GpuSums, KernelTotal, QueueTimeline, TimedWork, TracedDevice};
+pub use crate::recording::gpu::{
+    DeviceTime, GpuSums, IdleGap, KernelTotal, QueueTimeline, RegionPath, TimedWork, TracedDevice,
+};
 
 /// The traces of a window whose session has `--gpu`.
 pub struct Gpu {

@@ -13,9 +13,10 @@ use perftap_common::process::Pid;
 use super::exporter::{ExportRequest, Exporter, Layout};
 use super::firefox_markers::{GpuMarker, RegionMarker, WindowMarker};
 use super::shared::{
-    ThreadKey, caveats, cpu_ns_per_sample, cpu_ns_per_weight, first_start_unix_ns, queue_title, session_name,
-    thread_titles, window_title,
+    ThreadKey, caveats, cpu_ns_per_sample, cpu_ns_per_weight, first_start_unix_ns, gap_title, idle_title,
+    queue_title, session_name, thread_titles, window_title,
 };
+use crate::analysis::gpu::places;
 use crate::analysis::{
     CounterTotal, FunctionKind, Gpu, ProcessSummary, StackTables, ThreadStack, Timeline, Window,
 };
@@ -223,19 +224,8 @@ impl<'a> ProfileBuilder<'a> {
 
     fn add_gpu_markers(&mut self, gpu: &'a Gpu, window: &Window) {
         for queue in &gpu.sums.queues {
-            let (host, pid) = (&*gpu.sums.devices[queue.device].host, queue.pid);
-            self.intern_thread(ThreadKey { host, pid, tid: pid.main_thread() }, window);
-            let (process, start) =
-                (self.processes[&(host, pid)], self.timestamp(window.start_unix_ns.unwrap_or(0)));
-            let tid = FIRST_QUEUE_TID + self.gpu_queues.len() as u32;
-            let thread = *self.gpu_queues.entry((process, queue_title(gpu, queue))).or_insert_with_key(
-                |(_, title)| {
-                    let thread = self.profile.add_thread(process, tid, start, false);
-                    self.profile.set_thread_name(thread, title);
-                    self.profile.set_thread_show_markers_in_timeline(thread, true);
-                    thread
-                },
-            );
+            let host = &gpu.sums.devices[queue.device].host;
+            let thread = self.intern_gpu_track(host, queue.pid, queue_title(gpu, queue), window);
             for work in &queue.work {
                 let marker = GpuMarker {
                     name: self.profile.intern_string(&work.name),
@@ -245,6 +235,31 @@ impl<'a> ProfileBuilder<'a> {
                 self.profile.add_marker(thread, self.interval(work.start_unix_ns, work.length_ns), marker);
             }
         }
+        for (index, device) in gpu.sums.devices.iter().enumerate() {
+            for (gap, cause) in places::gaps(gpu, device) {
+                let thread = self.intern_gpu_track(&device.host, gap.pid, idle_title(gpu, index), window);
+                let marker = GpuMarker {
+                    name: self.profile.intern_string(&gap_title(&cause)),
+                    region: self.profile.intern_string(cause.region.unwrap_or_default()),
+                    bytes: 0,
+                };
+                self.profile.add_marker(thread, self.interval(gap.start_unix_ns, gap.length_ns), marker);
+            }
+        }
+    }
+
+    /// Returns the thread that stands for a GPU's queue or for its idle time, and adds it if it is new.
+    fn intern_gpu_track(&mut self, host: &'a str, pid: Pid, title: String, window: &Window) -> ThreadHandle {
+        self.intern_thread(ThreadKey { host, pid, tid: pid.main_thread() }, window);
+        let (process, start) =
+            (self.processes[&(host, pid)], self.timestamp(window.start_unix_ns.unwrap_or(0)));
+        let tid = FIRST_QUEUE_TID + self.gpu_queues.len() as u32;
+        *self.gpu_queues.entry((process, title)).or_insert_with_key(|(_, title)| {
+            let thread = self.profile.add_thread(process, tid, start, false);
+            self.profile.set_thread_name(thread, title);
+            self.profile.set_thread_show_markers_in_timeline(thread, true);
+            thread
+        })
     }
 
     /// Returns a thread's handle, and adds the thread and its process if they are new. They are called by

@@ -14,7 +14,8 @@ use prost::Message;
 
 use super::exporter::{ExportRequest, Exporter, Layout};
 use super::proto::trace::{self as proto, Annotation, Event, Interned, Packet, Track};
-use super::shared::{ThreadKey, caveats, queue_title, thread_titles, window_title};
+use super::shared::{ThreadKey, caveats, gap_title, idle_title, queue_title, thread_titles, window_title};
+use crate::analysis::gpu::places;
 use crate::analysis::{
     CounterSeries, Gpu, ProcessSummary, QueueTimeline, Span, ThreadStack, TimedWork, Timeline, Unit, Window,
 };
@@ -144,6 +145,9 @@ impl<'a> TraceWriter<'a> {
         if let Some(gpu) = &window.gpu {
             for queue in &gpu.sums.queues {
                 self.write_gpu_queue(gpu, queue, row)?;
+            }
+            for device in 0..gpu.sums.devices.len() {
+                self.write_gpu_gaps(gpu, device, row)?;
             }
         }
         Ok(())
@@ -290,6 +294,30 @@ impl<'a> TraceWriter<'a> {
             let event =
                 Event { track: lanes[lane].0, name: work.name.to_string(), annotations, ..Event::default() };
             self.write_slice(work.start_unix_ns, lanes[lane].1, event)?;
+        }
+        Ok(())
+    }
+
+    /// Writes each of a device's gaps in the process that it was waiting for.
+    fn write_gpu_gaps(&mut self, gpu: &'a Gpu, index: usize, window_row: usize) -> io::Result<()> {
+        let (device, name) = (&gpu.sums.devices[index], idle_title(gpu, index));
+        for (gap, cause) in places::gaps(gpu, device) {
+            let pid = self.task_id(&device.host, gap.pid.0);
+            let parent = self.intern_process_track(pid, String::new())?;
+            let key = TrackKey::GpuQueue { pid, name: name.clone(), lane: 0, window_row };
+            let track = self.intern_track(key, Track { name: name.clone(), parent, ..Track::default() })?;
+            let region = cause.region.map(|path| Annotation {
+                name: "region".into(),
+                number: None,
+                text: Some(path.into()),
+            });
+            let event = Event {
+                track,
+                name: gap_title(&cause),
+                annotations: Vec::from_iter(region),
+                ..Event::default()
+            };
+            self.write_slice(gap.start_unix_ns, gap.start_unix_ns.saturating_add(gap.length_ns), event)?;
         }
         Ok(())
     }

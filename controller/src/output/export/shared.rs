@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use perftap_common::process::{Pid, Tid};
 
+use crate::analysis::gpu::places::Place;
 use crate::analysis::{Gpu, Profile, QueueTimeline, ThreadSummary, Window, WindowSampling, thread_title};
 
 /// Returns the stacks in which threads blocked if `is_off_cpu`, and otherwise the stacks of the samples.
@@ -30,6 +31,20 @@ pub fn window_title(window: &Window) -> String {
 
 pub fn queue_title(gpu: &Gpu, queue: &QueueTimeline) -> String {
     format!("GPU {}, queue {}", gpu.numbers[queue.device], queue.queue)
+}
+
+/// Returns the title of the track that has a device's idle time.
+pub fn idle_title(gpu: &Gpu, device: usize) -> String {
+    format!("GPU {}, idle", gpu.numbers[device])
+}
+
+/// Returns the name of a gap, as in `idle: blocked in next_batch`.
+pub fn gap_title(cause: &Place<'_>) -> String {
+    match cause.caller.name {
+        name if !cause.is_known() => format!("idle: {name}"),
+        name if cause.is_blocked => format!("idle: blocked in {name}"),
+        name => format!("idle: running in {name}"),
+    }
 }
 
 /// Returns the CPU time that a sample at the window's highest rate stands for, if the sampled event is a clock.

@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use foldhash::HashMap;
-use perftap_common::process::Tid;
+use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::Mark;
 use perftap_common::recording::gpu_trace::{self, Batch, Device, Work};
 
 use super::device::{Class, Divider, Gap, Interval};
 use super::file::{Activity, Trace, TracedFile};
-use super::idle::Attribution;
-use super::sums::{GpuSums, QueueTimeline, TimedWork, TracedDevice};
+use super::idle::{Attribution, IdleTimes};
+use super::sums::{GpuSums, IdleGap, QueueTimeline, RegionPath, TimedWork, TracedDevice};
 use super::totals::TraceTotals;
 use crate::recording::sums::ThreadStack;
 use crate::recording::tables::{IndexSet, TableInterner, intern};
@@ -49,6 +49,8 @@ struct DeviceState {
     /// The start of its first work and the thread that has launched that. With no work, it is a main thread.
     first_launch: (u64, u32),
     is_selected: bool,
+    /// For each launcher of its work, the process. This is empty unless a timeline is kept.
+    timed_launchers: HashMap<u32, Pid>,
     queues: Vec<QueueTimeline>,
 }
 
@@ -80,6 +82,12 @@ impl<'a> Host<'a> {
             let tid = site.call.map(|call| trace.tables.call_sites[call as usize].tid);
             let launcher = tid.map(|tid| intern(&mut self.launchers, (file_index, tid)));
             sites.push((devices[site.device as usize], totals.class(index), launcher));
+        }
+        if keeps_timeline {
+            for (device, _, launcher) in &sites {
+                let launchers = [launcher.unwrap_or(main_thread), main_thread];
+                self.devices[*device].timed_launchers.extend(launchers.map(|launcher| (launcher, trace.pid)));
+            }
         }
         let mut queues: BTreeMap<(usize, u32), Vec<TimedWork>> = BTreeMap::new();
         let (mut known_from_ns, mut known_until_ns) = (Vec::new(), 0);
@@ -196,6 +204,7 @@ impl DeviceState {
             time: Default::default(),
             queued_ns: 0,
             idle_in: Vec::new(),
+            gaps: Vec::new(),
         };
         let window_ns = file.window_ns.clone();
         Self {
@@ -205,6 +214,7 @@ impl DeviceState {
             known_from_ns: None,
             first_launch: (u64::MAX, main_thread),
             is_selected: false,
+            timed_launchers: HashMap::default(),
             queues: Vec::new(),
         }
     }
@@ -219,6 +229,7 @@ struct Sweep<'a> {
     max_pending: usize,
     divider: Divider,
     by_launcher: HashMap<u32, Attribution<'a>>,
+    timed_launchers: HashMap<u32, Pid>,
 }
 
 impl<'a> Sweep<'a> {
@@ -238,6 +249,7 @@ impl<'a> Sweep<'a> {
             max_pending: MIN_SORTED,
             divider: Divider::new(device.window_ns.clone(), device.first_launch.1),
             by_launcher: HashMap::default(),
+            timed_launchers: device.timed_launchers.clone(),
         }
     }
 
@@ -257,7 +269,9 @@ impl<'a> Sweep<'a> {
     fn add_gap(&mut self, (launcher, gap): Gap) {
         let attribution = self.by_launcher.entry(launcher).or_insert_with(|| {
             let (file, tid) = self.launchers[launcher as usize];
-            Attribution::new(&self.files[file].threads[&tid].evidence)
+            let mut attribution = Attribution::new(&self.files[file].threads[&tid].evidence);
+            attribution.gaps = self.timed_launchers.contains_key(&launcher).then(Vec::new);
+            attribution
         });
         attribution.add(gap);
     }
@@ -266,23 +280,46 @@ impl<'a> Sweep<'a> {
         self.advance(u64::MAX);
         self.add_gap(self.divider.last_gap());
         (result.time, result.queued_ns) = (self.divider.time(), self.divider.queued_ns);
-        for (launcher, attribution) in BTreeMap::from_iter(self.by_launcher) {
+        for (launcher, mut attribution) in BTreeMap::from_iter(self.by_launcher) {
             let (file, tid) = self.launchers[launcher as usize];
-            let thread_name = self.files[file].threads[&tid].name.unwrap_or(unknown_thread);
-            for ((activity, region), time_ns) in attribution.finish() {
-                let stack = match activity {
-                    Activity::OnCpu(stack) | Activity::Blocked(Some(stack)) => stack,
-                    Activity::Blocked(None) => ThreadStack {
-                        is_waiting: true,
-                        ..tables.placeholder(Mark::BlockedWithoutStack, thread_name)
-                    },
-                    Activity::Runnable => tables.placeholder(Mark::NotSampled, thread_name),
-                };
-                result.idle_in.push((stack, region, time_ns));
+            let file = &self.files[file];
+            let thread_name = file.threads[&tid].name.unwrap_or(unknown_thread);
+            for (gap, times) in attribution.gaps.take().unwrap_or_default() {
+                result.gaps.push(IdleGap {
+                    pid: self.timed_launchers[&launcher],
+                    start_unix_ns: file
+                        .start_unix_ns
+                        .wrapping_add(gap.start.wrapping_sub(file.window_ns.start)),
+                    length_ns: gap.end - gap.start,
+                    idle_in: with_stacks(times, tables, thread_name),
+                });
             }
+            result.idle_in.extend(with_stacks(attribution.finish(), tables, thread_name));
         }
         result.idle_in.sort_unstable();
+        result.gaps.sort_by_key(|gap| gap.start_unix_ns);
     }
+}
+
+/// Gives each activity its stack, which is a placeholder if it has none.
+fn with_stacks(
+    times: IdleTimes,
+    tables: &mut TableInterner,
+    thread_name: u32,
+) -> Vec<(ThreadStack, RegionPath, u64)> {
+    let mut stacks = Vec::new();
+    for ((activity, region), time_ns) in times {
+        let stack = match activity {
+            Activity::OnCpu(stack) | Activity::Blocked(Some(stack)) => stack,
+            Activity::Blocked(None) => {
+                ThreadStack { is_waiting: true, ..tables.placeholder(Mark::BlockedWithoutStack, thread_name) }
+            }
+            Activity::Runnable => tables.placeholder(Mark::NotSampled, thread_name),
+        };
+        stacks.push((stack, region, time_ns));
+    }
+    stacks.sort_unstable();
+    stacks
 }
 
 /// Returns the work that has a part in the window, each with its index in the batch, its start, and that part.

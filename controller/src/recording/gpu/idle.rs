@@ -24,11 +24,13 @@ pub struct Attribution<'a> {
     pooled: Vec<&'a Evidence>,
     pooled_ns: u64,
     times: IdleTimes,
+    /// The single gaps that have evidence in them, if a timeline needs those.
+    pub gaps: Option<Vec<(Range<u64>, IdleTimes)>>,
 }
 
 impl<'a> Attribution<'a> {
     pub fn new(evidence: &'a [Evidence]) -> Self {
-        Self { evidence, pooled: Vec::new(), pooled_ns: 0, times: IdleTimes::default() }
+        Self { evidence, pooled: Vec::new(), pooled_ns: 0, times: IdleTimes::default(), gaps: None }
     }
 
     pub fn add(&mut self, gap: Range<u64>) {
@@ -36,6 +38,13 @@ impl<'a> Attribution<'a> {
         let earlier = self.evidence.iter().take_while(|item| item.time_ns < gap.start).count();
         self.evidence = &self.evidence[earlier..];
         let inside = self.evidence.iter().take_while(|item| item.time_ns < gap.end);
+        if let Some(gaps) = &mut self.gaps
+            && inside.clone().next().is_some()
+        {
+            let mut times = IdleTimes::default();
+            share(gap.end - gap.start, &inside.clone().collect::<Vec<_>>(), &mut times);
+            gaps.push((gap.clone(), times));
+        }
         if gap.end - gap.start >= LONG_GAP_NS {
             share(gap.end - gap.start, &inside.collect::<Vec<_>>(), &mut self.times);
         } else {

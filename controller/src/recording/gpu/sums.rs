@@ -41,6 +41,17 @@ pub struct TracedDevice {
     pub queued_ns: u64,
     /// The rest of its idle time, by what the thread that launched the next work was doing.
     pub idle_in: Vec<(ThreadStack, RegionPath, u64)>,
+    /// The single stretches of that time in which the thread was sampled or probed, in the order of time. This is
+    /// empty unless the window is read with its timeline.
+    pub gaps: Vec<IdleGap>,
+}
+
+/// A stretch in which a device waited for a thread to launch its next work.
+pub struct IdleGap {
+    pub pid: Pid,
+    pub start_unix_ns: u64,
+    pub length_ns: u64,
+    pub idle_in: Vec<(ThreadStack, RegionPath, u64)>,
 }
 
 /// The first five add up to the time for which a device was traced. Where work overlaps, the earlier field gets it.
