@@ -31,7 +31,7 @@ mod symbol_table;
 mod types;
 
 pub use debuginfod::Downloads;
-pub use lookup::{symbolize_stacks, symbolize_windows};
+pub use lookup::{symbolize_merged, symbolize_stacks, symbolize_windows};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use types::Detail;
 pub use types::{AddressInfo, ModuleSymbols, NoCode, SourceLine, Unnamed, WindowSymbols, build_id};
