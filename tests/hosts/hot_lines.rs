@@ -9,7 +9,7 @@ fn checksum(values: &[u64]) -> u64 {
 }
 
 fn main() {
-    let values = Vec::from_iter(0..10_000);
+    let values: Vec<u64> = (0..10_000).collect();
     for _ in 0..10_000 {
         black_box(checksum(black_box(&values)));
     }

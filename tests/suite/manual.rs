@@ -35,7 +35,7 @@ fn bash_completes_verbs_and_options() {
         );
         lab.sh(&format!("bash -c '{script}'")).out
     };
-    assert_eq!(complete("perftap a"), "attach arm\n");
+    assert_eq!(complete("perftap a"), "attach arm annotate\n");
     assert_eq!(complete("perftap start --ke"), "--keep\n");
     for shell in ["zsh", "fish"] {
         assert_says(&lab.sh(&format!("perftap completions {shell}")).out, &["fail-if"]);

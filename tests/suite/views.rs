@@ -161,3 +161,62 @@ fn every_view_says_what_is_empty_torn_or_newer_and_shows_the_rest() {
     assert_says(&lab.try_to("perftap report -w 2").out, &["(incomplete)", "heavy"]);
     assert_says(&lab.try_to("perftap diff 1 2").out, &["B is incomplete"]);
 }
+
+/// Returns the rows of the table with this title, without its heading and its notes.
+#[track_caller]
+fn rows_of<'a>(text: &'a str, title: &str) -> Vec<&'a str> {
+    let lines =
+        text.lines().skip_while(|line| !line.starts_with(title)).skip(2).take_while(|line| !line.is_empty());
+    let rows = Vec::from_iter(lines.filter(|line| !line.ends_with('.')));
+    assert!(text.contains(title), "no {title} in:\n{text}");
+    rows
+}
+
+#[test]
+fn tables_can_be_sorted_by_total() {
+    let lab = Lab::new();
+    lab.sh(&format!("perftap record -- {}", host("hot_lines")));
+    let by_self = lab.sh("perftap report").out;
+    assert_says(rows_of(&by_self, "Hottest functions")[0], &["work"]);
+    let by_total = lab.sh("perftap report --sort total --top 8").out;
+    let rows = rows_of(&by_total, "Hottest functions");
+    assert_says(&rows.join("\n"), &["main", "scramble (inlined)"]);
+    let modules = lab.sh("perftap report --sort total --by module").out;
+    for rows in [rows, rows_of(&by_total, "Hottest lines"), rows_of(&modules, "By module")] {
+        let total = |row: &&str| {
+            row.split_whitespace().nth(1).unwrap().trim_matches(['<', '%']).parse::<f64>().unwrap()
+        };
+        let totals = Vec::from_iter(rows.iter().map(total));
+        assert!(totals[0] > 90.0 && totals.is_sorted_by(|one, next| one >= next), "{rows:#?}");
+    }
+    assert_fits_a_terminal(&(by_total + &modules + &lab.sh("perftap report -f work").out));
+    assert_says(&lab.sh("perftap report --sort total --json").err, &["--sort does not order the JSON"]);
+}
+
+#[test]
+fn every_table_obeys_top_and_the_filters() {
+    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let tests = repository().join("tests");
+    lab.sh(&format!("cp -r '{0}/recordings/format-1' phases && cp -r '{0}/golden/mixed' .", tests.display()));
+    let report = |options: &str| lab.sh(&format!("perftap report -w 1 {options}")).out;
+    for top in [1, 2] {
+        let (phases, mixed) = (report(&format!("phases --top {top}")), report(&format!("mixed --top {top}")));
+        for title in ["Hottest functions", "Hottest lines", "Regions", "Busiest", "Off the CPU"] {
+            assert_eq!(rows_of(&phases, title).len(), top, "{title} in:\n{phases}");
+        }
+        assert_eq!(rows_of(&mixed, "Hottest script functions").len(), top, "{mixed}");
+    }
+
+    let all = report("phases");
+    let threads = rows_of(&all, "Off the CPU");
+    let tid = threads.last().unwrap().split_whitespace().next().unwrap();
+    let only = report(&format!("phases --thread {tid}"));
+    assert!(matches!(rows_of(&only, "Off the CPU")[..], [row] if row.contains(tid)), "{only}");
+    let by_rank = [0, 1].map(|rank| rows_of(&report(&format!("phases --rank {rank}")), "Off the CPU").len());
+    assert!(by_rank[0] > 0 && by_rank[0] + by_rank[1] == threads.len(), "{by_rank:?} of {threads:#?}");
+    let regions = rows_of(&report("phases --region storing"), "Regions").join("\n");
+    assert!(
+        regions.contains("storing") && !regions.contains("solving") && all.contains("solving"),
+        "{regions}"
+    );
+}

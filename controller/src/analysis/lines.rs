@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use super::calls::SampledLine;
 use super::model::{Amount, LocationKind, Profile, SymbolizedLocation};
+use super::sum::saturating_sum;
 use crate::recording::symbols::SourceLine;
 
 /// The samples of a function, a line, an instruction or a module.
@@ -41,18 +42,22 @@ impl SortOrder {
     }
 }
 
-/// One frame of one stack.
+/// One frame of a location.
 #[derive(Clone, Copy)]
-pub struct FrameOnStack<'a> {
+pub struct LocatedFrame<'a> {
     pub location: &'a SymbolizedLocation,
     /// The number of inlined frames of the location that are inward of this one.
     pub depth: usize,
     pub function: usize,
-    /// The function of the next frame inward.
-    pub callee: Option<usize>,
 }
 
-impl<'a> FrameOnStack<'a> {
+impl<'a> LocatedFrame<'a> {
+    /// Returns the frames of a location, innermost first.
+    fn all(location: &'a SymbolizedLocation) -> impl Iterator<Item = Self> {
+        let frames = location.frames.iter().enumerate();
+        frames.map(move |(depth, frame)| Self { location, depth, function: frame.function })
+    }
+
     /// Returns the line that the frame's own function is at.
     pub fn line(&self) -> Option<&'a SourceLine> {
         match self.depth.checked_sub(1) {
@@ -62,7 +67,7 @@ impl<'a> FrameOnStack<'a> {
     }
 
     /// Returns whether this is the frame of the function that holds the machine code.
-    pub fn is_outermost(&self) -> bool {
+    fn is_outermost(&self) -> bool {
         self.depth + 1 == self.location.frames.len()
     }
 
@@ -77,39 +82,55 @@ impl<'a> FrameOnStack<'a> {
 /// A sample is its own for one key at most: the first of its innermost location, or of its innermost one of Python.
 pub fn sum_by<'a, Key: Ord + Copy>(
     profile: &'a Profile,
-    key_of: impl Fn(FrameOnStack<'a>) -> Option<Key>,
+    key_of: impl Fn(LocatedFrame<'a>) -> Option<Key>,
 ) -> BTreeMap<Key, SelfAndTotal> {
-    // Each sum has the index of the last stack that its total has counted.
-    let mut sums: BTreeMap<Key, (SelfAndTotal, Option<usize>)> = BTreeMap::new();
+    // The locations are far fewer than the frames on all stacks, so their keys are found and numbered first.
+    let tables = &*profile.tables;
+    let mut numbers: BTreeMap<Key, usize> = BTreeMap::new();
+    let mut numbers_by_location = Vec::with_capacity(tables.locations.len());
+    for location in &tables.locations {
+        let mut of_location = Vec::new();
+        for key in LocatedFrame::all(location).filter_map(&key_of) {
+            let next = numbers.len();
+            of_location.push(*numbers.entry(key).or_insert(next));
+        }
+        numbers_by_location.push(of_location);
+    }
+
+    let mut sums = vec![SelfAndTotal::default(); numbers.len()];
+    let mut last_counted_stack = vec![usize::MAX; numbers.len()];
     for (stack_index, (stack, amount)) in profile.stacks.iter().enumerate() {
-        let (mut callee, mut is_below_python, mut has_owner) = (None, false, false);
-        for location in profile.tables.code_locations(stack.node) {
-            let is_innermost = if location.is_python() { !is_below_python } else { callee.is_none() };
-            is_below_python |= location.is_python();
-            for (depth, frame) in location.frames.iter().enumerate() {
-                let key = key_of(FrameOnStack { location, depth, function: frame.function, callee });
-                callee = Some(frame.function);
-                let Some(key) = key else { continue };
-                let (sum, last_counted_stack) = sums.entry(key).or_default();
+        let (mut is_first, mut is_first_python, mut has_owner) = (true, true, false);
+        for index in tables.location_indices(stack.node) {
+            let location = &tables.locations[index as usize];
+            let is_needless =
+                location.kind == LocationKind::UnreadPython && tables.has_trampolines(stack.node);
+            if location.is_unwind_mark() || is_needless {
+                continue;
+            }
+            let is_innermost = is_first || (is_first_python && location.is_python());
+            is_first = false;
+            is_first_python &= !location.is_python();
+            for &number in &numbers_by_location[index as usize] {
                 if is_innermost && !has_owner {
-                    sum.own += *amount;
+                    sums[number].own += *amount;
                     has_owner = true;
                 }
-                if last_counted_stack.replace(stack_index) != Some(stack_index) {
-                    sum.total += *amount;
+                if last_counted_stack[number] != stack_index {
+                    last_counted_stack[number] = stack_index;
+                    sums[number].total += *amount;
                 }
             }
         }
     }
-    sums.into_iter().map(|(key, (sum, _))| (key, sum)).collect()
+    let by_key = numbers.into_iter().map(|(key, number)| (key, sums[number]));
+    by_key.filter(|(_, sum)| sum.total != Amount::default()).collect()
 }
 
 /// A source line of native code, with the samples of what is inlined or called there.
 pub struct ChargedLine<'a> {
     pub line: SampledLine<'a>,
     pub amounts: SelfAndTotal,
-    /// The function, inlined or not, that has more than half of the total, if one does.
-    pub mostly_in: Option<usize>,
 }
 
 /// Returns the lines of the function with that index, also where it is inlined itself.
@@ -135,22 +156,39 @@ pub fn of_inlined_code(profile: &Profile, within: Option<usize>, order: SortOrde
 fn charge_lines<'a>(
     profile: &'a Profile,
     order: SortOrder,
-    is_wanted: impl Fn(&FrameOnStack<'a>) -> bool,
+    is_wanted: impl Fn(&LocatedFrame<'a>) -> bool,
 ) -> Vec<ChargedLine<'a>> {
-    let line_of = |frame: FrameOnStack<'a>| Some(frame).filter(&is_wanted)?.native_line();
-    let by_line = sum_by(profile, line_of);
-    let mut main_callees = BTreeMap::new();
-    for ((line, callee), amounts) in sum_by(profile, |frame| line_of(frame).zip(frame.callee)) {
-        if amounts.total.weight > by_line[&line].total.weight / 2 {
-            main_callees.insert(line, callee);
-        }
-    }
-    let mut lines = Vec::new();
-    for (line, amounts) in by_line {
-        lines.push(ChargedLine { line, amounts, mostly_in: main_callees.get(&line).copied() });
-    }
+    let by_line = sum_by(profile, |frame| frame.native_line().filter(|_| is_wanted(&frame)));
+    let mut lines = Vec::from_iter(by_line.into_iter().map(|(line, amounts)| ChargedLine { line, amounts }));
     lines.sort_by_key(|line| order.key(line.amounts));
     lines
+}
+
+/// Returns for each line of a function the callee, inlined or not, that has over half of the line's total, if one does.
+pub fn main_callees(profile: &Profile, function: usize) -> BTreeMap<SampledLine<'_>, usize> {
+    let mut weights: BTreeMap<SampledLine<'_>, BTreeMap<Option<usize>, u64>> = BTreeMap::new();
+    for (stack, amount) in &profile.stacks {
+        let (mut callee, mut counted_lines) = (None, Vec::new());
+        for frame in profile.tables.code_locations(stack.node).flat_map(LocatedFrame::all) {
+            if frame.function == function
+                && let Some(line) = frame.native_line()
+                && !counted_lines.contains(&line)
+            {
+                counted_lines.push(line);
+                let weight = weights.entry(line).or_default().entry(callee).or_default();
+                *weight = weight.saturating_add(amount.weight);
+            }
+            callee = Some(frame.function);
+        }
+    }
+    let mut callees = BTreeMap::new();
+    for (line, by_callee) in weights {
+        let total = saturating_sum(by_callee.values().copied());
+        if let Some((Some(callee), _)) = by_callee.into_iter().find(|(_, weight)| *weight > total / 2) {
+            callees.insert(line, callee);
+        }
+    }
+    callees
 }
 
 /// Returns the samples of each module that is on some stack.

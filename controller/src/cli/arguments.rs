@@ -324,7 +324,8 @@ pub struct ReportArgs {
     /// How many rows each table has [default: 20, and fewer for the minor ones]
     #[arg(long, value_name = "N")]
     pub top: Option<usize>,
-    /// The column by which the tables of functions, lines and modules are sorted [default: self]
+    /// The column by which the tables of functions, lines and modules are sorted [default: self, and total
+    /// for the lines of -f]
     #[arg(long, value_name = "COLUMN", ignore_case = true, conflicts_with = "dump")]
     pub sort: Option<SortOrder>,
     /// Write one page that needs no network, with charts and flame graphs
@@ -341,11 +342,7 @@ pub struct ReportArgs {
 
 impl ReportArgs {
     pub fn tables(&self) -> TableOptions {
-        TableOptions {
-            top: self.top,
-            order: self.sort.unwrap_or_default(),
-            filter: self.selection.filter.filter(),
-        }
+        TableOptions { top: self.top, sort: self.sort, filter: self.selection.filter.filter() }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use perftap_common::recording::frame::FileOffset;
 
-use crate::analysis::lines::{FrameOnStack, SelfAndTotal, SortOrder, sum_by};
+use crate::analysis::lines::{LocatedFrame, SelfAndTotal, SortOrder, sum_by};
 use crate::analysis::model::{Function, ModuleFile, Profile};
 
 pub struct FunctionSamples<'a> {
@@ -38,7 +38,7 @@ impl<'a> FunctionSamples<'a> {
         let hottest = by_module.into_iter().min_by_key(|(_, amounts)| SortOrder::Total.key(*amounts));
         samples.amounts = samples.sum_by(|_| Some(())).remove(&()).unwrap_or_default();
         samples.module = hottest.map(|(module, _)| &profile.tables.modules[module as usize]);
-        let is_other_build = |frame: FrameOnStack<'_>| {
+        let is_other_build = |frame: LocatedFrame<'_>| {
             (frame.function == index && !samples.is_in_chosen_build(frame)).then_some(())
         };
         samples.in_other_builds = sum_by(profile, is_other_build).remove(&()).unwrap_or_default();
@@ -65,7 +65,7 @@ impl<'a> FunctionSamples<'a> {
     /// Sums the function's frames in the chosen build by the keys that `key_of` gives them.
     pub(super) fn sum_by<Key: Ord + Copy>(
         &self,
-        key_of: impl Fn(FrameOnStack<'a>) -> Option<Key>,
+        key_of: impl Fn(LocatedFrame<'a>) -> Option<Key>,
     ) -> BTreeMap<Key, SelfAndTotal> {
         sum_by(self.profile, |frame| {
             if frame.function == self.index && self.is_in_chosen_build(frame) { key_of(frame) } else { None }
@@ -73,7 +73,7 @@ impl<'a> FunctionSamples<'a> {
     }
 
     /// One build may be at several paths, as on the nodes of a job.
-    fn is_in_chosen_build(&self, frame: FrameOnStack<'_>) -> bool {
+    fn is_in_chosen_build(&self, frame: LocatedFrame<'_>) -> bool {
         let (Some(chosen), Some(address)) = (self.module, frame.location.address) else { return true };
         let module = &self.profile.tables.modules[address.module as usize];
         std::ptr::eq(module, chosen) || (module.build_id.is_some() && module.build_id == chosen.build_id)

@@ -1,16 +1,18 @@
 //! The verb `annotate`.
 
 use std::path::Path;
+use std::slice;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
+use perftap_common::recording::directory;
 
-use super::selection::load_selected;
-use crate::analysis::Window;
+use super::selection::Selection;
 use crate::analysis::annotation::{self, Annotation, FunctionSamples, NoInstructions};
-use crate::analysis::hotness::Hotness;
+use crate::analysis::{Profile, Window};
 use crate::cli::arguments::AnnotateArgs;
 use crate::cli::print;
+use crate::load;
 use crate::output::json::AnnotationJson;
 use crate::output::text;
 use crate::recording::read::ReadOptions;
@@ -19,19 +21,23 @@ use crate::recording::symbols::source_file::{self, NoSource, SourceFile};
 use crate::support::console;
 use crate::support::failure::{Failure, Outcome};
 
-/// An error lists this many of the functions that a name can mean.
+/// Of the functions that a name can mean, this many are listed.
 const MAX_CANDIDATES: usize = 20;
+
+/// The hottest of them is taken if it has this many times the samples of the next, as a script's `main` has beside
+/// that of Python's `site` module.
+const MIN_DOMINANCE: u64 = 10;
 
 pub fn annotate(mut args: AnnotateArgs) -> Outcome {
     let name = take_function(&mut args)?;
     if let Some(directory) = args.source_directories.iter().find(|directory| !directory.is_dir()) {
         bail!(Failure::usage(format!("--source-dir needs a directory, and {} is none", directory.display())));
     }
-    let recording = args.selection.find_directory()?;
-    args.selection.directory = Some(recording.clone());
+    let Selection { directory: recording, numbers, .. } = Selection::of(&args.selection)?;
     let options = ReadOptions { filter: args.selection.filter.filter(), ..ReadOptions::default() };
-    let windows = load_selected(&args.selection, &options)?;
-    let (window, function) = choose_function(&windows, &name, args.module.as_deref())?;
+    // A single line has few samples, so several windows are always read as one.
+    let window = &load::load_merged(&recording, &numbers, &options)?;
+    let function = choose_function(&window.profile, &name, args.module.as_deref())?;
 
     let samples = FunctionSamples::of(&window.profile, function);
     let code =
@@ -53,60 +59,46 @@ pub fn annotate(mut args: AnnotateArgs) -> Outcome {
         let sections = text::annotation::render(&annotation, (!args.all).then_some(args.top), style);
         console::emit_text(&text::summary::render_sections(window, sections, style))?;
     }
-    Ok(print::damage(&windows))
+    Ok(print::damage(slice::from_ref(window)))
 }
 
 /// Returns the name of the function. If there is only one operand, clap has taken it for the directory.
 fn take_function(args: &mut AnnotateArgs) -> Result<String, Failure> {
-    let only_operand = || Some(args.selection.directory.take()?.to_string_lossy().into_owned());
+    let is_recording = |path: &Path| directory::windows(path).is_ok_and(|windows| !windows.is_empty());
+    let only_operand = || {
+        let operand = args.selection.directory.take_if(|operand| !is_recording(operand))?;
+        Some(operand.to_string_lossy().into_owned())
+    };
     match args.function.take().or_else(only_operand) {
         Some(name) if !name.trim().is_empty() => Ok(name),
-        _ => {
-            Err(Failure::usage("name a function, as in `perftap annotate main`; `perftap report` lists them"))
-        }
+        _ => Err(Failure::usage(
+            "name a function, as in `perftap annotate DIR main`; `perftap report` lists them",
+        )),
     }
 }
 
-/// Returns the latest of the windows that has a function of that name, and the function's index in it.
-fn choose_function<'a>(
-    windows: &'a [Window],
-    name: &str,
-    module: Option<&str>,
-) -> Result<(&'a Window, usize)> {
+/// Returns the index of the function that `name` means. If it can mean several, this lists them.
+fn choose_function(profile: &Profile, name: &str, module: Option<&str>) -> Result<usize> {
     let module = module.map(|path| path.rsplit('/').next().unwrap_or(path));
-    for window in windows.iter().rev() {
-        let candidates = annotation::find_candidates(&window.profile, name, module);
-        if !candidates.is_empty() && windows.len() > 1 {
-            console::tell(&format!("this is window {}; -w chooses another", window.number));
-        }
-        match &candidates[..] {
-            [] => {}
-            [only] => return Ok((window, only.index)),
-            _ => return Err(list_candidates(window, name, &candidates)),
-        }
-    }
-    if Path::new(name).is_dir() {
-        bail!(Failure::usage(format!(
-            "name a function after the directory, as in `perftap annotate {name} main`"
-        )));
-    }
-    let place = module.map(|module| format!(" of {module}")).unwrap_or_default();
-    bail!(
-        "no sample is in a function{place} with {name:?} in its name; \
-         `perftap report --sort total --top 100` lists those that have some"
-    )
-}
-
-/// Tells of the functions that a name can mean, and returns the error to end with.
-fn list_candidates(window: &Window, name: &str, candidates: &[Hotness<'_>]) -> anyhow::Error {
+    let candidates = annotation::find_candidates(profile, name, module);
+    let Some((hottest, others)) = candidates.split_first() else {
+        let place = module.map(|module| format!(" of {module}")).unwrap_or_default();
+        bail!(
+            "no sample is in a function{place} with {name:?} in its name; \
+             `perftap report --sort total --top 100` lists those that have some"
+        );
+    };
+    let Some(second) = others.first() else { return Ok(hottest.index) };
     let listed = &candidates[..candidates.len().min(MAX_CANDIDATES)];
-    for line in text::annotation::render_candidates(listed, window.profile.share_formatter()) {
+    for line in text::annotation::render_candidates(listed, profile.share_formatter()) {
         console::tell(&line);
     }
-    anyhow::anyhow!(
-        "{name:?} can mean {} functions; give the whole name of one or a part that only it has, or give --module",
-        candidates.len()
-    )
+    let ambiguity = format!("{name:?} can mean {} functions", candidates.len());
+    if hottest.total.weight / MIN_DOMINANCE < second.total.weight {
+        bail!("{ambiguity}; give the whole name of one or a part that only it has, or give --module");
+    }
+    console::tell(&format!("{ambiguity}; taking the first, which has by far the most samples"));
+    Ok(hottest.index)
 }
 
 fn read_sources(

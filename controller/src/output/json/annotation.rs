@@ -15,7 +15,7 @@ use crate::recording::symbols::source_file::Freshness;
 pub struct AnnotationJson<'a> {
     schema: u32,
     session: &'a str,
-    window: WindowNumber,
+    windows: Vec<WindowNumber>,
     /// The samples that the filter keeps, of all functions.
     samples: u64,
     function: AnnotatedFunctionJson<'a>,
@@ -81,7 +81,10 @@ impl<'a> AnnotationJson<'a> {
         Self {
             schema: SCHEMA,
             session: &window.session,
-            window: window.number,
+            windows: match &window.parts[..] {
+                [] => vec![window.number],
+                parts => parts.iter().map(|part| part.number).collect(),
+            },
             samples: samples.profile.samples(),
             function: AnnotatedFunctionJson {
                 name: &samples.function.name,

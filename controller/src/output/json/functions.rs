@@ -137,7 +137,7 @@ impl<'a> OwnLineJson<'a> {
     /// Returns every line of the function that is on some stack, hottest first.
     fn all(profile: &'a Profile, function: usize) -> Vec<Self> {
         let total_weight = profile.weight();
-        let to_json = |ChargedLine { line, amounts, .. }| Self {
+        let to_json = |ChargedLine { line, amounts }| Self {
             file: line.file,
             line: line.number,
             amounts: SelfAndTotalJson::of(amounts, total_weight),

@@ -66,7 +66,7 @@ pub fn render_candidates(candidates: &[Hotness<'_>], format_share: impl Fn(u64) 
 }
 
 /// Returns a sentence about a source file that cannot be trusted or shown.
-pub fn describe_source(listing: &SourceListing<'_>, is_python: bool) -> Option<String> {
+fn describe_source(listing: &SourceListing<'_>, is_python: bool) -> Option<String> {
     let source = match &listing.source {
         Ok(source) => source,
         Err(why) => return Some(format!("{} {why}", listing.file)),
@@ -267,8 +267,8 @@ impl Renderer<'_> {
         // Totals cannot be added up, since a recursive call has several rows on one stack.
         if let Some(largest) = sampled.clone().map(|row| row.amounts.total.weight).max() {
             let own = sampled.map(|row| row.amounts.own.weight).fold(0, u64::saturating_add);
-            let [own, largest] = [own, largest].map(&self.format_share);
-            text += &format!(", with {own} self and no total over {largest}");
+            let own = if own > 0 { format!("{} self and ", (self.format_share)(own)) } else { String::new() };
+            text += &format!(", with {own}totals up to {}", (self.format_share)(largest));
         } else if !rows.iter().any(|row| row.is_own) {
             text += " of other functions";
         }
@@ -282,12 +282,18 @@ fn choose_rows(rows: &[Row], max_hot_rows: Option<usize>) -> Vec<bool> {
     let Some(max_hot_rows) = max_hot_rows.filter(|_| own.len() > MAX_WHOLE_ROWS) else {
         return rows.iter().map(|row| row.is_own).collect();
     };
-    let mut hottest = Vec::from_iter((0..own.len()).filter(|at| rows[own[*at]].amounts.total.samples > 0));
-    hottest.sort_by_key(|at| SortOrder::Total.key(rows[own[*at]].amounts));
     let mut is_shown = vec![false; rows.len()];
-    for at in hottest.into_iter().take(max_hot_rows) {
-        for index in &own[at.saturating_sub(CONTEXT_ROWS)..own.len().min(at + CONTEXT_ROWS + 1)] {
-            is_shown[*index] = true;
+    // The rows with the largest totals may all be calls, so those with the largest self are shown too.
+    for order in [SortOrder::Own, SortOrder::Total] {
+        let amounts_at = |at: &usize| rows[own[*at]].amounts;
+        let mut hottest = Vec::from_iter(
+            (0..own.len()).filter(|at| amounts_at(at).total.samples > 0 && order.lists(amounts_at(at))),
+        );
+        hottest.sort_by_key(|at| order.key(amounts_at(at)));
+        for at in hottest.into_iter().take(max_hot_rows) {
+            for index in &own[at.saturating_sub(CONTEXT_ROWS)..own.len().min(at + CONTEXT_ROWS + 1)] {
+                is_shown[*index] = true;
+            }
         }
     }
     // A single row takes no more room than the line that would stand for it.

@@ -46,7 +46,7 @@ impl Breakdown {
 
 /// Renders the table, or a sentence that says why the window has nothing to put in it.
 pub fn render(window: &Window, breakdown: Breakdown, tables: &TableOptions, style: Style) -> Vec<String> {
-    let (max_rows, order) = (tables.max_rows(), tables.order);
+    let (max_rows, order) = (tables.max_rows(), tables.order());
     let lines = match breakdown {
         Breakdown::Rank => render_ranks(window, max_rows, style),
         Breakdown::Process => render_tasks("By process", &TaskTable::of_processes(window), max_rows, style),

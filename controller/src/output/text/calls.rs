@@ -58,20 +58,25 @@ pub fn render_lines_of(
     style: Style,
 ) -> Vec<Vec<String>> {
     let CallersAndCallees { profile, function, .. } = *function_calls;
-    let (max_rows, order) = (tables.max_rows(), tables.order);
+    // What a line of one function calls matters as much as its own code, so these are sorted by total by default.
+    let (max_rows, order) = (tables.max_rows(), tables.sort.unwrap_or(SortOrder::Total));
     if profile.tables.functions[function].python().is_some() {
         let lines = calls::script_lines_of(profile, function);
         return vec![render_script_line_table(profile, lines, max_rows, order, style)];
     }
     let own_lines = lines::of_function(profile, function, order);
+    let callees = lines::main_callees(profile, function);
     let format_share = profile.share_formatter();
     let mut rows = vec![layout::row(&["self", "total", "line", "mostly in"])];
-    for ChargedLine { line, amounts, mostly_in } in own_lines.iter().take(max_rows) {
+    for ChargedLine { line, amounts } in own_lines.iter().take(max_rows) {
         rows.push(vec![
             format_share(amounts.own.weight),
             format_share(amounts.total.weight),
             fit_line(line),
-            mostly_in.map(|callee| fit_name(&profile.tables.functions[callee], 32)).unwrap_or_default(),
+            callees
+                .get(line)
+                .map(|callee| fit_name(&profile.tables.functions[*callee], 32))
+                .unwrap_or_default(),
         ]);
     }
     let mut sections = Vec::new();
@@ -82,8 +87,8 @@ pub fn render_lines_of(
             .push(style.dim("  A line's self includes inlined code. `perftap annotate` shows the source."));
         sections.push(section);
     }
-    let inlined = lines::of_inlined_code(profile, Some(function), order);
-    sections.push(render_line_table(INLINED_TITLE, profile, inlined, max_rows, order, style));
+    let inlined = lines::of_inlined_code(profile, Some(function), tables.order());
+    sections.push(render_line_table(INLINED_TITLE, profile, inlined, max_rows, tables.order(), style));
     sections
 }
 
@@ -161,7 +166,7 @@ fn render_line_table(
     let format_share = profile.share_formatter();
     let has_totals = order == SortOrder::Total;
     let mut rows = vec![layout::row(&["self", "total", "line", "function"])];
-    for ChargedLine { line, amounts, .. } in lines.iter().take(max_rows) {
+    for ChargedLine { line, amounts } in lines.iter().take(max_rows) {
         rows.push(vec![
             format_share(amounts.own.weight),
             format_share(amounts.total.weight),

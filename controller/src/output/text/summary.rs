@@ -88,7 +88,7 @@ fn render_scripts_first(
     is_in_depth: bool,
     style: Style,
 ) -> Vec<Vec<String>> {
-    let (Lengths { main, minor }, order) = (Lengths::of(tables, is_in_depth), tables.order);
+    let (Lengths { main, minor }, order) = (Lengths::of(tables, is_in_depth), tables.order());
     // There are more tables than for a native job, so each is shorter.
     let mut sections = vec![
         functions::render_leading_scripts(window, if is_in_depth { main } else { minor + 2 }, order, style),
@@ -122,7 +122,7 @@ fn render_native_first(
     style: Style,
 ) -> Vec<Vec<String>> {
     let hotness = hotness::by_function(&window.profile);
-    let (Lengths { main, minor }, order) = (Lengths::of(tables, is_in_depth), tables.order);
+    let (Lengths { main, minor }, order) = (Lengths::of(tables, is_in_depth), tables.order());
     let mut sections = vec![
         functions::render_hottest(window, &hotness, main, order, style),
         functions::render_hottest_scripts(window, &hotness, minor, order, style),

@@ -7,7 +7,7 @@ use crate::recording::filter::Filter;
 pub struct TableOptions {
     /// The number of rows that each table has at most. Without it, each has a length that suits it.
     pub top: Option<usize>,
-    pub order: SortOrder,
+    pub sort: Option<SortOrder>,
     /// The filter that the window was read with, for the tables that are not made from its samples.
     pub filter: Filter,
 }
@@ -19,6 +19,10 @@ impl TableOptions {
     /// Returns the number of rows of a table that has `default` of them without `--top`.
     pub fn rows_or(&self, default: usize) -> usize {
         self.top.unwrap_or(default)
+    }
+
+    pub fn order(&self) -> SortOrder {
+        self.sort.unwrap_or_default()
     }
 
     pub fn max_rows(&self) -> usize {

@@ -141,7 +141,12 @@ fn words(code: &[u8], address: u64) -> impl Iterator<Item = (u64, [u8; AARCH64_I
 }
 
 fn decode_word(word: [u8; AARCH64_INSTRUCTION_BYTES]) -> Option<a64::Instruction> {
-    a64::InstDecoder::default().decode(&mut U8Reader::new(&word)).ok()
+    let mut instruction = a64::InstDecoder::default().decode(&mut U8Reader::new(&word)).ok()?;
+    // yaxpeax-arm 0.5 reads only four of the five bits of this register's number.
+    if let (Opcode::MSR, Operand::Register(_, number)) = (instruction.opcode, &mut instruction.operands[1]) {
+        *number = u16::from(word[0] & 0x1f);
+    }
+    Some(instruction)
 }
 
 /// Returns the address that an instruction of aarch64 gives relative to its own.
@@ -179,11 +184,12 @@ mod tests {
 
     #[test]
     fn aarch64_is_shown_with_absolute_addresses_and_an_unknown_word_as_a_number() {
-        let code = bytes_of(&[0x9b01_7c00, 0x54ff_ffe1, 0xb000_0000, 0x2518_e3e0]);
+        let code = bytes_of(&[0x9b01_7c00, 0x54ff_ffe1, 0xb000_0000, 0xd51b_4415, 0x2518_e3e0]);
         let expected = [
             ("mul x0, x0, x1".into(), None),
             ("b.ne 0x1010".into(), Some(Target::Code(0x1010))),
             ("adrp x0, 0x2000".into(), None),
+            ("msr s3_3_c4_c4_0, x21".into(), None),
             (".inst 0x2518e3e0".into(), None),
         ];
         assert_eq!(listing(InstructionSet::Aarch64, &code), expected);
