@@ -233,21 +233,22 @@ fn a_name_that_fits_several_functions_gets_a_list() {
     record_c(&lab, "-g -Dhelper=work_less -Dwork=work_more");
     let listed = lab.fails("perftap annotate out work_", 1, &["can mean", "work_less", "work_more"]);
     assert!(listed.out.is_empty());
-    assert_eq!(lab.json("cd out && perftap annotate _less --json")["function"]["name"], "work_less");
+    lab.sh("cp -r out perftap-$PERFTAP_SESSION");
+    assert_eq!(lab.json("perftap annotate _less --json")["function"]["name"], "work_less");
     lab.fails("perftap annotate out work_less --module libc", 1, &["no sample is in a function of libc"]);
     lab.fails("perftap annotate out work_less --thread nobody", 1, &["there is no thread nobody"]);
     lab.fails("perftap annotate out", 2, &["name a function"]);
 }
 
 #[test]
-fn rust_is_charged_to_the_users_line_and_its_source_is_known_by_its_checksum() {
+fn rust_is_charged_to_the_users_line() {
     // The toolchain may be in a home directory that other users cannot read.
     let lab = Lab::of(nix::unistd::geteuid().as_raw());
     let sysroot =
         String::from_utf8(Command::new("rustc").args(["--print", "sysroot"]).output().unwrap().stdout)
             .unwrap();
     lab.sh(&format!(
-        "cp {} . && {}/bin/rustc -O -g -Cdwarf-version=5 hot_lines.rs -o job",
+        "cp {} . && {}/bin/rustc -O -g hot_lines.rs -o job",
         staged("hot_lines.rs"),
         sysroot.trim()
     ));
@@ -257,20 +258,29 @@ fn rust_is_charged_to_the_users_line_and_its_source_is_known_by_its_checksum() {
     assert_says(first_row, &[&place_of("hot_lines.rs", "The hot line"), "fold"]);
     assert_says(&text, &["Hottest lines of inlined code"]);
 
-    lab.sh("cp hot_lines.rs original.rs && touch hot_lines.rs");
     let annotation = lab.json("perftap annotate out checksum --json");
-    assert_eq!(annotation["sources"][0]["state"], "same");
     assert!(line_with(&annotation, "The hot line")["self_share"].as_f64().unwrap() > 0.8);
-    lab.sh("sed -i s/odd/old/ hot_lines.rs && touch -d 2001-01-01 hot_lines.rs");
+}
+
+/// GCC records no checksum, so this gives the assembler the directive that clang would.
+#[test]
+fn a_checksum_decides_whatever_the_times_say() {
+    let lab = Lab::new();
+    lab.sh(&format!("cp {} job.c && cc -O2 -gdwarf-5 -S job.c", staged("hot_lines.c")));
+    lab.sh(r#"sed -i -E "s/^\s\.file [0-9]+ .*job.c\"/& md5 0x$(md5sum < job.c | cut -c-32)/" job.s"#);
+    lab.sh("cc job.s -o job && perftap record -o out -- ./job");
+    let state = |options: &str| {
+        lab.json(&format!("perftap annotate out work --json {options}"))["sources"][0]["state"].take()
+    };
+    lab.sh("mkdir old && cp job.c old && touch job.c");
+    assert_eq!(state(""), "same");
+    lab.sh("sed -i s/Three/three/ job.c && touch -d 2001-01-01 job.c");
+    assert_eq!(state(""), "changed");
     assert_says(
-        &lab.sh("perftap annotate out checksum").out,
+        &lab.sh("perftap annotate out work").out,
         &["has changed since the build", "checksum is not"],
     );
-    lab.sh("mkdir old && mv original.rs old/hot_lines.rs");
-    assert_eq!(
-        lab.json("perftap annotate out checksum --json --source-dir . --source-dir old")["sources"][0]["state"],
-        "same"
-    );
+    assert_eq!(state("--source-dir . --source-dir old"), "same");
 }
 
 #[test]

@@ -49,7 +49,9 @@ fn a_function_has_its_callers_callees_and_lines() {
     let share = |name| 100.0 * window.function(name, "total") as f64 / window.samples() as f64;
 
     let text = lab.sh("perftap report -f heavy").out;
-    let (from_split, from_tilt) = (figures(&text, "split")[0], figures(&text, "tilt")[0]);
+    // The heading names both functions too, since one takes over from the other.
+    let (_, callers) = text.split_once("Callers and callees").unwrap();
+    let (from_split, from_tilt) = (figures(callers, "split")[0], figures(callers, "tilt")[0]);
     assert!((from_split + from_tilt - share("heavy")).abs() < 0.2 && from_split > 2.0 * from_tilt, "{text}");
     let source = fs::read_to_string(staged("worker.c")).unwrap();
     let line = source.lines().position(|line| line.contains("state * 6364136223846793005UL")).unwrap() + 1;

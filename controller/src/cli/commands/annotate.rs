@@ -44,14 +44,17 @@ pub fn annotate(mut args: AnnotateArgs) -> Outcome {
         samples.module.map(|module| machine_code::read_code(&module.key, &samples.offsets(), &recording));
     let sources = read_sources(window, &samples, code.as_ref(), &args);
     let functions = match code.as_ref().zip(samples.module) {
-        _ if args.no_instructions => Err(NoInstructions::NotWanted),
         Some((code, module)) => code
             .functions
             .as_deref()
             .map_err(|why| NoInstructions::OfModule { path: module.path.clone(), why: *why }),
         None => Err(NoInstructions::without_module(samples.function)),
     };
-    let annotation = Annotation::new(&samples, sources, functions);
+    // The instructions say which lines the function spans, so they are read even if they are not wanted.
+    let mut annotation = Annotation::new(&samples, sources, functions);
+    if args.no_instructions {
+        annotation.instructions = Err(NoInstructions::NotWanted);
+    }
     if args.format.json {
         console::emit_json(&AnnotationJson::of(window, &annotation))?;
     } else {

@@ -134,6 +134,7 @@ fn render_script_line_table(
 pub fn render_lines(profile: &Profile, max_rows: usize, order: SortOrder, style: Style) -> Vec<Vec<String>> {
     let outermost = lines::of_all_functions(profile, order);
     let inlined = lines::of_inlined_code(profile, None, order);
+    let charged = outermost.iter().map(|line| line.amounts.own.weight).fold(0, u64::saturating_add);
     let mut sections = vec![
         render_line_table("Hottest lines", profile, outermost, max_rows, order, style),
         render_line_table(INLINED_TITLE, profile, inlined, max_rows, order, style),
@@ -142,10 +143,16 @@ pub fn render_lines(profile: &Profile, max_rows: usize, order: SortOrder, style:
 
     let total_weight = profile.weight();
     let with_lines = calls::by_line(profile, None).into_iter().map(|(_, amount)| amount.weight);
-    let without_lines = with_lines.fold(total_weight, u64::saturating_sub);
-    if let Some(first) = sections.first_mut().filter(|_| without_lines > total_weight / 10) {
-        let share = profile.share_formatter()(without_lines);
-        first.push(style.dim(&format!("  {share} of the samples are in code with no line information.")));
+    let with_lines = with_lines.fold(0, u64::saturating_add);
+    // The names that the first release stored do not say from which line inlined code was called.
+    for (weight, place) in [
+        (total_weight.saturating_sub(with_lines), "code with no line information"),
+        (with_lines.saturating_sub(charged), "inlined code whose calling line is unknown"),
+    ] {
+        if let Some(first) = sections.first_mut().filter(|_| weight > total_weight / 10) {
+            let share = profile.share_formatter()(weight);
+            first.push(style.dim(&format!("  {share} of the samples are in {place}.")));
+        }
     }
     sections
 }

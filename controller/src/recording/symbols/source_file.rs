@@ -91,7 +91,7 @@ pub fn find_source(
             }
         };
         let freshness = match origin.and_then(|origin| origin.md5) {
-            Some(md5) if md5::compute(&bytes).0 == md5 => Freshness::SameChecksum,
+            Some(md5) if has_checksum(&bytes, md5) => Freshness::SameChecksum,
             Some(_) => Freshness::OtherChecksum,
             None if compiled_by.is_some_and(|time| modified > time) => Freshness::ModifiedLater,
             None => Freshness::NotModifiedLater,
@@ -126,6 +126,12 @@ fn candidates(path: &Path, directories: &[PathBuf]) -> Vec<PathBuf> {
     candidates
 }
 
+/// The GNU assembler writes a checksum as a little-endian number, which reverses its bytes.
+fn has_checksum(bytes: &[u8], recorded: [u8; 16]) -> bool {
+    let actual = md5::compute(bytes).0;
+    actual == recorded || actual.iter().eq(recorded.iter().rev())
+}
+
 fn read(path: &Path) -> io::Result<(Vec<u8>, SystemTime)> {
     let mut file = files::open_regular(path)?;
     if file.limit() > MAX_SOURCE_BYTES {
@@ -145,6 +151,13 @@ mod tests {
         let found = candidates(Path::new("/old/build/../src/./a.c"), &["new".into()]);
         let expected = ["new/old/src/a.c", "new/src/a.c", "new/a.c", "/old/build/../src/a.c"];
         assert_eq!(found, expected.map(PathBuf::from));
+    }
+
+    #[test]
+    fn a_checksum_matches_in_either_order_of_its_bytes() {
+        let of_abc = 0x9001_5098_3cd2_4fb0_d696_3f7d_28e1_7f72_u128;
+        assert!(has_checksum(b"abc", of_abc.to_be_bytes()) && has_checksum(b"abc", of_abc.to_le_bytes()));
+        assert!(!has_checksum(b"abd", of_abc.to_be_bytes()));
     }
 
     #[test]
