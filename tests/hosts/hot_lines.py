@@ -15,7 +15,7 @@ def main() -> None:
         sum(range(3 * PART))  # Three parts.
         sum(range(PART))  # One part.
         helper()  # The call.
-    return  # The end of main.
+    print("done")  # The end of main.
 
 
 main()
