@@ -61,13 +61,21 @@ function makeFunctionChanges(sides, functions) {
  * @param {PageWindow[]} sides
  */
 function makeFigureChanges(sides) {
+  const hasChances = Object.values(sides[1].figures ?? {}).some(({ chance }) => chance);
   const rows = [];
   for (const name of new Set(sides.flatMap(({ figures }) => Object.keys(figures ?? {})))) {
     const [a, b] = sides.map(({ figures }) => figures?.[name]);
     const values = [a, b].map((figure) => (figure ? formatFigure(figure) : "–"));
-    if (a?.value || b?.value) rows.push(makeRow("", [makeNameCell(name), ...values, describeChange(a, b)]));
+    if (!a?.value && !b?.value) continue;
+    const [margin, isBeyondChance] = b?.chance ?? [];
+    const chance = b && margin !== undefined ? `±${formatFigure({ ...b, value: margin, margin: 0 })}` : "";
+    const cells = [makeNameCell(name), ...values, describeChange(a, b), ...(hasChances ? [chance] : [])];
+    rows.push(makeRow(isBeyondChance === false ? "noise" : "", cells));
   }
-  return rows.length ? [makeTable(["counter"], ["A", "B", "change"], rows)] : [];
+  if (!rows.length) return [];
+  const table = makeTable(["counter"], ["A", "B", "change", ...(hasChances ? ["chance"] : [])], rows);
+  const note = "A faint change could be chance, by the scatter between windows.";
+  return hasChances ? [table, makeElement("p", "note", note)] : [table];
 }
 
 /**
@@ -81,7 +89,7 @@ function makeGpuChanges(sides) {
     [...new Set(tables.flatMap(Object.keys))].map((name) => {
       const [a, b] = tables.map((shares) => (Object.hasOwn(shares, name) ? shares[name] : 0));
       const row = makeRow("", [
-        makeNameCell(name),
+        makeNameCell(shorten(name)),
         formatShare(a, 1),
         formatShare(b, 1),
         formatPoints(b - a),

@@ -105,6 +105,10 @@ function markStretch(pageWindow, stretch) {
  */
 function makeTimePlot(pageWindow, drawing, describe) {
   const plot = makeElement("div", "plot", ...drawing);
+  for (const { at_ns } of pageWindow.changes) {
+    const position = (at_ns - timeOfStep(pageWindow, 0)) / (pageWindow.duration_ns || 1);
+    plot.appendChild(makeElement("i", "change")).style.left = `${100 * position}%`;
+  }
   const { count, length_ns } = pageWindow.steps;
   const stepAt = (/** @type {MouseEvent} */ event) =>
     Math.min(count - 1, Math.floor(positionOf(event, plot) * widthInSteps(pageWindow)));

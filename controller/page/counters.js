@@ -46,9 +46,11 @@ function makeCard(shown, name) {
   );
   total.setAttribute("value", String(value));
   let note = rate === null ? "" : formatFigure({ value: rate, margin, unit, is_rate: true });
+  if (stretch && rate !== null && !margin) note = `~${note}`;
   if (curve.held) note = "at its peak";
   const compared = name === MEMORY_HELD && pageWindow.figures?.[MEMORY_PEAK] ? MEMORY_PEAK : name;
   if (other) note = describeChange(other.figures?.[compared], pageWindow.figures?.[compared]);
+  if (other && pageWindow.figures?.[compared]?.chance?.[1] === false) note = "could be chance";
   const kind = name === MEMORY_HELD ? " (memory held)" : curve.held ? " (peak so far)" : "";
   const title = `${name}${kind}${counter.user_only ? " (user only)" : ""}`;
   const card = makeElement(

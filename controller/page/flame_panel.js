@@ -79,18 +79,64 @@ function samplesOf({ pageWindow, stretch }) {
 }
 
 /**
+ * Returns the function of the shown tree that each of the other tree's has become, where a Python function has only
+ * moved to another directory or line.
+ * @param {FlatTree} shownFlat
+ * @param {FlatTree} otherFlat
+ */
+function findNamesakes(shownFlat, otherFlat) {
+  const [inShown, inOther] = [shownFlat, otherFlat].map(({ name }) => new Set(name));
+  /** @type {(own: Set<number>, others: Set<number>) => number[]} */
+  const onlyIn = (own, others) =>
+    [...own].filter((index) => data.functions[index].python && !others.has(index));
+  const [added, removed] = [onlyIn(inShown, inOther), onlyIn(inOther, inShown)];
+  /** @type {Map<number, number>} */
+  const namesakes = new Map();
+  for (const index of removed) {
+    const [found, alike] = [added, removed].map((list) =>
+      list.filter((each) => labelOf(each) === labelOf(index)),
+    );
+    if (found.length === 1 && alike.length === 1) namesakes.set(index, found[0]);
+  }
+  return namesakes;
+}
+
+/**
  * Returns the diff's change of each function, as the shown window sees it.
  * @param {Shown} shown
  * @param {Diff} diff
+ * @param {Map<number, number>} namesakes
  */
-function changesByFunction({ pageWindow }, diff) {
-  /** @type {(index: number) => number} */
-  const matchKey = (index) => -1 - (data.functions[index].script ?? -1 - index);
+function changesByFunction({ pageWindow }, diff, namesakes) {
+  /** @param {number} index */
+  const matchKey = (index) => {
+    const { script } = data.functions[index];
+    return script === undefined ? `native ${index}` : `script ${script}`;
+  };
   const changes = new Map(diff.functions.map((change) => [matchKey(change.function), change]));
+  for (const [inOther, inShown] of namesakes) {
+    const change = changes.get(matchKey(inOther));
+    if (change && !changes.has(matchKey(inShown))) changes.set(matchKey(inShown), change);
+  }
   return {
     sign: data.diff && pageWindow === data.windows[0] ? -1 : 1,
     of: (/** @type {number} */ index) => changes.get(matchKey(index)),
   };
+}
+
+/**
+ * Builds the tree of the window that is compared with, or returns null if that has no such stacks.
+ * @param {Shown} shown
+ * @param {FlatTree} shownFlat
+ */
+function buildBaseTree({ pageWindow, other }, shownFlat) {
+  if (!other) return null;
+  let flat = shownFlat === pageWindow.blocked ? other.blocked : other.tree;
+  if (shownFlat === pageWindow.script_tree) flat = other.script_tree ?? flat;
+  if (!flat.name.length) return null;
+  const namesakes = findNamesakes(shownFlat, flat);
+  const name = flat.name.map((index) => namesakes.get(index) ?? index);
+  return { ...buildTree({ ...flat, name }, null), namesakes };
 }
 
 /**
@@ -117,12 +163,7 @@ function prepareFlame(shown) {
   inputById("blocked").checked = isBlocked;
   if (built.whole === 0) return null;
 
-  const otherFlat =
-    other && (isBlocked ? other.blocked : flatTreeOf(other, pageWindow, { ...view, blocked: "" }));
-  const base =
-    otherFlat?.name.length && isBlocked === (otherFlat === other?.blocked)
-      ? buildTree(otherFlat, null)
-      : null;
+  const base = buildBaseTree(shown, flat);
   const samples = isBlocked ? Infinity : samplesOf(shown);
   const isTime = samples === Infinity || (pageWindow.samples.frequencies && event.includes("-clock"));
   const unit = built.whole === samples ? "samples" : "events";
@@ -131,7 +172,7 @@ function prepareFlame(shown) {
     base: base?.tree ?? null,
     baseWhole: base?.whole ?? 1,
     // A diff does not test blocked time, so nothing could tell its changes from chance.
-    changes: diff && base && !isBlocked ? changesByFunction(shown, diff) : null,
+    changes: diff && base && !isBlocked ? changesByFunction(shown, diff, base.namesakes) : null,
     samples,
     formatWeight: (weight) => (isTime ? formatDuration(weight) : `${withSeparators.format(weight)} ${unit}`),
   };

@@ -43,8 +43,8 @@ function formatDuration(ns) {
  * @param {number} step
  */
 function formatTicks(ns, step) {
-  if (ns === 0) return `<${step / 1e6} ms`;
-  return ns < 1e9 ? `${Math.round(ns / 1e6)} ms` : formatDuration(ns);
+  if (ns < step / 2) return `<${step / 1e6} ms`;
+  return ns < 1e9 ? `${(Math.round(ns / step) * step) / 1e6} ms` : formatDuration(ns);
 }
 
 /**
@@ -95,8 +95,9 @@ function formatPoints(change, decimals = 1) {
 
 /** @param {Counter | undefined} counter */
 function formatCounter(counter) {
-  if (counter?.resolution && counter.value !== null) return formatTicks(counter.value, counter.resolution);
-  return `${counter?.status === "scaled" ? "~" : ""}${formatAmount(counter?.value, counter?.unit)}`;
+  const { value, resolution, status, unit } = counter ?? { value: null };
+  const text = resolution && value !== null ? formatTicks(value, resolution) : formatAmount(value, unit);
+  return status === "scaled" && !text.startsWith("<") ? `~${text}` : text;
 }
 
 /** @param {Figure} figure */
@@ -138,6 +139,16 @@ function labelOf(index) {
   return data.functions[index].label ?? data.functions[index].name;
 }
 
+const labelsByName = new Map(data.functions.flatMap(({ name, label }) => (label ? [[name, label]] : [])));
+
+/**
+ * Returns the label of the function with that name, or else the name.
+ * @param {string} name
+ */
+function shorten(name) {
+  return labelsByName.get(name) ?? name;
+}
+
 /** @param {PageWindow} pageWindow */
 function titleOf(pageWindow) {
   const { index, label, session, merged, stretch } = pageWindow;
@@ -145,7 +156,9 @@ function titleOf(pageWindow) {
   const noun = data.diff ? `${idOf(pageWindow)}: window` : "Window";
   const numbers = merged ? `s ${merged[0]} to ${merged.at(-1)} (${merged.length} merged)` : ` ${index}`;
   const isOneSession = data.windows[0].session === data.windows.at(-1)?.session;
-  const times = stretch ? `, ${formatDuration(stretch.from_ns)} to ${formatDuration(stretch.to_ns)}` : "";
+  const times = stretch
+    ? `, from ${stretch.from_ns ? formatDuration(stretch.from_ns) : "0 s"} to ${formatDuration(stretch.to_ns)}`
+    : "";
   return `${noun}${numbers}${label === null ? "" : ` “${label}”`}${isOneSession ? "" : ` of ${session}`}${times}`;
 }
 

@@ -2,7 +2,9 @@
 
 /** @param {GpuPlace} place */
 function formatPlace({ function: name, file, line }) {
-  return file === null || line === null ? name : `${name} (${file.split("/").at(-1)}:${line})`;
+  return file === null || line === null
+    ? shorten(name)
+    : `${shorten(name)} (${file.split("/").at(-1)}:${line})`;
 }
 
 /**
@@ -83,7 +85,7 @@ function showGpu({ pageWindow: { gpu } }) {
   if (!gpu) return;
   const kernels = gpu.kernels.map(({ name, calls, time_ns, regions, launched_from }) => ({
     cells: [
-      name,
+      shorten(name),
       launched_from.length ? formatPlace(launched_from[0]) : "",
       regions[0]?.path ?? "",
       withSeparators.format(calls),

@@ -67,6 +67,11 @@ function stepBack() {
   else changeView({ from: "", to: "" });
 }
 
+function leaveSearch() {
+  changeView({ search: "" });
+  byId("flame").focus({ preventScroll: true });
+}
+
 /** Compares the window with the one before it, or ends the comparison. */
 function switchComparison() {
   const { pageWindow, other } = resolveView();
@@ -115,7 +120,7 @@ function connectControls() {
     Escape: stepBack,
   });
   bindKeys(byId("windows"), { ArrowLeft: earlier, ArrowRight: later });
-  bindKeys(byId("search"), { Enter: () => flame?.nextMatch(), Escape: () => changeView({ search: "" }) });
+  bindKeys(byId("search"), { Enter: () => flame?.nextMatch(), Escape: leaveSearch });
   /** @type {[string, string, () => void][]} */
   const handlers = [
     // One step of Back undoes a whole search.

@@ -35,8 +35,11 @@ function rankRows(table, stretch) {
     row,
     amounts: row.amounts.map((steps) => (steps === null ? null : sumSteps(steps, stretch))),
   }));
-  const rows = summed.filter(
-    ({ row, amounts }) => amounts[column] || (row.function === undefined && !stretch),
+  // A function's lines are listed even if they only call others, and so is a thread that has no samples.
+  const rows = summed.filter(({ row, amounts }) =>
+    table.id === "own-lines"
+      ? amounts.some(Boolean)
+      : amounts[column] || (row.function === undefined && !stretch),
   );
   if (stretch || chosen >= 0) rows.sort((a, b) => (b.amounts[column] ?? -1) - (a.amounts[column] ?? -1));
   return { rows, column };
@@ -127,5 +130,8 @@ const WHY_NO_ROWS = new Map([
 
 /** @param {Shown} shown */
 function showTables(shown) {
-  fill(byId("tables"), ...shown.pageWindow.tables.map((table) => makeTablePanel(table, shown)));
+  const tables = shown.pageWindow.tables.filter(({ id, columns }) =>
+    shown.stretch ? columns.some(({ is_timed }) => is_timed) : id !== "gpu-work",
+  );
+  fill(byId("tables"), ...tables.map((table) => makeTablePanel(table, shown)));
 }

@@ -38,6 +38,8 @@ interface PageWindow {
   trigger: string | null;
   filter: string | null;
   headline: string[];
+  /** The moments at which the job began to do something else. */
+  changes: { at_ns: number }[];
   counters: Record<string, Counter>;
   metrics: Record<string, number | null>;
   metric_margins: Record<string, number>;
@@ -89,7 +91,7 @@ interface Trend {
   is_rate: boolean;
   /** There is one for each of `Overview.windows`. */
   values: (number | null)[];
-  change: { window: number; before: number; after: number } | null;
+  change: { window: number; back_at: number | null; before: number; after: number } | null;
 }
 
 interface Gpu {
@@ -240,6 +242,8 @@ interface Figure {
   margin: number;
   unit: string;
   is_rate: boolean;
+  /** The margin of chance by the scatter between merged windows, and whether the change exceeds it. */
+  chance?: [number, boolean];
 }
 
 interface DiffInputs {

@@ -81,7 +81,8 @@ function trendPosition(number) {
 
 /** @param {Trend} trend */
 function makeTrendCard(trend) {
-  const { name, values, change } = trend;
+  const { values, change } = trend;
+  const name = shorten(trend.name);
   const columnCount = Math.min(values.length, MAX_TREND_COLUMNS);
   /** @type {number[]} The index of each column's highest window, so that a spike can be seen and clicked. */
   const peaks = [];
@@ -108,15 +109,18 @@ function makeTrendCard(trend) {
   /** @type {Content} */
   let note = `up to ${formatTrend(trend, maxOf(values))}`;
   if (change) {
-    const text = `${formatTrend(trend, change.before)} → ${formatTrend(trend, change.after)} at ${change.window}`;
+    const levels = [change.before, change.after].map((value) => formatTrend(trend, value)).join(" → ");
+    const text = `${levels} at ${change.window}${change.back_at === null ? "" : `, back at ${change.back_at}`}`;
     note = makeButton("link warn", () => chooseWindow(String(change.window)), text);
-    plot.appendChild(makeElement("i", "change")).style.left = trendPosition(change.window);
+    for (const number of [change.window, change.back_at]) {
+      if (number !== null) plot.appendChild(makeElement("i", "change")).style.left = trendPosition(number);
+    }
   }
   const ends = [allWindows[0], allWindows.at(-1)].map((brief) =>
     makeElement("span", "", String(brief?.window)),
   );
   const title = makeElement("p", trend.kind === "function" ? "name code" : "name", name);
-  title.title = printable(name);
+  title.title = printable(trend.name);
   return makeElement(
     "div",
     "card",
@@ -142,8 +146,8 @@ function setUpWindows() {
     if (isFew)
       byId("windows").appendChild(makeButton("window", () => chooseWindow(id), title)).dataset.window = id;
   }
-  const trends = data.overview?.trends.toSorted((a, b) => Number(!a.change) - Number(!b.change)) ?? [];
-  const cards = trends.map(makeTrendCard);
+  const trends = data.overview?.trends.filter(({ values }) => values.some(Boolean)) ?? [];
+  const cards = trends.sort((a, b) => Number(!a.change) - Number(!b.change)).map(makeTrendCard);
   fill(byId("trends"), ...cards);
   const more = makeShowMore(cards.slice(isFew ? 0 : FIRST_TRENDS), "trends");
   if (more && isFew) fill(more, "Show trends");

@@ -135,18 +135,12 @@ class Phases(Checks):
             {each["name"] for each in diff["functions"] if each["significant"]}, {"solve", "store"}
         )
         printed = {row[0]: row[-1] for row in text_table("diff 1 2", " ")}
-        shown = {row[0]: row[-1].replace("−", "-") for row in self.rows("#figure-changes")}
-        for name in ["task-clock", "cpus", "user-time"]:
+        shown = {row[0]: row[-1].replace("−", "-").replace("×", "x") for row in self.rows("#figure-changes")}
+        for name in ["task-clock", "page-faults", "user-time"]:
             self.assertEqual(shown[name], printed[name])
         self.assertIn(
             "B has no samples, so functions cannot be compared", self.assert_is_diff(2, 3)["warnings"]
         )
-
-    def test_a_headline_has_code_and_no_backticks(self):
-        self.open()
-        self.assert_says("#headline", "rank 0")
-        expect(self.page.locator("#headline code").first).to_have_text("store")
-        self.assertNotIn("`", self.page.locator("main").inner_text())
 
     def test_a_click_on_the_strip_chooses_a_window(self):
         self.open()

@@ -158,3 +158,12 @@ class ManyWindows(Checks):
         self.assert_says("#title", "Windows 3 to 9 (7 merged)")
         self.assert_selected("all", 3500)
         expect(self.page.locator("#stretch")).to_be_hidden()
+
+    def test_the_diff_of_a_merged_baseline_is_shown_as_it_is(self):
+        subprocess.run("perftap diff 1-20 200 --html diff.html", shell=True, check=True, capture_output=True)
+        self.open("diff.html")
+        self.assert_says("#changes-sides", "A: windows 1 to 20 (20 merged)")
+        self.assertEqual(
+            sorted(row[:4] for row in self.rows("#changes")),
+            [["parse", "10.0%", "40.0%", "+30.0"], ["serve", "90.0%", "60.0%", "−30.0"]],
+        )

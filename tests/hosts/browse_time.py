@@ -15,7 +15,7 @@ class Rows(Checks):
 
     def open_first(self, options="", address=""):
         subprocess.run(
-            f"perftap report -w 1 {options} --html first.html 2>&1",
+            f"perftap report -w 1 {options} --html first.html",
             shell=True,
             check=True,
             capture_output=True,
@@ -108,6 +108,11 @@ class Rows(Checks):
             self.page.click("#whole")
             self.assert_selected("all", self.windows[0]["samples"]["count"])
 
+    def test_a_change_is_told_of_and_marked(self):
+        self.open_first()
+        self.assert_says("#headline", "sort_rows")
+        expect(self.card("task-clock").locator(".change")).to_have_count(len(self.windows[0]["changes"]))
+
     def test_a_stretch_can_be_typed(self):
         self.open_first()
         self.page.fill("#to", "0.2")
@@ -117,7 +122,7 @@ class Rows(Checks):
 
     def test_the_page_of_a_stretch_counts_from_the_windows_start(self):
         self.open_first("--from 200ms --to 600ms")
-        self.assert_says("#title", "200 ms to 600 ms")
+        self.assert_says("#title", "from 200 ms to 600 ms")
         self.assertRegex(self.tip_at(self.card("task-clock").locator(".plot"), 0.001)[0], r"^0\.200? s")
 
     def test_wall_time_follows_a_stretch_with_any_frames(self):
@@ -135,8 +140,12 @@ class Rows(Checks):
         self.assertIn("take_nap", self.rows("#waits")[0][0] + self.rows("#waits")[1][0])
         threads = [[tid, name, *blocked.split()] for name, _, tid, blocked, _ in self.rows("#off-cpu")]
         self.assertEqual(threads, [row[:4] for row in text_table("report -w 1", "Off the CPU")])
-        lines = [[share, line] for _, line, share in self.rows("#lines")]
-        self.assertEqual(lines[:3], [row[:2] for row in text_table("report -w 1", "Hottest lines")[:3]])
+        lines = [[share, line] for _, line, share, _ in self.rows("#lines")]
+        self.assertEqual(lines[:2], [row[:2] for row in text_table("report -w 1", "Hottest lines")[:2]])
+        inlined = [[share, line] for _, line, share, _ in self.rows("#inlined-lines")]
+        self.assertEqual(
+            inlined[:2], [row[:2] for row in text_table("report -w 1", "Hottest lines of inl")[:2]]
+        )
 
     def test_the_options_of_a_report_apply(self):
         self.open_first("-f hash_r --top 2 --by module,process,cpu,thread,rank")
@@ -156,9 +165,15 @@ class Rows(Checks):
 
 
 class OldRecording(Checks):
-    """Checks a recording of the first release, which has only the peak of the memory."""
+    """Checks the golden recording `mixed`, which has an outlier rank, and only the peak of the memory."""
 
     def test_the_chart_says_that_it_is_the_peak_so_far(self):
         self.open()
         expect(self.card("resident-bytes")).to_contain_text("peak so far")
         expect(self.card("rss")).to_have_count(0)
+
+    def test_a_headline_has_code_and_no_backticks(self):
+        self.open(address="#window=1")
+        self.assert_says("#headline", "with less in heavy")
+        expect(self.page.locator("#headline code").first).to_have_text("heavy")
+        self.assertNotIn("`", self.page.locator("main").inner_text())

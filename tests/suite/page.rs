@@ -16,6 +16,14 @@ pub fn have_browser(lab: &Lab) -> bool {
         && have(lab.try_to(&format!("{} -c 'import playwright'", interpreter())).status == 0, "playwright")
 }
 
+/// Returns the sum of an amount that the page's data gives by step, as pairs of a gap and an amount in base 26.
+pub fn sum_steps(by_step: &serde_json::Value) -> u64 {
+    let numbers = by_step.as_str().unwrap().split_inclusive(char::is_uppercase);
+    let parse =
+        |digits: &str| digits.bytes().fold(0, |number, digit| 26 * number + u64::from(digit & 31) - 1);
+    numbers.skip(1).step_by(2).map(parse).sum()
+}
+
 /// Writes the page of the session's recording, and runs the group `checks` of `browse.py` on it.
 #[track_caller]
 pub fn browse(lab: &Lab, checks: &str) {
@@ -108,12 +116,12 @@ fn the_page_follows_a_stretch_and_agrees_with_the_text_on_inlined_code() {
 }
 
 #[test]
-fn the_memory_of_an_old_recording_is_called_its_peak_so_far() {
+fn the_page_of_an_old_recording_has_the_peak_so_far_and_the_ranks_headline() {
     let lab = Lab::new();
     if !have_browser(&lab) {
         return;
     }
-    let recording = repository().join("tests/recordings/format-1");
+    let recording = repository().join("tests/golden/mixed");
     lab.sh(&format!("cp -rT {} {}", recording.display(), lab.output().display()));
     browse(&lab, "OldRecording");
 }

@@ -1,7 +1,11 @@
-//! The page's tables of functions, lines and modules. Each step is summed by the code that sums a text report.
+//! The page's tables of functions, lines and modules.
+//!
+//! Each step is summed by the code that sums a text report. Only the lines of native code are summed here, for all
+//! steps at once, since they are too many to look up again in each.
 
 use std::cmp::Reverse;
 use std::hash::Hash;
+use std::mem;
 
 use foldhash::HashMap;
 use rayon::prelude::*;
@@ -11,8 +15,10 @@ use super::steps::{ByStep, Steps};
 use super::table::{Column, Format, Row, Table};
 use super::timed_profile::TimedProfile;
 use crate::analysis::calls::{self, SampledLine};
-use crate::analysis::{FunctionKind, Profile, hotness, scripts};
+use crate::analysis::{FunctionKind, LocationKind, Profile, StackFrame, hotness, scripts};
+use crate::output::stacks::FastIndexSet;
 use crate::output::text::names::{fit_name, fit_python_line};
+use crate::recording::symbols::SourceLine;
 
 const NAME_WIDTH: usize = 60;
 
@@ -20,7 +26,8 @@ const SELF_AND_TOTAL: [Column; 2] =
     [Column::timed("self", Format::Share), Column::timed("total", Format::Share)];
 
 /// Makes the tables of one profile.
-pub struct CodeTables<'a> {
+pub struct CodeTables<'a, 't> {
+    timed: &'t TimedProfile<'a>,
     profile: &'a Profile,
     by_step: Vec<Profile>,
     weight: ByStep,
@@ -28,10 +35,10 @@ pub struct CodeTables<'a> {
     numbers: Vec<u32>,
 }
 
-impl<'a> CodeTables<'a> {
-    pub fn new(timed: &TimedProfile<'a>, steps: Steps, functions: &mut FunctionTable<'a>) -> Self {
+impl<'a, 't> CodeTables<'a, 't> {
+    pub fn new(timed: &'t TimedProfile<'a>, steps: Steps, functions: &mut FunctionTable<'a>) -> Self {
         let numbers = functions.intern_all(&timed.profile.tables);
-        Self { profile: timed.profile, by_step: timed.split(steps), weight: timed.weight(), numbers }
+        Self { timed, profile: timed.profile, by_step: timed.split(steps), weight: timed.weight(), numbers }
     }
 
     /// Ranks functions by their own machine code, which includes what is inlined into it.
@@ -108,28 +115,72 @@ impl<'a> CodeTables<'a> {
         self.table("script-lines", "Hottest script lines", &["function", "line"], 2, rows.collect())
     }
 
-    /// Ranks the source lines of native code, or only those of the function with the index `within`.
-    pub fn lines(&self, within: Option<usize>) -> Table {
-        let mut amounts = self.sum_steps(|profile| {
-            calls::by_line(profile, within)
-                .into_iter()
-                .map(|(line, amount)| (line, [amount.weight]))
-                .collect()
-        });
-        let lines = calls::by_line(self.profile, within).into_iter();
-        let rows = lines.map(|(line, _)| self.line_row(line, take_amounts(&mut amounts, &line)));
-        self.table("lines", "Hottest lines", &["function", "line"], 1, rows.collect())
+    /// Ranks the lines of the functions that hold the machine code, which are charged with what is inlined there.
+    pub fn lines(&self) -> Table {
+        let rows = self.native_lines(|frames| frames.len() == 1);
+        Table {
+            note: "A line's self includes the code that is inlined there.",
+            ..self.table("lines", "Hottest lines", &["function", "line"], 2, rows)
+        }
+    }
+
+    pub fn inlined_lines(&self) -> Table {
+        let rows = self.native_lines(|frames| frames.len() > 1);
+        self.table("inlined-lines", "Hottest lines of inlined code", &["function", "line"], 2, rows)
     }
 
     /// Ranks the lines of the function with that index.
     pub fn lines_of(&self, index: usize) -> Table {
         let function = &self.profile.tables.functions[index];
-        let mut table =
-            if function.python().is_some() { self.script_lines() } else { self.lines(Some(index)) };
-        if function.python().is_some() {
-            table.rows.retain(|row| row.function == Some(self.numbers[index]));
+        let mut rows = match function.python() {
+            Some(_) => self.script_lines().rows,
+            None => self.native_lines(|frames| frames[0].function == index),
+        };
+        rows.retain(|row| row.function == Some(self.numbers[index]));
+        let title = format!("Lines of {}", fit_name(function, NAME_WIDTH));
+        self.table("own-lines", &title, &["function", "line"], 2, rows)
+    }
+
+    /// Returns a row for each line that a wanted frame is at. `is_wanted` gets the frame, followed by those that it
+    /// is inlined into. A sample is the own of the first such line of its innermost instruction.
+    fn native_lines(&self, is_wanted: impl Fn(&[StackFrame]) -> bool) -> Vec<Row> {
+        let tables = &*self.profile.tables;
+        let mut lines = FastIndexSet::default();
+        let mut lines_by_location = vec![Vec::new(); tables.locations.len()];
+        for (location, indexes) in tables.locations.iter().zip(&mut lines_by_location) {
+            let source_lines = [&location.line].into_iter().chain(&location.caller_lines);
+            for (depth, line) in source_lines.take(location.frames.len()).enumerate() {
+                if let Some(SourceLine { file, number }) = line
+                    && location.kind == LocationKind::MachineCode
+                    && is_wanted(&location.frames[depth..])
+                {
+                    let function = location.frames[depth].function;
+                    indexes.push(lines.insert_full(SampledLine { file, number: *number, function }).0);
+                }
+            }
         }
-        Table { id: "own-lines", title: format!("Lines of {}", fit_name(function, NAME_WIDTH)), ..table }
+        if lines.is_empty() {
+            return Vec::new();
+        }
+        let mut amounts = vec![[ByStep::default(), ByStep::default()]; lines.len()];
+        let mut last_counted_stack = vec![usize::MAX; lines.len()];
+        for (stack_index, (stack, weights)) in self.timed.stacks().enumerate() {
+            for (depth, location) in tables.location_indices(stack.node).enumerate() {
+                for (position, &line) in lines_by_location[location as usize].iter().enumerate() {
+                    let [own, total] = &mut amounts[line];
+                    if depth == 0 && position == 0 {
+                        own.add_all(weights);
+                    }
+                    if mem::replace(&mut last_counted_stack[line], stack_index) != stack_index {
+                        total.add_all(weights);
+                    }
+                }
+            }
+        }
+        let mut rows =
+            Vec::from_iter(lines.into_iter().zip(amounts).filter(|(_, [_, total])| total.total() > 0));
+        rows.sort_by_cached_key(|(line, [own, total])| (Reverse((own.total(), total.total())), *line));
+        rows.into_iter().map(|(line, amounts)| self.line_row(line, amounts.map(Some).into())).collect()
     }
 
     pub fn modules(&self) -> Table {

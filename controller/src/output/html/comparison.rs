@@ -32,20 +32,31 @@ struct Figure {
     unit: &'static str,
     /// Whether the value is for each second.
     is_rate: bool,
+    /// The most by which chance can make the sides differ, and whether they differ by more. Only a diff of merged
+    /// windows knows that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    chance: Option<(f64, bool)>,
 }
 
 impl Figures {
     pub fn of(diff: &Diff<'_>, side: usize) -> Self {
         let mut figures = ByName::default();
+        let chance_of = |name| diff.chances.get(name).map(|chance| (chance.margin, chance.is_significant()));
         for (name, values) in &diff.metrics {
             if let Some(Estimate { value, margin }) = values[side] {
-                figures.insert(name, Figure { value, margin, unit: "", is_rate: false });
+                figures.insert(
+                    name,
+                    Figure { value, margin, unit: "", is_rate: false, chance: chance_of(name) },
+                );
             }
         }
         for counter in &diff.counters {
             if let Some(Estimate { value, margin }) = counter.rates[side] {
                 let (unit, is_rate) = (counter.unit.symbol(), counter.unit != Unit::BytesHeld);
-                figures.insert(&counter.name, Figure { value, margin, unit, is_rate });
+                figures.insert(
+                    &counter.name,
+                    Figure { value, margin, unit, is_rate, chance: chance_of(&counter.name) },
+                );
             }
         }
         let gpu_shares = diff.gpu.as_ref().map(|gpu| {

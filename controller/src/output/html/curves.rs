@@ -24,7 +24,7 @@ impl Curve {
         for counter in window.counters.iter().filter(|counter| counter.outcome.is_ok()) {
             let curve = Self {
                 held: counter.unit == Unit::BytesHeld,
-                margin: tick_errors.margin(&counter.name),
+                margin: tick_errors.margin(&counter.name) + window.interpolation.margin(&counter.name),
                 values: if window.series.is_empty() { Vec::new() } else { resample(window, counter, steps) },
             };
             curves.insert(&counter.name, curve);

@@ -17,7 +17,9 @@ use super::tables::{self, TableSources};
 use super::task_tables::TaskTables;
 use super::timed_profile::TimedProfiles;
 use crate::analysis::{RegionSummary, TimeKind, Window, calls, diff};
-use crate::output::json::{ByName, CounterJson, CountersJson, GpuJson, IpcJson, OverviewJson, WindowSummaryJson};
+use crate::output::json::{
+    ByName, CounterJson, CountersJson, GpuJson, IpcJson, OverviewJson, WindowSummaryJson,
+};
 use crate::output::text::breakdown::Breakdown;
 use crate::output::text::{gpu, moments, ranks, regions};
 

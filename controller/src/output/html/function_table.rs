@@ -7,7 +7,7 @@ use unicode_width::UnicodeWidthStr;
 use crate::analysis::scripts::{ScriptIndex, ScriptName};
 use crate::analysis::{Function, FunctionKind, StackTables};
 use crate::output::stacks::FastIndexSet;
-use crate::output::text::names::{fit_name_and_file, fit_symbol};
+use crate::output::text::names::{fit_kernel, fit_name_and_file, fit_symbol};
 
 /// A longer name loses its parameters, its template arguments and its outer scopes, until it fits.
 const LABEL_WIDTH: usize = 80;
@@ -104,6 +104,8 @@ fn label_of(function: &Function) -> String {
     let has_directory = [" /", " file:/"].iter().any(|start| function.name.contains(start));
     if function.kind == FunctionKind::Jit && has_directory {
         fit_symbol(&function.name, LABEL_WIDTH.min(function.name.width().saturating_sub(1)))
+    } else if function.kind == FunctionKind::GpuWork {
+        fit_kernel(&function.name, LABEL_WIDTH)
     } else {
         fit_name_and_file(function, LABEL_WIDTH)
     }

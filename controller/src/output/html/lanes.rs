@@ -16,6 +16,9 @@ const MAX_REGION_DEPTH: usize = 3;
 /// A lane names this many of its regions or kernels, and sums the others.
 const MAX_PARTS: usize = 12;
 
+/// With this many samples of a thread in a step, their number alone tells how long it ran.
+const ENOUGH_SAMPLES_PER_STEP: u64 = 20;
+
 const KERNEL_WIDTH: usize = 60;
 
 #[derive(Serialize)]
@@ -75,7 +78,7 @@ impl Lanes {
             let name = analysis::thread_title([thread]);
             let detail = format!("{name}, thread {} of {}", thread.tid, process.title());
             let title = match process.rank {
-                Some(rank) => format!("{name}, rank {rank}"),
+                Some(rank) => format!("rank {rank}: {name}"),
                 None => format!("{name} {}", thread.tid),
             };
             let regions = region_parts(events.regions, steps);
@@ -124,9 +127,16 @@ fn collect_events(window: &Window, steps: Steps) -> HashMap<(&str, u32), ThreadE
         let key_of = |thread: u32| (&*timeline.host, timeline.threads[thread as usize].1.0);
         if let Some(ns_per_weight) = ns_per_weight {
             for sample in &timeline.samples {
-                let step = steps.at(steps.elapsed_ns(timeline.start_unix_ns, sample.after_ns));
+                let at_ns = steps.elapsed_ns(timeline.start_unix_ns, sample.after_ns);
+                let time_ns = sample.weight.saturating_mul(ns_per_weight);
                 let running_ns = &mut events.entry(key_of(sample.thread)).or_default().running_ns;
-                running_ns.add(step, sample.weight.saturating_mul(ns_per_weight));
+                if time_ns <= steps.length_ns / ENOUGH_SAMPLES_PER_STEP {
+                    running_ns.add(steps.at(at_ns), time_ns);
+                } else {
+                    // Samples are not evenly spaced, so each is spread over twice the time that it stands for.
+                    let start_ns = at_ns.saturating_sub(time_ns).saturating_sub(time_ns / 2);
+                    running_ns.add_all(&steps.spread(time_ns, start_ns..at_ns.saturating_add(time_ns / 2)));
+                }
             }
         }
         for wait in &timeline.waits {

@@ -6,9 +6,6 @@ use serde::{Serialize, Serializer};
 
 use crate::analysis::Window;
 
-/// A step is long enough for this many samples of one thread, so that its share of running means something.
-const MIN_SAMPLES_PER_STEP: u64 = 5;
-
 const MIN_STEP_NS: u64 = 1_000_000;
 
 /// The steps of one window. The last can be shorter than the others.
@@ -26,10 +23,9 @@ impl Steps {
     /// Returns at most `max_count` steps of a round length, so that their edges make short options.
     pub fn of(window: &Window, max_count: u64) -> Self {
         let duration_ns = window.duration_ns.unwrap_or(0).max(1);
-        let sample_ns = window.sampled().and_then(|sampling| sampling.cpu_ns_per_sample()).unwrap_or(0);
-        let shortest_ns = duration_ns.div_ceil(max_count).max(sample_ns.saturating_mul(MIN_SAMPLES_PER_STEP));
         // Merged windows have no times.
-        let length_ns = if window.timelines.is_empty() { duration_ns } else { round_up(shortest_ns) };
+        let length_ns =
+            if window.timelines.is_empty() { duration_ns } else { round_up(duration_ns.div_ceil(max_count)) };
         let count = duration_ns.div_ceil(length_ns) as u32;
         Self { count, length_ns, duration_ns, start_unix_ns: window.start_unix_ns.unwrap_or(0) }
     }

@@ -1,14 +1,19 @@
 //! Chooses the tables of one window, and their order.
 
+use std::cmp::Reverse;
+
 use super::code_tables::CodeTables;
 use super::function_table::FunctionTable;
 use super::steps::Steps;
-use super::table::Table;
+use super::table::{Column, Format, Row, Table};
 use super::task_tables::TaskTables;
-use super::timed_profile::TimedProfiles;
+use super::timed_profile::{self, TimedProfiles};
 use super::wait_tables;
 use crate::analysis::{FrameChoice, TimeKind, Window};
 use crate::output::text::breakdown::Breakdown;
+use crate::output::text::names::fit_kernel;
+
+const KERNEL_WIDTH: usize = 80;
 
 /// What the tables of one window are made from.
 pub struct TableSources<'a, 's> {
@@ -38,13 +43,13 @@ pub fn all<'a>(sources: &TableSources<'a, '_>, functions: &mut FunctionTable<'a>
             Breakdown::Cpu => vec![tasks.by_cpu()],
             Breakdown::Module => vec![code.modules()],
             Breakdown::Line if window.is_python_job => vec![code.script_lines()],
-            Breakdown::Line => vec![code.lines(None)],
+            Breakdown::Line => vec![code.lines()],
             // The regions have a panel of their own.
             Breakdown::Region => Vec::new(),
         });
     }
 
-    let mut others = Vec::new();
+    let mut others = vec![gpu_work(window, steps)];
     if matches!(window.time_kind(), Some(TimeKind::Wall { .. })) {
         others.push(wait_tables::wall_time(window, &profiles.all));
     }
@@ -52,7 +57,7 @@ pub fn all<'a>(sources: &TableSources<'a, '_>, functions: &mut FunctionTable<'a>
         Some(script) => CodeTables::new(script, steps, functions).operators(),
         None => code.operators(),
     };
-    let mut native = vec![code.functions(), code.lines(None)];
+    let mut native = vec![code.functions(), code.lines(), code.inlined_lines()];
     let mut script = vec![code.scripts(functions), code.script_lines(), operators];
     if window.is_python_job || window.frame_choice == Some(FrameChoice::Script) {
         (native, script) = (script, native);
@@ -72,4 +77,23 @@ pub fn all<'a>(sources: &TableSources<'a, '_>, functions: &mut FunctionTable<'a>
         }
     }
     tables
+}
+
+/// Ranks the kernels and the copies. The page shows this only for a stretch, since the GPU's panel has the totals.
+fn gpu_work(window: &Window, steps: Steps) -> Table {
+    let mut times = Vec::from_iter(timed_profile::time_gpu_work(window, steps));
+    times.sort_by_cached_key(|(name, time)| (Reverse(time.total()), *name));
+    let rows = times.into_iter().map(|(name, time)| Row {
+        texts: vec![fit_kernel(name, KERNEL_WIDTH)],
+        amounts: vec![Some(time)],
+        ..Row::default()
+    });
+    Table {
+        id: "gpu-work",
+        title: "GPU work".into(),
+        headings: &["kernel or copy"],
+        columns: vec![Column::timed("time", Format::Time)],
+        rows: rows.collect(),
+        ..Table::default()
+    }
 }

@@ -113,7 +113,7 @@ fn time_stacks(window: &Window, steps: Steps) -> HashMap<ThreadStack, ByStep> {
 }
 
 /// Returns the time for which the GPUs ran each kernel and each kind of copy.
-fn time_gpu_work(window: &Window, steps: Steps) -> HashMap<&str, ByStep> {
+pub fn time_gpu_work(window: &Window, steps: Steps) -> HashMap<&str, ByStep> {
     let mut times: HashMap<&str, ByStep> = HashMap::default();
     for work in window.gpu.iter().flat_map(|gpu| &gpu.sums.queues).flat_map(|queue| &queue.work) {
         let time_ns = steps.elapsed_range_ns(work.start_unix_ns, &(0..work.length_ns));

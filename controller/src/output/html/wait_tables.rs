@@ -88,16 +88,17 @@ fn describe_call(call: &CallTime<'_>) -> String {
 pub fn off_cpu_threads(window: &Window, steps: Steps) -> Table {
     let times = time_blocked_threads(window, steps);
     let has_gil = analysis::counter_value(&window.counters, GIL_WAIT_TIME).is_some();
-    let mut rows = Vec::new();
+    let (mut rows, mut is_timed) = (Vec::new(), true);
     for process in &window.processes {
         for thread in &process.threads {
             let value_of = |name| analysis::counter_value(&thread.counters, name);
             let [Some(blocked_ns), Some(ready_ns)] = OFF_CPU.map(value_of) else { continue };
-            // A thread that the filter has left out has no waits.
+            // A thread that the filter has left out has no samples and no waits.
             let time = times.get(&(&*process.host, thread.tid.0));
-            if time.is_none() && window.filter.is_some() {
+            if time.is_none() && thread.samples == 0 && window.filter.is_some() {
                 continue;
             }
+            is_timed &= time.is_some() || blocked_ns == 0;
             let blocked = time.map_or_else(|| ByStep::untimed(blocked_ns), |time| time.scaled_to(blocked_ns));
             let mut amounts = vec![Some(blocked), Some(ByStep::untimed(ready_ns))];
             amounts.extend(has_gil.then(|| value_of(GIL_WAIT_TIME).map(ByStep::untimed)));
@@ -107,8 +108,10 @@ pub fn off_cpu_threads(window: &Window, steps: Steps) -> Table {
         }
     }
     rows.sort_by_key(|(order, _)| *order);
-    let mut columns =
-        vec![Column::timed("blocked", Format::Time), Column::untimed("waited for a CPU", Format::Time)];
+    let mut columns = vec![
+        Column { heading: "blocked", format: Format::Time, is_timed },
+        Column::untimed("waited for a CPU", Format::Time),
+    ];
     columns.extend(has_gil.then_some(Column::untimed("blocked on the GIL", Format::Time)));
     Table {
         id: "off-cpu",
