@@ -26,6 +26,11 @@ const MAX_PAGE_WINDOWS: usize = 200;
 const PAGE_TREND_FUNCTIONS: usize = 12;
 
 pub fn report(args: &ReportArgs) -> Outcome {
+    if args.sort.is_some() && (args.format.json || args.html.is_some()) {
+        console::tell(
+            "--sort orders only the text report; the JSON and the page have both columns for every row",
+        );
+    }
     let selection = Selection::of(&args.selection)?;
     let mut status = ExitStatus::SUCCESS;
     if let Some(path) = &args.html {
@@ -40,7 +45,7 @@ pub fn report(args: &ReportArgs) -> Outcome {
     let wants_each_window = args.format.json || args.dump || args.function.is_some() || !args.by.is_empty();
     if selection.numbers.len() > text::overview::MAX_WINDOWS && !selection.is_merged && !wants_each_window {
         let merged = load_overview(&selection, args)?;
-        console::emit_text(&text::trends::render(&merged, args.top, print::style()))?;
+        console::emit_text(&text::trends::render(&merged, args.tables().max_rows(), print::style()))?;
         return Ok(print::damage(&[merged]));
     }
 
@@ -92,7 +97,7 @@ fn write_page(path: &Path, selection: &Selection, args: &ReportArgs) -> Outcome 
         diff: None,
         overview: overview.as_ref(),
         function,
-        top: args.top,
+        top: args.tables().max_rows(),
         breakdowns: &args.by,
     };
     console::emit_to(path, |out| html::write(&page, out))?;
@@ -151,10 +156,10 @@ fn render_text(
     neighbours: &[Option<CallersAndCallees<'_>>],
     args: &ReportArgs,
 ) -> String {
-    let (style, max_rows) = (print::style(), args.top);
+    let (style, tables) = (print::style(), &args.tables());
     if args.function.is_none() && args.by.is_empty() {
         return match windows {
-            [only] => text::summary::render_in_depth(only, max_rows, style),
+            [only] => text::summary::render_in_depth(only, tables, style),
             _ => text::overview::render(windows, style),
         };
     }
@@ -162,11 +167,11 @@ fn render_text(
     for (window, neighbours) in windows.iter().zip(neighbours) {
         let mut sections = Vec::new();
         if let Some(neighbours) = neighbours {
-            sections.push(text::calls::render_callers_and_callees(neighbours, max_rows, style));
-            sections.push(text::calls::render_lines_of(neighbours, max_rows, style));
+            sections.push(text::calls::render_callers_and_callees(neighbours, tables.max_rows(), style));
+            sections.extend(text::calls::render_lines_of(neighbours, tables, style));
         }
         for breakdown in &args.by {
-            sections.push(text::breakdown::render(window, *breakdown, max_rows, style));
+            sections.push(text::breakdown::render(window, *breakdown, tables, style));
         }
         reports.push(text::summary::render_sections(window, sections, style));
     }
