@@ -183,7 +183,9 @@ class FlameGraph {
     if (hidden) return ["a click zooms out to the last of them"];
     const facts = [`${formatShare(call.total, whole, samples)} (${formatWeight(call.total)})`];
     if (!call.parent) return facts;
-    if (call.self > 0 && !call.isInlined) facts.push(`self ${formatShare(call.self, whole, samples)}`);
+    // The tables count the native code below a Python function as its self, which no single box has.
+    const hasSelf = call.self > 0 && !call.isInlined && !data.functions[call.name].python;
+    if (hasSelf) facts.push(`self ${formatShare(call.self, whole, samples)}`);
     if (base) facts.push(`${formatShare(baseCall?.total ?? 0, baseWhole, samples)} in the other window`);
     const found = call.isInlined ? undefined : changes?.of(call.name);
     if (changes && found) {

@@ -148,6 +148,7 @@ function connectControls() {
 }
 
 if (data.windows.length) {
+  if (data.wants_regions) byId("tables").before(byId("regions-section"));
   setUpWindows();
   connectControls();
   drawPage();

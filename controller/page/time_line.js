@@ -108,8 +108,8 @@ function showTimeLine({ pageWindow }) {
     ...[...STATE_COLOURS].flatMap(([name, colour]) => (states.has(name) ? [[makeSwatch(colour), name]] : [])),
     isWaitMeasured ? [] : withCode("Blocked time needs `--off-cpu`."),
     !isWaitMeasured || states.has("running") ? [] : ["Running time needs samples of a clock."],
-    left_out ? [`${formatAmount(left_out)} quieter ones have no lane.`] : [],
-    calls_left_out ? [`${formatAmount(calls_left_out)} short calls of regions have no time.`] : [],
+    left_out ? [`Left out as the quietest: ${formatAmount(left_out)}.`] : [],
+    calls_left_out ? [`Calls of regions too short to be drawn: ${formatAmount(calls_left_out)}.`] : [],
   ];
   fill(
     byId("lane-legend"),

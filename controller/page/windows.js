@@ -147,7 +147,13 @@ function setUpWindows() {
       byId("windows").appendChild(makeButton("window", () => chooseWindow(id), title)).dataset.window = id;
   }
   const trends = data.overview?.trends.filter(({ values }) => values.some(Boolean)) ?? [];
-  const cards = trends.sort((a, b) => Number(!a.change) - Number(!b.change)).map(makeTrendCard);
+  trends.sort((a, b) => Number(!a.change) - Number(!b.change));
+  // Half of the first cards go to functions, which the counters would otherwise crowd out.
+  const functions = trends.filter(({ kind }) => kind === "function").slice(0, FIRST_TRENDS / 2);
+  const figures = trends.filter(({ kind }) => kind !== "function").slice(0, FIRST_TRENDS - functions.length);
+  const cards = [...new Set([...figures, ...functions, ...trends])].map(makeTrendCard);
+  fill(byId("trends-title"), `Trends over ${withSeparators.format(allWindows.length)} windows`).hidden =
+    isFew;
   fill(byId("trends"), ...cards);
   const more = makeShowMore(cards.slice(isFew ? 0 : FIRST_TRENDS), "trends");
   if (more && isFew) fill(more, "Show trends");

@@ -63,7 +63,7 @@ impl<'a, 't> CodeTables<'a, 't> {
         });
         Table {
             note: "A function's self includes the code that is inlined into it.",
-            ..self.table("hottest", "Hottest functions", &["function", "module"], 2, rows.collect())
+            ..self.table("hottest", "Hottest functions", &["function", "module"], rows.collect())
         }
     }
 
@@ -71,13 +71,13 @@ impl<'a, 't> CodeTables<'a, 't> {
         let mut hottest = hotness::by_function(self.profile);
         hottest.retain(|hotness| hotness.function.kind == FunctionKind::Operator);
         hottest.sort_by_key(|hotness| Reverse(hotness.own_code.weight));
-        let mut amounts = if hottest.is_empty() { HashMap::default() } else { self.sum_functions() };
+        let mut amounts = self.sum_functions();
         let rows = hottest.into_iter().map(|hotness| Row {
             function: Some(self.numbers[hotness.index]),
             amounts: take_amounts(&mut amounts, &hotness.index),
             ..Row::default()
         });
-        self.table("operators", "Hottest operators", &["operator"], 2, rows.collect())
+        self.table("operators", "Hottest operators", &["operator"], rows.collect())
     }
 
     pub fn scripts(&self, functions: &mut FunctionTable<'a>) -> Table {
@@ -101,7 +101,7 @@ impl<'a, 't> CodeTables<'a, 't> {
         });
         Table {
             note: "A function's self includes the native code that it calls.",
-            ..self.table("scripts", "Hottest script functions", &["function", "file"], 2, rows.collect())
+            ..self.table("scripts", "Hottest script functions", &["function", "file"], rows.collect())
         }
     }
 
@@ -112,7 +112,7 @@ impl<'a, 't> CodeTables<'a, 't> {
         });
         let lines = calls::by_script_line(self.profile).into_iter();
         let rows = lines.map(|line| self.line_row(line.line, take_amounts(&mut amounts, &line.line)));
-        self.table("script-lines", "Hottest script lines", &["function", "line"], 2, rows.collect())
+        self.table("script-lines", "Hottest script lines", &["function", "line"], rows.collect())
     }
 
     /// Ranks the lines of the functions that hold the machine code, which are charged with what is inlined there.
@@ -120,13 +120,13 @@ impl<'a, 't> CodeTables<'a, 't> {
         let rows = self.native_lines(|frames| frames.len() == 1);
         Table {
             note: "A line's self includes the code that is inlined there.",
-            ..self.table("lines", "Hottest lines", &["function", "line"], 2, rows)
+            ..self.table("lines", "Hottest lines", &["function", "line"], rows)
         }
     }
 
     pub fn inlined_lines(&self) -> Table {
         let rows = self.native_lines(|frames| frames.len() > 1);
-        self.table("inlined-lines", "Hottest lines of inlined code", &["function", "line"], 2, rows)
+        self.table("inlined-lines", "Hottest lines of inlined code", &["function", "line"], rows)
     }
 
     /// Ranks the lines of the function with that index.
@@ -138,7 +138,7 @@ impl<'a, 't> CodeTables<'a, 't> {
         };
         rows.retain(|row| row.function == Some(self.numbers[index]));
         let title = format!("Lines of {}", fit_name(function, NAME_WIDTH));
-        self.table("own-lines", &title, &["function", "line"], 2, rows)
+        self.table("own-lines", &title, &["function", "line"], rows)
     }
 
     /// Returns a row for each line that a wanted frame is at. `is_wanted` gets the frame, followed by those that it
@@ -192,7 +192,8 @@ impl<'a, 't> CodeTables<'a, 't> {
             amounts: take_amounts(&mut amounts, &module),
             ..Row::default()
         });
-        self.table("by-module", "By module", &["module"], 1, rows.collect())
+        let table = self.table("by-module", "By module", &["module"], rows.collect());
+        Table { columns: SELF_AND_TOTAL[..1].into(), ..table }
     }
 
     fn line_row(&self, line: SampledLine<'_>, amounts: Vec<Option<ByStep>>) -> Row {
@@ -206,16 +207,14 @@ impl<'a, 't> CodeTables<'a, 't> {
         }
     }
 
-    /// Returns a table that has the first `columns` of self and total.
     fn table(
         &self,
         id: &'static str,
         title: &str,
         headings: &'static [&'static str],
-        columns: usize,
         rows: Vec<Row>,
     ) -> Table {
-        let (columns, whole) = (SELF_AND_TOTAL[..columns].into(), self.weight.clone());
+        let (columns, whole) = (SELF_AND_TOTAL.into(), self.weight.clone());
         Table { id, title: title.into(), headings, columns, rows, whole, ..Table::default() }
     }
 

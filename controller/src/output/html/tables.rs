@@ -9,7 +9,7 @@ use super::table::{Column, Format, Row, Table};
 use super::task_tables::TaskTables;
 use super::timed_profile::{self, TimedProfiles};
 use super::wait_tables;
-use crate::analysis::{FrameChoice, TimeKind, Window};
+use crate::analysis::{FrameChoice, Function, FunctionKind, TimeKind, Window};
 use crate::output::text::breakdown::Breakdown;
 use crate::output::text::names::fit_kernel;
 
@@ -53,9 +53,12 @@ pub fn all<'a>(sources: &TableSources<'a, '_>, functions: &mut FunctionTable<'a>
     if matches!(window.time_kind(), Some(TimeKind::Wall { .. })) {
         others.push(wait_tables::wall_time(window, &profiles.all));
     }
-    let operators = match &profiles.script {
-        Some(script) => CodeTables::new(script, steps, functions).operators(),
-        None => code.operators(),
+    let with_operators = profiles.script.as_ref().unwrap_or(&profiles.all);
+    let is_operator = |function: &Function| function.kind == FunctionKind::Operator;
+    let operators = if with_operators.profile.tables.functions.iter().any(is_operator) {
+        CodeTables::new(with_operators, steps, functions).operators()
+    } else {
+        Table::default()
     };
     let mut native = vec![code.functions(), code.lines(), code.inlined_lines()];
     let mut script = vec![code.scripts(functions), code.script_lines(), operators];
