@@ -21,7 +21,7 @@ const MIN_IDLE_PARTS: u64 = 20;
 /// A diff leaves out a function or a place whose share has changed by less than this.
 const MIN_SHARE_CHANGE: f64 = 0.005;
 
-const QUEUED: &str = "work that was launched, but had not begun";
+pub const QUEUED: &str = "work that was launched, but had not begun";
 
 fn whole_percent(part: u64, whole: u64) -> String {
     match 100.0 * part as f64 / whole.max(1) as f64 {
@@ -184,7 +184,7 @@ fn render_figures(window: &Window) -> Vec<String> {
 }
 
 /// Fits a place, as in `next_batch (train.py:31) > sleep [load]`.
-fn fit_place(place: &Place<'_>, width: usize) -> String {
+pub fn fit_place(place: &Place<'_>, width: usize) -> String {
     let (caller, callee) = match place.operator.as_deref() {
         Some(name) if place.is_only_operator() => (FrameView { name, ..FrameView::default() }, place.call),
         operator => (place.caller, place.call.or(operator)),
