@@ -79,37 +79,26 @@ function makeFigureChanges(sides) {
 }
 
 /**
- * Makes the tables of the devices' time and of the kernels. Those times are exact, so they have no margins.
+ * Makes the tables about GPUs. Their times are exact, so they have no margins.
  * @param {PageWindow[]} sides
  */
 function makeGpuChanges(sides) {
-  if (!sides.every(({ gpu_shares }) => gpu_shares)) return [];
-  /** @param {Record<string, number>[]} tables */
-  const compare = (tables) =>
-    [...new Set(tables.flatMap(Object.keys))].map((name) => {
-      const [a, b] = tables.map((shares) => (Object.hasOwn(shares, name) ? shares[name] : 0));
-      const row = makeRow("", [
-        makeNameCell(shorten(name)),
-        formatShare(a, 1),
-        formatShare(b, 1),
-        formatPoints(b - a),
-      ]);
-      return { row, size: Math.abs(b - a) };
+  const tables = sides.map(({ gpu_shares }) => gpu_shares ?? {});
+  if (!tables.every((ofSide) => Object.keys(ofSide).length)) return [];
+  return [...new Set(tables.flatMap(Object.keys))].map((heading, index) => {
+    const shares = tables.map((ofSide) => new Map(Object.entries(ofSide[heading] ?? {})));
+    const changes = [...new Set(shares.flatMap((ofSide) => [...ofSide.keys()]))].map((name) => {
+      const [a, b] = shares.map((ofSide) => ofSide.get(name) ?? 0);
+      return { name, a, b };
     });
-  const parts = compare(sides.map(({ gpu_shares }) => gpu_shares ?? {})).map(({ row }) => row);
-  const bySize = compare(sides.map(({ kernel_shares }) => kernel_shares ?? {})).sort(
-    (a, b) => b.size - a.size,
-  );
-  const kernels = bySize.map(({ row }) => row);
-  return [
-    makeTable(["GPU time"], ["A", "B", "points"], parts),
-    makeElement(
-      "div",
-      "",
-      makeTable(["kernel"], ["A", "B", "points"], kernels),
-      makeShowMore(kernels.slice(data.top), "kernels"),
-    ),
-  ];
+    // The first table has the parts of the devices' time, which keep their order.
+    if (index > 0) changes.sort((one, other) => Math.abs(other.b - other.a) - Math.abs(one.b - one.a));
+    const rows = changes.map(({ name, a, b }) =>
+      makeRow("", [makeShortNameCell(name), formatShare(a, 1), formatShare(b, 1), formatPoints(b - a)]),
+    );
+    const table = makeTable([heading], ["A", "B", "points"], rows);
+    return makeElement("div", "", table, makeShowMore(index > 0 ? rows.slice(data.top) : [], "rows"));
+  });
 }
 
 /** @param {Shown} shown */

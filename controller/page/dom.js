@@ -155,7 +155,7 @@ function showTip({ clientX, clientY }, lines) {
   const left = Math.min(clientX + 12, document.documentElement.clientWidth - tip.offsetWidth - 6);
   const fitsBelow = clientY + tip.offsetHeight + 24 < innerHeight;
   const top = fitsBelow ? clientY + 18 : clientY - tip.offsetHeight - 10;
-  tip.style.translate = `${Math.max(6, left)}px ${Math.max(0, top)}px`;
+  tip.style.translate = `${Math.round(Math.max(6, left))}px ${Math.round(Math.max(0, top))}px`;
 }
 
 function hideTip() {

@@ -1,5 +1,15 @@
 // The panel about GPUs.
 
+/**
+ * Makes a cell for a name that may be very long, as a kernel's is. The pointer shows all of it.
+ * @param {string} name
+ */
+function makeShortNameCell(name) {
+  const cell = makeNameCell(shorten(name));
+  cell.title = printable(name);
+  return cell;
+}
+
 /** @param {GpuPlace} place */
 function formatPlace({ function: name, file, line }) {
   return file === null || line === null
@@ -26,7 +36,7 @@ function makeTimeTable(title, names, numbers, rows) {
   const longest = maxOf(rows.map(({ ns }) => ns));
   const elements = rows.map(({ cells, ns }) =>
     makeRow("", [
-      ...cells.map((cell, column) => (column < names.length ? makeNameCell(cell) : cell)),
+      ...cells.map((cell, column) => (column < names.length ? makeShortNameCell(cell) : cell)),
       shade(makeElement("td", "share", formatDuration(ns)), ns / (longest || 1)),
     ]),
   );
@@ -85,7 +95,7 @@ function showGpu({ pageWindow: { gpu } }) {
   if (!gpu) return;
   const kernels = gpu.kernels.map(({ name, calls, time_ns, regions, launched_from }) => ({
     cells: [
-      shorten(name),
+      name,
       launched_from.length ? formatPlace(launched_from[0]) : "",
       regions[0]?.path ?? "",
       withSeparators.format(calls),

@@ -67,8 +67,7 @@ interface PageWindow {
   heat: HeatMap | null;
   /** These are there if the page has several windows. */
   figures?: Record<string, Figure>;
-  gpu_shares?: Record<string, number> | null;
-  kernel_shares?: Record<string, number>;
+  gpu_shares?: Record<string, Record<string, number>>;
   diff_inputs?: DiffInputs;
 }
 

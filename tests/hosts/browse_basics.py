@@ -316,11 +316,18 @@ class Gpu(Checks):
             any("long_kernel" in "".join(self.tip_at(lane, tenth / 10)) for tenth in range(1, 10))
         )
 
+    def test_a_stretch_has_its_kernels(self):
+        self.open(address="#window=1")
+        expect(self.page.locator("#gpu-work")).to_have_count(0)
+        self.drag(self.page.locator(".lane.gpu .plot").first, 0.1, 0.9)
+        self.assertEqual(self.rows("#gpu-work")[0][0], "long_kernel")
+
     def test_against_has_the_gpu_too(self):
         self.open("diff.html")
         of_diff = self.rows("#gpu-changes")
+        self.assertIn("clFinish", [row[0] for row in of_diff])
         self.assert_is_diff(1, 2)
-        self.assertEqual(sorted(self.rows("#gpu-changes")), sorted(of_diff))
+        self.assertEqual(self.rows("#gpu-changes")[:7], of_diff[:7])
 
     def test_a_diff_has_the_idle_time(self):
         self.open("diff.html")

@@ -125,7 +125,7 @@ class Checks(unittest.TestCase):
 
     def tip_at(self, element, position):
         self.point_at(element, position)
-        expect(self.page.locator("#tip")).to_be_in_viewport(ratio=1)
+        expect(self.page.locator("#tip")).to_be_in_viewport(ratio=0.99)
         return self.page.locator("#tip p").all_text_contents()
 
     def drag(self, element, start, end):

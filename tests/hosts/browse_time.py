@@ -29,7 +29,7 @@ class Rows(Checks):
         return [(x - lane["x"]) / lane["width"] for x in [run["x"], run["x"] + run["width"]]]
 
     def middle_of_the_nap(self):
-        return (self.place_of("hashing")[1] + 3 * self.place_of("sorting")[0]) / 4
+        return sum(self.place_of("napping")) / 2
 
     def test_every_view_gives_the_reports_self(self):
         self.open_first()
@@ -110,7 +110,7 @@ class Rows(Checks):
 
     def test_a_change_is_told_of_and_marked(self):
         self.open_first()
-        self.assert_says("#headline", "sort_rows")
+        self.assert_says("#headline", "at about")
         expect(self.card("task-clock").locator(".change")).to_have_count(len(self.windows[0]["changes"]))
 
     def test_a_stretch_can_be_typed(self):

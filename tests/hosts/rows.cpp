@@ -41,8 +41,9 @@ NOINLINE void sort_rows() {
 }
 
 NOINLINE void take_nap(long ms) {
+    perftap_region_begin("napping");
     usleep(1000 * ms);
-    result = 0;
+    perftap_region_end();
 }
 
 NOINLINE void listen_for_work() {

@@ -9,20 +9,23 @@ use serde::Serialize;
 
 use super::function_table::FunctionTable;
 use super::steps::ByStep;
+use crate::analysis::diff::gpu::GpuDiff;
 use crate::analysis::diff::{self, Diff};
 use crate::analysis::scripts::{self, ScriptIndex};
 use crate::analysis::{FunctionKind, Unit, Window};
 use crate::output::json::ByName;
+use crate::output::text::gpu::{QUEUED, fit_place};
 use crate::support::units::Estimate;
+
+const PLACE_WIDTH: usize = 100;
 
 /// The figures that a diff lists for one of its windows.
 #[derive(Serialize)]
 pub struct Figures {
     /// The metrics, and then the counters. A figure that was not measured is left out.
     figures: ByName<Figure>,
-    gpu_shares: Option<ByName<f64>>,
-    /// Each kernel's share of the time of all devices.
-    kernel_shares: ByName<f64>,
+    /// The heading and the shares of each table about GPUs. There are none unless both windows have traced some.
+    gpu_shares: ByName<ByName<f64>>,
 }
 
 #[derive(Serialize)]
@@ -59,14 +62,36 @@ impl Figures {
                 );
             }
         }
-        let gpu_shares = diff.gpu.as_ref().map(|gpu| {
-            let parts = diff::gpu::PARTS.into_iter().zip(gpu.shares);
-            parts.map(|(name, shares)| (name.into(), shares[side])).collect()
-        });
-        let kernels = diff.gpu.iter().flat_map(|gpu| &gpu.kernels);
-        let kernel_shares = kernels.map(|kernel| (kernel.name.into(), kernel.shares[side])).collect();
-        Self { figures, gpu_shares, kernel_shares }
+        Self { figures, gpu_shares: diff.gpu.as_ref().map(|gpu| gpu_shares(gpu, side)).unwrap_or_default() }
     }
+}
+
+fn gpu_shares(diff: &GpuDiff<'_>, side: usize) -> ByName<ByName<f64>> {
+    let mut tables = ByName::<ByName<f64>>::default();
+    let mut add = |heading: &str, name: String, shares: [f64; 2]| {
+        *tables.0.entry(heading.into()).or_default().0.entry(name).or_default() += shares[side];
+    };
+    for (name, shares) in diff::gpu::PARTS.into_iter().zip(diff.shares) {
+        add("GPU time", name.into(), shares);
+    }
+    for kernel in &diff.kernels {
+        add("kernel", kernel.name.into(), kernel.shares);
+    }
+    for cause in &diff.idle_causes {
+        let name = cause.subject.as_ref().map_or(QUEUED.into(), |place| fit_place(place, PLACE_WIDTH));
+        add("why the GPU was idle, by samples", name, cause.shares);
+    }
+    for call in &diff.calls {
+        add("runtime call, as a share of the window", call.subject.into(), call.shares);
+    }
+    for wait in &diff.waits {
+        add(
+            "where the CPU waited, as a share of the window",
+            fit_place(&wait.subject, PLACE_WIDTH),
+            wait.shares,
+        );
+    }
+    tables
 }
 
 /// The part of a diff that the page of `perftap diff` takes as it is.
