@@ -61,47 +61,44 @@ function makeFunctionChanges(sides, functions) {
  * @param {PageWindow[]} sides
  */
 function makeFigureChanges(sides) {
+  const hasChances = Object.values(sides[1].figures ?? {}).some(({ chance }) => chance);
   const rows = [];
   for (const name of new Set(sides.flatMap(({ figures }) => Object.keys(figures ?? {})))) {
     const [a, b] = sides.map(({ figures }) => figures?.[name]);
     const values = [a, b].map((figure) => (figure ? formatFigure(figure) : "–"));
-    if (a?.value || b?.value) rows.push(makeRow("", [makeNameCell(name), ...values, describeChange(a, b)]));
+    if (!a?.value && !b?.value) continue;
+    const [margin, isBeyondChance] = b?.chance ?? [];
+    const chance = b && margin !== undefined ? `±${formatFigure({ ...b, value: margin, margin: 0 })}` : "";
+    const cells = [makeNameCell(name), ...values, describeChange(a, b), ...(hasChances ? [chance] : [])];
+    rows.push(makeRow(isBeyondChance === false ? "noise" : "", cells));
   }
-  return rows.length ? [makeTable(["counter"], ["A", "B", "change"], rows)] : [];
+  if (!rows.length) return [];
+  const table = makeTable(["counter"], ["A", "B", "change", ...(hasChances ? ["chance"] : [])], rows);
+  const note = "A faint change could be chance, by the scatter between windows.";
+  return hasChances ? [table, makeElement("p", "note", note)] : [table];
 }
 
 /**
- * Makes the tables of the devices' time and of the kernels. Those times are exact, so they have no margins.
+ * Makes the tables about GPUs. Their times are exact, so they have no margins.
  * @param {PageWindow[]} sides
  */
 function makeGpuChanges(sides) {
-  if (!sides.every(({ gpu_shares }) => gpu_shares)) return [];
-  /** @param {Record<string, number>[]} tables */
-  const compare = (tables) =>
-    [...new Set(tables.flatMap(Object.keys))].map((name) => {
-      const [a, b] = tables.map((shares) => (Object.hasOwn(shares, name) ? shares[name] : 0));
-      const row = makeRow("", [
-        makeNameCell(name),
-        formatShare(a, 1),
-        formatShare(b, 1),
-        formatPoints(b - a),
-      ]);
-      return { row, size: Math.abs(b - a) };
+  const tables = sides.map(({ gpu_shares }) => gpu_shares ?? {});
+  if (!tables.every((ofSide) => Object.keys(ofSide).length)) return [];
+  return [...new Set(tables.flatMap(Object.keys))].map((heading, index) => {
+    const shares = tables.map((ofSide) => new Map(Object.entries(ofSide[heading] ?? {})));
+    const changes = [...new Set(shares.flatMap((ofSide) => [...ofSide.keys()]))].map((name) => {
+      const [a, b] = shares.map((ofSide) => ofSide.get(name) ?? 0);
+      return { name, a, b };
     });
-  const parts = compare(sides.map(({ gpu_shares }) => gpu_shares ?? {})).map(({ row }) => row);
-  const bySize = compare(sides.map(({ kernel_shares }) => kernel_shares ?? {})).sort(
-    (a, b) => b.size - a.size,
-  );
-  const kernels = bySize.map(({ row }) => row);
-  return [
-    makeTable(["GPU time"], ["A", "B", "points"], parts),
-    makeElement(
-      "div",
-      "",
-      makeTable(["kernel"], ["A", "B", "points"], kernels),
-      makeShowMore(kernels.slice(data.top), "kernels"),
-    ),
-  ];
+    // The first table has the parts of the devices' time, which keep their order.
+    if (index > 0) changes.sort((one, other) => Math.abs(other.b - other.a) - Math.abs(one.b - one.a));
+    const rows = changes.map(({ name, a, b }) =>
+      makeRow("", [makeShortNameCell(name), formatShare(a, 1), formatShare(b, 1), formatPoints(b - a)]),
+    );
+    const table = makeTable([heading], ["A", "B", "points"], rows);
+    return makeElement("div", "", table, makeShowMore(index > 0 ? rows.slice(data.top) : [], "rows"));
+  });
 }
 
 /** @param {Shown} shown */

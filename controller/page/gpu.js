@@ -1,8 +1,20 @@
 // The panel about GPUs.
 
+/**
+ * Makes a cell for a name that may be very long, as a kernel's is. The pointer shows all of it.
+ * @param {string} name
+ */
+function makeShortNameCell(name) {
+  const cell = makeNameCell(shorten(name));
+  cell.title = printable(name);
+  return cell;
+}
+
 /** @param {GpuPlace} place */
 function formatPlace({ function: name, file, line }) {
-  return file === null || line === null ? name : `${name} (${file.split("/").at(-1)}:${line})`;
+  return file === null || line === null
+    ? shorten(name)
+    : `${shorten(name)} (${file.split("/").at(-1)}:${line})`;
 }
 
 /**
@@ -24,7 +36,7 @@ function makeTimeTable(title, names, numbers, rows) {
   const longest = maxOf(rows.map(({ ns }) => ns));
   const elements = rows.map(({ cells, ns }) =>
     makeRow("", [
-      ...cells.map((cell, column) => (column < names.length ? makeNameCell(cell) : cell)),
+      ...cells.map((cell, column) => (column < names.length ? makeShortNameCell(cell) : cell)),
       shade(makeElement("td", "share", formatDuration(ns)), ns / (longest || 1)),
     ]),
   );
