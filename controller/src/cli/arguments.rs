@@ -407,13 +407,13 @@ pub struct ExportArgs {
     /// A shared library to give the records to instead; see perftap_plugin.h
     #[arg(long, value_name = "LIB", conflicts_with = "format")]
     pub plugin: Option<PathBuf>,
-    /// Go on exporting as the agents write, until the session ends
+    /// Go on exporting each window as it closes, until the session ends
     #[arg(long, conflicts_with_all = ["window", "since", "until", "merge", "from", "to"])]
     pub follow: bool,
     /// The stacks that threads blocked in, by nanoseconds, in place of the samples
     #[arg(long, conflicts_with_all = ["wall", "gpu"])]
     pub off_cpu: bool,
-    /// The file to write, or - for standard output
+    /// The file to write, - for standard output, or a directory or a name with {window} for a file for each window
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     pub output: PathBuf,
     #[command(flatten)]
