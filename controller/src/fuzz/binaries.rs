@@ -4,7 +4,7 @@ use object::{Object, ObjectSection, SectionKind};
 use perftap_common::recording::frame::FileOffset;
 
 use crate::launch::program;
-use crate::recording::symbols::{Detail, ModuleSymbols, demangle, elf, kernel};
+use crate::recording::symbols::{Detail, ModuleSymbols, demangle, elf, kernel, machine_code};
 
 /// The number of offsets that are looked up in each section of code, at most.
 const MAX_OFFSETS_PER_SECTION: u64 = 256;
@@ -28,6 +28,7 @@ pub(super) fn symbolize_code(bytes: &[u8]) -> ModuleSymbols {
         wanted.extend((start..end).map(|offset| (FileOffset(offset), Detail::Nothing)));
     }
     let symbols = elf::symbolize_alone(&file, &wanted).symbols;
+    machine_code::read_alone(&file, bytes, wanted.keys().copied());
     assert!(symbols.keys().eq(wanted.keys()));
     symbols
 }

@@ -45,7 +45,7 @@ pub fn window(bytes: &[u8]) {
 
     let merged = build_merged(&files, &options);
     text::summary::render(&merged, STYLE);
-    text::trends::render(&merged, MAX_ROWS, STYLE);
+    text::trends::render(&merged, &TableOptions::default(), STYLE);
     text::diff::render(&diff::compare_windows([&merged, &windows[1]]), MAX_ROWS, STYLE);
 
     let diff = diff::compare_windows([&windows[0], &windows[1]]);
@@ -146,14 +146,16 @@ fn add_files(
 /// Renders the first window in every way, and both where a format has a form for several.
 fn render_reports(windows: &[Window; 2]) {
     let window = &windows[0];
-    text::summary::render_in_depth(window, MAX_ROWS, STYLE);
-    text::overview::render(windows, STYLE);
+    let tables = text::tables::TableOptions { top: Some(MAX_ROWS), ..Default::default() };
+    text::summary::render_in_depth(window, &tables, STYLE);
+    text::overview::render(windows, &TableOptions::default(), STYLE);
     for breakdown in Breakdown::ALL {
-        breakdown::render(window, *breakdown, MAX_ROWS, STYLE);
+        breakdown::render(window, *breakdown, &tables, STYLE);
     }
     if let Some(hottest) = analysis::hotness::by_function(&window.profile).first() {
         let callers_and_callees = calls::callers_and_callees(&window.profile, hottest.index);
         text::calls::render_callers_and_callees(&callers_and_callees, MAX_ROWS, STYLE);
+        text::calls::render_lines_of(&callers_and_callees, &tables, STYLE);
     }
     if let Some(dump) = &window.dump {
         text::dump::render(dump, STYLE);

@@ -52,7 +52,7 @@ pub fn report(args: &ReportArgs) -> Outcome {
     let wants_each_window = args.format.json || args.dump || args.function.is_some() || !args.by.is_empty();
     if selection.numbers.len() > text::overview::MAX_WINDOWS && !selection.is_merged && !wants_each_window {
         let merged = load_overview(&selection, args)?;
-        console::emit_text(&text::trends::render(&merged, args.tables().max_rows(), print::style()))?;
+        console::emit_text(&text::trends::render(&merged, &args.tables(), print::style()))?;
         return Ok(print::damage(&[merged]));
     }
 
@@ -167,7 +167,7 @@ fn render_text(
     if args.function.is_none() && args.by.is_empty() {
         return match windows {
             [only] => text::summary::render_in_depth(only, tables, style),
-            _ => text::overview::render(windows, style),
+            _ => text::overview::render(windows, &tables, style),
         };
     }
     let mut reports = Vec::new();

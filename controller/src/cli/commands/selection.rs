@@ -1,4 +1,4 @@
-//! Loads the windows that the flags of `report` and `export` select.
+//! Loads the windows that the flags of `report`, `export` and `annotate` select.
 
 use std::path::PathBuf;
 
@@ -31,8 +31,4 @@ impl Selection {
         }
         load::load_windows(&self.directory, &self.numbers, options)
     }
-}
-
-pub fn load_selected(flags: &SelectionFlags, options: &ReadOptions) -> Result<Vec<Window>> {
-    Selection::of(flags)?.load(options)
 }

@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use super::availability::Availability;
 use super::by_name::ByName;
+use super::gpu::GpuHostChangesJson;
 use super::moments::{StretchJson, merged_numbers};
 use super::schema::SCHEMA;
 use crate::analysis::Window;
@@ -202,6 +203,8 @@ impl<'a> FunctionChangeJson<'a> {
 pub struct GpuDiffJson<'a> {
     shares: ByName<SharesJson>,
     pub kernels: Vec<KernelChangeJson<'a>>,
+    #[serde(flatten)]
+    host: GpuHostChangesJson<'a>,
 }
 
 #[derive(Serialize)]
@@ -239,6 +242,7 @@ impl<'a> GpuDiffJson<'a> {
                 .map(|(name, [a, b])| (name.to_owned(), SharesJson { a, b }))
                 .collect(),
             kernels: diff.kernels.iter().map(of_kernel).collect(),
+            host: GpuHostChangesJson::of(diff),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use unicode_width::UnicodeWidthStr;
 
+use super::gpu::render_host_changes;
 use super::layout::{self, fit, or_dash};
 use super::moments;
 use super::names::{fit_kernel, fit_name, fit_place};
@@ -32,6 +33,7 @@ pub fn render(diff: &Diff<'_>, max_functions: usize, style: Style) -> String {
     layout::join_sections([
         heading,
         diff.gpu.as_ref().map(|gpu| render_gpu(gpu, max_functions, style)).unwrap_or_default(),
+        diff.gpu.as_ref().map(|gpu| render_host_changes(gpu, max_functions, style)).unwrap_or_default(),
         render_functions(diff, max_functions, style),
         render_counters(diff, style),
         warnings,

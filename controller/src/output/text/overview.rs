@@ -6,6 +6,7 @@ use indexmap::IndexSet;
 
 use super::layout::{self, SCREEN_WIDTH, fit, or_dash};
 use super::names::{fit_name_and_file, fit_symbol};
+use super::tables::TableOptions;
 use crate::analysis::{DerivedMetric, MetricKind, Unit, Window, hotness, scripts};
 use crate::support::terminal::Style;
 use crate::support::units::{Estimate, brief, count, format_instant, is_in_ticks, ticks, time};
@@ -19,14 +20,18 @@ pub const MAX_WINDOWS: usize = 3 * WINDOWS_PER_TABLE;
 const FOOTNOTE: &str = "A dash is for what was not measured, or was left out by a filter. -w WINDOW shows one \
                         in depth, with all that it could not see; `perftap diff` compares two.";
 
-pub fn render(windows: &[Window], style: Style) -> String {
+pub fn render(windows: &[Window], tables: &TableOptions, style: Style) -> String {
     let session = windows.last().map(|window| fit(&window.session, 40)).unwrap_or_default();
     let mut title = style.bold(&format!("{} windows of {session}", count(windows.len() as u64)));
     if let Some(filter) = windows.iter().find_map(|window| window.filter.as_ref()) {
         title += &format!(", samples in {}", fit(filter, 24));
     }
     let mut sections = vec![vec![title]];
-    sections.extend(windows.chunks(WINDOWS_PER_TABLE).map(|windows| render_as_columns(windows, style)));
+    sections.extend(
+        windows
+            .chunks(WINDOWS_PER_TABLE)
+            .map(|windows| render_as_columns(windows, tables.rows_or(MAX_FUNCTIONS), style)),
+    );
 
     let incomplete: Vec<String> =
         windows.iter().filter(|window| !window.is_complete).map(|window| window.number.to_string()).collect();
@@ -40,8 +45,8 @@ pub fn render(windows: &[Window], style: Style) -> String {
     layout::join_sections(sections)
 }
 
-fn render_as_columns(windows: &[Window], style: Style) -> Vec<String> {
-    let mut table = SideBySide::new(windows);
+fn render_as_columns(windows: &[Window], max_functions: usize, style: Style) -> Vec<String> {
+    let mut table = SideBySide::new(windows, max_functions);
     table.add_row("window", windows.iter().map(|window| Some(window.number.to_string())));
     if windows.iter().any(|window| window.label.is_some()) {
         table.add_row("label", windows.iter().map(|window| Some(window.label.clone().unwrap_or_default())));
@@ -71,15 +76,16 @@ struct SideBySide<'a> {
     windows: &'a [Window],
     name_width: usize,
     cell_width: usize,
+    max_functions: usize,
     rows: Vec<Vec<String>>,
 }
 
 impl<'a> SideBySide<'a> {
-    fn new(windows: &'a [Window]) -> Self {
+    fn new(windows: &'a [Window], max_functions: usize) -> Self {
         // Every column has two spaces before it, and a window's cells need at least nine more.
         let name_width = (SCREEN_WIDTH - 2 - 11 * windows.len()).min(44);
         let cell_width = (SCREEN_WIDTH - 2 - name_width) / windows.len() - 2;
-        Self { windows, name_width, cell_width, rows: Vec::new() }
+        Self { windows, name_width, cell_width, max_functions, rows: Vec::new() }
     }
 
     fn add_row(&mut self, name: &str, cells: impl Iterator<Item = Option<String>>) {
@@ -137,7 +143,7 @@ impl<'a> SideBySide<'a> {
             self.rows.push(layout::row(&[heading]));
         }
         let formatters: Vec<_> = self.windows.iter().map(|window| window.profile.share_formatter()).collect();
-        for (name, weights) in hottest.into_iter().take(MAX_FUNCTIONS) {
+        for (name, weights) in hottest.into_iter().take(self.max_functions) {
             let share_cell =
                 |window: usize| (totals[window] > 0).then(|| formatters[window](weights[window]));
             self.add_row(&fit_symbol(&name, self.name_width), (0..weights.len()).map(share_cell));

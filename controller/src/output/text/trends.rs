@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 use super::layout::{self, fit, or_dash};
 use super::moments;
 use super::names::fit_name_and_file;
+use super::tables::TableOptions;
 use crate::analysis::trends::{self, Step, Subject, Trend};
 use crate::analysis::{Part, Window, spell_numbers};
 use crate::support::terminal::Style;
@@ -16,6 +17,7 @@ const NAME_WIDTH: usize = 22;
 const SPARKLINE_WIDTH: usize = 20;
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
+const MAX_FUNCTIONS: usize = 8;
 const MAX_CHANGED_WINDOWS: usize = 3;
 const MAX_TRENDS_PER_CHANGE: usize = 5;
 const MAX_LABELS: usize = 4;
@@ -23,12 +25,11 @@ const MAX_LABELS: usize = 4;
 /// Steps that are at most this many windows apart are taken for one change, which may have come within a window.
 const MAX_STEP_DISTANCE: usize = 1;
 
-const FOOTNOTE: &str =
-    "-w shows one window in depth, or a few side by side, as in -w 3-9. --merge adds them up.";
+const FOOTNOTE: &str = "-w 7 shows a window in depth, -w 3-9 a few side by side, and --merge their sum.";
 
 /// `merged` has the windows as its parts.
-pub fn render(merged: &Window, max_rows: usize, style: Style) -> String {
-    let mut trends = trends::find(merged, max_rows.div_ceil(2));
+pub fn render(merged: &Window, tables: &TableOptions, style: Style) -> String {
+    let mut trends = trends::find(merged, tables.rows_or(MAX_FUNCTIONS));
     trends.retain(|trend| trend.values.iter().flatten().any(|value| *value != 0.0));
     let mut notes = Vec::new();
     let incomplete =

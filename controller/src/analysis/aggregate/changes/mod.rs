@@ -21,6 +21,9 @@ const MIN_FOLLOWED_SHARE: f64 = 0.01;
 /// A change is named after the innermost function that has at least this much of the largest function's change.
 const MIN_NAMED_PART: f64 = 0.9;
 
+/// The index of a sample's bin, and its weight.
+type BinnedSample = (usize, f64);
+
 /// A function whose share is followed over time.
 struct Candidate {
     function: usize,
@@ -42,7 +45,7 @@ pub fn find(window: &Window, subsample: &Subsample, frames: Option<FrameChoice>)
     let bin_ns = duration_ns / bin_count as u64;
     let mut bins =
         Bins { samples: vec![0.0; bin_count], totals: vec![0.0; bin_count], functions: Vec::new() };
-    let mut by_node: HashMap<u32, Vec<(usize, f64)>> = HashMap::default();
+    let mut by_node: HashMap<u32, Vec<BinnedSample>> = HashMap::default();
     for sample in samples {
         let bin = ((sample.time_unix_ns.saturating_sub(start_unix_ns) / bin_ns) as usize).min(bin_count - 1);
         bins.samples[bin] += 1.0;
@@ -93,7 +96,7 @@ pub fn find(window: &Window, subsample: &Subsample, frames: Option<FrameChoice>)
 /// Gives `bins` the weights of the functions that matter, each with what it calls, and returns those functions.
 fn follow_functions(
     tables: &StackTables,
-    by_node: &HashMap<u32, Vec<(usize, f64)>>,
+    by_node: &HashMap<u32, Vec<BinnedSample>>,
     frames: Option<FrameChoice>,
     bins: &mut Bins,
 ) -> Vec<Candidate> {
@@ -114,7 +117,7 @@ fn follow_functions(
     }
 
     // This calls `visit` once for each function on each stack, with the function's depth and the stack's samples.
-    let for_each_function = |visit: &mut dyn FnMut(usize, usize, &[(usize, f64)])| {
+    let for_each_function = |visit: &mut dyn FnMut(usize, usize, &[BinnedSample])| {
         let (mut last_node, mut stack) = (vec![u32::MAX; tables.functions.len()], Vec::new());
         for (node, samples) in by_node {
             stack.clear();
