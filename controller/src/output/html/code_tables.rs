@@ -119,7 +119,7 @@ impl<'a, 't> CodeTables<'a, 't> {
     pub fn lines(&self) -> Table {
         let rows = self.native_lines(|frames| frames.len() == 1);
         Table {
-            note: "A line's self includes the code that is inlined there.",
+            note: "Of code with debug information. Self includes what is inlined there.",
             ..self.table("lines", "Hottest lines", &["function", "line"], rows)
         }
     }

@@ -9,8 +9,10 @@ use crate::analysis::{Function, FunctionKind, StackTables};
 use crate::output::stacks::FastIndexSet;
 use crate::output::text::names::{fit_kernel, fit_name_and_file, fit_symbol};
 
-/// A longer name loses its parameters, its template arguments and its outer scopes, until it fits.
 const LABEL_WIDTH: usize = 80;
+
+/// A name of C++ or Rust can be shorter, since it loses only parameters, template arguments and outer scopes.
+const SCOPED_LABEL_WIDTH: usize = 52;
 
 /// Functions are matched as `diff` matches them.
 #[derive(Default)]
@@ -106,6 +108,8 @@ fn label_of(function: &Function) -> String {
         fit_symbol(&function.name, LABEL_WIDTH.min(function.name.width().saturating_sub(1)))
     } else if function.kind == FunctionKind::GpuWork {
         fit_kernel(&function.name, LABEL_WIDTH)
+    } else if function.plain_name().contains("::") {
+        fit_symbol(&function.name, SCOPED_LABEL_WIDTH)
     } else {
         fit_name_and_file(function, LABEL_WIDTH)
     }
