@@ -324,7 +324,8 @@ pub struct ReportArgs {
     /// How many rows each table has [default: 20, and fewer for the minor ones]
     #[arg(long, value_name = "N")]
     pub top: Option<usize>,
-    /// The column by which the tables of functions, lines and modules are sorted [default: self]
+    /// The column by which the tables of functions, lines and modules are sorted [default: self, and total
+    /// for the lines of -f]
     #[arg(long, value_name = "COLUMN", ignore_case = true, conflicts_with = "dump")]
     pub sort: Option<SortOrder>,
     /// Write one page that needs no network, with charts and flame graphs
@@ -341,11 +342,7 @@ pub struct ReportArgs {
 
 impl ReportArgs {
     pub fn tables(&self) -> TableOptions {
-        TableOptions {
-            top: self.top,
-            order: self.sort.unwrap_or_default(),
-            filter: self.selection.filter.filter(),
-        }
+        TableOptions { top: self.top, sort: self.sort, filter: self.selection.filter.filter() }
     }
 }
 
@@ -410,13 +407,13 @@ pub struct ExportArgs {
     /// A shared library to give the records to instead; see perftap_plugin.h
     #[arg(long, value_name = "LIB", conflicts_with = "format")]
     pub plugin: Option<PathBuf>,
-    /// Go on exporting as the agents write, until the session ends
+    /// Go on exporting each window as it closes, until the session ends
     #[arg(long, conflicts_with_all = ["window", "since", "until", "merge", "from", "to"])]
     pub follow: bool,
     /// The stacks that threads blocked in, by nanoseconds, in place of the samples
     #[arg(long, conflicts_with_all = ["wall", "gpu"])]
     pub off_cpu: bool,
-    /// The file to write, or - for standard output
+    /// The file to write, - for standard output, or a directory or a name with {window} for a file for each window
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     pub output: PathBuf,
     #[command(flatten)]

@@ -32,6 +32,13 @@ pub fn report(args: &ReportArgs) -> Outcome {
         );
     }
     let selection = Selection::of(&args.selection)?;
+    let is_overview =
+        selection.numbers.len() > 1 && !selection.is_merged && args.function.is_none() && args.by.is_empty();
+    if args.sort.is_some() && (args.format.json || args.html.is_some() || is_overview) {
+        console::tell(
+            "--sort does not order the JSON, the page or an overview; it is for the text of one window",
+        );
+    }
     let mut status = ExitStatus::SUCCESS;
     if let Some(path) = &args.html {
         status = write_page(path, &selection, args)?;
