@@ -18,6 +18,7 @@ use crate::cli::arguments::Verb;
 use crate::output::export::Format;
 use crate::output::json::{DiffJson, ReportJson};
 use crate::output::text::breakdown::{self, Breakdown};
+use crate::output::text::tables::TableOptions;
 use crate::output::{html, records, text};
 use crate::recording::read::{Listing, PendingFile, ReadOptions, RecordedWindow, WindowBuilder};
 use crate::recording::symbols::{WindowSymbols, names_file};
@@ -146,7 +147,7 @@ fn add_files(
 /// Renders the first window in every way, and both where a format has a form for several.
 fn render_reports(windows: &[Window; 2]) {
     let window = &windows[0];
-    let tables = text::tables::TableOptions { top: Some(MAX_ROWS), ..Default::default() };
+    let tables = TableOptions { top: Some(MAX_ROWS), ..Default::default() };
     text::summary::render_in_depth(window, &tables, STYLE);
     text::overview::render(windows, &TableOptions::default(), STYLE);
     for breakdown in Breakdown::ALL {

@@ -167,7 +167,7 @@ fn render_text(
     if args.function.is_none() && args.by.is_empty() {
         return match windows {
             [only] => text::summary::render_in_depth(only, tables, style),
-            _ => text::overview::render(windows, &tables, style),
+            _ => text::overview::render(windows, tables, style),
         };
     }
     let mut reports = Vec::new();
