@@ -35,6 +35,14 @@ fn page_data(lab: &Lab, options: &str) -> Value {
     serde_json::from_str::<Value>(rest.split_once("</script>").unwrap().0).unwrap()["windows"][0].clone()
 }
 
+/// Returns the label and the amounts of each row of one of that window's tables.
+fn page_rows(lab: &Lab, id: &str) -> Vec<(Value, Vec<u64>)> {
+    let data = page_data(lab, "");
+    let table = data["tables"].as_array().unwrap().iter().find(|table| table["id"] == id).unwrap();
+    let sums = |row: &Value| row["amounts"].as_array().unwrap().iter().map(crate::page::sum_steps).collect();
+    table["rows"].as_array().unwrap().iter().map(|row| (row["label"].clone(), sums(row))).collect()
+}
+
 /// Calls a method of the Python package's `Recording`. The package's source is enough, since reading needs no library.
 fn python_rows(lab: &Lab, method: &str, options: &str) -> Option<Value> {
     have_program("python3").then(|| {
@@ -320,7 +328,7 @@ fn a_renamed_threads_samples_go_to_the_name_that_it_had() {
 
         let rows = csv_rows(lab, "", "thread", "samples");
         assert_eq!(rows, [["loader", &loader.to_string(), ""], ["solver", &solver.to_string(), ""]]);
-        assert_eq!(page_data(lab, "")["threads"][0]["samples"], loader);
+        assert_eq!(page_rows(lab, "threads")[0].1[1], loader);
         for format in ["firefox", "perfetto"] {
             assert_says(&lab.sh(&format!("perftap export --format {format}")).out, &["loader, solver"]);
         }
@@ -348,7 +356,7 @@ fn assert_views_agree_on_fibonacci(lab: &Lab, file: &str) {
 
     let rows = csv_rows(lab, "", "script function", "self");
     assert!(rows.iter().any(|row| row[..2] == ["fibonacci", &own.to_string()]), "{rows:?}");
-    assert!(page_data(lab, "")["script_functions"].as_array().unwrap().contains(fibonacci));
+    assert!(page_rows(lab, "scripts").contains(&("fibonacci".into(), vec![own, own])));
     let diff = lab.json("perftap diff 1 1 --json");
     let shift = diff["functions"]
         .as_array()

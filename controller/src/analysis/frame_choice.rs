@@ -3,7 +3,7 @@
 //! No sample is dropped. One that would have no frame left, or would seem to be in its caller's own code, gets a
 //! placeholder. The tables of functions and locations only grow, so that every index into them stays valid.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -37,12 +37,25 @@ pub fn apply(window: &mut Window, choice: Option<FrameChoice>) {
 }
 
 fn replace_stacks(window: &mut Window, choice: FrameChoice) {
-    let projection = Projection::new(&[&window.profile, &window.blocked], choice);
+    // A timeline also has stacks that neither profile has, such as the samples of a window shown by GPU time.
+    let mut timed = BTreeSet::new();
+    for timeline in &window.timelines {
+        timed.extend(timeline.samples.iter().map(|sample| sample.stack));
+        timed.extend(timeline.waits.iter().map(|wait| wait.stack));
+    }
+    let stacks = timed.into_iter().map(|stack| (stack, Amount::default())).collect();
+    let timed = Profile { tables: Arc::clone(&window.profile.tables), stacks };
+    let projection = Projection::new(&[&window.profile, &window.blocked, &timed], choice);
     window.profile = projection.profile(&window.profile);
     window.blocked = projection.profile(&window.blocked);
     window.is_python_job &= choice == FrameChoice::Script;
-    for sample in window.timelines.iter_mut().flat_map(|timeline| &mut timeline.samples) {
-        sample.stack = projection.stack(sample.stack);
+    for timeline in &mut window.timelines {
+        for sample in &mut timeline.samples {
+            sample.stack = projection.stack(sample.stack);
+        }
+        for wait in &mut timeline.waits {
+            wait.stack = projection.stack(wait.stack);
+        }
     }
     window.edit_weighted_stacks(|stack| {
         projection.stacks.get(&stack.node).map(|projected| stack.node = projected.node).is_some()

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use perftap_common::recording::frame::Begin;
 use perftap_common::recording::window_file::WindowFile;
 use perftap_common::recording::{WindowNumber, directory};
 
@@ -25,8 +26,15 @@ pub fn read(path: &Path) -> Option<WindowFile> {
     heading
 }
 
-/// Returns the first frames of one of a window's files. A window may have thousands, which all begin alike.
-pub fn read_any(recording: &Path, number: WindowNumber) -> Option<WindowFile> {
+/// Returns only the first frame of a file, which is quicker.
+pub fn read_begin(path: &Path) -> Option<Begin> {
+    HEADING_BYTES
+        .iter()
+        .find_map(|length| WindowFile::read_begin(&files::read_beginning(path, *length).ok()?).ok())
+}
+
+/// Returns what `read` makes of one of a window's files. A window may have thousands, which all begin alike.
+pub fn read_any<T>(recording: &Path, number: WindowNumber, read: fn(&Path) -> Option<T>) -> Option<T> {
     directory::window_files(recording, number).ok()?.iter().find_map(|path| read(path))
 }
 

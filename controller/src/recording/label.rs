@@ -42,5 +42,5 @@ pub fn current_label(recording: &Path, number: WindowNumber) -> Option<String> {
     if let Ok(Some(label)) = read_label_file(&directory::window_path(recording, number)) {
         return Some(label);
     }
-    heading::read_any(recording, number)?.begin.label
+    heading::read_any(recording, number, heading::read_begin)?.label
 }

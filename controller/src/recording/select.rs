@@ -22,6 +22,9 @@ const LAST: &str = "last";
 /// The number of windows that an error lists as alternatives.
 const MAX_LISTED_WINDOWS: usize = 10;
 
+/// Fewer windows than this are not worth the handover to another thread.
+const MIN_WINDOWS_PER_THREAD: usize = 64;
+
 /// A window's number and its label, by either of which it can be selected.
 pub struct LabelledWindow {
     pub number: WindowNumber,
@@ -46,8 +49,10 @@ pub fn select_in_period(recording: &Path, wanted: Option<&str>, period: Period) 
         }
     };
     // A start reserves its directory first, which stays empty if no agent lived to carry the start out.
-    numbers
-        .retain(|number| directory::window_files(recording, *number).map_or(true, |paths| !paths.is_empty()));
+    let has_files = |number: &WindowNumber| {
+        directory::window_files(recording, *number).map_or(true, |paths| !paths.is_empty())
+    };
+    numbers = numbers.into_par_iter().with_min_len(MIN_WINDOWS_PER_THREAD).filter(has_files).collect();
     if numbers.is_empty() {
         bail!("{shown} holds no window; take one with `perftap record --for 5s`, or name another directory");
     }
@@ -58,7 +63,8 @@ pub fn select_in_period(recording: &Path, wanted: Option<&str>, period: Period) 
 
     let read_label =
         |&number: &WindowNumber| LabelledWindow { number, label: label::current_label(recording, number) };
-    let windows: Vec<LabelledWindow> = numbers.iter().map(read_label).collect();
+    let windows: Vec<LabelledWindow> =
+        numbers.par_iter().with_min_len(MIN_WINDOWS_PER_THREAD).map(read_label).collect();
     let selection = match_windows(&windows, wanted);
     if selection.numbers.is_empty() {
         let latest = &windows[windows.len().saturating_sub(MAX_LISTED_WINDOWS)..];
@@ -78,7 +84,10 @@ pub fn select_in_period(recording: &Path, wanted: Option<&str>, period: Period) 
 
 fn select_by_start(recording: &Path, numbers: &[WindowNumber], period: Period) -> Result<Vec<WindowNumber>> {
     let read_start = |&number: &WindowNumber| {
-        Some((heading::corrected_start_unix_ns(&heading::read_any(recording, number)?), number))
+        Some((
+            heading::corrected_start_unix_ns(&heading::read_any(recording, number, heading::read)?),
+            number,
+        ))
     };
     let starts: Vec<(u64, WindowNumber)> = numbers.par_iter().filter_map(read_start).collect();
     let (Some((first_ns, _)), Some((last_ns, _))) = (starts.iter().min(), starts.iter().max()) else {

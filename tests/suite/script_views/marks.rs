@@ -61,6 +61,6 @@ fn guessed_frames_are_marked_wherever_stacks_are_shown() {
     );
     assert_eq!(folded(&lab, ""), ["job41;main;solve 70", "job41;main;solve;[guessed];dgemm 30"]);
     assert_says(&lab.sh("perftap report -f dgemm").out, &["from solve"]);
-    assert_says(&lab.sh("perftap report --html -").out, &[r#"["[guessed]","[guessed]"]"#]);
+    assert_says(&lab.sh("perftap report --html -").out, &[r#"{"name":"[guessed]","module":"[guessed]"}"#]);
     assert_says(&lab.sh("perftap export --format firefox").out, &[r#""[guessed]""#]);
 }

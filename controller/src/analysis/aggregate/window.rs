@@ -128,6 +128,9 @@ pub fn assemble(
     };
     if !window.parts.is_empty() {
         (window.series, window.timelines) = (Vec::new(), Vec::new());
+    }
+    // The agents' starts say nothing of a sum of windows, or of a stretch that begins later.
+    if !window.parts.is_empty() || window.stretch.as_ref().is_some_and(|stretch| stretch.start > 0) {
         (window.start_skew_ns, window.skew_uncertainty_ns) = (cpu_start_skew_ns(&files), None);
     }
     window.changes = changes::find(&window, &subsample, filter.frames);
