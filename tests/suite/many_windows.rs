@@ -183,6 +183,16 @@ fn runs_of_a_job_merge_without_their_memory_adding_up_and_without_their_binary()
 }
 
 #[test]
+fn two_snapshots_of_the_same_time_are_said_to_count_twice() {
+    let lab = Lab::new();
+    let mut job = lab.worker("");
+    lab.start("--last 1m");
+    job.have_done("split 200");
+    lab.sh("perftap snapshot && perftap snapshot");
+    assert_says(&lab.window("report --merge --json").warnings(), &["windows 1 and 2 overlap in time"]);
+}
+
+#[test]
 fn a_counter_that_only_some_windows_have_is_scaled_and_said_to_be() {
     let lab = write_windows(8, |number| Routine {
         counter: if number % 4 == 0 { "cycles" } else { "branches" },

@@ -20,6 +20,9 @@ const MAX_CANDIDATES: usize = 24;
 /// A share of fewer samples does not count as a function's highest.
 const MIN_SAMPLES_FOR_PEAK: u64 = 50;
 
+/// A shorter window has no rate for a time that `/proc` gives in ticks.
+const MIN_TICKS: u64 = 10;
+
 /// A smaller step is not worth telling of, however certain it is.
 const MIN_RELATIVE_STEP: f64 = 0.1;
 const MIN_SHARE_STEP: f64 = 0.03;
@@ -48,15 +51,23 @@ pub enum Subject<'a> {
 }
 
 impl Trend<'_> {
-    /// Returns the index of the highest value, and that value.
-    pub fn highest(&self) -> Option<(usize, f64)> {
+    /// Returns the index of the highest value and that value, given the parts that the values are of.
+    pub fn highest(&self, parts: &[Part]) -> Option<(usize, f64)> {
+        let is_share = matches!(self.subject, Subject::Function { .. });
         let values = self.values.iter().enumerate().filter_map(|(index, value)| Some((index, (*value)?)));
-        values.max_by(|one, other| one.1.total_cmp(&other.1))
+        values
+            .filter(|(index, _)| !is_share || has_samples_for_peak(&parts[*index]))
+            .max_by(|one, other| one.1.total_cmp(&other.1))
     }
 
-    pub fn median(&self) -> Option<f64> {
-        step::median(self.values.iter().flatten().copied().collect())
+    pub fn mean(&self) -> Option<f64> {
+        let count = self.values.iter().flatten().count();
+        (count > 0).then(|| self.values.iter().flatten().sum::<f64>() / count as f64)
     }
+}
+
+fn has_samples_for_peak(part: &Part) -> bool {
+    part.samples.is_some_and(|samples| samples >= MIN_SAMPLES_FOR_PEAK)
 }
 
 /// Returns the trends of the metrics, of the counters, and of at most `max_functions` functions.
@@ -72,7 +83,10 @@ pub fn find(window: &Window, max_functions: usize) -> Vec<Trend<'_>> {
     }
     let mean_seconds = window.duration_ns.unwrap_or(0) as f64 / 1e9 / window.parts.len().max(1) as f64;
     for (index, counter) in window.counters.iter().enumerate() {
-        let values = counter_rates(window, index);
+        let mut values = counter_rates(window, index);
+        for (value, part) in values.iter_mut().zip(&window.parts) {
+            value.take_if(|_| is_in_ticks(&counter.name) && part.duration_ns < Some(MIN_TICKS * TICK_NS));
+        }
         // A step of a tick, or of one event, in each window can come from rounding.
         let resolution = if is_in_ticks(&counter.name) { TICK_NS as f64 } else { 1.0 } / mean_seconds;
         let step = step::find(&values)
@@ -96,7 +110,7 @@ pub fn choose_windows(window: &Window, trends: &[Trend<'_>], max_windows: usize)
     for step in trends.iter().filter_map(|trend| trend.step) {
         notable.extend([step.index - 1, step.index].into_iter().chain(step.back_at));
     }
-    notable.extend(trends.iter().filter_map(|trend| Some(trend.highest()?.0)));
+    notable.extend(trends.iter().filter_map(|trend| Some(trend.highest(&window.parts)?.0)));
     let mut chosen = BTreeSet::from_iter(notable.into_iter().take(max_windows * 3 / 4));
     let spaced = if count <= max_windows { count } else { max_windows - chosen.len() };
     chosen.extend((0..spaced).map(|index| index * count / spaced));
@@ -131,7 +145,7 @@ fn function_trends(window: &Window, max_functions: usize) -> Vec<Trend<'_>> {
     for part in &window.parts {
         for (function, share) in shares.of(part) {
             sums[function] += share;
-            if part.samples.is_some_and(|samples| samples >= MIN_SAMPLES_FOR_PEAK) {
+            if has_samples_for_peak(part) {
                 peaks[function] = peaks[function].max(share);
             }
         }

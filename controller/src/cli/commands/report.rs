@@ -22,6 +22,9 @@ use crate::support::failure::{ExitStatus, Failure, Outcome};
 /// A page shows at most this many windows in depth. The others are only in its trends.
 const MAX_PAGE_WINDOWS: usize = 200;
 
+/// Their samples are all in memory at once, so large windows get fewer places, down to those of a text report.
+const MAX_PAGE_SAMPLES: u64 = 2_000_000;
+
 /// The page's trends follow this many functions.
 const PAGE_TREND_FUNCTIONS: usize = 12;
 
@@ -90,7 +93,13 @@ fn write_page(path: &Path, selection: &Selection, args: &ReportArgs) -> Outcome 
     } else {
         let merged = load_overview(selection, args)?;
         let trends = trends::find(&merged, PAGE_TREND_FUNCTIONS);
-        let numbers = trends::choose_windows(&merged, &trends, MAX_PAGE_WINDOWS);
+        let mean_samples = merged.cpu_profile().samples() / merged.parts.len() as u64;
+        let places = (MAX_PAGE_SAMPLES / mean_samples.max(1)) as usize;
+        let numbers = trends::choose_windows(
+            &merged,
+            &trends,
+            places.clamp(text::overview::MAX_WINDOWS, MAX_PAGE_WINDOWS),
+        );
         let overview = (OverviewJson::new(&merged, trends), print::damage(slice::from_ref(&merged)));
         drop(merged);
         (load::load_windows(&selection.directory, &numbers, &options)?, Some(overview))

@@ -22,8 +22,10 @@ const MAX_CHANGED_WINDOWS: usize = 3;
 const MAX_TRENDS_PER_CHANGE: usize = 5;
 const MAX_LABELS: usize = 4;
 
-/// Steps that are at most this many windows apart are taken for one change, which may have come within a window.
-const MAX_STEP_DISTANCE: usize = 1;
+/// A change can take a while to show in every figure. So steps are taken for one change if they are no further apart than
+/// this part of all windows, and at most this many windows.
+const SAME_CHANGE_PARTS: usize = 25;
+const MAX_SAME_CHANGE_WINDOWS: usize = 10;
 
 const FOOTNOTE: &str = "-w 7 shows a window in depth, -w 3-9 a few side by side, and --merge their sum.";
 
@@ -88,9 +90,10 @@ fn render_changes(parts: &[Part], trends: &[Trend<'_>], style: Style) -> Vec<Str
     };
     steps.sort_by(|one, other| importance(other).total_cmp(&importance(one)));
     let mut changes: BTreeMap<usize, Change<'_>> = BTreeMap::new();
+    let distance = (parts.len() / SAME_CHANGE_PARTS).clamp(1, MAX_SAME_CHANGE_WINDOWS);
     let mut left_out = 0;
     for (trend, step) in steps {
-        let near = changes.keys().copied().find(|index| index.abs_diff(step.index) <= MAX_STEP_DISTANCE);
+        let near = changes.keys().copied().find(|index| index.abs_diff(step.index) <= distance);
         match near {
             None if changes.len() == MAX_CHANGED_WINDOWS => left_out += 1,
             _ => changes.entry(near.unwrap_or(step.index)).or_default().push((trend, step)),
@@ -104,7 +107,7 @@ fn render_changes(parts: &[Part], trends: &[Trend<'_>], style: Style) -> Vec<Str
         lines.extend(layout::wrap("  - ", &describe_change(parts, change)));
     }
     if left_out > 0 {
-        lines.push(format!("  and {left_out} smaller ones at other windows, which --html marks"));
+        lines.push(format!("  and {left_out} more at other windows, which --html marks"));
     }
     lines
 }
@@ -137,7 +140,7 @@ fn render_table(parts: &[Part], trends: &[Trend<'_>], style: Style) -> Vec<Strin
     let [first, last] = [&parts[0], &parts[parts.len() - 1]].map(|part| part.number.to_string());
     let width = SPARKLINE_WIDTH.min(parts.len()).saturating_sub(first.len() + 1);
     let mut rows =
-        vec![layout::row(&["window", &format!("{first} {last:>width$}"), "median", "highest", "in"])];
+        vec![layout::row(&["window", &format!("{first} {last:>width$}"), "mean", "highest", "in"])];
     let mut previous_kind = None;
     for trend in trends {
         if let Subject::Function { is_script, .. } = trend.subject
@@ -145,11 +148,11 @@ fn render_table(parts: &[Part], trends: &[Trend<'_>], style: Style) -> Vec<Strin
         {
             rows.push(layout::row(&[if is_script { "with native code:" } else { "self:" }]));
         }
-        let highest = trend.highest();
+        let highest = trend.highest(parts);
         rows.push(vec![
             name_of(trend, NAME_WIDTH),
             sparkline(&trend.values),
-            or_dash(trend.median().map(|median| format_value(trend, median))),
+            or_dash(trend.mean().map(|mean| format_value(trend, mean))),
             or_dash(highest.map(|(_, value)| format_value(trend, value))),
             or_dash(highest.map(|(index, _)| parts[index].number.to_string())),
         ]);

@@ -111,7 +111,7 @@ pub fn divide(bins: &Bins, are_cpu_time: bool) -> Division<'_> {
             (are_cpu_time && division.activity_differs(&pair))
                 || (0..bins.functions.len()).any(|function| division.shift(function, &pair).is_some())
         };
-        if division.phases.windows(2).all(differs) {
+        if division.phases.windows(2).all(differs) && !division.has_transition(are_cpu_time) {
             return division;
         }
     }
@@ -144,6 +144,22 @@ fn best_divisions(signals: &[Signal], bin_count: usize) -> Vec<Vec<Range<usize>>
 }
 
 impl Division<'_> {
+    /// Returns whether some short phase is only on the way from one neighbour to the other, and is no burst or pause.
+    fn has_transition(&self, are_cpu_time: bool) -> bool {
+        self.phases.windows(3).filter(|three| three[1].len() < 2 * MIN_BINS).any(|three| {
+            let pairs = [0, 2].map(|neighbour| [three[neighbour].clone(), three[1].clone()]);
+            let stands_out = |function: usize| match pairs.each_ref().map(|pair| self.shift(function, pair)) {
+                [Some(one), Some(other)] => one * other > 0.0,
+                _ => false,
+            };
+            let [before, within, after] = [0, 1, 2].map(|index| self.bins.mean_total(&three[index]));
+            let is_burst_or_pause = are_cpu_time
+                && pairs.iter().all(|pair| self.activity_differs(pair))
+                && (within > before) == (within > after);
+            !is_burst_or_pause && !(0..self.bins.functions.len()).any(stands_out)
+        })
+    }
+
     /// Returns by how much a function's share changes from one phase to the next, if that is clear.
     pub fn shift(&self, function: usize, pair: &[Range<usize>; 2]) -> Option<f64> {
         let bins = self.bins;
@@ -210,6 +226,25 @@ mod tests {
             for period in [2, 4, 7, 10] {
                 assert_eq!(starts(seed, |bin| (25, (bin / period % 2) as f64)), [0], "seed {seed}, {period}");
             }
+        }
+    }
+
+    #[test]
+    fn a_change_that_takes_a_moment_is_one_change() {
+        for seed in 0..20 {
+            assert_eq!(
+                starts(seed, |bin| (
+                    100,
+                    if bin < 30 {
+                        0.0
+                    } else if bin < 33 {
+                        0.4
+                    } else {
+                        1.0
+                    }
+                )),
+                [0, 33]
+            );
         }
     }
 

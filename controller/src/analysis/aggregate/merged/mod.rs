@@ -25,6 +25,9 @@ use crate::recording::read::{Cut, WindowContents};
 use crate::recording::symbols::WindowSymbols;
 use crate::support::units::count;
 
+/// The agents of two windows that follow each other may overlap by their skew.
+const MAX_IGNORED_OVERLAP_NS: u64 = 50_000_000;
+
 #[derive(Default)]
 pub struct WindowMerger {
     parts: Vec<Part>,
@@ -34,8 +37,8 @@ pub struct WindowMerger {
     damage: Vec<String>,
     cut: Option<Cut>,
     is_being_written: bool,
-    /// How the first window was measured: whether by CPU, and with which sampling.
-    first_kind: Option<bool>,
+    /// Whether the first window has measured whole CPUs.
+    is_per_cpu: Option<bool>,
     first_sampling: Option<Sampling>,
     obstacle: Option<String>,
 }
@@ -82,7 +85,7 @@ impl WindowMerger {
     /// Says why a file's figures cannot be added to those of the earlier ones, if they cannot.
     fn find_obstacle(&mut self, file: &WindowFile) -> Option<String> {
         let is_per_cpu = file.begin.is_per_cpu;
-        if *self.first_kind.get_or_insert(is_per_cpu) != is_per_cpu {
+        if *self.is_per_cpu.get_or_insert(is_per_cpu) != is_per_cpu {
             let measured = if is_per_cpu { "whole CPUs" } else { "processes" };
             return Some(format!("measured {measured}, unlike the earlier ones"));
         }
@@ -111,6 +114,7 @@ impl WindowMerger {
         let parts = self.parts;
         let mut omissions = self.warnings.describe(parts.len());
         omissions.extend(self.counters.describe_partial(parts.len()));
+        omissions.extend(describe_overlap(&parts));
         let sampled = parts.iter().filter(|part| part.samples.is_some()).count();
         if (1..parts.len()).contains(&sampled) {
             let [sampled, all] = [sampled, parts.len()].map(|number| count(number as u64));
@@ -129,4 +133,18 @@ impl WindowMerger {
         (contents.problems.damage, contents.cut) = (self.damage, self.cut);
         window::assemble(contents, findings, parts, stacks, symbols, filter)
     }
+}
+
+/// Warns of windows that share some time, as a snapshot does with those that a schedule has taken beside it.
+fn describe_overlap(parts: &[Part]) -> Option<String> {
+    let times_of = |part: &Part| Some((part.start_unix_ns?, part.duration_ns?, part.number));
+    let mut times: Vec<_> = parts.iter().filter_map(times_of).collect();
+    times.sort_unstable();
+    let overlaps =
+        |pair: &&[(u64, u64, _)]| pair[0].1.saturating_sub(pair[1].0 - pair[0].0) > MAX_IGNORED_OVERLAP_NS;
+    let pair = times.windows(2).find(overlaps)?;
+    Some(format!(
+        "windows {} and {} overlap in time, so what both have measured counts twice; -w can leave one out",
+        pair[0].2, pair[1].2
+    ))
 }
