@@ -188,6 +188,17 @@ fn regions_and_waits_are_cut_in_a_window_and_in_a_snapshot() {
 }
 
 #[test]
+fn a_stretch_that_ends_in_the_gap_at_an_exec_is_complete() {
+    let lab = Lab::new();
+    let mut job = lab.worker("");
+    lab.start("");
+    assert_eq!(job.ask(&format!("exec {}", host("worker"))), "ready");
+    job.have_done("split 50");
+    let second_start_ns = number(&lab.stop()["series"][1]["start_ns"]);
+    lab.window(&format!("report --json --to {}ns", second_start_ns - 1)).assert_complete();
+}
+
+#[test]
 fn a_stretch_that_cannot_be_had_is_refused_with_the_windows_length() {
     let lab = lab_with_recordings();
     lab.fails(

@@ -1,11 +1,14 @@
 //! Reads one window, and merges each of its files as it comes in.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::{io, mem};
 
 use indicatif::ProgressBar;
+use perftap_common::process::ProcessId;
 use perftap_common::recording::codec::{Flaw, HeaderError};
-use perftap_common::recording::frame::Ending;
+use perftap_common::recording::frame::{Begin, Ending};
 use perftap_common::recording::window_file::{WindowFile, WindowFileError};
 use perftap_common::recording::{WindowNumber, directory};
 
@@ -14,7 +17,7 @@ use super::filter::Filter;
 use super::heading;
 use super::merge::{FileSamples, MergedStacks, StackMerger};
 pub use super::parse::{Listing, PendingFile};
-use super::stretch::Interpolation;
+use super::stretch::{Bounds, Interpolation};
 use super::window_file::{ParsedFile, ReadError};
 
 /// What to take from a window's files.
@@ -116,9 +119,16 @@ pub struct WindowBuilder<'a> {
     filter: &'a Filter,
     pub merger: StackMerger,
     contents: WindowContents,
-    cut: Cut,
-    /// The end of each file outside the stretch that its agent has not closed.
-    open_ends_unix_ns: Vec<u64>,
+    interpolation: Interpolation,
+    outside: Vec<OutsideFile>,
+}
+
+/// A file that has nothing of the stretch.
+struct OutsideFile {
+    host: String,
+    process: ProcessId,
+    unix_ns: Range<u64>,
+    ending: Option<Ending>,
 }
 
 impl<'a> WindowBuilder<'a> {
@@ -127,8 +137,8 @@ impl<'a> WindowBuilder<'a> {
             filter: &options.filter,
             merger: StackMerger::new(options.keeps_timeline, options.keeps_time_slices, &options.filter),
             contents: WindowContents::empty(WindowNumber(0)),
-            cut: Cut::default(),
-            open_ends_unix_ns: Vec::new(),
+            interpolation: Interpolation::default(),
+            outside: Vec::new(),
         }
     }
 
@@ -152,14 +162,12 @@ impl<'a> WindowBuilder<'a> {
         }
         contents.begin.start_unix_ns = heading::corrected_start_unix_ns(&contents);
         let Some(interpolation) = interpolation else {
-            let end_unix_ns = contents.begin.start_unix_ns.saturating_add(contents.elapsed_ns.unwrap_or(0));
-            self.cut.outside_end_unix_ns = self.cut.outside_end_unix_ns.max(end_unix_ns);
-            if matches!(contents.ending, None | Some(Ending::Aborted)) {
-                self.open_ends_unix_ns.push(end_unix_ns);
-            }
+            let Begin { host, process, start_unix_ns, .. } = contents.begin;
+            let unix_ns = start_unix_ns..start_unix_ns.saturating_add(contents.elapsed_ns.unwrap_or(0));
+            self.outside.push(OutsideFile { host, process, unix_ns, ending: contents.ending });
             return;
         };
-        self.cut.interpolation.add(interpolation);
+        self.interpolation.add(interpolation);
         let samples = self.merger.add_file(&mut contents, self.filter);
         self.contents.files.push(MergedFile { contents, samples, is_being_written });
     }
@@ -189,12 +197,33 @@ impl<'a> WindowBuilder<'a> {
         contents.files.sort_by_key(|file| file.contents.begin.start_unix_ns);
         contents.problems.damage.extend(listing.damage);
         contents.problems.warnings.extend(listing.warning);
-        let (cut, open_ends_unix_ns) = (mem::take(&mut self.cut), mem::take(&mut self.open_ends_unix_ns));
-        contents.cut = listing.bounds.map(|bounds| Cut {
-            window_start_unix_ns: bounds.window_start_unix_ns,
-            broken_off: open_ends_unix_ns.iter().filter(|end_ns| **end_ns <= bounds.unix_ns.start).count(),
-            ..cut
-        });
+        let (interpolation, outside) = (mem::take(&mut self.interpolation), mem::take(&mut self.outside));
+        if let Some(Bounds { window_start_unix_ns, unix_ns }) = listing.bounds {
+            let (later, earlier): (Vec<_>, Vec<_>) =
+                outside.iter().partition(|file| file.unix_ns.start >= unix_ns.end);
+            close_continued_files(&mut contents.files, &later);
+            contents.cut = Some(Cut {
+                window_start_unix_ns,
+                outside_end_unix_ns: outside.iter().map(|file| file.unix_ns.end).max().unwrap_or(0),
+                broken_off: earlier
+                    .iter()
+                    .filter(|file| matches!(file.ending, None | Some(Ending::Aborted)))
+                    .count(),
+                interpolation,
+            });
+        }
         contents
+    }
+}
+
+/// A stretch can end in the gap between two files of one agent, as at an `exec`. The earlier file must then not seem
+/// to have no successor. `files` are sorted by their start.
+fn close_continued_files(files: &mut [MergedFile], later: &[&OutsideFile]) {
+    let mut continued: BTreeSet<_> = later.iter().map(|file| (file.host.clone(), file.process)).collect();
+    for MergedFile { contents, .. } in files.iter_mut().rev() {
+        let is_continued = continued.remove(&(contents.begin.host.clone(), contents.begin.process));
+        if is_continued && contents.ending == Some(Ending::Suspended) {
+            contents.ending = Some(Ending::Stopped);
+        }
     }
 }

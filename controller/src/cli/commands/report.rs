@@ -34,7 +34,7 @@ pub fn report(args: &ReportArgs) -> Outcome {
             "--sort orders only the text report; the JSON and the page have both columns for every row",
         );
     }
-    let selection = Selection::of(&args.selection)?;
+    let mut selection = Selection::of(&args.selection)?;
     let is_overview =
         selection.numbers.len() > 1 && !selection.is_merged && args.function.is_none() && args.by.is_empty();
     if args.sort.is_some() && (args.format.json || args.html.is_some() || is_overview) {
@@ -55,8 +55,12 @@ pub fn report(args: &ReportArgs) -> Outcome {
     let wants_each_window = args.format.json || args.dump || args.function.is_some() || !args.by.is_empty();
     if selection.numbers.len() > text::overview::MAX_WINDOWS && !selection.is_merged && !wants_each_window {
         let merged = load_overview(&selection, args)?;
-        console::emit_text(&text::trends::render(&merged, &args.tables(), print::style()))?;
-        return Ok(print::damage(&[merged]));
+        if merged.parts.len() > text::overview::MAX_WINDOWS {
+            console::emit_text(&text::trends::render(&merged, &args.tables(), print::style()))?;
+            return Ok(print::damage(&[merged]));
+        }
+        // Only a few windows are long enough to have the stretch.
+        selection.numbers = merged.parts.iter().map(|part| part.number).collect();
     }
 
     let mut windows =

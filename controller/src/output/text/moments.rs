@@ -1,7 +1,7 @@
 //! Says when a window was taken, which stretch of it is shown, and at which moments its job has changed.
 
 use super::layout::fit;
-use super::names::fit_name_and_file;
+use super::names::fit_name;
 use crate::analysis::{Change, ShareShift, Window};
 use crate::support::units::{clock_time, clock_time_after, count, time};
 
@@ -78,12 +78,7 @@ fn seconds(time_ns: u64, window: &Window) -> String {
 
 fn describe(change: &Change) -> String {
     let shift = |ShareShift { function, shares: [before, after] }: &ShareShift| {
-        format!(
-            "{} ({:.0}% → {:.0}%)",
-            fit_name_and_file(function, MAX_NAME_WIDTH),
-            100.0 * before,
-            100.0 * after
-        )
+        format!("{} ({:.0}% → {:.0}%)", fit_name(function, MAX_NAME_WIDTH), 100.0 * before, 100.0 * after)
     };
     let of_code = match (change.gained.as_ref().map(shift), change.lost.as_ref().map(shift)) {
         (Some(gained), Some(lost)) => Some(format!("{gained} took over from {lost}")),
@@ -93,8 +88,7 @@ fn describe(change: &Change) -> String {
     let of_cpus = change.cpus.map(|[before, after]| {
         let (verb, preposition) = if after > before { ("rose", "in") } else { ("fell", "after") };
         let busy_in = change.busy_in.as_ref().filter(|_| of_code.is_none());
-        let place = busy_in
-            .map(|function| format!(", {preposition} {}", fit_name_and_file(function, MAX_NAME_WIDTH)));
+        let place = busy_in.map(|function| format!(", {preposition} {}", fit_name(function, MAX_NAME_WIDTH)));
         format!("the busy CPUs {verb} from {before:.2} to {after:.2}{}", place.unwrap_or_default())
     });
     let parts: Vec<String> = [of_code, of_cpus].into_iter().flatten().collect();

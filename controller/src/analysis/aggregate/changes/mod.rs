@@ -4,6 +4,8 @@
 
 mod phases;
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 
 use self::phases::Bins;
@@ -66,14 +68,15 @@ pub fn find(window: &Window, subsample: &Subsample, frames: Option<FrameChoice>)
     for pair in division.phases.windows(2) {
         let pair = [pair[0].clone(), pair[1].clone()];
         let has_other_activity = is_clock && division.activity_differs(&pair);
-        let cpus = pair.clone().map(|phase| bins.mean_total(&phase) * subsample.scale() / bin_ns as f64);
+        let cores = pair.clone().map(without_edges);
+        let cpus = cores.clone().map(|phase| bins.mean_total(&phase) * subsample.scale() / bin_ns as f64);
         let [gained, lost] = [1.0, -1.0].map(|sign| {
             let shifts =
                 (0..candidates.len()).filter_map(|index| Some((index, sign * division.shift(index, &pair)?)));
             let index =
                 choose(&candidates, shifts.filter(|(_, shift)| *shift > 0.0).collect(), prefers_scripts)?;
             let function = tables.functions[candidates[index].function].clone();
-            Some(ShareShift { function, shares: pair.clone().map(|phase| bins.share(index, &phase)) })
+            Some(ShareShift { function, shares: cores.clone().map(|phase| bins.share(index, &phase)) })
         });
         let busier = &pair[usize::from(cpus[1] > cpus[0])];
         let shares = (0..candidates.len()).map(|index| (index, bins.share(index, busier)));
@@ -91,6 +94,11 @@ pub fn find(window: &Window, subsample: &Subsample, frames: Option<FrameChoice>)
         });
     }
     changes
+}
+
+/// Leaves out the first and the last bin of a phase that can spare them, since a change may lie within those.
+fn without_edges(phase: Range<usize>) -> Range<usize> {
+    if phase.len() > phases::MIN_BINS { phase.start + 1..phase.end - 1 } else { phase }
 }
 
 /// Gives `bins` the weights of the functions that matter, each with what it calls, and returns those functions.
