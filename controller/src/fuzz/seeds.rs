@@ -41,13 +41,14 @@ const SYMBOL_NAMES: [&str; 4] = [
 const KALLSYMS: [&str; 1] =
     ["10 T first\n20 t second.cold\n30 T _etext\n40 D data\nffffffffc0000000 t probe\t[module]\n"];
 
-const COMMAND_LINES: [&str; 7] = [
+const COMMAND_LINES: [&str; 8] = [
     "start -e {cycles:u,instructions},task-clock -F 999 --stack-size 16k --metric f=page-faults/seconds -l warm --for 1m",
     "start --every 10m --for 5s --keep 100 --count 3 --after 2s -c 100000 --sample-event page-faults",
     "start --last 30s --when cpus<0.5 --off-cpu --hosts n[01-04,7],login",
     "start --at 14:30 --at-region step:100 -C 0 -i counters.txt --job 42_7",
     "record --at @4000000000.5 --for 250ms --interval 100ms -- make -j2",
     "report perftap-demo -w warm --by thread,rank --rank 0,2-5 --cpu 0-3 --region step/solve --top 5",
+    "report -w 3-9,last --since 14:30 --until 2h --merge --from 1.5s --to -2s",
     "export perftap-demo --format folded -o stacks.txt --timeout 1h",
 ];
 
@@ -103,6 +104,12 @@ fn command_lines() -> Vec<Vec<u8>> {
 fn recorded_windows() -> Vec<Vec<u8>> {
     let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests");
     let mut windows = vec![("recordings/format-2", 3, ""), ("recordings/format-2", 4, "--wall")];
+    windows.extend([
+        ("golden/train", 2, "--from\n50ms\n--to\n-50ms"),
+        ("recordings/format-1", 1, "--from\n0.1"),
+    ]);
+    windows
+        .extend([("golden/service", 2, "--from\n0.1\n--to\n2"), ("recordings/format-2", 4, "--from\n30ms")]);
     windows.extend([("golden/train", 2, ""), ("golden/train", 3, "--gpu")]);
     for recording in ["recordings/format-1", "golden/mixed"] {
         windows.extend((1..).zip(DIFF_FLAGS).map(|(number, flags)| (recording, number, flags)));
