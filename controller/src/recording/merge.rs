@@ -20,8 +20,8 @@ use super::off_cpu::{self, ThreadRole};
 use super::rates::{self, SampleRates};
 use super::subsample::Subsample;
 pub use super::sums::*;
-pub use super::tables::{CallTreeNode, ModuleKey, PYTHON_PREFIX};
-use super::tables::{IndexSet, InternedNode, TableInterner, intern};
+pub use super::tables::{CallTreeNode, IndexSet, ModuleKey, PYTHON_PREFIX};
+use super::tables::{InternedNode, TableInterner, intern};
 
 /// The stacks of all of a window's files. Every index in it refers to one of its own lists.
 pub struct MergedStacks {

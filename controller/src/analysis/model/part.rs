@@ -1,5 +1,6 @@
 //! What is kept of each of the windows that have been merged into one.
 
+use perftap_common::cpus;
 use perftap_common::recording::WindowNumber;
 
 use crate::recording::merge::PackedWeights;
@@ -25,15 +26,7 @@ impl Part {
     }
 }
 
-/// Spells numbers in ascending order as `-w` takes them, as in `1-3,7`.
+/// Spells numbers as `-w` takes them, which is as a list of CPUs is written: `1-3,7`.
 pub fn spell_numbers(numbers: impl Iterator<Item = WindowNumber>) -> String {
-    let numbers: Vec<u32> = numbers.map(|number| number.0).collect();
-    let mut runs = Vec::new();
-    for run in numbers.chunk_by(|one, next| one.checked_add(1) == Some(*next)) {
-        runs.push(match run {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => run[0].to_string(),
-        });
-    }
-    runs.join(",")
+    cpus::spell(&numbers.map(|number| number.0).collect())
 }

@@ -29,11 +29,6 @@ const MAX_PAGE_SAMPLES: u64 = 2_000_000;
 const PAGE_TREND_FUNCTIONS: usize = 12;
 
 pub fn report(args: &ReportArgs) -> Outcome {
-    if args.sort.is_some() && (args.format.json || args.html.is_some()) {
-        console::tell(
-            "--sort orders only the text report; the JSON and the page have both columns for every row",
-        );
-    }
     let mut selection = Selection::of(&args.selection)?;
     let is_overview =
         selection.numbers.len() > 1 && !selection.is_merged && args.function.is_none() && args.by.is_empty();
