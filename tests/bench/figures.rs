@@ -9,6 +9,11 @@ pub fn cpus() -> usize {
     std::thread::available_parallelism().unwrap().get()
 }
 
+/// Returns a lab of the calling user, because the library reaches only that user's sessions.
+pub fn own_lab() -> Lab {
+    Lab::of(nix::unistd::geteuid().as_raw())
+}
+
 pub fn milliseconds(work: impl FnOnce()) -> f64 {
     let began = Instant::now();
     work();
@@ -47,4 +52,10 @@ pub fn spread(values: impl IntoIterator<Item = impl Borrow<f64>>, decimals: usiz
 /// The spread of the ratios within rounds.
 pub fn ratios(ours: &[f64], theirs: &[f64], decimals: usize) -> String {
     spread(ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs), decimals)
+}
+
+/// Prints the figures of two rivals, which were taken in the same rounds, and their ratios.
+pub fn compare(what: &str, ours: &[f64], theirs: &[f64], decimals: usize) {
+    let ratios = ratios(ours, theirs, 3);
+    println!("  {what}: {} against {}, {ratios}×", spread(ours, decimals), spread(theirs, decimals));
 }

@@ -10,6 +10,7 @@ mod perf;
 mod python;
 mod regions;
 mod scale;
+mod starts;
 mod synthetic;
 mod threads;
 mod versus;
@@ -20,8 +21,9 @@ const BENCHMARKS: &[(&str, &str, fn())] = &[
     ("versus", "armed", versus::armed),
     ("versus", "answer", versus::answer),
     ("versus", "cost", versus::cost),
+    ("versus", "size", versus::size),
     ("versus", "slowdown", versus::slowdown),
-    ("versus", "unarmed", versus::unarmed),
+    ("versus", "unarmed", starts::unarmed),
     ("versus", "loss", versus::loss),
     ("overhead", "idle", overhead::idle),
     ("overhead", "script", overhead::script),
@@ -34,6 +36,7 @@ const BENCHMARKS: &[(&str, &str, fn())] = &[
     ("overhead", "threads", threads::cost),
     ("python", "frames", python::accuracy),
     ("python", "pytorch", python::pytorch),
+    ("python", "stop", python::stop),
     ("python", "py-spy", python::slowdown),
     ("waiting", "dump", waiting::dump),
     ("waiting", "off-cpu", waiting::off_cpu),
@@ -41,7 +44,7 @@ const BENCHMARKS: &[(&str, &str, fn())] = &[
     ("gpu", "million", gpu::million),
     ("scale", "skew", scale::skew),
     ("scale", "nodes", scale::nodes),
-    ("scale", "agents", scale::agents),
+    ("scale", "agents", starts::agents),
     ("scale", "merging", scale::merging),
     ("scale", "page", scale::page),
     ("scale", "alarms", scale::alarms),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use perftap_tests::*;
 
-use crate::figures::{cpus, milliseconds, spread};
+use crate::figures::{compare, cpus, milliseconds, spread};
 
 fn mib(kib: u64) -> f64 {
     kib as f64 / 1024.0
@@ -43,11 +43,7 @@ pub fn idle() {
             )
         };
         let (ours, floor): (Vec<f64>, Vec<f64>) = (0..5).map(round).unzip();
-        println!(
-            "  beside {busy} busy threads an idle agent uses {} % of a core; a bare sleep, {} %",
-            spread(ours, 3),
-            spread(floor, 3)
-        );
+        compare(&format!("beside {busy} busy threads, % of a core against a bare sleep"), &ours, &floor, 3);
     }
 }
 

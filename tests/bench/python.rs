@@ -88,6 +88,23 @@ pub fn pytorch() {
     println!("  largest error of a phase, in points: {}", spread(errors, 1));
 }
 
+/// Times `stop` with its summary. The first one of a job also finds no symbols copied or cached.
+pub fn stop() {
+    let Some(python) = conda_python("torch") else { return };
+    let (mut first, mut later) = (Vec::new(), Vec::new());
+    for _ in 0..3 {
+        let lab = Lab::new();
+        let _job = lab.run_with("OMP_NUM_THREADS=1", &format!("-- {python} {}", staged("train.py")));
+        for window in 0..3 {
+            lab.start("");
+            std::thread::sleep(std::time::Duration::from_secs(3));
+            let times = if window == 0 { &mut first } else { &mut later };
+            times.push(milliseconds(|| drop(lab.sh("exec perftap stop"))));
+        }
+    }
+    println!("  a job's first `stop` takes {} ms, and a later one {} ms", spread(first, 0), spread(later, 0));
+}
+
 fn time_work(job: &mut Job) -> f64 {
     milliseconds(|| job.have_done("fixed 120"))
 }

@@ -1,10 +1,10 @@
-//! Measures perftap with many nodes, many agents and large recordings.
+//! Measures perftap with many nodes and large recordings.
 
 use std::time::Duration;
 
 use perftap_tests::*;
 
-use crate::figures::{milliseconds, spread, time_and_peak};
+use crate::figures::{milliseconds, own_lab, spread, time_and_peak};
 use crate::synthetic::synthesize;
 
 pub fn skew() {
@@ -45,23 +45,9 @@ pub fn nodes() {
     }
 }
 
-pub fn agents() {
-    let lab = Lab::new();
-    let _jobs: Vec<Job> = (0..256).map(|_| lab.worker("")).collect();
-    for options in ["-F 0", "-F 0 -e task-clock,page-faults"] {
-        let round = |_| {
-            std::thread::sleep(Duration::from_millis(500));
-            let time = milliseconds(|| lab.start(options));
-            lab.stop();
-            time
-        };
-        println!("  256 agents acknowledge `start {options}` in {} ms", spread((0..9).map(round), 0));
-    }
-}
-
 /// Prints the time and the peak memory of `perftap report`.
 fn time_report(ranks: u32, samples: u64) {
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = own_lab();
     for rank in 0..ranks {
         synthesize(&lab.output(), rank, ranks, samples, false);
     }
@@ -76,7 +62,7 @@ pub fn merging() {
 }
 
 pub fn page() {
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = own_lab();
     synthesize(&lab.output(), 0, 1, 1_000_000, false);
     let writing = milliseconds(|| drop(lab.sh("exec perftap report --html page.html"))) / 1e3;
     let open = format!("{}/numpy/bin/python3 {} open page.html", tools().display(), staged("browse.py"));

@@ -1,5 +1,6 @@
-//! Compares perftap and perf, which measure the same work alternately.
+//! Compares perftap with perf and samply, which measure the same work alternately.
 
+use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -9,13 +10,8 @@ use nix::time::clock_getcpuclockid;
 use perftap::{Options, Session};
 use perftap_tests::*;
 
-use crate::figures::{cpus, median_with_confidence, milliseconds, quantile, ratios, spread};
+use crate::figures::{compare, cpus, median_with_confidence, milliseconds, own_lab, quantile, spread};
 use crate::perf::{self, Controlled};
-
-/// Returns a lab of the calling user, because the library reaches only that user's sessions.
-fn own_lab() -> Lab {
-    Lab::of(nix::unistd::geteuid().as_raw())
-}
 
 pub fn armed() {
     const ROUNDS: usize = 400;
@@ -83,13 +79,7 @@ pub fn answer() {
         );
         let (ours, theirs): (Vec<f64>, Vec<f64>) =
             (0..11).map(|_| (overhead("exec perftap record --for 0.5s"), overhead(&perf))).unzip();
-        println!(
-            "  uid {}: {} against {} ms, {}×",
-            lab.uid,
-            spread(&ours, 0),
-            spread(&theirs, 0),
-            ratios(&ours, &theirs, 3)
-        );
+        compare(&format!("uid {}, ms", lab.uid), &ours, &theirs, 1);
     });
 }
 
@@ -97,6 +87,21 @@ fn children_cpu_ms() -> f64 {
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap();
     let time = usage.user_time() + usage.system_time();
     time.tv_sec() as f64 * 1e3 + time.tv_usec() as f64 / 1e3
+}
+
+/// Returns the command with which samply samples and names a process, if it is on the `PATH` and can work here.
+fn samply(lab: &Lab, pid: u32, seconds: u32) -> Option<String> {
+    // It never asks for user-space samples alone, which are all that an ordinary user gets by default.
+    (lab.uid == 0 && lab.try_to("command -v samply").status == 0).then(|| {
+        format!(
+            "timeout --preserve-status -s INT {seconds} \
+             samply record --save-only --presymbolicate -r 999 -p {pid} -o profile.json.gz"
+        )
+    })
+}
+
+fn file_bytes(path: &Path) -> f64 {
+    path.metadata().unwrap().len() as f64
 }
 
 pub fn cost() {
@@ -116,29 +121,43 @@ pub fn cost() {
             running[0].pid,
             perf::REPORT
         );
-        let [mut our_cpu, mut their_cpu, mut our_bytes, mut their_bytes] = [const { Vec::new() }; 4];
+        let samply = samply(lab, running[0].pid, 10);
+        let [mut our_cpu, mut perf_cpu, mut samply_cpu, mut our_bytes, mut perf_bytes] =
+            [const { Vec::new() }; 5];
         for _ in 0..3 {
             our_cpu.push(cpu_ms("perftap record --for 10s"));
-            their_cpu.push(cpu_ms(&perf));
-            let bytes = |path: &std::path::Path| path.metadata().unwrap().len() as f64;
-            our_bytes
-                .push(bytes(&lab.files("rec").pop().unwrap()) / lab.report().pop().unwrap().samples() as f64);
+            perf_cpu.push(cpu_ms(&perf));
+            samply_cpu.extend(samply.as_deref().map(cpu_ms));
+            let samples = lab.window("report --json -w last").samples();
+            our_bytes.push(file_bytes(&lab.files("rec").pop().unwrap()) / samples as f64);
             let samples: f64 =
                 lab.sh("perf script -i perf.data -F tid | grep -c .").out.trim().parse().unwrap();
-            their_bytes.push(bytes(&lab.path("perf.data")) / samples);
+            perf_bytes.push(file_bytes(&lab.path("perf.data")) / samples);
         }
-        for (what, ours, theirs) in
-            [("ms of CPU", our_cpu, their_cpu), ("bytes a sample", our_bytes, their_bytes)]
-        {
-            println!(
-                "  uid {}: {} against {} {what}, {}×",
-                lab.uid,
-                spread(&ours, 1),
-                spread(&theirs, 1),
-                ratios(&ours, &theirs, 3)
-            );
+        compare(&format!("uid {}, ms of CPU against perf", lab.uid), &our_cpu, &perf_cpu, 1);
+        if samply.is_some() {
+            compare(&format!("uid {}, ms of CPU against samply", lab.uid), &our_cpu, &samply_cpu, 1);
         }
+        compare(&format!("uid {}, bytes a sample against perf", lab.uid), &our_bytes, &perf_bytes, 1);
     });
+}
+
+/// Compares all the files of a closed window, whose names are stored, with samply's compressed profile.
+pub fn size() {
+    let lab = own_lab();
+    let Some(running) = programs::redis(&lab) else { return };
+    let Some(samply) = samply(&lab, running[0].pid, 4) else {
+        return println!("  this needs root, and samply on the PATH");
+    };
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    for window in 1..=5 {
+        lab.sh("perftap record --for 4s");
+        let files = std::fs::read_dir(lab.output().join(format!("window-{window:04}"))).unwrap();
+        ours.push(files.map(|file| file_bytes(&file.unwrap().path())).sum::<f64>() / 1e3);
+        lab.sh(&samply);
+        theirs.push(file_bytes(&lab.path("profile.json.gz")) / 1e3);
+    }
+    compare("KB", &ours, &theirs, 1);
 }
 
 /// The cases alternate in short turns, since the speed of a shared machine wanders by more than is to be measured.
@@ -197,33 +216,10 @@ pub fn slowdown() {
         let [low, median, high] = median_with_confidence(percents);
         println!("  {case}: {median:+.1}% (95% confidence: {low:+.1} to {high:+.1})");
     }
-}
-
-pub fn unarmed() {
-    let with_threads = |lab: &Lab, threads: u32| {
-        let mut job = lab.spawn(&format!("ulimit -n 1024; exec perftap run -- {}", host("worker")));
-        job.expect("ready");
-        job.have_done(&format!("threads {}", threads - 1));
-        job
-    };
-    let time = |lab: &Lab, start: &mut dyn FnMut()| {
-        let round = |_| {
-            sleep(Duration::from_millis(300));
-            (milliseconds(&mut *start), lab.stop()).0
-        };
-        spread((0..11).map(round), 1)
-    };
-    for threads in [1, 100, 1000] {
-        let (own, ordinary) = (own_lab(), Lab::new());
-        let _jobs = [&own, &ordinary].map(|lab| with_threads(lab, threads));
-        let mut session = Session::open(&own.session).unwrap();
-        let call = time(&own, &mut || _ = session.start(&Options::new()).unwrap());
-        let command = time(&ordinary, &mut || drop(ordinary.sh("exec perftap start")));
-        println!(
-            "  {threads} threads: the call takes {call} ms as uid {}; the whole command, {command} as uid {}",
-            own.uid, ordinary.uid
-        );
-    }
+    let [_, _, _, sampled, _, interrupted] = &percents;
+    let excess = Vec::from_iter(sampled.iter().zip(interrupted).map(|(ours, theirs)| ours - theirs));
+    let [low, median, high] = median_with_confidence(&excess);
+    println!("  a window, less perf with no stacks: {median:+.1} points ({low:+.1} to {high:+.1})");
 }
 
 pub fn loss() {
