@@ -18,7 +18,7 @@ use crate::perf::record::PerfRecord;
 use crate::proc::Address;
 use crate::proc::tasks::read_stat;
 use crate::runtime::QuickMap;
-use crate::unwind::{CodeLookup, CodePoint, Inferences};
+use crate::unwind::{Arch, CodeLookup, CodePoint, Inferences, PlainPoint};
 
 /// A short program's file may be removed before its samples have filled a ring. Programs are started in bursts,
 /// so after a mapping the rings are searched for more, at intervals that grow between these bounds. The last
@@ -270,14 +270,19 @@ struct ProcessCode<'a> {
     interner: &'a mut Interner,
 }
 
+impl<'a> ProcessCode<'a> {
+    #[inline]
+    fn mapping_at(&mut self, address: Address) -> Option<&'a Mapping> {
+        if !self.last_mapping.is_some_and(|last| (last.start..last.end).contains(&address)) {
+            self.last_mapping = self.space?.find(address);
+        }
+        self.last_mapping
+    }
+}
+
 impl CodeLookup for ProcessCode<'_> {
     fn look_up(&mut self, address: Address) -> Option<CodePoint> {
-        let space = self.space?;
-        let mapping = match self.last_mapping {
-            Some(last) if (last.start..last.end).contains(&address) => last,
-            _ => space.find(address)?,
-        };
-        self.last_mapping = Some(mapping);
+        let (space, mapping) = (self.space?, self.mapping_at(address)?);
         if let Backing::File(file) = &mapping.backing
             && let Some(point) =
                 self.modules.look_up(self.pid, mapping, file, address, self.time_ns, self.interner)
@@ -286,6 +291,19 @@ impl CodeLookup for ProcessCode<'_> {
         }
         let sampled = SampledAddress { pid: self.pid, space, address, time_ns: self.time_ns };
         Some(self.jit.look_up(sampled, self.memory, self.interner))
+    }
+
+    #[inline]
+    fn look_up_plain(&mut self, arch: Arch, address: Address) -> Option<PlainPoint> {
+        let mapping = self.mapping_at(address)?;
+        let Backing::File(file) = &mapping.backing else { return None };
+        if let Some(Some(module)) = file.module.get()
+            && let Some(point) = self.modules.cached_plain_point(*module, mapping.offset_of(address))
+        {
+            return Some(point);
+        }
+        let point = self.modules.look_up(self.pid, mapping, file, address, self.time_ns, self.interner)?;
+        PlainPoint::of(arch, point.location, &point.step)
     }
 
     fn unknown_location(&mut self) -> u32 {

@@ -16,6 +16,8 @@ const MAX_NODES: usize = 400_000;
 pub struct Interner {
     locations: QuickMap<Location, u32>,
     nodes: QuickMap<NodeKey, u32>,
+    /// The location and the node of each frame of the last stack, outermost first.
+    last_stack: Vec<(u32, u32)>,
     taken: TableLengths,
     /// The entries that have been added since the last [`Interner::take`].
     pending: Profile,
@@ -63,15 +65,21 @@ impl Interner {
         if self.nodes.len() >= MAX_NODES {
             self.nodes.clear();
         }
-        let Self { nodes, pending, taken, .. } = self;
-        let mut caller = None;
-        for &location in locations.iter().rev() {
+        let Self { nodes, last_stack, pending, taken, .. } = self;
+        // Successive stacks mostly share their outer frames, which then need no lookup.
+        let outermost_first = locations.iter().rev();
+        let shared = last_stack.iter().zip(outermost_first.clone());
+        let shared = shared.take_while(|((last, _), new)| last == *new).count();
+        last_stack.truncate(shared);
+        let mut caller = last_stack.last().map(|(_, node)| *node);
+        for &location in outermost_first.skip(shared) {
             let node = *nodes.entry(NodeKey { caller, location }).or_insert_with(|| {
                 let number = taken.nodes + pending.nodes.len() as u32;
                 let caller_distance = caller.map_or(0, |caller| number - caller);
                 pending.nodes.push(StackNode { caller_distance, location });
                 number
             });
+            last_stack.push((location, node));
             caller = Some(node);
         }
         caller

@@ -12,7 +12,7 @@ use crate::kernel::Kernel;
 use crate::perf::descriptor_pool::spare_descriptors;
 use crate::proc::Address;
 use crate::runtime::QuickMap;
-use crate::unwind::{Arch, CodePoint, IndexedImage, Step};
+use crate::unwind::{Arch, CodePoint, IndexedImage, PlainPoint, Step};
 
 /// A cache that reaches its limit is emptied, and its entries are worked out again as they are needed.
 const MAX_CODE_POINTS: usize = 50_000;
@@ -30,7 +30,12 @@ pub struct ModuleCache {
     /// The limit on `images`, each of which holds a descriptor.
     max_images: usize,
     /// The results of earlier lookups, by module number and offset.
-    code_points: QuickMap<(u32, FileOffset), CodePoint>,
+    code_points: QuickMap<(u32, FileOffset), CachedPoint>,
+}
+
+struct CachedPoint {
+    point: CodePoint,
+    plain: Option<PlainPoint>,
 }
 
 impl ModuleCache {
@@ -61,8 +66,8 @@ impl ModuleCache {
             None => self.add_module(pid, mapping, file, time_ns, interner)?,
         };
         let offset = mapping.offset_of(address);
-        if let Some(point) = self.code_points.get(&(module, offset)) {
-            return Some(point.clone());
+        if let Some(cached) = self.code_points.get(&(module, offset)) {
+            return Some(cached.point.clone());
         }
         if !self.images.contains_key(&module) {
             self.reopen_image(module, pid, mapping, file, time_ns);
@@ -76,8 +81,15 @@ impl ModuleCache {
         if self.code_points.len() >= MAX_CODE_POINTS {
             self.code_points.clear();
         }
-        self.code_points.insert((module, offset), point.clone());
+        let plain = PlainPoint::of(Arch::NATIVE, point.location, &point.step);
+        self.code_points.insert((module, offset), CachedPoint { point: point.clone(), plain });
         Some(point)
+    }
+
+    /// Returns the result of an earlier lookup, if its step is plain.
+    #[inline]
+    pub fn cached_plain_point(&self, module: u32, offset: FileOffset) -> Option<PlainPoint> {
+        self.code_points.get(&(module, offset))?.plain
     }
 
     /// Reads up to `length` bytes at an offset in a module, if its image is open.

@@ -32,7 +32,7 @@ impl EhFrameIndex {
         let header = image.eh_frame_hdr()?;
         let bytes = image.read(header, TABLE_OFFSET).filter(|bytes| bytes.starts_with(&USUAL_HEADER))?;
         let (start, rows) = (header.0.checked_add(TABLE_OFFSET)?, u32_at(&bytes, COUNT_OFFSET)?);
-        Some(Self::Header(SortedTable { start, rows, function_base: header.0, entry_base: header.0 }))
+        Some(Self::Header(SortedTable::new(start, rows, header.0, header.0)))
     }
 
     fn from_scan(image: &Image) -> Option<Self> {

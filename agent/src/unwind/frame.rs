@@ -6,8 +6,11 @@ use super::state::FrameRegisters;
 use super::step::Step;
 use crate::proc::Address;
 
+/// The largest copy of a stack holds fewer frames than this, unless a signal frame leads into a loop.
+pub const MAX_FRAMES: usize = 4096;
+
 /// One entry of an unwound user stack.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UserFrame {
     /// The number of the frame's location in the recording.
     pub location: u32,

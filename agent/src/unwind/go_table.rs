@@ -105,7 +105,7 @@ impl GoTable {
         let rows = u32_at(&header, FUNCTION_COUNT)?;
         let functions = part(FUNCTIONS_OFFSET)?;
         Some(Self {
-            functions: SortedTable { start: functions, rows, function_base: text, entry_base: functions },
+            functions: SortedTable::new(functions, rows, text, functions),
             names: part(NAMES_OFFSET)?,
             values: part(VALUES_OFFSET)?,
             flags_offset: FLAGS_1_18 + if u32_at(&header, 0)? == MAGIC_1_18 { 0 } else { 4 },

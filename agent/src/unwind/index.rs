@@ -1,6 +1,6 @@
 //! An ELF file together with the tables that say how to unwind its code.
 
-use std::sync::OnceLock;
+use std::cell::OnceCell;
 
 use super::debug_frame::DebugFrameIndex;
 use super::eh_frame::EhFrameIndex;
@@ -12,7 +12,7 @@ pub struct IndexedImage {
     pub image: Image,
     eh_frame: Option<EhFrameIndex>,
     /// These are looked for when `.eh_frame` first lacks an address.
-    other_tables: OnceLock<Box<OtherTables>>,
+    other_tables: OnceCell<Box<OtherTables>>,
 }
 
 #[derive(Default)]
@@ -24,7 +24,7 @@ struct OtherTables {
 impl IndexedImage {
     /// Indexes an image. For a static program that takes a read for each function.
     pub fn new(image: Image) -> Self {
-        Self { eh_frame: EhFrameIndex::new(&image), image, other_tables: OnceLock::new() }
+        Self { eh_frame: EhFrameIndex::new(&image), image, other_tables: OnceCell::new() }
     }
 
     pub(super) fn has_eh_frame(&self) -> bool {

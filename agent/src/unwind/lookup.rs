@@ -2,7 +2,9 @@
 
 use perftap_common::recording::frame::Mark;
 
+use super::arch::Arch;
 use super::inference_cache::Inferences;
+use super::plain_rule::PlainPoint;
 use super::step::Step;
 use crate::proc::Address;
 
@@ -11,7 +13,13 @@ pub trait CodeLookup {
     /// Returns `None` if no code is known to be at `address`.
     fn look_up(&mut self, address: Address) -> Option<CodePoint>;
 
-    /// Returns the number of the location that stands for every such address.
+    /// Does the same for code whose step is plain.
+    fn look_up_plain(&mut self, arch: Arch, address: Address) -> Option<PlainPoint> {
+        let CodePoint { location, step } = self.look_up(address)?;
+        PlainPoint::of(arch, location, &step)
+    }
+
+    /// Returns the number of the location that stands for every address of no known code.
     fn unknown_location(&mut self) -> u32;
 
     /// Returns the number of a mark's location.

@@ -2,7 +2,7 @@
 //!
 //! `walk` is the loop over a sample's frames (`frame`). For each address it asks a [`CodeLookup`] for a
 //! [`Step`], which says how to reach the caller, and `caller` takes that step. `kernel_chain` continues where
-//! the copy ends.
+//! the copy ends. `plain_walk` is a shortcut for the stacks in which each step has a `plain_rule`.
 //!
 //! Most steps are rules from DWARF call frame information (CFI). `image` reads the ELF file, `index` holds its
 //! tables, `eh_frame` and `debug_frame` find an `entry` with the help of `search`, and `rule` decodes and
@@ -32,6 +32,8 @@ mod inference_cache;
 mod inferences;
 mod kernel_chain;
 mod lookup;
+mod plain_rule;
+mod plain_walk;
 mod rule;
 mod scan;
 mod search;
@@ -49,5 +51,6 @@ pub use frame::UserFrame;
 pub use index::IndexedImage;
 pub use inference_cache::Inferences;
 pub use lookup::{CodeLookup, CodePoint};
+pub use plain_rule::PlainPoint;
 pub use step::Step;
 pub use walk::{unwind, unwind_blocked};

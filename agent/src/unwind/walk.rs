@@ -8,20 +8,17 @@ use perftap_common::recording::frame::{CutCause, Mark};
 
 use super::arch::Arch;
 use super::caller::{End, OwnRecord, Thread};
-use super::frame::{Frame, UserFrame, push_without_stack_pointer};
+use super::frame::{Frame, MAX_FRAMES, UserFrame, push_without_stack_pointer};
 use super::goroutine::GoroutineStack;
 use super::kernel_chain::{self, KernelChain};
 use super::lookup::CodeLookup;
 use super::state::{FrameRegisters, StackCopy};
 use super::step::Step;
-use super::{fallback, scan};
+use super::{fallback, plain_walk, scan};
 use crate::perf::record::PerfSample;
 use crate::perf::ring_bytes::Words;
 use crate::proc::Address;
 use crate::proc::system_call::BlockedRegisters;
-
-/// The largest copy of a stack holds fewer frames than this, unless a signal frame leads into a loop.
-const MAX_FRAMES: usize = 4096;
 
 /// Appends the sample's user frames, innermost first. Fails if they do not reach the root.
 pub fn unwind(
@@ -114,6 +111,10 @@ fn walk(
             frames.push(UserFrame { location: code.mark(Mark::Guessed), address: Address(0), stack_pointer });
         }
         frames.push(UserFrame { location: frame.point.location, address: frame.address, stack_pointer });
+        // The innermost frame is seldom plain, since it may be a leaf or be in its prologue.
+        if depth == 1 && plain_walk::append_callers(thread.arch, &frame, thread.stack, code, frames) {
+            return Ok(());
+        }
         frame = match thread.caller_of(&frame, depth == 0, code) {
             Ok(caller) => caller,
             Err(End::Root) => return Ok(()),

@@ -13,7 +13,7 @@ use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::Mark;
 
 use super::arch::{Arch, MAX_REGISTERS};
-use super::{CodeLookup, CodePoint, Inferences, Step, unwind};
+use super::{CodeLookup, CodePoint, Inferences, PlainPoint, Step, unwind};
 use crate::perf::record::{PerfSample, Task};
 use crate::perf::ring_bytes::Words;
 use crate::proc::Address;
@@ -27,11 +27,12 @@ struct Program {
     inferences: Inferences,
     /// The marks that the unwinder has asked for.
     marks: Vec<Mark>,
+    allows_plain_walk: bool,
 }
 
 impl Program {
     fn new(steps: Vec<Step>) -> Self {
-        Self { steps, inferences: Inferences::default(), marks: Vec::new() }
+        Self { steps, inferences: Inferences::default(), marks: Vec::new(), allows_plain_walk: true }
     }
 }
 
@@ -39,6 +40,11 @@ impl CodeLookup for Program {
     fn look_up(&mut self, address: Address) -> Option<CodePoint> {
         let location = u32::try_from(address.0 / 0x100).ok()?;
         Some(CodePoint { location, step: self.steps.get(location.checked_sub(1)? as usize)?.clone() })
+    }
+
+    fn look_up_plain(&mut self, arch: Arch, address: Address) -> Option<PlainPoint> {
+        let CodePoint { location, step } = self.look_up(address).filter(|_| self.allows_plain_walk)?;
+        PlainPoint::of(arch, location, &step)
     }
 
     fn unknown_location(&mut self) -> u32 {
@@ -92,9 +98,14 @@ impl SimulatedThread {
             registers: Words(&registers),
             stack: stack.as_flattened(),
         };
-        let mut frames = Vec::new();
-        self.program.marks.clear();
-        let is_whole = unwind(self.arch, &sample, &mut self.program, &mut frames).is_ok();
+        let [(general, _), (frames, is_whole)] = [false, true].map(|allows_plain_walk| {
+            let mut frames = Vec::new();
+            self.program.marks.clear();
+            self.program.allows_plain_walk = allows_plain_walk;
+            let is_whole = unwind(self.arch, &sample, &mut self.program, &mut frames).is_ok();
+            (frames, is_whole)
+        });
+        assert_eq!(frames, general, "the plain walk differs from the general one");
         assert_eq!(matches!(self.program.marks.last(), Some(Mark::Cut(_))), !is_whole);
         assert!(frames.is_sorted_by_key(|frame| frame.stack_pointer));
         (frames.iter().map(|frame| frame.location).filter(|location| *location != MARK).collect(), is_whole)
