@@ -12,6 +12,7 @@ use super::dump::Dump;
 use super::gpu::{GpuActivity, GpuDefinitions, MonitoredGpu, PciAddress};
 pub use super::jit_names::*;
 pub use super::location::*;
+use super::packed_profile::PackedProfile;
 pub use super::profile::*;
 use crate::event::Scale;
 use crate::metric::Metric;
@@ -19,11 +20,16 @@ use crate::process::{Pid, ProcessId, Tid};
 use crate::rank::Rank;
 use crate::spec::Rate;
 
+/// A profile has two kinds of frame. Only the first release writes the plain one.
+const PLAIN_PROFILE: u8 = 2;
+const PACKED_PROFILE: u8 = 23;
+
 macro_rules! frames {
     ($($kind:literal => $name:ident($payload:ty),)*) => {
         /// One recording frame of a window file.
         #[derive(Clone, Debug, PartialEq)]
         pub enum Frame {
+            Profile(Profile),
             $($name($payload),)*
         }
 
@@ -31,6 +37,7 @@ macro_rules! frames {
             /// Encodes the frame at the end of `file`.
             pub fn append_to(&self, file: &mut Vec<u8>) {
                 match self {
+                    Self::Profile(profile) => codec::append(file, PACKED_PROFILE, &PackedProfile::of(profile)),
                     $(Self::$name(payload) => codec::append(file, $kind, payload),)*
                 }
             }
@@ -38,6 +45,11 @@ macro_rules! frames {
             /// Returns `None` for a kind that a later version of perftap added.
             pub fn decode(raw: &RawFrame<'_>) -> Result<Option<Self>, Flaw> {
                 match raw.kind {
+                    PLAIN_PROFILE => raw.decode().map(Self::Profile).map(Some),
+                    PACKED_PROFILE => {
+                        let profile = raw.decode::<PackedProfile<'_>>()?.unpack();
+                        profile.map(Self::Profile).map(Some).ok_or(Flaw::Damaged { offset: raw.offset })
+                    }
                     $($kind => raw.decode().map(Self::$name).map(Some),)*
                     _ => Ok(None),
                 }
@@ -48,7 +60,6 @@ macro_rules! frames {
 
 frames! {
     1 => Begin(Box<Begin>),
-    2 => Profile(Profile),
     3 => Counts(Counts),
     4 => Caveat(String),
     5 => End(Ending),

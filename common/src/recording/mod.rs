@@ -5,6 +5,7 @@
 //! a checksummed message. They have nothing to do with stack frames.
 
 pub mod codec;
+mod columns;
 pub mod copies;
 pub mod directory;
 pub mod dump;
@@ -14,6 +15,7 @@ pub mod gpu_trace;
 mod jit_names;
 mod location;
 pub mod numbering;
+mod packed_profile;
 mod profile;
 pub mod replay;
 pub mod window_file;

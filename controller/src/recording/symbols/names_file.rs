@@ -1,13 +1,15 @@
 //! Reads and writes names files, which keep the symbols that have been looked up beside a window's files.
 //!
 //! Each host writes its own, as `HOST.names`. It has the recording's container format, with one recording
-//! frame for each module. With those files a window can be read where its binaries are absent.
+//! frame for each module, and those are deflated together. With those files a window can be read where its binaries are absent.
 
-use std::io;
+use std::io::{self, Read};
 use std::path::Path;
 
+use flate2::Compression;
+use flate2::bufread::{DeflateDecoder, DeflateEncoder};
 use perftap_common::process;
-use perftap_common::recording::codec::{self, Frames};
+use perftap_common::recording::codec::{self, Frames, RawFrame};
 use perftap_common::recording::directory::host_prefix;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +24,12 @@ const EXTENSION: &str = "names";
 /// The kind of the recording frame that holds a [`ModuleKey`], its [`ModuleSymbols`], and an [`Addition`] for
 /// each of those. The first release wrote no additions.
 const MODULE_FRAME: u8 = 1;
+
+/// The kind of the recording frame that holds a deflated names file, whose own frames are all of modules.
+const DEFLATED_FRAME: u8 = 2;
+
+/// A frame that claims to grow more than this many times is damaged. Real names grow about sixfold.
+const MAX_GROWTH: usize = 200;
 
 /// The fields of an [`AddressInfo`] that its own encoding leaves out.
 #[derive(Serialize, Deserialize)]
@@ -68,20 +76,44 @@ pub fn read_all(window_directory: &Path) -> WindowSymbols {
 /// Adds the contents of a names file to `symbols`. Damaged parts are skipped, and are then looked up again.
 pub fn parse_into(symbols: &mut WindowSymbols, file: &[u8]) {
     let Ok(frames) = Frames::of(file) else { return };
-    for frame in frames.flatten().filter(|frame| frame.kind == MODULE_FRAME) {
-        let decoded = frame
-            .decode::<(ModuleKey, ModuleSymbols, Vec<Addition>)>()
-            .or_else(|_| frame.decode().map(|(module, addresses)| (module, addresses, Vec::new())));
-        let Ok((module, addresses, additions)) = decoded else { continue };
-        let known = symbols.modules.entry(module).or_default();
-        let mut additions = additions.into_iter();
-        for (offset, mut info) in addresses {
-            let Addition { detail, shared_with, caller_lines } = additions.next().unwrap_or_else(|| {
-                rename_as_now(&mut info);
-                Addition::infer(&info)
-            });
-            add_if_better(known, offset, AddressInfo { detail, shared_with, caller_lines, ..info });
+    for frame in frames.flatten() {
+        match frame.kind {
+            MODULE_FRAME => add_module(symbols, &frame),
+            DEFLATED_FRAME => {
+                let inflated = inflate(&frame).unwrap_or_default();
+                let frames = Frames::of(&inflated).into_iter().flatten().flatten();
+                for frame in frames.filter(|frame| frame.kind == MODULE_FRAME) {
+                    add_module(symbols, &frame);
+                }
+            }
+            _ => {}
         }
+    }
+}
+
+fn inflate(frame: &RawFrame<'_>) -> Option<Vec<u8>> {
+    let deflated: &[u8] = frame.decode().ok()?;
+    let mut inflated = Vec::new();
+    DeflateDecoder::new(deflated)
+        .take((deflated.len() * MAX_GROWTH) as u64)
+        .read_to_end(&mut inflated)
+        .ok()?;
+    Some(inflated)
+}
+
+fn add_module(symbols: &mut WindowSymbols, frame: &RawFrame<'_>) {
+    let decoded = frame
+        .decode::<(ModuleKey, ModuleSymbols, Vec<Addition>)>()
+        .or_else(|_| frame.decode().map(|(module, addresses)| (module, addresses, Vec::new())));
+    let Ok((module, addresses, additions)) = decoded else { return };
+    let known = symbols.modules.entry(module).or_default();
+    let mut additions = additions.into_iter();
+    for (offset, mut info) in addresses {
+        let Addition { detail, shared_with, caller_lines } = additions.next().unwrap_or_else(|| {
+            rename_as_now(&mut info);
+            Addition::infer(&info)
+        });
+        add_if_better(known, offset, AddressInfo { detail, shared_with, caller_lines, ..info });
     }
 }
 
@@ -103,6 +135,13 @@ pub fn write(window_directory: &Path, symbols: &WindowSymbols) -> io::Result<()>
         let additions = Vec::from_iter(addresses.values().map(Addition::of));
         codec::append(&mut bytes, MODULE_FRAME, &(module, addresses, additions));
     }
+    let mut deflated = Vec::new();
+    DeflateEncoder::new(&bytes[..], Compression::new(3)).read_to_end(&mut deflated)?;
+    // Names that are more alike than a reader would believe are stored as they are.
+    if bytes.len() <= deflated.len() * MAX_GROWTH {
+        bytes = codec::header();
+        codec::append(&mut bytes, DEFLATED_FRAME, &deflated);
+    }
     let name = format!("{}.{EXTENSION}", host_prefix(&process::host()));
     files::replace(&window_directory.join(name), &bytes, files::PRIVATE)
 }
@@ -112,6 +151,22 @@ mod tests {
     use perftap_common::recording::frame::{FileOffset, Identity};
 
     use super::*;
+
+    #[test]
+    fn names_are_read_as_they_were_stored_however_well_they_compress() {
+        for (name_bytes, is_deflated) in [(20, true), (20_000, false)] {
+            let info = AddressInfo { functions: vec!["f".repeat(name_bytes)], ..AddressInfo::default() };
+            let addresses: ModuleSymbols =
+                (0..100).map(|offset| (FileOffset(offset), info.clone())).collect();
+            let module = ModuleKey { path: b"/job".into(), identity: Identity::Unknown };
+            let symbols = WindowSymbols { modules: [(module, addresses)].into(), ..WindowSymbols::default() };
+            let directory = tempfile::tempdir().unwrap();
+            write(directory.path(), &symbols).unwrap();
+            assert_eq!(read_all(directory.path()).modules, symbols.modules);
+            let file = directory.path().read_dir().unwrap().next().unwrap().unwrap();
+            assert_eq!(file.metadata().unwrap().len() < 1000, is_deflated);
+        }
+    }
 
     #[test]
     fn the_names_that_the_first_release_stored_are_read_as_they_would_be_found_now() {
