@@ -132,6 +132,7 @@ impl<'a> ControlLoop<'a> {
                 None => {}
             }
             match outcome {
+                Ok(header) if self.is_idle(&header) => self.poll_command_word(&header),
                 Ok(header) => self.executor.membership.board.wait_for_command(&header, self.time_to_sleep()),
                 Err(error) => {
                     let message = error.to_string();
@@ -222,16 +223,53 @@ impl<'a> ControlLoop<'a> {
         self.executor.measurements.copier.due_ns().filter(|_| self.machine.allows_background_work(now_ns))
     }
 
-    fn time_to_sleep(&self) -> Duration {
+    /// Whether nothing is open, pending or due, so that only a command or the job can give the agent work.
+    fn is_idle(&self, header: &Header) -> bool {
+        let Membership { wanted, slot, .. } = &self.executor.membership;
+        slot.acknowledged == header.sequence
+            && wanted.order.is_none()
+            && ScheduleKind::ALL.into_iter().all(|kind| wanted.schedule(kind).is_none())
+            && matches!(self.warm_up, WarmUp::Done { .. })
+            && self.next_timer_ns().is_none()
+    }
+
+    /// Sleeps until there may be work. A controller wakes the agent, so a poll has only the command word to check.
+    /// Every other check is made once in a while, for a board that is damaged or a controller that has died.
+    fn poll_command_word(&self, header: &Header) {
+        let (board, interval) = (&self.executor.membership.board, self.time_to_sleep());
+        let interval_ns = clock::nanos(interval);
+        let mut slept_from_ns = clock::monotonic_ns();
+        let last_poll_ns = slept_from_ns + MAIN_THREAD_POLL_INTERVAL_NS.saturating_sub(interval_ns);
+        loop {
+            board.wait_for_command(header, interval);
+            let now_ns = clock::monotonic_ns();
+            let was_woken = now_ns.saturating_sub(slept_from_ns) < interval_ns;
+            if was_woken
+                || now_ns > last_poll_ns
+                || MAILBOX.next().is_some()
+                || board.may_have_bare_command(header)
+            {
+                return;
+            }
+            slept_from_ns = clock::monotonic_ns();
+        }
+    }
+
+    fn next_timer_ns(&self) -> Option<u64> {
         let inputs = self.executor.inputs();
         let timers = [
             self.machine.next_wake_ns(inputs),
             self.next_copy_ns(inputs.now_ns),
             self.renewal_timer.next_wake_ns(),
-            self.main_thread.map(|_| inputs.now_ns + MAIN_THREAD_POLL_INTERVAL_NS),
         ];
-        let wake_ns = timers.into_iter().flatten().min().unwrap_or(u64::MAX);
-        self.settings.poll.min(Duration::from_nanos(wake_ns.saturating_sub(inputs.now_ns)))
+        timers.into_iter().flatten().min()
+    }
+
+    fn time_to_sleep(&self) -> Duration {
+        let until_timer_ns =
+            self.next_timer_ns().map_or(u64::MAX, |due_ns| due_ns.saturating_sub(clock::monotonic_ns()));
+        let most_ns = if self.main_thread.is_some() { MAIN_THREAD_POLL_INTERVAL_NS } else { u64::MAX };
+        self.settings.poll.min(Duration::from_nanos(until_timer_ns.min(most_ns)))
     }
 
     /// Names in the slot a process that is still running after the root has ended.

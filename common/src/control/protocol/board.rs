@@ -247,6 +247,11 @@ impl<M: Medium> Board<M> {
         Ok(())
     }
 
+    /// Returns false only if the command word is still as `header` knows it.
+    pub fn may_have_bare_command(&self, header: &Header) -> bool {
+        transaction::is_behind(&self.layout, header).unwrap_or(true)
+    }
+
     /// Carries out `--keep`, after every agent has closed the new window. `has_failed` says whether any
     /// of them could not take part in it.
     pub fn apply_retention(&self, retention: &Retention, output: &Path, has_failed: bool) {
