@@ -80,7 +80,17 @@ pub fn all() -> impl Iterator<Item = Pid> {
 
 /// Reads `/proc/PID/environ`. The result is empty if the file cannot be read.
 pub fn environ(pid: Pid) -> Vec<u8> {
-    std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default()
+    let Ok(file) = File::open(format!("/proc/{pid}/environ")) else { return Vec::new() };
+    // Only a single read is atomic. An `exit` or an `exec` between two reads would leave a part of the variables.
+    let mut bytes = vec![0; 16 << 10];
+    loop {
+        let length = file.read_at(&mut bytes, 0).unwrap_or(0);
+        if length < bytes.len() {
+            bytes.truncate(length);
+            return bytes;
+        }
+        bytes.resize(2 * length, 0);
+    }
 }
 
 /// Splits the contents of `/proc/PID/environ` into its `NAME=VALUE` entries.
