@@ -1,6 +1,7 @@
 //! Finds, creates and removes window files, whose paths are `DIR/window-0001/HOST-PID-SEQUENCE.rec`.
 //!
 //! `DIR` is called `output` here. The sequence number counts from 1, and grows with each `exec`.
+
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -46,10 +47,14 @@ pub fn has_window_files(output: &Path, window: WindowNumber) -> bool {
 
 /// Returns the files of one window that the agents of `host` have written.
 pub(super) fn files_of_host(output: &Path, window: WindowNumber, host: &str) -> Vec<PathBuf> {
-    let prefix = host_prefix(host);
     let mut files = window_files(output, window).unwrap_or_default();
-    files.retain(|path| FileName::of(path).is_some_and(|name| name.host == prefix));
+    files.retain(|path| is_of_host(path, host));
     files
+}
+
+/// Whether an agent of `host` has written the window file.
+pub fn is_of_host(path: &Path, host: &str) -> bool {
+    FileName::of(path).is_some_and(|name| name.host == host_prefix(host))
 }
 
 /// The fields of `HOST-PID-SEQUENCE.rec`.
@@ -157,4 +162,16 @@ pub fn explain_write_error(output: &Path, error: &io::Error) -> String {
         _ => "make it a directory that the job's user can write, or launch with another -o DIR",
     };
     format!("cannot write to {}: {error}; {remedy}", output.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_has_no_files_of_one_whose_name_is_longer() {
+        let files = ["n1-41-1.rec", "n1-ib-41-1.rec"].map(Path::new);
+        assert_eq!(files.map(|file| is_of_host(file, "n1")), [true, false]);
+        assert_eq!(files.map(|file| is_of_host(file, "n1-ib")), [false, true]);
+    }
 }

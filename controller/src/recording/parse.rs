@@ -69,10 +69,8 @@ impl Listing {
 
     /// Leaves only the files that this host has written.
     pub fn retain_local(&mut self) {
-        let prefix = directory::host_prefix(&process::host()) + "-";
-        self.paths.retain(|path| {
-            path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
-        });
+        let host = process::host();
+        self.paths.retain(|path| directory::is_of_host(path, &host));
     }
 
     /// Hands each batch to `take` while the next is parsed. This fails only if a file has been removed, as `--keep`

@@ -4,7 +4,9 @@ use std::collections::HashSet;
 use std::mem;
 use std::ops::Range;
 
-use perftap_common::recording::frame::{Births, Ending, RegionTotal, Scope, Span, Suspension, ThreadEntry};
+use perftap_common::recording::frame::{
+    Births, CgroupChangeKind, Ending, RegionTotal, Scope, Span, Suspension, ThreadEntry,
+};
 use perftap_common::recording::window_file::WindowFile;
 
 use super::counters::{self, Interpolation, MemoryReadings};
@@ -32,7 +34,7 @@ pub fn cut(file: &mut WindowFile, bytes: &[u8], stretch_unix_ns: &Range<u64>) ->
     cut_samples(file, from_ns..to_ns);
     cut_waits(file, &stretch_ns);
     cut_regions(file, &history, &stretch_ns);
-    cut_totals(file, &history);
+    cut_totals(file, &history, from_ns > 0);
     forget_absent_threads(file);
 
     file.begin.start_unix_ns = file.begin.start_unix_ns.saturating_add(from_ns);
@@ -111,12 +113,18 @@ fn cut_regions(file: &mut WindowFile, history: &History, stretch_ns: &Range<u64>
     }
 }
 
-fn cut_totals(file: &mut WindowFile, history: &History) {
+fn cut_totals(file: &mut WindowFile, history: &History, lacks_start: bool) {
     let growth = |total: fn(&Totals) -> u64| history.growth(total);
     file.lost_samples = growth(|totals| totals.lost_samples);
     file.agent_cpu_ns = growth(|totals| totals.agent_cpu_ns);
     if let Some(cgroup) = &mut file.cgroup {
         cgroup.cpu_ns = growth(|totals| totals.cgroup_cpu_ns);
+        if lacks_start {
+            // What these processes did unmeasured was before the file's start.
+            cgroup.changes.retain(|change| {
+                !matches!(change.kind, CgroupChangeKind::Entered { .. } | CgroupChangeKind::Left { .. })
+            });
+        }
     }
     if let Some(births) = &mut file.births {
         *births = Births {
