@@ -237,7 +237,7 @@ impl Kernel for Linux {}
 impl dyn Kernel + '_ {
     /// Reads a whole file of `/proc` or `/sys`.
     pub fn read(&self, path: &str) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(1024);
+        let mut bytes = Vec::with_capacity(4096);
         // `take` keeps `read_to_end` from asking for the file's size, which `/proc` does not know.
         self.open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
         Ok(bytes)
@@ -259,8 +259,14 @@ impl dyn Kernel + '_ {
 
 /// Returns a value that changes when the calling thread gains a seccomp filter, or `None` if it has none.
 pub fn seccomp_filters() -> Option<String> {
-    let status = (&Linux as &dyn Kernel).read_text("/proc/thread-self/status").ok()?;
-    seccomp_filters_in(&status).map(String::from)
+    match (&Linux as &dyn Kernel).read_text("/proc/thread-self/status") {
+        Ok(status) => seccomp_filters_in(&status).map(String::from),
+        // These are the errors with which a filter refuses the very read.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::EACCES | libc::ENOSYS)) => {
+            Some("unknown".into())
+        }
+        Err(_) => None,
+    }
 }
 
 /// Returns the same from the text of a thread's `status`.

@@ -106,7 +106,7 @@ impl RingMemory {
         let before_wrap = unread.min(data_bytes - start);
         [(start, before_wrap), (0, unread - before_wrap)].map(|(offset, length)| {
             // SAFETY: the range is inside the data. The kernel has finished writing it, and leaves it
-            // alone until the tail moves. No slice from here is used after that.
+            // alone until the tail moves past it, after which it is not used.
             unsafe { std::slice::from_raw_parts(base.as_ptr().byte_add(page_bytes + offset).cast(), length) }
         })
     }
@@ -120,7 +120,7 @@ impl RingMemory {
     /// Does the same as [`RingMemory::consume`] through a shared borrow.
     ///
     /// # Safety
-    /// No slice that [`RingMemory::unread`] has returned may be used again.
+    /// Those bytes of a slice that [`RingMemory::unread`] has returned must not be used again.
     pub unsafe fn release(&self, bytes: usize) {
         let tail = self.0.tail().load(Ordering::Relaxed);
         self.0.tail().store(tail.wrapping_add(bytes as u64), Ordering::Release);

@@ -29,24 +29,32 @@ pub fn kernel(tried: Option<&str>) -> &'static dyn Kernel {
     if is_absent_or_tried(tried) { &Linux } else { &UnderUntriedFilter }
 }
 
-/// Tells quickly whether the thread that made this has other filters than it had.
-pub struct FilterWatch<'a> {
-    known: Option<&'a str>,
+/// Tells quickly whether the thread that made this has other filters than it had. A job can give the agent's
+/// threads a filter only by giving it to all threads, so the answer holds for each of them.
+pub struct FilterWatch {
+    /// What [`filters`] has returned.
+    pub known: Option<String>,
     status: Option<File>,
-    text: Vec<u8>,
 }
 
-impl<'a> FilterWatch<'a> {
-    /// `known` is what [`filters`] has returned.
-    pub fn new(known: Option<&'a str>) -> Self {
-        Self { known, status: File::open("/proc/thread-self/status").ok(), text: vec![0; 16 << 10] }
+impl FilterWatch {
+    pub fn new(known: Option<String>) -> Self {
+        Self { known, status: File::open("/proc/thread-self/status").ok() }
     }
 
-    pub fn are_unchanged(&mut self) -> bool {
-        let Some(Ok(length)) = self.status.as_ref().map(|status| status.read_at(&mut self.text, 0)) else {
-            return false;
-        };
-        str::from_utf8(&self.text[..length]).is_ok_and(|status| seccomp_filters_in(status) == self.known)
+    /// Returns a watch for a measurement that will never ask.
+    pub fn unused() -> Self {
+        Self { known: None, status: None }
+    }
+
+    pub fn are_unchanged(&self) -> bool {
+        let mut text = [0; 4096];
+        match self.status.as_ref().map(|status| status.read_at(&mut text, 0)) {
+            Some(Ok(length)) if length < text.len() => str::from_utf8(&text[..length])
+                .is_ok_and(|status| seccomp_filters_in(status) == self.known.as_deref()),
+            // The file is longer for a user who is in hundreds of groups.
+            _ => filters() == self.known,
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! An event is inherited by threads that are created later, but not by those that exist. A thread that
 //! is created while the events are being opened may or may not have inherited them, and nothing tells
-//! which. So we list the threads, open the events and list again, and start over if any thread is new.
+//! which. So the agent lists the threads, opens the events and lists again, and starts over if any is new.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -28,7 +28,7 @@ use crate::proc::tasks::read_thread_stat;
 use crate::proc::tree::{Listing, ProcessTree};
 use crate::runtime::isolation::is_perftaps;
 
-/// After this long we stop starting over, and a caveat says how many threads may be missing.
+/// After this long the agent no longer starts over, and a caveat says how many threads may be missing.
 const ATTACH_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The limit on events that write to rings. Each costs the kernel over a kilobyte, and every new

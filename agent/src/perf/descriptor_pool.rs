@@ -46,8 +46,8 @@ pub struct OpenFailure {
     pub errno: Errno,
 }
 
-/// The result of a task on one table. One type serves all tasks, because each type of channel adds
-/// 12 KiB of code to the preloaded library.
+/// The result of a task on one table. One type serves all tasks, because each type of channel adds code to the
+/// preloaded library.
 #[derive(Default)]
 struct TableReply {
     readings: Vec<CounterReading>,
@@ -428,7 +428,13 @@ impl Holder {
                 }
             }
         });
-        Some(Self { thread: thread.ok()?, tid: ready.recv().ok()?, tasks })
+        let thread = thread.ok()?;
+        let Ok(tid) = ready.recv() else {
+            // Only a join frees the thread's stack.
+            thread.join();
+            return None;
+        };
+        Some(Self { thread, tid, tasks })
     }
 
     /// Queues a task, and does not wait for it.

@@ -21,6 +21,9 @@ const MAX_TRACKER_RECORD_BYTES: usize = 4096 + 128;
 /// The room that a sample can take besides its stack, for the registers and the kernel's call chain.
 pub const SAMPLE_OVERHEAD_BYTES: usize = 1536;
 
+/// A pass gives the room of small records back to the kernel in batches of this size.
+const MAX_UNRELEASED_BYTES: usize = 512;
+
 /// What a ring holds. Side-band records have rings of their own, so that a flood of samples cannot push
 /// out the records that give those samples their names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,48 +157,91 @@ impl EventRing {
         self.memory.consume(self.memory.unread_bytes());
     }
 
+    /// Begins to read the records that the ring has now.
+    pub fn begin_pass(&mut self) -> RingPass<'_> {
+        let backlog = Backlog(self.memory.unread());
+        let unread_bytes = backlog.0[0].len() + backlog.0[1].len();
+        RingPass {
+            kind: self.kind,
+            cpu: self.cpu,
+            layout: self.layout,
+            max_stack_bytes: self.max_stack_bytes,
+            ends_in_gap: unread_bytes + self.max_record_bytes > self.memory.capacity(),
+            memory: &self.memory,
+            backlog,
+            next: RecordHeader::of(backlog, self.layout),
+            unreleased_bytes: 0,
+            has_unreported_loss: &mut self.has_unreported_loss,
+            recent_records: &mut self.recent_records,
+        }
+    }
+}
+
+/// One pass over a ring's records. It seldom touches the ring's control page, for which it would compete with
+/// the CPU that writes the records.
+pub struct RingPass<'a> {
+    kind: RingKind,
+    cpu: Option<u32>,
+    layout: SampleLayout,
+    max_stack_bytes: u32,
+    /// Whether the ring was so full that a record may have been dropped.
+    ends_in_gap: bool,
+    memory: &'a RingMemory,
+    /// The records that have not been delivered, and the header of the first.
+    backlog: Backlog<'a>,
+    next: Option<RecordHeader>,
+    /// The length of the delivered records that the kernel may not overwrite yet.
+    unreleased_bytes: usize,
+    has_unreported_loss: &'a mut bool,
+    recent_records: &'a mut u64,
+}
+
+impl RingPass<'_> {
     /// Returns the time of the next record, unless that is after `horizon_ns`.
+    #[inline]
     pub fn next_time_until(&self, horizon_ns: u64) -> Option<u64> {
-        let header = RecordHeader::of(self.backlog(), self.layout)?;
-        (header.time_ns <= horizon_ns).then_some(header.time_ns)
+        self.next.map(|header| header.time_ns).filter(|time_ns| *time_ns <= horizon_ns)
     }
 
-    /// If the ring is so full that a record may have been dropped, returns the bytes before that gap.
-    pub fn bytes_before_gap(&self) -> Option<usize> {
-        let unread = self.memory.unread_bytes();
-        (unread + self.max_record_bytes > self.capacity()).then_some(unread)
-    }
-
-    /// Delivers and consumes the next record, and then the gap if `bytes_before_gap` runs out.
+    /// Delivers and consumes the next record, and then the gap if that follows it.
     pub fn deliver_next(
         &mut self,
-        bytes_before_gap: &mut Option<usize>,
         scratch: &mut Vec<u8>,
         deliver: &mut impl FnMut(ItemOrigin, RingItem<'_>),
     ) {
-        let backlog = Backlog(self.memory.unread());
-        let Some(header) = RecordHeader::of(backlog, self.layout) else { return };
-        let cpu = self.cpu.or(header.cpu).unwrap_or(0);
+        let Some(header) = self.next else { return };
         let origin = || ItemOrigin {
             kind: self.kind,
-            cpu,
+            cpu: self.cpu.or(header.cpu).unwrap_or(0),
             time_ns: header.time_ns,
             max_stack_bytes: self.max_stack_bytes,
         };
-        if let Some(record) = PerfRecord::decode(backlog.bytes(header.length, scratch), self.layout) {
+        if let Some(record) = PerfRecord::decode(self.backlog.bytes(header.length, scratch), self.layout) {
             // The kernel puts its count of losses before the first record that fits again.
-            self.has_unreported_loss = false;
-            self.recent_records += if let PerfRecord::Lost(count) = record { count } else { 1 };
+            *self.has_unreported_loss = false;
+            *self.recent_records += if let PerfRecord::Lost(count) = record { count } else { 1 };
             deliver(origin(), RingItem::Record(record));
         }
-        if let Some(before_gap) = bytes_before_gap {
-            *before_gap = before_gap.saturating_sub(header.length);
-            if *before_gap == 0 {
-                *bytes_before_gap = None;
-                self.has_unreported_loss = true;
-                deliver(origin(), RingItem::Gap);
-            }
+        self.backlog = self.backlog.skip(header.length);
+        self.next = RecordHeader::of(self.backlog, self.layout);
+        if self.ends_in_gap && self.next.is_none() {
+            *self.has_unreported_loss = true;
+            deliver(origin(), RingItem::Gap);
         }
-        self.memory.consume(header.length);
+        self.unreleased_bytes += header.length;
+        if self.unreleased_bytes >= MAX_UNRELEASED_BYTES {
+            self.release();
+        }
+    }
+
+    fn release(&mut self) {
+        // SAFETY: the pass has borrowed the ring exclusively, and its backlog begins after those bytes.
+        unsafe { self.memory.release(std::mem::take(&mut self.unreleased_bytes)) };
+    }
+}
+
+impl Drop for RingPass<'_> {
+    fn drop(&mut self) {
+        self.release();
     }
 }

@@ -16,7 +16,12 @@ const MIN_SAMPLES_PER_PERIOD: u64 = 32;
 /// It also keeps it for at least about this long, which bounds the system calls at high rates.
 const MIN_CHANGE_INTERVAL_NS: u64 = 32_000_000;
 
-/// Every new thread brings new timers, so beyond this many we forget those that were never changed.
+/// Each change costs a check for seccomp filters and an interrupt. So a timer that has run for long keeps its
+/// period for this share of its samples so far, up to the given multiple of the least number.
+const SHARE_PER_PERIOD_DIVISOR: u64 = 64;
+const MAX_LENGTHENING: u64 = 4;
+
+/// Every new thread brings new timers, so beyond this many those that were never changed are forgotten.
 const MAX_TIMERS: usize = 8192;
 
 /// Steps of this size through the unit interval leave no large gap, however many are taken.
@@ -27,6 +32,8 @@ const GOLDEN_STEP: f64 = 0.618_033_988_749_895;
 struct Timer {
     /// The number of samples since its period last changed.
     samples: u64,
+    /// The number of samples before that.
+    earlier_samples: u64,
     /// The latest change, if there has been one.
     change: Option<PeriodChange>,
     /// The time that it had run towards its next sample when its period changed.
@@ -70,7 +77,10 @@ impl Jitter {
     pub fn copies_of_sample(&mut self, event: u64, reported_period_ns: u64, time_ns: u64) -> u32 {
         let timer = self.timers.entry(event).or_default();
         timer.samples += 1;
-        if timer.samples == MIN_SAMPLES_PER_PERIOD.max(MIN_CHANGE_INTERVAL_NS / self.nominal_ns) {
+        let least = MIN_SAMPLES_PER_PERIOD.max(MIN_CHANGE_INTERVAL_NS / self.nominal_ns);
+        if timer.samples
+            == (timer.earlier_samples / SHARE_PER_PERIOD_DIVISOR).clamp(least, least * MAX_LENGTHENING)
+        {
             self.due.push(event);
         }
         let period_ns = match timer.change {
@@ -95,7 +105,7 @@ impl Jitter {
         let mut has_inherited = false;
         for event in self.due.drain(..) {
             let Some(timer) = self.timers.get_mut(&event) else { continue };
-            timer.samples = 0;
+            timer.earlier_samples += std::mem::take(&mut timer.samples);
             let position = match timer.change {
                 Some(change) => (change.position + GOLDEN_STEP).fract(),
                 None => self.random.fraction(),
@@ -105,7 +115,7 @@ impl Jitter {
                 Some(time_ns) => {
                     let old_period_ns = timer.change.map(|change| change.new_period_ns);
                     timer.change = Some(PeriodChange { time_ns, old_period_ns, new_period_ns, position });
-                    // The change restarts the timer. It tends to come soon after a sample has woken us.
+                    // The change restarts the timer. It tends to come soon after a sample has woken the agent.
                     timer.lost_ns = self.nominal_ns / 3;
                 }
                 None => has_inherited = true,
@@ -149,12 +159,12 @@ mod tests {
 
     const NOMINAL_NS: u64 = 1_001_001;
 
-    /// Samples 2 s of a loop. Returns the samples in its first quarter, and all samples.
-    fn sample_loop(loop_ns: u64, seed: u64) -> (u32, u32) {
+    /// Samples a loop for some seconds. Returns the samples in its first quarter, and all samples.
+    fn sample_loop(loop_ns: u64, seconds: u64, seed: u64) -> (u32, u32) {
         let first_ns = Jitter::first_period_ns(NOMINAL_NS, seed);
         let mut jitter = Jitter::new(NOMINAL_NS, seed);
         let (mut period_ns, mut now_ns, mut in_quarter, mut all) = (first_ns, 0, 0, 0);
-        while now_ns < 2_000_000_000 {
+        while now_ns < seconds * 1_000_000_000 {
             now_ns += period_ns;
             let copies = jitter.copies_of_sample(1, first_ns, now_ns);
             all += copies;
@@ -174,10 +184,14 @@ mod tests {
     fn no_loop_is_in_step_and_each_sample_stands_for_the_nominal_period() {
         let simple = (1..=8).flat_map(|above| (1..=8).map(move |below| NOMINAL_NS * above / below));
         for (seed, loop_ns) in (0..).zip(simple.chain((200_000..3_000_000).step_by(2_500))) {
-            let (in_quarter, all) = sample_loop(loop_ns, seed);
-            let share = f64::from(in_quarter) / f64::from(all);
-            assert!((share - 0.25).abs() < 0.05, "a quarter of a loop of {loop_ns} ns has {share}");
-            assert!(all.abs_diff(1998) < 60, "{all} samples");
+            // A long window is as exact as its many samples promise, although its periods change less often.
+            let long = (seed % 8 == 0).then_some((20, 0.02));
+            for (seconds, margin) in [(2, 0.05)].into_iter().chain(long) {
+                let (in_quarter, all) = sample_loop(loop_ns, seconds, seed);
+                let share = f64::from(in_quarter) / f64::from(all);
+                assert!((share - 0.25).abs() < margin, "a quarter of a loop of {loop_ns} ns has {share}");
+                assert!(u64::from(all).abs_diff(999 * seconds) < 30 * seconds, "{all} samples");
+            }
         }
     }
 }

@@ -28,6 +28,7 @@ pub struct RecordParts<'a> {
 }
 
 impl<'a> RecordParts<'a> {
+    #[inline]
     pub fn of(record: &'a [u8]) -> Option<Self> {
         let mut reader = FieldReader(record);
         let kind = reader.u32()?;
@@ -40,14 +41,17 @@ impl<'a> RecordParts<'a> {
 pub struct FieldReader<'a>(pub &'a [u8]);
 
 impl<'a> FieldReader<'a> {
+    #[inline]
     pub fn bytes(&mut self, length: u64) -> Option<&'a [u8]> {
         self.0.split_off(..usize::try_from(length).ok()?)
     }
 
+    #[inline]
     pub fn u32(&mut self) -> Option<u32> {
         self.bytes(4)?.try_into().ok().map(u32::from_ne_bytes)
     }
 
+    #[inline]
     pub fn u64(&mut self) -> Option<u64> {
         self.bytes(8)?.try_into().ok().map(u64::from_ne_bytes)
     }
@@ -68,6 +72,7 @@ pub struct Backlog<'a>(pub [&'a [u8]; 2]);
 
 impl<'a> Backlog<'a> {
     /// Returns the word at `offset`. Records are aligned to words, so a word never wraps.
+    #[inline]
     pub fn word(self, offset: usize) -> Option<[u8; 8]> {
         let [first, second] = self.0;
         let bytes = match offset.checked_sub(first.len()) {
@@ -78,6 +83,7 @@ impl<'a> Backlog<'a> {
     }
 
     /// Returns the length of the first record, or `None` if no complete record is there.
+    #[inline]
     pub fn first_length(self) -> Option<usize> {
         let [.., low, high] = self.word(0)?;
         let length = usize::from(u16::from_ne_bytes([low, high]));
@@ -86,6 +92,7 @@ impl<'a> Backlog<'a> {
     }
 
     /// Returns the first `length` bytes. They are copied to `scratch` only if they wrap.
+    #[inline]
     pub fn bytes(self, length: usize, scratch: &'a mut Vec<u8>) -> &'a [u8] {
         let [first, second] = self.0;
         if let Some(bytes) = first.get(..length) {
@@ -98,6 +105,7 @@ impl<'a> Backlog<'a> {
     }
 
     /// Returns the backlog without its first `length` bytes.
+    #[inline]
     pub fn skip(self, length: usize) -> Self {
         let [first, second] = self.0;
         Self(match first.get(length..) {

@@ -5,8 +5,10 @@
 
 use super::event_ring::{KIB, SAMPLE_OVERHEAD_BYTES};
 
-/// At 999 Hz, with 32 KiB of stack in each sample, this gives the drain thread 64 ms to get a CPU.
+/// At 999 Hz, with 32 KiB of stack in each sample, this holds 62 ms.
 const MAX_BUSY_RING_BYTES: usize = 2048 * KIB;
+/// A large ring wakes the drain thread when this much room is left, which gives that 31 ms to get a CPU.
+const ROOM_AT_WAKEUP_BYTES: usize = 1024 * KIB;
 /// With many busy threads or CPUs, their rings shrink so that together they stay within this size.
 const BUSY_RINGS_BYTES: usize = 16 * 1024 * KIB;
 /// Only a lack of lockable memory makes such a ring smaller than this.
@@ -51,6 +53,12 @@ pub struct SampleRingSizes {
 /// Returns the size that each of `count` rings should have if all are busy and memory is no object.
 pub fn busy_ring_bytes(count: usize) -> usize {
     round_down(BUSY_RINGS_BYTES / count.max(1)).clamp(MIN_BUSY_RING_BYTES, MAX_BUSY_RING_BYTES)
+}
+
+/// Returns how much is written to a ring between two wake-ups of the drain thread. Each wake-up costs the job as
+/// much as dozens of samples do, so they are as rare as is safe.
+pub fn wakeup_bytes(ring_bytes: usize) -> usize {
+    (ring_bytes / 4).max(ring_bytes.saturating_sub(ROOM_AT_WAKEUP_BYTES).min(ring_bytes / 2))
 }
 
 /// Returns the most stack that a sample may copy into a ring of this size.

@@ -108,21 +108,26 @@ impl RingSet {
     /// returns. So whatever a sample before the horizon depends on is in some ring by now.
     pub fn drain(&mut self, horizon_ns: u64, mut deliver: impl FnMut(ItemOrigin, RingItem<'_>)) {
         let mut scratch = std::mem::take(&mut self.scratch);
-        let mut rings = self.with_records();
+        let mut passes = Vec::from_iter(self.with_records().into_iter().map(EventRing::begin_pass));
         // The queue has each ring's next time and its index, with the earliest time on top.
         let mut queue = BinaryHeap::new();
-        for (index, ring) in rings.iter().enumerate() {
-            if let Some(time_ns) = ring.next_time_until(horizon_ns) {
+        for (index, pass) in passes.iter().enumerate() {
+            if let Some(time_ns) = pass.next_time_until(horizon_ns) {
                 queue.push(Reverse((time_ns, index)));
             }
         }
-        let mut bytes_before_gaps: Vec<_> = rings.iter().map(|ring| ring.bytes_before_gap()).collect();
         while let Some(Reverse((_, index))) = queue.pop() {
-            rings[index].deliver_next(&mut bytes_before_gaps[index], &mut scratch, &mut deliver);
-            if let Some(time_ns) = rings[index].next_time_until(horizon_ns) {
+            // A ring keeps its turn until another has an earlier record.
+            let turn_ends_ns = queue.peek().map_or(horizon_ns, |Reverse((time_ns, _))| *time_ns);
+            let pass = &mut passes[index];
+            while pass.next_time_until(turn_ends_ns).is_some() {
+                pass.deliver_next(&mut scratch, &mut deliver);
+            }
+            if let Some(time_ns) = pass.next_time_until(horizon_ns) {
                 queue.push(Reverse((time_ns, index)));
             }
         }
+        drop(passes);
         self.scratch = scratch;
     }
 }

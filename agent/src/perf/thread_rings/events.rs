@@ -123,7 +123,7 @@ impl Opener {
         attr.set_inherit(0);
         attr.sample_type |= u64::from(sys::PERF_SAMPLE_CPU);
         attr.set_watermark(1);
-        attr.__bindgen_anon_2.wakeup_watermark = (bytes / 4) as u32;
+        attr.__bindgen_anon_2.wakeup_watermark = ring_sizes::wakeup_bytes(bytes) as u32;
         let is_prompt = thread.is_prompt && kind == RingKind::Samples;
         if is_prompt {
             attr::with_wakeup_for_each_sample(&mut attr);

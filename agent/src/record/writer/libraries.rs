@@ -58,7 +58,8 @@ impl Libraries {
 
         // The search is breadth first, so that the limit leaves out the most indirect libraries.
         let (mut needed, mut next) = (read_linkage(program).needed, 0);
-        while next < needed.len() && self.held.len() < spare_descriptors(kernel) / 4 {
+        let max_held = spare_descriptors(kernel) / 4;
+        while next < needed.len() && self.held.len() < max_held {
             let name = &needed[next];
             next += 1;
             let Some(at) = mapped.iter().position(|(line, linkage)| match &linkage.soname {

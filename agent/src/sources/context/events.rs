@@ -13,7 +13,8 @@ use perftap_common::spec::Spec;
 
 use super::follower::Follower;
 use super::threads::JobThreads;
-use crate::kernel::{Kernel, seccomp};
+use crate::kernel::Kernel;
+use crate::kernel::seccomp::{self, FilterWatch};
 use crate::perf::attach::Attacher;
 use crate::perf::descriptor_pool::DescriptorPool;
 use crate::perf::per_cpu::{self, PerCpuError};
@@ -30,8 +31,8 @@ pub struct PerfEvents {
     /// What each row of the pool counts: an initial thread with its descendants, or a CPU.
     pub scopes: Vec<Scope>,
     pub rings: RingSet,
-    /// The seccomp filters under which the events were opened. This is read only if some source needs it.
-    pub filters: Option<String>,
+    /// The seccomp filters under which the events were opened. They are read only if some source needs them.
+    pub filters: FilterWatch,
     /// Whether the inherited trackers write switch records.
     pub has_switch_records: bool,
     /// Whether the plan has become prompt since the inherited samplers were opened.
@@ -84,10 +85,11 @@ impl PerfEvents {
             if rings.exists() {
                 threads.track(has_all_events);
             }
-            let filters = (rings.exists() || plan.traces_gpu).then(seccomp::filters).flatten();
+            let filters = watch_filters(rings.exists() || plan.traces_gpu);
             if let Some(by_thread) = &rings.by_thread {
                 threads.has_all_trackers &= !by_thread.has_missed_records;
-                threads.follower = Some(Follower::new(kernel, filters.clone(), attached.late_threads > 0));
+                threads.follower =
+                    Some(Follower::new(kernel, filters.known.clone(), attached.late_threads > 0));
             }
             let has_switch_records = plan.wants_switch_records();
             let mut events = Self {
@@ -132,7 +134,7 @@ impl PerfEvents {
             plan,
             pool,
             scopes,
-            filters: rings.exists().then(seccomp::filters).flatten(),
+            filters: watch_filters(rings.exists()),
             rings,
             has_switch_records: false,
             has_outdated_samplers: false,
@@ -143,7 +145,7 @@ impl PerfEvents {
     /// Whether the job has added a seccomp filter since the events were opened. That may kill it for a system call
     /// that it does not expect.
     pub fn has_new_filter(&self) -> bool {
-        seccomp::filters() != self.filters
+        !self.filters.are_unchanged()
     }
 
     /// Enables or disables the events that take samples. Counters and trackers always run.
@@ -180,6 +182,10 @@ impl PerfEvents {
                 describe_unsampled(&self.plan, pids, rings.thread_count(), || rings.why_unwatched().why);
         }
     }
+}
+
+fn watch_filters(is_needed: bool) -> FilterWatch {
+    if is_needed { FilterWatch::new(seccomp::filters()) } else { FilterWatch::unused() }
 }
 
 /// Plans a job's events. If it runs Python, its samplers are prompt from the start.

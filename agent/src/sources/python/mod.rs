@@ -218,7 +218,7 @@ impl Python {
             kernel: context.kernel,
             registry: Arc::clone(&self.stage_state.lock().interpreters.registry),
             drain_thread: context.drain_thread.clone()?,
-            filters: context.events.filters.clone(),
+            filters: context.events.filters.known.clone(),
         }))
     }
 }

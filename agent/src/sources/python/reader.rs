@@ -138,7 +138,7 @@ impl Drop for Reader {
 
 fn serve(shared: &Shared, setup: &ReaderSetup) {
     let mut frames = FrameReader::new(setup.kernel);
-    let mut filters = FilterWatch::new(setup.filters.as_deref());
+    let filters = FilterWatch::new(setup.filters.clone());
     let mut ready = [EpollEvent::empty(); 16];
     loop {
         let count = match shared.wakeups.wait(&mut ready, EpollTimeout::NONE) {

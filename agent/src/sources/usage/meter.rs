@@ -58,6 +58,8 @@ pub struct TreeMeter {
     /// Whether the root is still a fork of perftap, whose memory is not the job's.
     pub(super) awaits_exec: bool,
     has_started: bool,
+    /// Whether a thread may have been created, renamed or ended since the last search.
+    pub(super) may_have_changed: bool,
     next_search: Instant,
     tick_ns: u64,
     own_pid: Pid,
@@ -77,6 +79,7 @@ impl TreeMeter {
             tracked: Vec::new(),
             awaits_exec: false,
             has_started: false,
+            may_have_changed: true,
             next_search: Instant::now(),
             tick_ns: clock::tick_ns(),
             own_pid: Pid::current(),
@@ -191,8 +194,11 @@ impl TreeMeter {
     pub(super) fn update(&mut self, agent_threads: &[Tid], is_thorough: bool) {
         let mut ids: Vec<ProcessId> = self.accounts.last_snapshots().map(|snapshot| snapshot.id).collect();
         ids.append(&mut self.tracked);
-        if is_thorough || Instant::now() >= self.next_search {
+        // No tracker reports the threads that another agent starts.
+        let needs_search = self.may_have_changed || !self.other_agents.is_empty();
+        if is_thorough || (needs_search && Instant::now() >= self.next_search) {
             let began = Instant::now();
+            self.may_have_changed = false;
             if is_thorough {
                 ids.extend(self.tree.roots(self.kernel));
             }

@@ -138,6 +138,10 @@ fn add_tree_rows(
 ) {
     let threads = &mut context.threads;
     meter.set_tracked_processes(threads.lineage.iter().flat_map(|lineage| lineage.processes()));
+    meter.may_have_changed |= std::mem::take(&mut threads.has_changed)
+        || threads.complete_lineage().is_none()
+        // A thread without a tracker of its own may have created others unseen.
+        || context.events.rings.by_thread.as_ref().is_some_and(|rings| rings.has_missed_records);
     meter.update(&threads.agent_threads, checkpoint.is_last());
     meter.other_agents.subtract_from(&mut checkpoint.counts.rows, &context.events);
     for (pid, values) in meter.rows(context.is_exiting) {

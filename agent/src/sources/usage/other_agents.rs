@@ -96,6 +96,10 @@ impl OtherAgents {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.threads.is_empty()
+    }
+
     /// Marks threads as the job's, so that `search` does not read their names.
     pub fn rule_out(&mut self, threads: impl Iterator<Item = Tid>) {
         self.job_threads.extend(threads);
