@@ -1,4 +1,4 @@
-//! `--help`, the man pages and the completions.
+//! `--help`, the man pages, the completions, and the cases that the README shows.
 
 use perftap_tests::*;
 
@@ -40,4 +40,42 @@ fn bash_completes_verbs_and_options() {
     for shell in ["zsh", "fish"] {
         assert_says(&lab.sh(&format!("perftap completions {shell}")).out, &["fail-if"]);
     }
+}
+
+fn readme() -> String {
+    std::fs::read_to_string(repository().join("README.md")).unwrap()
+}
+
+/// Runs `command` on a copy of a Python example, since the lab's user may not be able to read the checkout.
+fn run_example(lab: &Lab, command: &str, file: &str) -> String {
+    std::fs::copy(repository().join("examples/python").join(file), lab.path(file)).unwrap();
+    lab.sh(&format!("{command} {file}")).out
+}
+
+#[test]
+fn the_slow_python_job_has_the_line_that_the_readme_shows() {
+    let Some(python) = python() else { return };
+    let summary = run_example(&Lab::new(), &format!("perftap record -- {python}"), "slow.py");
+    let (_, lines) = summary.split_once("Hottest script lines").unwrap();
+    let hottest = lines.lines().nth(2).unwrap();
+    assert_says(hottest, &["slow.py:14 count_visitors"]);
+    assert_says(&readme(), &["slow.py:14 count_visitors"]);
+}
+
+#[test]
+fn the_idle_gpu_has_the_cause_that_the_readme_shows() {
+    each_runtime([Runtime::OpenCl], |lab, _| {
+        let Some(python) = python() else { return };
+        let command = format!("POCL_CACHE_DIR=$PWD/pocl perftap record --gpu -- {python}");
+        let summary = run_example(lab, &command, "idle_gpu.py");
+        assert_says(&summary, &["GPU 0 idle", "blocked load_batch (idle_gpu.py:19)"]);
+        assert_says(&readme(), &["mostly while in `load_batch` (idle_gpu.py:19)"]);
+    });
+}
+
+/// `waiting/ranks.rs` checks that a dump has these places.
+#[test]
+fn the_hung_job_has_the_lines_that_the_readme_shows() {
+    let (waiting, hung) = (place_of("stalls.c", "others wait here"), place_of("stalls.c", "hangs here"));
+    assert_says(&readme(), &[&format!("exchange ({waiting})"), &format!("write_checkpoint ({hung})")]);
 }
