@@ -29,6 +29,15 @@ fn status(lab: &Lab) -> Value {
     lab.json(&format!("perftap status {JOB} --json"))
 }
 
+/// Waits until all four ranks are in `state`. `status` fails while a node has no session yet.
+#[track_caller]
+fn wait_for_ranks(lab: &Lab, state: &str) {
+    wait_until(&format!("every rank is {state}"), || {
+        let ran = lab.try_to(&format!("perftap status {JOB} --json"));
+        ran.status == 0 && ranks(&serde_json::from_str(&ran.out).unwrap()) == all_are(state)
+    });
+}
+
 fn signal_rank(cluster: &Cluster, rank: usize, signal: &str) {
     let pid = &status(&cluster.lab)["agents"][rank]["pid"];
     cluster.on("head", &format!("kill -{signal} {pid}"));
@@ -124,12 +133,13 @@ fn ranks_below_perftap_run_get_agents_of_their_own() {
 fn a_task_that_starts_ranks_is_a_launcher_and_a_wrapper_is_its_rank() {
     let Some(cluster) = Cluster::new() else { return };
     let lab = &cluster.lab;
-    let work = format!("echo touch 20000 | {}; until [ -e done ]; do sleep 0.1; done", host("worker"));
+    // The ranks then rest, so that their page faults do not depend on how long the window stays open.
+    let work = format!("echo touch 20000 | {}; sleep 600; true", host("worker"));
     std::fs::write(lab.path("rank.sh"), work).unwrap();
     std::fs::write(lab.path("wrapper.sh"), format!("python3 {} 2 sh rank.sh; true", staged("launcher.py")))
         .unwrap();
     cluster.submit("--wrap 'srun --ntasks 2 --ntasks-per-node 1 perftap run --start -- sh wrapper.sh'");
-    wait_until("only the ranks are ranks", || ranks(&status(lab)) == all_are("measuring"));
+    wait_for_ranks(lab, "measuring");
     assert_eq!(status(lab)["agents"].as_array().unwrap().len(), 6);
     wait_until("all have worked", || lab.sh("grep -c done slurm-1.out || true").out == "4\n");
 
@@ -138,7 +148,8 @@ fn a_task_that_starts_ranks_is_a_launcher_and_a_wrapper_is_its_rank() {
     let windows = report(lab);
     assert_eq!(windows.len(), 3);
     for (window, nodes) in windows.iter().zip([1, 1, 2]) {
-        assert!(nodes == 2 || (40_000..60_000).contains(&window.count("page-faults")));
+        let faults = window.count("page-faults");
+        assert!(nodes == 2 || (40_000..60_000).contains(&faults), "{faults} page faults");
         let seen =
             window.list("processes").iter().map(|one| json!([one["pid"], one["command"], one["rank"]]));
         assert_eq!(
@@ -317,7 +328,7 @@ fn a_schedule_and_a_flight_recorder_run_together_on_every_node() {
         &lab.json(&format!("perftap record {JOB} --every 2s --for 1s --count 2 --json")),
     ));
     lab.sh(&format!("perftap start {JOB} --every 1h --for 30m"));
-    wait_until("the window is open", || ranks(&status(lab)) == all_are("measuring"));
+    wait_for_ranks(lab, "measuring");
     windows.push(lab.window(&format!("snapshot {JOB} --json")));
     windows.push(lab.window(&format!("stop {JOB} --json")));
     assert_eq!(windows.iter().map(|window| &window["index"]).collect::<Vec<_>>(), [1, 2, 3, 5, 4]);
@@ -355,7 +366,7 @@ fn a_sites_prolog_and_epilog_count_a_job_that_knows_nothing_of_them() {
     }
     let script = format!("echo touch 20000 | {}; until [ -e done ]; do sleep 0.1; done", host("worker"));
     cluster.submit(&format!("--wrap \"srun true; srun sh -c '{script}'\""));
-    wait_until("every rank is there", || ranks(&status(&cluster.lab)) == all_are("measuring"));
+    wait_for_ranks(&cluster.lab, "measuring");
     cluster.lab.sh(": > done");
     for node in ["n1", "n2"] {
         let text = until("the epilog has run", || {

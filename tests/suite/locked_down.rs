@@ -185,7 +185,8 @@ fn counts_the_samples_that_it_loses() {
     job.have_done("split 1000");
     signal(agent, nix::sys::signal::Signal::SIGCONT);
     // The kernel tells of a loss with the next sample on that CPU.
-    for step in ["split 100", "hop 1"].repeat(std::thread::available_parallelism().unwrap().get().min(8)) {
+    let cpus = std::thread::available_parallelism().unwrap().get().min(8);
+    for step in ["split 100", "hop 1"].repeat(cpus) {
         job.have_done(step);
     }
     let window = lab.stop();
@@ -193,6 +194,12 @@ fn counts_the_samples_that_it_loses() {
     assert_says(&window.warnings(), &["lost"]);
     if !window.warnings().contains("more samples may be lost") {
         assert!(lost > 0);
-        assert_near(window.samples() + lost, window.count("task-clock") / 1_000_000, 0.1);
+        // Beside the job's work, its task-clock has what a virtual machine's host has taken, which gives no samples.
+        let (worked_ms, clock_ms) = (1000 + 100 * cpus as u64, window.count("task-clock") / 1_000_000);
+        let taken = window.samples() + lost;
+        assert!(
+            (worked_ms * 9 / 10..=clock_ms * 11 / 10).contains(&taken),
+            "{taken} samples in {clock_ms} ms"
+        );
     }
 }

@@ -96,7 +96,8 @@ fn a_snapshot_that_lacks_an_agent_replaces_none() {
     let lab = Lab::new();
     let jobs = [lab.worker("-F 0"), lab.worker("-F 0")];
     lab.sh("perftap start --last 1s --keep 1 --label cycle; perftap snapshot");
-    jobs[1].while_suspended(|| drop(lab.fails("perftap snapshot --timeout 0.2s", 4, &["lacks some agents"])));
+    // The agent that is not stopped must answer within this timeout, even on a crowded machine.
+    jobs[1].while_suspended(|| drop(lab.fails("perftap snapshot --timeout 2s", 4, &["lacks some agents"])));
     assert_eq!(whole(&lab, "cycle").first(), Some(&1));
     lab.sh("perftap snapshot");
     assert_eq!(lab.sh(&format!("ls {}", lab.output().display())).out, "window-0003\n");

@@ -148,7 +148,8 @@ fn a_stopped_job_is_named_and_catches_up() {
     let (stopped, _running) = (lab.worker(""), lab.worker(""));
     stopped.suspend();
     let remedy = format!("kill -CONT {}", stopped.pid);
-    lab.fails("perftap start --timeout 0.3s", 4, &["no window was opened", "1 of 2 agents", &remedy]);
+    // The agent that is not stopped must answer within this timeout, even on a crowded machine.
+    lab.fails("perftap start --timeout 2s", 4, &["no window was opened", "1 of 2 agents", &remedy]);
     signal(stopped.pid, Signal::SIGCONT);
     lab.wait_for_state("idle");
 

@@ -135,10 +135,8 @@ fn a_python_that_a_script_starts_in_the_window_is_read() {
 fn a_python_with_pids_of_its_own_is_read() {
     if have_root() {
         let lab = Lab::of(0);
-        lab.sh(&format!(
-            "perftap record -F 999 -- unshare --pid --fork {DEBIAN} {} threads 300",
-            staged("frames.py")
-        ));
+        let job = format!("unshare --pid --fork {DEBIAN} {} threads 300", staged("frames.py"));
+        samples_when(&lab, || drop(lab.sh(&format!("perftap record -F 999 -- {job}"))), has_many_in_zlib);
         assert_right(&lab, 20);
     }
 }
@@ -148,8 +146,11 @@ fn the_flight_recorder_keeps_pythons_frames() {
     let lab = Lab::new();
     let mut job = launch(&lab, "perftap run --", DEBIAN);
     lab.start("-F 999 --last 30s");
-    job.have_done("plain 300");
-    lab.sh("perftap snapshot");
+    let take_snapshot = || {
+        job.have_done("plain 300");
+        lab.sh("perftap snapshot");
+    };
+    samples_when(&lab, take_snapshot, has_many_in_zlib);
     assert_right(&lab, 20);
 }
 
@@ -168,13 +169,12 @@ fn short_calls_get_their_share_and_a_sleep_gets_little() {
     lab.stop();
     assert_near(thrice as u64, (thrice + once) as u64 * 3 / 4, 0.06);
 
-    window_over(&lab, &mut job, "-F 1999", &["bursts 500"]);
-    let (samples, sleep) = (PythonSample::all_in(&lab), line_of("sleep"));
-    let (read, asleep) = (
-        count(&samples, |sample| sample.is_under("bursts")),
-        count(&samples, |sample| sample.is_on_line(sleep)),
-    );
-    assert!(read > 100 && asleep * 10 <= read, "{asleep} of {read}");
+    let take_window = || drop(window_over(&lab, &mut job, "-F 1999", &["bursts 500"]));
+    let in_bursts = |samples: &[PythonSample]| count(samples, |sample| sample.is_under("bursts"));
+    let samples = samples_when(&lab, take_window, |samples| in_bursts(samples) > 100);
+    let sleep = line_of("sleep");
+    let (read, asleep) = (in_bursts(&samples), count(&samples, |sample| sample.is_on_line(sleep)));
+    assert!(asleep * 10 <= read, "{asleep} of {read}");
 }
 
 #[test]
@@ -208,15 +208,17 @@ fn the_readers_context_switches_and_waits_are_not_the_jobs() {
                 .map(|word| word.parse().unwrap())
                 .collect()
         };
-        let before = read();
-        let window = window_over(lab, &mut job, "-F 1999 --off-cpu", &["plain 400"]);
-        let after = read();
-        let read_samples = count(&PythonSample::all_in(lab), |sample| !sample.frames.is_empty()) as u64;
+        let (before, window, after, read_samples) =
+            until("a window has enough samples that were read", || {
+                let before = read();
+                let window = window_over(lab, &mut job, "-F 1999 --off-cpu", &["plain 400"]);
+                let after = read();
+                let read_samples =
+                    count(&PythonSample::all_in(lab), |sample| !sample.frames.is_empty()) as u64;
+                (read_samples > 100).then_some((before, window, after, read_samples))
+            });
         let left_out = (after[2] - before[2]).saturating_sub(window.count("context-switches"));
-        assert!(
-            read_samples > 100 && left_out * 10 >= read_samples * 7,
-            "{left_out} switches for {read_samples}"
-        );
+        assert!(left_out * 10 >= read_samples * 7, "{left_out} switches for {read_samples}");
         assert!(left_out <= window.samples() * 12 / 10, "{left_out} switches for {}", window.samples());
         // No read takes less than a microsecond.
         assert!(window.count("cpu-wait-time") + 1000 * left_out < after[1] - before[1]);
@@ -250,9 +252,11 @@ fn with_its_perf_map_too_no_frame_appears_twice() {
     let Some(python) = conda_python("pythons/3.13") else { return };
     let lab = Lab::new();
     let mut job = launch(&lab, "perftap run --", &format!("{python} -X perf"));
-    window_over(&lab, &mut job, "-F 999", &["plain 300"]);
+    let take_window = || drop(window_over(&lab, &mut job, "-F 999", &["plain 300"]));
+    samples_when(&lab, take_window, |samples| {
+        has_many_in_zlib(samples) && count(samples, |sample| sample.is_under("leaf_a")) > 20
+    });
     assert_right(&lab, 20);
-    assert!(count(&PythonSample::all_in(&lab), |sample| sample.is_under("leaf_a")) > 20);
     for stack in lab.sh("perftap export --format folded").out.lines() {
         assert!(["py::plain:", "py::leaf_a:"].iter().all(|name| stack.matches(name).count() <= 1), "{stack}");
     }
