@@ -29,22 +29,9 @@ const FIRST_REPORT_POLL_INTERVAL: Duration = Duration::from_millis(5);
 const NO_ANSWER: &str = "perftap's monitor of the GPUs has ended, or their driver does not answer it";
 
 pub fn arm(spec: &Spec) -> Option<Box<dyn ArmedSource>> {
-    let mut source = Box::new(GpuFigures {
-        socket: connect(spec.gpu.monitor.as_deref()?).ok(),
-        latest: None,
-        totals: Vec::new(),
-        first_counter: 0,
-        start_ns: u64::MAX,
-        covered_ns: None,
-        withdrawn: [false; 4],
-    });
+    let mut source = Box::new(GpuFigures::new(connect(spec.gpu.monitor.as_deref()?).ok()));
     if spec.condition_counters.iter().any(|name| GPU_COUNTERS.contains(&name.as_str())) {
-        let deadline_ns = clock::monotonic_ns() + FIRST_REPORT_TIMEOUT_NS;
-        while source.latest.is_none() && source.socket.is_some() {
-            std::thread::sleep(FIRST_REPORT_POLL_INTERVAL);
-            source.receive();
-            source.socket.take_if(|_| clock::monotonic_ns() > deadline_ns);
-        }
+        source.await_first_report(clock::monotonic_ns() + FIRST_REPORT_TIMEOUT_NS);
     }
     Some(source)
 }
@@ -64,12 +51,12 @@ struct GpuFigures {
     socket: Option<OwnedFd>,
     latest: Option<Report>,
     /// There is an entry for each of the GPUs of the reports.
-    totals: Vec<[Total; 4]>,
+    totals: Vec<[Total; GPU_COUNTERS.len()]>,
     first_counter: usize,
     start_ns: u64,
     /// The part of the measurement that the totals are of.
     covered_ns: Option<(u64, u64)>,
-    withdrawn: [bool; 4],
+    withdrawn: [bool; GPU_COUNTERS.len()],
 }
 
 #[derive(Clone, Copy, Default)]
@@ -102,7 +89,9 @@ impl RunningSource for GpuFigures {
         let was_covered = self.covered_ns.is_some();
         let has_news = self.receive();
         let heard_ns = self.latest.as_ref().map_or(self.start_ns, |report| report.until_ns);
-        self.socket.take_if(|_| !has_news && checkpoint.time_ns.saturating_sub(heard_ns) > MAX_SILENCE_NS);
+        if !has_news && checkpoint.time_ns.saturating_sub(heard_ns) > MAX_SILENCE_NS {
+            self.socket = None;
+        }
         for index in 0..GPU_COUNTERS.len() {
             if let Some(missing) = self.why_missing(index).filter(|_| !self.withdrawn[index]) {
                 self.withdrawn[index] = true;
@@ -142,6 +131,30 @@ impl RunningSource for GpuFigures {
 }
 
 impl GpuFigures {
+    fn new(socket: Option<OwnedFd>) -> Self {
+        Self {
+            socket,
+            latest: None,
+            totals: Vec::new(),
+            first_counter: 0,
+            start_ns: u64::MAX,
+            covered_ns: None,
+            withdrawn: Default::default(),
+        }
+    }
+
+    /// Gives the monitor up unless it has reported by `deadline_ns`. A report that is read later still counts,
+    /// because it may be the agent that was stopped.
+    fn await_first_report(&mut self, deadline_ns: u64) {
+        while self.socket.is_some() && !self.receive() {
+            if clock::monotonic_ns() > deadline_ns {
+                self.socket = None;
+            } else {
+                std::thread::sleep(FIRST_REPORT_POLL_INTERVAL);
+            }
+        }
+    }
+
     /// Takes the reports that have come, and returns whether there were any.
     fn receive(&mut self) -> bool {
         let (mut bytes, mut has_news) = (vec![0; MAX_REPORT_BYTES], false);
@@ -185,7 +198,7 @@ impl GpuFigures {
     }
 }
 
-fn add_figures(totals: &mut [Total; 4], figures: &Figures, length_ns: u64) {
+fn add_figures(totals: &mut [Total; GPU_COUNTERS.len()], figures: &Figures, length_ns: u64) {
     for (index, total) in totals.iter_mut().enumerate() {
         let figure = figures[index].unwrap_or(0);
         total.sum = match UNITS[index] {
@@ -197,4 +210,24 @@ fn add_figures(totals: &mut [Total; 4], figures: &Figures, length_ns: u64) {
 
 fn amount(per_second: u64, length_ns: u64) -> u64 {
     (per_second as f64 * length_ns as f64 / 1e9) as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_monitor_is_given_up_at_the_deadline_only_if_it_has_not_reported() {
+        for has_reported in [false, true] {
+            let (ours, monitor) =
+                socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_NONBLOCK)
+                    .unwrap();
+            if has_reported {
+                socket::send(monitor.as_raw_fd(), &Report::default().encode(), MsgFlags::empty()).unwrap();
+            }
+            let mut source = GpuFigures::new(Some(ours));
+            source.await_first_report(0);
+            assert_eq!((source.latest.is_some(), source.socket.is_some()), (has_reported, has_reported));
+        }
+    }
 }
