@@ -193,7 +193,7 @@ impl Counters {
                 return Ok(set);
             }
             if began.elapsed() > OPEN_TIMEOUT {
-                let why = "threads kept being born while the counters opened; open them at a quieter moment";
+                let why = "threads kept starting while the counters opened; open them at a quieter moment";
                 return Err(Error::System(why.into()));
             }
         }
@@ -224,7 +224,11 @@ impl Counters {
         // The baselines move to the second half, and the new values are read into the first.
         let half = counts.len() / 2;
         counts.copy_within(..half, half);
-        self.read(&mut counts)?;
+        if let Err(error) = self.read(&mut counts) {
+            // A call from the wrong thread must not end the interval, or the next would get the outer one's counts.
+            self.baselines.push(counts);
+            return Err(error);
+        }
         let (now, then) = counts.split_at(half);
         let mut pairs = now.iter().zip(then);
         let mut results = Vec::with_capacity(self.counters.len());
@@ -382,13 +386,13 @@ impl CountSource {
             Scope::Cpu(cpu) => (Some(cpu), Attempt::WholeCpu),
             Scope::Thread(_) | Scope::Process => (None, Attempt::OwnUserCode),
         };
-        let opener = match (&planned.counter.source, &planned.attrs) {
+        let attrs = match (&planned.counter.source, &planned.attrs) {
             (Err(missing), _) => return Err(Unavailable(missing.why.clone())),
-            (Ok(_), Some(opener)) => opener,
+            (Ok(_), Some(attrs)) => attrs,
             (Ok(_), None) if planned.code == EventCode::CONTEXT_SWITCHES => return Ok(Self::Rusage),
             (Ok(_), None) => return Err(Unavailable(explain::hidden_kernel(&Linux, planned.code).why)),
         };
-        if with_later_threads && opener.attr().pinned() != 0 {
+        if with_later_threads && attrs.attr().pinned() != 0 {
             let why = "the kernel does not say when a later thread loses a pinned counter; leave out :D, or \
                        count one thread";
             return Err(Unavailable(why.into()));
@@ -404,7 +408,7 @@ impl CountSource {
         };
         let mut events_by_thread = Vec::new();
         for tid in threads {
-            match opener.for_cpu(cpu).map(|attr| open(*attr, *tid)).collect() {
+            match attrs.for_cpu(cpu).map(|attr| open(*attr, *tid)).collect() {
                 Ok(events) => events_by_thread.push(events),
                 // A thread that has ended has nothing to count.
                 Err(Errno::ESRCH) => {}
@@ -431,4 +435,20 @@ fn program_threads() -> BTreeSet<Tid> {
     let is_agent_thread =
         |tid: &Tid| read_thread_stat(&Linux, Pid::current(), *tid).is_some_and(|stat| is_perftaps(&stat));
     sort::set_of(threads.filter(|tid| !is_agent_thread(tid)).chain([current_tid()]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_disable_from_another_thread_leaves_the_interval_open() {
+        let mut counters = Counters::for_thread(&["page-faults"]).unwrap();
+        counters.enable().unwrap();
+        let elsewhere = std::thread::scope(|scope| scope.spawn(|| counters.disable()).join().unwrap());
+        assert!(matches!(elsewhere, Err(Error::Misuse(_))), "{elsewhere:?}");
+
+        assert!(counters.disable().is_ok());
+        assert!(matches!(counters.disable(), Err(Error::Misuse(_))));
+    }
 }
