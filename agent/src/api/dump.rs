@@ -13,7 +13,7 @@ use perftap_common::recording::frame::Frame;
 use perftap_common::settings::Launch;
 
 use super::probe;
-use crate::kernel::{Linux, seccomp};
+use crate::kernel::Linux;
 use crate::proc::tasks::threads_of;
 use crate::proc::tree::{ListedProcess, ProcessTree};
 use crate::sources::dump::{self, DumpSettings};
@@ -45,8 +45,7 @@ pub struct Dumper(DumpSettings);
 impl Dumper {
     /// `timeout` is how long to wait for the samples of running threads.
     pub fn new(timeout: Duration) -> Self {
-        let may_read = seccomp::filters().is_none() || probe::has_filters_that_spare_readers();
-        Self(DumpSettings { kernel: seccomp::kernel(Some(&probe::harmless_filters())), may_read, timeout })
+        Self(DumpSettings { may_read: probe::may_read_memory(), kernel: probe::safe_kernel(), timeout })
     }
 
     /// Returns a dump that has an entry for each of `processes`.

@@ -86,7 +86,7 @@ impl Interval {
         let reading = end.since(start, true);
         if reading.shared.is_some_and(|(enabled_ns, running_ns)| running_ns < enabled_ns) {
             return Err(unavailable(
-                "it had to take turns on the PMU, so its count is not exact; stop other profilers",
+                "it was multiplexed on the PMU, so its count is not exact; stop other profilers",
             ));
         }
         Ok(reading.value)

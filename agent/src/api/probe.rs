@@ -39,7 +39,7 @@ pub enum Rings {
 
 /// Opens the events of `spec` on the calling thread, and reports which of them work.
 pub fn measurable(spec: &Spec) -> Measurable {
-    let kernel = seccomp::kernel(Some(&harmless_filters()));
+    let kernel = safe_kernel();
     let plan = Plan::new(kernel, spec, None);
     let rings = plan.sampler.as_ref().map(|_| {
         Ok(match choose_rings(kernel, &plan, &Listing::default(), RingOptions::default())? {
@@ -64,8 +64,7 @@ pub fn nmi_watchdog() -> Option<&'static str> {
 
 /// Returns why an attached agent could not read Python's frames or blocked stacks, if it could not.
 pub fn obstacle_to_reading_memory() -> Option<&'static str> {
-    let may_read = seccomp::filters().is_none() || has_filters_that_spare_readers();
-    if may_read { explain::yama(&Linux) } else { Some(explain::READERS_UNDER_SECCOMP) }
+    if may_read_memory() { explain::yama(&Linux) } else { Some(explain::READERS_UNDER_SECCOMP) }
 }
 
 /// The reason that this user cannot measure some whole CPUs.
@@ -75,7 +74,17 @@ pub struct CpusError(per_cpu::PerCpuError);
 
 /// Checks that this user can measure these whole CPUs.
 pub fn check_cpus(wanted: &Cpus) -> Result<(), CpusError> {
-    per_cpu::resolve(seccomp::kernel(Some(&harmless_filters())), wanted).map(drop).map_err(CpusError)
+    per_cpu::resolve(safe_kernel(), wanted).map(drop).map_err(CpusError)
+}
+
+/// Returns a kernel that opens no event if this process's seccomp filters would kill it for that.
+pub(super) fn safe_kernel() -> &'static dyn Kernel {
+    seccomp::kernel(Some(&harmless_filters()))
+}
+
+/// Whether this process can read the memory of another without being killed by a seccomp filter.
+pub(super) fn may_read_memory() -> bool {
+    seccomp::filters().is_none() || has_filters_that_spare_readers()
 }
 
 /// Returns the value for `PERFTAP_SECCOMP`. It identifies this process's seccomp filters if a process
@@ -96,7 +105,8 @@ pub fn harmless_filters() -> String {
     if unsafe { succeeds_in_child(open) } { filters } else { "none".into() }
 }
 
-/// Whether this process has seccomp filters, and those do not kill it for the system calls by which Python's frames are read.
+/// Whether this process has seccomp filters, and those do not kill it for the system calls by which
+/// Python's frames are read.
 pub fn has_filters_that_spare_readers() -> bool {
     let read = || {
         let _ = Linux.read_memory(Pid::current(), &[0], &mut [0]);

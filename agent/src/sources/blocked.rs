@@ -63,6 +63,18 @@ impl BlockedReader {
         self.refusals.iter().find(|(other, _)| *other == pid).map(|(_, reason)| *reason)
     }
 
+    /// Returns a caveat for each distinct reason why some process has not been read.
+    pub fn caveats(&self) -> Vec<String> {
+        let mut caveats = Vec::new();
+        for (_, reason) in &self.refusals {
+            let caveat = format!("the blocked stacks of a process could not be read, since {reason}");
+            if !caveats.contains(&caveat) {
+                caveats.push(caveat);
+            }
+        }
+        caveats
+    }
+
     pub fn read(&mut self, task: Task, stacks: &mut Stacks) -> Result<BlockedThread, Unread> {
         if self.refusal_of(task.pid).is_some() {
             return Err(Unread::Refused);

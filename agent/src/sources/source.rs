@@ -12,12 +12,14 @@
 
 use std::time::Duration;
 
-use perftap_common::recording::frame::{Counter, Counts, Frame, Reading, Row, Scope};
+use perftap_common::clock;
+use perftap_common::recording::frame::{Counter, Counts, Frame, Missing, Reading, Row, Scope};
 
 use super::context::Context;
 use super::context::late_thread::LateThread;
 use super::context::stage::StackStage;
 use crate::perf::descriptor_pool::CounterReading;
+use crate::perf::plan::Plan;
 use crate::perf::record::{PerfRecord, Task};
 use crate::perf::rings::ItemOrigin;
 
@@ -74,6 +76,12 @@ pub trait RunningSource: Send {
 
     /// Ends the measurement. It is called once, just before the source is dropped.
     fn stop(&mut self) {}
+}
+
+/// Returns the delay with which [`RunningSource::poll`] is not called again before `time_ns`.
+pub fn delay_until(time_ns: u64) -> Duration {
+    // The poller's timeout is in whole milliseconds, and is rounded down.
+    Duration::from_nanos(time_ns.saturating_sub(clock::monotonic_ns())) + Duration::from_millis(1)
 }
 
 /// Something that the dispatcher has learned from the rings.
@@ -135,6 +143,12 @@ impl Checkpoint {
     /// Reports a counter's total since the start. The collector leaves out rows that have not changed.
     pub fn add_row(&mut self, scope: Scope, counter: usize, reading: Reading) {
         self.counts.rows.push(Row { scope, counter: counter as u32, reading });
+    }
+
+    /// Marks one of the plan's counters as missing, there and in the recording.
+    pub fn withdraw(&mut self, plan: &mut Plan, counter: usize, missing: Missing) {
+        plan.counters[counter].counter.source = Err(missing.clone());
+        self.counts.withdrawn.push((counter as u32, missing));
     }
 
     pub fn is_last(&self) -> bool {

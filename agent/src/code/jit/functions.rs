@@ -20,7 +20,7 @@ pub struct JitFunction {
     pub line_length: u16,
     line_hash: u64,
     /// The time from which samples get this name. A perf map has no times, so if the function replaced
-    /// another, we know only that it had done so when the file was last written.
+    /// another, all that is known is that it had done so when the file was last written.
     certain_since_ns: u64,
     /// Whether its line dates from before the map was last rewritten.
     is_outdated: bool,
@@ -57,7 +57,10 @@ impl JitFunctions {
     /// lines have given to other code.
     pub fn mark_outdated(&mut self) {
         if self.by_start.values().any(|function| !function.is_outdated) {
-            self.by_start.retain(|_, function| !std::mem::replace(&mut function.is_outdated, true));
+            self.by_start.retain(|_, function| !function.is_outdated);
+            for function in self.by_start.values_mut() {
+                function.is_outdated = true;
+            }
             self.has_outdated = true;
         }
     }

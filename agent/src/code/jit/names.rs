@@ -96,9 +96,9 @@ impl JitCode {
     /// Keeps an address until it gets a name. Returns `None` if there is no room for it.
     fn keep(&mut self, sampled: SampledAddress<'_>, memory: &mut ProcessMemory) -> Option<GeneratedCode> {
         let SampledAddress { pid, space, address, time_ns } = sampled;
-        let is_listed =
+        let is_up_to_date =
             |process: &WaitingProcess| process.runtime.jitdump.is_some() || space.jitdump.is_none();
-        if !self.waiting.get(&pid).is_some_and(is_listed) {
+        if !self.waiting.get(&pid).is_some_and(is_up_to_date) {
             self.add_process(pid, space.jitdump.as_deref());
         }
         let process = self.waiting.get_mut(&pid)?;

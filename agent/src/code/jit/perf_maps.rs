@@ -210,7 +210,10 @@ impl PerfMaps {
         trampolines_only: bool,
         interner: &mut Interner,
     ) -> Option<CodePoint> {
-        let map = Some(self.current_map(pid)).filter(|map| !map.is_behind)?;
+        let map = self.current_map(pid);
+        if map.is_behind {
+            return None;
+        }
         let (function, offset) = map.functions.find(address, time_ns)?;
         let step = if function.is_python_trampoline {
             Step::in_python_trampoline(Arch::NATIVE, offset, function.length)

@@ -123,7 +123,10 @@ impl TriggerMachine {
     /// Returns the call that fires the schedule, or that finds out whether to.
     pub fn poll(&mut self, is_region_reached: bool, inputs: Inputs<'_>) -> Option<Call> {
         let schedule = inputs.wanted.schedule(self.kind)?;
-        let is_watched = matches!(schedule.state(), ScheduleState::AwaitingTrigger { from_ns, .. } if inputs.now_ns >= from_ns);
+        let is_watched = match schedule.state() {
+            ScheduleState::AwaitingTrigger { from_ns, .. } => inputs.now_ns >= from_ns,
+            ScheduleState::AwaitingTime { .. } | ScheduleState::Exhausted => false,
+        };
         match &mut self.state {
             TriggerState::Clock => self.is_due(inputs).then(|| fire(schedule)),
             TriggerState::Condition { has_new_counts, .. } => {

@@ -52,8 +52,11 @@ fn target_of(Task { pid, tid }: Task, descriptor: u32) -> Option<String> {
 }
 
 fn on_poll(kernel: &dyn Kernel, task: Task, entries: u64, count: u64) -> Option<Awaited> {
+    if count > MAX_POLLED {
+        return None;
+    }
     let mut targets = Vec::new();
-    for index in 0..Some(count).filter(|count| *count <= MAX_POLLED)? {
+    for index in 0..count {
         let [descriptor] =
             read_words(kernel, task.pid, entries.wrapping_add(index * size_of::<libc::pollfd>() as u64))?;
         targets.extend(target_of(task, descriptor));

@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use perftap_common::process::{Pid, Tid};
 use perftap_common::rank::Rank;
 use perftap_common::recording::dump::{Awaited, Dump, DumpedProcess, DumpedStack, DumpedThread, ThreadState};
-use perftap_common::recording::frame::ThreadEntry;
 
 use super::blocked::BlockedReader;
 use super::context::stacks::Stacks;
@@ -21,6 +20,7 @@ use crate::proc::scheduling::{self, Times};
 use crate::proc::system_call::Unread;
 use crate::proc::tasks::read_thread_stat;
 use crate::proc::tree::ListedProcess;
+use crate::runtime::isolation::is_perftaps;
 use running::{RunningThread, SAMPLES};
 
 /// The pause between two looks at the running threads. It grows with the time that they have taken.
@@ -97,7 +97,7 @@ impl Dumper<'_> {
         let mut threads = Vec::new();
         for &tid in &process.threads {
             let Some(stat) = read_thread_stat(self.kernel, pid, tid) else { continue };
-            if stat.is_exiting() || ThreadEntry::is_perftaps(stat.name.as_bytes()) {
+            if stat.is_exiting() || is_perftaps(&stat) {
                 continue;
             }
             let state = if stat.is_stopped() { ThreadState::Stopped } else { ThreadState::Blocked };
@@ -222,7 +222,7 @@ impl Dumper<'_> {
         self.dump.tables.threads = Vec::new();
         names.apply(&mut self.dump.tables.locations);
         self.dump.caveats.extend(self.stacks.caveats());
-        // A refusal has been said already.
+        // A process that could not be read has its own `refusal`, which these would repeat.
         if self.reader.refusals.is_empty() {
             self.dump.caveats.extend_from_slice(self.reader.python.caveats());
         }

@@ -13,7 +13,7 @@ use crate::sources::python::DirectReader;
 /// A stack that would make the waiting ones take more than this is dropped.
 const MAX_WAITING_BYTES: usize = 16 << 20;
 
-struct Waiting {
+struct WaitingStack {
     trace: u32,
     pid: Pid,
     time_ns: u64,
@@ -23,7 +23,7 @@ struct Waiting {
 #[derive(Default)]
 pub struct CallStacks {
     /// These are in the order of their times.
-    waiting: Vec<Waiting>,
+    waiting: Vec<WaitingStack>,
     bytes: usize,
 }
 
@@ -34,7 +34,7 @@ impl CallStacks {
         {
             self.bytes += message.len();
             let position = self.waiting.partition_point(|other| other.time_ns <= time_ns);
-            self.waiting.insert(position, Waiting { trace, pid, time_ns, message });
+            self.waiting.insert(position, WaitingStack { trace, pid, time_ns, message });
         }
     }
 
@@ -47,7 +47,7 @@ impl CallStacks {
         unwound: &mut Vec<CallStack>,
     ) {
         while self.waiting.first().is_some_and(|first| first.time_ns <= time_ns) {
-            let Waiting { trace, pid, time_ns, message } = self.waiting.remove(0);
+            let WaitingStack { trace, pid, time_ns, message } = self.waiting.remove(0);
             self.bytes -= message.len();
             let Some(copy) = StackCopy::parse(&message) else { continue };
             let sample = PerfSample {

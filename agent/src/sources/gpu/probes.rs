@@ -15,6 +15,7 @@ use crate::proc::system_call::Unread;
 use crate::proc::tasks::read_thread_stat;
 use crate::sources::blocked::BlockedReader;
 use crate::sources::context::Context;
+use crate::sources::source::delay_until;
 
 /// This bounds the agent's share of a CPU.
 const ROUND_BUDGET_NS: u64 = 1_000_000;
@@ -54,9 +55,7 @@ impl Prober {
                 }
             }
         }
-        // The poller's timeout is in whole milliseconds, and is rounded down.
-        Duration::from_nanos(self.next_round_ns.saturating_sub(clock::monotonic_ns()))
-            + Duration::from_millis(1)
+        delay_until(self.next_round_ns)
     }
 }
 
@@ -77,11 +76,12 @@ fn calling_threads(tracers: &[Tracer]) -> Vec<Task> {
 
 fn probe(task: Task, reader: &mut BlockedReader, context: &mut Context) -> Option<Probe> {
     let (kernel, stacks) = (context.kernel, context.stacks.as_mut()?);
-    let turns =
+    // These stay the same for as long as the thread gets no CPU.
+    let progress =
         || scheduling::read_times(kernel, task.pid, task.tid).map(|times| (times.turns, times.cpu_ns));
-    let (before, time_ns) = (turns(), clock::monotonic_ns());
+    let (before, time_ns) = (progress(), clock::monotonic_ns());
     let state = match reader.read(task, stacks) {
-        Ok(blocked) if before.is_some() && turns() == before => {
+        Ok(blocked) if before.is_some() && progress() == before => {
             ProbedState::Blocked { node: blocked.stack.node, whole: blocked.stack.is_whole }
         }
         Ok(_) => ProbedState::Unread,

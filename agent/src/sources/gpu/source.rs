@@ -13,7 +13,7 @@ use perftap_common::spec::Spec;
 
 use super::call_stacks::CallStacks;
 use super::probes::Prober;
-use super::tracers::{MAX_TRACERS, Order, SharedTracers, Tracer};
+use super::tracers::{MAX_TRACERS, SharedTracers, TraceOrder, Tracer};
 use crate::sources::blocked::BlockedReader;
 use crate::sources::context::Context;
 use crate::sources::source::{ArmedSource, Checkpoint, CheckpointKind, Event, RunningSource, Start};
@@ -33,14 +33,10 @@ pub fn arm(context: &Context, spec: &Spec, tracers: &SharedTracers) -> Option<Bo
     if !context.events.plan.traces_gpu {
         return None;
     }
-    let measurement = {
-        let mut tracers = tracers.lock();
-        tracers.measurements += 1;
-        tracers.measurements - 1
-    };
+    let measurement = tracers.lock().add_measurement();
     let mut source = Box::new(GpuSource {
         tracers: Arc::clone(tracers),
-        order: Order { measurement, wants_stacks: spec.stack_bytes > 0, start_ns: u64::MAX },
+        order: TraceOrder { measurement, wants_stacks: spec.stack_bytes > 0, start_ns: u64::MAX },
         reader: BlockedReader::new(context.kernel, !context.python.is_forbidden),
         call_stacks: CallStacks::default(),
         prober: Prober::new(),
@@ -55,7 +51,7 @@ pub fn arm(context: &Context, spec: &Spec, tracers: &SharedTracers) -> Option<Bo
 /// The armed and the running source are one type, because traces begin before the start and are cut by time.
 struct GpuSource {
     tracers: SharedTracers,
-    order: Order,
+    order: TraceOrder,
     reader: BlockedReader,
     call_stacks: CallStacks,
     prober: Prober,
@@ -140,8 +136,8 @@ impl RunningSource for GpuSource {
                 "some processes' GPU work is missing, since an agent traces at most {MAX_TRACERS}"
             ));
         }
-        if let Some((_, reason)) = self.reader.refusals.first().filter(|_| self.order.wants_stacks) {
-            caveats.push(format!("the blocked stacks of a process could not be read, since {reason}"));
+        if self.order.wants_stacks {
+            caveats.extend(self.reader.caveats());
         }
         caveats
     }
@@ -199,7 +195,9 @@ impl GpuSource {
             ));
         }
         // With no trackers, nothing else tells of the libraries that a process loads.
-        if let (None, Some(stacks)) = (&context.threads.lineage, &mut context.stacks) {
+        if context.threads.lineage.is_none()
+            && let Some(stacks) = &mut context.stacks
+        {
             stacks.add_missed_mappings(pid);
         }
         is_abandoned

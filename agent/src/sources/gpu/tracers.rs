@@ -57,7 +57,7 @@ impl Drop for Tracer {
 
 /// What all tracers are asked for.
 #[derive(Clone, Copy)]
-pub struct Order {
+pub struct TraceOrder {
     /// The number of measurements before this one.
     pub measurement: u32,
     pub wants_stacks: bool,
@@ -68,9 +68,9 @@ pub struct Order {
 #[derive(Default)]
 pub struct Tracers {
     pub all: Vec<Tracer>,
-    order: Option<Order>,
+    order: Option<TraceOrder>,
     /// The number of measurements that have been armed.
-    pub measurements: u32,
+    measurements: u32,
     /// The last number that was used for a buffer or a trace.
     last_number: u32,
     pub has_refused: bool,
@@ -106,12 +106,18 @@ impl Tracers {
         Some(file)
     }
 
+    /// Returns the number of a measurement that is being armed.
+    pub fn add_measurement(&mut self) -> u32 {
+        self.measurements += 1;
+        self.measurements - 1
+    }
+
     pub fn is_tracing(&self, measurement: u32) -> bool {
         self.order.is_some_and(|order| order.measurement == measurement)
     }
 
     /// Asks every tracer for a new trace, as it will any that comes later.
-    pub fn start(&mut self, order: Order) {
+    pub fn start(&mut self, order: TraceOrder) {
         self.remove_abandoned();
         self.order = Some(order);
         for index in 0..self.all.len() {

@@ -125,14 +125,10 @@ impl RunningSource for RunningOffCpu {
                 ROUND_INTERVAL_NS / 1_000_000
             ));
         }
-        let Some(reader) = self.rounds.as_ref().map(|rounds| &rounds.reader) else { return caveats };
-        for (_, reason) in &reader.refusals {
-            let caveat = format!("the blocked stacks of a process could not be read, since {reason}");
-            if !caveats.contains(&caveat) {
-                caveats.push(caveat);
-            }
+        if let Some(Rounds { reader, .. }) = &self.rounds {
+            caveats.extend(reader.caveats());
+            caveats.extend_from_slice(reader.python.caveats());
         }
-        caveats.extend_from_slice(reader.python.caveats());
         caveats
     }
 }
@@ -140,8 +136,8 @@ impl RunningSource for RunningOffCpu {
 impl RunningOffCpu {
     /// Only a thread's stack shows that it waits for the GIL, so without stacks that time is not known.
     fn withdraw_unread_gil_time(&self, context: &mut Context, checkpoint: &mut Checkpoint) {
-        let Some(reader) = self.rounds.as_ref().map(|rounds| &rounds.reader) else { return };
-        let counters = &mut context.events.plan.counters;
+        let Some(Rounds { reader, .. }) = &self.rounds else { return };
+        let counters = &context.events.plan.counters;
         if (!reader.refusals.is_empty() || !reader.python.caveats().is_empty())
             && let Some(index) = counters.iter().position(|planned| planned.counter.name == GIL_WAIT_TIME)
             && counters[index].counter.source.is_ok()
@@ -150,8 +146,7 @@ impl RunningOffCpu {
                 status: MissingStatus::NotCounted,
                 why: "it needs the blocked stacks of all Python threads".into(),
             };
-            counters[index].counter.source = Err(missing.clone());
-            checkpoint.counts.withdrawn.push((index as u32, missing));
+            checkpoint.withdraw(&mut context.events.plan, index, missing);
         }
     }
 

@@ -12,6 +12,7 @@ use crate::proc::system_call::Unread;
 use crate::sources::blocked::BlockedReader;
 use crate::sources::context::Context;
 use crate::sources::context::stacks::Stacks;
+use crate::sources::source::delay_until;
 
 /// The rings are not drained meanwhile, so long waits are read for only this long at a time.
 const LONG_WAITS_BUDGET_NS: u64 = 8_000_000;
@@ -75,10 +76,7 @@ impl Rounds {
             }
             waits.set_evidence(self.read(task, stacks));
         }
-        // The poller's timeout is in whole milliseconds, and is rounded down.
-        let delay = Duration::from_nanos(self.next_round_ns.saturating_sub(clock::monotonic_ns()))
-            + Duration::from_millis(1);
-        if is_behind { Duration::from_millis(1) } else { delay }
+        if is_behind { Duration::from_millis(1) } else { delay_until(self.next_round_ns) }
     }
 
     fn read(&mut self, task: Task, stacks: &mut Stacks) -> Evidence {

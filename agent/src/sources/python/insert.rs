@@ -3,7 +3,7 @@
 use perftap_common::recording::frame::{Location, Mark};
 
 use super::cpython::{Interpreter, PythonStack};
-use super::interleave;
+use super::interleave::{self, FrameAnchor};
 use crate::runtime::QuickMap;
 use crate::sources::context::stage::UnwoundStack;
 use crate::unwind::{CodeLookup, Step};
@@ -23,29 +23,29 @@ pub fn add_frames(
     if locations.len() >= MAX_LOCATIONS {
         locations.clear();
     }
-    let (mut lines, mut entries) = (Vec::new(), Vec::new());
+    let (mut lines, mut anchors) = (Vec::new(), Vec::new());
     for frame in &python.frames {
         let intern =
             || stack.tables.intern_location(Location::Python(Box::new(frame.code.line_at(frame.offset))));
         lines.push(*locations.entry((frame.code.id, frame.offset)).or_insert_with(intern));
-        entries.push((frame.is_entry, frame.entry_address));
+        anchors.push(FrameAnchor { is_entry: frame.is_entry, entry_address: frame.entry_address });
     }
-    add_lines(stack, &lines, &entries, interpreter);
+    add_lines(stack, &lines, &anchors, interpreter);
     if python.is_too_deep {
         stack.locations.push(stack.tables.intern_location(Location::Mark(Mark::UnreadPython)));
     }
     stack.thread_name.clone_from(&python.thread_name);
 }
 
-/// Adds the locations of Python's frames. `entries` is as [`interleave::positions`] takes it.
+/// Adds the locations of Python's frames, each of which has an anchor.
 pub fn add_lines(
     stack: &mut UnwoundStack<'_>,
     lines: &[u32],
-    entries: &[(bool, Option<u64>)],
+    anchors: &[FrameAnchor],
     interpreter: &Interpreter,
 ) {
     let native = stack.user_frames;
-    let positions = interleave::positions(native, *stack.is_whole, entries, interpreter);
+    let positions = interleave::positions(native, *stack.is_whole, anchors, interpreter);
     stack.locations.truncate(stack.locations.len() - native.len());
     let mut lines = lines.iter().zip(positions).peekable();
     for position in 0..=native.len() {

@@ -6,17 +6,27 @@
 use super::cpython::Interpreter;
 use crate::unwind::UserFrame;
 
-/// Returns, for each of the Python frames, the number of native frames that are inward of it. `entries` has the
-/// `is_entry` and the `entry_address` of each Python frame.
+/// How a Python frame is tied to the native stack.
+pub struct FrameAnchor {
+    /// Whether the frame is the outermost of one call of the interpreter's loop.
+    pub is_entry: bool,
+    /// An address in the native frame of that call.
+    pub entry_address: Option<u64>,
+}
+
+/// Returns, for each of the Python frames, the number of native frames that are inward of it.
 pub fn positions(
     native: &[UserFrame],
     is_whole: bool,
-    entries: &[(bool, Option<u64>)],
+    anchors: &[FrameAnchor],
     interpreter: &Interpreter,
 ) -> Vec<usize> {
-    let calls: Vec<Call> = entries
-        .split_inclusive(|(is_entry, _)| *is_entry)
-        .map(|frames| Call { frames: frames.len(), address: frames.last().and_then(|(_, address)| *address) })
+    let calls: Vec<Call> = anchors
+        .split_inclusive(|frame| frame.is_entry)
+        .map(|frames| Call {
+            frames: frames.len(),
+            address: frames.last().and_then(|frame| frame.entry_address),
+        })
         .collect();
     positions_of_calls(native, is_whole, &calls, interpreter)
 }

@@ -23,13 +23,13 @@ const MAX_CAVEATS: usize = 8;
 
 /// The part of [`Interpreters`] that the readers use too.
 #[derive(Default)]
-pub struct Registry {
+pub struct InterpreterRegistry {
     /// An entry is `None` if its process has no interpreter that can be read.
     by_process: QuickMap<Pid, Option<Arc<Interpreter>>>,
     latest: Option<Arc<Interpreter>>,
 }
 
-impl Registry {
+impl InterpreterRegistry {
     pub fn knows(&self, pid: Pid) -> bool {
         self.by_process.contains_key(&pid)
     }
@@ -66,7 +66,7 @@ pub struct Interpreters {
     kernel: &'static dyn Kernel,
     /// Whether the system calls for reading frames are safe under the agent's seccomp filters.
     pub may_read: bool,
-    pub registry: Arc<Mutex<Registry>>,
+    pub registry: Arc<Mutex<InterpreterRegistry>>,
     files: Vec<KnownFile>,
     /// The reasons why some interpreters cannot be read.
     pub caveats: Vec<String>,

@@ -197,16 +197,13 @@ impl Python {
     /// Returns the threads that run Python and may lack a reader, each with its latest CPU.
     fn take_unread_threads(&mut self, context: &Context) -> Vec<(Task, u32)> {
         let stage_state = &mut *self.stage_state.lock();
-        if let Some(stacks) =
-            context.stacks.as_ref().filter(|_| std::mem::take(&mut self.looks_at_initial_threads))
+        if let Some(stacks) = &context.stacks
+            && std::mem::take(&mut self.looks_at_initial_threads)
         {
-            for thread in
-                context.threads.initial.iter().filter(|thread| thread.tid == thread.pid.main_thread())
-            {
-                if stage_state.interpreters.of(thread.pid, stacks.code()).is_some() {
-                    stage_state
-                        .unread
-                        .push((Task { pid: thread.pid, tid: thread.tid }, thread.stat.last_cpu));
+            for thread in &context.threads.initial {
+                let (pid, tid) = (thread.pid, thread.tid);
+                if tid == pid.main_thread() && stage_state.interpreters.of(pid, stacks.code()).is_some() {
+                    stage_state.unread.push((Task { pid, tid }, thread.stat.last_cpu));
                 }
             }
         }

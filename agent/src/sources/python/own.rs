@@ -27,6 +27,7 @@ impl OwnReader {
     /// Returns a copy that is empty if the frames cannot be read.
     pub fn copy(&mut self, task: Task) -> Vec<u8> {
         let stack = self.frames.read(task, &self.interpreter).unwrap_or_default();
+        // A thread that reads itself cannot have moved on, so there is nothing to compare.
         self.frames.finish_and_compare(task, 0, &[]);
         let mut copy = Vec::new();
         for frame in &stack.frames {

@@ -13,7 +13,7 @@ use perftap_common::clock;
 use perftap_common::process::{Pid, Tid};
 
 use super::cpython::FrameReader;
-use super::interpreters::Registry;
+use super::interpreters::InterpreterRegistry;
 use super::reading::Reading;
 use crate::kernel::seccomp::{self, FilterWatch};
 use crate::kernel::{Kernel, current_tid};
@@ -33,7 +33,7 @@ const END: u64 = u64::MAX;
 #[derive(Clone)]
 pub struct ReaderSetup {
     pub kernel: &'static dyn Kernel,
-    pub registry: Arc<Mutex<Registry>>,
+    pub registry: Arc<Mutex<InterpreterRegistry>>,
     pub drain_thread: Arc<Waker>,
     /// The seccomp filters under which the readers' system calls are known to be safe.
     pub filters: Option<String>,

@@ -156,7 +156,8 @@ impl RunningMedian {
     fn add(&mut self, value: u64) -> u64 {
         self.values[self.count % HISTORY] = value;
         self.count += 1;
-        let latest = &mut { self.values }[..self.count.min(HISTORY)];
+        let mut copy = self.values;
+        let latest = &mut copy[..self.count.min(HISTORY)];
         sort::ascending(latest);
         latest[(latest.len() - 1) / 2]
     }

@@ -92,15 +92,18 @@ impl RunningSource for RunningRegions {
             checkpoint.frames.extend(registry.take_frames(totals));
         }
         for (counter, missing) in registry.take_given_up_counters() {
-            context.events.plan.counters[counter].counter.source = Err(missing.clone());
-            checkpoint.counts.withdrawn.push((counter as u32, missing));
+            checkpoint.withdraw(&mut context.events.plan, counter, missing);
         }
     }
 
     fn caveats(&self, _context: &Context) -> Vec<String> {
         let mut caveats = self.registry.lock().caveats();
         if self.has_regions && self.counts_displacements {
-            caveats.push("the context-switches of regions include one for each sample of Python; -F 0 gives the job's own".into());
+            caveats.push(
+                "the context-switches of regions include one for each sample of Python; -F 0 gives the \
+                 job's own"
+                    .into(),
+            );
         }
         caveats
     }

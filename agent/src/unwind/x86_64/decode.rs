@@ -262,7 +262,11 @@ impl Decoder<'_> {
         let (map, with_prefix) = match prefix {
             0xc5 => (1, first),
             0xc4 => (first & 0x1f, self.byte()?),
-            _ => (first & 7, self.byte().filter(|_| self.byte().is_some())?),
+            _ => {
+                // The third byte of an EVEX prefix concerns only vectors and masks.
+                let (second, _third) = (self.byte()?, self.byte()?);
+                (first & 7, second)
+            }
         };
         self.rex = 0x40 | !first >> 5 & if prefix == 0xc5 { REX_R } else { REX_R | REX_X | REX_B };
         self.repeat_prefix = [0, 0, 0xf3, 0xf2][usize::from(with_prefix & 3)];

@@ -49,7 +49,7 @@ impl Binary {
     /// section that CPython has had since 3.10, which is quicker to look for than a symbol.
     pub fn recognise(image: &Image, name: &str, is_likely: bool) -> Option<Result<Self, UnknownVersion>> {
         let sections = image.sections()?;
-        let section = sections.headers.iter().find(|section| sections.name(section) == b".PyRuntime");
+        let section = sections.find(b".PyRuntime");
         if section.is_none() && !is_likely {
             return None;
         }
@@ -131,7 +131,7 @@ struct Symbols {
 impl Symbols {
     fn read(image: &Image, sections: &Sections) -> Option<Self> {
         let read = |name: &[u8]| {
-            let section = sections.headers.iter().find(|section| sections.name(section) == name)?;
+            let section = sections.find(name)?;
             image.read(LinkAddress(section.sh_addr(Native)), section.sh_size(Native))
         };
         Some(Self { entries: read(b".dynsym")?, names: read(b".dynstr")? })

@@ -18,7 +18,7 @@ const MAX_LINE_TABLE_BYTES: u64 = 1 << 20;
 const MAX_CACHED_BYTES: usize = 4 << 20;
 
 /// What a recording needs of one code object.
-pub struct Code {
+pub struct CodeObject {
     /// A number that no other of these has.
     pub id: u64,
     pub function: String,
@@ -38,7 +38,7 @@ struct Fields {
     version: u32,
 }
 
-impl Code {
+impl CodeObject {
     /// Returns the place in the source of the instruction that is `offset` bytes into the bytecode.
     pub fn line_at(&self, offset: u32) -> PythonLine {
         PythonLine {
@@ -65,7 +65,7 @@ impl Code {
 
 #[derive(Default)]
 pub struct CodeCache {
-    by_address: QuickMap<(Pid, u64), Arc<Code>>,
+    by_address: QuickMap<(Pid, u64), Arc<CodeObject>>,
     bytes: usize,
     function: String,
     file: String,
@@ -79,7 +79,7 @@ impl CodeCache {
         pid: Pid,
         interpreter: &Interpreter,
         address: u64,
-    ) -> Option<Arc<Code>> {
+    ) -> Option<Arc<CodeObject>> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let layout = &interpreter.layout;
         let object_type = type_of(memory, layout, address)?;
@@ -115,8 +115,8 @@ impl CodeCache {
             self.by_address.clear();
             self.bytes = 0;
         }
-        self.bytes += size_of::<Code>() + self.function.len() + self.file.len() + line_table.len();
-        let code = Arc::new(Code {
+        self.bytes += size_of::<CodeObject>() + self.function.len() + self.file.len() + line_table.len();
+        let code = Arc::new(CodeObject {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             function: self.function.clone(),
             file: self.file.clone(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use perftap_common::process::{self, Pid, Tid};
 
 use super::binary::Interpreter;
-use super::code::{Code, CodeCache};
+use super::code::{CodeCache, CodeObject};
 use super::gil::{self, Gil};
 use super::layout::Layout;
 use super::memory::{ExpectedBlock, Memory};
@@ -31,7 +31,7 @@ const STATES_PER_SKIPPED_SEARCH: u32 = 8;
 const FIRST_ENTRY_OWNER: u8 = 3;
 
 pub struct PythonFrame {
-    pub code: Arc<Code>,
+    pub code: Arc<CodeObject>,
     /// The offset of the current instruction in the bytecode.
     pub offset: u32,
     /// Whether C code has called this frame, so that it is the outermost of one call of the interpreter's loop.

@@ -13,7 +13,7 @@ use perftap_common::process::Tid;
 use perftap_common::recording::frame::{Counter, Frame, Missing, RegionTotal, Regions, Span, Suspension};
 
 use super::counter_layout::CounterLayout;
-use super::registered_buffer::{MAX_BUFFERS, RegisteredBuffer};
+use super::registered_buffer::RegisteredBuffer;
 use super::spans::SpanBuilder;
 use super::suspensions::SuspensionReader;
 use super::thread_counters::ThreadCounters;
@@ -24,7 +24,7 @@ use crate::sources::context::stacks::RecordedSample;
 use crate::sources::regions::shared::buffer::{
     MAX_DEPTH, MAX_PATHS, NewTransitions, NodeOffset, ROOT, RegionBuffer,
 };
-use crate::sources::regions::shared::protocol::{BufferId, Reply};
+use crate::sources::regions::shared::protocol::{BufferId, MAX_BUFFERS, MAX_OPEN_RANGES, Reply};
 use crate::sources::regions::shared::suspension::SuspendedTime;
 
 /// How far the aggregator has read one buffer in this window.
@@ -346,7 +346,7 @@ impl RegionAggregator {
             caveats.push(format!(
                 "some regions are counted as part of their parents, and their reads of counters in read-bytes, \
                  past the limit of {MAX_PATHS} distinct paths in a thread, {MAX_REGIONS} in all, a depth of \
-                 {MAX_DEPTH}, or 512 open ranges; keep numbers out of their names"
+                 {MAX_DEPTH}, or {MAX_OPEN_RANGES} open ranges; keep numbers out of their names"
             ));
         }
         if self.has_missed_threads {

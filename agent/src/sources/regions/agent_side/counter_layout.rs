@@ -80,7 +80,9 @@ impl CounterLayout {
             }
             self.counters.push(counter);
         }
-        self.groups.extend(Some(software_group).filter(|group| !group.is_empty()));
+        if !software_group.is_empty() {
+            self.groups.push(software_group);
+        }
 
         let expendable: Vec<usize> = self.expendable.iter().map(|expendable| expendable.counter).collect();
         let mut share = pmu_sharing::divide(self.kernel, &self.window, &expendable, MAX_GROUPS - 1);

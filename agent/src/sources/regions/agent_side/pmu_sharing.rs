@@ -182,8 +182,11 @@ impl SharedPmu<'_> {
             let max_members = waiting.len().div_ceil(groups_left);
             let mut group = Vec::new();
             for member in std::mem::take(&mut waiting) {
-                let fits = group.len() < max_members && occupancy.try_add(&member.attr);
-                if fits { &mut group } else { &mut waiting }.push(member);
+                if group.len() < max_members && occupancy.try_add(&member.attr) {
+                    group.push(member);
+                } else {
+                    waiting.push(member);
+                }
             }
             share.groups.push(group);
         }

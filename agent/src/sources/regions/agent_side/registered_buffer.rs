@@ -9,9 +9,6 @@ use crate::sources::regions::shared::buffer::NO_AGENT;
 use crate::sources::regions::shared::mapping::MappedBuffer;
 use crate::sources::regions::shared::protocol::BufferId;
 
-/// The most buffers that one agent has at a time.
-pub const MAX_BUFFERS: usize = 1024;
-
 /// Dropping this tells the buffer's thread to look for another agent.
 pub struct RegisteredBuffer {
     pub id: BufferId,

@@ -12,12 +12,12 @@ use perftap_common::recording::frame::{Frame, Missing, Regions};
 
 use super::aggregator::RegionAggregator;
 use super::counter_layout::CounterLayout;
-use super::registered_buffer::{MAX_BUFFERS, RegisteredBuffer};
+use super::registered_buffer::RegisteredBuffer;
 use crate::proc::coverage;
 use crate::sources::context::stacks::RecordedSample;
 use crate::sources::regions::shared::buffer::{IDLE, RegionBuffer, TRIGGER_ONLY};
 use crate::sources::regions::shared::name;
-use crate::sources::regions::shared::protocol::{BufferId, Reply};
+use crate::sources::regions::shared::protocol::{BufferId, MAX_BUFFERS, Reply};
 
 /// Outside a window, abandoned buffers are looked for once in this many new ones.
 const BUFFERS_PER_SWEEP: u64 = 64;

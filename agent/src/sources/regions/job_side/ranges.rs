@@ -8,9 +8,7 @@ use std::collections::HashMap;
 use super::stack::RegionStack;
 use crate::runtime::forks::PerProcess;
 use crate::runtime::panics;
-
-/// This is half of an agent's buffers, so that ranges which are never ended cannot use them all up.
-const MAX_OPEN_RANGES: usize = 512;
+use crate::sources::regions::shared::protocol::MAX_OPEN_RANGES;
 
 #[derive(Default)]
 struct Ranges {

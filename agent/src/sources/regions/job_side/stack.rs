@@ -15,7 +15,7 @@ use crate::runtime::forks::PerProcess;
 use crate::sources::regions::shared::buffer::{IDLE, NO_AGENT, RegionBuffer, TRIGGER_ONLY};
 use crate::sources::regions::shared::mapping::MappedBuffer;
 use crate::sources::regions::shared::name;
-use crate::sources::regions::shared::protocol::{BufferId, RegionClient, ThreadRequest};
+use crate::sources::regions::shared::protocol::{BufferId, Message, RegionClient, ThreadRequest};
 
 /// How often a process with no agent searches for one, which `perftap attach` may have given it.
 const SEARCH_INTERVAL_NS: u64 = 1_000_000_000;
@@ -45,6 +45,13 @@ pub fn allow_search_now() {
 struct AgentLink {
     client: RegionClient,
     buffer_id: BufferId,
+}
+
+impl AgentLink {
+    /// Makes a request about the buffer. Returns `None` if the agent does not answer.
+    fn ask(&self, request_for: impl FnOnce(BufferId) -> ThreadRequest) -> Option<Message> {
+        self.client.request(request_for(self.buffer_id)).ok()
+    }
 }
 
 pub struct RegionStack {
@@ -109,10 +116,7 @@ impl RegionStack {
         if name_hash != 0
             && name_hash == name::hash(name)
             && let Some(agent) = &self.agent
-            && agent
-                .client
-                .request(ThreadRequest::ReportEntry { buffer: agent.buffer_id, name_hash })
-                .is_err()
+            && agent.ask(|buffer| ThreadRequest::ReportEntry { buffer, name_hash }).is_none()
         {
             // An agent that does not answer must not hold up every entry.
             self.buffer.trigger_hash.store(0, Relaxed);
@@ -129,8 +133,7 @@ impl RegionStack {
         if totals.wants_pages() {
             // Only the thread that an event counts can read it in user space.
             let agent = self.agent.filter(|_| self.buffer.tid.load(Relaxed) == current_tid().0);
-            let reply = agent
-                .and_then(|agent| agent.client.request(ThreadRequest::BorrowMembers(agent.buffer_id)).ok());
+            let reply = agent.and_then(|agent| agent.ask(ThreadRequest::BorrowMembers));
             totals.map_pages(&self.buffer, reply);
         }
         token
@@ -196,9 +199,7 @@ impl RegionStack {
         if let Some(totals) = &mut self.totals {
             totals.close_counters();
         }
-        let reply = self
-            .agent
-            .and_then(|agent| agent.client.request(ThreadRequest::JoinWindow(agent.buffer_id)).ok());
+        let reply = self.agent.and_then(|agent| agent.ask(ThreadRequest::JoinWindow));
         let Some(counters) = reply.and_then(WindowCounters::from_reply) else { return self.miss_window() };
         self.generation = counters.generation;
         match &mut self.totals {

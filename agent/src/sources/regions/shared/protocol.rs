@@ -20,6 +20,12 @@ use perftap_common::process::Pid;
 /// The longest that a thread waits for an agent that does not answer.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The most buffers that one agent has at a time.
+pub const MAX_BUFFERS: usize = 1024;
+
+/// Each open range takes a buffer, and ranges that are never ended must not use them all up.
+pub const MAX_OPEN_RANGES: usize = MAX_BUFFERS / 2;
+
 /// A thread has one counter group for the events that need no PMU, and the others for those that do.
 pub const MAX_GROUPS: usize = 4;
 
