@@ -131,20 +131,14 @@ class Recording:
         `self` counts the samples in the function's own machine code. For Python or JavaScript functions, use
         `script_functions`.
         """
-        return [
-            {**_window_columns(window), **function}
-            for window, function in self._rows_with_window("functions")
-        ]
+        return self._table("functions")
 
     def script_functions(self) -> list[Row]:
         """Returns a row for each function of Python, JavaScript or the like, the hottest first.
 
         `self` includes the native code that the function calls.
         """
-        return [
-            {**_window_columns(window), **function}
-            for window, function in self._rows_with_window("script_functions")
-        ]
+        return self._table("script_functions")
 
     def lines(self, frames: str | None = None) -> list[Row]:
         """Returns a row for each source line of each window, the hottest first.
@@ -156,8 +150,7 @@ class Recording:
             frames = "script" if self._has_rows("script_lines") else "native"
         if frames not in ("script", "native"):
             raise UsageError(f'lines have frames="script" or frames="native", and not {frames!r}')
-        table = "script_lines" if frames == "script" else "lines"
-        return [{**_window_columns(window), **line} for window, line in self._rows_with_window(table)]
+        return self._table("script_lines" if frames == "script" else "lines")
 
     def stacks(self, frames: str | None = None, **filters: object) -> list[Row]:
         """Returns a row for each distinct stack in the threads of one name, the hottest of each window first.
@@ -243,6 +236,10 @@ class Recording:
             }
             for window, region in self._rows_with_window("regions")
         ]
+
+    def _table(self, table: str) -> list[Row]:
+        """Returns the entries of one list from all windows, each with the columns of its window."""
+        return [{**_window_columns(window), **row} for window, row in self._rows_with_window(table)]
 
     def _rows_with_window(self, table: str) -> list[tuple[Row, Row]]:
         """Returns the entries of one list from all windows, each paired with its window."""

@@ -13,7 +13,16 @@ from ._errors import Error
 Row = dict[str, Any]
 
 # These options of `report` choose what it prints, and not what it reads.
-_DISPLAY_OPTIONS = ("by", "function", "html", "top")
+_DISPLAY_OPTIONS = ("by", "function", "html", "sort", "top")
+
+
+def _numbers_of(window: Row) -> list[int]:
+    """Returns the numbers of the windows on disk that a report's window stands for."""
+    return list(window.get("merged") or [window["index"]])
+
+
+def _identify(window: Row) -> tuple[int | None, list[int]]:
+    return window["start_unix_ns"], _numbers_of(window)
 
 
 class Source:
@@ -46,9 +55,11 @@ class Source:
 
     def _select(self, windows: list[Row]) -> dict[str, object]:
         """Returns options that choose the windows. If there are several, they may choose others too."""
-        if len(windows) == 1:
-            return {**self.options, "window": windows[0]["index"]}
-        return self.options
+        if len(windows) != 1:
+            return self.options
+        numbers = ",".join(map(str, _numbers_of(windows[0])))
+        # A time such as "2h" has come to mean another period since the windows were read.
+        return {**self.options, "window": numbers, "since": None, "until": None}
 
     def _read(self, verb: str, options: dict[str, object]) -> str:
         return _command.read_output(verb, os.fspath(self.directory), **options)
@@ -59,7 +70,7 @@ class Source:
         found = []
         for window in windows:
             again = by_number.get(window["index"])
-            if again is None or again["start_unix_ns"] != window["start_unix_ns"]:
+            if again is None or _identify(again) != _identify(window):
                 raise Error(self.describe_loss(window["index"]))
             found.append(again)
         return found
