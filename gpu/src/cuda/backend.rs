@@ -43,7 +43,6 @@ struct Subscription {
     missing_buffers: usize,
     clock: Clock,
     unconverted: Vec<(DeviceWork, Range<u64>)>,
-    has_reported_drops: bool,
 }
 
 // SAFETY: any thread may use a subscriber's handle.
@@ -95,7 +94,6 @@ impl Cuda {
             missing_buffers: buffers::lent_count(),
             clock: Clock::default(),
             unconverted: Vec::new(),
-            has_reported_drops: false,
         });
         subscription.enable().map_err(|status| cupti.describe_error(status))
     }
@@ -103,7 +101,8 @@ impl Cuda {
 
 impl Subscription {
     fn enable(&mut self) -> Result<(), i32> {
-        let (cupti, check) = (&self.cupti.functions, |status| if status == 0 { Ok(()) } else { Err(status) });
+        let cupti = &self.cupti.functions;
+        let check = |status| if status == 0 { Ok(()) } else { Err(status) };
         // SAFETY: the callbacks live for ever, and the handle is subscribed.
         unsafe {
             check((cupti.cuptiActivityRegisterCallbacks)(buffers::on_request, buffers::on_return))?;
@@ -186,11 +185,7 @@ impl Backend for Cuda {
         if !returned.work.is_empty() && !std::mem::replace(&mut self.has_had_work, true) {
             tracer::end_tracers_first_at_exit();
         }
-        if returned.has_dropped && !std::mem::replace(&mut subscription.has_reported_drops, true) {
-            collected
-                .caveats
-                .push("CUPTI has dropped records, so some kernels and copies are missing".into());
-        }
+        collected.dropped_by = returned.has_dropped.then_some("CUPTI");
         let timed_calls = returned.calls.into_iter().filter(|(_, theirs)| are_valid(theirs));
         let mut calls: Vec<_> =
             timed_calls.filter_map(|(id, theirs)| Some((theirs, launches(id)?))).collect();

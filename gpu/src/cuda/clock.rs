@@ -12,6 +12,9 @@ const TOLERANCE_NS: u64 = 1_000_000;
 /// Another clock's rate is known well enough from two calls that are this far apart.
 const MIN_SPAN_NS: u64 = 20_000_000;
 
+/// With no call to compare, the usual clock is believed only for a time this close to the present.
+const MAX_UNCHECKED_AGE_NS: u64 = 3_600_000_000_000;
+
 /// One moment on both clocks.
 #[derive(Clone, Copy, Default)]
 pub struct Moment {
@@ -67,15 +70,17 @@ impl Clock {
             Some((first, latest)) => {
                 let span_ns = latest.ours_ns - first.ours_ns;
                 let ticks = latest.theirs.checked_sub(first.theirs).filter(|ticks| *ticks > 0)?;
-                (span_ns >= if is_last { MIN_SPAN_NS / 100 } else { MIN_SPAN_NS })
-                    .then_some((latest, span_ns as f64 / ticks as f64))?
+                let min_span_ns = if is_last { MIN_SPAN_NS / 100 } else { MIN_SPAN_NS };
+                if span_ns < min_span_ns {
+                    return None;
+                }
+                (latest, span_ns as f64 / ticks as f64)
             }
             None => (self.usual, 1.0),
         };
         let converted = origin.convert(times.start, ns_per_tick)..origin.convert(times.end, ns_per_tick);
-        // With no call to compare, the usual clock is believed only for a time in the last hour.
         let is_plausible =
-            self.usual.ours_ns.abs_diff(converted.end) < 3_600_000_000_000 && converted.end > 0;
+            self.usual.ours_ns.abs_diff(converted.end) < MAX_UNCHECKED_AGE_NS && converted.end > 0;
         (self.is_checked || is_plausible).then_some(converted)
     }
 }

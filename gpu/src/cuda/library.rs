@@ -64,7 +64,6 @@ pub struct Cupti {
     /// From CUDA 12.5 on, these are the functions for the driver's calls and for the runtime's.
     pub enable_function: Option<[EnableFunction; 2]>,
     pub path: PathBuf,
-    pub version: u32,
 }
 
 pub fn loaded_driver() -> Option<Driver> {
@@ -97,7 +96,7 @@ impl Cupti {
             let enable = |name| library.function::<EnableFunction>(name).ok();
             let enable_function =
                 enable("cuptiActivityEnableDriverApi").zip(enable("cuptiActivityEnableRuntimeApi"));
-            Ok(Self { functions, enable_function: enable_function.map(Into::into), path, version })
+            Ok(Self { functions, enable_function: enable_function.map(Into::into), path })
         }
     }
 

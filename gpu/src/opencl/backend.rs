@@ -15,7 +15,10 @@ use crate::tracer::{Backend, Collected, DeviceWork, LaunchTimes, Progress};
 /// seen. This many may in each interval between two calls of `tend`.
 const SPARE_EVENTS: u32 = 32;
 
+/// The statuses of a command. That of one which has failed is negative, and that of a queued one is the highest.
+const COMPLETE: i32 = 0;
 const RUNNING: i32 = 1;
+const SUBMITTED: i32 = 2;
 
 /// What must be added to each device's clock.
 type Offsets = HashMap<Handle, i64>;
@@ -49,7 +52,7 @@ impl OpenCl {
             while let Some(command) = queue.commands.front() {
                 match command.event.status() {
                     RUNNING => break,
-                    2.. => {
+                    SUBMITTED.. => {
                         queue.waiting_ns = clock::monotonic_ns();
                         break;
                     }
@@ -65,7 +68,7 @@ impl OpenCl {
 
 /// Returns the times of a command that has ended with `status`.
 fn progress_of(offsets_ns: &mut Offsets, command: &Command, status: i32) -> Progress {
-    if status != 0 {
+    if status != COMPLETE {
         return Progress::NotRun;
     }
     let Some([queued, start, end]) =
@@ -106,11 +109,14 @@ impl Backend for OpenCl {
         self.reap(&mut |offsets_ns, command, status| {
             collected.work.push(work_of(command, progress_of(offsets_ns, command, status)))
         });
-        for queue in self.queues.values().filter(|_| is_last) {
+        if !is_last {
+            return;
+        }
+        for queue in self.queues.values() {
             for command in &queue.commands {
                 let progress = match command.event.status() {
                     RUNNING => Progress::Running { after_ns: queue.waiting_ns.max(command.call_ns.start) },
-                    2.. => Progress::NotRun,
+                    SUBMITTED.. => Progress::NotRun,
                     status => progress_of(&mut self.offsets_ns, command, status),
                 };
                 collected.work.push(work_of(command, progress));

@@ -85,7 +85,8 @@ pub unsafe fn enqueue(
             let event =
                 if event_out.is_null() { Event::owned(own_event) } else { Event::retained(*event_out) };
             let mut queues = lock(&state.queues);
-            let (device, (kind, bytes)) = (queues.device_of(queue), describe(action, &mut queues));
+            let device = queues.device_of(queue);
+            let (kind, bytes) = describe(action, &mut queues);
             state.pending.fetch_add(1, Relaxed);
             queues.new.push(Command {
                 event,

@@ -11,6 +11,12 @@ pub const ENTRIES: usize = 149;
 
 pub const INVALID_VALUE: i32 = -30;
 
+/// `CL_EVENT_COMMAND_EXECUTION_STATUS`, and three of the `CL_PROFILING_COMMAND_*` times.
+const EXECUTION_STATUS: u32 = 0x11d3;
+const TIME_QUEUED: u32 = 0x1280;
+const TIME_STARTED: u32 = 0x1282;
+const TIME_ENDED: u32 = 0x1283;
+
 pub static NEXT: OnceLock<[usize; ENTRIES]> = OnceLock::new();
 pub static LAYER: OnceLock<[usize; ENTRIES]> = OnceLock::new();
 
@@ -114,14 +120,14 @@ impl Event {
     /// Returns `CL_EVENT_COMMAND_EXECUTION_STATUS`: 0 once it has ended, 1 while it runs, and less if it has failed.
     pub fn status(&self) -> i32 {
         // SAFETY: the event is live.
-        unsafe { Query::Event.value(self.0, 0x11d3) }.unwrap_or(INVALID_VALUE)
+        unsafe { Query::Event.value(self.0, EXECUTION_STATUS) }.unwrap_or(INVALID_VALUE)
     }
 
     /// Returns when the command was queued, began and ended, on its device's clock.
     pub fn times(&self) -> Option<[u64; 3]> {
         // SAFETY: the event is live.
         let read = |name| unsafe { Query::Profiling.value::<u64>(self.0, name) };
-        Some([read(0x1280)?, read(0x1282)?, read(0x1283)?])
+        Some([read(TIME_QUEUED)?, read(TIME_STARTED)?, read(TIME_ENDED)?])
     }
 }
 

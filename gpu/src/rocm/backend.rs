@@ -31,7 +31,6 @@ pub struct Rocm {
     /// The devices that earlier traces have seen work on.
     used_devices: Vec<u64>,
     may_have_earlier_work: bool,
-    has_reported_drops: bool,
 }
 
 struct Contexts {
@@ -53,7 +52,7 @@ impl Rocm {
     }
 
     fn new(contexts: Result<Contexts, String>) -> Self {
-        Self { contexts, used_devices: Vec::new(), may_have_earlier_work: true, has_reported_drops: false }
+        Self { contexts, used_devices: Vec::new(), may_have_earlier_work: true }
     }
 }
 
@@ -61,7 +60,8 @@ impl Contexts {
     fn create() -> Result<Self, String> {
         let sdk = sdk::loaded()?;
         let counter_sets = counter_sets::parse(&std::env::var(settings::GPU_COUNTERS).unwrap_or_default());
-        let (calls, mut buffer, mut counting) = (callbacks::timed_operations(sdk), 0, None);
+        let calls = callbacks::timed_operations(sdk);
+        let (mut buffer, mut counting) = (0, None);
         // SAFETY: each list has the length that is given with it, the ids are writable, and the callbacks live for ever.
         unsafe {
             let create = || {
@@ -89,13 +89,12 @@ impl Contexts {
                 callbacks::on_call,
                 null_mut(),
             ))?;
-            let (bytes, on_records) = (BUFFER_BYTES, callbacks::on_records);
             check((sdk.rocprofiler_create_buffer)(
                 tracing,
-                bytes,
-                bytes / 4,
+                BUFFER_BYTES,
+                BUFFER_BYTES / 4,
                 DISCARD_WHEN_FULL,
-                on_records,
+                callbacks::on_records,
                 null_mut(),
                 &raw mut buffer,
             ))?;
@@ -103,9 +102,8 @@ impl Contexts {
                 check((sdk.rocprofiler_configure_buffer_tracing_service)(tracing, kind, null(), 0, buffer))?;
             }
             if !counter_sets.is_empty() {
-                let (context, configure) =
-                    (create()?, sdk.rocprofiler_configure_callback_dispatch_counting_service);
-                check(configure(
+                let context = create()?;
+                check((sdk.rocprofiler_configure_callback_dispatch_counting_service)(
                     context,
                     counters::on_dispatch,
                     null_mut(),
@@ -147,7 +145,7 @@ impl Backend for Rocm {
             };
             lock(&RETURNED).caveats.push(caveat);
         }
-        (self.may_have_earlier_work, self.has_reported_drops) = (!Runtime::Rocm.is_starting(), false);
+        self.may_have_earlier_work = !Runtime::Rocm.is_starting();
         Ok(())
     }
 
@@ -155,7 +153,8 @@ impl Backend for Rocm {
         let Ok(contexts) = &self.contexts else { return };
         // SAFETY: the call takes only an id.
         unsafe { (contexts.sdk.rocprofiler_flush_buffer)(contexts.buffer) };
-        let (mut returned, offset_ns) = (std::mem::take(&mut *lock(&RETURNED)), contexts.read_offset_ns());
+        let mut returned = std::mem::take(&mut *lock(&RETURNED));
+        let offset_ns = contexts.read_offset_ns();
         let convert = |time: &mut u64| *time = time.saturating_add_signed(offset_ns);
         for work in &mut returned.work {
             if let Progress::Done { start_ns, end_ns } = &mut work.progress {
@@ -169,13 +168,12 @@ impl Backend for Rocm {
         for reading in &mut returned.counters {
             convert(&mut reading.end_ns);
         }
-        if returned.has_dropped && !std::mem::replace(&mut self.has_reported_drops, true) {
-            returned
-                .caveats
-                .push("rocprofiler-sdk has dropped records, so some kernels and copies are missing".into());
-        }
-        *collected =
-            Collected { work: returned.work, counters: returned.counters, caveats: returned.caveats };
+        *collected = Collected {
+            work: returned.work,
+            counters: returned.counters,
+            caveats: returned.caveats,
+            dropped_by: returned.has_dropped.then_some("rocprofiler-sdk"),
+        };
     }
 
     fn has_pending_work(&self) -> bool {

@@ -100,8 +100,9 @@ pub unsafe extern "C" fn on_counted(
 }
 
 fn configure(sdk: &Sdk, agent: u64, wanted: &[String], names: &mut HashMap<u64, Arc<str>>) -> Configuration {
-    let (supported, mut ids, mut configuration) =
-        (supported_counters(sdk, agent), Vec::new(), Configuration::default());
+    let supported = supported_counters(sdk, agent);
+    let mut ids = Vec::new();
+    let mut configuration = Configuration::default();
     for name in wanted {
         match supported.iter().find(|(_, known)| known.eq_ignore_ascii_case(name)) {
             Some((id, _)) if ids.contains(id) => {}
@@ -114,10 +115,10 @@ fn configure(sdk: &Sdk, agent: u64, wanted: &[String], names: &mut HashMap<u64, 
                 .push(format!("the GPU has no counter {name}; `rocprofv3 -L` lists its counters")),
         }
     }
-    let mut id = 0;
     if ids.is_empty() {
         return configuration;
     }
+    let mut id = 0;
     // SAFETY: the list has that length, and the id is writable.
     match sdk::check(unsafe { (sdk.rocprofiler_create_counter_config)(agent, ids.as_ptr(), ids.len(), &raw mut id) }) {
         Ok(()) => configuration.id = Some(id),

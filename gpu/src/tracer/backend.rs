@@ -50,6 +50,8 @@ pub struct Collected {
     pub work: Vec<DeviceWork>,
     pub counters: Vec<CounterReading>,
     pub caveats: Vec<String>,
+    /// The name of the vendor's library, if records have been dropped.
+    pub dropped_by: Option<&'static str>,
 }
 
 #[derive(Clone)]

@@ -132,11 +132,14 @@ impl Tracer {
             let is_ending = self.is_ending.load(SeqCst);
 
             let mut engine = lock(&self.engine);
-            let step = |engine: &mut Engine| match (is_ending, is_released) {
-                (false, false) => engine.step(self, buffer, wanted),
-                (_, is_released) => engine.finish(self, buffer, !is_released, is_ending),
-            };
-            if guarded(|| step(&mut engine)).is_none() {
+            let outcome = guarded(|| {
+                if is_ending || is_released {
+                    engine.finish(self, buffer, !is_released, is_ending);
+                } else {
+                    engine.step(self, buffer, wanted);
+                }
+            });
+            if outcome.is_none() {
                 engine.abandon(self);
             }
             let is_tracing = engine.trace.is_some();

@@ -38,6 +38,7 @@ pub struct Trace {
     /// The work that has no times, and the work whose start is estimated.
     untimed: u64,
     unfinished: u64,
+    has_reported_drops: bool,
     /// The messages that are ready for the agent.
     pub messages: Vec<(MessageKind, Vec<u8>)>,
 }
@@ -59,6 +60,7 @@ impl Trace {
             known_until_ns: 0,
             untimed: 0,
             unfinished: 0,
+            has_reported_drops: false,
             messages: Vec::new(),
         }
     }
@@ -136,8 +138,11 @@ impl Trace {
         }
         let mut work = std::mem::take(&mut self.early);
         for new in collected.work {
-            if is_last || self.launches.get(new.call).is_some() { &mut work } else { &mut self.early }
-                .push(new);
+            if is_last || self.launches.get(new.call).is_some() {
+                work.push(new);
+            } else {
+                self.early.push(new);
+            }
         }
         // The end of a queue's finished work bounds the start of the rest.
         let is_done = |work: &&DeviceWork| matches!(work.progress, Progress::Done { .. });
@@ -156,6 +161,11 @@ impl Trace {
         }
         for caveat in collected.caveats {
             self.add_caveat(caveat);
+        }
+        if let Some(library) = collected.dropped_by
+            && !std::mem::replace(&mut self.has_reported_drops, true)
+        {
+            self.add_caveat(format!("{library} has dropped records, so some kernels and copies are missing"));
         }
         if is_last || backend.may_lose_records() {
             self.launches.give_up(now_ns, self.window_ns.end, is_last, &mut self.batch.unseen);
@@ -229,14 +239,12 @@ impl Trace {
         self.batch.work_stacks.extend(serial.map(|serial| (self.batch.work.len() as u32, serial)));
         self.batch.work.push(Work {
             site: self.tables.work_site(&work.kind, device, queue, call),
-            after_ns: times_ns
-                .start
-                .wrapping_sub(std::mem::replace(&mut self.last_start_ns, times_ns.start))
-                .cast_signed(),
+            after_ns: times_ns.start.wrapping_sub(self.last_start_ns).cast_signed(),
             length_ns: times_ns.end - times_ns.start,
             delay_ns,
             bytes: work.bytes,
         });
+        self.last_start_ns = times_ns.start;
         if self.batch.work.len() == MAX_BATCH_WORK {
             self.encode_batch();
         }
