@@ -6,7 +6,7 @@ use crate::event::{self, Event};
 use crate::formula::{Formula, FormulaError, MAX_FORMULA_BYTES, Operator};
 
 /// The most metrics that can be given at once.
-pub const MAX_METRICS: usize = 16;
+const MAX_METRICS: usize = 16;
 
 const MAX_NAME_BYTES: usize = 40;
 

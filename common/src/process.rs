@@ -88,6 +88,18 @@ pub fn variables(environ: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     environ.split(|byte| *byte == 0)
 }
 
+/// Returns the value of the variable `name` among `NAME=VALUE` entries.
+pub fn value_in<'a>(mut variables: impl Iterator<Item = &'a [u8]>, name: &str) -> Option<&'a [u8]> {
+    variables.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+}
+
+/// Returns the process that has a thread with this id. For a process, that is itself.
+pub fn thread_group(id: Pid) -> Option<Pid> {
+    // The file has the thread's name, which the kernel may have cut in the middle of a character.
+    let status = std::fs::read(format!("/proc/{id}/status")).ok()?;
+    field(&String::from_utf8_lossy(&status), "Tgid")?.parse().ok().map(Pid)
+}
+
 /// Returns the parent of `pid`, then that one's parent, and so on up to init.
 pub fn ancestors(pid: Pid) -> impl Iterator<Item = ProcessId> {
     let mut next = Stat::read(pid).map(|stat| stat.parent);
@@ -218,6 +230,15 @@ mod tests {
         assert_eq!((stat.name.as_str(), stat.state, stat.parent), ("a) Z (b", 'S', Pid(4)));
         assert_eq!((stat.id.started, stat.faults, stat.last_cpu), (22, 10 + 12, 39));
         assert_eq!((stat.flags, stat.exit_code), (9, 52));
+    }
+
+    #[test]
+    fn a_thread_leads_to_its_process_even_if_its_name_is_not_text() {
+        let in_thread = || {
+            nix::sys::prctl::set_name(c"cut \xe7\x95").unwrap();
+            thread_group(Pid(nix::unistd::gettid().as_raw().cast_unsigned()))
+        };
+        assert_eq!(std::thread::spawn(in_thread).join().unwrap(), Some(Pid::current()));
     }
 
     #[test]

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::process::{self, Pid, Stat};
+use crate::process::{self, Pid, Stat, value_in};
 
 /// The variables by which one kind of launcher tells a process its rank.
 struct RankVariables {
@@ -132,10 +132,6 @@ impl Rank {
     pub fn of_process(pid: Pid) -> Option<Self> {
         Self::find(process::variables(&process::environ(pid))).filter(|_| !is_known_launcher(pid))
     }
-}
-
-fn value_in<'a>(mut environment: impl Iterator<Item = &'a [u8]>, name: &str) -> Option<&'a [u8]> {
-    environment.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
 }
 
 fn number_in<'a>(environment: impl Iterator<Item = &'a [u8]>, name: &str) -> Option<u32> {

@@ -113,7 +113,7 @@ impl Catalog {
             }
         }
         // Only x86 calls its PMU `cpu`, but `cpu/cycles/` has a plain meaning on any machine.
-        if drafts.is_empty() && head.eq_ignore_ascii_case("cpu") && terms::name_generic_event(terms) {
+        if drafts.is_empty() && head.eq_ignore_ascii_case("cpu") && terms::has_generic_event(terms) {
             drafts.push(Draft::of_generic_pmu(head));
         }
         if drafts.is_empty() {

@@ -26,7 +26,7 @@ pub use code::EventCode;
 pub(crate) use definition::add_missing;
 pub use definition::{Event, Rate, Scale, spell, unused_name};
 pub(crate) use encoding::name_behind_placeholder;
-pub use error::{EventError, MAX_EVENTS, MAX_SETS, SpellingError};
+pub use error::{EventError, MAX_EVENTS};
 pub use list::{parse_list, parse_sets};
 pub use modifiers::{Level, Modifiers};
 pub use names::{BuiltinEvent, builtin_events};

@@ -1,9 +1,9 @@
 //! The built-in names: those of the generic events and the cache events, which every Linux defines.
 
-use crate::sort;
 use perf_event_open_sys::bindings as sys;
 
 use super::code::EventCode;
+use crate::sort;
 
 /// Each generic event's spellings, its code and its description. Reports use the first spelling.
 #[rustfmt::skip]

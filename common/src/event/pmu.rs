@@ -3,11 +3,11 @@
 //! Each PMU has a directory. Its `type` file has the PMU's number, `format/` says which bits of the
 //! configuration each term sets, and `events/` has named lists of terms.
 
-use crate::sort;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::syntax::matches_pattern;
+use crate::sort;
 
 /// The directory that holds the PMUs' directories.
 pub const DEVICES: &str = "/sys/bus/event_source/devices";

@@ -212,7 +212,7 @@ impl Draft {
 }
 
 /// Whether one of `terms` is the name of a generic hardware event.
-pub(super) fn name_generic_event(terms: &str) -> bool {
+pub(super) fn has_generic_event(terms: &str) -> bool {
     split_terms(terms).into_iter().any(|term| generic_event(term).is_some())
 }
 

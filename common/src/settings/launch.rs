@@ -17,7 +17,7 @@ pub struct Launch {
     pub process: ProcessId,
     pub uid: u32,
     /// The inode number of the process's pid namespace.
-    pub pid_namespace: u64,
+    pid_namespace: u64,
     /// The process's [`rank::Rank::identity`]. A descendant with another one gets an agent of its own.
     pub rank: Option<u32>,
 }
@@ -36,8 +36,7 @@ impl Launch {
 
     /// Returns the launch in the contents of a `/proc/PID/environ`.
     pub fn carried_by(environ: &[u8]) -> Option<Self> {
-        let mut entries = process::variables(environ);
-        let value = entries.find_map(|entry| entry.strip_prefix(LAUNCH.as_bytes())?.strip_prefix(b"="))?;
+        let value = process::value_in(process::variables(environ), LAUNCH)?;
         str::from_utf8(value).ok()?.parse().ok()
     }
 

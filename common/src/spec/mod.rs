@@ -10,7 +10,7 @@ pub use crate::event::Rate;
 use crate::event::{self, Event, Scale, add_missing};
 use crate::metric::{Metric, OFF_CPU};
 use quantity::MAX_STACK_BYTES;
-pub use quantity::{QuantityError, parse_hertz, parse_period, parse_stack_bytes};
+pub use quantity::{parse_hertz, parse_period, parse_stack_bytes};
 
 const DEFAULT_COUNTERS: &str =
     "task-clock,page-faults,context-switches,cpu-migrations,cycles,instructions,branch-misses,cache-misses";
@@ -22,7 +22,7 @@ const EXPENDABLE_COUNTERS: [&str; 2] = ["cache-misses", "branch-misses"];
 pub const DEFAULT_RATE: Rate = Rate::Hertz(999);
 
 /// Reading Python's frames makes a sample cost about twice as much, so a Python job has a lower default.
-pub const DEFAULT_PYTHON_RATE: Rate = Rate::Hertz(249);
+const DEFAULT_PYTHON_RATE: Rate = Rate::Hertz(249);
 
 /// OpenBLAS's `dgemm` has a frame of 28 KiB, so a Python job's samples copy all the stack that they can. Above this
 /// rate the rings would then hold too few of them.

@@ -90,8 +90,7 @@ impl Cluster {
     }
 
     pub(super) fn to_options(&self) -> Result<ControlOptions, Failure> {
-        let name = self.session.as_deref().map(str::parse).transpose().map_err(Failure::usage)?;
-        let selector = SessionSelector { name, segment: None };
+        let selector = SessionSelector::parse(self.session.as_deref(), None).map_err(Failure::usage)?;
         Ok(ControlOptions { selector, timeout: self.timeout, ..ControlOptions::default() })
     }
 }

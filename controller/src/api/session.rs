@@ -45,8 +45,7 @@ impl Session {
     /// Opens a session on this machine. It waits up to a second, in case the job has only just been launched.
     pub fn open(name: &str) -> Result<Self, Error> {
         classify(|| {
-            let selector =
-                SessionSelector { name: Some(name.parse().map_err(Failure::usage)?), segment: None };
+            let selector = SessionSelector::parse(Some(name), None).map_err(Failure::usage)?;
             Ok(Self::local(selector.find(LAUNCH_TIMEOUT)?))
         })
     }

@@ -16,6 +16,7 @@ use super::flags::{
     ControlFlags, FilterFlags, ForwardFlag, JsonFlag, ManyWindowsFlags, MeasureFlags, NodeFlags,
     ScheduleFlags, SelectionFlags, SessionFlags, SetupFlags,
 };
+use super::timeouts;
 use crate::analysis::lines::SortOrder;
 use crate::output::export;
 use crate::output::text::breakdown::Breakdown;
@@ -156,7 +157,7 @@ pub struct InventoryArgs {
     #[command(flatten)]
     pub nodes: NodeFlags,
     /// How long to wait for the nodes
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = timeouts::COMMAND.as_str(), value_parser = parse_duration)]
     pub timeout: Duration,
     #[command(flatten)]
     pub format: JsonFlag,
@@ -217,7 +218,8 @@ pub struct AttachArgs {
     #[arg(long, value_name = "ID", conflicts_with = "pid")]
     pub job: Option<JobId>,
     /// How long to wait for the job's nodes
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration, requires = "job")]
+    #[arg(long, value_name = "TIME", default_value = timeouts::CONNECT.as_str(), value_parser = parse_duration)]
+    #[arg(requires = "job")]
     pub timeout: Duration,
     #[command(flatten)]
     pub forward: ForwardFlag,
@@ -271,7 +273,7 @@ pub struct DumpArgs {
     #[command(flatten)]
     pub nodes: NodeFlags,
     /// How long to wait for nodes, and for processes that are stuck in the kernel
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = timeouts::DUMP.as_str(), value_parser = parse_duration)]
     pub timeout: Duration,
     #[command(flatten)]
     pub format: JsonFlag,

@@ -14,7 +14,7 @@ use perftap_common::name::{Segment, SessionName};
 use perftap_common::settings::parse_interval;
 use perftap_common::spec;
 
-use super::times;
+use super::{timeouts, times};
 use crate::launch::plan::LaunchOptions;
 use crate::recording::filter::{Filter, FrameChoice, RankList, WallThreads};
 use crate::recording::period::{ClockTime, Period};
@@ -104,7 +104,7 @@ pub struct ControlFlags {
     #[arg(long)]
     pub partial: bool,
     /// How long to wait for the agents
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = timeouts::COMMAND.as_str(), value_parser = parse_duration)]
     pub timeout: Duration,
     #[command(flatten)]
     pub forward: ForwardFlag,
@@ -359,7 +359,7 @@ impl FilterFlags {
     pub fn filter(&self) -> Filter {
         let Self { from, to, rank, process, thread, cpu, region, frames, wall, gpu } = self.clone();
         let wall = wall.then_some(if thread.is_some() { WallThreads::All } else { WallThreads::NotIdle });
-        let stretch = from.or(to).map(|_| Stretch { from, to });
+        let stretch = (from.is_some() || to.is_some()).then_some(Stretch { from, to });
         Filter { rank, process, thread, cpu, region, frames, wall, gpu, stretch }
     }
 }

@@ -5,6 +5,7 @@ mod commands;
 mod flags;
 mod print;
 mod signals;
+mod timeouts;
 mod times;
 mod top;
 mod value_enums;

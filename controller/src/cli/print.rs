@@ -1,13 +1,13 @@
-//! Prints what several verbs have in common: summaries of windows, faults and damage.
+//! Prints what several verbs have in common: summaries of windows, dumps, faults and damage.
 
 use std::io::IsTerminal;
 
 use anyhow::Result;
 
 use super::flags::JsonFlag;
-use crate::analysis::Window;
-use crate::output::json::ReportJson;
-use crate::output::text::summary;
+use crate::analysis::{Dump, Window};
+use crate::output::json::{DumpJson, ReportJson};
+use crate::output::text::{self, summary};
 use crate::session::verbs::{Fault, Summary};
 use crate::support::console;
 use crate::support::failure::{ExitStatus, Outcome};
@@ -35,6 +35,14 @@ pub fn summary(session: &str, output: Option<&str>, summary: Summary, format: Js
     faults(summary.faults)?;
     printed?;
     Ok(ExitStatus::SUCCESS)
+}
+
+pub fn dump(dump: &Dump, format: JsonFlag) -> Result<()> {
+    if format.json {
+        console::emit_json(&DumpJson::of(dump))
+    } else {
+        console::emit_text(&text::dump::render(dump, style()))
+    }
 }
 
 /// Tells of the faults that are tolerated, and fails with the first of the others.

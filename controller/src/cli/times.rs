@@ -43,28 +43,27 @@ pub fn parse_stretch(text: &str) -> Option<Stretch> {
 }
 
 fn parse_past_at(text: &str, now: &Zoned) -> Option<ClockTime> {
-    let lower_case = text.to_ascii_lowercase();
-    let named = match lower_case.as_str() {
-        "now" => Some(now.clone()),
-        "today" => now.start_of_day().ok(),
-        "yesterday" => now.yesterday().and_then(|day| day.start_of_day()).ok(),
-        _ => None,
-    };
     if let Some(time) = parse_clock(text) {
         return Some(ClockTime::TimeOfDay(time));
     }
-    // A bare number could be seconds ago, an hour of the day or a window, so it needs a unit.
-    let ago = || {
-        let length = lower_case.trim_start_matches('-').trim_end_matches("ago");
-        now.timestamp()
-            .checked_sub(parse_duration(length).ok().filter(|_| length.trim().parse::<f64>().is_err())?)
-            .ok()
+    let lower_case = text.to_ascii_lowercase();
+    let instant = match lower_case.as_str() {
+        "now" => now.timestamp(),
+        "today" => now.start_of_day().ok()?.timestamp(),
+        "yesterday" => now.yesterday().ok()?.start_of_day().ok()?.timestamp(),
+        _ => parse_instant(text, now).or_else(|| parse_time_ago(&lower_case, now))?,
     };
-    named
-        .map(|time| time.timestamp())
-        .or_else(|| parse_instant(text, now))
-        .or_else(ago)
-        .map(ClockTime::Instant)
+    Some(ClockTime::Instant(instant))
+}
+
+/// Parses `2h`, `-2h` or `2 hours ago`.
+fn parse_time_ago(text: &str, now: &Zoned) -> Option<Timestamp> {
+    let length = text.trim_start_matches('-').trim_end_matches("ago");
+    // A bare number could be seconds ago, an hour of the day or a window, so it needs a unit.
+    if length.trim().parse::<f64>().is_ok() {
+        return None;
+    }
+    now.timestamp().checked_sub(parse_duration(length).ok()?).ok()
 }
 
 fn parse_moment_at(text: &str, now: &Zoned) -> Option<Moment> {
@@ -76,10 +75,13 @@ fn parse_moment_at(text: &str, now: &Zoned) -> Option<Moment> {
     if let Some(ns) = text.strip_prefix('-').and_then(parse_length) {
         return Some(Moment::BeforeEnd { ns });
     }
-    let instant =
-        || Some(Moment::Instant { unix_ns: parse_instant(text, now)?.as_nanosecond().try_into().ok()? });
-    let after_start = parse_length(text.trim_start_matches('+')).map(|ns| Moment::AfterStart { ns });
-    after_start.or_else(|| parse_clock(text).map(Moment::TimeOfDay)).or_else(instant)
+    if let Some(ns) = parse_length(text.trim_start_matches('+')) {
+        return Some(Moment::AfterStart { ns });
+    }
+    if let Some(time) = parse_clock(text) {
+        return Some(Moment::TimeOfDay(time));
+    }
+    Some(Moment::Instant { unix_ns: parse_instant(text, now)?.as_nanosecond().try_into().ok()? })
 }
 
 fn parse_at(text: &str, now: &Zoned) -> Result<u64, Failure> {
@@ -106,8 +108,11 @@ fn parse_local_date(text: &str, now: &Zoned) -> Option<Timestamp> {
 
 /// Parses `14:30` or `9:00:05`.
 fn parse_clock(text: &str) -> Option<civil::Time> {
-    let padding = ["", "0", ""].get(text.find(':')?)?;
-    format!("{padding}{text}").parse().ok()
+    let (hour, rest) = text.split_once(':')?;
+    if !matches!(hour.len(), 1 | 2) {
+        return None;
+    }
+    format!("{hour:0>2}:{rest}").parse().ok()
 }
 
 /// Parses a time of day as the first such time after `now`.

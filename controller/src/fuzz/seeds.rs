@@ -85,7 +85,19 @@ const CLUSTER_MESSAGES: [&str; 3] = [
             "warnings":["pid 7 is stopped"]}]}}}"#,
 ];
 
-/// The flags of `perftap diff` that the recorded windows are given, in turn.
+/// Recorded windows that reach particular readers: a recording, a window's number, and flags of `perftap diff`.
+const WINDOWS: [(&str, u32, &str); 8] = [
+    ("recordings/format-2", 3, ""),
+    ("recordings/format-2", 4, "--wall"),
+    ("golden/train", 2, "--from\n50ms\n--to\n-50ms"),
+    ("recordings/format-1", 1, "--from\n0.1"),
+    ("golden/service", 2, "--from\n0.1\n--to\n2"),
+    ("recordings/format-2", 4, "--from\n30ms"),
+    ("golden/train", 2, ""),
+    ("golden/train", 3, "--gpu"),
+];
+
+/// The flags of `perftap diff` that the first windows of two recordings are given, in turn.
 const DIFF_FLAGS: [&str; 3] = [
     "--fail-if\nb.cpus / a.cpus > 1.1\n--fail-if\nlargest-gain > 5\n--fail-if\nb.share:solve > a.seconds",
     "--rank\n0,2-5\n--cpu\n0-1\n--fail-if\nsignificant > 0",
@@ -103,14 +115,7 @@ fn command_lines() -> Vec<Vec<u8>> {
 /// Returns an input for each window of the recordings that the black-box tests use.
 fn recorded_windows() -> Vec<Vec<u8>> {
     let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests");
-    let mut windows = vec![("recordings/format-2", 3, ""), ("recordings/format-2", 4, "--wall")];
-    windows.extend([
-        ("golden/train", 2, "--from\n50ms\n--to\n-50ms"),
-        ("recordings/format-1", 1, "--from\n0.1"),
-    ]);
-    windows
-        .extend([("golden/service", 2, "--from\n0.1\n--to\n2"), ("recordings/format-2", 4, "--from\n30ms")]);
-    windows.extend([("golden/train", 2, ""), ("golden/train", 3, "--gpu")]);
+    let mut windows = WINDOWS.to_vec();
     for recording in ["recordings/format-1", "golden/mixed"] {
         windows.extend((1..).zip(DIFF_FLAGS).map(|(number, flags)| (recording, number, flags)));
     }

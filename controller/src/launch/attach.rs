@@ -41,9 +41,8 @@ fn check_target(pid: Pid) -> Result<Stat> {
         let message = format!("there is no process {pid}, or it has ended; `ps` lists the running ones");
         return Err(Failure::NoSession(message).into());
     };
-    let status = String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/status"))?).into_owned();
-    if let Some(leader) = process::field(&status, "Tgid")
-        && leader != pid.to_string()
+    if let Some(leader) = process::thread_group(pid)
+        && leader != pid
     {
         return Err(Failure::Usage(format!("{pid} is a thread; attach to its process, {leader}")).into());
     }

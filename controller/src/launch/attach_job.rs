@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use perftap_common::control::Session;
-use perftap_common::name::SessionName;
 use perftap_common::process::Stat;
 use perftap_common::settings;
 
@@ -47,19 +46,15 @@ pub fn attach_on_node(attachment: &Attachment) -> Result<Option<Session>> {
     if targets.is_empty() {
         return Ok(None);
     }
-    let name: SessionName = attachment.session.parse()?;
     let options = LaunchOptions {
-        selector: SessionSelector {
-            name: Some(name.clone()),
-            segment: attachment.segment.as_deref().map(str::parse).transpose()?,
-        },
+        selector: SessionSelector::parse(Some(&attachment.session), attachment.segment.as_deref())?,
         output: Some(attachment.output.clone().into()),
         poll: attachment.poll,
         flush: attachment.flush,
         forward_to: attachment.forward_to.as_deref().map(str::parse).transpose()?,
         measure: attachment.measure.clone(),
     };
-    let mut plan = LaunchPlan::new(&options, name)?;
+    let mut plan = LaunchPlan::new(&options, attachment.session.parse()?)?;
     plan.prepare_output()?;
     plan.start_gpu_monitor();
     // An outside agent is an orphan. As their adopter, the helper can wait for all of them.

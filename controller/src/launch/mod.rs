@@ -10,6 +10,7 @@ pub mod checks;
 mod daemon;
 mod exec;
 pub mod gpu;
+mod hidden_verb;
 pub mod outside_agent;
 pub mod plan;
 pub mod program;

@@ -5,8 +5,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -18,6 +17,7 @@ use perftap_common::process::{Pid, Stat};
 use perftap_common::settings::{Settings, Variables};
 
 use super::daemon::daemonize;
+use super::hidden_verb;
 use crate::support::console;
 
 /// What the agent writes once controllers can reach it.
@@ -40,8 +40,7 @@ impl From<Option<Pid>> for Target {
 /// Starts an agent for `target`, and waits until it is ready. Returns the agent's process.
 pub fn spawn(variables: &Variables, target: &Target) -> Result<Pid> {
     let (answer, agent_output) = io::pipe()?;
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("perftap").arg("agent");
+    let mut command = hidden_verb::command("agent");
     match target {
         Target::Process(pid) => command.arg(pid.to_string()),
         // `Cgroup::of_agent` reads these arguments.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use perftap_common::control::{self, HOW_TO_BEGIN, Session, exited};
-use perftap_common::name::{Segment, SessionName};
+use perftap_common::name::{BadName, Segment, SessionName};
 use perftap_common::settings::{self, Variables};
 
 use super::elsewhere;
@@ -42,6 +42,10 @@ pub fn enclosing_slurm_job() -> Option<String> {
 }
 
 impl SessionSelector {
+    pub fn parse(name: Option<&str>, segment: Option<&str>) -> Result<Self, BadName> {
+        Ok(Self { name: name.map(str::parse).transpose()?, segment: segment.map(str::parse).transpose()? })
+    }
+
     /// Returns perftap's variables of this process, overridden by the selector.
     pub fn variables(&self) -> Variables {
         self.variables_in_job(enclosing_slurm_job().as_deref())

@@ -17,15 +17,13 @@ struct JobProcess {
 
 impl JobProcesses {
     pub fn find(job_id: &str) -> Self {
-        let job_variable = format!("SLURM_JOB_ID={job_id}");
-        let helper_prefix = format!("{}=", settings::HELPER);
         let mut processes = BTreeMap::new();
         for pid in process::all() {
             let environ = process::environ(pid);
             let variables = process::variables(&environ);
             // A helper is a task of the job too, and has a rank's variables.
-            if variables.clone().any(|entry| entry == job_variable.as_bytes())
-                && !variables.clone().any(|entry| entry.starts_with(helper_prefix.as_bytes()))
+            if is_of_job(&environ, job_id)
+                && process::value_in(variables.clone(), settings::HELPER).is_none()
                 && !is_on_another_node(pid, &environ)
                 && let Some(stat) = Stat::read(pid)
             {
@@ -69,14 +67,19 @@ impl JobProcesses {
     }
 }
 
+/// Returns whether the contents of a `/proc/PID/environ` are those of a process of the Slurm job `job_id`.
+pub fn is_of_job(environ: &[u8], job_id: &str) -> bool {
+    process::value_in(process::variables(environ), "SLURM_JOB_ID") == Some(job_id.as_bytes())
+}
+
 /// Returns whether the process belongs to another of Slurm's nodes that shares this kernel.
 ///
 /// Neither sign is enough alone: `mpirun` may copy one node's variables to all ranks, and a rank in a
 /// container may have a host name of its own.
 fn is_on_another_node(pid: Pid, environ: &[u8]) -> bool {
-    let own_variable = format!("SLURMD_NODENAME={}", std::env::var("SLURMD_NODENAME").unwrap_or_default());
+    let own_node = std::env::var("SLURMD_NODENAME").unwrap_or_default();
     let host_namespace = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/uts")).ok();
-    !process::variables(environ).any(|entry| entry == own_variable.as_bytes())
+    process::value_in(process::variables(environ), "SLURMD_NODENAME") != Some(own_node.as_bytes())
         && host_namespace(&pid.to_string()) != host_namespace("self")
 }
 

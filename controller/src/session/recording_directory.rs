@@ -70,6 +70,6 @@ fn find_in_working_directory() -> Result<PathBuf> {
     Err(failure.into())
 }
 
-fn has_windows(path: &Path) -> bool {
+pub fn has_windows(path: &Path) -> bool {
     directory::windows(path).is_ok_and(|windows| !windows.is_empty())
 }

@@ -12,6 +12,9 @@ use super::options::StartOptions;
 use crate::analysis::Window;
 use crate::output::status::SessionStatus;
 
+/// How long to wait for other nodes where no window is waiting to open or close. It allows for a slow `srun`.
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// Which session to command, and how.
 #[derive(Clone)]
 pub struct ControlOptions {
@@ -36,9 +39,9 @@ impl Default for ControlOptions {
 }
 
 impl ControlOptions {
-    /// Returns the options for a verb that has no `--timeout`. They allow for a slow start of `srun`.
+    /// Returns the options for a verb that has no `--timeout`.
     pub fn for_reading(selector: &SessionSelector) -> Self {
-        Self { selector: selector.clone(), timeout: Duration::from_secs(30), ..Self::default() }
+        Self { selector: selector.clone(), timeout: CONNECT_TIMEOUT, ..Self::default() }
     }
 }
 

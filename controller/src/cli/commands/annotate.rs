@@ -1,11 +1,9 @@
 //! The verb `annotate`.
 
-use std::path::Path;
 use std::slice;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use perftap_common::recording::directory;
 
 use super::selection::Selection;
 use crate::analysis::annotation::{self, Annotation, FunctionSamples, NoInstructions};
@@ -18,6 +16,7 @@ use crate::output::text;
 use crate::recording::read::ReadOptions;
 use crate::recording::symbols::machine_code::{self, ModuleCode};
 use crate::recording::symbols::source_file::{self, NoSource, SourceFile};
+use crate::session::recording_directory::has_windows;
 use crate::support::console;
 use crate::support::failure::{Failure, Outcome};
 
@@ -67,9 +66,8 @@ pub fn annotate(mut args: AnnotateArgs) -> Outcome {
 
 /// Returns the name of the function. If there is only one operand, clap has taken it for the directory.
 fn take_function(args: &mut AnnotateArgs) -> Result<String, Failure> {
-    let is_recording = |path: &Path| directory::windows(path).is_ok_and(|windows| !windows.is_empty());
     let only_operand = || {
-        let operand = args.selection.directory.take_if(|operand| !is_recording(operand))?;
+        let operand = args.selection.directory.take_if(|operand| !has_windows(operand))?;
         Some(operand.to_string_lossy().into_owned())
     };
     match args.function.take().or_else(only_operand) {

@@ -36,19 +36,24 @@ pub fn export(args: &ExportArgs) -> Outcome {
     }
 }
 
+/// Whether the export has the time of every sample, as that to a plugin always does.
+fn has_timeline(args: &ExportArgs) -> bool {
+    args.format.is_none_or(|format| format.exporter().has_timeline)
+}
+
 fn read_options(args: &ExportArgs) -> ReadOptions {
-    // A plugin gets the time of every sample.
-    let has_timeline = args.format.is_none_or(|format| format.exporter().has_timeline);
     let mut filter = args.selection.filter.filter();
     // Other tools can leave threads out themselves.
-    filter.wall = filter.wall.and(Some(WallThreads::All));
-    ReadOptions { filter, keeps_timeline: has_timeline, ..ReadOptions::default() }
+    if filter.wall.is_some() {
+        filter.wall = Some(WallThreads::All);
+    }
+    ReadOptions { filter, keeps_timeline: has_timeline(args), ..ReadOptions::default() }
 }
 
 fn select(args: &ExportArgs) -> Result<Selection> {
     let mut selection = Selection::of(&args.selection)?;
     // A timeline has all windows in one file anyway, and merging would lose their times.
-    selection.is_merged &= !read_options(args).keeps_timeline;
+    selection.is_merged &= !has_timeline(args);
     Ok(selection)
 }
 
@@ -172,6 +177,7 @@ fn prepare_to_follow() -> Result<impl Fn() -> bool> {
 
 fn check_usage(args: &ExportArgs) -> Result<(), Failure> {
     let exporter = args.format.map(Format::exporter);
+    let filter = args.selection.filter.filter();
     if args.off_cpu && !exporter.is_some_and(|exporter| exporter.supports_off_cpu) {
         let exporters = Format::ALL.iter().map(|format| format.exporter());
         let names: Vec<&str> =
@@ -181,13 +187,12 @@ fn check_usage(args: &ExportArgs) -> Result<(), Failure> {
             "blocked time has stacks but no samples; export it with --format {names}"
         )));
     }
-    if args.selection.filter.filter().wall.is_some() && exporter.is_none_or(|exporter| exporter.has_timeline)
-    {
+    if filter.wall.is_some() && has_timeline(args) {
         return Err(Failure::usage(
             "waits have no place on a timeline; export --wall with --format folded, pprof, csv, json or openmetrics",
         ));
     }
-    if args.selection.filter.filter().gpu && exporter.is_none_or(|exporter| exporter.has_timeline) {
+    if filter.gpu && has_timeline(args) {
         return Err(Failure::usage(
             "a timeline has the GPU's work without --gpu; export --gpu with --format folded, pprof, csv, json or openmetrics",
         ));
@@ -198,12 +203,12 @@ fn check_usage(args: &ExportArgs) -> Result<(), Failure> {
     }
     // A filter cannot be applied as samples arrive, since their region, rank or command may be written later.
     let follows_samples = args.follow && args.plugin.is_some();
-    if follows_samples && !args.selection.filter.filter().selects_all() {
+    if follows_samples && !filter.selects_all() {
         return Err(Failure::usage(
             "--follow gives every sample; choose among them in the plugin, or export once the window has closed",
         ));
     }
-    if follows_samples && args.selection.filter.filter().frames.is_some() {
+    if follows_samples && filter.frames.is_some() {
         return Err(Failure::usage(
             "--follow gives every frame; export once the window has closed to use --frames",
         ));

@@ -13,7 +13,7 @@ use crate::cli::arguments::ReportArgs;
 use crate::cli::flags::JsonFlag;
 use crate::cli::print;
 use crate::load;
-use crate::output::json::{DumpJson, OverviewJson, ReportJson};
+use crate::output::json::{OverviewJson, ReportJson};
 use crate::output::{html, text};
 use crate::recording::read::ReadOptions;
 use crate::support::console;
@@ -130,11 +130,7 @@ fn print_dump(windows: &[Window], format: JsonFlag) -> Outcome {
     if windows.len() > 1 {
         console::tell(&format!("this is the dump of window {}; -w chooses another", window.number));
     }
-    if format.json {
-        console::emit_json(&DumpJson::of(dump))?;
-    } else {
-        console::emit_text(&text::dump::render(dump, print::style()))?;
-    }
+    print::dump(dump, format)?;
     Ok(print::damage(windows))
 }
 

@@ -9,12 +9,11 @@ use perftap_common::gpu::counter_sets;
 use perftap_common::settings::{self, Variables};
 use perftap_gpu::rocm::sdk::SONAME;
 
-use super::trial::{self, Trial};
+use super::trial::{self, OPENCL_LAYERS, Trial};
 use crate::support::console;
 use crate::support::shared_library::{self, GPU_LIBRARY, ROCM_LIBRARY};
 
 const CUDA_TOOL: &str = "CUDA_INJECTION64_PATH";
-const OPENCL_LAYERS: &str = "OPENCL_LAYERS";
 const ROCM_TOOLS: &str = "ROCP_TOOL_LIBRARIES";
 /// The runtime loads the SDK from this path, so that a job which changes its search path still finds it.
 const ROCM_SDK: &str = "ROCPROFILER_REGISTER_LIBRARY";

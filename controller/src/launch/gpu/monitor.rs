@@ -5,8 +5,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -21,10 +20,10 @@ use perftap_common::control::Session;
 use perftap_common::gpu::monitor::Report;
 use perftap_common::name::Segment;
 
-use super::amdgpu;
-use super::nvml::{self, Nvml};
+use super::devices::Devices;
 use super::reading::GpuReading;
 use crate::launch::daemon::daemonize;
+use crate::launch::hidden_verb;
 
 /// The devices update their figures about this often.
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
@@ -40,16 +39,17 @@ const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
 
 /// Returns the name of the monitor's socket, or `None` if the node has no GPU or the monitor cannot be started.
 pub fn ensure_running(segment: &Segment) -> Option<String> {
-    if !amdgpu::has_device() && !nvml::is_installed() {
+    if !Devices::may_exist() {
         return None;
     }
     // A segment's name can be longer than a socket's.
     let mut hash = DefaultHasher::new();
     segment.to_string().hash(&mut hash);
     let name = format!("perftap-gpus.{}.{:016x}", geteuid(), hash.finish());
-    start(&name, segment)
-        .inspect_err(|error| log::warn!("cannot start the monitor of the GPUs: {error}"))
-        .ok()?;
+    if let Err(error) = start(&name, segment) {
+        log::warn!("cannot start the monitor of the GPUs: {error}");
+        return None;
+    }
     Some(name)
 }
 
@@ -65,8 +65,8 @@ fn start(name: &str, segment: &Segment) -> Result<()> {
         bound => bound?,
     }
     socket::listen(&socket, Backlog::MAXCONN)?;
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("perftap").arg("gpu-monitor").arg(segment.to_string());
+    let mut command = hidden_verb::command("gpu-monitor");
+    command.arg(segment.to_string());
     command
         .env_clear()
         .envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)))
@@ -90,7 +90,9 @@ pub unsafe fn serve(segment: &Segment) -> Result<()> {
     let is_terminated = Arc::new(AtomicBool::new(false));
     // SAFETY: The caller guarantees that nothing owns a descriptor above 2.
     unsafe { daemonize(&is_terminated) }?;
-    let (listener, mut clients, mut devices) = (std::io::stdin(), Vec::new(), None);
+    let listener = std::io::stdin();
+    let mut clients = Vec::new();
+    let mut meter = None;
     let (mut last_needed, mut last_read) = (Instant::now(), Instant::now());
     while !is_terminated.load(Ordering::Relaxed) {
         if clients.is_empty() {
@@ -110,16 +112,22 @@ pub unsafe fn serve(segment: &Segment) -> Result<()> {
         }
         clients.retain(is_connected);
         if clients.is_empty() {
-            devices.take_if(|_| last_read.elapsed() > CLOSE_DELAY);
+            if last_read.elapsed() > CLOSE_DELAY {
+                meter = None;
+            }
             if last_needed.elapsed() > SESSION_TIMEOUT {
                 break;
             }
             continue;
         }
-        let report = devices.get_or_insert_with(Devices::open).read().encode();
+        let report = meter.get_or_insert_with(Meter::open).read().encode();
         last_read = Instant::now();
+        // The first report would cover the time in which nobody was connected.
+        if !had_clients {
+            continue;
+        }
         // An agent that has not read its earlier reports goes without this one.
-        for client in clients.iter().filter(|_| had_clients) {
+        for client in &clients {
             let _ = socket::send(client.as_raw_fd(), &report, MsgFlags::MSG_NOSIGNAL);
         }
     }
@@ -144,21 +152,21 @@ fn is_connected(client: &OwnedFd) -> bool {
     socket::recv(client.as_raw_fd(), &mut [0], MsgFlags::empty()) == Err(Errno::EAGAIN)
 }
 
-struct Devices {
-    nvml: Result<Nvml, String>,
+/// The open devices, and their latest readings.
+struct Meter {
+    devices: Devices,
     latest: Vec<GpuReading>,
     latest_ns: u64,
 }
 
-impl Devices {
+impl Meter {
     fn open() -> Self {
-        Self { nvml: Nvml::open(), latest: Vec::new(), latest_ns: 0 }
+        Self { devices: Devices::open(), latest: Vec::new(), latest_ns: 0 }
     }
 
     /// Returns the figures since the previous call.
     fn read(&mut self) -> Report {
-        let mut readings = amdgpu::read_all();
-        readings.extend(self.nvml.iter().flat_map(Nvml::read_all));
+        let readings = self.devices.read_all();
         let now_ns = clock::monotonic_ns();
         let pairs = readings.iter().zip(&self.latest);
         let report = Report {
@@ -167,7 +175,7 @@ impl Devices {
             gpus: pairs
                 .map(|(now, then)| (now.gpu.clone(), now.figures_since(then, now_ns - self.latest_ns)))
                 .collect(),
-            why_none: self.nvml.as_ref().err().cloned().unwrap_or_else(|| "NVML has found no GPU".into()),
+            why_none: self.devices.why_none(),
         };
         (self.latest, self.latest_ns) = (readings, now_ns);
         report

@@ -2,9 +2,8 @@
 
 use std::ffi::c_char;
 use std::io;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -13,8 +12,11 @@ use perftap_gpu::functions;
 use perftap_gpu::loader::{self, Library, written_text};
 use perftap_gpu::rocm::sdk::{self, Sdk};
 
-use super::amdgpu;
-use super::nvml::Nvml;
+use super::devices::Devices;
+use crate::launch::hidden_verb;
+use crate::support::shared_library::GPU_LIBRARY;
+
+pub const OPENCL_LAYERS: &str = "OPENCL_LAYERS";
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -45,14 +47,15 @@ impl Trial {
 
 /// Returns what works, or else the cause and the remedy. `library` is ROCm's SDK, or perftap's layer for OpenCL.
 pub fn run(trial: Trial, library: Option<&Path>) -> Result<String, String> {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("perftap").args(["gpu-trial", trial.name()]).args(library).env_remove("LD_PRELOAD");
+    let mut command = hidden_verb::command("gpu-trial");
+    command.arg(trial.name()).args(library).env_remove("LD_PRELOAD");
     if let (Trial::OpenCl, Some(layer)) = (trial, library) {
-        command.env("OPENCL_LAYERS", layer);
+        command.env(OPENCL_LAYERS, layer);
     }
     let spawned = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
     let mut child = spawned.map_err(|error| format!("{} could not be tried: {error}", trial.name()))?;
-    let (stdout, (sender, receiver)) = (child.stdout.take(), mpsc::channel());
+    let stdout = child.stdout.take();
+    let (sender, receiver) = mpsc::channel();
     // The thread has ended when the scope does, so the caller may still fork.
     let output = std::thread::scope(|scope| {
         scope.spawn(move || sender.send(stdout.map(io::read_to_string)));
@@ -147,19 +150,16 @@ fn try_opencl() -> Result<String, String> {
     if names.is_empty() {
         return Err("there is no OpenCL platform".into());
     }
-    if loader::find_loaded("libperftap-gpu.so").is_none() {
+    if loader::find_loaded(GPU_LIBRARY).is_none() {
         return Err("libOpenCL.so.1 takes no layers; use the loader of ocl-icd 2.3 or of Khronos".into());
     }
     Ok(names.join(", "))
 }
 
 fn try_figures() -> Result<String, String> {
-    let mut readings = amdgpu::read_all();
-    let nvml = Nvml::open();
-    readings.extend(nvml.iter().flat_map(Nvml::read_all));
-    let Some(first) = readings.first() else {
-        return Err(nvml.err().unwrap_or_else(|| "NVML has found no GPU".into()));
-    };
+    let devices = Devices::open();
+    let readings = devices.read_all();
+    let first = readings.first().ok_or_else(|| devices.why_none())?;
     let more = if readings.len() > 1 { format!(" and {} more", readings.len() - 1) } else { String::new() };
     Ok(format!("of {}{more}", first.gpu.name))
 }

@@ -12,7 +12,7 @@ use super::message::{Attachment, NodeCommand};
 use super::node_errors;
 use super::slurm::StepKind;
 use crate::output::status::SessionStatus;
-use crate::session::verbs::{Fault, Inspected};
+use crate::session::verbs::Inspected;
 use crate::support::failure::Failure;
 
 /// A node starts its agents one after another, on CPUs that the job may fill.
@@ -27,7 +27,7 @@ pub fn attach(
     describe: impl FnOnce(&str) -> Result<Attachment>,
 ) -> Result<Inspected> {
     let mut connection = Connection::open_step(nodes, timeout, StepKind::HoldsAgents)?;
-    let job_id = connection.job.as_ref().map_or("", |job| job.id.as_str()).to_owned();
+    let job_id = connection.job_id().unwrap_or_default();
     let attachment = describe(&job_id)?;
     let mut statuses = Vec::new();
     for is_for_ranks in [true, false] {
@@ -46,5 +46,5 @@ pub fn attach(
         return Err(failure.unwrap_or_else(idle).into());
     };
     connection.detach();
-    Ok(Inspected { status, faults: Vec::from_iter(failure.map(|failure| Fault::Incomplete(failure.into()))) })
+    Ok(Inspected { status, faults: node_errors::as_faults(failure) })
 }

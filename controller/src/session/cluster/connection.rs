@@ -133,6 +133,11 @@ impl Connection {
         self.links.clear();
     }
 
+    /// Returns the plain number of the Slurm job, if the nodes are a job's.
+    pub fn job_id(&self) -> Option<String> {
+        self.job.as_ref().map(|job| job.id.as_str().to_owned())
+    }
+
     /// Returns how long a helper may take to start, or to wait for its agents.
     pub fn timeout(&self) -> Duration {
         self.timeout
@@ -239,5 +244,5 @@ pub fn broadcast_once(
     let mut connection = Connection::open(nodes, timeout)?;
     let replies = connection.broadcast(command).into_values().map(|received| received.reply).collect();
     let failure = node_errors::combine("", &connection.failed);
-    Ok((replies, Vec::from_iter(failure.map(|failure| Fault::Incomplete(failure.into())))))
+    Ok((replies, node_errors::as_faults(failure)))
 }

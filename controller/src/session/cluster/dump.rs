@@ -17,7 +17,7 @@ use crate::support::failure::{ExitStatus, Failure};
 pub fn dump(nodes: &Nodes, selector: &SessionSelector, timeout: Duration) -> Result<(Dump, Vec<Fault>)> {
     let mut connection = Connection::open(nodes, timeout)?;
     let is_named = selector.name.is_some() || selector.segment.is_some();
-    let job = connection.job.as_ref().filter(|_| !is_named).map(|job| job.id.as_str().to_owned());
+    let job = if is_named { None } else { connection.job_id() };
     let variables = selector.variables();
     let replies = connection.broadcast(&NodeCommand::Dump(SessionQuery {
         session: variables.session()?.map(|name| name.to_string()),
@@ -39,5 +39,5 @@ pub fn dump(nodes: &Nodes, selector: &SessionSelector, timeout: Duration) -> Res
     dump.warnings.extend(failure.as_ref().map(ToString::to_string));
     // A list of hosts may have some that the job does not use.
     let failure = failure.filter(|failure| failure.status() != ExitStatus::NO_SESSION);
-    Ok((dump, Vec::from_iter(failure.map(|failure| Fault::Incomplete(failure.into())))))
+    Ok((dump, node_errors::as_faults(failure)))
 }

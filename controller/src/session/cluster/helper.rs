@@ -19,6 +19,7 @@ use super::message::{
 };
 use crate::load;
 use crate::session::find::{self, SessionSelector};
+use crate::session::job_processes::is_of_job;
 use crate::session::{dump, status};
 use crate::support::console;
 
@@ -221,10 +222,7 @@ impl Helper {
 }
 
 fn find_session(query: &SessionQuery) -> Result<Session> {
-    let selector = SessionSelector {
-        name: query.session.as_deref().map(str::parse).transpose()?,
-        segment: query.segment.as_deref().map(str::parse).transpose()?,
-    };
+    let selector = SessionSelector::parse(query.session.as_deref(), query.segment.as_deref())?;
     let found = selector.find(Duration::ZERO).ok().or_else(|| find_session_of_job(query.job.as_ref()?));
     match found {
         Some(session) => Ok(session),
@@ -234,11 +232,7 @@ fn find_session(query: &SessionQuery) -> Result<Session> {
 
 /// Returns the live session that has a process of the Slurm job `job_id`, if there is exactly one.
 fn find_session_of_job(job_id: &str) -> Option<Session> {
-    let variable = format!("SLURM_JOB_ID={job_id}");
-    let is_in_job = |member: &Member| {
-        let environment = process::environ(member.slot.process.pid);
-        process::variables(&environment).any(|entry| entry == variable.as_bytes())
-    };
+    let is_in_job = |member: &Member| is_of_job(&process::environ(member.slot.process.pid), job_id);
     let mut sessions = Session::all_live();
     sessions.retain(|session| session.members.iter().any(is_in_job));
     if sessions.len() == 1 { sessions.pop() } else { None }
@@ -250,7 +244,8 @@ fn wait_for_earlier_snapshot(client: &mut Client) {
     let began = Instant::now();
     while client.refresh().is_ok() && began.elapsed() < EARLIER_SNAPSHOT_TIMEOUT {
         let Session { wanted, members, .. } = &client.session;
-        let is_behind = |member: &Member| member.is_serving() && member.slot.acknowledged < wanted.sequence;
+        let is_behind =
+            |member: &Member| member.is_serving() && !member.slot.has_carried_out(wanted.sequence);
         if wanted.snapshot.is_none() || !members.iter().any(is_behind) {
             return;
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::message::NodeError;
+use crate::session::verbs::Fault;
 use crate::support::failure::{ExitStatus, Failure};
 
 /// How the message of a failed start begins, on a node and on the controller alike.
@@ -31,6 +32,11 @@ pub fn combine<'a>(
         sentences.push(format!("{}: {}", list_nodes(nodes), message.trim_start_matches(NO_WINDOW_PREFIX)));
     }
     Some(Failure::OnNodes { status, message: format!("{prefix}{}", sentences.join(". ")) })
+}
+
+/// Returns the faults of a verb whose result lacks the nodes of `failure`.
+pub fn as_faults(failure: Option<Failure>) -> Vec<Fault> {
+    Vec::from_iter(failure.map(|failure| Fault::Incomplete(failure.into())))
 }
 
 fn list_nodes(nodes: &[&str]) -> String {

@@ -74,7 +74,7 @@ impl ClusterSession {
             return Err(Failure::usage(message).into());
         }
         let mut connection = Connection::open(nodes, options.timeout)?;
-        let job_id = connection.job.as_ref().map(|job| job.id.as_str().to_owned());
+        let job_id = connection.job_id();
         let naming_job = job_id.clone().or_else(find::enclosing_slurm_job);
         let variables = options.selector.variables_in_job(naming_job.as_deref());
         let replies = connection.broadcast(&NodeCommand::Open(SessionQuery {
@@ -277,7 +277,10 @@ impl ClusterSession {
         is_cancelled: &dyn Fn() -> bool,
     ) -> Vec<WindowNumber> {
         // A count of 0 means no end.
-        let wanted = schedule.count.map_or(1, |count| if count == 0 { usize::MAX } else { count as usize });
+        let wanted = match schedule.count.unwrap_or(1) {
+            0 => usize::MAX,
+            count => count as usize,
+        };
         let mut windows = Vec::new();
         let mut relayed = BTreeMap::new();
         while windows.len() < wanted && !self.busy_nodes().is_empty() && !is_cancelled() {
@@ -352,13 +355,8 @@ impl Verbs for ClusterSession {
         let mut own_window = None;
         if !options.schedule.is_deferred() {
             // Another run in the same directory may have taken the agreed number meanwhile.
-            first = self
-                .status
-                .window
-                .as_ref()
-                .map(|window| window.index)
-                .or(self.status.last_window)
-                .unwrap_or(first);
+            let open_window = self.status.window.as_ref().map(|window| window.index);
+            first = open_window.or(self.status.last_window).unwrap_or(first);
             own_window = Some(first);
             limit = options.schedule.duration.unwrap_or(limit);
         }

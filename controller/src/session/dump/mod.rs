@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use perftap_agent::dump::{Dumper, ask_agent, list_tree};
 use perftap_common::cgroup::Cgroup;
-use perftap_common::control::{Presence, Session};
-use perftap_common::process::{self, Pid, Stat};
+use perftap_common::control::{Member, Presence, Session, Slot};
+use perftap_common::process::{self, Pid, ProcessId, Stat};
 use perftap_common::recording::dump as recorded;
 use rayon::prelude::*;
 
@@ -34,8 +34,7 @@ const MAX_GROUPS: usize = 16;
 
 /// Dumps a process and its descendants. The id of any of its threads does too.
 pub fn of_process(pid: Pid, timeout: Duration) -> Result<Dump> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    let process = process::field(&status, "Tgid").and_then(|pid| pid.parse().ok()).map_or(pid, Pid);
+    let process = process::thread_group(pid).unwrap_or(pid);
     match Stat::read(process).filter(|stat| !stat.has_ended()) {
         Some(stat) => Ok(take(list_tree(stat.id, false), timeout)),
         None => Err(Failure::NoSession(format!(
@@ -52,9 +51,9 @@ pub fn of_session(session: &Session, timeout: Duration) -> Dump {
             Some(cgroup) => processes.extend(cgroup.processes().pids.into_iter().filter_map(Stat::read)),
             None => {
                 processes.extend(list_tree(member.slot.process, true));
-                processes.extend(
-                    member.slot.survivor.map(|survivor| list_tree(survivor, false)).unwrap_or_default(),
-                );
+                if let Some(survivor) = member.slot.survivor {
+                    processes.extend(list_tree(survivor, false));
+                }
             }
         }
     }
@@ -109,12 +108,12 @@ fn read_groups(dumper: Dumper, groups: Vec<&[Stat]>, timeout: Duration) -> (Vec<
     {
         parts.insert(index, part);
     }
-    let stuck = groups
-        .iter()
-        .enumerate()
-        .filter(|(index, _)| !parts.contains_key(index))
-        .flat_map(|(_, group)| group.to_vec())
-        .collect();
+    let mut stuck = Vec::new();
+    for (index, group) in groups.into_iter().enumerate() {
+        if !parts.contains_key(&index) {
+            stuck.extend_from_slice(group);
+        }
+    }
     (parts.into_values().collect(), stuck)
 }
 
@@ -129,19 +128,10 @@ fn ask_agents_for_refused(parts: &mut Vec<recorded::Dump>) {
     let sessions = Session::all_live();
     let mut requests = Vec::new();
     for pid in refused {
-        let lineage = Stat::read(pid).map(|stat| stat.id).into_iter().chain(process::ancestors(pid));
-        let agent_of = |process| {
-            sessions.iter().find_map(|session| {
-                let member = session
-                    .members
-                    .iter()
-                    .find(|member| member.presence == Presence::Here && member.slot.process == process)?;
-                // A stopped agent would only keep us waiting.
-                Stat::read(process.pid).filter(|stat| member.slot.outside || !stat.is_stopped())?;
-                session.board.request_region_servers().ok().map(|()| member.slot.clone())
-            })
-        };
-        requests.extend(lineage.filter_map(agent_of).next().map(|slot| (slot, pid)));
+        let mut lineage = Stat::read(pid).map(|stat| stat.id).into_iter().chain(process::ancestors(pid));
+        if let Some(slot) = lineage.find_map(|process| prepare_agent_of(process, &sessions)) {
+            requests.push((slot, pid));
+        }
     }
     let mut answers: Vec<recorded::Dump> =
         requests.par_iter().filter_map(|(slot, pid)| ask_agent(slot, *pid)).collect();
@@ -151,4 +141,18 @@ fn ask_agents_for_refused(parts: &mut Vec<recorded::Dump>) {
     }
     parts.retain(|part| !part.processes.is_empty());
     parts.extend(answers);
+}
+
+/// Asks the agent of `process` to start its region server, which also answers dumps, and returns its slot.
+fn prepare_agent_of(process: ProcessId, sessions: &[Session]) -> Option<Slot> {
+    let is_its_agent = |member: &&Member| member.presence == Presence::Here && member.slot.process == process;
+    for session in sessions {
+        let Some(Member { slot, .. }) = session.members.iter().find(is_its_agent) else { continue };
+        // A stopped agent would not answer.
+        let can_answer = Stat::read(process.pid).is_some_and(|stat| slot.outside || !stat.is_stopped());
+        if can_answer && session.board.request_region_servers().is_ok() {
+            return Some(slot.clone());
+        }
+    }
+    None
 }

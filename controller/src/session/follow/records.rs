@@ -1,6 +1,5 @@
 //! Feeds a plugin from a recording that is still being written, as `export --plugin --follow` does.
 
-use std::io;
 use std::path::Path;
 use std::time::Instant;
 
@@ -9,10 +8,10 @@ use perftap_common::control::Session;
 use perftap_common::recording::{WindowNumber, directory};
 
 use super::writers::{
-    check_followable, has_closed, is_snapshot, may_have_files, pause_after_poll, sessions_recording_in,
+    check_followable, has_closed, is_snapshot, load_unless_removed, may_have_files, pause_after_poll,
+    sessions_recording_in,
 };
 use crate::analysis::Window;
-use crate::load;
 use crate::output::export::plugin::{Plugin, WindowFeed};
 use crate::recording::read::ReadOptions;
 
@@ -68,10 +67,12 @@ impl<'a> RecordFollower<'a> {
         writers: &[Session],
         on_finished: &mut impl FnMut(Window),
     ) -> Result<()> {
+        let options = ReadOptions { keeps_timeline: true, ..ReadOptions::default() };
         for ListedWindow { number, has_files } in windows {
             let is_closed =
                 |is_complete| writers.iter().all(|session| has_closed(session, number, is_complete));
-            let window = if has_files { load_unless_removed(self.recording, number)? } else { None };
+            let window =
+                if has_files { load_unless_removed(self.recording, number, &options)? } else { None };
             let Some(window) = window else {
                 if is_closed(false) {
                     continue;
@@ -116,17 +117,4 @@ impl<'a> RecordFollower<'a> {
             .map(|number| ListedWindow { number, has_files: may_have_files(self.recording, number) })
             .collect()
     }
-}
-
-fn load_unless_removed(recording: &Path, number: WindowNumber) -> Result<Option<Window>> {
-    let is_not_found = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
-    let window = match load::load_windows(
-        recording,
-        &[number],
-        &ReadOptions { keeps_timeline: true, ..ReadOptions::default() },
-    ) {
-        Err(error) if error.downcast_ref().is_some_and(is_not_found) => return Ok(None),
-        loaded => loaded?.pop(),
-    };
-    Ok(window.filter(|window| window.start_unix_ns.is_some() || may_have_files(recording, number)))
 }

@@ -3,7 +3,6 @@
 //! That is not always the order of their numbers, because a snapshot can be saved while a window is open.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -13,10 +12,10 @@ use perftap_common::control::Session;
 use perftap_common::recording::{WindowNumber, directory};
 
 use super::writers::{
-    check_followable, has_closed, is_ordered, may_have_files, pause_after_poll, sessions_recording_in,
+    check_followable, has_closed, is_ordered, load_unless_removed, may_have_files, pause_after_poll,
+    sessions_recording_in,
 };
 use crate::analysis::Window;
-use crate::load;
 use crate::recording::read::ReadOptions;
 use crate::support::console;
 
@@ -178,15 +177,9 @@ impl<'a> WindowFollower<'a> {
         if !is_closed(true) {
             return Finding::NotYet;
         }
-        let is_not_found = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
-        let window = match load::load_windows(self.recording, &[number], self.options)
-            .map(|mut all| all.pop())
-        {
-            Ok(Some(window)) if window.start_unix_ns.is_some() || may_have_files(self.recording, number) => {
-                window
-            }
-            Ok(_) => return Finding::Removed,
-            Err(error) if error.downcast_ref().is_some_and(is_not_found) => return Finding::Removed,
+        let window = match load_unless_removed(self.recording, number, self.options) {
+            Ok(Some(window)) => window,
+            Ok(None) => return Finding::Removed,
             Err(error) if is_closed(false) => return Finding::Refused(error),
             Err(_) => return Finding::NotYet,
         };

@@ -1,5 +1,6 @@
-//! Finds the sessions that write to a recording, and which of its windows they have closed.
+//! Finds the sessions that write to a recording, and which of its windows they have closed or removed.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -7,6 +8,9 @@ use anyhow::Result;
 use perftap_common::control::{Member, Session};
 use perftap_common::recording::{WindowNumber, directory};
 
+use crate::analysis::Window;
+use crate::load;
+use crate::recording::read::ReadOptions;
 use crate::recording::select::select_windows;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -40,6 +44,20 @@ pub fn is_ordered(session: &Session, number: WindowNumber) -> bool {
 /// Returns true also for a window that cannot be listed, so that reading it reports what is wrong.
 pub fn may_have_files(recording: &Path, number: WindowNumber) -> bool {
     !directory::window_files(recording, number).is_ok_and(|files| files.is_empty())
+}
+
+/// Returns `None` if the window has been removed, which `--keep` may do while it is being read.
+pub fn load_unless_removed(
+    recording: &Path,
+    number: WindowNumber,
+    options: &ReadOptions,
+) -> Result<Option<Window>> {
+    let is_not_found = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
+    let window = match load::load_windows(recording, &[number], options) {
+        Err(error) if error.downcast_ref().is_some_and(is_not_found) => return Ok(None),
+        loaded => loaded?.pop(),
+    };
+    Ok(window.filter(|window| window.start_unix_ns.is_some() || may_have_files(recording, number)))
 }
 
 pub fn sessions_recording_in(recording: &Path) -> Vec<Session> {
