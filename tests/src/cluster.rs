@@ -37,8 +37,7 @@ impl Cluster {
         let programs = ["slurmctld", "slurmd", "srun", "munged", "sshd", "ip", "mpicc.openmpi"];
         (have_root() && programs.into_iter().all(have_program)).then(|| {
             let site = Lab::of(0);
-            let mut services = site.spawn("chmod 755 .; exec cluster.sh up $PWD");
-            services.expect("ready");
+            let services = site.launch("chmod 755 .; exec cluster.sh up $PWD");
             let mut lab = Lab::new();
             let entry = [
                 staged("cluster.sh"),
@@ -80,10 +79,16 @@ impl Cluster {
     /// Submits ranks that use no CPU, and that go on when one of them dies.
     pub fn submit_idle(&self) -> u32 {
         let id = self.submit("--wrap \"srun --no-kill perftap run -- sh -c 'echo ready; exec sleep 600'\"");
-        wait_until("every rank is there", || {
-            self.lab.try_to(&format!("perftap status --job {id}")).out.contains(": 4 ranks")
-        });
+        self.wait_for_ranks(&format!("--job {id}"), 4);
         id
+    }
+
+    /// Waits until `perftap status NODES` finds that many ranks.
+    #[track_caller]
+    pub fn wait_for_ranks(&self, nodes: &str, count: u32) {
+        wait_until("every rank is there", || {
+            self.lab.try_to(&format!("perftap status {nodes}")).out.contains(&format!(": {count} ranks"))
+        });
     }
 
     pub fn is_running(&self, id: u32) -> bool {

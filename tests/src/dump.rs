@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use crate::footprint::threads;
-use crate::{Lab, compile, staged, until, wait_until};
+use crate::stage::line_with;
+use crate::{Lab, compile, until, wait_until};
 
 #[derive(Clone, Debug)]
 pub struct Dump(pub Value);
@@ -68,8 +69,7 @@ impl Dump {
 /// Returns `FILE:LINE` for the line of a host that has `comment`.
 #[track_caller]
 pub fn place_of(file: &str, comment: &str) -> String {
-    let source = std::fs::read_to_string(staged(file)).unwrap();
-    format!("{file}:{}", 1 + source.lines().position(|line| line.contains(comment)).unwrap())
+    format!("{file}:{}", line_with(file, comment))
 }
 
 /// Returns once the process has at least `count` threads, and all of them are asleep.

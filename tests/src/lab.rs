@@ -42,6 +42,11 @@ impl Lab {
         Self::of(if uid.is_root() { NOBODY } else { uid.as_raw() })
     }
 
+    /// Makes a lab for the caller, who can therefore open its sessions and recordings through the library.
+    pub fn own() -> Self {
+        Self::of(nix::unistd::geteuid().as_raw())
+    }
+
     pub fn of(uid: u32) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let directory = tempfile::Builder::new().prefix("perftap-test-").tempdir().unwrap();
@@ -145,6 +150,14 @@ impl Lab {
         Window::all(&self.json("perftap report --json"))
     }
 
+    /// Takes a window in which `job` carries out `commands`.
+    #[track_caller]
+    pub fn window_over(&self, job: &mut Job, options: &str, commands: &[&str]) -> Window {
+        self.start(options);
+        job.have_all_done(commands);
+        self.stop()
+    }
+
     /// Takes a window that lasts until it has `samples` samples.
     #[track_caller]
     pub fn sample(&self, options: &str, samples: u64) -> Window {
@@ -177,7 +190,15 @@ impl Lab {
         Job::spawn(self.shell(line))
     }
 
-    /// Starts a host with `perftap run ARGUMENTS`, and waits until it says that it is ready.
+    /// Starts a line, and waits until it says that it is ready.
+    #[track_caller]
+    pub fn launch(&self, line: &str) -> Job {
+        let mut job = self.spawn(line);
+        job.expect("ready");
+        job
+    }
+
+    /// Launches a host with `perftap run ARGUMENTS`.
     #[track_caller]
     pub fn run(&self, arguments: &str) -> Job {
         self.run_with("", arguments)
@@ -186,9 +207,7 @@ impl Lab {
     /// Does what [`Self::run`] does, with environment variables such as `A=1 B=2`.
     #[track_caller]
     pub fn run_with(&self, variables: &str, arguments: &str) -> Job {
-        let mut job = self.spawn(&format!("{variables} exec perftap run {arguments}"));
-        job.expect("ready");
-        job
+        self.launch(&format!("{variables} exec perftap run {arguments}"))
     }
 
     /// `tests/hosts/worker.c` under `perftap run OPTIONS`.

@@ -42,8 +42,7 @@ pub fn redis(lab: &Lab) -> Option<Running> {
 }
 
 pub fn pipeline(lab: &Lab) -> Option<Running> {
-    let mut job = lab.spawn("exec perftap run -- sh -c 'seq 1 5000000000 | tr 0-9 a-j | gzip -1 | (head -c 1 > /dev/null; echo ready; sha256sum)'");
-    job.expect("ready");
+    let job = lab.launch("exec perftap run -- sh -c 'seq 1 5000000000 | tr 0-9 a-j | gzip -1 | (head -c 1 > /dev/null; echo ready; sha256sum)'");
     Some(vec![job])
 }
 
@@ -72,12 +71,11 @@ pub fn numpy(lab: &Lab) -> Option<Running> {
     let python = find_python(lab, "numpy", "-c 'import numpy'");
     have(python.is_some(), "numpy");
     // More threads would mostly spin, and how much depends on what else the machine is doing.
-    let mut job = lab.spawn(&format!(
+    let job = lab.launch(&format!(
         "OPENBLAS_NUM_THREADS=1 exec perftap run -- {} {} numpy",
         python?,
         staged("work.py")
     ));
-    job.expect("ready");
     Some(vec![job])
 }
 

@@ -5,7 +5,8 @@ use std::fs;
 use perftap_common::recording::frame::{Location, Mark, PythonLine};
 use perftap_common::recording::window_file::WindowFile;
 
-use crate::{Lab, staged};
+use crate::Lab;
+use crate::stage::line_with;
 
 /// The Python side of one sample.
 #[derive(Debug)]
@@ -58,8 +59,7 @@ impl PythonSample {
 
 /// Returns the number of the line of `frames.py` that has the comment "line of `what`".
 pub fn line_of(what: &str) -> u32 {
-    let source = fs::read_to_string(staged("frames.py")).unwrap();
-    source.lines().position(|line| line.ends_with(&format!("# line of {what}"))).unwrap() as u32 + 1
+    line_with("frames.py", &format!("# line of {what}"))
 }
 
 /// How the samples in zlib of the lab's latest window compare with what the source says of them.

@@ -165,6 +165,14 @@ pub fn staged(name: &str) -> String {
     directory().join(name).to_str().unwrap().into()
 }
 
+/// Returns the number of the first line that has `text`, in a file of `tests/hosts`.
+#[track_caller]
+pub fn line_with(file: &str, text: &str) -> u32 {
+    let source = std::fs::read_to_string(staged(file)).unwrap();
+    let index = source.lines().position(|line| line.contains(text));
+    index.unwrap_or_else(|| panic!("no line of {file} has {text:?}")) as u32 + 1
+}
+
 /// Compiles `tests/hosts/NAME.c`, once, as distributions do: optimized, with no frame pointers.
 pub fn host(name: &str) -> String {
     compile(&format!("{name}.c"), "cc", "-ldl")

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::Ran;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Window(pub Value);
 
@@ -15,6 +17,15 @@ impl std::ops::Deref for Window {
 
 fn path_of(region: &Value) -> String {
     region["path"].as_array().unwrap().iter().map(|name| name.as_str().unwrap()).collect::<Vec<_>>().join("/")
+}
+
+impl Ran {
+    /// Returns the windows that the command has printed as JSON.
+    #[track_caller]
+    pub fn windows(&self) -> Vec<Window> {
+        let report = serde_json::from_str(&self.out);
+        Window::all(&report.unwrap_or_else(|error| panic!("there is no JSON ({error}) in {self:?}")))
+    }
 }
 
 impl Window {

@@ -81,8 +81,7 @@ fn a_controller_forwards_its_own_commands() {
     let lab = Lab::new();
     let (_, segment) = amd_session();
     let _job = lab.worker("");
-    let mut amds = lab.spawn(&format!("exec {} agent {segment}", host("amdsys")));
-    amds.expect("ready");
+    let mut amds = lab.launch(&format!("exec {} agent {segment}", host("amdsys")));
     lab.sh(&format!("for i in $(seq 20); do for verb in start stop; do perftap $verb --forward-shm {segment} || exit; done; done"));
     lab.fails(&format!("perftap start --for 1s --forward-shm {segment}"), 2, &["perftap record --for"]);
     lab.sh(&format!(

@@ -243,7 +243,7 @@ fn a_name_that_fits_several_functions_gets_a_list() {
 #[test]
 fn rust_is_charged_to_the_users_line() {
     // The toolchain may be in a home directory that other users cannot read.
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = Lab::own();
     let sysroot =
         String::from_utf8(Command::new("rustc").args(["--print", "sysroot"]).output().unwrap().stdout)
             .unwrap();

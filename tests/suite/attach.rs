@@ -4,9 +4,7 @@ use nix::sys::signal::Signal;
 use perftap_tests::*;
 
 fn bare_worker(lab: &Lab) -> Job {
-    let mut job = lab.spawn(&format!("exec {}", host("worker")));
-    job.expect("ready");
-    job
+    lab.launch(&format!("exec {}", host("worker")))
 }
 
 #[test]

@@ -71,8 +71,7 @@ fn a_command_that_cannot_run_gives_a_shells_status_and_leaves_no_session() {
 #[test]
 fn an_output_that_cannot_be_written_at_launch_is_replaced_and_said() {
     let lab = Lab::new();
-    let mut job = lab.spawn(&format!("TMPDIR=$PWD exec perftap run -o /proc/nowhere -- {}", host("worker")));
-    job.expect("ready");
+    let mut job = lab.launch(&format!("TMPDIR=$PWD exec perftap run -o /proc/nowhere -- {}", host("worker")));
     lab.window("record --json --for 10ms").assert_complete();
     assert_says(&job.finish().err, &["cannot write to /proc/nowhere", "-o DIR", "instead"]);
     lab.fails("perftap record -o /proc/nowhere -- touch ran", 1, &["cannot write to /proc/nowhere"]);
@@ -124,7 +123,7 @@ fn a_damaged_recording() {
         fs::write(&file, bytes).unwrap();
         // A file that merely ends early is what a killed job leaves, and no error.
         let ran = lab.fails("perftap report --json", i32::from(!phrases.is_empty()), phrases);
-        let windows = Window::all(&serde_json::from_str(&ran.out).unwrap());
+        let windows = ran.windows();
         assert_eq!(windows[0], first);
         assert!(windows[1]["complete"] == false && !windows[1].warnings().is_empty());
     }

@@ -145,8 +145,7 @@ fn what_a_new_process_did_before_it_was_measured_is_said_exactly() {
         lab.start("");
         service.have_done(&format!("touch-everywhere {PAGES}"));
 
-        let mut guest = lab.spawn(&format!("exec {}", host("worker")));
-        guest.expect("ready");
+        let mut guest = lab.launch(&format!("exec {}", host("worker")));
         guest.have_all_done(&["touch 3000", "split 300"]);
         guest.suspend();
         let faults_before = lifetime_faults(guest.pid);
@@ -436,8 +435,7 @@ fn a_threaded_cgroup_is_measured_through_its_domain() {
 fn the_processes_of_another_user_are_named_until_they_become_ours() {
     as_user(|cgroups, lab| {
         let root = Lab::of(0);
-        let mut roots = root.spawn(&cgroups.inside(&format!("exec {}", host("worker"))));
-        roots.expect("ready");
+        let mut roots = root.launch(&cgroups.inside(&format!("exec {}", host("worker"))));
         let command = format!("perftap attach --cgroup {}", cgroups.service.display());
         lab.fails(&command, 1, &["belong to another user (uid 0)", "as root"]);
 

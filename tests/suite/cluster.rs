@@ -31,7 +31,7 @@ fn status(lab: &Lab) -> Value {
 
 /// Waits until all four ranks are in `state`. `status` fails while a node has no session yet.
 #[track_caller]
-fn wait_for_ranks(lab: &Lab, state: &str) {
+fn wait_until_all_are(lab: &Lab, state: &str) {
     wait_until(&format!("every rank is {state}"), || {
         let ran = lab.try_to(&format!("perftap status {JOB} --json"));
         ran.status == 0 && ranks(&serde_json::from_str(&ran.out).unwrap()) == all_are(state)
@@ -139,7 +139,7 @@ fn a_task_that_starts_ranks_is_a_launcher_and_a_wrapper_is_its_rank() {
     std::fs::write(lab.path("wrapper.sh"), format!("python3 {} 2 sh rank.sh; true", staged("launcher.py")))
         .unwrap();
     cluster.submit("--wrap 'srun --ntasks 2 --ntasks-per-node 1 perftap run --start -- sh wrapper.sh'");
-    wait_for_ranks(lab, "measuring");
+    wait_until_all_are(lab, "measuring");
     assert_eq!(status(lab)["agents"].as_array().unwrap().len(), 6);
     wait_until("all have worked", || lab.sh("grep -c done slurm-1.out || true").out == "4\n");
 
@@ -278,9 +278,7 @@ fn over_ssh_with_no_shared_disk_the_copies_read_as_one() {
     let lab = &cluster.lab;
     cluster.submit("--wrap \"srun perftap run -o /dev/shm/own -- sh -c 'echo ready; exec sleep 600'\"");
     let hosts = "--hosts 'n[1-2]' --timeout 30s";
-    wait_until("every rank is there", || {
-        lab.try_to(&format!("perftap status {hosts}")).out.contains(": 4 ranks")
-    });
+    cluster.wait_for_ranks(hosts, 4);
     // A window on one node alone puts that node's numbering ahead of the other's.
     lab.sh("perftap record --hosts n2 --timeout 30s --for 0.1s");
     lab.sh(&format!("perftap arm {hosts} -e page-faults"));
@@ -328,7 +326,7 @@ fn a_schedule_and_a_flight_recorder_run_together_on_every_node() {
         &lab.json(&format!("perftap record {JOB} --every 2s --for 1s --count 2 --json")),
     ));
     lab.sh(&format!("perftap start {JOB} --every 1h --for 30m"));
-    wait_for_ranks(lab, "measuring");
+    wait_until_all_are(lab, "measuring");
     windows.push(lab.window(&format!("snapshot {JOB} --json")));
     windows.push(lab.window(&format!("stop {JOB} --json")));
     assert_eq!(windows.iter().map(|window| &window["index"]).collect::<Vec<_>>(), [1, 2, 3, 5, 4]);
@@ -366,7 +364,7 @@ fn a_sites_prolog_and_epilog_count_a_job_that_knows_nothing_of_them() {
     }
     let script = format!("echo touch 20000 | {}; until [ -e done ]; do sleep 0.1; done", host("worker"));
     cluster.submit(&format!("--wrap \"srun true; srun sh -c '{script}'\""));
-    wait_for_ranks(&cluster.lab, "measuring");
+    wait_until_all_are(&cluster.lab, "measuring");
     cluster.lab.sh(": > done");
     for node in ["n1", "n2"] {
         let text = until("the epilog has run", || {

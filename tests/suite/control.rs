@@ -47,12 +47,10 @@ fn with_no_name_the_verbs_take_the_only_session() {
     let lab = Lab::of(Lock::reserve("uid", 60_000 + std::process::id() % 1000));
     let unnamed = |line: &str| format!("unset PERFTAP_SESSION; {line}");
     lab.fails(&unnamed("perftap stop"), 3, &["no live session", "perftap run"]);
-    let mut first = lab.spawn(&unnamed(&format!("exec perftap run -- {}", host("worker"))));
-    first.expect("ready");
+    let mut first = lab.launch(&unnamed(&format!("exec perftap run -- {}", host("worker"))));
     assert_eq!(lab.json(&unnamed("perftap record --json --for 10ms"))["session"], "worker");
 
-    let mut second = lab.spawn(&unnamed(&format!("SLURM_JOB_ID=42 exec perftap run -- {}", host("worker"))));
-    second.expect("ready");
+    let mut second = lab.launch(&unnamed(&format!("SLURM_JOB_ID=42 exec perftap run -- {}", host("worker"))));
     lab.fails(&unnamed("perftap start"), 2, &["several sessions (slurm-42, worker)", "-s NAME"]);
     assert_eq!((first.finish().status, second.finish().status), (0, 0));
     assert_eq!(lab.json(&unnamed("perftap report --json"))["session"], "worker");
@@ -237,7 +235,7 @@ fn record_over_a_command_gives_its_status_and_all_its_work() {
             "printf 'touch 50000\\nwrite 2\\nexit 9\\n' | perftap record --json -- sh -c 'exec {} > /dev/null'",
             host("worker")
         );
-        let window = &Window::all(&serde_json::from_str(&lab.fails(&line, 9, &[]).out).unwrap())[0];
+        let window = &lab.fails(&line, 9, &[]).windows()[0];
         window.assert_complete();
         assert_near(window.count("page-faults"), 50_000, 0.01);
         assert_near(window.count("write-bytes"), 2 << 20, 0.001);
@@ -256,7 +254,7 @@ fn record_over_a_command_passes_signals_on_and_outlives_them() {
         wait_until(&format!("signal {number} has ended the command"), || !is_running(command));
         let ran = recorder.finish();
         assert_eq!(ran.status, 128 + number);
-        Window::all(&serde_json::from_str(&ran.out).unwrap())[0].assert_complete();
+        ran.windows()[0].assert_complete();
     }
 }
 
@@ -312,8 +310,7 @@ fn works_with_no_launcher() {
         "LD_PRELOAD=$(perftap lib-path) PERFTAP_OUTPUT=out PERFTAP_LOG=log exec sh -c '{}; true'",
         host("worker")
     );
-    let mut job = lab.spawn(&line);
-    job.expect("ready");
+    let mut job = lab.launch(&line);
     assert_eq!(lab.agents(), [(job.pid, "idle".into())]);
     lab.start("");
     job.have_done("touch 10000");

@@ -13,12 +13,6 @@ fn elusive(lab: &Lab, options: &str) -> Job {
     lab.run(&format!("{options} -- {}", host("elusive")))
 }
 
-fn window_over(lab: &Lab, job: &mut Job, options: &str, line: &str) -> Window {
-    lab.start(options);
-    job.have_done(line);
-    lab.stop()
-}
-
 fn cpu_ns(window: &Window) -> u64 {
     window.count("user-time") + window.count("system-time")
 }
@@ -54,7 +48,7 @@ fn healthy_windows_raise_no_alarm() {
             ("-F 0", "reap-child"),
         ];
         for (options, line) in windows {
-            assert_agrees(&window_over(lab, &mut job, options, line));
+            assert_agrees(&lab.window_over(&mut job, options, &[line]));
         }
         assert_agrees(&lab.window("report --json -w 1 --cpu 0"));
         rewrite_as_released(lab);
@@ -77,7 +71,7 @@ fn samples_do_not_fall_in_step_with_a_loop() {
     let lab = Lab::new();
     let mut job = elusive(&lab, "");
     for verb in ["loop", "loop-in-thread"] {
-        assert_finds_the_quarter(&window_over(&lab, &mut job, "", &format!("{verb} {PERIOD_NS} 2000")));
+        assert_finds_the_quarter(&lab.window_over(&mut job, "", &[&format!("{verb} {PERIOD_NS} 2000")]));
     }
 }
 
@@ -100,21 +94,20 @@ fn every_busy_threads_period_varies_unless_one_is_given() {
     let lab = Lab::new();
     let mut job = elusive(&lab, "");
     for verb in ["loop", "loop-in-thread", "loop-in-child"] {
-        window_over(&lab, &mut job, "", &format!("{verb} {MS} 1000"));
+        lab.window_over(&mut job, "", &[&format!("{verb} {MS} 1000")]);
         let share = share_of_commonest_period(&sample_gaps(&lab));
         assert!(share < 0.5, "{verb}: {share}");
     }
-    window_over(&lab, &mut job, &format!("-c {MS}"), &format!("loop {MS} 300"));
+    lab.window_over(&mut job, &format!("-c {MS}"), &[&format!("loop {MS} 300")]);
     assert!(share_of_commonest_period(&sample_gaps(&lab)) > 0.6);
 }
 
 #[test]
 fn the_period_varies_in_the_tables_of_keeper_threads() {
     let lab = Lab::new();
-    let mut job = lab.spawn(&format!("ulimit -n 128; exec perftap run -- {}", host("elusive")));
-    job.expect("ready");
+    let mut job = lab.launch(&format!("ulimit -n 128; exec perftap run -- {}", host("elusive")));
     job.have_all_done(&[&format!("loop {MS} 50"), "sleepers 40"]);
-    window_over(&lab, &mut job, "", &format!("loop {MS} 1000"));
+    lab.window_over(&mut job, "", &[&format!("loop {MS} 1000")]);
     assert!(share_of_commonest_period(&sample_gaps(&lab)) < 0.5);
 }
 
@@ -126,7 +119,7 @@ fn samples_times_the_period_is_the_cpu_time() {
     let lab = Lab::of(0);
     let mut job = elusive(&lab, "");
     for verb in ["loop", "loop-in-thread"] {
-        let window = window_over(&lab, &mut job, "", &format!("{verb} {MS} 1000"));
+        let window = lab.window_over(&mut job, "", &[&format!("{verb} {MS} 1000")]);
         // The two clocks differ by what a virtual machine's host has taken.
         let sampled_ns = (window.samples() + window["samples"]["lost"].as_u64().unwrap()) * PERIOD_NS;
         assert!((940 * MS..window.count("task-clock") * 106 / 100).contains(&sampled_ns), "{sampled_ns}");
@@ -137,13 +130,13 @@ fn samples_times_the_period_is_the_cpu_time() {
 fn the_usage_of_children_that_nobody_waits_for_is_said_to_be_missing() {
     each_user(|lab| {
         let mut job = elusive(lab, "");
-        let waited = window_over(lab, &mut job, "", "waited 40 10");
+        let waited = lab.window_over(&mut job, "", &["waited 40 10"]);
         assert_near(waited.count("read-bytes"), 40 << 20, 0.01);
         assert!(cpu_ns(&waited) >= 380 * MS);
         assert_agrees(&waited);
 
-        window_over(lab, &mut job, "", "orphaned 40 10");
-        window_over(lab, &mut job, "-F 0", "ignored 40 10");
+        lab.window_over(&mut job, "", &["orphaned 40 10"]);
+        lab.window_over(&mut job, "-F 0", &["ignored 40 10"]);
         for is_released in [false, true] {
             if is_released {
                 rewrite_as_released(lab);
@@ -175,7 +168,7 @@ fn a_recorded_commands_orphan_has_its_usage_counted() {
 fn threads_too_brief_to_sample_are_counted_and_said() {
     each_user(|lab| {
         let mut job = elusive(lab, "");
-        let window = window_over(lab, &mut job, "", "brief-threads 3000 100");
+        let window = lab.window_over(&mut job, "", &["brief-threads 3000 100"]);
         assert_eq!((&window["process_count"], &window["thread_count"]), (&1.into(), &3001.into()));
         let place = format!("elusive (pid {})", job.pid);
         assert_says(
@@ -246,8 +239,8 @@ fn a_thread_of_another_agent_is_not_the_jobs() {
     each_user(|lab| {
         for options in ["", "-F 0", "--off-cpu"] {
             let mut job = elusive(lab, "--outside");
-            assert_is_idle(&window_over(lab, &mut job, options, "agent"));
-            assert_is_idle(&window_over(lab, &mut job, options, "agent-again"));
+            assert_is_idle(&lab.window_over(&mut job, options, &["agent"]));
+            assert_is_idle(&lab.window_over(&mut job, options, &["agent-again"]));
             lab.sh("perftap exit");
         }
     });
@@ -273,9 +266,8 @@ fn another_sessions_window_costs_the_job_nothing() {
 #[test]
 fn rings_shrink_to_what_a_job_that_locks_its_memory_has_left() {
     let lab = Lab::new();
-    let mut job = lab.spawn(&format!("ulimit -l 2048; exec perftap run -- {}", host("elusive")));
-    job.expect("ready");
+    let mut job = lab.launch(&format!("ulimit -l 2048; exec perftap run -- {}", host("elusive")));
     job.have_done("mlockall");
-    let window = window_over(&lab, &mut job, "", &format!("loop {MS} 200"));
+    let window = lab.window_over(&mut job, "", &[&format!("loop {MS} 200")]);
     assert!(window.function("rest", "total") > 0, "{}", window.warnings());
 }

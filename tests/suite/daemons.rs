@@ -198,8 +198,7 @@ fn postgres_has_no_thread_of_ours_and_none_of_our_work() {
     lab.sh(&with_path("pg_ctl stop -w -m immediate"));
 
     assert!(threads.out.lines().count() > 3 && threads.out.lines().all(|count| count == "1"), "{threads:?}");
-    let window = |ran: &Ran| Window::all(&serde_json::from_str(&ran.out).expect(&ran.err)).remove(0);
-    let (idle, busy) = (window(&idle), window(&busy));
+    let [idle, busy] = [idle, busy].map(|ran| ran.windows().remove(0));
     assert!(idle.list("processes").len() > 3 && idle.count("read-bytes") < 4096, "{idle:?}");
     let ours = busy.list("functions").iter().filter(|function| function["module"] == "libperftap.so");
     let ours: u64 = ours.map(|function| function["self"].as_u64().unwrap()).sum();

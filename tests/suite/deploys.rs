@@ -17,6 +17,11 @@ fn build_id(lab: &Lab, file: &str) -> String {
     lab.sh(&format!("readelf -n {file} | sed -n 's/.*Build ID: //p'")).out.trim().into()
 }
 
+/// Lists the files that any thread of a process has open. An agent's threads have tables of their own.
+fn open_files(lab: &Lab, pid: u32) -> String {
+    lab.try_to(&format!("ls -l /proc/{pid}/task/*/fd")).out
+}
+
 /// Copies a program under another build id, which is all that tells a new release from the old.
 fn rebuild(lab: &Lab, from: &str, to: &str, release: u8) {
     lab.sh(&format!(
@@ -90,8 +95,7 @@ fn a_program_and_its_library_may_be_replaced_before_the_first_window() {
         build_library(lab, "beta");
         build(lab, "server", "old_work", "-Wl,--no-as-needed ./alpha.so");
         let mut job = lab.run("-- ./server");
-        let held = format!("ls -l /proc/{}/task/*/fd", job.pid);
-        wait_until("the agent holds the library", || lab.try_to(&held).out.contains("alpha.so"));
+        wait_until("the agent holds the library", || open_files(lab, job.pid).contains("alpha.so"));
         job.have_done("load ./alpha.so");
         lab.sh(&format!("mv beta.so alpha.so; cp {} new; mv new server", host("worker")));
         bare_window(lab, &mut job, "split 100");
@@ -110,9 +114,8 @@ fn a_library_that_the_job_may_unload_is_not_held_between_windows() {
     let mut job = lab.worker("");
     job.have_done("load ./alpha.so");
     bare_window(&lab, &mut job, "call 100");
-    let held = format!("ls -l /proc/{}/task/*/fd", job.pid);
     wait_until("only linked libraries are held", || {
-        let held = lab.try_to(&held).out;
+        let held = open_files(&lab, job.pid);
         held.contains("libc.so") && !held.contains("alpha.so")
     });
     // The library's copy also serves the windows that are taken after the library is deleted.
@@ -130,8 +133,7 @@ fn a_flight_recorder_names_a_library_that_went_before_the_snapshot() {
     let mut job = lab.worker("");
     lab.start("--last 100s");
     job.have_all_done(&["load ./alpha.so", "call 100"]);
-    let held = format!("ls -l /proc/{}/task/*/fd", job.pid);
-    wait_until("its samples have been unwound", || lab.try_to(&held).out.contains("alpha.so"));
+    wait_until("its samples have been unwound", || open_files(&lab, job.pid).contains("alpha.so"));
     job.have_all_done(&["unload", "system rm alpha.so"]);
     assert_named(&lab.window("snapshot --json"), "alpha");
 }
@@ -154,8 +156,7 @@ fn a_library_that_is_removed_before_its_first_sample_keeps_its_names() {
     build_library(&lab, "alpha");
     let mut job = lab.worker("--start");
     job.have_done("load ./alpha.so");
-    let held = format!("ls -l /proc/{}/task/*/fd", job.pid);
-    wait_until("the agent has seen the library", || lab.try_to(&held).out.contains("alpha.so"));
+    wait_until("the agent has seen the library", || open_files(&lab, job.pid).contains("alpha.so"));
     fs::remove_file(lab.path("alpha.so")).unwrap();
     job.have_done("call 100");
     assert_named(&lab.stop(), "alpha");
@@ -238,10 +239,10 @@ fn a_removed_program_is_closed_once_nothing_runs_it() {
     let script =
         "cp /bin/sh removed; ./removed -c \"rm removed; echo ready; read line\"; echo ended; read line";
     let mut job = lab.run(&format!("--outside --start -F 1 -- sh -c '{script}'"));
-    let list = format!("ls -l /proc/{}/task/*/fd", job.outside_agent().unwrap());
-    wait_until("the agent holds the file", || lab.try_to(&list).out.contains("removed (deleted)"));
+    let agent = job.outside_agent().unwrap();
+    wait_until("the agent holds the file", || open_files(&lab, agent).contains("removed (deleted)"));
     assert_eq!(job.ask(""), "ended");
-    wait_until("the agent has closed the file", || !lab.try_to(&list).out.contains("removed (deleted)"));
+    wait_until("the agent has closed the file", || !open_files(&lab, agent).contains("removed (deleted)"));
 }
 
 #[test]
@@ -279,8 +280,7 @@ fn a_change_of_metadata_takes_no_names() {
         lab.start("");
         change();
         job.have_all_done(&["split 100", "call 100"]);
-        let held = format!("ls -l /proc/{}/task/*/fd", job.pid);
-        wait_until("its samples have been unwound", || lab.try_to(&held).out.contains("alpha.so"));
+        wait_until("its samples have been unwound", || open_files(&lab, job.pid).contains("alpha.so"));
         change();
         let window = lab.stop();
         assert_named(&window, "steady_work");
@@ -372,7 +372,7 @@ fn copies_leave_a_nearly_full_disk_to_the_windows() {
         echo split 100 | perftap run --start -o disk -- ./server > /dev/null
         ls disk/.modules >&2; rm server; perftap report --json disk";
     let ran = lab.sh(&format!("unshare -Urm sh -ec '{script}'"));
-    let window = &Window::all(&serde_json::from_str(&ran.out).unwrap())[0];
+    let window = &ran.windows()[0];
     window.assert_complete();
     assert_eq!(ran.err, "");
     assert_says(&window.warnings(), &["server has no names", "no copy of its symbols"]);

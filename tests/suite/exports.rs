@@ -492,7 +492,7 @@ fn the_collectors_file_is_public_and_is_replaced_in_one_step() {
 
 #[test]
 fn promtool_accepts_every_golden_window() {
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = Lab::own();
     let mut families = std::collections::BTreeSet::new();
     for entry in fs::read_dir(repository().join("tests/golden")).unwrap() {
         let recording = entry.unwrap().path();

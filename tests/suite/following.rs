@@ -19,20 +19,14 @@ fn next_window(follower: &mut Job) -> Window {
     window.clone()
 }
 
-fn take_window(lab: &Lab, job: &mut Job, work: &str) -> Window {
-    lab.start("");
-    job.have_done(work);
-    lab.stop()
-}
-
 #[test]
 fn each_window_is_written_once_and_whole_until_the_job_ends() {
     each_user(|lab| {
         let mut job = lab.worker("");
-        take_window(lab, &mut job, "touch 1000");
+        lab.window_over(&mut job, "", &["touch 1000"]);
         let mut follower = follow(lab, "--format json");
         assert_near(next_window(&mut follower).count("page-faults"), 1000, 0.02);
-        let taken = take_window(lab, &mut job, "split 500");
+        let taken = lab.window_over(&mut job, "", &["split 500"]);
         let followed = next_window(&mut follower);
         assert_eq!((&followed["counters"], followed.samples()), (&taken["counters"], taken.samples()));
         lab.start("");
@@ -51,7 +45,7 @@ fn a_stream_has_what_an_export_afterwards_has() {
         ["csv", "folded"].map(|format| follow(&lab, &format!("--format {format} -o {format}")));
     wait_until("both follow", || lab.path("csv").exists() && lab.path("folded").exists());
     for _ in 0..3 {
-        take_window(&lab, &mut job, "split 50");
+        lab.window_over(&mut job, "", &["split 50"]);
     }
     job.finish();
     assert_eq!(followers.each_mut().map(|follower| follower.finish().status), [0, 0]);
@@ -77,7 +71,7 @@ fn a_whole_file_format_gets_a_file_for_each_window() {
     let mut into_directory = follow(&lab, "--format perfetto -o traces/");
     let mut by_pattern = follow(&lab, "--format firefox -o 'all/{window}/job.json'");
     for number in 1..=2 {
-        take_window(&lab, &mut job, "split 50");
+        lab.window_over(&mut job, "", &["split 50"]);
         let (trace, profile) =
             (format!("traces/window-000{number}.pftrace"), format!("all/000{number}/job.json"));
         into_directory.expect(&trace);
@@ -97,9 +91,9 @@ fn a_whole_file_format_gets_a_file_for_each_window() {
 fn a_filter_applies_to_each_window_and_passes_over_those_that_it_does_not_fit() {
     let lab = Lab::new();
     let mut job = lab.run(&format!("-- {}", linked_host("regions.c")));
-    take_window(&lab, &mut job, "work 100");
+    lab.window_over(&mut job, "", &["work 100"]);
     let mut follower = follow(&lab, "--format json --region solve");
-    let taken = take_window(&lab, &mut job, "split 300");
+    let taken = lab.window_over(&mut job, "", &["split 300"]);
     let followed = next_window(&mut follower);
     assert!(
         followed["index"] == 2
@@ -135,7 +129,7 @@ fn a_snapshot_does_not_wait_for_the_open_window_and_a_signal_leaves_that_out() {
 fn a_number_that_is_given_back_and_a_killed_job_lose_no_window() {
     let lab = Lab::new();
     let mut job = lab.worker("");
-    take_window(&lab, &mut job, "nap 1");
+    lab.window_over(&mut job, "", &["nap 1"]);
     lab.sh("perftap arm");
     let mut follower = follow(&lab, "--format json");
     assert_eq!(next_window(&mut follower)["index"], 1);
@@ -159,7 +153,7 @@ fn the_collectors_file_always_has_the_latest_closed_window() {
     let lab = Lab::new();
     let mut job = lab.worker("");
     for work in ["touch 1000", "touch 2000"] {
-        take_window(&lab, &mut job, work);
+        lab.window_over(&mut job, "", &[work]);
     }
     lab.start("");
     let _follower = follow(&lab, "--format openmetrics -o job.prom");
@@ -176,7 +170,7 @@ fn the_collectors_file_always_has_the_latest_closed_window() {
 fn memory_does_not_grow_with_the_windows_that_have_been_written() {
     let lab = Lab::new();
     let mut job = lab.worker("");
-    take_window(&lab, &mut job, "split 300");
+    lab.window_over(&mut job, "", &["split 300"]);
     let mut follower = follow(&lab, "--format json");
     next_window(&mut follower);
     let mut last = 1;

@@ -69,8 +69,7 @@ fn a_jvm_that_writes_its_map_as_it_exits_has_its_methods_named() {
     let lab = Lab::new();
     let Some(java) = java(&lab, MAP_AT_EXIT) else { return };
     for launch in ["perftap record --", "perftap run --start --", ""] {
-        let mut job = lab.spawn(&format!("exec {launch} {java}"));
-        job.expect("ready");
+        let mut job = lab.launch(&format!("exec {launch} {java}"));
         if launch.is_empty() {
             lab.sh(&format!("perftap attach {}; perftap start", job.pid));
         }

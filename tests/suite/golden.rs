@@ -66,7 +66,7 @@ fn differing_lines(expected: &str, actual: &str) -> String {
 pub fn lab_with_recordings() -> Lab {
     let tests = repository().join("tests");
     // The lab belongs to the current user, because other users may be unable to read the checkout.
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = Lab::own();
     lab.sh(&format!(
         "cp -r '{0}/recordings/format-1' phases && cp -r '{0}/golden/mixed' '{0}/golden/service' '{0}/golden/train' .",
         tests.display()

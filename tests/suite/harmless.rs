@@ -213,7 +213,7 @@ fn nginx_serves_and_reloads_with_its_workers_measured() {
         lab.sh(&format!("{nginx} -s stop"));
         assert_eq!(served, 1000);
         assert_eq!(window.status, 0, "{}", window.err);
-        assert!(Window::all(&serde_json::from_str(&window.out).unwrap())[0].list("processes").len() >= 3);
+        assert!(window.windows()[0].list("processes").len() >= 3);
         wait_until("the session has gone with nginx", || !lab.board().exists());
         assert_eq!(lab.try_to("grep -v notice errors").out, "");
     });

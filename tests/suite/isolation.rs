@@ -29,8 +29,7 @@ fn the_agents_threads_never_call_the_jobs_allocator() {
         [("-fPIE -pie", "perftap run --"), ("-fno-PIE -no-pie", "perftap run --"), ("", "")]
     {
         lab.sh(&format!("cc -O1 -fno-builtin {position} {} -o job -ldl", staged("own_malloc.c")));
-        let mut job = lab.spawn(&format!("ulimit -n 32; PERFTAP_LOG=log exec {launcher} ./job"));
-        job.expect("ready");
+        let mut job = lab.launch(&format!("ulimit -n 32; PERFTAP_LOG=log exec {launcher} ./job"));
         job.have_done(library.trim());
         lab.start("");
         for copy in 0..40 {
@@ -70,8 +69,7 @@ fn a_window_adds_little_to_the_jobs_address_space() {
         let statm = std::fs::read_to_string(format!("/proc/{pid}/statm")).unwrap();
         4 * statm.split(' ').next().unwrap().parse::<u64>().unwrap()
     };
-    let mut bare = lab.spawn("exec sh -c 'echo ready; read line'");
-    bare.expect("ready");
+    let bare = lab.launch("exec sh -c 'echo ready; read line'");
     let job = lab.run("--start -- sh -c 'echo ready; read line'");
     lab.stop();
     wait_until("the window is gone", || job.threads().len() == 2 && Footprint::of(job.pid).ring_kib == 0);

@@ -25,9 +25,7 @@ fn every_verb_reaches_128_ranks_on_each_node() {
     let lab = &cluster.lab;
     let rank = "perftap run -F 0 -- sh -c 'echo ready; exec sleep 3000'";
     cluster.submit(&format!("--ntasks 256 --overcommit --wrap \"srun --overcommit {rank}\""));
-    wait_until("every rank is there", || {
-        lab.try_to(&format!("perftap status {JOB}")).out.contains(": 256 ranks")
-    });
+    cluster.wait_for_ranks(JOB, 256);
     let rounds = std::env::var("PERFTAP_TEST_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
     for _ in 0..rounds {
         for (nodes, session) in [(JOB, ""), ("--hosts n1,n2 --timeout 30s", "-s slurm-1")] {
@@ -135,8 +133,8 @@ fn a_stall_on_one_node_saves_the_flight_recorders_of_all() {
     let work = "echo ready; until [ -e stall-$SLURM_PROCID ]; do :; done; exec sleep 600";
     std::fs::write(lab.path("rank.sh"), work).unwrap();
     cluster.submit("--ntasks 2 --wrap 'srun --ntasks-per-node 1 perftap run -- sh rank.sh'");
+    cluster.wait_for_ranks(JOB, 2);
     let status = || lab.try_to(&format!("perftap status {JOB}")).out;
-    wait_until("every rank is there", || status().contains(": 2 ranks"));
     let trigger = "--last 5s --when 'cpus < 0.01 for 2s' --label stall";
     let mut recorder = lab.spawn(&format!("exec perftap record {JOB} {trigger} --json"));
     wait_until("the flight recorders run", || status().contains("waiting"));
@@ -144,7 +142,7 @@ fn a_stall_on_one_node_saves_the_flight_recorders_of_all() {
     let ran = recorder.finish();
     assert_eq!(ran.status, 0, "{}", ran.err);
     assert_says(&ran.err, &["has fired on n2"]);
-    let saved = Window::all(&serde_json::from_str(&ran.out).unwrap()).remove(0);
+    let saved = ran.windows().remove(0);
     saved.assert_complete();
     assert!(saved["ranks"]["measured"] == 2 && saved["label"] == "stall");
     // The window that the node has saved by itself says why.

@@ -292,7 +292,7 @@ fn a_sampler_that_cannot_be_had_says_why() {
 
 #[test]
 fn a_rust_program_controls_a_job_and_reads_its_recording() {
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = Lab::own();
     let mut job = lab.worker("");
     assert!(Session::list().iter().any(|session| session.name() == lab.session));
     let mut session = Session::open(&lab.session).unwrap();

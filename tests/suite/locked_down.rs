@@ -9,9 +9,7 @@ fn confined(rules: &[(&str, Errno)]) -> String {
 }
 
 fn confined_worker(lab: &Lab, prefix: &str, options: &str) -> Job {
-    let mut job = lab.spawn(&format!("{prefix} perftap run {options} -- {}", host("worker")));
-    job.expect("ready");
-    job
+    lab.launch(&format!("{prefix} perftap run {options} -- {}", host("worker")))
 }
 
 #[test]

@@ -62,9 +62,7 @@ fn windows_and_snapshots_that_find_the_disk_full_remove_nothing() {
     for options in ["--every 200ms --for 10ms", "--last 1s --every 200ms"] {
         let mut lab = Lab::new();
         let launch = "mount -t tmpfs -o size=1m none disk && exec perftap run -F 0 -o disk/out --";
-        let mut job =
-            lab.spawn(&format!("mkdir disk; exec unshare -Urm sh -c '{launch} {}'", host("worker")));
-        job.expect("ready");
+        let job = lab.launch(&format!("mkdir disk; exec unshare -Urm sh -c '{launch} {}'", host("worker")));
         let enter = format!("nsenter -t {} -U -m -w --preserve-credentials", job.pid);
         let become_user = format!("setpriv --reuid {0} --regid {0} --keep-groups", lab.uid);
         let is_root = nix::unistd::geteuid().is_root();
@@ -126,7 +124,7 @@ fn a_window_that_is_cancelled_at_the_last_moment_shares_its_number_with_none() {
             let mut mine = lab.spawn("exec perftap record --for 50ms --label mine --json --timeout 1m");
             wait_until("the next window is ordered", || status(lab)["window"]["label"] == "mine");
             signal(job.pid, Signal::SIGCONT);
-            let window = Window::all(&serde_json::from_str(&mine.finish().out).unwrap()).remove(0);
+            let window = mine.finish().windows().remove(0);
             assert_eq!(window["label"], "mine");
             let number = window["index"].as_u64().unwrap();
             assert_eq!(lab.sh(&format!("ls out/window-{number:04}/*.rec | wc -l")).out, "1\n");
@@ -189,8 +187,7 @@ fn an_exit_that_is_older_than_the_job_is_not_for_it() {
                 "library=$(perftap lib-path); umask {umask}; {store}; {launcher} {}; true",
                 host("worker")
             );
-            let mut job = lab.spawn(&line);
-            job.expect("ready");
+            let mut job = lab.launch(&line);
             lab.sh(&format!("echo 4 > {word}"));
             lab.wait_for_state("measuring");
             job.have_done("touch 5000");
@@ -234,8 +231,7 @@ fn an_older_start_and_a_newer_exit_are_for_the_job() {
 #[test]
 fn an_exit_that_is_older_than_attach_is_not_for_it() {
     let lab = Lab::new();
-    let mut job = lab.spawn(&format!("exec {}", host("worker")));
-    job.expect("ready");
+    let mut job = lab.launch(&format!("exec {}", host("worker")));
     job.have_done("nap 300");
     lab.sh(&format!("umask 22; echo 6 > {}; perftap attach {}", lab.word().display(), job.pid));
     lab.window("record --for 1ms --json").assert_complete();
@@ -282,8 +278,7 @@ fn job_agent_and_controller_may_each_be_in_a_time_namespace_of_its_own() {
             (format!("perftap run --outside -- {ahead}"), &*unshare),
             (format!("perftap run -- {ahead}"), ""),
         ] {
-            let mut job = lab.spawn(&format!("exec {launch} {program}"));
-            job.expect("ready");
+            let mut job = lab.launch(&format!("exec {launch} {program}"));
             let perftap = |arguments: &str| lab.json(&format!("{controller} perftap {arguments} --json"));
             assert!(perftap("status")["agents"][0]["command"].is_string(), "{launch}");
             let timed = Window::all(&perftap("record --for 0.1s")).remove(0);

@@ -37,8 +37,7 @@ fn the_agent_has_the_cpus_that_the_job_was_launched_with_and_not_the_openmp_mast
             format!("{taskset} {}", linked_openmp_host()),
         ] {
             let lab = Lab::new();
-            let mut job = lab.spawn(&format!("OMP_PROC_BIND=true exec {command}"));
-            job.expect("ready");
+            let job = lab.launch(&format!("OMP_PROC_BIND=true exec {command}"));
             lab.start("");
             assert_eq!(allowed_cpus(&job.pid.to_string()).len(), 1, "{command}");
             let agents: Vec<u32> = job.threads().into_iter().filter(|tid| *tid != job.pid).collect();
@@ -54,9 +53,7 @@ fn the_agent_has_the_cpus_that_the_job_was_launched_with_and_not_the_openmp_mast
 fn start_ranks(lab: &Lab, count: u32, program: &str, setup: impl Fn(u32) -> String) -> Vec<Job> {
     let start = |rank| {
         let variables = format!("export OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_SIZE={count}");
-        let mut job = lab.spawn(&format!("{variables}; {} perftap run -- {program}", setup(rank)));
-        job.expect("ready");
-        job
+        lab.launch(&format!("{variables}; {} perftap run -- {program}", setup(rank)))
     };
     (0..count).map(start).collect()
 }
@@ -121,7 +118,7 @@ fn the_unsampled_ranks_of_all_nodes_are_named_in_one_warning() {
     );
     fs::write(lab.path("rank.sh"), rank).unwrap();
     cluster.submit("--wrap 'echo ready; srun sh rank.sh'");
-    wait_until("every rank is there", || lab.try_to("perftap status --job 1").out.contains(": 4 ranks"));
+    cluster.wait_for_ranks("--job 1", 4);
     for nodes in ["--job 1 --timeout 30s", "--hosts n1,n2 -s slurm-1 --timeout 30s"] {
         for verb in ["arm", "start", "record --for 2s"] {
             let said = lab.sh(&format!("perftap {verb} {nodes}")).err;
@@ -223,8 +220,7 @@ fn on_32_cpus_bound_workers_are_sampled_io_uring_works_and_a_lack_of_memory_is_n
 fn bound_workers_that_are_born_in_the_window_are_sampled() {
     let lab = Lab::new();
     let variables = "export OMP_PROC_BIND=true OMP_WAIT_POLICY=passive";
-    let mut job = lab.spawn(&format!("{variables}; {} perftap run -- openmp", with_limits(8192)));
-    job.expect("ready");
+    let mut job = lab.launch(&format!("{variables}; {} perftap run -- openmp", with_limits(8192)));
     assert_eq!(start(&lab), "");
     assert_eq!(allowed_cpus(&job.pid.to_string()).len(), 1);
     for tid in job.threads().into_iter().filter(|tid| *tid != job.pid) {
@@ -270,8 +266,7 @@ fn assert_window_leaves_memory(lab: &Lab, job: &mut Job) {
 
 fn many_threads_leave_memory_for_io_uring() {
     let lab = Lab::new();
-    let mut job = lab.spawn(&format!("{} perftap run -- worker", with_limits(8192)));
-    job.expect("ready");
+    let mut job = lab.launch(&format!("{} perftap run -- worker", with_limits(8192)));
     job.have_done("threads 64");
     assert_window_leaves_memory(&lab, &mut job);
 }

@@ -2,17 +2,18 @@
 
 use std::fs;
 
-use perftap_common::process::{Pid, ProcessId, Tid};
+use perftap_common::process::{Pid, Tid};
+use perftap_common::recording::WindowNumber;
 use perftap_common::recording::frame::{
-    Begin, Counter, Counts, Ending, Frame, Location, Profile, Reading, Row, Sample, Sampling, Scope, Source,
+    Begin, Counter, Counts, Frame, Location, Profile, Reading, Row, Sample, Sampling, Scope, Source,
     StackNode, ThreadEntry, Unit,
 };
-use perftap_common::recording::{WindowNumber, codec, directory};
 use perftap_common::spec::Rate;
 use perftap_tests::*;
 use serde_json::{Value, json};
 
 use crate::golden::lab_with_recordings;
+use crate::script_views::made_up::{plain_begin, write_file};
 use crate::stretches::assert_adds_up;
 
 /// This is 2027-01-15 08:00:00 UTC.
@@ -37,30 +38,21 @@ fn scattered(number: u32, scatter: u32) -> Routine {
 }
 
 fn write_windows(count: u32, plan: impl Fn(u32) -> Routine) -> Lab {
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = Lab::own();
     for number in 1..=count {
         let (routine, window, pid) = (plan(number), WindowNumber(number), Pid(7));
-        let process = ProcessId { pid, started: 1 };
         let counter = |name: &str, unit| Counter { name: name.into(), unit, source: Ok(Source::Perf) };
         let begin = Begin {
             session: "routine".into(),
-            window,
             label: (number % 2 == 0).then(|| "even".into()),
-            host: "n1".into(),
-            process,
-            writer: process,
-            rank: None,
             start_unix_ns: (FIRST_START_S + 600 * u64::from(number - 1)) * 1_000_000_000 + 500,
-            joined_late: false,
             counters: vec![counter("task-clock", Unit::Nanoseconds), counter(routine.counter, Unit::Events)],
             sampling: Some(Sampling {
                 event: routine.event.into(),
                 rate: Rate::Hertz(1000),
                 source: Ok(Source::Perf),
             }),
-            metrics: Vec::new(),
-            is_per_cpu: false,
-            start_span_ns: 0,
+            ..plain_begin(window, pid)
         };
         let sample = |index: u32| {
             let node = u32::from((index + 1) * routine.in_compact / 1000 > index * routine.in_compact / 1000);
@@ -80,16 +72,7 @@ fn write_windows(count: u32, plan: impl Fn(u32) -> Routine) -> Lab {
         };
         let rows = [(0, 1_000_000_000), (1, routine.count)].map(row).into();
         let counts = Counts { elapsed_ns: 1_000_000_000, rows, ..Counts::default() };
-        let mut file = codec::header();
-        for frame in [
-            Frame::Begin(Box::new(begin)),
-            Frame::Profile(profile),
-            Frame::Counts(counts),
-            Frame::End(Ending::Stopped),
-        ] {
-            frame.append_to(&mut file);
-        }
-        fs::write(directory::create_window_file(&lab.output(), window, "n1", pid).unwrap().0, file).unwrap();
+        write_file(&lab, begin, [Frame::Profile(profile), Frame::Counts(counts)]);
     }
     lab
 }

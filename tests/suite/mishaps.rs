@@ -21,7 +21,7 @@ fn a_disk_that_is_full_for_a_while_loses_nothing() {
         "mkdir disk; mount -t tmpfs -o size=256k none disk; {LAUNCH}
          perftap start; cat /dev/zero > disk/filler || true; ask split 1500; rm disk/filler; perftap stop --json"
     );
-    let window = &Window::all(&serde_json::from_str(&in_own_mounts(&lab, &script).out).unwrap())[0];
+    let window = &in_own_mounts(&lab, &script).windows()[0];
     window.assert_complete();
     assert!(window.samples() > 1200);
 }
@@ -40,7 +40,7 @@ fn a_disk_that_stays_full_is_an_error_and_the_session_goes_on() {
         &ran.err,
         &["window 2 is not whole", "free some space there stop 1", "no window was opened", "start 1"],
     );
-    let windows = Window::all(&serde_json::from_str(&ran.out).unwrap());
+    let windows = ran.windows();
     assert_eq!(
         windows.iter().map(|window| window["complete"] == true).collect::<Vec<_>>(),
         [true, false, true]

@@ -11,9 +11,7 @@ fn build_plugin(lab: &Lab, name: &str, flags: &str) {
 
 /// Takes a window while the job works in a library.
 fn call(lab: &Lab, job: &mut Job) -> Window {
-    lab.start("");
-    job.have_done("call 200");
-    lab.stop()
+    lab.window_over(job, "", &["call 200"])
 }
 
 #[test]

@@ -38,8 +38,7 @@ fn counts_and_samples_whatever_runs_on_each_cpu() {
     let Some(_turn) = turn() else { return };
     let session = Jobless::new("-a");
     let lab = &session.0;
-    let mut job = lab.spawn(&format!("exec taskset -c {} {}", last_cpu(), host("worker")));
-    job.expect("ready");
+    let mut job = lab.launch(&format!("exec taskset -c {} {}", last_cpu(), host("worker")));
     // No other process writes to that address.
     let event = format!("mem:{}:w:u", job.ask("address"));
     lab.start(&format!("-e page-faults,{event}"));

@@ -24,9 +24,7 @@ fn raw_events(count: u64) -> Vec<String> {
 }
 
 fn measure(lab: &Lab, job: &mut Job, options: &str, instructions: u64) -> Window {
-    lab.start(options);
-    job.have_done(&format!("execute {instructions}"));
-    lab.stop()
+    lab.window_over(job, options, &[&format!("execute {instructions}")])
 }
 
 #[track_caller]
@@ -53,9 +51,7 @@ fn assert_missing(window: &Window, name: &str, status: &str, reason: &str) {
 /// Takes this many of the PMU's counters from everyone else until it is dropped, as the NMI watchdog takes one.
 fn occupy_counters(lab: &Lab, count: u64) -> Job {
     let events = raw_events(count).join(":D,");
-    let mut rival = lab.spawn(&format!("exec perf stat -a -e {events}:D sh -c 'echo ready; read line'"));
-    rival.expect("ready");
-    rival
+    lab.launch(&format!("exec perf stat -a -e {events}:D sh -c 'echo ready; read line'"))
 }
 
 /// Returns a lab of root in which `path` has the contents of the lab's own file or directory `name`.

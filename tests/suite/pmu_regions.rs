@@ -16,9 +16,7 @@ fn guest() -> Guest {
 }
 
 fn host_alone(lab: &Lab) -> Job {
-    let mut job = lab.spawn(&format!("exec {}", linked_host(HOST)));
-    job.expect("ready");
-    job
+    lab.launch(&format!("exec {}", linked_host(HOST)))
 }
 
 fn host_with_agent(lab: &Lab, options: &str) -> Job {
@@ -206,8 +204,7 @@ fn counters_are_read_in_user_space_and_never_harm_the_program() {
     assert_eq!(numbers(&mut job, "pages"), [0]);
 
     // The pages take at most an eighth of the memory that the process may lock.
-    let mut limited = lab.spawn(&format!("ulimit -l 32; exec {}", linked_host(HOST)));
-    limited.expect("ready");
+    let mut limited = lab.launch(&format!("ulimit -l 32; exec {}", linked_host(HOST)));
     limited.have_done("open 1");
     assert_eq!(numbers(&mut limited, "pages"), [1]);
     assert_eq!(numbers::<2>(&mut limited, "count 1000")[1], 2);
@@ -229,8 +226,7 @@ fn instructions_and_whole_cpus_are_counted_in_every_language() {
     for user_access in ["0", "1"] {
         set_sysctl("kernel.perf_user_access", user_access);
         let mut in_c = host_alone(&lab);
-        let mut in_rust = lab.spawn(&format!("exec {}", staged("regions-rs")));
-        in_rust.expect("ready");
+        let mut in_rust = lab.launch(&format!("exec {}", staged("regions-rs")));
         for job in [&mut in_c, &mut in_rust] {
             assert!((1..50).contains(&numbers::<1>(job, "instructions 0")[0]));
         }

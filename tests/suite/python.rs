@@ -5,15 +5,7 @@ use perftap_tests::*;
 const DEBIAN: &str = "/usr/bin/python3";
 
 fn launch(lab: &Lab, launcher: &str, python: &str) -> Job {
-    let mut job = lab.spawn(&format!("exec {launcher} {python} -B {}", staged("frames.py")));
-    job.expect("ready");
-    job
-}
-
-fn window_over(lab: &Lab, job: &mut Job, options: &str, lines: &[&str]) -> Window {
-    lab.start(options);
-    job.have_all_done(lines);
-    lab.stop()
+    lab.launch(&format!("exec {launcher} {python} -B {}", staged("frames.py")))
 }
 
 /// Takes windows until one has the samples that a test needs, and returns those. On a busy machine few are read.
@@ -53,7 +45,7 @@ fn reads_every_kind_of_call(python: &str) {
     let mut job = launch(&lab, "perftap run --", python);
     let jobs = ["plain", "generators", "callbacks", "coroutines", "deep", "generated", "threads", "workers"];
     let lines = jobs.map(|name| format!("{name} 120"));
-    let take_window = || drop(window_over(&lab, &mut job, "-F 1999", &lines.each_ref().map(String::as_str)));
+    let take_window = || drop(lab.window_over(&mut job, "-F 1999", &lines.each_ref().map(String::as_str)));
     let callers = ["repeating", "__init__", "task", "made_a", "made_b", "in_forked", "in_spawned", "deep"];
     let samples = samples_when(&lab, take_window, |samples| {
         let has_caller = |caller| samples.iter().any(|sample| sample.is_in_zlib && sample.is_under(caller));
@@ -104,7 +96,7 @@ fn a_running_python_is_read_from_outside_with_either_kind_of_ring() {
             let lab = Lab::of(lab.uid);
             let mut job = launch(&lab, "chrt --batch 0", DEBIAN);
             lab.sh(&format!("PERFTAP_RINGS={rings} chrt --batch 0 perftap attach {}", job.pid));
-            let take_window = || drop(window_over(&lab, &mut job, "-F 999", &["plain 200", "threads 300"]));
+            let take_window = || drop(lab.window_over(&mut job, "-F 999", &["plain 200", "threads 300"]));
             samples_when(&lab, take_window, |samples| {
                 has_many_in_zlib(samples) && count(samples, |sample| sample.thread.starts_with("loader")) > 20
             });
@@ -169,7 +161,7 @@ fn short_calls_get_their_share_and_a_sleep_gets_little() {
     lab.stop();
     assert_near(thrice as u64, (thrice + once) as u64 * 3 / 4, 0.06);
 
-    let take_window = || drop(window_over(&lab, &mut job, "-F 1999", &["bursts 500"]));
+    let take_window = || drop(lab.window_over(&mut job, "-F 1999", &["bursts 500"]));
     let in_bursts = |samples: &[PythonSample]| count(samples, |sample| sample.is_under("bursts"));
     let samples = samples_when(&lab, take_window, |samples| in_bursts(samples) > 100);
     let sleep = line_of("sleep");
@@ -181,8 +173,8 @@ fn short_calls_get_their_share_and_a_sleep_gets_little() {
 fn only_a_python_job_gets_readers_and_a_lower_default_rate() {
     let lab = Lab::new();
     let mut job = launch(&lab, "perftap run --", DEBIAN);
-    assert_eq!(window_over(&lab, &mut job, "", &["plain 50"])["samples"]["frequency"], 249);
-    assert_eq!(window_over(&lab, &mut job, "-F 999", &["plain 50"])["samples"]["frequency"], 999);
+    assert_eq!(lab.window_over(&mut job, "", &["plain 50"])["samples"]["frequency"], 249);
+    assert_eq!(lab.window_over(&mut job, "-F 999", &["plain 50"])["samples"]["frequency"], 999);
     wait_until("the readers have ended", || job.threads().len() == 2);
 
     let lab = Lab::new();
@@ -211,7 +203,7 @@ fn the_readers_context_switches_and_waits_are_not_the_jobs() {
         let (before, window, after, read_samples) =
             until("a window has enough samples that were read", || {
                 let before = read();
-                let window = window_over(lab, &mut job, "-F 1999 --off-cpu", &["plain 400"]);
+                let window = lab.window_over(&mut job, "-F 1999 --off-cpu", &["plain 400"]);
                 let after = read();
                 let read_samples =
                     count(&PythonSample::all_in(lab), |sample| !sample.frames.is_empty()) as u64;
@@ -252,7 +244,7 @@ fn with_its_perf_map_too_no_frame_appears_twice() {
     let Some(python) = conda_python("pythons/3.13") else { return };
     let lab = Lab::new();
     let mut job = launch(&lab, "perftap run --", &format!("{python} -X perf"));
-    let take_window = || drop(window_over(&lab, &mut job, "-F 999", &["plain 300"]));
+    let take_window = || drop(lab.window_over(&mut job, "-F 999", &["plain 300"]));
     samples_when(&lab, take_window, |samples| {
         has_many_in_zlib(samples) && count(samples, |sample| sample.is_under("leaf_a")) > 20
     });
@@ -277,13 +269,13 @@ fn a_seccomp_filter_against_reading_costs_only_pythons_frames() {
     for rule in ["process_vm_readv=0", "sched_setaffinity=0", "process_vm_readv=1"] {
         let lab = Lab::new();
         let mut job = launch(&lab, &format!("{} {rule} -- perftap run --", host("confine")), DEBIAN);
-        let window = window_over(&lab, &mut job, "-F 999", &["plain 100"]);
+        let window = lab.window_over(&mut job, "-F 999", &["plain 100"]);
         assert!(window.samples() > 0);
         assert_says(&window.warnings(), &["are not named", "seccomp"]);
     }
     let lab = Lab::new();
     let mut job = launch(&lab, "perftap run --", DEBIAN);
-    let window = window_over(&lab, &mut job, "-F 999", &["plain 100", "forbid_reading 100"]);
+    let window = lab.window_over(&mut job, "-F 999", &["plain 100", "forbid_reading 100"]);
     assert_says(&window.warnings(), &["are not named", "seccomp"]);
     assert!(count(&PythonSample::all_in(&lab), |sample| sample.is_unread) > 50);
 }
@@ -307,7 +299,7 @@ fn on_aarch64_python_is_read_unless_yama_refuses() {
     assert_right(&lab, 10);
 
     lab.sh(&format!("perftap exit && perftap attach {}", job.pid));
-    let window = window_over(&lab, &mut job, "", &["plain 200"]);
+    let window = lab.window_over(&mut job, "", &["plain 200"]);
     assert_says(&window.warnings(), &["kernel.yama.ptrace_scope=1", "`perftap run`"]);
     assert_says(&lab.sh("perftap doctor").out, &["no Python kernel.yama.ptrace_scope=1"]);
 }

@@ -24,8 +24,7 @@ fn can_be_read_while_its_window_is_open() {
 #[test]
 fn is_private_whatever_the_umask() {
     let lab = Lab::new();
-    let mut job = lab.spawn(&format!("umask 0; exec perftap run -- {}", host("worker")));
-    job.expect("ready");
+    let mut job = lab.launch(&format!("umask 0; exec perftap run -- {}", host("worker")));
     lab.start("");
     job.have_done("split 20");
     lab.sh("umask 0; perftap stop");
@@ -98,15 +97,11 @@ fn two_windows(lab: &Lab) -> impl Fn(&str) -> Ran {
     |arguments| lab.try_to(&format!("ulimit -d 2000000; timeout 50 perftap {arguments}"))
 }
 
-fn windows_of(ran: &Ran) -> Vec<Window> {
-    Window::all(&serde_json::from_str(&ran.out).unwrap_or_else(|_| panic!("{ran:?}")))
-}
-
 #[test]
 fn a_stray_file_in_a_window_is_named_and_hides_nothing() {
     let lab = Lab::new();
     let perftap = two_windows(&lab);
-    let sound = windows_of(&perftap("report out --json"));
+    let sound = perftap("report out --json").windows();
     for make in
         ["mkfifo", "ln -s /dev/zero", "ln -s nowhere", "mkdir", "install -m 0 /dev/null", "truncate -s 100G"]
     {
@@ -114,7 +109,7 @@ fn a_stray_file_in_a_window_is_named_and_hides_nothing() {
             let path = format!("out/window-0002/{name}");
             lab.sh(&format!("{make} {path}"));
             let ran = perftap("report out --json");
-            let windows = windows_of(&ran);
+            let windows = ran.windows();
             // Only damage to a window file makes the window incomplete.
             let status = i32::from(name == "stray.rec");
             assert_eq!((ran.status, &windows[0]), (status, &sound[0]), "{make} {name}");
@@ -139,11 +134,11 @@ fn a_stray_file_in_a_window_is_named_and_hides_nothing() {
 fn a_window_that_cannot_be_listed_hides_no_other() {
     let lab = Lab::new();
     let perftap = two_windows(&lab);
-    let sound = windows_of(&perftap("report out --json"));
+    let sound = perftap("report out --json").windows();
     for make in ["mkdir -m 0", "mkfifo", "touch", "ln -s nowhere"] {
         lab.sh(&format!("{make} out/window-0003"));
         let ran = perftap("report out --json");
-        assert_eq!((ran.status, &windows_of(&ran)[..2]), (1, &sound[..]));
+        assert_eq!((ran.status, &ran.windows()[..2]), (1, &sound[..]));
         assert_says(&ran.err, &["out/window-0003 cannot be read"]);
         assert_says(&perftap("report out").out, &["heavy"]);
         assert_eq!(perftap("diff out a b").status, 0);
@@ -155,10 +150,10 @@ fn a_window_that_cannot_be_listed_hides_no_other() {
 fn a_file_with_a_huge_hole_at_its_end_is_read_up_to_there() {
     let lab = Lab::new();
     let perftap = two_windows(&lab);
-    let sound = windows_of(&perftap("report out --json"));
+    let sound = perftap("report out --json").windows();
     lab.sh("truncate -s 100G out/window-0002/*.rec out/window-0002/*.names");
     let ran = perftap("report out --json");
-    assert_eq!((ran.status, &windows_of(&ran)[1]["functions"]), (1, &sound[1]["functions"]));
+    assert_eq!((ran.status, &ran.windows()[1]["functions"]), (1, &sound[1]["functions"]));
     assert_says(&ran.err, &["is damaged at byte"]);
 }
 
@@ -168,7 +163,7 @@ fn a_label_that_is_also_a_windows_number_is_pointed_out() {
     lab.sh("for label in first 1 3 label=9 9; do perftap run --start --label $label -- true; done");
     let chosen = |wanted: &str| {
         let ran = lab.sh(&format!("perftap report --json -w {wanted}"));
-        (windows_of(&ran)[0]["index"].as_u64().unwrap(), ran.err)
+        (ran.windows()[0]["index"].as_u64().unwrap(), ran.err)
     };
     let (index, notice) = chosen("1");
     assert_eq!(index, 1);

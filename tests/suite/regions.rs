@@ -13,17 +13,13 @@ fn c_host(lab: &Lab) -> Job {
 }
 
 fn without_launcher(lab: &Lab, host: &str) -> Job {
-    let mut job = lab.spawn(&format!("unset PERFTAP_SESSION; exec {host}"));
-    job.expect("ready");
-    job
+    lab.launch(&format!("unset PERFTAP_SESSION; exec {host}"))
 }
 
 /// Has the host do something in a window that counts its page faults and its stores to one word.
 fn measure(lab: &Lab, job: &mut Job, lines: &[&str]) -> Window {
     let address = job.ask("address");
-    lab.start(&format!("-e page-faults,task-clock,mem:{address}/8:w"));
-    job.have_all_done(lines);
-    lab.stop()
+    lab.window_over(job, &format!("-e page-faults,task-clock,mem:{address}/8:w"), lines)
 }
 
 /// Asserts a region's calls, and its inclusive and exclusive pages.

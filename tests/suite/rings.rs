@@ -9,12 +9,6 @@ fn births(lab: &Lab) -> Job {
     lab.run_with("ulimit -n 1024; PERFTAP_RINGS=thread", &format!("-- {}", host("births")))
 }
 
-fn window_of(lab: &Lab, job: &mut Job, options: &str, command: &str) -> Window {
-    lab.start(options);
-    job.have_done(command);
-    lab.stop()
-}
-
 /// The samples that were lost count too, because a busy machine can keep the agent from its rings.
 fn samples_taken(window: &Window) -> u64 {
     window.samples() + window["samples"]["lost"].as_u64().unwrap()
@@ -23,7 +17,7 @@ fn samples_taken(window: &Window) -> u64 {
 #[test]
 fn all_200_threads_that_are_born_in_a_window_are_sampled_under_their_own_names() {
     each_user(|lab| {
-        let window = window_of(lab, &mut births(lab), "", "team 200");
+        let window = lab.window_over(&mut births(lab), "", &["team 200"]);
         let folded = lab.sh("perftap export --format folded").out;
         let working = folded.lines().filter(|line| line.contains(";work"));
         let names: BTreeSet<&str> = working.filter_map(|line| line.split(';').next()).collect();
@@ -77,14 +71,14 @@ fn switch_records_that_are_lost_before_the_start_cost_the_window_nothing() {
     signal(agent, nix::sys::signal::SIGCONT);
     // The kernel reports the loss with the next record that fits.
     job.have_all_done(&["split 50", "nap 100"]);
-    assert!(window_of(&lab, &mut job, "", "nap 300").count("context-switches") >= 300);
+    assert!(lab.window_over(&mut job, "", &["nap 300"]).count("context-switches") >= 300);
 }
 
 #[test]
 fn code_that_a_new_thread_loads_at_once_has_names() {
     let lab = Lab::new();
     lab.sh(&format!("cc -O2 -g -shared -fPIC -DNAME=loaded_early {} -o plugin.so", staged("plugin.c")));
-    let window = window_of(&lab, &mut births(&lab), "", "plugin ./plugin.so");
+    let window = lab.window_over(&mut births(&lab), "", &["plugin ./plugin.so"]);
     assert!(window.share_under("loaded_early") > 0.95 && window.whole_share() > 0.95, "{window:?}");
 }
 
@@ -93,7 +87,7 @@ fn the_descendants_of_threads_that_were_never_seen_are_found() {
     each_user(|lab| {
         let mut job = births(lab);
         for command in ["chain 5", "daemon"] {
-            let window = window_of(lab, &mut job, "", command);
+            let window = lab.window_over(&mut job, "", &[command]);
             assert!(samples_taken(&window) > 200, "{command}: {}", window.warnings());
             assert!(
                 window.share_under("work") > 0.95 && window.whole_share() > 0.95,
@@ -106,7 +100,7 @@ fn the_descendants_of_threads_that_were_never_seen_are_found() {
 #[test]
 fn a_thread_that_calls_exec_keeps_its_rings() {
     let lab = Lab::new();
-    let window = window_of(&lab, &mut births(&lab), "", "exec-in-thread");
+    let window = lab.window_over(&mut births(&lab), "", &["exec-in-thread"]);
     assert_near(samples_taken(&window), 500, 0.2);
     assert!(window.share_under("work") > 0.95 && window.share_under("main") > 0.7, "{window:?}");
 }
@@ -114,7 +108,7 @@ fn a_thread_that_calls_exec_keeps_its_rings() {
 #[test]
 fn threads_that_end_before_they_are_found_are_counted_and_said_to_be_missing() {
     let lab = Lab::new();
-    let window = window_of(&lab, &mut births(&lab), "", "brief 2000");
+    let window = lab.window_over(&mut births(&lab), "", &["brief 2000"]);
     assert_says(&window.warnings(), &["had already ended", "PERFTAP_RINGS=cpu"]);
     let switches = &window["counters"]["context-switches"];
     assert!(switches["value"].is_null(), "{switches}");

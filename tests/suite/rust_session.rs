@@ -17,11 +17,6 @@ const CLUSTER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Set for the copy of this test program that runs on a cluster's head node.
 const ON_HEAD_NODE: &str = "TEST_IS_ON_HEAD_NODE";
 
-/// Returns a lab of this process's own user, whose sessions the library can therefore open.
-fn own_lab() -> Lab {
-    Lab::of(nix::unistd::geteuid().as_raw())
-}
-
 /// Waits until the session's schedule has run out and `last` has closed, and returns all windows on disk.
 fn wait_for_windows(session: &mut Session, last: u32) -> Vec<Window> {
     wait_until("the schedule has run out", || {
@@ -50,7 +45,7 @@ fn assert_usage_error<T: std::fmt::Debug>(outcome: Result<T, Error>, phrase: &st
 
 #[test]
 fn a_repeating_schedule_keeps_only_its_latest_windows() {
-    let lab = own_lab();
+    let lab = Lab::own();
     let _job = lab.worker("");
     let mut session = Session::open(&lab.session).unwrap();
     let schedule = Schedule::new().every(Duration::from_millis(400)).count(4).keep(2);
@@ -65,7 +60,7 @@ fn a_repeating_schedule_keeps_only_its_latest_windows() {
 
 #[test]
 fn a_window_opens_at_its_time() {
-    let lab = own_lab();
+    let lab = Lab::own();
     let _job = lab.worker("");
     let mut session = Session::open(&lab.session).unwrap();
     let time = SystemTime::now() + 2 * SECOND;
@@ -76,7 +71,7 @@ fn a_window_opens_at_its_time() {
 
 #[test]
 fn a_pending_schedule_is_shown_refuses_a_second_and_is_cancelled_by_stop() {
-    let lab = own_lab();
+    let lab = Lab::own();
     let _job = lab.worker("");
     let mut session = Session::open(&lab.session).unwrap();
     let earlier = session.record(SHORT, &Options::new()).unwrap();
@@ -99,7 +94,7 @@ fn a_pending_schedule_is_shown_refuses_a_second_and_is_cancelled_by_stop() {
 
 #[test]
 fn a_condition_opens_a_window_only_once_it_holds() {
-    let lab = own_lab();
+    let lab = Lab::own();
     let mut job = lab.worker("");
     let mut session = Session::open(&lab.session).unwrap();
     session.schedule(&Schedule::new().when("page-faults > 5000"), &Options::new().frequency(0)).unwrap();
@@ -115,7 +110,7 @@ fn a_condition_opens_a_window_only_once_it_holds() {
 
 #[test]
 fn a_window_opens_at_the_nth_entry_of_a_region() {
-    let lab = own_lab();
+    let lab = Lab::own();
     let mut job = lab.run(&format!("-- {}", linked_host("regions.c")));
     let mut session = Session::open(&lab.session).unwrap();
     session.schedule(&Schedule::new().at_region("step", 100), &Options::new()).unwrap();
@@ -128,7 +123,7 @@ fn a_window_opens_at_the_nth_entry_of_a_region() {
 
 #[test]
 fn a_snapshot_saves_what_the_flight_recorder_holds() {
-    let lab = own_lab();
+    let lab = Lab::own();
     let mut job = lab.worker("");
     let mut session = Session::open(&lab.session).unwrap();
     assert!(matches!(session.snapshot(None), Err(Error::Failed(_))));
@@ -148,7 +143,7 @@ fn a_snapshot_saves_what_the_flight_recorder_holds() {
 
 #[test]
 fn a_bad_schedule_is_refused_with_its_cause() {
-    let lab = own_lab();
+    let lab = Lab::own();
     let _job = lab.worker("");
     let mut session = Session::open(&lab.session).unwrap();
     let (new, open_ended, timed) = (Schedule::new, Options::new(), Options::new().duration(SECOND));

@@ -2,13 +2,15 @@
 
 use std::fs;
 
-use perftap_common::process::{Pid, ProcessId, Tid};
+use perftap_common::process::{Pid, Tid};
 use perftap_common::recording::frame::{
-    Begin, Counter, Counts, Ending, Frame, Reading, Row, Scope, Source, ThreadEntry, Unit,
+    Begin, Counter, Counts, Frame, Reading, Row, Scope, Source, ThreadEntry, Unit,
 };
-use perftap_common::recording::{WindowNumber, codec, directory, frame};
+use perftap_common::recording::{WindowNumber, frame};
 use perftap_tests::*;
 use serde_json::{Value, json};
+
+use crate::script_views::made_up::{plain_begin, write_file};
 
 const MS: u64 = 1_000_000;
 
@@ -73,40 +75,20 @@ fn write_window(lab: &Lab, number: u32, user_ns: u64, system_ns: u64) {
         ("user-time", Unit::Nanoseconds, Source::Procfs, in_ticks(user_ns)),
         ("system-time", Unit::Nanoseconds, Source::Procfs, in_ticks(system_ns)),
     ];
-    let process = ProcessId { pid, started: 1 };
     let begin = Begin {
-        session: "made-up".into(),
-        window,
-        label: None,
-        host: "n1".into(),
-        process,
-        writer: process,
-        rank: None,
-        start_unix_ns: 1_700_000_000_000 * MS,
-        joined_late: false,
         counters: counts
             .map(|(name, unit, source, _)| Counter { name: name.into(), unit, source: Ok(source) })
             .into(),
-        sampling: None,
-        metrics: Vec::new(),
-        is_per_cpu: false,
-        start_span_ns: 0,
+        ..plain_begin(window, pid)
     };
     let row = |(counter, value)| Row { scope: Scope::Process(pid), counter, reading: Reading::exact(value) };
     let rows = (0..).zip(counts.map(|(.., value)| value)).map(row).collect();
     let threads = vec![ThreadEntry { pid, tid: Tid(41), name: "job".into() }];
-    let mut file = codec::header();
-    for frame in [
-        Frame::Begin(Box::new(begin)),
+    let frames = [
         Frame::Profile(frame::Profile { threads, ..Default::default() }),
         Frame::Counts(Counts { elapsed_ns: user_ns + system_ns, rows, ..Counts::default() }),
-        Frame::End(Ending::Stopped),
-    ] {
-        frame.append_to(&mut file);
-    }
-    let directory = directory::window_path(&lab.output(), window);
-    fs::create_dir_all(&directory).unwrap();
-    fs::write(directory.join("n1-41.rec"), file).unwrap();
+    ];
+    write_file(lab, begin, frames);
 }
 
 #[test]

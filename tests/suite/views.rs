@@ -53,9 +53,7 @@ fn a_function_has_its_callers_callees_and_lines() {
     let (_, callers) = text.split_once("Callers and callees").unwrap();
     let (from_split, from_tilt) = (figures(callers, "split")[0], figures(callers, "tilt")[0]);
     assert!((from_split + from_tilt - share("heavy")).abs() < 0.2 && from_split > 2.0 * from_tilt, "{text}");
-    let source = fs::read_to_string(staged("worker.c")).unwrap();
-    let line = source.lines().position(|line| line.contains("state * 6364136223846793005UL")).unwrap() + 1;
-    assert_says(&text, &[&format!("worker.c:{line}")]);
+    assert_says(&text, &[&place_of("worker.c", "state * 6364136223846793005UL")]);
     assert_says(&lab.sh("perftap report -f tilt").out, &["in light", "in heavy"]);
     lab.fails("perftap report -f absent", 1, &["no sample is in a function", "absent"]);
 }
@@ -197,7 +195,7 @@ fn tables_can_be_sorted_by_total() {
 
 #[test]
 fn every_table_obeys_top_and_the_filters() {
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = Lab::own();
     let tests = repository().join("tests");
     lab.sh(&format!("cp -r '{0}/recordings/format-1' phases && cp -r '{0}/golden/mixed' .", tests.display()));
     let report = |options: &str| lab.sh(&format!("perftap report -w 1 {options}")).out;

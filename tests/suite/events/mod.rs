@@ -8,7 +8,7 @@ use perftap_tests::*;
 
 #[test]
 fn vendor_names_go_through_libpfm() {
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = Lab::own();
     let variables = "LIBPFM_FORCE_PMU=amd64_fam17h_zen2";
     if have_root()
         && have_program("strace")

@@ -3,7 +3,7 @@
 use perftap_tests::*;
 use serde_json::{Value, json};
 
-use super::{assert_has_steps, window_of};
+use super::assert_has_steps;
 
 #[test]
 fn kernels_have_exact_counts_and_their_own_times_and_none_from_outside() {
@@ -13,7 +13,7 @@ fn kernels_have_exact_counts_and_their_own_times_and_none_from_outside() {
         for steps in [20, 1, 7] {
             job.have_done("steps 3");
             job.ask("times");
-            let window = window_of(lab, &mut job, &[&format!("steps {steps}")]);
+            let window = lab.window_over(&mut job, "", &[&format!("steps {steps}")]);
             assert_has_steps(&window, &mut job, steps);
             assert_eq!(window.gpu_list("kernels").len(), 2);
             let kernels_ns = window.kernel_ns("short_kernel") + window.kernel_ns("long_kernel");
@@ -40,7 +40,7 @@ fn a_kernel_across_an_edge_is_clipped() {
         let spanned = lab.stop();
         assert_near(spanned.kernel_ns("gated_kernel"), spanned["duration_ns"].as_u64().unwrap(), 0.001);
         assert_eq!(spanned.device_ns("idle_ns"), 0);
-        let ended = window_of(lab, &mut job, &["release", "sleep 2"]);
+        let ended = lab.window_over(&mut job, "", &["release", "sleep 2"]);
         assert_eq!(ended.kernel_calls("gated_kernel"), 1);
         assert!(ended.kernel_ns("gated_kernel") < ended["duration_ns"].as_u64().unwrap() - 120_000_000);
 
@@ -58,7 +58,7 @@ fn a_kernel_across_an_edge_is_clipped() {
 fn copies_have_exact_bytes_and_collectives_are_communication() {
     each_runtime(Runtime::ALL, |lab, runtime| {
         let mut job = runtime.run(lab, "", "--gpu");
-        let window = window_of(lab, &mut job, &["copy 4000004", "reduce", "copy 4000"]);
+        let window = lab.window_over(&mut job, "", &["copy 4000004", "reduce", "copy 4000"]);
         let bytes_of = |list, field: &str, name: &str| {
             let chosen =
                 window.gpu_list(list).iter().filter(|item| item[field].as_str().unwrap().contains(name));
@@ -83,7 +83,7 @@ fn a_stall_on_or_off_the_cpu_is_named_as_the_cause_of_idle_time() {
     each_runtime(Runtime::ALL, |lab, runtime| {
         let mut job = runtime.run(lab, "", "--gpu");
         for (command, function) in [("sleep 15", "next_batch"), ("spin 15", "preprocess")] {
-            let window = window_of(lab, &mut job, &[command]);
+            let window = lab.window_over(&mut job, "", &[command]);
             let causes = window.gpu_list("devices")[0]["idle_in"].as_array().unwrap();
             let cause = &causes[0];
             assert_eq!(
@@ -101,7 +101,7 @@ fn a_stall_on_or_off_the_cpu_is_named_as_the_cause_of_idle_time() {
 fn each_kernel_has_the_stack_that_launched_it_on_any_thread() {
     each_runtime(Runtime::ALL, |lab, runtime| {
         let mut job = runtime.run(lab, "", "--gpu");
-        let window = window_of(lab, &mut job, &["thread 10"]);
+        let window = lab.window_over(&mut job, "", &["thread 10"]);
         let stack_of = |place: &Value| place["stack"].to_string();
         for (kernel, launcher) in [("short_kernel", "forward"), ("long_kernel", "backward")] {
             let stack = stack_of(&window.kernel(kernel)["launched_from"][0]);

@@ -2,7 +2,7 @@
 
 use perftap_tests::*;
 
-use super::{assert_has_steps, window_of};
+use super::assert_has_steps;
 
 fn assert_cpu_is_whole(window: &Window, mut job: Job) {
     window.assert_complete();
@@ -22,7 +22,7 @@ fn late_and_foreign_buffers_and_another_clock_change_nothing() {
         each_runtime([Runtime::CUDA, Runtime::Cuda("11.8")], |lab, runtime| {
             let mut job = runtime.run(lab, &format!("FAULT={fault}"), "--gpu");
             for _ in 0..2 {
-                let window = window_of(lab, &mut job, &["steps 40"]);
+                let window = lab.window_over(&mut job, "", &["steps 40"]);
                 assert_has_steps(&window, &mut job, 40);
                 assert_eq!(window.gpu_list("kernels").len(), 2, "{fault}");
             }
@@ -40,7 +40,7 @@ fn a_runtime_that_cannot_be_traced_says_why() {
     ] {
         each_runtime([runtime], |lab, runtime| {
             let mut job = runtime.run(lab, variables, "--gpu");
-            let window = window_of(lab, &mut job, &["steps 3"]);
+            let window = lab.window_over(&mut job, "", &["steps 3"]);
             assert_says(&window.warnings(), &["was not traced", why]);
             assert_eq!(idle_ns(&window), 0);
             assert_cpu_is_whole(&window, job);
@@ -62,7 +62,7 @@ fn another_profilers_variables_are_left_alone() {
 fn launches_that_have_no_records_are_not_seen_and_never_idle() {
     each_runtime(Runtime::STAND_INS, |lab, runtime| {
         let mut job = runtime.run(lab, "FAULT=silent", "--gpu");
-        let window = window_of(lab, &mut job, &["steps 10"]);
+        let window = lab.window_over(&mut job, "", &["steps 10"]);
         assert_says(&window.warnings(), &["no record of 20", "not seen"]);
         assert_eq!(idle_ns(&window), 0);
     });
@@ -83,7 +83,7 @@ fn work_that_was_launched_before_the_window_or_never_ends_is_not_idle_time() {
         assert_says(&window.warnings(), &["not seen"]);
         job.have_done("release");
         job.ask("times");
-        let next = window_of(lab, &mut job, &["steps 2"]);
+        let next = lab.window_over(&mut job, "", &["steps 2"]);
         assert_has_steps(&next, &mut job, 2);
     });
 }
@@ -92,7 +92,7 @@ fn work_that_was_launched_before_the_window_or_never_ends_is_not_idle_time() {
 fn dropped_records_are_reported() {
     each_runtime(Runtime::STAND_INS, |lab, runtime| {
         let mut job = runtime.run(lab, "FAULT=dropped", "--gpu");
-        assert_says(&window_of(lab, &mut job, &["steps 2"]).warnings(), &["has dropped records"]);
+        assert_says(&lab.window_over(&mut job, "", &["steps 2"]).warnings(), &["has dropped records"]);
     });
 }
 
@@ -101,18 +101,18 @@ fn a_hung_driver_costs_only_the_gpus_part_of_a_window() {
     each_runtime(Runtime::STAND_INS, |lab, runtime| {
         let mut job = runtime.run(lab, "FAULT=hang", "--gpu");
         for _ in 0..2 {
-            let window = window_of(lab, &mut job, &["spin 2"]);
+            let window = lab.window_over(&mut job, "", &["spin 2"]);
             window.assert_complete();
             assert!(window.function("preprocess", "total") > 0 && idle_ns(&window) == 0);
             assert_says(&window.warnings(), &["driver"]);
         }
         lab.sh("touch resume");
         wait_until("the tracer has recovered", || {
-            let window = window_of(lab, &mut job, &["steps 4"]);
+            let window = lab.window_over(&mut job, "", &["steps 4"]);
             !window["gpu"].is_null() && window.kernel_calls("long_kernel") == 4
         });
         // A job also ends while its driver hangs.
         lab.sh("rm resume");
-        assert_cpu_is_whole(&window_of(lab, &mut job, &["steps 20"]), job);
+        assert_cpu_is_whole(&lab.window_over(&mut job, "", &["steps 20"]), job);
     });
 }

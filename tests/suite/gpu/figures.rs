@@ -30,8 +30,7 @@ fn a_launched_and_an_attached_job_have_them_and_never_load_nvml() {
         );
 
         let lab = Lab::new();
-        let mut plain = lab.spawn(&format!("exec {}", host("worker")));
-        plain.expect("ready");
+        let plain = lab.launch(&format!("exec {}", host("worker")));
         lab.sh(&format!("{} perftap attach {}", nvml(), plain.pid));
         assert_figures(&lab.window("record --for 1500ms --json"));
     });

@@ -4,7 +4,7 @@ use std::fs;
 
 use perftap_tests::*;
 
-use super::{assert_has_steps, window_of};
+use super::assert_has_steps;
 
 fn maps(pid: u32) -> String {
     fs::read_to_string(format!("/proc/{pid}/maps")).unwrap()
@@ -14,7 +14,7 @@ fn maps(pid: u32) -> String {
 fn without_the_option_nothing_is_injected() {
     each_runtime(Runtime::ALL, |lab, runtime| {
         let mut job = runtime.run(lab, "", "");
-        assert!(window_of(lab, &mut job, &["steps 2"])["gpu"].is_null());
+        assert!(lab.window_over(&mut job, "", &["steps 2"])["gpu"].is_null());
         let environment = fs::read_to_string(format!("/proc/{}/environ", job.pid)).unwrap();
         for trace in ["libperftap-gpu", "libperftap-rocm"] {
             assert!(!maps(job.pid).contains(trace) && !environment.contains(trace), "{trace}");
@@ -26,7 +26,7 @@ fn without_the_option_nothing_is_injected() {
 fn a_job_that_uses_no_gpu_loads_no_tracer_and_its_window_says_so() {
     let lab = Lab::new();
     let mut job = lab.worker("--gpu");
-    let window = window_of(&lab, &mut job, &["touch 10"]);
+    let window = lab.window_over(&mut job, "", &["touch 10"]);
     assert!(!maps(job.pid).contains("libperftap-gpu") && !maps(job.pid).contains("cupti"));
     assert!(window["gpu"]["devices"].as_array().is_none_or(Vec::is_empty));
     assert_says(&window.warnings(), &["no GPU work was traced"]);
@@ -108,14 +108,14 @@ fn the_flight_recorder_holds_kernels() {
 fn the_tracer_is_no_part_of_the_jobs_figures_and_outlives_many_windows() {
     each_runtime(Runtime::ALL, |lab, runtime| {
         let mut job = runtime.run(lab, "", "--gpu");
-        let first = window_of(lab, &mut job, &["steps 2"]);
+        let first = lab.window_over(&mut job, "", &["steps 2"]);
         assert!(!first["threads"].to_string().contains("perftap"));
         let descriptors = || fs::read_dir(format!("/proc/{}/fd", job.pid)).unwrap().count();
         let before = (job.threads().len(), descriptors());
         lab.sh("for i in $(seq 30); do perftap start && perftap stop || exit; done");
         assert_eq!((job.threads().len(), descriptors()), before);
         job.ask("times");
-        let last = window_of(lab, &mut job, &["steps 3"]);
+        let last = lab.window_over(&mut job, "", &["steps 3"]);
         assert_has_steps(&last, &mut job, 3);
     });
 }

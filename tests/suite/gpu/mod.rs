@@ -10,12 +10,6 @@ mod programs;
 mod rocm;
 mod views;
 
-fn window_of(lab: &Lab, job: &mut Job, commands: &[&str]) -> Window {
-    lab.start("");
-    job.have_all_done(commands);
-    lab.stop()
-}
-
 /// Asserts that the window has exactly that many of the job's steps, with the times that the job has measured.
 fn assert_has_steps(window: &Window, job: &mut Job, steps: u64) {
     for (kernel, truth_ns) in ["short_kernel", "long_kernel"].into_iter().zip(job.ask("times").split(' ')) {

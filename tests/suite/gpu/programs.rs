@@ -3,8 +3,6 @@
 use perftap_tests::*;
 use serde_json::{Value, json};
 
-use super::window_of;
-
 const CACHE: &str = "POCL_CACHE_DIR=$PWD/pocl PYOPENCL_NO_CACHE=1";
 
 fn train(lab: &Lab) -> Option<Job> {
@@ -40,7 +38,7 @@ fn a_pools_forked_and_spawned_workers_are_covered() {
         // Builds that fill PoCL's cache at the same time can fail.
         lab.sh(&format!("echo train 1 | {CACHE} {} {}", python().unwrap(), staged("gpu_train.py")));
         for method in ["fork", "spawn", "forkserver"] {
-            let window = window_of(lab, &mut job, &[&format!("{method} 6")]);
+            let window = lab.window_over(&mut job, "", &[&format!("{method} 6")]);
             assert_eq!(window.kernel_calls("train"), 12, "{method}: {}", window.warnings());
             assert_eq!(window.kernel("train")["launched_from"][0]["function"], "Model.step");
         }

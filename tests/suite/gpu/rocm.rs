@@ -3,14 +3,12 @@
 use perftap_tests::*;
 use serde_json::json;
 
-use super::window_of;
-
 #[test]
 fn each_pmc_line_has_a_window_and_its_gpu_counters_are_per_kernel() {
     let lab = Lab::new();
     lab.sh(r"printf 'pmc: SQ_WAVES page-faults grbm_count\r\npmc: TCC_HIT_sum SQ_NO_SUCH\npmc: SQ_WAVES GRBM_COUNT TCC_HIT_sum' > in");
     let mut job = Runtime::Rocm.run(&lab, "", "--gpu -i in");
-    let windows = [(); 3].map(|()| window_of(&lab, &mut job, &["steps 4"]));
+    let windows = [(); 3].map(|()| lab.window_over(&mut job, "", &["steps 4"]));
     let counters = windows.each_ref().map(|window| &window.kernel("long_kernel")["counters"]);
     let four_calls = |each: f64| json!({"calls": 4, "sum": 4.0 * each});
     assert_eq!(counters[0], &json!({"SQ_WAVES": four_calls(100.0), "GRBM_COUNT": four_calls(200.0)}));

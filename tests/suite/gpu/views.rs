@@ -2,7 +2,6 @@
 
 use perftap_tests::*;
 
-use super::window_of;
 use crate::exports::{read, slices};
 use crate::page::{browse, have_browser};
 
@@ -10,7 +9,10 @@ use crate::page::{browse, have_browser};
 fn with_two_windows(test: impl Fn(&Lab, [Window; 2])) {
     each_runtime([Runtime::OpenCl], |lab, runtime| {
         let mut job = runtime.run(lab, "", "--gpu");
-        test(lab, [&["steps 30"][..], &["sleep 10", "copy 4096"]].map(|work| window_of(lab, &mut job, work)));
+        test(
+            lab,
+            [&["steps 30"][..], &["sleep 10", "copy 4096"]].map(|work| lab.window_over(&mut job, "", work)),
+        );
     });
 }
 

@@ -14,6 +14,7 @@ use perftap_common::spec::Rate;
 use perftap_tests::*;
 use serde_json::Value;
 
+const START_UNIX_NS: u64 = 1_700_000_000_000_000_000;
 const DURATION_US: u64 = 1_000_000;
 
 /// The build id of every module.
@@ -36,6 +37,41 @@ pub struct Process<'a> {
     pub stacks: &'a [(&'a str, u64)],
 }
 
+/// Returns the beginning of a window file on the host `n1`, which has no rank and measures nothing.
+pub fn plain_begin(window: WindowNumber, pid: Pid) -> Begin {
+    let process = ProcessId { pid, started: 1 };
+    Begin {
+        session: "made-up".into(),
+        window,
+        label: None,
+        host: "n1".into(),
+        process,
+        writer: process,
+        rank: None,
+        start_unix_ns: START_UNIX_NS,
+        joined_late: false,
+        counters: Vec::new(),
+        sampling: None,
+        metrics: Vec::new(),
+        is_per_cpu: false,
+        start_span_ns: 0,
+    }
+}
+
+/// Writes a complete window file with `frames` between its beginning and its end.
+pub fn write_file(lab: &Lab, begin: Begin, frames: impl IntoIterator<Item = Frame>) {
+    let directory = directory::window_path(&lab.output(), begin.window);
+    let name = format!("{}-{}-1.rec", begin.host, begin.process.pid);
+    let mut file = codec::header();
+    Frame::Begin(Box::new(begin)).append_to(&mut file);
+    for frame in frames {
+        frame.append_to(&mut file);
+    }
+    Frame::End(Ending::Stopped).append_to(&mut file);
+    fs::create_dir_all(&directory).unwrap();
+    fs::write(directory.join(name), file).unwrap();
+}
+
 /// Writes a window of one process.
 pub fn write_stacks(lab: &Lab, number: u32, stacks: &[(&str, u64)]) {
     write_window(lab, number, &[Process { pid: 41, rank: None, hertz: 1000, stacks }]);
@@ -43,46 +79,28 @@ pub fn write_stacks(lab: &Lab, number: u32, stacks: &[(&str, u64)]) {
 
 pub fn write_window(lab: &Lab, number: u32, processes: &[Process<'_>]) {
     let window = WindowNumber(number);
-    let directory = directory::window_path(&lab.output(), window);
-    fs::create_dir_all(&directory).unwrap();
     let mut names = Names::default();
     for process in processes {
         let pid = Pid(process.pid);
-        let id = ProcessId { pid, started: 1 };
         let sampling = Sampling {
             event: "cpu-clock".into(),
             rate: Rate::Hertz(process.hertz),
             source: Ok(Source::Perf),
         };
         let begin = Begin {
-            session: "made-up".into(),
-            window,
-            label: None,
-            host: "n1".into(),
-            process: id,
-            writer: id,
             rank: process.rank,
-            start_unix_ns: 1_700_000_000_000_000_000 + u64::from(process.pid),
-            joined_late: false,
-            counters: Vec::new(),
+            start_unix_ns: START_UNIX_NS + u64::from(process.pid),
             sampling: Some(sampling),
-            metrics: Vec::new(),
-            is_per_cpu: false,
-            start_span_ns: 0,
+            ..plain_begin(window, pid)
         };
-        let mut file = codec::header();
-        for frame in [
-            Frame::Begin(Box::new(begin)),
+        let frames = [
             Frame::Ranks(Vec::from_iter(process.rank.map(|number| (pid, Rank { number, of: None })))),
             Frame::Profile(build_profile(process, &mut names)),
             Frame::Counts(Counts { elapsed_ns: 1000 * DURATION_US, ..Counts::default() }),
-            Frame::End(Ending::Stopped),
-        ] {
-            frame.append_to(&mut file);
-        }
-        fs::write(directory.join(format!("n1-{pid}-1.rec")), file).unwrap();
+        ];
+        write_file(lab, begin, frames);
     }
-    fs::write(directory.join("n1.names"), names.encode()).unwrap();
+    fs::write(directory::window_path(&lab.output(), window).join("n1.names"), names.encode()).unwrap();
 }
 
 /// The names at the offsets of each module.

@@ -26,7 +26,7 @@ struct Report {
 
 fn report(lab: &Lab, variables: &str) -> Report {
     let ran = lab.sh(&format!("{variables} perftap report --json"));
-    Report { window: Window::all(&serde_json::from_str(&ran.out).unwrap()).remove(0), notices: ran.err }
+    Report { window: ran.windows().remove(0), notices: ran.err }
 }
 
 /// A server that lets a function answer the requests for one build id, and has no other files.

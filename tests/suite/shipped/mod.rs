@@ -24,13 +24,9 @@ fn total_share(window: &Window, function: &str) -> f64 {
 /// Checks that the hottest line is the one that a file of `tests/hosts` calls so.
 #[track_caller]
 fn assert_hot_line(window: &Window, file: &str) {
-    let source = std::fs::read_to_string(staged(file)).unwrap();
-    let number = 1 + source.lines().position(|line| line.contains("The hot line.")).unwrap();
     let hottest = &window["lines"][0];
-    assert!(
-        hottest["file"].as_str().is_some_and(|path| path.ends_with(file)) && hottest["line"] == number,
-        "{hottest}"
-    );
+    let place = format!("{}:{}", hottest["file"].as_str().unwrap_or_default(), hottest["line"]);
+    assert!(place.ends_with(&place_of(file, "The hot line.")), "{hottest}");
 }
 
 /// Checks a window of `outlined.c` that has all its debug information.

@@ -138,7 +138,7 @@ fn python_threads_have_their_names_and_lines_and_the_gil_its_holder() {
 
 #[test]
 fn the_libraries_take_dumps() {
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = Lab::own();
     let mut job = lab.run(&format!("-- {}", host("stuck")));
     job.have_done("deadlock");
     let printed = Dump::once_it_says(&lab, "", &["deadlock"]);

@@ -12,9 +12,7 @@ const DEBIAN_PYTHON: &str = "/usr/bin/python3";
 
 /// Starts a program with no agent, and waits until it is ready.
 fn launch(lab: &Lab, line: &str) -> Job {
-    let mut job = lab.spawn(&format!("exec {line}"));
-    job.expect("ready");
-    job
+    lab.launch(&format!("exec {line}"))
 }
 
 fn stuck_python(python: &str, function: &str) -> String {
