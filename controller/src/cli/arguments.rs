@@ -100,6 +100,7 @@ pub enum Verb {
     Annotate(AnnotateArgs),
     /// Say what is different between two windows, and whether that is more than chance
     #[command(
+        override_usage = "perftap diff [OPTIONS] [DIR] <A> <B>",
         after_help = "Examples:\n  perftap diff perftap-demo warm slow\n  perftap diff 1-20 last\n  perftap diff 3@..2s 3@2s..\n  perftap diff new old:1 1 --fail-if 'largest-gain > 5'"
     )]
     Diff(DiffArgs),
@@ -420,4 +421,31 @@ pub struct ExportArgs {
     pub output: PathBuf,
     #[command(flatten)]
     pub selection: SelectionFlags,
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    fn help_of(verb: &str) -> String {
+        let help = Cli::command().find_subcommand_mut(verb).unwrap().render_help().to_string();
+        help.split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn the_help_has_each_default_and_the_operands_of_diff_once() {
+        for (verb, phrase) in [
+            ("diff", "Usage: perftap diff [OPTIONS] [DIR] <A> <B> Arguments:"),
+            ("start", "[default: 999, and 249 for Python]"),
+            ("start", "[default: 32K, and 64K for Python]"),
+            ("start", "for the agents [default: 5s]"),
+            ("ls", "for the nodes [default: 5s]"),
+            ("attach", "for the job's nodes [default: 30s]"),
+            ("dump", "in the kernel [default: 30s]"),
+        ] {
+            assert!(help_of(verb).contains(phrase), "{}", help_of(verb));
+        }
+    }
 }

@@ -170,7 +170,8 @@ pub struct MeasureFlags {
     /// A metric to derive, as in 'faults-per-ms=page-faults/task-clock*1e6'
     #[arg(long = "metric", value_name = "NAME=FORMULA")]
     metrics: Vec<String>,
-    /// Samples a second; max for the most that the kernel allows, 0 for counters only [default: 999]
+    /// Samples a second; max for the most that the kernel allows, 0 for counters only
+    /// [default: 999, and 249 for Python]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = spec::parse_hertz)]
     frequency: Option<u64>,
     /// Sample every so many events instead, as in 5000 or 1M
@@ -179,7 +180,7 @@ pub struct MeasureFlags {
     /// The event to sample on [default: cpu-clock]
     #[arg(long, value_name = "EVENT", value_parser = |text: &str| libpfm::catalog().parse_event(text))]
     sample_event: Option<Event>,
-    /// How much of the stack to unwind, up to 64K [default: 32K]
+    /// How much of the stack to unwind, up to 64K [default: 32K, and 64K for Python]
     #[arg(long, value_name = "BYTES", value_parser = spec::parse_stack_bytes)]
     stack_size: Option<u32>,
     /// Also measure how long each thread is blocked or waits for a CPU

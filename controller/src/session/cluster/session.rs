@@ -341,7 +341,10 @@ impl Verbs for ClusterSession {
     fn record(&mut self, options: &StartOptions, is_cancelled: &dyn Fn() -> bool) -> Result<Closed> {
         let mut first = self.next_window;
         if !self.start_in_two_phases(options, StartMode::Measure)? {
-            bail!("a window is open or pending already; close it with `perftap stop` first");
+            bail!(
+                "a window is open or pending already; try again once it has closed, or close it with \
+                 `perftap stop`, which also cancels any schedule"
+            );
         }
         for warning in self.status.describe_unsampled() {
             console::tell(&warning);
