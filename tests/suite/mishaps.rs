@@ -21,7 +21,7 @@ fn a_disk_that_is_full_for_a_while_loses_nothing() {
         "mkdir disk; mount -t tmpfs -o size=256k none disk; {LAUNCH}
          perftap start; cat /dev/zero > disk/filler || true; ask split 1500; rm disk/filler; perftap stop --json"
     );
-    let window = &Window::all(&serde_json::from_str(&in_own_mounts(&lab, &script).out).unwrap())[0];
+    let window = &in_own_mounts(&lab, &script).windows()[0];
     window.assert_complete();
     assert!(window.samples() > 1200);
 }
@@ -40,7 +40,7 @@ fn a_disk_that_stays_full_is_an_error_and_the_session_goes_on() {
         &ran.err,
         &["window 2 is not whole", "free some space there stop 1", "no window was opened", "start 1"],
     );
-    let windows = Window::all(&serde_json::from_str(&ran.out).unwrap());
+    let windows = ran.windows();
     assert_eq!(
         windows.iter().map(|window| window["complete"] == true).collect::<Vec<_>>(),
         [true, false, true]
@@ -148,7 +148,8 @@ fn a_stopped_job_is_named_and_catches_up() {
     let (stopped, _running) = (lab.worker(""), lab.worker(""));
     stopped.suspend();
     let remedy = format!("kill -CONT {}", stopped.pid);
-    lab.fails("perftap start --timeout 0.3s", 4, &["no window was opened", "1 of 2 agents", &remedy]);
+    // The agent that is not stopped must answer within this timeout, even on a crowded machine.
+    lab.fails("perftap start --timeout 2s", 4, &["no window was opened", "1 of 2 agents", &remedy]);
     signal(stopped.pid, Signal::SIGCONT);
     lab.wait_for_state("idle");
 

@@ -16,6 +16,7 @@ use super::flags::{
     ControlFlags, FilterFlags, ForwardFlag, JsonFlag, ManyWindowsFlags, MeasureFlags, NodeFlags,
     ScheduleFlags, SelectionFlags, SessionFlags, SetupFlags,
 };
+use super::timeouts;
 use crate::analysis::lines::SortOrder;
 use crate::output::export;
 use crate::output::text::breakdown::Breakdown;
@@ -99,6 +100,7 @@ pub enum Verb {
     Annotate(AnnotateArgs),
     /// Say what is different between two windows, and whether that is more than chance
     #[command(
+        override_usage = "perftap diff [OPTIONS] [DIR] <A> <B>",
         after_help = "Examples:\n  perftap diff perftap-demo warm slow\n  perftap diff 1-20 last\n  perftap diff 3@..2s 3@2s..\n  perftap diff new old:1 1 --fail-if 'largest-gain > 5'"
     )]
     Diff(DiffArgs),
@@ -156,7 +158,7 @@ pub struct InventoryArgs {
     #[command(flatten)]
     pub nodes: NodeFlags,
     /// How long to wait for the nodes
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = timeouts::COMMAND.as_str(), value_parser = parse_duration)]
     pub timeout: Duration,
     #[command(flatten)]
     pub format: JsonFlag,
@@ -217,7 +219,8 @@ pub struct AttachArgs {
     #[arg(long, value_name = "ID", conflicts_with = "pid")]
     pub job: Option<JobId>,
     /// How long to wait for the job's nodes
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration, requires = "job")]
+    #[arg(long, value_name = "TIME", default_value = timeouts::CONNECT.as_str(), value_parser = parse_duration)]
+    #[arg(requires = "job")]
     pub timeout: Duration,
     #[command(flatten)]
     pub forward: ForwardFlag,
@@ -271,7 +274,7 @@ pub struct DumpArgs {
     #[command(flatten)]
     pub nodes: NodeFlags,
     /// How long to wait for nodes, and for processes that are stuck in the kernel
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = timeouts::DUMP.as_str(), value_parser = parse_duration)]
     pub timeout: Duration,
     #[command(flatten)]
     pub format: JsonFlag,
@@ -418,4 +421,31 @@ pub struct ExportArgs {
     pub output: PathBuf,
     #[command(flatten)]
     pub selection: SelectionFlags,
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    fn help_of(verb: &str) -> String {
+        let help = Cli::command().find_subcommand_mut(verb).unwrap().render_help().to_string();
+        help.split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn the_help_has_each_default_and_the_operands_of_diff_once() {
+        for (verb, phrase) in [
+            ("diff", "Usage: perftap diff [OPTIONS] [DIR] <A> <B> Arguments:"),
+            ("start", "[default: 999, and 249 for Python]"),
+            ("start", "[default: 32K, and 64K for Python]"),
+            ("start", "for the agents [default: 5s]"),
+            ("ls", "for the nodes [default: 5s]"),
+            ("attach", "for the job's nodes [default: 30s]"),
+            ("dump", "in the kernel [default: 30s]"),
+        ] {
+            assert!(help_of(verb).contains(phrase), "{}", help_of(verb));
+        }
+    }
 }

@@ -14,7 +14,7 @@ use perftap_common::name::{Segment, SessionName};
 use perftap_common::settings::parse_interval;
 use perftap_common::spec;
 
-use super::times;
+use super::{timeouts, times};
 use crate::launch::plan::LaunchOptions;
 use crate::recording::filter::{Filter, FrameChoice, RankList, WallThreads};
 use crate::recording::period::{ClockTime, Period};
@@ -104,7 +104,7 @@ pub struct ControlFlags {
     #[arg(long)]
     pub partial: bool,
     /// How long to wait for the agents
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = timeouts::COMMAND.as_str(), value_parser = parse_duration)]
     pub timeout: Duration,
     #[command(flatten)]
     pub forward: ForwardFlag,
@@ -170,7 +170,8 @@ pub struct MeasureFlags {
     /// A metric to derive, as in 'faults-per-ms=page-faults/task-clock*1e6'
     #[arg(long = "metric", value_name = "NAME=FORMULA")]
     metrics: Vec<String>,
-    /// Samples a second; max for the most that the kernel allows, 0 for counters only [default: 999]
+    /// Samples a second; max for the most that the kernel allows, 0 for counters only
+    /// [default: 999, and 249 for Python]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = spec::parse_hertz)]
     frequency: Option<u64>,
     /// Sample every so many events instead, as in 5000 or 1M
@@ -179,7 +180,7 @@ pub struct MeasureFlags {
     /// The event to sample on [default: cpu-clock]
     #[arg(long, value_name = "EVENT", value_parser = |text: &str| libpfm::catalog().parse_event(text))]
     sample_event: Option<Event>,
-    /// How much of the stack to unwind, up to 64K [default: 32K]
+    /// How much of the stack to unwind, up to 64K [default: 32K, and 64K for Python]
     #[arg(long, value_name = "BYTES", value_parser = spec::parse_stack_bytes)]
     stack_size: Option<u32>,
     /// Also measure how long each thread is blocked or waits for a CPU
@@ -359,7 +360,7 @@ impl FilterFlags {
     pub fn filter(&self) -> Filter {
         let Self { from, to, rank, process, thread, cpu, region, frames, wall, gpu } = self.clone();
         let wall = wall.then_some(if thread.is_some() { WallThreads::All } else { WallThreads::NotIdle });
-        let stretch = from.or(to).map(|_| Stretch { from, to });
+        let stretch = (from.is_some() || to.is_some()).then_some(Stretch { from, to });
         Filter { rank, process, thread, cpu, region, frames, wall, gpu, stretch }
     }
 }
