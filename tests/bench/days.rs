@@ -49,7 +49,7 @@ fn repeat_windows(from: &Path, to: &Path) {
 pub fn many() {
     for length_ms in [100, 1000] {
         let Some(recorded) = record_redis(RECORDED_WINDOWS, length_ms) else { return };
-        let lab = Lab::of(nix::unistd::geteuid().as_raw());
+        let lab = Lab::own();
         repeat_windows(&recorded.output(), &lab.output());
         let samples = lab.window("report --merge --json").samples();
         println!("  {WINDOWS} windows of Redis, of {length_ms} ms each, with {samples} samples:");

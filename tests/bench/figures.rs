@@ -9,11 +9,6 @@ pub fn cpus() -> usize {
     std::thread::available_parallelism().unwrap().get()
 }
 
-/// Returns a lab of the calling user, because the library reaches only that user's sessions.
-pub fn own_lab() -> Lab {
-    Lab::of(nix::unistd::geteuid().as_raw())
-}
-
 pub fn milliseconds(work: impl FnOnce()) -> f64 {
     let began = Instant::now();
     work();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use perftap_tests::*;
 
-use crate::figures::{milliseconds, own_lab, spread, time_and_peak};
+use crate::figures::{milliseconds, spread, time_and_peak};
 use crate::synthetic::synthesize;
 
 pub fn skew() {
@@ -47,7 +47,7 @@ pub fn nodes() {
 
 /// Prints the time and the peak memory of `perftap report`.
 fn time_report(ranks: u32, samples: u64) {
-    let lab = own_lab();
+    let lab = Lab::own();
     for rank in 0..ranks {
         synthesize(&lab.output(), rank, ranks, samples, false);
     }
@@ -62,7 +62,7 @@ pub fn merging() {
 }
 
 pub fn page() {
-    let lab = own_lab();
+    let lab = Lab::own();
     synthesize(&lab.output(), 0, 1, 1_000_000, false);
     let writing = milliseconds(|| drop(lab.sh("exec perftap report --html page.html"))) / 1e3;
     let open = format!("{}/numpy/bin/python3 {} open page.html", tools().display(), staged("browse.py"));

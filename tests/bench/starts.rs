@@ -6,7 +6,7 @@ use std::time::Duration;
 use perftap::{Options, Session};
 use perftap_tests::*;
 
-use crate::figures::{compare, milliseconds, own_lab};
+use crate::figures::{compare, milliseconds};
 
 /// Returns today's command and the first release's.
 fn commands() -> Option<[String; 2]> {
@@ -37,7 +37,7 @@ fn alternate(labs: &[Lab; 2], rounds: usize, pause_ms: u64, mut start: impl FnMu
 pub fn unarmed() {
     let Some(commands) = commands() else { return };
     for threads in [1, 100, 1000] {
-        let labs = [own_lab(), own_lab()];
+        let labs = [Lab::own(), Lab::own()];
         let _jobs = [0, 1].map(|rival| launch(&labs[rival], &commands[rival], threads));
         let mut sessions = labs.each_ref().map(|lab| Session::open(&lab.session).unwrap());
         let [ours, theirs] =

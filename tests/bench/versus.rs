@@ -10,7 +10,7 @@ use nix::time::clock_getcpuclockid;
 use perftap::{Options, Session};
 use perftap_tests::*;
 
-use crate::figures::{compare, cpus, median_with_confidence, milliseconds, own_lab, quantile, spread};
+use crate::figures::{compare, cpus, median_with_confidence, milliseconds, quantile, spread};
 use crate::perf::{self, Controlled};
 
 pub fn armed() {
@@ -18,7 +18,7 @@ pub fn armed() {
     let pause = || sleep(Duration::from_millis(3));
     for busy in [0, cpus()] {
         for is_sampling in [true, false] {
-            let lab = own_lab();
+            let lab = Lab::own();
             let mut job = lab.worker("");
             job.have_done(&format!("spin {busy}"));
             let events = "task-clock,page-faults";
@@ -144,7 +144,7 @@ pub fn cost() {
 
 /// Compares all the files of a closed window, whose names are stored, with samply's compressed profile.
 pub fn size() {
-    let lab = own_lab();
+    let lab = Lab::own();
     let Some(running) = programs::redis(&lab) else { return };
     let Some(samply) = samply(&lab, running[0].pid, 4) else {
         return println!("  this needs root, and samply on the PATH");

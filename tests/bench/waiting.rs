@@ -54,7 +54,7 @@ pub fn dump() {
         println!("  {python}: {} ms, py-spy {} ms, ratio {ratio}", spread(&ours, 0), spread(&theirs, 0));
     }
 
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = Lab::own();
     for rank in 0..10_000 {
         synthesize(&lab.output(), rank, 10_000, 0, true);
     }

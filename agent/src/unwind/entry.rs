@@ -11,6 +11,7 @@ use super::image::u32_at;
 const FIRST_READ_BYTES: u64 = 128;
 
 /// One FDE with its CIE copied right before it, so that gimli can parse the two as a whole `.eh_frame`.
+#[derive(Clone)]
 pub struct CfiEntry {
     bytes: Vec<u8>,
     fde_offset: usize,
@@ -34,6 +35,10 @@ impl CfiEntry {
         fde[4..8].copy_from_slice(&(fde_offset as u32 + 4).to_ne_bytes());
         cie.append(&mut fde);
         Self { bytes: cie, fde_offset, address: fde_address.wrapping_sub(fde_offset as u64) }
+    }
+
+    pub fn length(&self) -> usize {
+        self.bytes.len()
     }
 
     pub fn parse(&self) -> Option<ParsedEntry<'_>> {

@@ -1,18 +1,30 @@
 //! An ELF file together with the tables that say how to unwind its code.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::ops::Range;
 
 use super::debug_frame::DebugFrameIndex;
 use super::eh_frame::EhFrameIndex;
-use super::entry::CfiEntry;
+use super::entry::{CfiEntry, ParsedEntry};
 use super::go_table::{GoFunction, GoTable};
 use super::image::{Image, LinkAddress};
+
+/// Samples fall on many addresses of few functions, so this many entries of up to this length are kept.
+const MAX_READ_ENTRIES: usize = 512;
+const MAX_READ_ENTRY_BYTES: usize = 512;
 
 pub struct IndexedImage {
     pub image: Image,
     eh_frame: Option<EhFrameIndex>,
+    /// The entries of `.eh_frame` that have been read, in the order of their functions.
+    read_entries: RefCell<Vec<ReadEntry>>,
     /// These are looked for when `.eh_frame` first lacks an address.
     other_tables: OnceCell<Box<OtherTables>>,
+}
+
+struct ReadEntry {
+    function: Range<u64>,
+    entry: CfiEntry,
 }
 
 #[derive(Default)]
@@ -24,7 +36,12 @@ struct OtherTables {
 impl IndexedImage {
     /// Indexes an image. For a static program that takes a read for each function.
     pub fn new(image: Image) -> Self {
-        Self { eh_frame: EhFrameIndex::new(&image), image, other_tables: OnceCell::new() }
+        Self {
+            eh_frame: EhFrameIndex::new(&image),
+            image,
+            read_entries: RefCell::default(),
+            other_tables: OnceCell::new(),
+        }
     }
 
     pub(super) fn has_eh_frame(&self) -> bool {
@@ -34,7 +51,21 @@ impl IndexedImage {
     /// Returns the entry of the last function that starts at or before `address`. The function may
     /// also end before it.
     pub(super) fn find_in_eh_frame(&self, address: LinkAddress) -> Option<CfiEntry> {
-        self.eh_frame.as_ref()?.find(&self.image, address)
+        let mut read_entries = self.read_entries.borrow_mut();
+        let position = read_entries.partition_point(|read| read.function.end <= address.0);
+        if let Some(read) = read_entries.get(position).filter(|read| read.function.contains(&address.0)) {
+            return Some(read.entry.clone());
+        }
+        let entry = self.eh_frame.as_ref()?.find(&self.image, address)?;
+        if read_entries.len() < MAX_READ_ENTRIES
+            && entry.length() <= MAX_READ_ENTRY_BYTES
+            && let Some(ParsedEntry { fde, .. }) = entry.parse()
+            && fde.contains(address.0)
+        {
+            let function = fde.initial_address()..fde.end_address();
+            read_entries.insert(position, ReadEntry { function, entry: entry.clone() });
+        }
+        Some(entry)
     }
 
     /// Does the same in `.debug_frame`.

@@ -68,11 +68,20 @@ impl Started {
         if self.is_new {
             return Ok(self);
         }
-        let obstacle = match &self.order {
-            Some(order) => format!("window {} is open", order.window),
-            None => "a start is pending".into(),
+        let message = match &self.order {
+            // A `stop` would also cancel the schedule that may have opened it.
+            Some(WindowOrder { window, duration_ns: Some(_), .. }) => {
+                format!(
+                    "window {window} is open already; try again once it has closed by itself, \
+                         or end it and any schedule with `perftap stop`"
+                )
+            }
+            Some(order) => {
+                format!("window {} is open already; close it with `perftap stop` first", order.window)
+            }
+            None => "a start is pending already; cancel it with `perftap stop` first".into(),
         };
-        Err(Error::Declined(format!("{obstacle} already; close it with `perftap stop` first")))
+        Err(Error::Declined(message))
     }
 }
 

@@ -160,7 +160,10 @@ impl Context {
         if lineage.is_some_and(|lineage| !lineage.note(record, is_in_window)) {
             return false;
         }
-        self.threads.has_changed |= !matches!(record, PerfRecord::Switch { .. } | PerfRecord::Mmap { .. });
+        if let PerfRecord::Switch { .. } = record {
+            return true;
+        }
+        self.threads.has_changed |= !matches!(record, PerfRecord::Mmap { .. });
         if let Some(stacks) = &mut self.stacks {
             stacks.note(record, origin.time_ns);
         }

@@ -153,10 +153,7 @@ fn add_switch_rows(switches: &SwitchCounter, context: &mut Context, checkpoint: 
 
 /// Marks a counter as unreliable, in the plan and in the recording, unless it is missing already.
 fn withdraw(plan: &mut Plan, counter: usize, why: &str, checkpoint: &mut Checkpoint) {
-    let source = &mut plan.counters[counter].counter.source;
-    if source.is_ok() {
-        let missing = Missing { status: MissingStatus::NotCounted, why: why.into() };
-        *source = Err(missing.clone());
-        checkpoint.counts.withdrawn.push((counter as u32, missing));
+    if plan.counters[counter].counter.source.is_ok() {
+        checkpoint.withdraw(plan, counter, Missing { status: MissingStatus::NotCounted, why: why.into() });
     }
 }
