@@ -212,6 +212,7 @@ static void obey(const char *verb, const char *text) {
         while (number--) sink += getppid();
     else if (IS("nap"))
         for (long i = 0; i < number; i++) usleep(100);
+    else if (IS("sleep")) usleep(1000 * number);
     else if (IS("hop"))
         for (long i = 0; i < number; i++) {
             /* Forbidding the current CPU forces a migration. */

@@ -224,7 +224,7 @@ fn each_threads_time_is_running_blocked_or_waiting() {
         let mut job = lab.run(&format!("-- taskset -c 0 {}", host("worker")));
         job.have_all_done(&["threads 1", "spin 1"]);
         lab.start("--off-cpu");
-        job.have_all_done(&["spin 1", "nap 300", "split 300"]);
+        job.have_all_done(&["spin 1", "nap 300", "sleep 500", "split 300"]);
         let window = lab.stop();
         let duration = window["duration_ns"].as_u64().unwrap();
         let threads = window["processes"][0]["threads"].as_array().unwrap();
@@ -243,11 +243,11 @@ fn each_threads_time_is_running_blocked_or_waiting() {
         );
         // Three threads share one CPU while the main thread works for 300 ms.
         assert!([main, spinner, newborn].iter().all(|thread| time(*thread, "cpu-wait-time") > 300_000_000));
-        assert!(time(newborn, "blocked-time") < duration / 10 && time(main, "blocked-time") > 20_000_000);
+        assert!(time(newborn, "blocked-time") < duration / 10 && time(main, "blocked-time") > 520_000_000);
 
         let naps = window.list("blocked_in").iter().find(|function| function["name"] == "usleep");
-        // An ordinary user's rounds meet only some of the short waits.
-        let times = if lab.uid == 0 { 250..=300 } else { 1..=300 };
+        // An ordinary user's rounds are certain to meet the long wait, but may miss all the short ones.
+        let times = if lab.uid == 0 { 251..=301 } else { 1..=301 };
         assert!(times.contains(&naps.unwrap()["times"].as_u64().unwrap()), "{naps:?}");
         assert_says(&lab.sh("perftap report").out, &["Off the CPU", "Longest blocked", "obey > usleep"]);
     });
