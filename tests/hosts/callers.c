@@ -20,6 +20,14 @@ enum { ROUNDS = 100000, LEAF_TURNS = 10 };
 static volatile long counter;
 static volatile sig_atomic_t was_signalled;
 
+/* With counted instructions, a loop of a fixed length can be exactly in step with the sampling period, so that
+ * all its samples fall on one instruction. Each round therefore ends with a pause of a random length. */
+static inline __attribute__((always_inline)) void pause_at_random(void) {
+    static uint32_t state;
+    state = state * 1664525 + 1013904223;
+    for (uint32_t turns = state >> 29; turns; turns--) __asm__ volatile("");
+}
+
 KEPT static void leaf(int turns) {
     while (turns--) counter++;
 }
@@ -38,6 +46,7 @@ KEPT static void outer(void) {
     for (int round = 0; round < ROUNDS; round++) {
         via_a();
         via_b();
+        pause_at_random();
     }
 }
 
@@ -68,7 +77,10 @@ KEPT static void await_signal(void) {
 /* Neither the PLT nor the vDSO has CFI. */
 KEPT static void read_clock(void) {
     struct timespec now;
-    for (int round = 0; round < 2 * ROUNDS; round++) clock_gettime(CLOCK_MONOTONIC, &now);
+    for (int round = 0; round < 2 * ROUNDS; round++) {
+        clock_gettime(CLOCK_MONOTONIC, &now);
+        pause_at_random();
+    }
 }
 
 /* This is written as OpenBLAS's kernels are: it has a frame, but no frame record and no CFI. */
@@ -87,7 +99,10 @@ __asm__(".text\n"
         ".size assembly_leaf, . - assembly_leaf\n");
 
 KEPT static void call_assembly(void) {
-    for (int round = 0; round < ROUNDS; round++) assembly_leaf(5 * LEAF_TURNS);
+    for (int round = 0; round < ROUNDS; round++) {
+        assembly_leaf(5 * LEAF_TURNS);
+        pause_at_random();
+    }
 }
 
 /* Only a frame record leads on from generated code. */
