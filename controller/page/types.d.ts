@@ -3,6 +3,8 @@ interface PageData {
   /** The windows that the page has in full. A long recording has more, which only `overview` tells of. */
   windows: PageWindow[];
   overview?: Overview | null;
+  /** The recording's path as a word of a shell, if `overview` has more windows than the page. */
+  recording?: string;
   functions: PageFunction[];
   scripts: { name: string; file: string | null; line: number | null }[];
   diff: Diff | null;

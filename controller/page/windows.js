@@ -190,7 +190,7 @@ function showWindowChoice({ pageWindow, other }) {
   if (view.window !== id) {
     notice = allWindows.some((brief) => String(brief.window) === view.window)
       ? `This page has only the trends of window ${view.window}, so it shows the nearest that it has in full. ` +
-        `\`perftap report DIR -w ${view.window} --html FILE\` writes that window's page.`
+        `\`perftap report ${data.recording ?? "DIR"} -w ${view.window} --html FILE\` writes that window's page.`
       : `This page has no window ${view.window}.`;
   }
   fill(byId("notice"), ...withCode(notice)).hidden = !notice;

@@ -7,7 +7,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use indexmap::IndexSet;
 
 use super::model::{
     Amount, FrameChoice, Function, FunctionKind, LocationKind, Profile, StackTables, SymbolizedLocation,
@@ -15,7 +14,7 @@ use super::model::{
 };
 use super::operators;
 use super::scripts::ScriptIndex;
-use crate::recording::merge::CallTreeNode;
+use crate::recording::merge::{CallTreeNode, IndexSet};
 
 /// Among script frames, this stands for a stack that has none.
 const NATIVE_CODE: &str = "[native code]";
@@ -30,7 +29,8 @@ pub fn apply(window: &mut Window, choice: Option<FrameChoice>) {
         Some(FrameChoice::All) => {}
         Some(choice) => replace_stacks(window, choice),
         None if window.profile.tables.locations.iter().any(SymbolizedLocation::is_python) => {
-            window.script_profile = Some(project(&window.profile, FrameChoice::Script));
+            window.script_profile =
+                Some(Projection::new(&[&window.profile], FrameChoice::Script).profile(&window.profile));
         }
         None => {}
     }
@@ -58,13 +58,10 @@ fn replace_stacks(window: &mut Window, choice: FrameChoice) {
         }
     }
     window.edit_weighted_stacks(|stack| {
-        projection.stacks.get(&stack.node).map(|projected| stack.node = projected.node).is_some()
+        let Some(projected) = projection.stacks.get(&stack.node) else { return false };
+        stack.node = projected.node;
+        true
     });
-}
-
-/// Returns a profile with only the chosen frames.
-fn project(profile: &Profile, choice: FrameChoice) -> Profile {
-    Projection::new(&[profile], choice).profile(profile)
 }
 
 /// A call tree that has only the chosen frames, and what has become of each stack in it.
@@ -85,7 +82,7 @@ impl Projection {
     pub fn new(profiles: &[&Profile], choice: FrameChoice) -> Self {
         let original = &*profiles[0].tables;
         let selector = FrameSelector::new(original);
-        let mut nodes: IndexSet<CallTreeNode, foldhash::fast::RandomState> = IndexSet::default();
+        let mut nodes: IndexSet<CallTreeNode> = IndexSet::default();
         let mut stacks = HashMap::default();
         for (stack, _) in profiles.iter().flat_map(|profile| &profile.stacks) {
             let locations = match choice {

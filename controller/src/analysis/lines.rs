@@ -1,22 +1,21 @@
-//! Sums a profile by the source lines of native code, with inlined code charged to the line that calls it.
-//!
-//! `calls::by_line` gives each sample to its innermost line, which in Rust or C++ is mostly a library's.
+//! Sums a profile by source line. In native code, inlined code is charged to the line that calls it.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::mem;
 
-use super::calls::SampledLine;
 use super::model::{Amount, LocationKind, Profile, SymbolizedLocation};
-use super::sum::saturating_sum;
+use super::stack_sums::{SelfAndTotal, StackAmount, StackSums, heaviest_first};
 use crate::recording::symbols::SourceLine;
+use crate::support::sum::{add_to, saturating_sum};
 
-/// The samples of a function, a line, an instruction or a module.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct SelfAndTotal {
-    /// The samples in its own code and in what is inlined there. For Python, that is all native code that it calls.
-    pub own: Amount,
-    /// The samples that have it anywhere on their stack. A recursive call counts once.
-    pub total: Amount,
+/// A source line that samples fall on.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SampledLine<'a> {
+    pub file: &'a str,
+    pub number: u32,
+    /// The index of the function that it is a line of.
+    pub function: usize,
 }
 
 /// The column by which a table is sorted.
@@ -29,10 +28,10 @@ pub enum SortOrder {
 
 impl SortOrder {
     /// Returns a key that sorts the heaviest first.
-    pub fn key(self, SelfAndTotal { own, total }: SelfAndTotal) -> Reverse<(u64, u64)> {
+    pub fn key(self, SelfAndTotal { own, total }: &SelfAndTotal<impl StackAmount>) -> Reverse<(u64, u64)> {
         Reverse(match self {
-            Self::Own => (own.weight, total.weight),
-            Self::Total => (total.weight, own.weight),
+            Self::Own => (own.weight(), total.weight()),
+            Self::Total => (total.weight(), own.weight()),
         })
     }
 
@@ -60,10 +59,7 @@ impl<'a> LocatedFrame<'a> {
 
     /// Returns the line that the frame's own function is at.
     pub fn line(&self) -> Option<&'a SourceLine> {
-        match self.depth.checked_sub(1) {
-            None => self.location.line.as_ref(),
-            Some(caller) => self.location.caller_lines.get(caller)?.as_ref(),
-        }
+        self.location.line_at(self.depth)
     }
 
     /// Returns whether this is the frame of the function that holds the machine code.
@@ -80,10 +76,10 @@ impl<'a> LocatedFrame<'a> {
 /// Sums the samples by the keys that `key_of` gives their frames.
 ///
 /// A sample is its own for one key at most: the first of its innermost location, or of its innermost one of Python.
-pub fn sum_by<'a, Key: Ord + Copy>(
-    profile: &'a Profile,
+pub fn sum_by<'a, Key: Ord + Copy, A: StackAmount>(
+    profile: &'a Profile<A>,
     key_of: impl Fn(LocatedFrame<'a>) -> Option<Key>,
-) -> BTreeMap<Key, SelfAndTotal> {
+) -> BTreeMap<Key, SelfAndTotal<A>> {
     // The locations are far fewer than the frames on all stacks, so their keys are found and numbered first.
     let tables = &*profile.tables;
     let mut numbers: BTreeMap<Key, usize> = BTreeMap::new();
@@ -96,16 +92,16 @@ pub fn sum_by<'a, Key: Ord + Copy>(
         }
         numbers_by_location.push(of_location);
     }
+    if numbers.is_empty() {
+        return BTreeMap::new();
+    }
 
-    let mut sums = vec![SelfAndTotal::default(); numbers.len()];
-    let mut last_counted_stack = vec![usize::MAX; numbers.len()];
+    let mut sums = StackSums::new(numbers.len());
     for (stack_index, (stack, amount)) in profile.stacks.iter().enumerate() {
         let (mut is_first, mut is_first_python, mut has_owner) = (true, true, false);
         for index in tables.location_indices(stack.node) {
             let location = &tables.locations[index as usize];
-            let is_needless =
-                location.kind == LocationKind::UnreadPython && tables.has_trampolines(stack.node);
-            if location.is_unwind_mark() || is_needless {
+            if !tables.is_code(location, stack.node) {
                 continue;
             }
             let is_innermost = is_first || (is_first_python && location.is_python());
@@ -113,39 +109,45 @@ pub fn sum_by<'a, Key: Ord + Copy>(
             is_first_python &= !location.is_python();
             for &number in &numbers_by_location[index as usize] {
                 if is_innermost && !has_owner {
-                    sums[number].own += *amount;
+                    sums.add_own(number, amount);
                     has_owner = true;
                 }
-                if last_counted_stack[number] != stack_index {
-                    last_counted_stack[number] = stack_index;
-                    sums[number].total += *amount;
-                }
+                sums.add_total(number, stack_index, amount);
             }
         }
     }
-    let by_key = numbers.into_iter().map(|(key, number)| (key, sums[number]));
-    by_key.filter(|(_, sum)| sum.total != Amount::default()).collect()
+    let mut sums = sums.finish();
+    let by_key = numbers.into_iter().map(|(key, number)| (key, mem::take(&mut sums[number])));
+    by_key.filter(|(_, sum)| !sum.total.is_zero()).collect()
 }
 
-/// A source line of native code, with the samples of what is inlined or called there.
-pub struct ChargedLine<'a> {
+/// A source line, with the samples of what is inlined or called there.
+pub struct ChargedLine<'a, A = Amount> {
     pub line: SampledLine<'a>,
-    pub amounts: SelfAndTotal,
+    pub amounts: SelfAndTotal<A>,
 }
 
-/// Returns the lines of the function with that index, also where it is inlined itself.
-pub fn of_function(profile: &Profile, function: usize, order: SortOrder) -> Vec<ChargedLine<'_>> {
+/// Returns the lines of the native function with that index, also where it is inlined itself.
+pub fn of_function<A: StackAmount>(
+    profile: &Profile<A>,
+    function: usize,
+    order: SortOrder,
+) -> Vec<ChargedLine<'_, A>> {
     charge_lines(profile, order, |frame| frame.function == function)
 }
 
 /// Returns the lines of the functions that hold the machine code. They add up to the self of those functions.
-pub fn of_all_functions(profile: &Profile, order: SortOrder) -> Vec<ChargedLine<'_>> {
+pub fn of_all_functions<A: StackAmount>(profile: &Profile<A>, order: SortOrder) -> Vec<ChargedLine<'_, A>> {
     charge_lines(profile, order, |frame| frame.is_outermost())
 }
 
 /// Returns the lines of inlined code, or only those of what is inlined into the function with the index `within`.
 /// Here a sample is the own of its innermost line alone.
-pub fn of_inlined_code(profile: &Profile, within: Option<usize>, order: SortOrder) -> Vec<ChargedLine<'_>> {
+pub fn of_inlined_code<A: StackAmount>(
+    profile: &Profile<A>,
+    within: Option<usize>,
+    order: SortOrder,
+) -> Vec<ChargedLine<'_, A>> {
     charge_lines(profile, order, |frame| {
         let callers = &frame.location.frames[frame.depth + 1..];
         callers.iter().any(|caller| within.is_none_or(|function| caller.function == function))
@@ -153,14 +155,65 @@ pub fn of_inlined_code(profile: &Profile, within: Option<usize>, order: SortOrde
     })
 }
 
-fn charge_lines<'a>(
-    profile: &'a Profile,
+fn charge_lines<'a, A: StackAmount>(
+    profile: &'a Profile<A>,
     order: SortOrder,
     is_wanted: impl Fn(&LocatedFrame<'a>) -> bool,
-) -> Vec<ChargedLine<'a>> {
+) -> Vec<ChargedLine<'a, A>> {
     let by_line = sum_by(profile, |frame| frame.native_line().filter(|_| is_wanted(&frame)));
     let mut lines = Vec::from_iter(by_line.into_iter().map(|(line, amounts)| ChargedLine { line, amounts }));
-    lines.sort_by_key(|line| order.key(line.amounts));
+    lines.sort_by_cached_key(|line| order.key(&line.amounts));
+    lines
+}
+
+/// Returns the samples whose innermost line of native code is each line, heaviest first. In Rust or C++ that line is
+/// mostly a library's.
+pub fn innermost(profile: &Profile) -> Vec<(SampledLine<'_>, Amount)> {
+    let mut amounts = HashMap::new();
+    for (stack, amount) in &profile.stacks {
+        let leaf = LocatedFrame::all(profile.tables.innermost(stack.node)).next();
+        if let Some(line) = leaf.and_then(|frame| frame.native_line()) {
+            *amounts.entry(line).or_default() += *amount;
+        }
+    }
+    heaviest_first(amounts)
+}
+
+/// Returns every line of Python that is on some stack, by their own weight.
+pub fn of_python<A: StackAmount>(profile: &Profile<A>) -> Vec<ChargedLine<'_, A>> {
+    let tables = &*profile.tables;
+    if !tables.locations.iter().any(SymbolizedLocation::is_python) {
+        return Vec::new();
+    }
+    // Each line of Python has one location.
+    let mut sums = StackSums::new(tables.locations.len());
+    for (stack_index, (stack, amount)) in profile.stacks.iter().enumerate() {
+        let indices = tables.location_indices(stack.node).map(|index| index as usize);
+        for (depth, index) in indices.filter(|index| tables.locations[*index].is_python()).enumerate() {
+            if depth == 0 {
+                sums.add_own(index, amount);
+            }
+            sums.add_total(index, stack_index, amount);
+        }
+    }
+    let mut lines = Vec::new();
+    for (location, amounts) in tables.locations.iter().zip(sums.finish()) {
+        if let Some(SourceLine { file, number }) = &location.line
+            && !amounts.total.is_zero()
+        {
+            let line = SampledLine { file, number: *number, function: location.frames[0].function };
+            lines.push(ChargedLine { line, amounts });
+        }
+    }
+    lines.sort_by_cached_key(|line| (SortOrder::Own.key(&line.amounts), line.line));
+    lines
+}
+
+/// Returns the lines of one Python function, by their total weight.
+pub fn of_python_function(profile: &Profile, function: usize) -> Vec<ChargedLine<'_>> {
+    let mut lines = of_python(profile);
+    lines.retain(|line| line.line.function == function);
+    lines.sort_by_key(|line| Reverse(line.amounts.total.weight));
     lines
 }
 
@@ -175,8 +228,7 @@ pub fn main_callees(profile: &Profile, function: usize) -> BTreeMap<SampledLine<
                 && !counted_lines.contains(&line)
             {
                 counted_lines.push(line);
-                let weight = weights.entry(line).or_default().entry(callee).or_default();
-                *weight = weight.saturating_add(amount.weight);
+                add_to(weights.entry(line).or_default().entry(callee).or_default(), amount.weight);
             }
             callee = Some(frame.function);
         }

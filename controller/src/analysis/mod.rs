@@ -17,7 +17,7 @@ pub mod lines;
 mod model;
 mod operators;
 pub mod scripts;
-mod sum;
+pub mod stack_sums;
 pub mod trends;
 pub mod waiting;
 mod wall;

@@ -4,10 +4,14 @@
 //! script function on its stack. Every report takes its numbers for script functions from here.
 
 use std::cmp::Reverse;
+use std::iter;
 
-use indexmap::IndexSet;
+use foldhash::HashMap;
 
 use super::model::{Amount, FrameChoice, Function, FunctionKind, Profile, StackTables};
+use super::stack_sums::{SelfAndTotal, StackAmount, StackSums};
+use crate::recording::merge::IndexSet;
+use crate::support::sum::add_to;
 
 /// V8 gives these tags to its own machine code, which works for the function that called it.
 const V8_RUNTIME_TAGS: [&str; 4] = ["Builtin", "BytecodeHandler", "Handler", "Stub"];
@@ -96,7 +100,7 @@ impl<'a> ScriptIndex<'a> {
         // Only a JVM's methods have no source either.
         let has_kernels = tables.functions.iter().any(|function| function.python().is_some())
             && !tables.modules.iter().any(|module| module.name == "libjvm.so");
-        let mut names: IndexSet<ScriptName<'a>, foldhash::fast::RandomState> = IndexSet::default();
+        let mut names: IndexSet<ScriptName<'a>> = IndexSet::default();
         let mut by_function = Vec::with_capacity(tables.functions.len());
         for function in &tables.functions {
             let name = match &function.kind {
@@ -126,41 +130,48 @@ impl<'a> ScriptIndex<'a> {
         let functions = self.tables.frames(node).map(|frame| frame.function);
         functions.filter_map(|function| Some(ScriptFrame { script: self.by_function[function]?, function }))
     }
+
+    /// Returns the functions that a diff gives a stack's weight to: the one whose machine code it is in, and the
+    /// innermost script function, which runs in its interpreter's code.
+    pub fn charged_functions(&self, node: u32) -> impl Iterator<Item = usize> {
+        let own_function = self.tables.own_function(self.tables.nodes[node as usize].location);
+        let script = self.on_stack(node).next().map(|frame| frame.function);
+        iter::once(own_function).chain(script.filter(|script| *script != own_function))
+    }
 }
 
 /// The samples of one script function.
-pub struct ScriptFunction<'a> {
+pub struct ScriptFunction<'a, A = Amount> {
     pub name: ScriptName<'a>,
     /// Its symbol on stacks. If it was compiled several times, this is the version with the most weight.
     pub symbol: &'a Function,
+    /// The index of `symbol` in the profile.
+    pub index: usize,
     /// The symbols of its other versions that are on some stack.
     pub other_symbols: Vec<&'a Function>,
     /// The samples in which it is the innermost script function, including the native code that it called.
-    pub own: Amount,
+    pub own: A,
     /// The samples that have it anywhere on their stack. A recursive function counts once.
-    pub total: Amount,
+    pub total: A,
 }
 
 /// Returns every script function that is on some stack, hottest first.
-pub fn functions(profile: &Profile) -> Vec<ScriptFunction<'_>> {
+pub fn functions<A: StackAmount>(profile: &Profile<A>) -> Vec<ScriptFunction<'_, A>> {
     let scripts = ScriptIndex::new(&profile.tables);
     if scripts.names.is_empty() {
         return Vec::new();
     }
-    let mut own = vec![Amount::default(); scripts.names.len()];
-    let mut total = own.clone();
-    let mut last_counted_stack = vec![usize::MAX; scripts.names.len()];
+    let mut sums = StackSums::new(scripts.names.len());
     let mut symbol_weights = vec![None::<u64>; scripts.by_function.len()];
     for (stack_index, (stack, amount)) in profile.stacks.iter().enumerate() {
+        let weight = amount.weight();
         for (depth, ScriptFrame { script, function }) in scripts.on_stack(stack.node).enumerate() {
             if depth == 0 {
-                own[script] += *amount;
+                sums.add_own(script, amount);
             }
             let symbol_weight = symbol_weights[function].get_or_insert(0);
-            if last_counted_stack[script] != stack_index {
-                last_counted_stack[script] = stack_index;
-                total[script] += *amount;
-                *symbol_weight = symbol_weight.saturating_add(amount.weight);
+            if sums.add_total(script, stack_index, amount) {
+                add_to(symbol_weight, weight);
             }
         }
     }
@@ -171,22 +182,29 @@ pub fn functions(profile: &Profile) -> Vec<ScriptFunction<'_>> {
             symbols[script].push((Reverse(*weight), function));
         }
     }
+    let all_functions = &profile.tables.functions;
     let mut functions = Vec::new();
-    for (script, mut symbols) in symbols.into_iter().enumerate() {
-        symbols.sort_unstable();
-        let mut symbols = symbols.into_iter().map(|(_, function)| &profile.tables.functions[function]);
-        if let Some(symbol) = symbols.next() {
+    for (script, SelfAndTotal { own, total }) in sums.finish().into_iter().enumerate() {
+        symbols[script].sort_unstable();
+        if let [(_, index), others @ ..] = &symbols[script][..] {
             functions.push(ScriptFunction {
                 name: scripts.names[script],
-                symbol,
-                other_symbols: symbols.collect(),
-                own: own[script],
-                total: total[script],
+                symbol: &all_functions[*index],
+                index: *index,
+                other_symbols: others.iter().map(|(_, other)| &all_functions[*other]).collect(),
+                own,
+                total,
             });
         }
     }
-    functions.sort_by_key(|function| (Reverse((function.own.weight, function.total.weight)), function.name));
     functions
+        .sort_by_cached_key(|script| (Reverse((script.own.weight(), script.total.weight())), script.name));
+    functions
+}
+
+/// Returns the symbol under which a report shows each script function.
+pub fn symbols(profile: &Profile) -> HashMap<ScriptName<'_>, &Function> {
+    functions(profile).into_iter().map(|script| (script.name, script.symbol)).collect()
 }
 
 #[cfg(test)]

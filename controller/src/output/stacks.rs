@@ -6,10 +6,6 @@ use crate::analysis::Function;
 /// the stack as if it were whole.
 pub const TRUNCATED_FRAME: &str = "[truncated]";
 
-/// Numbers distinct frames or names in the order of their first insertion. Every frame of every stack is
-/// looked up in one, so it has a faster hash function than the standard one.
-pub type FastIndexSet<T> = indexmap::IndexSet<T, foldhash::fast::RandomState>;
-
 /// Returns a function's name for a format that may not show modules. A function without a name is called
 /// after its module, which keeps the unknown code of different modules apart.
 pub fn frame_name(function: &Function) -> String {

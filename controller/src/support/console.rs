@@ -6,7 +6,6 @@
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::fd::{AsRawFd, IntoRawFd};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,6 +15,7 @@ use anyhow::Context;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
+use super::files;
 use super::terminal::printable;
 
 /// Fewer bytes than this are read too quickly for a progress bar to be of use.
@@ -82,7 +82,7 @@ pub fn emit(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Res
     let mut out = BufWriter::new(io::stdout().lock());
     match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.context("cannot write to standard output"),
+        outcome => outcome.with_context(|| cannot_write(Path::new("-"))),
     }
 }
 
@@ -91,9 +91,17 @@ pub fn emit_to(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>
     if path == Path::new("-") {
         return emit(write);
     }
-    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
-    let written = file.map(BufWriter::new).and_then(|mut out| write(&mut out).and_then(|()| out.flush()));
-    written.with_context(|| format!("cannot write {}", path.display()))
+    let mut out = BufWriter::new(files::create_private(path).with_context(|| cannot_write(path))?);
+    write(&mut out).and_then(|()| out.flush()).with_context(|| cannot_write(path))
+}
+
+/// Returns the beginning of the error for a result that cannot be written to `path`, which may be `-`.
+pub fn cannot_write(path: &Path) -> String {
+    if path == Path::new("-") {
+        "cannot write to standard output".into()
+    } else {
+        format!("cannot write {}", path.display())
+    }
 }
 
 /// Writes `value` to standard output as indented JSON.
@@ -114,12 +122,16 @@ pub fn hide_progress() {
     SHOWS_PROGRESS.store(false, Ordering::Relaxed);
 }
 
+fn shows_progress() -> bool {
+    SHOWS_PROGRESS.load(Ordering::Relaxed) && io::stderr().is_terminal()
+}
+
 /// Returns a progress bar for reading `total_bytes`, which is erased when it is dropped.
 ///
 /// The bar is hidden unless the command's standard error is a terminal, and only then is `total_bytes`
 /// called.
 pub fn progress(total_bytes: impl FnOnce() -> u64) -> ProgressBar {
-    if !SHOWS_PROGRESS.load(Ordering::Relaxed) || !io::stderr().is_terminal() {
+    if !shows_progress() {
         return ProgressBar::hidden();
     }
     let bytes = total_bytes();
@@ -133,7 +145,7 @@ pub fn progress(total_bytes: impl FnOnce() -> u64) -> ProgressBar {
 
 /// Returns a line that shows the bytes and the time of downloads, if the command's standard error is a terminal.
 pub fn download_progress() -> ProgressBar {
-    if !SHOWS_PROGRESS.load(Ordering::Relaxed) || !io::stderr().is_terminal() {
+    if !shows_progress() {
         return ProgressBar::hidden();
     }
     let style = ProgressStyle::with_template("downloading debug files: {bytes} in {elapsed}")

@@ -10,13 +10,31 @@ pub const PRIVATE: u32 = 0o600;
 /// The mode of a file that everyone can read, and only its owner can write.
 pub const PUBLIC: u32 = 0o644;
 
-/// Replaces a file by a rename, so that a reader sees either the old contents or the new.
+/// Replaces a file by a rename, so that a reader sees either the old contents or the new. The umask does not apply.
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    file.write_all(contents)?;
-    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    replace_with(path, PRIVATE, |file| {
+        file.write_all(contents)?;
+        file.set_permissions(Permissions::from_mode(mode))
+    })
+}
+
+/// Does the same with what `write` writes. The umask applies to this mode.
+pub fn replace_with(
+    path: &Path,
+    mode: u32,
+    write: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<()> {
+    let directory = path.parent().unwrap_or(path);
+    let mut file =
+        tempfile::Builder::new().permissions(Permissions::from_mode(mode)).tempfile_in(directory)?;
+    write(file.as_file_mut())?;
     file.persist(path)?;
     Ok(())
+}
+
+/// Opens a file for writing, and empties it. If it is new, only its owner can read it.
+pub fn create_private(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(PRIVATE).open(path)
 }
 
 /// Opens a regular file for as many bytes as it has now. Any other kind of file is refused, since reading

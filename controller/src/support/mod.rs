@@ -5,5 +5,6 @@ pub mod console;
 pub mod failure;
 pub mod files;
 pub mod shared_library;
+pub mod sum;
 pub mod terminal;
 pub mod units;

@@ -9,9 +9,9 @@ use perftap_common::recording::window_file::WindowFile;
 
 use super::counters;
 use crate::analysis::model;
-use crate::analysis::sum::saturating_sum;
 use crate::recording::read::MergedFile;
-use crate::support::units::{TICK_NS, count, time};
+use crate::support::sum::saturating_sum;
+use crate::support::units::{TICK_NS, count, list_first, time};
 
 const EMPTY: &str = "the cgroup had no process to measure";
 
@@ -115,13 +115,8 @@ fn of_kind<'a>(changes: &[&'a CgroupChange], kind: CgroupChangeKind) -> Vec<&'a 
 
 /// Names the first few processes, or returns `None` if there are none.
 fn name_processes(changes: &[&CgroupChange]) -> Option<String> {
-    let named = changes.iter().take(MAX_NAMED).map(|change| format!("pid {} ({})", change.pid, change.name));
-    let names = named.collect::<Vec<_>>().join(", ");
-    match changes.len() {
-        0 => None,
-        1..=MAX_NAMED => Some(names),
-        all => Some(format!("{names} and {} more", all - MAX_NAMED)),
-    }
+    let names = changes.iter().map(|change| format!("pid {} ({})", change.pid, change.name));
+    (!changes.is_empty()).then(|| list_first(names, MAX_NAMED))
 }
 
 /// Returns `None` if all the window's `file_count` files are of an empty cgroup, since its counters then say so.

@@ -14,7 +14,7 @@ use perftap_common::recording::gpu::PciAddress;
 use perftap_common::recording::window_file::WindowFile;
 
 use crate::analysis::model::{Count, CounterTotal, Missing, MissingStatus, Scaling, Source, Unit};
-use crate::analysis::sum::saturating_sum;
+use crate::support::sum::saturating_sum;
 
 /// Some of one file's readings, by the index of their counter.
 type ReadingsByCounter = BTreeMap<u32, Vec<Reading>>;

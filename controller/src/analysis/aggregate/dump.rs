@@ -10,6 +10,7 @@ use super::{profiles, warnings};
 use crate::analysis::model::{Awaited, Dump, DumpFrame, DumpStack, DumpThread, LocationKind, StackTables};
 use crate::recording::merge::MergedStacks;
 use crate::recording::symbols::WindowSymbols;
+use crate::support::units::list_first;
 
 /// One warning names this many processes, at most.
 const MAX_NAMED: usize = 8;
@@ -50,10 +51,8 @@ pub fn join<'a>(parts: impl Iterator<Item = (&'a str, recorded::Dump)>, tables: 
         }
     }
     let mut warnings = Vec::new();
-    for (refusal, mut names) in omissions {
-        let others = names.split_off(names.len().min(MAX_NAMED)).len();
-        let names =
-            names.join(", ") + &if others > 0 { format!(" and {others} more") } else { String::new() };
+    for (refusal, names) in omissions {
+        let names = list_first(names.iter(), MAX_NAMED);
         warnings.push(match refusal {
             Some(reason) => {
                 format!("{names}: blocked threads and Python's frames cannot be read, since {reason}")
@@ -175,10 +174,9 @@ impl DumpBuilder<'_> {
 
     fn intern_frames(&mut self, node: u32) -> Vec<usize> {
         let (mut frames, mut is_guessed) = (Vec::new(), false);
-        let has_trampolines = self.tables.has_trampolines(node);
         for location in self.tables.locations_of(node) {
             is_guessed |= location.kind == LocationKind::Guess;
-            if location.is_unwind_mark() || (location.kind == LocationKind::UnreadPython && has_trampolines) {
+            if !self.tables.is_code(location, node) {
                 continue;
             }
             for (depth, view) in self.tables.views_at(location).enumerate() {

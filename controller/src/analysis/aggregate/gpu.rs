@@ -50,7 +50,7 @@ pub fn keep_figures_once(files: &mut [MergedFile]) {
     }
 }
 
-/// They are the file's last counters.
+/// Removes the figures of GPUs, which are the file's last counters.
 fn remove_figures(file: &mut WindowFile) {
     while file.begin.counters.pop_if(|counter| GPU_COUNTERS.contains(&counter.name.as_str())).is_some() {}
     let counters = file.begin.counters.len();
@@ -83,15 +83,15 @@ pub fn build(mut sums: GpuSums, tables: &Arc<StackTables>, figures: &[GpuFigures
         let (mut next, mut used) = (monitored.len(), BTreeSet::new());
         for device in devices {
             let known = monitored.iter().find(|figures| Some(figures.gpu.address) == device.device.address);
-            // The partitions of one GPU have the same address.
-            numbers.push(
-                known.map(|figures| figures.number).filter(|number| used.insert(*number)).unwrap_or_else(
-                    || {
-                        next += 1;
-                        next - 1
-                    },
-                ),
-            );
+            // The partitions of one GPU have the same address, so only the first of them gets its number.
+            if let Some(figures) = known
+                && used.insert(figures.number)
+            {
+                numbers.push(figures.number);
+            } else {
+                numbers.push(next);
+                next += 1;
+            }
         }
     }
     let launches = Profile { tables: Arc::clone(tables), stacks: mem::take(&mut sums.launches) };

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use crate::analysis::model::{CutCause, LocationKind, Profile};
-use crate::analysis::sum::saturating_sum;
-use crate::support::units::{count, percent};
+use crate::support::sum::saturating_sum;
+use crate::support::units::{count, list_first, percent};
 
 /// The number of modules that one warning names, at most.
 const MAX_MODULES: usize = 3;
@@ -125,12 +125,7 @@ impl<'a> MarkedStacks<'a> {
         if let [(only, _)] = self.by_module[..] {
             return only.into();
         }
-        let named = self.by_module.iter().take(MAX_MODULES);
-        let named: Vec<String> =
-            named.map(|(module, samples)| format!("{module} ({})", count(*samples))).collect();
-        match self.by_module.len() - named.len() {
-            0 => named.join(", "),
-            others => format!("{} and {others} more", named.join(", ")),
-        }
+        let names = self.by_module.iter().map(|(module, samples)| format!("{module} ({})", count(*samples)));
+        list_first(names, MAX_MODULES)
     }
 }

@@ -6,8 +6,8 @@ use perftap_common::rank;
 use perftap_common::recording::codec::Flaw;
 use perftap_common::recording::frame::Ending;
 
-use crate::analysis::sum::saturating_sum;
 use crate::recording::read::{MergedFile, ReadProblems};
+use crate::support::sum::saturating_sum;
 use crate::support::units::time;
 
 pub struct Interruptions {

@@ -5,7 +5,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use indexmap::IndexSet;
 use perftap_common::recording::frame::{Location, Mark};
 use perftap_common::recording::window_file::WindowFile;
 
@@ -13,7 +12,7 @@ use crate::analysis::model::{
     Amount, FrameChoice, Function, FunctionKind, LocationKind, ModuleFile, ModuleOffset, NoSamples, Profile,
     PythonFunction, Rate, Source, StackFrame, StackTables, SymbolizedLocation, ThreadStack, WindowSampling,
 };
-use crate::recording::merge::{MergedStacks, ModuleKey, PYTHON_PREFIX};
+use crate::recording::merge::{IndexSet, MergedStacks, ModuleKey, PYTHON_PREFIX};
 use crate::recording::rates::SampleRates;
 use crate::recording::symbols::{self, AddressInfo, ModuleSymbols, SourceLine, WindowSymbols};
 
@@ -65,7 +64,7 @@ struct Symbolizer<'a> {
     module_symbols: Vec<Option<&'a ModuleSymbols>>,
     /// The first lines of the Python functions that were read, by their name and their file.
     first_lines: HashMap<(&'a str, &'a str), BTreeSet<u32>>,
-    functions: IndexSet<Function, foldhash::fast::RandomState>,
+    functions: IndexSet<Function>,
 }
 
 impl<'a> Symbolizer<'a> {

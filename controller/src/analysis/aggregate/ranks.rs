@@ -7,15 +7,15 @@ use perftap_common::metric::SYSTEM_TIME;
 use super::off_cpu_outliers::find_off_cpu_outliers;
 use super::outliers::find_outliers;
 use crate::analysis::model::{
-    self, Function, FunctionWeight, LocationKind, OutlierMeasure, ProcessSummary, RankProfile, RankSummary,
-    RankValue, Ranks, Source, Spread, StackTables, Unit, WaitingCall, Window,
+    self, Function, FunctionWeight, LocationKind, Outlier, OutlierMeasure, ProcessSummary, RankProfile,
+    RankSummary, RankValue, Ranks, Source, Spread, StackTables, Unit, WaitingCall, Window,
 };
-use crate::analysis::sum::saturating_sum;
 use crate::analysis::waiting::libraries::ParallelLibrary;
 use crate::analysis::waiting::parallel::{self, ParallelWait};
 use crate::analysis::waiting::site::Site;
 use crate::recording::merge::RankWeight;
 use crate::recording::read::MergedFile;
+use crate::support::sum::{add_to, saturating_sum};
 
 /// The name under which the ranks' CPU time outside the waits of parallel libraries is listed beside the counters.
 const WORK_NAME: &str = "cpu-outside-mpi";
@@ -68,10 +68,9 @@ pub fn summarize_ranks(window: &Window, files: &[MergedFile], blames_python: boo
             match waits[node as usize] {
                 Some(ParallelWait { library, name }) => {
                     add_to(&mut calls.entry(name).or_default().blocked_ns, weight);
-                    add_to(
-                        &mut rank.waiting_blocked_ns,
-                        if library == ParallelLibrary::OpenMp { 0 } else { weight },
-                    );
+                    if library != ParallelLibrary::OpenMp {
+                        add_to(&mut rank.waiting_blocked_ns, weight);
+                    }
                 }
                 None => rank.blocked.extend(
                     blocking_caller(tables, node).map(|function| FunctionWeight { function, weight }),
@@ -85,20 +84,24 @@ pub fn summarize_ranks(window: &Window, files: &[MergedFile], blames_python: boo
         sum_by_function(&mut rank.selected.work);
         sum_by_function(&mut rank.blocked);
     }
-    let mut outliers = find_off_cpu_outliers(window, &ranks);
-    let of_cpu = find_outliers(&ranks, measure, tables.functions.len());
-    outliers.retain(|outlier| !of_cpu.iter().any(|other| other.rank == outlier.rank && other.ratio > 1.0));
-    let of_cpu = Vec::from_iter(
-        of_cpu.into_iter().filter(|outlier| !outliers.iter().any(|other| other.rank == outlier.rank)),
-    );
-    outliers.extend(of_cpu);
     Some(Ranks {
         expected: files.iter().flat_map(|file| file.contents.ranks.values()).filter_map(|rank| rank.of).max(),
         spread: all_spreads(window, &ranks, measure != OutlierMeasure::Cpu),
-        outliers,
+        outliers: find_all_outliers(window, &ranks, measure),
         waits: summarize_calls(window, &ranks, calls),
         each: ranks,
     })
+}
+
+/// Returns the ranks that were slow off the CPU, and then those whose work differs. A rank that is both is listed
+/// once: for its work if it has done more, and otherwise for its time off the CPU.
+fn find_all_outliers(window: &Window, ranks: &[RankSummary], measure: OutlierMeasure) -> Vec<Outlier> {
+    let mut off_cpu = find_off_cpu_outliers(window, ranks);
+    let mut of_work = find_outliers(ranks, measure, window.profile.tables.functions.len());
+    off_cpu.retain(|outlier| !of_work.iter().any(|other| other.rank == outlier.rank && other.ratio > 1.0));
+    of_work.retain(|outlier| !off_cpu.iter().any(|other| other.rank == outlier.rank));
+    off_cpu.extend(of_work);
+    off_cpu
 }
 
 /// The time in one call of a parallel library.
@@ -161,10 +164,6 @@ fn blocking_caller(tables: &StackTables, node: u32) -> Option<usize> {
     (tables.functions[function].name != Function::NO_STACK).then_some(function)
 }
 
-fn add_to(sum: &mut u64, value: u64) {
-    *sum = sum.saturating_add(value);
-}
-
 /// Adds a process's counters and its numbers of samples to its rank's.
 fn add_process(rank: &mut RankSummary, process: &ProcessSummary, window: &Window) {
     if process.unsampled.is_none() {
@@ -177,7 +176,7 @@ fn add_process(rank: &mut RankSummary, process: &ProcessSummary, window: &Window
     add_if_measured(&mut rank.cpu_ns, cpu_ns);
     if window.sampling.as_ref().is_some_and(|sampling| sampling.source == Ok(Source::PerfUserOnly)) {
         let system_ns = model::counter_value(&process.counters, SYSTEM_TIME).unwrap_or(0);
-        rank.unsampled_kernel_ns = rank.unsampled_kernel_ns.saturating_add(system_ns);
+        add_to(&mut rank.unsampled_kernel_ns, system_ns);
     }
     for (sum, counter) in rank.values.iter_mut().zip(&window.counters) {
         add_if_measured(sum, model::counter_value(&process.counters, &counter.name));

@@ -8,8 +8,8 @@ use perftap_common::recording::frame;
 use super::counters::{ScaledSum, not_counted, weaken_source};
 use super::profiles::why_unsampled;
 use crate::analysis::model::{self, CounterTotal, MissingStatus, NoSamples, RegionSummary, Window};
-use crate::analysis::sum::saturating_sum;
 use crate::recording::read::MergedFile;
+use crate::support::sum::saturating_sum;
 
 /// Why a region that may have run unobserved has no counters.
 const UNOBSERVED_REASON: &str = "a `with` block that awaits or yields shares its thread with other code; \

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use perftap_common::recording::frame::Location;
 
-use crate::analysis::sum::saturating_sum;
 use crate::recording::merge::{Amount, MergedStacks};
 use crate::recording::symbols::{AddressInfo, WindowSymbols};
+use crate::support::sum::saturating_sum;
 
 /// Shared code is mentioned if at least one in this many samples falls in it, and more than a stray few.
 const MIN_SHARE_DIVISOR: u64 = 100;

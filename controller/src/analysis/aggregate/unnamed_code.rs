@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 use perftap_common::recording::frame::Module;
 
 use crate::analysis::model::{ModuleFile, Profile};
-use crate::analysis::sum::saturating_sum;
 use crate::recording::symbols::Unnamed;
+use crate::support::sum::saturating_sum;
+use crate::support::units::list_first;
 
 /// There are warnings if more than this share of the samples has no name.
 const MAX_UNEXPLAINED_SHARE: f64 = 0.05;
@@ -114,11 +115,7 @@ fn cause_in(module: Option<&ModuleFile>) -> Cause {
 fn list_modules(weights: &BTreeMap<&str, u64>) -> String {
     let mut modules: Vec<&str> = weights.keys().copied().collect();
     modules.sort_by_key(|module| Reverse(weights[module]));
-    if modules.len() > MAX_MODULES {
-        format!("{} and {} more", modules[..MAX_MODULES].join(", "), modules.len() - MAX_MODULES)
-    } else {
-        modules.join(", ")
-    }
+    list_first(modules.iter(), MAX_MODULES)
 }
 
 /// Returns the remedy for each runtime that is among the window's modules.

@@ -4,9 +4,9 @@ use indexmap::IndexMap;
 
 use super::{incomplete_stacks, unnamed_code};
 use crate::analysis::model::{self, JobSize, Source, Unit, Window};
-use crate::analysis::sum::saturating_sum;
 use crate::recording::merge::ModuleKey;
 use crate::recording::symbols::WindowSymbols;
+use crate::support::sum::saturating_sum;
 use crate::support::units::{amount, count, percent};
 
 /// The number of ranks that one warning names, at most.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::mem;
+use std::path::Path;
 
 use perftap_common::recording::frame;
 use perftap_common::recording::window_file::WindowFile;
@@ -11,19 +12,20 @@ use super::{
     changes, checks, counters, dump, gpu, processes, profiles, ranks, regions, shared_code, timelines,
     unsampled, warnings,
 };
-use crate::analysis::model::{Part, ProcessSummary, Window};
-use crate::analysis::sum::saturating_sum;
+use crate::analysis::model::{Dump, Part, ProcessSummary, StackTables, Window};
 use crate::analysis::{frame_choice, wall};
 use crate::recording::filter::{Filter, FrameChoice};
 use crate::recording::merge::MergedStacks;
-use crate::recording::read::{RecordedWindow, WindowContents};
+use crate::recording::read::{MergedFile, RecordedWindow, WindowContents};
 use crate::recording::symbols::WindowSymbols;
+use crate::support::sum::saturating_sum;
 
 /// Builds the model of a window that was read with this filter.
 pub fn build_window(recorded: RecordedWindow, symbols: &WindowSymbols, filter: &Filter) -> Window {
-    let RecordedWindow { mut contents, stacks, .. } = recorded;
+    let RecordedWindow { directory, mut contents, stacks } = recorded;
     let findings = checks::check_files(&mut contents);
-    assemble(contents, findings, Vec::new(), stacks, symbols, filter)
+    let window = assemble(contents, findings, Vec::new(), stacks, symbols, filter);
+    Window { recording: directory.parent().map(Path::to_owned), ..window }
 }
 
 /// Builds the model from files that have been checked. With `parts`, the files hold the sums of those windows.
@@ -50,11 +52,7 @@ pub fn assemble(
     let unnamed_modules = warnings::describe_unnamed_modules(&stacks.modules, symbols);
     let profiles = profiles::build_profiles(stacks, symbols);
     let processes = processes::summarize_processes(&merged_files);
-    let dumps = Vec::from_iter(merged_files.iter_mut().map(|file| file.contents.dump.take()));
-    let has_dump = dumps.iter().any(Option::is_some);
-    let dumps =
-        merged_files.iter().zip(dumps).filter_map(|(file, dump)| Some((&*file.contents.begin.host, *dump?)));
-    let dump = has_dump.then(|| dump::join(dumps, &profiles.samples.tables));
+    let dump = take_dump(&mut merged_files, &profiles.samples.tables);
 
     let files: Vec<&WindowFile> = merged_files.iter().map(|file| &file.contents).collect();
     let sum_over_files = |field: fn(&WindowFile) -> u64| saturating_sum(files.iter().map(|file| field(file)));
@@ -65,12 +63,13 @@ pub fn assemble(
     } else {
         Some(saturating_sum(parts.iter().filter_map(|part| part.duration_ns)))
     };
-    let stretch = cut.as_ref().zip(start_unix_ns.zip(duration_ns)).filter(|_| parts.is_empty()).map(
-        |(cut, (start_unix_ns, duration_ns))| {
+    let stretch = match (&cut, start_unix_ns, duration_ns) {
+        (Some(cut), Some(start_unix_ns), Some(duration_ns)) if parts.is_empty() => {
             let from_ns = start_unix_ns.saturating_sub(cut.window_start_unix_ns);
-            from_ns..from_ns.saturating_add(duration_ns)
-        },
-    );
+            Some(from_ns..from_ns.saturating_add(duration_ns))
+        }
+        _ => None,
+    };
     let clocks: ClocksByHost<'_> = files.iter().map(|file| (&*file.begin.host, file.clock)).collect();
     let unlisted_processes = sum_over_files(|file| file.births.map_or(0, |births| births.unlisted_processes));
     let unlisted_threads = sum_over_files(|file| file.births.map_or(0, |births| births.unlisted_threads));
@@ -83,6 +82,7 @@ pub fn assemble(
         parts,
         stretch,
         interpolation: cut.map(|cut| cut.interpolation).unwrap_or_default(),
+        recording: None,
         session: first.map(|begin| begin.session.clone()).unwrap_or_default(),
         label: label.or_else(|| first?.label.clone()),
         cause: files.iter().find_map(|file| file.cause.clone()),
@@ -161,6 +161,17 @@ pub fn assemble(
     // The warnings are about the stacks as they were recorded, so frames are left out only now.
     frame_choice::apply(&mut window, filter.frames);
     window
+}
+
+/// Moves the dumps out of the files that have one, and joins them.
+fn take_dump(files: &mut [MergedFile], tables: &StackTables) -> Option<Dump> {
+    let mut parts = Vec::new();
+    for MergedFile { contents, .. } in files {
+        if let Some(part) = contents.dump.take() {
+            parts.push((&*contents.begin.host, *part));
+        }
+    }
+    (!parts.is_empty()).then(|| dump::join(parts.into_iter(), tables))
 }
 
 /// Returns the time from the first file's start to the latest end. `files` are sorted by their start.

@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 
 use super::extent;
 use super::samples::FunctionSamples;
-use crate::analysis::lines::SelfAndTotal;
 use crate::analysis::model::{Function, FunctionKind};
+use crate::analysis::stack_sums::SelfAndTotal;
 use crate::recording::symbols::machine_code::{FunctionCode, Instruction};
 use crate::recording::symbols::source_file::{Freshness, NoSource, SourceFile};
 use crate::recording::symbols::{NoCode, SourceLine};

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use perftap_common::recording::frame::FileOffset;
 
-use crate::analysis::lines::{LocatedFrame, SelfAndTotal, SortOrder, sum_by};
+use crate::analysis::lines::{LocatedFrame, SortOrder, sum_by};
 use crate::analysis::model::{Function, ModuleFile, Profile};
+use crate::analysis::stack_sums::SelfAndTotal;
 
 pub struct FunctionSamples<'a> {
     pub profile: &'a Profile,
@@ -35,7 +36,7 @@ impl<'a> FunctionSamples<'a> {
             without_line: SelfAndTotal::default(),
         };
         let by_module = samples.sum_by(|frame| Some(frame.location.address?.module));
-        let hottest = by_module.into_iter().min_by_key(|(_, amounts)| SortOrder::Total.key(*amounts));
+        let hottest = by_module.into_iter().min_by_key(|(_, amounts)| SortOrder::Total.key(amounts));
         samples.amounts = samples.sum_by(|_| Some(())).remove(&()).unwrap_or_default();
         samples.module = hottest.map(|(module, _)| &profile.tables.modules[module as usize]);
         let is_other_build = |frame: LocatedFrame<'_>| {
@@ -46,7 +47,7 @@ impl<'a> FunctionSamples<'a> {
         let mut by_line = samples.sum_by(|frame| Some(frame.line().map(|line| (&*line.file, line.number))));
         samples.without_line = by_line.remove(&None).unwrap_or_default();
         let mut files = Vec::from_iter(samples.sum_by(|frame| Some(&*frame.line()?.file)));
-        files.sort_by_key(|(_, amounts)| SortOrder::Total.key(*amounts));
+        files.sort_by_key(|(_, amounts)| SortOrder::Total.key(amounts));
         for (file, _) in files {
             let in_file = by_line.range(Some((file, 0))..=Some((file, u32::MAX)));
             let lines = in_file.filter_map(|(line, amounts)| Some(((*line)?.1, *amounts)));
@@ -58,7 +59,7 @@ impl<'a> FunctionSamples<'a> {
     /// Returns the sampled offsets in the module, by their totals.
     pub fn offsets(&self) -> Vec<FileOffset> {
         let mut offsets = Vec::from_iter(self.sum_by(|frame| Some(frame.location.address?.offset)));
-        offsets.sort_by_key(|(_, amounts)| SortOrder::Total.key(*amounts));
+        offsets.sort_by_key(|(_, amounts)| SortOrder::Total.key(amounts));
         offsets.into_iter().map(|(offset, _)| offset).collect()
     }
 

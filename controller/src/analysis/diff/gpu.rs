@@ -12,8 +12,8 @@ pub const PARTS: [&str; 5] = ["compute", "communication", "copy", "idle", "unsee
 pub struct GpuDiff<'a> {
     /// For each of [`PARTS`], its share of the time of all devices in both windows.
     pub shares: [[f64; 2]; 5],
-    /// The largest change of share comes first.
-    pub kernels: Vec<KernelChange<'a>>,
+    /// These shares are of the time of all devices too. In each list, the largest change of share comes first.
+    pub kernels: Vec<TimeChange<&'a str>>,
     /// Where the launching threads were while the devices were idle, as shares of the time of all devices. `None`
     /// stands for work that was launched, but had not begun.
     pub idle_causes: Vec<TimeChange<Option<Place<'a>>>>,
@@ -22,7 +22,7 @@ pub struct GpuDiff<'a> {
     pub waits: Vec<TimeChange<Place<'a>>>,
 }
 
-/// The time of one function or place in both windows.
+/// The time of one kernel, function or place in both windows.
 pub struct TimeChange<Subject> {
     pub subject: Subject,
     pub calls: [u64; 2],
@@ -60,23 +60,13 @@ fn comparable(place: Place<'_>) -> Place<'_> {
     Place { caller: FrameView { name: place.caller.name, ..FrameView::default() }, ..place }
 }
 
-#[derive(Default)]
-pub struct KernelChange<'a> {
-    pub name: &'a str,
-    pub calls: [u64; 2],
-    pub time_ns: [u64; 2],
-    /// Its share of the time of all devices.
-    pub shares: [f64; 2],
-}
-
 /// Returns `None` unless both windows have traced some device.
 pub fn compare(windows: [&Window; 2]) -> Option<GpuDiff<'_>> {
     let traced = windows.map(|window| window.gpu.as_ref().filter(|gpu| !gpu.sums.devices.is_empty()));
     let gpus: [&Gpu; 2] = [traced[0]?, traced[1]?];
     let mut part_shares = [[0.0; 2]; 5];
-    let (mut idle_causes, mut calls, mut waits) =
-        (TimeChanges::new(), TimeChanges::new(), TimeChanges::new());
-    let mut kernels: BTreeMap<&str, KernelChange<'_>> = BTreeMap::new();
+    let (mut kernels, mut idle_causes) = (TimeChanges::new(), TimeChanges::new());
+    let (mut calls, mut waits) = (TimeChanges::new(), TimeChanges::new());
     for (side, gpu) in gpus.into_iter().enumerate() {
         let total_ns =
             gpu.sums.devices.iter().map(|device| device.time.total_ns() as f64).sum::<f64>().max(1.0);
@@ -97,19 +87,12 @@ pub fn compare(windows: [&Window; 2]) -> Option<GpuDiff<'_>> {
             waits.add(side, comparable(wait.place), wait.calls, wait.time_ns, duration_ns);
         }
         for kernel in &gpu.sums.kernels {
-            let change = kernels
-                .entry(&kernel.name)
-                .or_insert_with(|| KernelChange { name: &kernel.name, ..Default::default() });
-            (change.calls[side], change.time_ns[side]) = (kernel.calls, kernel.time_ns);
-            change.shares[side] = kernel.time_ns as f64 / total_ns;
+            kernels.add(side, &*kernel.name, kernel.calls, kernel.time_ns, total_ns);
         }
     }
-    let size = |change: &KernelChange<'_>| (change.shares[1] - change.shares[0]).abs();
-    let mut kernels = Vec::from_iter(kernels.into_values());
-    kernels.sort_by(|one, other| size(other).total_cmp(&size(one)));
     Some(GpuDiff {
         shares: part_shares,
-        kernels,
+        kernels: kernels.largest_first(),
         idle_causes: idle_causes.largest_first(),
         calls: calls.largest_first(),
         waits: waits.largest_first(),

@@ -79,23 +79,17 @@ pub fn compare_functions<'a>(windows: [&'a Window; 2], moves: &Moves<'a>) -> Vec
         });
     }
     if has_python_in_only_one(windows) {
-        changes.retain(|change| !is_of_python(change.function));
+        changes.retain(|change| !change.function.is_of_python());
     }
     allow_for_unread_python(&mut changes);
     changes.sort_by(|a, b| b.change().abs().total_cmp(&a.change().abs()));
     changes
 }
 
-fn is_of_python(function: &Function) -> bool {
-    matches!(function.kind, FunctionKind::Python(_) | FunctionKind::UnreadPython)
-}
-
 /// Whether both windows ran CPython, but only one tells of its functions, as when an older perftap took the other.
 pub fn has_python_in_only_one(windows: [&Window; 2]) -> bool {
-    let functions = windows.map(|window| &window.profile.tables.functions);
-    let [in_a, in_b] = functions.map(|functions| functions.iter().any(is_of_python));
-    let is_interpreter = |function: &Function| function.name == "_PyEval_EvalFrameDefault";
-    in_a != in_b && functions.iter().all(|functions| functions.iter().any(is_interpreter))
+    let [a, b] = windows.map(|window| &window.profile.tables);
+    a.tells_of_python() != b.tells_of_python() && a.runs_cpython() && b.runs_cpython()
 }
 
 /// Widens the margins of Python's functions by the change that comes from more of their samples going unread in
@@ -148,13 +142,8 @@ fn add_window<'a>(
     for (node, slice, weight) in sliced.chain(whole) {
         let (slice, weight) = (usize::from(slice), weight as f64);
         totals[slice] += weight;
-        let own_function = tables.own_function(tables.nodes[node as usize].location);
-        weights_by_function[own_function][slice] += weight;
-        // A script function runs in its interpreter's code, so it also gets the weight of what it calls.
-        if let Some(frame) = script_index.on_stack(node).next()
-            && frame.function != own_function
-        {
-            weights_by_function[frame.function][slice] += weight;
+        for function in script_index.charged_functions(node) {
+            weights_by_function[function][slice] += weight;
         }
     }
     let (scatters, sampled_windows) = scatter_of_functions(window);

@@ -32,6 +32,11 @@ impl<'a> ThreadIndex<'a> {
             _ => None,
         }
     }
+
+    /// Returns the index of the thread whose end `thread` waits for.
+    pub fn joined_by(&self, thread: &DumpThread) -> Option<usize> {
+        self.awaited_by(thread).filter(|_| matches!(thread.awaited, Some(Awaited::Thread(_))))
+    }
 }
 
 /// Returns each cycle, as the indices of threads that each wait for the next.

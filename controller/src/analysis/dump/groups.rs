@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 
 use foldhash::fast::RandomState;
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 
 use super::deadlocks::ThreadIndex;
 use crate::analysis::model::{Awaited, Dump, DumpThread, FrameView, Function, ThreadState};
 use crate::analysis::waiting::libraries::{is_interpreter, is_system};
 use crate::analysis::waiting::site::Site;
+use crate::recording::merge::IndexSet;
 
 /// What is shown of a stack. Threads are alike if they have the same.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -29,7 +30,7 @@ pub struct Place<'a> {
 
 /// The distinct places of a dump.
 pub struct Places<'a> {
-    pub all: IndexSet<Place<'a>, RandomState>,
+    pub all: IndexSet<Place<'a>>,
     /// The index of the place of each of the dump's stacks.
     by_stack: Vec<usize>,
 }
@@ -97,17 +98,17 @@ pub struct ThreadGroup<'a, 'b> {
 }
 
 /// Returns the groups, those that say most first. Idle ones come last.
-pub fn group_threads<'a, 'b>(dump: &'a Dump, places: &'b Places<'a>) -> Vec<ThreadGroup<'a, 'b>> {
+pub fn group_threads<'a, 'b>(
+    dump: &'a Dump,
+    places: &'b Places<'a>,
+    index: &ThreadIndex<'_>,
+) -> Vec<ThreadGroup<'a, 'b>> {
     // A main thread may only wait for the one that does its work, as Java's does.
-    let mut joined = HashSet::new();
-    for thread in dump.threads.iter().filter(|thread| thread.is_main()) {
-        if let Some(Awaited::Thread(tid)) = thread.awaited {
-            joined.insert((&thread.host, tid));
-        }
-    }
+    let main_threads = dump.threads.iter().filter(|thread| thread.is_main());
+    let joined: HashSet<usize> = main_threads.filter_map(|thread| index.joined_by(thread)).collect();
     let mut by_place: IndexMap<_, Vec<&DumpThread>, RandomState> = IndexMap::default();
-    for thread in &dump.threads {
-        let leads = thread.is_main() || joined.contains(&(&thread.host, thread.tid));
+    for (position, thread) in dump.threads.iter().enumerate() {
+        let leads = thread.is_main() || joined.contains(&position);
         let place = places.of(thread);
         // A thread that is stopped was blocked or running before, and its system call tells which.
         let is_waiting = thread.system_call.is_some() || place.is_in_parallel_wait;
@@ -158,9 +159,7 @@ pub fn group_ranks<'a>(dump: &'a Dump, places: &Places<'a>, index: &ThreadIndex<
     for thread in dump.threads.iter().filter(|thread| thread.is_main()) {
         let Some(rank) = thread.rank else { continue };
         if by_rank.get(&rank).is_none_or(|known| waits_for_child(known)) {
-            let joined =
-                index.awaited_by(thread).filter(|_| matches!(thread.awaited, Some(Awaited::Thread(_))));
-            by_rank.insert(rank, joined.map_or(thread, |joined| &dump.threads[joined]));
+            by_rank.insert(rank, index.joined_by(thread).map_or(thread, |joined| &dump.threads[joined]));
         }
     }
     let mut by_site: IndexMap<_, Vec<&DumpThread>, RandomState> = IndexMap::default();

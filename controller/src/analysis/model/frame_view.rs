@@ -46,8 +46,7 @@ impl StackTables {
     ) -> impl DoubleEndedIterator<Item = FrameView<'a>> {
         location.frames.iter().enumerate().map(|(depth, frame)| {
             let view = FrameView::of_function(&self.functions[frame.function]);
-            let line = if depth == 0 { Some(&location.line) } else { location.caller_lines.get(depth - 1) };
-            match line.and_then(Option::as_ref) {
+            match location.line_at(depth) {
                 Some(line) => FrameView { file: Some(&line.file), line: Some(line.number), ..view },
                 None => view,
             }

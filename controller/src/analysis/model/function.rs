@@ -2,7 +2,7 @@
 
 use perftap_common::recording::frame::Module;
 
-use crate::recording::merge::ModuleKey;
+use crate::recording::merge::{ModuleKey, PYTHON_PREFIX};
 use crate::recording::symbols::Unnamed;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -81,6 +81,11 @@ impl Function {
         }
     }
 
+    /// Whether this is a function of Python, or stands for those that were not read.
+    pub fn is_of_python(&self) -> bool {
+        matches!(self.kind, FunctionKind::Python(_) | FunctionKind::UnreadPython)
+    }
+
     /// Returns the name that a programmer would use, which for a Python function leaves out its file.
     pub fn plain_name(&self) -> &str {
         self.python().map_or(&self.name, |python| &python.name)
@@ -90,7 +95,7 @@ impl Function {
     pub fn is_called(&self, name: &str) -> bool {
         let is_python_name = |python: &PythonFunction| {
             // A name on stacks ends in a line only in a window that has sampled a namesake.
-            let without_line = name.strip_prefix("py::").and_then(|rest| rest.split_once(':'));
+            let without_line = name.strip_prefix(PYTHON_PREFIX).and_then(|rest| rest.split_once(':'));
             without_line == Some((&python.name, &python.file))
                 || python
                     .name

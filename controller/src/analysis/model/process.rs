@@ -5,11 +5,11 @@ use perftap_common::process::{Pid, Tid};
 
 use super::counter::CounterTotal;
 use super::sample_count::{NoSamples, SampleCount, sample_count};
-use crate::analysis::sum::saturating_sum;
 use crate::recording::merge::Amount;
+use crate::support::sum::saturating_sum;
 
 /// A thread's title shows an earlier name only if that has more than one in this many of its samples.
-const MAX_NAMES_IN_TITLE: u64 = 20;
+const MIN_TITLE_SHARE_DIVISOR: u64 = 20;
 
 /// What a window saw of one process.
 pub struct ProcessSummary {
@@ -139,7 +139,7 @@ pub fn thread_title<'a>(summaries: impl IntoIterator<Item = &'a ThreadSummary>) 
     let total: u64 = history.sampled.values().map(|name| name.all_samples).sum();
     let mut shown = Vec::new();
     for (name, sums) in &history.sampled {
-        if *name != history.last && sums.all_samples > total / MAX_NAMES_IN_TITLE {
+        if *name != history.last && sums.all_samples > total / MIN_TITLE_SHARE_DIVISOR {
             shown.push(*name);
         }
     }

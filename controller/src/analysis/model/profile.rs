@@ -10,18 +10,18 @@ use std::sync::Arc;
 use perftap_common::recording::frame::{CutCause, FileOffset};
 
 use super::function::{Function, ModuleFile};
-use crate::analysis::sum::saturating_sum;
 use crate::recording::filter::FrameChoice;
 use crate::recording::merge::{Amount, CallTreeNode, ThreadStack};
 use crate::recording::symbols::SourceLine;
+use crate::support::sum::saturating_sum;
 use crate::support::units;
 
 /// The distinct stacks of a window, with the samples or the waits in each.
 #[derive(Default)]
-pub struct Profile {
+pub struct Profile<A = Amount> {
     /// A window's profiles share these.
     pub tables: Arc<StackTables>,
-    pub stacks: Vec<(ThreadStack, Amount)>,
+    pub stacks: Vec<(ThreadStack, A)>,
 }
 
 /// The tables that the indices in a window's stacks refer to.
@@ -102,6 +102,14 @@ impl SymbolizedLocation {
         matches!(self.kind, LocationKind::Guess | LocationKind::Cut(_))
     }
 
+    /// Returns the line of the frame that has `depth` inlined ones inward of it.
+    pub fn line_at(&self, depth: usize) -> Option<&SourceLine> {
+        match depth.checked_sub(1) {
+            None => self.line.as_ref(),
+            Some(caller) => self.caller_lines.get(caller)?.as_ref(),
+        }
+    }
+
     /// Returns the frames that an export or a flame graph draws for the location.
     pub fn drawn_frames(&self) -> &[StackFrame] {
         if matches!(self.kind, LocationKind::Cut(_)) { &[] } else { &self.frames }
@@ -154,15 +162,9 @@ impl Profile {
 
     /// Returns the weight of the stacks whose innermost function has this name.
     pub fn weight_in(&self, name: &str) -> u64 {
-        let leaf_of = |stack: &ThreadStack| {
-            &self.tables.functions[self.tables.innermost(stack.node).frames[0].function]
-        };
-        saturating_sum(
-            self.stacks
-                .iter()
-                .filter(|(stack, _)| leaf_of(stack).name == name)
-                .map(|(_, amount)| amount.weight),
-        )
+        let named =
+            self.stacks.iter().filter(|(stack, _)| self.tables.innermost_function(stack.node).name == name);
+        saturating_sum(named.map(|(_, amount)| amount.weight))
     }
 
     /// Returns a function that formats a weight as a share of the profile, with the digits that the number
@@ -197,13 +199,16 @@ impl StackTables {
         self.locations_of(node).flat_map(SymbolizedLocation::drawn_frames)
     }
 
-    /// Returns a stack's locations without its marks of unwinding, and without a mark for unread Python frames
-    /// that its trampolines make needless.
+    /// Returns those of a stack's locations that [are code](Self::is_code).
     pub fn code_locations(&self, node: u32) -> impl Iterator<Item = &SymbolizedLocation> {
-        self.locations_of(node).filter(move |location| {
-            let is_needless = location.kind == LocationKind::UnreadPython && self.has_trampolines(node);
-            !location.is_unwind_mark() && !is_needless
-        })
+        self.locations_of(node).filter(move |location| self.is_code(location, node))
+    }
+
+    /// Returns whether a location on a stack counts as a function. A mark of unwinding does not, and neither does a
+    /// mark for unread Python frames that the stack's trampolines make needless.
+    pub fn is_code(&self, location: &SymbolizedLocation, node: u32) -> bool {
+        let is_needless = location.kind == LocationKind::UnreadPython && self.has_trampolines(node);
+        !location.is_unwind_mark() && !is_needless
     }
 
     /// Returns whether the native frames of a stack tell its Python functions, whether or not those were read.
@@ -214,6 +219,29 @@ impl StackTables {
     /// Returns a stack's innermost location.
     pub fn innermost(&self, node: u32) -> &SymbolizedLocation {
         &self.locations[self.nodes[node as usize].location as usize]
+    }
+
+    /// Returns a stack's innermost function, which may be an inlined one.
+    pub fn innermost_function(&self, node: u32) -> &Function {
+        &self.functions[self.innermost(node).frames[0].function]
+    }
+
+    /// Returns for each function whether it has machine code of its own, and so is not only inlined.
+    pub fn has_own_code(&self) -> Vec<bool> {
+        let mut has_own_code = vec![false; self.functions.len()];
+        for location in 0..self.locations.len() as u32 {
+            has_own_code[self.own_function(location)] = true;
+        }
+        has_own_code
+    }
+
+    /// Returns whether some function is Python's, or stands for those that were not read.
+    pub fn tells_of_python(&self) -> bool {
+        self.functions.iter().any(Function::is_of_python)
+    }
+
+    pub fn runs_cpython(&self) -> bool {
+        self.functions.iter().any(|function| function.name == "_PyEval_EvalFrameDefault")
     }
 
     /// Returns the index of the function whose machine code the location is in, which is never an inlined one.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::path::PathBuf;
 
 use perftap_common::formula::Formula;
 use perftap_common::metric::{self, USER_TIME};
@@ -44,6 +45,8 @@ pub struct Window {
     /// had been measured.
     pub stretch: Option<Range<u64>>,
     pub interpolation: Interpolation,
+    /// The directory that holds the window, as the user has named it. Merged windows have none.
+    pub recording: Option<PathBuf>,
     pub session: String,
     pub label: Option<String>,
     /// The trigger that opened the window, in words, unless a command did.
@@ -170,6 +173,18 @@ impl Window {
             self.number.to_string()
         } else {
             spell_numbers(self.parts.iter().map(|part| part.number))
+        }
+    }
+
+    /// Returns when the window ended. Merged windows can have gaps between them, and end with the latest.
+    pub fn end_unix_ns(&self) -> Option<u64> {
+        let end_of = |start_unix_ns: Option<u64>, duration_ns: Option<u64>| {
+            Some(start_unix_ns?.saturating_add(duration_ns?))
+        };
+        if self.parts.is_empty() {
+            end_of(self.start_unix_ns, self.duration_ns)
+        } else {
+            self.parts.iter().filter_map(|part| end_of(part.start_unix_ns, part.duration_ns)).max()
         }
     }
 

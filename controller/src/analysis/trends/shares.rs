@@ -21,20 +21,18 @@ impl<'a> PartShares<'a> {
     pub fn new(window: &'a Window) -> Self {
         let tables = &*window.profile.tables;
         let script_index = ScriptIndex::new(tables);
-        let symbols: HashMap<_, _> = scripts::functions(&window.profile)
-            .into_iter()
-            .map(|script| (script.name, script.symbol))
-            .collect();
+        let symbols = scripts::symbols(&window.profile);
         let (mut functions, mut indices, mut known) = (Vec::new(), Vec::new(), HashMap::default());
         for (function, script) in tables.functions.iter().zip(&script_index.by_function) {
             let name = script.map(|script| script_index.names[script]);
-            indices.push(*known.entry(name.ok_or(function.identity())).or_insert_with(|| {
-                functions.push((
-                    name.and_then(|name| symbols.get(&name).copied()).unwrap_or(function),
-                    name.is_some(),
-                ));
-                functions.len() - 1
-            }));
+            // A script function is known by its name in the source, and any other by its identity.
+            let key = (name, name.is_none().then(|| function.identity()));
+            let index = *known.entry(key).or_insert(functions.len());
+            if index == functions.len() {
+                let shown = name.and_then(|name| symbols.get(&name).copied()).unwrap_or(function);
+                functions.push((shown, name.is_some()));
+            }
+            indices.push(index);
         }
 
         // A caller's node comes first, so its innermost script function is known by then.

@@ -38,6 +38,15 @@ impl CallTime<'_> {
     pub fn has_no_stack(&self) -> bool {
         self.frames.first().is_some_and(|frame| frame.name == Function::NO_STACK)
     }
+
+    /// Says in a word whether the threads were running, blocked, or waiting for a CPU.
+    pub fn state(&self) -> &'static str {
+        match self.frames.first() {
+            Some(frame) if frame.name == Function::WAITING_FOR_CPU => "ready",
+            _ if self.is_waiting => "blocked",
+            _ => "on CPU",
+        }
+    }
 }
 
 /// The stacks of one call that have the same caller further out.
@@ -93,6 +102,7 @@ fn join<'a>(sum: &mut CallTime<'a>, other: CallTime<'a>) {
     sum.amount += other.amount;
 }
 
+/// Returns the call that one stack is in.
 pub fn describe<'a>(profile: &'a Profile, stack: &ThreadStack, amount: Amount) -> Branch<'a> {
     let mut views = profile.tables.views(stack.node);
     let site = Site::of(&views);

@@ -35,6 +35,7 @@ const SYSTEM_NAMES: [&str; 14] = [
     "[waiting for",
 ];
 
+/// The runtimes and the drivers of GPUs. A stack keeps their frames, other than the innermost that tracing has added.
 const GPU_MODULES: [&str; 13] = [
     "libcuda.",
     "libcudart",
@@ -50,7 +51,9 @@ const GPU_MODULES: [&str; 13] = [
     "libRusticlOpenCL",
     "libperftap-gpu",
 ];
-const GPU_NAMES: [&str; 3] = ["__cuda", "__device_stub__", "libcudart_static"];
+
+/// CUDA's runtime is often linked into the program, where only these names of functions tell it apart.
+const GPU_FUNCTIONS: [&str; 3] = ["__cuda", "__device_stub__", "libcudart_static"];
 
 const OPENMP_MODULES: [&str; 4] = ["libgomp", "libomp", "libiomp", "libnvomp"];
 
@@ -74,11 +77,10 @@ pub fn is_system(frame: &FrameView<'_>) -> bool {
 
 /// Whether the frame is in a GPU's runtime or its driver, or in a tracer of those.
 pub fn is_gpu_runtime(frame: &FrameView<'_>) -> bool {
-    // CUDA's runtime is often linked into the program.
     let is_cuda_call =
         frame.name.strip_prefix("cuda").is_some_and(|rest| rest.starts_with(char::is_uppercase));
     !frame.is_python
-        && (is_cuda_call || has_prefix(frame.module, &GPU_MODULES) || has_prefix(frame.name, &GPU_NAMES))
+        && (is_cuda_call || has_prefix(frame.module, &GPU_MODULES) || has_prefix(frame.name, &GPU_FUNCTIONS))
 }
 
 /// Whether the frame is native code that only runs Python's frames, or binds a function to Python.

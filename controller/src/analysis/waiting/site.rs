@@ -1,5 +1,7 @@
 //! Finds the two frames that best say where a thread is: the call that it is in, and the job's own caller.
 
+use perftap_common::recording::frame::Module;
+
 use super::libraries::{self, ParallelLibrary, is_interpreter, is_system, is_users_python};
 use super::parallel::{ParallelWait, WaitFinder};
 use crate::analysis::model::{FrameView, Function};
@@ -134,7 +136,7 @@ impl<'a> Site<'a> {
     }
 }
 
-/// Searches from `start` outwards.
+/// Returns the position of the job's own innermost frame from `start` outwards.
 fn find_caller(frames: &[FrameView<'_>], start: usize) -> Option<usize> {
     let find = |is_caller: &dyn Fn(&FrameView<'_>) -> bool| {
         (start..frames.len()).find(|position| is_caller(&frames[*position]))
@@ -148,13 +150,14 @@ pub fn is_wait_wrapper(frame: &FrameView<'_>) -> bool {
     !frame.is_named() || WAIT_WRAPPERS.iter().any(|part| name.contains(part))
 }
 
+/// Whether a frame's name tells a programmer which call it is.
 fn is_telling(frame: &FrameView<'_>) -> bool {
     let is_wrapper = if frame.is_python {
         frame.name.rsplit('.').next().is_some_and(|name| PYTHON_WRAPPERS.contains(&name))
     } else {
         frame.name.starts_with("__pyx_")
     };
-    frame.is_named() && frame.module != "[kernel]" && !is_interpreter(frame) && !is_wrapper
+    frame.is_named() && frame.module != Module::KERNEL && !is_interpreter(frame) && !is_wrapper
 }
 
 fn waits_for_work(frame: &FrameView<'_>) -> bool {
@@ -165,7 +168,7 @@ fn waits_for_work(frame: &FrameView<'_>) -> bool {
 
 fn takes_lock(frame: &FrameView<'_>) -> bool {
     let name = frame.bare_name();
-    frame.module != "[kernel]"
+    frame.module != Module::KERNEL
         && ["_lock", "Lock", "::lock", "flock", "rwlock", "Monitor::enter"]
             .iter()
             .any(|part| name.contains(part))

@@ -1,11 +1,10 @@
 //! Writes windows one at a time to what `-o` names: a stream, a file for each, or a file that is replaced.
 
 use std::ffi::OsString;
-use std::fs::{self, File, Permissions};
+use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::ops::ControlFlow;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -14,9 +13,9 @@ use perftap_common::recording::directory;
 use super::exporter::{Layout, Position};
 use super::format::Format;
 use crate::analysis::Window;
-use crate::support::console;
+use crate::support::console::{self, cannot_write};
 use crate::support::failure::Failure;
-use crate::support::files::{PRIVATE, PUBLIC};
+use crate::support::files::{self, PRIVATE, PUBLIC};
 
 /// These stand for a window's number, and for its start and its end in seconds since 1970.
 const PLACEHOLDERS: [&str; 3] = ["{window}", "{start}", "{end}"];
@@ -84,8 +83,7 @@ impl WindowWriter {
         match &destination {
             Destination::Stream(path) if path == Path::new("-") => stream = Some(Box::new(io::stdout())),
             Destination::Stream(path) => {
-                let file = File::options().write(true).create(true).truncate(true).mode(PRIVATE).open(path);
-                stream = Some(Box::new(file.with_context(|| cannot_write(path))?));
+                stream = Some(Box::new(files::create_private(path).with_context(|| cannot_write(path))?));
             }
             Destination::Replaced(path) => check_directory(parent_of(path))?,
             Destination::ReplacedIn(path) | Destination::Directory(path) => create_directory(path)?,
@@ -129,26 +127,20 @@ impl WindowWriter {
         unless_reader_has_gone(io::stdout().write_all(&line), Path::new("-"))
     }
 
-    /// Writes a file under another name and renames it, so that no reader sees a part of it.
     fn replace(&self, path: &Path, windows: &[Window]) -> io::Result<()> {
         let mode = if self.format.exporter().layout == Layout::LatestOnly { PUBLIC } else { PRIVATE };
         fs::create_dir_all(parent_of(path))?;
-        // The umask applies to this mode.
-        let mut file = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(mode))
-            .tempfile_in(parent_of(path))?;
-        let mut out = BufWriter::new(file.as_file_mut());
-        self.format.write_at(Position::OwnFile, windows, self.is_off_cpu, &mut out)?;
-        out.flush()?;
-        drop(out);
-        file.persist(path)?;
-        Ok(())
+        files::replace_with(path, mode, |file| {
+            let mut out = BufWriter::new(file);
+            self.format.write_at(Position::OwnFile, windows, self.is_off_cpu, &mut out)?;
+            out.flush()
+        })
     }
 }
 
 fn fill_in(pattern: &Path, window: &Window) -> PathBuf {
     let start_ns = window.start_unix_ns.unwrap_or(0);
-    let end_ns = start_ns.saturating_add(window.duration_ns.unwrap_or(0));
+    let end_ns = window.end_unix_ns().unwrap_or(start_ns);
     let values = [
         format!("{:04}", window.number.0),
         (start_ns / 1_000_000_000).to_string(),
@@ -196,12 +188,4 @@ fn parent_of(path: &Path) -> &Path {
 
 fn non_empty(path: &Path) -> &Path {
     if path.as_os_str().is_empty() { Path::new(".") } else { path }
-}
-
-fn cannot_write(path: &Path) -> String {
-    if path == Path::new("-") {
-        "cannot write to standard output".into()
-    } else {
-        format!("cannot write {}", path.display())
-    }
 }

@@ -60,7 +60,7 @@ fn write(request: &ExportRequest<'_>, out: &mut dyn Write) -> io::Result<()> {
     // The library cannot say when profiling began and ended, so those two fields are spliced in. Without
     // them the profiler shows only the time from the first sample to the last, and hides a window that has
     // no samples.
-    let ends_ns = windows.iter().filter_map(|window| window.start_unix_ns?.checked_add(window.duration_ns?));
+    let ends_ns = windows.iter().filter_map(Window::end_unix_ns);
     match (ends_ns.max(), json.strip_prefix(JSON_PREFIX.as_bytes())) {
         (Some(end_unix_ns), Some(rest)) => {
             let end_ms = (end_unix_ns - builder.origin_unix_ns) as f64 / 1e6;

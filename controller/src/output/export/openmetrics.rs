@@ -10,6 +10,7 @@ use perftap_common::metric::GPU_COUNTERS;
 
 use super::exporter::{ExportRequest, Exporter, Layout};
 use super::exposition::{Exposition, Family};
+use crate::analysis::diff::gpu::PARTS;
 use crate::analysis::{CounterTotal, Gpu, GpuFigures, TimeKind, Unit, Window, hotness, scripts};
 use crate::output::stacks::frame_name;
 
@@ -241,8 +242,7 @@ fn add_gpu_figures(gauges: &mut Exposition, figures: &GpuFigures) {
 
 fn add_gpu_work(gauges: &mut Exposition, gpu: &Gpu) {
     for (device, number) in gpu.sums.devices.iter().zip(&gpu.numbers) {
-        let activities = ["compute", "communication", "copy", "idle", "unseen"];
-        for (activity, time_ns) in activities.into_iter().zip(device.time.parts_ns()) {
+        for (activity, time_ns) in PARTS.into_iter().zip(device.time.parts_ns()) {
             let number = number.to_string();
             let labels = [
                 ("host", &*device.host),

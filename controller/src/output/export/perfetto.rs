@@ -20,7 +20,8 @@ use crate::analysis::{
     CounterSeries, Gpu, ProcessSummary, QueueTimeline, Span, ThreadStack, TimedWork, Timeline, Unit, Window,
 };
 use crate::output::json::CounterJson;
-use crate::output::stacks::{FastIndexSet, TRUNCATED_FRAME, frame_name};
+use crate::output::stacks::{TRUNCATED_FRAME, frame_name};
+use crate::recording::merge::IndexSet;
 
 pub const EXPORTER: Exporter = Exporter {
     name: "perfetto",
@@ -95,10 +96,10 @@ type StackIds = foldhash::HashMap<ThreadStack, u32>;
 struct TraceWriter<'a> {
     out: &'a mut dyn Write,
     thread_titles: HashMap<ThreadKey<'a>, String>,
-    tracks: FastIndexSet<TrackKey>,
-    hosts: FastIndexSet<&'a str>,
-    modules: FastIndexSet<&'a str>,
-    frames: FastIndexSet<FrameKey>,
+    tracks: IndexSet<TrackKey>,
+    hosts: IndexSet<&'a str>,
+    modules: IndexSet<&'a str>,
+    frames: IndexSet<FrameKey>,
     last_stack_id: u32,
     /// When the last window of each row ends. Snapshots may overlap, so windows may need several tracks.
     row_ends_ns: Vec<u64>,
@@ -111,10 +112,10 @@ impl<'a> TraceWriter<'a> {
         Self {
             out,
             thread_titles: thread_titles(windows),
-            tracks: FastIndexSet::default(),
-            hosts: FastIndexSet::default(),
-            modules: FastIndexSet::default(),
-            frames: FastIndexSet::default(),
+            tracks: IndexSet::default(),
+            hosts: IndexSet::default(),
+            modules: IndexSet::default(),
+            frames: IndexSet::default(),
             last_stack_id: 0,
             row_ends_ns: Vec::new(),
             samples_by_cpu: foldhash::HashMap::default(),
@@ -280,11 +281,7 @@ impl<'a> TraceWriter<'a> {
                 ));
             }
             lanes[lane].1 = work.start_unix_ns.saturating_add(work.length_ns);
-            let region = work.region.as_ref().map(|path| Annotation {
-                name: "region".into(),
-                number: None,
-                text: Some(path.to_string()),
-            });
+            let region = work.region.as_ref().map(|path| Annotation::of_text("region", path));
             let bytes = (work.bytes > 0).then(|| Annotation {
                 name: "bytes".into(),
                 number: Some(work.bytes),
@@ -306,11 +303,7 @@ impl<'a> TraceWriter<'a> {
             let parent = self.intern_process_track(pid, String::new())?;
             let key = TrackKey::GpuQueue { pid, name: name.clone(), lane: 0, window_row };
             let track = self.intern_track(key, Track { name: name.clone(), parent, ..Track::default() })?;
-            let region = cause.region.map(|path| Annotation {
-                name: "region".into(),
-                number: None,
-                text: Some(path.into()),
-            });
+            let region = cause.region.map(|path| Annotation::of_text("region", path));
             let event = Event {
                 track,
                 name: gap_title(&cause),
@@ -463,7 +456,7 @@ fn window_annotations(window: &Window) -> Vec<Annotation> {
         });
     }
     for (number, caveat) in (1..).zip(caveats(window)) {
-        annotations.push(Annotation { name: format!("not seen {number}"), number: None, text: Some(caveat) });
+        annotations.push(Annotation::of_text(&format!("not seen {number}"), &caveat));
     }
     annotations
 }

@@ -10,7 +10,8 @@ use super::exporter::{ExportRequest, Exporter, Layout, Position};
 use super::proto::profile as proto;
 use super::shared::{caveats, cpu_ns_per_weight, first_start_unix_ns, profile_of};
 use crate::analysis::{Function, Rate, StackTables, SymbolizedLocation, TimeKind, Window};
-use crate::output::stacks::{FastIndexSet, TRUNCATED_FRAME, frame_name};
+use crate::output::stacks::{TRUNCATED_FRAME, frame_name};
+use crate::recording::merge::IndexSet;
 use crate::support::terminal::printable;
 
 pub const EXPORTER: Exporter = Exporter {
@@ -177,12 +178,12 @@ struct LocationKey {
 /// id, which is its index plus 1.
 #[derive(Default)]
 struct ProfileBuilder<'a> {
-    strings: FastIndexSet<String>,
-    mappings: FastIndexSet<MappingKey>,
-    functions: FastIndexSet<FunctionKey>,
-    locations: FastIndexSet<LocationKey>,
+    strings: IndexSet<String>,
+    mappings: IndexSet<MappingKey>,
+    functions: IndexSet<FunctionKey>,
+    locations: IndexSet<LocationKey>,
     /// The first type is the number of samples.
-    sample_types: FastIndexSet<SampleType<'a>>,
+    sample_types: IndexSet<SampleType<'a>>,
     samples: Vec<proto::Sample>,
     /// Whether samples have the number of their window as a label.
     labels_window: bool,
@@ -224,8 +225,7 @@ impl<'a> ProfileBuilder<'a> {
         }
     }
 
-    /// Returns the id of a location. Only its innermost function has a line, since those of the functions that it
-    /// was inlined into are not known.
+    /// Returns the id of a location. Only its innermost function is given a line.
     fn intern_location(&mut self, location: &SymbolizedLocation, tables: &StackTables) -> u32 {
         let mut source = location.line.as_ref().map(|line| (line.file.as_str(), line.number));
         let mut lines = Vec::new();

@@ -12,7 +12,7 @@ use super::steps::ByStep;
 use crate::analysis::diff::gpu::GpuDiff;
 use crate::analysis::diff::{self, Diff};
 use crate::analysis::scripts::{self, ScriptIndex};
-use crate::analysis::{FunctionKind, Unit, Window};
+use crate::analysis::{Unit, Window};
 use crate::output::json::ByName;
 use crate::output::text::gpu::{QUEUED, fit_place};
 use crate::support::units::Estimate;
@@ -75,7 +75,7 @@ fn gpu_shares(diff: &GpuDiff<'_>, side: usize) -> ByName<ByName<f64>> {
         add("GPU time", name.into(), shares);
     }
     for kernel in &diff.kernels {
-        add("kernel", kernel.name.into(), kernel.shares);
+        add("kernel", kernel.subject.into(), kernel.shares);
     }
     for cause in &diff.idle_causes {
         let name = cause.subject.as_ref().map_or(QUEUED.into(), |place| fit_place(place, PLACE_WIDTH));
@@ -145,18 +145,13 @@ impl DiffInputs {
         let mut totals = ByStep::default();
         let mut by_function = vec![ByStep::default(); tables.functions.len()];
         for (stack, weight) in &window.weight_by_slice {
-            let own_function = tables.own_function(tables.nodes[stack.node as usize].location);
-            let script = index.on_stack(stack.node).next().filter(|frame| frame.function != own_function);
             totals.add(stack.slice.into(), *weight);
-            for function in script.map(|frame| frame.function).into_iter().chain([own_function]) {
+            for function in index.charged_functions(stack.node) {
                 by_function[function].add(stack.slice.into(), *weight);
             }
         }
         // A script function is shown under the same symbol as in the window's own tables.
-        let symbols: foldhash::HashMap<_, _> = scripts::functions(&window.profile)
-            .into_iter()
-            .map(|script| (script.name, script.symbol))
-            .collect();
+        let symbols = scripts::symbols(&window.profile);
         let (mut weights, mut python_scripts) = (Vec::new(), BTreeSet::new());
         for ((function, script), by_slice) in tables.functions.iter().zip(&index.by_function).zip(by_function)
         {
@@ -169,17 +164,14 @@ impl DiffInputs {
             }
         }
         let own_warnings = with_itself.warnings.iter().filter_map(|warning| warning.strip_prefix('A'));
-        let mut all_functions = tables.functions.iter();
         Self {
             weights,
             totals,
             effective_samples: window.effective_samples(),
             warnings: own_warnings.map(String::from).collect(),
             python_scripts,
-            tells_of_python: all_functions
-                .clone()
-                .any(|function| function.python().is_some() || function.kind == FunctionKind::UnreadPython),
-            runs_cpython: all_functions.any(|function| function.name == "_PyEval_EvalFrameDefault"),
+            tells_of_python: tables.tells_of_python(),
+            runs_cpython: tables.runs_cpython(),
             unread_python_share: window.profile.unread_python_samples() as f64
                 / window.profile.samples() as f64,
         }

@@ -51,6 +51,9 @@ impl Limits {
 pub struct PageData<'a> {
     windows: Vec<PageWindow<'a>>,
     overview: Option<&'a OverviewJson>,
+    /// The recording's path as a word of a shell, if the overview has windows that the page lacks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    recording: Option<String>,
     functions: Vec<PageFunction<'a>>,
     scripts: Vec<PageScript<'a>>,
     diff: Option<PageDiff<'a>>,
@@ -70,6 +73,7 @@ impl<'a> PageData<'a> {
         Self {
             windows,
             overview: page.overview,
+            recording: quote_recording(page),
             functions,
             scripts,
             diff,
@@ -78,6 +82,14 @@ impl<'a> PageData<'a> {
             wants_regions,
         }
     }
+}
+
+fn quote_recording(page: &Page<'_>) -> Option<String> {
+    if page.overview?.window_count() <= page.windows.len() {
+        return None;
+    }
+    let path = page.windows.first()?.recording.as_ref()?.to_str()?;
+    Some(shlex::try_quote(path).ok()?.into())
 }
 
 #[derive(Serialize)]

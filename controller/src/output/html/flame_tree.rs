@@ -10,7 +10,9 @@ use serde::Serialize;
 use super::function_table::FunctionTable;
 use super::steps::ByStep;
 use super::timed_profile::TimedProfile;
-use crate::output::stacks::{FastIndexSet, TRUNCATED_FRAME};
+use crate::analysis::stack_sums::StackAmount;
+use crate::output::stacks::TRUNCATED_FRAME;
+use crate::recording::merge::IndexSet;
 
 /// The parent of an outermost frame. It is past the end of every list of frames.
 const NO_PARENT: u32 = u32::MAX;
@@ -45,12 +47,12 @@ pub struct FlatTree {
 impl FlatTree {
     /// Builds the tree of a profile, and prunes it to about `max_frames` frames.
     pub fn new<'a>(timed: &TimedProfile<'a>, table: &mut FunctionTable<'a>, max_frames: usize) -> Self {
-        if timed.by_stack.is_empty() {
+        if timed.by_step.stacks.is_empty() {
             return Self::default();
         }
         let tables = &*timed.profile.tables;
         let function_numbers = table.intern_all(tables);
-        let mut frames = FastIndexSet::default();
+        let mut frames = IndexSet::default();
         let function = table.intern_mark(TRUNCATED_FRAME);
         let truncated_root =
             frames.insert_full(TreeFrame { parent: NO_PARENT, function, is_inlined: false }).0 as u32;
@@ -58,7 +60,8 @@ impl FlatTree {
 
         // Whole stacks begin at the top of the tree, and truncated stacks below a frame of their own.
         for (is_whole, root) in [(true, NO_PARENT), (false, truncated_root)] {
-            let mut stacks = timed.stacks().filter(|(stack, _)| stack.is_whole == is_whole).peekable();
+            let mut stacks =
+                timed.by_step.stacks.iter().filter(|(stack, _)| stack.is_whole == is_whole).peekable();
             if stacks.peek().is_none() {
                 continue;
             }

@@ -6,8 +6,8 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::analysis::scripts::{ScriptIndex, ScriptName};
 use crate::analysis::{Function, FunctionKind, StackTables};
-use crate::output::stacks::FastIndexSet;
 use crate::output::text::names::{fit_kernel, fit_name_and_file, fit_symbol};
+use crate::recording::merge::IndexSet;
 
 const LABEL_WIDTH: usize = 80;
 
@@ -18,7 +18,7 @@ const SCOPED_LABEL_WIDTH: usize = 52;
 #[derive(Default)]
 pub struct FunctionTable<'a> {
     functions: IndexMap<(&'a str, &'a str), PageFunction<'a>, foldhash::fast::RandomState>,
-    scripts: FastIndexSet<ScriptName<'a>>,
+    scripts: IndexSet<ScriptName<'a>>,
 }
 
 #[derive(Default, Serialize)]

@@ -8,7 +8,8 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 use super::steps::{ByStep, Steps};
-use crate::analysis::{self, Function, Span, Window};
+use crate::analysis::stack_sums::StackAmount;
+use crate::analysis::{self, Function, Span, Timeline, Window};
 use crate::output::text::names::fit_kernel;
 
 const MAX_REGION_DEPTH: usize = 3;
@@ -66,8 +67,9 @@ impl Lanes {
         let mut threads = Vec::new();
         for process in &window.processes {
             for thread in &process.threads {
-                threads
-                    .extend(events.remove(&(&*process.host, thread.tid.0)).map(|it| (process, thread, it)));
+                if let Some(events) = events.remove(&(&*process.host, thread.tid.0)) {
+                    threads.push((process, thread, events));
+                }
             }
         }
         threads
@@ -126,21 +128,14 @@ fn collect_events(window: &Window, steps: Steps) -> HashMap<(&str, u32), ThreadE
     for timeline in &window.timelines {
         let key_of = |thread: u32| (&*timeline.host, timeline.threads[thread as usize].1.0);
         if let Some(ns_per_weight) = ns_per_weight {
-            for sample in &timeline.samples {
-                let at_ns = steps.elapsed_ns(timeline.start_unix_ns, sample.after_ns);
-                let time_ns = sample.weight.saturating_mul(ns_per_weight);
-                let running_ns = &mut events.entry(key_of(sample.thread)).or_default().running_ns;
-                if time_ns <= steps.length_ns / ENOUGH_SAMPLES_PER_STEP {
-                    running_ns.add(steps.at(at_ns), time_ns);
-                } else {
-                    // Samples are not evenly spaced, so each is spread over twice the time that it stands for.
-                    let start_ns = at_ns.saturating_sub(time_ns).saturating_sub(time_ns / 2);
-                    running_ns.add_all(&steps.spread(time_ns, start_ns..at_ns.saturating_add(time_ns / 2)));
+            for (thread, running_ns) in (0..).zip(running_times(timeline, ns_per_weight, steps)) {
+                if !running_ns.is_zero() {
+                    events.entry(key_of(thread)).or_default().running_ns.add_all(&running_ns);
                 }
             }
         }
         for wait in &timeline.waits {
-            let leaf = &*tables.functions[tables.innermost(wait.stack.node).frames[0].function].name;
+            let leaf = &*tables.innermost_function(wait.stack.node).name;
             let placeholder = [Function::NO_STACK, Function::WAITING_FOR_CPU].contains(&leaf).then_some(leaf);
             let between_ns = steps.elapsed_range_ns(timeline.start_unix_ns, &wait.between_ns);
             events.entry(key_of(wait.thread)).or_default().waits.push((
@@ -158,6 +153,24 @@ fn collect_events(window: &Window, steps: Steps) -> HashMap<(&str, u32), ThreadE
     events
 }
 
+/// Returns the time for which each of a timeline's threads ran, as far as its samples tell.
+fn running_times(timeline: &Timeline, ns_per_weight: u64, steps: Steps) -> Vec<ByStep> {
+    let mut by_thread = vec![ByStep::default(); timeline.threads.len()];
+    for sample in &timeline.samples {
+        let at_ns = steps.elapsed_ns(timeline.start_unix_ns, sample.after_ns);
+        let time_ns = sample.weight.saturating_mul(ns_per_weight);
+        let running_ns = &mut by_thread[sample.thread as usize];
+        if time_ns <= steps.length_ns / ENOUGH_SAMPLES_PER_STEP {
+            running_ns.add(steps.at(at_ns), time_ns);
+        } else {
+            // Samples are not evenly spaced, so each is spread over twice the time that it stands for.
+            let start_ns = at_ns.saturating_sub(time_ns).saturating_sub(time_ns / 2);
+            running_ns.add_all(&steps.spread(time_ns, start_ns..at_ns.saturating_add(time_ns / 2)));
+        }
+    }
+    by_thread
+}
+
 /// Returns the time in which a thread ran, was blocked, and waited for a CPU.
 ///
 /// A wait is known only to lie between two checkpoints. So it is put where the thread did nothing else.
@@ -167,7 +180,7 @@ fn state_parts(
     steps: Steps,
 ) -> Vec<(String, ByStep)> {
     let mut free_ns: Vec<u64> =
-        (0..steps.count).map(|step| steps.range_ns(step)).map(|it| it.end - it.start).collect();
+        (0..steps.count).map(|step| steps.range_ns(step)).map(|range| range.end - range.start).collect();
     for (step, time_ns) in running_ns.iter() {
         free_ns[step as usize] = free_ns[step as usize].saturating_sub(time_ns);
     }
@@ -181,8 +194,8 @@ fn state_parts(
         for (step, time_ns) in placed.iter() {
             free_ns[step as usize] = free_ns[step as usize].saturating_sub(time_ns);
         }
-        if placeholder == Some(Function::WAITING_FOR_CPU) { &mut ready } else { &mut blocked }
-            .add_all(&placed);
+        let state = if placeholder == Some(Function::WAITING_FOR_CPU) { &mut ready } else { &mut blocked };
+        state.add_all(&placed);
     }
     vec![("running".into(), running_ns), ("waiting for a CPU".into(), ready), ("blocked".into(), blocked)]
 }

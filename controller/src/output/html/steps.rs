@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use serde::{Serialize, Serializer};
 
-use crate::analysis::Window;
+use crate::analysis::stack_sums::StackAmount;
+use crate::analysis::{Timeline, Window};
+use crate::recording::merge::TimedSample;
 
 const MIN_STEP_NS: u64 = 1_000_000;
 
@@ -51,6 +53,11 @@ impl Steps {
         (elapsed_ns / self.length_ns).min(u64::from(self.count) - 1) as u32
     }
 
+    /// Returns the step in which a sample of that timeline fell.
+    pub fn of_sample(&self, timeline: &Timeline, sample: &TimedSample) -> u32 {
+        self.at(self.elapsed_ns(timeline.start_unix_ns, sample.after_ns))
+    }
+
     pub fn range_ns(&self, step: u32) -> Range<u64> {
         let start = u64::from(step) * self.length_ns;
         start..start.saturating_add(self.length_ns).min(self.duration_ns)
@@ -87,8 +94,12 @@ impl ByStep {
         if amount == 0 {
             return;
         }
-        // Most amounts come in the order of time.
+        // An amount with no gaps has each step at a known index, and most new steps come in the order of time.
+        let index_without_gaps = step.wrapping_sub(self.0.first().map_or(0, |(first, _)| *first)) as usize;
         let position = match self.0.last() {
+            _ if self.0.get(index_without_gaps).is_some_and(|(found, _)| *found == step) => {
+                Ok(index_without_gaps)
+            }
             Some((last, _)) if *last == step => Ok(self.0.len() - 1),
             Some((last, _)) if *last > step => self.0.binary_search_by_key(&step, |(step, _)| *step),
             _ => Err(self.0.len()),
@@ -97,10 +108,6 @@ impl ByStep {
             Ok(index) => self.0[index].1 = self.0[index].1.saturating_add(amount),
             Err(index) => self.0.insert(index, (step, amount)),
         }
-    }
-
-    pub fn add_all(&mut self, other: &Self) {
-        self.extend(other.iter());
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (u32, u64)> {
@@ -132,6 +139,20 @@ impl ByStep {
             given = due;
         }
         scaled
+    }
+}
+
+impl StackAmount for ByStep {
+    fn add_all(&mut self, other: &Self) {
+        if self.0.is_empty() {
+            self.0.clone_from(&other.0);
+        } else {
+            self.extend(other.iter());
+        }
+    }
+
+    fn weight(&self) -> u64 {
+        self.total()
     }
 }
 

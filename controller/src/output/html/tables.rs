@@ -29,7 +29,7 @@ pub struct TableSources<'a, 's> {
 /// Returns the tables that options ask for, even if they are empty, and then the others that have rows.
 pub fn all<'a>(sources: &TableSources<'a, '_>, functions: &mut FunctionTable<'a>) -> Vec<Table> {
     let TableSources { window, steps, profiles, tasks, function, breakdowns } = *sources;
-    let code = CodeTables::new(&profiles.all, steps, functions);
+    let code = CodeTables::new(&profiles.all, functions);
     let mut requested = Vec::new();
     // The functions that only the script profile has, such as operators, have no lines.
     if let Some(function) = function.filter(|index| *index < window.profile.tables.functions.len()) {
@@ -56,12 +56,12 @@ pub fn all<'a>(sources: &TableSources<'a, '_>, functions: &mut FunctionTable<'a>
     let with_operators = profiles.script.as_ref().unwrap_or(&profiles.all);
     let is_operator = |function: &Function| function.kind == FunctionKind::Operator;
     let operators = if with_operators.profile.tables.functions.iter().any(is_operator) {
-        CodeTables::new(with_operators, steps, functions).operators()
+        CodeTables::new(with_operators, functions).operators()
     } else {
         Table::default()
     };
     let mut native = vec![code.functions(), code.lines(), code.inlined_lines()];
-    let mut script = vec![code.scripts(functions), code.script_lines(), operators];
+    let mut script = vec![code.scripts(), code.script_lines(), operators];
     if window.is_python_job || window.frame_choice == Some(FrameChoice::Script) {
         (native, script) = (script, native);
     }

@@ -8,8 +8,8 @@ use perftap_common::process::{Pid, Tid};
 
 use super::steps::{ByStep, Steps};
 use super::table::{Column, Format, Row, Table};
+use crate::analysis::stack_sums::StackAmount;
 use crate::analysis::{self, Amount, CounterTotal, Window};
-use crate::recording::merge::TimedSample;
 
 /// The number and the weight of some samples, by step.
 #[derive(Clone, Default)]
@@ -18,24 +18,34 @@ pub struct TimedAmount {
     weight: ByStep,
 }
 
-/// A sample, with the thread that it is of.
-struct TaskSample<'a> {
+impl TimedAmount {
+    fn add_sample(&mut self, step: u32, weight: u64) {
+        self.samples.add(step, 1);
+        self.weight.add(step, weight);
+    }
+}
+
+/// The samples that a thread has under one name in one window file.
+struct TimedThread<'a> {
     host: &'a str,
     pid: Pid,
     tid: Tid,
-    sample: &'a TimedSample,
+    name: &'a str,
+    amount: TimedAmount,
 }
 
 pub struct TaskTables<'a> {
     window: &'a Window,
     steps: Steps,
+    threads: Vec<TimedThread<'a>>,
     /// All of the window's samples.
     pub all: TimedAmount,
 }
 
 impl<'a> TaskTables<'a> {
     pub fn new(window: &'a Window, steps: Steps) -> Self {
-        let mut tables = Self { window, steps, all: TimedAmount::default() };
+        let mut tables =
+            Self { window, steps, threads: time_threads(window, steps), all: TimedAmount::default() };
         let amount =
             Amount { samples: window.cpu_profile().samples(), weight: window.cpu_profile().weight() };
         tables.all = scale(tables.sum_by(|_| ()).get(&()), amount);
@@ -44,9 +54,7 @@ impl<'a> TaskTables<'a> {
 
     /// Ranks the threads that have samples. A renamed thread is listed once for each of its names.
     pub fn busiest_threads(&self) -> Table {
-        let names = &self.window.cpu_profile().tables.thread_names;
-        let times =
-            self.sum_by(|task| (task.host, task.tid, &*names[task.sample.stack.thread_name as usize]));
+        let times = self.sum_by(|task| (task.host, task.tid, task.name));
         let mut rows = Vec::new();
         for process in &self.window.processes {
             for thread in &process.threads {
@@ -112,7 +120,15 @@ impl<'a> TaskTables<'a> {
     }
 
     pub fn by_cpu(&self) -> Table {
-        let times = self.sum_by(|task| task.sample.cpu);
+        let mut times: HashMap<u32, TimedAmount> = HashMap::default();
+        for timeline in &self.window.timelines {
+            for sample in &timeline.samples {
+                times
+                    .entry(sample.cpu)
+                    .or_default()
+                    .add_sample(self.steps.of_sample(timeline, sample), sample.weight);
+            }
+        }
         let cpus = self.window.samples_by_cpu.iter();
         let rows = cpus.map(|(cpu, amount)| row(vec![cpu.to_string()], Some(*amount), times.get(cpu)));
         self.table("by-cpu", "By CPU", &["CPU"], rows.collect())
@@ -137,20 +153,34 @@ impl<'a> TaskTables<'a> {
         }
     }
 
-    fn sum_by<Key: Hash + Eq>(&self, key_of: impl Fn(TaskSample<'a>) -> Key) -> HashMap<Key, TimedAmount> {
+    fn sum_by<Key: Hash + Eq>(&self, key_of: impl Fn(&TimedThread<'a>) -> Key) -> HashMap<Key, TimedAmount> {
         let mut sums: HashMap<Key, TimedAmount> = HashMap::default();
-        for timeline in &self.window.timelines {
-            for sample in &timeline.samples {
-                let (pid, tid) = timeline.threads[sample.thread as usize];
-                let sum =
-                    sums.entry(key_of(TaskSample { host: &timeline.host, pid, tid, sample })).or_default();
-                let step = self.steps.at(self.steps.elapsed_ns(timeline.start_unix_ns, sample.after_ns));
-                sum.samples.add(step, 1);
-                sum.weight.add(step, sample.weight);
-            }
+        for thread in &self.threads {
+            let sum = sums.entry(key_of(thread)).or_default();
+            sum.samples.add_all(&thread.amount.samples);
+            sum.weight.add_all(&thread.amount.weight);
         }
         sums
     }
+}
+
+/// Returns the threads that have samples. Every table but that of the CPUs is summed from these, which are far fewer.
+fn time_threads(window: &Window, steps: Steps) -> Vec<TimedThread<'_>> {
+    let names = &window.cpu_profile().tables.thread_names;
+    let mut sampled = Vec::new();
+    for timeline in &window.timelines {
+        let mut threads = Vec::from_iter(timeline.threads.iter().map(|_| None));
+        for sample in &timeline.samples {
+            let thread = threads[sample.thread as usize].get_or_insert_with(|| {
+                let (pid, tid) = timeline.threads[sample.thread as usize];
+                let name = &names[sample.stack.thread_name as usize];
+                TimedThread { host: &timeline.host, pid, tid, name, amount: TimedAmount::default() }
+            });
+            thread.amount.add_sample(steps.of_sample(timeline, sample), sample.weight);
+        }
+        sampled.extend(threads.into_iter().flatten());
+    }
+    sampled
 }
 
 /// Divides an amount between the steps as `time` is divided.
@@ -164,9 +194,11 @@ fn scale(time: Option<&TimedAmount>, amount: Amount) -> TimedAmount {
 
 /// The amount is `None` for a task that was not sampled, or that the filter has left out.
 fn row(texts: Vec<String>, amount: Option<Amount>, time: Option<&TimedAmount>) -> Row {
-    let (weight, samples) =
-        amount.map(|amount| scale(time, amount)).map(|it| (it.weight, it.samples)).unzip();
-    Row { texts, amounts: vec![weight, samples], ..Row::default() }
+    let amounts = match amount.map(|amount| scale(time, amount)) {
+        Some(TimedAmount { samples, weight }) => vec![Some(weight), Some(samples)],
+        None => vec![None, None],
+    };
+    Row { texts, amounts, ..Row::default() }
 }
 
 fn busiest_first(mut rows: Vec<Row>) -> Vec<Row> {

@@ -9,13 +9,14 @@ use foldhash::HashMap;
 
 use super::steps::{ByStep, Steps};
 use crate::analysis::frame_choice::Projection;
+use crate::analysis::stack_sums::StackAmount;
 use crate::analysis::{Amount, FrameChoice, Profile, ThreadRole, ThreadStack, TimeKind, Window};
 
 /// A profile, with the weight of each of its stacks by step.
 pub struct TimedProfile<'a> {
     pub profile: &'a Profile,
-    /// There is an entry for each of the profile's stacks.
-    pub by_stack: Vec<ByStep>,
+    /// This has the same tables, and the same stacks in the same order.
+    pub by_step: Profile<ByStep>,
 }
 
 /// The profiles of one window.
@@ -34,7 +35,7 @@ impl<'a> TimedProfiles<'a> {
             Some(TimeKind::Gpu) => {
                 let (by_name, tables) = (time_gpu_work(window, steps), &window.profile.tables);
                 TimedProfile::new(&window.profile, |stack| {
-                    by_name.get(&*tables.functions[tables.innermost(stack.node).frames[0].function].name)
+                    by_name.get(&*tables.innermost_function(stack.node).name)
                 })
             }
             _ => TimedProfile::new(&window.profile, time_of),
@@ -46,47 +47,29 @@ impl<'a> TimedProfiles<'a> {
 
 impl<'a> TimedProfile<'a> {
     fn new<'t>(profile: &'a Profile, time_of: impl Fn(&ThreadStack) -> Option<&'t ByStep>) -> Self {
-        let divide = |(stack, amount): &(ThreadStack, Amount)| match time_of(stack) {
-            Some(time) => time.scaled_to(amount.weight),
-            None => ByStep::untimed(amount.weight),
-        };
-        Self { profile, by_stack: profile.stacks.iter().map(divide).collect() }
+        let mut stacks = Vec::with_capacity(profile.stacks.len());
+        for (stack, Amount { weight, .. }) in &profile.stacks {
+            stacks.push((
+                *stack,
+                time_of(stack).map_or_else(|| ByStep::untimed(*weight), |time| time.scaled_to(*weight)),
+            ));
+        }
+        Self { profile, by_step: Profile { tables: Arc::clone(&profile.tables), stacks } }
     }
 
     /// Returns the times of `script`, which has the same samples with only their script frames.
     fn project_onto(&self, script: &'a Profile) -> Self {
         let projection = Projection::new(&[self.profile], FrameChoice::Script);
         let mut times: HashMap<ThreadStack, ByStep> = HashMap::default();
-        for (stack, weights) in self.stacks() {
+        for (stack, weights) in &self.by_step.stacks {
             times.entry(projection.stack(*stack)).or_default().add_all(weights);
         }
         Self::new(script, |stack| times.get(stack))
     }
 
-    pub fn stacks(&self) -> impl Iterator<Item = (&'a ThreadStack, &ByStep)> {
-        self.profile.stacks.iter().map(|(stack, _)| stack).zip(&self.by_stack)
-    }
-
     /// Returns the weight of all stacks.
     pub fn weight(&self) -> ByStep {
-        let mut sums = Vec::new();
-        for (step, weight) in self.by_stack.iter().flat_map(ByStep::iter) {
-            sums.resize(sums.len().max(step as usize + 1), 0_u64);
-            sums[step as usize] = sums[step as usize].saturating_add(weight);
-        }
-        (0..).zip(sums).collect()
-    }
-
-    /// Returns a profile for each step. Its stacks have their true weights, but each counts as one sample.
-    pub fn split(&self, steps: Steps) -> Vec<Profile> {
-        let empty = |_| Profile { tables: Arc::clone(&self.profile.tables), stacks: Vec::new() };
-        let mut profiles: Vec<Profile> = (0..steps.count).map(empty).collect();
-        for (stack, weights) in self.stacks() {
-            for (step, weight) in weights.iter() {
-                profiles[step as usize].stacks.push((*stack, Amount { samples: 1, weight }));
-            }
-        }
-        profiles
+        self.by_step.stacks.iter().flat_map(|(_, weights)| weights.iter()).collect()
     }
 }
 
@@ -100,8 +83,7 @@ fn time_stacks(window: &Window, steps: Steps) -> HashMap<ThreadStack, ByStep> {
     let mut times: HashMap<ThreadStack, ByStep> = HashMap::default();
     for timeline in &window.timelines {
         for sample in &timeline.samples {
-            let step = steps.at(steps.elapsed_ns(timeline.start_unix_ns, sample.after_ns));
-            times.entry(sample.stack).or_default().add(step, sample.weight);
+            times.entry(sample.stack).or_default().add(steps.of_sample(timeline, sample), sample.weight);
         }
         for wait in &timeline.waits {
             let between_ns = steps.elapsed_range_ns(timeline.start_unix_ns, &wait.between_ns);

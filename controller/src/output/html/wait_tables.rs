@@ -8,6 +8,7 @@ use perftap_common::metric::{GIL_WAIT_TIME, OFF_CPU};
 use super::steps::{ByStep, Steps};
 use super::table::{Column, Format, Row, Table};
 use super::timed_profile::TimedProfile;
+use crate::analysis::stack_sums::StackAmount;
 use crate::analysis::waiting::calls::{self, Branch, CallTime, Relevance};
 use crate::analysis::{self, Function, Window};
 use crate::output::text::names::fit_frame;
@@ -33,12 +34,7 @@ pub fn longest_blocked(window: &Window, blocked: &TimedProfile<'_>) -> Table {
 /// Ranks the calls of a profile of wall time.
 pub fn wall_time(window: &Window, wall: &TimedProfile<'_>) -> Table {
     let rows = time_calls(window, wall).into_iter().map(|(call, time)| {
-        let state = match call.frames.first() {
-            Some(frame) if frame.name == Function::WAITING_FOR_CPU => "ready",
-            _ if call.is_waiting => "blocked",
-            _ => "on CPU",
-        };
-        let texts = vec![describe_call(&call), state.into(), call.thread_name.into()];
+        let texts = vec![describe_call(&call), call.state().into(), call.thread_name.into()];
         Row { texts, amounts: vec![Some(time)], ..Row::default() }
     });
     Table {
@@ -58,7 +54,7 @@ fn time_calls<'a>(window: &Window, timed: &TimedProfile<'a>) -> Vec<(CallTime<'a
         |call: &CallTime<'a>| (call.frames.clone(), call.is_waiting, call.relevance == Relevance::Idle);
     let mut times: HashMap<_, ByStep> =
         all_calls.iter().map(|call| (key_of(call), ByStep::default())).collect();
-    for ((stack, amount), time) in timed.profile.stacks.iter().zip(&timed.by_stack) {
+    for ((stack, amount), (_, time)) in timed.profile.stacks.iter().zip(&timed.by_step.stacks) {
         let Branch { call, next_caller } = calls::describe(timed.profile, stack, *amount);
         // A call that is listed apart for some of its callers has the caller as one more frame.
         let mut key = key_of(&call);
@@ -131,8 +127,7 @@ fn time_blocked_threads(window: &Window, steps: Steps) -> HashMap<(&str, u32), B
         for wait in &timeline.waits {
             let time =
                 times.entry((&*timeline.host, timeline.threads[wait.thread as usize].1.0)).or_default();
-            let leaf = &tables.functions[tables.innermost(wait.stack.node).frames[0].function];
-            if leaf.name != Function::WAITING_FOR_CPU {
+            if tables.innermost_function(wait.stack.node).name != Function::WAITING_FOR_CPU {
                 let between_ns = steps.elapsed_range_ns(timeline.start_unix_ns, &wait.between_ns);
                 time.add_all(&steps.spread(wait.waited_ns, between_ns));
             }

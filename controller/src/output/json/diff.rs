@@ -9,7 +9,7 @@ use super::gpu::GpuHostChangesJson;
 use super::moments::{StretchJson, merged_numbers};
 use super::schema::SCHEMA;
 use crate::analysis::Window;
-use crate::analysis::diff::gpu::{self, GpuDiff, KernelChange};
+use crate::analysis::diff::gpu::{self, GpuDiff, TimeChange};
 use crate::analysis::diff::{Chance, CounterChange, Diff, ShareChange};
 use crate::support::units::Estimate;
 
@@ -226,9 +226,9 @@ pub struct KernelChangeJson<'a> {
 
 impl<'a> GpuDiffJson<'a> {
     fn of(diff: &GpuDiff<'a>) -> Self {
-        let of_kernel = |change: &KernelChange<'a>| {
-            let KernelChange {
-                name,
+        let of_kernel = |change: &TimeChange<&'a str>| {
+            let TimeChange {
+                subject: name,
                 calls: [calls_a, calls_b],
                 time_ns: [time_ns_a, time_ns_b],
                 shares: [share_a, share_b],

@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
-use crate::analysis::calls::{self, CallersAndCallees, ScriptLine};
-use crate::analysis::lines::{self, ChargedLine, SelfAndTotal, SortOrder};
+use crate::analysis::calls::CallersAndCallees;
+use crate::analysis::lines::{self, ChargedLine, SortOrder};
+use crate::analysis::stack_sums::SelfAndTotal;
 use crate::analysis::{Amount, Function, LocationKind, Profile, StackTables, hotness, scripts};
 
 #[derive(Serialize)]
@@ -91,7 +92,7 @@ pub struct SourceLineJson<'a> {
 impl<'a> SourceLineJson<'a> {
     /// Returns every source line that has samples, hottest first.
     pub fn all(profile: &'a Profile) -> Vec<Self> {
-        let lines = calls::by_line(profile, None).into_iter().map(|(line, amount)| Self {
+        let lines = lines::innermost(profile).into_iter().map(|(line, amount)| Self {
             file: line.file,
             line: line.number,
             function: &profile.tables.functions[line.function].name,
@@ -164,22 +165,23 @@ pub struct ScriptLineJson<'a> {
 impl<'a> ScriptLineJson<'a> {
     /// Returns every line that has samples of its own, hottest first.
     pub fn all(profile: &'a Profile) -> Vec<Self> {
-        let mut lines = calls::by_script_line(profile);
-        lines.retain(|line| line.own.samples > 0);
+        let mut lines = lines::of_python(profile);
+        lines.retain(|line| line.amounts.own.samples > 0);
         Self::of(profile, lines)
     }
 
-    fn of(profile: &'a Profile, lines: Vec<ScriptLine<'a>>) -> Vec<Self> {
+    fn of(profile: &'a Profile, lines: Vec<ChargedLine<'a>>) -> Vec<Self> {
         let total_weight = profile.weight() as f64;
-        let lines = lines.into_iter().map(|ScriptLine { line, own, total }| Self {
-            file: line.file,
-            line: line.number,
-            function: profile.tables.functions[line.function].plain_name(),
-            self_samples: own.samples,
-            total_samples: total.samples,
-            self_share: own.weight as f64 / total_weight,
-            total_share: total.weight as f64 / total_weight,
-        });
+        let lines =
+            lines.into_iter().map(|ChargedLine { line, amounts: SelfAndTotal { own, total } }| Self {
+                file: line.file,
+                line: line.number,
+                function: profile.tables.functions[line.function].plain_name(),
+                self_samples: own.samples,
+                total_samples: total.samples,
+                self_share: own.weight as f64 / total_weight,
+                total_share: total.weight as f64 / total_weight,
+            });
         lines.collect()
     }
 }
@@ -249,7 +251,7 @@ impl<'a> CallersAndCalleesJson<'a> {
             callees: function_calls.callees.iter().map(|(index, amount)| call(*index, *amount)).collect(),
             script_lines: ScriptLineJson::of(
                 profile,
-                calls::script_lines_of(profile, function_calls.function),
+                lines::of_python_function(profile, function_calls.function),
             ),
             lines: OwnLineJson::all(profile, function_calls.function),
         }
@@ -315,11 +317,11 @@ fn unnamed_offsets(tables: &StackTables, node: u32) -> Vec<Option<u64>> {
 fn first_guessed_frame(tables: &StackTables, node: u32) -> Option<usize> {
     let mut frames = 0;
     for location in tables.locations_of(node) {
-        match location.kind {
-            LocationKind::Guess => return Some(frames),
-            LocationKind::Cut(_) => {}
-            LocationKind::UnreadPython if tables.has_trampolines(node) => {}
-            _ => frames += location.frames.len(),
+        if location.kind == LocationKind::Guess {
+            return Some(frames);
+        }
+        if tables.is_code(location, node) {
+            frames += location.frames.len();
         }
     }
     None

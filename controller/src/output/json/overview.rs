@@ -58,6 +58,10 @@ impl OverviewJson {
             trends: trends.into_iter().map(|trend| TrendJson::of(trend, merged)).collect(),
         }
     }
+
+    pub fn window_count(&self) -> usize {
+        self.windows.len()
+    }
 }
 
 impl TrendJson {

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::analysis::{Amount, Profile};
+use crate::analysis::Profile;
+use crate::analysis::stack_sums::StackSums;
 
 /// One instruction without a name.
 #[derive(Serialize)]
@@ -39,29 +40,24 @@ impl<'a> UnnamedModuleJson<'a> {
         if !tables.locations.iter().any(|location| location.is_unnamed) {
             return Vec::new();
         }
-        let mut own = vec![Amount::default(); tables.locations.len()];
-        let mut total = own.clone();
-        let mut last_counted_stack = vec![usize::MAX; tables.locations.len()];
+        let mut sums = StackSums::new(tables.locations.len());
         for (stack_index, (stack, amount)) in profile.stacks.iter().enumerate() {
-            own[tables.nodes[stack.node as usize].location as usize] += *amount;
-            for index in tables.location_indices(stack.node).map(|index| index as usize) {
-                if last_counted_stack[index] != stack_index {
-                    last_counted_stack[index] = stack_index;
-                    total[index] += *amount;
-                }
+            sums.add_own(tables.nodes[stack.node as usize].location as usize, amount);
+            for index in tables.location_indices(stack.node) {
+                sums.add_total(index as usize, stack_index, amount);
             }
         }
 
         let mut by_module: BTreeMap<u32, Vec<UnnamedAddressJson<'a>>> = BTreeMap::new();
-        for (index, location) in tables.locations.iter().enumerate() {
+        for (index, (location, amounts)) in tables.locations.iter().zip(sums.finish()).enumerate() {
             if let Some(address) =
-                location.address.filter(|_| location.is_unnamed && total[index].samples > 0)
+                location.address.filter(|_| location.is_unnamed && amounts.total.samples > 0)
             {
                 by_module.entry(address.module).or_default().push(UnnamedAddressJson {
                     offset: address.offset.0,
                     function: &tables.functions[tables.own_function(index as u32)].name,
-                    self_samples: own[index].samples,
-                    total_samples: total[index].samples,
+                    self_samples: amounts.own.samples,
+                    total_samples: amounts.total.samples,
                 });
             }
         }

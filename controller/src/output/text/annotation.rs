@@ -5,13 +5,14 @@
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, fit, fit_start};
-use super::names::{fit_path, fit_symbol};
+use super::names::{file_name, fit_path, fit_symbol};
 use crate::analysis::Amount;
 use crate::analysis::annotation::{
     Annotation, InstructionListing, ListedInstruction, NoInstructions, SourceListing,
 };
 use crate::analysis::hotness::Hotness;
-use crate::analysis::lines::{SelfAndTotal, SortOrder};
+use crate::analysis::lines::SortOrder;
+use crate::analysis::stack_sums::SelfAndTotal;
 use crate::recording::symbols::source_file::Freshness;
 use crate::support::terminal::{Style, printable};
 use crate::support::units::plural;
@@ -209,7 +210,7 @@ impl Renderer<'_> {
         if self.annotation.sources.first().is_some_and(|listing| listing.file == line.file) {
             line.number.to_string()
         } else {
-            format!("{}:{}", fit_path(line.file.rsplit('/').next().unwrap_or_default(), 16), line.number)
+            format!("{}:{}", fit_path(file_name(&line.file), 16), line.number)
         }
     }
 
@@ -289,7 +290,7 @@ fn choose_rows(rows: &[Row], max_hot_rows: Option<usize>) -> Vec<bool> {
         let mut hottest = Vec::from_iter(
             (0..own.len()).filter(|at| amounts_at(at).total.samples > 0 && order.lists(amounts_at(at))),
         );
-        hottest.sort_by_key(|at| order.key(amounts_at(at)));
+        hottest.sort_by_key(|at| order.key(&amounts_at(at)));
         for at in hottest.into_iter().take(max_hot_rows) {
             for index in &own[at.saturating_sub(CONTEXT_ROWS)..own.len().min(at + CONTEXT_ROWS + 1)] {
                 is_shown[*index] = true;

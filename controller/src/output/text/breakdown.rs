@@ -2,11 +2,13 @@
 
 use super::calls::{render_lines, render_script_lines};
 use super::layout::{self, fit, or_dash};
+use super::moments::name_windows;
 use super::names::fit_name_and_file;
 use super::regions;
 use super::tables::TableOptions;
 use super::tasks::TaskTable;
-use crate::analysis::lines::{self, SelfAndTotal, SortOrder};
+use crate::analysis::lines::{self, SortOrder};
+use crate::analysis::stack_sums::SelfAndTotal;
 use crate::analysis::{Amount, FunctionWeight, RankSummary, Window, calls};
 use crate::support::terminal::Style;
 use crate::support::units::{count, share, ticks, time};
@@ -70,7 +72,7 @@ pub fn render(window: &Window, breakdown: Breakdown, tables: &TableOptions, styl
         Breakdown::Line if window.is_python_job => "no sample has a line of Python",
         Breakdown::Line => "no sample is in code that has debug information; build with -g",
     };
-    layout::wrap("", &format!("There is no such breakdown of window {}: {reason}.", window.number))
+    layout::wrap("", &format!("There is no such breakdown of {}: {reason}.", name_windows(window)))
 }
 
 /// Renders the lines of Python and those of native code, beginning with the kind that the job is written in.
@@ -137,7 +139,7 @@ fn render_modules(window: &Window, max_rows: usize, style: Style) -> Vec<String>
 fn render_module_totals(window: &Window, max_rows: usize, style: Style) -> Vec<String> {
     let format_share = window.profile.share_formatter();
     let mut modules = Vec::from_iter(lines::by_module(&window.profile));
-    modules.sort_by_key(|(_, amounts)| SortOrder::Total.key(*amounts));
+    modules.sort_by_key(|(_, amounts)| SortOrder::Total.key(amounts));
     let rows = modules.into_iter().map(|(module, SelfAndTotal { own, total })| {
         vec![format_share(own.weight), format_share(total.weight), fit(module, 60)]
     });

@@ -1,11 +1,12 @@
 //! The sections that look inside functions: callers and callees, and the hottest source lines.
 
 use super::layout::{self, fit};
-use super::names::{fit_name, fit_place, fit_python_line};
+use super::names::{file_name, fit_name, fit_place, fit_python_line};
 use super::tables::TableOptions;
-use crate::analysis::calls::{self, CallersAndCallees, SampledLine, ScriptLine};
-use crate::analysis::lines::{self, ChargedLine, SelfAndTotal, SortOrder};
+use crate::analysis::calls::CallersAndCallees;
+use crate::analysis::lines::{self, ChargedLine, SampledLine, SortOrder};
 use crate::analysis::{Amount, Profile};
+use crate::support::sum::saturating_sum;
 use crate::support::terminal::Style;
 
 const INLINED_TITLE: &str = "Hottest lines of inlined code";
@@ -37,7 +38,7 @@ pub fn render_callers_and_callees(
             });
         }
         if !rest.is_empty() {
-            let weight = rest.iter().map(|(_, amount)| amount.weight).fold(0, u64::saturating_add);
+            let weight = saturating_sum(rest.iter().map(|(_, amount)| amount.weight));
             rows.push(text_row(prefix, weight, &format!("({} more)", rest.len())));
         }
         rows
@@ -61,7 +62,7 @@ pub fn render_lines_of(
     // What a line of one function calls matters as much as its own code, so these are sorted by total by default.
     let (max_rows, order) = (tables.max_rows(), tables.sort.unwrap_or(SortOrder::Total));
     if profile.tables.functions[function].python().is_some() {
-        let lines = calls::script_lines_of(profile, function);
+        let lines = lines::of_python_function(profile, function);
         return vec![render_script_line_table(profile, lines, max_rows, order, style)];
     }
     let own_lines = lines::of_function(profile, function, order);
@@ -99,14 +100,14 @@ pub fn render_script_lines(
     order: SortOrder,
     style: Style,
 ) -> Vec<String> {
-    let mut lines = calls::by_script_line(profile);
-    lines.retain(|line| order.lists(SelfAndTotal { own: line.own, total: line.total }));
+    let mut lines = lines::of_python(profile);
+    lines.retain(|line| order.lists(line.amounts));
     render_script_line_table(profile, lines, max_rows, order, style)
 }
 
 fn render_script_line_table(
     profile: &Profile,
-    mut lines: Vec<ScriptLine<'_>>,
+    mut lines: Vec<ChargedLine<'_>>,
     max_rows: usize,
     order: SortOrder,
     style: Style,
@@ -114,13 +115,13 @@ fn render_script_line_table(
     if lines.is_empty() {
         return Vec::new();
     }
-    lines.sort_by_key(|line| order.key(SelfAndTotal { own: line.own, total: line.total }));
+    lines.sort_by_key(|line| order.key(&line.amounts));
     let format_share = profile.share_formatter();
     let mut rows = vec![layout::row(&["self", "total", "line", "function"])];
-    for ScriptLine { line, own, total } in lines.iter().take(max_rows) {
+    for ChargedLine { line, amounts } in lines.iter().take(max_rows) {
         rows.push(vec![
-            format_share(own.weight),
-            format_share(total.weight),
+            format_share(amounts.own.weight),
+            format_share(amounts.total.weight),
             fit_python_line(line.file, Some(line.number), 30),
             fit_name(&profile.tables.functions[line.function], 30),
         ]);
@@ -134,7 +135,7 @@ fn render_script_line_table(
 pub fn render_lines(profile: &Profile, max_rows: usize, order: SortOrder, style: Style) -> Vec<Vec<String>> {
     let outermost = lines::of_all_functions(profile, order);
     let inlined = lines::of_inlined_code(profile, None, order);
-    let charged = outermost.iter().map(|line| line.amounts.own.weight).fold(0, u64::saturating_add);
+    let charged = saturating_sum(outermost.iter().map(|line| line.amounts.own.weight));
     let mut sections = vec![
         render_line_table("Hottest lines", profile, outermost, max_rows, order, style),
         render_line_table(INLINED_TITLE, profile, inlined, max_rows, order, style),
@@ -142,8 +143,7 @@ pub fn render_lines(profile: &Profile, max_rows: usize, order: SortOrder, style:
     sections.retain(|section| !section.is_empty());
 
     let total_weight = profile.weight();
-    let with_lines = calls::by_line(profile, None).into_iter().map(|(_, amount)| amount.weight);
-    let with_lines = with_lines.fold(0, u64::saturating_add);
+    let with_lines = saturating_sum(lines::innermost(profile).into_iter().map(|(_, amount)| amount.weight));
     // The names that the first release stored do not say from which line inlined code was called.
     for (weight, place) in [
         (total_weight.saturating_sub(with_lines), "code with no line information"),
@@ -191,5 +191,5 @@ fn render_line_table(
 }
 
 fn fit_line(line: &SampledLine<'_>) -> String {
-    format!("{}:{}", fit(line.file.rsplit('/').next().unwrap_or(line.file), 22), line.number)
+    format!("{}:{}", fit(file_name(line.file), 22), line.number)
 }

@@ -2,7 +2,7 @@
 
 use unicode_width::UnicodeWidthStr;
 
-use super::gpu::render_host_changes;
+use super::gpu::{mean_cells, render_host_changes, share_cells};
 use super::layout::{self, fit, or_dash};
 use super::moments;
 use super::names::{fit_kernel, fit_name, fit_place};
@@ -59,19 +59,13 @@ fn describe_window(letter: &str, window: &Window, style: Style) -> Vec<String> {
 
 /// Renders the shares of the devices' time, and then the kernels whose shares have changed most.
 fn render_gpu(diff: &GpuDiff<'_>, max_kernels: usize, style: Style) -> Vec<String> {
-    let cells = |[a, b]: [f64; 2]| {
-        vec![format!("{:+.1}", 100.0 * (b - a)), format!("{:.1}%", 100.0 * a), format!("{:.1}%", 100.0 * b)]
-    };
     let mut rows = vec![layout::row(&["points", "A", "B", "a call in A", "in B", ""])];
     for (name, shares) in gpu::PARTS.into_iter().zip(diff.shares).filter(|(_, shares)| *shares != [0.0; 2]) {
-        rows.push([cells(shares), layout::row(&["", "", name])].concat());
+        rows.push([share_cells(shares), layout::row(&["", "", name])].concat());
     }
     for kernel in diff.kernels.iter().take(max_kernels) {
-        let means =
-            [0, 1].map(|side| or_dash(kernel.time_ns[side].checked_div(kernel.calls[side]).map(time)));
-        rows.push(
-            [cells(kernel.shares), means.into(), vec![format!("  {}", fit_kernel(kernel.name, 28))]].concat(),
-        );
+        let name = format!("  {}", fit_kernel(kernel.subject, 28));
+        rows.push([share_cells(kernel.shares), mean_cells(kernel), vec![name]].concat());
     }
     let title = layout::top_title("GPU time, and its kernels", max_kernels, diff.kernels.len(), style);
     layout::titled_table(title, ">>>>><", rows, style)

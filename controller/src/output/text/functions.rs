@@ -7,9 +7,11 @@ use unicode_width::UnicodeWidthStr;
 use super::layout::{self, SCREEN_WIDTH, fit};
 use super::names::{fit_name, fit_place};
 use crate::analysis::hotness::{self, Hotness};
-use crate::analysis::lines::{SelfAndTotal, SortOrder};
-use crate::analysis::scripts::{self, ScriptIndex};
+use crate::analysis::lines::SortOrder;
+use crate::analysis::scripts::{self, ScriptFunction, ScriptIndex};
+use crate::analysis::stack_sums::SelfAndTotal;
 use crate::analysis::{Function, FunctionKind, Profile, Rate, TimeKind, Window};
+use crate::support::sum::saturating_sum;
 use crate::support::terminal::Style;
 use crate::support::units::{count, plural, time};
 
@@ -31,144 +33,142 @@ struct FunctionRow<'a> {
     amounts: SelfAndTotal,
 }
 
-/// Ranks functions by the samples in their own machine code, as `perf report` does.
-pub fn render_hottest(
-    window: &Window,
-    hotness: &[Hotness<'_>],
-    max_rows: usize,
+/// Renders the tables of one window's functions.
+pub struct FunctionTables<'a> {
+    window: &'a Window,
+    hotness: Vec<Hotness<'a>>,
+    scripts: Vec<ScriptFunction<'a>>,
     order: SortOrder,
     style: Style,
-) -> Vec<String> {
-    let Some(sampling) = &window.sampling else { return Vec::new() };
-    if hotness.is_empty() {
-        let title = format!("{} {}", style.bold("No samples"), describe_origin(window));
-        return if sampling.source.is_err() { Vec::new() } else { vec![title] };
-    }
-    let title = format!("{} ({})", style.bold("Hottest functions"), describe_samples(window));
-    let mut lines =
-        render_table(window, title, native_rows(&window.profile, hotness.iter(), max_rows, order), style);
-    lines.extend(describe_imprecision(window, style));
-    lines
 }
 
-/// Ranks the native functions of a job whose script functions have come first.
-pub fn render_native_below_scripts(
-    window: &Window,
-    hotness: &[Hotness<'_>],
-    max_rows: usize,
-    order: SortOrder,
-    style: Style,
-) -> Vec<String> {
-    let title = format!("{} (the same samples, by their native code)", style.bold("Hottest functions"));
-    render_table(window, title, native_rows(&window.profile, hotness.iter(), max_rows, order), style)
+impl<'a> FunctionTables<'a> {
+    pub fn new(window: &'a Window, order: SortOrder, style: Style) -> Self {
+        let (hotness, scripts) = (hotness::by_function(&window.profile), scripts::functions(&window.profile));
+        Self { window, hotness, scripts, order, style }
+    }
+
+    pub fn has_scripts(&self) -> bool {
+        !self.scripts.is_empty()
+    }
+
+    /// Returns the index of the function that has the most samples in its own machine code.
+    pub fn hottest(&self) -> Option<usize> {
+        let hottest =
+            self.hotness.iter().max_by_key(|hotness| (hotness.own_code.weight, Reverse(hotness.index)));
+        hottest.map(|hotness| hotness.index)
+    }
+
+    /// Returns the index of the hottest script function that has a source file.
+    pub fn hottest_script(&self) -> Option<usize> {
+        self.scripts.iter().find(|script| script.name.file.is_some()).map(|script| script.index)
+    }
+
+    /// Ranks functions by the samples in their own machine code, as `perf report` does.
+    pub fn render_leading_native(&self, max_rows: usize) -> Vec<String> {
+        let Self { window, style, .. } = *self;
+        let Some(sampling) = &window.sampling else { return Vec::new() };
+        if self.hotness.is_empty() {
+            let title = format!("{} {}", style.bold("No samples"), describe_origin(window));
+            return if sampling.source.is_err() { Vec::new() } else { vec![title] };
+        }
+        let mut lines = self.render_native(&describe_samples(window), max_rows);
+        lines.extend(describe_imprecision(window, style));
+        lines
+    }
+
+    /// Ranks the native functions of a job whose script functions have come first.
+    pub fn render_native_below_scripts(&self, max_rows: usize) -> Vec<String> {
+        self.render_native("the same samples, by their native code", max_rows)
+    }
+
+    /// Ranks script functions as the first table of a summary, each with the native code that it calls.
+    pub fn render_leading_scripts(&self, max_rows: usize) -> Vec<String> {
+        let Self { window, style, .. } = *self;
+        let mut lines = self.render_scripts(&describe_samples(window), max_rows);
+        lines.push(style.dim("  A function's self includes the native code that it calls."));
+        let total_weight = window.profile.weight();
+        let without_scripts = total_weight.saturating_sub(self.weight_under_scripts());
+        if without_scripts > total_weight / 50 {
+            let share = window.profile.share_formatter()(without_scripts);
+            lines.push(style.dim(&format!(
+                "  {share} of the samples have no script frames, as in native threads or at exit."
+            )));
+        }
+        lines.extend(describe_imprecision(window, style));
+        lines
+    }
+
+    /// Ranks script functions below the native ones, each with the native code that it calls.
+    ///
+    /// The time of an interpreted function is spent in its interpreter's code, so the table of native functions hides
+    /// it. This section appears only if more than a tenth of the samples are hidden in that way.
+    pub fn render_scripts_below_native(&self, max_rows: usize) -> Vec<String> {
+        let profile = &self.window.profile;
+        let script_indexes = ScriptIndex::new(&profile.tables).by_function;
+        let compiled_scripts = self.hotness.iter().filter(|hotness| script_indexes[hotness.index].is_some());
+        let in_compiled_scripts = saturating_sum(compiled_scripts.map(|hotness| hotness.own_code.weight));
+        if self.weight_under_scripts().saturating_sub(in_compiled_scripts) <= profile.weight() / 10 {
+            return Vec::new();
+        }
+        self.render_scripts("with the native code that each calls", max_rows)
+    }
+
+    /// Ranks PyTorch's operators. An operator's own samples leave out the operators that it calls.
+    pub fn render_operators(&self, max_rows: usize) -> Vec<String> {
+        let profile = self.window.script_profile_or_all();
+        let mut operators = hotness::by_function(profile);
+        operators.retain(|hotness| hotness.function.kind == FunctionKind::Operator);
+        let shown = first_rows(native_rows(profile, &operators), max_rows, self.order);
+        if shown.is_empty() {
+            return Vec::new();
+        }
+        let format_share = self.window.profile.share_formatter();
+        let mut rows = vec![layout::row(&["self", "total", "operator"])];
+        for FunctionRow { function, amounts: SelfAndTotal { own, total }, .. } in shown {
+            rows.push(vec![format_share(own.weight), format_share(total.weight), fit(&function.name, 62)]);
+        }
+        layout::titled_table(self.style.bold("Hottest operators"), ">><", rows, self.style)
+    }
+
+    fn weight_under_scripts(&self) -> u64 {
+        saturating_sum(self.scripts.iter().map(|script| script.own.weight))
+    }
+
+    fn render_native(&self, remark: &str, max_rows: usize) -> Vec<String> {
+        let title = format!("{} ({remark})", self.style.bold("Hottest functions"));
+        let rows = native_rows(&self.window.profile, &self.hotness);
+        render_table(self.window, title, first_rows(rows, max_rows, self.order), self.style)
+    }
+
+    fn render_scripts(&self, remark: &str, max_rows: usize) -> Vec<String> {
+        let title = format!("{} ({remark})", self.style.bold("Hottest script functions"));
+        let rows = self.scripts.iter().map(|script| FunctionRow {
+            function: script.symbol,
+            mostly_in: None,
+            is_only_inlined: false,
+            amounts: SelfAndTotal { own: script.own, total: script.total },
+        });
+        render_table(self.window, title, first_rows(rows.collect(), max_rows, self.order), self.style)
+    }
 }
 
-/// Ranks PyTorch's operators. An operator's own samples leave out the operators that it calls.
-pub fn render_operators(window: &Window, max_rows: usize, order: SortOrder, style: Style) -> Vec<String> {
-    let profile = window.script_profile_or_all();
-    let hotness = hotness::by_function(profile);
-    let operators = hotness.iter().filter(|hotness| hotness.function.kind == FunctionKind::Operator);
-    let format_share = window.profile.share_formatter();
-    let mut rows = vec![layout::row(&["self", "total", "operator"])];
-    for FunctionRow { function, amounts: SelfAndTotal { own, total }, .. } in
-        native_rows(profile, operators, max_rows, order)
-    {
-        rows.push(vec![format_share(own.weight), format_share(total.weight), fit(&function.name, 62)]);
-    }
-    if rows.len() == 1 {
-        Vec::new()
-    } else {
-        layout::titled_table(style.bold("Hottest operators"), ">><", rows, style)
-    }
-}
-
-/// Ranks script functions as the first table of a summary, each with the native code that it calls.
-pub fn render_leading_scripts(
-    window: &Window,
-    max_rows: usize,
-    order: SortOrder,
-    style: Style,
-) -> Vec<String> {
-    let scripts = scripts::functions(&window.profile);
-    let title = format!("{} ({})", style.bold("Hottest script functions"), describe_samples(window));
-    let mut lines = render_table(window, title, script_rows(&scripts, max_rows, order), style);
-    lines.push(style.dim("  A function's self includes the native code that it calls."));
-    let total_weight = window.profile.weight();
-    let without_scripts =
-        scripts.iter().fold(total_weight, |rest, script| rest.saturating_sub(script.own.weight));
-    if without_scripts > total_weight / 50 {
-        let share = window.profile.share_formatter()(without_scripts);
-        lines.push(style.dim(&format!(
-            "  {share} of the samples have no script frames, as in native threads or at exit."
-        )));
-    }
-    lines.extend(describe_imprecision(window, style));
-    lines
-}
-
-/// Ranks script functions below the native ones, each with the native code that it calls.
-///
-/// The time of an interpreted function is spent in its interpreter's code, so [`render_hottest`] hides it.
-/// This section appears only if more than a tenth of the samples are hidden in that way.
-pub fn render_hottest_scripts(
-    window: &Window,
-    hotness: &[Hotness<'_>],
-    max_rows: usize,
-    order: SortOrder,
-    style: Style,
-) -> Vec<String> {
-    let scripts = scripts::functions(&window.profile);
-    let under_scripts = scripts.iter().map(|script| script.own.weight).fold(0, u64::saturating_add);
-    let script_indexes = ScriptIndex::new(&window.profile.tables).by_function;
-    let compiled_scripts = hotness.iter().filter(|hotness| script_indexes[hotness.index].is_some());
-    let in_compiled_scripts =
-        compiled_scripts.map(|hotness| hotness.own_code.weight).fold(0, u64::saturating_add);
-    if under_scripts.saturating_sub(in_compiled_scripts) <= window.profile.weight() / 10 {
-        return Vec::new();
-    }
-    let title = format!("{} (with the native code that each calls)", style.bold("Hottest script functions"));
-    render_table(window, title, script_rows(&scripts, max_rows, order), style)
-}
-
-fn native_rows<'a: 'b, 'b>(
-    profile: &Profile,
-    functions: impl Iterator<Item = &'b Hotness<'a>>,
-    max_rows: usize,
-    order: SortOrder,
-) -> Vec<FunctionRow<'a>> {
-    let tables = &profile.tables;
-    let mut has_code = vec![false; tables.functions.len()];
-    for location in 0..tables.locations.len() as u32 {
-        has_code[tables.own_function(location)] = true;
-    }
-    let rows = functions.map(|hotness| FunctionRow {
+fn native_rows<'a>(profile: &Profile, functions: &[Hotness<'a>]) -> Vec<FunctionRow<'a>> {
+    let has_own_code = profile.tables.has_own_code();
+    let rows = functions.iter().map(|hotness| FunctionRow {
         function: hotness.function,
         mostly_in: hotness.mostly_in,
-        is_only_inlined: !has_code[hotness.index],
+        is_only_inlined: !has_own_code[hotness.index],
         amounts: SelfAndTotal { own: hotness.own_code, total: hotness.total },
     });
-    first_rows(rows.collect(), max_rows, order)
-}
-
-fn script_rows<'a>(
-    scripts: &[scripts::ScriptFunction<'a>],
-    max_rows: usize,
-    order: SortOrder,
-) -> Vec<FunctionRow<'a>> {
-    let rows = scripts.iter().map(|script| FunctionRow {
-        function: script.symbol,
-        mostly_in: None,
-        is_only_inlined: false,
-        amounts: SelfAndTotal { own: script.own, total: script.total },
-    });
-    first_rows(rows.collect(), max_rows, order)
+    rows.collect()
 }
 
 fn first_rows(mut rows: Vec<FunctionRow<'_>>, max_rows: usize, order: SortOrder) -> Vec<FunctionRow<'_>> {
     rows.retain(|row| order.lists(row.amounts));
     match order {
         SortOrder::Own => rows.sort_by_key(|row| Reverse(row.amounts.own.weight)),
-        SortOrder::Total => rows.sort_by_key(|row| order.key(row.amounts)),
+        SortOrder::Total => rows.sort_by_key(|row| order.key(&row.amounts)),
     }
     rows.truncate(max_rows);
     rows
@@ -210,9 +210,7 @@ fn render_table(
     functions: Vec<FunctionRow<'_>>,
     style: Style,
 ) -> Vec<String> {
-    let is_python = |row: &FunctionRow<'_>| {
-        row.function.python().is_some() || row.function.kind == FunctionKind::UnreadPython
-    };
+    let is_python = |row: &FunctionRow<'_>| row.function.is_of_python();
     let (place_heading, max_place_width) = if !functions.is_empty() && functions.iter().all(is_python) {
         ("file", MAX_FILE_WIDTH)
     } else {

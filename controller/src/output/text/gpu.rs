@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, fit};
-use super::names::{fit_frame_within, fit_kernel, fit_symbol};
+use super::names::{file_name, fit_frame_within, fit_kernel, fit_symbol};
 use crate::analysis::diff::gpu::{GpuDiff, TimeChange};
 use crate::analysis::gpu::outlier;
 use crate::analysis::gpu::places::{self, Place, PlaceTime};
@@ -76,7 +76,7 @@ fn describe_idleness(gpu: &Gpu, index: usize) -> String {
             } else {
                 format!("{} of that", whole_percent(time_ns, idle_ns))
             };
-            let file = place.caller.file.map(|file| file.rsplit('/').next().unwrap_or(file));
+            let file = place.caller.file.map(file_name);
             let source =
                 file.zip(place.caller.line).map(|(file, line)| format!(" ({}:{line})", fit(file, 30)));
             line += &format!(
@@ -394,18 +394,24 @@ fn render_changes<Subject>(
     } else {
         &["points", "A", "B"]
     })];
-    for TimeChange { subject, calls, time_ns, shares: [a, b] } in &changes[..changed.min(max_rows)] {
-        let mut row = vec![
-            format!("{:+.1}", 100.0 * (b - a)),
-            format!("{:.1}%", 100.0 * a),
-            format!("{:.1}%", 100.0 * b),
-        ];
+    for change in &changes[..changed.min(max_rows)] {
+        let mut row = share_cells(change.shares);
         if has_calls {
-            row.extend([0, 1].map(|side| layout::or_dash(time_ns[side].checked_div(calls[side]).map(time))));
+            row.extend(mean_cells(change));
         }
-        row.push(describe(subject));
+        row.push(describe(&change.subject));
         rows.push(row);
     }
     let title = layout::top_title(title, max_rows, changed, style);
     layout::titled_table(title, if has_calls { ">>>>><" } else { ">>><" }, rows, style)
+}
+
+/// Returns the change of a share in points, and the share in each window.
+pub fn share_cells([a, b]: [f64; 2]) -> Vec<String> {
+    vec![format!("{:+.1}", 100.0 * (b - a)), format!("{:.1}%", 100.0 * a), format!("{:.1}%", 100.0 * b)]
+}
+
+/// Returns the mean time of a call in each window.
+pub fn mean_cells<Subject>(TimeChange { calls, time_ns, .. }: &TimeChange<Subject>) -> Vec<String> {
+    [0, 1].map(|side| layout::or_dash(time_ns[side].checked_div(calls[side]).map(time))).into()
 }

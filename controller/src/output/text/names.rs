@@ -72,7 +72,7 @@ pub fn fit_path(path: &str, width: usize) -> String {
         .unwrap_or_else(|| fit(file_name(&path), width))
 }
 
-fn file_name(path: &str) -> &str {
+pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 

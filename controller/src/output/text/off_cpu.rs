@@ -8,7 +8,7 @@ use unicode_width::UnicodeWidthStr;
 use super::layout::{self, fit};
 use super::names::fit_frame_within;
 use crate::analysis::waiting::calls::{self, CallTime, Relevance};
-use crate::analysis::{self, FrameView, Function, ProcessSummary, ThreadSummary, TimeKind, Window};
+use crate::analysis::{self, FrameView, ProcessSummary, ThreadSummary, TimeKind, Window};
 use crate::recording::filter::Filter;
 use crate::support::terminal::Style;
 use crate::support::units::{count, time};
@@ -117,17 +117,9 @@ pub fn render_wall_time(window: &Window, max_rows: usize, style: Style) -> Vec<S
     let calls = calls::by_call(&window.profile, window.duration_ns.unwrap_or(0));
     let mut rows = vec![layout::row(&["time", "state", "thread", "in"])];
     for call in calls.iter().take(max_rows) {
-        let is_ready = call.frames.first().is_some_and(|frame| frame.name == Function::WAITING_FOR_CPU);
-        let state = if is_ready {
-            "ready"
-        } else if call.is_waiting {
-            "blocked"
-        } else {
-            "on CPU"
-        };
         rows.push(vec![
             time(call.amount.weight),
-            state.into(),
+            call.state().into(),
             fit(call.thread_name, 10),
             fit_calls(&call.frames, 48),
         ]);

@@ -190,5 +190,5 @@ fn counter_cell(window: &Window, name: &str) -> Option<String> {
     let counter = window.counters.iter().find(|counter| counter.name == name)?;
     let count = counter.outcome.as_ref().ok()?;
     let value = if is_in_ticks(name) { ticks(count.value) } else { brief(count.value, counter.unit) };
-    Some(if count.scaling.is_some() { format!("~{value}") } else { value })
+    Some(layout::mark_scaled(value, counter.is_scaled()))
 }

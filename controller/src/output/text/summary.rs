@@ -1,13 +1,11 @@
 //! The report of one window: its heading, the order of its sections, and its warnings.
 
-use std::cmp::Reverse;
-
+use super::functions::FunctionTables;
 use super::layout::{self, fit};
 use super::tables::TableOptions;
 use super::tasks::TaskTable;
-use super::{calls, counters, dump, functions, gpu, moments, off_cpu, ranks, regions};
-use crate::analysis::{self, DerivedMetric, FrameChoice, Window};
-use crate::analysis::{hotness, scripts};
+use super::{calls, counters, dump, gpu, moments, off_cpu, ranks, regions};
+use crate::analysis::{self, DerivedMetric, FrameChoice, Profile, Window};
 use crate::support::terminal::Style;
 use crate::support::units::{count, plural, time};
 
@@ -66,10 +64,11 @@ fn render_summary(window: &Window, tables: &TableOptions, is_in_depth: bool, sty
         ranks::render_waits(window, minor, style),
     ]);
     let wants_scripts = window.is_python_job || window.frame_choice == Some(FrameChoice::Script);
-    if wants_scripts && !scripts::functions(&window.profile).is_empty() {
-        sections.extend(render_scripts_first(window, tables, is_in_depth, style));
+    let functions = FunctionTables::new(window, tables.order(), style);
+    if wants_scripts && functions.has_scripts() {
+        sections.extend(render_scripts_first(window, &functions, tables, is_in_depth, style));
     } else {
-        sections.extend(render_native_first(window, tables, is_in_depth, style));
+        sections.extend(render_native_first(window, &functions, tables, is_in_depth, style));
     }
     sections.extend([
         regions::render(window, tables.rows_or(MAX_REGIONS.max(main)), &tables.filter, style),
@@ -84,32 +83,23 @@ fn render_summary(window: &Window, tables: &TableOptions, is_in_depth: bool, sty
 /// Renders the sections about the samples of a Python job.
 fn render_scripts_first(
     window: &Window,
+    functions: &FunctionTables<'_>,
     tables: &TableOptions,
     is_in_depth: bool,
     style: Style,
 ) -> Vec<Vec<String>> {
-    let (Lengths { main, minor }, order) = (Lengths::of(tables, is_in_depth), tables.order());
+    let Lengths { main, minor } = Lengths::of(tables, is_in_depth);
     // There are more tables than for a native job, so each is shorter.
     let mut sections = vec![
-        functions::render_leading_scripts(window, if is_in_depth { main } else { minor + 2 }, order, style),
-        calls::render_script_lines(&window.profile, minor, order, style),
-        functions::render_operators(window, minor, order, style),
+        functions.render_leading_scripts(if is_in_depth { main } else { minor + 2 }),
+        calls::render_script_lines(&window.profile, minor, tables.order(), style),
+        functions.render_operators(minor),
     ];
-    let profile = window.script_profile_or_all();
-    let script_functions = scripts::functions(profile);
-    if let Some(hottest) = script_functions.iter().find(|script| is_in_depth && script.name.file.is_some())
-        && let Some(index) = profile.tables.functions.iter().position(|function| function == hottest.symbol)
-    {
-        let function_calls = analysis::calls::callers_and_callees(profile, index);
-        sections.push(calls::render_callers_and_callees(
-            &function_calls,
-            tables.rows_or(MAX_CALLERS_OR_CALLEES),
-            style,
-        ));
+    if let Some(hottest) = functions.hottest_script().filter(|_| is_in_depth) {
+        sections.push(render_neighbours(window.script_profile_or_all(), hottest, tables, style));
     }
     if window.frame_choice != Some(FrameChoice::Script) {
-        let hotness = hotness::by_function(&window.profile);
-        sections.push(functions::render_native_below_scripts(window, &hotness, minor, order, style));
+        sections.push(functions.render_native_below_scripts(minor));
     }
     sections
 }
@@ -117,31 +107,28 @@ fn render_scripts_first(
 /// Renders the sections about the samples of any other job.
 fn render_native_first(
     window: &Window,
+    functions: &FunctionTables<'_>,
     tables: &TableOptions,
     is_in_depth: bool,
     style: Style,
 ) -> Vec<Vec<String>> {
-    let hotness = hotness::by_function(&window.profile);
-    let (Lengths { main, minor }, order) = (Lengths::of(tables, is_in_depth), tables.order());
-    let mut sections = vec![
-        functions::render_hottest(window, &hotness, main, order, style),
-        functions::render_hottest_scripts(window, &hotness, minor, order, style),
-    ];
+    let Lengths { main, minor } = Lengths::of(tables, is_in_depth);
+    let mut sections =
+        vec![functions.render_leading_native(main), functions.render_scripts_below_native(minor)];
     if is_in_depth {
-        if let Some(hottest) =
-            hotness.iter().max_by_key(|hotness| (hotness.own_code.weight, Reverse(hotness.index)))
-        {
-            let function_calls = analysis::calls::callers_and_callees(&window.profile, hottest.index);
-            sections.push(calls::render_callers_and_callees(
-                &function_calls,
-                tables.rows_or(MAX_CALLERS_OR_CALLEES),
-                style,
-            ));
-        }
-        sections.extend(calls::render_lines(&window.profile, minor, order, style));
-        sections.push(calls::render_script_lines(&window.profile, minor, order, style));
+        sections.extend(
+            functions.hottest().map(|hottest| render_neighbours(&window.profile, hottest, tables, style)),
+        );
+        sections.extend(calls::render_lines(&window.profile, minor, tables.order(), style));
+        sections.push(calls::render_script_lines(&window.profile, minor, tables.order(), style));
     }
     sections
+}
+
+/// Renders the callers and the callees of the function with that index.
+fn render_neighbours(profile: &Profile, function: usize, tables: &TableOptions, style: Style) -> Vec<String> {
+    let function_calls = analysis::calls::callers_and_callees(profile, function);
+    calls::render_callers_and_callees(&function_calls, tables.rows_or(MAX_CALLERS_OR_CALLEES), style)
 }
 
 fn render_heading(window: &Window, metrics: &[DerivedMetric], style: Style) -> Vec<String> {

@@ -1,5 +1,7 @@
 //! Formats counts, times, sizes, rates and shares for people to read.
 
+use std::fmt::Display;
+
 use perftap_common::metric::{SYSTEM_TIME, USER_TIME};
 use perftap_common::recording::frame::Unit;
 
@@ -65,6 +67,13 @@ pub fn count(value: u64) -> String {
 /// Formats a number of things with the right form of their noun, as in `1 rank` or `2 ranks`.
 pub fn plural(number: usize, one: &str, many: &str) -> String {
     format!("{} {}", count(number as u64), if number == 1 { one } else { many })
+}
+
+/// Lists the first `max_named` of some names and counts the others, as in `a, b and 3 more`.
+pub fn list_first(names: impl ExactSizeIterator<Item = impl Display>, max_named: usize) -> String {
+    let others = names.len().saturating_sub(max_named);
+    let listed = Vec::from_iter(names.take(max_named).map(|name| name.to_string())).join(", ");
+    if others > 0 { format!("{listed} and {others} more") } else { listed }
 }
 
 /// Formats a duration, as in `1.25 ms` or `1h 02m`.
@@ -145,6 +154,7 @@ mod tests {
             [12, 999_700, 5_004_000_000, 3_725_000_000_000].map(time),
             ["12 ns", "1.00 ms", "5.00 s", "1h 02m"]
         );
+        assert_eq!([2, 3].map(|most| list_first(1..4, most)), ["1, 2 and 1 more", "1, 2, 3"]);
         assert_eq!([0, 1536, 300 << 20].map(bytes), ["0 B", "1.50 KiB", "300 MiB"]);
         assert_eq!([percent(1, 10_000), percent(9_999, 10_000), percent(0, 5)], ["<0.1%", "99.9%", "0.0%"]);
         assert_eq!([share(1, 3, 3), share(1, 5000, 40), share(100, 300, 300)], ["33%", "<1%", "33.3%"]);

@@ -64,33 +64,39 @@ pub fn find(window: &Window, subsample: &Subsample, frames: Option<FrameChoice>)
         offset_ns.saturating_add(if bin == bin_count { duration_ns } else { bin as u64 * bin_ns })
     };
     let prefers_scripts = window.is_python_job || frames == Some(FrameChoice::Script);
+    let function_of = |candidate: usize| tables.functions[candidates[candidate].function].clone();
     let mut changes = Vec::new();
     for pair in division.phases.windows(2) {
         let pair = [pair[0].clone(), pair[1].clone()];
         let has_other_activity = is_clock && division.activity_differs(&pair);
         let cores = pair.clone().map(without_edges);
         let cpus = cores.clone().map(|phase| bins.mean_total(&phase) * subsample.scale() / bin_ns as f64);
-        let [gained, lost] = [1.0, -1.0].map(|sign| {
-            let shifts =
-                (0..candidates.len()).filter_map(|index| Some((index, sign * division.shift(index, &pair)?)));
-            let index =
-                choose(&candidates, shifts.filter(|(_, shift)| *shift > 0.0).collect(), prefers_scripts)?;
-            let function = tables.functions[candidates[index].function].clone();
-            Some(ShareShift { function, shares: cores.clone().map(|phase| bins.share(index, &phase)) })
-        });
-        let busier = &pair[usize::from(cpus[1] > cpus[0])];
-        let shares = (0..candidates.len()).map(|index| (index, bins.share(index, busier)));
-        // Every function that has most of the samples counts alike, so the innermost of them is chosen.
-        let with_most =
-            shares.filter(|(_, share)| has_other_activity && *share > 0.5).map(|(index, _)| (index, 1.0));
-        let busy_in = choose(&candidates, with_most.collect(), prefers_scripts);
+        let shift_towards = |sign: f64| {
+            let mut shifts = Vec::new();
+            for index in 0..candidates.len() {
+                if let Some(shift) = division.shift(index, &pair).filter(|shift| sign * shift > 0.0) {
+                    shifts.push((index, shift.abs()));
+                }
+            }
+            let index = choose(&candidates, shifts, prefers_scripts)?;
+            let shares = cores.each_ref().map(|phase| bins.share(index, phase));
+            Some(ShareShift { function: function_of(index), shares })
+        };
+        let busy_in = if has_other_activity {
+            let busier = &pair[usize::from(cpus[1] > cpus[0])];
+            // Every function that has most of the samples counts alike, so the innermost of them is chosen.
+            let with_most = (0..candidates.len()).filter(|index| bins.share(*index, busier) > 0.5);
+            choose(&candidates, with_most.map(|index| (index, 1.0)).collect(), prefers_scripts)
+        } else {
+            None
+        };
         changes.push(Change {
-            busy_in: busy_in.map(|index| tables.functions[candidates[index].function].clone()),
+            busy_in: busy_in.map(function_of),
             at_ns: time_ns(pair[1].start),
             around_ns: time_ns(pair[0].start)..time_ns(pair[1].end),
             cpus: has_other_activity.then_some(cpus),
-            gained,
-            lost,
+            gained: shift_towards(1.0),
+            lost: shift_towards(-1.0),
         });
     }
     changes
@@ -120,8 +126,8 @@ fn follow_functions(
         };
         let symbol = script.map_or(function, |script| *first_symbols[script].get_or_insert(function));
         // How many samples go without their names depends on the machine's load, and not on the job.
-        stands_for
-            .push(Some(symbol).filter(|_| is_shown && !tables.functions[function].name.starts_with('[')));
+        let is_placeholder = tables.functions[function].name.starts_with('[');
+        stands_for.push((is_shown && !is_placeholder).then_some(symbol));
     }
 
     // This calls `visit` once for each function on each stack, with the function's depth and the stack's samples.

@@ -2,7 +2,7 @@
 
 use perftap_common::process::Pid;
 
-use crate::analysis::sum::saturating_sum;
+use crate::support::sum::saturating_sum;
 
 /// The expected and the measured amount, for one row of counters or for a whole file.
 #[derive(Clone, Copy, Default)]

@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use perftap_common::recording::frame::Scope;
 
 use super::balance::Balance;
-use crate::analysis::sum::saturating_sum;
 use crate::recording::read::MergedFile;
+use crate::support::sum::saturating_sum;
 use crate::support::units::count;
 
 /// Two measurements that disagree. Each check has its own type for the likely `Cause`.

@@ -12,9 +12,9 @@ use super::balance::{Balance, find_shortfalls};
 use super::checked_file::{CheckedFile, CpuTimes};
 use super::finding::{self, Finding};
 use crate::analysis::model::{CounterTotal, Rate, Source, Unit};
-use crate::analysis::sum::saturating_sum;
 use crate::recording::rates;
 use crate::recording::read::MergedFile;
+use crate::support::sum::saturating_sum;
 use crate::support::units::{TICK_NS, amount, count, percent};
 
 /// A difference of up to this many samples gets no warning.

@@ -12,9 +12,9 @@ use perftap_common::recording::window_file::{RegionTree, WindowFile};
 
 use super::counters::{CounterList, ReadingSum, Treatment};
 use crate::analysis::aggregate::counters::{not_counted, weaken_source};
-use crate::analysis::sum::saturating_sum;
 use crate::recording::merge::{Amount, FileSamples, IndexSet, RankWeight, SampleSums};
 use crate::recording::read::MergedFile;
+use crate::support::sum::saturating_sum;
 
 const NOT_IN_EVERY_WINDOW: &str = "only some of the merged windows have measured it there";
 

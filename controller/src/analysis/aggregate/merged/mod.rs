@@ -18,11 +18,11 @@ use self::warnings::WarningGroups;
 use super::checks::{self, Findings};
 use super::window;
 use crate::analysis::model::{Part, Window};
-use crate::analysis::sum::saturating_sum;
 use crate::recording::filter::Filter;
 use crate::recording::merge::{MergedStacks, PackedWeights};
 use crate::recording::read::{Cut, WindowContents};
 use crate::recording::symbols::WindowSymbols;
+use crate::support::sum::saturating_sum;
 use crate::support::units::count;
 
 /// The agents of two windows that follow each other may overlap by their skew.

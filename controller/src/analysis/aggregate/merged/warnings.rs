@@ -55,8 +55,8 @@ impl WarningGroups {
                 ),
             });
         }
-        if let Some(rarest) = self.groups.values().nth(MAX_GROUPS) {
-            let (kinds, window) = (self.groups.len() - MAX_GROUPS, rarest.first_window);
+        if let Some(unlisted) = self.groups.values().nth(MAX_GROUPS) {
+            let (kinds, window) = (self.groups.len() - MAX_GROUPS, unlisted.first_window);
             warnings.push(format!(
                 "the windows have {kinds} more kinds of warning; -w {window} shows one of them"
             ));

@@ -130,6 +130,12 @@ pub struct Annotation {
     pub name: String,
 }
 
+impl Annotation {
+    pub fn of_text(name: &str, text: &str) -> Self {
+        Self { name: name.into(), number: None, text: Some(text.into()) }
+    }
+}
+
 /// Perfetto's `InternedData`.
 #[derive(Clone, prost::Message)]
 pub struct Interned {

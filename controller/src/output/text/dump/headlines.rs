@@ -12,19 +12,22 @@ const NAME_WIDTH: usize = 48;
 
 /// Returns the lines, which are safe to print.
 pub fn headlines(dump: &Dump) -> Vec<String> {
-    let places = dump::find_places(dump);
-    let index = ThreadIndex::new(dump);
-    let ranks = dump::group_ranks(dump, &places, &index);
-    let has_ranks = ranks.iter().map(|group| group.threads.len()).sum::<usize>() > 1;
-    let mut lines = if has_ranks { describe_ranks(&ranks, &places) } else { Vec::new() };
+    describe(dump, &dump::find_places(dump), &ThreadIndex::new(dump))
+}
 
-    let deadlocks = dump::find_deadlocks(dump, &index);
+/// Returns the same lines, for a caller that has the dump's places already.
+pub(super) fn describe<'a>(dump: &'a Dump, places: &Places<'a>, index: &ThreadIndex<'_>) -> Vec<String> {
+    let ranks = dump::group_ranks(dump, places, index);
+    let has_ranks = ranks.iter().map(|group| group.threads.len()).sum::<usize>() > 1;
+    let mut lines = if has_ranks { describe_ranks(&ranks, places) } else { Vec::new() };
+
+    let deadlocks = dump::find_deadlocks(dump, index);
     for cycle in deadlocks.iter().take(MAX_DEADLOCKS) {
         let threads = Vec::from_iter(cycle.iter().map(|thread| &dump.threads[*thread]));
         let process = name_ranks(&threads).unwrap_or_else(|| format!("pid {}", threads[0].pid));
         lines.push(format!("deadlock in {process}:"));
         for thread in threads {
-            let awaited = describe_awaited(dump, &index, thread).unwrap_or_default();
+            let awaited = describe_awaited(dump, index, thread).unwrap_or_default();
             lines.push(format!(
                 "  {} waits for {awaited}, in {}",
                 name_thread(thread),
@@ -36,8 +39,8 @@ pub fn headlines(dump: &Dump) -> Vec<String> {
         lines.push(format!("and {} more deadlocks, which --json lists", deadlocks.len() - MAX_DEADLOCKS));
     }
     if lines.is_empty() {
-        lines.extend(describe_gil(dump, &places, &index));
-        let groups = dump::group_threads(dump, &places);
+        lines.extend(describe_gil(dump, places, index));
+        let groups = dump::group_threads(dump, places, index);
         let is_about_gil = |thread: &&DumpThread| thread.holds_gil || thread.awaited == Some(Awaited::Gil);
         let has_gil_line = !lines.is_empty();
         let is_told = |group: &&ThreadGroup<'_, '_>| has_gil_line && group.threads.iter().all(is_about_gil);

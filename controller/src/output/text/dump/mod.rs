@@ -18,10 +18,11 @@ const MAX_FRAMES: usize = 40;
 pub fn render(dump: &Dump, style: Style) -> String {
     let places = dump::find_places(dump);
     let index = ThreadIndex::new(dump);
-    let groups = dump::group_threads(dump, &places);
+    let groups = dump::group_threads(dump, &places, &index);
     let (idle, active): (Vec<_>, Vec<_>) = groups.iter().partition(|group| group.is_idle);
     // A headline is not wrapped, so that it can be searched for and copied.
-    let mut sections = vec![headlines(dump).iter().map(|line| style.bold(line)).collect()];
+    let mut sections =
+        vec![headlines::describe(dump, &places, &index).iter().map(|line| style.bold(line)).collect()];
     for group in active {
         let mut lines = layout::wrap("", &describe_threads(&group.threads));
         for wait in describe_waits(dump, &index, &group.threads) {

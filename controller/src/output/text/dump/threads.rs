@@ -9,7 +9,7 @@ use crate::analysis::dump::{Place, ThreadIndex};
 use crate::analysis::{Awaited, Dump, DumpThread, ThreadState};
 use crate::output::text::layout::fit;
 use crate::output::text::names::fit_frame;
-use crate::support::units::plural;
+use crate::support::units::{list_first, plural};
 
 /// A list has at most this many names, ids or waits.
 const MAX_LISTED: usize = 4;
@@ -68,8 +68,7 @@ fn name_call(call: &str) -> String {
 
 fn list(threads: &[&DumpThread], describe: impl Fn(&DumpThread) -> String) -> String {
     let texts: IndexSet<String> = threads.iter().map(|thread| describe(thread)).collect();
-    let listed = Vec::from_iter(texts.iter().take(MAX_LISTED).map(String::as_str)).join(", ");
-    if texts.len() > MAX_LISTED { format!("{listed} and {} more", texts.len() - MAX_LISTED) } else { listed }
+    list_first(texts.iter(), MAX_LISTED)
 }
 
 /// Returns what a thread waits for, as in `a mutex that thread 42 "writer" holds`.

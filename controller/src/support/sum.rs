@@ -4,3 +4,8 @@
 pub fn saturating_sum(values: impl IntoIterator<Item = u64>) -> u64 {
     values.into_iter().fold(0, u64::saturating_add)
 }
+
+/// Adds `value` to `sum`, which stops at `u64::MAX`.
+pub fn add_to(sum: &mut u64, value: u64) {
+    *sum = sum.saturating_add(value);
+}
