@@ -35,12 +35,13 @@ pub fn command(variables: &Variables) -> Option<Successor> {
 std::arch::global_asm!(".hidden perftap_successor");
 
 /// The program's entry point. On x86-64 a function expects a return address on the stack, and a process
-/// starts with none, so this makes a call.
+/// starts with none, so this makes a call. It aligns the stack first, because before glibc 2.36 the dynamic
+/// linker removes its own argument by moving the stack pointer.
 #[cfg(target_arch = "x86_64")]
 #[unsafe(no_mangle)]
 #[unsafe(naked)]
 extern "C" fn perftap_successor() -> ! {
-    std::arch::naked_asm!("call {main}", main = sym main)
+    std::arch::naked_asm!("and rsp, -16", "call {main}", main = sym main)
 }
 
 /// On aarch64 a function is entered with the stack aligned as it is when a process starts.
