@@ -73,6 +73,11 @@ pub fn libc() -> Option<LoadedObject> {
     containing((libc::gnu_get_libc_version as *const ()).addr())
 }
 
+/// Returns the object that starts threads, which is libc itself since glibc 2.34.
+pub fn libpthread() -> Option<LoadedObject> {
+    containing((libc::pthread_attr_setstack as *const ()).addr())
+}
+
 pub fn this_library() -> Option<LoadedObject> {
     containing((this_library as *const ()).addr())
 }

@@ -1,10 +1,10 @@
 //! Keeps glibc from calling the job's allocator for the agent's threads.
 //!
 //! The dynamic linker allocates each new thread's table of TLS blocks, and grows it after a `dlopen`.
-//! It does so through four pointers to the job's allocator, and has no setting for that. So those
-//! pointers are replaced, as tools that patch a GOT do, by functions that use the library's heap on
-//! the agent's threads and forward every other call. Where a pointer is not found or cannot be written, it
-//! stays as it is.
+//! It does so through four pointers to the job's allocator, which before glibc 2.32 are the slots of its PLT,
+//! and has no setting for that. So those pointers are replaced, as tools that patch a GOT do, by functions that
+//! use the library's heap on the agent's threads and forward every other call. Where a pointer is not found or
+//! cannot be written, it stays as it is.
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::AtomicUsize;
@@ -99,9 +99,11 @@ pub unsafe fn redirect_allocations() {
                 && redirect(&linker, c"malloc", &JOB_MALLOC, malloc as *const ())
         };
     }
-    if let Some(libc) = objects::libc() {
-        // SAFETY: libc is never unloaded, and the replacement has the signature of `free`.
-        unsafe { redirect(&libc, c"free", &LIBC_FREE, free_unless_null as *const ()) };
+    let mut parts_of_libc = Vec::from_iter([objects::libc(), objects::libpthread()].into_iter().flatten());
+    parts_of_libc.dedup_by_key(|part| part.relro.start);
+    for part in parts_of_libc {
+        // SAFETY: this library needs both and is never unloaded, and the replacement has the signature of `free`.
+        unsafe { redirect(&part, c"free", &LIBC_FREE, free_unless_null as *const ()) };
     }
 }
 
@@ -117,25 +119,29 @@ unsafe fn redirect(
     replacement: *const (),
 ) -> bool {
     // In a program that is not position-independent, the first lookup can give a stub in its PLT.
-    for scope in [libc::RTLD_DEFAULT, libc::RTLD_NEXT] {
-        // SAFETY: the name is a C string.
-        let function = unsafe { libc::dlsym(scope, name.as_ptr()) }.addr();
+    // SAFETY: the name is a C string.
+    let lookups =
+        [libc::RTLD_DEFAULT, libc::RTLD_NEXT].map(|scope| unsafe { libc::dlsym(scope, name.as_ptr()) });
+    let (mut function, mut pointers) = (lookups[0].addr(), Vec::new());
+    for address in lookups.map(<*mut c_void>::addr) {
         // SAFETY: the caller vouches that the object stays loaded.
-        let mut pointers = unsafe { find_pointers_to(object, function) };
-        if function != 0 && !pointers.is_empty() {
-            // On aarch64, libc makes its calls through a PLT, whose slot may not have been bound yet.
-            // SAFETY: the caller vouches that the object stays loaded, and a slot is an aligned word of it.
-            pointers.extend(unsafe {
-                object.plt_slot(name).map(|slot| &*std::ptr::with_exposed_provenance::<AtomicUsize>(slot))
-            });
-            original.store(function, Release);
-            // SAFETY: each pointer is in the RELRO segment or is a PLT's slot, and the caller vouches for
-            // the replacement.
-            let redirect_one = |pointer| unsafe { overwrite(object, pointer, replacement.addr()) };
-            return pointers.into_iter().all(redirect_one);
+        let found = unsafe { find_pointers_to(object, address) };
+        if address != 0 && !found.is_empty() {
+            (function, pointers) = (address, found);
+            break;
         }
     }
-    false
+    // A PLT's slot may lie outside the RELRO segment, and may not have been bound yet.
+    // SAFETY: the caller vouches that the object stays loaded, and a slot is an aligned word of it.
+    pointers.extend(unsafe {
+        object.plt_slot(name).map(|slot| &*std::ptr::with_exposed_provenance::<AtomicUsize>(slot))
+    });
+    if function == 0 || pointers.is_empty() {
+        return false;
+    }
+    original.store(function, Release);
+    // SAFETY: each pointer is in the RELRO segment or is a PLT's slot, and the caller vouches for the replacement.
+    pointers.into_iter().all(|pointer| unsafe { overwrite(object, pointer, replacement.addr()) })
 }
 
 /// Returns the words of the object's RELRO segment that hold the address `function`.
