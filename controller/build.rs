@@ -36,6 +36,10 @@ const STATIC_UNWINDER: &str =
 /// standard library's are. This gives them the limit that other functions have.
 const LESS_INLINING: &str = "-Cllvm-args=-inlinehint-threshold=50";
 
+/// This variable names the C compiler that links the libraries, in place of the one that Cargo would choose.
+/// `release/build` sets it. Cargo's own setting would have every dependency compiled again.
+const LINKER_VARIABLE: &str = "PERFTAP_LIBRARY_LINKER";
+
 fn variable(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("Cargo sets {name}")).into()
 }
@@ -58,6 +62,7 @@ fn main() {
     for source in [&agent.join("src"), &agent.join("include"), &agent.join("Cargo.toml"), &common, &gpu] {
         println!("cargo::rerun-if-changed={}", source.display());
     }
+    println!("cargo::rerun-if-env-changed={LINKER_VARIABLE}");
     write_workspace(&root, &libraries, &common);
     for library in &libraries {
         build(&root, library, &target);
@@ -141,6 +146,7 @@ fn build(root: &Path, library: &SharedLibrary, target: &Path) {
         .arg(root.join("target"))
         .arg("--")
         .args(link_arguments.map(|argument| format!("-Clink-arg={argument}")))
+        .args(env::var(LINKER_VARIABLE).map(|linker| format!("-Clinker={linker}")))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .env("CARGO_ENCODED_RUSTFLAGS", compiler_flags())
         // With `abort`, a panic in a library would take the job with it.

@@ -30,7 +30,7 @@ pub use dump::{Dump, place_of, stalls, wait_until_blocked};
 pub use first_release::{Build, first_release};
 pub use footprint::Footprint;
 pub use gpu::{Runtime, each_runtime, nvml};
-pub use guest::{Guest, GuestError, set_sysctl};
+pub use guest::{Guest, GuestError, System, set_sysctl};
 pub use job::{Job, is_running, signal};
 pub use lab::{Lab, each_user};
 pub use lock::Lock;

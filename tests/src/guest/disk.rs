@@ -46,6 +46,11 @@ pub fn make(architecture: Architecture, hosts: &[Host], arguments: &[&str]) -> F
         let this_suite = format!("/proc/{}/exe", std::process::id());
         stage::install(Path::new(&this_suite), &tree.join("suite"));
     }
+    make_of(tree, arguments)
+}
+
+/// Returns an image of the directory `tree`, to which this adds the files that start its program `suite`.
+pub fn make_of(tree: &Path, arguments: &[&str]) -> File {
     stage::install(&script("init"), &tree.join("init"));
     fs::write(tree.join("arguments"), arguments.join("\n") + "\n").unwrap();
 

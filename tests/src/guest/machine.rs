@@ -52,9 +52,21 @@ impl Architecture {
     }
 }
 
+/// The programs and libraries of a guest's root file system.
+#[derive(Clone, Copy, PartialEq)]
+pub enum System {
+    /// This machine's release of Debian. Only this one can run the suite.
+    Current,
+    /// Debian 11, which has glibc 2.31.
+    OldDebian,
+    /// Debian 11 with glibc 2.28 in place of its own.
+    OldestGlibc,
+}
+
 #[derive(Clone)]
 pub struct Machine {
     pub architecture: Architecture,
+    pub system: System,
     pub cpus: usize,
     pub memory_mib: u32,
     pub has_icount: bool,
@@ -66,6 +78,7 @@ impl Machine {
     pub fn new(architecture: Architecture) -> Self {
         Self {
             architecture,
+            system: System::Current,
             cpus: 1,
             memory_mib: 2048,
             has_icount: false,
@@ -83,6 +96,14 @@ impl Machine {
         self.image(if self.has_oldest_kernel { "oldest-kernel" } else { "kernel" })
     }
 
+    fn root(&self) -> PathBuf {
+        self.image(match self.system {
+            System::Current => "root",
+            System::OldDebian => "old-root",
+            System::OldestGlibc => "oldest-glibc-root",
+        })
+    }
+
     /// Names the first thing that the guest needs and this machine lacks.
     pub fn what_is_missing(&self) -> Option<String> {
         let system = fs::read_to_string("/etc/os-release").unwrap_or_default();
@@ -93,7 +114,7 @@ impl Machine {
         if which::which(&compiler).is_err() {
             return Some(compiler);
         }
-        for image in [qemu_directory(), self.kernel(), self.image("root")] {
+        for image in [qemu_directory(), self.kernel(), self.root()] {
             if !image.join("version").exists() {
                 return Some(format!("{}, which tests/guest/fetch makes", image.display()));
             }
@@ -172,7 +193,7 @@ impl Machine {
         qemu.arg("-initrd").arg(self.kernel().join("ramdisk"));
         qemu.args(["-append", &format!("console={terminal} {KERNEL_OPTIONS} {}", self.clock_options())]);
         // A comma is doubled in the value of one of QEMU's options.
-        let root = self.image("root").join("disk").display().to_string().replace(',', ",,");
+        let root = self.root().join("disk").display().to_string().replace(',', ",,");
         qemu.args(["-drive", &format!("file={root},format=raw,if=virtio,snapshot=on")]);
         qemu.args(["-drive", &format!("file={},format=raw,if=virtio,cache=unsafe", path_of(stage))]);
 

@@ -8,9 +8,12 @@ mod sysctl;
 mod tsc;
 mod verdict;
 
+use std::path::Path;
+
 use crate::stage::{LIBRARY_DIRECTORY, strict_options};
 use crate::{have, is_in_guest};
 use disk::Host;
+pub use machine::System;
 use machine::{Architecture, Machine};
 pub use sysctl::set_sysctl;
 pub use verdict::GuestError;
@@ -145,6 +148,13 @@ impl Guest {
         assert!(self.sysctls.is_empty(), "only `enter` sets sysctls, so that each test has its own");
         let options: Vec<&str> = self.left_out.iter().flat_map(|filter| ["--skip", filter]).collect();
         self.boot(&options, filters)
+    }
+
+    /// Boots `system` with `directory` as its stage, and returns the exit status of the program `suite` in it.
+    /// Nothing is built for such a guest.
+    pub fn run_directory(mut self, system: System, directory: &Path) -> Result<i32, GuestError> {
+        self.machine.system = system;
+        Ok(self.machine.run(&disk::make_of(directory, &[]))?.status)
     }
 
     /// Whether this machine can run the guest. If not, the test is reported as skipped, or fails in CI.
