@@ -1,11 +1,13 @@
 //! Recordings and jobs outlive the perftap that began them.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use perftap_common::control::{Session, Slot};
 use perftap_common::name::Segment;
+use perftap_common::recording::codec::VERSION;
 use perftap_tests::*;
 use serde_json::Value;
 
@@ -30,19 +32,88 @@ fn assert_keeps(now: &Value, then: &Value, at: &str) {
 }
 
 /// `tests/recordings/README.md` says what these recordings hold.
+fn recordings() -> Vec<PathBuf> {
+    let entries = fs::read_dir(repository().join("tests/recordings")).unwrap();
+    entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect()
+}
+
+/// Returns a lab that has a copy of the recording in `old`.
+fn lab_with(recording: &Path) -> Lab {
+    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    lab.sh(&format!("cp -r '{}' old", recording.display()));
+    lab
+}
+
 #[test]
 fn a_recording_of_every_released_format_opens_whole() {
-    let entries = fs::read_dir(repository().join("tests/recordings")).unwrap();
-    let formats: Vec<_> = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect();
-    assert!(!formats.is_empty());
-    for released in &formats {
-        assert_opens_whole(released);
+    let mut versions = BTreeSet::new();
+    for released in recordings() {
+        assert_opens_whole(&released);
+        for entry in fs::read_dir(released.join("window-0001")).unwrap() {
+            let path = entry.unwrap().path();
+            if path.extension().is_some_and(|extension| extension == "rec") {
+                versions.insert(u32::from_le_bytes(fs::read(path).unwrap()[8..12].try_into().unwrap()));
+            }
+        }
+    }
+    assert_eq!(versions, BTreeSet::from_iter(1..=VERSION), "tests/recordings/make adds a recording");
+}
+
+/// The stored reports show only that nothing has changed. This shows that what they say is true.
+#[test]
+fn the_recordings_give_the_known_answers_of_their_jobs() {
+    for recording in recordings() {
+        println!("{}", recording.display());
+        let windows = Window::all(&lab_with(&recording).json("perftap report old --json"));
+        let is_first_format = recording.ends_with("format-1");
+        let functions = if is_first_format { "functions" } else { "script_functions" };
+        for (window, truth) in windows.iter().zip([0.75, 0.25]) {
+            let [solve, store] = ["solve", "store"].map(|name| samples_of(window, functions, name) as f64);
+            assert!((solve / (solve + store) - truth).abs() < 0.06, "{solve} to {store}");
+        }
+        if is_first_format {
+            continue;
+        }
+        assert_has_stacks_and_waits(&windows[2], &windows[3]);
+        if !recording.ends_with("format-2") {
+            assert_has_gpu_and_memory(&windows[4], &windows[5]);
+        }
     }
 }
 
+fn samples_of(window: &Window, list: &str, name: &str) -> u64 {
+    window.list(list).iter().find(|function| function["name"] == name).unwrap()["total"].as_u64().unwrap()
+}
+
+fn assert_has_stacks_and_waits(stacks: &Window, waits: &Window) {
+    // The generated code has run for a tenth of a second.
+    let rate = stacks["samples"]["frequency"].as_u64().unwrap();
+    assert_near(samples_of(stacks, "functions", "solve"), rate / 10, 0.25);
+    assert_says(&stacks.warnings(), &["are cut short", "have guessed callers"]);
+    let summary = Dump(waits["dump"].clone()).summary();
+    assert_says(
+        &summary,
+        &["deadlock in pid", "pthread_mutex_lock < transfer", "pthread_mutex_lock < audit"],
+    );
+    // Two threads have waited for the GIL all the time.
+    assert_near(waits.count("gil-wait-time"), 2 * waits["duration_ns"].as_u64().unwrap(), 0.2);
+}
+
+fn assert_has_gpu_and_memory(gpu: &Window, memory: &Window) {
+    assert_eq!(["short_kernel", "long_kernel"].map(|name| gpu.kernel_calls(name)), [20, 20]);
+    assert_eq!(gpu.gpu_list("copies")[0]["bytes"], 1 << 20);
+    assert_eq!(gpu.gpu_list("devices")[0]["idle_in"][0]["function"], "next_batch");
+    assert_eq!(gpu["gpu_figures"][0]["memory_bytes"], 3_u64 << 30);
+
+    // The interpreter needs less than 64 MiB itself.
+    assert!((64..128).contains(&(memory.count("rss") >> 20)));
+    assert!((256..384).contains(&(memory.count("resident-bytes") >> 20)));
+    let nap = memory.region("nap");
+    assert!(nap["calls"] == 10 && nap["wall_ns"].as_u64() >= Some(1_000_000_000), "{nap}");
+}
+
 fn assert_opens_whole(released: &Path) {
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
-    lab.sh(&format!("cp -r '{}' old", released.display()));
+    let lab = lab_with(released);
     let then = serde_json::from_slice(&fs::read(released.join("report.json")).unwrap()).unwrap();
     let now = lab.json("perftap report old --json");
     assert_keeps(&now, &then, &released.display().to_string());
