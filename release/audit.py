@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from typing import Any
 
 from elftools.elf.elffile import ELFFile
 
@@ -26,9 +27,14 @@ def parse_version(text: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", text)]
 
 
+def section(file: ELFFile, name: str) -> Any:
+    """The class of the result depends on the section's type."""
+    return file.get_section_by_name(name)
+
+
 def dynamic_strings(file: ELFFile, tag: str) -> list[str]:
     """Returns the values of a tag of the dynamic section, such as `needed` for DT_NEEDED."""
-    entries = file.get_section_by_name(".dynamic").iter_tags(f"DT_{tag.upper()}")
+    entries = section(file, ".dynamic").iter_tags(f"DT_{tag.upper()}")
     return [getattr(entry, tag) for entry in entries]
 
 
@@ -47,7 +53,7 @@ def faults_of(file: ELFFile, glibc: str) -> list[str]:
             faults.append(f"needs {needed}")
     for path in dynamic_strings(file, "rpath") + dynamic_strings(file, "runpath"):
         faults.append(f"searches {path}")
-    for _, versions in file.get_section_by_name(".gnu.version_r").iter_versions():
+    for _, versions in section(file, ".gnu.version_r").iter_versions():
         for version in versions:
             newest = LIBGCC_VERSION if version.name.startswith("GCC_") else glibc
             # A version with no number, such as GLIBC_PRIVATE, is not portable either.
@@ -55,8 +61,8 @@ def faults_of(file: ELFFile, glibc: str) -> list[str]:
             if not number or number > parse_version(newest):
                 faults.append(f"needs {version.name}")
     # A library still links if it calls a function that the old glibc lacks. That symbol gets no version.
-    symbol_versions = file.get_section_by_name(".gnu.version")
-    for index, symbol in enumerate(file.get_section_by_name(".dynsym").iter_symbols()):
+    symbol_versions = section(file, ".gnu.version")
+    for index, symbol in enumerate(section(file, ".dynsym").iter_symbols()):
         is_required = symbol["st_shndx"] == "SHN_UNDEF" and symbol["st_info"]["bind"] == "STB_GLOBAL"
         if is_required and symbol_versions.get_symbol(index)["ndx"] in ("VER_NDX_LOCAL", "VER_NDX_GLOBAL"):
             faults.append(f"needs {symbol.name}, which glibc {glibc} does not define")
