@@ -18,6 +18,7 @@ mod diffs;
 mod events;
 mod examples;
 mod exports;
+mod first_release;
 mod following;
 mod footprint;
 mod generated_code;
