@@ -206,6 +206,16 @@ class Tables(unittest.TestCase):
         self.assertIn("removed or replaced", before._repr_html_())
         self.assertTrue(before.series())
 
+    def test_merged_windows_have_the_stacks_and_the_summary_of_all(self):
+        for _ in range(2):
+            with perftap.window("merged"):
+                burn(0.1)
+        merged = perftap.read(OUTPUT, "merged", merge=True, since="1h", sort="total")
+        [row] = merged.windows()
+        self.assertEqual(row["samples"], total(perftap.read(OUTPUT, "merged").windows(), "samples"))
+        self.assertEqual(total(merged.stacks(frames="native"), "samples"), row["samples"])
+        self.assertIn(f"{row['samples']} samples", merged.summary())
+
     def test_a_recording_of_bare_json_has_what_that_holds(self):
         bare = perftap.Recording(self.window.json)
         self.assertEqual(bare.series(), self.window.series())

@@ -277,6 +277,7 @@ fn a_bad_time_or_condition_is_refused_with_its_cause() {
         1,
         &["the condition needs page-faults:k", "paranoid"],
     );
+    lab.fails("perftap start --when 'gpus-busy < 0.2'", 1, &["reads no GPU's figures", "perftap doctor"]);
     assert!(lab.agents()[0].1 == "idle" && !lab.output().exists());
 }
 

@@ -271,6 +271,9 @@ fn check_counters(
             _ if name == metric::SECONDS => continue,
             Some(Ok(_)) => continue,
             Some(Err(missing)) => &missing.why,
+            None if metric::GPU_COUNTERS.contains(&name.as_str()) => {
+                "the session reads no GPU's figures; `perftap doctor` says whether this node has any"
+            }
             None => "a window of this kind does not have it; use another counter",
         };
         return Err(MissingCounter { schedule_id: *schedule_id, why: why.into(), name });

@@ -45,6 +45,8 @@ enum Cause {
     /// The code is in no module, so it was generated at run time.
     Generated,
     Vdso,
+    /// The code is in one of perftap's own libraries, which are stripped.
+    Perftap,
     /// The module's symbols could not be read at all, which has a warning of its own.
     NoSymbols,
 }
@@ -94,6 +96,7 @@ pub fn describe(profile: &Profile) -> Vec<String> {
             Cause::Vdso => {
                 "they are in the vDSO, which reads the clock and names only its entry points".into()
             }
+            Cause::Perftap => "they are in perftap's own code for regions and GPUs".into(),
             Cause::NoSymbols => format!("no symbols were found for them in {modules}"),
         };
         warnings
@@ -107,6 +110,7 @@ fn cause_in(module: Option<&ModuleFile>) -> Cause {
         None => Cause::Generated,
         Some(module) if module.why_unnamed != Unnamed::Stripped => Cause::NoSymbols,
         Some(module) if module.name == Module::VDSO => Cause::Vdso,
+        Some(module) if module.name.starts_with("libperftap") => Cause::Perftap,
         Some(_) => Cause::Stripped,
     }
 }

@@ -99,8 +99,18 @@ fn is_in_python_package(frame: &FrameView<'_>) -> bool {
     frame.file.is_some_and(|file| file.contains("/site-packages/") || file.contains("/dist-packages/"))
 }
 
+/// Whether a library has compiled the code of this file from a string, as pyopencl does for a kernel's launcher. Such
+/// a name is in angle brackets, as are those of code that the user has typed.
+fn is_generated_python(file: &str) -> bool {
+    const TYPED: [&str; 4] = ["<string>", "<stdin", "<ipython-input-", "<python-input-"];
+    file.starts_with('<') && !has_prefix(file, &TYPED)
+}
+
 pub fn is_users_python(frame: &FrameView<'_>) -> bool {
-    frame.is_python && !is_in_python_standard_library(frame) && !is_in_python_package(frame)
+    frame.is_python
+        && !is_in_python_standard_library(frame)
+        && !is_in_python_package(frame)
+        && !frame.file.is_some_and(is_generated_python)
 }
 
 pub fn parallel_library(frame: &FrameView<'_>) -> Option<ParallelLibrary> {
@@ -130,4 +140,22 @@ pub fn mpi_call<'a>(frame: &FrameView<'a>) -> Option<&'a str> {
 
 fn has_prefix(text: &str, prefixes: &[&str]) -> bool {
     prefixes.iter().any(|prefix| text.starts_with(prefix))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn code_that_a_library_has_generated_is_told_from_typed_code() {
+        let files = [
+            "<generated: 'invoker'>",
+            "<attrs generated init>",
+            "<string>",
+            "<stdin>",
+            "<ipython-input-3>",
+            "a.py",
+        ];
+        assert_eq!(files.map(is_generated_python), [true, true, false, false, false, false]);
+    }
 }

@@ -18,6 +18,7 @@ const MIN_SHOWN_NS: u64 = 1_000_000;
 
 struct OffCpuThread<'a> {
     thread: &'a ThreadSummary,
+    rank: Option<u32>,
     blocked_ns: u64,
     /// The time in which the thread was runnable, but had no CPU.
     cpu_wait_ns: u64,
@@ -25,10 +26,10 @@ struct OffCpuThread<'a> {
 
 impl<'a> OffCpuThread<'a> {
     /// Returns `None` if the thread's off-CPU time was not measured.
-    fn of(thread: &'a ThreadSummary) -> Option<Self> {
+    fn of(thread: &'a ThreadSummary, rank: Option<u32>) -> Option<Self> {
         let [blocked_ns, cpu_wait_ns] =
             OFF_CPU.map(|counter| analysis::counter_value(&thread.counters, counter));
-        Some(Self { thread, blocked_ns: blocked_ns?, cpu_wait_ns: cpu_wait_ns? })
+        Some(Self { thread, rank, blocked_ns: blocked_ns?, cpu_wait_ns: cpu_wait_ns? })
     }
 }
 
@@ -38,12 +39,12 @@ pub fn render_threads(window: &Window, max_rows: usize, filter: &Filter, style: 
     let mut threads = Vec::new();
     for process in &window.processes {
         let selected = process.threads.iter().filter(|thread| is_selected(filter, process, thread));
-        threads.extend(selected.filter_map(OffCpuThread::of));
+        threads.extend(selected.filter_map(|thread| OffCpuThread::of(thread, process.rank)));
     }
     if threads.is_empty() {
         return Vec::new();
     }
-    threads.sort_by_key(|OffCpuThread { thread, blocked_ns, cpu_wait_ns }| {
+    threads.sort_by_key(|OffCpuThread { thread, blocked_ns, cpu_wait_ns, .. }| {
         Reverse((thread.all_samples > 0, blocked_ns.saturating_add(*cpu_wait_ns)))
     });
     let mut title = style.bold("Off the CPU");
@@ -56,8 +57,11 @@ pub fn render_threads(window: &Window, max_rows: usize, filter: &Filter, style: 
     let mut rows = vec![layout::row(&["tid", "name", "blocked", "waited for a CPU"])];
     let has_gil = analysis::counter_value(&window.counters, GIL_WAIT_TIME).is_some();
     rows[0].extend(has_gil.then(|| "blocked on the GIL".into()));
-    for OffCpuThread { thread, blocked_ns, cpu_wait_ns } in threads.into_iter().take(max_rows) {
-        let name = fit(&analysis::thread_title([thread]), if has_gil { 20 } else { 24 });
+    for OffCpuThread { thread, rank, blocked_ns, cpu_wait_ns } in threads.into_iter().take(max_rows) {
+        // The ids of threads on different hosts can be the same.
+        let suffix = rank.map(|rank| format!(" (rank {rank})")).unwrap_or_default();
+        let width = if has_gil { 20 } else { 24 };
+        let name = fit(&analysis::thread_title([thread]), width - suffix.len().min(width / 2)) + &suffix;
         let mut row = vec![thread.tid.to_string(), name, time(blocked_ns), time(cpu_wait_ns)];
         let gil_ns = analysis::counter_value(&thread.counters, GIL_WAIT_TIME);
         row.extend(has_gil.then(|| layout::or_dash(gil_ns.map(time))));
