@@ -277,8 +277,16 @@ fn a_bad_time_or_condition_is_refused_with_its_cause() {
         1,
         &["the condition needs page-faults:k", "paranoid"],
     );
-    lab.fails("perftap start --when 'gpus-busy < 0.2'", 1, &["reads no GPU's figures", "perftap doctor"]);
     assert!(lab.agents()[0].1 == "idle" && !lab.output().exists());
+}
+
+/// A session that the library has begun has no monitor, even on a node with a GPU.
+#[test]
+fn a_condition_on_gpus_says_if_their_figures_are_not_read() {
+    let lab = Lab::new();
+    let mut job = lab.spawn(&format!("LD_PRELOAD=$(perftap lib-path) exec {}", host("worker")));
+    job.expect("ready");
+    lab.fails("perftap start --when 'gpus-busy < 0.2'", 1, &["reads no GPU's figures", "perftap doctor"]);
 }
 
 #[test]
