@@ -35,7 +35,8 @@ pub enum Attempt {
 /// Explains why `perf_event_open` failed with `errno`.
 pub fn refusal(kernel: &dyn Kernel, errno: Errno, code: EventCode, attempt: Attempt) -> Missing {
     use MissingStatus::{Denied, NotCounted, Unsupported};
-    let paranoid = kernel.sysctl("perf_event_paranoid").unwrap_or(0);
+    // Each start on a machine with no PMU has several refusals, which this setting does not explain.
+    let paranoid = if errno == Errno::EACCES { kernel.sysctl("perf_event_paranoid").unwrap_or(0) } else { 0 };
     let has_core_pmu = || kernel.pmus().iter().any(|pmu| pmu.is_core);
     let (status, why) = match errno {
         Errno::EACCES | Errno::EPERM if attempt == Attempt::JobThread => (

@@ -12,6 +12,7 @@ use super::record::{PerfRecord, RecordHeader};
 use super::ring_bytes::Backlog;
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{Attr, Kernel, Ring, RingMemory};
+use crate::runtime::prefetch::prefetch;
 
 pub const KIB: usize = 1024;
 
@@ -23,6 +24,9 @@ pub const SAMPLE_OVERHEAD_BYTES: usize = 1536;
 
 /// A pass gives the room of small records back to the kernel in batches of this size.
 const MAX_UNRELEASED_BYTES: usize = 512;
+
+/// This much of the next sample, which is its fields and its innermost frames, is loaded while one is unwound.
+const PREFETCHED_BYTES: usize = 1024;
 
 /// What a ring holds. Side-band records have rings of their own, so that a flood of samples cannot push
 /// out the records that give those samples their names.
@@ -210,6 +214,12 @@ impl RingPass<'_> {
         deliver: &mut impl FnMut(ItemOrigin, RingItem<'_>),
     ) {
         let Some(header) = self.next else { return };
+        let rest = self.backlog.skip(header.length);
+        if header.length > PREFETCHED_BYTES {
+            // The next sample has about the same length, and the size of its stack is in its last word.
+            prefetch(rest.0[0].get(..PREFETCHED_BYTES).unwrap_or_default());
+            prefetch(rest.0[0].get(header.length - 8..header.length).unwrap_or_default());
+        }
         let origin = || ItemOrigin {
             kind: self.kind,
             cpu: self.cpu.or(header.cpu).unwrap_or(0),
@@ -222,7 +232,7 @@ impl RingPass<'_> {
             *self.recent_records += if let PerfRecord::Lost(count) = record { count } else { 1 };
             deliver(origin(), RingItem::Record(record));
         }
-        self.backlog = self.backlog.skip(header.length);
+        self.backlog = rest;
         self.next = RecordHeader::of(self.backlog, self.layout);
         if self.ends_in_gap && self.next.is_none() {
             *self.has_unreported_loss = true;

@@ -11,6 +11,7 @@ pub mod mapping;
 pub mod memory;
 pub mod panics;
 pub mod poller;
+pub mod prefetch;
 pub mod threads;
 
 /// A hash map for lookups that happen at every sample. Its seed is fixed, because a `fork` could

@@ -86,21 +86,3 @@ fn strip_aarch64_signature(mut address: u64) -> u64 {
 fn strip_aarch64_signature(address: u64) -> u64 {
     address & ((1 << 48) - 1)
 }
-
-/// Starts to load a byte's cache line.
-#[inline]
-pub fn prefetch(byte: &u8) {
-    let byte = std::ptr::from_ref(byte);
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has SSE, and a prefetch can neither fault nor change anything.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(byte.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch can neither fault nor change anything.
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) byte, options(readonly, nostack, preserves_flags));
-    }
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    let _ = byte;
-}

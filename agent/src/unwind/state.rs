@@ -2,12 +2,12 @@
 
 use std::cell::Cell;
 
-use super::arch::{self, Arch, MAX_REGISTERS};
+use super::arch::{Arch, MAX_REGISTERS};
+use crate::runtime::prefetch::prefetch;
 
-/// How far above the current frame the stack is prefetched. Another CPU wrote it, and each frame's
-/// position depends on the one before, so cache misses would otherwise come one after another.
+/// How far above the current frame the stack is prefetched. Each frame's position depends on the one before,
+/// so cache misses would otherwise come one after another.
 const PREFETCH_BYTES: usize = 1024;
-const CACHE_LINE_BYTES: usize = 64;
 
 /// An address that is further than this above the stack pointer is taken not to be on the stack.
 const USUAL_STACK_BYTES: usize = 8 << 20;
@@ -94,10 +94,7 @@ impl<'a> StackCopy<'a> {
     pub fn prefetch(&self, address: u64, prefetched_to: usize) -> usize {
         let from = address.wrapping_sub(self.start) as usize;
         let to = from.saturating_add(PREFETCH_BYTES).min(self.bytes.len());
-        let wanted = self.bytes.get(from.max(prefetched_to)..to).unwrap_or_default();
-        for byte in wanted.iter().step_by(CACHE_LINE_BYTES) {
-            arch::prefetch(byte);
-        }
+        prefetch(self.bytes.get(from.max(prefetched_to)..to).unwrap_or_default());
         to
     }
 }
