@@ -94,7 +94,7 @@ fn samply(lab: &Lab, pid: u32, seconds: u32) -> Option<String> {
     // It never asks for user-space samples alone, which are all that an ordinary user gets by default.
     (lab.uid == 0 && lab.try_to("command -v samply").status == 0).then(|| {
         format!(
-            "timeout --preserve-status -s INT {seconds} \
+            "timeout --foreground --preserve-status -s INT {seconds} \
              samply record --save-only --presymbolicate -r 999 -p {pid} -o profile.json.gz"
         )
     })
