@@ -59,17 +59,17 @@ impl<'a> PackedProfile<'a> {
         for field in of_nodes {
             writer.write(&Vec::from_iter(nodes.iter().map(|node| field(node).into())));
         }
-        let of_samples: [fn(&Sample) -> u64; 6] = [
+        let of_samples: [fn(&Sample) -> u64; 5] = [
             |sample| sample.after_us,
             |sample| sample.thread.into(),
             |sample| sample.cpu.into(),
-            |sample| sample.node.into(),
             |sample| sample.whole.into(),
             |sample| sample.weight,
         ];
         for field in of_samples {
             writer.write(&Vec::from_iter(samples.iter().map(field)));
         }
+        write_sampled_nodes(&mut writer, samples);
         let mut columns = writer.finish();
         columns.resize(columns.len().max(locations.len() + nodes.len() + samples.len()), 0);
         Self {
@@ -98,6 +98,32 @@ impl<'a> PackedProfile<'a> {
             modules: self.modules.into_owned(),
         })
     }
+}
+
+/// A new stack's node is just above the highest one so far, and an old stack's can be any. So each gets a column.
+fn write_sampled_nodes(writer: &mut ColumnWriter, samples: &[Sample]) {
+    let (mut rises, mut others, mut highest) = (Vec::new(), Vec::new(), 0);
+    for sample in samples {
+        rises.push(sample.node.saturating_sub(highest).into());
+        if sample.node > highest {
+            highest = sample.node;
+        } else {
+            others.push(sample.node.into());
+        }
+    }
+    writer.write(&rises);
+    writer.write(&others);
+}
+
+fn read_sampled_nodes(reader: &mut ColumnReader<'_>, count: usize) -> Option<Vec<u64>> {
+    let mut nodes = reader.read(count)?;
+    let mut others = reader.read(nodes.iter().filter(|rise| **rise == 0).count())?.into_iter();
+    let mut highest = 0_u64;
+    for node in &mut nodes {
+        highest = highest.checked_add(*node)?;
+        *node = if *node == 0 { others.next()? } else { highest };
+    }
+    Some(nodes)
 }
 
 fn read_locations(
@@ -135,9 +161,9 @@ fn read_nodes(reader: &mut ColumnReader<'_>, count: usize) -> Option<Vec<StackNo
 }
 
 fn read_samples(reader: &mut ColumnReader<'_>, count: usize) -> Option<Vec<Sample>> {
-    let [delays, threads, cpus, nodes, wholes, weights] = [(); 6].map(|()| reader.read(count));
-    let (delays, threads, cpus, nodes, wholes, weights) =
-        (delays?, threads?, cpus?, nodes?, wholes?, weights?);
+    let [delays, threads, cpus, wholes, weights] = [(); 5].map(|()| reader.read(count));
+    let (delays, threads, cpus, wholes, weights) = (delays?, threads?, cpus?, wholes?, weights?);
+    let nodes = read_sampled_nodes(reader, count)?;
     let mut samples = Vec::with_capacity(count);
     for index in 0..count {
         samples.push(Sample {

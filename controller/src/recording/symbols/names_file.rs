@@ -11,6 +11,7 @@ use flate2::bufread::{DeflateDecoder, DeflateEncoder};
 use perftap_common::process;
 use perftap_common::recording::codec::{self, Frames, RawFrame};
 use perftap_common::recording::directory::host_prefix;
+use perftap_common::recording::frame::FileOffset;
 use serde::{Deserialize, Serialize};
 
 use super::demangle::source_name;
@@ -22,11 +23,14 @@ use crate::support::files;
 const EXTENSION: &str = "names";
 
 /// The kind of the recording frame that holds a [`ModuleKey`], its [`ModuleSymbols`], and an [`Addition`] for
-/// each of those. The first release wrote no additions.
+/// each of those. The first release wrote no additions. It is no longer written.
 const MODULE_FRAME: u8 = 1;
 
 /// The kind of the recording frame that holds a deflated names file, whose own frames are all of modules.
 const DEFLATED_FRAME: u8 = 2;
+
+/// The kind of the recording frame that holds [`ModuleColumns`].
+const COLUMNS_FRAME: u8 = 3;
 
 /// A frame that claims to grow more than this many times is damaged. Real names grow about sixfold.
 const MAX_GROWTH: usize = 200;
@@ -37,6 +41,47 @@ struct Addition {
     detail: Detail,
     shared_with: Vec<String>,
     caller_lines: Vec<Option<SourceLine>>,
+}
+
+/// The symbols of one module, with a list for each field. Neighbouring addresses mostly have the same function and
+/// file, so this deflates better than a list of addresses does.
+#[derive(Serialize, Deserialize)]
+struct ModuleColumns {
+    module: ModuleKey,
+    /// The distance of each offset from the one before.
+    distances: Vec<u64>,
+    functions: Vec<Vec<String>>,
+    files: Vec<Option<String>>,
+    /// There is one for each file that is present.
+    line_numbers: Vec<u32>,
+    additions: Vec<Addition>,
+}
+
+impl ModuleColumns {
+    fn of(module: &ModuleKey, addresses: &ModuleSymbols) -> Self {
+        let previous = [0].into_iter().chain(addresses.keys().map(|offset| offset.0));
+        let lines = || addresses.values().map(|info| info.line.as_ref());
+        Self {
+            module: module.clone(),
+            distances: addresses.keys().zip(previous).map(|(offset, previous)| offset.0 - previous).collect(),
+            functions: addresses.values().map(|info| info.functions.clone()).collect(),
+            files: lines().map(|line| Some(line?.file.clone())).collect(),
+            line_numbers: lines().flatten().map(|line| line.number).collect(),
+            additions: addresses.values().map(Addition::of).collect(),
+        }
+    }
+
+    fn add_to(self, symbols: &mut WindowSymbols) {
+        let known = symbols.modules.entry(self.module).or_default();
+        let (mut offset, mut line_numbers) = (0_u64, self.line_numbers.into_iter());
+        let rows = self.distances.into_iter().zip(self.functions).zip(self.files).zip(self.additions);
+        for (((distance, functions), file), Addition { detail, shared_with, caller_lines }) in rows {
+            offset = offset.wrapping_add(distance);
+            let line = file.and_then(|file| Some(SourceLine { file, number: line_numbers.next()? }));
+            let info = AddressInfo { functions, line, caller_lines, shared_with, detail };
+            add_if_better(known, FileOffset(offset), info);
+        }
+    }
 }
 
 impl Addition {
@@ -77,16 +122,14 @@ pub fn read_all(window_directory: &Path) -> WindowSymbols {
 pub fn parse_into(symbols: &mut WindowSymbols, file: &[u8]) {
     let Ok(frames) = Frames::of(file) else { return };
     for frame in frames.flatten() {
-        match frame.kind {
-            MODULE_FRAME => add_module(symbols, &frame),
-            DEFLATED_FRAME => {
-                let inflated = inflate(&frame).unwrap_or_default();
-                let frames = Frames::of(&inflated).into_iter().flatten().flatten();
-                for frame in frames.filter(|frame| frame.kind == MODULE_FRAME) {
-                    add_module(symbols, &frame);
-                }
+        if frame.kind != DEFLATED_FRAME {
+            add_module(symbols, &frame);
+        } else if let Some(inflated) = inflate(&frame)
+            && let Ok(frames) = Frames::of(&inflated)
+        {
+            for frame in frames.flatten() {
+                add_module(symbols, &frame);
             }
-            _ => {}
         }
     }
 }
@@ -102,6 +145,16 @@ fn inflate(frame: &RawFrame<'_>) -> Option<Vec<u8>> {
 }
 
 fn add_module(symbols: &mut WindowSymbols, frame: &RawFrame<'_>) {
+    if frame.kind == MODULE_FRAME {
+        add_plain_module(symbols, frame);
+    } else if frame.kind == COLUMNS_FRAME
+        && let Ok(columns) = frame.decode::<ModuleColumns>()
+    {
+        columns.add_to(symbols);
+    }
+}
+
+fn add_plain_module(symbols: &mut WindowSymbols, frame: &RawFrame<'_>) {
     let decoded = frame
         .decode::<(ModuleKey, ModuleSymbols, Vec<Addition>)>()
         .or_else(|_| frame.decode().map(|(module, addresses)| (module, addresses, Vec::new())));
@@ -132,11 +185,10 @@ fn rename_as_now(info: &mut AddressInfo) {
 pub fn write(window_directory: &Path, symbols: &WindowSymbols) -> io::Result<()> {
     let mut bytes = codec::header();
     for (module, addresses) in &symbols.modules {
-        let additions = Vec::from_iter(addresses.values().map(Addition::of));
-        codec::append(&mut bytes, MODULE_FRAME, &(module, addresses, additions));
+        codec::append(&mut bytes, COLUMNS_FRAME, &ModuleColumns::of(module, addresses));
     }
     let mut deflated = Vec::new();
-    DeflateEncoder::new(&bytes[..], Compression::new(3)).read_to_end(&mut deflated)?;
+    DeflateEncoder::new(&bytes[..], Compression::default()).read_to_end(&mut deflated)?;
     // Names that are more alike than a reader would believe are stored as they are.
     if bytes.len() <= deflated.len() * MAX_GROWTH {
         bytes = codec::header();
@@ -148,16 +200,22 @@ pub fn write(window_directory: &Path, symbols: &WindowSymbols) -> io::Result<()>
 
 #[cfg(test)]
 mod tests {
-    use perftap_common::recording::frame::{FileOffset, Identity};
+    use perftap_common::recording::frame::Identity;
 
     use super::*;
 
     #[test]
     fn names_are_read_as_they_were_stored_however_well_they_compress() {
         for (name_bytes, is_deflated) in [(20, true), (20_000, false)] {
-            let info = AddressInfo { functions: vec!["f".repeat(name_bytes)], ..AddressInfo::default() };
+            let info = |offset: u64| AddressInfo {
+                functions: vec!["f".repeat(name_bytes)],
+                line: (!offset.is_multiple_of(3))
+                    .then(|| SourceLine { file: "f.c".into(), number: offset as u32 }),
+                shared_with: vec!["g".into()],
+                ..AddressInfo::default()
+            };
             let addresses: ModuleSymbols =
-                (0..100).map(|offset| (FileOffset(offset), info.clone())).collect();
+                (0..100).map(|offset| (FileOffset(offset * offset), info(offset))).collect();
             let module = ModuleKey { path: b"/job".into(), identity: Identity::Unknown };
             let symbols = WindowSymbols { modules: [(module, addresses)].into(), ..WindowSymbols::default() };
             let directory = tempfile::tempdir().unwrap();
