@@ -25,8 +25,9 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 /// An agent that dies wakes nobody, so a client that waits for answers reads all slots at this interval.
 const ANSWER_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// A client that waits for a window to close checks the job and the user's wish at this interval.
+/// A client that waits for a window to close checks the user's wish at this interval, and the job less often.
 const WINDOW_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const POLLS_PER_READ_OF_BOARD: usize = 4;
 
 /// The agents close a timed window themselves. If they are this late, the client does it.
 const OVERDUE_TIMEOUT_NS: u64 = 1_000_000_000;
@@ -251,7 +252,15 @@ impl Client {
             {
                 break;
             }
-            self.session.board.wait_for_command(&header, WINDOW_POLL_INTERVAL);
+            // A command or the end of the session wakes this sleep, but a job that is killed does not.
+            for _ in 0..POLLS_PER_READ_OF_BOARD {
+                let slept_from_ns = clock::monotonic_ns();
+                self.session.board.wait_for_command(&header, WINDOW_POLL_INTERVAL);
+                let was_woken = clock::monotonic_ns() < slept_from_ns + clock::nanos(WINDOW_POLL_INTERVAL);
+                if was_woken || is_cancelled() {
+                    break;
+                }
+            }
         }
         match self.stop_started(started) {
             Ok(()) | Err(Error::Absent(_)) => Ok(()),

@@ -347,6 +347,8 @@ impl<M: Medium> Board<M> {
                     self.medium().give_back_window(wanted.session.output(), order.window);
                 }
                 self.remove_segments(&locked);
+                // A controller that waits for the end of a window sleeps where the agents do.
+                self.wake_agents();
             }
             Ok(())
         });
