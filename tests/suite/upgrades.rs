@@ -39,7 +39,7 @@ fn recordings() -> Vec<PathBuf> {
 
 /// Returns a lab that has a copy of the recording in `old`.
 fn lab_with(recording: &Path) -> Lab {
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = Lab::own();
     lab.sh(&format!("cp -r '{}' old", recording.display()));
     lab
 }
@@ -157,7 +157,7 @@ fn a_controller_and_a_job_of_different_protocols_say_so_and_harm_nothing() {
 /// The agent's slot is given the bytes of the first release, which it keeps until the agent next answers.
 #[test]
 fn an_agent_of_the_first_release_is_asked_only_for_what_it_can_measure() {
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = Lab::own();
     let mut job = lab.worker("");
     lab.wait_for_state("idle");
     let session = Session::read(&Segment::of(lab.uid, &lab.session.parse().unwrap())).unwrap();
@@ -185,7 +185,7 @@ fn an_agent_of_the_first_release_is_asked_only_for_what_it_can_measure() {
 /// Such an agent would drop the second schedule whenever it writes to the board.
 #[test]
 fn an_agent_of_the_first_release_gets_a_schedule_or_a_flight_recorder_and_never_both() {
-    let lab = Lab::of(nix::unistd::geteuid().as_raw());
+    let lab = Lab::own();
     let job = lab.worker("");
     let options = ["--after 1h --for 1s", "--last 10s"];
     for (first, second) in [(0, 1), (1, 0)] {

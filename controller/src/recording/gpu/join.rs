@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::sums::{DeviceTime, GpuSums, KernelTotal, TracedDevice};
+use crate::support::sum::add_to;
 
 impl GpuSums {
     /// Adds another window's sums, whose stacks are in the same call tree. [`Self::joined`] must follow the last.
@@ -67,10 +68,6 @@ fn join<T, K: Ord>(sums: &mut Vec<T>, new: Vec<T>, key_of: impl Fn(&T) -> K, add
             Err(index) => sums.insert(index, entry),
         }
     }
-}
-
-fn add_to(sum: &mut u64, amount: u64) {
-    *sum = sum.saturating_add(amount);
 }
 
 fn add_device(sum: &mut TracedDevice, device: TracedDevice) {
