@@ -15,7 +15,7 @@ const MAX_READ_ENTRY_BYTES: usize = 512;
 
 pub struct IndexedImage {
     pub image: Image,
-    eh_frame: Option<EhFrameIndex>,
+    eh_frame: Option<Box<EhFrameIndex>>,
     /// The entries of `.eh_frame` that have been read, in the order of their functions.
     read_entries: RefCell<Vec<ReadEntry>>,
     /// These are looked for when `.eh_frame` first lacks an address.
@@ -37,7 +37,7 @@ impl IndexedImage {
     /// Indexes an image. For a static program that takes a read for each function.
     pub fn new(image: Image) -> Self {
         Self {
-            eh_frame: EhFrameIndex::new(&image),
+            eh_frame: EhFrameIndex::new(&image).map(Box::new),
             image,
             read_entries: RefCell::default(),
             other_tables: OnceCell::new(),

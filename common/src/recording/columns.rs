@@ -184,9 +184,9 @@ mod tests {
     #[test]
     fn the_bits_are_as_the_manual_says() {
         // Order 0 without differences, and then 1, 01, 1 and 0011.
-        assert_eq!(pack(&[vec![0, 1, 0, 3]]), [0b0_0000000, 0b1100_1_10_1]);
+        assert_eq!(pack(&[vec![0, 1, 0, 3]]), [0, 0b1100_1101]);
         // A constant, and then 000100 for the number 4.
-        assert_eq!(pack(&[vec![4; 1000]]), [0b0_1111111, 0b00_100]);
+        assert_eq!(pack(&[vec![4; 1000]]), [0b0111_1111, 0b0000_0100]);
         let steady = Vec::from_iter((0..800).map(|index| 1000 + index % 2));
         assert!(pack(&[steady]).len() < 320);
     }

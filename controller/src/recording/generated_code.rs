@@ -21,6 +21,7 @@ use perftap_common::recording::frame::{
 use perftap_common::recording::window_file::WindowFile;
 
 use super::container;
+use super::tables::PYTHON_PREFIX;
 use super::window_file::ParsedFile;
 use crate::support::files;
 
@@ -47,7 +48,7 @@ fn skip_python_trampolines(profile: &mut Profile) {
         let caller = profile.nodes[index - node.caller_distance as usize];
         if let Location::Python(_) = profile.locations[node.location as usize]
             && let Location::Jit(name) = &profile.locations[caller.location as usize]
-            && name.starts_with("py::")
+            && name.starts_with(PYTHON_PREFIX)
         {
             profile.nodes[index].caller_distance = match caller.caller_distance {
                 0 => 0,

@@ -2,12 +2,13 @@
 //!
 //! A file is at `BUILD-ID/debuginfo` or `BUILD-ID/executable`. An empty one says that no server had it.
 
-use std::fs::{DirBuilder, Permissions};
+use std::fs::Permissions;
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use perftap_common::private;
 use tempfile::NamedTempFile;
 
 use super::config::path_in;
@@ -67,19 +68,15 @@ impl Cache {
     }
 
     pub fn create_temporary(&self) -> io::Result<NamedTempFile> {
-        create_private_directory(&self.directory)?;
+        private::create_directories(&self.directory)?;
         NamedTempFile::new_in(&self.directory)
     }
 
     /// Gives a temporary file its place. It is read-only, since other programs map it.
     pub fn keep(&self, file: NamedTempFile, path: &Path) -> io::Result<()> {
-        create_private_directory(path.parent().unwrap_or(&self.directory))?;
+        private::create_directories(path.parent().unwrap_or(&self.directory))?;
         file.as_file().set_permissions(Permissions::from_mode(0o400))?;
         file.persist(path)?;
         Ok(())
     }
-}
-
-fn create_private_directory(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
