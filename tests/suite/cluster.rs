@@ -133,15 +133,16 @@ fn ranks_below_perftap_run_get_agents_of_their_own() {
 fn a_task_that_starts_ranks_is_a_launcher_and_a_wrapper_is_its_rank() {
     let Some(cluster) = Cluster::new() else { return };
     let lab = &cluster.lab;
-    // The ranks then rest, so that their page faults do not depend on how long the window stays open.
-    let work = format!("echo touch 20000 | {}; sleep 600; true", host("worker"));
+    // A worker is listed only if it has samples, and has a rank only if it lives until a flush. It then rests, so
+    // that its page faults do not depend on how long the window stays open.
+    let work = format!("(echo touch 20000; echo split 50; sleep 600) | {}; true", host("worker"));
     std::fs::write(lab.path("rank.sh"), work).unwrap();
     std::fs::write(lab.path("wrapper.sh"), format!("python3 {} 2 sh rank.sh; true", staged("launcher.py")))
         .unwrap();
     cluster.submit("--wrap 'srun --ntasks 2 --ntasks-per-node 1 perftap run --start -- sh wrapper.sh'");
     wait_until_all_are(lab, "measuring");
     assert_eq!(status(lab)["agents"].as_array().unwrap().len(), 6);
-    wait_until("all have worked", || lab.sh("grep -c done slurm-1.out || true").out == "4\n");
+    wait_until("all have worked", || lab.sh("grep -c done slurm-1.out || true").out == "8\n");
 
     // Each wrapper's agent has opened a window of its own at launch. The ranks' agents measure the third window.
     lab.sh(&format!("perftap stop {JOB}; perftap record {JOB} --for 0.1s"));

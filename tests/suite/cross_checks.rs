@@ -27,8 +27,13 @@ fn assert_agrees(window: &Window) {
 fn rewrite_as_released(lab: &Lab) {
     for path in lab.files("rec") {
         let (old, mut new) = (std::fs::read(&path).unwrap(), codec::header());
-        for raw in Frames::of(&old).unwrap().map(Result::unwrap).filter(|raw| raw.kind <= 11) {
-            Frame::decode(&raw).unwrap().unwrap().append_to(&mut new);
+        for raw in Frames::of(&old).unwrap().map(Result::unwrap) {
+            match Frame::decode(&raw).unwrap().unwrap() {
+                // The first release had no packed profiles.
+                Frame::Profile(profile) => codec::append(&mut new, 2, &profile),
+                frame if raw.kind <= 11 => frame.append_to(&mut new),
+                _ => {}
+            }
         }
         std::fs::write(path, new).unwrap();
     }

@@ -101,7 +101,9 @@ fn a_stall_on_or_off_the_cpu_is_named_as_the_cause_of_idle_time() {
 fn each_kernel_has_the_stack_that_launched_it_on_any_thread() {
     each_runtime(Runtime::ALL, |lab, runtime| {
         let mut job = runtime.run(lab, "", "--gpu");
-        let window = lab.window_over(&mut job, "", &["thread 10"]);
+        // With ROCm, only the first of the two kernels is certain to get a stack at its first launch. So the
+        // window lasts until the tracer has learned the rate of calls, and samples a hundred a second.
+        let window = lab.window_over(&mut job, "", &["thread 150"]);
         let stack_of = |place: &Value| place["stack"].to_string();
         for (kernel, launcher) in [("short_kernel", "forward"), ("long_kernel", "backward")] {
             let stack = stack_of(&window.kernel(kernel)["launched_from"][0]);
@@ -110,7 +112,7 @@ fn each_kernel_has_the_stack_that_launched_it_on_any_thread() {
         }
         let wait = &window.gpu_list("waits")[0];
         assert_says(&stack_of(wait), &[r#""step","steps_on_thread""#]);
-        assert_eq!(wait["calls"], 10);
+        assert_eq!(wait["calls"], 150);
     });
 }
 
