@@ -7,15 +7,16 @@ use super::protocol::board::Board;
 use super::protocol::layout::Header;
 use super::protocol::schedule::{ScheduleKind, Timing};
 use super::protocol::slot::{Member, Presence};
-use super::protocol::state::{Begins, WantedState, WindowOrder};
+use super::protocol::state::{Begins, WantedState};
 use super::protocol::transaction::Issued;
 use super::protocol::transition::StartRequest;
-use super::session::{Session, describe_agent};
+use super::session::Session;
 use super::shm::forward;
 use super::shm::medium::Shm;
+use super::silence;
+use super::started::Started;
 use crate::clock;
 use crate::name::Segment;
-use crate::process::Stat;
 use crate::recording::numbering::AgreedNumber;
 use crate::recording::{WindowNumber, directory};
 
@@ -32,9 +33,6 @@ const POLLS_PER_READ_OF_BOARD: usize = 4;
 /// The agents close a timed window themselves. If they are this late, the client does it.
 const OVERDUE_TIMEOUT_NS: u64 = 1_000_000_000;
 
-/// A message names at most this many of the agents that did not answer.
-const MAX_NAMED_AGENTS: usize = 8;
-
 /// A controller's connection to one session on this machine.
 pub struct Client {
     pub session: Session,
@@ -47,43 +45,6 @@ pub struct Client {
     forward: Option<Segment>,
     /// Receives warnings, and what went wrong while no controller was there.
     notice_handler: Option<fn(&str)>,
-}
-
-/// The outcome of a start.
-pub struct Started {
-    /// This is `None` if the start waits for a time or a trigger.
-    pub order: Option<WindowOrder>,
-    /// The id of the order or the schedule.
-    pub id: u64,
-    /// The kind of the schedule, if the start has set one.
-    kind: Option<ScheduleKind>,
-    /// This is false if the session had that order or schedule already.
-    pub is_new: bool,
-    /// For a schedule, the last window that was on disk before it.
-    pub previous_window: Option<WindowNumber>,
-}
-
-impl Started {
-    /// Fails if the session had the order or schedule already.
-    pub fn require_new(self) -> Result<Self> {
-        if self.is_new {
-            return Ok(self);
-        }
-        let message = match &self.order {
-            // A `stop` would also cancel the schedule that may have opened it.
-            Some(WindowOrder { window, duration_ns: Some(_), .. }) => {
-                format!(
-                    "window {window} is open already; try again once it has closed by itself, \
-                         or end it and any schedule with `perftap stop`"
-                )
-            }
-            Some(order) => {
-                format!("window {} is open already; close it with `perftap stop` first", order.window)
-            }
-            None => "a start is pending already; cancel it with `perftap stop` first".into(),
-        };
-        Err(Error::Declined(message))
-    }
 }
 
 impl Client {
@@ -254,10 +215,8 @@ impl Client {
             }
             // A command or the end of the session wakes this sleep, but a job that is killed does not.
             for _ in 0..POLLS_PER_READ_OF_BOARD {
-                let slept_from_ns = clock::monotonic_ns();
-                self.session.board.wait_for_command(&header, WINDOW_POLL_INTERVAL);
-                let was_woken = clock::monotonic_ns() < slept_from_ns + clock::nanos(WINDOW_POLL_INTERVAL);
-                if was_woken || is_cancelled() {
+                let has_timed_out = self.session.board.wait_for_command(&header, WINDOW_POLL_INTERVAL);
+                if !has_timed_out || is_cancelled() {
                     break;
                 }
             }
@@ -425,7 +384,7 @@ impl Client {
                     self.wait_for_slots(slots, sequence, header, left.min(ANSWER_POLL_INTERVAL))?;
                 }
                 _ => {
-                    let error = self.explain_timeout(&awaited, asked.len());
+                    let error = silence::explain(&self.session, &awaited, asked.len(), self.timeout);
                     self.timed_out_slots = slots;
                     return Err(error);
                 }
@@ -456,29 +415,6 @@ impl Client {
             }
         }
         Ok(())
-    }
-
-    fn explain_timeout(&self, silent: &[&Member], asked: usize) -> Error {
-        let reasons: Vec<String> =
-            silent.iter().take(MAX_NAMED_AGENTS).map(|member| self.describe_silent_agent(member)).collect();
-        Error::Silent(format!(
-            "{} of {} agents did not answer in {}: {}",
-            silent.len(),
-            asked.max(silent.len()),
-            humantime::format_duration(self.timeout),
-            reasons.join("; ")
-        ))
-    }
-
-    fn describe_silent_agent(&self, member: &Member) -> String {
-        let (pid, who) = (member.slot.process.pid, describe_agent(&member.slot));
-        if !member.slot.outside && Stat::read(pid).is_some_and(|stat| stat.is_stopped()) {
-            format!("{who} is stopped; continue it with `kill -CONT {pid}`")
-        } else if member.presence == Presence::Here {
-            format!("the agent of {who} is busy or stopped; try a longer --timeout")
-        } else {
-            self.session.describe_lost_agent(member)
-        }
     }
 
     fn explain_absence(&self) -> Error {

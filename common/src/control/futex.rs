@@ -6,15 +6,17 @@
 use std::ptr;
 use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::sys::time::TimeSpec;
 
-/// Sleeps until a wake or the timeout, unless the word no longer holds `seen`.
-pub fn wait(address: usize, seen: u32, timeout: Duration) {
+/// Sleeps until a wake or the timeout, unless the word no longer holds `seen`. Returns whether it has timed out.
+pub fn wait(address: usize, seen: u32, timeout: Duration) -> bool {
     let timeout = TimeSpec::from_duration(timeout);
     // SAFETY: the kernel validates `address` and only reads it; `timeout` outlives the call.
-    unsafe {
+    let outcome = unsafe {
         libc::syscall(libc::SYS_futex, address, libc::FUTEX_WAIT, seen, ptr::from_ref(timeout.as_ref()))
     };
+    Errno::result(outcome) == Err(Errno::ETIMEDOUT)
 }
 
 /// Wakes all who sleep on the word.

@@ -15,8 +15,10 @@ mod limits;
 mod protocol;
 mod session;
 mod shm;
+mod silence;
+mod started;
 
-pub use client::{Client, DEFAULT_TIMEOUT, Started};
+pub use client::{Client, DEFAULT_TIMEOUT};
 pub use error::{Error, Result};
 pub use label::{LabelError, validate_label};
 pub use limits::{MAX_AGENTS, MAX_KEPT, VERSION};
@@ -34,3 +36,4 @@ pub use session::{HOW_TO_BEGIN, Session, describe_agent};
 pub use shm::files::{has_board, has_board_below, list_segments};
 pub use shm::medium::Shm;
 pub use shm::{exited, forward};
+pub use started::Started;

@@ -173,11 +173,12 @@ impl Medium for Process {
     }
 
     /// This ignores the timeout, so that a lost wake-up shows as a deadlock.
-    fn wait(&self, channel: WakeChannel, seen: u32, _: Duration) {
+    fn wait(&self, channel: WakeChannel, seen: u32, _: Duration) -> bool {
         let mut state = self.world.state();
         while state.wakes(channel) == seen {
             state = self.world.changed.wait(state).unwrap();
         }
+        false
     }
 
     fn wake_address(&self, _: WakeChannel) -> Option<usize> {

@@ -25,6 +25,9 @@ use crate::session::state_machine::{AgentMachine, Config, Departure, Event, Exec
 /// A job whose main thread has ended unseen lives on for at most this long, whatever the poll interval.
 const MAIN_THREAD_POLL_INTERVAL_NS: u64 = 1_000_000_000;
 
+/// An idle agent goes through its whole loop this often, which also looks for the main thread's end.
+const IDLE_CHECK_INTERVAL_NS: u64 = MAIN_THREAD_POLL_INTERVAL_NS;
+
 /// A job that ends sooner than this never pays for having its libraries held open.
 const HOLD_LIBRARIES_DELAY_NS: u64 = 50_000_000;
 
@@ -133,7 +136,9 @@ impl<'a> ControlLoop<'a> {
             }
             match outcome {
                 Ok(header) if self.is_idle(&header) => self.poll_command_word(&header),
-                Ok(header) => self.executor.membership.board.wait_for_command(&header, self.time_to_sleep()),
+                Ok(header) => {
+                    self.executor.membership.board.wait_for_command(&header, self.time_to_sleep());
+                }
                 Err(error) => {
                     let message = error.to_string();
                     if message != last_error {
@@ -237,21 +242,12 @@ impl<'a> ControlLoop<'a> {
     /// Every other check is made once in a while, for a board that is damaged or a controller that has died.
     fn poll_command_word(&self, header: &Header) {
         let (board, interval) = (&self.executor.membership.board, self.time_to_sleep());
-        let interval_ns = clock::nanos(interval);
-        let mut slept_from_ns = clock::monotonic_ns();
-        let last_poll_ns = slept_from_ns + MAIN_THREAD_POLL_INTERVAL_NS.saturating_sub(interval_ns);
-        loop {
-            board.wait_for_command(header, interval);
-            let now_ns = clock::monotonic_ns();
-            let was_woken = now_ns.saturating_sub(slept_from_ns) < interval_ns;
-            if was_woken
-                || now_ns > last_poll_ns
-                || MAILBOX.next().is_some()
-                || board.may_have_bare_command(header)
-            {
+        let polls = IDLE_CHECK_INTERVAL_NS / clock::nanos(interval).max(1);
+        for _ in 0..polls.max(1) {
+            let has_timed_out = board.wait_for_command(header, interval);
+            if !has_timed_out || MAILBOX.next().is_some() || board.may_have_bare_command(header) {
                 return;
             }
-            slept_from_ns = clock::monotonic_ns();
         }
     }
 

@@ -93,9 +93,10 @@ impl<M: Medium> Board<M> {
         self.medium().is_unlinked()
     }
 
-    /// Sleeps until the agents are woken, unless they have been since `header` was read.
-    pub fn wait_for_command(&self, header: &Header, timeout: Duration) {
-        self.medium().wait(WakeChannel::Command, header.command_wakes, timeout);
+    /// Sleeps until the agents are woken, unless they have been since `header` was read. Returns whether it has
+    /// timed out.
+    pub fn wait_for_command(&self, header: &Header, timeout: Duration) -> bool {
+        self.medium().wait(WakeChannel::Command, header.command_wakes, timeout)
     }
 
     /// Returns the futex through which another thread of this process can end `wait_for_command`.

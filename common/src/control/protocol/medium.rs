@@ -100,8 +100,9 @@ pub trait Medium: WindowStore {
 
     /// Adds one to the channel's count, and wakes all who sleep on it.
     fn wake(&self, channel: WakeChannel);
-    /// Sleeps unless the channel's count differs from `seen`. It may return early.
-    fn wait(&self, channel: WakeChannel, seen: u32, timeout: Duration);
+    /// Sleeps unless the channel's count differs from `seen`. It may return early. Returns whether it has slept
+    /// until the timeout, so that the count is known to be as it was.
+    fn wait(&self, channel: WakeChannel, seen: u32, timeout: Duration) -> bool;
     /// Returns the address of the channel's futex in this process, if the medium has one.
     fn wake_address(&self, channel: WakeChannel) -> Option<usize>;
 

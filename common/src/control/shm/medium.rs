@@ -191,11 +191,12 @@ impl Medium for Shm {
         }
     }
 
-    fn wait(&self, channel: WakeChannel, seen: u32, timeout: Duration) {
-        match self.wake_address(channel) {
-            Some(address) => futex::wait(address, seen, timeout),
-            None => std::thread::sleep(timeout.min(UNMAPPED_POLL_INTERVAL)),
-        }
+    fn wait(&self, channel: WakeChannel, seen: u32, timeout: Duration) -> bool {
+        let Some(address) = self.wake_address(channel) else {
+            std::thread::sleep(timeout.min(UNMAPPED_POLL_INTERVAL));
+            return false;
+        };
+        futex::wait(address, seen, timeout)
     }
 
     fn wake_address(&self, channel: WakeChannel) -> Option<usize> {

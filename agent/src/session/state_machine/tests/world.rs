@@ -215,7 +215,7 @@ impl Medium for SimulatedMedium {
         }
     }
 
-    fn wait(&self, _: WakeChannel, _: u32, _: Duration) {
+    fn wait(&self, _: WakeChannel, _: u32, _: Duration) -> bool {
         unreachable!("the simulation decides when an agent runs");
     }
 
