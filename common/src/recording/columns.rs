@@ -5,6 +5,8 @@
 
 /// In place of a code's order, this says that all values of the column are equal.
 const CONSTANT: u32 = 127;
+/// In place of a code's order, this says that the values' lowest bits are all 0, and are left out.
+const SHIFTED: u32 = 126;
 const ORDER_BITS: u32 = 7;
 
 /// Returns the difference of two numbers, such that a small one of either sign is a small number.
@@ -57,19 +59,25 @@ impl ColumnWriter {
             self.write_bits(CONSTANT.into(), ORDER_BITS);
             return self.write_number(first, 0);
         }
+        let shift = values.iter().fold(0, |all, value| all | value).trailing_zeros();
+        if shift > 0 {
+            self.write_bits(SHIFTED.into(), ORDER_BITS);
+            self.write_number(shift.into(), 0);
+        }
+        let values = Vec::from_iter(values.iter().map(|value| value >> shift));
         let mut differences = Vec::with_capacity(values.len());
         let mut previous = 0;
-        for &value in values {
+        for &value in &values {
             differences.push(difference(value, previous));
             previous = value;
         }
-        let (of_values, of_differences) = (fit_code(values), fit_code(&differences));
+        let (of_values, of_differences) = (fit_code(&values), fit_code(&differences));
         let has_differences = of_differences < of_values;
         let (numbers, (_, order)) =
-            if has_differences { (&differences[..], of_differences) } else { (values, of_values) };
+            if has_differences { (differences, of_differences) } else { (values, of_values) };
         self.write_bits(order.into(), ORDER_BITS);
         self.write_bits(has_differences.into(), 1);
-        for &number in numbers {
+        for number in numbers {
             self.write_number(number, order);
         }
     }
@@ -115,9 +123,13 @@ impl<'a> ColumnReader<'a> {
         if count == 0 {
             return Some(Vec::new());
         }
-        let order = self.read_bits(ORDER_BITS)? as u32;
+        let (mut order, mut shift) = (self.read_bits(ORDER_BITS)? as u32, 0);
         if order == CONSTANT {
             return Some(vec![self.read_number(0)?; count]);
+        }
+        if order == SHIFTED {
+            shift = self.read_number(0).filter(|shift| *shift < u64::BITS.into())?;
+            order = self.read_bits(ORDER_BITS)? as u32;
         }
         let has_differences = self.read_bits(1)? == 1;
         let mut values = Vec::with_capacity(count);
@@ -125,7 +137,7 @@ impl<'a> ColumnReader<'a> {
         for _ in 0..count {
             let number = self.read_number(order)?;
             value = if has_differences { add_difference(value, number) } else { number };
-            values.push(value);
+            values.push(value << shift);
         }
         Some(values)
     }
@@ -187,6 +199,8 @@ mod tests {
         assert_eq!(pack(&[vec![0, 1, 0, 3]]), [0, 0b1100_1101]);
         // A constant, and then 000100 for the number 4.
         assert_eq!(pack(&[vec![4; 1000]]), [0b0111_1111, 0b0000_0100]);
+        // A shift, 0011 for 3 bits, and then the first column again.
+        assert_eq!(pack(&[vec![0, 8, 0, 24]]), [0b0111_1110, 0b0000_0110, 0b0110_1000, 0b0000_0110]);
         let steady = Vec::from_iter((0..800).map(|index| 1000 + index % 2));
         assert!(pack(&[steady]).len() < 320);
     }

@@ -7,6 +7,7 @@
 pub mod codec;
 mod columns;
 pub mod copies;
+mod counts;
 pub mod directory;
 pub mod dump;
 pub mod frame;
@@ -15,6 +16,7 @@ pub mod gpu_trace;
 mod jit_names;
 mod location;
 pub mod numbering;
+mod packed_counts;
 mod packed_profile;
 mod profile;
 pub mod replay;

@@ -197,20 +197,20 @@ impl Stacks {
         Some(InternedStack { thread, node: self.tables.intern_stack(&self.locations)?, is_whole })
     }
 
-    /// Adds a sample to the recording `copies` times. `start_ns` is the start of the measurement. Returns
-    /// the stack, if it was recorded.
+    /// Adds a sample to the recording `copies` times. `at_us` is its time since the start of the measurement.
+    /// Returns the stack, if it was recorded.
     pub fn record_sample(
         &mut self,
         sample: &PerfSample<'_>,
         origin: &ItemOrigin,
-        start_ns: u64,
+        at_us: u64,
         copies: u32,
     ) -> Option<InternedStack> {
         if copies == 0 {
             return None;
         }
         let stack @ InternedStack { thread, node, is_whole: whole } = self.intern_stack(sample, origin)?;
-        let at_us = ((origin.time_ns - start_ns) / 1000).max(self.last_sample_us);
+        let at_us = at_us.max(self.last_sample_us);
         // If the period is varied, the number of copies has already made up for it.
         let weight = if sample.event_id.is_some() { 0 } else { sample.period };
         for _ in 0..copies {

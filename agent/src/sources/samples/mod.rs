@@ -14,11 +14,18 @@ use gaps::Gaps;
 use period::PeriodVariation;
 use reopen::Reopener;
 
+/// A clock's samples have their times rounded down to this step, if their period is at least a hundred steps. The
+/// bits below it are only the delay of the interrupt, and would be a twentieth of a window's size.
+const COARSE_TIME_STEP_US: u64 = 8;
+const MIN_PERIOD_FOR_COARSE_TIMES_NS: u64 = 100 * COARSE_TIME_STEP_US * 1000;
+
 pub fn arm(context: &Context) -> Option<Box<dyn ArmedSource>> {
     let plan = &context.events.plan;
     let stack_bytes = plan.sampler.as_ref()?.attr().sample_stack_user;
     let variation = plan.nominal_period_ns.map(PeriodVariation::new);
+    let has_coarse_times = plan.nominal_period_ns >= Some(MIN_PERIOD_FOR_COARSE_TIMES_NS);
     Some(Box::new(Samples {
+        time_step_us: if has_coarse_times { COARSE_TIME_STEP_US } else { 1 },
         variation,
         reopener: Reopener::default(),
         stack_bytes,
@@ -35,6 +42,7 @@ struct Samples {
     reopener: Reopener,
     /// The stack that each sample was asked to copy.
     stack_bytes: u32,
+    time_step_us: u64,
     lost: u64,
     was_throttled: bool,
     gaps: Gaps,
@@ -64,8 +72,10 @@ impl RunningSource for Samples {
             PerfRecord::Sample(sample) if is_in_window => {
                 let copies =
                     self.variation.as_mut().map_or(1, |variation| variation.copies(sample, origin.time_ns));
+                let at_us =
+                    (origin.time_ns - context.start_ns) / 1000 / self.time_step_us * self.time_step_us;
                 if let Some(stacks) = &mut context.stacks
-                    && let Some(stack) = stacks.record_sample(sample, origin, context.start_ns, copies)
+                    && let Some(stack) = stacks.record_sample(sample, origin, at_us, copies)
                 {
                     self.gaps.note_sample(!stack.is_whole && origin.max_stack_bytes < self.stack_bytes);
                 }
