@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use perftap_common::clock;
 use perftap_common::process::Pid;
-use perftap_common::recording::frame::{FileOffset, Identity, JitNames, Location, Mark, Module};
+use perftap_common::recording::frame::{FileOffset, JitNames, Location, Mark, Module};
 
 use super::address_space::{AddressSpace, Backing, Mapping};
 use super::held_file::HeldFile;
 use super::interner::Interner;
 use super::jit::{JitCode, SampledAddress};
+use super::kernel_code::KernelCode;
 use super::module_cache::ModuleCache;
 use super::moved_code;
 use super::process_memory::ProcessMemory;
@@ -34,13 +35,12 @@ pub struct CodeMap {
     kernel: &'static dyn Kernel,
     spaces: QuickMap<Pid, AddressSpace>,
     modules: ModuleCache,
+    kernel_code: KernelCode,
     jit: JitCode,
     memory: ProcessMemory,
     inferences: Inferences,
-    /// When a file was last mapped, or else when this map was made.
+    /// When a file was last mapped, as far as is known. The start of a process counts as such a time.
     last_mapping_ns: u64,
-    /// The number of the module that stands for the kernel, once a sample has needed it.
-    kernel_module: Option<u32>,
     /// Whether records were ever lost, so that some samples may have no names.
     pub has_lost_mappings: bool,
 }
@@ -51,11 +51,11 @@ impl CodeMap {
             kernel,
             spaces: QuickMap::default(),
             modules: ModuleCache::new(kernel),
+            kernel_code: KernelCode::default(),
             jit: JitCode::new(kernel),
             memory: ProcessMemory::new(kernel),
             inferences: Inferences::default(),
-            last_mapping_ns: clock::monotonic_ns(),
-            kernel_module: None,
+            last_mapping_ns: 0,
             has_lost_mappings: false,
         };
         for pid in processes {
@@ -137,6 +137,7 @@ impl CodeMap {
     fn read_address_space(&mut self, pid: Pid) -> Option<()> {
         let now_ns = clock::monotonic_ns();
         let stat = read_stat(self.kernel, pid)?;
+        self.last_mapping_ns = self.last_mapping_ns.max(now_ns.saturating_sub(stat.id.age_ns()));
         let maps = self.kernel.read(&format!("/proc/{pid}/maps")).ok()?;
         let mut space = AddressSpace::from_maps(&maps, now_ns, stat.threads, stat.parent);
         moved_code::recognize_all(&mut space, pid, &maps, now_ns, &mut self.memory);
@@ -184,6 +185,7 @@ impl CodeMap {
     pub fn forget_locations(&mut self) {
         let mut new = Self::new(self.kernel, self.spaces.keys().copied());
         new.has_lost_mappings = self.has_lost_mappings;
+        new.last_mapping_ns = self.last_mapping_ns;
         std::mem::swap(&mut new.jit, &mut self.jit);
         new.jit.forget_locations();
         *self = new;
@@ -222,13 +224,9 @@ impl CodeMap {
     }
 
     /// Returns the number of the location of a kernel address.
+    #[inline]
     pub fn kernel_location(&mut self, address: Address, interner: &mut Interner) -> u32 {
-        let module = *self.kernel_module.get_or_insert_with(|| {
-            let boot_id = self.kernel.read_text("/proc/sys/kernel/random/boot_id");
-            let identity = boot_id.map_or(Identity::Unknown, |id| Identity::Boot(id.trim().into()));
-            interner.add_module(Module { path: Module::KERNEL.into(), identity, seen_in: Pid(0) })
-        });
-        interner.intern_location(Location::Native { module, offset: FileOffset(address.0) })
+        self.kernel_code.location(self.kernel, address, interner)
     }
 
     /// Returns the code of one process as it was at `time_ns`, for unwinding one sample.
@@ -298,9 +296,9 @@ impl CodeLookup for ProcessCode<'_> {
         let mapping = self.mapping_at(address)?;
         let Backing::File(file) = &mapping.backing else { return None };
         if let Some(Some(module)) = file.module.get()
-            && let Some(point) = self.modules.cached_plain_point(*module, mapping.offset_of(address))
+            && let Some(cached) = self.modules.cached(*module, mapping.offset_of(address))
         {
-            return Some(point);
+            return cached.plain;
         }
         let point = self.modules.look_up(self.pid, mapping, file, address, self.time_ns, self.interner)?;
         PlainPoint::of(arch, point.location, &point.step)

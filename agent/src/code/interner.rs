@@ -25,7 +25,8 @@ pub struct Interner {
 
 #[derive(PartialEq, Eq, Hash)]
 struct NodeKey {
-    caller: Option<u32>,
+    /// An outermost frame has `u32::MAX`. With an `Option`, each entry would be a third larger.
+    caller: u32,
     location: u32,
 }
 
@@ -47,6 +48,11 @@ impl Interner {
     /// Adds a module and returns its number. Each call makes a new entry.
     pub fn add_module(&mut self, module: Module) -> u32 {
         append(&mut self.pending.modules, self.taken.modules, module)
+    }
+
+    /// Adds a location and returns its number, for a caller that has a quicker cache. Each call makes a new entry.
+    pub fn add_location(&mut self, location: Location) -> u32 {
+        append(&mut self.pending.locations, self.taken.locations, location)
     }
 
     /// Returns the number of a location, and adds the location if it is new.
@@ -73,12 +79,13 @@ impl Interner {
         last_stack.truncate(shared);
         let mut caller = last_stack.last().map(|(_, node)| *node);
         for &location in outermost_first.skip(shared) {
-            let node = *nodes.entry(NodeKey { caller, location }).or_insert_with(|| {
-                let number = taken.nodes + pending.nodes.len() as u32;
-                let caller_distance = caller.map_or(0, |caller| number - caller);
-                pending.nodes.push(StackNode { caller_distance, location });
-                number
-            });
+            let node =
+                *nodes.entry(NodeKey { caller: caller.unwrap_or(u32::MAX), location }).or_insert_with(|| {
+                    let number = taken.nodes + pending.nodes.len() as u32;
+                    let caller_distance = caller.map_or(0, |caller| number - caller);
+                    pending.nodes.push(StackNode { caller_distance, location });
+                    number
+                });
             last_stack.push((location, node));
             caller = Some(node);
         }

@@ -9,6 +9,7 @@ mod code_map;
 pub mod held_file;
 pub mod interner;
 pub mod jit;
+mod kernel_code;
 mod module_cache;
 pub mod module_files;
 mod moved_code;

@@ -33,9 +33,10 @@ pub struct ModuleCache {
     code_points: QuickMap<(u32, FileOffset), CachedPoint>,
 }
 
-struct CachedPoint {
+pub struct CachedPoint {
     point: CodePoint,
-    plain: Option<PlainPoint>,
+    /// This is `None` unless the step is plain.
+    pub plain: Option<PlainPoint>,
 }
 
 impl ModuleCache {
@@ -66,7 +67,7 @@ impl ModuleCache {
             None => self.add_module(pid, mapping, file, time_ns, interner)?,
         };
         let offset = mapping.offset_of(address);
-        if let Some(cached) = self.code_points.get(&(module, offset)) {
+        if let Some(cached) = self.cached(module, offset) {
             return Some(cached.point.clone());
         }
         if !self.images.contains_key(&module) {
@@ -76,8 +77,7 @@ impl ModuleCache {
             Some(image) => Step::in_module(Arch::NATIVE, image, offset),
             None => Step::frame_pointer(),
         };
-        let point =
-            CodePoint { location: interner.intern_location(Location::Native { module, offset }), step };
+        let point = CodePoint { location: interner.add_location(Location::Native { module, offset }), step };
         if self.code_points.len() >= MAX_CODE_POINTS {
             self.code_points.clear();
         }
@@ -86,10 +86,10 @@ impl ModuleCache {
         Some(point)
     }
 
-    /// Returns the result of an earlier lookup, if its step is plain.
+    /// Returns the result of an earlier lookup, if there has been one.
     #[inline]
-    pub fn cached_plain_point(&self, module: u32, offset: FileOffset) -> Option<PlainPoint> {
-        self.code_points.get(&(module, offset))?.plain
+    pub fn cached(&self, module: u32, offset: FileOffset) -> Option<&CachedPoint> {
+        self.code_points.get(&(module, offset))
     }
 
     /// Reads up to `length` bytes at an offset in a module, if its image is open.

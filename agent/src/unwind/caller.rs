@@ -41,6 +41,8 @@ pub struct Thread<'a> {
     pub chain: KernelChain<'a>,
     /// Whether the walk has begun with only the registers that `/proc` shows of a blocked thread.
     pub is_blocked: bool,
+    /// This is false if a plain walk is known to fail beyond the innermost frame.
+    pub may_have_plain_callers: bool,
 }
 
 impl Thread<'_> {

@@ -4,57 +4,62 @@
 //! up at the first frame that needs more, and the general walk then goes over the same frames.
 
 use super::arch::Arch;
-use super::frame::{Frame, MAX_FRAMES, UserFrame};
+use super::frame::{MAX_FRAMES, UserFrame};
 use super::lookup::CodeLookup;
-use super::plain_rule::PlainPoint;
-use super::state::StackCopy;
+use super::state::{FrameRegisters, StackCopy};
 use crate::proc::Address;
 
-/// Appends the callers of `callee` and returns true, if plain steps lead from it to the root. Otherwise it
-/// leaves `frames` as they are.
-pub fn append_callers(
+/// Plain steps do not lead to the root.
+pub struct NotPlain {
+    /// Whether the very first step has failed, so that the rest of the stack may still be plain.
+    pub is_first_step: bool,
+}
+
+/// Appends the frame that is executing `address` and its callers, if plain steps lead from it to the root.
+/// Otherwise it leaves `frames` as they are.
+pub fn append_frames(
     arch: Arch,
-    callee: &Frame,
+    address: Address,
+    registers: &FrameRegisters,
     stack: &StackCopy<'_>,
     code: &mut impl CodeLookup,
     frames: &mut Vec<UserFrame>,
-) -> bool {
+) -> Result<(), NotPlain> {
     let length = frames.len();
-    let is_whole = walk(arch, callee, stack, code, frames).is_some();
-    if !is_whole {
+    walk(arch, address, registers, stack, code, frames).ok_or_else(|| {
+        let is_first_step = frames.len() <= length + 1;
         frames.truncate(length);
-    }
-    is_whole
+        NotPlain { is_first_step }
+    })
 }
 
 fn walk(
     arch: Arch,
-    callee: &Frame,
+    mut address: Address,
+    registers: &FrameRegisters,
     stack: &StackCopy<'_>,
     code: &mut impl CodeLookup,
     frames: &mut Vec<UserFrame>,
 ) -> Option<()> {
-    let mut point = PlainPoint::of(arch, callee.point.location, &callee.point.step)?;
-    let mut stack_pointer = callee.registers.get(arch.roles().stack_pointer)?;
-    let mut frame_pointer = callee.frame_pointer(arch);
-    if frames.last()?.stack_pointer != stack_pointer {
+    let mut stack_pointer = registers.get(arch.roles().stack_pointer)?;
+    let mut frame_pointer = registers.get(arch.roles().frame_pointer);
+    if frames.last().is_some_and(|callee| callee.stack_pointer > stack_pointer) {
         return None;
     }
     let mut prefetched_to = 0;
-    while let Some(rule) = point.rule {
-        if frames.len() >= MAX_FRAMES {
-            return None;
-        }
+    while frames.len() < MAX_FRAMES {
         prefetched_to = stack.prefetch(stack_pointer, prefetched_to);
+        let point = code.look_up_plain(arch, address)?;
+        frames.push(UserFrame { location: point.location, address, stack_pointer });
+        let Some(rule) = point.rule else { return Some(()) };
         let base = if rule.is_by_frame_pointer { frame_pointer? } else { stack_pointer };
         let cfa = base.checked_add_signed(rule.cfa_offset.into()).filter(|cfa| *cfa > stack_pointer)?;
         let load = |offset: i16| stack.read(cfa.checked_add_signed(offset.into())?);
         if let Some(offset) = rule.frame_pointer_offset {
             frame_pointer = Some(load(offset)?);
         }
-        let address = Address(arch.strip_signature(load(rule.return_address_offset)?).wrapping_sub(1));
-        (point, stack_pointer) = (code.look_up_plain(arch, address)?, cfa);
-        frames.push(UserFrame { location: point.location, address, stack_pointer });
+        address = Address(arch.strip_signature(load(rule.return_address_offset)?).wrapping_sub(1));
+        stack_pointer = cfa;
     }
-    Some(())
+    None
 }

@@ -30,7 +30,7 @@ pub struct Rule {
     /// The length of the code that that entry covers, or 0.
     pub function_bytes: u32,
     /// Whether the entry says that its function never moves the stack pointer, on x86-64. Assemblers also make
-    /// such an entry for a function whose author has described nothing.
+    /// such an entry for a function whose author has described nothing. It is cleared if the code confirms the entry.
     pub is_from_empty_entry: bool,
 }
 

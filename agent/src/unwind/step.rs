@@ -92,7 +92,10 @@ impl Step {
         let is_near_entry_point =
             entry_point.0 != 0 && address.0.wrapping_sub(entry_point.0) < ENTRY_POINT_BYTES;
         match in_eh_frame(address).or_else(in_debug_frame) {
-            Some(CfiRow::Rule(rule)) => Self::Rule(Arc::new(rule)),
+            Some(CfiRow::Rule(mut rule)) => {
+                rule.is_from_empty_entry = rule.is_from_empty_entry && !module.is_in_frameless_leaf(address);
+                Self::Rule(Arc::new(rule))
+            }
             Some(CfiRow::Root) => Self::Root,
             // If the entry point has CFI, then code without any belongs to the next function.
             None if is_near_entry_point && in_eh_frame(entry_point).is_none() => Self::Root,

@@ -50,7 +50,8 @@ pub fn unwind_blocked(
     let first = Frame::new(arch, registers, blocked.stack_pointer, true, code).ok_or(CutCause::NoRule)?;
     let stack = &StackCopy::new(blocked.stack_pointer, stack);
     let chain = KernelChain { arch, addresses: Words::default(), stack, first_record: None };
-    let result = walk(&Thread { arch, pid, stack, chain, is_blocked: true }, first, code, frames);
+    let thread = Thread { arch, pid, stack, chain, is_blocked: true, may_have_plain_callers: true };
+    let result = walk(&thread, first, code, frames);
     mark_if_cut(result, code, frames)
 }
 
@@ -84,15 +85,21 @@ fn walk_sample(
             .then_some(())
             .ok_or(CutCause::StackCopy);
     };
+    let address = Address(registers.get(roles.program_counter).unwrap_or(0));
+    let stack = &StackCopy::new(start, sample.stack);
+    let Err(not_plain) = plain_walk::append_frames(arch, address, &registers, stack, code, frames) else {
+        return Ok(());
+    };
     let Some(first) = Frame::new(arch, registers, start, true, code) else {
-        let address = Address(registers.get(roles.program_counter).unwrap_or(0));
         frames.push(UserFrame { location: code.unknown_location(), address, stack_pointer: start });
         return Err(CutCause::NoRule);
     };
-    let stack = &StackCopy::new(start, sample.stack);
     let chain =
         KernelChain { arch, addresses: sample.user_chain, stack, first_record: first.frame_pointer(arch) };
-    walk(&Thread { arch, pid: sample.task.pid, stack, chain, is_blocked: false }, first, code, frames)
+    let may_have_plain_callers = not_plain.is_first_step;
+    let thread =
+        Thread { arch, pid: sample.task.pid, stack, chain, is_blocked: false, may_have_plain_callers };
+    walk(&thread, first, code, frames)
 }
 
 /// Appends `frame` and its callers.
@@ -110,11 +117,22 @@ fn walk(
         if frame.is_guessed {
             frames.push(UserFrame { location: code.mark(Mark::Guessed), address: Address(0), stack_pointer });
         }
-        frames.push(UserFrame { location: frame.point.location, address: frame.address, stack_pointer });
-        // The innermost frame is seldom plain, since it may be a leaf or be in its prologue.
-        if depth == 1 && plain_walk::append_callers(thread.arch, &frame, thread.stack, code, frames) {
+        // The innermost frame is often the only one that is not plain, since it may be a leaf or be in its prologue.
+        if depth == 1
+            && thread.may_have_plain_callers
+            && plain_walk::append_frames(
+                thread.arch,
+                frame.address,
+                &frame.registers,
+                thread.stack,
+                code,
+                frames,
+            )
+            .is_ok()
+        {
             return Ok(());
         }
+        frames.push(UserFrame { location: frame.point.location, address: frame.address, stack_pointer });
         frame = match thread.caller_of(&frame, depth == 0, code) {
             Ok(caller) => caller,
             Err(End::Root) => return Ok(()),
@@ -217,11 +235,6 @@ fn walk_goroutine(
     let registers = fallback::step_by_frame_pointer(arch, &registers, stack, record)?;
     let first = Frame::new(arch, registers, record.checked_add(16)?, false, code)?;
     let chain = KernelChain { arch, addresses: Words::default(), stack, first_record: None };
-    walk(
-        &Thread { arch, pid, stack, chain, is_blocked: false },
-        Frame { is_guessed: true, ..first },
-        code,
-        frames,
-    )
-    .ok()
+    let thread = Thread { arch, pid, stack, chain, is_blocked: false, may_have_plain_callers: false };
+    walk(&thread, Frame { is_guessed: true, ..first }, code, frames).ok()
 }

@@ -25,7 +25,7 @@ const READ_BYTES: u64 = 2048;
 const STACK_POINTER: u8 = X86_64.stack_pointer as u8;
 const FRAME_POINTER: u8 = X86_64.frame_pointer as u8;
 /// The registers that a function preserves for its caller, besides the stack pointer.
-const PRESERVED: [u8; 6] = [3, FRAME_POINTER, 12, 13, 14, 15];
+pub(super) const PRESERVED: [u8; 6] = [3, FRAME_POINTER, 12, 13, 14, 15];
 
 #[derive(Debug)]
 pub struct Inference {
