@@ -97,7 +97,8 @@ pub(crate) fn wait_for_end(kernel: &dyn Kernel, process: ProcessId, is_wanted: i
         match &pidfd {
             Some(pidfd) => {
                 let timeout = PollTimeout::try_from(CHECK_INTERVAL_WITH_PIDFD).unwrap_or(PollTimeout::MAX);
-                let _ = poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], timeout);
+                let mut end = [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)];
+                while poll(&mut end, timeout) == Ok(0) && is_wanted() {}
             }
             None => std::thread::sleep(CHECK_INTERVAL),
         }

@@ -29,32 +29,54 @@ pub fn kernel(tried: Option<&str>) -> &'static dyn Kernel {
     if is_absent_or_tried(tried) { &Linux } else { &UnderUntriedFilter }
 }
 
-/// Tells quickly whether the thread that made this has other filters than it had. A job can give the agent's
-/// threads a filter only by giving it to all threads, so the answer holds for each of them.
-pub struct FilterWatch {
-    /// What [`filters`] has returned.
-    pub known: Option<String>,
-    status: Option<File>,
+/// Tells quickly whether the job has added a filter since the watch began. A job can give the agent's threads a
+/// filter only by giving it to all threads, so the answer holds for each of them.
+pub enum FilterWatch {
+    /// No job shares the agent's process, so nothing adds a filter to it.
+    OutsideJob,
+    InsideJob {
+        /// What [`filters`] returned at the beginning.
+        known: Option<String>,
+        status: Option<File>,
+    },
 }
 
 impl FilterWatch {
-    pub fn new(known: Option<String>) -> Self {
-        Self { known, status: File::open("/proc/thread-self/status").ok() }
+    /// Begins to watch from a process that may have threads of a job.
+    pub fn inside_job() -> Self {
+        let status = open_status();
+        Self::InsideJob { known: read_filters(status.as_ref()), status }
     }
 
-    /// Returns a watch for a measurement that will never ask.
-    pub fn unused() -> Self {
-        Self { known: None, status: None }
+    /// Returns the same watch with a file of the calling thread's own, since the reads of one file take turns.
+    pub fn for_this_thread(&self) -> Self {
+        match self {
+            Self::OutsideJob => Self::OutsideJob,
+            Self::InsideJob { known, .. } => Self::InsideJob { known: known.clone(), status: open_status() },
+        }
     }
 
     pub fn are_unchanged(&self) -> bool {
-        let mut text = [0; 4096];
-        match self.status.as_ref().map(|status| status.read_at(&mut text, 0)) {
-            Some(Ok(length)) if length < text.len() => str::from_utf8(&text[..length])
-                .is_ok_and(|status| seccomp_filters_in(status) == self.known.as_deref()),
-            // The file is longer for a user who is in hundreds of groups.
-            _ => filters() == self.known,
+        match self {
+            Self::OutsideJob => true,
+            Self::InsideJob { known, status } => read_filters(status.as_ref()) == *known,
         }
+    }
+}
+
+fn open_status() -> Option<File> {
+    File::open("/proc/thread-self/status").ok()
+}
+
+/// Does what [`filters`] does, with one system call.
+fn read_filters(status: Option<&File>) -> Option<String> {
+    let mut text = [0; 4096];
+    match status.map(|status| status.read_at(&mut text, 0)) {
+        Some(Ok(length)) if length < text.len() => {
+            seccomp_filters_in(&String::from_utf8_lossy(&text[..length])).map(String::from)
+        }
+        // The file is longer for a user who is in hundreds of groups.
+        _ => filters(),
     }
 }
 

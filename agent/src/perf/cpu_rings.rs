@@ -22,21 +22,25 @@ const SHORT_TRACKER_RING_BYTES: usize = 256 * KIB;
 
 /// Whether a job is better served by rings for each of `cpus` than by rings for each of its threads.
 pub fn suit_a_job(cpus: usize, budget: usize, is_sampled: bool) -> bool {
-    let least = RingSizes::with_samples(MIN_BUSY_RING_BYTES);
+    let least = CpuRingSizes::with_samples(MIN_BUSY_RING_BYTES);
     cpus <= MAX_CPUS_FOR_INHERITED_EVENTS && cpus * least.locked_bytes(is_sampled) <= budget
+}
+
+fn tracker_bytes_beside(sample_ring_bytes: usize) -> usize {
+    (sample_ring_bytes / TRACKER_DIVISOR).max(page_bytes())
 }
 
 /// The sizes of one CPU's rings.
 #[derive(Clone, Copy)]
-struct RingSizes {
+struct CpuRingSizes {
     /// The size of all its sample rings together.
     samples: usize,
     tracker: usize,
 }
 
-impl RingSizes {
+impl CpuRingSizes {
     fn with_samples(samples: usize) -> Self {
-        Self { samples, tracker: (samples / TRACKER_DIVISOR).max(page_bytes()) }
+        Self { samples, tracker: tracker_bytes_beside(samples) }
     }
 
     fn next_smaller(self) -> Self {
@@ -66,13 +70,13 @@ pub fn open(
     let largest_stack = samplers.iter().map(|(_, attr)| attr.sample_stack_user as usize).max().unwrap_or(0);
     let two_samples = 2 * (largest_stack + SAMPLE_OVERHEAD_BYTES);
     let min_bytes = two_samples.max(MIN_SAMPLE_RING_BYTES).max(page_bytes()).next_power_of_two();
-    let mut sizes = RingSizes::with_samples(busy_ring_bytes(cpus.len()));
+    let mut sizes = CpuRingSizes::with_samples(busy_ring_bytes(cpus.len()));
     while sizes.samples > min_bytes && cpus.len() * sizes.locked_bytes(!samplers.is_empty()) > budget {
         sizes = sizes.next_smaller();
     }
     let mut bytes = (sizes.samples / samplers.len().max(1)).max(min_bytes);
     loop {
-        let tracker_bytes = RingSizes::with_samples(bytes).tracker.min(sizes.tracker);
+        let tracker_bytes = tracker_bytes_beside(bytes).min(sizes.tracker);
         match map_rings(kernel, cpus, samplers, bytes, tracker_bytes) {
             Ok(rings) => return Ok(rings),
             Err(failure) if failure.is_lack_of_memory() && bytes > min_bytes => bytes /= 2,

@@ -1,5 +1,6 @@
 //! One ring buffer of a window, with what is needed to read its records.
 
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
@@ -8,8 +9,9 @@ use perftap_common::recording::frame::Missing;
 
 use super::peek::SamplePeeker;
 use super::raw_record::SampleLayout;
-use super::record::{PerfRecord, RecordHeader};
+use super::record::{PerfRecord, RecordHeader, Task};
 use super::ring_bytes::Backlog;
+use super::switch_run;
 use crate::kernel::explain::{self, Attempt};
 use crate::kernel::{Attr, Kernel, Ring, RingMemory};
 use crate::runtime::prefetch::prefetch;
@@ -42,6 +44,11 @@ pub enum RingKind {
 /// What a pass over the rings delivers.
 pub enum RingItem<'a> {
     Record(PerfRecord<'a>),
+    /// The thread of the switch record before this item has left the same CPU this many more times.
+    MoreSwitches {
+        task: Task,
+        count: u64,
+    },
     /// The ring was full here, so records may be missing from this time until the pass began.
     Gap,
 }
@@ -133,7 +140,16 @@ impl EventRing {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.memory.unread_bytes() == 0
+        self.unread_bytes() == 0
+    }
+
+    pub fn unread_bytes(&self) -> usize {
+        self.memory.unread_bytes()
+    }
+
+    /// Returns how many of the longest records fit in `bytes`.
+    pub fn records_in(&self, bytes: usize) -> u64 {
+        (bytes / self.max_record_bytes) as u64
     }
 
     pub fn backlog(&self) -> Backlog<'_> {
@@ -207,9 +223,11 @@ impl RingPass<'_> {
         self.next.map(|header| header.time_ns).filter(|time_ns| *time_ns <= horizon_ns)
     }
 
-    /// Delivers and consumes the next record, and then the gap if that follows it.
+    /// Delivers and consumes the next record, and then the gap if that follows it. A run of switch records whose
+    /// times are in `summed_ns` is delivered as its first record and a sum.
     pub fn deliver_next(
         &mut self,
+        summed_ns: &RangeInclusive<u64>,
         scratch: &mut Vec<u8>,
         deliver: &mut impl FnMut(ItemOrigin, RingItem<'_>),
     ) {
@@ -226,19 +244,29 @@ impl RingPass<'_> {
             time_ns: header.time_ns,
             max_stack_bytes: self.max_stack_bytes,
         };
-        if let Some(record) = PerfRecord::decode(self.backlog.bytes(header.length, scratch), self.layout) {
+        let (bytes, mut length) = (self.backlog.bytes(header.length, scratch), header.length);
+        if let Some(record) = PerfRecord::decode(bytes, self.layout) {
             // The kernel puts its count of losses before the first record that fits again.
             *self.has_unreported_loss = false;
             *self.recent_records += if let PerfRecord::Lost(count) = record { count } else { 1 };
+            let switched = if let PerfRecord::Switch { task, .. } = record { Some(task) } else { None };
             deliver(origin(), RingItem::Record(record));
+            if let Some(task) = switched.filter(|_| summed_ns.contains(&header.time_ns)) {
+                let run = switch_run::after(bytes, rest.0[0], *summed_ns.end());
+                length += run.records * header.length;
+                *self.recent_records += run.records as u64;
+                if run.switches > 0 {
+                    deliver(origin(), RingItem::MoreSwitches { task, count: run.switches });
+                }
+            }
         }
-        self.backlog = rest;
+        self.backlog = self.backlog.skip(length);
         self.next = RecordHeader::of(self.backlog, self.layout);
         if self.ends_in_gap && self.next.is_none() {
             *self.has_unreported_loss = true;
             deliver(origin(), RingItem::Gap);
         }
-        self.unreleased_bytes += header.length;
+        self.unreleased_bytes += length;
         if self.unreleased_bytes >= MAX_UNRELEASED_BYTES {
             self.release();
         }

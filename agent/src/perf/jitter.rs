@@ -16,9 +16,10 @@ const MIN_SAMPLES_PER_PERIOD: u64 = 32;
 /// It also keeps it for at least about this long, which bounds the system calls at high rates.
 const MIN_CHANGE_INTERVAL_NS: u64 = 32_000_000;
 
-/// Each change costs a check for seccomp filters and an interrupt. So a timer that has run for long keeps its
-/// period for this share of its samples so far, up to the given multiple of the least number.
-const SHARE_PER_PERIOD_DIVISOR: u64 = 64;
+/// Each change costs a check for seccomp filters and an interrupt. So a timer that has run for long keeps a period
+/// for longer, as long as it has still had this many periods.
+const MIN_PERIODS_WHEN_LENGTHENED: u64 = 64;
+/// It keeps a period for at most this many times the least number of samples.
 const MAX_LENGTHENING: u64 = 4;
 
 /// Every new thread brings new timers, so beyond this many those that were never changed are forgotten.
@@ -78,9 +79,9 @@ impl Jitter {
         let timer = self.timers.entry(event).or_default();
         timer.samples += 1;
         let least = MIN_SAMPLES_PER_PERIOD.max(MIN_CHANGE_INTERVAL_NS / self.nominal_ns);
-        if timer.samples
-            == (timer.earlier_samples / SHARE_PER_PERIOD_DIVISOR).clamp(least, least * MAX_LENGTHENING)
-        {
+        let samples_per_period =
+            (timer.earlier_samples / MIN_PERIODS_WHEN_LENGTHENED).clamp(least, least * MAX_LENGTHENING);
+        if timer.samples == samples_per_period {
             self.due.push(event);
         }
         let period_ns = match timer.change {

@@ -13,7 +13,7 @@
 //!
 //! Reading has three levels: `ring_bytes` finds records in a ring, `raw_record` decodes samples as the
 //! kernel lays them out, and `record` gives the records in the form that the agent uses. `peek` gives
-//! another thread a look at the newest sample.
+//! another thread a look at the newest sample, and `switch_run` sums switch records without decoding them.
 //!
 //! This layer knows nothing of sessions, of unwinding or of files on disk.
 
@@ -37,4 +37,5 @@ pub mod ring_bytes;
 pub mod ring_choice;
 mod ring_sizes;
 pub mod rings;
+mod switch_run;
 pub mod thread_rings;

@@ -7,7 +7,7 @@ use super::event_ring::{KIB, SAMPLE_OVERHEAD_BYTES};
 
 /// At 999 Hz, with 32 KiB of stack in each sample, this holds 62 ms.
 const MAX_BUSY_RING_BYTES: usize = 2048 * KIB;
-/// A large ring wakes the drain thread when this much room is left, which gives that 31 ms to get a CPU.
+/// A large ring wakes the drain thread when it is half full, if that leaves this much room: 31 ms to get a CPU.
 const ROOM_AT_WAKEUP_BYTES: usize = 1024 * KIB;
 /// With many busy threads or CPUs, their rings shrink so that together they stay within this size.
 const BUSY_RINGS_BYTES: usize = 16 * 1024 * KIB;
@@ -58,7 +58,7 @@ pub fn busy_ring_bytes(count: usize) -> usize {
 /// Returns how much is written to a ring between two wake-ups of the drain thread. Each wake-up costs the job as
 /// much as dozens of samples do, so they are as rare as is safe.
 pub fn wakeup_bytes(ring_bytes: usize) -> usize {
-    (ring_bytes / 4).max(ring_bytes.saturating_sub(ROOM_AT_WAKEUP_BYTES).min(ring_bytes / 2))
+    if ring_bytes / 2 >= ROOM_AT_WAKEUP_BYTES { ring_bytes / 2 } else { ring_bytes / 4 }
 }
 
 /// Returns the most stack that a sample may copy into a ring of this size.

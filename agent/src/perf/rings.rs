@@ -8,6 +8,7 @@ use super::event_ring::EventRing;
 pub use super::event_ring::{ItemOrigin, RingItem, RingKind};
 use super::peek::SamplePeeker;
 use super::record::{self, PerfRecord, Task};
+use super::ring_sizes::wakeup_bytes;
 use super::thread_rings::ThreadRings;
 
 /// One ring of one CPU, to which the events of any thread on that CPU can write.
@@ -44,8 +45,22 @@ impl RingSet {
     }
 
     pub fn sample_ring_of(&self, cpu: u32) -> Option<(BorrowedFd<'_>, SamplePeeker)> {
-        let ring = self.by_cpu.iter().find(|ring| ring.kind == RingKind::Samples && ring.cpu == Some(cpu))?;
+        let ring = self.sample_rings_of_cpus().find(|ring| ring.cpu == Some(cpu))?;
         Some((ring.descriptor()?, ring.peeker()))
+    }
+
+    /// Returns a lower bound of the number of samples that the CPUs' rings hold.
+    pub fn unread_samples_of_cpus(&self) -> u64 {
+        self.sample_rings_of_cpus().map(|ring| ring.records_in(ring.unread_bytes())).sum()
+    }
+
+    /// Returns the fewest samples that a CPU's ring takes between two wake-ups, if there are such rings.
+    pub fn samples_per_wakeup_of_cpus(&self) -> Option<u64> {
+        self.sample_rings_of_cpus().map(|ring| ring.records_in(wakeup_bytes(ring.capacity()))).min()
+    }
+
+    fn sample_rings_of_cpus(&self) -> impl Iterator<Item = &EventRing> {
+        self.by_cpu.iter().filter(|ring| ring.kind == RingKind::Samples)
     }
 
     /// Returns descriptors of which one becomes readable when a ring is filling. They stay open for as long
@@ -102,11 +117,16 @@ impl RingSet {
     }
 
     /// Delivers the records up to `horizon_ns` in order of time. That time must have been read before
-    /// this call.
+    /// this call. Runs of switch records are summed from `sums_switches_from_ns` on.
     ///
     /// One rule makes the order right: the kernel finishes a record before the call that caused it
     /// returns. So whatever a sample before the horizon depends on is in some ring by now.
-    pub fn drain(&mut self, horizon_ns: u64, mut deliver: impl FnMut(ItemOrigin, RingItem<'_>)) {
+    pub fn drain(
+        &mut self,
+        horizon_ns: u64,
+        sums_switches_from_ns: u64,
+        mut deliver: impl FnMut(ItemOrigin, RingItem<'_>),
+    ) {
         let mut scratch = std::mem::take(&mut self.scratch);
         let mut passes = Vec::from_iter(self.with_records().into_iter().map(EventRing::begin_pass));
         // The queue has each ring's next time and its index, with the earliest time on top.
@@ -121,7 +141,7 @@ impl RingSet {
             let turn_ends_ns = queue.peek().map_or(horizon_ns, |Reverse((time_ns, _))| *time_ns);
             let pass = &mut passes[index];
             while pass.next_time_until(turn_ends_ns).is_some() {
-                pass.deliver_next(&mut scratch, &mut deliver);
+                pass.deliver_next(&(sums_switches_from_ns..=turn_ends_ns), &mut scratch, &mut deliver);
             }
             if let Some(time_ns) = pass.next_time_until(horizon_ns) {
                 queue.push(Reverse((time_ns, index)));

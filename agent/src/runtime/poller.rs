@@ -1,6 +1,6 @@
 //! Runs a callback on a thread of its own whenever one of a set of descriptors becomes readable.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -36,12 +36,16 @@ impl Waker {
     }
 }
 
-/// The descriptors that the thread polls. The first is its waker's.
-pub struct Polled<'a>(Vec<PollFd<'a>>);
+/// The descriptors that the thread polls, besides its waker's.
+pub struct Polled {
+    descriptors: Vec<RawFd>,
+    /// Those that the next `poll` leaves out.
+    pub skipped_once: Vec<RawFd>,
+}
 
-impl Polled<'_> {
+impl Polled {
     pub fn remove(&mut self, descriptor: RawFd) {
-        self.0.retain(|wait| wait.as_fd().as_raw_fd() != descriptor);
+        self.descriptors.retain(|polled| *polled != descriptor);
     }
 }
 
@@ -54,31 +58,36 @@ impl Poller {
     /// The descriptors must stay open for as long as the poller, or `serve`, lives.
     pub unsafe fn start(
         descriptors: Vec<RawFd>,
-        mut serve: impl FnMut(&mut Polled<'_>) -> PollTimeout + Send + 'static,
+        mut serve: impl FnMut(&mut Polled) -> PollTimeout + Send + 'static,
     ) -> std::io::Result<Self> {
         let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
         let waker = Arc::new(Waker { event, must_end: false.into() });
         let (thread_waker, (report, started)) = (Arc::clone(&waker), channel());
         let thread = threads::spawn(move || {
             let _ = report.send(current_tid());
-            // SAFETY: the caller keeps the descriptors open.
-            let watched = descriptors.iter().map(|fd| unsafe { BorrowedFd::borrow_raw(*fd) });
-            let all = [thread_waker.event.as_fd()].into_iter().chain(watched);
-            let mut waits = Polled(all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect());
+            let (mut polled, mut waits) = (Polled { descriptors, skipped_once: Vec::new() }, Vec::new());
             let has_hung_up = |wait: &PollFd<'_>| {
                 wait.revents()
                     .is_some_and(|events| events.intersects(PollFlags::POLLHUP | PollFlags::POLLNVAL))
             };
             loop {
-                let timeout = serve(&mut waits);
-                if poll(&mut waits.0, timeout).is_err_and(|errno| errno != Errno::EINTR) {
+                polled.skipped_once.clear();
+                let timeout = serve(&mut polled);
+                waits.clear();
+                waits.push(PollFd::new(thread_waker.event.as_fd(), PollFlags::POLLIN));
+                for descriptor in polled.descriptors.iter().filter(|fd| !polled.skipped_once.contains(fd)) {
+                    // SAFETY: the caller keeps the descriptors open.
+                    waits
+                        .push(PollFd::new(unsafe { BorrowedFd::borrow_raw(*descriptor) }, PollFlags::POLLIN));
+                }
+                if poll(&mut waits, timeout).is_err_and(|errno| errno != Errno::EINTR) {
                     break;
                 }
                 // Reading the eventfd resets it.
-                if waits.0[0].any() == Some(true) && thread_waker.event.read().is_err() {
+                if waits[0].any() == Some(true) && thread_waker.event.read().is_err() {
                     break;
                 }
-                if thread_waker.must_end.load(Ordering::SeqCst) || waits.0.iter().any(has_hung_up) {
+                if thread_waker.must_end.load(Ordering::SeqCst) || waits.iter().any(has_hung_up) {
                     break;
                 }
             }

@@ -35,11 +35,7 @@ impl ArmedCollector {
         if let Some(stacks) = &mut context.stacks {
             stacks.stages.extend(sources.iter_mut().filter_map(|source| source.stack_stage()));
         }
-        let running = Vec::with_capacity(sources.len());
-        Self {
-            dispatcher: SharedDispatcher::new(Dispatcher { armed: sources, running, context }),
-            is_held: false,
-        }
+        Self { dispatcher: SharedDispatcher::new(Dispatcher::new(sources, context)), is_held: false }
     }
 
     /// Keeps the CPU time and I/O of one of the agent's own threads out of the job's counts.

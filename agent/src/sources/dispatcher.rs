@@ -2,6 +2,7 @@
 //!
 //! The *drain thread* does this whenever a ring is filling. The control thread does it at each checkpoint.
 
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use perftap_common::recording::frame::ThreadEntry;
 
 use super::context::Context;
 use super::context::follower::News;
+use super::pacing::Pass;
 use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
 use crate::perf::record::{PerfRecord, Task};
 use crate::perf::rings::{ItemOrigin, RingItem, RingKind};
@@ -22,9 +24,15 @@ pub struct Dispatcher {
     pub armed: Vec<Box<dyn ArmedSource>>,
     pub running: Vec<Box<dyn RunningSource>>,
     pub context: Context,
+    /// When a new thread's switches were last read from `/proc`.
+    last_late_read_ns: u64,
 }
 
 impl Dispatcher {
+    pub fn new(armed: Vec<Box<dyn ArmedSource>>, context: Context) -> Self {
+        Self { running: Vec::with_capacity(armed.len()), armed, context, last_late_read_ns: 0 }
+    }
+
     pub fn start_sources(&mut self, start: &mut Start) {
         for source in self.armed.drain(..) {
             self.running.push(source.start(&mut self.context, start));
@@ -45,10 +53,15 @@ impl Dispatcher {
             source.look_ahead(&mut self.context);
         }
         let mut rings = std::mem::take(&mut self.context.events.rings);
-        rings.drain(horizon_ns, |origin, item| match item {
+        rings.drain(horizon_ns, self.sums_switches_from_ns(), |origin, item| match item {
             RingItem::Record(record) => {
                 if self.context.follow(&record, &origin) {
                     self.dispatch_record(&record, &origin);
+                }
+            }
+            RingItem::MoreSwitches { task, count } => {
+                if !self.context.threads.lineage.as_ref().is_some_and(|lineage| lineage.is_agent(task)) {
+                    self.dispatch(&Event::MoreSwitches { task, count });
                 }
             }
             RingItem::Gap if origin.kind == RingKind::Tracker => {
@@ -65,6 +78,16 @@ impl Dispatcher {
         for agent in self.context.end_pass(horizon_ns) {
             self.dispatch(&Event::AgentThread { task: agent.task, row: agent.row });
         }
+    }
+
+    /// Returns the time from which runs of switch records may be summed. No run may straddle a time at which
+    /// counting begins, as it does at the start and after each thread that was read from `/proc`.
+    fn sums_switches_from_ns(&self) -> u64 {
+        let needs_each_switch = self.context.events.plan.is_off_cpu || !self.context.displacements.is_empty();
+        if needs_each_switch {
+            return u64::MAX;
+        }
+        self.context.start_ns.max(self.last_late_read_ns)
     }
 
     fn dispatch_record(&mut self, record: &PerfRecord<'_>, origin: &ItemOrigin) {
@@ -91,6 +114,7 @@ impl Dispatcher {
                 self.dispatch_record(&PerfRecord::Fork { task, creator }, &at(now_ns))
             }
             News::Watched { ref thread, ref name } => {
+                self.last_late_read_ns = self.last_late_read_ns.max(thread.read_ns);
                 self.dispatch_name(thread.task, name, &at(now_ns));
                 self.dispatch(&Event::Late { thread, is_born_in_window: thread.born_ns >= start_ns });
             }
@@ -126,6 +150,21 @@ impl Dispatcher {
         let stacks = self.context.stacks.as_ref().filter(|_| !self.running.is_empty());
         let mapping_delay = stacks.and_then(|stacks| stacks.mapping_delay());
         delay.into_iter().chain(self.context.following_delay()).chain(mapping_delay).min()
+    }
+
+    /// Returns how long the CPUs' rings of samples need not be polled, after a pass that has found `samples` in them.
+    fn paced_delay(&self, samples: u64, elapsed_ns: u64) -> Option<Duration> {
+        let Context { events, threads, .. } = &self.context;
+        let pass = Pass {
+            period_ns: events.plan.nominal_period_ns.filter(|_| !events.plan.is_prompt)?,
+            samples_per_wakeup: events.rings.samples_per_wakeup_of_cpus()?,
+            cpus: events.rings.cpu_rings().filter(|ring| ring.kind == RingKind::Samples).count(),
+            // A per-CPU measurement has one timer for each CPU, and no lineage.
+            threads: threads.lineage.as_ref().map_or(0, |lineage| lineage.threads().len()),
+            samples,
+            elapsed_ns,
+        };
+        pass.delay_in_place_of_wakeups()
     }
 
     /// Drains the rings up to the checkpoint's time, and has every source add to the checkpoint.
@@ -183,10 +222,18 @@ fn start_drain_thread(dispatcher: &Arc<Mutex<Dispatcher>>) -> Option<Poller> {
         return None;
     }
     let shared = Arc::clone(dispatcher);
-    let drain = move |polled: &mut Polled<'_>| {
+    let drain = move |polled: &mut Polled| {
         let mut dispatcher = shared.lock();
-        dispatcher.drain(clock::monotonic_ns());
-        let delay = dispatcher.poll();
+        let (last_pass_ns, now_ns) = (dispatcher.context.drained_until_ns, clock::monotonic_ns());
+        let samples = dispatcher.context.events.rings.unread_samples_of_cpus();
+        dispatcher.drain(now_ns);
+        let mut delay = dispatcher.poll();
+        if let Some(paced) = dispatcher.paced_delay(samples, now_ns.saturating_sub(last_pass_ns)) {
+            delay = Some(delay.map_or(paced, |delay| delay.min(paced)));
+            let rings =
+                dispatcher.context.events.rings.cpu_rings().filter(|ring| ring.kind == RingKind::Samples);
+            polled.skipped_once.extend(rings.map(|ring| ring.fd.as_raw_fd()));
+        }
         for ring in dispatcher.context.events.rings.polled_elsewhere.drain(..) {
             polled.remove(ring);
         }

@@ -10,6 +10,7 @@
 //! | `list` | The list of all sources |
 //! | `collector` | Takes the sources through their life: arm, start, checkpoint, stop |
 //! | `dispatcher` | Drains the rings, passes each record to the sources, and polls them |
+//! | `pacing` | Decides when the rings are drained by the clock |
 //! | `context` | What sources share: the perf events, the job's threads, and the stack tables |
 //! | `counters` | Source: perf counters, and context switches that are counted from records |
 //! | `usage` | Source: CPU time, I/O and memory from `/proc`, and the ranks of processes |
@@ -33,6 +34,7 @@ pub mod gpu;
 mod gpu_figures;
 pub mod list;
 mod off_cpu;
+mod pacing;
 mod python;
 pub mod regions;
 pub mod registries;

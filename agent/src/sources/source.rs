@@ -89,6 +89,9 @@ pub fn delay_until(time_ns: u64) -> Duration {
 pub enum Event<'a> {
     /// A perf record about the job. Records come in order of time.
     Record { record: &'a PerfRecord<'a>, origin: &'a ItemOrigin, is_in_window: bool },
+    /// The thread of the switch record before this event has left the same CPU `count` more times in the window.
+    /// This stands for those records unless off-CPU time or a displacement needs each of them.
+    MoreSwitches { task: Task, count: u64 },
     /// A tracker's ring was full, so fork, exit, comm, mmap and switch records may be missing.
     TrackerGap,
     /// A thread that inherited the events of row `row` has turned out to be another agent's. Its fork may

@@ -263,7 +263,7 @@ impl Options {
 /// The ring must outlive the poller.
 unsafe fn signal_each_batch(ring: &Ring, signal: i32) -> Result<Poller, Error> {
     let (receiver, mut has_waited) = (current_tid(), false);
-    let announce = move |_: &mut Polled<'_>| {
+    let announce = move |_: &mut Polled| {
         // The poller also calls this once before its first wait.
         if has_waited {
             // SAFETY: the call takes no pointer, and the program has asked for this signal.

@@ -3,6 +3,7 @@
 //! A *tracker* is the event that reports a thread's fork, exit, comm, mmap and switch records.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use perftap_common::process::Pid;
 use perftap_common::python::is_interpreter_name;
@@ -14,7 +15,7 @@ use perftap_common::spec::Spec;
 use super::follower::Follower;
 use super::threads::JobThreads;
 use crate::kernel::Kernel;
-use crate::kernel::seccomp::{self, FilterWatch};
+use crate::kernel::seccomp::FilterWatch;
 use crate::perf::attach::Attacher;
 use crate::perf::descriptor_pool::DescriptorPool;
 use crate::perf::per_cpu::{self, PerCpuError};
@@ -31,8 +32,8 @@ pub struct PerfEvents {
     /// What each row of the pool counts: an initial thread with its descendants, or a CPU.
     pub scopes: Vec<Scope>,
     pub rings: RingSet,
-    /// The seccomp filters under which the events were opened. They are read only if some source needs them.
-    pub filters: FilterWatch,
+    /// The seccomp filters under which the events were opened.
+    pub filters: Arc<FilterWatch>,
     /// Whether the inherited trackers write switch records.
     pub has_switch_records: bool,
     /// Whether the plan has become prompt since the inherited samplers were opened.
@@ -85,11 +86,13 @@ impl PerfEvents {
             if rings.exists() {
                 threads.track(has_all_events);
             }
-            let filters = watch_filters(rings.exists() || plan.traces_gpu);
+            let is_inside_job = tree.root.pid == Pid::current();
+            let filters =
+                Arc::new(if is_inside_job { FilterWatch::inside_job() } else { FilterWatch::OutsideJob });
             if let Some(by_thread) = &rings.by_thread {
                 threads.has_all_trackers &= !by_thread.has_missed_records;
                 threads.follower =
-                    Some(Follower::new(kernel, filters.known.clone(), attached.late_threads > 0));
+                    Some(Follower::new(kernel, Arc::clone(&filters), attached.late_threads > 0));
             }
             let has_switch_records = plan.wants_switch_records();
             let mut events = Self {
@@ -134,7 +137,7 @@ impl PerfEvents {
             plan,
             pool,
             scopes,
-            filters: watch_filters(rings.exists()),
+            filters: Arc::new(FilterWatch::inside_job()),
             rings,
             has_switch_records: false,
             has_outdated_samplers: false,
@@ -182,10 +185,6 @@ impl PerfEvents {
                 describe_unsampled(&self.plan, pids, rings.thread_count(), || rings.why_unwatched().why);
         }
     }
-}
-
-fn watch_filters(is_needed: bool) -> FilterWatch {
-    if is_needed { FilterWatch::new(seccomp::filters()) } else { FilterWatch::unused() }
 }
 
 /// Plans a job's events. If it runs Python, its samplers are prompt from the start.

@@ -6,6 +6,7 @@
 //! ended by then is *unseen*.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use perftap_common::clock;
@@ -14,7 +15,8 @@ use perftap_common::process::{Pid, Stat};
 use super::late_thread::LateThread;
 use super::lineage::Lineage;
 use super::stacks::Stacks;
-use crate::kernel::{Kernel, seccomp};
+use crate::kernel::Kernel;
+use crate::kernel::seccomp::{self, FilterWatch};
 use crate::perf::record::{PerfRecord, Task};
 use crate::perf::thread_rings::{NewThread, ThreadRings, Watch};
 use crate::proc::children::ChildLister;
@@ -94,7 +96,7 @@ struct Found {
 pub struct Follower {
     kernel: &'static dyn Kernel,
     /// The seccomp filters under which the first events were opened.
-    filters: Option<String>,
+    filters: Arc<FilterWatch>,
     newborn: VecDeque<Newborn>,
     found: Vec<Found>,
     /// The processes that have called `exec` since the last step.
@@ -111,7 +113,7 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn new(kernel: &'static dyn Kernel, filters: Option<String>, needs_listing: bool) -> Self {
+    pub fn new(kernel: &'static dyn Kernel, filters: Arc<FilterWatch>, needs_listing: bool) -> Self {
         Self {
             kernel,
             filters,
@@ -195,7 +197,7 @@ impl Follower {
         }
         if !self.newborn.is_empty() || job.rings.is_unbalanced() {
             // A filter that the job has added since may kill it for a system call that it does not expect.
-            if seccomp::filters() == self.filters {
+            if self.filters.are_unchanged() {
                 if is_review_due {
                     self.watch_reviewed(job, &mut news);
                 }

@@ -29,8 +29,7 @@ pub struct JobThreads {
     pub follower: Option<Follower>,
     /// Whether every initial thread has trackers, so that no fork goes unreported.
     pub has_all_trackers: bool,
-    /// Whether a thread may have been created, renamed or ended since `listing` was read, or since the last
-    /// checkpoint.
+    /// Whether a thread may have been created, renamed or ended since `listing` was read.
     pub has_changed: bool,
     /// Whether the start was held, so that the initial threads' CPU times are from too long before it.
     pub are_stats_stale: bool,

@@ -31,6 +31,7 @@ fn count_switches(switches: &mut Option<SwitchCounter>, event: &Event<'_>) {
         Event::Record { record, origin, is_in_window } if origin.kind == RingKind::Tracker => {
             switches.note(record, origin, is_in_window);
         }
+        Event::MoreSwitches { task, count } => switches.add(task.tid, count),
         Event::Displaced { row, .. } => switches.discount(row),
         Event::TrackerGap => switches.has_lost_records = true,
         Event::Late { thread, is_born_in_window } => switches.note_late(thread, is_born_in_window),

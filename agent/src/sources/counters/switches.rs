@@ -77,6 +77,14 @@ impl SwitchCounter {
         }
     }
 
+    /// Adds switches in the window, between which the thread has stayed on its last CPU.
+    pub fn add(&mut self, tid: Tid, switches: u64) {
+        let row = self.threads.get(&tid).map_or(0, |thread| thread.row);
+        if let Some(counts) = self.rows.get_mut(row) {
+            counts.switches += switches;
+        }
+    }
+
     /// Takes back the switch that has just been counted in `row`.
     pub fn discount(&mut self, row: usize) {
         if let Some(counts) = self.rows.get_mut(row) {

@@ -71,6 +71,8 @@ impl RunningSource for RunningOffCpu {
             Event::AgentThread { task, .. } | Event::Unseen { task, .. } => self.accounts.forget_thread(task),
             Event::Displaced { task, length_ns, .. } => self.accounts.excuse(task.tid, length_ns),
             Event::TrackerGap => {}
+            // No switches are summed in a window that measures off-CPU time.
+            Event::MoreSwitches { .. } => {}
         }
     }
 

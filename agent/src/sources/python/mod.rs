@@ -215,7 +215,7 @@ impl Python {
             kernel: context.kernel,
             registry: Arc::clone(&self.stage_state.lock().interpreters.registry),
             drain_thread: context.drain_thread.clone()?,
-            filters: context.events.filters.known.clone(),
+            filters: Arc::clone(&context.events.filters),
         }))
     }
 }

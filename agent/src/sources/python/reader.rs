@@ -15,7 +15,7 @@ use perftap_common::process::{Pid, Tid};
 use super::cpython::FrameReader;
 use super::interpreters::InterpreterRegistry;
 use super::reading::Reading;
-use crate::kernel::seccomp::{self, FilterWatch};
+use crate::kernel::seccomp::FilterWatch;
 use crate::kernel::{Kernel, current_tid};
 use crate::perf::peek::SamplePeeker;
 use crate::runtime::channel::channel;
@@ -36,7 +36,7 @@ pub struct ReaderSetup {
     pub registry: Arc<Mutex<InterpreterRegistry>>,
     pub drain_thread: Arc<Waker>,
     /// The seccomp filters under which the readers' system calls are known to be safe.
-    pub filters: Option<String>,
+    pub filters: Arc<FilterWatch>,
 }
 
 #[derive(Default)]
@@ -58,7 +58,7 @@ pub struct Reader {
     pub tid: Tid,
     pub cpu: u32,
     process: Pid,
-    filters: Option<String>,
+    filters: Arc<FilterWatch>,
     shared: Arc<Shared>,
     thread: Option<AgentThread>,
 }
@@ -71,7 +71,7 @@ impl Reader {
         wakeups.add(&end, EpollEvent::new(EpollFlags::EPOLLIN, END))?;
         let shared = Arc::new(Shared { wakeups, end, state: Mutex::default() });
         let (thread_shared, (report, started)) = (Arc::clone(&shared), channel());
-        let filters = setup.filters.clone();
+        let filters = Arc::clone(&setup.filters);
         let thread = threads::spawn(move || {
             isolation::request_wakeup_preemption();
             let _ = report.send(current_tid());
@@ -125,7 +125,7 @@ impl Drop for Reader {
         // A forked child has no such thread.
         let Some(thread) = self.thread.take().filter(|_| self.process == Pid::current()) else { return };
         // A real-time job may never let the thread run on its own CPU, whereas the caller's is about to be free.
-        if seccomp::filters() == self.filters
+        if self.filters.are_unchanged()
             && let Ok(cpu) = nix::sched::sched_getcpu()
         {
             let _ = isolation::pin_thread(self.tid, cpu as u32);
@@ -138,7 +138,7 @@ impl Drop for Reader {
 
 fn serve(shared: &Shared, setup: &ReaderSetup) {
     let mut frames = FrameReader::new(setup.kernel);
-    let filters = FilterWatch::new(setup.filters.clone());
+    let filters = setup.filters.for_this_thread();
     let mut ready = [EpollEvent::empty(); 16];
     loop {
         let count = match shared.wakeups.wait(&mut ready, EpollTimeout::NONE) {

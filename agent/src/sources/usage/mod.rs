@@ -11,6 +11,7 @@ use perftap_common::recording::frame::{Frame, MachineTime, Reading, Scope};
 
 use super::context::{Context, Target};
 use super::source::{ArmedSource, Checkpoint, Event, RunningSource, Start};
+use crate::perf::record::PerfRecord;
 use crate::proc::cpu_times::{CpuTime, CpuTimeMeter};
 use crate::proc::machine_time;
 use crate::proc::ranks::RankFinder;
@@ -47,8 +48,14 @@ impl UsageMeter {
 
 impl ArmedSource for UsageMeter {
     fn observe(&mut self, event: &Event<'_>) {
-        if let (Self::Tree(meter), Event::AgentThread { task, row }) = (self, *event) {
-            meter.other_agents.add(task, Some(Ancestor::Row(row)));
+        use PerfRecord::{Comm, Exit, Fork};
+        let Self::Tree(meter) = self else { return };
+        match *event {
+            Event::AgentThread { task, row } => meter.other_agents.add(task, Some(Ancestor::Row(row))),
+            Event::Record { record: Fork { .. } | Exit(_) | Comm { .. }, .. } => {
+                meter.may_have_changed = true
+            }
+            _ => {}
         }
     }
 
@@ -138,8 +145,7 @@ fn add_tree_rows(
 ) {
     let threads = &mut context.threads;
     meter.set_tracked_processes(threads.lineage.iter().flat_map(|lineage| lineage.processes()));
-    meter.may_have_changed |= std::mem::take(&mut threads.has_changed)
-        || threads.complete_lineage().is_none()
+    meter.may_have_changed |= threads.complete_lineage().is_none()
         // A thread without a tracker of its own may have created others unseen.
         || context.events.rings.by_thread.as_ref().is_some_and(|rings| rings.has_missed_records);
     meter.update(&threads.agent_threads, checkpoint.is_last());

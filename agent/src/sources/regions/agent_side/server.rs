@@ -56,7 +56,7 @@ impl RegionServer {
             dump_policy,
         };
         let descriptors = vec![handler.socket.as_raw_fd()];
-        let serve = move |_: &mut Polled<'_>| {
+        let serve = move |_: &mut Polled| {
             match protocol::receive_request(&handler.socket) {
                 Ok(message) => handler.handle(&message),
                 Err(Errno::EAGAIN) => return PollTimeout::NONE,
