@@ -81,6 +81,16 @@ fn its_agent_shares_a_window_with_one_of_today() {
 }
 
 #[test]
+fn a_report_says_why_it_has_no_lines_of_python() {
+    let lab = Lab::new();
+    let Some(old) = first_release(Build::Quick) else { return };
+    let _job =
+        lab.launch(&format!("exec {old} run -- /usr/bin/python3 -uc 'print(\"ready\")\nwhile True: pass'"));
+    let summary = lab.sh("perftap record --for 0.5s").out;
+    assert_says(&summary, &["Python's lines were not read", "older perftap"]);
+}
+
+#[test]
 fn what_its_agent_cannot_do_is_refused_and_the_session_goes_on() {
     let lab = Lab::new();
     let Some(mut job) = old_worker(&lab, "") else { return };

@@ -28,6 +28,15 @@ fn a_users_metric_brings_its_events_and_shows_its_formula() {
 }
 
 #[test]
+fn a_metric_of_a_gpu_that_is_not_read_says_why_it_has_no_value() {
+    let lab = Lab::new();
+    // A session that only `LD_PRELOAD` has begun has no monitor, even on a node with a GPU.
+    let _job = lab.launch(&format!("LD_PRELOAD=$(perftap lib-path) exec {}", host("worker")));
+    let summary = lab.sh("perftap record --for 10ms --metric 'watts=gpu-millijoules/1000/seconds'").out;
+    assert_says(&summary, &["watts no value", "gpu-millijoules: no GPU's figures were read"]);
+}
+
+#[test]
 fn a_series_says_when_in_the_window_things_happened() {
     let lab = Lab::new();
     let mut job = lab.worker("--interval 20ms -F 0");

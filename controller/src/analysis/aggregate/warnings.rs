@@ -1,10 +1,14 @@
 //! Writes the warnings about what a window's numbers leave out.
 
 use indexmap::IndexMap;
+use perftap_common::formula::Formula;
+use perftap_common::metric::GPU_COUNTERS;
+use perftap_common::python::is_interpreter_name;
 
 use super::{incomplete_stacks, unnamed_code};
 use crate::analysis::model::{self, JobSize, Source, Unit, Window};
 use crate::recording::merge::ModuleKey;
+use crate::recording::read::MergedFile;
 use crate::recording::symbols::WindowSymbols;
 use crate::support::sum::saturating_sum;
 use crate::support::units::{amount, count, percent};
@@ -35,6 +39,7 @@ pub fn describe_omissions(window: &Window) -> Vec<String> {
     all.extend(unnamed_code::describe(&window.profile));
     all.extend(warnings.into_iter().flatten());
     all.extend(describe_missing_measurements(window));
+    all.extend(describe_absent_gpu_counters(window));
     all
 }
 
@@ -45,6 +50,15 @@ pub fn describe_unnamed_modules(modules: &[ModuleKey], symbols: &WindowSymbols) 
         Some(format!("{} has no names: {reason}", String::from_utf8_lossy(&module.path)))
     };
     modules.iter().filter_map(describe).collect()
+}
+
+/// Warns if Python was sampled by an agent of the first release, which records only native frames.
+pub fn describe_python_under_old_agent(files: &[MergedFile], modules: &[ModuleKey]) -> Option<String> {
+    let has_only_old_agents = files.iter().all(|file| file.contents.version == 1);
+    (has_only_old_agents && modules.iter().any(|module| is_interpreter_name(&module.path))).then(|| {
+        "Python's lines were not read, because the job had the agent of an older perftap; launch it again"
+            .into()
+    })
 }
 
 /// Names the ranks, processes and threads that were not sampled.
@@ -171,6 +185,21 @@ fn describe_missing_measurements(window: &Window) -> Vec<String> {
         }
     }
     names_by_reason.into_iter().map(|(reason, names)| format!("{}: {reason}", names.join(", "))).collect()
+}
+
+/// Names the GPU's counters that a user's metric needs. A window has them only if its node has a GPU to read.
+fn describe_absent_gpu_counters(window: &Window) -> Option<String> {
+    let formulas = window.user_metrics.iter().flat_map(|metric| Formula::parse_verbatim(&metric.formula));
+    let formulas = Vec::from_iter(formulas);
+    let mut absent = Vec::from(GPU_COUNTERS);
+    absent.retain(|name| formulas.iter().any(|formula| formula.names().contains(name)));
+    absent.retain(|name| window.counters.iter().all(|counter| counter.name != *name));
+    (!absent.is_empty()).then(|| {
+        format!(
+            "{}: no GPU's figures were read; `perftap doctor` says whether the node has any",
+            absent.join(", ")
+        )
+    })
 }
 
 /// Lists the first [`MAX_NAMED`] of `names`, and says so if there are more.
