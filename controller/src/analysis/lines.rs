@@ -68,7 +68,11 @@ impl<'a> LocatedFrame<'a> {
     }
 
     fn native_line(&self) -> Option<SampledLine<'a>> {
-        let line = self.line().filter(|_| self.location.kind == LocationKind::MachineCode)?;
+        self.sampled_line().filter(|_| self.location.kind == LocationKind::MachineCode)
+    }
+
+    fn sampled_line(&self) -> Option<SampledLine<'a>> {
+        let line = self.line()?;
         Some(SampledLine { file: &line.file, number: line.number, function: self.function })
     }
 }
@@ -160,10 +164,13 @@ fn charge_lines<'a, A: StackAmount>(
     order: SortOrder,
     is_wanted: impl Fn(&LocatedFrame<'a>) -> bool,
 ) -> Vec<ChargedLine<'a, A>> {
-    let by_line = sum_by(profile, |frame| frame.native_line().filter(|_| is_wanted(&frame)));
-    let mut lines = Vec::from_iter(by_line.into_iter().map(|(line, amounts)| ChargedLine { line, amounts }));
+    let mut lines = charged(sum_by(profile, |frame| frame.native_line().filter(|_| is_wanted(&frame))));
     lines.sort_by_cached_key(|line| order.key(&line.amounts));
     lines
+}
+
+fn charged<'a, A>(by_line: BTreeMap<SampledLine<'a>, SelfAndTotal<A>>) -> Vec<ChargedLine<'a, A>> {
+    by_line.into_iter().map(|(line, amounts)| ChargedLine { line, amounts }).collect()
 }
 
 /// Returns the samples whose innermost line of native code is each line, heaviest first. In Rust or C++ that line is
@@ -181,30 +188,11 @@ pub fn innermost(profile: &Profile) -> Vec<(SampledLine<'_>, Amount)> {
 
 /// Returns every line of Python that is on some stack, by their own weight.
 pub fn of_python<A: StackAmount>(profile: &Profile<A>) -> Vec<ChargedLine<'_, A>> {
-    let tables = &*profile.tables;
-    if !tables.locations.iter().any(SymbolizedLocation::is_python) {
+    if !profile.tables.locations.iter().any(SymbolizedLocation::is_python) {
         return Vec::new();
     }
-    // Each line of Python has one location.
-    let mut sums = StackSums::new(tables.locations.len());
-    for (stack_index, (stack, amount)) in profile.stacks.iter().enumerate() {
-        let indices = tables.location_indices(stack.node).map(|index| index as usize);
-        for (depth, index) in indices.filter(|index| tables.locations[*index].is_python()).enumerate() {
-            if depth == 0 {
-                sums.add_own(index, amount);
-            }
-            sums.add_total(index, stack_index, amount);
-        }
-    }
-    let mut lines = Vec::new();
-    for (location, amounts) in tables.locations.iter().zip(sums.finish()) {
-        if let Some(SourceLine { file, number }) = &location.line
-            && !amounts.total.is_zero()
-        {
-            let line = SampledLine { file, number: *number, function: location.frames[0].function };
-            lines.push(ChargedLine { line, amounts });
-        }
-    }
+    let mut lines =
+        charged(sum_by(profile, |frame| frame.sampled_line().filter(|_| frame.location.is_python())));
     lines.sort_by_cached_key(|line| (SortOrder::Own.key(&line.amounts), line.line));
     lines
 }

@@ -42,8 +42,8 @@ pub fn symbol_name(bytes: &[u8]) {
 pub fn kallsyms(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     for listed in text.split_whitespace().filter_map(|word| u64::from_str_radix(word, 16).ok()) {
-        for address in [listed.wrapping_sub(1), listed, listed.wrapping_add(1)] {
-            assert_ne!(kernel::function_at(bytes, address).as_deref(), Some(""));
-        }
+        let addresses = [listed.wrapping_sub(1), listed, listed.wrapping_add(1)].map(FileOffset);
+        let symbols = kernel::look_up_all(bytes, &addresses.into());
+        assert!(symbols.values().flat_map(|info| &info.functions).all(|name| !name.is_empty()));
     }
 }

@@ -49,6 +49,10 @@ pub fn is_outlined(name: &str) -> bool {
 
 /// Returns a symbol's name without its version (`@GLIBC_2.2.5`) and without what a compiler has appended.
 fn strip_suffixes(name: &str) -> &str {
+    // Few names have any suffix, and the searches below would be a tenth of a `stop`'s symbolization.
+    if !name.contains(['.', '@']) {
+        return name;
+    }
     let clones = CLONE_SUFFIXES.iter().filter_map(|suffix| {
         // Go's names have dots of their own, so `main.colder` must keep its end.
         let (stem, rest) = name.split_once(suffix)?;

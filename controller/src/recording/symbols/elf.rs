@@ -1,11 +1,10 @@
 //! Symbolizes addresses of one ELF file, from its symbol tables, its DWARF, Go's table and its unwind entries.
 
-use std::cell::{LazyCell, OnceCell};
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 
-use gimli::{BaseAddresses, EhFrame, NativeEndian, UnwindSection};
 use object::{Object, ObjectSection, ObjectSegment};
 use perftap_common::recording::frame::FileOffset;
 
@@ -15,6 +14,7 @@ use super::symbol_table::SymbolTable;
 use super::types::{
     AddressInfo, Detail, InlineStack, InlineStacks, ModuleSymbols, SourceLine, SourceOrigins, SymbolError,
 };
+use super::unwind_ranges::UnwindRanges;
 use super::{go, locate, mini_debug_info};
 
 /// The offsets to look up, each with the detail in which it is known already.
@@ -123,7 +123,7 @@ impl ElfFiles<'_> {
             path,
             inline_stacks,
             symbol_table,
-            unwind_ranges: OnceCell::new(),
+            unwind_ranges: UnwindRanges::new(module),
         };
         let resolve = |offset: FileOffset| {
             let address = link_address(module, offset);
@@ -149,14 +149,14 @@ impl ElfFiles<'_> {
             Vec::from_iter([self.module].into_iter().chain(self.debug_file).chain(&mini_debug_file));
         let symbol_table = SymbolTable::read(&with_symbols, addresses);
         let go_table = LazyCell::new(|| go::find_table(self.module));
-        let unwind_ranges = LazyCell::new(|| read_unwind_ranges(self.module));
+        let unwind_ranges = UnwindRanges::new(self.module);
         let mut functions = BTreeMap::new();
         for &address in addresses {
             let (extent, name) = if let Some(extent) = symbol_table.extent_covering(address) {
                 (extent, symbol_table.functions_covering(address).into_iter().next())
             } else if let Some(function) = go_table.as_ref().and_then(|table| table.function_at(address)) {
                 function
-            } else if let Some(extent) = range_covering(&unwind_ranges, address) {
+            } else if let Some(extent) = unwind_ranges.covering(address) {
                 (extent.clone(), symbol_table.name_of_sizeless(extent.start))
             } else {
                 continue;
@@ -218,8 +218,7 @@ struct AddressResolver<'a> {
     path: &'a Path,
     inline_stacks: InlineStacks,
     symbol_table: SymbolTable<'a>,
-    /// These are read only if some address has no name, as in a stripped file.
-    unwind_ranges: OnceCell<Vec<Range<u64>>>,
+    unwind_ranges: UnwindRanges<'a>,
 }
 
 impl AddressResolver<'_> {
@@ -257,9 +256,7 @@ impl AddressResolver<'_> {
         if is_in_plt {
             return Some("[plt]".into());
         }
-        // Unwind entries outlast stripping, and still tell where each function begins and ends.
-        let ranges = self.unwind_ranges.get_or_init(|| read_unwind_ranges(self.file));
-        let start = range_covering(ranges, address)?.start;
+        let start = self.unwind_ranges.covering(address)?.start;
         let module = self.path.file_name().unwrap_or_default().to_string_lossy();
         Some(self.symbol_table.name_of_sizeless(start).unwrap_or_else(|| format!("{module}+{start:#x}")))
     }
@@ -281,32 +278,4 @@ fn link_address(file: &object::File<'_>, offset: FileOffset) -> Option<u64> {
         let within = offset.0.checked_sub(start).filter(|within| *within < length)?;
         segment.address().checked_add(within)
     })
-}
-
-fn range_covering(sorted_ranges: &[Range<u64>], address: u64) -> Option<&Range<u64>> {
-    let before = &sorted_ranges[..sorted_ranges.partition_point(|range| range.start <= address)];
-    before.last().filter(|range| range.contains(&address))
-}
-
-/// Returns the address range of every function that has an entry in `.eh_frame`, sorted.
-fn read_unwind_ranges(file: &object::File<'_>) -> Vec<Range<u64>> {
-    let Some(section) = file.section_by_name(".eh_frame") else { return Vec::new() };
-    let mut eh_frame = EhFrame::new(section.data().unwrap_or_default(), NativeEndian);
-    eh_frame.set_address_size(if file.is_64() { 8 } else { 4 });
-    let bases = BaseAddresses::default().set_eh_frame(section.address());
-    let mut entries = eh_frame.entries(&bases);
-    let mut ranges = Vec::new();
-    // A few CIEs serve all functions, and parsing one takes longer than parsing an FDE, so they are cached.
-    let mut cies = BTreeMap::new();
-    while let Ok(Some(entry)) = entries.next() {
-        let gimli::CieOrFde::Fde(partial) = entry else { continue };
-        let fde = partial.parse(|eh_frame, bases, offset| {
-            cies.entry(offset.0).or_insert_with(|| eh_frame.cie_from_offset(bases, offset)).clone()
-        });
-        if let Ok(fde) = fde {
-            ranges.push(fde.initial_address()..fde.end_address());
-        }
-    }
-    ranges.sort_unstable_by_key(|range| (range.start, range.end));
-    ranges
 }

@@ -36,6 +36,14 @@ impl<'a> KernelSymbol<'a> {
         self.description.starts_with(['t', 'T', 'w', 'W'])
     }
 
+    /// Returns the name if this is a function that can have `address`, which must not be before it.
+    fn function_at(&self, address: u64) -> Option<&'a str> {
+        let name = self.name()?;
+        // These two have the type of code, but mark where the code ends.
+        let is_function = self.is_code() && !matches!(name, "" | "_etext" | "_einittext");
+        (is_function && address - self.address < MAX_FUNCTION_BYTES).then_some(name)
+    }
+
     /// Returns the name without its module, and without a compiler's suffix such as `.cold`.
     fn name(&self) -> Option<&'a str> {
         self.description.get(2..)?.split(['\t', '.']).next()
@@ -48,21 +56,14 @@ pub fn symbolize(boot_id: &str, addresses: &BTreeSet<FileOffset>) -> Result<Modu
         return Err(SymbolError::OtherBoot);
     }
     check_kallsyms_access()?;
-    let look_up_all = |list: &[u8]| -> ModuleSymbols {
-        let look_up = |address| AddressInfo {
-            functions: Vec::from_iter(function_at(list, address)),
-            ..AddressInfo::default()
-        };
-        addresses.iter().map(|address| (*address, look_up(address.0))).collect()
-    };
     if let Some(copy) = open_cached_copy() {
-        let symbols = look_up_all(&copy[cache_heading().len()..]);
+        let symbols = look_up_all(&copy[cache_heading().len()..], addresses);
         if symbols.values().all(|info| !info.functions.is_empty()) {
             return Ok(symbols);
         }
     }
     let list = read_sorted_list(|_| true).map_err(SymbolError::KallsymsUnreadable)?;
-    Ok(look_up_all(list.as_bytes()))
+    Ok(look_up_all(list.as_bytes(), addresses))
 }
 
 /// Fails if this user cannot see the addresses of the kernel's symbols.
@@ -114,18 +115,28 @@ fn read_sorted_list(is_wanted: impl Fn(&str) -> bool) -> io::Result<String> {
     Ok(lines.concat())
 }
 
-/// Returns the name of the function at `address`, from a list that is sorted by address.
-pub fn function_at(list: &[u8], address: u64) -> Option<String> {
-    let symbol = last_symbol_up_to(list, address)?;
-    let name = symbol.name()?;
-    // These two have the type of code, but mark where the code ends.
-    let is_function = symbol.is_code() && !matches!(name, "" | "_etext" | "_einittext");
-    (is_function && address - symbol.address < MAX_FUNCTION_BYTES).then(|| name.into())
+/// Names the addresses from a list that is sorted by address.
+pub fn look_up_all(list: &[u8], addresses: &BTreeSet<FileOffset>) -> ModuleSymbols {
+    let mut symbols = ModuleSymbols::new();
+    let (mut symbol, mut next_start) = (None, 0);
+    for &address in addresses {
+        // Most addresses are in the same function as the one before.
+        if address.0 >= next_start {
+            (symbol, next_start) = symbols_around(list, address.0).unwrap_or_default();
+        }
+        let name = symbol.as_ref().and_then(|symbol| symbol.function_at(address.0));
+        symbols.insert(
+            address,
+            AddressInfo { functions: Vec::from_iter(name.map(String::from)), ..AddressInfo::default() },
+        );
+    }
+    symbols
 }
 
-/// Returns the last symbol at or before `address`. It bisects the text, so that few lines are parsed.
-fn last_symbol_up_to(mut list: &[u8], address: u64) -> Option<KernelSymbol<'_>> {
-    let mut found = None;
+/// Returns the last symbol at or before `address`, and the address of the next. It bisects the text, so that few
+/// lines are parsed.
+fn symbols_around(mut list: &[u8], address: u64) -> Option<(Option<KernelSymbol<'_>>, u64)> {
+    let (mut found, mut next_start) = (None, u64::MAX);
     while !list.is_empty() {
         let start = list[..list.len() / 2].iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
         let line = list[start..].split_inclusive(|byte| *byte == b'\n').next()?;
@@ -134,10 +145,11 @@ fn last_symbol_up_to(mut list: &[u8], address: u64) -> Option<KernelSymbol<'_>> 
             found = Some(symbol);
             list = &list[start + line.len()..];
         } else {
+            next_start = symbol.address;
             list = &list[..start];
         }
     }
-    found
+    Some((found, next_start))
 }
 
 #[cfg(test)]
@@ -148,8 +160,9 @@ mod tests {
     fn an_address_has_the_function_that_begins_last_before_it() {
         let list =
             b"10 T alias\n10 T first\n20 t second.cold\n30 T _etext\n40 D data\n50 t probe\t[module]\n";
-        let names = [0xf, 0x10, 0x1f, 0x20, 0x30, 0x41, 0x55, 1 << 20]
-            .map(|address| function_at(list, address).unwrap_or_default());
+        let addresses = [0xf, 0x10, 0x1f, 0x20, 0x30, 0x41, 0x55, 1 << 20].map(FileOffset);
+        let names =
+            Vec::from_iter(look_up_all(list, &addresses.into()).values().map(|info| info.functions.concat()));
         assert_eq!(names, ["", "first", "first", "second", "", "", "probe", ""]);
     }
 }

@@ -5,7 +5,7 @@
 //!
 //! `lookup` does the work for whole windows. It takes what `names_file` has stored, and asks `kernel` or
 //! `elf` for the rest. `elf` reads the files that `locate` finds, here or through `debuginfod`, with
-//! `symbol_table`, `mini_debug_info`, `dwarf` and `go`.
+//! `symbol_table`, `mini_debug_info`, `dwarf`, `go` and `unwind_ranges`.
 //!
 //! For `annotate`, `machine_code` reads whole functions, with `disassembler` and `call_targets`, and `source_file`
 //! reads their source.
@@ -29,6 +29,7 @@ mod section_cache;
 pub mod source_file;
 mod symbol_table;
 mod types;
+mod unwind_ranges;
 
 pub use debuginfod::Downloads;
 pub use lookup::{symbolize_merged, symbolize_stacks, symbolize_windows};
