@@ -5,12 +5,15 @@
 
 use std::time::Duration;
 
+use crate::perf::jitter;
+
 /// Each of a CPU's threads has a timer of its own, and all of those may expire at once. With more threads than this
 /// for each CPU, only the kernel's wake-ups come early enough.
 const MAX_THREADS_PER_CPU: usize = 4;
 
 /// What a pass over the rings of CPUs has found, whose samples are taken by a clock.
 pub struct Pass {
+    /// The nominal period, around which the real ones vary.
     pub period_ns: u64,
     /// The number of samples in one ring for which the kernel wakes the drain thread.
     pub samples_per_wakeup: u64,
@@ -26,7 +29,8 @@ impl Pass {
     /// fewer passes.
     pub fn delay_in_place_of_wakeups(&self) -> Option<Duration> {
         let has_several_busy_cpus = self.samples * self.period_ns > self.elapsed_ns + self.elapsed_ns / 4;
-        let delay = Duration::from_nanos(self.samples_per_wakeup * self.period_ns);
+        let shortest_period_ns = (self.period_ns as f64 * (1.0 - jitter::SPREAD)) as u64;
+        let delay = Duration::from_nanos(self.samples_per_wakeup * shortest_period_ns);
         // The timeout of `poll` is in whole milliseconds.
         let is_possible =
             self.threads <= MAX_THREADS_PER_CPU * self.cpus && delay >= Duration::from_millis(1);
@@ -48,7 +52,7 @@ mod tests {
             samples: 80,
             elapsed_ns: 10_000_000,
         };
-        assert_eq!(busy.delay_in_place_of_wakeups(), Some(Duration::from_millis(30)));
+        assert_eq!(busy.delay_in_place_of_wakeups(), Some(Duration::from_millis(24)));
         for other in [
             Pass { samples: 11, ..busy },
             Pass { threads: 33, ..busy },
