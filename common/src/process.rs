@@ -231,6 +231,9 @@ pub fn id_in_own_namespace(status: &str) -> Option<u32> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::{Read, Write};
+    use std::process::Stdio;
+
     use super::*;
 
     #[test]
@@ -249,6 +252,25 @@ mod tests {
             thread_group(Pid(nix::unistd::gettid().as_raw().cast_unsigned()))
         };
         assert_eq!(std::thread::spawn(in_thread).join().unwrap(), Some(Pid::current()));
+    }
+
+    #[test]
+    fn a_large_environment_is_read_whole() {
+        let value = "x".repeat(100_000);
+        let mut command = std::process::Command::new("/bin/cat");
+        let mut child = command
+            .env_clear()
+            .env("LARGE", &value)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        // Once it has echoed a byte, its `exec` is complete.
+        child.stdin.as_mut().unwrap().write_all(b"x").unwrap();
+        child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        let read = environ(Pid(child.id()));
+        child.wait().unwrap();
+        assert!(read == format!("LARGE={value}\0").as_bytes(), "{} bytes were read", read.len());
     }
 
     #[test]

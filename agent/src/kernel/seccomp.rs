@@ -94,3 +94,48 @@ impl Kernel for UnderUntriedFilter {
         Err(UNTRIED)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Puts the calling thread under a filter that answers system call `number` with `action`, and allows the rest.
+    fn add_filter(number: libc::c_long, action: u32) {
+        let instruction = |code: u32, skipped_if_unequal, k| libc::sock_filter {
+            code: code as u16,
+            jt: 0,
+            jf: skipped_if_unequal,
+            k,
+        };
+        let mut instructions = [
+            instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+            instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, number as u32),
+            instruction(libc::BPF_RET, 0, action),
+            instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        ];
+        let program = libc::sock_fprog { len: instructions.len() as u16, filter: instructions.as_mut_ptr() };
+        nix::sys::prctl::set_no_new_privs().unwrap();
+        // SAFETY: the program and its instructions outlive the call, which copies them.
+        let result =
+            unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) };
+        assert_eq!(result, 0);
+    }
+
+    #[test]
+    fn a_new_filter_is_noticed_even_if_it_forbids_the_reading_of_the_status() {
+        let refuse = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;
+        for forbidden in [libc::SYS_reboot, libc::SYS_pread64, libc::SYS_openat] {
+            let in_thread = move || {
+                let watch = FilterWatch::inside_job();
+                assert!(watch.are_unchanged() && watch.for_this_thread().are_unchanged());
+                add_filter(forbidden, refuse);
+                assert!(
+                    !watch.are_unchanged() && !watch.for_this_thread().are_unchanged(),
+                    "call {forbidden}"
+                );
+                assert!(!is_absent_or_tried(None));
+            };
+            std::thread::spawn(in_thread).join().unwrap();
+        }
+    }
+}
