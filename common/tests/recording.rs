@@ -99,7 +99,7 @@ proptest! {
     }
 
     #[test]
-    fn a_kind_of_frame_from_a_later_version_is_skipped(frames in vec(frame(0), 0..12), kind in 23_u8.., payload: Vec<u8>) {
+    fn a_kind_of_frame_from_a_later_version_is_skipped(frames in vec(frame(0), 0..12), kind in 100_u8.., payload: Vec<u8>) {
         let mut with_unknown_kinds = file(&[]);
         for frame in &frames {
             codec::append(&mut with_unknown_kinds, kind, &payload);

@@ -29,8 +29,9 @@ fn rewrite_as_released(lab: &Lab) {
         let (old, mut new) = (std::fs::read(&path).unwrap(), codec::header());
         for raw in Frames::of(&old).unwrap().map(Result::unwrap) {
             match Frame::decode(&raw).unwrap().unwrap() {
-                // The first release had no packed profiles.
+                // The first release had no packed profiles or counts.
                 Frame::Profile(profile) => codec::append(&mut new, 2, &profile),
+                Frame::Counts(counts) => codec::append(&mut new, 3, &counts),
                 frame if raw.kind <= 11 => frame.append_to(&mut new),
                 _ => {}
             }
