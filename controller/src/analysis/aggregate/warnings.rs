@@ -4,11 +4,11 @@ use indexmap::IndexMap;
 use perftap_common::formula::Formula;
 use perftap_common::metric::GPU_COUNTERS;
 use perftap_common::python::is_interpreter_name;
+use perftap_common::recording::window_file::WindowFile;
 
 use super::{incomplete_stacks, unnamed_code};
-use crate::analysis::model::{self, JobSize, Source, Unit, Window};
+use crate::analysis::model::{self, JobSize, Profile, Source, Unit, Window};
 use crate::recording::merge::ModuleKey;
-use crate::recording::read::MergedFile;
 use crate::recording::symbols::WindowSymbols;
 use crate::support::sum::saturating_sum;
 use crate::support::units::{amount, count, percent};
@@ -53,12 +53,19 @@ pub fn describe_unnamed_modules(modules: &[ModuleKey], symbols: &WindowSymbols) 
 }
 
 /// Warns if Python was sampled by an agent of the first release, which records only native frames.
-pub fn describe_python_under_old_agent(files: &[MergedFile], modules: &[ModuleKey]) -> Option<String> {
-    let has_only_old_agents = files.iter().all(|file| file.contents.version == 1);
-    (has_only_old_agents && modules.iter().any(|module| is_interpreter_name(&module.path))).then(|| {
-        "Python's lines were not read, because the job had the agent of an older perftap; launch it again"
-            .into()
-    })
+pub fn describe_python_under_old_agent(files: &[&WindowFile], profile: &Profile) -> Option<String> {
+    let tables = &*profile.tables;
+    let is_in_interpreter = |node| {
+        let address = tables.innermost(node).address;
+        address.is_some_and(|address| is_interpreter_name(&tables.modules[address.module as usize].key.path))
+    };
+    let has_only_old_agents = files.iter().all(|file| file.version == 1);
+    (has_only_old_agents && profile.stacks.iter().any(|(stack, _)| is_in_interpreter(stack.node))).then(
+        || {
+            "Python's lines were not read, because the job had the agent of an older perftap; launch it again"
+                .into()
+        },
+    )
 }
 
 /// Names the ranks, processes and threads that were not sampled.

@@ -50,7 +50,6 @@ pub fn assemble(
     let samples_by_cpu = mem::take(&mut stacks.sums.samples_by_cpu);
     let shared_code = shared_code::describe_shared_code(&stacks, symbols);
     let unnamed_modules = warnings::describe_unnamed_modules(&stacks.modules, symbols);
-    let unread_python = warnings::describe_python_under_old_agent(&merged_files, &stacks.modules);
     let profiles = profiles::build_profiles(stacks, symbols);
     let processes = processes::summarize_processes(&merged_files);
     let dump = take_dump(&mut merged_files, &profiles.samples.tables);
@@ -145,7 +144,7 @@ pub fn assemble(
     all_warnings.extend(findings.disagreements);
     all_warnings.extend(warnings::describe_omissions(&window));
     all_warnings.extend(regions::describe_missing_counters(&window));
-    all_warnings.extend(unread_python);
+    all_warnings.extend(warnings::describe_python_under_old_agent(&files, &window.profile));
     all_warnings.extend(unnamed_modules);
     all_warnings.extend(shared_code);
     // The agents of many ranks often have the same caveat.
