@@ -90,8 +90,10 @@ class Rows(Checks):
     def test_the_graph_and_the_tables_follow_a_drag(self):
         self.open_first()
         start, end = self.place_of("sorting")
+        # A wait is spread over the time between two flushes, so the nap may reach 200 ms into the sorting.
+        past_the_nap = start + 350e6 / self.windows[0]["duration_ns"]
         for plot in [self.page.locator(".lane .plot").first, self.card("task-clock").locator(".plot")]:
-            self.drag(plot, start + 0.03, end - 0.03)
+            self.drag(plot, past_the_nap, end - 0.03)
             stretch = perftap(f"report {self.page.inner_text('#stretch code')}")["windows"][0]
             count = stretch["samples"]["count"]
             self.assert_selected("all", count)

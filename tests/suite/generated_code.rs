@@ -97,7 +97,8 @@ fn a_jvm_may_be_asked_for_its_map_before_or_after_the_stop() {
     let jcmd = format!("jcmd {QUICK_TOOL} {} Compiler.perfmap", job.pid);
     lab.start("");
     job.have_done("400");
-    assert_eq!(lab.stop().share_under("Split"), 0.0);
+    // The dot keeps out the JIT compiler's own `PhaseChaitin::Split`.
+    assert_eq!(lab.stop().share_under("Split."), 0.0);
     lab.start("");
     job.have_done("400");
     lab.sh(&jcmd);
