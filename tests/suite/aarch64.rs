@@ -27,9 +27,9 @@ struct Profile(BTreeMap<String, u64>);
 
 impl Profile {
     #[track_caller]
-    fn record(program: &str, options: &str, expected_output: &str) -> Self {
+    fn record(command: &str, options: &str, expected_output: &str) -> Self {
         let lab = Lab::new();
-        let recorded = lab.sh(&format!("perftap record -F 5000 {options} -o out -- {}", staged(program)));
+        let recorded = lab.sh(&format!("perftap record -F 5000 {options} -o out -- {command}"));
         assert!(recorded.out.lines().any(|line| line == expected_output), "{recorded:?}");
         let mut stacks = BTreeMap::new();
         for line in lab.sh("perftap export out --format folded").out.lines() {
@@ -104,11 +104,15 @@ fn finds_the_right_callers_with_and_without_frame_pointers_signatures_and_cfi() 
     }
     for (name, flags) in &builds {
         let output = if flags.contains(SIGNED) { "signed" } else { "not signed" };
-        Profile::record(name, "", output).assert_right_and_whole();
+        Profile::record(&staged(name), "", output).assert_right_and_whole();
     }
+    // With this variable, every call of a library's function passes through the dynamic linker's resolver.
+    let unbound = Profile::record(&format!("env LD_BIND_NOT=1 {}", staged("unframed")), "", "not signed");
+    unbound.assert_right_and_whole();
+    unbound.assert_has(&[";main;read_clock;ld-linux"]);
     // With so short a copy, the link register and the kernel's chain have to give the stack.
     for size in ["0", "16"] {
-        let profile = Profile::record("framed-signed", &format!("--stack-size {size}"), "signed");
+        let profile = Profile::record(&staged("framed-signed"), &format!("--stack-size {size}"), "signed");
         profile.assert_only_true_calls();
         profile.assert_has(&[";main;outer;via_a;leaf", ";in_thread;outer;via_a;leaf"]);
     }

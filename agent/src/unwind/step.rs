@@ -94,6 +94,9 @@ impl Step {
         match in_eh_frame(address).or_else(in_debug_frame) {
             Some(CfiRow::Rule(mut rule)) => {
                 rule.is_from_empty_entry = rule.is_from_empty_entry && !module.is_in_frameless_leaf(address);
+                if arch == Arch::Aarch64 {
+                    aarch64::correct_resolver_rule(&mut rule);
+                }
                 Self::Rule(Arc::new(rule))
             }
             Some(CfiRow::Root) => Self::Root,

@@ -12,4 +12,4 @@ mod infer;
 mod patterns;
 
 pub use infer::{Inference, infer};
-pub use patterns::{has_frame_record_in_trampoline, known_rule};
+pub use patterns::{correct_resolver_rule, has_frame_record_in_trampoline, known_rule};

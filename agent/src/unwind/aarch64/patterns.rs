@@ -17,6 +17,12 @@ const SIGNAL_REGISTERS_OFFSET: i64 = 128 + 176 + 8;
 /// which it jumps four instructions later.
 const PLT_HEADER_PUSH: u32 = 0xa9bf_7bf0;
 
+/// glibc's resolver begins with `nop` or `bti c`, and then `stp x8, x9, [sp, #-208]!`.
+const RESOLVER_BEGINNINGS: [[u32; 2]; 2] = [[0xd503_201f, 0xa9b3_27e8], [0xd503_245f, 0xa9b3_27e8]];
+
+/// These are `ldp x17, x30, [sp], #16` and `br x16`, with which it pops what the PLT's header has pushed and leaves.
+const RESOLVER_END: [u32; 2] = [0xa8c1_7bf1, 0xd61f_0200];
+
 /// The patterns lie within this many instructions before the address, and two after it.
 const INSTRUCTIONS_BEFORE: usize = 4;
 
@@ -42,10 +48,27 @@ pub fn known_rule(image: &Image, address: LinkAddress) -> Option<Rule> {
     }
     // Before version 15, LLVM's CFI ignores epilogues.
     let is_return = decode(from_here[0]) == Effect::Return(LINK_REGISTER);
-    if is_return || from_here[0] == PLT_HEADER_PUSH {
+    let is_end_of_resolver = instructions[INSTRUCTIONS_BEFORE - 1..].starts_with(&RESOLVER_END);
+    if is_return || is_end_of_resolver || from_here[0] == PLT_HEADER_PUSH {
         return Some(link_register_rule(0));
     }
-    before.contains(&PLT_HEADER_PUSH).then(|| link_register_rule(16))
+    let begins_resolver = RESOLVER_BEGINNINGS.iter().any(|beginning| from_here.starts_with(beginning));
+    (begins_resolver || before.contains(&PLT_HEADER_PUSH)).then(|| link_register_rule(16))
+}
+
+/// Corrects a rule of glibc's resolver, whose CFA leaves out the 16 bytes that the PLT's header has pushed. The sign
+/// of that is a return address above the CFA, which would be in the caller's frame.
+pub fn correct_resolver_rule(rule: &mut Rule) {
+    let Cfa::Offset { offset, .. } = &mut rule.cfa else { return };
+    if rule.is_signal_frame || !rule.saved.contains(&(LINK_REGISTER, Saved::AtCfa(8))) {
+        return;
+    }
+    *offset = offset.saturating_add(16);
+    for (_, saved) in &mut rule.saved {
+        if let Saved::AtCfa(offset) = saved {
+            *offset = offset.saturating_sub(16);
+        }
+    }
 }
 
 /// Returns the rule of a frame of `frame_bytes` whose return address is still in the link register.

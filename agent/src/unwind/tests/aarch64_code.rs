@@ -104,6 +104,22 @@ fn reads_cfi_that_marks_the_return_address_as_signed() {
 }
 
 #[test]
+fn the_resolvers_frame_includes_what_the_plt_has_pushed() {
+    let resolver = "
+        d503201f  nop                      => sp+16
+        a9b327e8  stp x8, x9, [sp, #-208]! => sp+16 x30-8
+        94000040  bl .+256                 => sp+224 x8-224 x30-8
+        a8cd27e8  ldp x8, x9, [sp], #208   => sp+224 x8-224 x30-8
+        a8c17bf1  ldp x17, x30, [sp], #16  => sp+16 x8-224 x30-8
+        d61f0200  br x16                   => sp+0
+        d503201f  nop
+        d503201f  nop";
+    // As in glibc, the return address is at CFA + 8, and the CFA is the stack pointer at the entry.
+    let cfi = [0x41, 0x11, 30, 0x7f, 0x41, 0x0e, 0xd0, 1, 0x80 + 8, 26, 0x42, 0x0e, 0];
+    assert_steps(resolver, &cfi);
+}
+
+#[test]
 fn an_undefined_link_register_marks_the_root() {
     assert_steps("94000040  bl .+256 => Root", &[0x07, 30]);
 }
