@@ -475,6 +475,12 @@ fn prometheus_gets_the_figures_of_the_report_and_nothing_that_was_not_measured()
     assert!(!gauges.keys().any(|name| name.contains("samples") || name.contains("function")), "{gauges:?}");
 }
 
+/// The exports are compared with the JSON exactly. Without its feature `float_roundtrip`, serde_json misreads this.
+#[test]
+fn these_tests_read_a_number_in_json_to_its_last_bit() {
+    assert_eq!(serde_json::from_str::<f64>("0.9280649348569401").unwrap(), 0.9280649348569401);
+}
+
 #[test]
 fn the_collectors_file_is_public_and_is_replaced_in_one_step() {
     let (lab, _) = three_windows();
