@@ -86,10 +86,17 @@ fn attach_gives_each_rank_of_a_running_job_an_agent() {
         (&4.into(), &2.into())
     );
 
+    lab.sh(&format!("perftap record {JOB} --for 100ms"));
+    let diff = lab.json("perftap diff perftap-slurm-1 1 2 --json");
+    // In another directory, only the nodes can tell where the recording is.
+    assert_eq!(lab.json("cd / && perftap diff --job 1 1 2 --json"), diff);
+    lab.fails("perftap diff --job 1 perftap-slurm-1 1 2", 2, &["not both"]);
+
     lab.sh(&format!("perftap exit {JOB}"));
     wait_until("the step has ended with the agents", || steps_of_perftap(lab) == 0);
     assert!(cluster.is_running(1));
     assert_eq!(report(), window);
+    assert_eq!(lab.json("perftap diff --job 1 1 2 --json"), diff);
 }
 
 #[test]

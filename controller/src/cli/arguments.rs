@@ -397,6 +397,8 @@ pub struct DiffArgs {
     #[command(flatten)]
     pub session: SessionFlags,
     #[command(flatten)]
+    pub nodes: NodeFlags,
+    #[command(flatten)]
     pub format: JsonFlag,
     #[command(flatten)]
     pub filter: FilterFlags,

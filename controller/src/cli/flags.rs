@@ -92,6 +92,14 @@ impl NodeFlags {
         perftap_agent::outside::raise_limits();
         Some(Nodes { list, program: std::env::current_exe().unwrap_or_default() })
     }
+
+    /// Returns the directory that the session records in, on the nodes or on this machine.
+    pub fn find_recording(&self, session: &SessionFlags) -> anyhow::Result<PathBuf> {
+        match self.prepare() {
+            Some(nodes) => recording_directory::find_on_nodes(&session.selector(), &nodes),
+            None => recording_directory::find(&session.selector()),
+        }
+    }
 }
 
 #[derive(Args)]
@@ -294,10 +302,9 @@ pub struct SelectionFlags {
 impl SelectionFlags {
     /// Returns the directory of the recording.
     pub fn find_directory(&self) -> anyhow::Result<PathBuf> {
-        match (&self.directory, self.nodes.prepare()) {
-            (Some(directory), _) => Ok(directory.clone()),
-            (None, Some(nodes)) => recording_directory::find_on_nodes(&self.session.selector(), &nodes),
-            (None, None) => recording_directory::find(&self.session.selector()),
+        match &self.directory {
+            Some(directory) => Ok(directory.clone()),
+            None => self.nodes.find_recording(&self.session),
         }
     }
 }

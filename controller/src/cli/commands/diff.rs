@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use perftap_common::recording::WindowNumber;
 
 use crate::analysis::{Window, diff, fail_if};
@@ -14,9 +14,8 @@ use crate::output::{html, text};
 use crate::recording::read::ReadOptions;
 use crate::recording::select::select_in_period;
 use crate::recording::stretch::Stretch;
-use crate::session::recording_directory;
 use crate::support::console;
-use crate::support::failure::{ExitStatus, Outcome};
+use crate::support::failure::{ExitStatus, Failure, Outcome};
 
 /// One of the two sides to compare.
 struct Side {
@@ -29,7 +28,11 @@ struct Side {
 
 pub fn diff(args: &DiffArgs) -> Outcome {
     let (directory, operands) = args.operands.split_at(args.operands.len() - 2);
-    let choose = |operand: &Path| Side::choose(operand, directory.first(), args);
+    let mut directory = directory.first().cloned();
+    if directory.is_some() && args.nodes.is_remote() {
+        bail!(Failure::usage("--job and --hosts only find the recording; give one of them or DIR, not both"));
+    }
+    let mut choose = |operand: &Path| Side::choose(operand, &mut directory, args);
     let [mut a, b] = [choose(&operands[0])?, choose(&operands[1])?];
     a.leave_out(&b);
     let filter = args.filter.filter();
@@ -70,13 +73,14 @@ pub fn diff(args: &DiffArgs) -> Outcome {
 }
 
 impl Side {
-    /// `operand` names windows either in its own recording, or in `directory`, or in the session's.
-    fn choose(operand: &Path, directory: Option<&PathBuf>, args: &DiffArgs) -> Result<Self> {
+    /// `operand` names windows either in its own recording, or in `directory`, or in the session's. That is
+    /// kept in `directory`, since finding it may take a step on every node.
+    fn choose(operand: &Path, directory: &mut Option<PathBuf>, args: &DiffArgs) -> Result<Self> {
         let text = operand.to_string_lossy();
-        let (recording, wanted) = match (split_directory(&text), directory) {
+        let (recording, wanted) = match (split_directory(&text), &directory) {
             (Some((directory, wanted)), _) => (directory.into(), wanted),
             (None, Some(directory)) => (directory.clone(), &*text),
-            (None, None) => (recording_directory::find(&args.session.selector())?, &*text),
+            (None, None) => (directory.insert(args.nodes.find_recording(&args.session)?).clone(), &*text),
         };
         let select = |wanted: &str| select_in_period(&recording, Some(wanted), args.many.period());
         // A label may have an @ too, so a stretch is split off only if no window has the whole text as its label.
