@@ -3,9 +3,11 @@
  *   block       starts a thread for each kind of wait and of frame, which is named after its function
  *   deadlock    starts two threads that each wait for the other's mutex
  *   pool N      starts N threads that wait for work
+ *   late N      starts N more such threads, whose stacks have one more frame
  *   spin        starts a thread that never blocks
  *   hide        makes the process not dumpable
  *   naps N US   sleeps N times each in long_nap and short_nap, for 3 * US and for US microseconds
+ *   napped      prints the nanoseconds that long_nap has taken in the latest naps
  *   relay N     passes a byte N times to and from a thread on the same CPU, with some work before each pass */
 #define _GNU_SOURCE
 #include <alloca.h>
@@ -20,6 +22,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define NOINLINE __attribute__((noinline, noclone))
@@ -155,6 +158,11 @@ NOINLINE void *spin(void *unused) {
     return unused;
 }
 
+NOINLINE void *join_pool(void *unused) {
+    KEEP(take_task(unused));
+    return unused;
+}
+
 NOINLINE void long_nap(long microseconds) { KEEP(usleep(3 * microseconds)); }
 
 NOINLINE void short_nap(long microseconds) { KEEP(usleep(microseconds)); }
@@ -173,9 +181,15 @@ NOINLINE void *answer(void *unused) {
     return unused;
 }
 
+static long now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
 int main(void) {
     char line[100];
-    long count, microseconds;
+    long count, microseconds, napped_ns = 0;
     int has_partner = 0;
     if (pipe(silent) || pipe(forth) || pipe(back) || write(back[1], "", 1) != 1) abort();
     setvbuf(stdout, NULL, _IOLBF, 0);
@@ -196,15 +210,22 @@ int main(void) {
             start(audit, "audit");
         } else if (sscanf(line, "pool %ld", &count) == 1) {
             while (count--) start(take_task, "pool");
+        } else if (sscanf(line, "late %ld", &count) == 1) {
+            while (count--) start(join_pool, "pool");
         } else if (!strcmp(line, "spin\n")) {
             start(spin, "spin");
         } else if (!strcmp(line, "hide\n")) {
             prctl(PR_SET_DUMPABLE, 0);
         } else if (sscanf(line, "naps %ld %ld", &count, &microseconds) == 2) {
+            napped_ns = 0;
             while (count--) {
+                long start_ns = now_ns();
                 long_nap(microseconds);
+                napped_ns += now_ns() - start_ns;
                 short_nap(microseconds);
             }
+        } else if (!strcmp(line, "napped\n")) {
+            printf("%ld\n", napped_ns);
         } else if (sscanf(line, "relay %ld", &count) == 1) {
             if (!has_partner++) {
                 cpu_set_t one = {0};

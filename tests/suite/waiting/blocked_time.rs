@@ -1,5 +1,7 @@
 //! The stacks of `--off-cpu`, and `--wall`.
 
+use std::ops::RangeInclusive;
+
 use perftap_tests::*;
 
 use super::{DEBIAN_PYTHON, rows_of, start_postgres, stuck_python};
@@ -14,6 +16,15 @@ fn folded_weight(lab: &Lab, options: &str, part: &str) -> u64 {
     let folded = lab.sh(&format!("perftap export --format folded {options}")).out;
     let lines = folded.lines().filter(|line| line.contains(part));
     lines.map(|line| line.rsplit_once(' ').unwrap().1.parse::<u64>().unwrap()).sum()
+}
+
+/// Returns the blocked time that the job's latest long naps can have in a window. On a crowded machine they take
+/// longer than was asked for, and the agent may miss one of them.
+fn long_naps_ns(job: &mut Job, asked_ns: u64) -> RangeInclusive<u64> {
+    let taken_ns: u64 = job.ask("napped").parse().unwrap();
+    job.expect("done");
+    // In wall time, a sample that falls in a nap counts for its whole period.
+    asked_ns * 7 / 10..=taken_ns * 21 / 20
 }
 
 #[test]
@@ -31,7 +42,8 @@ fn waits_that_outlast_a_window_have_their_stacks_and_all_add_up() {
             [blocked_ns(&window, "audit"), blocked_ns(&window, "take_task")],
             [duration_ns, 30 * duration_ns]
         );
-        assert_near(blocked_ns(&window, "long_nap"), 480_000_000, 0.3);
+        let (napped_ns, expected_ns) = (blocked_ns(&window, "long_nap"), long_naps_ns(&mut job, 480_000_000));
+        assert!(expected_ns.contains(&napped_ns), "{napped_ns} is not in {expected_ns:?}");
         assert_eq!(folded_weight(lab, "--off-cpu", ""), window.count("blocked-time"));
         assert_eq!(
             window["blocked_without_stack_ns"],
@@ -86,11 +98,9 @@ fn wall_time_is_in_reports_diffs_and_exports() {
     job.have_done("pool 5");
     assert_says(&lab.sh("perftap record --for 50ms").out, &["mostly blocked", "--off-cpu"]);
     lab.fails("perftap report --wall", 1, &["start the window with --off-cpu"]);
-    for commands in [&["naps 5 25000"][..], &["naps 2 25000", "relay 20000"]] {
-        lab.start("--off-cpu");
-        job.have_all_done(commands);
-        lab.stop();
-    }
+    lab.window_over(&mut job, "--off-cpu", &["naps 5 25000"]);
+    let expected_ns = long_naps_ns(&mut job, 375_000_000);
+    lab.window_over(&mut job, "--off-cpu", &["naps 2 25000", "relay 20000"]);
     let wall = lab.window("report -w 2 --wall --json");
     assert_near(wall["wall"]["time_ns"].as_u64().unwrap(), wall["duration_ns"].as_u64().unwrap(), 0.05);
     assert_near(wall["wall"]["idle_ns"].as_u64().unwrap(), 5 * wall["duration_ns"].as_u64().unwrap(), 0.05);
@@ -98,7 +108,8 @@ fn wall_time_is_in_reports_diffs_and_exports() {
     assert_says(&rows, &["blocked stuck long_nap > usleep"]);
     assert_says(&lab.sh("perftap report -w 2 --wall -f usleep").out, &["long_nap", "short_nap"]);
     assert_says(&lab.sh("perftap diff 2 3 --wall").out, &["pass_on"]);
-    assert_near(folded_weight(&lab, "-w 2 --wall", "long_nap"), 375_000_000, 0.3);
+    let napped_ns = folded_weight(&lab, "-w 2 --wall", "long_nap");
+    assert!(expected_ns.contains(&napped_ns), "{napped_ns} is not in {expected_ns:?}");
     assert!(folded_weight(&lab, "-w 3 --wall", ";pass_on ") > 0);
     lab.fails("perftap export --wall --format firefox", 2, &["--wall"]);
 }

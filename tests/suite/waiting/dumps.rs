@@ -12,7 +12,7 @@ const BLOCKED_THREADS: usize = 11;
 fn a_deadlock_comes_first_with_both_holders_and_an_idle_pool_last() {
     each_user(|lab| {
         let mut job = launch(lab, &host("stuck"));
-        job.have_all_done(&["pool 20", "deadlock", "spin"]);
+        job.have_all_done(&["pool 12", "late 8", "deadlock", "spin"]);
         let [transfer, audit] = ["transfer", "audit"].map(|name| {
             format!("pthread_mutex_lock < {name} ({})", place_of("stuck.c", &format!("{name} waits")))
         });

@@ -3,7 +3,10 @@
 mod headlines;
 mod threads;
 
-pub use headlines::headlines;
+use std::cmp::Reverse;
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
 
 use super::layout::{self, fit};
 use super::names::{fit_frame_within, fit_python_line, fit_symbol};
@@ -12,6 +15,8 @@ use crate::analysis::{Dump, FrameView};
 use crate::support::terminal::Style;
 use crate::support::units::plural;
 use threads::{describe_threads, describe_waits};
+
+pub use headlines::headlines;
 
 const MAX_FRAMES: usize = 40;
 
@@ -63,13 +68,17 @@ fn render_idle(groups: &[&ThreadGroup<'_, '_>], style: Style) -> Vec<String> {
     }
     let total = groups.iter().map(|group| group.threads.len()).sum();
     let mut lines = vec![format!("{} ({})", style.bold("Idle"), plural(total, "thread", "threads"))];
-    let row = |group: &&ThreadGroup<'_, '_>| {
+    // Stacks that differ only in frames which are not shown share a row.
+    let mut counts = IndexMap::<(String, String), usize, RandomState>::default();
+    for group in groups {
         let Place { call, caller, outer_caller, .. } = group.place;
         let call = call.map(|call| fit_frame_within(&call, 22));
         let caller = outer_caller.or(*caller).map(|caller| fit_frame_within(&caller, 30));
         let site = Vec::from_iter(call.into_iter().chain(caller)).join(" < ");
-        vec![group.threads.len().to_string(), fit(&group.threads[0].name, 16), site]
-    };
-    lines.extend(layout::columns("><<", groups.iter().map(row).collect()));
+        *counts.entry((fit(&group.threads[0].name, 16), site)).or_default() += group.threads.len();
+    }
+    counts.sort_by_key(|_, count| Reverse(*count));
+    let rows = counts.into_iter().map(|((name, site), count)| vec![count.to_string(), name, site]);
+    lines.extend(layout::columns("><<", rows.collect()));
     lines
 }
