@@ -29,6 +29,21 @@ pub fn is_running(pid: u32) -> bool {
     state(pid).is_some_and(|state| state != 'Z')
 }
 
+/// Returns once every thread of the process has stopped.
+fn suspend(pid: u32) {
+    signal(pid, Signal::SIGSTOP);
+    crate::wait_until("the process has stopped", || {
+        crate::footprint::threads(pid).into_iter().all(|tid| state(tid) == Some('T'))
+    });
+}
+
+pub fn while_suspended<T>(pid: u32, work: impl FnOnce() -> T) -> T {
+    suspend(pid);
+    let result = work();
+    signal(pid, Signal::SIGCONT);
+    result
+}
+
 impl Job {
     /// Starts `command` in a process group of its own, so that dropping the job ends its children too.
     pub fn spawn(mut command: Command) -> Self {
@@ -93,18 +108,12 @@ impl Job {
         }
     }
 
-    /// Returns once every thread has stopped.
     pub fn suspend(&self) {
-        signal(self.pid, Signal::SIGSTOP);
-        crate::wait_until("the job has stopped", || {
-            self.threads().into_iter().all(|tid| state(tid) == Some('T'))
-        });
+        suspend(self.pid);
     }
 
     pub fn while_suspended(&self, work: impl FnOnce()) {
-        self.suspend();
-        work();
-        signal(self.pid, Signal::SIGCONT);
+        while_suspended(self.pid, work);
     }
 
     pub fn threads(&self) -> Vec<u32> {

@@ -31,7 +31,7 @@ pub use first_release::{Build, first_release};
 pub use footprint::Footprint;
 pub use gpu::{Runtime, each_runtime, nvml};
 pub use guest::{Guest, GuestError, System, set_sysctl};
-pub use job::{Job, is_running, signal};
+pub use job::{Job, is_running, signal, while_suspended};
 pub use lab::{Lab, each_user};
 pub use lock::Lock;
 pub use python::{conda_python, python, tools};

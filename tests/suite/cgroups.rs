@@ -266,16 +266,22 @@ fn work_that_the_agent_never_saw_is_said() {
     as_user(|cgroups, lab| {
         let _service = worker(cgroups);
         attach(cgroups);
+        let used_ms = || -> u64 {
+            let stat = fs::read_to_string(cgroups.service.join("cpu.stat")).unwrap();
+            stat.lines().find_map(|line| line.strip_prefix("usage_usec ")).unwrap().parse::<u64>().unwrap()
+                / 1000
+        };
+        let before_ms = used_ms();
         lab.start("");
-        let agent = lab.agents()[0].0;
-        signal(agent, Signal::SIGSTOP);
-        let mut job = worker(cgroups);
-        job.have_done("split 300");
-        job.finish();
-        signal(agent, Signal::SIGCONT);
+        while_suspended(lab.agents()[0].0, || {
+            let mut job = worker(cgroups);
+            job.have_done("split 300");
+            job.finish();
+        });
         let window = lab.stop();
         let charged_ms = number_before(&window, "ms of CPU time, of which the window has");
-        assert!((300..450).contains(&charged_ms), "{}", window.warnings());
+        assert!(charged_ms >= 300, "{}", window.warnings());
+        assert_near(charged_ms, used_ms() - before_ms, 0.05);
     });
 }
 

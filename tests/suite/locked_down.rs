@@ -179,9 +179,7 @@ fn counts_the_samples_that_it_loses() {
     // A stopped agent cannot vary the period, so a frequency would stay up to 20% off while samples are lost.
     lab.start("-c 1000000");
     let agent = job.outside_agent().unwrap();
-    signal(agent, nix::sys::signal::Signal::SIGSTOP);
-    job.have_done("split 1000");
-    signal(agent, nix::sys::signal::Signal::SIGCONT);
+    while_suspended(agent, || job.have_done("split 1000"));
     // The kernel tells of a loss with the next sample on that CPU.
     let cpus = std::thread::available_parallelism().unwrap().get().min(8);
     for step in ["split 100", "hop 1"].repeat(cpus) {

@@ -49,9 +49,7 @@ fn a_job_that_switches_too_fast_to_be_counted_keeps_its_names_and_its_new_thread
     lab.start("");
     let agent = job.outside_agent().unwrap();
     for _ in 0..2 {
-        signal(agent, nix::sys::signal::SIGSTOP);
-        job.have_done("nap 10000");
-        signal(agent, nix::sys::signal::SIGCONT);
+        while_suspended(agent, || job.have_done("nap 10000"));
         job.have_done("split 100");
     }
     job.have_all_done(&["spin 1", "split 500"]);
@@ -66,9 +64,7 @@ fn switch_records_that_are_lost_before_the_start_cost_the_window_nothing() {
     let mut job = lab.run_with("PERFTAP_RINGS=thread", &format!("--outside -- {}", host("worker")));
     lab.sh("perftap arm");
     let agent = job.outside_agent().unwrap();
-    signal(agent, nix::sys::signal::SIGSTOP);
-    job.have_done("nap 10000");
-    signal(agent, nix::sys::signal::SIGCONT);
+    while_suspended(agent, || job.have_done("nap 10000"));
     // The kernel reports the loss with the next record that fits.
     job.have_all_done(&["split 50", "nap 100"]);
     assert!(lab.window_over(&mut job, "", &["nap 300"]).count("context-switches") >= 300);
