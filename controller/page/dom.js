@@ -144,6 +144,9 @@ function shade(element, share) {
   return element;
 }
 
+/** Where the page was scrolled to when the tip was shown. */
+let scrollAtTip = [0, 0];
+
 /**
  * Shows some lines beside the pointer, on the side that has room for them.
  * @param {MouseEvent} event
@@ -152,6 +155,7 @@ function shade(element, share) {
 function showTip({ clientX, clientY }, lines) {
   const tip = fill(byId("tip"), ...lines.filter(Boolean).map((line) => makeElement("p", "", line)));
   tip.hidden = false;
+  scrollAtTip = [scrollX, scrollY];
   const left = Math.min(clientX + 12, document.documentElement.clientWidth - tip.offsetWidth - 6);
   const fitsBelow = clientY + tip.offsetHeight + 24 < innerHeight;
   const top = fitsBelow ? clientY + 18 : clientY - tip.offsetHeight - 10;
@@ -160,4 +164,9 @@ function showTip({ clientX, clientY }, lines) {
 
 function hideTip() {
   byId("tip").hidden = true;
+}
+
+/** A browser tells of a scroll only at its next frame, so the tip may be newer than the scroll. */
+function hideTipIfScrolled() {
+  if (scrollX !== scrollAtTip[0] || scrollY !== scrollAtTip[1]) hideTip();
 }

@@ -144,7 +144,7 @@ function connectControls() {
     byId(id).addEventListener("change", () => changeView({ [id]: inputById(id).checked ? "1" : "" }));
   }
   for (const event of ["viewchange", "resize"]) addEventListener(event, drawPage);
-  addEventListener("scroll", hideTip);
+  addEventListener("scroll", hideTipIfScrolled);
 }
 
 if (data.windows.length) {

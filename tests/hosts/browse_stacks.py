@@ -36,6 +36,20 @@ class DeepStacks(Checks):
         tip, box = self.page.locator("#tip").bounding_box(), self.frame("leaf").bounding_box()
         self.assertLess(abs(tip["y"] - box["y"]), tip["height"] + 30)
 
+    def test_only_a_later_scroll_hides_what_is_at_the_pointer(self):
+        self.open()
+        # Within one script, the pointer is sure to move before the browser tells of the scroll.
+        scroll_and_point = """(frame) => new Promise((resolve) => {
+            addEventListener("scroll", resolve, {once: true});
+            scrollBy(0, 20);
+            const {x, y} = frame.getBoundingClientRect();
+            frame.dispatchEvent(new MouseEvent("mousemove", {bubbles: true, clientX: x + 5, clientY: y + 5}));
+        })"""
+        self.frame("leaf").evaluate(scroll_and_point)
+        self.assertTrue(self.page.locator("#tip").is_visible())
+        self.page.evaluate("scrollBy(0, 20)")
+        expect(self.page.locator("#tip")).to_be_hidden()
+
     def test_a_deep_zoom_is_at_the_top(self):
         self.open()
         self.frame("level30").click()
