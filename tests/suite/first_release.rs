@@ -29,7 +29,8 @@ fn its_agent_takes_windows_and_exits_on_command() {
         let stopped = lab.stop();
         assert_near(stopped.count("page-faults"), 5000, 0.01);
 
-        lab.start("--label sampled --sample-event faults -c 100");
+        // With short stacks the ring holds the whole burst of samples, however late the agent gets a CPU.
+        lab.start("--label sampled --sample-event faults -c 100 --stack-size 4K");
         job.have_done("touch 5000");
         assert_near(lab.stop().function("touch", "total"), 50, 0.05);
         assert_eq!(lab.window("record --json --for 10ms")["index"], 3);

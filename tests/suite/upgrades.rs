@@ -174,7 +174,8 @@ fn an_agent_of_the_first_release_is_asked_only_for_what_it_can_measure() {
         );
     }
     assert!(!lab.output().exists());
-    lab.start("-e 'mine{faults/period=50,scale=2/,faults}:u'");
+    // With short stacks the ring holds the whole burst of samples, however late the agent gets a CPU.
+    lab.start("-e 'mine{faults/period=50,scale=2/,faults}:u' --stack-size 4K");
     job.have_done("touch 5000");
     let window = lab.stop();
     assert_near(window.count("page-faults:u#2"), 5000, 0.01);

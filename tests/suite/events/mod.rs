@@ -74,7 +74,8 @@ fn a_wildcard_counts_each_tracepoint_and_two_names_count_the_same() {
         return;
     }
     let lab = Lab::of(0);
-    let mut job = lab.worker("");
+    // With short stacks the ring holds the whole burst of samples, however late the agent gets a CPU.
+    let mut job = lab.worker("--stack-size 4K");
     lab.sh(&with_tracefs(
         "perftap start -e \"syscalls:sys_*_getppid,faults,page-faults,faults/name=x,period=50/D\"",
     ));
