@@ -37,11 +37,10 @@ fn suspend(pid: u32) {
     });
 }
 
-pub fn while_suspended<T>(pid: u32, work: impl FnOnce() -> T) -> T {
+pub fn while_suspended(pid: u32, work: impl FnOnce()) {
     suspend(pid);
-    let result = work();
+    work();
     signal(pid, Signal::SIGCONT);
-    result
 }
 
 impl Job {
